@@ -1,0 +1,53 @@
+cmake_minimum_required(VERSION 3.25)
+project(ovd VERSION 0.1.0 LANGUAGES C)
+
+option(OVD_CUDA "Build the cuda back end if the CUDA toolkit is found" ON)
+option(OVD_WERROR "Treat compiler warnings as errors" OFF)
+
+include(CTest)
+include(GNUInstallDirs)
+include(cmake/Cuda.cmake)
+include(cmake/Embed.cmake)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_STANDARD_REQUIRED ON)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+
+# The build tree is laid out like an installation, so its programs run where they are.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
+# -UNDEBUG: assertions stay on in every build type.
+add_compile_options(-Wall -Wextra -Wshadow -Wformat=2 -Wstrict-prototypes -Wmissing-prototypes
+                    -Wvla -Wundef -UNDEBUG $<$<BOOL:${OVD_WERROR}>:-Werror>)
+add_compile_definitions(_GNU_SOURCE OVD_VERSION="${PROJECT_VERSION}"
+                        OVD_HAVE_CUDA=$<BOOL:${OVD_HAVE_CUDA}>)
+include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/kernels/include)
+
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(UV REQUIRED IMPORTED_TARGET libuv>=1.44)
+pkg_check_modules(PROTOBUF_C REQUIRED IMPORTED_TARGET libprotobuf-c>=1.3)
+pkg_check_modules(LMDB REQUIRED IMPORTED_TARGET lmdb)
+pkg_check_modules(YAML REQUIRED IMPORTED_TARGET yaml-0.1)
+pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson>=2.14)
+pkg_check_modules(SODIUM REQUIRED IMPORTED_TARGET libsodium)
+
+add_subdirectory(base)
+add_subdirectory(kernels)
+add_subdirectory(proto)
+add_subdirectory(daemon)
+add_subdirectory(client/lib)
+add_subdirectory(client/ovctl)
+if(BUILD_TESTING)
+  add_subdirectory(tests)
+endif()
+
+install(DIRECTORY docs/ DESTINATION ${CMAKE_INSTALL_DOCDIR})
+install(DIRECTORY policies DESTINATION ${CMAKE_INSTALL_DATADIR}/ovd)

@@ -1,0 +1,3 @@
+#pragma once
+
+#define ARRAY_COUNT(array) (sizeof(array) / sizeof *(array))

@@ -1,0 +1,141 @@
+#include "base/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <ftw.h>
+#include <libgen.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/alloc.h"
+#include "base/units.h"
+
+static int failure(const char *path, struct error *err)
+{
+    int code = errno == ENOENT ? ERR_NOT_FOUND : ERR_SYSTEM;
+
+    return error_set(err, code, "%s: %m", path);
+}
+
+static int read_open_file(int fd, const char *path, size_t limit, char **data, size_t *size,
+                          struct error *err)
+{
+    char text[UNITS_TEXT_BYTES];
+    struct stat info;
+
+    if (fstat(fd, &info))
+        return failure(path, err);
+    if (!S_ISREG(info.st_mode))
+        return error_set(err, ERR_INVALID, "%s: not a regular file", path);
+    if ((size_t)info.st_size > limit)
+        return error_set(err, ERR_LIMIT, "%s: %lld bytes is over the limit of %s", path,
+                         (long long)info.st_size, units_format_size(limit, text));
+
+    char *bytes = alloc_zeroed((size_t)info.st_size + 1, 1);
+    ssize_t got = read(fd, bytes, (size_t)info.st_size);
+    if (got < 0) {
+        free(bytes);
+        return failure(path, err);
+    }
+    *data = bytes;
+    *size = (size_t)got;
+    return 0;
+}
+
+int file_read(const char *path, size_t limit, char **data, size_t *size, struct error *err)
+{
+    /* O_NONBLOCK: opening a FIFO must not wait for a writer. */
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+
+    if (fd < 0)
+        return failure(path, err);
+    int rc = read_open_file(fd, path, limit, data, size, err);
+    close(fd);
+    return rc;
+}
+
+int file_write_all(int fd, const void *data, size_t size)
+{
+    for (size_t done = 0; done < size;) {
+        ssize_t wrote = write(fd, (const char *)data + done, size - done);
+        if (wrote < 0 && errno != EINTR)
+            return -1;
+        done += wrote > 0 ? (size_t)wrote : 0;
+    }
+    return 0;
+}
+
+int file_replace(const char *path, const void *data, size_t size, struct error *err)
+{
+    char *temporary = alloc_format("%s.new", path);
+    int fd = open(temporary, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NOFOLLOW, 0644);
+    int rc = 0;
+
+    if (fd < 0 || file_write_all(fd, data, size) || rename(temporary, path)) {
+        rc = failure(path, err);
+        unlink(temporary);
+    }
+    if (fd >= 0)
+        close(fd);
+    free(temporary);
+    return rc;
+}
+
+int file_from_memory(const void *data, size_t size, struct error *err)
+{
+    int fd = memfd_create("ovd-code", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+
+    if (fd < 0)
+        return failure("memfd", err);
+    if (file_write_all(fd, data, size) ||
+        fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_WRITE)) {
+        int rc = failure("memfd", err);
+        close(fd);
+        return rc;
+    }
+    return fd;
+}
+
+int file_make_folders(const char *path, unsigned mode, struct error *err)
+{
+    char *prefix = alloc_string(path);
+    struct stat info;
+
+    for (char *at = prefix; *at; at++) {
+        if (*at == '/' && at != prefix && at[strspn(at, "/")]) {
+            *at = '\0';
+            mkdir(prefix, 0755);
+            *at = '/';
+        }
+    }
+    free(prefix);
+    if ((mkdir(path, mode) && errno != EEXIST) || stat(path, &info))
+        return failure(path, err);
+    return S_ISDIR(info.st_mode) ? 0 : error_set(err, ERR_INVALID, "%s: not a folder", path);
+}
+
+static int remove_entry(const char *path, const struct stat *info, int type, struct FTW *walk)
+{
+    (void)info, (void)type, (void)walk;
+    remove(path);
+    return 0;
+}
+
+void file_remove_tree(const char *path)
+{
+    nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
+}
+
+char *file_beside_program(const char *relative)
+{
+    char program[PATH_MAX];
+    ssize_t length = readlink("/proc/self/exe", program, sizeof program - 1);
+
+    program[length > 0 ? length : 0] = '\0';
+    return alloc_format("%s/%s", dirname(program), relative);
+}

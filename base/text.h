@@ -1,0 +1,16 @@
+/* Strings in fixed buffers, and other people's bytes made safe to show. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+/* Both cut the text short rather than overflow, and always end it with NUL. */
+void text_copy(char *out, size_t size, const char *text);
+void text_append(char *out, size_t size, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+
+/*
+ * Turns bytes that are not UTF-8, and control characters, into '?' in place, so that the text is
+ * safe in a log, a terminal, JSON and protobuf. `multiline` keeps newlines and tabs.
+ */
+char *text_sanitize(char *text, bool multiline);

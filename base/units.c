@@ -1,0 +1,117 @@
+#include "base/units.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#define KIB UINT64_C(1024)
+
+struct unit {
+    const char *name;
+    uint64_t scale;
+};
+
+/* Units run from the largest to the one of scale 1. Any after that are accepted, never printed. */
+struct quantity {
+    const char *noun;
+    const char *example;
+    uint64_t max;
+    struct unit units[16];
+};
+
+static const struct quantity DURATION = {
+    "duration",
+    "500ms, 30s, 5m or 1h",
+    UINT64_C(86400000) * 3650,
+    {{"d", 86400000}, {"h", 3600000}, {"m", 60000}, {"s", 1000}, {"ms", 1}, {"min", 60000}},
+};
+
+static const struct quantity SIZE = {
+    "size",
+    "512MiB or 4GiB",
+    UINT64_C(1) << 50,
+    {{"TiB", KIB << 30},
+     {"GiB", KIB << 20},
+     {"MiB", KIB << 10},
+     {"KiB", KIB},
+     {"B", 1},
+     {"Ti", KIB << 30},
+     {"Gi", KIB << 20},
+     {"Mi", KIB << 10},
+     {"Ki", KIB},
+     {"TB", 1000000000000},
+     {"GB", 1000000000},
+     {"MB", 1000000},
+     {"kB", 1000}},
+};
+
+static char *format(const struct quantity *kind, uint64_t value, char *out)
+{
+    const struct unit *unit = kind->units;
+
+    while (value % unit->scale)
+        unit++;
+    snprintf(out, UNITS_TEXT_BYTES, "%" PRIu64 "%s", value / unit->scale, unit->name);
+    return out;
+}
+
+static int parse(const struct quantity *kind, const char *text, uint64_t *value, struct error *err)
+{
+    char *end;
+    double number = strtod(text, &end);
+    const struct unit *unit = kind->units;
+    const char *suffix = end + strspn(end, " ");
+
+    while (unit->name && strcasecmp(unit->name, suffix) != 0)
+        unit++;
+    if (end == text || end != text + strspn(text, "0123456789.") || !unit->name)
+        return error_set(err, ERR_INVALID, "'%.80s' is not a %s: expected a number and a unit, as in %s",
+                         text, kind->noun, kind->example);
+
+    double scaled = number * (double)unit->scale;
+    if (scaled < 1 || scaled > (double)kind->max) {
+        char low[UNITS_TEXT_BYTES], high[UNITS_TEXT_BYTES];
+        return error_set(err, ERR_INVALID, "'%.80s' is out of range: expected a %s from %s to %s",
+                         text, kind->noun, format(kind, 1, low), format(kind, kind->max, high));
+    }
+    *value = (uint64_t)(2 * scaled + 1) / 2;
+    return 0;
+}
+
+int units_parse_count(const char *text, int64_t *count, struct error *err)
+{
+    int64_t value = 0;
+
+    if (!isdigit((unsigned char)*text) || text[strspn(text, "0123456789_")])
+        return error_set(err, ERR_INVALID, "'%.80s' is not a whole number of 0 or more", text);
+    for (const char *at = text; *at; at++) {
+        if (*at != '_' && (__builtin_mul_overflow(value, 10, &value) ||
+                           __builtin_add_overflow(value, *at - '0', &value)))
+            return error_set(err, ERR_INVALID, "'%.80s' is too large: the limit is 2^63 - 1", text);
+    }
+    *count = value;
+    return 0;
+}
+
+int units_parse_duration(const char *text, uint64_t *ms, struct error *err)
+{
+    return parse(&DURATION, text, ms, err);
+}
+
+int units_parse_size(const char *text, uint64_t *bytes, struct error *err)
+{
+    return parse(&SIZE, text, bytes, err);
+}
+
+char *units_format_duration(uint64_t ms, char out[UNITS_TEXT_BYTES])
+{
+    return format(&DURATION, ms, out);
+}
+
+char *units_format_size(uint64_t bytes, char out[UNITS_TEXT_BYTES])
+{
+    return format(&SIZE, bytes, out);
+}

@@ -1,0 +1,21 @@
+/* Whole numbers, durations and sizes, as people type them. */
+#pragma once
+
+#include <stdint.h>
+
+#include "base/error.h"
+
+#define UNITS_TEXT_BYTES 32
+
+/* A non-negative decimal integer. `_` may separate digits. */
+int units_parse_count(const char *text, int64_t *count, struct error *err);
+
+/* A positive number, fractions too, then ms, s, m, h or d. Case and a space do not matter. */
+int units_parse_duration(const char *text, uint64_t *ms, struct error *err);
+
+/* Likewise with B, KiB, MiB, GiB, TiB (or Ki, Mi, ...), or the decimal kB, MB, GB, TB. */
+int units_parse_size(const char *text, uint64_t *bytes, struct error *err);
+
+/* Both use the largest unit that is exact, and return `out`. */
+char *units_format_duration(uint64_t ms, char out[UNITS_TEXT_BYTES]);
+char *units_format_size(uint64_t bytes, char out[UNITS_TEXT_BYTES]);

@@ -1,0 +1,37 @@
+# Finds the CUDA toolkit. Nothing links against it: the driver and NVRTC are loaded at run time.
+# Sets OVD_HAVE_CUDA, and defines the target ovd_cuda_headers and the function ovd_add_fatbin.
+
+add_library(ovd_cuda_headers INTERFACE)
+set(OVD_HAVE_CUDA OFF)
+if(OVD_CUDA)
+  find_package(CUDAToolkit 12.0 QUIET)
+endif()
+if(NOT CUDAToolkit_FOUND)
+  message(STATUS "No CUDA toolkit in use: building the host back end only")
+  return()
+endif()
+
+set(OVD_HAVE_CUDA ON)
+target_include_directories(ovd_cuda_headers SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
+
+execute_process(COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} --list-gpu-code
+                OUTPUT_VARIABLE known_archs COMMAND_ERROR_IS_FATAL ANY)
+string(REGEX MATCHALL "[0-9]+" known_archs "${known_archs}")
+list(FILTER known_archs INCLUDE REGEX "^([89].|...)$")
+set(OVD_CUDA_ARCHS "${known_archs}" CACHE STRING "Architectures of the reference kernels")
+message(STATUS "CUDA ${CUDAToolkit_VERSION}: reference kernels for ${OVD_CUDA_ARCHS}")
+
+# Compiles SOURCE to machine code for each architecture. No PTX, so the driver never compiles.
+function(ovd_add_fatbin output source)
+  list(TRANSFORM OVD_CUDA_ARCHS REPLACE ".+" "-gencode=arch=compute_\\0,code=sm_\\0"
+       OUTPUT_VARIABLE targets)
+  add_custom_command(
+    OUTPUT ${output}
+    COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} --fatbin --threads 0 -std=c++17 ${targets}
+            $<$<BOOL:${OVD_WERROR}>:--Werror=all-warnings>
+            -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/kernels/include
+            -MD -MF ${output}.d -o ${output} ${source}
+    DEPENDS ${source}
+    DEPFILE ${output}.d
+    COMMAND_EXPAND_LISTS VERBATIM)
+endfunction()

@@ -1,0 +1,55 @@
+/* A parsed policy, and the pure function that finds the rule for a shape. */
+#pragma once
+
+#include "daemon/registry/registry.h"
+#include "kernels/shape.h"
+
+#define POLICY_VERSION 1
+#define POLICY_LIMIT_BYTES (4 << 20)
+#define POLICY_RULE_NAME_BYTES 64
+
+enum first_call { FIRST_CALL_REFERENCE, FIRST_CALL_WAIT };
+
+struct policy_settings {
+    uint64_t compile_timeout_ms;
+    uint64_t compile_memory_bytes;
+    uint64_t launch_timeout_ms;
+    enum first_call first_call;
+    bool use_auto;
+    /* Unless use_auto: the overrides to try, in order. None means `use: reference`. */
+    const struct override *const *use;
+    size_t use_count;
+};
+
+/* What applies where a policy is silent. */
+extern const struct policy_settings policy_builtin_settings;
+
+/* The text of the shipped policy. */
+extern const char policy_shipped_text[];
+
+struct policy;
+
+/*
+ * `path` is only for messages, which read "path:line:column: message". The policy points into
+ * `registry`, which must outlive it.
+ */
+int policy_parse(const char *path, const char *text, size_t size, const struct registry *registry,
+                 struct policy **policy, struct error *err);
+void policy_free(struct policy *policy);
+
+size_t policy_rule_count(const struct policy *policy);
+
+/* Both members belong to the policy. */
+struct policy_match {
+    const char *rule; /* NULL if no rule matched, or if the one that did has no name */
+    const struct policy_settings *settings;
+};
+
+/* `arch` is the device's: "sm_90", or the CPU's as uname -m prints it. */
+struct policy_match policy_match(const struct policy *policy, const struct shape *shape,
+                                 enum backend backend, const char *arch);
+
+/* The overrides to try for an op, in order: those of `use` that implement it. Gives the count. */
+size_t policy_candidates(const struct policy_settings *settings, const struct registry *registry,
+                         const struct op *op, enum backend backend,
+                         const struct override *candidates[REGISTRY_MAX_OVERRIDES]);

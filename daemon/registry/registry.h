@@ -1,0 +1,54 @@
+/* The overrides that are installed: each one's manifest, and a snapshot of its files. */
+#pragma once
+
+#include "kernels/op.h"
+
+#define OVERRIDE_NAME_BYTES 64
+#define OVERRIDE_HASH_BYTES 33
+#define OVERRIDE_MAX_FILES 64
+#define OVERRIDE_LIMIT_BYTES (2 << 20)
+#define REGISTRY_MAX_OVERRIDES 256
+
+struct override_file {
+    char *name; /* within the folder: no slash */
+    char *data; /* with a NUL after the last byte */
+    size_t size;
+};
+
+struct override {
+    char name[OVERRIDE_NAME_BYTES];
+    const struct op *op;
+    enum backend backend;
+    int priority; /* higher goes first */
+    char *description;
+    char *path;    /* absolute */
+    char *planner; /* these two name entries of `files` */
+    char *source;
+    /* Compiles use this snapshot, so what is built is always what was hashed. Sorted by name. */
+    struct override_file *files;
+    size_t file_count;
+    char hash[OVERRIDE_HASH_BYTES]; /* hex, over the files' names and contents */
+    bool shipped;
+};
+
+struct registry {
+    struct override **overrides; /* by priority, then by name */
+    size_t count;
+    char **problems; /* one message for each folder that was skipped */
+    size_t problem_count;
+};
+
+/* Loads the override in one folder. Manifest errors read "file:line:column: message". */
+int override_load(const char *folder, struct override **override, struct error *err);
+void override_free(struct override *override);
+
+/*
+ * Adds the override in `folder`, or those in its subfolders. A broken override, or a second one of
+ * some name, is skipped and noted in `problems`; the same folder twice is not a problem. Fails
+ * only if `folder` cannot be read or the registry is full. A registry starts as zeros.
+ */
+int registry_add(struct registry *registry, const char *folder, bool shipped, struct error *err);
+void registry_clear(struct registry *registry);
+
+/* NULL if there is none of that name. */
+const struct override *registry_find(const struct registry *registry, const char *name);

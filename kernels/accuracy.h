@@ -1,0 +1,28 @@
+/* Compares outputs with exact values, a tile at a time, so that no bad part hides in a whole. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* Starts as zeros. */
+struct accuracy {
+    double error_squares, exact_squares;
+    double tolerance; /* the loosest of the outputs' dtypes */
+    bool failed;
+    char first_wrong[160]; /* when failed: the worst element of the first bad tile */
+};
+
+struct accuracy_tile {
+    const char *operand;
+    int dtype;
+    int64_t first; /* the row-major number of the tile's first element */
+    int64_t count;
+    const float *got;
+    const double *exact;
+    double slack; /* relative error to allow beyond the dtype's, where a sum cancels */
+};
+
+void accuracy_add(struct accuracy *accuracy, const struct accuracy_tile *tile);
+
+/* |got - exact| / |exact| in the 2-norm, over every finite element so far. */
+double accuracy_error(const struct accuracy *accuracy);

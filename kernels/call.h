@@ -1,0 +1,36 @@
+/* One request for an op: its tensors and scalars, and the checks that every op shares. */
+#pragma once
+
+#include "kernels/op.h"
+
+/* The caller gives `buffer` its meaning. Equal numbers mean the same memory. */
+struct place {
+    uint64_t buffer;
+    uint64_t offset; /* bytes */
+};
+
+struct call {
+    const struct op *op;
+    struct ovd_problem problem;
+    struct place places[OVD_MAX_OPERANDS];
+};
+
+/* No operands, and every scalar at its default. Operand i is placed at the start of buffer i. */
+void call_init(struct call *call, const struct op *op);
+
+/* Both refuse a name that the op does not have. A tensor may be set once. */
+int call_set_tensor(struct call *call, const char *name, int dtype, const struct ovd_layout *layout,
+                    struct place place, struct error *err);
+int call_set_scalar(struct call *call, const char *name, double value, struct error *err);
+
+/*
+ * Checks layouts, alignment, the op's contract, and that no output overlaps anything else, then
+ * completes call->problem. Until it has passed, a call must not be described, planned or run.
+ */
+int call_check(struct call *call, struct error *err);
+
+/* The bytes from an operand's first element to the end of its last. 0 if absent or empty. */
+uint64_t call_operand_bytes(const struct ovd_operand *operand);
+
+/* Checks that operand `index` lies inside a buffer of this size. */
+int call_check_reach(const struct call *call, int index, uint64_t buffer_bytes, struct error *err);

@@ -1,0 +1,68 @@
+/* The CUDA driver API, loaded on demand so that nothing links against it. Needs OVD_HAVE_CUDA. */
+#pragma once
+
+#include <cuda.h>
+
+#include "base/error.h"
+
+/* cuda.h renames some of these to versioned symbols. The table follows, as it uses the macros. */
+#define CUDA_FUNCTIONS(X)                \
+    X(cuInit)                            \
+    X(cuDriverGetVersion)                \
+    X(cuGetErrorName)                    \
+    X(cuGetErrorString)                  \
+    X(cuDeviceGetCount)                  \
+    X(cuDeviceGet)                       \
+    X(cuDeviceGetName)                   \
+    X(cuDeviceGetAttribute)              \
+    X(cuDevicePrimaryCtxRetain)          \
+    X(cuCtxSetCurrent)                   \
+    X(cuCtxGetDevice)                    \
+    X(cuStreamCreate)                    \
+    X(cuStreamQuery)                     \
+    X(cuStreamSynchronize)               \
+    X(cuEventCreate)                     \
+    X(cuEventRecord)                     \
+    X(cuEventElapsedTime)                \
+    X(cuModuleLoadData)                  \
+    X(cuModuleUnload)                    \
+    X(cuModuleGetFunction)               \
+    X(cuFuncSetAttribute)                \
+    X(cuLaunchKernelEx)                  \
+    X(cuMemAlloc)                        \
+    X(cuMemFree)                         \
+    X(cuMemcpyHtoDAsync)                 \
+    X(cuMemcpyDtoHAsync)                 \
+    X(cuMemsetD8Async)                   \
+    X(cuMemGetAllocationGranularity)     \
+    X(cuMemCreate)                       \
+    X(cuMemRelease)                      \
+    X(cuMemExportToShareableHandle)      \
+    X(cuMemImportFromShareableHandle)    \
+    X(cuMemAddressReserve)               \
+    X(cuMemAddressFree)                  \
+    X(cuMemMap)                          \
+    X(cuMemUnmap)                        \
+    X(cuMemSetAccess)                    \
+    X(cuDeviceGetUuid)
+
+struct cuda_driver {
+#define X(name) __typeof__(name) *(name);
+    CUDA_FUNCTIONS(X)
+#undef X
+};
+
+/* Valid once cuda_load has succeeded. Call as cuda.cuMemAlloc(...). */
+extern struct cuda_driver cuda;
+
+/* Loads the driver and calls cuInit, once. Thread-safe. */
+int cuda_load(struct error *err);
+
+/* 0 for CUDA_SUCCESS. Else ERR_MEMORY or ERR_DEVICE, with "what: CUDA_ERROR_... (meaning)". */
+int cuda_check(CUresult result, const char *what, struct error *err);
+
+#define CUDA_UUID_BYTES 41
+
+/* "GPU-xxxxxxxx-xxxx-...", as nvidia-smi prints it. */
+int cuda_device_uuid(CUdevice device, char out[CUDA_UUID_BYTES], struct error *err);
+int cuda_find_device(const char *uuid, CUdevice *device, struct error *err);

@@ -1,0 +1,32 @@
+/* Arithmetic on sizes and strides. All but layout_check need a layout that has passed it. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/error.h"
+#include "ovd_override.h"
+
+/* Bounds each size, stride, element count and reach, so that later sums cannot overflow. */
+#define LAYOUT_MAX_ELEMENTS (INT64_C(1) << 48)
+#define LAYOUT_TEXT_BYTES 192
+
+/* Checks the rank, sizes and strides, and zeroes the strides that address nothing. */
+int layout_check(struct ovd_layout *layout, struct error *err);
+
+/* Row-major with no gaps. Sizes that are too large are left for layout_check to refuse. */
+struct ovd_layout layout_contiguous(long long rank, const long long *sizes);
+
+int64_t layout_elements(const struct ovd_layout *layout);
+
+/* The elements from the first to the last, gaps included. 0 for an empty tensor. */
+int64_t layout_span(const struct ovd_layout *layout);
+
+/* False unless it is certain that no two indices share an element. */
+bool layout_is_unique(const struct ovd_layout *layout);
+
+/* Copies a tensor's elements, and not its gaps, between two places with the same layout. */
+void layout_copy(const struct ovd_layout *layout, int element_bytes, void *to, const void *from);
+
+/* The sizes as "[4, 128]". Returns `out`. */
+char *layout_format(const struct ovd_layout *layout, char out[LAYOUT_TEXT_BYTES]);

@@ -1,0 +1,42 @@
+/* A shape: the values of an op's attributes, and their KEY=VALUE text. */
+#pragma once
+
+#include "kernels/call.h"
+
+#define SHAPE_TEXT_BYTES 384
+#define SHAPE_VALUE_BYTES 24
+#define SHAPE_ANY (-1)
+
+struct shape {
+    const struct op *op;
+    int64_t values[OP_MAX_ATTRS]; /* SHAPE_ANY only in a pattern */
+};
+
+/* One attribute's value. Words ignore case, dtypes take PyTorch's names, yes/no true/false. */
+int shape_parse_value(const struct op_attr *attr, const char *text, int64_t *value,
+                      struct error *err);
+const char *shape_format_value(const struct op_attr *attr, int64_t value,
+                               char out[SHAPE_VALUE_BYTES]);
+
+/* A pattern: attributes that no key names are SHAPE_ANY. */
+int shape_parse_pattern(const struct op *op, char *const *keys, size_t count, struct shape *pattern,
+                        struct error *err);
+bool shape_matches(const struct shape *pattern, const struct shape *shape);
+
+/*
+ * A checked call of the shape that `keys` describe, with defaults for what they leave out. Keys
+ * may name scalars too. Operand i lies in buffer i, at the offset that gives it its alignment.
+ */
+int shape_example(const struct op *op, char *const *keys, size_t count, struct call *call,
+                  struct error *err);
+
+/* Sets a scalar from "eps=1e-5". ERR_NOT_FOUND if the key names no scalar. */
+int shape_parse_scalar(struct call *call, const char *key, struct error *err);
+
+struct shape shape_of(const struct call *call);
+
+/* The shape with its token dimension rounded up to a power of two. */
+struct shape shape_class(const struct shape *shape);
+
+/* "m=64 n=4096 ...", without the attributes that are SHAPE_ANY. Returns `out`. */
+char *shape_format(const struct shape *shape, char out[SHAPE_TEXT_BYTES]);
