@@ -1,0 +1,39 @@
+/*
+ * A client: its buffers, its connections, and the lock over both.
+ *
+ * Nothing blocks with the lock held. A thread that must block claims a role (connecting, sending,
+ * receiving or registering), and lets go of the lock meanwhile; others wait for the role on a
+ * condition, under their own deadlines. Internal functions expect the lock unless they say not.
+ */
+#pragma once
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <sys/queue.h>
+
+#include "client/lib/dial.h"
+#include "client/lib/task.h"
+
+struct connection;
+
+struct ovd_client {
+    LIST_ENTRY(ovd_client) link; /* fork.c's */
+    pthread_mutex_t lock;
+    pthread_cond_t changed; /* a role is free, or a call has been settled */
+    bool connecting;
+    struct connection *current; /* the one that takes new requests, or NULL */
+    LIST_HEAD(, connection) connections;
+    LIST_HEAD(, ovd_buffer) buffers;
+    uint64_t last_serial; /* numbers connections, requests and buffers */
+
+    /* Constant once ovd_connect has returned. */
+    struct dial_target target;
+    Ovd__Reply *welcome;
+};
+
+/*
+ * Calls `attempt` on a connection, made if need be, and again on a new one for as long as it
+ * returns CONNECTION_RETIRED. Takes the lock itself.
+ */
+typedef int client_attempt(struct task *task, struct connection *connection, void *context);
+int client_perform(struct task *task, client_attempt *attempt, void *context);

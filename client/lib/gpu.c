@@ -1,0 +1,74 @@
+#include "client/lib/gpu.h"
+
+#if OVD_HAVE_CUDA
+
+#include "base/clock.h"
+#include "kernels/cuda_vmm.h"
+
+/* A sleep takes longer than most kernels, so a stream is polled flat out at first. */
+#define STREAM_SPIN_MS 2
+#define STREAM_NAP_NS 50000
+
+int gpu_map(struct task *task, const char *uuid, int fd, uint64_t bytes, void **address)
+{
+    CUdevice device;
+    CUdeviceptr pointer;
+    int rc = cuda_load(&task->err);
+
+    if (!rc)
+        rc = cuda_find_device(uuid, &device, &task->err);
+    if (!rc)
+        rc = cuda_vmm_map(device, fd, bytes, &pointer, &task->err);
+    if (!rc)
+        *address = (void *)pointer; /* NOLINT(performance-no-int-to-ptr) */
+    return rc;
+}
+
+void gpu_unmap(void *address, uint64_t bytes)
+{
+    cuda_vmm_unmap((CUdeviceptr)address, bytes);
+}
+
+/* cuStreamSynchronize takes no deadline. */
+int gpu_await_stream(struct task *task, void *stream)
+{
+    uint64_t spin_until_ns = clock_after_ms(STREAM_SPIN_MS);
+    int rc = cuda_load(&task->err);
+
+    while (!rc) {
+        CUresult result = cuda.cuStreamQuery(stream);
+
+        if (result != CUDA_ERROR_NOT_READY)
+            return cuda_check(result, "cuStreamQuery", &task->err);
+        if (clock_now_ns() > spin_until_ns)
+            nanosleep(&(struct timespec){.tv_nsec = STREAM_NAP_NS}, NULL);
+        rc = task_check_deadline(task, "the stream's earlier work; the request was not sent");
+    }
+    return rc;
+}
+
+#else
+
+static int refuse(struct task *task)
+{
+    return task_fail(task, ERR_UNSUPPORTED, "this libovd was built without the CUDA toolkit");
+}
+
+int gpu_map(struct task *task, const char *uuid, int fd, uint64_t bytes, void **address)
+{
+    (void)uuid, (void)fd, (void)bytes, (void)address;
+    return refuse(task);
+}
+
+void gpu_unmap(void *address, uint64_t bytes)
+{
+    (void)address, (void)bytes;
+}
+
+int gpu_await_stream(struct task *task, void *stream)
+{
+    (void)stream;
+    return refuse(task);
+}
+
+#endif
