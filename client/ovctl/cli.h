@@ -1,0 +1,87 @@
+/* The command line: the tables of options and commands, and one parsed invocation. */
+#pragma once
+
+#include <jansson.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/error.h"
+
+/* These never cross the wire, so they are not in the shared table of errors. */
+enum {
+    ERR_USAGE = -100,
+    ERR_IN_FILE = -101, /* the message begins with a file's position, where editors look for it */
+};
+
+enum cli_option {
+    OPTION_SOCKET,
+    OPTION_JSON,
+    OPTION_TIMEOUT,
+    OPTION_HELP,
+    OPTION_VERSION,
+    OPTION_IN,
+    OPTION_OUT,
+    OPTION_DEVICE,
+    OPTION_WAIT,
+    OPTION_REFERENCE,
+    OPTION_CHECK,
+    OPTION_SEED,
+    OPTION_STATE,
+    OPTION_FOR,
+    OPTION_NOTE,
+    OPTION_ARCH,
+    OPTION_OVERRIDES,
+    OPTION_COUNT
+};
+
+#define OPTION(name) (1U << OPTION_##name)
+#define GLOBAL_OPTIONS (OPTION(IN) - 1)
+#define CONTROL_TIMEOUT_MS 5000
+
+struct option_spec {
+    const char *name;
+    const char *value; /* what help calls its value; NULL for a flag */
+    const char *help;
+};
+
+struct cli;
+
+struct command {
+    const char *name; /* one word, or a group and a word */
+    const char *arguments;
+    size_t min_args, max_args;
+    const char *summary;
+    const char *details;
+    /* Sets *answer, even on failure if the failure is the answer. The caller frees it. */
+    int (*act)(struct cli *cli, json_t **answer, struct error *err);
+    void (*print)(const json_t *answer);
+    unsigned options;
+    int timeout_ms;  /* the default */
+    bool lists_keys; /* its help ends with each op's keys */
+};
+
+extern const struct option_spec cli_options[OPTION_COUNT];
+
+/* Ends with a row that has no name. The first is what a bare `ovctl` runs. */
+extern const struct command cli_commands[];
+
+struct cli {
+    const struct command *command; /* NULL when help for `group`, or for everything, is wanted */
+    const char *group;
+    const char *options[OPTION_COUNT]; /* NULL if not given, and "" for a flag */
+    char **args;                       /* the words after the command's name */
+    size_t arg_count;
+    char **folders; /* every --overrides */
+    size_t folder_count;
+    int timeout_ms;
+};
+
+/* *cli points into argv. The caller clears it, whatever the result. */
+int cli_parse(int argc, char **argv, struct cli *cli, struct error *err);
+void cli_clear(struct cli *cli);
+
+bool cli_in_group(const struct command *command, const char *group);
+
+/* Both leave the result alone if the option was not given. */
+int cli_duration(const struct cli *cli, enum cli_option option, uint64_t *ms, struct error *err);
+int cli_count(const struct cli *cli, enum cli_option option, int64_t *count, struct error *err);

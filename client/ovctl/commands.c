@@ -1,0 +1,76 @@
+/* The tables behind dispatch, option parsing and help. */
+#include "client/ovctl/commands.h"
+
+#define ANY SIZE_MAX
+#define LONG_TIMEOUT_MS (10 * 60 * 1000)
+
+const struct option_spec cli_options[OPTION_COUNT] = {
+    [OPTION_SOCKET] = {"socket", "PATH",
+                       "the daemon's socket (default: $OVD_SOCKET, else yours, else the system's)"},
+    [OPTION_JSON] = {"json", NULL, "print the answer as JSON"},
+    [OPTION_TIMEOUT] = {"timeout", "DURATION", "how long to wait for each answer"},
+    [OPTION_HELP] = {"help", NULL, "print help"},
+    [OPTION_VERSION] = {"version", NULL, "print the release"},
+    [OPTION_IN] = {"in", "FILE", "read the inputs from a safetensors file"},
+    [OPTION_OUT] = {"out", "FILE", "write every output to a safetensors file"},
+    [OPTION_DEVICE] = {"device", "DEVICE",
+                       "a name or number from `ovctl status` (default: the first)"},
+    [OPTION_WAIT] = {"wait", NULL, "wait for an override to compile, as `first_call: wait` does"},
+    [OPTION_REFERENCE] = {"reference", NULL, "use no override"},
+    [OPTION_CHECK] = {"check", NULL, "compare the outputs with fp64, and fail if they are wrong"},
+    [OPTION_SEED] = {"seed", "NUMBER", "the seed of the generated inputs (default: 0)"},
+    [OPTION_STATE] = {"state", "DIR", "read this state folder, with no daemon"},
+    [OPTION_FOR] = {"for", "DURATION",
+                    "let the denial expire, as in 30m, 1h or 7d (default: never)"},
+    [OPTION_NOTE] = {"note", "TEXT", "why, for whoever reads the list"},
+    [OPTION_ARCH] = {"arch", "ARCH",
+                     "compile for this GPU, such as sm_90 (default: this machine's)"},
+    [OPTION_OVERRIDES] = {"overrides", "DIR",
+                          "an override's folder, or a folder of them; may be repeated"},
+};
+
+const struct command cli_commands[] = {
+    {"status", "", 0, 0, "show the daemon's health, policy, devices and counters",
+     "This is what `ovctl` does with no command.", status_get, status_print, 0, CONTROL_TIMEOUT_MS},
+    {"run", "OP [KEY=VALUE...]", 1, ANY, "run an op once, and show what served it",
+     "The keys give the shape of generated inputs, as in `ovctl run rms_norm m=8 n=4096`.\n"
+     "With --in and --out, the file's tensors give the shape, and keys may only set scalars.",
+     run_op, run_print,
+     OPTION(IN) | OPTION(OUT) | OPTION(DEVICE) | OPTION(WAIT) | OPTION(REFERENCE) | OPTION(CHECK) |
+         OPTION(SEED),
+     LONG_TIMEOUT_MS, .lists_keys = true},
+    {"explain", "OP [KEY=VALUE...]", 1, ANY, "show what would serve a shape, and why",
+     "It runs and compiles no kernel.", explain_shape, explain_print, OPTION(DEVICE),
+     CONTROL_TIMEOUT_MS, .lists_keys = true},
+    {"deny list", "", 0, 0, "list the denials in force, oldest first",
+     "A shape in the list can be pasted into run, explain and deny add.", deny_list,
+     deny_print_list, OPTION(STATE), CONTROL_TIMEOUT_MS},
+    {"deny show", "ID", 1, 1, "show one denial and its evidence",
+     "The start of an id is enough, if no other begins the same way.", deny_show, deny_print_one,
+     OPTION(STATE), CONTROL_TIMEOUT_MS},
+    {"deny add", "OVERRIDE [KEY=VALUE...]", 1, ANY, "ban an override, for some shapes or all",
+     "A key that is left out matches anything, so no keys bans the whole override.\n"
+     "`ovctl help explain` lists the keys.",
+     deny_add, deny_print_one, OPTION(FOR) | OPTION(NOTE), CONTROL_TIMEOUT_MS},
+    {"deny rm", "ID...", 1, ANY, "remove denials, so that the override is tried again",
+     "The first four digits of an id are enough, if no other begins the same way.\n"
+     "If any id is unknown, nothing is removed.",
+     deny_remove, deny_print_removed, 0, CONTROL_TIMEOUT_MS},
+    {"policy check", "FILE", 1, 1, "check a policy file without applying it",
+     "It needs no daemon. The policy may name the shipped overrides and those in --overrides;\n"
+     "without that option, those of a running daemon too.",
+     policy_check, policy_print_check, OPTION(OVERRIDES), CONTROL_TIMEOUT_MS},
+    {"policy reload", "", 0, 0, "make the daemon read its policy file now",
+     "An invalid file is an error, and leaves the old policy in force.", policy_reload,
+     policy_print_reload, 0, CONTROL_TIMEOUT_MS},
+    {"override list", "", 0, 0, "list the daemon's overrides",
+     "With --overrides it needs no daemon, and lists what one started that way would load.",
+     override_list, override_print_list, OPTION(OVERRIDES), CONTROL_TIMEOUT_MS},
+    {"override check", "NAME|DIR [KEY=VALUE...]", 1, ANY,
+     "plan and compile an override, and show what its kernels use",
+     "It needs no daemon, and with --arch no GPU. It launches nothing. With no keys, it checks\n"
+     "the op's sample shapes. NAME is a shipped override or one in --overrides; without that\n"
+     "option, one of a running daemon's too.",
+     override_check, override_print_check, OPTION(ARCH) | OPTION(OVERRIDES), LONG_TIMEOUT_MS},
+    {NULL},
+};

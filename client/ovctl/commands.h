@@ -1,0 +1,25 @@
+/* Each command's two halves: one makes the JSON answer, and the other prints it for people. */
+#pragma once
+
+#include "client/ovctl/cli.h"
+
+typedef int command_act(struct cli *cli, json_t **answer, struct error *err);
+typedef void command_print(const json_t *answer);
+
+command_act status_get;
+command_print status_print;
+
+command_act run_op;
+command_print run_print;
+
+command_act explain_shape;
+command_print explain_print;
+
+command_act deny_list, deny_show, deny_add, deny_remove;
+command_print deny_print_list, deny_print_one, deny_print_removed;
+
+command_act policy_check, policy_reload;
+command_print policy_print_check, policy_print_reload;
+
+command_act override_list, override_check;
+command_print override_print_list, override_print_check;

@@ -1,0 +1,213 @@
+/* ovctl deny list, show, add and rm. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/alloc.h"
+#include "client/ovctl/commands.h"
+#include "client/ovctl/offline.h"
+#include "client/ovctl/print.h"
+#include "client/ovctl/remote.h"
+#include "client/ovctl/view.h"
+
+static int fetch_page(const struct cli *cli, Ovd__ListDenials *query, json_t **page,
+                      struct error *err)
+{
+    if (cli->options[OPTION_STATE]) {
+        Ovd__OfflineRequest request = OVD__OFFLINE_REQUEST__INIT;
+        request.state = (char *)cli->options[OPTION_STATE];
+        request.body_case = OVD__OFFLINE_REQUEST__BODY_LIST_DENIALS;
+        request.list_denials = query;
+        return offline_ask(cli, &request, "denials", page, err);
+    }
+
+    Ovd__Request request = OVD__REQUEST__INIT;
+    request.body_case = OVD__REQUEST__BODY_LIST_DENIALS;
+    request.list_denials = query;
+    return remote_ask(cli, &request, "denials", page, err);
+}
+
+static void pass_on_warning(const json_t *reply)
+{
+    const char *warning = view_string(reply, "warning", NULL);
+
+    if (warning)
+        print_diagnostic("ovctl: warning: %s", warning);
+}
+
+/* Adds every denial whose id begins with `prefix` to `denials`. */
+static int fetch(const struct cli *cli, char *prefix, json_t *denials, struct error *err)
+{
+    Ovd__ListDenials query = OVD__LIST_DENIALS__INIT;
+    json_t *page = NULL;
+    int rc;
+
+    query.prefix = prefix;
+    do {
+        json_t *previous = page; /* it owns query.after */
+        page = NULL;
+        rc = fetch_page(cli, &query, &page, err);
+        json_decref(previous);
+        json_array_extend(denials, json_object_get(page, "denials"));
+        query.after = (char *)view_string(page, "next", NULL);
+    } while (query.after);
+    pass_on_warning(page);
+    json_decref(page);
+    return rc;
+}
+
+/* RFC 3339 times in UTC sort as text. */
+static int compare_age(const void *a, const void *b)
+{
+    const json_t *first = *(json_t *const *)a, *second = *(json_t *const *)b;
+    int order = strcmp(view_string(first, "created", ""), view_string(second, "created", ""));
+
+    return order ? order : strcmp(view_string(first, "id", ""), view_string(second, "id", ""));
+}
+
+static json_t *oldest_first(const json_t *denials)
+{
+    size_t count = json_array_size(denials);
+    json_t **order = alloc_zeroed(count, sizeof(json_t *)), *sorted = json_array();
+
+    for (size_t i = 0; i < count; i++)
+        order[i] = json_array_get(denials, i);
+    qsort(order, count, sizeof(json_t *), compare_age);
+    for (size_t i = 0; i < count; i++)
+        json_array_append(sorted, order[i]);
+    free(order);
+    return sorted;
+}
+
+int deny_list(struct cli *cli, json_t **answer, struct error *err)
+{
+    json_t *denials = json_array();
+    int rc = fetch(cli, "", denials, err);
+
+    if (!rc)
+        *answer = oldest_first(denials);
+    json_decref(denials);
+    return rc;
+}
+
+int deny_show(struct cli *cli, json_t **answer, struct error *err)
+{
+    json_t *denials = json_array();
+    int rc = fetch(cli, cli->args[0], denials, err);
+    size_t count = json_array_size(denials);
+
+    if (!rc && count == 0)
+        rc = error_set(err, ERR_NOT_FOUND, "no denial has the id '%.80s'", cli->args[0]);
+    else if (!rc && count > 1)
+        rc = error_set(err, ERR_INVALID, "%zu ids begin with '%.80s': give more digits", count,
+                       cli->args[0]);
+    else if (!rc)
+        *answer = json_incref(json_array_get(denials, 0));
+    json_decref(denials);
+    return rc;
+}
+
+int deny_add(struct cli *cli, json_t **answer, struct error *err)
+{
+    Ovd__Request request = OVD__REQUEST__INIT;
+    Ovd__AddDenial add = OVD__ADD_DENIAL__INIT;
+    json_t *reply;
+
+    add.override = cli->args[0];
+    add.keys = cli->args + 1;
+    add.n_keys = cli->arg_count - 1;
+    if (cli->options[OPTION_NOTE])
+        add.note = (char *)cli->options[OPTION_NOTE];
+    request.body_case = OVD__REQUEST__BODY_ADD_DENIAL;
+    request.add_denial = &add;
+
+    int rc = cli_duration(cli, OPTION_FOR, &add.duration_ms, err);
+    if (!rc)
+        rc = remote_ask(cli, &request, "denials", &reply, err);
+    /* Only the daemon knows the override's op, so it is the judge of the keys. */
+    if (rc)
+        return rc == ERR_INVALID ? ERR_USAGE : rc;
+
+    pass_on_warning(reply);
+    *answer = json_object();
+    json_object_update(*answer, json_array_get(json_object_get(reply, "denials"), 0));
+    json_object_set(*answer, "warning", json_object_get(reply, "warning"));
+    json_decref(reply);
+    return 0;
+}
+
+int deny_remove(struct cli *cli, json_t **answer, struct error *err)
+{
+    Ovd__Request request = OVD__REQUEST__INIT;
+    Ovd__RemoveDenials removal = OVD__REMOVE_DENIALS__INIT;
+    json_t *reply;
+
+    removal.ids = cli->args;
+    removal.n_ids = cli->arg_count;
+    request.body_case = OVD__REQUEST__BODY_REMOVE_DENIALS;
+    request.remove_denials = &removal;
+    int rc = remote_ask(cli, &request, "denials", &reply, err);
+    if (rc)
+        return rc;
+
+    pass_on_warning(reply);
+    *answer = json_pack("{sO sO}", "removed", json_object_get(reply, "denials"), "warning",
+                        json_object_get(reply, "warning"));
+    json_decref(reply);
+    return 0;
+}
+
+void deny_print_list(const json_t *answer)
+{
+    static const struct column COLUMNS[] = {
+        {"ID", "id"},
+        {"OVERRIDE", "override"},
+        {"REASON", "reason"},
+        {"SCOPE", "scope"},
+        {"HITS", "hits"},
+        {"CREATED", "created"},
+        {"EXPIRES", "expires", "never"},
+        {"SHAPE", "shape", "(any)"},
+        {NULL},
+    };
+
+    if (json_array_size(answer))
+        print_table(answer, COLUMNS);
+    else
+        print_line("No denials.");
+}
+
+void deny_print_one(const json_t *answer)
+{
+    static const struct column FIELDS[] = {
+        {"id", "id"},
+        {"override", "override"},
+        {"op", "op"},
+        {"shape", "shape", "(any)"},
+        {"scope", "scope"},
+        {"reason", "reason"},
+        {"detail", "detail"},
+        {"created", "created"},
+        {"expires", "expires", "never"},
+        {"hits", "hits"},
+        {"variant", "variant"},
+        {"device", "device_model"},
+        {"arch", "arch"},
+        {"compiler", "compiler"},
+        {"driver", "driver"},
+        {"release", "release"},
+        {NULL},
+    };
+
+    print_fields(answer, FIELDS);
+    print_block("Evidence", view_string(answer, "evidence", NULL));
+}
+
+void deny_print_removed(const json_t *answer)
+{
+    json_t *denial;
+    size_t i;
+
+    json_array_foreach (json_object_get(answer, "removed"), i, denial)
+        print_line("Removed %s (%s, %s).", view_string(denial, "id", ""),
+                   view_string(denial, "override", ""), view_string(denial, "reason", ""));
+}

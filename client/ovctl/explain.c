@@ -1,0 +1,72 @@
+/* ovctl explain. */
+#include <stdio.h>
+
+#include "base/units.h"
+#include "client/ovctl/commands.h"
+#include "client/ovctl/keys.h"
+#include "client/ovctl/print.h"
+#include "client/ovctl/remote.h"
+#include "client/ovctl/view.h"
+
+int explain_shape(struct cli *cli, json_t **answer, struct error *err)
+{
+    Ovd__Request request = OVD__REQUEST__INIT;
+    Ovd__Explain explain = OVD__EXPLAIN__INIT;
+    json_t *explanation;
+    struct call call;
+    int rc = keys_example(cli, &call, err);
+
+    if (rc)
+        return rc;
+    explain.op = (char *)call.op->name;
+    explain.keys = cli->args + 1;
+    explain.n_keys = cli->arg_count - 1;
+    if (cli->options[OPTION_DEVICE])
+        explain.device = (char *)cli->options[OPTION_DEVICE];
+    request.body_case = OVD__REQUEST__BODY_EXPLAIN;
+    request.explain = &explain;
+    rc = remote_ask(cli, &request, "explanation", &explanation, err);
+    if (rc)
+        return rc;
+
+    *answer = json_pack("{ss}", "op", call.op->name);
+    json_object_update(*answer, json_object_get(explanation, "outcome"));
+    json_object_update_new(*answer, explanation);
+    json_object_del(*answer, "outcome");
+    json_object_del(*answer, "kernel_us");
+    return 0;
+}
+
+static void print_settings(const json_t *settings)
+{
+    char compile[UNITS_TEXT_BYTES], memory[UNITS_TEXT_BYTES], launch[UNITS_TEXT_BYTES];
+
+    print_field("settings",
+                "compile_timeout %s, compile_memory %s, launch_timeout %s, first_call %s",
+                units_format_duration(view_integer(settings, "compile_timeout_ms"), compile),
+                units_format_size(view_integer(settings, "compile_memory_bytes"), memory),
+                units_format_duration(view_integer(settings, "launch_timeout_ms"), launch),
+                view_string(settings, "first_call", ""));
+}
+
+void explain_print(const json_t *answer)
+{
+    static const struct column FIELDS[] = {
+        {"op", "op"},
+        {"shape", "shape"},
+        {"device", "device"},
+        {"rule", "rule", "none, so the policy's defaults apply"},
+        {NULL},
+    };
+    static const struct column CANDIDATES[] = {
+        {"CANDIDATE", "name"}, {"STATE", "state"},   {"REASON", "reason"},
+        {"DENIAL", "denial"},  {"DETAIL", "detail"}, {NULL},
+    };
+
+    print_fields(answer, FIELDS);
+    print_settings(json_object_get(answer, "settings"));
+    putchar('\n');
+    print_table(json_object_get(answer, "candidates"), CANDIDATES);
+    putchar('\n');
+    print_outcome("would serve", answer);
+}

@@ -1,0 +1,197 @@
+#include "client/ovctl/print.h"
+
+#include <assert.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <wchar.h>
+
+#include "base/alloc.h"
+#include "base/text.h"
+#include "client/ovctl/view.h"
+
+#define LABEL_WIDTH 11
+#define COLUMN_GAP 2
+
+static __attribute__((format(printf, 2, 0))) void finish_line(FILE *stream, const char *format,
+                                                              va_list args)
+{
+    char *text;
+
+    if (vasprintf(&text, format, args) < 0)
+        abort();
+    fprintf(stream, "%s\n", text_sanitize(text, false));
+    free(text);
+}
+
+void print_line(const char *format, ...)
+{
+    va_list args;
+
+    va_start(args, format);
+    finish_line(stdout, format, args);
+    va_end(args);
+}
+
+void print_diagnostic(const char *format, ...)
+{
+    va_list args;
+
+    va_start(args, format);
+    finish_line(stderr, format, args);
+    va_end(args);
+}
+
+void print_field(const char *label, const char *format, ...)
+{
+    va_list args;
+
+    printf("%-*s ", LABEL_WIDTH, label);
+    va_start(args, format);
+    finish_line(stdout, format, args);
+    va_end(args);
+}
+
+static void write_scalar(FILE *stream, const json_t *value)
+{
+    if (json_is_string(value))
+        fputs(json_string_value(value), stream);
+    else if (json_is_integer(value))
+        fprintf(stream, "%lld", json_integer_value(value));
+    else if (json_is_real(value))
+        fprintf(stream, "%.9g", json_real_value(value));
+    else if (json_is_boolean(value))
+        fputs(json_is_true(value) ? "yes" : "no", stream);
+}
+
+char *print_to_string(const json_t *value)
+{
+    char *text;
+    size_t size, i;
+    FILE *stream = open_memstream(&text, &size);
+    const char *key;
+    json_t *item;
+
+    assert(stream);
+    write_scalar(stream, value);
+    json_array_foreach (value, i, item) {
+        fputs(i ? " " : "", stream);
+        write_scalar(stream, item);
+    }
+    json_object_foreach ((json_t *)value, key, item) {
+        fprintf(stream, "%s%s=", ftell(stream) ? " " : "", key);
+        write_scalar(stream, item);
+    }
+    fclose(stream);
+    return text_sanitize(text, false);
+}
+
+/* The caller frees it. */
+static char *cell_text(const json_t *row, const struct column *column)
+{
+    char *text = print_to_string(json_object_get(row, column->key));
+
+    if (*text || !column->absent)
+        return text;
+    free(text);
+    return alloc_string(column->absent);
+}
+
+void print_fields(const json_t *object, const struct column *fields)
+{
+    for (const struct column *field = fields; field->label; field++) {
+        char *text = cell_text(object, field);
+        if (*text)
+            print_field(field->label, "%s", text);
+        free(text);
+    }
+}
+
+static int text_width(const char *text)
+{
+    size_t count = strlen(text) + 1;
+    wchar_t *letters = alloc_zeroed(count, sizeof *letters);
+
+    mbstowcs(letters, text, count);
+    int width = wcswidth(letters, count);
+    free(letters);
+    return width < 0 ? (int)count - 1 : width;
+}
+
+/* 0 if no row has anything to show. */
+static int column_width(const json_t *rows, const struct column *column)
+{
+    int widest = 0, heading = text_width(column->label);
+
+    for (size_t i = 0; i < json_array_size(rows); i++) {
+        char *text = cell_text(json_array_get(rows, i), column);
+        int width = text_width(text);
+        widest = width > widest ? width : widest;
+        free(text);
+    }
+    return widest && widest < heading ? heading : widest;
+}
+
+/* The headings if `row` is NULL. Padding waits for the next cell, so no line ends in spaces. */
+static void print_row(const json_t *row, const struct column *columns, const int *widths)
+{
+    int padding = 0;
+
+    for (size_t i = 0; columns[i].label; i++) {
+        if (!widths[i])
+            continue;
+        char *text = row ? cell_text(row, &columns[i]) : alloc_string(columns[i].label);
+        if (*text) {
+            printf("%*s%s", padding, "", text);
+            padding = 0;
+        }
+        padding += widths[i] - text_width(text) + COLUMN_GAP;
+        free(text);
+    }
+    putchar('\n');
+}
+
+void print_table(const json_t *rows, const struct column *columns)
+{
+    size_t count = 0;
+
+    while (columns[count].label)
+        count++;
+
+    int *widths = alloc_zeroed(count, sizeof *widths);
+    for (size_t i = 0; i < count; i++)
+        widths[i] = column_width(rows, &columns[i]);
+    print_row(NULL, columns, widths);
+    for (size_t i = 0; i < json_array_size(rows); i++)
+        print_row(json_array_get(rows, i), columns, widths);
+    free(widths);
+}
+
+void print_block(const char *heading, const char *text)
+{
+    if (!text)
+        return;
+
+    char *copy = text_sanitize(alloc_string(text), true);
+    putchar('\n');
+    print_line("%s:", heading);
+    for (char *rest = copy; rest && *rest;) {
+        const char *line = strsep(&rest, "\n");
+        printf("%s%s\n", *line ? "  " : "", line);
+    }
+    free(copy);
+}
+
+void print_outcome(const char *verb, const json_t *outcome)
+{
+    const char *reason = view_string(outcome, "reason", NULL);
+    const char *detail = view_string(outcome, "detail", NULL);
+    const char *denial = view_string(outcome, "denial", NULL);
+
+    print_field(verb, "%s", view_string(outcome, "served_by", ""));
+    if (reason)
+        print_field("reason", "%s%s%s", reason, detail ? ": " : "", detail ? detail : "");
+    if (denial)
+        print_field("denial", "%s (see `ovctl deny show %s`)", denial, denial);
+}

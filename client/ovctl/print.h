@@ -1,0 +1,31 @@
+/* Answers as text for people. Everything that passes through here is made safe for a terminal. */
+#pragma once
+
+#include <jansson.h>
+
+/* A member of an object to show. A list of these ends with one that has no label. */
+struct column {
+    const char *label;
+    const char *key;
+    const char *absent; /* shown for null or empty; if NULL, the field or column may be left out */
+};
+
+/* One line, on stdout and on stderr. */
+void print_line(const char *format, ...) __attribute__((format(printf, 1, 2)));
+void print_diagnostic(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* A label and a value, aligned with the fields around it. */
+void print_field(const char *label, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* An object is shown as KEY=VALUE words, here and in tables. */
+void print_fields(const json_t *object, const struct column *fields);
+void print_table(const json_t *rows, const struct column *columns);
+
+/* A blank line, a heading, and indented lines. Nothing if `text` is NULL. */
+void print_block(const char *heading, const char *text);
+
+/* The fields of a reply's Outcome: what served, and why nothing better did. */
+void print_outcome(const char *verb, const json_t *outcome);
+
+/* A value as tables show it, on one line. The caller frees it. */
+char *print_to_string(const json_t *value);

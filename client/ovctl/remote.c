@@ -1,0 +1,54 @@
+#include "client/ovctl/remote.h"
+
+#include "client/ovctl/view.h"
+#include "proto/frame.h"
+
+int remote_check(int rc, struct error *err)
+{
+    return rc ? error_set(err, rc, "%s", ovd_last_error()) : 0;
+}
+
+int remote_connect(const struct cli *cli, ovd_client **client, struct error *err)
+{
+    /* However long the command may take, a daemon that is alive greets at once. */
+    int timeout_ms = cli->options[OPTION_TIMEOUT] || cli->timeout_ms < CONTROL_TIMEOUT_MS
+                         ? cli->timeout_ms
+                         : CONTROL_TIMEOUT_MS;
+
+    return remote_check(ovd_connect(cli->options[OPTION_SOCKET], timeout_ms, client), err);
+}
+
+int remote_unwrap(const ProtobufCMessage *reply, const char *body, json_t **answer,
+                  struct error *err)
+{
+    json_t *whole = view_message(reply);
+
+    *answer = json_incref(json_object_get(whole, body));
+    json_decref(whole);
+    return *answer ? 0 : error_set(err, ERR_PROTOCOL, "the reply holds no %s", body);
+}
+
+int remote_ask(const struct cli *cli, Ovd__Request *request, const char *body, json_t **answer,
+               struct error *err)
+{
+    ovd_client *client = NULL;
+    Ovd__Reply *reply = NULL;
+    int rc = remote_connect(cli, &client, err);
+
+    if (!rc)
+        rc = remote_check(control_call(client, request, cli->timeout_ms, &reply), err);
+    if (!rc)
+        rc = remote_unwrap(&reply->base, body, answer, err);
+    frame_free(reply);
+    ovd_close(client);
+    return rc;
+}
+
+int remote_list_overrides(const struct cli *cli, json_t **answer, struct error *err)
+{
+    Ovd__Request request = OVD__REQUEST__INIT;
+
+    request.body_case = OVD__REQUEST__BODY_LIST_OVERRIDES;
+    request.list_overrides = &(Ovd__Empty)OVD__EMPTY__INIT;
+    return remote_ask(cli, &request, "overrides", answer, err);
+}

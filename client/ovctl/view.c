@@ -1,0 +1,151 @@
+#include "client/ovctl/view.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <time.h>
+
+#include "base/alloc.h"
+#include "base/array.h"
+#include "base/text.h"
+#include "ovd.pb-c.h"
+
+json_t *view_text(const char *text)
+{
+    if (!text || !*text)
+        return json_null();
+
+    char *copy = text_sanitize(alloc_string(text), true);
+    json_t *value = json_string(copy);
+    free(copy);
+    return value;
+}
+
+json_t *view_real(double value)
+{
+    return isfinite(value) ? json_real(value) : json_null();
+}
+
+static bool is_time(const ProtobufCFieldDescriptor *field)
+{
+    static const char *const TIMES[] = {"created", "expires", "loaded", "started"};
+
+    for (size_t i = 0; i < ARRAY_COUNT(TIMES); i++) {
+        if (strcmp(field->name, TIMES[i]) == 0)
+            return true;
+    }
+    return false;
+}
+
+static json_t *view_time(time_t seconds)
+{
+    struct tm utc;
+    char text[40] = "";
+
+    if (seconds && gmtime_r(&seconds, &utc))
+        strftime(text, sizeof text, "%FT%TZ", &utc);
+    return view_text(text);
+}
+
+/* The schema has no recursive message, so its depth bounds this recursion. */
+/* NOLINTBEGIN(misc-no-recursion) */
+static json_t *view_value(const ProtobufCFieldDescriptor *field, const void *values, size_t i)
+{
+    switch (field->type) {
+    case PROTOBUF_C_TYPE_STRING:
+        return view_text(((char *const *)values)[i]);
+    case PROTOBUF_C_TYPE_MESSAGE:
+        return view_message(((ProtobufCMessage *const *)values)[i]);
+    case PROTOBUF_C_TYPE_BOOL:
+        return json_boolean(((const protobuf_c_boolean *)values)[i]);
+    case PROTOBUF_C_TYPE_DOUBLE:
+        return view_real(((const double *)values)[i]);
+    case PROTOBUF_C_TYPE_INT32:
+        return json_integer(((const int32_t *)values)[i]);
+    case PROTOBUF_C_TYPE_UINT32:
+        return json_integer(((const uint32_t *)values)[i]);
+    case PROTOBUF_C_TYPE_INT64:
+    case PROTOBUF_C_TYPE_UINT64: {
+        int64_t number = ((const int64_t *)values)[i];
+        return is_time(field) ? view_time(number) : json_integer(number);
+    }
+    default:
+        return json_null();
+    }
+}
+
+/* Turns [{"name": N, other: V}, ...] into {N: V, ...}, and takes the list's reference. */
+static json_t *by_name(json_t *list)
+{
+    json_t *object = json_object(), *pair, *value;
+    const char *key;
+    size_t i;
+
+    json_array_foreach (list, i, pair) {
+        json_object_foreach (pair, key, value) {
+            if (strcmp(key, "name") != 0)
+                json_object_set(object, view_string(pair, "name", ""), value);
+        }
+    }
+    json_decref(list);
+    return object;
+}
+
+static json_t *view_list(const ProtobufCFieldDescriptor *field, const void *values, size_t count)
+{
+    bool named = field->descriptor == &ovd__attribute__descriptor ||
+                 field->descriptor == &ovd__counter__descriptor;
+    json_t *list = json_array();
+
+    for (size_t i = 0; i < count; i++)
+        json_array_append_new(list, view_value(field, values, i));
+    return named ? by_name(list) : list;
+}
+
+json_t *view_message(const ProtobufCMessage *message)
+{
+    if (!message)
+        return json_null();
+
+    json_t *object = json_object();
+    for (unsigned i = 0; i < message->descriptor->n_fields; i++) {
+        const ProtobufCFieldDescriptor *field = &message->descriptor->fields[i];
+        const void *member = (const char *)message + field->offset;
+        /* The length of a list, or the number of the field that a oneof holds. */
+        const void *quantifier = (const char *)message + field->quantifier_offset;
+
+        if (field->label == PROTOBUF_C_LABEL_REPEATED)
+            json_object_set_new(
+                object, field->name,
+                view_list(field, *(void *const *)member, *(const size_t *)quantifier));
+        else if (!(field->flags & PROTOBUF_C_FIELD_FLAG_ONEOF) ||
+                 *(const uint32_t *)quantifier == field->id)
+            json_object_set_new(object, field->name, view_value(field, member, 0));
+    }
+    return object;
+}
+/* NOLINTEND(misc-no-recursion) */
+
+json_t *view_shape(const struct shape *shape)
+{
+    json_t *object = json_object();
+
+    for (int i = 0; i < shape->op->attr_count; i++) {
+        const struct op_attr *attr = &shape->op->attrs[i];
+        int64_t value = shape->values[i];
+        json_object_set_new(object, attr->name,
+                            attr->words ? json_string(attr->words[value]) : json_integer(value));
+    }
+    return object;
+}
+
+const char *view_string(const json_t *object, const char *key, const char *fallback)
+{
+    const char *text = json_string_value(json_object_get(object, key));
+
+    return text ? text : fallback;
+}
+
+long long view_integer(const json_t *object, const char *key)
+{
+    return json_integer_value(json_object_get(object, key));
+}
