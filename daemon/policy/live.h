@@ -23,7 +23,7 @@ struct live_policy_state {
 int live_policy_open(uv_loop_t *loop, const char *path, bool required,
                      const struct registry *registry, struct live_policy **live, struct error *err);
 
-/* Accepts NULL. Memory is released once the loop has run. */
+/* Accepts NULL. Memory is released once the loop has run, and the registry must last till then. */
 void live_policy_close(struct live_policy *live);
 
 const struct live_policy_state *live_policy_state(const struct live_policy *live);

@@ -1,0 +1,313 @@
+#include "daemon/policy/live.h"
+
+#include <assert.h>
+#include <malloc.h>
+#include <stdlib.h>
+#include <sys/queue.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/alloc.h"
+#include "base/file.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "daemon/policy/watch.h"
+
+/* Long enough for an editor's delete and create to count as one save. */
+#define SETTLE_MS 100
+/* Half of a policy can be valid, so a writer that still has the file open gets longer. */
+#define WRITING_MS 750
+
+struct waiter {
+    void (*done)(void *context);
+    void *context;
+    uint64_t read_number; /* the first read that starts after the request */
+    STAILQ_ENTRY(waiter) link;
+};
+
+/* What one read of the file found. */
+struct reading {
+    int rc;
+    struct error err;
+    char *text;
+    size_t size;
+    struct policy *policy; /* NULL if the text is invalid, or is that of the policy in force */
+};
+
+struct live_policy {
+    struct live_policy_state state;
+    struct policy *policy;
+    char error[ERROR_MESSAGE_BYTES];
+    int watch_failure; /* the last one logged */
+
+    /* While `busy`, these belong to the worker thread. */
+    const struct registry *registry;
+    char *path;
+    char *text; /* of the policy in force; NULL for the shipped one */
+    size_t size;
+    struct watch watch;
+    struct reading reading;
+
+    uv_timer_t timer;
+    uv_poll_t poll;
+    uv_work_t work;
+    bool busy, closing;
+    int references; /* the open handles, and the read in progress */
+    uint64_t reads_started;
+    STAILQ_HEAD(, waiter) waiters;
+};
+
+static void start_read(struct live_policy *live);
+
+static void read_file(struct live_policy *live, bool thorough)
+{
+    struct reading *reading = &live->reading;
+
+    watch_arm(&live->watch, live->path, thorough);
+    reading->rc =
+        file_read(live->path, POLICY_LIMIT_BYTES, &reading->text, &reading->size, &reading->err);
+}
+
+static void read_and_parse(uv_work_t *work)
+{
+    struct live_policy *live = work->data;
+    struct reading *reading = &live->reading;
+
+    read_file(live, false);
+    /* A file that has gone may be followed by its folders. */
+    if (reading->rc == ERR_NOT_FOUND && live->text)
+        read_file(live, true);
+    if (reading->rc || (live->text && live->size == reading->size &&
+                        memcmp(live->text, reading->text, live->size) == 0))
+        return;
+    reading->rc = policy_parse(live->path, reading->text, reading->size, live->registry,
+                               &reading->policy, &reading->err);
+    /* The YAML tree of a large policy would otherwise stay resident. */
+    malloc_trim(0);
+}
+
+static void clear_reading(struct reading *reading)
+{
+    free(reading->text);
+    policy_free(reading->policy);
+    *reading = (struct reading){0};
+}
+
+static void adopt_reading(struct live_policy *live)
+{
+    policy_free(live->policy);
+    free(live->text);
+    live->policy = live->reading.policy;
+    live->text = live->reading.text;
+    live->size = live->reading.size;
+    live->reading = (struct reading){0};
+    live->state = (struct live_policy_state){
+        .policy = live->policy,
+        .path = live->text ? live->path : NULL,
+        .loaded = time(NULL),
+        .serial = live->state.serial + 1,
+    };
+}
+
+static void apply_reading(struct live_policy *live)
+{
+    struct reading *reading = &live->reading;
+
+    if (reading->policy) {
+        adopt_reading(live);
+        log_info("policy reloaded from %s (rules: %zu)", live->path,
+                 policy_rule_count(live->policy));
+    } else if (!reading->rc || (reading->rc == ERR_NOT_FOUND && !live->text)) {
+        if (live->state.error)
+            log_info("policy error cleared: %s is as it was before", live->path);
+        live->state.error = NULL;
+    } else {
+        text_sanitize(reading->err.message, false);
+        if (!live->state.error || strcmp(live->error, reading->err.message) != 0)
+            log_error("policy not reloaded, so the old one stays: %s", reading->err.message);
+        text_copy(live->error, sizeof live->error, reading->err.message);
+        live->state.error = live->error;
+    }
+}
+
+static void destroy(struct live_policy *live)
+{
+    clear_reading(&live->reading);
+    watch_close(&live->watch);
+    policy_free(live->policy);
+    free(live->text);
+    free(live->path);
+    free(live);
+}
+
+static void release(struct live_policy *live)
+{
+    if (--live->references == 0)
+        destroy(live);
+}
+
+static void on_timer(uv_timer_t *timer)
+{
+    start_read(timer->data);
+}
+
+static void on_events(uv_poll_t *poll, int status, int events)
+{
+    struct live_policy *live = poll->data;
+    enum watch_change change = watch_read(&live->watch);
+    bool due_soon =
+        uv_is_active((uv_handle_t *)&live->timer) && uv_timer_get_due_in(&live->timer) <= SETTLE_MS;
+
+    (void)status, (void)events;
+    if (change == WATCH_WRITING)
+        uv_timer_start(&live->timer, on_timer, WRITING_MS, 0);
+    else if (change == WATCH_CHANGED && !due_soon)
+        uv_timer_start(&live->timer, on_timer, SETTLE_MS, 0);
+}
+
+static void warn_unwatched(const char *path, int code)
+{
+    log_warn("changes to %s may go unnoticed (inotify: %s): apply them with `ovctl policy reload`",
+             path, strerror(code));
+}
+
+static void resume_watching(struct live_policy *live)
+{
+    if (live->watch.failure && live->watch.failure != live->watch_failure)
+        warn_unwatched(live->path, live->watch.failure);
+    live->watch_failure = live->watch.failure;
+    if (live->watch.fd >= 0)
+        uv_poll_start(&live->poll, UV_READABLE, on_events);
+}
+
+/* A callback may ask for another reload, or close. */
+static void answer_waiters(struct live_policy *live, uint64_t read_number)
+{
+    struct waiter *first;
+
+    while ((first = STAILQ_FIRST(&live->waiters)) && first->read_number <= read_number) {
+        struct waiter waiter = *first;
+
+        STAILQ_REMOVE_HEAD(&live->waiters, link);
+        free(first);
+        if (waiter.done)
+            waiter.done(waiter.context);
+    }
+}
+
+static void after_read(uv_work_t *work, int status)
+{
+    struct live_policy *live = work->data;
+
+    (void)status;
+    live->busy = false;
+    if (!live->closing) {
+        apply_reading(live);
+        clear_reading(&live->reading);
+        resume_watching(live);
+        answer_waiters(live, live->reads_started);
+    }
+    if (!STAILQ_EMPTY(&live->waiters))
+        start_read(live);
+    release(live);
+}
+
+/* Events wait in the kernel while the worker has the watch. */
+static void start_read(struct live_policy *live)
+{
+    if (live->busy || live->closing)
+        return;
+    uv_timer_stop(&live->timer);
+    if (live->watch.fd >= 0)
+        uv_poll_stop(&live->poll);
+    live->busy = true;
+    live->references++;
+    live->reads_started++;
+
+    int rc = uv_queue_work(live->timer.loop, &live->work, read_and_parse, after_read);
+    assert(rc == 0);
+}
+
+/* Links stay unresolved, since they may be pointed elsewhere later. */
+static char *absolute_path(const char *path)
+{
+    char *folder = *path == '/' ? NULL : get_current_dir_name();
+    char *absolute = folder ? alloc_format("%s/%s", folder, path) : alloc_string(path);
+
+    free(folder);
+    return absolute;
+}
+
+static int load_first(struct live_policy *live, bool required, struct error *err)
+{
+    struct reading *reading = &live->reading;
+
+    read_and_parse(&live->work);
+    if (reading->rc == ERR_NOT_FOUND && !required)
+        reading->rc =
+            policy_parse("the shipped policy", policy_shipped_text, strlen(policy_shipped_text),
+                         live->registry, &reading->policy, &reading->err);
+    if (reading->rc) {
+        *err = reading->err;
+        text_sanitize(err->message, false);
+        return reading->rc;
+    }
+    adopt_reading(live);
+    return 0;
+}
+
+int live_policy_open(uv_loop_t *loop, const char *path, bool required,
+                     const struct registry *registry, struct live_policy **live, struct error *err)
+{
+    struct live_policy *opened = alloc_zeroed(1, sizeof *opened);
+
+    opened->registry = registry;
+    opened->path = absolute_path(path);
+    opened->timer.data = opened->poll.data = opened->work.data = opened;
+    STAILQ_INIT(&opened->waiters);
+    if (watch_open(&opened->watch))
+        warn_unwatched(path, errno);
+
+    int rc = load_first(opened, required, err);
+    if (!rc && opened->watch.fd >= 0 && uv_poll_init(loop, &opened->poll, opened->watch.fd))
+        rc = error_set(err, ERR_SYSTEM, "cannot wait for changes to the policy: %m");
+    if (rc) {
+        destroy(opened);
+        return rc;
+    }
+    uv_timer_init(loop, &opened->timer);
+    opened->references = opened->watch.fd >= 0 ? 2 : 1;
+    resume_watching(opened);
+    *live = opened;
+    return 0;
+}
+
+static void on_closed(uv_handle_t *handle)
+{
+    release(handle->data);
+}
+
+void live_policy_close(struct live_policy *live)
+{
+    if (!live || live->closing)
+        return;
+    live->closing = true;
+    answer_waiters(live, UINT64_MAX);
+    uv_close((uv_handle_t *)&live->timer, on_closed);
+    if (live->watch.fd >= 0)
+        uv_close((uv_handle_t *)&live->poll, on_closed);
+}
+
+const struct live_policy_state *live_policy_state(const struct live_policy *live)
+{
+    return &live->state;
+}
+
+void live_policy_reload(struct live_policy *live, void (*done)(void *context), void *context)
+{
+    struct waiter *waiter = alloc_zeroed(1, sizeof *waiter);
+
+    *waiter = (struct waiter){done, context, live->reads_started + 1};
+    STAILQ_INSERT_TAIL(&live->waiters, waiter, link);
+    start_read(live);
+}

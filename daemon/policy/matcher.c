@@ -1,0 +1,245 @@
+#include "daemon/policy/matcher.h"
+
+#include <assert.h>
+#include <stdlib.h>
+#include <strings.h>
+
+#include "base/alloc.h"
+#include "base/array.h"
+#include "base/text.h"
+
+enum { KEY_OP, KEY_BACKEND, KEY_ARCH, KEY_FIRST_ATTR };
+
+/* A CPU's number is its index here, and a GPU's is that of its name, so 10 or more. */
+static const char *const CPUS[] = {"x86_64",  "aarch64", "ppc64le",
+                                   "riscv64", "s390x",   "loongarch64"};
+
+int64_t matcher_arch(const char *name)
+{
+    for (size_t i = 0; i < ARRAY_COUNT(CPUS); i++) {
+        if (strcasecmp(name, CPUS[i]) == 0)
+            return (int64_t)i;
+    }
+    if (strncasecmp(name, "sm_", 3) != 0)
+        return -1;
+
+    const char *number = name + 3;
+    size_t digits = strspn(number, "0123456789");
+    if (digits < 2 || digits > 3 || *number == '0' || number[digits])
+        return -1;
+    return strtol(number, NULL, 10);
+}
+
+static enum backend backend_of_arch(int64_t arch)
+{
+    return arch < (int64_t)ARRAY_COUNT(CPUS) ? BACKEND_HOST : BACKEND_CUDA;
+}
+
+static const struct op_filter *find_filter(const struct matcher *matcher, const struct op *op)
+{
+    for (size_t i = 0; i < matcher->filter_count; i++) {
+        if (matcher->filters[i].op == op)
+            return &matcher->filters[i];
+    }
+    return NULL;
+}
+
+static void add_filter(struct matcher *matcher, const struct op *op)
+{
+    if (find_filter(matcher, op))
+        return;
+    matcher->filters =
+        alloc_resize(matcher->filters, matcher->filter_count + 1, sizeof *matcher->filters);
+    matcher->filters[matcher->filter_count++] = (struct op_filter){.op = op};
+}
+
+static void remove_filter(struct matcher *matcher, size_t index)
+{
+    for (int i = 0; i < OP_MAX_ATTRS; i++)
+        values_clear(&matcher->filters[index].attrs[i]);
+    matcher->filters[index] = matcher->filters[--matcher->filter_count];
+}
+
+static int read_op(const struct document *doc, const struct field *item, struct matcher *matcher)
+{
+    const struct op *op;
+    int rc = fields_op(doc, item, &op);
+
+    if (!rc)
+        add_filter(matcher, op);
+    return rc;
+}
+
+static int read_backend(const struct document *doc, const struct field *item,
+                        struct matcher *matcher)
+{
+    enum backend backend;
+    int rc = fields_backend(doc, item, &backend);
+
+    if (!rc)
+        values_add(&matcher->backends, backend);
+    return rc;
+}
+
+static int read_arch(const struct document *doc, const struct field *item, struct matcher *matcher)
+{
+    char cpus[128] = "";
+    const char *name;
+
+    if (fields_text(doc, item, &name))
+        return ERR_INVALID;
+
+    int64_t arch = matcher_arch(name);
+    if (arch < 0) {
+        for (size_t i = 0; i < ARRAY_COUNT(CPUS); i++)
+            text_append(cpus, sizeof cpus, ", %s", CPUS[i]);
+        return document_fail(doc, item->value,
+                             "unknown arch '%.80s': expected sm_ and a number (as in sm_90)%s",
+                             name, cpus);
+    }
+    if (!values_accept(&matcher->backends, backend_of_arch(arch)))
+        return document_fail(doc, item->value,
+                             "arch '%s' can never match: this rule's backend excludes %s", name,
+                             backend_name(backend_of_arch(arch)));
+    values_add(&matcher->archs, arch);
+    return 0;
+}
+
+/* Ops may differ in the words that they take, so a value need only suit one of them. */
+static int read_attr_value(const struct document *doc, const struct field *item,
+                           struct matcher *matcher)
+{
+    int rc = ERR_INVALID;
+
+    for (size_t i = 0; i < matcher->filter_count; i++) {
+        struct op_filter *filter = &matcher->filters[i];
+        int index = op_attr_index(filter->op, item->name);
+
+        if (values_read(doc, item, &filter->op->attrs[index], &filter->attrs[index]) == 0)
+            rc = 0;
+    }
+    return rc;
+}
+
+static int read_items(const struct document *doc, const struct field *list, struct matcher *matcher,
+                      int (*read)(const struct document *, const struct field *, struct matcher *))
+{
+    size_t count = 0;
+    int rc = list->value ? fields_count_items(doc, list, &count) : 0;
+
+    for (size_t i = 0; !rc && i < count; i++) {
+        struct field item = fields_item(doc, list, i);
+        rc = read(doc, &item, matcher);
+    }
+    return rc;
+}
+
+/* An op that cannot meet the condition drops out, which is an error if the rule named it. */
+static int read_attr(const struct document *doc, const struct field *field, bool ops_named,
+                     struct matcher *matcher)
+{
+    for (size_t i = matcher->filter_count; i-- > 0;) {
+        const struct op *op = matcher->filters[i].op;
+        if (op_attr_index(op, field->name) >= 0)
+            continue;
+        if (ops_named)
+            return document_fail(doc, field->key, "%s has no attribute '%s'", op->name,
+                                 field->name);
+        remove_filter(matcher, i);
+    }
+    if (matcher->filter_count == 0)
+        return document_fail(doc, field->key,
+                             "no op has both '%s' and this rule's other attributes", field->name);
+
+    int rc = read_items(doc, field, matcher, read_attr_value);
+    for (size_t i = matcher->filter_count; !rc && i-- > 0;) {
+        const struct op_filter *filter = &matcher->filters[i];
+        if (filter->attrs[op_attr_index(filter->op, field->name)].count)
+            continue;
+        if (ops_named)
+            return document_fail(doc, field->value, "%s takes none of these values of '%s'",
+                                 filter->op->name, field->name);
+        remove_filter(matcher, i);
+    }
+    return rc;
+}
+
+/* Adds the attributes of every op to the fixed keys, and gives the total. */
+static size_t list_keys(struct field fields[FIELDS_MAX_KEYS])
+{
+    size_t count = KEY_FIRST_ATTR;
+
+    for (const struct op *const *op = op_table; *op; op++) {
+        for (int i = 0; i < (*op)->attr_count; i++) {
+            size_t at = 0;
+            while (at < count && strcmp(fields[at].name, (*op)->attrs[i].name) != 0)
+                at++;
+            assert(at < FIELDS_MAX_KEYS);
+            fields[at].name = (*op)->attrs[i].name;
+            count += at == count;
+        }
+    }
+    return count;
+}
+
+int matcher_read(const struct document *doc, const struct field *match, struct matcher *matcher)
+{
+    struct field fields[FIELDS_MAX_KEYS] = {{"op"}, {"backend"}, {"arch"}};
+    size_t count = list_keys(fields);
+
+    *matcher = (struct matcher){0};
+    /* Commenting out a rule's last condition must not widen it to every call. */
+    if (match->value && document_is_null(match->value))
+        return document_fail(doc, match->key,
+                             "'match' has no value: to match every call, leave the key out");
+    if (fields_read(doc, match, fields, count) ||
+        read_items(doc, &fields[KEY_OP], matcher, read_op) ||
+        read_items(doc, &fields[KEY_BACKEND], matcher, read_backend) ||
+        read_items(doc, &fields[KEY_ARCH], matcher, read_arch))
+        return ERR_INVALID;
+
+    bool ops_named = matcher->filter_count > 0;
+    for (const struct op *const *op = op_table; !ops_named && *op; op++)
+        add_filter(matcher, *op);
+    for (size_t i = KEY_FIRST_ATTR; i < count; i++) {
+        if (fields[i].value && read_attr(doc, &fields[i], ops_named, matcher))
+            return ERR_INVALID;
+    }
+    return 0;
+}
+
+void matcher_clear(struct matcher *matcher)
+{
+    while (matcher->filter_count)
+        remove_filter(matcher, 0);
+    free(matcher->filters);
+    values_clear(&matcher->backends);
+    values_clear(&matcher->archs);
+}
+
+bool matcher_takes_op(const struct matcher *matcher, const struct op *op)
+{
+    return find_filter(matcher, op) != NULL;
+}
+
+bool matcher_takes_backend(const struct matcher *matcher, enum backend backend)
+{
+    for (size_t i = 0; i < matcher->archs.count; i++) {
+        if (backend_of_arch(matcher->archs.ranges[i].min) == backend)
+            return true;
+    }
+    return matcher->archs.count == 0 && values_accept(&matcher->backends, backend);
+}
+
+bool matcher_takes(const struct matcher *matcher, const struct shape *shape, enum backend backend,
+                   int64_t arch)
+{
+    const struct op_filter *filter = find_filter(matcher, shape->op);
+
+    for (int i = 0; filter && i < shape->op->attr_count; i++) {
+        if (!values_accept(&filter->attrs[i], shape->values[i]))
+            return false;
+    }
+    return filter && values_accept(&matcher->backends, backend) &&
+           values_accept(&matcher->archs, arch);
+}

@@ -1,0 +1,30 @@
+/* A rule's `match`: the calls that it applies to. */
+#pragma once
+
+#include "daemon/policy/values.h"
+#include "kernels/shape.h"
+
+/* Attributes are numbered by op, so each op that a rule can match has its own filter. */
+struct op_filter {
+    const struct op *op;
+    struct value_set attrs[OP_MAX_ATTRS];
+};
+
+struct matcher {
+    struct op_filter *filters;
+    size_t filter_count;
+    struct value_set backends;
+    struct value_set archs;
+};
+
+/* With no `match`, it takes every call. The matcher needs clearing even if this fails. */
+int matcher_read(const struct document *doc, const struct field *match, struct matcher *matcher);
+void matcher_clear(struct matcher *matcher);
+
+/* The number that stands for an architecture, or -1 if the name is unknown. */
+int64_t matcher_arch(const char *name);
+
+bool matcher_takes_op(const struct matcher *matcher, const struct op *op);
+bool matcher_takes_backend(const struct matcher *matcher, enum backend backend);
+bool matcher_takes(const struct matcher *matcher, const struct shape *shape, enum backend backend,
+                   int64_t arch);

@@ -1,0 +1,195 @@
+#include "daemon/policy/policy.h"
+
+#include <search.h>
+#include <stdlib.h>
+
+#include "base/alloc.h"
+#include "base/text.h"
+#include "base/units.h"
+#include "daemon/policy/settings.h"
+
+enum { TOP_VERSION, TOP_DEFAULTS, TOP_RULES, TOP_COUNT };
+enum { RULE_NAME, RULE_MATCH, RULE_SETTINGS, RULE_COUNT = RULE_SETTINGS + SETTINGS_KEY_COUNT };
+
+struct rule {
+    char name[POLICY_RULE_NAME_BYTES]; /* empty if it has none */
+    size_t line;
+    struct matcher matcher;
+    struct settings settings;
+};
+
+struct policy {
+    struct settings defaults;
+    struct rule *rules;
+    size_t rule_count;
+};
+
+struct parser {
+    struct document doc;
+    const struct registry *registry;
+    struct policy *policy;
+    void *named_rules; /* a tsearch tree */
+};
+
+static int by_name(const void *a, const void *b)
+{
+    return strcmp(((const struct rule *)a)->name, ((const struct rule *)b)->name);
+}
+
+static void keep_rule(void *rule)
+{
+    (void)rule;
+}
+
+static int read_name(struct parser *parser, const struct field *field, struct rule *rule)
+{
+    const struct document *doc = &parser->doc;
+    const char *name;
+
+    if (fields_text(doc, field, &name))
+        return ERR_INVALID;
+    text_copy(rule->name, sizeof rule->name, name);
+    if (strcmp(text_sanitize(rule->name, false), name) != 0)
+        return document_fail(
+            doc, field->value,
+            "name: '%.80s' is not valid: expected up to %d bytes of printable text", name,
+            POLICY_RULE_NAME_BYTES - 1);
+
+    struct rule **first = tsearch(rule, &parser->named_rules, by_name);
+    if (!first)
+        abort();
+    if (*first != rule)
+        return document_fail(doc, field->value,
+                             "duplicate rule name '%s': it is already on line %zu", name,
+                             (*first)->line);
+    rule->line = field->value->start_mark.line + 1;
+    return 0;
+}
+
+static int read_rule(struct parser *parser, const yaml_node_t *node, struct rule *rule)
+{
+    const struct document *doc = &parser->doc;
+    struct field fields[RULE_COUNT] = {{"name"}, {"match"}};
+    bool empty = true;
+
+    settings_name_fields(&fields[RULE_SETTINGS]);
+    if (fields_read(doc, &(struct field){"a rule", node, node}, fields, RULE_COUNT))
+        return ERR_INVALID;
+    for (int i = RULE_MATCH; i < RULE_COUNT; i++)
+        empty = empty && !fields[i].value;
+    if (empty)
+        return document_fail(doc, node,
+                             "this rule has no 'match' and no setting, so it would only hide the "
+                             "rules after it");
+    if (fields[RULE_NAME].value && read_name(parser, &fields[RULE_NAME], rule))
+        return ERR_INVALID;
+    if (matcher_read(doc, &fields[RULE_MATCH], &rule->matcher))
+        return ERR_INVALID;
+    rule->settings.values = parser->policy->defaults.values;
+    return settings_read(doc, &fields[RULE_SETTINGS], parser->registry, &rule->matcher,
+                         &rule->settings);
+}
+
+static int read_rules(struct parser *parser, const yaml_node_t *list)
+{
+    struct policy *policy = parser->policy;
+    int rc = 0;
+
+    if (document_is_null(list))
+        return 0;
+    if (list->type != YAML_SEQUENCE_NODE)
+        return document_fail(&parser->doc, list,
+                             "rules: expected a list: start each rule with '- '");
+
+    const yaml_node_item_t *items = list->data.sequence.items.start;
+    size_t count = (size_t)(list->data.sequence.items.top - items);
+    policy->rules = alloc_zeroed(count, sizeof *policy->rules);
+    for (size_t i = 0; !rc && i < count; i++) {
+        policy->rule_count++;
+        rc = read_rule(parser, document_node(&parser->doc, items[i]), &policy->rules[i]);
+    }
+    return rc;
+}
+
+static int read_policy(struct parser *parser)
+{
+    const struct document *doc = &parser->doc;
+    struct field top[TOP_COUNT] = {{"version"}, {"defaults"}, {"rules"}};
+    struct field defaults[SETTINGS_KEY_COUNT];
+
+    settings_name_fields(defaults);
+    parser->policy->defaults.values = policy_builtin_settings;
+    if (fields_read_root(doc, "the policy", POLICY_VERSION, top, TOP_COUNT) ||
+        fields_read(doc, &top[TOP_DEFAULTS], defaults, SETTINGS_KEY_COUNT) ||
+        settings_read(doc, defaults, parser->registry, NULL, &parser->policy->defaults))
+        return ERR_INVALID;
+    return read_rules(parser, top[TOP_RULES].value);
+}
+
+int policy_parse(const char *path, const char *text, size_t size, const struct registry *registry,
+                 struct policy **policy, struct error *err)
+{
+    char limit[UNITS_TEXT_BYTES];
+
+    if (size > POLICY_LIMIT_BYTES)
+        return error_set(err, ERR_LIMIT, "%s: %zu bytes is over the limit of %s", path, size,
+                         units_format_size(POLICY_LIMIT_BYTES, limit));
+
+    struct parser parser = {.registry = registry, .policy = alloc_zeroed(1, sizeof **policy)};
+    int rc = document_open(&parser.doc, path, text, size, err);
+    if (!rc)
+        rc = read_policy(&parser);
+    document_close(&parser.doc);
+    tdestroy(parser.named_rules, keep_rule);
+    if (rc)
+        policy_free(parser.policy);
+    else
+        *policy = parser.policy;
+    return rc;
+}
+
+void policy_free(struct policy *policy)
+{
+    if (!policy)
+        return;
+    for (size_t i = 0; i < policy->rule_count; i++) {
+        matcher_clear(&policy->rules[i].matcher);
+        free(policy->rules[i].settings.own_use);
+    }
+    free(policy->rules);
+    free(policy->defaults.own_use);
+    free(policy);
+}
+
+size_t policy_rule_count(const struct policy *policy)
+{
+    return policy->rule_count;
+}
+
+struct policy_match policy_match(const struct policy *policy, const struct shape *shape,
+                                 enum backend backend, const char *arch)
+{
+    int64_t arch_number = matcher_arch(arch);
+
+    for (size_t i = 0; i < policy->rule_count; i++) {
+        const struct rule *rule = &policy->rules[i];
+        if (matcher_takes(&rule->matcher, shape, backend, arch_number))
+            return (struct policy_match){*rule->name ? rule->name : NULL, &rule->settings.values};
+    }
+    return (struct policy_match){NULL, &policy->defaults.values};
+}
+
+size_t policy_candidates(const struct policy_settings *settings, const struct registry *registry,
+                         const struct op *op, enum backend backend,
+                         const struct override *candidates[REGISTRY_MAX_OVERRIDES])
+{
+    size_t listed = settings->use_auto ? registry->count : settings->use_count, count = 0;
+
+    for (size_t i = 0; i < listed; i++) {
+        const struct override *override =
+            settings->use_auto ? registry->overrides[i] : settings->use[i];
+        if (override->op == op && override->backend == backend)
+            candidates[count++] = override;
+    }
+    return count;
+}

@@ -1,0 +1,170 @@
+#include "daemon/policy/settings.h"
+
+#include <assert.h>
+#include <strings.h>
+
+#include "base/alloc.h"
+#include "base/array.h"
+#include "base/text.h"
+#include "base/units.h"
+
+const struct policy_settings policy_builtin_settings = {
+    .compile_timeout_ms = 30000,
+    .compile_memory_bytes = UINT64_C(4) << 30,
+    .launch_timeout_ms = 2000,
+    .first_call = FIRST_CALL_REFERENCE,
+    .use_auto = true,
+};
+
+struct reader {
+    const struct document *doc;
+    const struct registry *registry;
+    const struct matcher *matcher;
+    struct settings *settings;
+};
+
+struct setting {
+    const char *name;
+    int (*read)(const struct reader *, const struct setting *, const struct field *);
+    /* For a quantity: its unit's parser, and its place in struct policy_settings. */
+    int (*parse)(const char *text, uint64_t *value, struct error *err);
+    size_t offset;
+};
+
+static int read_quantity(const struct reader *reader, const struct setting *setting,
+                         const struct field *field)
+{
+    uint64_t *value = (uint64_t *)((char *)&reader->settings->values + setting->offset);
+    const char *text;
+
+    if (fields_text(reader->doc, field, &text))
+        return ERR_INVALID;
+    return setting->parse(text, value, reader->doc->err) ? fields_blame(reader->doc, field) : 0;
+}
+
+static int read_first_call(const struct reader *reader, const struct setting *setting,
+                           const struct field *field)
+{
+    static const char *const WORDS[] = {
+        [FIRST_CALL_REFERENCE] = "reference",
+        [FIRST_CALL_WAIT] = "wait",
+    };
+    size_t index;
+    int rc = fields_word(reader->doc, field, WORDS, ARRAY_COUNT(WORDS), &index);
+
+    (void)setting;
+    if (!rc)
+        reader->settings->values.first_call = (enum first_call)index;
+    return rc;
+}
+
+static int unknown_override(const struct reader *reader, const struct field *item, const char *name)
+{
+    const struct registry *registry = reader->registry;
+    char known[400] = "";
+
+    for (size_t i = 0; i < registry->count; i++)
+        text_append(known, sizeof known, ", %s", registry->overrides[i]->name);
+    return document_fail(reader->doc, item->value,
+                         "use: unknown override '%.80s': expected auto, reference%s%s%s", name,
+                         known, registry->problem_count ? "; a folder was skipped: " : "",
+                         registry->problem_count ? registry->problems[0] : "");
+}
+
+static int add_override(const struct reader *reader, const struct field *item, const char *name)
+{
+    const struct override *override = registry_find(reader->registry, name);
+    struct settings *settings = reader->settings;
+
+    if (!override)
+        return unknown_override(reader, item, name);
+    if (reader->matcher && !matcher_takes_op(reader->matcher, override->op))
+        return document_fail(reader->doc, item->value,
+                             "use: '%s' implements %s, which this rule never matches", name,
+                             override->op->name);
+    for (size_t i = 0; i < settings->values.use_count; i++) {
+        if (settings->own_use[i] == override)
+            return document_fail(reader->doc, item->value, "use: '%s' is listed twice", name);
+    }
+    settings->own_use[settings->values.use_count++] = override;
+    return 0;
+}
+
+/* One list may serve both back ends, so it is enough that the rule can reach one override. */
+static int check_backends(const struct reader *reader, const struct field *field)
+{
+    const struct policy_settings *values = &reader->settings->values;
+
+    if (!reader->matcher || values->use_count == 0)
+        return 0;
+    for (size_t i = 0; i < values->use_count; i++) {
+        if (matcher_takes_backend(reader->matcher, values->use[i]->backend))
+            return 0;
+    }
+    return document_fail(reader->doc, field->value,
+                         "use: '%s' is for the %s back end, which this rule never matches",
+                         values->use[0]->name, backend_name(values->use[0]->backend));
+}
+
+static int read_use(const struct reader *reader, const struct setting *setting,
+                    const struct field *field)
+{
+    const struct document *doc = reader->doc;
+    struct policy_settings *values = &reader->settings->values;
+    bool ended = false;
+    size_t count;
+
+    (void)setting;
+    if (fields_count_items(doc, field, &count))
+        return ERR_INVALID;
+    values->use = reader->settings->own_use = alloc_zeroed(count, sizeof(struct override *));
+    values->use_count = 0;
+    for (size_t i = 0; i < count; i++) {
+        struct field item = fields_item(doc, field, i);
+        const char *name;
+
+        if (fields_text(doc, &item, &name))
+            return ERR_INVALID;
+        if (ended)
+            return document_fail(doc, item.value,
+                                 "use: '%.80s' is never tried, as it follows 'reference'", name);
+        ended = strcasecmp(name, "reference") == 0;
+        values->use_auto = strcasecmp(name, "auto") == 0;
+        if (values->use_auto && count > 1)
+            return document_fail(doc, item.value, "use: '%s' cannot be part of a list", name);
+        if (!ended && !values->use_auto && add_override(reader, &item, name))
+            return ERR_INVALID;
+    }
+    return check_backends(reader, field);
+}
+
+#define QUANTITY(parse, member) read_quantity, parse, offsetof(struct policy_settings, member)
+
+static const struct setting SETTINGS[] = {
+    {"compile_timeout", QUANTITY(units_parse_duration, compile_timeout_ms)},
+    {"compile_memory", QUANTITY(units_parse_size, compile_memory_bytes)},
+    {"launch_timeout", QUANTITY(units_parse_duration, launch_timeout_ms)},
+    {"first_call", read_first_call},
+    {"use", read_use},
+};
+static_assert(ARRAY_COUNT(SETTINGS) == SETTINGS_KEY_COUNT, "one field for each setting");
+
+void settings_name_fields(struct field fields[SETTINGS_KEY_COUNT])
+{
+    for (size_t i = 0; i < SETTINGS_KEY_COUNT; i++)
+        fields[i] = (struct field){.name = SETTINGS[i].name};
+}
+
+int settings_read(const struct document *doc, const struct field fields[SETTINGS_KEY_COUNT],
+                  const struct registry *registry, const struct matcher *matcher,
+                  struct settings *settings)
+{
+    const struct reader reader = {doc, registry, matcher, settings};
+    int rc = 0;
+
+    for (size_t i = 0; !rc && i < SETTINGS_KEY_COUNT; i++) {
+        if (fields[i].value)
+            rc = SETTINGS[i].read(&reader, &SETTINGS[i], &fields[i]);
+    }
+    return rc;
+}

@@ -1,0 +1,109 @@
+#include "daemon/policy/values.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/alloc.h"
+#include "base/text.h"
+#include "kernels/shape.h"
+
+enum { BOUND_MIN, BOUND_MAX, BOUND_MULTIPLE_OF, BOUND_COUNT };
+
+static void add_range(struct value_set *set, struct value_range range)
+{
+    /* The array is full whenever its count is a power of two. */
+    if ((set->count & (set->count - 1)) == 0)
+        set->ranges = alloc_resize(set->ranges, set->count ? 2 * set->count : 1, sizeof range);
+    set->ranges[set->count++] = range;
+}
+
+void values_add(struct value_set *set, int64_t value)
+{
+    add_range(set, (struct value_range){value, value, 1});
+}
+
+void values_clear(struct value_set *set)
+{
+    free(set->ranges);
+    *set = (struct value_set){0};
+}
+
+static bool in_range(const struct value_range *range, int64_t value)
+{
+    return value >= range->min && value <= range->max && value % range->multiple_of == 0;
+}
+
+bool values_accept(const struct value_set *set, int64_t value)
+{
+    for (size_t i = 0; i < set->count; i++) {
+        if (in_range(&set->ranges[i], value))
+            return true;
+    }
+    return set->count == 0;
+}
+
+static bool can_match(const struct value_range *range, const struct op_attr *attr)
+{
+    if (!attr->alignment)
+        return in_range(range, range->max - range->max % range->multiple_of);
+    for (int64_t align = 1; align <= OVD_MAX_ALIGN; align *= 2) {
+        if (in_range(range, align))
+            return true;
+    }
+    return false;
+}
+
+static int read_range(const struct document *doc, const struct field *item,
+                      const struct op_attr *attr, struct value_set *set)
+{
+    struct field fields[BOUND_COUNT] = {{"min"}, {"max"}, {"multiple_of"}};
+    int64_t bounds[BOUND_COUNT] = {0, INT64_MAX, 1};
+    char text[128] = "";
+
+    if (attr->words)
+        return document_fail(doc, item->value,
+                             "'%s' is not a number, so it takes a value or a list, and no min, "
+                             "max or multiple_of",
+                             attr->name);
+    if (fields_read(doc, item, fields, BOUND_COUNT))
+        return ERR_INVALID;
+    for (int i = 0; i < BOUND_COUNT; i++) {
+        if (!fields[i].value)
+            continue;
+        if (fields_count(doc, &fields[i], &bounds[i]))
+            return ERR_INVALID;
+        text_append(text, sizeof text, "%s%s: %" PRId64, *text ? ", " : "", fields[i].name,
+                    bounds[i]);
+    }
+
+    struct value_range range = {bounds[BOUND_MIN], bounds[BOUND_MAX], bounds[BOUND_MULTIPLE_OF]};
+    if (!*text)
+        return document_fail(doc, item->value,
+                             "%s: '{}' is empty: expected min, max or multiple_of", attr->name);
+    if (range.multiple_of == 0)
+        return document_fail(doc, fields[BOUND_MULTIPLE_OF].value,
+                             "multiple_of: '0' is not valid: expected 1 or more");
+    if (!can_match(&range, attr))
+        return document_fail(doc, item->value, "%s: '{%s}' can never match: %s", attr->name, text,
+                             range.min > range.max ? "min is above max"
+                             : attr->alignment     ? "no alignment is in that range"
+                                                   : "no multiple is in that range");
+    add_range(set, range);
+    return 0;
+}
+
+int values_read(const struct document *doc, const struct field *item, const struct op_attr *attr,
+                struct value_set *set)
+{
+    const char *text;
+    int64_t value;
+
+    if (item->value->type == YAML_MAPPING_NODE)
+        return read_range(doc, item, attr, set);
+    if (fields_text(doc, item, &text))
+        return ERR_INVALID;
+    if (shape_parse_value(attr, text, &value, doc->err))
+        return document_fail(doc, item->value, "%s", doc->err->message);
+    values_add(set, value);
+    return 0;
+}

@@ -1,0 +1,22 @@
+/* The values that one key of a `match` accepts. */
+#pragma once
+
+#include "daemon/registry/fields.h"
+
+struct value_range {
+    int64_t min, max, multiple_of;
+};
+
+/* A set with no ranges stands for a key that is absent, and accepts anything. */
+struct value_set {
+    struct value_range *ranges;
+    size_t count;
+};
+
+/* Adds one value of an attribute, or a mapping of min, max and multiple_of. */
+int values_read(const struct document *doc, const struct field *item, const struct op_attr *attr,
+                struct value_set *set);
+void values_add(struct value_set *set, int64_t value);
+void values_clear(struct value_set *set);
+
+bool values_accept(const struct value_set *set, int64_t value);

@@ -1,0 +1,10 @@
+/* An override's manifest. */
+#pragma once
+
+#include "daemon/registry/registry.h"
+
+#define MANIFEST_NAME "override.yaml"
+#define MANIFEST_MAX_PRIORITY 1000000
+
+/* Fills in the rest of an override that has its path and files. */
+int manifest_read(struct override *override, struct error *err);

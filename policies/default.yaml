@@ -1,0 +1,16 @@
+# The policy that ovd applies when it has no file of its own. To change it, copy this to
+# ~/.config/ovd/policy.yaml, or pass the copy to `ovd --policy`. The manual page is policy.md.
+version: 1
+
+defaults:
+  compile_timeout: 30s   # for one variant of an override
+  compile_memory: 4GiB
+  launch_timeout: 2s     # for one call of an override
+  first_call: reference  # answer at once while the override compiles; or: wait
+  use: auto              # every override that applies, highest priority first
+
+rules:
+  # The first rule that matches a call wins. It may set any key of `defaults`.
+  # - name: huge-rows
+  #   match: {op: rms_norm, n: {min: 1048577}}
+  #   use: reference

@@ -1,0 +1,13 @@
+# For work on an override: the first call waits for the compile, so it already shows the override
+# or the reason for its denial.
+version: 1
+
+defaults:
+  first_call: wait
+  compile_timeout: 2m
+
+rules:
+  # A CPU takes far longer than a GPU over the same tensor.
+  - name: cpu
+    match: {backend: host}
+    launch_timeout: 30s
