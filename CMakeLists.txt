@@ -25,7 +25,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
 # -UNDEBUG: assertions stay on in every build type.
 add_compile_options(-Wall -Wextra -Wshadow -Wformat=2 -Wstrict-prototypes -Wmissing-prototypes
-                    -Wvla -Wundef -UNDEBUG $<$<BOOL:${OVD_WERROR}>:-Werror>)
+                    -Wvla -Wundef -Wno-missing-field-initializers -UNDEBUG $<$<BOOL:${OVD_WERROR}>:-Werror>)
 add_compile_definitions(_GNU_SOURCE OVD_VERSION="${PROJECT_VERSION}"
                         OVD_HAVE_CUDA=$<BOOL:${OVD_HAVE_CUDA}>)
 include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/kernels/include)

@@ -2,20 +2,20 @@
 #pragma once
 
 /* The numbers are on the wire and in ovd.h, so they never change. */
-#define ERROR_TABLE(X)                                               \
-    X(INVALID, 1, "invalid request")                                 \
-    X(NOT_FOUND, 2, "not found")                                     \
-    X(PERMISSION, 3, "not permitted")                                \
-    X(LIMIT, 4, "limit exceeded")                                    \
-    X(MEMORY, 5, "out of memory")                                    \
-    X(UNSUPPORTED, 6, "not supported")                               \
-    X(TIMEOUT, 7, "timed out")                                       \
-    X(DEVICE, 8, "device failure")                                   \
-    X(PROTOCOL, 9, "protocol violation")                             \
-    X(VERSION, 10, "incompatible version")                           \
-    X(SYSTEM, 11, "system call failed")                              \
-    X(NO_DAEMON, 12, "no daemon")                                    \
-    X(DISCONNECTED, 13, "connection lost")                           \
+#define ERROR_TABLE(X)                     \
+    X(INVALID, 1, "invalid request")       \
+    X(NOT_FOUND, 2, "not found")           \
+    X(PERMISSION, 3, "not permitted")      \
+    X(LIMIT, 4, "limit exceeded")          \
+    X(MEMORY, 5, "out of memory")          \
+    X(UNSUPPORTED, 6, "not supported")     \
+    X(TIMEOUT, 7, "timed out")             \
+    X(DEVICE, 8, "device failure")         \
+    X(PROTOCOL, 9, "protocol violation")   \
+    X(VERSION, 10, "incompatible version") \
+    X(SYSTEM, 11, "system call failed")    \
+    X(NO_DAEMON, 12, "no daemon")          \
+    X(DISCONNECTED, 13, "connection lost") \
     X(UNSETTLED, 14, "timed out, and the op may still be running")
 
 enum {

@@ -68,8 +68,9 @@ static int parse(const struct quantity *kind, const char *text, uint64_t *value,
     while (unit->name && strcasecmp(unit->name, suffix) != 0)
         unit++;
     if (end == text || end != text + strspn(text, "0123456789.") || !unit->name)
-        return error_set(err, ERR_INVALID, "'%.80s' is not a %s: expected a number and a unit, as in %s",
-                         text, kind->noun, kind->example);
+        return error_set(err, ERR_INVALID,
+                         "'%.80s' is not a %s: expected a number and a unit, as in %s", text,
+                         kind->noun, kind->example);
 
     double scaled = number * (double)unit->scale;
     if (scaled < 1 || scaled > (double)kind->max) {

@@ -60,7 +60,7 @@ struct ovd_problem {
 
 /* The device. All zero on the host back end. */
 struct ovd_target {
-    int32_t sm;               /* 90 for sm_90 */
+    int32_t sm; /* 90 for sm_90 */
     int32_t multiprocessors;
     int32_t max_shared_bytes; /* for one block */
 };
@@ -99,7 +99,7 @@ struct ovd_define {
 };
 
 struct ovd_plan {
-    char declined[160]; /* not empty: the override does not apply, for this reason */
+    char declined[160];      /* not empty: the override does not apply, for this reason */
     int64_t workspace_bytes; /* 256-byte aligned, not cleared, shared by the launches */
     uint32_t define_count;
     uint32_t launch_count;

@@ -1,0 +1,50 @@
+#include "kernels/accuracy.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+#include "kernels/dtype.h"
+
+/* Non-finite matches non-finite, and so does a value so large that rounding may overflow. */
+static double difference(double got, double exact, double overflow)
+{
+    if (isfinite(got) && isfinite(exact))
+        return fabs(got - exact);
+    return !isfinite(got) && !(fabs(exact) < overflow) ? 0 : INFINITY;
+}
+
+void accuracy_add(struct accuracy *accuracy, const struct accuracy_tile *tile)
+{
+    double tolerance = dtype_tolerance(tile->dtype);
+    double overflow = dtype_max(tile->dtype) * (1 - tolerance);
+    double errors = 0, exacts = 0, worst = 0;
+    int64_t worst_at = 0;
+
+    for (int64_t i = 0; i < tile->count; i++) {
+        double error = difference(tile->got[i], tile->exact[i], overflow);
+        errors += error * error;
+        if (isfinite(tile->got[i]) && isfinite(tile->exact[i]))
+            exacts += tile->exact[i] * tile->exact[i];
+        if (error > worst) {
+            worst = error;
+            worst_at = i;
+        }
+    }
+    accuracy->error_squares += errors;
+    accuracy->exact_squares += exacts;
+    accuracy->tolerance = fmax(accuracy->tolerance, tolerance);
+
+    double allowed = (tolerance + tile->slack) * sqrt(exacts) +
+                     dtype_floor(tile->dtype) * sqrt((double)tile->count);
+    if (sqrt(errors) > allowed && !accuracy->failed) {
+        accuracy->failed = true;
+        snprintf(accuracy->first_wrong, sizeof accuracy->first_wrong,
+                 "element %" PRId64 " of %s is %.9g, and should be %.9g", tile->first + worst_at,
+                 tile->operand, tile->got[worst_at], tile->exact[worst_at]);
+    }
+}
+
+double accuracy_error(const struct accuracy *accuracy)
+{
+    return accuracy->error_squares ? sqrt(accuracy->error_squares / accuracy->exact_squares) : 0;
+}

@@ -1,0 +1,141 @@
+#include "kernels/call.h"
+
+#include <assert.h>
+#include <inttypes.h>
+
+#include "base/text.h"
+#include "kernels/dtype.h"
+#include "kernels/layout.h"
+
+#define MAX_OFFSET_BYTES (UINT64_C(1) << 60)
+
+void call_init(struct call *call, const struct op *op)
+{
+    assert(op->operand_count <= OVD_MAX_OPERANDS && op->scalar_count <= OVD_MAX_SCALARS);
+    memset(call, 0, sizeof *call);
+    call->op = op;
+    for (int i = 0; i < op->operand_count; i++) {
+        struct ovd_operand *operand = &call->problem.operands[i];
+        text_copy(operand->name, sizeof operand->name, op->operands[i].name);
+        operand->index = i;
+        call->places[i].buffer = (uint64_t)i;
+    }
+    for (int i = 0; i < op->scalar_count; i++) {
+        struct ovd_parameter *scalar = &call->problem.scalars[i];
+        text_copy(scalar->name, sizeof scalar->name, op->scalars[i].name);
+        scalar->value = op->scalars[i].fallback;
+    }
+}
+
+int call_set_tensor(struct call *call, const char *name, int dtype, const struct ovd_layout *layout,
+                    struct place place, struct error *err)
+{
+    const struct op *op = call->op;
+    int index = op_operand_index(op, name);
+
+    if (index < 0) {
+        char known[160] = "";
+        for (int i = 0; i < op->operand_count; i++)
+            text_append(known, sizeof known, "%s%s", i ? ", " : "", op->operands[i].name);
+        return error_set(err, ERR_INVALID, "%s has no tensor '%.80s': expected %s", op->name, name,
+                         known);
+    }
+
+    struct ovd_operand *operand = &call->problem.operands[index];
+    if (operand->dtype)
+        return error_set(err, ERR_INVALID, "tensor '%s' is given twice", name);
+    if (!dtype_valid(dtype))
+        return error_set(err, ERR_INVALID, "tensor '%s' has the unknown dtype %d", name, dtype);
+    operand->dtype = dtype;
+    operand->layout = *layout;
+    call->places[index] = place;
+    return 0;
+}
+
+int call_set_scalar(struct call *call, const char *name, double value, struct error *err)
+{
+    const struct op *op = call->op;
+    int index = op_scalar_index(op, name);
+
+    if (index < 0) {
+        char known[160] = "";
+        for (int i = 0; i < op->scalar_count; i++)
+            text_append(known, sizeof known, "%s%s", i ? ", " : "", op->scalars[i].name);
+        return error_set(err, ERR_INVALID, "%s has no scalar '%.80s': expected %s", op->name, name,
+                         known);
+    }
+    call->problem.scalars[index].value = value;
+    return 0;
+}
+
+uint64_t call_operand_bytes(const struct ovd_operand *operand)
+{
+    if (!operand->dtype)
+        return 0;
+    return (uint64_t)layout_span(&operand->layout) * (uint64_t)ovd_dtype_bytes(operand->dtype);
+}
+
+static int check_operand(struct call *call, int index, struct error *err)
+{
+    const struct op_operand *spec = &call->op->operands[index];
+    struct ovd_operand *operand = &call->problem.operands[index];
+    uint64_t offset = call->places[index].offset;
+
+    if (!operand->dtype)
+        return spec->optional ? 0 : error_set(err, ERR_INVALID, "is missing");
+
+    int rc = layout_check(&operand->layout, err);
+    if (rc)
+        return rc;
+    if (offset > MAX_OFFSET_BYTES || offset % (uint64_t)ovd_dtype_bytes(operand->dtype))
+        return error_set(err, ERR_INVALID,
+                         "has offset %" PRIu64 ": expected a multiple of %d inside its buffer",
+                         offset, ovd_dtype_bytes(operand->dtype));
+    if (spec->output && !layout_is_unique(&operand->layout))
+        return error_set(err, ERR_INVALID, "is an output, but its strides make elements overlap");
+    operand->align = INT64_C(1) << __builtin_ctzll(offset | OVD_MAX_ALIGN);
+    return 0;
+}
+
+static bool overlap(const struct call *call, int a, int b)
+{
+    const struct place *first = &call->places[a], *second = &call->places[b];
+    uint64_t first_bytes = call_operand_bytes(&call->problem.operands[a]);
+    uint64_t second_bytes = call_operand_bytes(&call->problem.operands[b]);
+
+    return first->buffer == second->buffer && first_bytes && second_bytes &&
+           first->offset < second->offset + second_bytes &&
+           second->offset < first->offset + first_bytes;
+}
+
+int call_check(struct call *call, struct error *err)
+{
+    const struct op *op = call->op;
+
+    for (int i = 0; i < op->operand_count; i++) {
+        int rc = check_operand(call, i, err);
+        if (rc)
+            return error_set(err, rc, "tensor '%s' %s", op->operands[i].name, err->message);
+    }
+    /* A retry after a failed launch must find the inputs as they were. */
+    for (int out = 0; out < op->operand_count; out++) {
+        for (int other = 0; op->operands[out].output && other < op->operand_count; other++) {
+            if (other != out && overlap(call, out, other))
+                return error_set(err, ERR_INVALID, "output '%s' overlaps '%s' in their buffer",
+                                 op->operands[out].name, op->operands[other].name);
+        }
+    }
+    return op->check(&call->problem, err);
+}
+
+int call_check_reach(const struct call *call, int index, uint64_t buffer_bytes, struct error *err)
+{
+    uint64_t end = call->places[index].offset + call_operand_bytes(&call->problem.operands[index]);
+
+    if (end > buffer_bytes)
+        return error_set(err, ERR_INVALID,
+                         "tensor '%s' reaches outside its buffer: it ends at byte %" PRIu64
+                         " of %" PRIu64,
+                         call->op->operands[index].name, end, buffer_bytes);
+    return 0;
+}

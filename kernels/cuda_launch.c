@@ -1,0 +1,60 @@
+#include "kernels/cuda_launch.h"
+
+int cuda_launch_prepare(CUmodule module, const struct ovd_plan *plan,
+                        CUfunction kernels[OVD_MAX_LAUNCHES], struct error *err)
+{
+    for (uint32_t i = 0; i < plan->launch_count; i++) {
+        const struct ovd_launch *launch = &plan->launches[i];
+        CUresult result = cuda.cuModuleGetFunction(&kernels[i], module, launch->kernel);
+
+        if (!result && launch->shared_bytes)
+            result =
+                cuda.cuFuncSetAttribute(kernels[i], CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                        (int)launch->shared_bytes);
+        if (result)
+            return cuda_check(result, launch->kernel, err);
+    }
+    return 0;
+}
+
+static CUresult launch_one(const struct ovd_launch *launch, CUfunction kernel, union ovd_arg *args,
+                           CUstream stream)
+{
+    void *parameters[OVD_MAX_SLOTS];
+    CUlaunchAttribute early_start = {
+        .id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+        .value.programmaticStreamSerializationAllowed = 1,
+    };
+    CUlaunchConfig config = {
+        .gridDimX = launch->grid[0],
+        .gridDimY = launch->grid[1],
+        .gridDimZ = launch->grid[2],
+        .blockDimX = launch->block[0],
+        .blockDimY = launch->block[1],
+        .blockDimZ = launch->block[2],
+        .sharedMemBytes = launch->shared_bytes,
+        .hStream = stream,
+        .attrs = &early_start,
+        .numAttrs = launch->early_start ? 1 : 0,
+    };
+
+    for (uint32_t i = 0; i < OVD_MAX_SLOTS; i++) {
+        bool by_value = i < launch->slot_count && launch->slots[i].kind == OVD_SLOT_LAYOUT;
+        parameters[i] = by_value ? (void *)args[i].layout : &args[i];
+    }
+    return cuda.cuLaunchKernelEx(&config, kernel, parameters, NULL);
+}
+
+CUresult cuda_launch(const struct ovd_plan *plan, const CUfunction kernels[OVD_MAX_LAUNCHES],
+                     const struct ovd_problem *problem, const struct plan_memory *memory,
+                     CUstream stream)
+{
+    union ovd_arg args[OVD_MAX_SLOTS];
+    CUresult result = CUDA_SUCCESS;
+
+    for (uint32_t i = 0; !result && i < plan->launch_count; i++) {
+        plan_bind(&plan->launches[i], problem, memory, args);
+        result = launch_one(&plan->launches[i], kernels[i], args, stream);
+    }
+    return result;
+}

@@ -1,0 +1,78 @@
+#include "kernels/dtype.h"
+
+#include <assert.h>
+#include <float.h>
+#include <strings.h>
+
+#include "base/array.h"
+#include "ovd_half.h"
+
+static const struct dtype_facts {
+    const char *names[3]; /* ours, then PyTorch's */
+    double tolerance, floor, max;
+} DTYPES[] = {
+    /* The floors: GPUs may flush f32's subnormals, and f16's are 2^-24 apart. */
+    [OVD_F32] = {{"f32", "float32", "float"}, 1e-5, FLT_MIN, FLT_MAX},
+    [OVD_F16] = {{"f16", "float16", "half"}, 1e-3, 0x1p-24, 65504},
+    [OVD_BF16] = {{"bf16", "bfloat16"}, 4e-3, FLT_MIN, 0x1.fep127},
+};
+
+bool dtype_valid(int dtype)
+{
+    return dtype > 0 && dtype < (int)ARRAY_COUNT(DTYPES);
+}
+
+static const struct dtype_facts *facts(int dtype)
+{
+    assert(dtype_valid(dtype));
+    return &DTYPES[dtype];
+}
+
+const char *dtype_name(int dtype)
+{
+    return facts(dtype)->names[0];
+}
+
+int dtype_parse(const char *name)
+{
+    static const char PREFIX[] = "torch.";
+
+    if (strncasecmp(name, PREFIX, sizeof PREFIX - 1) == 0)
+        name += sizeof PREFIX - 1;
+    for (int dtype = 1; dtype_valid(dtype); dtype++) {
+        for (size_t i = 0; i < ARRAY_COUNT(DTYPES->names); i++) {
+            if (DTYPES[dtype].names[i] && strcasecmp(DTYPES[dtype].names[i], name) == 0)
+                return dtype;
+        }
+    }
+    return 0;
+}
+
+double dtype_tolerance(int dtype)
+{
+    return facts(dtype)->tolerance;
+}
+
+double dtype_floor(int dtype)
+{
+    return facts(dtype)->floor;
+}
+
+double dtype_max(int dtype)
+{
+    return facts(dtype)->max;
+}
+
+void dtype_load(int dtype, const void *data, int64_t first, int64_t stride, int64_t count,
+                float *values)
+{
+    for (int64_t i = 0; i < count; i++)
+        values[i] = ovd_load(dtype, data, first + i * stride);
+}
+
+void dtype_store(int dtype, void *data, int64_t first, int64_t stride, int64_t count,
+                 const float *values)
+{
+    for (int64_t i = 0; i < count; i++)
+        ovd_store(dtype, data, first + i * stride, values[i]);
+}

@@ -1,0 +1,53 @@
+#include "kernels/op.h"
+
+#include <strings.h>
+
+#include "base/text.h"
+#include "kernels/rms_norm/rms_norm.h"
+
+const struct op *const op_table[] = {
+    &rms_norm_op,
+    NULL,
+};
+
+int op_find(const char *name, const struct op **op, struct error *err)
+{
+    char known[256] = "";
+
+    for (const struct op *const *row = op_table; *row; row++) {
+        if (strcasecmp((*row)->name, name) == 0) {
+            *op = *row;
+            return 0;
+        }
+    }
+    for (const struct op *const *row = op_table; *row; row++)
+        text_append(known, sizeof known, "%s%s", *known ? ", " : "", (*row)->name);
+    return error_set(err, ERR_NOT_FOUND, "unknown op '%.80s': expected %s", name, known);
+}
+
+int op_operand_index(const struct op *op, const char *name)
+{
+    int i = op->operand_count - 1;
+
+    while (i >= 0 && strcmp(op->operands[i].name, name) != 0)
+        i--;
+    return i;
+}
+
+int op_scalar_index(const struct op *op, const char *name)
+{
+    int i = op->scalar_count - 1;
+
+    while (i >= 0 && strcasecmp(op->scalars[i].name, name) != 0)
+        i--;
+    return i;
+}
+
+int op_attr_index(const struct op *op, const char *name)
+{
+    int i = op->attr_count - 1;
+
+    while (i >= 0 && strcasecmp(op->attrs[i].name, name) != 0)
+        i--;
+    return i;
+}

@@ -1,0 +1,192 @@
+/* rms_norm's operands and attributes, and the way between a call and its shape. */
+#include "base/array.h"
+#include "kernels/call.h"
+#include "kernels/dtype.h"
+#include "kernels/layout.h"
+#include "kernels/random.h"
+#include "kernels/rms_norm/rms_norm.h"
+
+enum { M, N, DTYPE, WEIGHT, RSTD, LAYOUT, ALIGN };
+enum { CONTIGUOUS, SLICED, STRIDED };
+
+static const struct op_operand OPERANDS[] = {
+    [RMS_NORM_X] = {"x"},
+    [RMS_NORM_WEIGHT] = {"weight", .optional = true},
+    [RMS_NORM_Y] = {"y", .output = true},
+    [RMS_NORM_RSTD] = {"rstd", .output = true, .optional = true},
+};
+
+static const struct op_scalar SCALARS[] = {[RMS_NORM_EPS] = {"eps", 1e-6}};
+
+/* Indexed by enum ovd_dtype. */
+static const char *const DTYPE_OR_NONE[] = {"none", "f32", "f16", "bf16", NULL};
+static const char *const NO_YES[] = {"no", "yes", NULL};
+static const char *const LAYOUTS[] = {"contiguous", "sliced", "strided", NULL};
+
+static const struct op_attr ATTRS[] = {
+    [M] = {"m", "64", "rows", .tokens = true},
+    [N] = {"n", "4096", "elements in a row"},
+    [DTYPE] = {"dtype", "bf16", "the dtype of x and y", DTYPE_OR_NONE + OVD_F32},
+    [WEIGHT] = {"weight", "dtype", "the weight's dtype", DTYPE_OR_NONE},
+    [RSTD] = {"rstd", "yes", "whether rstd is written", NO_YES},
+    [LAYOUT] = {"layout", "contiguous", "gaps between rows (sliced) or within them (strided)",
+                LAYOUTS},
+    [ALIGN] = {"align", "16", "the alignment of x, weight and y, in bytes", .alignment = true},
+};
+
+static const char *const SAMPLE_SHAPES[] = {
+    "m=64 n=4096 dtype=bf16",
+    "m=8192 n=128 dtype=f16 weight=f32",
+    "m=8192 n=7168 dtype=f32 weight=none rstd=no",
+    "m=128 n=16384 dtype=bf16 layout=sliced",
+    NULL,
+};
+
+static bool same_sizes(const struct ovd_layout *a, const struct ovd_layout *b)
+{
+    return a->rank == b->rank && memcmp(a->size, b->size, (size_t)a->rank * sizeof *a->size) == 0;
+}
+
+static int mismatch(const struct ovd_operand *operand, const struct ovd_operand *x,
+                    const char *expected, struct error *err)
+{
+    char sizes[LAYOUT_TEXT_BYTES], x_sizes[LAYOUT_TEXT_BYTES];
+
+    return error_set(err, ERR_INVALID, "tensor '%s' is %s %s, and x is %s %s: expected %s",
+                     operand->name, dtype_name(operand->dtype),
+                     layout_format(&operand->layout, sizes), dtype_name(x->dtype),
+                     layout_format(&x->layout, x_sizes), expected);
+}
+
+static int check(const struct ovd_problem *problem, struct error *err)
+{
+    const struct ovd_operand *x = &problem->operands[RMS_NORM_X];
+    const struct ovd_operand *weight = &problem->operands[RMS_NORM_WEIGHT];
+    const struct ovd_operand *y = &problem->operands[RMS_NORM_Y];
+    const struct ovd_operand *rstd = &problem->operands[RMS_NORM_RSTD];
+    struct ovd_layout kept = x->layout, dropped = x->layout;
+
+    if (y->dtype != x->dtype || !same_sizes(&y->layout, &x->layout))
+        return mismatch(y, x, "the same dtype and sizes", err);
+    if (weight->dtype &&
+        ((weight->dtype != x->dtype && weight->dtype != OVD_F32) || weight->layout.rank != 1 ||
+         weight->layout.size[0] != ovd_columns(&x->layout)))
+        return mismatch(weight, x, "one row of x, in its dtype or f32", err);
+
+    kept.size[kept.rank - 1] = 1;
+    dropped.rank--;
+    if (rstd->dtype && (rstd->dtype != OVD_F32 ||
+                        !(same_sizes(&rstd->layout, &kept) || same_sizes(&rstd->layout, &dropped))))
+        return mismatch(rstd, x, "f32, with x's last size left out or 1", err);
+    return 0;
+}
+
+static int64_t layout_kind(const struct ovd_operand *operand)
+{
+    const struct ovd_layout *layout = &operand->layout;
+    struct ovd_layout flat = ovd_collapse(layout, layout->rank);
+
+    if (layout_elements(layout) <= 1 || (flat.rank == 1 && flat.stride[0] == 1))
+        return CONTIGUOUS;
+    if (operand->index == RMS_NORM_RSTD)
+        return STRIDED;
+    return ovd_columns(layout) == 1 || layout->stride[layout->rank - 1] == 1 ? SLICED : STRIDED;
+}
+
+static void describe(const struct ovd_problem *problem, int64_t *values)
+{
+    const struct ovd_operand *x = &problem->operands[RMS_NORM_X];
+    int64_t addresses = OVD_MAX_ALIGN;
+
+    values[M] = ovd_rows(&x->layout);
+    values[N] = ovd_columns(&x->layout);
+    values[DTYPE] = x->dtype - OVD_F32;
+    values[WEIGHT] = problem->operands[RMS_NORM_WEIGHT].dtype;
+    values[RSTD] = problem->operands[RMS_NORM_RSTD].dtype != 0;
+    values[LAYOUT] = CONTIGUOUS;
+    for (int i = 0; i < (int)ARRAY_COUNT(OPERANDS); i++) {
+        const struct ovd_operand *operand = &problem->operands[i];
+        if (!operand->dtype)
+            continue;
+        int64_t kind = layout_kind(operand);
+        if (kind > values[LAYOUT])
+            values[LAYOUT] = kind;
+        if (i != RMS_NORM_RSTD)
+            addresses |= operand->align;
+        for (int d = 0; kind == SLICED && d + 1 < operand->layout.rank; d++)
+            addresses |= operand->layout.stride[d] * ovd_dtype_bytes(operand->dtype);
+    }
+    values[ALIGN] = addresses & -addresses;
+}
+
+static void add_outputs(struct call *call)
+{
+    struct ovd_operand *operands = call->problem.operands;
+    const struct ovd_layout *x = &operands[RMS_NORM_X].layout;
+
+    operands[RMS_NORM_Y].dtype = operands[RMS_NORM_X].dtype;
+    operands[RMS_NORM_Y].layout = layout_contiguous(x->rank, x->size);
+    operands[RMS_NORM_RSTD].dtype = OVD_F32;
+    operands[RMS_NORM_RSTD].layout = x->rank > 1 ? layout_contiguous(x->rank - 1, x->size)
+                                                 : layout_contiguous(1, (long long[]){1});
+}
+
+static int example(const int64_t *values, struct call *call, struct error *err)
+{
+    struct ovd_operand *operands = call->problem.operands, *x = &operands[RMS_NORM_X];
+    long long sizes[] = {values[M], values[N]};
+
+    x->dtype = (int32_t)values[DTYPE] + OVD_F32;
+    if (values[ALIGN] < ovd_dtype_bytes(x->dtype))
+        return error_set(err, ERR_INVALID, "align: %d is less than one %s element",
+                         (int)values[ALIGN], dtype_name(x->dtype));
+    call->places[RMS_NORM_X].offset = (uint64_t)values[ALIGN] % OVD_MAX_ALIGN;
+
+    /* layout_contiguous keeps strides under 2^48, so widening them cannot overflow. */
+    x->layout = layout_contiguous(2, sizes);
+    if (values[LAYOUT] == SLICED)
+        x->layout.stride[0] = (x->layout.stride[0] / OVD_MAX_ALIGN + 2) * OVD_MAX_ALIGN;
+    for (int d = 0; values[LAYOUT] == STRIDED && d < 2; d++)
+        x->layout.stride[d] *= 2;
+
+    if (values[WEIGHT]) {
+        operands[RMS_NORM_WEIGHT].dtype = (int32_t)values[WEIGHT];
+        operands[RMS_NORM_WEIGHT].layout = layout_contiguous(1, &sizes[1]);
+    }
+    add_outputs(call);
+    if (!values[RSTD]) {
+        operands[RMS_NORM_RSTD].dtype = 0;
+        operands[RMS_NORM_RSTD].layout = (struct ovd_layout){0};
+    }
+    return 0;
+}
+
+/* Rows differ in scale, so that a kernel which mixes them up cannot pass. */
+static void generate(const struct ovd_problem *problem, void *const *data, uint64_t seed)
+{
+    random_fill(&problem->operands[RMS_NORM_X], data[RMS_NORM_X], seed,
+                (struct random_range){.centre = 0, .radius = 8, .spread = 64});
+    random_fill(&problem->operands[RMS_NORM_WEIGHT], data[RMS_NORM_WEIGHT], seed,
+                (struct random_range){.centre = 1, .radius = 0.75F, .spread = 1});
+}
+
+const struct op rms_norm_op = {
+    .name = "rms_norm",
+    .operands = OPERANDS,
+    .operand_count = ARRAY_COUNT(OPERANDS),
+    .scalars = SCALARS,
+    .scalar_count = ARRAY_COUNT(SCALARS),
+    .attrs = ATTRS,
+    .attr_count = ARRAY_COUNT(ATTRS),
+    .sample_shapes = SAMPLE_SHAPES,
+    .check = check,
+    .describe = describe,
+    .example = example,
+    .add_outputs = add_outputs,
+    .generate = generate,
+    .verify = rms_norm_verify,
+    .reference[BACKEND_HOST] = {rms_norm_plan_host, .host_kernel = rms_norm_host_reference},
+#if OVD_HAVE_CUDA
+    .reference[BACKEND_CUDA] = {rms_norm_plan_cuda, .cuda_image = rms_norm_cuda_image},
+#endif
+};

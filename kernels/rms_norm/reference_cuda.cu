@@ -1,0 +1,185 @@
+// rms_norm for any sizes, strides and alignment. A block takes one part of one row, and reads it
+// twice. When a row has several parts, a first launch leaves each part's sum in the workspace.
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "ovd_override.h"
+
+namespace
+{
+
+using i64 = long long;
+
+// A thread takes this many neighbours at a time whatever the layout, so the order of the sum, and
+// with it every bit of the result, is the same for a tensor and for its contiguous copy.
+constexpr int PACK = 8;
+
+template <typename T> struct alignas(16) Pack {
+    T at[PACK];
+};
+
+template <typename T> struct Row {
+    T *start;
+    i64 step;
+
+    __device__ bool whole_pack(i64 first, i64 end) const
+    {
+        return step == 1 && first + PACK <= end && reinterpret_cast<size_t>(start) % 16 == 0;
+    }
+
+    // Elements past `end` read as zero.
+    __device__ void load(i64 first, i64 end, float (&values)[PACK]) const
+    {
+        if (whole_pack(first, end)) {
+            Pack<T> pack = *reinterpret_cast<const Pack<T> *>(start + first);
+            for (int i = 0; i < PACK; i++)
+                values[i] = float(pack.at[i]);
+        } else {
+            for (int i = 0; i < PACK; i++)
+                values[i] = first + i < end ? float(start[(first + i) * step]) : 0.0f;
+        }
+    }
+
+    __device__ void store(i64 first, i64 end, const float (&values)[PACK]) const
+    {
+        Pack<T> pack;
+        for (int i = 0; i < PACK; i++)
+            pack.at[i] = T(values[i]);
+        if (whole_pack(first, end)) {
+            *reinterpret_cast<Pack<T> *>(start + first) = pack;
+        } else {
+            for (int i = 0; i < PACK; i++) {
+                if (first + i < end)
+                    start[(first + i) * step] = pack.at[i];
+            }
+        }
+    }
+};
+
+__device__ i64 offset_of(const ovd_layout &layout, i64 rank, i64 index)
+{
+    i64 offset = 0;
+    for (i64 i = rank - 1; i > 0; i--) {
+        offset += index % layout.size[i] * layout.stride[i];
+        index /= layout.size[i];
+    }
+    return rank ? offset + index * layout.stride[0] : 0;
+}
+
+template <typename T> __device__ Row<T> row_of(void *data, const ovd_layout &layout, i64 row)
+{
+    return {static_cast<T *>(data) + offset_of(layout, layout.rank - 1, row),
+            layout.stride[layout.rank - 1]};
+}
+
+// Every thread gets the same total, added in a fixed order.
+__device__ double block_sum(double value)
+{
+    __shared__ double warps[32];
+
+    for (int distance = 16; distance; distance /= 2)
+        value += __shfl_xor_sync(~0u, value, distance);
+    if (threadIdx.x % 32 == 0)
+        warps[threadIdx.x / 32] = value;
+    __syncthreads();
+    double total = 0;
+    for (unsigned i = 0; i < blockDim.x / 32; i++)
+        total += warps[i];
+    __syncthreads();
+    return total;
+}
+
+struct Part {
+    i64 row, begin, end;
+};
+
+__device__ Part part_of(i64 item, i64 parts, i64 part_size, i64 n)
+{
+    i64 begin = item % parts * part_size;
+    return {item / parts, begin, min(begin + part_size, n)};
+}
+
+template <typename T> __device__ double sum_squares(Row<T> x, Part part)
+{
+    double sum = 0;
+    for (i64 i = part.begin + threadIdx.x * PACK; i < part.end; i += blockDim.x * PACK) {
+        float values[PACK], squares = 0;
+        x.load(i, part.end, values);
+        for (float value : values)
+            squares = fmaf(value, value, squares);
+        sum += squares;
+    }
+    return block_sum(sum);
+}
+
+template <typename T, typename W>
+__device__ void scale_part(Row<T> x, Row<W> weight, Row<T> y, Part part, float scale)
+{
+    for (i64 i = part.begin + threadIdx.x * PACK; i < part.end; i += blockDim.x * PACK) {
+        float values[PACK], weights[PACK];
+        x.load(i, part.end, values);
+        if (weight.start)
+            weight.load(i, part.end, weights);
+        for (int j = 0; j < PACK; j++)
+            values[j] = values[j] * scale * (weight.start ? weights[j] : 1.0f);
+        y.store(i, part.end, values);
+    }
+}
+
+// Calls `body` with a value of the element type.
+template <typename Body> __device__ void with_type(i64 dtype, Body body)
+{
+    if (dtype == OVD_F32)
+        body(float());
+    else if (dtype == OVD_F16)
+        body(__half());
+    else
+        body(__nv_bfloat16());
+}
+
+} // namespace
+
+// __grid_constant__ lets a layout be indexed where it lies, with no copy in local memory.
+#define LAYOUT const __grid_constant__ ovd_layout
+#define PARAMETERS                                                                           \
+    void *x, LAYOUT xs, void *weight, LAYOUT ws, void *y, LAYOUT ys, float *rstd, LAYOUT rs, \
+        i64 dtype, i64 weight_dtype, float eps, i64 m, i64 parts, i64 part_size, double *sums
+
+extern "C" __global__ void __launch_bounds__(256) rms_norm_sum_parts(PARAMETERS)
+{
+    for (i64 item = blockIdx.x; item < m * parts; item += gridDim.x) {
+        Part part = part_of(item, parts, part_size, xs.size[xs.rank - 1]);
+        with_type(dtype, [&](auto type) {
+            double sum = sum_squares(row_of<decltype(type)>(x, xs, part.row), part);
+            if (threadIdx.x == 0)
+                sums[item] = sum;
+        });
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(256) rms_norm_scale(PARAMETERS)
+{
+    i64 n = xs.size[xs.rank - 1];
+
+    for (i64 item = blockIdx.x; item < m * parts; item += gridDim.x) {
+        Part part = part_of(item, parts, part_size, n);
+        with_type(dtype, [&](auto type) {
+            using T = decltype(type);
+            Row<T> from = row_of<T>(x, xs, part.row), to = row_of<T>(y, ys, part.row);
+            double sum = 0;
+
+            for (i64 i = threadIdx.x; parts > 1 && i < parts; i += blockDim.x)
+                sum += sums[part.row * parts + i];
+            sum = parts > 1 ? block_sum(sum) : sum_squares(from, part);
+
+            float scale = float(rsqrt(sum / double(n) + eps));
+            if (weight_dtype == OVD_F32)
+                scale_part(from, Row<float>{static_cast<float *>(weight), ws.stride[0]}, to, part,
+                           scale);
+            else
+                scale_part(from, Row<T>{static_cast<T *>(weight), ws.stride[0]}, to, part, scale);
+            if (rstd && part.begin == 0 && threadIdx.x == 0)
+                rstd[offset_of(rs, rs.rank, part.row)] = scale;
+        });
+    }
+}

@@ -1,0 +1,217 @@
+#include "kernels/shape.h"
+
+#include <assert.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <strings.h>
+
+#include "base/array.h"
+#include "base/text.h"
+#include "base/units.h"
+#include "kernels/dtype.h"
+
+#define KEY_NAME_BYTES 48
+
+static const char *canonical_word(const char *text)
+{
+    static const char *const SYNONYMS[][2] = {
+        {"true", "yes"}, {"1", "yes"}, {"false", "no"}, {"0", "no"}};
+    int dtype = dtype_parse(text);
+
+    for (size_t i = 0; i < ARRAY_COUNT(SYNONYMS); i++) {
+        if (strcasecmp(text, SYNONYMS[i][0]) == 0)
+            return SYNONYMS[i][1];
+    }
+    return dtype ? dtype_name(dtype) : text;
+}
+
+static int parse_word(const struct op_attr *attr, const char *text, int64_t *value,
+                      struct error *err)
+{
+    const char *word = canonical_word(text);
+    char known[160] = "";
+
+    for (int i = 0; attr->words[i]; i++) {
+        if (strcasecmp(attr->words[i], word) == 0) {
+            *value = i;
+            return 0;
+        }
+        text_append(known, sizeof known, "%s%s", i ? ", " : "", attr->words[i]);
+    }
+    return error_set(err, ERR_INVALID, "'%.80s' is not one of %s", text, known);
+}
+
+int shape_parse_value(const struct op_attr *attr, const char *text, int64_t *value,
+                      struct error *err)
+{
+    int rc = attr->words ? parse_word(attr, text, value, err) : units_parse_count(text, value, err);
+
+    if (rc)
+        return error_set(err, rc, "%s: %s", attr->name, err->message);
+    if (attr->alignment && (*value == 0 || OVD_MAX_ALIGN % *value))
+        return error_set(err, ERR_INVALID, "%s: '%.80s' is not a power of two up to %d", attr->name,
+                         text, OVD_MAX_ALIGN);
+    return 0;
+}
+
+const char *shape_format_value(const struct op_attr *attr, int64_t value,
+                               char out[SHAPE_VALUE_BYTES])
+{
+    if (attr->words)
+        text_copy(out, SHAPE_VALUE_BYTES, attr->words[value]);
+    else
+        snprintf(out, SHAPE_VALUE_BYTES, "%" PRId64, value);
+    return out;
+}
+
+static int split_key(const char *key, char name[KEY_NAME_BYTES], const char **value,
+                     struct error *err)
+{
+    const char *equals = strchr(key, '=');
+
+    if (!equals)
+        return error_set(err, ERR_INVALID, "'%.80s' is not KEY=VALUE", key);
+    snprintf(name, KEY_NAME_BYTES, "%.*s", (int)(equals - key), key);
+    *value = equals + 1;
+    return 0;
+}
+
+int shape_parse_scalar(struct call *call, const char *key, struct error *err)
+{
+    char name[KEY_NAME_BYTES], *end;
+    const char *text;
+    int rc = split_key(key, name, &text, err);
+
+    if (rc)
+        return rc;
+    if (op_scalar_index(call->op, name) < 0)
+        return error_set(err, ERR_NOT_FOUND, "%s has no scalar '%s'", call->op->name, name);
+
+    double value = strtod(text, &end);
+    if (end == text || *end)
+        return error_set(err, ERR_INVALID, "%s: '%.80s' is not a number", name, text);
+    return call_set_scalar(call, name, value, err);
+}
+
+static int unknown_key(const struct op *op, const char *name, bool scalars, struct error *err)
+{
+    char known[256] = "";
+
+    for (int i = 0; i < op->attr_count; i++)
+        text_append(known, sizeof known, "%s%s", i ? ", " : "", op->attrs[i].name);
+    for (int i = 0; scalars && i < op->scalar_count; i++)
+        text_append(known, sizeof known, ", %s", op->scalars[i].name);
+    return error_set(err, ERR_INVALID, "%s has no key '%s': expected %s", op->name, name, known);
+}
+
+/* Keys may name scalars if there is a `call` to put them in. */
+static int parse_key(const char *key, struct shape *shape, struct call *call, struct error *err)
+{
+    const struct op *op = shape->op;
+    char name[KEY_NAME_BYTES];
+    const char *text;
+    int rc = split_key(key, name, &text, err);
+
+    if (rc)
+        return rc;
+    if (call && op_scalar_index(op, name) >= 0)
+        return shape_parse_scalar(call, key, err);
+
+    int index = op_attr_index(op, name);
+    if (index < 0)
+        return unknown_key(op, name, call != NULL, err);
+    if (shape->values[index] != SHAPE_ANY)
+        return error_set(err, ERR_INVALID, "key '%s' is given twice", name);
+    return shape_parse_value(&op->attrs[index], text, &shape->values[index], err);
+}
+
+static int parse_keys(const struct op *op, char *const *keys, size_t count, struct shape *shape,
+                      struct call *call, struct error *err)
+{
+    int rc = 0;
+
+    assert(op->attr_count <= OP_MAX_ATTRS);
+    shape->op = op;
+    for (int i = 0; i < OP_MAX_ATTRS; i++)
+        shape->values[i] = SHAPE_ANY;
+    for (size_t i = 0; !rc && i < count; i++)
+        rc = parse_key(keys[i], shape, call, err);
+    return rc;
+}
+
+int shape_parse_pattern(const struct op *op, char *const *keys, size_t count, struct shape *pattern,
+                        struct error *err)
+{
+    return parse_keys(op, keys, count, pattern, NULL, err);
+}
+
+bool shape_matches(const struct shape *pattern, const struct shape *shape)
+{
+    for (int i = 0; i < pattern->op->attr_count; i++) {
+        if (pattern->values[i] != SHAPE_ANY && pattern->values[i] != shape->values[i])
+            return false;
+    }
+    return pattern->op == shape->op;
+}
+
+static int apply_default(struct shape *shape, int index, struct error *err)
+{
+    const struct op_attr *attrs = shape->op->attrs;
+    const char *text = attrs[index].fallback;
+    int source = op_attr_index(shape->op, text);
+    char copied[SHAPE_VALUE_BYTES];
+
+    if (source >= 0)
+        text = shape_format_value(&attrs[source], shape->values[source], copied);
+    return shape_parse_value(&attrs[index], text, &shape->values[index], err);
+}
+
+int shape_example(const struct op *op, char *const *keys, size_t count, struct call *call,
+                  struct error *err)
+{
+    struct shape shape;
+
+    call_init(call, op);
+    int rc = parse_keys(op, keys, count, &shape, call, err);
+    for (int i = 0; !rc && i < op->attr_count; i++) {
+        if (shape.values[i] == SHAPE_ANY)
+            rc = apply_default(&shape, i, err);
+    }
+    if (!rc)
+        rc = op->example(shape.values, call, err);
+    return rc ? rc : call_check(call, err);
+}
+
+struct shape shape_of(const struct call *call)
+{
+    struct shape shape = {.op = call->op};
+
+    call->op->describe(&call->problem, shape.values);
+    return shape;
+}
+
+struct shape shape_class(const struct shape *shape)
+{
+    struct shape rounded = *shape;
+
+    for (int i = 0; i < shape->op->attr_count; i++) {
+        if (shape->op->attrs[i].tokens && shape->values[i] > 1)
+            rounded.values[i] = INT64_C(1)
+                                << (64 - __builtin_clzll((uint64_t)shape->values[i] - 1));
+    }
+    return rounded;
+}
+
+char *shape_format(const struct shape *shape, char out[SHAPE_TEXT_BYTES])
+{
+    char value[SHAPE_VALUE_BYTES];
+
+    *out = '\0';
+    for (int i = 0; i < shape->op->attr_count; i++) {
+        const struct op_attr *attr = &shape->op->attrs[i];
+        if (shape->values[i] != SHAPE_ANY)
+            text_append(out, SHAPE_TEXT_BYTES, "%s%s=%s", *out ? " " : "", attr->name,
+                        shape_format_value(attr, shape->values[i], value));
+    }
+    return out;
+}
