@@ -163,6 +163,8 @@ int cli_parse(int argc, char **argv, struct cli *cli, struct error *err)
     int rc = split_arguments(argc, argv, cli, err);
     if (!rc)
         rc = find_command(cli, err);
+    else if (cli->arg_count) /* so that the message can point to the right help */
+        find_command(cli, &(struct error){0});
     if (rc || !cli->command || cli->options[OPTION_HELP] || cli->options[OPTION_VERSION])
         return rc;
 

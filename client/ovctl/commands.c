@@ -67,7 +67,7 @@ const struct command cli_commands[] = {
      "With --overrides it needs no daemon, and lists what one started that way would load.",
      override_list, override_print_list, OPTION(OVERRIDES), CONTROL_TIMEOUT_MS},
     {"override check", "NAME|DIR [KEY=VALUE...]", 1, ANY,
-     "plan and compile an override, and show what its kernels use",
+     "compile an override, and show what its kernels use",
      "It needs no daemon, and with --arch no GPU. It launches nothing. With no keys, it checks\n"
      "the op's sample shapes. NAME is a shipped override or one in --overrides; without that\n"
      "option, one of a running daemon's too.",
