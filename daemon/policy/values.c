@@ -1,5 +1,6 @@
 #include "daemon/policy/values.h"
 
+#include <ctype.h>
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -80,7 +81,7 @@ static int read_range(const struct document *doc, const struct field *item,
     if (!*text)
         return document_fail(doc, item->value,
                              "%s: '{}' is empty: expected min, max or multiple_of", attr->name);
-    if (range.multiple_of == 0)
+    if (fields[BOUND_MULTIPLE_OF].value && range.multiple_of == 0)
         return document_fail(doc, fields[BOUND_MULTIPLE_OF].value,
                              "multiple_of: '0' is not valid: expected 1 or more");
     if (!can_match(&range, attr))
@@ -102,6 +103,12 @@ int values_read(const struct document *doc, const struct field *item, const stru
         return read_range(doc, item, attr, set);
     if (fields_text(doc, item, &text))
         return ERR_INVALID;
+    /* YAML reads [1,048,576] as three numbers, and some of its versions read 010 as octal. */
+    if (!attr->words && text[0] == '0' && isdigit((unsigned char)text[1]))
+        return document_fail(
+            doc, item->value,
+            "%s: '%.80s' starts with a zero: write numbers as 1048576 or 1_048_576", attr->name,
+            text);
     if (shape_parse_value(attr, text, &value, doc->err))
         return document_fail(doc, item->value, "%s", doc->err->message);
     values_add(set, value);

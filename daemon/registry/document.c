@@ -8,6 +8,7 @@
 #include "base/text.h"
 
 #define QUOTE_BYTES 80
+#define NO_BREAK_SPACE "\xc2\xa0"
 
 #define fail_at(doc, mark, ...) (document_report((doc), (mark), __VA_ARGS__), ERR_INVALID)
 
@@ -144,6 +145,7 @@ static int syntax_error(const struct document *doc, const yaml_parser_t *parser,
 {
     bool bytes = parser->error == YAML_READER_ERROR;
     yaml_mark_t mark = bytes ? mark_of_offset(text, parser->problem_offset) : parser->problem_mark;
+    const char *odd_space = memmem(text, size, NO_BREAK_SPACE, strlen(NO_BREAK_SPACE));
     char quote[QUOTE_BYTES] = "", detail[ERROR_MESSAGE_BYTES] = "";
 
     if (parser->encoding == YAML_UTF8_ENCODING)
@@ -154,6 +156,10 @@ static int syntax_error(const struct document *doc, const yaml_parser_t *parser,
         text_append(detail, sizeof detail, ": save the file as UTF-8 text");
     else if (*quote == '\t')
         text_append(detail, sizeof detail, ": indent with spaces, not tabs");
+    else if (odd_space)
+        text_append(detail, sizeof detail,
+                    "; line %zu has a no-break space, which YAML takes as text",
+                    mark_of_offset(text, (size_t)(odd_space - text)).line + 1);
     else if (parser->context)
         text_append(detail, sizeof detail, " (%s, line %zu)", parser->context,
                     parser->context_mark.line + 1);
