@@ -1,5 +1,6 @@
 """What the scenario and GPU suites share: the real programs, a wire client and exact answers."""
 
+import contextlib
 import os
 import time
 from pathlib import Path
@@ -37,3 +38,10 @@ def stays_true(condition, what, duration=0.3):
     while time.monotonic() < deadline:
         assert condition(), f"no longer true: {what}"
         time.sleep(0.01)
+
+
+@contextlib.contextmanager
+def within(seconds):
+    start = time.monotonic()
+    yield
+    assert time.monotonic() - start < seconds, f"expected an answer within {seconds} s"

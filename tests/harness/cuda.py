@@ -78,13 +78,14 @@ class DeviceMemory:
         call("cuMemSetAccess", self.address, self.size, access, c_size_t(1))
         call("cuMemRelease", handle)
 
-    def read(self, size):
-        data = np.empty(size, np.uint8)
-        call("cuMemcpyDtoH_v2", c_void_p(data.ctypes.data), self.address, c_size_t(size))
+    def read(self, size, offset=0):
+        data, source = np.empty(size, np.uint8), c_uint64(self.address.value + offset)
+        call("cuMemcpyDtoH_v2", c_void_p(data.ctypes.data), source, c_size_t(size))
         return data
 
-    def write(self, data):
-        call("cuMemcpyHtoD_v2", self.address, c_void_p(data.ctypes.data), c_size_t(data.nbytes))
+    def write(self, data, offset=0):
+        to = c_uint64(self.address.value + offset)
+        call("cuMemcpyHtoD_v2", to, c_void_p(data.ctypes.data), c_size_t(data.nbytes))
         # A copy from pageable memory may return before the data has arrived.
         call("cuCtxSynchronize")
 

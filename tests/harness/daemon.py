@@ -30,7 +30,7 @@ class Daemon:
     """
     `policy` is YAML text or a dict; with None the shipped policy applies. `faulty` names an
     override in tests/faulty, without its back end, and makes it the only candidate. `settings`
-    are keys of the policy's defaults. Attributes may be changed before each start.
+    are keys of the policy's defaults, or `rules`. Attributes may be changed before each start.
     """
 
     running_pids: ClassVar[set[int]] = set()
@@ -53,8 +53,11 @@ class Daemon:
             self.faulty = f"{faulty}.{backend}"
             self.overrides.append(FAULTY / self.faulty)
             settings.setdefault("use", [self.faulty])
-        if policy is not None or settings:
-            self.write_policy({"defaults": settings} if policy is None else policy)
+        if policy is not None:
+            self.write_policy(policy)
+        elif settings:
+            rules = {"rules": settings.pop("rules")} if "rules" in settings else {}
+            self.write_policy({"defaults": settings, **rules} if settings else rules)
 
     @property
     def pid(self):

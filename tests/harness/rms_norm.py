@@ -5,6 +5,8 @@ import threading
 
 import numpy as np
 
+from harness import stays_true, wait_until
+
 STORAGE = {"f32": np.uint32, "f16": np.uint16, "bf16": np.uint16}
 TOLERANCE = {"f32": 1e-5, "f16": 1e-3, "bf16": 4e-3}
 # Fills every byte of a buffer that is not an input's element. It is finite in every dtype.
@@ -159,6 +161,18 @@ class RmsNorm:
 
     def run(self, **fields):
         return self.finish(self.send(**fields))
+
+    def start_spinning(self, **fields):
+        """Sends a call that tests/faulty's spin serves. Returns its id once y is changing."""
+        request_id = self.send(wait=True, **fields)
+        wait_until(lambda: not self.y.untouched(), "the kernel to start")
+        seen = self.y.raw()
+        wait_until(lambda: not np.array_equal(self.y.raw(), seen), "the kernel to spin")
+        return request_id
+
+    def assert_settled(self):
+        seen = self.y.raw()
+        stays_true(lambda: np.array_equal(self.y.raw(), seen), "nothing writes to y")
 
     def check(self):
         y, rstd = exact(self.x.values(), self.weight and self.weight.values(), self.eps)

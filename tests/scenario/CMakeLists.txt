@@ -24,11 +24,11 @@ foreach(suite scenario gpu)
   if(python)
     add_test(NAME ${suite} COMMAND ${python} -m pytest tests/${suite}
              WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-    set_tests_properties(${suite} PROPERTIES ENVIRONMENT OVD_BUILD=${PROJECT_BINARY_DIR}
-                                             RUN_SERIAL ON TIMEOUT 1200)
   else()
     add_test(NAME ${suite} COMMAND ${CMAKE_COMMAND} -E echo
                                    "skipped: no python3 has the modules of requirements-dev.txt")
-    set_tests_properties(${suite} PROPERTIES SKIP_REGULAR_EXPRESSION "^skipped")
   endif()
+  set_tests_properties(${suite} PROPERTIES
+                       ENVIRONMENT OVD_BUILD=${PROJECT_BINARY_DIR} LABELS pytest RUN_SERIAL ON
+                       SKIP_REGULAR_EXPRESSION "^skipped;= [0-9]+ skipped in" TIMEOUT 1200)
 endforeach()

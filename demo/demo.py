@@ -1,0 +1,129 @@
+"""Shows an override serving, two bad ones being caught, and their denials outliving a restart."""
+
+import contextlib
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+PROGRAMS = Path(os.environ.get("OVD_BUILD") or ROOT / "build").resolve() / "bin"
+START_TIMEOUT_S = 60
+
+# An override is a candidate only on its own back end, so one policy serves both.
+POLICY = """\
+version: 1
+rules:
+  - name: try-unroll
+    match: {op: rms_norm, dtype: f32, n: {min: 32768}}
+    use: [unroll.cuda, unroll.host]
+    compile_timeout: 3s
+  - name: try-spin
+    match: {op: rms_norm, dtype: f32}
+    use: [spin.cuda, spin.host]
+    launch_timeout: 1s
+"""
+
+
+class DemoError(Exception):
+    """A step did not end as it should have."""
+
+
+def say(text: str) -> None:
+    print(f"\n# {text}", flush=True)
+
+
+def ovctl(command: str, *expected: str) -> str:
+    """Shows a command and its output, which must hold each of the expected phrases."""
+    print(f"$ ovctl {command}", flush=True)
+    done = subprocess.run(
+        [str(PROGRAMS / "ovctl"), *shlex.split(command)],
+        stdout=subprocess.PIPE,
+        text=True,
+        check=False,
+    )
+    print(done.stdout, end="", flush=True)
+    if done.returncode:
+        raise DemoError(f"ovctl exited {done.returncode}")
+    words = " ".join(done.stdout.split())
+    for phrase in expected:
+        if phrase not in words:
+            raise DemoError(f"expected '{phrase}' in the output above")
+    return words
+
+
+def run(keys: str, served_by: str, *expected: str) -> None:
+    ovctl(f"run rms_norm {keys} --check", f"served by {served_by}", "check passed", *expected)
+
+
+@contextlib.contextmanager
+def daemon(folder: Path) -> Iterator[None]:
+    command = [str(PROGRAMS / "ovd"), "--state", str(folder / "state")]
+    command += ["--policy", str(folder / "policy.yaml")]
+    for name in ("unroll.cuda", "unroll.host", "spin.cuda", "spin.host"):
+        command += ["--overrides", str(ROOT / "tests/faulty" / name)]
+    with open(folder / "log", "a") as log, subprocess.Popen(command, stderr=log) as process:
+        try:
+            deadline = time.monotonic() + START_TIMEOUT_S
+            while not (folder / "ovd.sock").exists():
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise DemoError("ovd did not start")
+                time.sleep(0.02)
+            yield
+        finally:
+            process.terminate()
+    if process.returncode:
+        raise DemoError(f"ovd exited {process.returncode}")
+
+
+def tell_story(folder: Path) -> None:
+    say("A private daemon starts, with two bad overrides installed and this policy:")
+    print(POLICY, end="")
+    (folder / "policy.yaml").write_text(POLICY)
+    with daemon(folder):
+        say("It uses a GPU if it finds one.")
+        backend = "cuda" if "back end cuda" in ovctl("status") else "host"
+
+        say("A new shape is answered at once by the reference, while its override compiles.")
+        run("m=1024 n=4096 dtype=bf16", "reference", "pending")
+        say("Once it has compiled, the override serves.")
+        run("m=1024 n=4096 dtype=bf16 --wait", f"rms_norm.{backend}")
+
+        say(f"unroll.{backend} would compile for minutes at this n. It gets three seconds.")
+        run("m=8 n=32768 dtype=f32 --wait", "reference", "compile_timeout")
+
+        say(f"spin.{backend} is right when the number of rows is even.")
+        run("m=64 n=256 dtype=f32 --wait", f"spin.{backend}")
+        say("When it is odd, the kernel spins and writes garbage, until its executor is killed.")
+        run("m=3 n=256 dtype=f32", "reference", "launch_timeout")
+
+    say("The daemon stops, and a new one starts. It knows of both failures.")
+    with daemon(folder):
+        ovctl("deny list", "compile_timeout", "launch_timeout")
+        say("So the shape that hung goes straight to the reference.")
+        ovctl("explain rms_norm m=3 n=256 dtype=f32", "denied", "launch_timeout")
+        run("m=3 n=256 dtype=f32", "reference", "launch_timeout")
+    say("Every answer was checked against float64, and every one was right.")
+
+
+def main() -> int:
+    # Not $TMPDIR, which can be too long for a socket's path.
+    with tempfile.TemporaryDirectory(prefix="ovd-demo-", dir="/tmp") as name:
+        folder = Path(name)
+        os.environ["OVD_SOCKET"] = str(folder / "ovd.sock")
+        (folder / "log").touch()
+        try:
+            tell_story(folder)
+        except (DemoError, OSError) as error:
+            log = (folder / "log").read_text()
+            print(f"demo: {error}\nThe daemon's log:\n{log}", file=sys.stderr)
+            return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+../src/compile_error.c

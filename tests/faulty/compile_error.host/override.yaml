@@ -1,0 +1,6 @@
+version: 1
+name: compile_error.host
+op: rms_norm
+backend: host
+source: kernel.c
+description: Does not compile from n=4096 on

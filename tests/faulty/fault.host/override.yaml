@@ -1,0 +1,6 @@
+version: 1
+name: fault.host
+op: rms_norm
+backend: host
+source: kernel.c
+description: Faults when m is odd

@@ -1,0 +1,6 @@
+version: 1
+name: missing_kernel.host
+op: rms_norm
+backend: host
+source: kernel.c
+description: Plans a kernel that it lacks when m is odd

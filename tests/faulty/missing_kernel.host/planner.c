@@ -1,0 +1,1 @@
+../src/missing_kernel.c

@@ -1,0 +1,6 @@
+version: 1
+name: planner_hang.host
+op: rms_norm
+backend: host
+source: kernel.c
+description: Its planner hangs when m is odd

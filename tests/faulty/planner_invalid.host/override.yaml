@@ -1,0 +1,6 @@
+version: 1
+name: planner_invalid.host
+op: rms_norm
+backend: host
+source: kernel.c
+description: Its plan is invalid when m is odd

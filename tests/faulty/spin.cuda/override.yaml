@@ -1,0 +1,6 @@
+version: 1
+name: spin.cuda
+op: rms_norm
+backend: cuda
+source: kernel.cu
+description: Spins and writes garbage when m is odd

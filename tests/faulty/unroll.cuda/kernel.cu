@@ -1,0 +1,1 @@
+../src/unroll.c

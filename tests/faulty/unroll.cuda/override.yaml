@@ -1,0 +1,6 @@
+version: 1
+name: unroll.cuda
+op: rms_norm
+backend: cuda
+source: kernel.cu
+description: Unrolls a whole row, which takes minutes to compile at n=32768

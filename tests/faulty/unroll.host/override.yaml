@@ -1,0 +1,6 @@
+version: 1
+name: unroll.host
+op: rms_norm
+backend: host
+source: kernel.c
+description: Unrolls a whole row, which takes minutes to compile at n=32768

@@ -1,0 +1,148 @@
+"""rms_norm against float64, from the reference and from the shipped override."""
+
+import numpy as np
+import pytest
+
+from harness import both_backends
+from harness.rms_norm import RmsNorm, verdict
+
+pytestmark = both_backends
+each_dtype = pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
+
+
+@pytest.fixture
+def client(shared_daemon):
+    return shared_daemon.connect()
+
+
+@pytest.fixture(params=["reference", "override"])
+def run(request, shared_daemon):
+    """
+    Runs a call and checks its outputs. Unless it is on a back end in `may_decline`, the override
+    must take it.
+    """
+
+    def run(call, may_decline=()):
+        if request.param == "reference":
+            assert verdict(call.run(reference=True)) == ("reference", "policy")
+            return
+        allowed = [(shared_daemon.shipped, "")]
+        if shared_daemon.backend in may_decline:
+            allowed.append(("reference", "unsupported"))
+        assert verdict(call.run(wait=True)) in allowed
+
+    return run
+
+
+CUDA = ("cuda",)
+EITHER = ("cuda", "host")
+
+
+@each_dtype
+@pytest.mark.parametrize("weight", ["same", "f32", None])
+def test_dtypes(client, run, dtype, weight):
+    run(RmsNorm(client, (4, 1152), dtype, weight, rstd=weight is not None))
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    "n", [1, 7, 8, 24, 120, 896, 2880, 4097, 5120, 12288, 32768, 40000, 262144]
+)
+def test_awkward_row_lengths(client, run, dtype, n):
+    row_bytes = n * (4 if dtype == "f32" else 2)
+    run(RmsNorm(client, (5, n), dtype), CUDA if row_bytes % 16 or row_bytes >= 65536 else ())
+
+
+@pytest.mark.parametrize("n", [1024, 4097])
+@pytest.mark.parametrize("operand", ["x", "weight", "y"])
+def test_one_element_into_its_buffer(client, run, operand, n):
+    run(RmsNorm(client, (8, n), "bf16", views={operand: {"offset": 1}}), CUDA)
+
+
+def test_slice_of_qkv_is_as_its_contiguous_copy(client, run):
+    sliced = RmsNorm(client, (4, 32, 128), "bf16", views={"x": {"strides": (6144, 128, 1)}})
+    copy = RmsNorm(client, (4, 32, 128), "bf16")
+    copy.x.store(sliced.x.values())
+    run(sliced)
+    run(copy)
+    assert np.array_equal(sliced.y.bits(), copy.y.bits())
+
+
+@pytest.mark.parametrize(
+    "sizes", [(128,), (65536, 1, 128), (2, 1, 3, 1, 2, 2, 3, 128), (1031, 128)], ids=str
+)
+def test_ranks_and_row_counts(client, run, sizes):
+    run(RmsNorm(client, sizes))
+
+
+def test_rstd_may_keep_its_last_dimension(client, run):
+    run(RmsNorm(client, (3, 5, 128), views={"rstd": {"sizes": (3, 5, 1)}}))
+
+
+@pytest.mark.parametrize(
+    ("views", "may_decline"),
+    [
+        pytest.param({"x": {"strides": (0, 128, 1)}}, (), id="x-repeats-rows"),
+        pytest.param({"x": {"strides": (5, 1, 0)}}, EITHER, id="x-repeats-columns"),
+        pytest.param({"x": {"strides": (1, 3, 15)}}, EITHER, id="x-transposed"),
+        pytest.param({"x": {"strides": (128, 384, 1)}}, (), id="x-rows-permuted"),
+        pytest.param({"x": {"strides": (700, 131, 1)}}, CUDA, id="x-rows-unaligned"),
+        pytest.param({"weight": {"strides": (0,)}}, EITHER, id="weight-repeats"),
+        pytest.param({"weight": {"strides": (3,)}}, EITHER, id="weight-strided"),
+        pytest.param({"y": {"strides": (1024, 160, 1), "offset": 8}}, (), id="y-sliced"),
+        pytest.param({"y": {"strides": (1280, 256, 2)}}, EITHER, id="y-strided"),
+        pytest.param({"y": {"strides": (1, 3, 15)}}, EITHER, id="y-transposed"),
+        pytest.param({"rstd": {"strides": (2, 7), "offset": 1}}, EITHER, id="rstd-strided"),
+    ],
+)
+def test_layouts(client, run, views, may_decline):
+    run(RmsNorm(client, (3, 5, 128), "bf16", views=views), may_decline)
+
+
+@pytest.mark.parametrize("sizes", [(3, 0, 2520), (0,), (4, 0)], ids=str)
+def test_empty_tensors(client, run, sizes):
+    run(RmsNorm(client, sizes, "bf16"), EITHER)
+    run(RmsNorm(client, (3, 128), "bf16"))
+
+
+@pytest.mark.parametrize("eps", [-0.01, 0, 1e-5, 100, -1e6])
+def test_eps(client, run, eps):
+    run(RmsNorm(client, (5, 128), eps=eps))
+
+
+@each_dtype
+def test_non_finite_values_stay_in_their_row(client, run, dtype):
+    call = RmsNorm(client, (8, 120), dtype)
+    x = call.x.values()
+    x[1, 0], x[3, 119], x[4, 60], x[6] = np.nan, np.inf, -np.inf, 0
+    call.x.store(x)
+    run(call)
+    assert np.isfinite(call.y.values()[[0, 2, 5, 6, 7]]).all()
+
+
+def test_f16_squares_are_not_summed_in_f16(client, run):
+    call = RmsNorm(client, (2, 896), "f16")
+    call.x.store(np.full((2, 896), [[60000], [1e-6]]))
+    run(call)
+
+
+@pytest.mark.parametrize(("n", "many"), [(120, 3000), (5120, 600), (40000, 40), (262144, 9)])
+def test_a_rows_bits_depend_on_that_row_alone(client, run, n, many):
+    may_decline = CUDA if n > 16000 else ()
+    crowd = RmsNorm(client, (many, n))
+    run(crowd, may_decline)
+    y, rstd = crowd.y.bits(), crowd.rstd.bits()
+    run(crowd, may_decline)
+    assert np.array_equal(crowd.y.bits(), y)
+
+    for m in (1, 3):
+        few = RmsNorm(client, (m, n))
+        few.x.store(crowd.x.values()[-m:])
+        few.weight.store(crowd.weight.values())
+        run(few, may_decline)
+        assert np.array_equal(few.y.bits(), y[-m:])
+        assert np.array_equal(few.rstd.bits(), rstd[-m:])
+
+
+def test_device_buffers(client, run):
+    run(RmsNorm(client, (5, 896), "bf16", memory="device", views={"y": {"strides": (1024, 1)}}))
