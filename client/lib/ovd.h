@@ -9,10 +9,13 @@
  * Deadlines  Every call that talks to the daemon takes `timeout_ms`, which must be positive, and
  *            returns by then even if the daemon is frozen.
  * Threads    Any number may use one client and its buffers at once. Do not close a client, or
- *            release a buffer, while another thread is in a call on it.
+ *            release a buffer, while another thread is in a call on it, and do not cancel a
+ *            thread that is in a call.
  * Restarts   If the daemon goes, calls in flight fail with OVD_ERR_DISCONNECTED. The next call
- *            connects again and registers its buffers again, with their contents intact.
- * fork       A child that uses an inherited client gets a connection of its own.
+ *            connects again to the same socket. Buffers keep their contents and addresses, and
+ *            are registered again when a run next names them.
+ * fork       A child that uses an inherited client gets a connection of its own. It shares the
+ *            parent's buffers, but has no GPU mappings and knows nothing of its unsettled calls.
  */
 #ifndef OVD_H
 #define OVD_H
@@ -29,20 +32,20 @@ extern "C" {
 /* ---- Errors ---- */
 
 enum ovd_error {
-    OVD_ERR_INVALID = -1,       /* an argument is wrong */
-    OVD_ERR_NOT_FOUND = -2,     /* no such op, buffer or device */
+    OVD_ERR_INVALID = -1,   /* an argument is wrong */
+    OVD_ERR_NOT_FOUND = -2, /* no such op, buffer or device */
     OVD_ERR_PERMISSION = -3,
-    OVD_ERR_LIMIT = -4,         /* past one of the daemon's stated limits */
-    OVD_ERR_MEMORY = -5,        /* the host or the device is out of memory */
-    OVD_ERR_UNSUPPORTED = -6,   /* not on this back end, or not in this build */
-    OVD_ERR_TIMEOUT = -7,       /* the deadline passed, and nothing of this call is running */
-    OVD_ERR_DEVICE = -8,        /* the reference failed too, or the device is unusable */
+    OVD_ERR_LIMIT = -4,       /* past one of the daemon's stated limits */
+    OVD_ERR_MEMORY = -5,      /* the host or the device is out of memory */
+    OVD_ERR_UNSUPPORTED = -6, /* not on this back end, or not in this build */
+    OVD_ERR_TIMEOUT = -7,     /* the deadline passed, and nothing of this call is running */
+    OVD_ERR_DEVICE = -8,      /* the reference failed too, or the device is unusable */
     OVD_ERR_PROTOCOL = -9,
     OVD_ERR_VERSION = -10,
     OVD_ERR_SYSTEM = -11,
     OVD_ERR_NO_DAEMON = -12,    /* the message lists the sockets that were tried */
     OVD_ERR_DISCONNECTED = -13, /* the daemon went, and nothing of this call is running */
-    OVD_ERR_UNSETTLED = -14     /* the deadline passed, and the op may still write: see ovd_settle */
+    OVD_ERR_UNSETTLED = -14 /* the deadline passed, and the op may still write: see ovd_settle */
 };
 
 /* A fixed phrase for a code. */
@@ -60,16 +63,20 @@ typedef struct ovd_client ovd_client;
 
 /*
  * With a NULL path, takes $OVD_SOCKET if that is set, and otherwise tries the user's socket and
- * then /run/ovd/ovd.sock.
+ * then /run/ovd/ovd.sock. OVD_ERR_PERMISSION if a socket is closed to this user.
  */
 OVD_API int ovd_connect(const char *path, int timeout_ms, ovd_client **client);
 
-/* Releases the client's remaining buffers too. Never waits. Accepts NULL. */
+/*
+ * Releases the client's remaining buffers too. Never waits for the daemon, so call ovd_settle first
+ * if you will go on using the memory of an unsettled op. Accepts NULL.
+ */
 OVD_API void ovd_close(ovd_client *client);
 
 /*
- * The daemon's back end, "cuda" or "host", and its devices: GPUs by UUID, or "host0". The strings
- * last as long as the client. ovd_device_name gives NULL past the last device.
+ * The daemon's back end, "cuda" or "host", and its devices: GPUs by UUID, or "host0". Both are as
+ * ovd_connect found them, and the strings last as long as the client. ovd_device_name gives NULL
+ * past the last device.
  */
 OVD_API const char *ovd_backend(ovd_client *client);
 OVD_API const char *ovd_device_name(ovd_client *client, size_t index);
@@ -109,8 +116,10 @@ OVD_API uint64_t ovd_buffer_size(const ovd_buffer *buffer);
 OVD_API int ovd_buffer_fd(const ovd_buffer *buffer);
 
 /*
- * Unmaps and frees the buffer, whatever the result. An unsettled op may go on writing to the
- * memory, which matters only if you hold a mapping of your own. Accepts NULL.
+ * Unmaps and frees the buffer, whatever the result: after a timeout, the daemon lets go of it once
+ * it responds again. An unsettled op may go on writing to the memory, which matters only if you
+ * hold a mapping of your own. Unmapping GPU memory may wait for this process's own kernels.
+ * Accepts NULL.
  */
 OVD_API int ovd_buffer_release(ovd_buffer *buffer, int timeout_ms);
 
@@ -143,16 +152,20 @@ enum ovd_run_flag {
     OVD_RUN_SYNC_STREAM = 4 /* first wait for the work queued on `stream` */
 };
 
-/* Later releases add fields at the end of these two, so set `size` to the struct's sizeof. */
+/*
+ * Later releases add fields at the end of these two, so set `size` to the struct's sizeof, and zero
+ * what you do not use. An older library refuses a newer field or flag only if it is set, with
+ * OVD_ERR_UNSUPPORTED, and leaves newer results zero.
+ */
 struct ovd_request {
     size_t size;
     const char *op;
-    const struct ovd_tensor *tensors; /* inputs and outputs */
+    const struct ovd_tensor *tensors; /* inputs and outputs; at most 32, and as many scalars */
     size_t tensor_count;
     const struct ovd_scalar *scalars;
     size_t scalar_count;
     const char *device; /* NULL: where the device buffers are, else the first device */
-    void *stream;       /* a CUstream, for OVD_RUN_SYNC_STREAM */
+    void *stream;       /* a CUstream for OVD_RUN_SYNC_STREAM, not one under graph capture */
     uint64_t flags;
 };
 
