@@ -198,7 +198,7 @@ int connection_receive(struct task *task, struct connection *connection, Ovd__Re
         connection->garbled = true;
         connection_retire(connection);
         shutdown(connection->socket, SHUT_WR);
-    } else if ((*reply)->id == 0 && (*reply)->body_case == OVD__REPLY__BODY_ERROR) {
+    } else if (*reply && (*reply)->id == 0 && (*reply)->body_case == OVD__REPLY__BODY_ERROR) {
         reply_error((*reply)->error, &connection->fate);
         connection_retire(connection);
     }

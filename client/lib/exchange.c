@@ -145,7 +145,6 @@ static int await_reply(struct task *task, struct connection *connection, struct 
 
     if (exchange->state == EXCHANGE_SENDING)
         exchange->state = EXCHANGE_WAITING;
-    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): only an unsettled exchange is freed by a read. */
     while (!rc && exchange->state == EXCHANGE_WAITING) {
         if (connection->receiving) {
             rc = task_wait(task, &exchange->wake, AWAITED);

@@ -1,0 +1,34 @@
+add_library(client_fixture STATIC fixture.c job.c)
+target_link_libraries(client_fixture PUBLIC ovd::ovd ovd_proto PkgConfig::CMOCKA Threads::Threads m)
+
+# The fixture finds these beside the test programs.
+set(faulty ${PROJECT_SOURCE_DIR}/tests/faulty)
+file(GLOB spin_files CONFIGURE_DEPENDS RELATIVE ${faulty} ${faulty}/spin.*/*)
+foreach(file IN LISTS spin_files)
+  configure_file(${faulty}/${file} ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/client_overrides/${file}
+                 COPYONLY)
+endforeach()
+
+function(ovd_client_test name)
+  add_executable(test_client_${name} test_${name}.c)
+  target_link_libraries(test_client_${name} PRIVATE client_fixture ${ARGN})
+  add_test(NAME client.${name} COMMAND test_client_${name})
+  set_tests_properties(client.${name} PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77)
+endfunction()
+
+foreach(name buffers connect peer run settle threads)
+  ovd_client_test(${name})
+endforeach()
+if(OVD_HAVE_CUDA)
+  ovd_client_test(gpu ovd_cuda_driver)
+endif()
+
+# Built here too, so that the project's warnings and linters see it.
+add_executable(example_rms_norm ${PROJECT_SOURCE_DIR}/client/example/rms_norm.c)
+target_link_libraries(example_rms_norm PRIVATE ovd::ovd)
+
+add_test(NAME client.installed
+         COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/installed.sh ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR}
+                 ${PROJECT_SOURCE_DIR}/client/example ${CMAKE_INSTALL_LIBDIR})
+set_tests_properties(client.installed PROPERTIES TIMEOUT 600
+                     ENVIRONMENT "CC=${CMAKE_C_COMPILER};CFLAGS=${CMAKE_C_FLAGS}")
