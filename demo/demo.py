@@ -93,7 +93,7 @@ def tell_story(folder: Path) -> None:
         say("Once it has compiled, the override serves.")
         run("m=1024 n=4096 dtype=bf16 --wait", f"rms_norm.{backend}")
 
-        say(f"unroll.{backend} would compile for minutes at this n. It gets three seconds.")
+        say(f"unroll.{backend} needs a minute or more to compile at this n. It gets 3 s.")
         run("m=8 n=32768 dtype=f32 --wait", "reference", "compile_timeout")
 
         say(f"spin.{backend} is right when the number of rows is even.")

@@ -3,4 +3,4 @@ name: unroll.host
 op: rms_norm
 backend: host
 source: kernel.c
-description: Unrolls a whole row, which takes minutes to compile at n=32768
+description: Unrolls a whole row, which takes a minute or more to compile at n=32768
