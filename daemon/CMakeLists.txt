@@ -1,2 +1,34 @@
 add_subdirectory(policy)
 add_subdirectory(registry)
+
+# All of the daemon but main(), so that tests and the benchmark can link it.
+add_library(
+  ovd_daemon STATIC
+  failure.c installed.c wire.c
+  child/channel.c child/child.c child/role.c
+  compiler/cc.c compiler/compiler_role.c compiler/headers.c compiler/pool.c compiler/ptxas_report.c
+  dispatch/attempt.c dispatch/choose.c dispatch/decide.c dispatch/dispatcher.c dispatch/entry.c
+  dispatch/variant.c
+  executor/executor.c executor/executor_role.c executor/holdings.c executor/host.c
+  machine/machine.c machine/probe_role.c
+  offline/check.c offline/offline.c offline/workshop.c
+  planner/planner.c planner/planner_role.c
+  store/cache.c store/database.c store/denylist.c store/digest.c store/store.c
+  supervisor/buffer.c supervisor/client.c supervisor/daemon.c supervisor/decode.c supervisor/deny.c
+  supervisor/explain.c supervisor/listener.c supervisor/lock.c supervisor/options.c
+  supervisor/request.c supervisor/run.c supervisor/status.c)
+ovd_embed(ovd_daemon header_ovd_override ${PROJECT_SOURCE_DIR}/kernels/include/ovd_override.h)
+ovd_embed(ovd_daemon header_ovd_half ${PROJECT_SOURCE_DIR}/kernels/include/ovd_half.h)
+target_link_libraries(ovd_daemon PUBLIC ovd_policy ovd_registry ovd_kernels ovd_proto PkgConfig::UV
+                                        PkgConfig::LMDB PkgConfig::SODIUM Threads::Threads ${CMAKE_DL_LIBS})
+
+add_executable(ovd main.c)
+target_link_libraries(ovd PRIVATE ovd_daemon)
+install(TARGETS ovd)
+
+if(OVD_HAVE_CUDA)
+  target_sources(ovd_daemon PRIVATE compiler/nvrtc.c executor/cuda.c executor/cuda_staging.c)
+  # For NVRTC, where the toolkit is not on the loader's own path.
+  set_target_properties(ovd PROPERTIES BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR}
+                                       INSTALL_RPATH ${CUDAToolkit_LIBRARY_DIR})
+endif()

@@ -66,3 +66,9 @@ int cuda_check(CUresult result, const char *what, struct error *err);
 /* "GPU-xxxxxxxx-xxxx-...", as nvidia-smi prints it. */
 int cuda_device_uuid(CUdevice device, char out[CUDA_UUID_BYTES], struct error *err);
 int cuda_find_device(const char *uuid, CUdevice *device, struct error *err);
+
+/* The driver's addresses are integers, and kernels take pointers. */
+static inline void *cuda_pointer(CUdeviceptr address)
+{
+    return (void *)address; /* NOLINT(performance-no-int-to-ptr) */
+}

@@ -18,6 +18,7 @@ endfunction()
 add_library(ovd_proto STATIC frame.c socket_path.c)
 ovd_add_proto(ovd_proto ovd)
 ovd_add_proto(ovd_proto offline)
+ovd_add_proto(ovd_proto child)
 target_include_directories(ovd_proto SYSTEM PUBLIC ${generated})
 target_link_libraries(ovd_proto PUBLIC ovd_base PkgConfig::PROTOBUF_C)
 

@@ -1,0 +1,209 @@
+#include "daemon/child/channel.h"
+
+#include <fcntl.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <sys/queue.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "base/alloc.h"
+
+/* What a queued descriptor counts as, so that the backlog's limit bounds descriptors too. */
+#define DESCRIPTOR_COST_BYTES 4096
+
+struct outgoing {
+    STAILQ_ENTRY(outgoing) link;
+    uint8_t *frame;
+    size_t size, sent, cost_bytes;
+    int fd;
+};
+
+struct channel {
+    uv_poll_t poll;
+    int socket;
+    const struct channel_events *events;
+    void *owner;
+    struct frame_reader reader;
+    STAILQ_HEAD(, outgoing) backlog;
+    size_t backlog_bytes;
+    bool ended;
+    struct error send_failure;
+};
+
+static void on_poll(uv_poll_t *poll, int status, int events);
+
+static void drop_first(struct channel *channel)
+{
+    struct outgoing *out = STAILQ_FIRST(&channel->backlog);
+
+    STAILQ_REMOVE_HEAD(&channel->backlog, link);
+    channel->backlog_bytes -= out->cost_bytes;
+    if (out->fd >= 0)
+        close(out->fd);
+    free(out->frame);
+    free(out);
+}
+
+static void update_interest(struct channel *channel)
+{
+    bool writing = !STAILQ_EMPTY(&channel->backlog) && !channel->send_failure.code;
+
+    if (!channel->ended)
+        uv_poll_start(&channel->poll, UV_READABLE | (writing ? UV_WRITABLE : 0), on_poll);
+}
+
+/* Shutting the read side makes the socket readable, so the owner hears of it from the loop. */
+static void fail_sending(struct channel *channel, const struct error *why)
+{
+    channel->send_failure = *why;
+    shutdown(channel->socket, SHUT_RD);
+}
+
+static void flush(struct channel *channel)
+{
+    struct outgoing *out;
+    struct error err;
+
+    while (!channel->send_failure.code && (out = STAILQ_FIRST(&channel->backlog))) {
+        ssize_t sent = frame_write(channel->socket, out->frame + out->sent, out->size - out->sent,
+                                   out->sent ? -1 : out->fd, &err);
+        if (sent < 0)
+            fail_sending(channel, &err);
+        if (sent <= 0)
+            break;
+        out->sent += (size_t)sent;
+        if (out->sent == out->size)
+            drop_first(channel);
+    }
+    update_interest(channel);
+}
+
+static void end(struct channel *channel, const struct error *why)
+{
+    channel->ended = true;
+    uv_poll_stop(&channel->poll);
+    channel->events->ended(channel->owner,
+                           channel->send_failure.code ? &channel->send_failure : why);
+}
+
+/* True if a frame was delivered. */
+static bool read_one(struct channel *channel)
+{
+    ProtobufCMessage *message;
+    struct error err;
+    int fd;
+
+    if (channel->ended)
+        return false;
+    if (frame_read(&channel->reader, channel->socket, &message, &fd, &err))
+        end(channel, &err);
+    if (!message)
+        return false;
+    channel->events->message(channel->owner, message, fd);
+    frame_free(message);
+    return true;
+}
+
+void channel_drain(struct channel *channel)
+{
+    while (read_one(channel))
+        ;
+}
+
+static void on_poll(uv_poll_t *poll, int status, int events)
+{
+    struct channel *channel = poll->data;
+
+    /* libuv has stopped polling, as it does when a peer closes with our frames unread. */
+    if (status < 0) {
+        channel_drain(channel);
+        if (!channel->ended)
+            end(channel, &(struct error){ERR_DISCONNECTED, "the connection broke"});
+        return;
+    }
+    if (events & UV_WRITABLE)
+        flush(channel);
+    /* One frame a turn, so that a peer which floods cannot starve the others. */
+    if (events & UV_READABLE)
+        read_one(channel);
+}
+
+struct channel *channel_open(uv_loop_t *loop, int socket, const struct channel_events *events,
+                             void *owner)
+{
+    struct channel *channel = alloc_zeroed(1, sizeof *channel);
+
+    if (uv_poll_init(loop, &channel->poll, socket)) {
+        free(channel);
+        return NULL;
+    }
+    channel->poll.data = channel;
+    channel->socket = socket;
+    channel->events = events;
+    channel->owner = owner;
+    frame_reader_init(&channel->reader, events->type, events->limit_bytes);
+    STAILQ_INIT(&channel->backlog);
+    update_interest(channel);
+    return channel;
+}
+
+static void on_closed(uv_handle_t *handle)
+{
+    struct channel *channel = handle->data;
+
+    while (!STAILQ_EMPTY(&channel->backlog))
+        drop_first(channel);
+    frame_reader_clear(&channel->reader);
+    free(channel);
+}
+
+void channel_close(struct channel *channel)
+{
+    channel->ended = true;
+    uv_close((uv_handle_t *)&channel->poll, on_closed);
+}
+
+/* Takes the frame. */
+static int enqueue(struct channel *channel, struct outgoing rest, struct error *err)
+{
+    struct outgoing *out = alloc_zeroed(1, sizeof *out);
+
+    *out = rest;
+    out->fd = rest.fd >= 0 ? fcntl(rest.fd, F_DUPFD_CLOEXEC, 0) : -1;
+    out->cost_bytes = sizeof *out + out->size + (rest.fd >= 0 ? DESCRIPTOR_COST_BYTES : 0);
+    STAILQ_INSERT_TAIL(&channel->backlog, out, link);
+    channel->backlog_bytes += out->cost_bytes;
+    if (rest.fd >= 0 && out->fd < 0)
+        return error_set(err, ERR_LIMIT, "cannot queue a descriptor: %m");
+    if (channel->backlog_bytes > CHANNEL_BACKLOG_LIMIT_BYTES)
+        return error_set(err, ERR_LIMIT, "more than %d MiB of frames went unread",
+                         CHANNEL_BACKLOG_LIMIT_BYTES >> 20);
+    return 0;
+}
+
+void channel_send(struct channel *channel, const ProtobufCMessage *message, int fd)
+{
+    struct error err = {ERR_MEMORY, "no memory for a frame"};
+    size_t size = 0;
+
+    if (channel->send_failure.code)
+        return;
+
+    uint8_t *frame = frame_pack(message, &size);
+    ssize_t sent = frame ? 0 : ERR_MEMORY;
+    if (frame && STAILQ_EMPTY(&channel->backlog))
+        sent = frame_write(channel->socket, frame, size, fd, &err);
+    if (sent < 0)
+        fail_sending(channel, &err);
+    if (sent < 0 || (size_t)sent == size) {
+        free(frame);
+        return;
+    }
+
+    struct outgoing rest = {
+        .frame = frame, .size = size, .sent = (size_t)sent, .fd = sent ? -1 : fd};
+    if (enqueue(channel, rest, &err))
+        fail_sending(channel, &err);
+    update_interest(channel);
+}

@@ -1,0 +1,31 @@
+/* A child process, from its own side. Any trouble with the supervisor ends the process. */
+#pragma once
+
+#include <stdint.h>
+
+#include "base/error.h"
+#include "child.pb-c.h"
+
+#define ROLE_SOCKET_FD 3
+#define ROLE_LIFELINE_FD 4
+
+/* Names the process, and ties its whole group's life to the supervisor's. */
+void role_begin(const char *name);
+
+/*
+ * Waits for a request, which the caller frees with frame_free, and owns *fd. Until `spin_until_ns`
+ * it polls instead of sleeping.
+ */
+Ovd__ChildRequest *role_receive(uint64_t spin_until_ns, int *fd);
+
+/* Sends `reply`, with `err` in it unless the verdict is CHILD_DONE. Thread-safe. */
+void role_reply(Ovd__ChildReply *reply, Ovd__ChildVerdict verdict, const struct error *err, int fd);
+
+/* Loads a shared object from a descriptor, which must stay open until unloading closes it. */
+int role_load_code(int fd, void **library, struct error *err);
+void role_unload_code(int fd, void *library);
+
+int role_probe(void);
+int role_compiler(void);
+int role_planner(void);
+int role_executor(void);

@@ -1,0 +1,132 @@
+/* The child that does one compile, and watches the memory that it takes. */
+#include <dirent.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/units.h"
+#include "daemon/child/role.h"
+#include "daemon/compiler/toolchain.h"
+
+#define WATCH_INTERVAL_US 20000
+
+int toolchain_blame_source(const char *log, struct error *err)
+{
+    const char *line = strstr(log, "undefined reference");
+
+    if (!line)
+        line = strstr(log, "error:");
+    if (!line)
+        line = strstr(log, "error");
+    if (!line)
+        line = log;
+    while (line > log && line[-1] != '\n')
+        line--;
+    if (!*line)
+        return error_set(err, ERR_INVALID, "the compiler failed without a message");
+    return error_set(err, ERR_INVALID, "%.*s", (int)strcspn(line, "\n"), line);
+}
+
+static uint64_t resident_bytes(long pid)
+{
+    unsigned long long pages = 0;
+    char path[48];
+
+    snprintf(path, sizeof path, "/proc/%ld/statm", pid);
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return 0;
+    if (fscanf(file, "%*u %llu", &pages) != 1)
+        pages = 0;
+    fclose(file);
+    return pages * (uint64_t)getpagesize();
+}
+
+static uint64_t group_resident_bytes(void)
+{
+    DIR *processes = opendir("/proc");
+    pid_t group = getpgrp();
+    uint64_t total = 0;
+
+    for (struct dirent *entry; processes && (entry = readdir(processes));) {
+        long pid = strtol(entry->d_name, NULL, 10);
+        if (pid > 0 && getpgid((pid_t)pid) == group)
+            total += resident_bytes(pid);
+    }
+    if (processes)
+        closedir(processes);
+    return total;
+}
+
+/*
+ * Measuring, and not a resource limit: that would count address space, bind each of cc's processes
+ * apart, and show up as one more way for a compiler to fail.
+ */
+static void *watch_memory(void *limit)
+{
+    uint64_t limit_bytes = *(const uint64_t *)limit;
+    Ovd__ChildReply reply = OVD__CHILD_REPLY__INIT;
+    char text[UNITS_TEXT_BYTES];
+    struct error err;
+
+    while (group_resident_bytes() <= limit_bytes)
+        usleep(WATCH_INTERVAL_US);
+    error_format(&err, ERR_LIMIT, "the compile took more than %s of memory",
+                 units_format_size(limit_bytes, text));
+    role_reply(&reply, OVD__CHILD_VERDICT__CHILD_OVER_MEMORY, &err, -1);
+    /* The supervisor would do the same, but it may be frozen. */
+    kill(0, SIGKILL);
+    return NULL;
+}
+
+/* If memory runs out all the same, the kernel should take this process and not the job. */
+static void volunteer_for_oom_kill(void)
+{
+    FILE *file = fopen("/proc/self/oom_score_adj", "we");
+
+    if (file) {
+        fputs("1000", file);
+        fclose(file);
+    }
+}
+
+static int compile(const Ovd__Compile *job, struct toolchain_output *output, struct error *err)
+{
+    if (!job->sm)
+        return toolchain_compile_c(job, output, err);
+#if OVD_HAVE_CUDA
+    return toolchain_compile_cuda(job, output, err);
+#else
+    return error_set(err, ERR_UNSUPPORTED, "ovd was built without the CUDA toolkit");
+#endif
+}
+
+int role_compiler(void)
+{
+    static struct toolchain_output output = {.code_fd = -1};
+    static Ovd__ChildRequest *request;
+    Ovd__ChildReply reply = OVD__CHILD_REPLY__INIT;
+    pthread_t watcher;
+    struct error err;
+    int fd;
+
+    request = role_receive(0, &fd);
+    if (request->body_case != OVD__CHILD_REQUEST__BODY_COMPILE ||
+        request->compile->n_defines > OVD_MAX_DEFINES)
+        return 1;
+    volunteer_for_oom_kill();
+
+    int rc = pthread_create(&watcher, NULL, watch_memory, &request->compile->memory_bytes)
+                 ? error_set(&err, ERR_SYSTEM, "cannot start a thread to watch the compile")
+                 : compile(request->compile, &output, &err);
+    reply.log = output.log;
+    role_reply(&reply,
+               !rc                 ? OVD__CHILD_VERDICT__CHILD_DONE
+               : rc == ERR_INVALID ? OVD__CHILD_VERDICT__CHILD_FAULT
+                                   : OVD__CHILD_VERDICT__CHILD_REFUSED,
+               &err, rc ? -1 : output.code_fd);
+    return 0;
+}

@@ -1,0 +1,138 @@
+#include "daemon/dispatch/attempt.h"
+
+#include "base/alloc.h"
+
+const struct override *attempt_override(const struct attempt *attempt)
+{
+    return attempt->planning->planner.override;
+}
+
+static bool code_is_denied(struct attempt *attempt, const struct variant *code, int64_t now)
+{
+    struct entry *entry = attempt->entry;
+    struct suspect suspect = variant_suspect(code, entry->device, &entry->shape);
+
+    return denylist_find(&entry->dispatcher->denylist, &suspect, now, &attempt->verdict);
+}
+
+static bool is_denied(struct attempt *attempt)
+{
+    struct denylist *denylist = &attempt->entry->dispatcher->denylist;
+    int64_t now = time(NULL);
+    bool expired = attempt->denied && attempt->verdict.expires && attempt->verdict.expires <= now;
+
+    if (expired || attempt->checked_serial != denylist->serial + 1) {
+        attempt->checked_serial = denylist->serial + 1;
+        attempt->denied = denylist_find_operator(denylist, attempt_override(attempt),
+                                                 &attempt->entry->shape, now, &attempt->verdict) ||
+                          code_is_denied(attempt, attempt->planning->code, now) ||
+                          (attempt->variant && code_is_denied(attempt, attempt->variant, now));
+    }
+    return attempt->denied;
+}
+
+static enum candidate_state state_of(const struct attempt *attempt, uint64_t started_ns,
+                                     const char **detail)
+{
+    const struct variant *code = attempt->plan ? attempt->variant : attempt->planning->code;
+
+    if (!code) {
+        *detail = attempt->plan->declined;
+        return CANDIDATE_UNSUPPORTED;
+    }
+
+    const struct setback *setback =
+        code->state == VARIANT_READY ? &attempt->setback : &code->setback;
+    if (setback_holds(setback, started_ns)) {
+        *detail = setback->detail;
+        return CANDIDATE_STALLED;
+    }
+    if (!attempt->plan || code->state < VARIANT_ABSENT) {
+        *detail = attempt->plan ? "its code is being loaded" : "its planner has not answered yet";
+        return CANDIDATE_PREPARING;
+    }
+    if (code->state == VARIANT_READY) {
+        *detail = "";
+        return CANDIDATE_READY;
+    }
+    *detail =
+        code->state == VARIANT_ABSENT ? "it has not been compiled yet" : "it is being compiled";
+    return code->state == VARIANT_ABSENT ? CANDIDATE_NEW : CANDIDATE_COMPILING;
+}
+
+struct candidate attempt_view(struct attempt *attempt, uint64_t request_started_ns,
+                              const char **detail)
+{
+    if (!is_denied(attempt))
+        return (struct candidate){state_of(attempt, request_started_ns, detail)};
+    *detail = attempt->verdict.detail;
+    return (struct candidate){CANDIDATE_DENIED, attempt->verdict.reason};
+}
+
+static void keep_plan(struct attempt *attempt, const struct ovd_plan *plan)
+{
+    struct entry *entry = attempt->entry;
+    struct recipe recipe =
+        pool_kernel_recipe(attempt_override(attempt), &entry->device->target, plan);
+
+    attempt->plan = memcpy(alloc_zeroed(1, sizeof *plan), plan, sizeof *plan);
+    attempt->variant = *plan->declined ? NULL : variant_get(entry->dispatcher, &recipe);
+    attempt->setback = (struct setback){0};
+    attempt->checked_serial = 0;
+}
+
+static void on_answer(struct question *question, const struct ovd_plan *plan,
+                      const struct failure *failure)
+{
+    struct attempt *attempt = (struct attempt *)question;
+    struct entry *entry = attempt->entry;
+    struct suspect suspect = variant_suspect(attempt->planning->code, entry->device, &entry->shape);
+
+    if (plan)
+        keep_plan(attempt, plan);
+    else if (failure && failure->reason && attempt->may_blame)
+        dispatcher_blame(entry->dispatcher, &suspect, DENY_CLASS, failure);
+    else if (failure)
+        setback_record(&attempt->setback, failure);
+    attempt->asking = false;
+    attempt->may_blame = false;
+    dispatcher_wake(entry->dispatcher);
+    entry_release(entry);
+}
+
+static bool still_wanted(struct question *question)
+{
+    return !is_denied((struct attempt *)question);
+}
+
+static void ask_planner(struct attempt *attempt)
+{
+    struct entry *entry = attempt->entry;
+
+    attempt->asking = true;
+    attempt->question = (struct question){.problem = &entry->problem,
+                                          .target = &entry->device->target,
+                                          .still_wanted = still_wanted,
+                                          .answered = on_answer};
+    attempt->planning->planner.code_fd = attempt->planning->code->code.fd;
+    entry_hold(entry);
+    planner_ask(&attempt->planning->planner, &attempt->question);
+}
+
+void attempt_prepare(struct attempt *attempt, bool may_blame)
+{
+    struct variant *planner = attempt->planning->code;
+    struct entry *entry = attempt->entry;
+
+    if (attempt->variant) {
+        variant_load(attempt->variant);
+    } else if (planner->state != VARIANT_READY) {
+        variant_load(planner);
+        variant_compile(planner, pool_planner_limits, may_blame ? entry->device : NULL,
+                        &entry->shape);
+    } else {
+        attempt->may_blame |= may_blame;
+        if (!attempt->asking)
+            ask_planner(attempt);
+    }
+}

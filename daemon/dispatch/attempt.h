@@ -1,0 +1,14 @@
+/* Where one override stands on one problem, and the steps that take it towards serving. */
+#pragma once
+
+#include "daemon/dispatch/choose.h"
+#include "daemon/dispatch/entry.h"
+
+/* *detail says it in words, and lasts until control returns to the loop. */
+struct candidate attempt_view(struct attempt *attempt, uint64_t request_started_ns,
+                              const char **detail);
+
+/* Starts the next step for CANDIDATE_PREPARING. Unless `may_blame`, its failure denies nothing. */
+void attempt_prepare(struct attempt *attempt, bool may_blame);
+
+const struct override *attempt_override(const struct attempt *attempt);

@@ -1,0 +1,44 @@
+#include "daemon/dispatch/choose.h"
+
+#include "daemon/reason.h"
+
+const char *choose_reason(const struct candidate *candidate)
+{
+    switch (candidate->state) {
+    case CANDIDATE_READY:
+        return NULL;
+    case CANDIDATE_UNSUPPORTED:
+        return REASON_UNSUPPORTED;
+    case CANDIDATE_DENIED:
+        return candidate->denial_reason;
+    default:
+        return REASON_PENDING;
+    }
+}
+
+struct choice choose(const struct candidate *candidates, size_t count, bool reference_only)
+{
+    struct choice choice = {CHOICE_NONE, NULL, CHOICE_NONE, CHOICE_NONE, CHOICE_NONE};
+
+    for (int i = 0; i < (int)count && choice.serves == CHOICE_NONE; i++) {
+        enum candidate_state state = candidates[i].state;
+        bool uncompiled = state == CANDIDATE_NEW || state == CANDIDATE_COMPILING;
+
+        if (state == CANDIDATE_READY)
+            choice.serves = i;
+        else if (state != CANDIDATE_UNSUPPORTED && choice.passed_over == CHOICE_NONE)
+            choice.passed_over = i;
+        if (state == CANDIDATE_PREPARING && choice.prepare == CHOICE_NONE)
+            choice.prepare = i;
+        /* Nothing is compiled while something better may still turn out to serve. */
+        if (uncompiled && choice.prepare == CHOICE_NONE && choice.compile == CHOICE_NONE)
+            choice.compile = i;
+    }
+    if (choice.serves == CHOICE_NONE && choice.passed_over == CHOICE_NONE && count)
+        choice.passed_over = 0;
+    if (choice.passed_over != CHOICE_NONE)
+        choice.reason = choose_reason(&candidates[choice.passed_over]);
+    else if (choice.serves == CHOICE_NONE)
+        choice.reason = reference_only ? REASON_POLICY : REASON_UNSUPPORTED;
+    return choice;
+}

@@ -1,0 +1,37 @@
+/* Choosing what serves a request: a pure function of what is known of each candidate. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+enum candidate_state {
+    CANDIDATE_PREPARING,   /* its plan, or whether its code is cached, is not known yet */
+    CANDIDATE_UNSUPPORTED, /* its planner declined */
+    CANDIDATE_DENIED,
+    CANDIDATE_NEW, /* it applies, and has to be compiled */
+    CANDIDATE_COMPILING,
+    CANDIDATE_STALLED, /* held up by the machine's trouble, and not due for another try */
+    CANDIDATE_READY,
+};
+
+struct candidate {
+    enum candidate_state state;
+    const char *denial_reason; /* for CANDIDATE_DENIED */
+};
+
+/* Each index is into the candidates, or CHOICE_NONE. */
+struct choice {
+    int serves;         /* CHOICE_NONE: the reference */
+    const char *reason; /* NULL if the first candidate that applies serves */
+    int passed_over;    /* the candidate that the reason is about */
+    int prepare;        /* the first that could yet serve and is CANDIDATE_PREPARING */
+    int compile;        /* the one to compile, or to wait for */
+};
+
+#define CHOICE_NONE (-1)
+
+/* `reference_only` tells a policy that wants no override from an op that has none. */
+struct choice choose(const struct candidate *candidates, size_t count, bool reference_only);
+
+/* Why a candidate does not serve. NULL if it is ready. */
+const char *choose_reason(const struct candidate *candidate);

@@ -1,0 +1,114 @@
+#include "daemon/dispatch/decide.h"
+
+void decide(struct entry *entry, uint64_t request_started_ns, struct decision *decision)
+{
+    const struct dispatcher *dispatcher = entry->dispatcher;
+    const struct override *overrides[REGISTRY_MAX_OVERRIDES];
+
+    decision->match = entry_match(entry);
+    const struct policy_settings *settings = decision->match.settings;
+    decision->reference_only = !settings->use_auto && settings->use_count == 0;
+    decision->count = policy_candidates(settings, &dispatcher->registry, entry->shape.op,
+                                        dispatcher->machine.backend, overrides);
+    for (size_t i = 0; i < decision->count; i++) {
+        decision->attempts[i] = entry_attempt(entry, overrides[i]);
+        decision->candidates[i] =
+            attempt_view(decision->attempts[i], request_started_ns, &decision->details[i]);
+    }
+    decision->choice = choose(decision->candidates, decision->count, decision->reference_only);
+}
+
+static void set_pursued(struct entry *entry, uint64_t since_ns)
+{
+    bool was = entry->pursued_since_ns != 0;
+
+    entry->pursued_since_ns = since_ns;
+    if (since_ns && !was) {
+        entry_hold(entry);
+        LIST_INSERT_HEAD(&entry->dispatcher->pursued, entry, pursued_link);
+    } else if (!since_ns && was) {
+        LIST_REMOVE(entry, pursued_link);
+        entry_release(entry);
+    }
+}
+
+void decide_and_start(struct entry *entry, uint64_t request_started_ns, struct decision *decision)
+{
+    decide(entry, request_started_ns, decision);
+
+    struct choice choice = decision->choice;
+    const struct policy_settings *settings = decision->match.settings;
+    struct compile_limits limits = {settings->compile_timeout_ms, settings->compile_memory_bytes};
+    if (choice.prepare != CHOICE_NONE)
+        attempt_prepare(decision->attempts[choice.prepare], true);
+    if (choice.compile != CHOICE_NONE)
+        variant_compile(decision->attempts[choice.compile]->variant, limits, entry->device,
+                        &entry->shape);
+    if (choice.prepare != CHOICE_NONE || choice.compile != CHOICE_NONE)
+        decide(entry, request_started_ns, decision);
+    set_pursued(entry, choice.prepare != CHOICE_NONE ? request_started_ns : 0);
+}
+
+void decide_pursue(struct dispatcher *dispatcher)
+{
+    struct decision decision;
+
+    for (struct entry *entry = LIST_FIRST(&dispatcher->pursued), *next; entry; entry = next) {
+        next = LIST_NEXT(entry, pursued_link);
+        decide_and_start(entry, entry->pursued_since_ns, &decision);
+    }
+}
+
+static void set_reason(struct outcome *outcome, const struct override *override, const char *reason,
+                       const char *detail, const char *denial)
+{
+    text_copy(outcome->reason, sizeof outcome->reason, reason);
+    text_copy(outcome->denial, sizeof outcome->denial, denial);
+    snprintf(outcome->detail, sizeof outcome->detail, "%s%s%s", override ? override->name : "",
+             override && *detail ? ": " : "", detail);
+    text_sanitize(outcome->detail, false);
+}
+
+void decide_fall_back(struct outcome *outcome, const struct override *override, const char *reason,
+                      const char *detail, const char *denial)
+{
+    text_copy(outcome->served_by, sizeof outcome->served_by, "reference");
+    set_reason(outcome, override, reason, detail, denial);
+}
+
+void decide_outcome(const struct decision *decision, struct outcome *outcome)
+{
+    struct choice choice = decision->choice;
+
+    *outcome = (struct outcome){.served_by = "reference"};
+    text_copy(outcome->rule, sizeof outcome->rule,
+              decision->match.rule ? decision->match.rule : "");
+    if (choice.serves != CHOICE_NONE)
+        text_copy(outcome->served_by, sizeof outcome->served_by,
+                  attempt_override(decision->attempts[choice.serves])->name);
+    if (choice.passed_over != CHOICE_NONE) {
+        const struct attempt *attempt = decision->attempts[choice.passed_over];
+        set_reason(outcome, attempt_override(attempt), choice.reason,
+                   decision->details[choice.passed_over],
+                   attempt->denied ? attempt->verdict.id : "");
+    } else if (choice.reason) {
+        set_reason(outcome, NULL, choice.reason,
+                   decision->reference_only
+                       ? "the policy says `use: reference`"
+                       : "the policy allows no override of this op on this back end",
+                   "");
+    }
+}
+
+Ovd__Outcome decide_message(struct outcome *outcome, const struct device *device)
+{
+    Ovd__Outcome message = OVD__OUTCOME__INIT;
+
+    message.served_by = outcome->served_by;
+    message.reason = outcome->reason;
+    message.detail = outcome->detail;
+    message.rule = outcome->rule;
+    message.denial = outcome->denial;
+    message.device = (char *)device->name;
+    return message;
+}

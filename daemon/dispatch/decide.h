@@ -1,0 +1,42 @@
+/* Gathers what `choose` needs for an entry, and sets going the work that its answer calls for. */
+#pragma once
+
+#include "daemon/dispatch/attempt.h"
+
+/* Every pointer lasts until control returns to the loop. */
+struct decision {
+    struct policy_match match;
+    size_t count;
+    struct attempt *attempts[REGISTRY_MAX_OVERRIDES];
+    struct candidate candidates[REGISTRY_MAX_OVERRIDES];
+    const char *details[REGISTRY_MAX_OVERRIDES];
+    bool reference_only;
+    struct choice choice;
+};
+
+/* What a reply says of a decision. Strings that do not apply are empty. */
+struct outcome {
+    char served_by[OVERRIDE_NAME_BYTES];
+    char reason[32];
+    char detail[OVERRIDE_NAME_BYTES + FAILURE_DETAIL_BYTES + 2];
+    char rule[POLICY_RULE_NAME_BYTES];
+    char denial[DENIAL_ID_BYTES];
+};
+
+/* Starts nothing. */
+void decide(struct entry *entry, uint64_t request_started_ns, struct decision *decision);
+
+/* The same, for a request to run: starts planning and compiling, which go on in the background. */
+void decide_and_start(struct entry *entry, uint64_t request_started_ns, struct decision *decision);
+
+/* Takes the next step for entries whose requests may have stopped waiting. */
+void decide_pursue(struct dispatcher *dispatcher);
+
+void decide_outcome(const struct decision *decision, struct outcome *outcome);
+
+/* Makes the reference the one that serves, because of `override`, which may be NULL. */
+void decide_fall_back(struct outcome *outcome, const struct override *override, const char *reason,
+                      const char *detail, const char *denial);
+
+/* Borrows from both arguments. */
+Ovd__Outcome decide_message(struct outcome *outcome, const struct device *device);

@@ -1,0 +1,62 @@
+#include "daemon/dispatch/dispatcher.h"
+
+#include <unistd.h>
+
+#include "base/alloc.h"
+#include "daemon/dispatch/decide.h"
+#include "daemon/dispatch/variant.h"
+
+void dispatcher_init(struct dispatcher *dispatcher, const char *scratch, uint64_t idle_exit_ms,
+                     uint64_t reference_timeout_ms)
+{
+    const struct machine *machine = &dispatcher->machine;
+    struct executor_settings settings = {dispatcher->loop, machine->backend, idle_exit_ms,
+                                         reference_timeout_ms};
+
+    TAILQ_INIT(&dispatcher->unused);
+    uv_idle_init(dispatcher->loop, &dispatcher->wake);
+    dispatcher->wake.data = dispatcher;
+    pool_init(&dispatcher->pool, dispatcher->loop, scratch);
+    for (int i = 0; i < machine->device_count; i++)
+        executor_init(&dispatcher->executors[i], &settings, &machine->devices[i]);
+
+    dispatcher->planning = alloc_zeroed(dispatcher->registry.count, sizeof *dispatcher->planning);
+    for (size_t i = 0; i < dispatcher->registry.count; i++) {
+        const struct override *override = dispatcher->registry.overrides[i];
+        struct planning *planning = &dispatcher->planning[i];
+        planning->code = variant_get(dispatcher, &(struct recipe){override, .planner = true});
+        planner_init(&planning->planner, dispatcher->loop, override, idle_exit_ms);
+    }
+}
+
+static void on_wake(uv_idle_t *wake)
+{
+    struct dispatcher *dispatcher = wake->data;
+
+    uv_idle_stop(wake);
+    decide_pursue(dispatcher);
+    dispatcher->woken(dispatcher);
+}
+
+void dispatcher_wake(struct dispatcher *dispatcher)
+{
+    uv_idle_start(&dispatcher->wake, on_wake);
+}
+
+void dispatcher_end_loan(struct dispatcher *dispatcher, struct loan *loan)
+{
+    if (loan->fd < 0)
+        return;
+    for (int i = 0; i < dispatcher->machine.device_count; i++)
+        executor_recall(&dispatcher->executors[i], loan);
+    close(loan->fd);
+    loan->fd = -1;
+}
+
+struct verdict dispatcher_blame(struct dispatcher *dispatcher, const struct suspect *suspect,
+                                enum denylist_scope scope, const struct failure *failure)
+{
+    dispatcher->counters.denials++;
+    dispatcher_wake(dispatcher);
+    return denylist_blame(&dispatcher->denylist, suspect, scope, failure, time(NULL));
+}

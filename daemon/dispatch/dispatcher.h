@@ -1,0 +1,63 @@
+/* The state behind every decision: overrides, policy, denials, compiled code and known shapes. */
+#pragma once
+
+#include "daemon/compiler/pool.h"
+#include "daemon/executor/executor.h"
+#include "daemon/planner/planner.h"
+#include "daemon/policy/live.h"
+#include "daemon/store/denylist.h"
+
+#define DISPATCH_BUCKETS 1024
+
+#define COUNTER_TABLE(X) \
+    X(requests) X(overridden) X(fallbacks) X(errors) X(compiles) X(cache_hits) X(denials)
+
+struct counters {
+#define X(name) uint64_t name;
+    COUNTER_TABLE(X)
+#undef X
+};
+
+/* An override's planner: its code, and the process that runs it. */
+struct planning {
+    struct variant *code;
+    struct planner planner;
+};
+
+struct dispatcher {
+    uv_loop_t *loop;
+    struct machine machine;
+    struct registry registry;
+    struct live_policy *policy;
+    struct denylist denylist;
+    struct pool pool;
+    struct executor executors[MACHINE_MAX_DEVICES];
+    struct planning *planning; /* in the order of the registry */
+    struct counters counters;
+
+    char *cache_folder;
+    struct error cache_problem; /* the last write's */
+    LIST_HEAD(, variant) variants;
+
+    LIST_HEAD(, entry) buckets[DISPATCH_BUCKETS];
+    TAILQ_HEAD(, entry) unused; /* least recently used first */
+    size_t unused_count;
+    LIST_HEAD(, entry) pursued;
+
+    /* Runs soon after anything has happened that a waiting request may care about. */
+    uv_idle_t wake;
+    void (*woken)(struct dispatcher *dispatcher);
+};
+
+/* The loop, machine, registry and `woken` must be set. `scratch` must outlive the dispatcher. */
+void dispatcher_init(struct dispatcher *dispatcher, const char *scratch, uint64_t idle_exit_ms,
+                     uint64_t reference_timeout_ms);
+
+void dispatcher_wake(struct dispatcher *dispatcher);
+
+/* Takes a loan back from every executor, and closes its descriptor. */
+void dispatcher_end_loan(struct dispatcher *dispatcher, struct loan *loan);
+
+/* Denies for a failure that has a reason. */
+struct verdict dispatcher_blame(struct dispatcher *dispatcher, const struct suspect *suspect,
+                                enum denylist_scope scope, const struct failure *failure);

@@ -1,0 +1,49 @@
+/* What is known of each exact problem on each device, kept so that a repeat costs no planning. */
+#pragma once
+
+#include "daemon/dispatch/variant.h"
+
+/* Beyond those in use, the most recently used this many are kept. */
+#define ENTRY_KEEP 1024
+
+/* One override's standing on one entry. */
+struct attempt {
+    struct question question; /* first, so that a question leads back to its attempt */
+    struct attempt *next;
+    struct entry *entry;
+    struct planning *planning;
+    bool asking;    /* the planner has the question */
+    bool may_blame; /* a request to run, and not only to explain, wants the answer */
+    struct setback setback;
+    struct ovd_plan *plan;   /* NULL until planned */
+    struct variant *variant; /* NULL unless the plan applies */
+    uint64_t checked_serial; /* the denylist's serial, plus 1, when the next two were set */
+    bool denied;
+    struct verdict verdict;
+};
+
+struct entry {
+    LIST_ENTRY(entry) bucket_link;
+    TAILQ_ENTRY(entry) unused_link;
+    LIST_ENTRY(entry) pursued_link;
+    struct dispatcher *dispatcher;
+    unsigned references;
+    const struct device *device;
+    struct ovd_problem problem;
+    struct shape shape;
+    uint64_t policy_serial; /* the policy's serial, plus 1, when `match` was set */
+    struct policy_match match;
+    struct attempt *attempts;
+    uint64_t pursued_since_ns; /* 0 unless it is in dispatcher->pursued */
+};
+
+/* Finds or makes the entry of a checked call. Each call needs an entry_release. */
+struct entry *entry_get(struct dispatcher *dispatcher, const struct call *call,
+                        const struct device *device);
+void entry_hold(struct entry *entry);
+void entry_release(struct entry *entry);
+
+/* The rule for it, under the policy now in force. */
+struct policy_match entry_match(struct entry *entry);
+
+struct attempt *entry_attempt(struct entry *entry, const struct override *override);

@@ -1,0 +1,199 @@
+#include "daemon/dispatch/variant.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/alloc.h"
+#include "base/log.h"
+#include "daemon/compiler/headers.h"
+#include "daemon/store/cache.h"
+
+/* A read or a write of the cache, on another thread. It holds a reference to the variant. */
+struct transfer {
+    uv_work_t work;
+    struct variant *variant;
+    int result;
+    struct error error;
+};
+
+static void hash_recipe(const struct machine *machine, const struct recipe *recipe,
+                        char hash[DIGEST_TEXT_BYTES])
+{
+    struct digest digest;
+
+    digest_begin(&digest);
+    digest_add_text(&digest, recipe->override->hash);
+    digest_add_text(&digest, recipe->planner ? "planner" : "kernel");
+    digest_add_text(&digest, recipe->sm ? machine->nvrtc.identity : machine->cc.identity);
+    digest_add(&digest, &recipe->sm, sizeof recipe->sm);
+    for (int i = 0; i < PUBLIC_HEADER_COUNT; i++)
+        digest_add_text(&digest, public_headers[i].text);
+    for (uint32_t i = 0; i < recipe->define_count; i++) {
+        digest_add_text(&digest, recipe->defines[i].name);
+        digest_add(&digest, &recipe->defines[i].value, sizeof recipe->defines[i].value);
+    }
+    digest_end(&digest, hash);
+}
+
+struct variant *variant_get(struct dispatcher *dispatcher, const struct recipe *recipe)
+{
+    char hash[DIGEST_TEXT_BYTES];
+    struct variant *variant;
+
+    hash_recipe(&dispatcher->machine, recipe, hash);
+    LIST_FOREACH (variant, &dispatcher->variants, link) {
+        if (strcmp(variant->hash, hash) == 0)
+            break;
+    }
+    if (!variant) {
+        variant = alloc_zeroed(1, sizeof *variant);
+        *variant = (struct variant){.dispatcher = dispatcher, .recipe = *recipe, .code.fd = -1};
+        memcpy(variant->hash, hash, sizeof hash);
+        LIST_INSERT_HEAD(&dispatcher->variants, variant, link);
+    }
+    variant->references++;
+    return variant;
+}
+
+void variant_release(struct variant *variant)
+{
+    if (!variant || --variant->references)
+        return;
+    LIST_REMOVE(variant, link);
+    dispatcher_end_loan(variant->dispatcher, &variant->code);
+    free(variant);
+}
+
+struct suspect variant_suspect(const struct variant *variant, const struct device *device,
+                               const struct shape *shape)
+{
+    return (struct suspect){variant->recipe.override,      variant->hash, variant->recipe.planner,
+                            &variant->dispatcher->machine, device,        shape};
+}
+
+/* `code_fd` is negative if there is no code. */
+static void settle(struct variant *variant, int code_fd)
+{
+    variant->state = code_fd < 0 ? VARIANT_ABSENT : VARIANT_READY;
+    if (code_fd >= 0)
+        variant->code = executor_loan(LOAN_CODE, code_fd, 0);
+    dispatcher_wake(variant->dispatcher);
+}
+
+static void start_transfer(struct variant *variant, uv_work_cb work, uv_after_work_cb after)
+{
+    struct transfer *transfer = alloc_zeroed(1, sizeof *transfer);
+
+    transfer->variant = variant;
+    variant->references++;
+    uv_queue_work(variant->dispatcher->loop, &transfer->work, work, after);
+}
+
+static void end_transfer(struct transfer *transfer)
+{
+    variant_release(transfer->variant);
+    free(transfer);
+}
+
+static void read_cache(uv_work_t *work)
+{
+    struct transfer *transfer = (struct transfer *)work;
+    const struct variant *variant = transfer->variant;
+
+    transfer->result =
+        cache_read(variant->dispatcher->cache_folder, variant->hash, &transfer->error);
+}
+
+static void on_cache_read(uv_work_t *work, int status)
+{
+    struct transfer *transfer = (struct transfer *)work;
+    struct variant *variant = transfer->variant;
+
+    (void)status;
+    if (transfer->result >= 0)
+        variant->dispatcher->counters.cache_hits += !variant->recipe.planner;
+    else if (transfer->result != ERR_NOT_FOUND)
+        log_warn("%s: it will be built again", transfer->error.message);
+    settle(variant, transfer->result);
+    end_transfer(transfer);
+}
+
+void variant_load(struct variant *variant)
+{
+    if (variant->state != VARIANT_UNSEEN)
+        return;
+    variant->state = VARIANT_LOADING;
+    start_transfer(variant, read_cache, on_cache_read);
+}
+
+static void write_cache(uv_work_t *work)
+{
+    struct transfer *transfer = (struct transfer *)work;
+    const struct variant *variant = transfer->variant;
+
+    if (cache_write(variant->dispatcher->cache_folder, variant->hash, variant->code.fd,
+                    &transfer->error))
+        error_format(&transfer->error, ERR_SYSTEM, "compiled code is held in memory only: %s",
+                     text_sanitize(transfer->error.message, false));
+}
+
+static void on_cache_written(uv_work_t *work, int status)
+{
+    struct transfer *transfer = (struct transfer *)work;
+
+    (void)status;
+    if (transfer->error.code)
+        log_warn("%s", transfer->error.message);
+    transfer->variant->dispatcher->cache_problem = transfer->error;
+    end_transfer(transfer);
+}
+
+static void compile_failed(struct variant *variant, const struct failure *failure)
+{
+    if (failure->reason && variant->device) {
+        struct suspect suspect = variant_suspect(variant, variant->device, &variant->shape);
+        dispatcher_blame(variant->dispatcher, &suspect, DENY_VARIANT, failure);
+    } else {
+        log_warn("%s is held up: %s", variant->recipe.override->name, failure->detail);
+        setback_record(&variant->setback, failure);
+    }
+    settle(variant, -1);
+}
+
+static void on_compiled(void *context, const struct compile_result *result)
+{
+    struct variant *variant = context;
+
+    if (result->code_fd < 0) {
+        compile_failed(variant, &result->failure);
+    } else {
+        log_info("compiled %s %s of %s in %" PRIu64 " ms",
+                 variant->recipe.planner ? "planner" : "variant", variant->hash,
+                 variant->recipe.override->name, result->elapsed_ms);
+        variant->setback = (struct setback){0};
+        settle(variant, result->code_fd);
+        start_transfer(variant, write_cache, on_cache_written);
+    }
+    variant_release(variant);
+}
+
+void variant_compile(struct variant *variant, struct compile_limits limits,
+                     const struct device *device, const struct shape *shape)
+{
+    struct dispatcher *dispatcher = variant->dispatcher;
+    struct failure failure;
+    struct error err;
+
+    if (variant->state != VARIANT_ABSENT)
+        return;
+    variant->state = VARIANT_COMPILING;
+    variant->device = device;
+    variant->shape = *shape;
+    if (pool_compile(&dispatcher->pool, &variant->recipe, limits, on_compiled, variant, &err)) {
+        failure_set(&failure, NULL, "%s", err.message);
+        compile_failed(variant, &failure);
+        return;
+    }
+    variant->references++;
+    dispatcher->counters.compiles += !variant->recipe.planner;
+}

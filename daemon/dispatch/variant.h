@@ -1,0 +1,40 @@
+/* One compiled form of a kernel or planner, on its way from the cache or the compiler to memory. */
+#pragma once
+
+#include "daemon/dispatch/dispatcher.h"
+#include "daemon/dispatch/setback.h"
+#include "daemon/store/digest.h"
+
+enum variant_state {
+    VARIANT_UNSEEN, /* the cache has not been asked */
+    VARIANT_LOADING,
+    VARIANT_ABSENT,
+    VARIANT_COMPILING,
+    VARIANT_READY,
+};
+
+struct variant {
+    LIST_ENTRY(variant) link;
+    struct dispatcher *dispatcher;
+    unsigned references;
+    char hash[DIGEST_TEXT_BYTES];
+    struct recipe recipe;
+    enum variant_state state;
+    struct loan code; /* once ready */
+    struct setback setback;
+    /* While compiling: the request to name in a denial. No device means deny nothing. */
+    const struct device *device;
+    struct shape shape;
+};
+
+/* Finds or makes it. Each call needs a variant_release. */
+struct variant *variant_get(struct dispatcher *dispatcher, const struct recipe *recipe);
+void variant_release(struct variant *variant);
+
+/* Each does nothing unless the state is right for it, and wakes the dispatcher when done. */
+void variant_load(struct variant *variant);
+void variant_compile(struct variant *variant, struct compile_limits limits,
+                     const struct device *device, const struct shape *shape);
+
+struct suspect variant_suspect(const struct variant *variant, const struct device *device,
+                               const struct shape *shape);

@@ -1,0 +1,32 @@
+/* What an executor needs of a back end. There is one device, so the state is the back end's own. */
+#pragma once
+
+#include "child.pb-c.h"
+#include "daemon/executor/task.h"
+#include "kernels/plan.h"
+
+struct execution {
+    const struct op *op;
+    const struct ovd_problem *problem;
+    const struct ovd_plan *plan;
+    void *code; /* from `load`; NULL for the reference */
+    void *operands[OVD_MAX_OPERANDS];
+    bool in_host_memory[OVD_MAX_OPERANDS];
+};
+
+/* A failed load or run says, in *verdict, who is to blame. The others may be NULL. */
+struct executor_backend {
+    int (*load)(int fd, void **code, Ovd__ChildVerdict *verdict, struct error *err);
+    void (*unload)(int fd, void *code); /* closes `fd` */
+    int (*run)(const struct execution *execution, double *kernel_us, Ovd__ChildVerdict *verdict,
+               struct error *err);
+    int (*open)(const char *device, struct error *err);
+    int (*allocate)(uint64_t *size, int *fd, struct error *err);
+    int (*map)(int fd, uint64_t size, void **address, struct error *err);
+    void (*unmap)(void *address, uint64_t size);
+};
+
+extern const struct executor_backend executor_host, executor_cuda;
+
+/* Tells the supervisor what runs from now on. Returns the time. */
+uint64_t executor_mark(enum phase phase);

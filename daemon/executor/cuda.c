@@ -1,0 +1,194 @@
+/* The cuda back end: one context, one stream, and a wait after each plan. */
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "daemon/executor/cuda_staging.h"
+#include "kernels/cuda_launch.h"
+#include "kernels/cuda_vmm.h"
+
+#define MAX_OPS 16
+
+static CUdevice device;
+static CUstream stream;
+static CUevent started, ended;
+static CUmodule references[MAX_OPS]; /* in the order of op_table */
+
+static int create_context(const char *uuid, struct error *err)
+{
+    CUcontext context;
+    int rc = cuda_load(err);
+
+    if (!rc)
+        rc = cuda_find_device(uuid, &device, err);
+    if (rc)
+        return rc;
+
+    CUresult result = cuda.cuDevicePrimaryCtxRetain(&context, device);
+    if (!result)
+        result = cuda.cuCtxSetCurrent(context);
+    if (!result)
+        result = cuda.cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING);
+    if (!result)
+        result = cuda.cuEventCreate(&started, 0);
+    if (!result)
+        result = cuda.cuEventCreate(&ended, 0);
+    return cuda_check(result, "creating a context", err);
+}
+
+/*
+ * A dying process's files are released from the highest descriptor down. Keeping the low numbers
+ * from the driver leaves them to clients' sockets, so a client sees end of file only after the
+ * driver has stopped this process's kernels.
+ */
+static int open_device(const char *uuid, struct error *err)
+{
+    int reserved[TASK_MAX_CLIENTS];
+
+    for (int i = 0; i < TASK_MAX_CLIENTS; i++)
+        reserved[i] = fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0);
+    int rc = create_context(uuid, err);
+    for (int i = 0; i < TASK_MAX_CLIENTS && reserved[i] >= 0; i++)
+        close(reserved[i]);
+
+    for (int i = 0; !rc && i < MAX_OPS && op_table[i]; i++)
+        rc = cuda_check(
+            cuda.cuModuleLoadData(&references[i], op_table[i]->reference[BACKEND_CUDA].cuda_image),
+            "loading the reference kernels", err);
+    return rc;
+}
+
+static int map(int fd, uint64_t size, void **address, struct error *err)
+{
+    CUdeviceptr mapped = 0;
+    int rc = cuda_vmm_map(device, fd, size, &mapped, err);
+
+    *address = cuda_pointer(mapped);
+    return rc;
+}
+
+static void unmap(void *address, uint64_t size)
+{
+    cuda_vmm_unmap((CUdeviceptr)address, size);
+}
+
+static int allocate(uint64_t *size, int *fd, struct error *err)
+{
+    CUdeviceptr address;
+    int rc = cuda_vmm_create(device, size, fd, err);
+
+    if (!rc)
+        rc = cuda_vmm_map(device, *fd, *size, &address, err);
+    if (rc)
+        return rc;
+
+    CUresult result = cuda.cuMemsetD8Async(address, 0, *size, stream);
+    if (!result)
+        result = cuda.cuStreamSynchronize(stream);
+    cuda_vmm_unmap(address, *size);
+    return cuda_check(result, "clearing the buffer", err);
+}
+
+/* Who is to blame for an error that came while the given code was in use. */
+static Ovd__ChildVerdict verdict_for(CUresult result)
+{
+    switch (result) {
+    case CUDA_ERROR_OUT_OF_MEMORY:
+        return OVD__CHILD_VERDICT__CHILD_REFUSED;
+    case CUDA_ERROR_ECC_UNCORRECTABLE:
+    case CUDA_ERROR_NVLINK_UNCORRECTABLE:
+    case CUDA_ERROR_DEVICE_UNAVAILABLE:
+    case CUDA_ERROR_NO_DEVICE:
+    case CUDA_ERROR_OPERATING_SYSTEM:
+        return OVD__CHILD_VERDICT__CHILD_BROKEN;
+    default:
+        return OVD__CHILD_VERDICT__CHILD_FAULT;
+    }
+}
+
+static int load(int fd, void **code, Ovd__ChildVerdict *verdict, struct error *err)
+{
+    struct stat info;
+    void *image = fstat(fd, &info)
+                      ? MAP_FAILED
+                      : mmap(NULL, (size_t)info.st_size, PROT_READ, MAP_PRIVATE, fd, 0);
+
+    *verdict = OVD__CHILD_VERDICT__CHILD_REFUSED;
+    if (image == MAP_FAILED)
+        return error_set(err, ERR_SYSTEM, "cannot map the code: %m");
+
+    CUresult result = cuda.cuModuleLoadData((CUmodule *)code, image);
+    munmap(image, (size_t)info.st_size);
+    *verdict = verdict_for(result);
+    return cuda_check(result, "loading the code", err);
+}
+
+static void unload(int fd, void *code)
+{
+    cuda.cuModuleUnload(code);
+    close(fd);
+}
+
+static CUmodule module_of(const struct execution *execution)
+{
+    int index = 0;
+
+    while (op_table[index] != execution->op)
+        index++;
+    return execution->code ? execution->code : references[index];
+}
+
+static int launch_and_wait(const struct execution *execution, const struct plan_memory *memory,
+                           double *kernel_us, Ovd__ChildVerdict *verdict, struct error *err)
+{
+    CUfunction kernels[OVD_MAX_LAUNCHES];
+    float ms = 0;
+    int rc = cuda_launch_prepare(module_of(execution), execution->plan, kernels, err);
+
+    if (rc) {
+        *verdict = verdict_for(rc == ERR_MEMORY ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_ERROR_NOT_FOUND);
+        return rc;
+    }
+
+    executor_mark(PHASE_KERNEL);
+    CUresult result = cuda.cuEventRecord(started, stream);
+    if (!result)
+        result = cuda_launch(execution->plan, kernels, execution->problem, memory, stream);
+    if (!result)
+        result = cuda.cuEventRecord(ended, stream);
+    /* Even after a failed launch: an earlier one of the plan may be running. */
+    CUresult waited = cuda.cuStreamSynchronize(stream);
+    executor_mark(PHASE_OTHER);
+
+    result = waited ? waited : result;
+    if (!result)
+        cuda.cuEventElapsedTime(&ms, started, ended);
+    *kernel_us = ms * 1000.0;
+    *verdict = verdict_for(result);
+    return cuda_check(result, "the kernel failed", err);
+}
+
+static int blame_machine(int rc, Ovd__ChildVerdict *verdict)
+{
+    *verdict =
+        rc == ERR_MEMORY ? OVD__CHILD_VERDICT__CHILD_REFUSED : OVD__CHILD_VERDICT__CHILD_BROKEN;
+    return rc;
+}
+
+static int run(const struct execution *execution, double *kernel_us, Ovd__ChildVerdict *verdict,
+               struct error *err)
+{
+    struct plan_memory memory = {0};
+    int rc = blame_machine(staging_begin(execution, stream, &memory, err), verdict);
+
+    if (!rc)
+        rc = launch_and_wait(execution, &memory, kernel_us, verdict, err);
+    if (!rc)
+        rc = blame_machine(staging_copy_out(execution, stream, &memory, err), verdict);
+    staging_end();
+    return rc;
+}
+
+const struct executor_backend executor_cuda = {load,     unload, run,  open_device,
+                                               allocate, map,    unmap};

@@ -1,0 +1,371 @@
+#include "daemon/executor/executor.h"
+
+#include <assert.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "base/units.h"
+#include "daemon/child/child.h"
+#include "daemon/reason.h"
+
+#define START_TIMEOUT_MS 60000
+#define REAP_TIMEOUT_MS 10000
+#define LOAD_ALLOWANCE_MS \
+    500 /* loading an override's code may take this much longer than running it */
+#define MAX_FAILED_STARTS 3
+
+static void pump(struct executor *executor);
+
+struct loan executor_loan(enum loan_kind kind, int fd, uint64_t size)
+{
+    static uint64_t last_id;
+
+    return (struct loan){++last_id, kind, fd, size};
+}
+
+const char *executor_state_name(enum executor_state state)
+{
+    static const char *const NAMES[] = {"off", "starting", "idle", "busy", "stopping", "stopping"};
+
+    return NAMES[state];
+}
+
+void executor_report_problem(struct executor *executor, const char *problem)
+{
+    text_copy(executor->problem, sizeof executor->problem, problem);
+    log_error("%s is unhealthy: %s", executor->device->name,
+              text_sanitize(executor->problem, false));
+}
+
+/* Each state but the last has a deadline, which on_overdue acts on. */
+static void enter(struct executor *executor, enum executor_state state)
+{
+    executor->state = state;
+    if (state == EXECUTOR_STARTING)
+        child_watch(executor->child, START_TIMEOUT_MS);
+    if (state == EXECUTOR_IDLE)
+        child_watch(executor->child, executor->settings.idle_exit_ms);
+    if (state == EXECUTOR_BUSY)
+        child_watch(executor->child, executor->launch_timeout_ms
+                                         ? executor->launch_timeout_ms
+                                         : executor->settings.reference_timeout_ms);
+    if (state == EXECUTOR_STOPPING) {
+        child_kill(executor->child);
+        child_watch(executor->child, REAP_TIMEOUT_MS);
+    }
+}
+
+static void finish_job(struct executor *executor, const struct job_result *result)
+{
+    struct job *job = executor->job;
+
+    executor->job = NULL;
+    if (job) {
+        job->state = JOB_IDLE;
+        job->finished(job, result);
+    }
+}
+
+void executor_cancel(struct executor *executor, struct job *job)
+{
+    assert(job->state == JOB_QUEUED);
+    TAILQ_REMOVE(&executor->queue, job, link);
+    executor->queued--;
+    job->state = JOB_IDLE;
+}
+
+static void fail_queue(struct executor *executor, int code)
+{
+    struct job_result result = {JOB_LOST, .fd = -1};
+    struct job *job;
+
+    error_format(&result.error, code, "%s is unusable: %s", executor->device->name,
+                 executor->problem);
+    while ((job = TAILQ_FIRST(&executor->queue))) {
+        executor_cancel(executor, job);
+        job->finished(job, &result);
+    }
+}
+
+static void give_up_starting(struct executor *executor, int code, const char *why)
+{
+    executor->failed_starts = 0;
+    executor_report_problem(executor, why);
+    fail_queue(executor, code);
+}
+
+/* Decides the running job's fate. It hears of it only once nothing can write any more. */
+static void condemn(struct executor *executor, const char *reason, const char *detail)
+{
+    struct job_result *verdict = &executor->verdict;
+
+    *verdict = (struct job_result){reason ? JOB_FAILED : JOB_INTERRUPTED, .fd = -1};
+    failure_set(&verdict->failure, reason, "%s", detail);
+    verdict->failure.timeout = reason && strcmp(reason, REASON_LAUNCH_TIMEOUT) == 0;
+    verdict->failure.evidence = verdict->error.message;
+    error_format(&verdict->error, ERR_DEVICE, "%s", detail);
+    log_warn("the executor of %s is gone or going: %s", executor->device->name, detail);
+}
+
+static void on_task_reply(struct executor *executor, const Ovd__ChildReply *reply, int fd)
+{
+    struct job_result result = {JOB_DONE, .kernel_us = reply->kernel_us, .fd = fd,
+                                .size = reply->size};
+
+    if (reply->verdict == OVD__CHILD_VERDICT__CHILD_DONE) {
+        *executor->problem = '\0';
+    } else if (reply->verdict == OVD__CHILD_VERDICT__CHILD_REFUSED) {
+        result.end = JOB_REFUSED;
+        error_format(&result.error, -(int)reply->error->code, "%s", reply->error->message);
+    } else {
+        bool fault = reply->verdict == OVD__CHILD_VERDICT__CHILD_FAULT;
+        condemn(executor, fault ? REASON_LAUNCH_FAULT : NULL, reply->error->message);
+        enter(executor, EXECUTOR_STOPPING);
+        return;
+    }
+    enter(executor, EXECUTOR_IDLE);
+    finish_job(executor, &result);
+}
+
+static void on_reply(void *owner, const Ovd__ChildReply *reply, int fd)
+{
+    struct executor *executor = owner;
+    bool done = reply->verdict == OVD__CHILD_VERDICT__CHILD_DONE;
+
+    if (fd >= 0 && !(done && executor->state == EXECUTOR_BUSY)) {
+        close(fd);
+        fd = -1;
+    }
+    if (executor->state == EXECUTOR_BUSY) {
+        on_task_reply(executor, reply, fd);
+    } else if (executor->state == EXECUTOR_STARTING && done) {
+        executor->failed_starts = 0;
+        enter(executor, EXECUTOR_IDLE);
+    } else {
+        bool starting = executor->state == EXECUTOR_STARTING;
+        enter(executor, EXECUTOR_STOPPING);
+        if (starting)
+            give_up_starting(executor, -(int)reply->error->code, reply->error->message);
+    }
+    pump(executor);
+}
+
+static enum phase read_phase(const struct executor *executor, uint64_t *since_ns)
+{
+    uint64_t word = executor->progress->word, now_ns = clock_now_ns();
+
+    /* A wild host kernel can write to the page too, so a time from it is never in the future. */
+    *since_ns = word > now_ns ? 0 : word;
+    return (enum phase)(word & PROGRESS_PHASE_MASK);
+}
+
+/* An override's clock starts at its launch, not when its job was sent. */
+static void check_job(struct executor *executor)
+{
+    char text[UNITS_TEXT_BYTES], detail[FAILURE_DETAIL_BYTES];
+    uint64_t since_ns, launch_ms = executor->launch_timeout_ms;
+    enum phase phase = read_phase(executor, &since_ns);
+    bool in_override = launch_ms && phase != PHASE_OTHER;
+    uint64_t allowed_ms = in_override ? launch_ms + (phase == PHASE_LOADING ? LOAD_ALLOWANCE_MS : 0)
+                                      : executor->settings.reference_timeout_ms;
+
+    if (phase == PHASE_OTHER && since_ns < executor->job_started_ns)
+        since_ns = executor->job_started_ns;
+
+    uint64_t left_ms = clock_ms_until(since_ns + allowed_ms * NS_PER_MS);
+    if (left_ms) {
+        child_watch(executor->child, launch_ms && launch_ms < left_ms ? launch_ms : left_ms);
+        return;
+    }
+    snprintf(detail, sizeof detail, "the %s was still running after %s",
+             phase == PHASE_OTHER ? "executor" : "kernel", units_format_duration(allowed_ms, text));
+    condemn(executor, phase == PHASE_OTHER ? NULL : REASON_LAUNCH_TIMEOUT, detail);
+    enter(executor, EXECUTOR_STOPPING);
+}
+
+static void declare_stuck(struct executor *executor)
+{
+    enter(executor, EXECUTOR_STUCK);
+    executor_report_problem(executor, "its executor has outlived SIGKILL");
+    executor->verdict.end = JOB_LOST;
+    error_format(&executor->verdict.error, ERR_UNSETTLED,
+                 "%s, and its executor cannot be stopped: it may still write",
+                 executor->verdict.failure.detail);
+    finish_job(executor, &executor->verdict);
+    fail_queue(executor, ERR_DEVICE);
+}
+
+static void on_overdue(void *owner)
+{
+    struct executor *executor = owner;
+
+    switch (executor->state) {
+    case EXECUTOR_STARTING:
+        enter(executor, EXECUTOR_STOPPING);
+        give_up_starting(executor, ERR_DEVICE, "its executor did not start in time");
+        break;
+    case EXECUTOR_IDLE:
+        log_info("the executor of %s is idle, and leaves", executor->device->name);
+        enter(executor, EXECUTOR_STOPPING);
+        break;
+    case EXECUTOR_BUSY:
+        check_job(executor);
+        break;
+    default:
+        declare_stuck(executor);
+    }
+}
+
+static void on_ended(void *owner, const struct child_end *end)
+{
+    struct executor *executor = owner;
+    enum executor_state last = executor->state;
+    char detail[FAILURE_DETAIL_BYTES];
+    uint64_t since_ns;
+    bool guilty =
+        last == EXECUTOR_BUSY && !end->outside && read_phase(executor, &since_ns) != PHASE_OTHER;
+
+    munmap(executor->progress, sizeof *executor->progress);
+    executor->child = NULL;
+    enter(executor, EXECUTOR_OFF);
+    snprintf(detail, sizeof detail, "the executor %s", end->how);
+    if (last < EXECUTOR_STOPPING)
+        condemn(executor, guilty ? REASON_LAUNCH_FAULT : NULL, detail);
+    if (last == EXECUTOR_STARTING && ++executor->failed_starts == MAX_FAILED_STARTS)
+        give_up_starting(executor, ERR_DEVICE, detail);
+    finish_job(executor, &executor->verdict);
+    pump(executor);
+}
+
+/* Returns the page's descriptor. */
+static int map_progress(struct executor *executor, struct error *err)
+{
+    int fd = memfd_create("ovd-progress", MFD_CLOEXEC);
+
+    executor->progress = fd < 0 || ftruncate(fd, sizeof *executor->progress)
+                             ? MAP_FAILED
+                             : mmap(NULL, sizeof *executor->progress, PROT_READ, MAP_SHARED, fd, 0);
+    if (executor->progress != MAP_FAILED)
+        return fd;
+    error_format(err, ERR_SYSTEM, "cannot start the executor: %m");
+    if (fd >= 0)
+        close(fd);
+    return ERR_SYSTEM;
+}
+
+static int start(struct executor *executor, struct error *err)
+{
+    static const struct child_events EVENTS = {on_reply, on_overdue, on_ended};
+    Ovd__ChildRequest request = OVD__CHILD_REQUEST__INIT;
+    Ovd__StartExecutor body = OVD__START_EXECUTOR__INIT;
+    int fd = map_progress(executor, err);
+
+    if (fd < 0)
+        return fd;
+
+    int rc =
+        child_start(executor->settings.loop, "executor", &EVENTS, executor, &executor->child, err);
+    if (rc) {
+        munmap(executor->progress, sizeof *executor->progress);
+    } else {
+        body.cuda = executor->settings.backend == BACKEND_CUDA;
+        body.device = (char *)executor->device->name;
+        body.target = CHILD_BYTES(&executor->device->target);
+        request.body_case = OVD__CHILD_REQUEST__BODY_START;
+        request.start = &body;
+        child_send(executor->child, &request, fd);
+        executor->life++;
+        enter(executor, EXECUTOR_STARTING);
+    }
+    close(fd);
+    return rc;
+}
+
+void executor_warm(struct executor *executor)
+{
+    struct error err;
+
+    if (executor->state == EXECUTOR_OFF && start(executor, &err))
+        give_up_starting(executor, err.code, err.message);
+}
+
+static void lend(struct executor *executor, struct loan *loan)
+{
+    Ovd__ChildRequest request = OVD__CHILD_REQUEST__INIT;
+    Ovd__Lend body = OVD__LEND__INIT;
+
+    if (loan->holder[executor->device->index] == executor->life)
+        return;
+    loan->holder[executor->device->index] = executor->life;
+    body.id = loan->id;
+    body.kind = loan->kind;
+    body.size = loan->size;
+    request.body_case = OVD__CHILD_REQUEST__BODY_LEND;
+    request.lend = &body;
+    child_send(executor->child, &request, loan->fd);
+}
+
+void executor_recall(struct executor *executor, struct loan *loan)
+{
+    Ovd__ChildRequest request = OVD__CHILD_REQUEST__INIT;
+
+    request.body_case = OVD__CHILD_REQUEST__BODY_RECALL;
+    request.recall = loan->id;
+    if (executor->child && loan->holder[executor->device->index] == executor->life)
+        child_send(executor->child, &request, -1);
+    loan->holder[executor->device->index] = 0;
+}
+
+static void dispatch(struct executor *executor, struct job *job)
+{
+    Ovd__ChildRequest request = OVD__CHILD_REQUEST__INIT;
+    struct assignment assignment;
+
+    executor_cancel(executor, job);
+    job->state = JOB_RUNNING;
+    memset(&assignment, 0, sizeof assignment);
+    job->prepare(job, &assignment);
+    for (size_t i = 0; i < assignment.loan_count; i++)
+        lend(executor, assignment.loans[i]);
+    request.body_case = OVD__CHILD_REQUEST__BODY_TASK;
+    request.task = CHILD_BYTES(&assignment.task);
+    child_send(executor->child, &request, -1);
+    executor->job = job;
+    executor->job_started_ns = clock_now_ns();
+    executor->launch_timeout_ms = assignment.launch_timeout_ms;
+    enter(executor, EXECUTOR_BUSY);
+}
+
+static void pump(struct executor *executor)
+{
+    if (TAILQ_EMPTY(&executor->queue))
+        return;
+    if (executor->state == EXECUTOR_IDLE)
+        dispatch(executor, TAILQ_FIRST(&executor->queue));
+    else if (executor->state == EXECUTOR_STUCK)
+        fail_queue(executor, ERR_DEVICE);
+    else
+        executor_warm(executor);
+}
+
+void executor_submit(struct executor *executor, struct job *job, bool retry)
+{
+    assert(job->state == JOB_IDLE);
+    job->state = JOB_QUEUED;
+    if (retry)
+        TAILQ_INSERT_HEAD(&executor->queue, job, link);
+    else
+        TAILQ_INSERT_TAIL(&executor->queue, job, link);
+    executor->queued++;
+    pump(executor);
+}
+
+void executor_init(struct executor *executor, const struct executor_settings *settings,
+                   const struct device *device)
+{
+    *executor = (struct executor){.settings = *settings, .device = device};
+    TAILQ_INIT(&executor->queue);
+}

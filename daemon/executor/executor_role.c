@@ -1,0 +1,147 @@
+/* The child that owns a device, and does one task at a time on it. */
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "daemon/child/child.h"
+#include "daemon/child/role.h"
+#include "daemon/child/spin.h"
+#include "daemon/executor/holdings.h"
+#include "proto/frame.h"
+
+static const struct executor_backend *backend = &executor_host;
+static enum backend backend_kind = BACKEND_HOST;
+static struct ovd_target target;
+static struct progress *progress;
+
+uint64_t executor_mark(enum phase phase)
+{
+    uint64_t now_ns = clock_now_ns();
+
+    progress->word = (now_ns & ~PROGRESS_PHASE_MASK) | phase;
+    return now_ns;
+}
+
+static int gather(const struct task *task, struct execution *execution, Ovd__ChildVerdict *verdict,
+                  struct error *err)
+{
+    const struct holding *holding;
+    int rc = op_find(task->op, &execution->op, err);
+
+    for (int i = 0; !rc && i < execution->op->operand_count; i++) {
+        if (!task->problem.operands[i].dtype)
+            continue;
+        rc = holdings_use(backend, task->places[i].buffer, &holding, verdict, err);
+        if (!rc) {
+            execution->operands[i] = (char *)holding->address + task->places[i].offset;
+            execution->in_host_memory[i] = holding->kind == LOAN_HOST_MEMORY;
+        }
+    }
+    if (!rc && task->loan) {
+        rc = holdings_use(backend, task->loan, &holding, verdict, err);
+        execution->code = rc ? NULL : holding->address;
+    }
+    return rc;
+}
+
+static int check_deadline(const struct task *task, Ovd__ChildVerdict *verdict, struct error *err)
+{
+    *verdict = OVD__CHILD_VERDICT__CHILD_REFUSED;
+    if (clock_now_ns() >= task->deadline_ns)
+        return error_set(err, ERR_TIMEOUT, "the deadline passed before the request could start");
+    return 0;
+}
+
+static int run(struct task *task, double *kernel_us, Ovd__ChildVerdict *verdict, struct error *err)
+{
+    struct execution execution = {.problem = &task->problem, .plan = &task->plan};
+    int rc = gather(task, &execution, verdict, err);
+
+    if (!rc)
+        rc = check_deadline(task, verdict, err);
+    if (rc)
+        return rc;
+    if (!task->loan) {
+        task->plan = (struct ovd_plan){0};
+        execution.op->reference[backend_kind].plan(&task->problem, &target, &task->plan);
+    }
+    return backend->run(&execution, kernel_us, verdict, err);
+}
+
+static void perform(struct task *task)
+{
+    Ovd__ChildReply reply = OVD__CHILD_REPLY__INIT;
+    Ovd__ChildVerdict verdict = OVD__CHILD_VERDICT__CHILD_REFUSED;
+    const struct holding *holding;
+    struct error err;
+    int rc, fd = -1;
+
+    if (task->kind == TASK_RUN) {
+        rc = run(task, &reply.kernel_us, &verdict, &err);
+    } else if (task->kind == TASK_MAP) {
+        rc = holdings_use(backend, task->loan, &holding, &verdict, &err);
+    } else {
+        reply.size = task->size;
+        rc = backend->allocate(&reply.size, &fd, &err);
+    }
+    role_reply(&reply, rc ? verdict : OVD__CHILD_VERDICT__CHILD_DONE, &err, rc ? -1 : fd);
+    if (fd >= 0)
+        close(fd);
+}
+
+static bool start(const Ovd__StartExecutor *request, int fd)
+{
+    Ovd__ChildReply reply = OVD__CHILD_REPLY__INIT;
+    struct error err;
+
+    progress = mmap(NULL, sizeof *progress, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    close(fd);
+    if (progress == MAP_FAILED || !child_unpack(request->target, &target, sizeof target))
+        return false;
+#if OVD_HAVE_CUDA
+    if (request->cuda) {
+        backend = &executor_cuda;
+        backend_kind = BACKEND_CUDA;
+    }
+#endif
+    int rc = backend->open ? backend->open(request->device, &err) : 0;
+    role_reply(&reply, rc ? OVD__CHILD_VERDICT__CHILD_BROKEN : OVD__CHILD_VERDICT__CHILD_DONE, &err,
+               -1);
+    return true;
+}
+
+static bool obey(const Ovd__ChildRequest *request, int fd)
+{
+    struct task task;
+
+    if (!progress)
+        return request->body_case == OVD__CHILD_REQUEST__BODY_START && start(request->start, fd);
+    switch (request->body_case) {
+    case OVD__CHILD_REQUEST__BODY_LEND:
+        return holdings_add(request->lend, fd);
+    case OVD__CHILD_REQUEST__BODY_RECALL:
+        holdings_remove(backend, request->recall);
+        return true;
+    case OVD__CHILD_REQUEST__BODY_TASK:
+        if (!child_unpack(request->task, &task, sizeof task))
+            return false;
+        perform(&task);
+        return true;
+    default:
+        return false;
+    }
+}
+
+int role_executor(void)
+{
+    uint64_t spin_ns = spin_window_ns();
+
+    for (bool good = true; good;) {
+        int fd;
+        Ovd__ChildRequest *request = role_receive(clock_now_ns() + spin_ns, &fd);
+
+        good = obey(request, fd);
+        frame_free(request);
+    }
+    return 1;
+}

@@ -1,0 +1,87 @@
+/* The host back end: kernels are C functions, called on the clients' own memory. */
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "daemon/child/role.h"
+#include "daemon/executor/backend.h"
+#include "kernels/layout.h"
+
+#define WORKSPACE_ALIGN 256
+#define POPULATE_FROM_BYTES (16 << 20)
+
+/* The linker has resolved every symbol, so a failure to load is the machine's. */
+static int load(int fd, void **code, Ovd__ChildVerdict *verdict, struct error *err)
+{
+    *verdict = OVD__CHILD_VERDICT__CHILD_REFUSED;
+    return role_load_code(fd, code, err);
+}
+
+static void unload(int fd, void *code)
+{
+    executor_mark(PHASE_LOADING);
+    role_unload_code(fd, code);
+    executor_mark(PHASE_OTHER);
+}
+
+/* Page faults are the machine's time, and must not count against the kernel's deadline. */
+static void populate(const struct execution *execution)
+{
+    for (int i = 0; i < execution->op->operand_count; i++) {
+        const struct ovd_operand *operand = &execution->problem->operands[i];
+        uint64_t bytes = call_operand_bytes(operand);
+        size_t before = (uintptr_t)execution->operands[i] % (size_t)getpagesize();
+
+        /* A sparse view would fault in pages that the kernel never touches. */
+        if (bytes >= POPULATE_FROM_BYTES &&
+            layout_span(&operand->layout) <= 4 * layout_elements(&operand->layout))
+            madvise((char *)execution->operands[i] - before, bytes + before,
+                    execution->op->operands[i].output ? MADV_POPULATE_WRITE : MADV_POPULATE_READ);
+    }
+}
+
+static int find_kernels(const struct execution *execution, ovd_host_kernel **kernels,
+                        struct error *err)
+{
+    for (uint32_t i = 0; i < execution->plan->launch_count; i++) {
+        const char *name = execution->plan->launches[i].kernel;
+        kernels[i] = execution->code ? dlsym(execution->code, name)
+                                     : execution->op->reference[BACKEND_HOST].host_kernel;
+        if (!kernels[i])
+            return error_set(err, ERR_DEVICE, "the code has no kernel named %s", name);
+    }
+    return 0;
+}
+
+static int run(const struct execution *execution, double *kernel_us, Ovd__ChildVerdict *verdict,
+               struct error *err)
+{
+    const struct ovd_plan *plan = execution->plan;
+    ovd_host_kernel *kernels[OVD_MAX_LAUNCHES] = {0};
+    struct plan_memory memory = {0};
+    uint32_t count = plan->launch_count;
+
+    *verdict = OVD__CHILD_VERDICT__CHILD_FAULT;
+    if (find_kernels(execution, kernels, err))
+        return ERR_DEVICE;
+    *verdict = OVD__CHILD_VERDICT__CHILD_REFUSED;
+    if (plan->workspace_bytes &&
+        posix_memalign(&memory.workspace, WORKSPACE_ALIGN, (size_t)plan->workspace_bytes))
+        return error_set(err, ERR_MEMORY, "no memory for a workspace of %lld bytes",
+                         (long long)plan->workspace_bytes);
+    memcpy(memory.operands, execution->operands, sizeof memory.operands);
+    populate(execution);
+
+    uint64_t started_ns = executor_mark(PHASE_KERNEL);
+    for (uint32_t i = 0; i < count && kernels[i]; i++) {
+        union ovd_arg args[OVD_MAX_SLOTS];
+        plan_bind(&plan->launches[i], execution->problem, &memory, args);
+        kernels[i](args);
+    }
+    *kernel_us = (double)(executor_mark(PHASE_OTHER) - started_ns) / 1000;
+    free(memory.workspace);
+    return 0;
+}
+
+const struct executor_backend executor_host = {.load = load, .unload = unload, .run = run};

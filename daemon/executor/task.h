@@ -1,0 +1,44 @@
+/* What the supervisor and an executor share: loans, tasks, and the page that shows progress. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "kernels/call.h"
+
+/* A loan is a descriptor that the supervisor owns and an executor holds a copy of. */
+enum loan_kind {
+    LOAN_HOST_MEMORY = 1,
+    LOAN_DEVICE_MEMORY,
+    LOAN_CODE,
+    /* Only held: a client then sees end of file no sooner than all who could write are gone. */
+    LOAN_CLIENT_SOCKET,
+};
+
+/* The most sockets that an executor is ever lent. */
+#define TASK_MAX_CLIENTS 512
+
+enum task_kind { TASK_RUN = 1, TASK_ALLOCATE, TASK_MAP };
+
+struct task {
+    enum task_kind kind;
+    uint64_t deadline_ns;
+    uint64_t size; /* TASK_ALLOCATE */
+    uint64_t loan; /* TASK_MAP: the memory. TASK_RUN: the code, or 0 for the reference. */
+    /* The rest is for TASK_RUN. Each place's buffer is a loan's id. */
+    char op[32];
+    struct ovd_problem problem;
+    struct place places[OVD_MAX_OPERANDS];
+    struct ovd_plan plan; /* an override's; the executor plans the reference itself */
+};
+
+enum phase { PHASE_OTHER, PHASE_LOADING, PHASE_KERNEL };
+
+/*
+ * Shared memory, so that a launch costs no message. The supervisor looks only when a deadline
+ * passes or the executor dies, to learn whose code was running and since when.
+ */
+struct progress {
+    _Atomic uint64_t word; /* the time in ns, with the phase in its two low bits */
+};
+
+#define PROGRESS_PHASE_MASK UINT64_C(3)

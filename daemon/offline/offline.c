@@ -1,0 +1,126 @@
+#include "daemon/offline/offline.h"
+
+#include <fcntl.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#include "base/alloc.h"
+#include "base/clock.h"
+#include "base/file.h"
+#include "daemon/child/role.h"
+#include "daemon/installed.h"
+#include "daemon/offline/check.h"
+#include "daemon/policy/policy.h"
+#include "daemon/store/denylist.h"
+#include "daemon/wire.h"
+#include "proto/frame.h"
+
+#define SEND(CASE, member, value)                                                             \
+    send_reply(&(Ovd__OfflineReply){PROTOBUF_C_MESSAGE_INIT(&ovd__offline_reply__descriptor), \
+                                    .body_case = OVD__OFFLINE_REPLY__BODY_##CASE,             \
+                                    .member = (value)})
+
+/* If ovctl has gone, the next read says so. */
+static void send_reply(const Ovd__OfflineReply *reply)
+{
+    struct error err;
+
+    frame_send(ROLE_SOCKET_FD, &reply->base, -1, CLOCK_NEVER, &err);
+}
+
+static void send_report(Ovd__OverrideReport *report)
+{
+    SEND(REPORT, report, report);
+}
+
+static int check_policy(char *path, const struct registry *registry, struct error *err)
+{
+    Ovd__PolicyStatus status = OVD__POLICY_STATUS__INIT;
+    struct policy *policy = NULL;
+    char *text = NULL;
+    size_t size;
+    int rc = file_read(path, POLICY_LIMIT_BYTES, &text, &size, err);
+
+    if (!rc)
+        rc = policy_parse(path, text, size, registry, &policy, err);
+    if (!rc) {
+        status.path = path;
+        status.rules = (uint32_t)policy_rule_count(policy);
+        SEND(POLICY, policy, &status);
+    }
+    policy_free(policy);
+    free(text);
+    return rc;
+}
+
+static int list_denials(const char *state, const Ovd__ListDenials *request, struct error *err)
+{
+    char *folder = alloc_format("%s/" STORE_FOLDER, state);
+    Ovd__Denials page = OVD__DENIALS__INIT;
+    struct denylist denylist = {0};
+    int rc = store_open(NULL, folder, NULL, NULL, &denylist.store, err);
+
+    if (!rc) {
+        denylist_page(&denylist, request->prefix, request->after, time(NULL), &page);
+        SEND(DENIALS, denials, &page);
+    }
+    denylist_free_page(&page);
+    store_close(denylist.store);
+    free(folder);
+    return rc;
+}
+
+static int answer_with(const struct registry *registry, const Ovd__OfflineRequest *request,
+                       struct error *err)
+{
+    struct wire_overrides overrides;
+
+    switch (request->body_case) {
+    case OVD__OFFLINE_REQUEST__BODY_CHECK_POLICY:
+        return check_policy(request->check_policy, registry, err);
+    case OVD__OFFLINE_REQUEST__BODY_CHECK_OVERRIDE:
+        return check_override(registry, request->check_override, send_report, err);
+    case OVD__OFFLINE_REQUEST__BODY_LIST_OVERRIDES:
+        SEND(OVERRIDES, overrides, wire_overrides(&overrides, registry));
+        return 0;
+    default:
+        return error_set(err, ERR_UNSUPPORTED, "ovd and ovctl are from different releases");
+    }
+}
+
+static int answer(const Ovd__OfflineRequest *request, struct error *err)
+{
+    struct registry registry = {0};
+
+    if (request->body_case == OVD__OFFLINE_REQUEST__BODY_LIST_DENIALS)
+        return list_denials(request->state, request->list_denials, err);
+
+    int rc =
+        installed_overrides(&registry, request->override_folders, request->n_override_folders, err);
+    if (!rc)
+        rc = answer_with(&registry, request, err);
+    registry_clear(&registry);
+    return rc;
+}
+
+int offline_serve(void)
+{
+    struct frame_reader reader;
+    ProtobufCMessage *request;
+    struct error err;
+    int fd;
+
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    fcntl(ROLE_SOCKET_FD, F_SETFD, FD_CLOEXEC);
+    frame_reader_init(&reader, &ovd__offline_request__descriptor, FRAME_REPLY_LIMIT_BYTES);
+    while (!frame_receive(&reader, ROLE_SOCKET_FD, CLOCK_NEVER, &request, &fd, &err)) {
+        if (answer((const Ovd__OfflineRequest *)request, &err)) {
+            Ovd__Error error = wire_error(&err);
+            SEND(ERROR, error, &error);
+        }
+        frame_free(request);
+    }
+    return err.code != ERR_DISCONNECTED;
+}

@@ -1,0 +1,15 @@
+/* Why an override does not serve. These words are stored, on the wire and in JSON. */
+#pragma once
+
+#define REASON_POLICY "policy"
+#define REASON_UNSUPPORTED "unsupported"
+#define REASON_PENDING "pending"
+
+/* Denials. */
+#define REASON_PLANNER_FAULT "planner_fault"
+#define REASON_COMPILE_TIMEOUT "compile_timeout"
+#define REASON_COMPILE_ERROR "compile_error"
+#define REASON_COMPILE_MEMORY "compile_memory"
+#define REASON_LAUNCH_TIMEOUT "launch_timeout"
+#define REASON_LAUNCH_FAULT "launch_fault"
+#define REASON_OPERATOR "operator"

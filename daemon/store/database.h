@@ -1,0 +1,40 @@
+/*
+ * The denials on disk, in LMDB. Format 1: the key "~format" holds "1", and every other key is a
+ * denial's id, with a Denial message of ovd.proto as its value.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/error.h"
+#include "ovd.pb-c.h"
+
+#define DENIAL_ID_BYTES 17
+
+struct database;
+
+/* `packed` is NULL for a removal. */
+struct record {
+    char id[DENIAL_ID_BYTES];
+    uint8_t *packed;
+    size_t size;
+};
+
+/*
+ * A database of a later format is refused untouched. ERR_LIMIT means that there is none yet, and no
+ * room to make one. Read-only, ERR_NOT_FOUND means that there is none.
+ */
+int database_open(const char *folder, bool writable, struct database **database, struct error *err);
+void database_close(struct database *database);
+
+/* Readers never wait. The caller frees the denial with frame_free. NULL if there is none. */
+Ovd__Denial *database_get(struct database *database, const char *id);
+
+/* The first id that is not before `from`. */
+bool database_seek(struct database *database, const char *from, char id[DENIAL_ID_BYTES]);
+
+/* All or nothing, and synced. Blocks, and may run on another thread than the readers. */
+int database_write(struct database *database, const struct record *records, size_t count,
+                   struct error *err);

@@ -1,0 +1,278 @@
+#include "daemon/store/denylist.h"
+
+#include <stdlib.h>
+
+#include "base/alloc.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "daemon/reason.h"
+#include "daemon/store/digest.h"
+#include "daemon/wire.h"
+#include "proto/frame.h"
+
+/*
+ * An id is two hashes: one of a family, then one of the family and a member. A family is a variant
+ * on a model of device, or an operator's denials of an override, so each is one range of the store.
+ * Stored denials are found by these ids: to change how they are made is to change the format.
+ */
+#define FAMILY_DIGITS 8
+
+static void family_of(const char *first, const char *second, char prefix[FAMILY_DIGITS + 1],
+                      struct digest *digest)
+{
+    char hash[DIGEST_TEXT_BYTES];
+
+    digest_begin(digest);
+    digest_add_text(digest, first);
+    digest_add_text(digest, second);
+    struct digest copy = *digest;
+    digest_end(&copy, hash);
+    text_copy(prefix, FAMILY_DIGITS + 1, hash);
+}
+
+static void make_id(const char *first, const char *second, const char *member,
+                    char id[DENIAL_ID_BYTES])
+{
+    char hash[DIGEST_TEXT_BYTES];
+    struct digest digest;
+
+    family_of(first, second, id, &digest);
+    digest_add_text(&digest, member);
+    digest_end(&digest, hash);
+    text_copy(id + FAMILY_DIGITS, DENIAL_ID_BYTES - FAMILY_DIGITS, hash);
+}
+
+static void suspect_id(const struct suspect *suspect, enum denylist_scope scope,
+                       char id[DENIAL_ID_BYTES])
+{
+    char text[SHAPE_TEXT_BYTES], value[SHAPE_VALUE_BYTES];
+    struct shape class = shape_class(suspect->shape);
+
+    /* Defaults are left out, so that an id survives the op's gaining an attribute. */
+    for (int i = 0; i < class.op->attr_count; i++) {
+        const struct op_attr *attr = &class.op->attrs[i];
+        if (strcmp(shape_format_value(attr, class.values[i], value), attr->fallback) == 0)
+            class.values[i] = SHAPE_ANY;
+    }
+    make_id(suspect->variant, suspect->device->model,
+            scope == DENY_VARIANT ? "*" : shape_format(&class, text), id);
+}
+
+static bool in_force(const Ovd__Denial *denial, int64_t now)
+{
+    return denial && (denial->expires == 0 || denial->expires > now);
+}
+
+/* Frees `previous`. */
+static Ovd__Denial *next_in_force(struct denylist *list, const char *prefix, Ovd__Denial *previous,
+                                  int64_t now)
+{
+    do {
+        Ovd__Denial *next = store_next(list->store, prefix, previous ? previous->id : "");
+        frame_free(previous);
+        previous = next;
+    } while (previous && !in_force(previous, now));
+    return previous;
+}
+
+static struct verdict verdict_of(const Ovd__Denial *denial)
+{
+    struct verdict verdict = {.expires = denial->expires};
+
+    text_copy(verdict.id, sizeof verdict.id, denial->id);
+    text_copy(verdict.reason, sizeof verdict.reason, denial->reason);
+    text_copy(verdict.detail, sizeof verdict.detail, denial->detail);
+    text_sanitize(verdict.detail, false);
+    return verdict;
+}
+
+/* Frees `denial`, which may be NULL. */
+static bool take_verdict(Ovd__Denial *denial, int64_t now, struct verdict *verdict)
+{
+    bool found = in_force(denial, now);
+
+    if (found)
+        *verdict = verdict_of(denial);
+    frame_free(denial);
+    return found;
+}
+
+bool denylist_find_operator(struct denylist *list, const struct override *override,
+                            const struct shape *shape, int64_t now, struct verdict *verdict)
+{
+    char prefix[FAMILY_DIGITS + 1];
+    struct digest digest;
+    Ovd__Denial *denial = NULL;
+
+    family_of(REASON_OPERATOR, override->name, prefix, &digest);
+    while ((denial = next_in_force(list, prefix, denial, now))) {
+        if (strcmp(denial->reason, REASON_OPERATOR) == 0 &&
+            strcmp(denial->override, override->name) == 0 &&
+            wire_pattern_matches(denial->shape, denial->n_shape, shape))
+            break;
+    }
+    return take_verdict(denial, now, verdict);
+}
+
+bool denylist_find(struct denylist *list, const struct suspect *suspect, int64_t now,
+                   struct verdict *verdict)
+{
+    char id[DENIAL_ID_BYTES];
+
+    suspect_id(suspect, DENY_CLASS, id);
+    if (take_verdict(store_get(list->store, id), now, verdict))
+        return true;
+    suspect_id(suspect, DENY_VARIANT, id);
+    return take_verdict(store_get(list->store, id), now, verdict);
+}
+
+/* Fills in what every denial has, and stores it. */
+static struct verdict put(struct denylist *list, Ovd__Denial denial,
+                          const struct override *override, const struct shape *shape, int64_t now)
+{
+    char text[SHAPE_TEXT_BYTES];
+    struct wire_shape attributes;
+
+    denial.op = (char *) override->op->name;
+    denial.override = (char *) override->name;
+    denial.n_shape = wire_shape(&attributes, shape);
+    denial.shape = attributes.list;
+    denial.created = now;
+    denial.release = OVD_VERSION;
+    store_put(list->store, &denial, true);
+    list->serial++;
+    log_warn("denial %s: %s, %s %s: %s: %s", denial.id, override->name, denial.scope,
+             shape_format(shape, text), denial.reason, denial.detail);
+    return verdict_of(&denial);
+}
+
+static struct verdict put_failure(struct denylist *list, const struct suspect *suspect,
+                                  enum denylist_scope scope, const struct failure *failure,
+                                  int64_t now, int64_t expires)
+{
+    bool is_c = suspect->planner || suspect->override->backend == BACKEND_HOST;
+    char id[DENIAL_ID_BYTES], evidence[DENYLIST_EVIDENCE_LIMIT_BYTES];
+    Ovd__Denial denial = OVD__DENIAL__INIT;
+
+    suspect_id(suspect, scope, id);
+    text_copy(evidence, sizeof evidence, failure->evidence ? failure->evidence : "");
+    denial.id = id;
+    denial.scope = scope == DENY_CLASS ? "class" : suspect->planner ? "override" : "variant";
+    denial.reason = (char *)failure->reason;
+    denial.detail = (char *)failure->detail;
+    denial.evidence = text_sanitize(evidence, true);
+    denial.expires = expires;
+    denial.variant = (char *)suspect->variant;
+    denial.device_model = (char *)suspect->device->model;
+    denial.arch = (char *)suspect->device->arch;
+    denial.compiler = (char *)(is_c ? suspect->machine->cc : suspect->machine->nvrtc).version;
+    denial.driver = (char *)suspect->machine->driver;
+    return put(list, denial, suspect->override, suspect->shape, now);
+}
+
+/* The variant's denial is permanent only if enough of its classes' are. */
+static void deny_variant_if_due(struct denylist *list, const struct suspect *suspect,
+                                const struct failure *last, int64_t now)
+{
+    char prefix[FAMILY_DIGITS + 1];
+    struct digest digest;
+    struct failure failure;
+    Ovd__Denial *denial = NULL;
+    int classes = 0, permanent = 0;
+
+    family_of(suspect->variant, suspect->device->model, prefix, &digest);
+    while ((denial = next_in_force(list, prefix, denial, now))) {
+        if (strcmp(denial->scope, "class") == 0 && strcmp(denial->variant, suspect->variant) == 0) {
+            classes++;
+            permanent += denial->expires == 0;
+        }
+    }
+    if (classes < DENYLIST_CLASSES_PER_VARIANT)
+        return;
+    failure_set(&failure, last->reason, "it has failed on %d shape classes; on the last, %s",
+                classes, last->detail);
+    failure.evidence = last->evidence;
+    put_failure(list, suspect, DENY_VARIANT, &failure, now,
+                permanent < DENYLIST_CLASSES_PER_VARIANT ? now + DENYLIST_TIMEOUT_LIFE_S : 0);
+}
+
+struct verdict denylist_blame(struct denylist *list, const struct suspect *suspect,
+                              enum denylist_scope scope, const struct failure *failure, int64_t now)
+{
+    char id[DENIAL_ID_BYTES];
+
+    /* An expired denial stays in the store, unseen, to tell a repeat from a first time. */
+    suspect_id(suspect, scope, id);
+    Ovd__Denial *earlier = store_get(list->store, id);
+    /* Two devices can meet one failure at once, and that is not a repeat. */
+    bool repeat = earlier && (earlier->expires == 0 || !in_force(earlier, now));
+    frame_free(earlier);
+
+    int64_t expires = failure->timeout && !repeat ? now + DENYLIST_TIMEOUT_LIFE_S : 0;
+    struct verdict verdict = put_failure(list, suspect, scope, failure, now, expires);
+    if (scope == DENY_CLASS)
+        deny_variant_if_due(list, suspect, failure, now);
+    return verdict;
+}
+
+struct verdict denylist_add(struct denylist *list, const struct override *override,
+                            const struct shape *pattern, const char *note, int64_t now,
+                            int64_t expires)
+{
+    char id[DENIAL_ID_BYTES], keys[SHAPE_TEXT_BYTES];
+    Ovd__Denial denial = OVD__DENIAL__INIT;
+
+    make_id(REASON_OPERATOR, override->name, shape_format(pattern, keys), id);
+    denial.id = id;
+    denial.scope = *keys ? "pattern" : "override";
+    denial.reason = REASON_OPERATOR;
+    denial.detail = (char *)note;
+    denial.expires = expires;
+    return put(list, denial, override, pattern, now);
+}
+
+void denylist_remove(struct denylist *list, const char *id)
+{
+    store_remove(list->store, id);
+    list->serial++;
+    log_info("denial %s removed", id);
+}
+
+void denylist_count_hit(struct denylist *list, const char *id)
+{
+    Ovd__Denial *denial = store_get(list->store, id);
+
+    if (denial) {
+        denial->hits++;
+        store_put(list->store, denial, false);
+    }
+    frame_free(denial);
+}
+
+void denylist_page(struct denylist *list, const char *prefix, const char *after, int64_t now,
+                   Ovd__Denials *page)
+{
+    Ovd__Denial *denial = store_next(list->store, prefix, after);
+
+    for (int count = 1; denial; count++) {
+        if (!in_force(denial, now))
+            denial = next_in_force(list, prefix, denial, now);
+        if (!denial)
+            break;
+        page->denials = alloc_resize(page->denials, page->n_denials + 1, sizeof(Ovd__Denial *));
+        page->denials[page->n_denials++] = denial;
+        if (count == DENYLIST_PAGE_DENIALS) {
+            page->next = denial->id;
+            break;
+        }
+        denial = store_next(list->store, prefix, denial->id);
+    }
+}
+
+void denylist_free_page(Ovd__Denials *page)
+{
+    for (size_t i = 0; i < page->n_denials; i++)
+        frame_free(page->denials[i]);
+    free(page->denials);
+    ovd__denials__init(page);
+}

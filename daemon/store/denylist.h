@@ -1,0 +1,62 @@
+/* What denials mean: which one covers a shape, when one is made, and when it ends. */
+#pragma once
+
+#include "daemon/failure.h"
+#include "daemon/machine/machine.h"
+#include "daemon/registry/registry.h"
+#include "daemon/store/store.h"
+#include "kernels/shape.h"
+
+#define DENYLIST_TIMEOUT_LIFE_S 3600
+#define DENYLIST_CLASSES_PER_VARIANT 3
+#define DENYLIST_EVIDENCE_LIMIT_BYTES 4096
+#define DENYLIST_PAGE_DENIALS 200
+
+/* Times are seconds since 1970, and are passed in so that tests can move them. */
+struct denylist {
+    struct store *store;
+    uint64_t serial; /* changes whenever a denial comes or goes */
+};
+
+/* A piece of an override's compiled code, on a device and a shape. */
+struct suspect {
+    const struct override *override;
+    const char *variant; /* the code's hash */
+    bool planner;        /* to deny all of this code is then to deny the override */
+    const struct machine *machine;
+    const struct device *device;
+    const struct shape *shape;
+};
+
+/* What a decision needs of a denial. */
+struct verdict {
+    char id[DENIAL_ID_BYTES];
+    char reason[32];
+    char detail[FAILURE_DETAIL_BYTES];
+    int64_t expires;
+};
+
+bool denylist_find_operator(struct denylist *list, const struct override *override,
+                            const struct shape *shape, int64_t now, struct verdict *verdict);
+bool denylist_find(struct denylist *list, const struct suspect *suspect, int64_t now,
+                   struct verdict *verdict);
+
+enum denylist_scope { DENY_CLASS, DENY_VARIANT };
+
+/* Records a failure that has a reason, and gives the denial for it. */
+struct verdict denylist_blame(struct denylist *list, const struct suspect *suspect,
+                              enum denylist_scope scope, const struct failure *failure,
+                              int64_t now);
+
+/* An operator's denial, in place of any with the same pattern. `expires` may be 0 for never. */
+struct verdict denylist_add(struct denylist *list, const struct override *override,
+                            const struct shape *pattern, const char *note, int64_t now,
+                            int64_t expires);
+
+void denylist_remove(struct denylist *list, const char *id);
+void denylist_count_hit(struct denylist *list, const char *id);
+
+/* Appends a page of the denials in force. Free with denylist_free_page. */
+void denylist_page(struct denylist *list, const char *prefix, const char *after, int64_t now,
+                   Ovd__Denials *page);
+void denylist_free_page(Ovd__Denials *page);

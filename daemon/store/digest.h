@@ -1,0 +1,17 @@
+/* BLAKE2b over a list of parts. Parts carry their lengths, so no two lists run together. */
+#pragma once
+
+#include <sodium.h>
+
+#define DIGEST_TEXT_BYTES 33
+
+struct digest {
+    crypto_generichash_state state;
+};
+
+void digest_begin(struct digest *digest);
+void digest_add(struct digest *digest, const void *data, size_t size);
+void digest_add_text(struct digest *digest, const char *text);
+
+/* Writes 32 hex digits and a NUL. */
+void digest_end(struct digest *digest, char out[DIGEST_TEXT_BYTES]);

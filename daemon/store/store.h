@@ -1,0 +1,38 @@
+/*
+ * Denials by id. A change shows at once and reaches the disk from another thread. One that cannot
+ * be written stays in memory, and is tried again.
+ */
+#pragma once
+
+#include <uv.h>
+
+#include "daemon/store/database.h"
+
+/* Within the state folder. */
+#define STORE_FOLDER "denials"
+
+struct store;
+
+/* `written` runs after each attempt to write. With no loop the store is read-only. */
+int store_open(uv_loop_t *loop, const char *folder, void (*written)(void *context), void *context,
+               struct store **store, struct error *err);
+
+/* Runs the loop until a last write has been tried, then frees the store. Accepts NULL. */
+void store_close(struct store *store);
+
+/* The caller frees these with frame_free. NULL if there is none. */
+Ovd__Denial *store_get(struct store *store, const char *id);
+Ovd__Denial *store_next(struct store *store, const char *prefix, const char *after);
+
+/* A change that is not urgent, such as a hit count, may wait some seconds. */
+void store_put(struct store *store, const Ovd__Denial *denial, bool urgent);
+void store_remove(struct store *store, const char *id);
+
+/*
+ * While an urgent change awaits its first write, the time until which a reply should wait for it.
+ * Otherwise 0, as it is when the disk has kept us waiting too long.
+ */
+uint64_t store_busy_until_ns(const struct store *store);
+
+/* Why changes are not reaching the disk, or NULL. */
+const char *store_problem(const struct store *store);

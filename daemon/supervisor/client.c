@@ -1,0 +1,191 @@
+#include "daemon/supervisor/client.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/alloc.h"
+#include "base/array.h"
+#include "base/clock.h"
+#include "base/log.h"
+#include "daemon/child/channel.h"
+#include "daemon/supervisor/buffer.h"
+#include "daemon/supervisor/request.h"
+#include "daemon/wire.h"
+
+static const struct route {
+    request_handler *handle;
+    const char *privilege; /* what only the daemon's user and root may do */
+} ROUTES[] = {
+    [OVD__REQUEST__BODY_HELLO] = {status_hello},
+    [OVD__REQUEST__BODY_ADD_BUFFER] = {buffer_add},
+    [OVD__REQUEST__BODY_RELEASE_BUFFER] = {buffer_release},
+    [OVD__REQUEST__BODY_RUN] = {run_begin},
+    [OVD__REQUEST__BODY_EXPLAIN] = {explain_begin},
+    [OVD__REQUEST__BODY_STATUS] = {status_report},
+    [OVD__REQUEST__BODY_LIST_DENIALS] = {deny_list},
+    [OVD__REQUEST__BODY_ADD_DENIAL] = {deny_add, "add a denial"},
+    [OVD__REQUEST__BODY_REMOVE_DENIALS] = {deny_remove, "remove a denial"},
+    [OVD__REQUEST__BODY_RELOAD_POLICY] = {status_reload_policy, "reload the policy"},
+    [OVD__REQUEST__BODY_LIST_OVERRIDES] = {status_list_overrides},
+};
+
+void client_reply(struct client *client, uint64_t id, Ovd__Reply *reply, int fd)
+{
+    reply->id = id;
+    if (client->channel)
+        channel_send(client->channel, &reply->base, fd);
+}
+
+void client_refuse(struct client *client, uint64_t id, const struct error *why)
+{
+    struct error copy = *why;
+    Ovd__Error error = wire_error(&copy);
+
+    client->unsettled |= why->code == ERR_UNSETTLED;
+    client_reply(client, id, REPLY(ERROR, error, &error), -1);
+}
+
+static void on_closed(uv_handle_t *timer)
+{
+    struct client *client = timer->data;
+
+    free(client->buffers);
+    free(client);
+}
+
+/* End of file tells the client that nothing of it runs any more, so this waits for its requests. */
+static void release_if_done(struct client *client)
+{
+    if (client->channel || client->request_count)
+        return;
+    buffer_release_all(client);
+    if (!client->unsettled)
+        shutdown(client->socket.fd, SHUT_RDWR);
+    dispatcher_end_loan(&client->daemon->dispatcher, &client->socket);
+    client->daemon->client_count--;
+    uv_close((uv_handle_t *)&client->hello_timer, on_closed);
+}
+
+void client_request_ended(struct client *client)
+{
+    client->request_count--;
+    release_if_done(client);
+}
+
+/* `why` is NULL for an ordinary end. */
+static void drop(struct client *client, const struct error *why)
+{
+    if (why) {
+        log_warn("dropping the client with pid %d: %s", client->peer.pid, why->message);
+        client_refuse(client, 0, why);
+    }
+    channel_close(client->channel);
+    client->channel = NULL;
+    LIST_REMOVE(client, link);
+    uv_timer_stop(&client->hello_timer);
+    if (client->request_count)
+        request_resume_all(client->daemon, client);
+    release_if_done(client);
+}
+
+void client_drop_all(struct daemon *daemon)
+{
+    while (!LIST_EMPTY(&daemon->clients))
+        drop(LIST_FIRST(&daemon->clients), NULL);
+}
+
+/* A breach of these rules ends the connection. */
+static int check_protocol(const struct incoming *in, struct error *err)
+{
+    const Ovd__Request *message = in->message;
+    bool hello = message->body_case == OVD__REQUEST__BODY_HELLO;
+    bool needs_fd = message->body_case == OVD__REQUEST__BODY_ADD_BUFFER &&
+                    (message->add_buffer->kind == OVD__BUFFER_KIND__BUFFER_MEMFD ||
+                     message->add_buffer->kind == OVD__BUFFER_KIND__BUFFER_VMM);
+
+    if (message->id == 0)
+        return error_set(err, ERR_PROTOCOL, "a request's id must not be 0");
+    if (hello == in->client->greeted)
+        return error_set(err, ERR_PROTOCOL, "hello must be the first request, and come only once");
+    if (needs_fd != (in->fd >= 0))
+        return error_set(err, ERR_PROTOCOL, "the request %s a descriptor",
+                         needs_fd ? "came without" : "must not carry");
+    return 0;
+}
+
+static int route(struct incoming *in, struct error *err)
+{
+    const struct client *client = in->client;
+    size_t kind = in->message->body_case;
+
+    if (kind >= ARRAY_COUNT(ROUTES) || !ROUTES[kind].handle)
+        return error_set(err, ERR_UNSUPPORTED, "this daemon does not know that kind of request");
+    if (ROUTES[kind].privilege && client->peer.uid != 0 && client->peer.uid != geteuid())
+        return error_set(err, ERR_PERMISSION,
+                         "only root and the daemon's user (%u) may %s, not user %u", geteuid(),
+                         ROUTES[kind].privilege, client->peer.uid);
+    if (client->request_count >= CLIENT_MAX_REQUESTS && kind != OVD__REQUEST__BODY_RELEASE_BUFFER)
+        return error_set(err, ERR_LIMIT, "a client may have %d requests in flight",
+                         CLIENT_MAX_REQUESTS);
+    /* A late release is still wanted, and a late hello must not leave the client half greeted. */
+    if (kind != OVD__REQUEST__BODY_RELEASE_BUFFER && kind != OVD__REQUEST__BODY_HELLO &&
+        clock_now_ns() >= request_deadline_ns(in->message))
+        return error_set(err, ERR_TIMEOUT, REQUEST_TOO_LATE);
+    return ROUTES[kind].handle(in, err);
+}
+
+static void on_message(void *owner, const ProtobufCMessage *message, int fd)
+{
+    struct incoming in = {owner, (const Ovd__Request *)message, fd};
+    struct error err;
+
+    if (check_protocol(&in, &err))
+        drop(in.client, &err);
+    else if (route(&in, &err))
+        client_refuse(in.client, in.message->id, &err);
+    if (in.fd >= 0)
+        close(in.fd);
+}
+
+static void on_ended(void *owner, const struct error *why)
+{
+    drop(owner, why->code == ERR_DISCONNECTED ? NULL : why);
+}
+
+static void on_hello_overdue(uv_timer_t *timer)
+{
+    struct client *client = timer->data;
+
+    /* If the daemon was frozen, the hello may be waiting. */
+    channel_drain(client->channel);
+    if (client->channel && !client->greeted)
+        drop(client, &(struct error){ERR_PROTOCOL, "no hello came in time"});
+}
+
+void client_accept(struct daemon *daemon, int socket)
+{
+    static const struct channel_events EVENTS = {&ovd__request__descriptor,
+                                                 FRAME_REQUEST_LIMIT_BYTES, on_message, on_ended};
+    struct client *client = alloc_zeroed(1, sizeof *client);
+    struct error err;
+
+    if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &client->peer,
+                   &(socklen_t){sizeof client->peer}) == 0)
+        client->channel = channel_open(daemon->dispatcher.loop, socket, &EVENTS, client);
+    if (!client->channel) {
+        close(socket);
+        free(client);
+        return;
+    }
+    client->daemon = daemon;
+    client->socket = executor_loan(LOAN_CLIENT_SOCKET, socket, 0);
+    client->buffers = alloc_zeroed(CLIENT_MAX_BUFFERS, sizeof(struct buffer *));
+    uv_timer_init(daemon->dispatcher.loop, &client->hello_timer);
+    client->hello_timer.data = client;
+    uv_timer_start(&client->hello_timer, on_hello_overdue, CLIENT_HELLO_TIMEOUT_MS, 0);
+    LIST_INSERT_HEAD(&daemon->clients, client, link);
+    if (++daemon->client_count > TASK_MAX_CLIENTS) {
+        error_format(&err, ERR_LIMIT, "the daemon has %d clients already", TASK_MAX_CLIENTS);
+        drop(client, &err);
+    }
+}

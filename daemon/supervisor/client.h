@@ -1,0 +1,36 @@
+/* A connection: its handshake, its rights, and what it owns. */
+#pragma once
+
+#include "daemon/supervisor/daemon.h"
+
+#define CLIENT_MAX_BUFFERS 1024
+#define CLIENT_MAX_REQUESTS 256
+#define CLIENT_HELLO_TIMEOUT_MS 10000
+
+struct client {
+    LIST_ENTRY(client) link;
+    struct daemon *daemon;
+    struct loan socket;
+    struct channel *channel; /* NULL once it has gone; it then lives on only for its requests */
+    uv_timer_t hello_timer;
+    struct ucred peer;
+    bool greeted;
+    bool unsettled; /* an executor that cannot be stopped may still write to its buffers */
+    unsigned request_count;
+    struct buffer **buffers; /* CLIENT_MAX_BUFFERS slots */
+};
+
+/* Takes the socket. */
+void client_accept(struct daemon *daemon, int socket);
+void client_drop_all(struct daemon *daemon);
+
+/* Each does nothing if the client has gone. The caller keeps `fd`, which may be -1. */
+void client_reply(struct client *client, uint64_t id, Ovd__Reply *reply, int fd);
+void client_refuse(struct client *client, uint64_t id, const struct error *why);
+
+void client_request_ended(struct client *client);
+
+/* A reply with one member of its body set, as in REPLY(STATUS, status, &status). */
+#define REPLY(CASE, member, value)                                   \
+    (&(Ovd__Reply){PROTOBUF_C_MESSAGE_INIT(&ovd__reply__descriptor), \
+                   .body_case = OVD__REPLY__BODY_##CASE, .member = (value)})

@@ -1,0 +1,224 @@
+#include "daemon/supervisor/daemon.h"
+
+#include <stdlib.h>
+#include <sys/resource.h>
+
+#include "base/alloc.h"
+#include "base/array.h"
+#include "base/clock.h"
+#include "base/file.h"
+#include "base/log.h"
+#include "daemon/child/child.h"
+#include "daemon/child/spin.h"
+#include "daemon/installed.h"
+#include "daemon/supervisor/lock.h"
+#include "daemon/supervisor/request.h"
+
+#define SHUTDOWN_TIMEOUT_MS 10000
+
+static void on_spin(uv_idle_t *spin)
+{
+    if (clock_now_ns() < CONTAINER_OF(spin, struct daemon, spin)->spin_until_ns)
+        sched_yield();
+    else
+        uv_idle_stop(spin);
+}
+
+void daemon_stay_awake(struct daemon *daemon)
+{
+    if (daemon->spin_window_ns) {
+        daemon->spin_until_ns = clock_now_ns() + daemon->spin_window_ns;
+        uv_idle_start(&daemon->spin, on_spin);
+    }
+}
+
+/* $variable/rest, else ~/fallback/rest. NULL for a user with no home. The caller frees it. */
+static char *user_path(const char *variable, const char *fallback, const char *rest)
+{
+    const char *base = getenv(variable);
+    char home[PATH_MAX];
+
+    if (base && *base == '/')
+        return alloc_format("%s/%s", base, rest);
+    return uv_os_homedir(home, &(size_t){sizeof home})
+               ? NULL
+               : alloc_format("%s/%s/%s", home, fallback, rest);
+}
+
+static int open_policy(struct dispatcher *dispatcher, const char *given, struct error *err)
+{
+    char *usual = user_path("XDG_CONFIG_HOME", ".config", "ovd/policy.yaml");
+    int rc = live_policy_open(dispatcher->loop,
+                              given   ? given
+                              : usual ? usual
+                                      : "/etc/ovd/policy.yaml",
+                              given != NULL, &dispatcher->registry, &dispatcher->policy, err);
+
+    free(usual);
+    return rc;
+}
+
+static int find_state(struct daemon *daemon, const char *given, struct error *err)
+{
+    char *usual = user_path("XDG_STATE_HOME", ".local/state", "ovd");
+    const char *folder = given ? given : usual;
+    int rc = folder ? file_make_folders(folder, 0700, err)
+                    : error_set(err, ERR_INVALID, "this user has no home folder: give --state");
+
+    if (!rc) {
+        daemon->state_folder = realpath(folder, NULL);
+        rc = daemon->state_folder ? 0 : error_set(err, ERR_SYSTEM, "%s: %m", folder);
+    }
+    free(usual);
+    return rc;
+}
+
+static void on_store_written(void *dispatcher)
+{
+    dispatcher_wake(dispatcher);
+}
+
+static int open_state(struct daemon *daemon, struct error *err)
+{
+    struct dispatcher *dispatcher = &daemon->dispatcher;
+    char *lock = alloc_format("%s/lock", daemon->state_folder);
+    char *denials = alloc_format("%s/" STORE_FOLDER, daemon->state_folder);
+    int rc = lock_take(lock, daemon->state_folder, err);
+
+    daemon->scratch_folder = alloc_format("%s/tmp", daemon->state_folder);
+    dispatcher->cache_folder = alloc_format("%s/cache", daemon->state_folder);
+    if (!rc)
+        rc = store_open(dispatcher->loop, denials, on_store_written, dispatcher,
+                        &dispatcher->denylist.store, err);
+    if (!rc)
+        file_remove_tree(daemon->scratch_folder);
+    free(denials);
+    free(lock);
+    return rc;
+}
+
+static void on_signal(uv_signal_t *handle, int number)
+{
+    struct daemon *daemon = handle->data;
+
+    if (number != SIGHUP) {
+        daemon->stopping = true;
+        uv_stop(handle->loop);
+    } else if (!daemon->stopping) {
+        live_policy_reload(daemon->dispatcher.policy, NULL, NULL);
+    }
+}
+
+static void catch_signals(struct daemon *daemon)
+{
+    static const int SIGNALS[ARRAY_COUNT(daemon->signals)] = {SIGTERM, SIGINT, SIGHUP};
+
+    for (size_t i = 0; i < ARRAY_COUNT(SIGNALS); i++) {
+        uv_signal_init(daemon->dispatcher.loop, &daemon->signals[i]);
+        daemon->signals[i].data = daemon;
+        uv_signal_start(&daemon->signals[i], on_signal, SIGNALS[i]);
+    }
+}
+
+/* Every buffer is a descriptor, here and in the executors. */
+static void raise_descriptor_limit(void)
+{
+    struct rlimit limit;
+
+    getrlimit(RLIMIT_NOFILE, &limit);
+    limit.rlim_cur = limit.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+static void on_accepted(struct listener *listener, int socket)
+{
+    client_accept(CONTAINER_OF(listener, struct daemon, listener), socket);
+}
+
+static void on_woken(struct dispatcher *dispatcher)
+{
+    request_resume_all(CONTAINER_OF(dispatcher, struct daemon, dispatcher), NULL);
+}
+
+static void announce(const struct daemon *daemon)
+{
+    const struct dispatcher *dispatcher = &daemon->dispatcher;
+    const struct machine *machine = &dispatcher->machine;
+
+    for (size_t i = 0; i < dispatcher->registry.problem_count; i++)
+        log_warn("%s", dispatcher->registry.problems[i]);
+    if (*machine->why_host)
+        log_info("using the host back end: %s", machine->why_host);
+    if (*machine->cc.problem || *machine->nvrtc.problem)
+        log_warn("overrides cannot be built: %s",
+                 *machine->cc.problem ? machine->cc.problem : machine->nvrtc.problem);
+    for (int i = 0; i < machine->device_count; i++)
+        log_info("device %u: %s, %s, %s", machine->devices[i].number, machine->devices[i].name,
+                 machine->devices[i].model, machine->devices[i].arch);
+    log_info("ovd " OVD_VERSION " is listening on %s (back end %s, state in %s)",
+             daemon->listener.path, backend_name(machine->backend), daemon->state_folder);
+}
+
+/* What a typo can break comes first, so that a bad start changes as little as it can. */
+static int start(struct daemon *daemon, const struct options *options, struct error *err)
+{
+    struct dispatcher *dispatcher = &daemon->dispatcher;
+
+    if (installed_overrides(&dispatcher->registry, options->override_folders,
+                            options->override_folder_count, err) ||
+        open_policy(dispatcher, options->policy, err) ||
+        listener_claim(&daemon->listener, options->socket, options->group, err) ||
+        find_state(daemon, options->state, err) || open_state(daemon, err) ||
+        machine_probe(dispatcher->loop, options->backend, options->devices, &dispatcher->machine,
+                      err))
+        return err->code;
+    dispatcher_init(dispatcher, daemon->scratch_folder, options->idle_exit_ms,
+                    options->reference_timeout_ms);
+    catch_signals(daemon);
+    return listener_start(&daemon->listener, dispatcher->loop, err);
+}
+
+static void on_patience_gone(uv_timer_t *timer)
+{
+    (void)timer;
+    log_error("leaving behind a child that has outlived SIGKILL");
+}
+
+static void stop(struct daemon *daemon)
+{
+    static uv_timer_t patience;
+    uv_loop_t *loop = daemon->dispatcher.loop;
+
+    daemon->stopping = true;
+    listener_stop(&daemon->listener);
+    client_drop_all(daemon);
+    child_kill_all();
+    uv_timer_init(loop, &patience);
+    uv_timer_start(&patience, on_patience_gone, SHUTDOWN_TIMEOUT_MS, 0);
+    while (child_any_alive() && uv_is_active((uv_handle_t *)&patience))
+        uv_run(loop, UV_RUN_ONCE);
+    store_close(daemon->dispatcher.denylist.store);
+}
+
+int daemon_run(const struct options *options, struct error *err)
+{
+    static struct daemon daemon;
+
+    daemon.dispatcher.loop = uv_default_loop();
+    daemon.dispatcher.woken = on_woken;
+    daemon.listener = (struct listener){.socket = -1, .accepted = on_accepted};
+    daemon.started = time(NULL);
+    daemon.spin_window_ns = spin_window_ns();
+    TAILQ_INIT(&daemon.requests);
+    uv_idle_init(daemon.dispatcher.loop, &daemon.spin);
+    raise_descriptor_limit();
+
+    int rc = start(&daemon, options, err);
+    if (!rc) {
+        announce(&daemon);
+        uv_run(daemon.dispatcher.loop, UV_RUN_DEFAULT);
+        log_info("stopping");
+    }
+    stop(&daemon);
+    return rc;
+}

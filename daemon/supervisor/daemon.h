@@ -1,0 +1,32 @@
+/* The supervisor: one loop that owns the socket, the clients and the dispatcher. */
+#pragma once
+
+#include <stddef.h>
+
+#include "daemon/dispatch/dispatcher.h"
+#include "daemon/supervisor/listener.h"
+#include "daemon/supervisor/options.h"
+
+#define CONTAINER_OF(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
+
+struct daemon {
+    struct dispatcher dispatcher;
+    struct listener listener;
+    char *state_folder, *scratch_folder;
+    int64_t started;
+
+    LIST_HEAD(, client) clients;
+    unsigned client_count, buffer_count;
+    TAILQ_HEAD(, request) requests;
+
+    uv_signal_t signals[3];
+    bool stopping;
+    uv_idle_t spin;
+    uint64_t spin_window_ns, spin_until_ns;
+};
+
+/* Serves until SIGTERM or SIGINT. */
+int daemon_run(const struct options *options, struct error *err);
+
+/* Keeps the loop awake for a moment, as the next step of a call is likely to come. See spin.h. */
+void daemon_stay_awake(struct daemon *daemon);

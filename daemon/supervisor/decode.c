@@ -1,0 +1,99 @@
+#include "daemon/supervisor/decode.h"
+
+#include "kernels/layout.h"
+
+_Static_assert((int)OVD__DTYPE__DTYPE_F32 == OVD_F32 && (int)OVD__DTYPE__DTYPE_F16 == OVD_F16 &&
+                   (int)OVD__DTYPE__DTYPE_BF16 == OVD_BF16,
+               "the wire numbers dtypes as the kernels do");
+
+static int decode_layout(const Ovd__Tensor *tensor, struct ovd_layout *layout, struct error *err)
+{
+    long long sizes[OVD_MAX_RANK];
+
+    if (tensor->n_sizes < 1 || tensor->n_sizes > OVD_MAX_RANK)
+        return error_set(err, ERR_INVALID, "it has %zu dimensions: expected 1 to %d",
+                         tensor->n_sizes, OVD_MAX_RANK);
+    if (tensor->n_strides && tensor->n_strides != tensor->n_sizes)
+        return error_set(err, ERR_INVALID, "it has %zu sizes but %zu strides", tensor->n_sizes,
+                         tensor->n_strides);
+    for (size_t i = 0; i < tensor->n_sizes; i++)
+        sizes[i] = tensor->sizes[i];
+    *layout = layout_contiguous((long long)tensor->n_sizes, sizes);
+    for (size_t i = 0; i < tensor->n_strides; i++)
+        layout->stride[i] = tensor->strides[i];
+    return 0;
+}
+
+static int decode_tensor(struct client *client, const Ovd__Tensor *tensor, struct decoded_run *run,
+                         struct error *err)
+{
+    struct ovd_layout layout;
+    struct buffer *buffer = NULL;
+    int rc = decode_layout(tensor, &layout, err);
+
+    if (!rc)
+        rc = buffer_get(client, tensor->buffer, &buffer, err);
+    if (rc)
+        return error_set(err, rc, "tensor '%.80s': %s", tensor->name, err->message);
+    rc = call_set_tensor(&run->call, tensor->name, tensor->dtype, &layout,
+                         (struct place){buffer->memory.id, tensor->offset}, err);
+    if (rc)
+        buffer_put(buffer);
+    else
+        run->buffers[op_operand_index(run->call.op, tensor->name)] = buffer;
+    return rc;
+}
+
+static int check_buffers(struct decoded_run *run, struct error *err)
+{
+    for (int i = 0; i < run->call.op->operand_count; i++) {
+        const struct buffer *buffer = run->buffers[i];
+        if (!buffer)
+            continue;
+        if (call_check_reach(&run->call, i, buffer->memory.size, err))
+            return ERR_INVALID;
+        if (!run->device)
+            run->device = buffer->device;
+        if (buffer->device && buffer->device != run->device)
+            return error_set(err, ERR_INVALID, "tensor '%s' is on %s, but the op would run on %s",
+                             run->call.op->operands[i].name, buffer->device->name,
+                             run->device->name);
+    }
+    return 0;
+}
+
+int decode_run(struct client *client, const Ovd__Run *message, struct decoded_run *run,
+               struct error *err)
+{
+    const struct machine *machine = &client->daemon->dispatcher.machine;
+    const struct op *op;
+    int rc = op_find(message->op, &op, err);
+
+    if (rc)
+        return rc;
+    call_init(&run->call, op);
+    memset(run->buffers, 0, sizeof run->buffers);
+    run->device = NULL;
+    if (*message->device)
+        rc = machine_find_device(machine, message->device, &run->device, err);
+    for (size_t i = 0; !rc && i < message->n_tensors; i++)
+        rc = decode_tensor(client, message->tensors[i], run, err);
+    for (size_t i = 0; !rc && i < message->n_scalars; i++)
+        rc =
+            call_set_scalar(&run->call, message->scalars[i]->name, message->scalars[i]->value, err);
+    if (!rc)
+        rc = call_check(&run->call, err);
+    if (!rc)
+        rc = check_buffers(run, err);
+    if (!run->device)
+        run->device = &machine->devices[0];
+    if (rc)
+        decode_release(run);
+    return rc;
+}
+
+void decode_release(struct decoded_run *run)
+{
+    for (int i = 0; i < OVD_MAX_OPERANDS; i++)
+        buffer_put(run->buffers[i]);
+}

@@ -1,0 +1,15 @@
+/* Turns a Run message into a checked call on a client's own buffers. */
+#pragma once
+
+#include "daemon/supervisor/buffer.h"
+
+struct decoded_run {
+    struct call call; /* each place's buffer is a loan's id */
+    struct buffer *buffers[OVD_MAX_OPERANDS];
+    const struct device *device;
+};
+
+/* After success the caller must decode_release it. */
+int decode_run(struct client *client, const Ovd__Run *message, struct decoded_run *run,
+               struct error *err);
+void decode_release(struct decoded_run *run);

@@ -1,0 +1,127 @@
+/* What would serve a shape, and why. Asks planners and the cache, but compiles and denies nothing.
+ */
+#include "daemon/dispatch/decide.h"
+#include "daemon/supervisor/request.h"
+#include "daemon/wire.h"
+
+struct explain {
+    struct request request;
+    struct entry *entry;
+};
+
+static Ovd__Candidate describe_candidate(const struct decision *decision, size_t index)
+{
+    static const char *const STATES[] = {
+        [CANDIDATE_PREPARING] = "pending",   [CANDIDATE_UNSUPPORTED] = "unsupported",
+        [CANDIDATE_DENIED] = "denied",       [CANDIDATE_NEW] = "new",
+        [CANDIDATE_COMPILING] = "compiling", [CANDIDATE_STALLED] = "pending",
+        [CANDIDATE_READY] = "ready",
+    };
+    Ovd__Candidate message = OVD__CANDIDATE__INIT;
+
+    message.name = "reference";
+    message.state = "ready";
+    if (index == decision->count)
+        return message;
+
+    struct attempt *attempt = decision->attempts[index];
+    const char *reason = choose_reason(&decision->candidates[index]);
+    message.name = (char *)attempt_override(attempt)->name;
+    message.state = (char *)STATES[decision->candidates[index].state];
+    message.reason = (char *)(reason ? reason : "");
+    message.detail = (char *)decision->details[index];
+    message.denial = attempt->denied ? attempt->verdict.id : "";
+    message.variant = attempt->variant ? attempt->variant->hash : "";
+    return message;
+}
+
+static Ovd__Settings describe_settings(const struct policy_settings *settings)
+{
+    Ovd__Settings message = OVD__SETTINGS__INIT;
+
+    message.compile_timeout_ms = settings->compile_timeout_ms;
+    message.compile_memory_bytes = settings->compile_memory_bytes;
+    message.launch_timeout_ms = settings->launch_timeout_ms;
+    message.first_call = settings->first_call == FIRST_CALL_WAIT ? "wait" : "reference";
+    return message;
+}
+
+/* A request that would wait for a compile is served by its result, if all goes well. */
+static void assume_compiled(struct decision *decision)
+{
+    if (decision->match.settings->first_call != FIRST_CALL_WAIT ||
+        decision->choice.compile == CHOICE_NONE)
+        return;
+    decision->candidates[decision->choice.compile].state = CANDIDATE_READY;
+    decision->choice = choose(decision->candidates, decision->count, decision->reference_only);
+}
+
+static void reply(struct explain *explain, struct decision *decision)
+{
+    Ovd__Candidate candidates[REGISTRY_MAX_OVERRIDES + 1], *list[REGISTRY_MAX_OVERRIDES + 1];
+    Ovd__Explanation message = OVD__EXPLANATION__INIT;
+    Ovd__Settings settings = describe_settings(decision->match.settings);
+    struct wire_shape shape;
+    struct outcome outcome;
+
+    for (size_t i = 0; i <= decision->count; i++) {
+        candidates[i] = describe_candidate(decision, i);
+        list[i] = &candidates[i];
+    }
+    assume_compiled(decision);
+    decide_outcome(decision, &outcome);
+
+    Ovd__Outcome outcome_message = decide_message(&outcome, explain->entry->device);
+    message.outcome = &outcome_message;
+    message.settings = &settings;
+    message.n_shape = wire_shape(&shape, &explain->entry->shape);
+    message.shape = shape.list;
+    message.n_candidates = decision->count + 1;
+    message.candidates = list;
+    request_reply(&explain->request, REPLY(EXPLANATION, explanation, &message), -1);
+}
+
+static void resume(struct request *request)
+{
+    struct explain *explain = (struct explain *)request;
+    uint64_t until_ns = request->client->channel ? request_last_call_ns(request) : 0;
+    struct decision decision;
+    bool waiting = false;
+
+    decide(explain->entry, request->started_ns, &decision);
+    for (size_t i = 0; i < decision.count && clock_now_ns() < until_ns; i++) {
+        if (decision.candidates[i].state == CANDIDATE_PREPARING) {
+            attempt_prepare(decision.attempts[i], false);
+            waiting = true;
+        }
+    }
+    if (waiting)
+        request_wait(request, until_ns);
+    else if (!request_awaits_store(request))
+        reply(explain, &decision);
+}
+
+static void release(struct request *request)
+{
+    entry_release(((struct explain *)request)->entry);
+}
+
+int explain_begin(struct incoming *in, struct error *err)
+{
+    static const struct request_kind KIND = {sizeof(struct explain), resume, release};
+    struct dispatcher *dispatcher = &in->client->daemon->dispatcher;
+    const Ovd__Explain *message = in->message->explain;
+    const struct device *device;
+    const struct op *op;
+    struct call call;
+
+    if (op_find(message->op, &op, err) ||
+        shape_example(op, message->keys, message->n_keys, &call, err) ||
+        machine_find_device(&dispatcher->machine, message->device, &device, err))
+        return err->code;
+
+    struct explain *explain = request_new(in, &KIND);
+    explain->entry = entry_get(dispatcher, &call, device);
+    resume(&explain->request);
+    return 0;
+}

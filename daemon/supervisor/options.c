@@ -1,0 +1,126 @@
+#include "daemon/supervisor/options.h"
+
+#include <getopt.h>
+#include <strings.h>
+
+#include "base/array.h"
+#include "base/units.h"
+
+enum {
+    SOCKET,
+    STATE,
+    POLICY,
+    OVERRIDES,
+    BACKEND,
+    DEVICES,
+    GROUP,
+    IDLE_EXIT,
+    REFERENCE_TIMEOUT,
+    HELP,
+    VERSION
+};
+
+static const struct flag {
+    const char *name, *value, *fallback, *help;
+} FLAGS[] = {
+    [SOCKET] = {"socket", "PATH", NULL,
+                "where to listen ($OVD_SOCKET, else $XDG_RUNTIME_DIR/ovd/ovd.sock)"},
+    [STATE] = {"state", "DIR", NULL, "denials and compiled code ($XDG_STATE_HOME/ovd)"},
+    [POLICY] = {"policy", "FILE", NULL,
+                "the policy ($XDG_CONFIG_HOME/ovd/policy.yaml, if it exists)"},
+    [OVERRIDES] = {"overrides", "DIR", NULL,
+                   "an override, or a folder of them, to add; may be repeated"},
+    [BACKEND] = {"backend", "NAME", "auto", "auto, cuda or host"},
+    [DEVICES] = {"devices", "LIST", NULL,
+                 "numbers or GPU UUIDs, with commas (every GPU, or host0)"},
+    [GROUP] = {"group", "NAME", NULL, "let this group use the socket too"},
+    [IDLE_EXIT] = {"idle-exit", "TIME", "10m", "end an executor that has been idle this long"},
+    [REFERENCE_TIMEOUT] = {"reference-timeout", "TIME", "60s",
+                           "the deadline of a reference kernel"},
+    [HELP] = {"help", NULL, NULL, "print this"},
+    [VERSION] = {"version", NULL, NULL, "print the release"},
+};
+
+static void print_help(void)
+{
+    puts("Usage: ovd [OPTION]...\n\n"
+         "Runs ops for local clients with the fastest kernel that the policy allows, and falls "
+         "back\n"
+         "to the reference when that kernel fails. Stays in the foreground and logs to stderr.\n");
+    for (const struct flag *flag = FLAGS; flag < FLAGS + ARRAY_COUNT(FLAGS); flag++) {
+        int width = printf("  --%s %s", flag->name, flag->value ? flag->value : "");
+        printf("%*s%s", 28 - width, "", flag->help);
+        printf(flag->fallback ? " (%s)\n" : "\n", flag->fallback);
+    }
+}
+
+static int parse_backend(const char *text, enum machine_choice *backend, struct error *err)
+{
+    static const char *const NAMES[] = {
+        [MACHINE_AUTO] = "auto", [MACHINE_HOST] = "host", [MACHINE_CUDA] = "cuda"};
+
+    for (size_t i = 0; i < ARRAY_COUNT(NAMES); i++) {
+        if (strcasecmp(NAMES[i], text) == 0) {
+            *backend = (enum machine_choice)i;
+            return 0;
+        }
+    }
+    return error_set(err, ERR_INVALID, "'%s' is not auto, cuda or host", text);
+}
+
+static int apply(struct options *options, int flag, char *value, struct error *err)
+{
+    const char **texts[] = {[SOCKET] = &options->socket,
+                            [STATE] = &options->state,
+                            [POLICY] = &options->policy,
+                            [DEVICES] = &options->devices,
+                            [GROUP] = &options->group};
+
+    if (!*value)
+        return error_set(err, ERR_INVALID, "the value is empty");
+    switch (flag) {
+    case OVERRIDES:
+        if (options->override_folder_count == OPTIONS_MAX_FOLDERS)
+            return error_set(err, ERR_LIMIT, "given more than %d times", OPTIONS_MAX_FOLDERS);
+        options->override_folders[options->override_folder_count++] = value;
+        return 0;
+    case BACKEND:
+        return parse_backend(value, &options->backend, err);
+    case IDLE_EXIT:
+        return units_parse_duration(value, &options->idle_exit_ms, err);
+    case REFERENCE_TIMEOUT:
+        return units_parse_duration(value, &options->reference_timeout_ms, err);
+    default:
+        *texts[flag] = value;
+        return 0;
+    }
+}
+
+int options_parse(int argc, char **argv, struct options *options, struct error *err)
+{
+    struct option table[ARRAY_COUNT(FLAGS) + 1] = {0};
+
+    *options = (struct options){0};
+    for (int i = 0; i < (int)ARRAY_COUNT(FLAGS); i++) {
+        table[i] = (struct option){FLAGS[i].name, FLAGS[i].value != NULL, NULL, i};
+        if (FLAGS[i].fallback)
+            apply(options, i, (char *)FLAGS[i].fallback, err);
+    }
+    for (int flag; (flag = getopt_long(argc, argv, "+:h", table, NULL)) != -1;) {
+        if (flag == '?' || flag == ':')
+            return error_set(err, ERR_INVALID,
+                             flag == '?' ? "unknown option '%s'" : "%s needs a value",
+                             argv[optind - 1]);
+        options->answered = flag >= HELP;
+        if (flag == VERSION)
+            puts("ovd " OVD_VERSION);
+        else if (options->answered)
+            print_help();
+        if (options->answered)
+            return 0;
+        if (apply(options, flag, optarg, err))
+            return error_set(err, ERR_INVALID, "--%s: %s", FLAGS[flag].name, err->message);
+    }
+    return optind < argc ? error_set(err, ERR_INVALID, "unexpected argument '%s'", argv[optind])
+                         : 0;
+}

@@ -1,0 +1,19 @@
+/* The daemon's command line. */
+#pragma once
+
+#include "daemon/machine/machine.h"
+
+#define OPTIONS_MAX_FOLDERS 64
+
+/* Paths are NULL where the default applies. */
+struct options {
+    const char *socket, *state, *policy;
+    char *override_folders[OPTIONS_MAX_FOLDERS];
+    size_t override_folder_count;
+    enum machine_choice backend;
+    const char *devices, *group;
+    uint64_t idle_exit_ms, reference_timeout_ms;
+    bool answered; /* --help or --version was given, and has been printed */
+};
+
+int options_parse(int argc, char **argv, struct options *options, struct error *err);

@@ -1,0 +1,231 @@
+/* A request to run an op: deciding, executing, falling back, and telling the client. */
+#include "daemon/dispatch/decide.h"
+#include "daemon/reason.h"
+#include "daemon/supervisor/decode.h"
+#include "daemon/supervisor/request.h"
+
+/* Planning and reading the cache are quick, so even `first_call: reference` waits for them. */
+#define PREPARE_PATIENCE_MS 1000
+
+/* Executors that may die under one request with no override to blame. */
+#define MAX_MISHAPS 4
+
+enum run_phase { RUN_DECIDING, RUN_EXECUTING, RUN_TELLING };
+
+struct run {
+    struct request request;
+    struct job job;
+    enum run_phase phase;
+    struct decoded_run decoded;
+    struct entry *entry;
+    struct executor *executor;
+    bool wait;
+    bool reference_only;     /* the outcome is final, and the reference serves */
+    struct attempt *attempt; /* what the executor has; NULL for the reference */
+    int mishaps;
+    bool reference_faulted;
+    struct outcome outcome;
+    double kernel_us;
+};
+
+static void tell(struct run *run)
+{
+    struct dispatcher *dispatcher = run->entry->dispatcher;
+    const char *reason = run->outcome.reason;
+
+    if (*run->outcome.denial && request_awaits_store(&run->request))
+        return;
+
+    Ovd__Outcome message = decide_message(&run->outcome, run->decoded.device);
+    message.kernel_us = run->kernel_us;
+    request_reply(&run->request, REPLY(OUTCOME, outcome, &message), -1);
+    daemon_stay_awake(run->request.client->daemon);
+    if (*run->outcome.denial)
+        denylist_count_hit(&dispatcher->denylist, run->outcome.denial);
+    if (run->attempt)
+        dispatcher->counters.overridden++;
+    else if (strcmp(reason, REASON_POLICY) != 0 && strcmp(reason, REASON_UNSUPPORTED) != 0)
+        dispatcher->counters.fallbacks++;
+}
+
+/* Decides afresh: the override may have been denied while the request was in the queue. */
+static void choose_code(struct run *run, struct assignment *assignment)
+{
+    struct decision decision;
+
+    decide_and_start(run->entry, run->request.started_ns, &decision);
+    decide_outcome(&decision, &run->outcome);
+    if (decision.choice.serves == CHOICE_NONE)
+        return;
+    run->attempt = decision.attempts[decision.choice.serves];
+    assignment->launch_timeout_ms = decision.match.settings->launch_timeout_ms;
+    assignment->task.plan = *run->attempt->plan;
+    assignment->task.loan = run->attempt->variant->code.id;
+    assignment->loans[assignment->loan_count++] = &run->attempt->variant->code;
+}
+
+static void prepare(struct job *job, struct assignment *assignment)
+{
+    struct run *run = CONTAINER_OF(job, struct run, job);
+    const struct call *call = &run->decoded.call;
+    struct task *task = &assignment->task;
+
+    task->kind = TASK_RUN;
+    task->deadline_ns = run->request.deadline_ns;
+    text_copy(task->op, sizeof task->op, call->op->name);
+    task->problem = call->problem;
+    memcpy(task->places, call->places, sizeof task->places);
+    assignment->loans[assignment->loan_count++] = &run->request.client->socket;
+    for (int i = 0; i < OVD_MAX_OPERANDS; i++) {
+        if (run->decoded.buffers[i])
+            assignment->loans[assignment->loan_count++] = &run->decoded.buffers[i]->memory;
+    }
+    run->attempt = NULL;
+    if (!run->reference_only)
+        choose_code(run, assignment);
+    daemon_stay_awake(run->request.client->daemon);
+}
+
+static void submit(struct run *run, bool retry)
+{
+    run->phase = RUN_EXECUTING;
+    if (request_is_abandoned(&run->request)) {
+        request_fail_late(&run->request);
+        return;
+    }
+    executor_submit(run->executor, &run->job, retry);
+    request_watch_job(&run->request, run->executor, &run->job);
+}
+
+static void fall_back(struct run *run, const char *reason, const char *detail, const char *denial)
+{
+    run->reference_only = true;
+    decide_fall_back(&run->outcome, run->attempt ? attempt_override(run->attempt) : NULL, reason,
+                     detail, denial);
+}
+
+/* Each of these two says whether to run the request again. */
+static bool override_failed(struct run *run, const struct job_result *result)
+{
+    struct entry *entry = run->entry;
+
+    if (result->failure.reason) {
+        struct suspect suspect =
+            variant_suspect(run->attempt->variant, entry->device, &entry->shape);
+        struct verdict verdict =
+            dispatcher_blame(entry->dispatcher, &suspect, DENY_CLASS, &result->failure);
+        fall_back(run, verdict.reason, verdict.detail, verdict.id);
+    } else if (result->end == JOB_REFUSED || run->mishaps++) {
+        fall_back(run, REASON_PENDING, result->error.message, "");
+    }
+    return result->end != JOB_LOST;
+}
+
+static bool reference_failed(struct run *run, const struct job_result *result, struct error *err)
+{
+    if (result->end == JOB_REFUSED || result->end == JOB_LOST)
+        return false;
+    if (result->end == JOB_INTERRUPTED && ++run->mishaps < MAX_MISHAPS)
+        return true;
+    /* An earlier override may have left the executor damaged, so a new one gets a try. */
+    if (result->end == JOB_FAILED && !result->failure.timeout && !run->reference_faulted) {
+        run->reference_faulted = true;
+        return true;
+    }
+    error_format(err, ERR_DEVICE, "the reference of %s failed: %s", run->entry->shape.op->name,
+                 result->error.message);
+    executor_report_problem(run->executor, err->message);
+    return false;
+}
+
+static void finished(struct job *job, const struct job_result *result)
+{
+    struct run *run = CONTAINER_OF(job, struct run, job);
+
+    if (result->end == JOB_DONE) {
+        run->phase = RUN_TELLING;
+        run->kernel_us = result->kernel_us;
+        tell(run);
+        return;
+    }
+
+    struct error err = result->error;
+    bool again = run->attempt ? override_failed(run, result) : reference_failed(run, result, &err);
+    run->attempt = NULL;
+    if (again)
+        submit(run, true);
+    else
+        request_fail(&run->request, &err);
+}
+
+/* Until when the request should wait for something better to serve it. 0 if it should not. */
+static uint64_t wait_until_ns(struct run *run)
+{
+    uint64_t last_call_ns = request_last_call_ns(&run->request);
+    uint64_t patience_ns = run->request.started_ns + PREPARE_PATIENCE_MS * NS_PER_MS;
+    struct decision decision;
+
+    decide_and_start(run->entry, run->request.started_ns, &decision);
+    bool preparing = decision.choice.prepare != CHOICE_NONE;
+    if (run->wait || decision.match.settings->first_call == FIRST_CALL_WAIT)
+        return preparing || decision.choice.compile != CHOICE_NONE ? last_call_ns : 0;
+    return !preparing ? 0 : patience_ns < last_call_ns ? patience_ns : last_call_ns;
+}
+
+static void wait_or_submit(struct run *run)
+{
+    uint64_t until_ns =
+        run->reference_only || request_is_abandoned(&run->request) ? 0 : wait_until_ns(run);
+
+    if (clock_now_ns() < until_ns)
+        request_wait(&run->request, until_ns);
+    else
+        submit(run, false);
+}
+
+static void resume(struct request *request)
+{
+    struct run *run = (struct run *)request;
+
+    if (run->phase == RUN_DECIDING)
+        wait_or_submit(run);
+    else if (run->phase == RUN_EXECUTING)
+        request_watch_job(request, run->executor, &run->job);
+    else
+        tell(run);
+}
+
+static void release(struct request *request)
+{
+    struct run *run = (struct run *)request;
+
+    run->entry->dispatcher->counters.errors += run->phase != RUN_TELLING;
+    decode_release(&run->decoded);
+    entry_release(run->entry);
+}
+
+int run_begin(struct incoming *in, struct error *err)
+{
+    static const struct request_kind KIND = {sizeof(struct run), resume, release};
+    struct dispatcher *dispatcher = &in->client->daemon->dispatcher;
+    const Ovd__Run *message = in->message->run;
+    struct decoded_run decoded;
+    int rc = decode_run(in->client, message, &decoded, err);
+
+    dispatcher->counters.requests++;
+    dispatcher->counters.errors += rc != 0;
+    if (rc)
+        return rc;
+
+    struct run *run = request_new(in, &KIND);
+    run->job = (struct job){.prepare = prepare, .finished = finished};
+    run->decoded = decoded;
+    run->entry = entry_get(dispatcher, &decoded.call, decoded.device);
+    run->executor = &dispatcher->executors[decoded.device->index];
+    run->wait = message->wait;
+    if (message->reference)
+        fall_back(run, REASON_POLICY, "the request asked for the reference", "");
+    executor_warm(run->executor);
+    wait_or_submit(run);
+    return 0;
+}

@@ -1,0 +1,204 @@
+/* Replies that describe the daemon: the welcome, its status, its overrides and its policy. */
+#include <unistd.h>
+
+#include "base/array.h"
+#include "daemon/child/child.h"
+#include "daemon/dispatch/variant.h"
+#include "daemon/supervisor/request.h"
+#include "daemon/wire.h"
+#include "proto/frame.h"
+
+#define MAX_PROBLEMS 32
+
+struct device_list {
+    Ovd__Device devices[MACHINE_MAX_DEVICES], *list[MACHINE_MAX_DEVICES];
+};
+
+struct policy_report {
+    Ovd__PolicyStatus message;
+    char path[PATH_MAX], error[ERROR_MESSAGE_BYTES];
+};
+
+static char *clean_copy(char *out, size_t size, const char *text)
+{
+    text_copy(out, size, text ? text : "");
+    return text_sanitize(out, false);
+}
+
+static size_t list_devices(struct dispatcher *dispatcher, struct device_list *out)
+{
+    for (int i = 0; i < dispatcher->machine.device_count; i++) {
+        struct device *device = &dispatcher->machine.devices[i];
+        Ovd__Device *message = out->list[i] = &out->devices[i];
+
+        ovd__device__init(message);
+        message->name = device->name;
+        message->number = device->number;
+        message->model = device->model;
+        message->arch = device->arch;
+        message->problem = dispatcher->executors[i].problem;
+    }
+    return (size_t)dispatcher->machine.device_count;
+}
+
+int status_hello(struct incoming *in, struct error *err)
+{
+    struct dispatcher *dispatcher = &in->client->daemon->dispatcher;
+    Ovd__Welcome welcome = OVD__WELCOME__INIT;
+    struct device_list devices;
+
+    if (in->message->hello->version == 0)
+        return error_set(err, ERR_VERSION, "there is no protocol version 0: this daemon speaks %d",
+                         WIRE_VERSION);
+    in->client->greeted = true;
+    uv_timer_stop(&in->client->hello_timer);
+    welcome.version = WIRE_VERSION;
+    welcome.release = OVD_VERSION;
+    welcome.backend = (char *)backend_name(dispatcher->machine.backend);
+    welcome.n_devices = list_devices(dispatcher, &devices);
+    welcome.devices = devices.list;
+    client_reply(in->client, in->message->id, REPLY(WELCOME, welcome, &welcome), -1);
+    return 0;
+}
+
+static Ovd__PolicyStatus *report_policy(const struct dispatcher *dispatcher,
+                                        struct policy_report *out)
+{
+    const struct live_policy_state *state = live_policy_state(dispatcher->policy);
+
+    ovd__policy_status__init(&out->message);
+    out->message.path = clean_copy(out->path, sizeof out->path, state->path);
+    out->message.error = clean_copy(out->error, sizeof out->error, state->error);
+    out->message.rules = (uint32_t)policy_rule_count(state->policy);
+    out->message.loaded = state->loaded;
+    return &out->message;
+}
+
+static size_t list_executors(const struct dispatcher *dispatcher, Ovd__Executor *messages,
+                             Ovd__Executor **list)
+{
+    size_t count = 0;
+
+    for (int i = 0; i < dispatcher->machine.device_count; i++) {
+        const struct executor *executor = &dispatcher->executors[i];
+        if (!executor->child)
+            continue;
+
+        Ovd__Executor *message = list[count++] = &messages[i];
+        ovd__executor__init(message);
+        message->device = (char *)executor->device->name;
+        message->pid = (uint32_t)child_pid(executor->child);
+        message->state = (char *)executor_state_name(executor->state);
+        message->queued = executor->queued;
+    }
+    return count;
+}
+
+static void add_problem(Ovd__Status *status, const char *problem)
+{
+    for (size_t i = 0; problem && i < status->n_problems; i++) {
+        if (strcmp(status->problems[i], problem) == 0)
+            return;
+    }
+    if (problem && *problem && status->n_problems < MAX_PROBLEMS)
+        status->problems[status->n_problems++] = (char *)problem;
+}
+
+static void list_problems(const struct dispatcher *dispatcher, Ovd__Status *status)
+{
+    const struct variant *variant;
+
+    add_problem(status, store_problem(dispatcher->denylist.store));
+    add_problem(status, dispatcher->cache_problem.message);
+    add_problem(status, dispatcher->machine.cc.problem);
+    add_problem(status, dispatcher->machine.nvrtc.problem);
+    LIST_FOREACH (variant, &dispatcher->variants, link) {
+        if (variant->setback.count)
+            add_problem(status, variant->setback.detail);
+    }
+    for (size_t i = 0; i < dispatcher->registry.problem_count; i++)
+        add_problem(status, dispatcher->registry.problems[i]);
+}
+
+static uint64_t executor_starts(const struct dispatcher *dispatcher)
+{
+    uint64_t starts = 0;
+
+    for (int i = 0; i < dispatcher->machine.device_count; i++)
+        starts += dispatcher->executors[i].life;
+    return starts;
+}
+
+int status_report(struct incoming *in, struct error *err)
+{
+    struct daemon *daemon = in->client->daemon;
+    struct dispatcher *dispatcher = &daemon->dispatcher;
+#define COUNTER(name, value) {PROTOBUF_C_MESSAGE_INIT(&ovd__counter__descriptor), #name, value},
+#define X(name) COUNTER(name, dispatcher->counters.name)
+    Ovd__Counter counters[] = {COUNTER_TABLE(X)
+                                   COUNTER(executor_starts, executor_starts(dispatcher))};
+#undef X
+#undef COUNTER
+    Ovd__Counter *counter_list[ARRAY_COUNT(counters)];
+    Ovd__Executor executors[MACHINE_MAX_DEVICES], *executor_list[MACHINE_MAX_DEVICES];
+    Ovd__Status status = OVD__STATUS__INIT;
+    char socket[PATH_MAX], state[PATH_MAX], *problems[MAX_PROBLEMS];
+    struct policy_report policy;
+    struct device_list devices;
+
+    (void)err;
+    for (size_t i = 0; i < ARRAY_COUNT(counters); i++)
+        counter_list[i] = &counters[i];
+    status.release = OVD_VERSION;
+    status.pid = (uint32_t)getpid();
+    status.started = daemon->started;
+    status.backend = (char *)backend_name(dispatcher->machine.backend);
+    status.backend_reason = dispatcher->machine.why_host;
+    status.socket = clean_copy(socket, sizeof socket, daemon->listener.path);
+    status.state = clean_copy(state, sizeof state, daemon->state_folder);
+    status.policy = report_policy(dispatcher, &policy);
+    status.n_devices = list_devices(dispatcher, &devices);
+    status.devices = devices.list;
+    status.n_executors = list_executors(dispatcher, executors, executor_list);
+    status.executors = executor_list;
+    status.n_counters = ARRAY_COUNT(counters);
+    status.counters = counter_list;
+    status.problems = problems;
+    list_problems(dispatcher, &status);
+    status.clients = daemon->client_count;
+    status.buffers = daemon->buffer_count;
+    status.compiling = dispatcher->pool.running + dispatcher->pool.queued;
+    client_reply(in->client, in->message->id, REPLY(STATUS, status, &status), -1);
+    return 0;
+}
+
+int status_list_overrides(struct incoming *in, struct error *err)
+{
+    struct wire_overrides list;
+
+    (void)err;
+    client_reply(in->client, in->message->id,
+                 REPLY(OVERRIDES, overrides,
+                       wire_overrides(&list, &in->client->daemon->dispatcher.registry)),
+                 -1);
+    return 0;
+}
+
+static void on_reloaded(void *context)
+{
+    struct request *request = context;
+    struct dispatcher *dispatcher = &request->client->daemon->dispatcher;
+    struct policy_report policy;
+
+    dispatcher_wake(dispatcher);
+    request_reply(request, REPLY(POLICY, policy, report_policy(dispatcher, &policy)), -1);
+}
+
+int status_reload_policy(struct incoming *in, struct error *err)
+{
+    static const struct request_kind KIND = {sizeof(struct request)};
+
+    (void)err;
+    live_policy_reload(in->client->daemon->dispatcher.policy, on_reloaded, request_new(in, &KIND));
+    return 0;
+}

@@ -1,0 +1,87 @@
+#include "daemon/wire.h"
+
+#include "base/text.h"
+
+size_t wire_shape(struct wire_shape *out, const struct shape *shape)
+{
+    size_t count = 0;
+
+    for (int i = 0; i < shape->op->attr_count; i++) {
+        const struct op_attr *attr = &shape->op->attrs[i];
+        Ovd__Attribute *attribute = &out->attributes[count];
+
+        if (shape->values[i] == SHAPE_ANY)
+            continue;
+        ovd__attribute__init(attribute);
+        attribute->name = (char *)attr->name;
+        if (attr->words) {
+            attribute->value_case = OVD__ATTRIBUTE__VALUE_WORD;
+            attribute->word = (char *)attr->words[shape->values[i]];
+        } else {
+            attribute->value_case = OVD__ATTRIBUTE__VALUE_NUMBER;
+            attribute->number = shape->values[i];
+        }
+        out->list[count++] = attribute;
+    }
+    return count;
+}
+
+static bool attribute_matches(const Ovd__Attribute *attribute, const struct shape *shape)
+{
+    int index = op_attr_index(shape->op, attribute->name);
+
+    if (index < 0)
+        return false;
+
+    const char *const *words = shape->op->attrs[index].words;
+    if (attribute->value_case == OVD__ATTRIBUTE__VALUE_WORD)
+        return words && strcmp(words[shape->values[index]], attribute->word) == 0;
+    return !words && shape->values[index] == attribute->number;
+}
+
+bool wire_pattern_matches(Ovd__Attribute *const *pattern, size_t count, const struct shape *shape)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (!attribute_matches(pattern[i], shape))
+            return false;
+    }
+    return true;
+}
+
+Ovd__Error wire_error(struct error *err)
+{
+    Ovd__Error error = OVD__ERROR__INIT;
+
+    error.code = (Ovd__ErrorCode)-err->code;
+    error.message = text_sanitize(err->message, false);
+    return error;
+}
+
+Ovd__Override wire_override(const struct override *override)
+{
+    Ovd__Override message = OVD__OVERRIDE__INIT;
+
+    message.name = (char *) override->name;
+    message.op = (char *) override->op->name;
+    message.backend = (char *)backend_name(override->backend);
+    message.priority = override->priority;
+    message.path = override->path;
+    message.description = override->description;
+    message.hash = (char *) override->hash;
+    message.shipped = override->shipped;
+    return message;
+}
+
+Ovd__Overrides *wire_overrides(struct wire_overrides *out, const struct registry *registry)
+{
+    ovd__overrides__init(&out->message);
+    for (size_t i = 0; i < registry->count; i++) {
+        out->overrides[i] = wire_override(registry->overrides[i]);
+        out->list[i] = &out->overrides[i];
+    }
+    out->message.overrides = out->list;
+    out->message.n_overrides = registry->count;
+    out->message.problems = registry->problems;
+    out->message.n_problems = registry->problem_count;
+    return &out->message;
+}

@@ -1,0 +1,39 @@
+#include <ovd_override.h>
+
+static int has_unit_stride(const struct ovd_operand *operand)
+{
+    const struct ovd_layout *layout = &operand->layout;
+
+    return ovd_columns(layout) == 1 || layout->stride[layout->rank - 1] == 1;
+}
+
+void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *target,
+                   struct ovd_plan *plan)
+{
+    const struct ovd_operand *x = ovd_operand(problem, "x"), *y = ovd_operand(problem, "y");
+    const struct ovd_operand *weight = ovd_operand(problem, "weight");
+    const struct ovd_operand *rstd = ovd_operand(problem, "rstd");
+
+    (void)target;
+    if (ovd_rows(&x->layout) == 0 || ovd_columns(&x->layout) == 0) {
+        ovd_decline(plan, "the tensors are empty");
+        return;
+    }
+    if (!has_unit_stride(x) || !has_unit_stride(y) || (weight && !has_unit_stride(weight))) {
+        ovd_decline(plan, "the elements of a row are not next to each other");
+        return;
+    }
+
+    ovd_define(plan, "DTYPE", x->dtype);
+    ovd_define(plan, "WEIGHT", weight ? weight->dtype : 0);
+
+    struct ovd_launch *launch = ovd_launch(plan, "rms_norm", 1, 1);
+    ovd_pass_tensor(launch, x);
+    ovd_pass_layout(launch, x);
+    ovd_pass_tensor(launch, y);
+    ovd_pass_layout(launch, y);
+    ovd_pass_tensor(launch, rstd);
+    ovd_pass_layout(launch, rstd);
+    ovd_pass_tensor(launch, weight);
+    ovd_pass_scalar(launch, problem, "eps");
+}
