@@ -22,7 +22,7 @@ const struct option_spec cli_options[OPTION_COUNT] = {
     [OPTION_STATE] = {"state", "DIR", "read this state folder, with no daemon"},
     [OPTION_FOR] = {"for", "DURATION",
                     "let the denial expire, as in 30m, 1h or 7d (default: never)"},
-    [OPTION_NOTE] = {"note", "TEXT", "why, for whoever reads the list"},
+    [OPTION_NOTE] = {"note", "TEXT", "why; `deny show` prints it as the detail"},
     [OPTION_ARCH] = {"arch", "ARCH",
                      "compile for this GPU, such as sm_90 (default: this machine's)"},
     [OPTION_OVERRIDES] = {"overrides", "DIR",

@@ -199,7 +199,8 @@ void deny_print_one(const json_t *answer)
     };
 
     print_fields(answer, FIELDS);
-    print_block("Evidence", view_string(answer, "evidence", NULL));
+    if (!json_equal(json_object_get(answer, "evidence"), json_object_get(answer, "detail")))
+        print_block("Evidence", view_string(answer, "evidence", NULL));
 }
 
 void deny_print_removed(const json_t *answer)

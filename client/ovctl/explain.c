@@ -1,5 +1,6 @@
 /* ovctl explain. */
 #include <stdio.h>
+#include <string.h>
 
 #include "base/units.h"
 #include "client/ovctl/commands.h"
@@ -49,6 +50,24 @@ static void print_settings(const json_t *settings)
                 view_string(settings, "first_call", ""));
 }
 
+static void print_candidates(const json_t *candidates)
+{
+    static const struct column COLUMNS[] = {
+        {"CANDIDATE", "name"}, {"STATE", "state"},   {"REASON", "reason"},
+        {"DENIAL", "denial"},  {"DETAIL", "detail"}, {NULL},
+    };
+    json_t *rows = json_deep_copy(candidates), *row;
+    size_t i;
+
+    /* Only a denial's reason says more than the state does. */
+    json_array_foreach (rows, i, row) {
+        if (strcmp(view_string(row, "state", ""), "denied") != 0)
+            json_object_del(row, "reason");
+    }
+    print_table(rows, COLUMNS);
+    json_decref(rows);
+}
+
 void explain_print(const json_t *answer)
 {
     static const struct column FIELDS[] = {
@@ -58,15 +77,11 @@ void explain_print(const json_t *answer)
         {"rule", "rule", "none, so the policy's defaults apply"},
         {NULL},
     };
-    static const struct column CANDIDATES[] = {
-        {"CANDIDATE", "name"}, {"STATE", "state"},   {"REASON", "reason"},
-        {"DENIAL", "denial"},  {"DETAIL", "detail"}, {NULL},
-    };
 
     print_fields(answer, FIELDS);
     print_settings(json_object_get(answer, "settings"));
     putchar('\n');
-    print_table(json_object_get(answer, "candidates"), CANDIDATES);
+    print_candidates(json_object_get(answer, "candidates"));
     putchar('\n');
     print_outcome("would serve", answer);
 }

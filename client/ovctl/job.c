@@ -120,7 +120,13 @@ int job_run(struct job *job, const struct cli *cli, struct ovd_result *result, s
         scalars[i] =
             (struct ovd_scalar){call->problem.scalars[i].name, call->problem.scalars[i].value};
     *result = (struct ovd_result){.size = sizeof *result};
-    return remote_check(ovd_run(job->client, &request, cli->timeout_ms, result), err);
+
+    int rc = ovd_run(job->client, &request, cli->timeout_ms, result);
+    /* libovd's message warns about the buffers, which ovctl never touches again. */
+    if (rc == OVD_ERR_UNSETTLED)
+        return error_set(err, ERR_TIMEOUT, "%s did not finish in time, and may still be running",
+                         request.op);
+    return remote_check(rc, err);
 }
 
 void job_clear(struct job *job)

@@ -29,15 +29,3 @@ int keys_scalars(const struct cli *cli, struct call *call, struct error *err)
     }
     return 0;
 }
-
-bool keys_fit_some_op(const struct cli *cli)
-{
-    struct error ignored;
-    struct call call;
-
-    for (const struct op *const *op = op_table; *op; op++) {
-        if (shape_example(*op, cli->args + 1, cli->arg_count - 1, &call, &ignored) == 0)
-            return true;
-    }
-    return false;
-}

@@ -9,6 +9,3 @@ int keys_example(const struct cli *cli, struct call *call, struct error *err);
 
 /* The same arguments, which may name only scalars. Gives a call with no tensors yet. */
 int keys_scalars(const struct cli *cli, struct call *call, struct error *err);
-
-/* Whether the arguments after the first describe a shape of any op. */
-bool keys_fit_some_op(const struct cli *cli);

@@ -39,6 +39,8 @@ static int report(const struct cli *cli, int rc, const struct error *err)
     const char *topic = cli->command ? cli->command->name : cli->group;
 
     print_diagnostic("%s%s", rc == ERR_IN_FILE ? "" : "ovctl: ", err->message);
+    if (rc == ERR_TIMEOUT)
+        print_diagnostic("Use --timeout to wait longer.");
     if (rc != ERR_USAGE)
         return rc == ERR_NO_DAEMON ? EXIT_NO_DAEMON : EXIT_FAILED;
     print_diagnostic("See `ovctl help%s%s`.", topic ? " " : "", topic ? topic : "");

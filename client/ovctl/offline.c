@@ -53,7 +53,7 @@ static int exchange(int socket, const Ovd__OfflineRequest *request, int timeout_
     if (fd >= 0)
         close(fd);
     if (rc == ERR_TIMEOUT)
-        return error_set(err, rc, "no answer within %s: --timeout allows longer",
+        return error_set(err, rc, "no answer within %s",
                          units_format_duration((uint64_t)timeout_ms, limit));
     return rc ? error_set(err, ERR_SYSTEM, "`ovd --role offline` failed: %s", err->message) : 0;
 }

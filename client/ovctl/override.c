@@ -5,7 +5,6 @@
 
 #include "base/alloc.h"
 #include "client/ovctl/commands.h"
-#include "client/ovctl/keys.h"
 #include "client/ovctl/offline.h"
 #include "client/ovctl/print.h"
 #include "client/ovctl/remote.h"
@@ -110,8 +109,8 @@ int override_check(struct cli *cli, json_t **answer, struct error *err)
     request.check_override = &check;
 
     int rc = offline_ask_like_daemon(cli, &request, "report", answer, err);
-    /* A bad key and a bad manifest have the same code, and only the first is wrong usage. */
-    if (rc == ERR_INVALID && !keys_fit_some_op(cli))
+    /* That is a bad key or architecture. A bad manifest has another code. */
+    if (rc == ERR_INVALID)
         return ERR_USAGE;
     if (rc)
         *answer = json_pack("{sn sn sb s[]}", "override", "arch", "ok", false, "shapes");

@@ -1,4 +1,6 @@
 /* ovctl policy check and reload. */
+#include <string.h>
+
 #include "client/ovctl/commands.h"
 #include "client/ovctl/offline.h"
 #include "client/ovctl/print.h"
@@ -7,10 +9,14 @@
 
 static int judge(json_t *policy, struct error *err)
 {
-    const char *error = view_string(policy, "error", NULL);
+    const char *error = view_string(policy, "error", NULL), *path = view_string(policy, "path", "");
 
     json_object_set_new(policy, "ok", json_boolean(!error));
-    return error ? error_set(err, ERR_IN_FILE, "%s", error) : 0;
+    if (!error)
+        return 0;
+
+    int code = strncmp(error, path, strlen(path)) == 0 ? ERR_IN_FILE : ERR_INVALID;
+    return error_set(err, code, "%s", error);
 }
 
 int policy_check(struct cli *cli, json_t **answer, struct error *err)

@@ -11,7 +11,7 @@
 #include "base/text.h"
 #include "client/ovctl/view.h"
 
-#define LABEL_WIDTH 11
+#define LABEL_WIDTH 12
 #define COLUMN_GAP 2
 
 static __attribute__((format(printf, 2, 0))) void finish_line(FILE *stream, const char *format,
