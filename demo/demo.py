@@ -17,6 +17,8 @@ START_TIMEOUT_S = 60
 # An override is a candidate only on its own back end, so one policy serves both.
 POLICY = """\
 version: 1
+defaults:
+  use: [rms_norm.cuda, rms_norm.host]
 rules:
   - name: try-unroll
     match: {op: rms_norm, dtype: f32, n: {min: 32768}}
@@ -88,7 +90,9 @@ def tell_story(folder: Path) -> None:
         say("It uses a GPU if it finds one.")
         backend = "cuda" if "back end cuda" in ovctl("status") else "host"
 
-        say("A new shape is answered at once by the reference, while its override compiles.")
+        say("Every op has a plain reference kernel, which is built ahead of time.")
+        run("m=1024 n=4096 dtype=bf16 --reference", "reference")
+        say("It answers a new shape at once, while the override compiles.")
         run("m=1024 n=4096 dtype=bf16", "reference", "pending")
         say("Once it has compiled, the override serves.")
         run("m=1024 n=4096 dtype=bf16 --wait", f"rms_norm.{backend}")

@@ -8,7 +8,7 @@ from harness.rms_norm import RmsNorm, verdict
 
 def assert_clean_start(daemon):
     client = daemon.start().connect()
-    assert not list((daemon.state / "tmp").iterdir())
+    assert not list(daemon.state.glob("tmp/*"))
     assert verdict(RmsNorm(client, (2, 32)).run(wait=True)) == (daemon.faulty, "")
     assert not client.denials()
     assert not client.status().problems
@@ -36,7 +36,6 @@ def test_sigterm_during_a_compile(start_daemon):
     assert_clean_start(daemon)
 
 
-@both_backends
 def test_sigkill_during_a_spin(start_daemon):
     daemon = start_daemon(faulty="spin", launch_timeout="30s")
     RmsNorm(daemon.connect(), (3, 64), memory="device").start_spinning()

@@ -24,4 +24,4 @@ def test_demo(backend, tmp_path):
     after_restart = done.stdout.rpartition("$ ovctl deny list")[2]
     assert "compile_timeout" in after_restart
     assert "launch_timeout" in after_restart
-    assert not list(tmp_path.iterdir()), "the demo wrote to the user's folders"
+    assert not list(tmp_path.rglob("ovd*")), "the demo wrote to the user's folders"

@@ -90,6 +90,7 @@ def small_volume(make_daemon):
 
 
 def fill(volume):
+    wait_until(lambda: not list(volume.glob("tmp/*")), "compiles to give their space back")
     with open(volume / "filler", "wb", buffering=0) as filler, contextlib.suppress(OSError):
         while True:
             filler.write(bytes(4096))

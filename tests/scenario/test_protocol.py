@@ -138,7 +138,7 @@ def test_wrong_tensor_is_refused(client, name, change, error):
 @both_backends
 def test_tensor_may_end_at_its_buffers_last_byte_and_no_later(client):
     call = RmsNorm(client, (4, 64), weight=None, rstd=False)
-    message = call.message()
+    message = call.message(reference=True)
     message["tensors"][1]["offset"] = call.y.buffer.size - 4 * 64 * 4
     assert client.call(run=message).served_by
     message["tensors"][1]["offset"] += 4
@@ -158,7 +158,7 @@ def test_wrong_run_is_refused(client):
     ]:
         with pytest.raises(WireError, match=error):
             client.call(run=call.message(**change))
-    call.run()
+    call.run(reference=True)
 
 
 def test_output_may_not_overlap_an_input_through_a_second_registration(client):
@@ -168,7 +168,7 @@ def test_output_may_not_overlap_an_input_through_a_second_registration(client):
         for tensor in message["tensors"]:
             tensor["buffer"] = client.call(add_buffer={"kind": "BUFFER_MEMFD"}, fds=[fd]).id
     with pytest.raises(WireError, match="overlaps"):
-        client.call(run=message)
+        client.call(run={**message, "reference": True})
 
 
 def test_released_buffer_cannot_be_named(client):

@@ -9,6 +9,8 @@ from harness.rms_norm import RmsNorm, verdict
 @both_backends
 def test_reference_answers_until_the_override_is_compiled(daemon, client):
     call = RmsNorm(client, (64, 4096), "bf16")
+    # Otherwise a quick compile can be over before the executor has started.
+    assert verdict(call.run(reference=True)) == ("reference", "policy")
     assert verdict(call.run()) == ("reference", "pending")
 
     wait_until(lambda: client.explain().candidates[0].state == "ready", "the background compile")
@@ -17,7 +19,7 @@ def test_reference_answers_until_the_override_is_compiled(daemon, client):
     assert outcome.device == client.welcome.devices[0].name
     assert outcome.kernel_us > 0
 
-    expected = {"requests": 2, "overridden": 1, "fallbacks": 1, "compiles": 1, "errors": 0}
+    expected = {"requests": 3, "overridden": 1, "fallbacks": 1, "compiles": 1, "errors": 0}
     assert expected.items() <= client.counters().items()
 
 

@@ -47,7 +47,7 @@ def test_file_at_the_socket_path_is_left_alone(make_daemon):
 def test_socket_path_that_is_too_long(make_daemon):
     daemon = make_daemon()
     daemon.socket = daemon.folder / ("s" * 120)
-    assert "long" in daemon.refused()
+    assert "expected 1 to 107" in daemon.refused()
 
 
 def test_default_paths(make_daemon):
