@@ -7,17 +7,11 @@
 #include "client/lib/buffer.h"
 #include "client/lib/gpu.h"
 
-/* mmap refuses a length of 0. */
-static size_t mapped_bytes(const ovd_buffer *buffer)
-{
-    return buffer->size ? buffer->size : 1;
-}
-
 static int map(struct task *task, const ovd_buffer *buffer, void **address)
 {
     if (buffer->kind == OVD__BUFFER_KIND__BUFFER_VMM)
         return gpu_map(task, buffer->device, buffer->fd, buffer->size, address);
-    *address = mmap(NULL, mapped_bytes(buffer), PROT_READ | PROT_WRITE, MAP_SHARED, buffer->fd, 0);
+    *address = mmap(NULL, buffer->size, PROT_READ | PROT_WRITE, MAP_SHARED, buffer->fd, 0);
     if (*address != MAP_FAILED)
         return 0;
 
@@ -30,7 +24,7 @@ static void unmap(const ovd_buffer *buffer, void *address)
     if (buffer->kind == OVD__BUFFER_KIND__BUFFER_VMM)
         gpu_unmap(address, buffer->size);
     else
-        munmap(address, mapped_bytes(buffer));
+        munmap(address, buffer->size);
 }
 
 /* Gives the buffer's address, which becomes `offered` if it has none. */

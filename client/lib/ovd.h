@@ -81,7 +81,7 @@ OVD_API void ovd_close(ovd_client *client);
 OVD_API const char *ovd_backend(ovd_client *client);
 OVD_API const char *ovd_device_name(ovd_client *client, size_t index);
 
-/* ---- Buffers. Where one takes a device, NULL means the daemon's first. ---- */
+/* ---- Buffers. None may be empty. Where one takes a device, NULL means the daemon's first. ---- */
 
 typedef struct ovd_buffer ovd_buffer;
 

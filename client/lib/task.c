@@ -35,8 +35,13 @@ int task_begin(struct task *task, ovd_client *client, int timeout_ms)
 
 int task_end(struct task *task, int rc)
 {
-    if (rc)
-        text_copy(last_error, sizeof last_error, text_sanitize(task->err.message, true));
+    if (!rc)
+        return 0;
+    /* Not text_sanitize: it takes libc's locale lock, which a forked child may find held. */
+    text_copy(last_error, sizeof last_error, task->err.message);
+    for (char *at = last_error; *at; at++)
+        if ((unsigned char)*at < ' ' && *at != '\n')
+            *at = '?';
     return rc;
 }
 

@@ -1,10 +1,12 @@
 /* Each kind of buffer, and who owns what. */
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "tests/client/job.h"
 
+#define BUFFER_LIMIT 1024
 #define BYTES sizeof(struct job_data)
 
 static int make_memfd(int seals)
@@ -88,10 +90,11 @@ static void test_refuses_bad_memory(void **state)
     close(unsealed);
     assert_fails(ovd_buffer_register_memfd(client, -1, PATIENT_MS, &buffer), OVD_ERR_INVALID,
                  "descriptor -1");
+    assert_fails(ovd_buffer_create_host(client, 0, PATIENT_MS, &buffer), OVD_ERR_INVALID, "empty");
     assert_fails(ovd_buffer_create_host(client, UINT64_MAX, PATIENT_MS, &buffer), OVD_ERR_LIMIT,
                  "18446744073709551615");
     assert_fails(ovd_buffer_create_host(client, UINT64_C(1) << 50, PATIENT_MS, &buffer),
-                 OVD_ERR_LIMIT, "");
+                 OVD_ERR_LIMIT, "over the limit");
     assert_fails(ovd_buffer_create_device(client, "gpu9", BYTES, PATIENT_MS, &buffer),
                  OVD_ERR_NOT_FOUND, "gpu9");
     assert_fails(ovd_buffer_create_host(NULL, BYTES, PATIENT_MS, &buffer), OVD_ERR_INVALID, "NULL");
@@ -109,7 +112,7 @@ static void test_vmm_needs_the_cuda_back_end(void **state)
     fixture_need_host();
     int fd = make_memfd(F_SEAL_SHRINK);
     assert_fails(ovd_buffer_register_vmm(fixture->client, NULL, fd, BYTES, PATIENT_MS, &buffer),
-                 OVD_ERR_UNSUPPORTED, "");
+                 OVD_ERR_UNSUPPORTED, "host back end");
     close(fd);
 }
 
@@ -121,6 +124,46 @@ static void test_release_with_a_bad_timeout_still_frees(void **state)
     job_create(&job, fixture->client);
     assert_fails(ovd_buffer_release(job.buffer, -1), OVD_ERR_INVALID, "timeout_ms is -1");
     eventually(fixture_buffer_count(fixture) == 0);
+}
+
+static void test_releasing_makes_room_at_the_limit(void **state)
+{
+    struct fixture *fixture = *state;
+    ovd_buffer *last = NULL, *buffer;
+    struct rlimit files;
+
+    /* The library keeps a descriptor for each buffer. */
+    assert_int_equal(getrlimit(RLIMIT_NOFILE, &files), 0);
+    files.rlim_cur = files.rlim_max;
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &files), 0);
+    for (int i = 0; i < BUFFER_LIMIT; i++)
+        assert_ok(ovd_buffer_create_host(fixture->client, 1, PATIENT_MS, &last));
+    assert_fails(ovd_buffer_create_host(fixture->client, 1, PATIENT_MS, &buffer), OVD_ERR_LIMIT,
+                 "1024 buffers");
+    assert_ok(ovd_buffer_release(last, PATIENT_MS));
+    assert_ok(ovd_buffer_create_host(fixture->client, 1, PATIENT_MS, &buffer));
+}
+
+/* The kernel drops a descriptor that does not fit, which costs the library its place in the stream.
+ */
+static void test_recovers_from_a_full_descriptor_table(void **state)
+{
+    struct fixture *fixture = *state;
+    struct rlimit files;
+    ovd_buffer *buffer;
+    struct job job;
+
+    job_create(&job, fixture->client);
+    int lowest_free = dup(ovd_buffer_fd(job.buffer));
+    close(lowest_free);
+    assert_int_equal(getrlimit(RLIMIT_NOFILE, &files), 0);
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &(struct rlimit){lowest_free, files.rlim_max}), 0);
+    int rc = ovd_buffer_create_device(fixture->client, NULL, BYTES, PATIENT_MS, &buffer);
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &files), 0);
+
+    assert_fails(rc, OVD_ERR_LIMIT, "too many open files");
+    assert_runs_right(&job);
+    assert_int_equal(fixture_buffer_count(fixture), 1);
 }
 
 static void test_close_releases_buffers(void **state)
@@ -145,6 +188,8 @@ int main(void)
         fixture_test(test_refuses_bad_memory),
         fixture_test(test_vmm_needs_the_cuda_back_end),
         fixture_test(test_release_with_a_bad_timeout_still_frees),
+        fixture_test(test_releasing_makes_room_at_the_limit),
+        fixture_test(test_recovers_from_a_full_descriptor_table),
         fixture_test(test_close_releases_buffers),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
