@@ -4,7 +4,7 @@ add_subdirectory(registry)
 # All of the daemon but main(), so that tests and the benchmark can link it.
 add_library(
   ovd_daemon STATIC
-  failure.c installed.c wire.c
+  failure.c installed.c roles.c wire.c
   child/channel.c child/child.c child/role.c
   compiler/cc.c compiler/compiler_role.c compiler/headers.c compiler/pool.c compiler/ptxas_report.c
   dispatch/attempt.c dispatch/choose.c dispatch/decide.c dispatch/dispatcher.c dispatch/entry.c

@@ -93,3 +93,18 @@ int cuda_find_device(const char *uuid, CUdevice *device, struct error *err)
     }
     return rc ? rc : error_set(err, ERR_NOT_FOUND, "%s is not visible to this process", uuid);
 }
+
+int cuda_open_context(const char *uuid, CUdevice *device, CUstream *stream, struct error *err)
+{
+    CUcontext context;
+
+    if (cuda_load(err) || cuda_find_device(uuid, device, err))
+        return err->code;
+
+    CUresult result = cuda.cuDevicePrimaryCtxRetain(&context, *device);
+    if (!result)
+        result = cuda.cuCtxSetCurrent(context);
+    if (!result)
+        result = cuda.cuStreamCreate(stream, CU_STREAM_NON_BLOCKING);
+    return cuda_check(result, "creating a context", err);
+}

@@ -67,6 +67,9 @@ int cuda_check(CUresult result, const char *what, struct error *err);
 int cuda_device_uuid(CUdevice device, char out[CUDA_UUID_BYTES], struct error *err);
 int cuda_find_device(const char *uuid, CUdevice *device, struct error *err);
 
+/* Loads the driver, makes the GPU's primary context current, and creates a stream in it. */
+int cuda_open_context(const char *uuid, CUdevice *device, CUstream *stream, struct error *err);
+
 /* The driver's addresses are integers, and kernels take pointers. */
 static inline void *cuda_pointer(CUdeviceptr address)
 {

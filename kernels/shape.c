@@ -182,6 +182,19 @@ int shape_example(const struct op *op, char *const *keys, size_t count, struct c
     return rc ? rc : call_check(call, err);
 }
 
+int shape_example_text(const struct op *op, const char *keys, struct call *call, struct error *err)
+{
+    char text[SHAPE_TEXT_BYTES], *rest = text, *list[SHAPE_TEXT_BYTES / 2];
+    size_t count = 0;
+
+    if (strlen(keys) >= sizeof text)
+        return error_set(err, ERR_LIMIT, "the keys are longer than %zu bytes", sizeof text - 1);
+    text_copy(text, sizeof text, keys);
+    for (char *key; (key = strtok_r(rest, " ", &rest));)
+        list[count++] = key;
+    return shape_example(op, list, count, call, err);
+}
+
 struct shape shape_of(const struct call *call)
 {
     struct shape shape = {.op = call->op};

@@ -30,6 +30,9 @@ bool shape_matches(const struct shape *pattern, const struct shape *shape);
 int shape_example(const struct op *op, char *const *keys, size_t count, struct call *call,
                   struct error *err);
 
+/* The same from one string, with spaces between the keys. */
+int shape_example_text(const struct op *op, const char *keys, struct call *call, struct error *err);
+
 /* Sets a scalar from "eps=1e-5". ERR_NOT_FOUND if the key names no scalar. */
 int shape_parse_scalar(struct call *call, const char *key, struct error *err);
 

@@ -15,28 +15,6 @@ static CUstream stream;
 static CUevent started, ended;
 static CUmodule references[MAX_OPS]; /* in the order of op_table */
 
-static int create_context(const char *uuid, struct error *err)
-{
-    CUcontext context;
-    int rc = cuda_load(err);
-
-    if (!rc)
-        rc = cuda_find_device(uuid, &device, err);
-    if (rc)
-        return rc;
-
-    CUresult result = cuda.cuDevicePrimaryCtxRetain(&context, device);
-    if (!result)
-        result = cuda.cuCtxSetCurrent(context);
-    if (!result)
-        result = cuda.cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING);
-    if (!result)
-        result = cuda.cuEventCreate(&started, 0);
-    if (!result)
-        result = cuda.cuEventCreate(&ended, 0);
-    return cuda_check(result, "creating a context", err);
-}
-
 /*
  * A dying process's files are released from the highest descriptor down. Keeping the low numbers
  * from the driver leaves them to clients' sockets, so a client sees end of file only after the
@@ -48,10 +26,14 @@ static int open_device(const char *uuid, struct error *err)
 
     for (int i = 0; i < TASK_MAX_CLIENTS; i++)
         reserved[i] = fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0);
-    int rc = create_context(uuid, err);
+    int rc = cuda_open_context(uuid, &device, &stream, err);
     for (int i = 0; i < TASK_MAX_CLIENTS && reserved[i] >= 0; i++)
         close(reserved[i]);
 
+    if (!rc)
+        rc = cuda_check(cuda.cuEventCreate(&started, 0), "creating an event", err);
+    if (!rc)
+        rc = cuda_check(cuda.cuEventCreate(&ended, 0), "creating an event", err);
     for (int i = 0; !rc && i < MAX_OPS && op_table[i]; i++)
         rc = cuda_check(
             cuda.cuModuleLoadData(&references[i], op_table[i]->reference[BACKEND_CUDA].cuda_image),

@@ -71,19 +71,6 @@ static int find_device(const struct override *override, const char *arch, struct
     return 0;
 }
 
-static int sample_call(const struct op *op, const char *sample, struct call *call,
-                       struct error *err)
-{
-    char *text = alloc_string(sample), *rest = text, *keys[OP_MAX_ATTRS];
-    size_t count = 0;
-
-    while (count < OP_MAX_ATTRS && rest)
-        keys[count++] = strsep(&rest, " ");
-    int rc = shape_example(op, keys, count, call, err);
-    free(text);
-    return rc;
-}
-
 /* Gives the number of shapes, or a negative code. */
 static int list_calls(const struct op *op, const Ovd__CheckOverride *request,
                       struct finding *findings, struct error *err)
@@ -94,7 +81,7 @@ static int list_calls(const struct op *op, const Ovd__CheckOverride *request,
         return shape_example(op, request->keys, request->n_keys, &findings->call, err) ? err->code
                                                                                        : 1;
     for (; count < MAX_SHAPES && op->sample_shapes[count]; count++) {
-        if (sample_call(op, op->sample_shapes[count], &findings[count].call, err))
+        if (shape_example_text(op, op->sample_shapes[count], &findings[count].call, err))
             return err->code;
     }
     return count;

@@ -1,0 +1,13 @@
+add_library(ovd_bench STATIC measure.c)
+target_link_libraries(ovd_bench PUBLIC ovd_base)
+
+add_executable(bench_dispatch bench_dispatch.c bare.c)
+target_link_libraries(bench_dispatch PRIVATE ovd_bench ovd_client ovd_cuda_driver)
+add_dependencies(bench_dispatch ovd)
+
+add_executable(bench_kernels bench_kernels.c time_host.c)
+target_link_libraries(bench_kernels PRIVATE ovd_bench ovd_daemon)
+if(OVD_HAVE_CUDA)
+  target_sources(bench_kernels PRIVATE time_cuda.c)
+  set_target_properties(bench_kernels PROPERTIES BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR})
+endif()

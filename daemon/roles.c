@@ -1,0 +1,30 @@
+#include "daemon/roles.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "base/array.h"
+#include "daemon/child/role.h"
+#include "daemon/offline/offline.h"
+
+int roles_play(const char *name)
+{
+    static const struct {
+        const char *name;
+        int (*main)(void);
+    } ROLES[] = {{"probe", role_probe},
+                 {"compiler", role_compiler},
+                 {"planner", role_planner},
+                 {"executor", role_executor}};
+
+    if (strcmp(name, "offline") == 0)
+        return offline_serve();
+    for (size_t i = 0; i < ARRAY_COUNT(ROLES); i++) {
+        if (strcmp(name, ROLES[i].name) == 0) {
+            role_begin(name);
+            return ROLES[i].main();
+        }
+    }
+    fputs("ovd: --role is for the daemon's own use\n", stderr);
+    return 2;
+}

@@ -1,0 +1,63 @@
+// Sixteen bytes of a tensor in registers, and the way between them and floats.
+#pragma once
+
+#include <ovd_override.h>
+
+struct alignas(16) Pack {
+    unsigned word[4];
+};
+
+template <int TYPE> constexpr int PACK_VALUES = TYPE == OVD_F32 ? 4 : 8;
+
+// For data that is read once: it must not push the weight out of L1.
+__device__ inline Pack load_once(const Pack *from)
+{
+    Pack pack;
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3])
+                 : "l"(from));
+    return pack;
+}
+
+// Stops the compiler from keeping a pack's floats for later use, at twice the registers.
+__device__ inline void keep_packed(Pack &pack)
+{
+    for (unsigned &word : pack.word)
+        asm volatile("" : "+r"(word));
+}
+
+template <int TYPE> __device__ inline void unpack(const Pack &pack, float *values)
+{
+    for (int i = 0; i < 4; i++) {
+        unsigned word = pack.word[i];
+        if constexpr (TYPE == OVD_F32) {
+            values[i] = __uint_as_float(word);
+        } else if constexpr (TYPE == OVD_BF16) {
+            values[2 * i] = __uint_as_float(word << 16);
+            values[2 * i + 1] = __uint_as_float(word & 0xffff0000);
+        } else {
+            asm("{ .reg .f16 low, high; mov.b32 {low, high}, %2;"
+                "  cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+                : "=f"(values[2 * i]), "=f"(values[2 * i + 1])
+                : "r"(word));
+        }
+    }
+}
+
+template <int TYPE> __device__ inline Pack repack(const float *values)
+{
+    Pack pack;
+    for (int i = 0; i < 4; i++) {
+        if constexpr (TYPE == OVD_F32)
+            pack.word[i] = __float_as_uint(values[i]);
+        else if constexpr (TYPE == OVD_BF16)
+            asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
+                : "=r"(pack.word[i])
+                : "f"(values[2 * i + 1]), "f"(values[2 * i]));
+        else
+            asm("cvt.rn.f16x2.f32 %0, %1, %2;"
+                : "=r"(pack.word[i])
+                : "f"(values[2 * i + 1]), "f"(values[2 * i]));
+    }
+    return pack;
+}

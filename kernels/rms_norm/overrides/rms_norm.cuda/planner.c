@@ -1,0 +1,110 @@
+#include <ovd_override.h>
+
+#define PACK_BYTES 16
+#define MAX_ROW_PACKS 4096
+#define MAX_BLOCKS INT32_MAX
+#define WARP 32
+
+static int64_t divide_up(int64_t a, int64_t b)
+{
+    return (a + b - 1) / b;
+}
+
+/* The dimensions in front of the row, merged as far as they go. */
+static struct ovd_layout rows_of(const struct ovd_operand *operand)
+{
+    return ovd_collapse(&operand->layout, operand->layout.rank - 1);
+}
+
+/* Why an operand cannot be read in packs, or NULL. `depth` is how many strides its rows may have.
+ */
+static const char *obstacle(const struct ovd_operand *operand, int depth)
+{
+    struct ovd_layout rows = rows_of(operand);
+
+    if (operand->layout.stride[operand->layout.rank - 1] != 1)
+        return "has gaps within a row";
+    if (rows.rank > depth)
+        return "has rows that are spaced too unevenly";
+    if (operand->align < PACK_BYTES ||
+        (rows.stride[0] | rows.stride[1]) * ovd_dtype_bytes(operand->dtype) % PACK_BYTES)
+        return "has rows that do not start on 16-byte boundaries";
+    return NULL;
+}
+
+static int declines(const struct ovd_problem *problem, struct ovd_plan *plan)
+{
+    static const char *const NAMES[] = {"x", "y", "weight"};
+    const struct ovd_operand *x = ovd_operand(problem, "x"), *rstd = ovd_operand(problem, "rstd");
+    long long row_bytes = ovd_columns(&x->layout) * ovd_dtype_bytes(x->dtype);
+
+    if (ovd_rows(&x->layout) == 0 || row_bytes == 0)
+        ovd_decline(plan, "the tensors are empty");
+    else if (row_bytes % PACK_BYTES)
+        ovd_decline(plan, "a row of %lld bytes is not a multiple of 16", row_bytes);
+    else if (row_bytes > MAX_ROW_PACKS * PACK_BYTES)
+        ovd_decline(plan, "a row of %lld bytes is more than the 64 KiB that a block holds",
+                    row_bytes);
+    for (int i = 0; i < 3 && !*plan->declined; i++) {
+        const struct ovd_operand *operand = ovd_operand(problem, NAMES[i]);
+        const char *why = operand ? obstacle(operand, operand == x ? 2 : 1) : NULL;
+        if (why)
+            ovd_decline(plan, "%s %s", NAMES[i], why);
+    }
+    if (rstd && !*plan->declined) {
+        struct ovd_layout flat = ovd_collapse(&rstd->layout, rstd->layout.rank);
+        if (flat.rank > 1 || flat.stride[0] > 1)
+            ovd_decline(plan, "rstd is not contiguous");
+    }
+    return *plan->declined;
+}
+
+/* The threads that share a row: a power of two within a warp, or whole warps. */
+static int64_t choose_lanes(int64_t packs)
+{
+    int64_t wanted = divide_up(packs, packs <= 256 ? 2 : 4), lanes = 1;
+
+    while (lanes < wanted && lanes < WARP)
+        lanes *= 2;
+    return divide_up(wanted, lanes) * lanes;
+}
+
+void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *target,
+                   struct ovd_plan *plan)
+{
+    if (declines(problem, plan))
+        return;
+
+    const struct ovd_operand *x = ovd_operand(problem, "x"), *y = ovd_operand(problem, "y");
+    const struct ovd_operand *weight = ovd_operand(problem, "weight");
+    struct ovd_layout x_rows = rows_of(x), y_rows = rows_of(y);
+    int64_t m = ovd_rows(&x->layout), n = ovd_columns(&x->layout);
+    int64_t pack_values = PACK_BYTES / ovd_dtype_bytes(x->dtype);
+    int64_t lanes = choose_lanes(n / pack_values), teams = lanes < 256 ? 256 / lanes : 1;
+    int inner = x_rows.rank == 2;
+
+    if (divide_up(m, teams) > MAX_BLOCKS) {
+        ovd_decline(plan, "%lld rows are more than one launch can cover", (long long)m);
+        return;
+    }
+    ovd_define(plan, "N", n);
+    ovd_define(plan, "DTYPE", x->dtype);
+    ovd_define(plan, "WEIGHT", weight ? weight->dtype : 0);
+    ovd_define(plan, "LANES", lanes);
+    ovd_define(plan, "THREADS", lanes * teams);
+    ovd_define(plan, "SLICED", m > 1 && (inner || x_rows.stride[0] != n || y_rows.stride[0] != n));
+
+    struct ovd_launch *launch =
+        ovd_launch(plan, "rms_norm", (uint32_t)divide_up(m, teams), (uint32_t)(lanes * teams));
+    launch->early_start = target->sm >= 90;
+    ovd_pass_tensor(launch, x);
+    ovd_pass_tensor(launch, weight);
+    ovd_pass_tensor(launch, y);
+    ovd_pass_tensor(launch, ovd_operand(problem, "rstd"));
+    ovd_pass_scalar(launch, problem, "eps");
+    ovd_pass_integer(launch, m);
+    ovd_pass_integer(launch, inner ? x_rows.size[1] : m);
+    ovd_pass_integer(launch, x_rows.stride[0] / pack_values);
+    ovd_pass_integer(launch, x_rows.stride[inner] / pack_values);
+    ovd_pass_integer(launch, y_rows.stride[0] / pack_values);
+}
