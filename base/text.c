@@ -1,6 +1,7 @@
 #include "base/text.h"
 
 #include <locale.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -27,9 +28,18 @@ void text_append(char *out, size_t size, const char *format, ...)
     va_end(args);
 }
 
+static locale_t utf8;
+
+static void load_locale(void)
+{
+    utf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", NULL);
+}
+
 char *text_sanitize(char *text, bool multiline)
 {
-    locale_t utf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", NULL);
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    pthread_once(&once, load_locale);
     locale_t previous = uselocale(utf8);
 
     for (char *at = text, *end = text + strlen(text); at < end;) {
@@ -44,7 +54,5 @@ char *text_sanitize(char *text, bool multiline)
             at += length;
     }
     uselocale(previous);
-    if (utf8)
-        freelocale(utf8);
     return text;
 }

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <limits.h>
 #include <poll.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -28,7 +29,9 @@ void frame_reader_clear(struct frame_reader *reader)
     free(reader->body);
     if (reader->fd >= 0)
         close(reader->fd);
-    frame_reader_init(reader, reader->type, reader->limit_bytes);
+    reader->body = NULL;
+    reader->received_bytes = 0;
+    reader->fd = -1;
 }
 
 static int take_descriptors(struct frame_reader *reader, struct msghdr *header, struct error *err)
@@ -126,12 +129,18 @@ static int wait_for(int socket, short event, uint64_t deadline_ns, struct error 
 int frame_receive(struct frame_reader *reader, int socket, uint64_t deadline_ns,
                   ProtobufCMessage **message, int *fd, struct error *err)
 {
+    uint64_t sleep_from_ns = clock_now_ns() + reader->spin_ns;
     int rc = 0;
 
     *message = NULL;
     *fd = -1;
+    if (sleep_from_ns > deadline_ns)
+        sleep_from_ns = deadline_ns;
     while (!rc && !*message) {
-        rc = wait_for(socket, POLLIN, deadline_ns, err);
+        if (clock_now_ns() < sleep_from_ns)
+            sched_yield();
+        else
+            rc = wait_for(socket, POLLIN, deadline_ns, err);
         if (!rc)
             rc = frame_read(reader, socket, message, fd, err);
     }

@@ -16,6 +16,7 @@
 struct frame_reader {
     const ProtobufCMessageDescriptor *type;
     uint32_t limit_bytes;
+    uint64_t spin_ns; /* frame_receive polls this long before it sleeps; see spin.h */
     uint8_t header[FRAME_HEADER_BYTES];
     uint8_t *body;
     size_t received_bytes; /* header included */

@@ -10,6 +10,7 @@
 #include "base/clock.h"
 #include "client/lib/exchange.h"
 #include "client/lib/reply.h"
+#include "proto/spin.h"
 
 int connection_create(struct task *task, struct connection **connection)
 {
@@ -25,6 +26,7 @@ int connection_create(struct task *task, struct connection **connection)
     fresh->client = task->client;
     fresh->serial = ++task->client->last_serial;
     frame_reader_init(&fresh->reader, &ovd__reply__descriptor, FRAME_REPLY_LIMIT_BYTES);
+    fresh->reader.spin_ns = spin_window_ns();
     LIST_INSERT_HEAD(&task->client->connections, fresh, link);
     *connection = connection_hold(fresh);
     return 0;

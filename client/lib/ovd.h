@@ -147,9 +147,10 @@ struct ovd_scalar {
 };
 
 enum ovd_run_flag {
-    OVD_RUN_WAIT = 1,       /* wait for a compile, as the policy's `first_call: wait` does */
-    OVD_RUN_REFERENCE = 2,  /* use no override */
-    OVD_RUN_SYNC_STREAM = 4 /* first wait for the work queued on `stream` */
+    OVD_RUN_WAIT = 1,        /* wait for a compile, as the policy's `first_call: wait` does */
+    OVD_RUN_REFERENCE = 2,   /* use no override */
+    OVD_RUN_SYNC_STREAM = 4, /* first wait for the work queued on `stream` */
+    OVD_RUN_GPU_CLOCK = 8    /* measure kernel_us on the GPU, at some microseconds a call */
 };
 
 /*
@@ -178,7 +179,7 @@ struct ovd_result {
     char rule[64];      /* the policy rule that matched */
     char denial[24];    /* the id for `ovctl deny show` */
     char device[48];
-    double kernel_us;
+    double kernel_us; /* launch to end, as the executor saw it unless OVD_RUN_GPU_CLOCK was set */
 };
 
 /*

@@ -9,7 +9,7 @@
 
 #define RUN_MAX_TENSORS EXCHANGE_MAX_BUFFERS
 #define RUN_MAX_SCALARS 32
-#define RUN_KNOWN_FLAGS (OVD_RUN_WAIT | OVD_RUN_REFERENCE | OVD_RUN_SYNC_STREAM)
+#define RUN_KNOWN_FLAGS (OVD_RUN_WAIT | OVD_RUN_REFERENCE | OVD_RUN_SYNC_STREAM | OVD_RUN_GPU_CLOCK)
 
 /* No release's struct will be larger, so a `size` past this was never set. */
 #define STRUCT_LIMIT_BYTES 4096
@@ -136,6 +136,7 @@ static int encode(struct task *task, struct encoding *encoding, const struct ovd
         run->device = (char *)source->device;
     run->wait = !!(source->flags & OVD_RUN_WAIT);
     run->reference = !!(source->flags & OVD_RUN_REFERENCE);
+    run->gpu_clock = !!(source->flags & OVD_RUN_GPU_CLOCK);
 
     encoding->request = (Ovd__Request)OVD__REQUEST__INIT;
     encoding->request.body_case = OVD__REQUEST__BODY_RUN;

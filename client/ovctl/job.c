@@ -95,7 +95,7 @@ int job_run(struct job *job, const struct cli *cli, struct ovd_result *result, s
         .scalars = scalars,
         .scalar_count = (size_t)call->op->scalar_count,
         .device = cli->options[OPTION_DEVICE],
-        .flags = (cli->options[OPTION_WAIT] ? OVD_RUN_WAIT : 0) |
+        .flags = OVD_RUN_GPU_CLOCK | (cli->options[OPTION_WAIT] ? OVD_RUN_WAIT : 0) |
                  (cli->options[OPTION_REFERENCE] ? OVD_RUN_REFERENCE : 0),
     };
 

@@ -14,7 +14,7 @@
 #include "daemon/child/channel.h"
 #include "daemon/child/role.h"
 
-/* A timer this late means that the supervisor was frozen, and perhaps the child with it. */
+/* A timer this late means that the supervisor was frozen, as a cgroup can be with no signal. */
 #define STALL_MS 500
 
 struct child {
@@ -27,12 +27,21 @@ struct child {
     const struct child_events *events;
     void *owner;
     uint64_t allowed_ms, due_ns;
+    sig_atomic_t continued_before;
     bool excused, killed;
     struct child_end end; /* filled early where we know better than the exit status */
 };
 
 static LIST_HEAD(, child) children;
 static bool shutting_down;
+static volatile sig_atomic_t continued;
+
+/* A plain handler: libuv would report the signal only after it has run the timers. */
+static void on_continue(int number)
+{
+    (void)number;
+    continued = (continued + 1) & 0xffff;
+}
 
 static void kill_because(struct child *child, bool outside, const char *how)
 {
@@ -109,8 +118,16 @@ static void on_timer(uv_timer_t *timer);
 static void arm(struct child *child)
 {
     child->due_ns = clock_after_ms(child->allowed_ms);
+    child->continued_before = continued;
     uv_update_time(child->timer.loop);
     uv_timer_start(&child->timer, on_timer, child->allowed_ms, 0);
+}
+
+/* Whatever froze the supervisor may have frozen the child too, which then had no fair run. */
+static bool was_frozen(const struct child *child)
+{
+    return continued != child->continued_before ||
+           clock_now_ns() > child->due_ns + STALL_MS * NS_PER_MS;
 }
 
 static void on_timer(uv_timer_t *timer)
@@ -122,7 +139,7 @@ static void on_timer(uv_timer_t *timer)
     channel_drain(child->channel);
     if (uv_is_active((uv_handle_t *)timer) || child->killed != was_killed)
         return;
-    if (!child->excused && clock_now_ns() > child->due_ns + STALL_MS * NS_PER_MS) {
+    if (!child->excused && was_frozen(child)) {
         child->excused = true;
         arm(child);
     } else if (!child->killed && is_stopped(child)) {
@@ -215,6 +232,7 @@ int child_start(uv_loop_t *loop, const char *role, const struct child_events *ev
 
     if (shutting_down)
         return error_set(err, ERR_SYSTEM, "the daemon is shutting down");
+    signal(SIGCONT, on_continue);
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, sockets))
         return error_set(err, ERR_SYSTEM, "cannot start the %s: %m", role);
     if (pipe2(lifeline, O_CLOEXEC)) {

@@ -24,7 +24,7 @@ struct child_events {
 
 /* Runs this program again as `ovd --role ROLE`, in a process group of its own. */
 int child_start(uv_loop_t *loop, const char *role, const struct child_events *events, void *owner,
-                struct child **child, struct error *err);
+                struct child **started, struct error *err);
 
 int child_pid(const struct child *child);
 

@@ -4,7 +4,6 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
-#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <sys/prctl.h>
@@ -48,20 +47,15 @@ static void leave(const struct error *why)
     _exit(1);
 }
 
-Ovd__ChildRequest *role_receive(uint64_t spin_until_ns, int *fd)
+Ovd__ChildRequest *role_receive(uint64_t spin_ns, int *fd)
 {
     struct frame_reader reader;
     ProtobufCMessage *message = NULL;
     struct error err;
 
     frame_reader_init(&reader, &ovd__child_request__descriptor, FRAME_REPLY_LIMIT_BYTES);
-    while (!message && clock_now_ns() < spin_until_ns) {
-        if (frame_read(&reader, ROLE_SOCKET_FD, &message, fd, &err))
-            leave(&err);
-        if (!message)
-            sched_yield();
-    }
-    if (!message && frame_receive(&reader, ROLE_SOCKET_FD, CLOCK_NEVER, &message, fd, &err))
+    reader.spin_ns = spin_ns;
+    if (frame_receive(&reader, ROLE_SOCKET_FD, CLOCK_NEVER, &message, fd, &err))
         leave(&err);
     return (Ovd__ChildRequest *)message;
 }

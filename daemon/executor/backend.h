@@ -10,6 +10,7 @@ struct execution {
     const struct ovd_problem *problem;
     const struct ovd_plan *plan;
     void *code; /* from `load`; NULL for the reference */
+    bool gpu_clock;
     void *operands[OVD_MAX_OPERANDS];
     bool in_host_memory[OVD_MAX_OPERANDS];
 };

@@ -133,20 +133,19 @@ static int launch_and_wait(const struct execution *execution, const struct plan_
         return rc;
     }
 
-    executor_mark(PHASE_KERNEL);
-    CUresult result = cuda.cuEventRecord(started, stream);
+    uint64_t started_ns = executor_mark(PHASE_KERNEL);
+    CUresult result = execution->gpu_clock ? cuda.cuEventRecord(started, stream) : CUDA_SUCCESS;
     if (!result)
         result = cuda_launch(execution->plan, kernels, execution->problem, memory, stream);
-    if (!result)
+    if (!result && execution->gpu_clock)
         result = cuda.cuEventRecord(ended, stream);
     /* Even after a failed launch: an earlier one of the plan may be running. */
     CUresult waited = cuda.cuStreamSynchronize(stream);
-    executor_mark(PHASE_OTHER);
+    *kernel_us = (double)(executor_mark(PHASE_OTHER) - started_ns) / 1000;
 
     result = waited ? waited : result;
-    if (!result)
-        cuda.cuEventElapsedTime(&ms, started, ended);
-    *kernel_us = ms * 1000.0;
+    if (!result && execution->gpu_clock && !cuda.cuEventElapsedTime(&ms, started, ended))
+        *kernel_us = ms * 1000.0;
     *verdict = verdict_for(result);
     return cuda_check(result, "the kernel failed", err);
 }

@@ -5,9 +5,9 @@
 #include "base/clock.h"
 #include "daemon/child/child.h"
 #include "daemon/child/role.h"
-#include "daemon/child/spin.h"
 #include "daemon/executor/holdings.h"
 #include "proto/frame.h"
+#include "proto/spin.h"
 
 static const struct executor_backend *backend = &executor_host;
 static enum backend backend_kind = BACKEND_HOST;
@@ -54,7 +54,8 @@ static int check_deadline(const struct task *task, Ovd__ChildVerdict *verdict, s
 
 static int run(struct task *task, double *kernel_us, Ovd__ChildVerdict *verdict, struct error *err)
 {
-    struct execution execution = {.problem = &task->problem, .plan = &task->plan};
+    struct execution execution = {
+        .problem = &task->problem, .plan = &task->plan, .gpu_clock = task->gpu_clock};
     int rc = gather(task, &execution, verdict, err);
 
     if (!rc)
@@ -138,7 +139,7 @@ int role_executor(void)
 
     for (bool good = true; good;) {
         int fd;
-        Ovd__ChildRequest *request = role_receive(clock_now_ns() + spin_ns, &fd);
+        Ovd__ChildRequest *request = role_receive(spin_ns, &fd);
 
         good = obey(request, fd);
         frame_free(request);

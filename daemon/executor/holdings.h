@@ -15,5 +15,5 @@ struct holding {
 bool holdings_add(const Ovd__Lend *loan, int fd);
 void holdings_remove(const struct executor_backend *backend, uint64_t id);
 
-int holdings_use(const struct executor_backend *backend, uint64_t id,
-                 const struct holding **holding, Ovd__ChildVerdict *verdict, struct error *err);
+int holdings_use(const struct executor_backend *backend, uint64_t id, const struct holding **used,
+                 Ovd__ChildVerdict *verdict, struct error *err);

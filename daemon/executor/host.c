@@ -46,7 +46,7 @@ static int find_kernels(const struct execution *execution, ovd_host_kernel **ker
 {
     for (uint32_t i = 0; i < execution->plan->launch_count; i++) {
         const char *name = execution->plan->launches[i].kernel;
-        kernels[i] = execution->code ? dlsym(execution->code, name)
+        kernels[i] = execution->code ? (ovd_host_kernel *)dlsym(execution->code, name)
                                      : execution->op->reference[BACKEND_HOST].host_kernel;
         if (!kernels[i])
             return error_set(err, ERR_DEVICE, "the code has no kernel named %s", name);

@@ -26,6 +26,7 @@ struct task {
     uint64_t loan; /* TASK_MAP: the memory. TASK_RUN: the code, or 0 for the reference. */
     /* The rest is for TASK_RUN. Each place's buffer is a loan's id. */
     char op[32];
+    bool gpu_clock;
     struct ovd_problem problem;
     struct place places[OVD_MAX_OPERANDS];
     struct ovd_plan plan; /* an override's; the executor plans the reference itself */

@@ -26,7 +26,7 @@ struct record {
  * A database of a later format is refused untouched. ERR_LIMIT means that there is none yet, and no
  * room to make one. Read-only, ERR_NOT_FOUND means that there is none.
  */
-int database_open(const char *folder, bool writable, struct database **database, struct error *err);
+int database_open(const char *folder, bool writable, struct database **opened, struct error *err);
 void database_close(struct database *database);
 
 /* Readers never wait. The caller frees the denial with frame_free. NULL if there is none. */

@@ -15,7 +15,7 @@ struct store;
 
 /* `written` runs after each attempt to write. With no loop the store is read-only. */
 int store_open(uv_loop_t *loop, const char *folder, void (*written)(void *context), void *context,
-               struct store **store, struct error *err);
+               struct store **opened, struct error *err);
 
 /* Runs the loop until a last write has been tried, then frees the store. Accepts NULL. */
 void store_close(struct store *store);

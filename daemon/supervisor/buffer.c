@@ -151,8 +151,11 @@ static Ovd__Buffer hand_over(struct client *client, size_t slot)
 {
     struct buffer *buffer = client->buffers[slot];
     Ovd__Buffer message = OVD__BUFFER__INIT;
+    struct stat info;
 
     buffer->id = buffer->memory.id * CLIENT_MAX_BUFFERS + slot;
+    buffer->identity =
+        !buffer->device && fstat(buffer->memory.fd, &info) == 0 ? info.st_ino : ~buffer->id;
     message.id = buffer->id;
     message.size = buffer->memory.size;
     message.kind = buffer->device ? OVD__BUFFER_KIND__BUFFER_VMM : OVD__BUFFER_KIND__BUFFER_MEMFD;

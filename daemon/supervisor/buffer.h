@@ -8,11 +8,12 @@ struct buffer {
     unsigned references;
     uint64_t id; /* the client's name for it; 0 until the client has been told */
     struct loan memory;
+    uint64_t identity; /* equal for two registrations of one memfd, so that overlap is seen */
     const struct device *device; /* NULL for host memory */
 };
 
 /* Finds one of this client's own buffers. The caller must buffer_put it. */
-int buffer_get(struct client *client, uint64_t id, struct buffer **buffer, struct error *err);
+int buffer_get(struct client *client, uint64_t id, struct buffer **found, struct error *err);
 
 /* Accepts NULL. */
 void buffer_put(struct buffer *buffer);

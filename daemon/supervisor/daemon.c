@@ -9,10 +9,10 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "daemon/child/child.h"
-#include "daemon/child/spin.h"
 #include "daemon/installed.h"
 #include "daemon/supervisor/lock.h"
 #include "daemon/supervisor/request.h"
+#include "proto/spin.h"
 
 #define SHUTDOWN_TIMEOUT_MS 10000
 

@@ -36,7 +36,7 @@ static int decode_tensor(struct client *client, const Ovd__Tensor *tensor, struc
     if (rc)
         return error_set(err, rc, "tensor '%.80s': %s", tensor->name, err->message);
     rc = call_set_tensor(&run->call, tensor->name, tensor->dtype, &layout,
-                         (struct place){buffer->memory.id, tensor->offset}, err);
+                         (struct place){buffer->identity, tensor->offset}, err);
     if (rc)
         buffer_put(buffer);
     else

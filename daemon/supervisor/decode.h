@@ -4,7 +4,7 @@
 #include "daemon/supervisor/buffer.h"
 
 struct decoded_run {
-    struct call call; /* each place's buffer is a loan's id */
+    struct call call;
     struct buffer *buffers[OVD_MAX_OPERANDS];
     const struct device *device;
 };

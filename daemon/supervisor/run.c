@@ -19,7 +19,7 @@ struct run {
     struct decoded_run decoded;
     struct entry *entry;
     struct executor *executor;
-    bool wait;
+    bool wait, gpu_clock;
     bool reference_only;     /* the outcome is final, and the reference serves */
     struct attempt *attempt; /* what the executor has; NULL for the reference */
     int mishaps;
@@ -74,11 +74,14 @@ static void prepare(struct job *job, struct assignment *assignment)
     task->deadline_ns = run->request.deadline_ns;
     text_copy(task->op, sizeof task->op, call->op->name);
     task->problem = call->problem;
-    memcpy(task->places, call->places, sizeof task->places);
+    task->gpu_clock = run->gpu_clock;
     assignment->loans[assignment->loan_count++] = &run->request.client->socket;
     for (int i = 0; i < OVD_MAX_OPERANDS; i++) {
-        if (run->decoded.buffers[i])
-            assignment->loans[assignment->loan_count++] = &run->decoded.buffers[i]->memory;
+        struct buffer *buffer = run->decoded.buffers[i];
+        if (buffer) {
+            task->places[i] = (struct place){buffer->memory.id, call->places[i].offset};
+            assignment->loans[assignment->loan_count++] = &buffer->memory;
+        }
     }
     run->attempt = NULL;
     if (!run->reference_only)
@@ -223,6 +226,7 @@ int run_begin(struct incoming *in, struct error *err)
     run->entry = entry_get(dispatcher, &decoded.call, decoded.device);
     run->executor = &dispatcher->executors[decoded.device->index];
     run->wait = message->wait;
+    run->gpu_clock = message->gpu_clock;
     if (message->reference)
         fall_back(run, REASON_POLICY, "the request asked for the reference", "");
     executor_warm(run->executor);
