@@ -111,11 +111,11 @@ int frame_read(struct frame_reader *reader, int socket, ProtobufCMessage **messa
     return 0;
 }
 
-static int wait_for(int socket, short event, uint64_t deadline_ns, struct error *err)
+int frame_wait(int fd, short event, uint64_t deadline_ns, struct error *err)
 {
     for (;;) {
         uint64_t ms = clock_ms_until(deadline_ns);
-        int ready = poll(&(struct pollfd){socket, event, 0}, 1, ms > INT_MAX ? INT_MAX : (int)ms);
+        int ready = poll(&(struct pollfd){fd, event, 0}, 1, ms > INT_MAX ? INT_MAX : (int)ms);
 
         if (ready > 0)
             return 0;
@@ -140,7 +140,7 @@ int frame_receive(struct frame_reader *reader, int socket, uint64_t deadline_ns,
         if (clock_now_ns() < sleep_from_ns)
             sched_yield();
         else
-            rc = wait_for(socket, POLLIN, deadline_ns, err);
+            rc = frame_wait(socket, POLLIN, deadline_ns, err);
         if (!rc)
             rc = frame_read(reader, socket, message, fd, err);
     }
@@ -201,7 +201,7 @@ int frame_send(int socket, const ProtobufCMessage *message, int fd, uint64_t dea
         if (sent > 0)
             done += (size_t)sent;
         else
-            rc = sent ? (int)sent : wait_for(socket, POLLOUT, deadline_ns, err);
+            rc = sent ? (int)sent : frame_wait(socket, POLLOUT, deadline_ns, err);
     }
     free(frame);
     if (rc == ERR_TIMEOUT && done)

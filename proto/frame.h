@@ -8,6 +8,7 @@
 #include "base/error.h"
 
 #define WIRE_VERSION 1
+#define WIRE_MAX_DEVICES 16
 #define FRAME_HEADER_BYTES 4
 #define FRAME_REQUEST_LIMIT_BYTES (64 << 10)
 #define FRAME_REPLY_LIMIT_BYTES (4 << 20)
@@ -38,6 +39,9 @@ int frame_read(struct frame_reader *reader, int socket, ProtobufCMessage **messa
 /* The same, but waits. ERR_TIMEOUT at the deadline, after which the stream is still good. */
 int frame_receive(struct frame_reader *reader, int socket, uint64_t deadline_ns,
                   ProtobufCMessage **message, int *fd, struct error *err);
+
+/* Waits for one poll(2) event, through signals. ERR_TIMEOUT at the deadline. */
+int frame_wait(int fd, short event, uint64_t deadline_ns, struct error *err);
 
 /* Takes any unpacked message, or NULL. */
 void frame_free(void *message);

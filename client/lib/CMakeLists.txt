@@ -1,7 +1,7 @@
 include(CMakePackageConfigHelpers)
 
 add_library(ovd_client STATIC buffer.c client.c connection.c control.c dial.c exchange.c fork.c
-                              gpu.c mapping.c reply.c run.c task.c)
+                              gpu.c mapping.c reply.c run.c task.c watch.c)
 target_include_directories(ovd_client PUBLIC .)
 target_link_libraries(ovd_client PUBLIC ovd_proto ovd_cuda_driver Threads::Threads)
 

@@ -37,8 +37,10 @@ static void destroy(struct connection *connection)
     LIST_REMOVE(connection, link);
     exchange_destroy_all(connection);
     /* True only after a fork, which may have caught the reader half-way through a change. */
-    if (!connection->receiving)
+    if (!connection->receiving) {
         frame_reader_clear(&connection->reader);
+        watch_clear(&connection->watch);
+    }
     close(connection->socket);
     free(connection->unwanted);
     free(connection);
@@ -176,6 +178,10 @@ static int read_frame(struct task *task, struct connection *connection, Ovd__Rep
     else
         rc = frame_receive(&connection->reader, connection->socket, task->deadline_ns, &message, fd,
                            &task->err);
+    if (message)
+        watch_update(&connection->watch, (Ovd__Reply *)message, fd);
+    if (rc == ERR_DISCONNECTED && watch_await(&connection->watch, task->deadline_ns, &task->err))
+        rc = ERR_TIMEOUT;
     pthread_mutex_lock(&client->lock);
     connection->receiving = false;
     pthread_cond_broadcast(&client->changed);

@@ -2,13 +2,13 @@
  * One socket to the daemon, and the turns that threads take at writing and reading it.
  *
  * A connection that can take no more requests is retired, and the client makes another. It stays
- * open for as long as an op sent on it may be running, since its end-of-file is the proof that no
- * executor can write any more.
+ * open for as long as an op sent on it may be running, since its end-of-file, with the exit of the
+ * executors that it watches, is the proof that nothing can write any more.
  */
 #pragma once
 
 #include "client/lib/client.h"
-#include "proto/frame.h"
+#include "client/lib/watch.h"
 
 /* Not an error: nothing was sent, and the request is for a new connection. */
 #define CONNECTION_RETIRED 1
@@ -19,9 +19,11 @@ struct connection {
     uint64_t serial;
     int socket;
     unsigned holds;
-    bool sending, receiving; /* roles; `reader` belongs to the thread that is receiving */
-    bool garbled;            /* frames can no longer be told apart, so only the end is of use */
+    bool sending,
+        receiving; /* roles; `reader` and `watch` belong to the thread that is receiving */
+    bool garbled;  /* frames can no longer be told apart, so only the end is of use */
     struct frame_reader reader;
+    struct watch watch;
     struct error fate; /* why it is ending, if more is known than that it did */
     LIST_HEAD(, exchange) exchanges;
     uint64_t *unwanted; /* ids of buffers that the daemon is yet to be told to release */

@@ -106,6 +106,7 @@ static int greet(int socket, uint64_t deadline_ns, Ovd__Reply **reply, struct er
     int fd;
 
     hello.version = WIRE_VERSION;
+    hello.watch = true;
     request.id = 1;
     request.body_case = OVD__REQUEST__BODY_HELLO;
     request.hello = &hello;

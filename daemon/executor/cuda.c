@@ -1,5 +1,4 @@
 /* The cuda back end: one context, one stream, and a wait after each plan. */
-#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -15,20 +14,9 @@ static CUstream stream;
 static CUevent started, ended;
 static CUmodule references[MAX_OPS]; /* in the order of op_table */
 
-/*
- * A dying process's files are released from the highest descriptor down. Keeping the low numbers
- * from the driver leaves them to clients' sockets, so a client sees end of file only after the
- * driver has stopped this process's kernels.
- */
 static int open_device(const char *uuid, struct error *err)
 {
-    int reserved[TASK_MAX_CLIENTS];
-
-    for (int i = 0; i < TASK_MAX_CLIENTS; i++)
-        reserved[i] = fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0);
     int rc = cuda_open_context(uuid, &device, &stream, err);
-    for (int i = 0; i < TASK_MAX_CLIENTS && reserved[i] >= 0; i++)
-        close(reserved[i]);
 
     if (!rc)
         rc = cuda_check(cuda.cuEventCreate(&started, 0), "creating an event", err);

@@ -292,12 +292,17 @@ void executor_warm(struct executor *executor)
         give_up_starting(executor, err.code, err.message);
 }
 
+bool executor_holds(const struct executor *executor, const struct loan *loan)
+{
+    return executor->child && loan->holder[executor->device->index] == executor->life;
+}
+
 static void lend(struct executor *executor, struct loan *loan)
 {
     Ovd__ChildRequest request = OVD__CHILD_REQUEST__INIT;
     Ovd__Lend body = OVD__LEND__INIT;
 
-    if (loan->holder[executor->device->index] == executor->life)
+    if (executor_holds(executor, loan))
         return;
     loan->holder[executor->device->index] = executor->life;
     body.id = loan->id;
@@ -314,7 +319,7 @@ void executor_recall(struct executor *executor, struct loan *loan)
 
     request.body_case = OVD__CHILD_REQUEST__BODY_RECALL;
     request.recall = loan->id;
-    if (executor->child && loan->holder[executor->device->index] == executor->life)
+    if (executor_holds(executor, loan))
         child_send(executor->child, &request, -1);
     loan->holder[executor->device->index] = 0;
 }

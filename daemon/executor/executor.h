@@ -99,6 +99,7 @@ void executor_submit(struct executor *executor, struct job *job, bool retry);
 /* For a job that is JOB_QUEUED. */
 void executor_cancel(struct executor *executor, struct job *job);
 
+bool executor_holds(const struct executor *executor, const struct loan *loan);
 void executor_recall(struct executor *executor, struct loan *loan);
 
 void executor_report_problem(struct executor *executor, const char *problem);

@@ -10,12 +10,9 @@ enum loan_kind {
     LOAN_HOST_MEMORY = 1,
     LOAN_DEVICE_MEMORY,
     LOAN_CODE,
-    /* Only held: a client then sees end of file no sooner than all who could write are gone. */
+    /* Only held, so that the client sees no end of file while this process still runs. */
     LOAN_CLIENT_SOCKET,
 };
-
-/* The most sockets that an executor is ever lent. */
-#define TASK_MAX_CLIENTS 512
 
 enum task_kind { TASK_RUN = 1, TASK_ALLOCATE, TASK_MAP };
 

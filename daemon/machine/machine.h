@@ -7,8 +7,9 @@
 #include "base/error.h"
 #include "kernels/backend.h"
 #include "ovd_override.h"
+#include "proto/frame.h"
 
-#define MACHINE_MAX_DEVICES 16
+#define MACHINE_MAX_DEVICES WIRE_MAX_DEVICES
 #define MACHINE_MIN_SM 80
 
 struct device {

@@ -1,6 +1,7 @@
 #include "daemon/supervisor/client.h"
 
 #include <stdlib.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "base/alloc.h"
@@ -8,6 +9,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "daemon/child/channel.h"
+#include "daemon/child/child.h"
 #include "daemon/supervisor/buffer.h"
 #include "daemon/supervisor/request.h"
 #include "daemon/wire.h"
@@ -45,6 +47,35 @@ void client_refuse(struct client *client, uint64_t id, const struct error *why)
     client_reply(client, id, REPLY(ERROR, error, &error), -1);
 }
 
+/* A killed executor closes its copy of the socket before the driver has stopped its kernel. */
+void client_introduce(struct client *client, const struct executor *executor)
+{
+    Ovd__Watch watch = OVD__WATCH__INIT;
+
+    if (!client->watches || executor_holds(executor, &client->socket))
+        return;
+
+    int pidfd = (int)syscall(SYS_pidfd_open, child_pid(executor->child), 0);
+    if (pidfd < 0) {
+        log_warn("cannot let the client with pid %d watch its executor: %m", client->peer.pid);
+        return;
+    }
+    watch.device = (uint32_t)executor->device->index;
+    client_reply(client, 0, REPLY(WATCH, watch, &watch), pidfd);
+    close(pidfd);
+}
+
+/* If there is no room for the goodbye, the client errs on the safe side and waits longer. */
+static void hang_up(const struct client *client)
+{
+    Ovd__Empty goodbye = OVD__EMPTY__INIT;
+    struct error ignored;
+
+    if (client->watches)
+        frame_send(client->socket.fd, &REPLY(GOODBYE, goodbye, &goodbye)->base, -1, 0, &ignored);
+    shutdown(client->socket.fd, SHUT_RDWR);
+}
+
 static void on_closed(uv_handle_t *timer)
 {
     struct client *client = timer->data;
@@ -60,7 +91,7 @@ static void release_if_done(struct client *client)
         return;
     buffer_release_all(client);
     if (!client->unsettled)
-        shutdown(client->socket.fd, SHUT_RDWR);
+        hang_up(client);
     dispatcher_end_loan(&client->daemon->dispatcher, &client->socket);
     client->daemon->client_count--;
     uv_close((uv_handle_t *)&client->hello_timer, on_closed);
@@ -184,8 +215,8 @@ void client_accept(struct daemon *daemon, int socket)
     client->hello_timer.data = client;
     uv_timer_start(&client->hello_timer, on_hello_overdue, CLIENT_HELLO_TIMEOUT_MS, 0);
     LIST_INSERT_HEAD(&daemon->clients, client, link);
-    if (++daemon->client_count > TASK_MAX_CLIENTS) {
-        error_format(&err, ERR_LIMIT, "the daemon has %d clients already", TASK_MAX_CLIENTS);
+    if (++daemon->client_count > CLIENT_MAX_CLIENTS) {
+        error_format(&err, ERR_LIMIT, "the daemon has %d clients already", CLIENT_MAX_CLIENTS);
         drop(client, &err);
     }
 }

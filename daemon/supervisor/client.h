@@ -3,6 +3,7 @@
 
 #include "daemon/supervisor/daemon.h"
 
+#define CLIENT_MAX_CLIENTS 512
 #define CLIENT_MAX_BUFFERS 1024
 #define CLIENT_MAX_REQUESTS 256
 #define CLIENT_HELLO_TIMEOUT_MS 10000
@@ -14,7 +15,7 @@ struct client {
     struct channel *channel; /* NULL once it has gone; it then lives on only for its requests */
     uv_timer_t hello_timer;
     struct ucred peer;
-    bool greeted;
+    bool greeted, watches;
     bool unsettled; /* an executor that cannot be stopped may still write to its buffers */
     unsigned request_count;
     struct buffer **buffers; /* CLIENT_MAX_BUFFERS slots */
@@ -27,6 +28,9 @@ void client_drop_all(struct daemon *daemon);
 /* Each does nothing if the client has gone. The caller keeps `fd`, which may be -1. */
 void client_reply(struct client *client, uint64_t id, Ovd__Reply *reply, int fd);
 void client_refuse(struct client *client, uint64_t id, const struct error *why);
+
+/* Before an executor gets a run of this client's: lets the client see when that process is gone. */
+void client_introduce(struct client *client, const struct executor *executor);
 
 void client_request_ended(struct client *client);
 

@@ -75,6 +75,7 @@ static void prepare(struct job *job, struct assignment *assignment)
     text_copy(task->op, sizeof task->op, call->op->name);
     task->problem = call->problem;
     task->gpu_clock = run->gpu_clock;
+    client_introduce(run->request.client, run->executor);
     assignment->loans[assignment->loan_count++] = &run->request.client->socket;
     for (int i = 0; i < OVD_MAX_OPERANDS; i++) {
         struct buffer *buffer = run->decoded.buffers[i];

@@ -51,6 +51,7 @@ int status_hello(struct incoming *in, struct error *err)
         return error_set(err, ERR_VERSION, "there is no protocol version 0: this daemon speaks %d",
                          WIRE_VERSION);
     in->client->greeted = true;
+    in->client->watches = in->message->hello->watch;
     uv_timer_stop(&in->client->hello_timer);
     welcome.version = WIRE_VERSION;
     welcome.release = OVD_VERSION;

@@ -188,6 +188,48 @@ static void test_strange_replies_are_errors(void **state)
     close_session(socket);
 }
 
+/* A pipe stands in for the executor's pidfd: it becomes readable when the test writes to it. */
+static int start_watched_run(struct fixture *fixture, struct job *job, int socket, int timeout_ms)
+{
+    Ovd__Watch watch = OVD__WATCH__INIT;
+    int executor[2];
+
+    assert_int_equal(pipe(executor), 0);
+    watch.device = 1;
+    start_run(fixture, job, socket, timeout_ms);
+    answer(socket, 0, OVD__REPLY__BODY_WATCH, &watch, executor[0]);
+    close(executor[0]);
+    return executor[1];
+}
+
+static void test_killed_daemons_run_is_settled_by_its_executors_exit(void **state)
+{
+    struct fixture *fixture = *state;
+    int socket = open_session(fixture);
+    struct job job;
+    int executor = start_watched_run(fixture, &job, socket, 5 * BRIEF_MS);
+
+    close_session(socket);
+    assert_int_equal(job_join(&job), OVD_ERR_UNSETTLED);
+    assert_fails(ovd_settle(fixture->client, BRIEF_MS), OVD_ERR_UNSETTLED, "may still write");
+    assert_int_equal(write(executor, "", 1), 1);
+    assert_ok(ovd_settle(fixture->client, PATIENT_MS));
+    close(executor);
+}
+
+static void test_goodbye_settles_a_run_whose_executor_lives_on(void **state)
+{
+    Ovd__Empty goodbye = OVD__EMPTY__INIT;
+    int socket = open_session(*state);
+    struct job job;
+    int executor = start_watched_run(*state, &job, socket, PATIENT_MS);
+
+    answer(socket, 0, OVD__REPLY__BODY_GOODBYE, &goodbye, -1);
+    close_session(socket);
+    assert_int_equal(job_join(&job), OVD_ERR_DISCONNECTED);
+    close(executor);
+}
+
 static void test_late_buffer_is_released(void **state)
 {
     struct fixture *fixture = *state;
@@ -300,6 +342,8 @@ int main(void)
         folder_test(test_turned_away_before_hello),
         folder_test(test_replies_out_of_order),
         folder_test(test_strange_replies_are_errors),
+        folder_test(test_killed_daemons_run_is_settled_by_its_executors_exit),
+        folder_test(test_goodbye_settles_a_run_whose_executor_lives_on),
         folder_test(test_late_buffer_is_released),
         folder_test(test_executor_that_would_not_die),
         folder_test(test_late_word_of_an_executor_that_would_not_die),

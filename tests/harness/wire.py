@@ -5,6 +5,7 @@ import fcntl
 import itertools
 import mmap
 import os
+import select
 import socket
 import struct
 import time
@@ -81,16 +82,17 @@ class Buffer(NamedTuple):
 class Client:
     """One connection. Messages are given as dicts: call(explain={"op": "rms_norm"})."""
 
-    def __init__(self, path, hello=True):
+    def __init__(self, path, hello=True, watch=False):
         self.socket = socket.socket(socket.AF_UNIX)
         self.ids = itertools.count(1)
         self.early_replies = {}
         self.descriptors = []
+        self.executors = {}
         self.buffers = []
         try:
             self.socket.connect(str(path))
             self.socket.settimeout(PATIENCE_S)
-            self.welcome = self.call(hello={"version": VERSION}) if hello else None
+            self.welcome = self.call(hello={"version": VERSION, "watch": watch}) if hello else None
         except BaseException:
             self.socket.close()
             raise
@@ -136,13 +138,26 @@ class Client:
     def receive(self):
         """The next reply, whatever it answers. EOFError at the end of the stream."""
         (size,) = struct.unpack("<I", self._read(4))
-        return Reply.FromString(self._read(size))
+        reply = Reply.FromString(self._read(size))
+        if reply.HasField("watch"):
+            self.executors[reply.watch.device] = self.descriptors[-1]
+            return self.receive()
+        if reply.HasField("goodbye"):
+            self.executors.clear()
+        return reply
 
     def until_eof(self):
         replies = []
         with contextlib.suppress(EOFError):
             while True:
                 replies.append(self.receive())
+        return replies
+
+    def until_settled(self):
+        """End of file, and then the exit of each executor that is still watched."""
+        replies = self.until_eof()
+        for pidfd in self.executors.values():
+            assert select.select([pidfd], [], [], PATIENCE_S)[0], "an executor lives on"
         return replies
 
     def result(self, request_id):

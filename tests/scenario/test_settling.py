@@ -2,7 +2,9 @@
 
 import os
 import signal
+import socket
 import time
+from pathlib import Path
 
 import pytest
 
@@ -76,13 +78,24 @@ def test_daemon_frozen_mid_kernel_does_not_write_after_settling(start_daemon):
 @pytest.mark.parametrize("how", ["kill", "stop"])
 def test_nothing_writes_after_end_of_file(start_daemon, how):
     daemon = start_daemon(faulty="spin", launch_timeout="30s")
-    call = RmsNorm(daemon.connect(), (3, 64), memory="device")
+    call = RmsNorm(daemon.connect(watch=True), (3, 64), memory="device")
     call.start_spinning()
     daemon.process.send_signal(signal.SIGKILL if how == "kill" else signal.SIGTERM)
     with within(3):
-        call.client.until_eof()
+        call.client.until_settled()
     call.assert_settled()
     assert daemon.wait() == (-signal.SIGKILL if how == "kill" else 0)
+
+
+def test_live_daemon_says_goodbye_so_that_nobody_waits_for_its_executor(daemon):
+    client = daemon.connect(watch=True)
+    RmsNorm(client, (4, 64)).run()
+    (pidfd,) = client.executors.values()
+    (executor,) = client.status().executors
+    assert f"Pid:\t{executor.pid}\n" in Path(f"/proc/self/fdinfo/{pidfd}").read_text()
+
+    client.socket.shutdown(socket.SHUT_WR)
+    assert [reply.WhichOneof("body") for reply in client.until_settled()] == ["goodbye"]
 
 
 def pause(daemon, children, seconds):
