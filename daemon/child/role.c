@@ -47,14 +47,13 @@ static void leave(const struct error *why)
     _exit(1);
 }
 
-Ovd__ChildRequest *role_receive(uint64_t spin_ns, int *fd)
+Ovd__ChildRequest *role_receive(int *fd)
 {
     struct frame_reader reader;
     ProtobufCMessage *message = NULL;
     struct error err;
 
     frame_reader_init(&reader, &ovd__child_request__descriptor, FRAME_REPLY_LIMIT_BYTES);
-    reader.spin_ns = spin_ns;
     if (frame_receive(&reader, ROLE_SOCKET_FD, CLOCK_NEVER, &message, fd, &err))
         leave(&err);
     return (Ovd__ChildRequest *)message;

@@ -1,8 +1,6 @@
 /* A child process, from its own side. Any trouble with the supervisor ends the process. */
 #pragma once
 
-#include <stdint.h>
-
 #include "base/error.h"
 #include "child.pb-c.h"
 
@@ -12,8 +10,8 @@
 /* Names the process, and ties its whole group's life to the supervisor's. */
 void role_begin(const char *name);
 
-/* Waits for a request, polling for the first `spin_ns`. The caller owns it and *fd. */
-Ovd__ChildRequest *role_receive(uint64_t spin_ns, int *fd);
+/* Waits for a request. The caller frees it with frame_free, and owns *fd. */
+Ovd__ChildRequest *role_receive(int *fd);
 
 /* Sends `reply`, with `err` in it unless the verdict is CHILD_DONE. Thread-safe. */
 void role_reply(Ovd__ChildReply *reply, Ovd__ChildVerdict verdict, const struct error *err, int fd);

@@ -113,7 +113,7 @@ int role_compiler(void)
     struct error err;
     int fd;
 
-    request = role_receive(0, &fd);
+    request = role_receive(&fd);
     if (request->body_case != OVD__CHILD_REQUEST__BODY_COMPILE ||
         request->compile->n_defines > OVD_MAX_DEFINES)
         return 1;

@@ -6,26 +6,24 @@
 #include "daemon/dispatch/decide.h"
 #include "daemon/dispatch/variant.h"
 
-void dispatcher_init(struct dispatcher *dispatcher, const char *scratch, uint64_t idle_exit_ms,
-                     uint64_t reference_timeout_ms)
+void dispatcher_init(struct dispatcher *dispatcher, const char *scratch,
+                     const struct executor_settings *settings)
 {
     const struct machine *machine = &dispatcher->machine;
-    struct executor_settings settings = {dispatcher->loop, machine->backend, idle_exit_ms,
-                                         reference_timeout_ms};
 
     TAILQ_INIT(&dispatcher->unused);
     uv_idle_init(dispatcher->loop, &dispatcher->wake);
     dispatcher->wake.data = dispatcher;
     pool_init(&dispatcher->pool, dispatcher->loop, scratch);
     for (int i = 0; i < machine->device_count; i++)
-        executor_init(&dispatcher->executors[i], &settings, &machine->devices[i]);
+        executor_init(&dispatcher->executors[i], settings, &machine->devices[i]);
 
     dispatcher->planning = alloc_zeroed(dispatcher->registry.count, sizeof *dispatcher->planning);
     for (size_t i = 0; i < dispatcher->registry.count; i++) {
         const struct override *override = dispatcher->registry.overrides[i];
         struct planning *planning = &dispatcher->planning[i];
         planning->code = variant_get(dispatcher, &(struct recipe){override, .planner = true});
-        planner_init(&planning->planner, dispatcher->loop, override, idle_exit_ms);
+        planner_init(&planning->planner, dispatcher->loop, override, settings->idle_exit_ms);
     }
 }
 

@@ -50,8 +50,8 @@ struct dispatcher {
 };
 
 /* The loop, machine, registry and `woken` must be set. `scratch` must outlive the dispatcher. */
-void dispatcher_init(struct dispatcher *dispatcher, const char *scratch, uint64_t idle_exit_ms,
-                     uint64_t reference_timeout_ms);
+void dispatcher_init(struct dispatcher *dispatcher, const char *scratch,
+                     const struct executor_settings *settings);
 
 void dispatcher_wake(struct dispatcher *dispatcher);
 

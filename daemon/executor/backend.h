@@ -2,7 +2,7 @@
 #pragma once
 
 #include "child.pb-c.h"
-#include "daemon/executor/task.h"
+#include "daemon/executor/desk.h"
 #include "kernels/plan.h"
 
 struct execution {

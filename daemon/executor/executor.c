@@ -44,6 +44,7 @@ void executor_report_problem(struct executor *executor, const char *problem)
 static void enter(struct executor *executor, enum executor_state state)
 {
     executor->state = state;
+    uv_idle_stop(&executor->spin);
     if (state == EXECUTOR_STARTING)
         child_watch(executor->child, START_TIMEOUT_MS);
     if (state == EXECUTOR_IDLE)
@@ -155,11 +156,11 @@ static void on_reply(void *owner, const Ovd__ChildReply *reply, int fd)
 
 static enum phase read_phase(const struct executor *executor, uint64_t *since_ns)
 {
-    uint64_t word = executor->progress->word, now_ns = clock_now_ns();
+    uint64_t word = executor->desk->progress, now_ns = clock_now_ns();
 
-    /* A wild host kernel can write to the page too, so a time from it is never in the future. */
+    /* A wild host kernel can write to the desk too, so a time from it is never in the future. */
     *since_ns = word > now_ns ? 0 : word;
-    return (enum phase)(word & PROGRESS_PHASE_MASK);
+    return (enum phase)(word & DESK_PHASE_MASK);
 }
 
 /* An override's clock starts at its launch, not when its job was sent. */
@@ -228,7 +229,7 @@ static void on_ended(void *owner, const struct child_end *end)
     bool guilty =
         last == EXECUTOR_BUSY && !end->outside && read_phase(executor, &since_ns) != PHASE_OTHER;
 
-    munmap(executor->progress, sizeof *executor->progress);
+    munmap(executor->desk, sizeof *executor->desk);
     executor->child = NULL;
     enter(executor, EXECUTOR_OFF);
     snprintf(detail, sizeof detail, "the executor %s", end->how);
@@ -240,15 +241,16 @@ static void on_ended(void *owner, const struct child_end *end)
     pump(executor);
 }
 
-/* Returns the page's descriptor. */
-static int map_progress(struct executor *executor, struct error *err)
+/* Returns the desk's descriptor. */
+static int map_desk(struct executor *executor, struct error *err)
 {
-    int fd = memfd_create("ovd-progress", MFD_CLOEXEC);
+    int fd = memfd_create("ovd-desk", MFD_CLOEXEC);
 
-    executor->progress = fd < 0 || ftruncate(fd, sizeof *executor->progress)
-                             ? MAP_FAILED
-                             : mmap(NULL, sizeof *executor->progress, PROT_READ, MAP_SHARED, fd, 0);
-    if (executor->progress != MAP_FAILED)
+    executor->desk =
+        fd < 0 || ftruncate(fd, sizeof *executor->desk)
+            ? MAP_FAILED
+            : mmap(NULL, sizeof *executor->desk, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (executor->desk != MAP_FAILED)
         return fd;
     error_format(err, ERR_SYSTEM, "cannot start the executor: %m");
     if (fd >= 0)
@@ -261,7 +263,7 @@ static int start(struct executor *executor, struct error *err)
     static const struct child_events EVENTS = {on_reply, on_overdue, on_ended};
     Ovd__ChildRequest request = OVD__CHILD_REQUEST__INIT;
     Ovd__StartExecutor body = OVD__START_EXECUTOR__INIT;
-    int fd = map_progress(executor, err);
+    int fd = map_desk(executor, err);
 
     if (fd < 0)
         return fd;
@@ -269,9 +271,10 @@ static int start(struct executor *executor, struct error *err)
     int rc =
         child_start(executor->settings.loop, "executor", &EVENTS, executor, &executor->child, err);
     if (rc) {
-        munmap(executor->progress, sizeof *executor->progress);
+        munmap(executor->desk, sizeof *executor->desk);
     } else {
         body.cuda = executor->settings.backend == BACKEND_CUDA;
+        body.spin_ns = executor->settings.spin_ns;
         body.device = (char *)executor->device->name;
         body.target = CHILD_BYTES(&executor->device->target);
         request.body_case = OVD__CHILD_REQUEST__BODY_START;
@@ -302,8 +305,6 @@ static void lend(struct executor *executor, struct loan *loan)
     Ovd__ChildRequest request = OVD__CHILD_REQUEST__INIT;
     Ovd__Lend body = OVD__LEND__INIT;
 
-    if (executor_holds(executor, loan))
-        return;
     loan->holder[executor->device->index] = executor->life;
     body.id = loan->id;
     body.kind = loan->kind;
@@ -324,24 +325,63 @@ void executor_recall(struct executor *executor, struct loan *loan)
     loan->holder[executor->device->index] = 0;
 }
 
-static void dispatch(struct executor *executor, struct job *job)
+static void on_spin(uv_idle_t *spin)
+{
+    struct executor *executor = spin->data;
+    struct desk *desk = executor->desk;
+
+    if (!tray_is_full(&desk->results) &&
+        clock_now_ns() < executor->job_started_ns + executor->settings.spin_ns)
+        return;
+    uv_idle_stop(spin);
+    if (tray_close(&desk->results)) {
+        Ovd__ChildReply reply = OVD__CHILD_REPLY__INIT;
+        reply.verdict = OVD__CHILD_VERDICT__CHILD_DONE;
+        reply.kernel_us = desk->kernel_us;
+        on_reply(executor, &reply, -1);
+    }
+}
+
+static void send_assignment(struct executor *executor, const struct assignment *assignment)
 {
     Ovd__ChildRequest request = OVD__CHILD_REQUEST__INIT;
+    size_t bytes = task_bytes(&assignment->task);
+    bool use_tray = executor->settings.spin_ns != 0;
+
+    for (size_t i = 0; i < assignment->loan_count; i++) {
+        /* A task must not overtake the loans that it needs. */
+        if (!executor_holds(executor, assignment->loans[i])) {
+            lend(executor, assignment->loans[i]);
+            use_tray = false;
+        }
+    }
+    if (use_tray) {
+        memcpy(&executor->desk->task, &assignment->task, bytes);
+        if (tray_fill(&executor->desk->tasks))
+            return;
+    }
+    request.body_case = OVD__CHILD_REQUEST__BODY_TASK;
+    request.task = (ProtobufCBinaryData){bytes, (uint8_t *)&assignment->task};
+    child_send(executor->child, &request, -1);
+}
+
+static void dispatch(struct executor *executor, struct job *job)
+{
     struct assignment assignment;
 
     executor_cancel(executor, job);
     job->state = JOB_RUNNING;
     memset(&assignment, 0, sizeof assignment);
     job->prepare(job, &assignment);
-    for (size_t i = 0; i < assignment.loan_count; i++)
-        lend(executor, assignment.loans[i]);
-    request.body_case = OVD__CHILD_REQUEST__BODY_TASK;
-    request.task = CHILD_BYTES(&assignment.task);
-    child_send(executor->child, &request, -1);
+    if (executor->settings.spin_ns)
+        tray_open(&executor->desk->results);
+    send_assignment(executor, &assignment);
     executor->job = job;
     executor->job_started_ns = clock_now_ns();
     executor->launch_timeout_ms = assignment.launch_timeout_ms;
     enter(executor, EXECUTOR_BUSY);
+    if (executor->settings.spin_ns)
+        uv_idle_start(&executor->spin, on_spin);
 }
 
 static void pump(struct executor *executor)
@@ -373,4 +413,6 @@ void executor_init(struct executor *executor, const struct executor_settings *se
 {
     *executor = (struct executor){.settings = *settings, .device = device};
     TAILQ_INIT(&executor->queue);
+    uv_idle_init(settings->loop, &executor->spin);
+    executor->spin.data = executor;
 }

@@ -5,7 +5,7 @@
 #include <sys/queue.h>
 #include <uv.h>
 
-#include "daemon/executor/task.h"
+#include "daemon/executor/desk.h"
 #include "daemon/failure.h"
 #include "daemon/machine/machine.h"
 
@@ -68,6 +68,7 @@ struct executor_settings {
     uv_loop_t *loop;
     enum backend backend;
     uint64_t idle_exit_ms;
+    uint64_t spin_ns;
     uint64_t reference_timeout_ms; /* also bounds starting, mapping and copying */
 };
 
@@ -78,7 +79,8 @@ struct executor {
     struct child *child;
     uint32_t life; /* counts its processes */
     unsigned failed_starts;
-    struct progress *progress;
+    struct desk *desk;
+    uv_idle_t spin; /* polls the desk for the running job's result */
     TAILQ_HEAD(, job) queue;
     unsigned queued;
     struct job *job;

@@ -1,4 +1,6 @@
 /* The child that owns a device, and does one task at a time on it. */
+#include <poll.h>
+#include <sched.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -7,18 +9,18 @@
 #include "daemon/child/role.h"
 #include "daemon/executor/holdings.h"
 #include "proto/frame.h"
-#include "proto/spin.h"
 
 static const struct executor_backend *backend = &executor_host;
 static enum backend backend_kind = BACKEND_HOST;
 static struct ovd_target target;
-static struct progress *progress;
+static struct desk *desk;
+static uint64_t spin_ns;
 
 uint64_t executor_mark(enum phase phase)
 {
     uint64_t now_ns = clock_now_ns();
 
-    progress->word = (now_ns & ~PROGRESS_PHASE_MASK) | phase;
+    desk->progress = (now_ns & ~DESK_PHASE_MASK) | phase;
     return now_ns;
 }
 
@@ -79,6 +81,9 @@ static void perform(struct task *task)
 
     if (task->kind == TASK_RUN) {
         rc = run(task, &reply.kernel_us, &verdict, &err);
+        desk->kernel_us = reply.kernel_us;
+        if (!rc && tray_fill(&desk->results))
+            return;
     } else if (task->kind == TASK_MAP) {
         rc = holdings_use(backend, task->loan, &holding, &verdict, &err);
     } else {
@@ -95,9 +100,10 @@ static bool start(const Ovd__StartExecutor *request, int fd)
     Ovd__ChildReply reply = OVD__CHILD_REPLY__INIT;
     struct error err;
 
-    progress = mmap(NULL, sizeof *progress, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    spin_ns = request->spin_ns;
+    desk = mmap(NULL, sizeof *desk, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     close(fd);
-    if (progress == MAP_FAILED || !child_unpack(request->target, &target, sizeof target))
+    if (desk == MAP_FAILED || !child_unpack(request->target, &target, sizeof target))
         return false;
 #if OVD_HAVE_CUDA
     if (request->cuda) {
@@ -113,9 +119,9 @@ static bool start(const Ovd__StartExecutor *request, int fd)
 
 static bool obey(const Ovd__ChildRequest *request, int fd)
 {
-    struct task task;
+    struct task task = {0};
 
-    if (!progress)
+    if (!desk)
         return request->body_case == OVD__CHILD_REQUEST__BODY_START && start(request->start, fd);
     switch (request->body_case) {
     case OVD__CHILD_REQUEST__BODY_LEND:
@@ -124,7 +130,10 @@ static bool obey(const Ovd__ChildRequest *request, int fd)
         holdings_remove(backend, request->recall);
         return true;
     case OVD__CHILD_REQUEST__BODY_TASK:
-        if (!child_unpack(request->task, &task, sizeof task))
+        if (request->task.len > sizeof task)
+            return false;
+        memcpy(&task, request->task.data, request->task.len);
+        if (request->task.len != task_bytes(&task))
             return false;
         perform(&task);
         return true;
@@ -133,16 +142,33 @@ static bool obey(const Ovd__ChildRequest *request, int fd)
     }
 }
 
+/* Polls the tray until the socket has something, or the time is up. */
+static bool take_from_tray(struct task *task)
+{
+    uint64_t until_ns = clock_now_ns() + spin_ns;
+
+    tray_open(&desk->tasks);
+    while (!poll(&(struct pollfd){ROLE_SOCKET_FD, POLLIN, 0}, 1, 0) &&
+           !tray_is_full(&desk->tasks) && clock_now_ns() < until_ns)
+        sched_yield();
+    if (!tray_close(&desk->tasks))
+        return false;
+    memcpy(task, &desk->task, task_bytes(&desk->task));
+    return true;
+}
+
 int role_executor(void)
 {
-    uint64_t spin_ns = spin_window_ns();
+    struct task task;
 
     for (bool good = true; good;) {
         int fd;
-        Ovd__ChildRequest *request = role_receive(spin_ns, &fd);
+        Ovd__ChildRequest *request = role_receive(&fd);
 
         good = obey(request, fd);
         frame_free(request);
+        while (good && spin_ns && take_from_tray(&task))
+            perform(&task);
     }
     return 1;
 }

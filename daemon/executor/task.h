@@ -1,7 +1,5 @@
-/* What the supervisor and an executor share: loans, tasks, and the page that shows progress. */
+/* What the supervisor gives an executor: loans and tasks. */
 #pragma once
-
-#include <stdatomic.h>
 
 #include "kernels/call.h"
 
@@ -29,14 +27,9 @@ struct task {
     struct ovd_plan plan; /* an override's; the executor plans the reference itself */
 };
 
-enum phase { PHASE_OTHER, PHASE_LOADING, PHASE_KERNEL };
-
-/*
- * Shared memory, so that a launch costs no message. The supervisor looks only when a deadline
- * passes or the executor dies, to learn whose code was running and since when.
- */
-struct progress {
-    _Atomic uint64_t word; /* the time in ns, with the phase in its two low bits */
-};
-
-#define PROGRESS_PHASE_MASK UINT64_C(3)
+/* Only this much of a task is sent, which keeps the usual one within a socket's smallest buffer. */
+static inline size_t task_bytes(const struct task *task)
+{
+    return offsetof(struct task, plan.launches) +
+           task->plan.launch_count * sizeof(struct ovd_launch);
+}

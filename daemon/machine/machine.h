@@ -36,7 +36,7 @@ struct machine {
     char driver[32];
 };
 
-enum machine_choice { MACHINE_AUTO, MACHINE_HOST, MACHINE_CUDA };
+enum machine_choice { MACHINE_AUTO, MACHINE_CUDA, MACHINE_HOST };
 
 /* Runs the loop until the child has answered. `devices` is a list with commas, or NULL for all. */
 int machine_probe(uv_loop_t *loop, enum machine_choice choice, const char *devices,

@@ -98,7 +98,7 @@ int role_probe(void)
     struct error err;
     char cpu_model[96] = "";
     int fd;
-    Ovd__ChildRequest *request = role_receive(0, &fd);
+    Ovd__ChildRequest *request = role_receive(&fd);
 
     if (request->body_case != OVD__CHILD_REQUEST__BODY_PROBE)
         return 1;

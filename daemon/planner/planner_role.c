@@ -39,7 +39,7 @@ int role_planner(void)
         struct ovd_plan plan = {0};
         struct error err;
         int fd;
-        Ovd__ChildRequest *request = role_receive(0, &fd);
+        Ovd__ChildRequest *request = role_receive(&fd);
 
         if (request->body_case != OVD__CHILD_REQUEST__BODY_MAKE_PLAN ||
             !child_unpack(request->make_plan->problem, &problem, sizeof problem) ||

@@ -1,5 +1,6 @@
 #include "daemon/supervisor/daemon.h"
 
+#include <sched.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 
@@ -12,7 +13,6 @@
 #include "daemon/installed.h"
 #include "daemon/supervisor/lock.h"
 #include "daemon/supervisor/request.h"
-#include "proto/spin.h"
 
 #define SHUTDOWN_TIMEOUT_MS 10000
 
@@ -172,8 +172,14 @@ static int start(struct daemon *daemon, const struct options *options, struct er
         machine_probe(dispatcher->loop, options->backend, options->devices, &dispatcher->machine,
                       err))
         return err->code;
-    dispatcher_init(dispatcher, daemon->scratch_folder, options->idle_exit_ms,
-                    options->reference_timeout_ms);
+    dispatcher_init(dispatcher, daemon->scratch_folder,
+                    &(struct executor_settings){
+                        .loop = dispatcher->loop,
+                        .backend = dispatcher->machine.backend,
+                        .idle_exit_ms = options->idle_exit_ms,
+                        .spin_ns = options->spin_ns,
+                        .reference_timeout_ms = options->reference_timeout_ms,
+                    });
     catch_signals(daemon);
     return listener_start(&daemon->listener, dispatcher->loop, err);
 }
@@ -208,7 +214,7 @@ int daemon_run(const struct options *options, struct error *err)
     daemon.dispatcher.woken = on_woken;
     daemon.listener = (struct listener){.socket = -1, .accepted = on_accepted};
     daemon.started = time(NULL);
-    daemon.spin_window_ns = spin_window_ns();
+    daemon.spin_window_ns = options->spin_ns;
     TAILQ_INIT(&daemon.requests);
     uv_idle_init(daemon.dispatcher.loop, &daemon.spin);
     raise_descriptor_limit();

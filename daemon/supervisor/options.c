@@ -5,6 +5,7 @@
 
 #include "base/array.h"
 #include "base/units.h"
+#include "proto/spin.h"
 
 enum {
     SOCKET,
@@ -16,6 +17,7 @@ enum {
     GROUP,
     IDLE_EXIT,
     REFERENCE_TIMEOUT,
+    BUSY_POLL,
     HELP,
     VERSION
 };
@@ -37,6 +39,8 @@ static const struct flag {
     [IDLE_EXIT] = {"idle-exit", "TIME", "10m", "end an executor that has been idle this long"},
     [REFERENCE_TIMEOUT] = {"reference-timeout", "TIME", "60s",
                            "the deadline of a reference kernel"},
+    [BUSY_POLL] = {"busy-poll", "WHEN", "auto",
+                   "poll briefly after each call: on, off, or auto for 4 CPUs or more"},
     [HELP] = {"help", NULL, NULL, "print this"},
     [VERSION] = {"version", NULL, NULL, "print the release"},
 };
@@ -54,18 +58,36 @@ static void print_help(void)
     }
 }
 
+/* Gives the index of the word, or a negative code. */
+static int choose_word(const char *text, const char *const words[3], struct error *err)
+{
+    for (int i = 0; i < 3; i++) {
+        if (strcasecmp(words[i], text) == 0)
+            return i;
+    }
+    return error_set(err, ERR_INVALID, "'%s' is not %s, %s or %s", text, words[0], words[1],
+                     words[2]);
+}
+
 static int parse_backend(const char *text, enum machine_choice *backend, struct error *err)
 {
     static const char *const NAMES[] = {
-        [MACHINE_AUTO] = "auto", [MACHINE_HOST] = "host", [MACHINE_CUDA] = "cuda"};
+        [MACHINE_AUTO] = "auto", [MACHINE_CUDA] = "cuda", [MACHINE_HOST] = "host"};
+    int index = choose_word(text, NAMES, err);
 
-    for (size_t i = 0; i < ARRAY_COUNT(NAMES); i++) {
-        if (strcasecmp(NAMES[i], text) == 0) {
-            *backend = (enum machine_choice)i;
-            return 0;
-        }
-    }
-    return error_set(err, ERR_INVALID, "'%s' is not auto, cuda or host", text);
+    *backend = (enum machine_choice)index;
+    return index < 0 ? index : 0;
+}
+
+static int parse_busy_poll(const char *text, uint64_t *spin_ns, struct error *err)
+{
+    const uint64_t windows_ns[] = {spin_window_ns(), SPIN_WINDOW_NS, 0};
+    int index = choose_word(text, (const char *const[]){"auto", "on", "off"}, err);
+
+    if (index < 0)
+        return index;
+    *spin_ns = windows_ns[index];
+    return 0;
 }
 
 static int apply(struct options *options, int flag, char *value, struct error *err)
@@ -86,6 +108,8 @@ static int apply(struct options *options, int flag, char *value, struct error *e
         return 0;
     case BACKEND:
         return parse_backend(value, &options->backend, err);
+    case BUSY_POLL:
+        return parse_busy_poll(value, &options->spin_ns, err);
     case IDLE_EXIT:
         return units_parse_duration(value, &options->idle_exit_ms, err);
     case REFERENCE_TIMEOUT:

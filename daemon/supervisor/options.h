@@ -12,7 +12,7 @@ struct options {
     size_t override_folder_count;
     enum machine_choice backend;
     const char *devices, *group;
-    uint64_t idle_exit_ms, reference_timeout_ms;
+    uint64_t idle_exit_ms, reference_timeout_ms, spin_ns;
     bool answered; /* --help or --version was given, and has been printed */
 };
 

@@ -77,6 +77,8 @@ class Daemon:
             ("--socket", self.socket),
             ("--state", self.state),
             ("--backend", self.backend),
+            # Whatever the CPU count, so that tasks go both by the socket and through shared memory.
+            ("--busy-poll", "on"),
             ("--policy", self.policy),
             *(("--overrides", folder) for folder in self.overrides),
         ]
