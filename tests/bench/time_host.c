@@ -24,8 +24,9 @@ static double time_plan(const struct subject *subject)
     for (int repeat = 0; repeat < TIMING_REPEATS; repeat++) {
         uint64_t started_ns = clock_now_ns();
         for (uint32_t i = 0; i < plan->launch_count; i++) {
-            ovd_host_kernel *kernel = code ? dlsym(code, plan->launches[i].kernel)
-                                           : subject->call->op->reference[BACKEND_HOST].host_kernel;
+            ovd_host_kernel *kernel = code
+                                          ? (ovd_host_kernel *)dlsym(code, plan->launches[i].kernel)
+                                          : subject->call->op->reference[BACKEND_HOST].host_kernel;
             union ovd_arg args[OVD_MAX_SLOTS];
             plan_bind(&plan->launches[i], &subject->call->problem, &memory, args);
             kernel(args);

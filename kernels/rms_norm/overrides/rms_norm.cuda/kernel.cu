@@ -18,9 +18,57 @@ static_assert(THREADS % LANES == 0 && THREADS % 32 == 0, "a block is whole teams
 static_assert(HELD <= 8, "a thread's part of a row fits its registers");
 static_assert(WEIGHT == 0 || WEIGHT == DTYPE || WEIGHT == OVD_F32, "as the op's contract says");
 
-__device__ inline bool in_row(int pack)
+// The weights for one pack of x.
+struct Weights {
+    static constexpr int TYPE = WEIGHT ? WEIGHT : DTYPE;
+    static constexpr int PARTS = VALUES / PACK_VALUES<TYPE>;
+    Pack parts[PARTS];
+
+    __device__ void fetch(const Pack *weight, int pack)
+    {
+        for (int i = 0; WEIGHT && i < PARTS; i++)
+            parts[i] = load(weight + pack * PARTS + i);
+    }
+
+    __device__ void apply(float *values) const
+    {
+        float factors[VALUES];
+        for (int i = 0; WEIGHT && i < PARTS; i++)
+            unpack<TYPE>(parts[i], factors + i * PACK_VALUES<TYPE>);
+        for (int i = 0; WEIGHT && i < VALUES; i++)
+            values[i] *= factors[i];
+    }
+};
+
+// Speed follows the bytes that a multiprocessor has in flight, and so how many blocks it holds.
+// These are the fewest registers that each form takes without spilling.
+constexpr bool WEIGHT_FIRST = HELD <= 2 && Weights::PARTS == 1;
+constexpr bool PLAIN = Weights::PARTS == 1 && !SLICED;
+constexpr int REGISTERS = HELD <= 2                  ? (PLAIN ? 40 : 48)
+                          : HELD <= 4                ? 64
+                          : THREADS <= 256 || !PLAIN ? 80
+                                                     : 64;
+constexpr int RESIDENT = (65536 / REGISTERS < 1536 ? 65536 / REGISTERS : 1536) / THREADS;
+
+// Whether a thread's `i`th pack lies in the row. Only for the last ones is that not a constant.
+__device__ inline bool in_row(int i, int pack)
 {
-    return PACKS % LANES == 0 || pack < PACKS;
+    return (i + 1) * LANES <= PACKS || pack < PACKS;
+}
+
+// The launch may start while the kernel before it is ending. Meanwhile the first `eager` blocks
+// draw two blocks' worth of x each into L2, which stays coherent with whatever is still written.
+__device__ inline void await_earlier_kernel(const Pack *x, i64 eager)
+{
+#if __CUDA_ARCH__ >= 900
+    constexpr int SHARE = 2 * TEAMS * PACKS;
+    if (!SLICED && threadIdx.x == 0 && blockIdx.x < eager)
+        asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(
+                         x + blockIdx.x * SHARE),
+                     "n"(SHARE * int(sizeof(Pack))), "l"(input_policy()));
+    asm volatile("griddepcontrol.launch_dependents;");
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 // Every thread of a team gets the same bits.
@@ -35,44 +83,55 @@ __device__ inline float team_sum(float value)
         __syncthreads();
         value = 0;
         for (int i = 0; i < LANES / 32; i++)
-            value += warps[threadIdx.x / LANES * (LANES / 32) + i];
+            value += warps[(TEAMS == 1 ? 0 : threadIdx.x / LANES * (LANES / 32)) + i];
     }
     return value;
 }
 
-__device__ inline void apply_weight(const Pack *weight, int pack, float *values)
+// Narrow rows have many rstd for few bytes of x, so a block writes them together, in whole sectors.
+__device__ inline void write_rstd(float *rstd, i64 m, float scale)
 {
-    constexpr int TYPE = WEIGHT ? WEIGHT : DTYPE;
-    constexpr int PARTS = VALUES / PACK_VALUES<TYPE>;
-    float factors[VALUES];
+    i64 first = i64(blockIdx.x) * TEAMS;
+    unsigned team = threadIdx.x / LANES;
+    bool leads = threadIdx.x % LANES == 0;
 
-    for (int part = 0; part < PARTS; part++)
-        unpack<TYPE>(Pack(weight[pack * PARTS + part]), factors + part * PACK_VALUES<TYPE>);
-    for (int i = 0; i < VALUES; i++)
-        values[i] *= factors[i];
+    if constexpr (LANES <= 32) {
+        __shared__ float scales[TEAMS];
+        if (leads)
+            scales[team] = scale;
+        __syncthreads();
+        if (threadIdx.x < TEAMS && first + threadIdx.x < m)
+            rstd[first + threadIdx.x] = scales[threadIdx.x];
+    } else if (leads && first + team < m) {
+        rstd[first + team] = scale;
+    }
 }
 
 // Row r of x starts r / inner * x_outer + r % inner * x_inner packs in, and of y r * y_step.
-extern "C" __global__ void __launch_bounds__(THREADS)
-    rms_norm(const Pack *x, const Pack *__restrict__ weight, Pack *__restrict__ y, float *rstd,
-             float eps, i64 m, i64 inner, i64 x_outer, i64 x_inner, i64 y_step)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    rms_norm(const Pack *x, const Pack *weight, Pack *y, float *rstd, float eps, i64 m, i64 eager,
+             i64 inner, i64 x_outer, i64 x_inner, i64 y_step)
 {
-    int lane = threadIdx.x % LANES;
-    i64 row = i64(blockIdx.x) * TEAMS + threadIdx.x / LANES;
-    // A team past the last row still takes part in its warp's shuffles and its block's barrier.
+    int lane = TEAMS == 1 ? threadIdx.x : threadIdx.x % LANES;
+    i64 row = i64(blockIdx.x) * TEAMS + (TEAMS == 1 ? 0 : threadIdx.x / LANES);
+    // A team past the last row still takes part in its warp's shuffles and its block's barriers.
     bool live = TEAMS == 1 || row < m;
-
-    x += SLICED ? row / inner * x_outer + row % inner * x_inner : row * PACKS;
-    y += row * (SLICED ? y_step : PACKS);
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents;");
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-
+    unsigned outer = SLICED ? unsigned(row) / unsigned(inner) : 0;
+    const Pack *from =
+        x + (SLICED ? outer * x_outer + (row - outer * inner) * x_inner : row * PACKS);
+    Pack *to = y + row * (SLICED ? y_step : PACKS);
     Pack held[HELD];
+    Weights weights[HELD];
+
+    await_earlier_kernel(x, eager);
 #pragma unroll
-    for (int i = 0; i < HELD; i++)
-        held[i] = live && in_row(i * LANES + lane) ? load_once(x + i * LANES + lane) : Pack{};
+    for (int i = 0, pack = lane; i < HELD; i++, pack += LANES)
+        held[i] = live && in_row(i, pack) ? load_once(from + pack) : Pack{};
+#pragma unroll
+    for (int i = 0, pack = lane; i < HELD; i++, pack += LANES) {
+        if (WEIGHT_FIRST && in_row(i, pack))
+            weights[i].fetch(weight, pack);
+    }
 
     float values[VALUES], squares = 0;
 #pragma unroll
@@ -84,20 +143,18 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     }
 
     float scale = rsqrtf(fmaf(team_sum(squares), 1.0f / N, eps));
-    if (!live)
-        return;
-    if (rstd && lane == 0)
-        rstd[row] = scale;
 #pragma unroll
-    for (int i = 0; i < HELD; i++) {
-        int pack = i * LANES + lane;
-        if (!in_row(pack))
-            break;
+    for (int i = 0, pack = lane; i < HELD; i++, pack += LANES) {
+        if (!live || !in_row(i, pack))
+            continue;
+        if (!WEIGHT_FIRST)
+            weights[i].fetch(weight, pack);
         unpack<DTYPE>(held[i], values);
         for (float &value : values)
             value *= scale;
-        if constexpr (WEIGHT != 0)
-            apply_weight(weight, pack, values);
-        y[pack] = repack<DTYPE>(values);
+        weights[i].apply(values);
+        store(to + pack, repack<DTYPE>(values));
     }
+    if (rstd)
+        write_rstd(rstd, m, scale);
 }

@@ -9,14 +9,39 @@ struct alignas(16) Pack {
 
 template <int TYPE> constexpr int PACK_VALUES = TYPE == OVD_F32 ? 4 : 8;
 
-// For data that is read once: it must not push the weight out of L1.
-__device__ inline Pack load_once(const Pack *from)
+// Inputs are marked to leave L2 last, so that dirty output lines leave first, soon after they are
+// written. Memory takes writes in that order about 2% faster.
+__device__ inline unsigned long long input_policy()
+{
+    unsigned long long policy;
+    asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+// Loads are volatile so that they stay where they are written, all ahead of the first use.
+__device__ inline Pack load(const Pack *from)
 {
     Pack pack;
-    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3])
                  : "l"(from));
     return pack;
+}
+
+// For data that is read once, and must not push the weight out of L1.
+__device__ inline Pack load_once(const Pack *from)
+{
+    Pack pack;
+    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3])
+                 : "l"(from), "l"(input_policy()));
+    return pack;
+}
+
+__device__ inline void store(Pack *to, Pack pack)
+{
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(pack.word[0]),
+                 "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3]));
 }
 
 // Stops the compiler from keeping a pack's floats for later use, at twice the registers.

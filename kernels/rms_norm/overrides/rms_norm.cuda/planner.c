@@ -1,9 +1,12 @@
 #include <ovd_override.h>
 
 #define PACK_BYTES 16
-#define MAX_ROW_PACKS 4096
-#define MAX_BLOCKS INT32_MAX
+#define MAX_ROW_PACKS (16 * BLOCK)
 #define WARP 32
+#define BLOCK 256
+
+/* How much of x to draw into L2 while the kernel before is ending. */
+#define PREFETCH_BYTES (8 << 20)
 
 static int64_t divide_up(int64_t a, int64_t b)
 {
@@ -40,6 +43,8 @@ static int declines(const struct ovd_problem *problem, struct ovd_plan *plan)
 
     if (ovd_rows(&x->layout) == 0 || row_bytes == 0)
         ovd_decline(plan, "the tensors are empty");
+    else if (ovd_rows(&x->layout) > INT32_MAX)
+        ovd_decline(plan, "there are 2^31 rows or more");
     else if (row_bytes % PACK_BYTES)
         ovd_decline(plan, "a row of %lld bytes is not a multiple of 16", row_bytes);
     else if (row_bytes > MAX_ROW_PACKS * PACK_BYTES)
@@ -59,10 +64,17 @@ static int declines(const struct ovd_problem *problem, struct ovd_plan *plan)
     return *plan->declined;
 }
 
-/* The threads that share a row: a power of two within a warp, or whole warps. */
+/*
+ * The threads that share a row: a power of two within a warp, or whole warps. Each takes two packs
+ * of a short row, four of a longer one, and up to eight once the team is as large as pays.
+ */
 static int64_t choose_lanes(int64_t packs)
 {
-    int64_t wanted = divide_up(packs, packs <= 256 ? 2 : 4), lanes = 1;
+    int64_t wanted = packs <= 2 * BLOCK   ? divide_up(packs, 2)
+                     : packs <= 4 * BLOCK ? divide_up(packs, 4)
+                     : packs <= 8 * BLOCK ? BLOCK
+                                          : 2 * BLOCK;
+    int64_t lanes = 1;
 
     while (lanes < wanted && lanes < WARP)
         lanes *= 2;
@@ -80,13 +92,10 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
     struct ovd_layout x_rows = rows_of(x), y_rows = rows_of(y);
     int64_t m = ovd_rows(&x->layout), n = ovd_columns(&x->layout);
     int64_t pack_values = PACK_BYTES / ovd_dtype_bytes(x->dtype);
-    int64_t lanes = choose_lanes(n / pack_values), teams = lanes < 256 ? 256 / lanes : 1;
+    int64_t lanes = choose_lanes(n / pack_values), teams = lanes < BLOCK ? BLOCK / lanes : 1;
+    int64_t prefetch_rows = PREFETCH_BYTES / (n * ovd_dtype_bytes(x->dtype));
     int inner = x_rows.rank == 2;
 
-    if (divide_up(m, teams) > MAX_BLOCKS) {
-        ovd_decline(plan, "%lld rows are more than one launch can cover", (long long)m);
-        return;
-    }
     ovd_define(plan, "N", n);
     ovd_define(plan, "DTYPE", x->dtype);
     ovd_define(plan, "WEIGHT", weight ? weight->dtype : 0);
@@ -103,6 +112,7 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
     ovd_pass_tensor(launch, ovd_operand(problem, "rstd"));
     ovd_pass_scalar(launch, problem, "eps");
     ovd_pass_integer(launch, m);
+    ovd_pass_integer(launch, (prefetch_rows < m ? prefetch_rows : m) / (2 * teams));
     ovd_pass_integer(launch, inner ? x_rows.size[1] : m);
     ovd_pass_integer(launch, x_rows.stride[0] / pack_values);
     ovd_pass_integer(launch, x_rows.stride[inner] / pack_values);
