@@ -42,18 +42,26 @@ struct Weights {
 
 // Speed follows the bytes that a multiprocessor has in flight, and so how many blocks it holds.
 // These are the fewest registers that each form takes without spilling.
-constexpr bool WEIGHT_FIRST = HELD <= 2 && Weights::PARTS == 1;
+constexpr bool WEIGHT_FIRST = HELD <= 2;
 constexpr bool PLAIN = Weights::PARTS == 1 && !SLICED;
 constexpr int REGISTERS = HELD <= 2                  ? (PLAIN ? 40 : 48)
                           : HELD <= 4                ? 64
                           : THREADS <= 256 || !PLAIN ? 80
                                                      : 64;
-constexpr int RESIDENT = (65536 / REGISTERS < 1536 ? 65536 / REGISTERS : 1536) / THREADS;
+constexpr int RESIDENT_WARPS = 16384 / (32 * REGISTERS) * 4; // the register file is in quarters
+constexpr int RESIDENT = RESIDENT_WARPS / (THREADS / 32);
 
 // Whether a thread's `i`th pack lies in the row. Only for the last ones is that not a constant.
 __device__ inline bool in_row(int i, int pack)
 {
     return (i + 1) * LANES <= PACKS || pack < PACKS;
+}
+
+// Loads have no condition, or ptxas would issue them one by one. Spare threads reread the last
+// pack.
+__device__ inline int clamped(int i, int pack)
+{
+    return in_row(i, pack) ? pack : PACKS - 1;
 }
 
 // The launch may start while the kernel before it is ending. Meanwhile the first `eager` blocks
@@ -116,6 +124,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     i64 row = i64(blockIdx.x) * TEAMS + (TEAMS == 1 ? 0 : threadIdx.x / LANES);
     // A team past the last row still takes part in its warp's shuffles and its block's barriers.
     bool live = TEAMS == 1 || row < m;
+    row = live ? row : m - 1;
     unsigned outer = SLICED ? unsigned(row) / unsigned(inner) : 0;
     const Pack *from =
         x + (SLICED ? outer * x_outer + (row - outer * inner) * x_inner : row * PACKS);
@@ -126,20 +135,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     await_earlier_kernel(x, eager);
 #pragma unroll
     for (int i = 0, pack = lane; i < HELD; i++, pack += LANES)
-        held[i] = live && in_row(i, pack) ? load_once(from + pack) : Pack{};
+        held[i] = load_once(from + clamped(i, pack));
 #pragma unroll
-    for (int i = 0, pack = lane; i < HELD; i++, pack += LANES) {
-        if (WEIGHT_FIRST && in_row(i, pack))
-            weights[i].fetch(weight, pack);
-    }
+    for (int i = 0, pack = lane; WEIGHT_FIRST && i < HELD; i++, pack += LANES)
+        weights[i].fetch(weight, clamped(i, pack));
 
     float values[VALUES], squares = 0;
 #pragma unroll
-    for (Pack &pack : held) {
-        unpack<DTYPE>(pack, values);
+    for (int i = 0, pack = lane; i < HELD; i++, pack += LANES) {
+        float with_pack = squares;
+        unpack<DTYPE>(held[i], values);
         for (float value : values)
-            squares = fmaf(value, value, squares);
-        keep_packed(pack);
+            with_pack = fmaf(value, value, with_pack);
+        squares = in_row(i, pack) ? with_pack : squares;
+        keep_packed(held[i]);
     }
 
     float scale = rsqrtf(fmaf(team_sum(squares), 1.0f / N, eps));
