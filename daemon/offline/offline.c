@@ -9,6 +9,7 @@
 #include "base/alloc.h"
 #include "base/clock.h"
 #include "base/file.h"
+#include "base/text.h"
 #include "daemon/child/role.h"
 #include "daemon/installed.h"
 #include "daemon/offline/check.h"
@@ -46,7 +47,7 @@ static int check_policy(char *path, const struct registry *registry, struct erro
     if (!rc)
         rc = policy_parse(path, text, size, registry, &policy, err);
     if (!rc) {
-        status.path = path;
+        status.path = text_sanitize(path, false);
         status.rules = (uint32_t)policy_rule_count(policy);
         SEND(POLICY, policy, &status);
     }

@@ -1,0 +1,8 @@
+foreach(name accuracy call dtype plan shape)
+  ovd_unit_test(${name} ovd_kernels)
+endforeach()
+ovd_unit_test(text ovd_base)
+ovd_unit_test(frame ovd_proto)
+foreach(name choose denylist ptxas_report)
+  ovd_unit_test(${name} ovd_daemon)
+endforeach()

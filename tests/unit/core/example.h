@@ -1,0 +1,22 @@
+#pragma once
+
+#include "kernels/rms_norm/rms_norm.h"
+#include "kernels/shape.h"
+#include "unit.h"
+
+static inline struct call example(const char *keys)
+{
+    struct call call;
+    struct error err;
+
+    if (shape_example_text(&rms_norm_op, keys, &call, &err))
+        fail_msg("%s: %s", keys, err.message);
+    return call;
+}
+
+static inline struct shape example_shape(const char *keys)
+{
+    struct call call = example(keys);
+
+    return shape_of(&call);
+}

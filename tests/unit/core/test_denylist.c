@@ -1,0 +1,230 @@
+/* Denials over time and across restarts, on a real store. */
+#include <lmdb.h>
+#include <sodium.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/text.h"
+#include "daemon/reason.h"
+#include "daemon/store/denylist.h"
+#include "example.h"
+
+#define NOW 1000000
+#define HOUR DENYLIST_TIMEOUT_LIFE_S
+
+static const struct override OVERRIDE = {.name = "fast", .op = &rms_norm_op};
+static const struct failure TIMEOUT = {REASON_LAUNCH_TIMEOUT, true, "slow"};
+static const struct failure FAULT = {REASON_LAUNCH_FAULT, false, "bad", "evidence \xff"};
+
+static char folder[64];
+static struct denylist list;
+static struct machine machine;
+static struct shape shape;
+static struct suspect suspect;
+
+static void on_written(void *context)
+{
+    (void)context;
+}
+
+static int open_store(struct error *err)
+{
+    list.store = NULL;
+    return store_open(uv_default_loop(), folder, on_written, NULL, &list.store, err);
+}
+
+static void restart(void)
+{
+    struct error err;
+
+    store_close(list.store);
+    assert_int_equal(open_store(&err), 0);
+}
+
+static int set_up(void **state)
+{
+    struct error err;
+
+    (void)state;
+    text_copy(folder, sizeof folder, P_tmpdir "/ovd-unit-XXXXXX");
+    machine.devices[0] = (struct device){.model = "one model"};
+    machine.devices[1] = (struct device){.model = "another"};
+    suspect = (struct suspect){&OVERRIDE, "variant", false, &machine, &machine.devices[0], &shape};
+    return !mkdtemp(folder) || open_store(&err);
+}
+
+static int tear_down(void **state)
+{
+    (void)state;
+    store_close(list.store);
+    file_remove_tree(folder);
+    return 0;
+}
+
+static struct verdict blame(const char *keys, const struct failure *failure, int64_t now)
+{
+    shape = example_shape(keys);
+    return denylist_blame(&list, &suspect, DENY_CLASS, failure, now);
+}
+
+static bool is_denied(const char *keys, int64_t now)
+{
+    struct verdict verdict;
+
+    shape = example_shape(keys);
+    return denylist_find(&list, &suspect, now, &verdict);
+}
+
+static void test_a_denial_covers_one_class_variant_and_model(void **state)
+{
+    (void)state;
+    blame("m=5", &FAULT, NOW);
+    restart();
+    assert_true(is_denied("m=8", NOW + 1000 * HOUR));
+    assert_false(is_denied("m=9", NOW));
+    assert_false(is_denied("m=5 align=8", NOW));
+    suspect.device = &machine.devices[1];
+    assert_false(is_denied("m=5", NOW));
+    suspect.device = &machine.devices[0];
+    suspect.variant = "changed";
+    assert_false(is_denied("m=5", NOW));
+}
+
+static void test_first_timeout_expires_and_a_repeat_does_not(void **state)
+{
+    (void)state;
+    blame("m=5", &TIMEOUT, NOW);
+    assert_int_equal(blame("m=5", &TIMEOUT, NOW).expires, NOW + HOUR);
+    assert_true(is_denied("m=5", NOW + HOUR - 1));
+    assert_false(is_denied("m=5", NOW + HOUR));
+    restart();
+
+    struct verdict repeat = blame("m=6", &TIMEOUT, NOW + HOUR);
+    assert_int_equal(repeat.expires, 0);
+    denylist_remove(&list, repeat.id);
+    assert_int_not_equal(blame("m=6", &TIMEOUT, NOW + HOUR).expires, 0);
+}
+
+static void test_three_classes_deny_the_variant(void **state)
+{
+    (void)state;
+    blame("m=1", &FAULT, NOW);
+    blame("m=2", &FAULT, NOW);
+    assert_false(is_denied("m=100", NOW));
+    blame("m=4", &TIMEOUT, NOW);
+    assert_true(is_denied("m=100", NOW));
+    assert_false(is_denied("m=100", NOW + HOUR));
+    blame("m=8", &FAULT, NOW + HOUR);
+    assert_true(is_denied("m=100", NOW + 1000 * HOUR));
+}
+
+/* Stored denials are found by these, so they are part of the store's format. */
+static void test_ids_never_change(void **state)
+{
+    struct shape pattern;
+    struct error err;
+
+    (void)state;
+    assert_string_equal(blame("m=5 n=128 dtype=f16", &FAULT, NOW).id, "88599cba1d4ac97a");
+    assert_int_equal(shape_parse_pattern(&rms_norm_op, (char *[]){"n=128"}, 1, &pattern, &err), 0);
+    assert_string_equal(denylist_add(&list, &OVERRIDE, &pattern, "", NOW, 0).id,
+                        "1e400b9956765bdf");
+}
+
+static void test_pages_merge_disk_and_memory(void **state)
+{
+    char after[DENIAL_ID_BYTES] = "", last[DENIAL_ID_BYTES] = "", variant[16];
+    struct verdict first = blame("", &FAULT, NOW);
+    int total = 2 * DENYLIST_PAGE_DENIALS + 10, listed = 0;
+
+    (void)state;
+    suspect.variant = variant;
+    for (int i = 0; i < total; i++) {
+        snprintf(variant, sizeof variant, "%d", i);
+        blame("", i % 10 ? &FAULT : &TIMEOUT, NOW);
+        if (i == total / 2)
+            restart();
+    }
+    denylist_remove(&list, first.id);
+    do {
+        Ovd__Denials page = OVD__DENIALS__INIT;
+        denylist_page(&list, "", after, NOW + HOUR, &page);
+        for (size_t i = 0; i < page.n_denials; i++, listed++) {
+            assert_true(strcmp(last, page.denials[i]->id) < 0);
+            assert_string_equal(page.denials[i]->evidence, "evidence ?");
+            text_copy(last, sizeof last, page.denials[i]->id);
+        }
+        text_copy(after, sizeof after, page.next);
+        denylist_free_page(&page);
+    } while (*after);
+    assert_int_equal(listed, total / 10 * 9);
+}
+
+static char *read_data_file(size_t *size)
+{
+    char path[96], *data;
+    struct error err;
+
+    snprintf(path, sizeof path, "%s/data.mdb", folder);
+    assert_int_equal(file_read(path, 1 << 20, &data, size, &err), 0);
+    return data;
+}
+
+static void test_later_format_is_refused_untouched(void **state)
+{
+    MDB_env *env;
+    MDB_txn *txn;
+    MDB_dbi table;
+    size_t size, size_after;
+    struct error err;
+
+    (void)state;
+    blame("", &FAULT, NOW);
+    store_close(list.store);
+    assert_false(mdb_env_create(&env) || mdb_env_open(env, folder, 0, 0600) ||
+                 mdb_txn_begin(env, NULL, 0, &txn) || mdb_dbi_open(txn, NULL, 0, &table) ||
+                 mdb_put(txn, table, &(MDB_val){7, "~format"}, &(MDB_val){1, "2"}, 0) ||
+                 mdb_txn_commit(txn));
+    mdb_env_close(env);
+
+    char *before = read_data_file(&size);
+    assert_int_equal(open_store(&err), ERR_VERSION);
+    assert_contains(err.message, "format 2");
+    char *after = read_data_file(&size_after);
+    assert_int_equal(size_after, size);
+    assert_memory_equal(after, before, size);
+    free(before);
+    free(after);
+}
+
+static void test_store_cut_short_is_refused(void **state)
+{
+    char path[96];
+    struct error err;
+
+    (void)state;
+    blame("", &FAULT, NOW);
+    store_close(list.store);
+    snprintf(path, sizeof path, "%s/data.mdb", folder);
+    assert_int_equal(truncate(path, 2L * getpagesize()), 0);
+    assert_int_not_equal(open_store(&err), 0);
+    assert_contains(err.message, "cut short");
+}
+
+#define store_test(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        store_test(test_a_denial_covers_one_class_variant_and_model),
+        store_test(test_first_timeout_expires_and_a_repeat_does_not),
+        store_test(test_three_classes_deny_the_variant),
+        store_test(test_ids_never_change),
+        store_test(test_pages_merge_disk_and_memory),
+        store_test(test_later_format_is_refused_untouched),
+        store_test(test_store_cut_short_is_refused),
+    };
+
+    return sodium_init() < 0 || cmocka_run_group_tests(tests, NULL, NULL);
+}
