@@ -17,6 +17,7 @@
 /* Address space, not memory or disk. Reserving it all at once means the map never has to grow. */
 #define MAP_BYTES ((size_t)16 << 30)
 #define LOCK_FILE_BYTES 8192
+#define PAGES_PER_RECORD 32 /* well over the most that one change can take */
 
 struct database {
     char *folder;
@@ -63,17 +64,23 @@ static int open_environment(struct database *database, bool writable)
     return rc;
 }
 
-/* A file cut short opens well, and is a SIGBUS on the first read past its end. */
-static bool is_truncated(MDB_env *env, const char *data_path)
+static size_t bytes_in_use(MDB_env *env, size_t spare_pages)
 {
     MDB_envinfo info;
     MDB_stat pages;
-    struct stat file;
 
     mdb_env_info(env, &info);
     mdb_env_stat(env, &pages);
-    return stat(data_path, &file) == 0 &&
-           (size_t)file.st_size <= info.me_last_pgno * pages.ms_psize;
+    return (info.me_last_pgno + 1 + spare_pages) * pages.ms_psize;
+}
+
+/* A file cut short opens well, and is a SIGBUS on the first read past its end. */
+static bool is_truncated(MDB_env *env, const char *data_path)
+{
+    size_t needed = bytes_in_use(env, 0);
+    struct stat file;
+
+    return stat(data_path, &file) == 0 && (size_t)file.st_size < needed;
 }
 
 static int check_format(struct database *database, struct error *err)
@@ -186,6 +193,17 @@ bool database_seek(struct database *database, const char *from, char id[DENIAL_I
     return found;
 }
 
+/*
+ * LMDB does not write pages that a transaction both takes and frees, so its file may end early, and
+ * look cut short. Sizing the file ahead of each commit keeps the two cases apart.
+ */
+static int size_file(MDB_env *env, size_t spare_pages)
+{
+    int fd, rc = mdb_env_get_fd(env, &fd);
+
+    return rc ? rc : ftruncate(fd, (off_t)bytes_in_use(env, spare_pages)) ? errno : 0;
+}
+
 static int apply(MDB_txn *txn, MDB_dbi table, const struct record *record)
 {
     MDB_val key = text_value(record->id), value = {record->size, record->packed};
@@ -205,6 +223,8 @@ int database_write(struct database *database, const struct record *records, size
     mdb_reader_check(database->env, NULL);
     int rc = mdb_txn_begin(database->env, NULL, 0, &txn);
     if (!rc)
+        rc = size_file(database->env, (count + 4) * PAGES_PER_RECORD);
+    if (!rc)
         rc = mdb_put(txn, database->table, &key, &format, 0);
     for (size_t i = 0; !rc && i < count; i++)
         rc = apply(txn, database->table, &records[i]);
@@ -212,5 +232,6 @@ int database_write(struct database *database, const struct record *records, size
         rc = mdb_txn_commit(txn);
     else if (txn)
         mdb_txn_abort(txn);
+    size_file(database->env, 0);
     return rc ? error_set(err, ERR_SYSTEM, "%s: %s", database->folder, mdb_strerror(rc)) : 0;
 }

@@ -161,6 +161,28 @@ static void test_pages_merge_disk_and_memory(void **state)
     assert_int_equal(listed, total / 10 * 9);
 }
 
+/* Removing many large records in one commit is what makes LMDB leave its last pages unwritten. */
+static void test_store_opens_after_removals(void **state)
+{
+    char ids[40][DENIAL_ID_BYTES], note[1000] = "";
+
+    memset(note, 'x', sizeof note - 1);
+    for (int count = 6; count < 40; count++) {
+        assert_false(tear_down(state) || set_up(state));
+        shape = example_shape("");
+        for (int i = 0; i < count; i++) {
+            shape.values[0] = count * 100 + i;
+            memcpy(ids[i], denylist_add(&list, &OVERRIDE, &shape, note, NOW, 0).id,
+                   DENIAL_ID_BYTES);
+            restart();
+        }
+        for (int i = count % 4; i < count; i++)
+            denylist_remove(&list, ids[i]);
+        restart();
+        assert_null(store_get(list.store, ids[count - 1]));
+    }
+}
+
 static char *read_data_file(size_t *size)
 {
     char path[96], *data;
@@ -222,6 +244,7 @@ int main(void)
         store_test(test_three_classes_deny_the_variant),
         store_test(test_ids_never_change),
         store_test(test_pages_merge_disk_and_memory),
+        store_test(test_store_opens_after_removals),
         store_test(test_later_format_is_refused_untouched),
         store_test(test_store_cut_short_is_refused),
     };
