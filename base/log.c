@@ -1,12 +1,30 @@
 #include "base/log.h"
 
+#include <poll.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "base/text.h"
 
 #define LOG_LINE_BYTES 2048
+#define LOG_PATIENCE_MS 50
+
+/* A log that nobody reads must not stop the watchdogs, so lines are dropped while it is full. */
+static bool has_room(void)
+{
+    static _Thread_local unsigned long dropped;
+
+    if (poll(&(struct pollfd){STDERR_FILENO, POLLOUT, 0}, 1, dropped ? 0 : LOG_PATIENCE_MS) == 0) {
+        dropped++;
+        return false;
+    }
+    if (dropped)
+        fprintf(stderr, "%lu lines were dropped, as the log was not being read\n", dropped);
+    dropped = 0;
+    return true;
+}
 
 void log_line(const char *level, const char *format, ...)
 {
@@ -19,5 +37,6 @@ void log_line(const char *level, const char *format, ...)
     vsnprintf(message, sizeof message, format, args);
     va_end(args);
     strftime(stamp, sizeof stamp, "%FT%TZ", gmtime_r(&now, &(struct tm){0}));
-    fprintf(stderr, "%s %s: %s\n", stamp, level, text_sanitize(message, false));
+    if (has_room())
+        fprintf(stderr, "%s %s: %s\n", stamp, level, text_sanitize(message, false));
 }

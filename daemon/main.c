@@ -14,6 +14,9 @@ int main(int argc, char **argv)
 
     if (sodium_init() < 0)
         return 1;
+    /* A closed log or a limit on file size is an error to handle, not a reason to die. */
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
     if (argc == 3 && strcmp(argv[1], "--role") == 0)
         return roles_play(argv[2]);
     if (options_parse(argc, argv, &options, &err)) {
@@ -23,9 +26,6 @@ int main(int argc, char **argv)
     if (options.answered)
         return 0;
 
-    /* A closed log or a limit on file size is an error to handle, not a reason to die. */
-    signal(SIGPIPE, SIG_IGN);
-    signal(SIGXFSZ, SIG_IGN);
     if (daemon_run(&options, &err)) {
         fprintf(stderr, "ovd: %s\n", text_sanitize(err.message, false));
         return 1;

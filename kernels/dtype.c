@@ -69,10 +69,3 @@ void dtype_load(int dtype, const void *data, int64_t first, int64_t stride, int6
     for (int64_t i = 0; i < count; i++)
         values[i] = ovd_load(dtype, data, first + i * stride);
 }
-
-void dtype_store(int dtype, void *data, int64_t first, int64_t stride, int64_t count,
-                 const float *values)
-{
-    for (int64_t i = 0; i < count; i++)
-        ovd_store(dtype, data, first + i * stride, values[i]);
-}

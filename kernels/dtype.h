@@ -1,4 +1,4 @@
-/* Element types: their names, and conversion to and from float on the CPU. */
+/* Element types: their names, and conversion to float on the CPU. */
 #pragma once
 
 #include <stdbool.h>
@@ -21,8 +21,6 @@ double dtype_floor(int dtype);
 /* The largest finite value. */
 double dtype_max(int dtype);
 
-/* `count` elements, from element `first` in steps of `stride`. Stores round to nearest even. */
+/* `count` elements, from element `first` in steps of `stride`. */
 void dtype_load(int dtype, const void *data, int64_t first, int64_t stride, int64_t count,
                 float *values);
-void dtype_store(int dtype, void *data, int64_t first, int64_t stride, int64_t count,
-                 const float *values);

@@ -145,15 +145,6 @@ int shape_parse_pattern(const struct op *op, char *const *keys, size_t count, st
     return parse_keys(op, keys, count, pattern, NULL, err);
 }
 
-bool shape_matches(const struct shape *pattern, const struct shape *shape)
-{
-    for (int i = 0; i < pattern->op->attr_count; i++) {
-        if (pattern->values[i] != SHAPE_ANY && pattern->values[i] != shape->values[i])
-            return false;
-    }
-    return pattern->op == shape->op;
-}
-
 static int apply_default(struct shape *shape, int index, struct error *err)
 {
     const struct op_attr *attrs = shape->op->attrs;

@@ -21,7 +21,6 @@ const char *shape_format_value(const struct op_attr *attr, int64_t value,
 /* A pattern: attributes that no key names are SHAPE_ANY. */
 int shape_parse_pattern(const struct op *op, char *const *keys, size_t count, struct shape *pattern,
                         struct error *err);
-bool shape_matches(const struct shape *pattern, const struct shape *shape);
 
 /*
  * A checked call of the shape that `keys` describe, with defaults for what they leave out. Keys

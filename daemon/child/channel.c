@@ -1,7 +1,6 @@
 #include "daemon/child/channel.h"
 
 #include <fcntl.h>
-#include <stdbool.h>
 #include <stdlib.h>
 #include <sys/queue.h>
 #include <sys/socket.h>
@@ -162,6 +161,11 @@ void channel_close(struct channel *channel)
 {
     channel->ended = true;
     uv_close((uv_handle_t *)&channel->poll, on_closed);
+}
+
+bool channel_is_flushed(const struct channel *channel)
+{
+    return STAILQ_EMPTY(&channel->backlog);
 }
 
 /* Takes the frame. */

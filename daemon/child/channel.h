@@ -1,6 +1,7 @@
 /* Frames on a socket, driven by the loop. Used for clients and for children alike. */
 #pragma once
 
+#include <stdbool.h>
 #include <uv.h>
 
 #include "proto/frame.h"
@@ -28,6 +29,9 @@ void channel_close(struct channel *channel);
 
 /* The caller keeps `fd`, which may be -1. A failure shows later, as the channel's end. */
 void channel_send(struct channel *channel, const ProtobufCMessage *message, int fd);
+
+/* Whether every frame has been sent whole. */
+bool channel_is_flushed(const struct channel *channel);
 
 /* Delivers what has arrived, without waiting for the loop to poll. */
 void channel_drain(struct channel *channel);

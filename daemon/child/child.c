@@ -16,6 +16,7 @@
 
 /* A timer this late means that the supervisor was frozen, as a cgroup can be with no signal. */
 #define STALL_MS 500
+#define LOADER_FAILED 127
 
 struct child {
     LIST_ENTRY(child) link;
@@ -28,7 +29,7 @@ struct child {
     void *owner;
     uint64_t allowed_ms, due_ns;
     sig_atomic_t continued_before;
-    bool excused, killed;
+    bool excused, killed, has_replied;
     struct child_end end; /* filled early where we know better than the exit status */
 };
 
@@ -90,6 +91,7 @@ static void on_message(void *owner, const ProtobufCMessage *message, int fd)
     struct child *child = owner;
     const Ovd__ChildReply *reply = (const Ovd__ChildReply *)message;
 
+    child->has_replied = true;
     if (!reply_is_valid(reply))
         kill_because(child, false, "sent a reply that makes no sense");
     if (!child->killed)
@@ -105,11 +107,12 @@ static void on_channel_end(void *owner, const struct error *why)
         kill_because(owner, why->code != ERR_PROTOCOL, "broke its channel to the supervisor");
 }
 
-static bool is_stopped(const struct child *child)
+/* `change` is WSTOPPED or WCONTINUED. Asking clears it. */
+static bool has_had(const struct child *child, int change)
 {
     siginfo_t info = {0};
 
-    waitid(P_PID, (id_t)child->process.pid, &info, WSTOPPED | WNOHANG | WNOWAIT);
+    waitid(P_PID, (id_t)child->process.pid, &info, change | WNOHANG);
     return info.si_pid != 0;
 }
 
@@ -123,10 +126,10 @@ static void arm(struct child *child)
     uv_timer_start(&child->timer, on_timer, child->allowed_ms, 0);
 }
 
-/* Whatever froze the supervisor may have frozen the child too, which then had no fair run. */
+/* The child has had no fair run if it was frozen, or the supervisor was and it perhaps with it. */
 static bool was_frozen(const struct child *child)
 {
-    return continued != child->continued_before ||
+    return has_had(child, WCONTINUED) || continued != child->continued_before ||
            clock_now_ns() > child->due_ns + STALL_MS * NS_PER_MS;
 }
 
@@ -142,7 +145,7 @@ static void on_timer(uv_timer_t *timer)
     if (!child->excused && was_frozen(child)) {
         child->excused = true;
         arm(child);
-    } else if (!child->killed && is_stopped(child)) {
+    } else if (!child->killed && has_had(child, WSTOPPED)) {
         kill_because(child, true, "was stopped from outside");
     } else {
         child->events->overdue(child->owner);
@@ -178,9 +181,19 @@ static void release(struct child *child)
     uv_close((uv_handle_t *)&child->process, on_process_closed);
 }
 
-static void describe_exit(struct child_end *end, int status, int signal)
+/* What an operator or a resource limit sends, and the loader's status when a library is missing. */
+static bool is_outside(const struct child *child, int status, int signal)
 {
-    end->outside = signal == SIGKILL || signal == SIGTERM || signal == SIGINT || signal == SIGHUP;
+    return signal == SIGKILL || signal == SIGTERM || signal == SIGINT || signal == SIGHUP ||
+           signal == SIGQUIT || signal == SIGXCPU ||
+           (status == LOADER_FAILED && !child->has_replied);
+}
+
+static void describe_exit(struct child *child, int status, int signal)
+{
+    struct child_end *end = &child->end;
+
+    end->outside = is_outside(child, status, signal);
     if (signal)
         snprintf(end->how, sizeof end->how, "died of signal %d (%s)", signal, strsignal(signal));
     else
@@ -193,7 +206,7 @@ static void on_exit_of(uv_process_t *process, int64_t status, int signal)
 
     channel_drain(child->channel);
     if (!child->killed)
-        describe_exit(&child->end, (int)status, signal);
+        describe_exit(child, (int)status, signal);
     LIST_REMOVE(child, link);
     release(child);
     child->events->ended(child->owner, &child->end);

@@ -46,7 +46,9 @@ static const char *const MACHINE_TROUBLES[] = {
     "cannot execute",
     ": Killed",
     ": Terminated",
+    "error while loading shared libraries",
     "[Killed]",
+    "File too large",
 };
 
 static const char *compiler(void)
@@ -119,15 +121,36 @@ static int lay_out(const Ovd__Compile *job, struct error *err)
     return rc;
 }
 
+/* A diagnostic of the source, or a line of it quoted, may hold any words at all. */
+static bool is_about_source(const char *line, size_t length)
+{
+    static const char FATAL[] = "fatal error";
+
+    return *line == ' ' || *line == '\t' ||
+           (*line == '.' && !memmem(line, length, FATAL, strlen(FATAL)));
+}
+
+static const char *find_trouble(const char *log)
+{
+    for (size_t length; *log; log += length + (log[length] == '\n')) {
+        length = strcspn(log, "\n");
+        for (size_t i = 0; !is_about_source(log, length) && i < ARRAY_COUNT(MACHINE_TROUBLES);
+             i++) {
+            if (memmem(log, length, MACHINE_TROUBLES[i], strlen(MACHINE_TROUBLES[i])))
+                return MACHINE_TROUBLES[i] + strspn(MACHINE_TROUBLES[i], ": ");
+        }
+    }
+    return NULL;
+}
+
 static int explain_failure(int status, const char *log, struct error *err)
 {
+    const char *trouble = find_trouble(log);
+
     if (WIFSIGNALED(status) && (WTERMSIG(status) == SIGKILL || WTERMSIG(status) == SIGTERM))
         return error_set(err, ERR_SYSTEM, "the C compiler was killed from outside");
-    for (size_t i = 0; i < ARRAY_COUNT(MACHINE_TROUBLES); i++) {
-        if (strstr(log, MACHINE_TROUBLES[i]))
-            return error_set(err, ERR_SYSTEM, "the C compiler could not work (%s)",
-                             MACHINE_TROUBLES[i] + strspn(MACHINE_TROUBLES[i], ": "));
-    }
+    if (trouble)
+        return error_set(err, ERR_SYSTEM, "the C compiler could not work (%s)", trouble);
     return toolchain_blame_source(log, err);
 }
 

@@ -123,8 +123,9 @@ static void on_ended(void *owner, const struct child_end *end)
     struct compile_result result = {.code_fd = -1, .log = ""};
     struct pool *pool = compile->pool;
 
-    failure_set(&result.failure, end->outside ? NULL : REASON_COMPILE_ERROR, "the compiler %s",
-                end->how);
+    /* NVRTC reads the source in the child itself. For C the child only runs cc. */
+    failure_set(&result.failure, !end->outside && compile->recipe.sm ? REASON_COMPILE_ERROR : NULL,
+                "the compiler %s", end->how);
     finish(compile, &result);
     pool->running -= !compile->recipe.planner;
     compile->cleanup.data = compile;

@@ -100,9 +100,12 @@ static void on_answer(struct question *question, const struct ovd_plan *plan,
     entry_release(entry);
 }
 
+/* The question holds one reference to the entry, so any other is somebody waiting. */
 static bool still_wanted(struct question *question)
 {
-    return !is_denied((struct attempt *)question);
+    struct attempt *attempt = (struct attempt *)question;
+
+    return (attempt->may_blame || attempt->entry->references > 1) && !is_denied(attempt);
 }
 
 static void ask_planner(struct attempt *attempt)
@@ -112,6 +115,7 @@ static void ask_planner(struct attempt *attempt)
     attempt->asking = true;
     attempt->question = (struct question){.problem = &entry->problem,
                                           .target = &entry->device->target,
+                                          .urgent = attempt->may_blame,
                                           .still_wanted = still_wanted,
                                           .answered = on_answer};
     attempt->planning->planner.code_fd = attempt->planning->code->code.fd;

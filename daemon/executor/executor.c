@@ -233,6 +233,10 @@ static void on_ended(void *owner, const struct child_end *end)
     executor->child = NULL;
     enter(executor, EXECUTOR_OFF);
     snprintf(detail, sizeof detail, "the executor %s", end->how);
+    /* A host kernel can spoil its process for the next one, which gets a new process to prove it
+     * in. */
+    if (executor->shared && executor->settings.backend == BACKEND_HOST)
+        guilty = false;
     if (last < EXECUTOR_STOPPING)
         condemn(executor, guilty ? REASON_LAUNCH_FAULT : NULL, detail);
     if (last == EXECUTOR_STARTING && ++executor->failed_starts == MAX_FAILED_STARTS)
@@ -281,6 +285,8 @@ static int start(struct executor *executor, struct error *err)
         request.start = &body;
         child_send(executor->child, &request, fd);
         executor->life++;
+        executor->first_code = 0;
+        executor->shared = false;
         enter(executor, EXECUTOR_STARTING);
     }
     close(fd);
@@ -376,6 +382,10 @@ static void dispatch(struct executor *executor, struct job *job)
     if (executor->settings.spin_ns)
         tray_open(&executor->desk->results);
     send_assignment(executor, &assignment);
+    if (assignment.launch_timeout_ms) {
+        executor->first_code = executor->first_code ? executor->first_code : assignment.task.loan;
+        executor->shared |= executor->first_code != assignment.task.loan;
+    }
     executor->job = job;
     executor->job_started_ns = clock_now_ns();
     executor->launch_timeout_ms = assignment.launch_timeout_ms;

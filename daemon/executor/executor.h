@@ -79,6 +79,8 @@ struct executor {
     struct child *child;
     uint32_t life; /* counts its processes */
     unsigned failed_starts;
+    uint64_t first_code; /* the first override's code that this process has run, or 0 */
+    bool shared;         /* it has run other such code too */
     struct desk *desk;
     uv_idle_t spin; /* polls the desk for the running job's result */
     TAILQ_HEAD(, job) queue;

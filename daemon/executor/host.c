@@ -79,8 +79,9 @@ static int run(const struct execution *execution, double *kernel_us, Ovd__ChildV
         plan_bind(&plan->launches[i], execution->problem, &memory, args);
         kernels[i](args);
     }
-    *kernel_us = (double)(executor_mark(PHASE_OTHER) - started_ns) / 1000;
+    /* Still in the kernel's phase: this is where an overrun of the workspace aborts. */
     free(memory.workspace);
+    *kernel_us = (double)(executor_mark(PHASE_OTHER) - started_ns) / 1000;
     return 0;
 }
 

@@ -138,7 +138,13 @@ void planner_ask(struct planner *planner, struct question *question)
         question->answered(question, NULL, &failure);
         return;
     }
-    TAILQ_INSERT_TAIL(&planner->queue, question, link);
+    struct question *overtaken = question->urgent ? TAILQ_FIRST(&planner->queue) : NULL;
+    while (overtaken && overtaken->urgent)
+        overtaken = TAILQ_NEXT(overtaken, link);
+    if (overtaken)
+        TAILQ_INSERT_BEFORE(overtaken, question, link);
+    else
+        TAILQ_INSERT_TAIL(&planner->queue, question, link);
     planner->queued++;
     pump(planner);
 }

@@ -15,6 +15,7 @@ struct question {
     TAILQ_ENTRY(question) link;
     const struct ovd_problem *problem;
     const struct ovd_target *target;
+    bool urgent; /* goes ahead of those that are not */
     /* Asked just before the child is. If false, `answered` gets neither a plan nor a failure. */
     bool (*still_wanted)(struct question *question);
     /* A plan has passed plan_check. Both are borrowed. */

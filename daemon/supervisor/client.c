@@ -110,6 +110,8 @@ static void drop(struct client *client, const struct error *why)
         log_warn("dropping the client with pid %d: %s", client->peer.pid, why->message);
         client_refuse(client, 0, why);
     }
+    /* A goodbye must not land in the middle of a frame, or tell of replies that never went. */
+    client->watches &= channel_is_flushed(client->channel);
     channel_close(client->channel);
     client->channel = NULL;
     LIST_REMOVE(client, link);
@@ -155,7 +157,7 @@ static int route(struct incoming *in, struct error *err)
         return error_set(err, ERR_PERMISSION,
                          "only root and the daemon's user (%u) may %s, not user %u", geteuid(),
                          ROUTES[kind].privilege, client->peer.uid);
-    if (client->request_count >= CLIENT_MAX_REQUESTS && kind != OVD__REQUEST__BODY_RELEASE_BUFFER)
+    if (client->unanswered >= CLIENT_MAX_REQUESTS && kind != OVD__REQUEST__BODY_RELEASE_BUFFER)
         return error_set(err, ERR_LIMIT, "a client may have %d requests in flight",
                          CLIENT_MAX_REQUESTS);
     /* A late release is still wanted, and a late hello must not leave the client half greeted. */

@@ -17,8 +17,8 @@ struct client {
     struct ucred peer;
     bool greeted, watches;
     bool unsettled; /* an executor that cannot be stopped may still write to its buffers */
-    unsigned request_count;
-    struct buffer **buffers; /* CLIENT_MAX_BUFFERS slots */
+    unsigned request_count, unanswered; /* a request lives a moment longer than its reply */
+    struct buffer **buffers;            /* CLIENT_MAX_BUFFERS slots */
 };
 
 /* Takes the socket. */

@@ -20,6 +20,7 @@ void *request_new(const struct incoming *in, const struct request_kind *kind)
     struct daemon *daemon = in->client->daemon;
 
     request->kind = kind;
+    request->too_late = REQUEST_TOO_LATE;
     request->client = in->client;
     request->id = in->message->id;
     request->started_ns = clock_now_ns();
@@ -28,6 +29,7 @@ void *request_new(const struct incoming *in, const struct request_kind *kind)
     request->timer.data = request;
     TAILQ_INSERT_TAIL(&daemon->requests, request, link);
     in->client->request_count++;
+    in->client->unanswered++;
     return request;
 }
 
@@ -46,6 +48,7 @@ static void end(struct request *request)
 {
     assert(!request->answered);
     request->answered = true;
+    request->client->unanswered--;
     uv_close((uv_handle_t *)&request->timer, on_closed);
 }
 
@@ -94,7 +97,10 @@ bool request_is_abandoned(const struct request *request)
 
 void request_fail_late(struct request *request)
 {
-    request_fail(request, &(struct error){ERR_TIMEOUT, REQUEST_TOO_LATE});
+    struct error err;
+
+    error_format(&err, ERR_TIMEOUT, "%s", request->too_late);
+    request_fail(request, &err);
 }
 
 void request_watch_job(struct request *request, struct executor *executor, struct job *job)

@@ -21,6 +21,7 @@ struct request {
     struct client *client;
     uint64_t id, started_ns, deadline_ns;
     uv_timer_t timer;
+    const char *too_late; /* what to say if the deadline passes */
     bool answered;
 };
 

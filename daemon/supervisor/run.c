@@ -93,6 +93,9 @@ static void prepare(struct job *job, struct assignment *assignment)
 static void submit(struct run *run, bool retry)
 {
     run->phase = RUN_EXECUTING;
+    if (retry)
+        run->request.too_late = "the deadline passed before the request could run again after a "
+                                "failure, which may have spoilt its outputs";
     if (request_is_abandoned(&run->request)) {
         request_fail_late(&run->request);
         return;

@@ -84,7 +84,8 @@ static void a_shown_shape_parses_back(void **state)
     assert_int_equal(count, shape.op->attr_count);
     assert_int_equal(shape_example(shape.op, keys, count, &call, &err), 0);
     struct shape again = shape_of(&call);
-    assert_true(shape_matches(&shape, &again));
+    assert_memory_equal(shape.values, again.values,
+                        (size_t)shape.op->attr_count * sizeof *shape.values);
     free(text);
     json_decref(object);
 }
