@@ -8,12 +8,12 @@
 #include "ovd_half.h"
 
 static const struct dtype_facts {
-    const char *names[3]; /* ours, then PyTorch's */
+    const char *names[4]; /* ours first */
     double tolerance, floor, max;
 } DTYPES[] = {
     /* The floors: GPUs may flush f32's subnormals, and f16's are 2^-24 apart. */
-    [OVD_F32] = {{"f32", "float32", "float"}, 1e-5, FLT_MIN, FLT_MAX},
-    [OVD_F16] = {{"f16", "float16", "half"}, 1e-3, 0x1p-24, 65504},
+    [OVD_F32] = {{"f32", "float32", "float", "fp32"}, 1e-5, FLT_MIN, FLT_MAX},
+    [OVD_F16] = {{"f16", "float16", "half", "fp16"}, 1e-3, 0x1p-24, 65504},
     [OVD_BF16] = {{"bf16", "bfloat16"}, 4e-3, FLT_MIN, 0x1.fep127},
 };
 

@@ -43,15 +43,15 @@ static int take_descriptors(struct frame_reader *reader, struct msghdr *header, 
     for (size_t i = 0; i < count; i++) {
         int fd;
         memcpy(&fd, CMSG_DATA(control) + i * sizeof fd, sizeof fd);
-        if (reader->fd < 0) {
+        if (reader->fd == -1) {
             reader->fd = fd;
         } else {
             close(fd);
             rc = error_set(err, ERR_PROTOCOL, "a frame carried more than one descriptor");
         }
     }
-    if (!rc && header->msg_flags & MSG_CTRUNC)
-        rc = error_set(err, ERR_LIMIT, "cannot receive a descriptor: too many open files");
+    if (reader->fd == -1 && header->msg_flags & MSG_CTRUNC)
+        reader->fd = FRAME_FD_LOST;
     return rc;
 }
 

@@ -13,6 +13,9 @@
 #define FRAME_REQUEST_LIMIT_BYTES (64 << 10)
 #define FRAME_REPLY_LIMIT_BYTES (4 << 20)
 
+/* In place of a descriptor that came while this process had too many open. */
+#define FRAME_FD_LOST (-2)
+
 /* Holds a frame while it arrives, so a read that stops part of the way can go on later. */
 struct frame_reader {
     const ProtobufCMessageDescriptor *type;
@@ -30,7 +33,7 @@ void frame_reader_clear(struct frame_reader *reader);
 
 /*
  * Reads without blocking. Returns 0 with *message NULL if no whole frame is there yet. The caller
- * frees a message with frame_free, and owns *fd, which is -1 if the frame carried none.
+ * frees a message with frame_free, and owns *fd, which is negative if it has none.
  * ERR_DISCONNECTED at the end of the stream. After any error the stream is out of step.
  */
 int frame_read(struct frame_reader *reader, int socket, ProtobufCMessage **message, int *fd,

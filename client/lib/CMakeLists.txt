@@ -28,3 +28,5 @@ file(RELATIVE_PATH includedir_from_pc ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig
      ${CMAKE_INSTALL_FULL_INCLUDEDIR})
 configure_file(ovd.pc.in ovd.pc @ONLY)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/ovd.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+
+install(DIRECTORY ../example DESTINATION ${CMAKE_INSTALL_DOCDIR})

@@ -47,7 +47,9 @@ static int add(struct task *task, struct connection *connection, void *context)
     int rc = exchange_perform(task, connection, &terms);
     if (rc)
         return rc;
-    if (!buffer->connection)
+    if (terms.reply_fd == FRAME_FD_LOST)
+        rc = task_fail(task, ERR_LIMIT, "cannot receive the buffer: too many open files");
+    else if (!buffer->connection)
         rc = adopt(task, buffer, terms.reply->buffer, &terms.reply_fd);
     buffer->connection = connection->serial;
     buffer->id = terms.reply->buffer->id;

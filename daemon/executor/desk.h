@@ -18,15 +18,16 @@ enum phase { PHASE_OTHER, PHASE_LOADING, PHASE_KERNEL };
 #define DESK_PHASE_MASK UINT64_C(3)
 
 struct tray {
-    _Alignas(64) _Atomic uint64_t state;
+    _Atomic uint64_t state;
 };
 
+/* The task lies between the trays, so that each side polls a cache line of its own. */
 struct desk {
-    _Atomic uint64_t progress; /* the time in ns, with the phase in its two low bits */
-    struct tray tasks;         /* the executor's */
+    struct tray tasks; /* the executor's */
     struct task task;
     struct tray results; /* the supervisor's; only for a TASK_RUN that succeeded */
     double kernel_us;
+    _Atomic uint64_t progress; /* the time in ns, with the phase in its two low bits */
 };
 
 /* Values that a wild write is not likely to hit on. */

@@ -4,6 +4,7 @@
 #include <malloc.h>
 #include <stdlib.h>
 #include <sys/queue.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -243,7 +244,8 @@ static int load_first(struct live_policy *live, bool required, struct error *err
     struct reading *reading = &live->reading;
 
     read_and_parse(&live->work);
-    if (reading->rc == ERR_NOT_FOUND && !required)
+    /* A link to nothing means that there was a policy, which must not be lost unnoticed. */
+    if (reading->rc == ERR_NOT_FOUND && !required && lstat(live->path, &(struct stat){0}))
         reading->rc =
             policy_parse("the shipped policy", policy_shipped_text, strlen(policy_shipped_text),
                          live->registry, &reading->policy, &reading->err);

@@ -44,6 +44,16 @@ static int reserve_lock_file(const char *folder)
     return rc;
 }
 
+/* A reader must not make the lock file, which the daemon's user might then be unable to open. */
+static unsigned reader_flags(const char *folder)
+{
+    char *path = alloc_format("%s/lock.mdb", folder);
+    unsigned flags = MDB_RDONLY | (access(path, W_OK) ? MDB_NOLOCK : 0);
+
+    free(path);
+    return flags;
+}
+
 static int open_environment(struct database *database, bool writable)
 {
     int fd, rc = writable && mkdir(database->folder, 0700) && errno != EEXIST ? errno : 0;
@@ -55,8 +65,9 @@ static int open_environment(struct database *database, bool writable)
     if (!rc)
         rc = mdb_env_set_mapsize(database->env, MAP_BYTES);
     if (!rc)
-        rc = mdb_env_open(database->env, database->folder,
-                          MDB_NOTLS | MDB_NORDAHEAD | (writable ? 0 : MDB_RDONLY), 0600);
+        rc = mdb_env_open(
+            database->env, database->folder,
+            MDB_NOTLS | MDB_NORDAHEAD | (writable ? 0 : reader_flags(database->folder)), 0600);
     if (!rc)
         rc = mdb_env_get_fd(database->env, &fd);
     if (!rc)
@@ -111,6 +122,9 @@ static int open_checked(struct database *database, bool writable, const char *da
 
     if (fresh && !writable)
         return error_set(err, ERR_NOT_FOUND, "there are no stored denials in %s", database->folder);
+
+    if (fresh && access(data_path, F_OK) == 0)
+        log_warn("%s is empty: starting with no denials", data_path);
 
     int rc = open_environment(database, writable);
     if (rc && fresh)

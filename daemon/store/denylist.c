@@ -141,8 +141,9 @@ static struct verdict put(struct denylist *list, Ovd__Denial denial,
     denial.release = OVD_VERSION;
     store_put(list->store, &denial, true);
     list->serial++;
-    log_warn("denial %s: %s, %s %s: %s: %s", denial.id, override->name, denial.scope,
-             shape_format(shape, text), denial.reason, denial.detail);
+    shape_format(shape, text);
+    log_warn("denial %s of %s (%s), for %s%s%s", denial.id, override->name, denial.reason,
+             *text ? text : "every shape", *denial.detail ? ": " : "", denial.detail);
     return verdict_of(&denial);
 }
 
@@ -228,7 +229,18 @@ struct verdict denylist_add(struct denylist *list, const struct override *overri
     denial.reason = REASON_OPERATOR;
     denial.detail = (char *)note;
     denial.expires = expires;
-    return put(list, denial, override, pattern, now);
+
+    Ovd__Denial *earlier = store_get(list->store, id);
+    if (in_force(earlier, now)) {
+        if (expires && (!earlier->expires || earlier->expires > expires))
+            denial.expires = earlier->expires;
+        denial.detail = *note ? denial.detail : earlier->detail;
+        denial.hits = earlier->hits;
+    }
+
+    struct verdict verdict = put(list, denial, override, pattern, now);
+    frame_free(earlier);
+    return verdict;
 }
 
 void denylist_remove(struct denylist *list, const char *id)

@@ -48,7 +48,7 @@ struct verdict denylist_blame(struct denylist *list, const struct suspect *suspe
                               enum denylist_scope scope, const struct failure *failure,
                               int64_t now);
 
-/* An operator's denial, in place of any with the same pattern. `expires` may be 0 for never. */
+/* An operator's denial. One with the same pattern is extended, never shortened. 0: no end. */
 struct verdict denylist_add(struct denylist *list, const struct override *override,
                             const struct shape *pattern, const char *note, int64_t now,
                             int64_t expires);

@@ -197,6 +197,10 @@ static void finished(struct job *job, const struct job_result *result)
     } else if (result->end != JOB_DONE) {
         empty_slot(client, adding->slot);
         request_fail(&adding->request, &result->error);
+    } else if (adding->allocate && result->fd < 0) {
+        empty_slot(client, adding->slot);
+        request_fail(&adding->request,
+                     &(struct error){ERR_LIMIT, "the daemon has too many open files"});
     } else {
         if (adding->allocate) {
             memory->fd = result->fd;

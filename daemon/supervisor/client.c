@@ -140,7 +140,7 @@ static int check_protocol(const struct incoming *in, struct error *err)
         return error_set(err, ERR_PROTOCOL, "a request's id must not be 0");
     if (hello == in->client->greeted)
         return error_set(err, ERR_PROTOCOL, "hello must be the first request, and come only once");
-    if (needs_fd != (in->fd >= 0))
+    if (needs_fd != (in->fd != -1))
         return error_set(err, ERR_PROTOCOL, "the request %s a descriptor",
                          needs_fd ? "came without" : "must not carry");
     return 0;
@@ -153,6 +153,8 @@ static int route(struct incoming *in, struct error *err)
 
     if (kind >= ARRAY_COUNT(ROUTES) || !ROUTES[kind].handle)
         return error_set(err, ERR_UNSUPPORTED, "this daemon does not know that kind of request");
+    if (in->fd == FRAME_FD_LOST)
+        return error_set(err, ERR_LIMIT, "the daemon has too many open files to take a buffer");
     if (ROUTES[kind].privilege && client->peer.uid != 0 && client->peer.uid != geteuid())
         return error_set(err, ERR_PERMISSION,
                          "only root and the daemon's user (%u) may %s, not user %u", geteuid(),

@@ -144,9 +144,11 @@ static void announce(const struct daemon *daemon)
 {
     const struct dispatcher *dispatcher = &daemon->dispatcher;
     const struct machine *machine = &dispatcher->machine;
+    const char *policy = live_policy_state(dispatcher->policy)->path;
 
     for (size_t i = 0; i < dispatcher->registry.problem_count; i++)
         log_warn("%s", dispatcher->registry.problems[i]);
+    log_info("the policy is %s", policy ? policy : "the shipped one");
     if (*machine->why_host)
         log_info("using the host back end: %s", machine->why_host);
     if (*machine->cc.problem || *machine->nvrtc.problem)

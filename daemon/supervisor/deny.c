@@ -97,6 +97,8 @@ int deny_add(struct incoming *in, struct error *err)
         denylist_add(&dispatcher->denylist, override, &pattern, note, now, expires);
     free(note);
     denylist_page(&dispatcher->denylist, verdict.id, "", now, &page);
+    if (verdict.expires != expires)
+        page.warning = "it was already denied for longer: remove the denial first to shorten it";
     return tell(in, &page, true);
 }
 

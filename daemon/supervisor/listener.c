@@ -53,6 +53,20 @@ static int prepare_folder(const struct listener *listener, bool is_default, bool
     return rc;
 }
 
+static void warn_if_out_of_reach(const struct listener *listener)
+{
+    char path[sizeof listener->path];
+    struct stat info;
+
+    memcpy(path, listener->path, sizeof path);
+    for (char *slash; (slash = strrchr(path, '/')) && slash != path;) {
+        *slash = '\0';
+        if (stat(path, &info) == 0 &&
+            !(info.st_mode & (info.st_gid == listener->group ? S_IXGRP : S_IXOTH)))
+            log_warn("--group: the group cannot enter %s: choose another --socket", path);
+    }
+}
+
 static int remove_stale(const struct listener *listener, struct error *err)
 {
     struct stat info;
@@ -92,6 +106,8 @@ int listener_claim(struct listener *listener, const char *path, const char *grou
         rc = find_group(group, &listener->group, err);
     if (!rc)
         rc = prepare_folder(listener, !path, in_tmp, err);
+    if (!rc && group)
+        warn_if_out_of_reach(listener);
     if (!rc)
         rc = lock_take(lock, listener->path, err);
     free(lock);

@@ -154,6 +154,7 @@ static void test_recovers_from_a_full_descriptor_table(void **state)
     struct job job;
 
     job_create(&job, fixture->client);
+    assert_runs_right(&job);
     int lowest_free = dup(ovd_buffer_fd(job.buffer));
     close(lowest_free);
     assert_int_equal(getrlimit(RLIMIT_NOFILE, &files), 0);

@@ -131,3 +131,23 @@ def test_many_denials_are_all_kept_and_listed(daemon, client):
     ids = {client.deny(daemon.shipped, f"n={n}", note="x" * 200).id for n in range(1, 601)}
     assert len(ids) == 600
     assert [denial.id for denial in daemon.restart().connect().denials()] == sorted(ids)
+
+
+def test_adding_a_denial_again_never_shortens_it(client):
+    first = client.deny("rms_norm.host", note="wrong results")
+    reply = client.call(add_denial={"override": "rms_norm.host", "duration_ms": 1000})
+    assert "already denied for longer" in reply.warning
+    assert [(d.id, d.expires, d.detail) for d in client.denials()] == [
+        (first.id, 0, "wrong results")
+    ]
+
+
+def test_reading_a_restored_store_leaves_no_lock_file(daemon, client):
+    denial = client.deny("rms_norm.host")
+    daemon.stop()
+    lock = daemon.state / "denials/lock.mdb"
+    lock.unlink()
+    assert [d["id"] for d in daemon.ovctl.json("deny", "list", "--state", daemon.state)] == [
+        denial.id
+    ]
+    assert not lock.exists()

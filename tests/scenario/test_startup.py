@@ -105,3 +105,11 @@ def test_without_a_gpu_auto_says_why_it_chose_the_host(make_daemon):
     status = daemon.start().connect().status()
     assert status.backend == "host"
     assert status.backend_reason
+
+
+def test_broken_link_for_a_default_policy_is_refused(make_daemon):
+    daemon = make_daemon()
+    policy = Path(daemon.env["XDG_CONFIG_HOME"], "ovd/policy.yaml")
+    policy.parent.mkdir(parents=True)
+    policy.symlink_to("gone")
+    assert "policy.yaml" in daemon.refused()

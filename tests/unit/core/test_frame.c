@@ -48,7 +48,7 @@ static void test_a_byte_at_a_time(void **state)
     Ovd__Request request = request_with(123456789);
     size_t size;
     uint8_t *frame = frame_pack(&request.base, &size);
-    int fd;
+    int fd = -1;
 
     (void)state;
     for (size_t i = 0; i < size; i++) {
