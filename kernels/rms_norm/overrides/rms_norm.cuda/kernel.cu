@@ -44,10 +44,10 @@ struct Weights {
 // These are the fewest registers that each form takes without spilling.
 constexpr bool WEIGHT_FIRST = HELD <= 2;
 constexpr bool PLAIN = Weights::PARTS == 1 && !SLICED;
-constexpr int REGISTERS = HELD <= 2                  ? (PLAIN ? 40 : 48)
-                          : HELD <= 4                ? 64
-                          : THREADS <= 256 || !PLAIN ? 80
-                                                     : 64;
+constexpr bool TWO_LARGE_BLOCKS_FIT = THREADS > 256 && PLAIN &&__CUDA_ARCH__ >= 900;
+constexpr int REGISTERS = HELD <= 2                           ? (PLAIN ? 40 : 48)
+                          : HELD <= 4 || TWO_LARGE_BLOCKS_FIT ? 64
+                                                              : 80;
 constexpr int RESIDENT_WARPS = 16384 / (32 * REGISTERS) * 4; // the register file is in quarters
 constexpr int RESIDENT = RESIDENT_WARPS / (THREADS / 32);
 
@@ -57,8 +57,7 @@ __device__ inline bool in_row(int i, int pack)
     return (i + 1) * LANES <= PACKS || pack < PACKS;
 }
 
-// Loads have no condition, or ptxas would issue them one by one. Spare threads reread the last
-// pack.
+// Spare threads reread the last pack: ptxas would issue loads with a condition one by one.
 __device__ inline int clamped(int i, int pack)
 {
     return in_row(i, pack) ? pack : PACKS - 1;
