@@ -28,6 +28,11 @@ void text_append(char *out, size_t size, const char *format, ...)
     va_end(args);
 }
 
+void text_append_item(char *list, size_t size, const char *item)
+{
+    text_append(list, size, "%s%s", *list ? ", " : "", item);
+}
+
 static locale_t utf8;
 
 static void load_locale(void)
@@ -55,4 +60,10 @@ char *text_sanitize(char *text, bool multiline)
     }
     uselocale(previous);
     return text;
+}
+
+char *text_copy_clean(char *out, size_t size, const char *text)
+{
+    text_copy(out, size, text);
+    return text_sanitize(out, false);
 }

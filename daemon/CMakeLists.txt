@@ -1,3 +1,6 @@
+add_library(ovd_digest STATIC digest.c)
+target_link_libraries(ovd_digest PUBLIC PkgConfig::SODIUM)
+
 add_subdirectory(policy)
 add_subdirectory(registry)
 
@@ -13,14 +16,14 @@ add_library(
   machine/machine.c machine/probe_role.c
   offline/check.c offline/offline.c offline/workshop.c
   planner/planner.c planner/planner_role.c
-  store/cache.c store/database.c store/denylist.c store/digest.c store/store.c
+  store/cache.c store/database.c store/denylist.c store/store.c
   supervisor/buffer.c supervisor/client.c supervisor/daemon.c supervisor/decode.c supervisor/deny.c
   supervisor/explain.c supervisor/listener.c supervisor/lock.c supervisor/options.c
   supervisor/request.c supervisor/run.c supervisor/status.c)
 ovd_embed(ovd_daemon header_ovd_override ${PROJECT_SOURCE_DIR}/kernels/include/ovd_override.h)
 ovd_embed(ovd_daemon header_ovd_half ${PROJECT_SOURCE_DIR}/kernels/include/ovd_half.h)
 target_link_libraries(ovd_daemon PUBLIC ovd_policy ovd_registry ovd_kernels ovd_proto PkgConfig::UV
-                                        PkgConfig::LMDB PkgConfig::SODIUM Threads::Threads ${CMAKE_DL_LIBS})
+                                        PkgConfig::LMDB ovd_digest Threads::Threads ${CMAKE_DL_LIBS})
 
 add_executable(ovd main.c)
 target_link_libraries(ovd PRIVATE ovd_daemon)

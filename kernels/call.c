@@ -36,7 +36,7 @@ int call_set_tensor(struct call *call, const char *name, int dtype, const struct
     if (index < 0) {
         char known[160] = "";
         for (int i = 0; i < op->operand_count; i++)
-            text_append(known, sizeof known, "%s%s", i ? ", " : "", op->operands[i].name);
+            text_append_item(known, sizeof known, op->operands[i].name);
         return error_set(err, ERR_INVALID, "%s has no tensor '%.80s': expected %s", op->name, name,
                          known);
     }
@@ -60,7 +60,7 @@ int call_set_scalar(struct call *call, const char *name, double value, struct er
     if (index < 0) {
         char known[160] = "";
         for (int i = 0; i < op->scalar_count; i++)
-            text_append(known, sizeof known, "%s%s", i ? ", " : "", op->scalars[i].name);
+            text_append_item(known, sizeof known, op->scalars[i].name);
         return error_set(err, ERR_INVALID, "%s has no scalar '%.80s': expected %s", op->name, name,
                          known);
     }

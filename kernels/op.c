@@ -21,7 +21,7 @@ int op_find(const char *name, const struct op **op, struct error *err)
         }
     }
     for (const struct op *const *row = op_table; *row; row++)
-        text_append(known, sizeof known, "%s%s", *known ? ", " : "", (*row)->name);
+        text_append_item(known, sizeof known, (*row)->name);
     return error_set(err, ERR_NOT_FOUND, "unknown op '%.80s': expected %s", name, known);
 }
 

@@ -36,7 +36,7 @@ static int parse_word(const struct op_attr *attr, const char *text, int64_t *val
             *value = i;
             return 0;
         }
-        text_append(known, sizeof known, "%s%s", i ? ", " : "", attr->words[i]);
+        text_append_item(known, sizeof known, attr->words[i]);
     }
     return error_set(err, ERR_INVALID, "'%.80s' is not one of %s", text, known);
 }
@@ -98,9 +98,9 @@ static int unknown_key(const struct op *op, const char *name, bool scalars, stru
     char known[256] = "";
 
     for (int i = 0; i < op->attr_count; i++)
-        text_append(known, sizeof known, "%s%s", i ? ", " : "", op->attrs[i].name);
+        text_append_item(known, sizeof known, op->attrs[i].name);
     for (int i = 0; scalars && i < op->scalar_count; i++)
-        text_append(known, sizeof known, ", %s", op->scalars[i].name);
+        text_append_item(known, sizeof known, op->scalars[i].name);
     return error_set(err, ERR_INVALID, "%s has no key '%s': expected %s", op->name, name, known);
 }
 

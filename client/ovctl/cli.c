@@ -81,7 +81,7 @@ static int find_in_group(struct cli *cli, struct error *err)
             cli->command = row;
             return 0;
         }
-        text_append(known, sizeof known, "%s%s", *known ? ", " : "", name);
+        text_append_item(known, sizeof known, name);
     }
     if (word)
         return error_set(err, ERR_USAGE, "%s has no command '%.80s': expected %s", cli->group, word,

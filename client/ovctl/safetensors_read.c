@@ -72,8 +72,7 @@ static int parse_dtype(const char *name, int *dtype, struct error *err)
     for (*dtype = 1; safetensors_dtype_name(*dtype); ++*dtype) {
         if (strcmp(safetensors_dtype_name(*dtype), name) == 0)
             return 0;
-        text_append(known, sizeof known, "%s%s", *known ? ", " : "",
-                    safetensors_dtype_name(*dtype));
+        text_append_item(known, sizeof known, safetensors_dtype_name(*dtype));
     }
     return error_set(err, ERR_UNSUPPORTED, "has the dtype '%.40s': expected %s", name, known);
 }

@@ -13,8 +13,8 @@
 #include "base/text.h"
 #include "daemon/compiler/headers.h"
 #include "daemon/compiler/toolchain.h"
+#include "daemon/digest.h"
 #include "daemon/store/cache.h"
-#include "daemon/store/digest.h"
 
 #define MAX_ARGUMENTS (32 + OVD_MAX_DEFINES)
 #define OUTPUT "../code.so"

@@ -12,7 +12,7 @@
 #include "base/text.h"
 #include "daemon/compiler/headers.h"
 #include "daemon/compiler/toolchain.h"
-#include "daemon/store/digest.h"
+#include "daemon/digest.h"
 
 #define NVRTC_FUNCTIONS(X)    \
     X(nvrtcVersion)           \

@@ -1,9 +1,9 @@
 /* One compiled form of a kernel or planner, on its way from the cache or the compiler to memory. */
 #pragma once
 
+#include "daemon/digest.h"
 #include "daemon/dispatch/dispatcher.h"
 #include "daemon/dispatch/setback.h"
-#include "daemon/store/digest.h"
 
 enum variant_state {
     VARIANT_UNSEEN, /* the cache has not been asked */

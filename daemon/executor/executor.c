@@ -35,9 +35,8 @@ const char *executor_state_name(enum executor_state state)
 
 void executor_report_problem(struct executor *executor, const char *problem)
 {
-    text_copy(executor->problem, sizeof executor->problem, problem);
-    log_error("%s is unhealthy: %s", executor->device->name,
-              text_sanitize(executor->problem, false));
+    text_copy_clean(executor->problem, sizeof executor->problem, problem);
+    log_error("%s is unhealthy: %s", executor->device->name, executor->problem);
 }
 
 /* Each state but the last has a deadline, which on_overdue acts on. */

@@ -20,15 +20,13 @@ struct probe {
     struct error failure; /* why there is no answer, or no GPU */
 };
 
-#define COPY_CLEAN(to, from) (text_copy(to, sizeof(to), from), text_sanitize(to, false))
-
 static void copy_compiler(struct compiler_info *to, const Ovd__Compiler *from)
 {
     if (!from)
         return;
-    COPY_CLEAN(to->version, from->version);
-    COPY_CLEAN(to->identity, from->identity);
-    COPY_CLEAN(to->problem, from->problem);
+    text_copy_clean(to->version, sizeof to->version, from->version);
+    text_copy_clean(to->identity, sizeof to->identity, from->identity);
+    text_copy_clean(to->problem, sizeof to->problem, from->problem);
 }
 
 static void add_gpu(struct probe *probe, const Ovd__ProbedDevice *gpu, unsigned number)
@@ -39,8 +37,8 @@ static void add_gpu(struct probe *probe, const Ovd__ProbedDevice *gpu, unsigned 
     if (!child_unpack(gpu->target, &device.target, sizeof device.target) ||
         machine->device_count == MACHINE_MAX_DEVICES)
         return;
-    COPY_CLEAN(device.name, gpu->uuid);
-    COPY_CLEAN(device.model, gpu->model);
+    text_copy_clean(device.name, sizeof device.name, gpu->uuid);
+    text_copy_clean(device.model, sizeof device.model, gpu->model);
     snprintf(device.arch, sizeof device.arch, "sm_%d", device.target.sm);
     if (device.target.sm >= MACHINE_MIN_SM)
         machine->devices[machine->device_count++] = device;
@@ -60,8 +58,8 @@ static void on_reply(void *owner, const Ovd__ChildReply *reply, int fd)
     if (!found)
         return;
     probe->answered = true;
-    COPY_CLEAN(probe->cpu_model, found->cpu_model);
-    COPY_CLEAN(probe->machine->driver, found->driver);
+    text_copy_clean(probe->cpu_model, sizeof probe->cpu_model, found->cpu_model);
+    text_copy_clean(probe->machine->driver, sizeof probe->machine->driver, found->driver);
     copy_compiler(&probe->machine->cc, found->cc);
     copy_compiler(&probe->machine->nvrtc, found->nvrtc);
     error_format(&probe->failure, ERR_UNSUPPORTED, "%s",
@@ -167,7 +165,7 @@ int machine_probe(uv_loop_t *loop, enum machine_choice choice, const char *devic
         if (!probe.answered)
             return error_set(err, ERR_SYSTEM, "%s", probe.failure.message);
         if (choice == MACHINE_AUTO)
-            COPY_CLEAN(machine->why_host, no_gpu.message);
+            text_copy_clean(machine->why_host, sizeof machine->why_host, no_gpu.message);
         add_host_devices(machine, probe.cpu_model, devices ? MACHINE_MAX_DEVICES : 1);
     }
     return devices ? keep_devices(machine, devices, err) : 0;

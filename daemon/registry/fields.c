@@ -38,7 +38,7 @@ static int find_field(const struct document *doc, const struct field *parent,
             return 0;
     }
     for (size_t i = 0; i < count; i++)
-        text_append(known, sizeof known, "%s%s", i ? ", " : "", fields[i].name);
+        text_append_item(known, sizeof known, fields[i].name);
     return document_fail(doc, key, "unknown key '%.80s' in %s: expected %s", scalar(key),
                          parent->name, known);
 }
@@ -172,7 +172,7 @@ int fields_word(const struct document *doc, const struct field *field, const cha
             return 0;
     }
     for (size_t i = 0; i < count; i++)
-        text_append(known, sizeof known, "%s%s", i ? ", " : "", words[i]);
+        text_append_item(known, sizeof known, words[i]);
     return document_fail(doc, field->value, "%s: '%.80s' is not one of %s", field->name, text,
                          known);
 }

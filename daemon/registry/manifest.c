@@ -66,7 +66,7 @@ static int read_file_name(const struct document *doc, const struct field *field,
         return ERR_INVALID;
     if (!find_file(override, name + (strncmp(name, "./", 2) == 0 ? 2 : 0))) {
         for (size_t i = 0; i < override->file_count; i++)
-            text_append(known, sizeof known, "%s%s", i ? ", " : "", override->files[i].name);
+            text_append_item(known, sizeof known, override->files[i].name);
         return document_fail(doc, node, "%s: '%.80s' is not a file in this folder, which has %s",
                              field->name, name, known);
     }

@@ -1,6 +1,4 @@
 /* One override: a snapshot of its folder, and the hash of that snapshot. */
-#include <endian.h>
-#include <sodium.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 
@@ -68,30 +66,19 @@ static int snapshot(struct override *override, const struct folder *folder, stru
     return rc;
 }
 
-/* The length goes first, so that no two lists of files give the same bytes. */
-static void hash_bytes(crypto_generichash_state *state, const char *data, size_t size)
-{
-    uint64_t length = htole64(size);
-
-    crypto_generichash_update(state, (const unsigned char *)&length, sizeof length);
-    crypto_generichash_update(state, (const unsigned char *)data, size);
-}
-
 static int hash_files(struct override *override, struct error *err)
 {
-    unsigned char digest[OVERRIDE_HASH_BYTES / 2];
-    crypto_generichash_state state;
+    struct digest digest;
 
     if (sodium_init() < 0)
         return error_set(err, ERR_SYSTEM, "libsodium did not start");
-    crypto_generichash_init(&state, NULL, 0, sizeof digest);
+    digest_begin(&digest);
     for (size_t i = 0; i < override->file_count; i++) {
         const struct override_file *file = &override->files[i];
-        hash_bytes(&state, file->name, strlen(file->name));
-        hash_bytes(&state, file->data, file->size);
+        digest_add_text(&digest, file->name);
+        digest_add(&digest, file->data, file->size);
     }
-    crypto_generichash_final(&state, digest, sizeof digest);
-    sodium_bin2hex(override->hash, sizeof override->hash, digest, sizeof digest);
+    digest_end(&digest, override->hash);
     return 0;
 }
 

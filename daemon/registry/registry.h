@@ -1,10 +1,10 @@
 /* The overrides that are installed: each one's manifest, and a snapshot of its files. */
 #pragma once
 
+#include "daemon/digest.h"
 #include "kernels/op.h"
 
 #define OVERRIDE_NAME_BYTES 64
-#define OVERRIDE_HASH_BYTES 33
 #define OVERRIDE_MAX_FILES 64
 #define OVERRIDE_LIMIT_BYTES (2 << 20)
 #define REGISTRY_MAX_OVERRIDES 256
@@ -27,7 +27,7 @@ struct override {
     /* Compiles use this snapshot, so what is built is always what was hashed. Sorted by name. */
     struct override_file *files;
     size_t file_count;
-    char hash[OVERRIDE_HASH_BYTES]; /* hex, over the files' names and contents */
+    char hash[DIGEST_TEXT_BYTES]; /* hex, over the files' names and contents */
     bool shipped;
 };
 

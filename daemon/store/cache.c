@@ -7,7 +7,7 @@
 
 #include "base/alloc.h"
 #include "base/file.h"
-#include "daemon/store/digest.h"
+#include "daemon/digest.h"
 
 /* Nothing is synced: the checksum catches what a crash leaves behind. */
 struct header {

@@ -5,8 +5,8 @@
 #include "base/alloc.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "daemon/digest.h"
 #include "daemon/reason.h"
-#include "daemon/store/digest.h"
 #include "daemon/wire.h"
 #include "proto/frame.h"
 
@@ -81,8 +81,7 @@ static struct verdict verdict_of(const Ovd__Denial *denial)
 
     text_copy(verdict.id, sizeof verdict.id, denial->id);
     text_copy(verdict.reason, sizeof verdict.reason, denial->reason);
-    text_copy(verdict.detail, sizeof verdict.detail, denial->detail);
-    text_sanitize(verdict.detail, false);
+    text_copy_clean(verdict.detail, sizeof verdict.detail, denial->detail);
     return verdict;
 }
 

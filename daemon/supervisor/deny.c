@@ -67,7 +67,7 @@ static int find_override(const struct registry *registry, const char *name,
     if (*override)
         return 0;
     for (size_t i = 0; i < registry->count; i++)
-        text_append(known, sizeof known, "%s%s", i ? ", " : "", registry->overrides[i]->name);
+        text_append_item(known, sizeof known, registry->overrides[i]->name);
     return error_set(err, ERR_NOT_FOUND, "unknown override '%.80s': expected %s", name, known);
 }
 

@@ -19,12 +19,6 @@ struct policy_report {
     char path[PATH_MAX], error[ERROR_MESSAGE_BYTES];
 };
 
-static char *clean_copy(char *out, size_t size, const char *text)
-{
-    text_copy(out, size, text ? text : "");
-    return text_sanitize(out, false);
-}
-
 static size_t list_devices(struct dispatcher *dispatcher, struct device_list *out)
 {
     for (int i = 0; i < dispatcher->machine.device_count; i++) {
@@ -68,8 +62,10 @@ static Ovd__PolicyStatus *report_policy(const struct dispatcher *dispatcher,
     const struct live_policy_state *state = live_policy_state(dispatcher->policy);
 
     ovd__policy_status__init(&out->message);
-    out->message.path = clean_copy(out->path, sizeof out->path, state->path);
-    out->message.error = clean_copy(out->error, sizeof out->error, state->error);
+    out->message.path =
+        text_copy_clean(out->path, sizeof out->path, state->path ? state->path : "");
+    out->message.error =
+        text_copy_clean(out->error, sizeof out->error, state->error ? state->error : "");
     out->message.rules = (uint32_t)policy_rule_count(state->policy);
     out->message.loaded = state->loaded;
     return &out->message;
@@ -155,8 +151,8 @@ int status_report(struct incoming *in, struct error *err)
     status.started = daemon->started;
     status.backend = (char *)backend_name(dispatcher->machine.backend);
     status.backend_reason = dispatcher->machine.why_host;
-    status.socket = clean_copy(socket, sizeof socket, daemon->listener.path);
-    status.state = clean_copy(state, sizeof state, daemon->state_folder);
+    status.socket = text_copy_clean(socket, sizeof socket, daemon->listener.path);
+    status.state = text_copy_clean(state, sizeof state, daemon->state_folder);
     status.policy = report_policy(dispatcher, &policy);
     status.n_devices = list_devices(dispatcher, &devices);
     status.devices = devices.list;

@@ -1,4 +1,4 @@
-#include "daemon/store/digest.h"
+#include "daemon/digest.h"
 
 #include <endian.h>
 #include <string.h>
