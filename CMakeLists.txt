@@ -8,6 +8,7 @@ include(CTest)
 include(GNUInstallDirs)
 include(cmake/Cuda.cmake)
 include(cmake/Embed.cmake)
+include(cmake/Ops.cmake)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "Build type" FORCE)

@@ -101,6 +101,19 @@ int file_from_memory(const void *data, size_t size, struct error *err)
     return fd;
 }
 
+int file_of_zeros(uint64_t size, struct error *err)
+{
+    int fd = memfd_create("ovd-buffer", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+
+    if (fd >= 0 && !ftruncate(fd, (off_t)size) &&
+        !fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL))
+        return fd;
+    error_format(err, ERR_SYSTEM, "cannot make a buffer: %m");
+    if (fd >= 0)
+        close(fd);
+    return ERR_SYSTEM;
+}
+
 int file_make_folders(const char *path, unsigned mode, struct error *err)
 {
     char *prefix = alloc_string(path);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stddef.h>
+#include <stdint.h>
 
 #include "base/error.h"
 
@@ -19,6 +20,9 @@ int file_replace(const char *path, const void *data, size_t size, struct error *
 
 /* A sealed memfd that holds `data`. Returns the descriptor, or a negative code. */
 int file_from_memory(const void *data, size_t size, struct error *err);
+
+/* A memfd of zeros that cannot shrink, so that mapping it is safe. The same result. */
+int file_of_zeros(uint64_t size, struct error *err);
 
 /* Like mkdir -p. The last folder gets `mode`, and any above it 0755. */
 int file_make_folders(const char *path, unsigned mode, struct error *err);

@@ -12,7 +12,8 @@ add_library(
   compiler/cc.c compiler/compiler_role.c compiler/headers.c compiler/pool.c compiler/ptxas_report.c
   dispatch/attempt.c dispatch/choose.c dispatch/decide.c dispatch/dispatcher.c dispatch/entry.c
   dispatch/variant.c
-  executor/executor.c executor/executor_role.c executor/holdings.c executor/host.c
+  executor/backup.c executor/executor.c executor/executor_role.c executor/holdings.c executor/host.c
+  executor/loan.c executor/vault.c
   machine/machine.c machine/probe_role.c
   offline/check.c offline/offline.c offline/workshop.c
   planner/planner.c planner/planner_role.c
@@ -31,6 +32,9 @@ install(TARGETS ovd)
 
 if(OVD_HAVE_CUDA)
   target_sources(ovd_daemon PRIVATE compiler/nvrtc.c executor/cuda.c executor/cuda_staging.c)
+  set(image ${CMAKE_CURRENT_BINARY_DIR}/copy.fatbin)
+  ovd_add_fatbin(${image} ${CMAKE_CURRENT_SOURCE_DIR}/executor/cuda_copy.cu)
+  ovd_embed(ovd_daemon executor_copy_image ${image})
   # For NVRTC, where the toolkit is not on the loader's own path.
   set_target_properties(ovd PROPERTIES BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR}
                                        INSTALL_RPATH ${CUDAToolkit_LIBRARY_DIR})

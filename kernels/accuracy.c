@@ -13,9 +13,21 @@ static double difference(double got, double exact, double overflow)
     return !isfinite(got) && !(fabs(exact) < overflow) ? 0 : INFINITY;
 }
 
+void accuracy_fail(struct accuracy *accuracy, const char *format, ...)
+{
+    va_list args;
+
+    if (accuracy->failed)
+        return;
+    accuracy->failed = true;
+    va_start(args, format);
+    vsnprintf(accuracy->first_wrong, sizeof accuracy->first_wrong, format, args);
+    va_end(args);
+}
+
 void accuracy_add(struct accuracy *accuracy, const struct accuracy_tile *tile)
 {
-    double tolerance = dtype_tolerance(tile->dtype);
+    double tolerance = dtype_tolerance(tile->coarsest ? tile->coarsest : tile->dtype);
     double overflow = dtype_max(tile->dtype) * (1 - tolerance);
     double errors = 0, exacts = 0, worst = 0;
     int64_t worst_at = 0;
@@ -34,14 +46,12 @@ void accuracy_add(struct accuracy *accuracy, const struct accuracy_tile *tile)
     accuracy->exact_squares += exacts;
     accuracy->tolerance = fmax(accuracy->tolerance, tolerance);
 
-    double allowed = (tolerance + tile->slack) * sqrt(exacts) +
+    double allowed = (tolerance + tile->slack) * sqrt(exacts) + tile->doubt +
                      dtype_floor(tile->dtype) * sqrt((double)tile->count);
-    if (sqrt(errors) > allowed && !accuracy->failed) {
-        accuracy->failed = true;
-        snprintf(accuracy->first_wrong, sizeof accuracy->first_wrong,
-                 "element %" PRId64 " of %s is %.9g, and should be %.9g", tile->first + worst_at,
-                 tile->operand, tile->got[worst_at], tile->exact[worst_at]);
-    }
+    if (sqrt(errors) > allowed)
+        accuracy_fail(accuracy, "element %" PRId64 " of %s is %.9g, and should be %.9g",
+                      tile->first + worst_at, tile->operand, tile->got[worst_at],
+                      tile->exact[worst_at]);
 }
 
 double accuracy_error(const struct accuracy *accuracy)

@@ -8,6 +8,7 @@
 struct accuracy {
     double error_squares, exact_squares;
     double tolerance; /* the loosest of the outputs' dtypes */
+    bool sampled;     /* only part of the output was compared element by element */
     bool failed;
     char first_wrong[160]; /* when failed: the worst element of the first bad tile */
 };
@@ -20,9 +21,15 @@ struct accuracy_tile {
     const float *got;
     const double *exact;
     double slack; /* relative error to allow beyond the dtype's, where a sum cancels */
+    double doubt; /* the same as an absolute error, in the 2-norm over the tile */
+    int coarsest; /* a looser dtype that the values came from, or 0 */
 };
 
 void accuracy_add(struct accuracy *accuracy, const struct accuracy_tile *tile);
+
+/* For a fault that is no matter of rounding. Only the first is kept. */
+void accuracy_fail(struct accuracy *accuracy, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
 
 /* |got - exact| / |exact| in the 2-norm, over every finite element so far. */
 double accuracy_error(const struct accuracy *accuracy);

@@ -80,9 +80,13 @@ static int check_operand(struct call *call, int index, struct error *err)
     const struct op_operand *spec = &call->op->operands[index];
     struct ovd_operand *operand = &call->problem.operands[index];
     uint64_t offset = call->places[index].offset;
+    char dtypes[DTYPE_SET_TEXT_BYTES];
 
     if (!operand->dtype)
         return spec->optional ? 0 : error_set(err, ERR_INVALID, "is missing");
+    if (!(spec->dtypes & DTYPE_BIT(operand->dtype)))
+        return error_set(err, ERR_INVALID, "is %s: expected %s", dtype_name(operand->dtype),
+                         dtype_format_set(spec->dtypes, dtypes));
 
     int rc = layout_check(&operand->layout, err);
     if (rc)
@@ -137,5 +141,27 @@ int call_check_reach(const struct call *call, int index, uint64_t buffer_bytes, 
                          "tensor '%s' reaches outside its buffer: it ends at byte %" PRIu64
                          " of %" PRIu64,
                          call->op->operands[index].name, end, buffer_bytes);
+    return 0;
+}
+
+int call_mismatch(const struct ovd_operand *operand, const struct ovd_operand *other,
+                  const char *expected, struct error *err)
+{
+    char sizes[LAYOUT_TEXT_BYTES], other_sizes[LAYOUT_TEXT_BYTES];
+
+    return error_set(err, ERR_INVALID, "tensor '%s' is %s %s, and %s is %s %s: expected %s",
+                     operand->name, dtype_name(operand->dtype),
+                     layout_format(&operand->layout, sizes), other->name, dtype_name(other->dtype),
+                     layout_format(&other->layout, other_sizes), expected);
+}
+
+int call_misalign(struct call *call, int index, const char *key, int64_t align, struct error *err)
+{
+    int dtype = call->problem.operands[index].dtype;
+
+    if (align < ovd_dtype_bytes(dtype))
+        return error_set(err, ERR_INVALID, "%s: %d is less than one %s element", key, (int)align,
+                         dtype_name(dtype));
+    call->places[index].offset = (uint64_t)align % OVD_MAX_ALIGN;
     return 0;
 }

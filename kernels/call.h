@@ -34,3 +34,10 @@ uint64_t call_operand_bytes(const struct ovd_operand *operand);
 
 /* Checks that operand `index` lies inside a buffer of this size. */
 int call_check_reach(const struct call *call, int index, uint64_t buffer_bytes, struct error *err);
+
+/* For an op's `check`: ERR_INVALID, with a message that shows both tensors. */
+int call_mismatch(const struct ovd_operand *operand, const struct ovd_operand *other,
+                  const char *expected, struct error *err);
+
+/* For an op's `example`: places an operand so that it has just the alignment that `key` gave. */
+int call_misalign(struct call *call, int index, const char *key, int64_t align, struct error *err);

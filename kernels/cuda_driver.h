@@ -33,6 +33,7 @@
     X(cuMemFree)                      \
     X(cuMemcpyHtoDAsync)              \
     X(cuMemcpyDtoHAsync)              \
+    X(cuMemcpyDtoDAsync)              \
     X(cuMemsetD8Async)                \
     X(cuMemGetAllocationGranularity)  \
     X(cuMemCreate)                    \

@@ -5,16 +5,19 @@
 #include <strings.h>
 
 #include "base/array.h"
+#include "base/text.h"
 #include "ovd_half.h"
 
 static const struct dtype_facts {
-    const char *names[4]; /* ours first */
-    double tolerance, floor, max;
+    const char *names[4];         /* ours first */
+    double tolerance, floor, max; /* for the dtypes that outputs have */
 } DTYPES[] = {
     /* The floors: GPUs may flush f32's subnormals, and f16's are 2^-24 apart. */
     [OVD_F32] = {{"f32", "float32", "float", "fp32"}, 1e-5, FLT_MIN, FLT_MAX},
     [OVD_F16] = {{"f16", "float16", "half", "fp16"}, 1e-3, 0x1p-24, 65504},
     [OVD_BF16] = {{"bf16", "bfloat16"}, 4e-3, FLT_MIN, 0x1.fep127},
+    [OVD_I32] = {{"i32", "int32"}},
+    [OVD_E4M3] = {{"e4m3", "float8_e4m3fn"}},
 };
 
 bool dtype_valid(int dtype)
@@ -46,6 +49,16 @@ int dtype_parse(const char *name)
         }
     }
     return 0;
+}
+
+char *dtype_format_set(unsigned set, char out[DTYPE_SET_TEXT_BYTES])
+{
+    *out = '\0';
+    for (int dtype = 1; dtype_valid(dtype); dtype++) {
+        if (set & DTYPE_BIT(dtype))
+            text_append_item(out, DTYPE_SET_TEXT_BYTES, dtype_name(dtype));
+    }
+    return out;
 }
 
 double dtype_tolerance(int dtype)

@@ -57,6 +57,11 @@ int64_t layout_elements(const struct ovd_layout *layout)
     return ovd_rows(layout) * ovd_columns(layout);
 }
 
+bool layout_same_sizes(const struct ovd_layout *a, const struct ovd_layout *b)
+{
+    return a->rank == b->rank && memcmp(a->size, b->size, (size_t)a->rank * sizeof *a->size) == 0;
+}
+
 int64_t layout_span(const struct ovd_layout *layout)
 {
     int64_t span = 1;
@@ -83,9 +88,24 @@ bool layout_is_unique(const struct ovd_layout *layout)
     return true;
 }
 
+struct ovd_layout layout_by_address(const struct ovd_layout *layout)
+{
+    struct ovd_layout sorted = {.rank = layout->rank};
+
+    for (int i = 0; i < layout->rank; i++) {
+        int place = 0;
+        for (int j = 0; j < layout->rank; j++)
+            place += layout->stride[j] > layout->stride[i] ||
+                     (layout->stride[j] == layout->stride[i] && j < i);
+        sorted.size[place] = layout->size[i];
+        sorted.stride[place] = layout->stride[i];
+    }
+    return ovd_collapse(&sorted, sorted.rank);
+}
+
 void layout_copy(const struct ovd_layout *layout, int element_bytes, void *to, const void *from)
 {
-    struct ovd_layout walk = ovd_collapse(layout, layout->rank);
+    struct ovd_layout walk = layout_by_address(layout);
     int64_t run = 1;
 
     if (walk.rank && walk.stride[walk.rank - 1] == 1)

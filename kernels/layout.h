@@ -19,11 +19,16 @@ struct ovd_layout layout_contiguous(long long rank, const long long *sizes);
 
 int64_t layout_elements(const struct ovd_layout *layout);
 
+bool layout_same_sizes(const struct ovd_layout *a, const struct ovd_layout *b);
+
 /* The elements from the first to the last, gaps included. 0 for an empty tensor. */
 int64_t layout_span(const struct ovd_layout *layout);
 
 /* False unless it is certain that no two indices share an element. */
 bool layout_is_unique(const struct ovd_layout *layout);
+
+/* The same elements in order of address, in as few dimensions as will do. It must be unique. */
+struct ovd_layout layout_by_address(const struct ovd_layout *layout);
 
 /* Copies a tensor's elements, and not its gaps, between two places with the same layout. */
 void layout_copy(const struct ovd_layout *layout, int element_bytes, void *to, const void *from);

@@ -3,12 +3,9 @@
 #include <strings.h>
 
 #include "base/text.h"
-#include "kernels/rms_norm/rms_norm.h"
 
-const struct op *const op_table[] = {
-    &rms_norm_op,
-    NULL,
-};
+const char *const op_flag_words[] = {"no", "yes", NULL};
+const char *const op_float_or_none_words[] = {"none", "f32", "f16", "bf16", NULL};
 
 int op_find(const char *name, const struct op **op, struct error *err)
 {
@@ -50,4 +47,18 @@ int op_attr_index(const struct op *op, const char *name)
     while (i >= 0 && strcasecmp(op->attrs[i].name, name) != 0)
         i--;
     return i;
+}
+
+int op_attr_source(const struct op *op, int index)
+{
+    const char *fallback = op->attrs[index].fallback;
+    int source = fallback ? op_attr_index(op, fallback) : -1;
+
+    return source < index ? source : -1;
+}
+
+bool op_updates(const struct op *op, const struct ovd_problem *problem, int index)
+{
+    return op->updates && op->operands[index].output && problem->operands[index].dtype &&
+           op->updates(problem, index);
 }

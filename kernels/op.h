@@ -9,13 +9,18 @@
 #include "kernels/backend.h"
 #include "ovd_override.h"
 
-#define OP_MAX_ATTRS 12
+#define OP_MAX_ATTRS 16
+
+/* In place of an attribute's value: none was given, or any will do. */
+#define SHAPE_ANY (-1)
 
 struct accuracy;
 struct call;
+struct op_data;
 
 struct op_operand {
     const char *name;
+    unsigned dtypes; /* a set of DTYPE_BIT */
     bool output;
     bool optional;
 };
@@ -25,15 +30,22 @@ struct op_scalar {
     double fallback;
 };
 
-/* An attribute is a policy's match key and one of ovctl's KEY=VALUE keys. */
+/*
+ * An attribute is a policy's match key and one of ovctl's KEY=VALUE keys. It may have a scalar's
+ * name: the key then means the attribute, and the op sets the scalar from it.
+ */
 struct op_attr {
     const char *name;
-    const char *fallback; /* the default: a value, or an earlier attribute whose value it takes */
+    /* The default: a value, or an earlier attribute to copy. NULL leaves it to `example`. */
+    const char *fallback;
     const char *help;
     const char *const *words; /* NULL-ended, and a value is an index into it; NULL for a number */
-    bool tokens;              /* a shape class rounds it up to a power of two */
     bool alignment;           /* a number that is a power of two up to OVD_MAX_ALIGN */
 };
+
+/* For `words`. The second is indexed by enum ovd_dtype, so OP_FLOAT_WORDS by dtype - OVD_F32. */
+extern const char *const op_flag_words[], *const op_float_or_none_words[];
+#define OP_FLOAT_WORDS (op_float_or_none_words + OVD_F32)
 
 struct op_reference {
     /* Takes every valid problem. */
@@ -52,21 +64,29 @@ struct op {
     /* NULL-ended. Each is a set of keys with spaces between, for checking an override. */
     const char *const *sample_shapes;
 
-    /* Checks that dtypes and sizes agree. Required operands are present, and layouts valid. */
+    /* Checks that dtypes, sizes and scalars agree. Each tensor by itself has passed call_check. */
     int (*check)(const struct ovd_problem *problem, struct error *err);
+    /* Whether this output is read, or partly left as it was. May be NULL, for never. */
+    bool (*updates)(const struct ovd_problem *problem, int output);
     void (*describe)(const struct ovd_problem *problem, int64_t *values);
+    /* The attribute that counts tokens, which a shape class rounds up to a power of two. */
+    int (*token_attr)(const int64_t *values);
     /* Sets the operands of a call that has these attribute values. */
     int (*example)(const int64_t *values, struct call *call, struct error *err);
-    /* Given the inputs, sets every output, contiguous. Bad inputs are left for `check`. */
-    void (*add_outputs)(struct call *call);
-    /* In these two, data[i] is the address of operand i in this process. */
+    /*
+     * Given the inputs, sets the outputs, contiguous. Attributes that choose among outputs are
+     * honoured unless they are SHAPE_ANY. Bad inputs are left for `check`.
+     */
+    void (*add_outputs)(const int64_t *values, struct call *call);
+    /* Fills the inputs, and the outputs that are updated. data[i] is operand i's address. */
     void (*generate)(const struct ovd_problem *problem, void *const *data, uint64_t seed);
-    void (*verify)(const struct ovd_problem *problem, void *const *data, struct accuracy *result);
+    void (*verify)(const struct ovd_problem *problem, const struct op_data *data,
+                   struct accuracy *result);
 
     struct op_reference reference[BACKEND_COUNT];
 };
 
-/* NULL-ended. */
+/* NULL-ended. The build makes it from the ops' folders. */
 extern const struct op *const op_table[];
 
 /* Ignores case. The error lists the ops that exist. */
@@ -76,3 +96,9 @@ int op_find(const char *name, const struct op **op, struct error *err);
 int op_operand_index(const struct op *op, const char *name);
 int op_scalar_index(const struct op *op, const char *name);
 int op_attr_index(const struct op *op, const char *name);
+
+/* The earlier attribute whose value attribute `index` takes by default, or -1. */
+int op_attr_source(const struct op *op, int index);
+
+/* Whether operand `index` of a checked problem is an output whose old contents matter. */
+bool op_updates(const struct op *op, const struct ovd_problem *problem, int index);

@@ -76,18 +76,11 @@ static int split_key(const char *key, char name[KEY_NAME_BYTES], const char **va
     return 0;
 }
 
-int shape_parse_scalar(struct call *call, const char *key, struct error *err)
+static int parse_scalar(struct call *call, const char *name, const char *text, struct error *err)
 {
-    char name[KEY_NAME_BYTES], *end;
-    const char *text;
-    int rc = split_key(key, name, &text, err);
-
-    if (rc)
-        return rc;
-    if (op_scalar_index(call->op, name) < 0)
-        return error_set(err, ERR_NOT_FOUND, "%s has no scalar '%s'", call->op->name, name);
-
+    char *end;
     double value = strtod(text, &end);
+
     if (end == text || *end)
         return error_set(err, ERR_INVALID, "%s: '%.80s' is not a number", name, text);
     return call_set_scalar(call, name, value, err);
@@ -99,8 +92,10 @@ static int unknown_key(const struct op *op, const char *name, bool scalars, stru
 
     for (int i = 0; i < op->attr_count; i++)
         text_append_item(known, sizeof known, op->attrs[i].name);
-    for (int i = 0; scalars && i < op->scalar_count; i++)
-        text_append_item(known, sizeof known, op->scalars[i].name);
+    for (int i = 0; scalars && i < op->scalar_count; i++) {
+        if (op_attr_index(op, op->scalars[i].name) < 0)
+            text_append_item(known, sizeof known, op->scalars[i].name);
+    }
     return error_set(err, ERR_INVALID, "%s has no key '%s': expected %s", op->name, name, known);
 }
 
@@ -114,10 +109,10 @@ static int parse_key(const char *key, struct shape *shape, struct call *call, st
 
     if (rc)
         return rc;
-    if (call && op_scalar_index(op, name) >= 0)
-        return shape_parse_scalar(call, key, err);
 
     int index = op_attr_index(op, name);
+    if (index < 0 && call && op_scalar_index(op, name) >= 0)
+        return parse_scalar(call, name, text, err);
     if (index < 0)
         return unknown_key(op, name, call != NULL, err);
     if (shape->values[index] != SHAPE_ANY)
@@ -145,11 +140,18 @@ int shape_parse_pattern(const struct op *op, char *const *keys, size_t count, st
     return parse_keys(op, keys, count, pattern, NULL, err);
 }
 
+int shape_parse_keys(const struct op *op, char *const *keys, size_t count, struct shape *pattern,
+                     struct call *call, struct error *err)
+{
+    call_init(call, op);
+    return parse_keys(op, keys, count, pattern, call, err);
+}
+
 static int apply_default(struct shape *shape, int index, struct error *err)
 {
     const struct op_attr *attrs = shape->op->attrs;
     const char *text = attrs[index].fallback;
-    int source = op_attr_index(shape->op, text);
+    int source = op_attr_source(shape->op, index);
     char copied[SHAPE_VALUE_BYTES];
 
     if (source >= 0)
@@ -161,11 +163,10 @@ int shape_example(const struct op *op, char *const *keys, size_t count, struct c
                   struct error *err)
 {
     struct shape shape;
+    int rc = shape_parse_keys(op, keys, count, &shape, call, err);
 
-    call_init(call, op);
-    int rc = parse_keys(op, keys, count, &shape, call, err);
     for (int i = 0; !rc && i < op->attr_count; i++) {
-        if (shape.values[i] == SHAPE_ANY)
+        if (shape.values[i] == SHAPE_ANY && op->attrs[i].fallback)
             rc = apply_default(&shape, i, err);
     }
     if (!rc)
@@ -197,12 +198,10 @@ struct shape shape_of(const struct call *call)
 struct shape shape_class(const struct shape *shape)
 {
     struct shape rounded = *shape;
+    int64_t *tokens = &rounded.values[shape->op->token_attr(shape->values)];
 
-    for (int i = 0; i < shape->op->attr_count; i++) {
-        if (shape->op->attrs[i].tokens && shape->values[i] > 1)
-            rounded.values[i] = INT64_C(1)
-                                << (64 - __builtin_clzll((uint64_t)shape->values[i] - 1));
-    }
+    if (*tokens > 1)
+        *tokens = INT64_C(1) << (64 - __builtin_clzll((uint64_t)*tokens - 1));
     return rounded;
 }
 

@@ -5,7 +5,6 @@
 
 #define SHAPE_TEXT_BYTES 384
 #define SHAPE_VALUE_BYTES 24
-#define SHAPE_ANY (-1)
 
 struct shape {
     const struct op *op;
@@ -22,6 +21,10 @@ const char *shape_format_value(const struct op_attr *attr, int64_t value,
 int shape_parse_pattern(const struct op *op, char *const *keys, size_t count, struct shape *pattern,
                         struct error *err);
 
+/* The same, but keys may name scalars too. They are set in *call, which has no tensors yet. */
+int shape_parse_keys(const struct op *op, char *const *keys, size_t count, struct shape *pattern,
+                     struct call *call, struct error *err);
+
 /*
  * A checked call of the shape that `keys` describe, with defaults for what they leave out. Keys
  * may name scalars too. Operand i lies in buffer i, at the offset that gives it its alignment.
@@ -31,9 +34,6 @@ int shape_example(const struct op *op, char *const *keys, size_t count, struct c
 
 /* The same from one string, with spaces between the keys. */
 int shape_example_text(const struct op *op, const char *keys, struct call *call, struct error *err);
-
-/* Sets a scalar from "eps=1e-5". ERR_NOT_FOUND if the key names no scalar. */
-int shape_parse_scalar(struct call *call, const char *key, struct error *err);
 
 struct shape shape_of(const struct call *call);
 

@@ -128,7 +128,7 @@ OVD_API int ovd_buffer_release(ovd_buffer *buffer, int timeout_ms);
 #ifndef OVD_DTYPES_DEFINED
 #define OVD_DTYPES_DEFINED
 #define OVD_MAX_RANK 8
-enum ovd_dtype { OVD_F32 = 1, OVD_F16 = 2, OVD_BF16 = 3 };
+enum ovd_dtype { OVD_F32 = 1, OVD_F16 = 2, OVD_BF16 = 3, OVD_I32 = 4, OVD_E4M3 = 5 };
 #endif
 
 struct ovd_tensor {

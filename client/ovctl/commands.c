@@ -34,7 +34,7 @@ const struct command cli_commands[] = {
      "This is what `ovctl` does with no command.", status_get, status_print, 0, CONTROL_TIMEOUT_MS},
     {"run", "OP [KEY=VALUE...]", 1, ANY, "run an op once, and show what served it",
      "The keys give the shape of generated inputs, as in `ovctl run rms_norm m=8 n=4096`.\n"
-     "With --in and --out, the file's tensors give the shape, and keys may only set scalars.",
+     "With --in and --out, the file's tensors give the shape; keys set scalars and choose outputs.",
      run_op, run_print,
      OPTION(IN) | OPTION(OUT) | OPTION(DEVICE) | OPTION(WAIT) | OPTION(REFERENCE) | OPTION(CHECK) |
          OPTION(SEED),

@@ -22,12 +22,13 @@ static void print_options(const char *heading, unsigned options)
     }
 }
 
-static void print_attribute(const struct op *op, const struct op_attr *attr)
+static void print_attribute(const struct op *op, int index)
 {
-    bool copied = op_attr_index(op, attr->fallback) >= 0;
+    const struct op_attr *attr = &op->attrs[index];
     char term[TERM_BYTES];
 
-    snprintf(term, sizeof term, copied ? "%s=(as %s)" : "%s=%s", attr->name, attr->fallback);
+    snprintf(term, sizeof term, op_attr_source(op, index) >= 0 ? "%s=(as %s)" : "%s=%s", attr->name,
+             attr->fallback ? attr->fallback : "(chosen)");
     printf("  %-20s%s", term, attr->help);
     for (int i = 0; attr->words && attr->words[i]; i++)
         printf("%s%s", i ? ", " : ": ", attr->words[i]);
@@ -51,11 +52,12 @@ static void print_op(const struct op *op)
 {
     printf("\nKeys of %s, with their defaults:\n", op->name);
     for (int i = 0; i < op->attr_count; i++)
-        print_attribute(op, &op->attrs[i]);
+        print_attribute(op, i);
     for (int i = 0; i < op->scalar_count; i++) {
         char term[TERM_BYTES];
         snprintf(term, sizeof term, "%s=%g", op->scalars[i].name, op->scalars[i].fallback);
-        printf("  %-20sa scalar\n", term);
+        if (op_attr_index(op, op->scalars[i].name) < 0)
+            printf("  %-20sa scalar\n", term);
     }
     print_tensors(op, false);
     print_tensors(op, true);

@@ -44,8 +44,9 @@ static int check_memory(const struct call *call, struct error *err)
     uint64_t container = read_figure("/sys/fs/cgroup/memory.max", "", 1);
     uint64_t available = container < machine ? container : machine, needed = 0;
 
+    /* An output that is updated is copied, by the daemon and for --check. */
     for (int i = 0; i < call->op->operand_count; i++)
-        needed += buffer_bytes(call, i);
+        needed += buffer_bytes(call, i) * (op_updates(call->op, &call->problem, i) ? 3 : 1);
     if (needed > available)
         return error_set(err, ERR_MEMORY,
                          "the tensors need %.1f GiB of memory, and %.1f GiB is available",
@@ -63,9 +64,10 @@ static int add_buffer(struct job *job, int index, int timeout_ms, struct error *
         rc = ovd_buffer_map(job->buffers[index], &address);
     if (rc)
         return remote_check(rc, err);
-    if (job->call.op->operands[index].output)
+    if (job->call.op->operands[index].output &&
+        !op_updates(job->call.op, &job->call.problem, index))
         memset(address, POISON_BYTE, bytes);
-    job->data[index] = (char *)address + job->call.places[index].offset;
+    job->data.now[index] = (char *)address + job->call.places[index].offset;
     return 0;
 }
 
@@ -131,6 +133,7 @@ int job_run(struct job *job, const struct cli *cli, struct ovd_result *result, s
 
 void job_clear(struct job *job)
 {
+    op_data_forget(&job->data);
     ovd_close(job->client);
     *job = (struct job){0};
 }

@@ -11,21 +11,28 @@ int keys_example(const struct cli *cli, struct call *call, struct error *err)
     return rc && rc != ERR_LIMIT ? ERR_USAGE : rc;
 }
 
-int keys_scalars(const struct cli *cli, struct call *call, struct error *err)
+int keys_pattern(const struct cli *cli, struct shape *pattern, struct call *call, struct error *err)
 {
     const struct op *op;
+    int rc = op_find(cli->args[0], &op, err);
 
-    if (op_find(cli->args[0], &op, err))
-        return ERR_USAGE;
-    call_init(call, op);
-    for (size_t i = 1; i < cli->arg_count; i++) {
-        int rc = shape_parse_scalar(call, cli->args[i], err);
-        if (rc == ERR_NOT_FOUND)
+    if (!rc)
+        rc = shape_parse_keys(op, cli->args + 1, cli->arg_count - 1, pattern, call, err);
+    return rc ? ERR_USAGE : 0;
+}
+
+int keys_check_agreement(const struct shape *pattern, const struct call *call, struct error *err)
+{
+    char given[SHAPE_VALUE_BYTES], found[SHAPE_VALUE_BYTES];
+    struct shape shape = shape_of(call);
+
+    for (int i = 0; i < call->op->attr_count; i++) {
+        const struct op_attr *attr = &call->op->attrs[i];
+        if (pattern->values[i] != SHAPE_ANY && pattern->values[i] != shape.values[i])
             return error_set(err, ERR_USAGE,
-                             "%s: with --in, the tensors give the shape and keys only set scalars",
-                             err->message);
-        if (rc)
-            return ERR_USAGE;
+                             "%s=%s: with --in, the tensors give the shape, and they have %s=%s",
+                             attr->name, shape_format_value(attr, pattern->values[i], given),
+                             attr->name, shape_format_value(attr, shape.values[i], found));
     }
     return 0;
 }

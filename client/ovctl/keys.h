@@ -7,5 +7,9 @@
 /* The arguments are OP KEY=VALUE... Gives a checked call of that shape. */
 int keys_example(const struct cli *cli, struct call *call, struct error *err);
 
-/* The same arguments, which may name only scalars. Gives a call with no tensors yet. */
-int keys_scalars(const struct cli *cli, struct call *call, struct error *err);
+/* The same arguments. Gives the attributes that they name, and a call with no tensors yet. */
+int keys_pattern(const struct cli *cli, struct shape *pattern, struct call *call,
+                 struct error *err);
+
+/* Once that call has its tensors and has been checked: that they are as the keys said. */
+int keys_check_agreement(const struct shape *pattern, const struct call *call, struct error *err);

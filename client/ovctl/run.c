@@ -19,51 +19,86 @@ static int prepare_generated(struct job *job, const struct cli *cli, struct erro
     if (!rc)
         rc = job_prepare(job, cli, err);
     if (!rc)
-        job->call.op->generate(&job->call.problem, job->data, (uint64_t)seed);
+        job->call.op->generate(&job->call.problem, job->data.now, (uint64_t)seed);
     return rc;
 }
 
-static int add_input(struct call *call, const struct safetensors_entry *entry, struct error *err)
+static bool is_output(const struct op *op, const struct safetensors_entry *entry)
 {
-    int index = op_operand_index(call->op, entry->name);
+    int index = op_operand_index(op, entry->name);
 
-    if (index >= 0 && call->op->operands[index].output)
-        return error_set(err, ERR_INVALID,
-                         "tensor '%s' is an output of %s, and --in takes only inputs", entry->name,
-                         call->op->name);
-    return call_set_tensor(call, entry->name, entry->dtype, &entry->layout,
-                           (struct place){.buffer = (uint64_t)index}, err);
+    return index >= 0 && op->operands[index].output;
 }
 
-static int describe_file(struct call *call, const struct safetensors_file *file, struct error *err)
+/* An output in the file is its starting value, and takes the place of the op's own choice. */
+static int add_tensors(struct call *call, const struct safetensors_file *file, bool outputs,
+                       struct error *err)
 {
     int rc = 0;
 
-    for (size_t i = 0; !rc && i < file->count; i++)
-        rc = add_input(call, &file->entries[i], err);
-    if (!rc) {
-        call->op->add_outputs(call);
-        rc = call_check(call, err);
+    for (size_t i = 0; !rc && i < file->count; i++) {
+        const struct safetensors_entry *entry = &file->entries[i];
+        int index = op_operand_index(call->op, entry->name);
+
+        if (is_output(call->op, entry) != outputs)
+            continue;
+        if (outputs)
+            call->problem.operands[index].dtype = 0;
+        rc = call_set_tensor(call, entry->name, entry->dtype, &entry->layout,
+                             (struct place){.buffer = (uint64_t)index}, err);
     }
-    return rc ? error_set(err, rc, "%s: %s", file->path, err->message) : 0;
+    return rc;
+}
+
+static int refuse_unread_outputs(const struct call *call, const struct safetensors_file *file,
+                                 struct error *err)
+{
+    for (size_t i = 0; i < file->count; i++) {
+        const char *name = file->entries[i].name;
+        if (is_output(call->op, &file->entries[i]) &&
+            !op_updates(call->op, &call->problem, op_operand_index(call->op, name)))
+            return error_set(err, ERR_INVALID,
+                             "tensor '%s' is an output of %s, and this call would not read it",
+                             name, call->op->name);
+    }
+    return 0;
+}
+
+static int describe_file(const struct shape *pattern, const struct safetensors_file *file,
+                         struct call *call, struct error *err)
+{
+    int rc = add_tensors(call, file, false, err);
+
+    if (!rc) {
+        call->op->add_outputs(pattern->values, call);
+        rc = add_tensors(call, file, true, err);
+    }
+    if (!rc)
+        rc = call_check(call, err);
+    if (!rc)
+        rc = refuse_unread_outputs(call, file, err);
+    if (rc)
+        return error_set(err, rc, "%s: %s", file->path, err->message);
+    return keys_check_agreement(pattern, call, err);
 }
 
 static int prepare_from_file(struct job *job, const struct cli *cli, struct error *err)
 {
     struct safetensors_file file;
-    int rc = keys_scalars(cli, &job->call, err);
+    struct shape pattern;
+    int rc = keys_pattern(cli, &pattern, &job->call, err);
 
     if (rc)
         return rc;
     rc = safetensors_open(cli->options[OPTION_IN], &file, err);
     if (!rc)
-        rc = describe_file(&job->call, &file, err);
+        rc = describe_file(&pattern, &file, &job->call, err);
     if (!rc)
         rc = job_prepare(job, cli, err);
     for (size_t i = 0; !rc && i < file.count; i++) {
         const struct safetensors_entry *entry = &file.entries[i];
         int index = op_operand_index(job->call.op, entry->name);
-        rc = safetensors_read(&file, entry, job->data[index], err);
+        rc = safetensors_read(&file, entry, job->data.now[index], err);
     }
     safetensors_close(&file);
     return rc;
@@ -109,11 +144,11 @@ static int check_outputs(const struct job *job, json_t *answer, struct error *er
 {
     struct accuracy accuracy = {0};
 
-    job->call.op->verify(&job->call.problem, job->data, &accuracy);
+    job->call.op->verify(&job->call.problem, &job->data, &accuracy);
     json_object_set_new(answer, "check",
-                        json_pack("{sb so so so}", "ok", !accuracy.failed, "error",
-                                  view_real(accuracy_error(&accuracy)), "tolerance",
-                                  view_real(accuracy.tolerance), "first_wrong",
+                        json_pack("{sb sb so so so}", "ok", !accuracy.failed, "sampled",
+                                  accuracy.sampled, "error", view_real(accuracy_error(&accuracy)),
+                                  "tolerance", view_real(accuracy.tolerance), "first_wrong",
                                   view_text(accuracy.first_wrong)));
     if (accuracy.failed)
         return error_set(err, ERR_INVALID, "%s gave a wrong result: %s",
@@ -129,7 +164,7 @@ static int save_outputs(const struct job *job, const char *path, json_t *answer,
     for (int i = 0; i < job->call.op->operand_count; i++) {
         const struct ovd_operand *operand = &job->call.problem.operands[i];
         if (job->call.op->operands[i].output && operand->dtype)
-            tensors[count++] = (struct safetensors_tensor){operand, job->data[i]};
+            tensors[count++] = (struct safetensors_tensor){operand, job->data.now[i]};
     }
 
     int rc = safetensors_write(path, tensors, count, err);
@@ -144,6 +179,8 @@ int run_op(struct cli *cli, json_t **answer, struct error *err)
     struct job job = {0};
     int rc = prepare(&job, cli, err);
 
+    if (!rc && cli->options[OPTION_CHECK])
+        op_data_remember(job.call.op, &job.call.problem, &job.data);
     if (!rc)
         rc = job_run(&job, cli, &result, err);
     if (!rc) {
@@ -162,9 +199,10 @@ static void print_check(const json_t *check)
 {
     const json_t *error = json_object_get(check, "error");
 
-    print_field("check", "%s: relative error %.3g, tolerance %g",
+    print_field("check", "%s: relative error %.3g%s, tolerance %g",
                 json_is_true(json_object_get(check, "ok")) ? "passed" : "FAILED",
                 json_is_number(error) ? json_number_value(error) : INFINITY,
+                json_is_true(json_object_get(check, "sampled")) ? " in a sample" : "",
                 json_number_value(json_object_get(check, "tolerance")));
 }
 

@@ -49,7 +49,11 @@ int safetensors_write(const char *path, struct safetensors_tensor *tensors, size
 /* The format's name for a dtype, or NULL for a number that is no dtype. */
 static inline const char *safetensors_dtype_name(int dtype)
 {
-    static const char *const NAMES[] = {[OVD_F32] = "F32", [OVD_F16] = "F16", [OVD_BF16] = "BF16"};
+    static const char *const NAMES[] = {[OVD_F32] = "F32",
+                                        [OVD_F16] = "F16",
+                                        [OVD_BF16] = "BF16",
+                                        [OVD_I32] = "I32",
+                                        [OVD_E4M3] = "F8_E4M3"};
 
     return dtype < (int)ARRAY_COUNT(NAMES) ? NAMES[dtype] : NULL;
 }

@@ -1,13 +1,8 @@
 #include "daemon/dispatch/dispatcher.h"
 
-#include <stdlib.h>
-#include <unistd.h>
-
 #include "base/alloc.h"
 #include "daemon/dispatch/decide.h"
 #include "daemon/dispatch/variant.h"
-
-#define SLOW_CLOSE_BYTES (1 << 20)
 
 void dispatcher_init(struct dispatcher *dispatcher, const char *scratch,
                      const struct executor_settings *settings)
@@ -44,23 +39,13 @@ void dispatcher_wake(struct dispatcher *dispatcher)
     uv_idle_start(&dispatcher->wake, on_wake);
 }
 
-static void on_closed(uv_fs_t *request)
-{
-    free(request);
-}
-
 void dispatcher_end_loan(struct dispatcher *dispatcher, struct loan *loan)
 {
     if (loan->fd < 0)
         return;
     for (int i = 0; i < dispatcher->machine.device_count; i++)
         executor_recall(&dispatcher->executors[i], loan);
-    /* The last close frees the memory, which for a large buffer takes long. */
-    if (loan->size < SLOW_CLOSE_BYTES)
-        close(loan->fd);
-    else
-        uv_fs_close(dispatcher->loop, alloc_zeroed(1, sizeof(uv_fs_t)), loan->fd, on_closed);
-    loan->fd = -1;
+    loan_close(loan, dispatcher->loop);
 }
 
 struct verdict dispatcher_blame(struct dispatcher *dispatcher, const struct suspect *suspect,

@@ -76,7 +76,7 @@ static void settle(struct variant *variant, int code_fd)
 {
     variant->state = code_fd < 0 ? VARIANT_ABSENT : VARIANT_READY;
     if (code_fd >= 0)
-        variant->code = executor_loan(LOAN_CODE, code_fd, 0);
+        variant->code = loan_new(LOAN_CODE, code_fd, 0);
     dispatcher_wake(variant->dispatcher);
 }
 

@@ -13,16 +13,18 @@ struct execution {
     bool gpu_clock;
     void *operands[OVD_MAX_OPERANDS];
     bool in_host_memory[OVD_MAX_OPERANDS];
+    void *backup; /* in the back end's own memory; may be NULL */
+    bool restore;
 };
 
-/* A failed load or run says, in *verdict, who is to blame. The others may be NULL. */
+/* A failed load or run says, in *verdict, who is to blame. The last three may be NULL. */
 struct executor_backend {
     int (*load)(int fd, void **code, Ovd__ChildVerdict *verdict, struct error *err);
     void (*unload)(int fd, void *code); /* closes `fd` */
     int (*run)(const struct execution *execution, double *kernel_us, Ovd__ChildVerdict *verdict,
                struct error *err);
-    int (*open)(const char *device, struct error *err);
     int (*allocate)(uint64_t *size, int *fd, struct error *err);
+    int (*open)(const char *device, struct error *err);
     int (*map)(int fd, uint64_t size, void **address, struct error *err);
     void (*unmap)(void *address, uint64_t size);
 };
@@ -31,3 +33,6 @@ extern const struct executor_backend executor_host, executor_cuda;
 
 /* Tells the supervisor what runs from now on. Returns the time. */
 uint64_t executor_mark(enum phase phase);
+
+/* Tells the supervisor that the outputs may change from now on. */
+void executor_touch_outputs(void);

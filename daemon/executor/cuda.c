@@ -3,16 +3,33 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "daemon/executor/backup.h"
 #include "daemon/executor/cuda_staging.h"
 #include "kernels/cuda_launch.h"
 #include "kernels/cuda_vmm.h"
+#include "kernels/layout.h"
 
 #define MAX_OPS 16
+#define COPY_BLOCKS 1024
+#define COPY_THREADS 256
 
 static CUdevice device;
 static CUstream stream;
 static CUevent started, ended;
+static CUfunction copy_kernel;
 static CUmodule references[MAX_OPS]; /* in the order of op_table */
+
+extern const char executor_copy_image[];
+
+static int load_copy_kernel(struct error *err)
+{
+    CUmodule module;
+    CUresult result = cuda.cuModuleLoadData(&module, executor_copy_image);
+
+    if (!result)
+        result = cuda.cuModuleGetFunction(&copy_kernel, module, "copy_elements");
+    return cuda_check(result, "loading the copy kernel", err);
+}
 
 static int open_device(const char *uuid, struct error *err)
 {
@@ -26,7 +43,7 @@ static int open_device(const char *uuid, struct error *err)
         rc = cuda_check(
             cuda.cuModuleLoadData(&references[i], op_table[i]->reference[BACKEND_CUDA].cuda_image),
             "loading the reference kernels", err);
-    return rc;
+    return rc ? rc : load_copy_kernel(err);
 }
 
 static int map(int fd, uint64_t size, void **address, struct error *err)
@@ -138,6 +155,22 @@ static int launch_and_wait(const struct execution *execution, const struct plan_
     return cuda_check(result, "the kernel failed", err);
 }
 
+static int copy(const struct ovd_operand *operand, void *to, const void *from, struct error *err)
+{
+    struct ovd_layout walk = layout_by_address(&operand->layout);
+    int64_t elements = layout_elements(&operand->layout), bytes = ovd_dtype_bytes(operand->dtype);
+    CUlaunchConfig config = {COPY_BLOCKS, 1, 1, COPY_THREADS, 1, 1, .hStream = stream};
+    void *parameters[] = {&to, &from, &walk, &elements, &bytes};
+    CUresult result = layout_span(&operand->layout) == elements
+                          ? cuda.cuMemcpyDtoDAsync((CUdeviceptr)to, (CUdeviceptr)from,
+                                                   (size_t)(elements * bytes), stream)
+                          : cuda.cuLaunchKernelEx(&config, copy_kernel, parameters, NULL);
+
+    if (!result)
+        result = cuda.cuStreamSynchronize(stream);
+    return cuda_check(result, "copying an output to or from its backup", err);
+}
+
 static int blame_machine(int rc, Ovd__ChildVerdict *verdict)
 {
     *verdict =
@@ -152,6 +185,8 @@ static int run(const struct execution *execution, double *kernel_us, Ovd__ChildV
     int rc = blame_machine(staging_begin(execution, stream, &memory, err), verdict);
 
     if (!rc)
+        rc = blame_machine(backup_exchange(execution, &memory, copy, err), verdict);
+    if (!rc)
         rc = launch_and_wait(execution, &memory, kernel_us, verdict, err);
     if (!rc)
         rc = blame_machine(staging_copy_out(execution, stream, &memory, err), verdict);
@@ -159,5 +194,5 @@ static int run(const struct execution *execution, double *kernel_us, Ovd__ChildV
     return rc;
 }
 
-const struct executor_backend executor_cuda = {load,     unload, run,  open_device,
-                                               allocate, map,    unmap};
+const struct executor_backend executor_cuda = {load,        unload, run,  allocate,
+                                               open_device, map,    unmap};

@@ -61,7 +61,8 @@ int staging_begin(const struct execution *execution, CUstream stream, struct pla
     for (int i = 0; !rc && i < count; i++) {
         uint64_t bytes = staged_bytes(execution, i);
         memory->operands[i] = bytes ? cuda_pointer(scratch + offsets[i]) : execution->operands[i];
-        if (bytes && !execution->op->operands[i].output) {
+        if (bytes && (!execution->op->operands[i].output ||
+                      op_updates(execution->op, execution->problem, i))) {
             copied = true;
             rc = cuda_check(
                 cuda.cuMemcpyHtoDAsync(scratch + offsets[i], execution->operands[i], bytes, stream),

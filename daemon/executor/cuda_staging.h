@@ -4,7 +4,7 @@
 #include "daemon/executor/backend.h"
 #include "kernels/cuda_driver.h"
 
-/* Fills *memory, and returns once the inputs are on the device. */
+/* Fills *memory, and returns once the inputs, and outputs that are updated, are on the device. */
 int staging_begin(const struct execution *execution, CUstream stream, struct plan_memory *memory,
                   struct error *err);
 

@@ -28,11 +28,14 @@ struct desk {
     struct tray results; /* the supervisor's; only for a TASK_RUN that succeeded */
     double kernel_us;
     _Atomic uint64_t progress; /* the time in ns, with the phase in its two low bits */
+    /* DESK_UNTOUCHED, from the supervisor, until the executor may write the task's outputs. */
+    _Atomic uint64_t outputs;
 };
 
 /* Values that a wild write is not likely to hit on. */
 #define TRAY_OPEN UINT64_C(0x6f76645f6f70656e)
 #define TRAY_FULL UINT64_C(0x6f76645f66756c6c)
+#define DESK_UNTOUCHED UINT64_C(0x6f76645f73616d65)
 
 static inline void tray_open(struct tray *tray)
 {

@@ -19,13 +19,6 @@
 
 static void pump(struct executor *executor);
 
-struct loan executor_loan(enum loan_kind kind, int fd, uint64_t size)
-{
-    static uint64_t last_id;
-
-    return (struct loan){++last_id, kind, fd, size};
-}
-
 const char *executor_state_name(enum executor_state state)
 {
     static const char *const NAMES[] = {"off", "starting", "idle", "busy", "stopping", "stopping"};
@@ -120,6 +113,7 @@ static void on_task_reply(struct executor *executor, const Ovd__ChildReply *repl
     } else if (reply->verdict == OVD__CHILD_VERDICT__CHILD_REFUSED) {
         result.end = JOB_REFUSED;
         error_format(&result.error, -(int)reply->error->code, "%s", reply->error->message);
+        vault_assess(&executor->vault, executor->job, &result);
     } else {
         bool fault = reply->verdict == OVD__CHILD_VERDICT__CHILD_FAULT;
         condemn(executor, fault ? REASON_LAUNCH_FAULT : NULL, reply->error->message);
@@ -228,7 +222,6 @@ static void on_ended(void *owner, const struct child_end *end)
     bool guilty =
         last == EXECUTOR_BUSY && !end->outside && read_phase(executor, &since_ns) != PHASE_OTHER;
 
-    munmap(executor->desk, sizeof *executor->desk);
     executor->child = NULL;
     enter(executor, EXECUTOR_OFF);
     snprintf(detail, sizeof detail, "the executor %s", end->how);
@@ -238,6 +231,8 @@ static void on_ended(void *owner, const struct child_end *end)
         guilty = false;
     if (last < EXECUTOR_STOPPING)
         condemn(executor, guilty ? REASON_LAUNCH_FAULT : NULL, detail);
+    vault_assess(&executor->vault, executor->job, &executor->verdict);
+    munmap(executor->desk, sizeof *executor->desk);
     if (last == EXECUTOR_STARTING && ++executor->failed_starts == MAX_FAILED_STARTS)
         give_up_starting(executor, ERR_DEVICE, detail);
     finish_job(executor, &executor->verdict);
@@ -372,12 +367,17 @@ static void send_assignment(struct executor *executor, const struct assignment *
 
 static void dispatch(struct executor *executor, struct job *job)
 {
+    struct job *before = vault_make_room(&executor->vault, job);
     struct assignment assignment;
 
-    executor_cancel(executor, job);
+    if (before)
+        job = before;
+    else
+        executor_cancel(executor, job);
     job->state = JOB_RUNNING;
     memset(&assignment, 0, sizeof assignment);
     job->prepare(job, &assignment);
+    vault_lend(&executor->vault, job, &assignment);
     if (executor->settings.spin_ns)
         tray_open(&executor->desk->results);
     send_assignment(executor, &assignment);
@@ -422,6 +422,7 @@ void executor_init(struct executor *executor, const struct executor_settings *se
 {
     *executor = (struct executor){.settings = *settings, .device = device};
     TAILQ_INIT(&executor->queue);
+    vault_init(&executor->vault, executor);
     uv_idle_init(settings->loop, &executor->spin);
     executor->spin.data = executor;
 }

@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "daemon/child/child.h"
 #include "daemon/child/role.h"
+#include "daemon/executor/backup.h"
 #include "daemon/executor/holdings.h"
 #include "proto/frame.h"
 
@@ -24,6 +25,11 @@ uint64_t executor_mark(enum phase phase)
     return now_ns;
 }
 
+void executor_touch_outputs(void)
+{
+    desk->outputs = 0;
+}
+
 static int gather(const struct task *task, struct execution *execution, Ovd__ChildVerdict *verdict,
                   struct error *err)
 {
@@ -38,6 +44,10 @@ static int gather(const struct task *task, struct execution *execution, Ovd__Chi
             execution->operands[i] = (char *)holding->address + task->places[i].offset;
             execution->in_host_memory[i] = holding->kind == LOAN_HOST_MEMORY;
         }
+    }
+    if (!rc && task->backup) {
+        rc = holdings_use(backend, task->backup, &holding, verdict, err);
+        execution->backup = rc ? NULL : holding->address;
     }
     if (!rc && task->loan) {
         rc = holdings_use(backend, task->loan, &holding, verdict, err);
@@ -56,14 +66,18 @@ static int check_deadline(const struct task *task, Ovd__ChildVerdict *verdict, s
 
 static int run(struct task *task, double *kernel_us, Ovd__ChildVerdict *verdict, struct error *err)
 {
-    struct execution execution = {
-        .problem = &task->problem, .plan = &task->plan, .gpu_clock = task->gpu_clock};
+    struct execution execution = {.problem = &task->problem,
+                                  .plan = &task->plan,
+                                  .gpu_clock = task->gpu_clock,
+                                  .restore = task->restore};
     int rc = gather(task, &execution, verdict, err);
 
     if (!rc)
         rc = check_deadline(task, verdict, err);
     if (rc)
         return rc;
+    if (task->loan && !task->backup && backup_bytes(execution.op, &task->problem))
+        return error_set(err, ERR_MEMORY, "there is no memory to back up the output first");
     if (!task->loan) {
         task->plan = (struct ovd_plan){0};
         execution.op->reference[backend_kind].plan(&task->problem, &target, &task->plan);

@@ -4,8 +4,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "base/file.h"
 #include "daemon/child/role.h"
 #include "daemon/executor/backend.h"
+#include "daemon/executor/backup.h"
 #include "kernels/layout.h"
 
 #define WORKSPACE_ALIGN 256
@@ -41,6 +43,19 @@ static void populate(const struct execution *execution)
     }
 }
 
+static int allocate(uint64_t *size, int *fd, struct error *err)
+{
+    *fd = file_of_zeros(*size, err);
+    return *fd < 0 ? ERR_SYSTEM : 0;
+}
+
+static int copy(const struct ovd_operand *operand, void *to, const void *from, struct error *err)
+{
+    (void)err;
+    layout_copy(&operand->layout, ovd_dtype_bytes(operand->dtype), to, from);
+    return 0;
+}
+
 static int find_kernels(const struct execution *execution, ovd_host_kernel **kernels,
                         struct error *err)
 {
@@ -72,6 +87,7 @@ static int run(const struct execution *execution, double *kernel_us, Ovd__ChildV
                          (long long)plan->workspace_bytes);
     memcpy(memory.operands, execution->operands, sizeof memory.operands);
     populate(execution);
+    backup_exchange(execution, &memory, copy, err);
 
     uint64_t started_ns = executor_mark(PHASE_KERNEL);
     for (uint32_t i = 0; i < count && kernels[i]; i++) {
@@ -85,4 +101,5 @@ static int run(const struct execution *execution, double *kernel_us, Ovd__ChildV
     return 0;
 }
 
-const struct executor_backend executor_host = {.load = load, .unload = unload, .run = run};
+const struct executor_backend executor_host = {
+    .load = load, .unload = unload, .run = run, .allocate = allocate};

@@ -22,6 +22,8 @@ struct task {
     /* The rest is for TASK_RUN. Each place's buffer is a loan's id. */
     char op[32];
     bool gpu_clock;
+    bool restore;    /* an earlier try has filled the backup, and may have spoilt the outputs */
+    uint64_t backup; /* the loan for the outputs that the call updates, or 0 */
     struct ovd_problem problem;
     struct place places[OVD_MAX_OPERANDS];
     struct ovd_plan plan; /* an override's; the executor plans the reference itself */

@@ -51,7 +51,8 @@ static void suspect_id(const struct suspect *suspect, enum denylist_scope scope,
     /* Defaults are left out, so that an id survives the op's gaining an attribute. */
     for (int i = 0; i < class.op->attr_count; i++) {
         const struct op_attr *attr = &class.op->attrs[i];
-        if (strcmp(shape_format_value(attr, class.values[i], value), attr->fallback) == 0)
+        if (attr->fallback &&
+            strcmp(shape_format_value(attr, class.values[i], value), attr->fallback) == 0)
             class.values[i] = SHAPE_ANY;
     }
     make_id(suspect->variant, suspect->device->model,

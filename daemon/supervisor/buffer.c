@@ -4,13 +4,14 @@
 #include <inttypes.h>
 #include <linux/magic.h>
 #include <stdlib.h>
-#include <sys/mman.h>
+
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
 #include "base/alloc.h"
 #include "base/clock.h"
+#include "base/file.h"
 #include "daemon/supervisor/request.h"
 
 #define DEVICE_LIMIT_BYTES (UINT64_C(1) << 44)
@@ -117,15 +118,6 @@ static int check_vmm(int fd, enum backend backend, struct error *err)
     return 0;
 }
 
-static int make_memfd(uint64_t size, int *fd, struct error *err)
-{
-    *fd = memfd_create("ovd-buffer", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (*fd < 0 || ftruncate(*fd, (off_t)size) ||
-        fcntl(*fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL))
-        return error_set(err, ERR_SYSTEM, "cannot make a buffer: %m");
-    return 0;
-}
-
 /* Sets the buffer's device and memory, but leaves its descriptor, if it has one yet, in in->fd. */
 static int describe(struct incoming *in, struct buffer *buffer, struct error *err)
 {
@@ -134,7 +126,7 @@ static int describe(struct incoming *in, struct buffer *buffer, struct error *er
     bool on_gpu = machine->backend == BACKEND_CUDA && add->kind != OVD__BUFFER_KIND__BUFFER_MEMFD;
     const struct device *device;
 
-    buffer->memory = executor_loan(on_gpu ? LOAN_DEVICE_MEMORY : LOAN_HOST_MEMORY, -1, add->size);
+    buffer->memory = loan_new(on_gpu ? LOAN_DEVICE_MEMORY : LOAN_HOST_MEMORY, -1, add->size);
     if (add->kind == OVD__BUFFER_KIND__BUFFER_MEMFD)
         return check_memfd(in->fd, &buffer->memory.size, err);
     if (add->kind != OVD__BUFFER_KIND__BUFFER_DEVICE && add->kind != OVD__BUFFER_KIND__BUFFER_VMM)
@@ -144,7 +136,10 @@ static int describe(struct incoming *in, struct buffer *buffer, struct error *er
         check_size(add->size, buffer->memory.kind, err))
         return err->code;
     buffer->device = on_gpu ? device : NULL;
-    return on_gpu ? 0 : make_memfd(add->size, &in->fd, err);
+    if (on_gpu)
+        return 0;
+    in->fd = file_of_zeros(add->size, err);
+    return in->fd < 0 ? ERR_SYSTEM : 0;
 }
 
 static Ovd__Buffer hand_over(struct client *client, size_t slot)

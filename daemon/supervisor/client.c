@@ -213,7 +213,7 @@ void client_accept(struct daemon *daemon, int socket)
         return;
     }
     client->daemon = daemon;
-    client->socket = executor_loan(LOAN_CLIENT_SOCKET, socket, 0);
+    client->socket = loan_new(LOAN_CLIENT_SOCKET, socket, 0);
     client->buffers = alloc_zeroed(CLIENT_MAX_BUFFERS, sizeof(struct buffer *));
     uv_timer_init(daemon->dispatcher.loop, &client->hello_timer);
     client->hello_timer.data = client;

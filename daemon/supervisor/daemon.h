@@ -3,11 +3,10 @@
 
 #include <stddef.h>
 
+#include "base/array.h"
 #include "daemon/dispatch/dispatcher.h"
 #include "daemon/supervisor/listener.h"
 #include "daemon/supervisor/options.h"
-
-#define CONTAINER_OF(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
 
 struct daemon {
     struct dispatcher dispatcher;

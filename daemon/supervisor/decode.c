@@ -2,10 +2,6 @@
 
 #include "kernels/layout.h"
 
-_Static_assert((int)OVD__DTYPE__DTYPE_F32 == OVD_F32 && (int)OVD__DTYPE__DTYPE_F16 == OVD_F16 &&
-                   (int)OVD__DTYPE__DTYPE_BF16 == OVD_BF16,
-               "the wire numbers dtypes as the kernels do");
-
 static int decode_layout(const Ovd__Tensor *tensor, struct ovd_layout *layout, struct error *err)
 {
     long long sizes[OVD_MAX_RANK];

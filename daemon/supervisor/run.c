@@ -1,5 +1,6 @@
 /* A request to run an op: deciding, executing, falling back, and telling the client. */
 #include "daemon/dispatch/decide.h"
+#include "daemon/executor/backup.h"
 #include "daemon/reason.h"
 #include "daemon/supervisor/decode.h"
 #include "daemon/supervisor/request.h"
@@ -225,7 +226,9 @@ int run_begin(struct incoming *in, struct error *err)
         return rc;
 
     struct run *run = request_new(in, &KIND);
-    run->job = (struct job){.prepare = prepare, .finished = finished};
+    run->job = (struct job){.prepare = prepare,
+                            .finished = finished,
+                            .backup_bytes = backup_bytes(decoded.call.op, &decoded.call.problem)};
     run->decoded = decoded;
     run->entry = entry_get(dispatcher, &decoded.call, decoded.device);
     run->executor = &dispatcher->executors[decoded.device->index];

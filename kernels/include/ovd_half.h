@@ -69,7 +69,7 @@ static inline uint16_t ovd_to_f16(float value)
     return (uint16_t)(half | (bits >> 16 & 0x8000));
 }
 
-/* Element `index` of an array of `dtype`. The test on dtype folds away where it is a constant. */
+/* Element `index` of an array of f32, f16 or bf16. The test folds away for a constant dtype. */
 static inline float ovd_load(int dtype, const void *data, int64_t index)
 {
     if (dtype == OVD_F32)

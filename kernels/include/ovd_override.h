@@ -13,7 +13,7 @@
 #ifndef OVD_DTYPES_DEFINED
 #define OVD_DTYPES_DEFINED
 #define OVD_MAX_RANK 8
-enum ovd_dtype { OVD_F32 = 1, OVD_F16 = 2, OVD_BF16 = 3 };
+enum ovd_dtype { OVD_F32 = 1, OVD_F16 = 2, OVD_BF16 = 3, OVD_I32 = 4, OVD_E4M3 = 5 };
 #endif
 
 /* Strides count elements. A dimension of size 1 has stride 0. Unused dimensions are zero. */
@@ -136,9 +136,19 @@ static inline const struct ovd_operand *ovd_operand(const struct ovd_problem *pr
     return NULL;
 }
 
+/* 0 if the op has no such scalar. */
+static inline double ovd_scalar(const struct ovd_problem *problem, const char *name)
+{
+    for (int i = 0; i < OVD_MAX_SCALARS; i++) {
+        if (strcmp(problem->scalars[i].name, name) == 0)
+            return problem->scalars[i].value;
+    }
+    return 0;
+}
+
 static inline int ovd_dtype_bytes(int dtype)
 {
-    return dtype == OVD_F32 ? 4 : 2;
+    return dtype == OVD_F32 || dtype == OVD_I32 ? 4 : dtype == OVD_E4M3 ? 1 : 2;
 }
 
 /* The size of the last dimension, and the product of the others. */

@@ -10,25 +10,22 @@ enum { M, N, DTYPE, WEIGHT, RSTD, LAYOUT, ALIGN };
 enum { CONTIGUOUS, SLICED, STRIDED };
 
 static const struct op_operand OPERANDS[] = {
-    [RMS_NORM_X] = {"x"},
-    [RMS_NORM_WEIGHT] = {"weight", .optional = true},
-    [RMS_NORM_Y] = {"y", .output = true},
-    [RMS_NORM_RSTD] = {"rstd", .output = true, .optional = true},
+    [RMS_NORM_X] = {"x", DTYPE_FLOATS},
+    [RMS_NORM_WEIGHT] = {"weight", DTYPE_FLOATS, .optional = true},
+    [RMS_NORM_Y] = {"y", DTYPE_FLOATS, .output = true},
+    [RMS_NORM_RSTD] = {"rstd", DTYPE_FLOATS, .output = true, .optional = true},
 };
 
 static const struct op_scalar SCALARS[] = {[RMS_NORM_EPS] = {"eps", 1e-6}};
 
-/* Indexed by enum ovd_dtype. */
-static const char *const DTYPE_OR_NONE[] = {"none", "f32", "f16", "bf16", NULL};
-static const char *const NO_YES[] = {"no", "yes", NULL};
 static const char *const LAYOUTS[] = {"contiguous", "sliced", "strided", NULL};
 
 static const struct op_attr ATTRS[] = {
-    [M] = {"m", "64", "rows", .tokens = true},
+    [M] = {"m", "64", "rows"},
     [N] = {"n", "4096", "elements in a row"},
-    [DTYPE] = {"dtype", "bf16", "the dtype of x and y", DTYPE_OR_NONE + OVD_F32},
-    [WEIGHT] = {"weight", "dtype", "the weight's dtype", DTYPE_OR_NONE},
-    [RSTD] = {"rstd", "yes", "whether rstd is written", NO_YES},
+    [DTYPE] = {"dtype", "bf16", "the dtype of x and y", OP_FLOAT_WORDS},
+    [WEIGHT] = {"weight", "dtype", "the weight's dtype", op_float_or_none_words},
+    [RSTD] = {"rstd", "yes", "whether rstd is written", op_flag_words},
     [LAYOUT] = {"layout", "contiguous", "gaps between rows (sliced) or within them (strided)",
                 LAYOUTS},
     [ALIGN] = {"align", "16", "the alignment of x, weight and y, in bytes", .alignment = true},
@@ -42,22 +39,6 @@ static const char *const SAMPLE_SHAPES[] = {
     NULL,
 };
 
-static bool same_sizes(const struct ovd_layout *a, const struct ovd_layout *b)
-{
-    return a->rank == b->rank && memcmp(a->size, b->size, (size_t)a->rank * sizeof *a->size) == 0;
-}
-
-static int mismatch(const struct ovd_operand *operand, const struct ovd_operand *x,
-                    const char *expected, struct error *err)
-{
-    char sizes[LAYOUT_TEXT_BYTES], x_sizes[LAYOUT_TEXT_BYTES];
-
-    return error_set(err, ERR_INVALID, "tensor '%s' is %s %s, and x is %s %s: expected %s",
-                     operand->name, dtype_name(operand->dtype),
-                     layout_format(&operand->layout, sizes), dtype_name(x->dtype),
-                     layout_format(&x->layout, x_sizes), expected);
-}
-
 static int check(const struct ovd_problem *problem, struct error *err)
 {
     const struct ovd_operand *x = &problem->operands[RMS_NORM_X];
@@ -66,18 +47,18 @@ static int check(const struct ovd_problem *problem, struct error *err)
     const struct ovd_operand *rstd = &problem->operands[RMS_NORM_RSTD];
     struct ovd_layout kept = x->layout, dropped = x->layout;
 
-    if (y->dtype != x->dtype || !same_sizes(&y->layout, &x->layout))
-        return mismatch(y, x, "the same dtype and sizes", err);
+    if (y->dtype != x->dtype || !layout_same_sizes(&y->layout, &x->layout))
+        return call_mismatch(y, x, "the same dtype and sizes", err);
     if (weight->dtype &&
         ((weight->dtype != x->dtype && weight->dtype != OVD_F32) || weight->layout.rank != 1 ||
          weight->layout.size[0] != ovd_columns(&x->layout)))
-        return mismatch(weight, x, "one row of x, in its dtype or f32", err);
+        return call_mismatch(weight, x, "one row of x, in its dtype or f32", err);
 
     kept.size[kept.rank - 1] = 1;
     dropped.rank--;
-    if (rstd->dtype && (rstd->dtype != OVD_F32 ||
-                        !(same_sizes(&rstd->layout, &kept) || same_sizes(&rstd->layout, &dropped))))
-        return mismatch(rstd, x, "f32, with x's last size left out or 1", err);
+    if (rstd->dtype && (rstd->dtype != OVD_F32 || !(layout_same_sizes(&rstd->layout, &kept) ||
+                                                    layout_same_sizes(&rstd->layout, &dropped))))
+        return call_mismatch(rstd, x, "f32, with x's last size left out or 1", err);
     return 0;
 }
 
@@ -119,13 +100,21 @@ static void describe(const struct ovd_problem *problem, int64_t *values)
     values[ALIGN] = addresses & -addresses;
 }
 
-static void add_outputs(struct call *call)
+static int token_attr(const int64_t *values)
+{
+    (void)values;
+    return M;
+}
+
+static void add_outputs(const int64_t *values, struct call *call)
 {
     struct ovd_operand *operands = call->problem.operands;
     const struct ovd_layout *x = &operands[RMS_NORM_X].layout;
 
     operands[RMS_NORM_Y].dtype = operands[RMS_NORM_X].dtype;
     operands[RMS_NORM_Y].layout = layout_contiguous(x->rank, x->size);
+    if (!values[RSTD])
+        return;
     operands[RMS_NORM_RSTD].dtype = OVD_F32;
     operands[RMS_NORM_RSTD].layout = x->rank > 1 ? layout_contiguous(x->rank - 1, x->size)
                                                  : layout_contiguous(1, (long long[]){1});
@@ -137,10 +126,8 @@ static int example(const int64_t *values, struct call *call, struct error *err)
     long long sizes[] = {values[M], values[N]};
 
     x->dtype = (int32_t)values[DTYPE] + OVD_F32;
-    if (values[ALIGN] < ovd_dtype_bytes(x->dtype))
-        return error_set(err, ERR_INVALID, "align: %d is less than one %s element",
-                         (int)values[ALIGN], dtype_name(x->dtype));
-    call->places[RMS_NORM_X].offset = (uint64_t)values[ALIGN] % OVD_MAX_ALIGN;
+    if (call_misalign(call, RMS_NORM_X, "align", values[ALIGN], err))
+        return ERR_INVALID;
 
     /* layout_contiguous keeps strides under 2^48, so widening them cannot overflow. */
     x->layout = layout_contiguous(2, sizes);
@@ -153,11 +140,7 @@ static int example(const int64_t *values, struct call *call, struct error *err)
         operands[RMS_NORM_WEIGHT].dtype = (int32_t)values[WEIGHT];
         operands[RMS_NORM_WEIGHT].layout = layout_contiguous(1, &sizes[1]);
     }
-    add_outputs(call);
-    if (!values[RSTD]) {
-        operands[RMS_NORM_RSTD].dtype = 0;
-        operands[RMS_NORM_RSTD].layout = (struct ovd_layout){0};
-    }
+    add_outputs(values, call);
     return 0;
 }
 
@@ -181,6 +164,7 @@ const struct op rms_norm_op = {
     .sample_shapes = SAMPLE_SHAPES,
     .check = check,
     .describe = describe,
+    .token_attr = token_attr,
     .example = example,
     .add_outputs = add_outputs,
     .generate = generate,

@@ -9,7 +9,8 @@ enum { RMS_NORM_EPS };
 extern const struct op rms_norm_op;
 extern const char rms_norm_cuda_image[];
 
-void rms_norm_verify(const struct ovd_problem *problem, void *const *data, struct accuracy *result);
+void rms_norm_verify(const struct ovd_problem *problem, const struct op_data *data,
+                     struct accuracy *result);
 
 void rms_norm_plan_host(const struct ovd_problem *problem, const struct ovd_target *target,
                         struct ovd_plan *plan);

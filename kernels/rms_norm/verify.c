@@ -4,6 +4,7 @@
 
 #include "kernels/accuracy.h"
 #include "kernels/dtype.h"
+#include "kernels/op_data.h"
 #include "kernels/rms_norm/rms_norm.h"
 
 #define TILE 1024
@@ -45,7 +46,8 @@ static void verify_y(const struct ovd_problem *problem, void *const *data, int64
     }
 }
 
-void rms_norm_verify(const struct ovd_problem *problem, void *const *data, struct accuracy *result)
+void rms_norm_verify(const struct ovd_problem *problem, const struct op_data *data,
+                     struct accuracy *result)
 {
     const struct ovd_operand *x = &problem->operands[RMS_NORM_X];
     const struct ovd_operand *rstd = &problem->operands[RMS_NORM_RSTD];
@@ -53,7 +55,7 @@ void rms_norm_verify(const struct ovd_problem *problem, void *const *data, struc
     int64_t n = ovd_columns(&x->layout), m = n || rstd->dtype ? ovd_rows(&x->layout) : 0;
 
     for (int64_t row = 0; row < m; row++) {
-        double squares = rms_norm_row_squares(x->dtype, data[RMS_NORM_X], &x->layout, row);
+        double squares = rms_norm_row_squares(x->dtype, data->now[RMS_NORM_X], &x->layout, row);
         double mean = squares / (double)n, exact = 1 / sqrt(mean + eps);
         /* How far an fp32 sum may move mean + eps: by rounding, and by squares that underflow. */
         double doubt = (eps < 0 ? SUM_ERROR * mean : 0) + FLT_MIN;
@@ -64,9 +66,9 @@ void rms_norm_verify(const struct ovd_problem *problem, void *const *data, struc
             continue;
         if (!isfinite(slack))
             slack = 0;
-        verify_y(problem, data, row, exact, slack, result);
+        verify_y(problem, data->now, row, exact, slack, result);
         if (rstd->dtype) {
-            const float *got = data[RMS_NORM_RSTD];
+            const float *got = data->now[RMS_NORM_RSTD];
             got += ovd_offset(&rstd->layout, rstd->layout.rank, row);
             accuracy_add(result,
                          &(struct accuracy_tile){"rstd", OVD_F32, row, 1, got, &exact, slack});

@@ -1,4 +1,4 @@
-/* Rules over several ops. The linker puts the two below in place of the real table. */
+/* Rules over several ops. The table below takes the place of the real one. */
 #include "fixture.h"
 
 #define RULE(text) "version: 1\nrules:\n- {name: r, " text "}\n"
@@ -10,15 +10,7 @@ static const struct op_attr GEMM_ATTRS[] = {{"k"}, {"n"}, {"dtype", .words = GEM
 static const struct op NORM = {"norm", .attrs = NORM_ATTRS, .attr_count = 3};
 static const struct op GEMM = {"gemm", .attrs = GEMM_ATTRS, .attr_count = 3};
 
-const struct op *const __wrap_op_table[] = {&NORM, &GEMM, NULL};
-int __wrap_op_find(const char *name, const struct op **op, struct error *err);
-
-int __wrap_op_find(const char *name, const struct op **op, struct error *err)
-{
-    (void)err;
-    *op = strcmp(name, NORM.name) == 0 ? &NORM : &GEMM;
-    return 0;
-}
+const struct op *const op_table[] = {&NORM, &GEMM, NULL};
 
 static void test_attributes_choose_the_ops(void **state)
 {

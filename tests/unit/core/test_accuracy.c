@@ -2,20 +2,21 @@
 
 #include "example.h"
 #include "kernels/accuracy.h"
+#include "kernels/op_data.h"
 #include "kernels/plan.h"
 
 #define M 300
 #define N 2000
 
 static float x[M][N], weight[N], y[M][N], rstd[M];
-static void *const DATA[OVD_MAX_OPERANDS] = {x, weight, y, rstd};
+static const struct op_data DATA = {{x, weight, y, rstd}};
 static struct call call;
 
 static int generate(void **state)
 {
     (void)state;
     call = example("m=300 n=2000 dtype=f32");
-    rms_norm_op.generate(&call.problem, DATA, 7);
+    rms_norm_op.generate(&call.problem, DATA.now, 7);
     return 0;
 }
 
@@ -34,7 +35,7 @@ static struct accuracy verify(void)
 {
     struct accuracy accuracy = {0};
 
-    rms_norm_op.verify(&call.problem, DATA, &accuracy);
+    rms_norm_op.verify(&call.problem, &DATA, &accuracy);
     return accuracy;
 }
 

@@ -1,0 +1,18 @@
+/*
+ * Outputs that a call updates are copied before its kernel runs, so that a retry can start from
+ * what the caller gave. This is the executor's side. The memory is the supervisor's: see vault.h.
+ */
+#pragma once
+
+#include "daemon/executor/backend.h"
+
+/* The room that a checked problem needs. 0 if it updates nothing. */
+uint64_t backup_bytes(const struct op *op, const struct ovd_problem *problem);
+
+/* Copies a tensor's elements, and not its gaps. Returns once they have arrived. */
+typedef int backup_copy(const struct ovd_operand *operand, void *to, const void *from,
+                        struct error *err);
+
+/* Just before the launch: saves the outputs in *memory, or on a retry puts them back. */
+int backup_exchange(const struct execution *execution, const struct plan_memory *memory,
+                    backup_copy *copy, struct error *err);

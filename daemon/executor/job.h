@@ -1,0 +1,43 @@
+/* Work for an executor, and how it ended. */
+#pragma once
+
+#include <sys/queue.h>
+
+#include "daemon/executor/loan.h"
+#include "daemon/failure.h"
+
+struct assignment {
+    struct task task;
+    struct loan *loans[OVD_MAX_OPERANDS + 3]; /* and the socket, the code and the backup */
+    size_t loan_count;
+    uint64_t launch_timeout_ms; /* for an override; 0 for anything else */
+};
+
+enum job_end {
+    JOB_DONE,
+    JOB_REFUSED,     /* it could not start or finish, and the executor is well */
+    JOB_FAILED,      /* its code hung or faulted: `failure` has a reason */
+    JOB_INTERRUPTED, /* the executor died through no fault of the job's */
+    JOB_LOST,        /* it cannot run again; `failure` may have a reason all the same */
+};
+
+/* Nothing of the job is running any more, unless error.code is ERR_UNSETTLED. */
+struct job_result {
+    enum job_end end;
+    struct error error;
+    struct failure failure;
+    double kernel_us;
+    int fd; /* the callee's: allocated memory, or -1 */
+    uint64_t size;
+};
+
+/* The submitter's memory. Unless it is cancelled, `finished` runs once for each submission. */
+struct job {
+    TAILQ_ENTRY(job) link;
+    enum { JOB_IDLE, JOB_QUEUED, JOB_RUNNING } state;
+    /* Runs when the job's turn comes, so that it can use all that is known by then. */
+    void (*prepare)(struct job *job, struct assignment *assignment);
+    void (*finished)(struct job *job, const struct job_result *result);
+    uint64_t backup_bytes; /* the room that it needs in the vault */
+    bool touched;          /* a try has got as far as changing the outputs that it updates */
+};

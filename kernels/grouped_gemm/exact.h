@@ -1,0 +1,31 @@
+/* One tile of a piece's product in fp64, on the CPU. */
+#pragma once
+
+#include <stdint.h>
+
+#include "kernels/grouped_gemm/pieces.h"
+
+#define EXACT_ROWS 32
+#define EXACT_COLUMNS 64
+
+struct exact_inputs {
+    const struct gemm *gemm;
+    int dtype;
+    const void *a, *b;
+};
+
+struct exact_tile {
+    struct gemm_piece part;
+    double sum[EXACT_ROWS][EXACT_COLUMNS];
+    /* What bounds the error of a sum in fp32: its size along the way, and that of its terms. */
+    double peak[EXACT_ROWS][EXACT_COLUMNS];
+    double a_squares[EXACT_ROWS], b_squares[EXACT_COLUMNS];
+};
+
+int64_t exact_tile_count(const struct gemm_piece *piece);
+
+/* The rows and columns of tile number `index`. */
+struct gemm_piece exact_tile_part(const struct gemm_piece *piece, int64_t index);
+
+void exact_compute(const struct exact_inputs *inputs, struct gemm_piece part,
+                   struct exact_tile *tile);

@@ -1,0 +1,117 @@
+/*
+ * Every form of grouped_gemm as a list of pieces, each one ordinary matrix product over a range of
+ * rows, columns and depth. For C and for CUDA.
+ */
+#pragma once
+
+#include "ovd_override.h"
+
+#ifdef __CUDACC__
+#define GEMM_INLINE __device__ inline
+#else
+#define GEMM_INLINE static inline
+#endif
+
+/* The CUDA reference's block, which its plan must know too. */
+#define GEMM_CUDA_THREADS 256
+
+enum gemm_form { GEMM_FORM_M, GEMM_FORM_K, GEMM_FORM_N, GEMM_FORM_BATCHED, GEMM_FORM_MASKED };
+
+/* In elements. A tensor of two dimensions is shared by the groups, so `group` is 0. */
+struct gemm_strides {
+    long long group, row, column;
+};
+
+struct gemm {
+    int form;
+    long long groups, m, n, k;
+    struct gemm_strides a, b, out;
+    long long bounds_stride;
+};
+
+struct gemm_range {
+    long long first, end;
+};
+
+struct gemm_piece {
+    long long group;
+    struct gemm_range rows, columns, depth;
+};
+
+GEMM_INLINE struct gemm_strides gemm_strides_of(const struct ovd_layout *layout)
+{
+    struct gemm_strides flat = {0, layout->stride[0], layout->stride[1]};
+    struct gemm_strides deep = {layout->stride[0], layout->stride[1], layout->stride[2]};
+
+    return layout->rank == 3 ? deep : flat;
+}
+
+/* `bounds` is the layout of offs or counts, and all zero if there is neither. */
+GEMM_INLINE struct gemm gemm_from_layouts(int form, const struct ovd_layout *a,
+                                          const struct ovd_layout *b, const struct ovd_layout *out,
+                                          const struct ovd_layout *bounds)
+{
+    struct gemm gemm;
+
+    gemm.form = form;
+    gemm.groups = bounds->rank ? bounds->size[0] : a->size[0];
+    gemm.m = a->rank == 3 ? a->size[1] : a->size[0];
+    gemm.k = a->rank == 3 ? a->size[2] : a->size[1];
+    gemm.n = b->rank == 3 ? b->size[2] : b->size[1];
+    gemm.a = gemm_strides_of(a);
+    gemm.b = gemm_strides_of(b);
+    gemm.out = gemm_strides_of(out);
+    gemm.bounds_stride = bounds->stride[0];
+    return gemm;
+}
+
+GEMM_INLINE long long gemm_at(struct gemm_strides strides, long long group, long long row,
+                              long long column)
+{
+    return group * strides.group + row * strides.row + column * strides.column;
+}
+
+GEMM_INLINE long long gemm_length(struct gemm_range range)
+{
+    return range.end - range.first;
+}
+
+GEMM_INLINE long long gemm_clamp(long long value, long long low, long long high)
+{
+    return value < low ? low : value > high ? high : value;
+}
+
+/* Forms m and n have one more piece than groups: what lies past the last offset, with no depth. */
+GEMM_INLINE long long gemm_piece_count(const struct gemm *gemm)
+{
+    return gemm->groups + (gemm->form == GEMM_FORM_M || gemm->form == GEMM_FORM_N);
+}
+
+/* Ask for the pieces in order. *cursor starts at 0, and is where the last group ended. */
+GEMM_INLINE struct gemm_piece gemm_next_piece(const struct gemm *gemm, const int *bounds,
+                                              long long index, long long *cursor)
+{
+    struct gemm_piece piece = {index, {0, gemm->m}, {0, gemm->n}, {0, gemm->k}};
+    int form = gemm->form;
+
+    if (form == GEMM_FORM_MASKED)
+        piece.rows.end = gemm_clamp(bounds[index * gemm->bounds_stride], 0, gemm->m);
+    if (form == GEMM_FORM_MASKED || form == GEMM_FORM_BATCHED)
+        return piece;
+
+    struct gemm_range share = {*cursor, form == GEMM_FORM_M   ? gemm->m
+                                        : form == GEMM_FORM_N ? gemm->n
+                                                              : gemm->k};
+    if (index < gemm->groups)
+        share.end = gemm_clamp(bounds[index * gemm->bounds_stride], share.first, share.end);
+    else
+        piece.group = piece.depth.end = 0;
+    *cursor = share.end;
+    if (form == GEMM_FORM_M)
+        piece.rows = share;
+    else if (form == GEMM_FORM_N)
+        piece.columns = share;
+    else
+        piece.depth = share;
+    return piece;
+}

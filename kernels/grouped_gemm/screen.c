@@ -1,0 +1,80 @@
+#include "kernels/grouped_gemm/screen.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/alloc.h"
+#include "kernels/dtype.h"
+#include "kernels/random.h"
+#include "ovd_half.h"
+
+/* In tolerances. Rounding to bf16 then makes about one right row in 3,000 a suspect. */
+#define THRESHOLD 1.5
+
+struct block {
+    int dtype;
+    const void *data;
+    struct gemm_strides strides;
+    long long group;
+    struct gemm_range rows, columns;
+};
+
+struct projection {
+    double sum, squares;
+};
+
+/* Each row times the `sum`s of `weights`, in order of address. The caller frees the result. */
+static struct projection *project(struct block block, const struct projection *weights)
+{
+    int64_t rows = gemm_length(block.rows), columns = gemm_length(block.columns);
+    int64_t corner = gemm_at(block.strides, block.group, block.rows.first, block.columns.first);
+    struct projection *result = alloc_zeroed((size_t)rows, sizeof *result);
+    bool by_rows = block.strides.column <= block.strides.row;
+
+    for (int64_t outer = 0; outer < (by_rows ? rows : columns); outer++) {
+        for (int64_t inner = 0; inner < (by_rows ? columns : rows); inner++) {
+            int64_t i = by_rows ? outer : inner, j = by_rows ? inner : outer;
+            double value =
+                ovd_load(block.dtype, block.data, corner + gemm_at(block.strides, 0, i, j));
+            result[i].sum += value * weights[j].sum;
+            result[i].squares += value * value;
+        }
+    }
+    return result;
+}
+
+bool *screen_rows(const struct exact_inputs *inputs, const struct screen_output *out,
+                  const struct gemm_piece *piece)
+{
+    const struct gemm *gemm = inputs->gemm;
+    int64_t rows = gemm_length(piece->rows), columns = gemm_length(piece->columns);
+    struct projection *signs = alloc_zeroed((size_t)columns, sizeof *signs);
+    bool *suspects = alloc_zeroed((size_t)rows, sizeof *suspects);
+
+    for (int64_t j = 0; j < columns; j++)
+        signs[j].sum = copysign(1, random_uniform((uint64_t)piece->group + 1, (uint64_t)j));
+
+    struct block result = {out->dtype,   out->now,    gemm->out,
+                           piece->group, piece->rows, piece->columns};
+    struct projection *got = project(result, signs);
+    result.data = out->before;
+    struct projection *old = out->before ? project(result, signs) : NULL;
+    struct projection *b = project((struct block){inputs->dtype, inputs->b, gemm->b, piece->group,
+                                                  piece->depth, piece->columns},
+                                   signs);
+    struct projection *ab = project(
+        (struct block){inputs->dtype, inputs->a, gemm->a, piece->group, piece->rows, piece->depth},
+        b);
+
+    for (int64_t i = 0; i < rows; i++) {
+        double miss = fabs(got[i].sum - ab[i].sum - (old ? old[i].sum : 0));
+        suspects[i] = !isfinite(miss) ||
+                      miss > THRESHOLD * dtype_tolerance(inputs->dtype) * sqrt(got[i].squares);
+    }
+    free(ab);
+    free(b);
+    free(old);
+    free(got);
+    free(signs);
+    return suspects;
+}

@@ -1,0 +1,157 @@
+/* Checks grouped_gemm's output against fp64. */
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "kernels/accuracy.h"
+#include "kernels/dtype.h"
+#include "kernels/grouped_gemm/grouped_gemm.h"
+#include "kernels/grouped_gemm/screen.h"
+#include "kernels/op_data.h"
+#include "kernels/random.h"
+#include "ovd_half.h"
+
+/* About a second's multiply-adds. Past this, tiles are sampled and rows are screened. */
+#define WORK_BUDGET 0x1p31
+
+struct check {
+    struct gemm gemm;
+    struct exact_inputs inputs;
+    struct screen_output out;
+    struct accuracy *result;
+};
+
+/* The row-major number of an element of out. */
+static int64_t number_of(const struct gemm *gemm, int64_t group, int64_t row, int64_t column)
+{
+    bool shared = gemm->form == GEMM_FORM_M || gemm->form == GEMM_FORM_N;
+
+    return ((shared ? 0 : group * gemm->m) + row) * gemm->n + column;
+}
+
+/*
+ * How far a sum in fp32 may stray, in units of its peak: rounding errors add up like a random walk,
+ * but tensor cores truncate, so theirs add up in line.
+ */
+static double drift(int dtype, int64_t depth)
+{
+    return FLT_EPSILON * (2 * sqrt((double)depth) + (dtype == OVD_F32 ? 0 : (double)depth / 16));
+}
+
+static void compare_row(const struct check *check, const struct exact_tile *tile, int64_t i)
+{
+    const struct gemm_piece *part = &tile->part;
+    int64_t row = part->rows.first + i, count = gemm_length(part->columns);
+    double exact[EXACT_COLUMNS], doubts = 0;
+    double per_peak = drift(check->inputs.dtype, gemm_length(part->depth));
+    float got[EXACT_COLUMNS];
+
+    for (int64_t j = 0; j < count; j++) {
+        int64_t at = gemm_at(check->gemm.out, part->group, row, part->columns.first + j);
+        double old = check->out.before ? ovd_load(OVD_F32, check->out.before, at) : 0;
+        /* No less than the sum of the terms' magnitudes, which covers cancellation. */
+        double terms = sqrt(tile->a_squares[i] * tile->b_squares[j]);
+        double doubt = per_peak * (tile->peak[i][j] + fabs(old)) + 2 * FLT_EPSILON * terms;
+
+        got[j] = ovd_load(check->out.dtype, check->out.now, at);
+        exact[j] = old + tile->sum[i][j];
+        if (!isfinite(doubt))
+            continue;
+        /* A right kernel's sum may overflow on the way. */
+        if (terms > FLT_MAX && !isfinite(got[j]))
+            exact[j] = got[j];
+        doubts += doubt * doubt;
+    }
+    accuracy_add(check->result,
+                 &(struct accuracy_tile){
+                     "out", check->out.dtype,
+                     number_of(&check->gemm, part->group, row, part->columns.first), count, got,
+                     exact, .doubt = sqrt(doubts), .coarsest = check->inputs.dtype});
+}
+
+/* Checks about `share` of the piece's tiles. */
+static void check_tiles(const struct check *check, const struct gemm_piece *piece, double share)
+{
+    struct exact_tile tile;
+
+    for (int64_t index = 0; index < exact_tile_count(piece); index++) {
+        if (fabsf(random_uniform((uint64_t)piece->group + 1, (uint64_t)index + 1)) > share)
+            continue;
+        exact_compute(&check->inputs, exact_tile_part(piece, index), &tile);
+        for (int64_t i = 0; i < gemm_length(tile.part.rows); i++)
+            compare_row(check, &tile, i);
+    }
+}
+
+static void check_suspects(const struct check *check, const struct gemm_piece *piece)
+{
+    bool *suspects = screen_rows(&check->inputs, &check->out, piece);
+    struct gemm_piece one = *piece;
+
+    for (int64_t i = 0; i < gemm_length(piece->rows) && !check->result->failed; i++) {
+        one.rows = (struct gemm_range){piece->rows.first + i, piece->rows.first + i + 1};
+        if (suspects[i])
+            check_tiles(check, &one, 1);
+    }
+    free(suspects);
+}
+
+static void check_padding(const struct check *check, const struct gemm_piece *piece,
+                          const char *before)
+{
+    const struct gemm *gemm = &check->gemm;
+    int bytes = ovd_dtype_bytes(check->out.dtype);
+    int64_t run = gemm->out.column == 1 ? gemm->n : 1;
+
+    for (int64_t row = piece->rows.end; row < gemm->m && !check->result->failed; row++) {
+        for (int64_t column = 0; column < gemm->n; column += run) {
+            int64_t at = gemm_at(gemm->out, piece->group, row, column) * bytes;
+            if (memcmp((const char *)check->out.now + at, before + at, (size_t)(run * bytes)) != 0)
+                accuracy_fail(check->result,
+                              "row %lld of group %lld of out has changed, and is past the count",
+                              (long long)row, piece->group);
+        }
+    }
+}
+
+static double count_work(const struct gemm *gemm, const int *bounds)
+{
+    long long cursor = 0;
+    double work = 1;
+
+    for (int64_t index = 0; index < gemm_piece_count(gemm); index++) {
+        struct gemm_piece piece = gemm_next_piece(gemm, bounds, index, &cursor);
+        /* Loading a tile of b costs about as much as 16 rows of products with it. */
+        int64_t rows = gemm_length(piece.rows) ? gemm_length(piece.rows) + 16 : 0;
+        work +=
+            (double)rows * (double)gemm_length(piece.columns) * (double)gemm_length(piece.depth);
+    }
+    return work;
+}
+
+void gemm_verify(const struct ovd_problem *problem, const struct op_data *data,
+                 struct accuracy *result)
+{
+    const int *bounds = data->now[gemm_bounds_index(problem)];
+    struct check check = {
+        gemm_of(problem),
+        {&check.gemm, problem->operands[GEMM_A].dtype, data->now[GEMM_A], data->now[GEMM_B]},
+        {problem->operands[GEMM_OUT].dtype, data->now[GEMM_OUT],
+         gemm_accumulates(problem) ? data->before[GEMM_OUT] : NULL},
+        result,
+    };
+    double share = WORK_BUDGET / count_work(&check.gemm, bounds);
+    long long cursor = 0;
+
+    result->sampled = share < 1;
+    result->tolerance = dtype_tolerance(check.inputs.dtype);
+    for (int64_t index = 0; index < gemm_piece_count(&check.gemm); index++) {
+        struct gemm_piece piece = gemm_next_piece(&check.gemm, bounds, index, &cursor);
+
+        check_tiles(&check, &piece, share);
+        if (result->sampled && exact_tile_count(&piece))
+            check_suspects(&check, &piece);
+        if (check.gemm.form == GEMM_FORM_MASKED && check.gemm.n)
+            check_padding(&check, &piece, data->before[GEMM_OUT]);
+    }
+}
