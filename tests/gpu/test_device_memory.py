@@ -2,8 +2,8 @@
 
 import pytest
 
-from harness.rms_norm import RmsNorm, verdict
-from harness.wire import WireError, memfd
+from harness.rms_norm import RmsNorm
+from harness.wire import WireError, memfd, verdict
 
 pytestmark = pytest.mark.gpu
 

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from harness.rms_norm import TOLERANCE, assert_close, exact, from_bits, to_bits, verdict
+from harness.rms_norm import exact
+from harness.tensor import TOLERANCE, assert_close, from_bits, to_bits
+from harness.wire import verdict
 
 pytestmark = pytest.mark.gpu
 

@@ -17,6 +17,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from harness import BUILD, PATIENCE_S, cuda
 
 VERSION = 1
+POOL_BYTES = 8 << 20
 
 _pool = descriptor_pool.DescriptorPool()
 _pool.Add(
@@ -63,11 +64,11 @@ class HostMemory:
     def __init__(self, fd, size):
         self.map = mmap.mmap(fd, size)
 
-    def read(self, size):
-        return np.frombuffer(self.map[:size], np.uint8)
+    def read(self, size, offset=0):
+        return np.frombuffer(self.map[offset : offset + size], np.uint8)
 
-    def write(self, data):
-        self.map[: data.nbytes] = data.tobytes()
+    def write(self, data, offset=0):
+        self.map[offset : offset + data.nbytes] = data.tobytes()
 
     def close(self):
         self.map.close()
@@ -77,6 +78,7 @@ class Buffer(NamedTuple):
     id: int
     size: int
     memory: HostMemory | cuda.DeviceMemory
+    start: int = 0
 
 
 class Client:
@@ -89,6 +91,7 @@ class Client:
         self.descriptors = []
         self.executors = {}
         self.buffers = []
+        self.pool = None
         try:
             self.socket.connect(str(path))
             self.socket.settimeout(PATIENCE_S)
@@ -190,6 +193,15 @@ class Client:
         reply = self.call(add_buffer={"kind": "BUFFER_DEVICE", "size": size})
         return self._map(reply, self.descriptors[-1])
 
+    def pooled_buffer(self, size):
+        """A part of a device buffer, since making one for each small tensor is slow on a GPU."""
+        size += -size % 256
+        if not self.pool or self.pool.size < size:
+            self.pool = self.device_buffer(max(size, POOL_BYTES))
+        part = self.pool._replace(size=size)
+        self.pool = part._replace(size=self.pool.size - size, start=part.start + size)
+        return part
+
     def vmm_buffer(self, size):
         fd, size = cuda.allocate(size)
         self.descriptors.append(fd)
@@ -201,8 +213,8 @@ class Client:
     def counters(self):
         return {counter.name: counter.value for counter in self.status().counters}
 
-    def explain(self, keys=""):
-        return self.call(explain={"op": "rms_norm", "keys": keys.split()})
+    def explain(self, keys="", op="rms_norm"):
+        return self.call(explain={"op": op, "keys": keys.split()})
 
     def denials(self):
         page = self.call(list_denials={})
@@ -220,3 +232,7 @@ class Client:
 def attributes(shape):
     """A repeated Attribute as a dict."""
     return {item.name: getattr(item, item.WhichOneof("value")) for item in shape}
+
+
+def verdict(outcome):
+    return outcome.served_by, outcome.reason

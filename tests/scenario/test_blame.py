@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from harness import FAULTY, wait_until
-from harness.rms_norm import RmsNorm, verdict
-from harness.wire import WireError
+from harness.rms_norm import RmsNorm
+from harness.wire import WireError, verdict
 
 MANIFEST = "version: 1\nname: mine\nop: rms_norm\nbackend: host\nsource: kernel.c\n"
 

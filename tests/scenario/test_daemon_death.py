@@ -3,7 +3,8 @@
 import pytest
 
 from harness import both_backends
-from harness.rms_norm import RmsNorm, verdict
+from harness.rms_norm import RmsNorm
+from harness.wire import verdict
 
 
 def assert_clean_start(daemon):

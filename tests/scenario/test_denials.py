@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from harness import FAULTY, both_backends, wait_until
-from harness.rms_norm import RmsNorm, verdict
-from harness.wire import WireError, attributes
+from harness.rms_norm import RmsNorm
+from harness.wire import WireError, attributes, verdict
 
 FAULTED = ("reference", "launch_fault")
 BANNED = ("reference", "operator")

@@ -3,8 +3,8 @@
 import pytest
 
 from harness import both_backends, wait_until
-from harness.rms_norm import RmsNorm, verdict
-from harness.wire import WireError
+from harness.rms_norm import RmsNorm
+from harness.wire import WireError, verdict
 
 
 def executors(client):

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from harness import both_backends, wait_until
-from harness.rms_norm import RmsNorm, verdict
+from harness.rms_norm import RmsNorm
+from harness.wire import verdict
 
 PENDING = ("reference", "pending")
 

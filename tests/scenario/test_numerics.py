@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from harness import both_backends
-from harness.rms_norm import RmsNorm, verdict
+from harness.rms_norm import RmsNorm
+from harness.wire import verdict
 
 pytestmark = both_backends
 each_dtype = pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])

@@ -11,7 +11,8 @@ import safetensors
 from safetensors.numpy import load_file, save_file
 
 from harness import FAULTY, both_backends
-from harness.rms_norm import TOLERANCE, assert_close, exact, from_bits, to_bits
+from harness.rms_norm import exact
+from harness.tensor import TOLERANCE, assert_close, from_bits, to_bits
 
 FORGETFUL_KERNEL = """
 #include "kernel.h"

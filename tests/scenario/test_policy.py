@@ -5,7 +5,8 @@ import signal
 import pytest
 
 from harness import wait_until, within
-from harness.rms_norm import RmsNorm, verdict
+from harness.rms_norm import RmsNorm
+from harness.wire import verdict
 
 BAN = """\
 version: 1

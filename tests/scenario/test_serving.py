@@ -3,7 +3,8 @@
 import pytest
 
 from harness import both_backends, wait_until, within
-from harness.rms_norm import RmsNorm, verdict
+from harness.rms_norm import RmsNorm
+from harness.wire import verdict
 
 
 @both_backends

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from harness import both_backends, stays_true, wait_until, within
-from harness.rms_norm import RmsNorm, verdict
-from harness.wire import WireError
+from harness.rms_norm import RmsNorm
+from harness.wire import WireError, verdict
 
 
 def test_request_past_its_deadline_never_starts(client):

@@ -1,8 +1,8 @@
 """A client that goes, at any point, takes its buffers and requests with it and nothing else."""
 
 from harness import both_backends, stays_true, wait_until
-from harness.rms_norm import Bystander, RmsNorm, verdict
-from harness.wire import encode, memfd
+from harness.rms_norm import Bystander, RmsNorm
+from harness.wire import encode, memfd, verdict
 
 
 def assert_all_released(client, clients, buffers):

@@ -5,8 +5,8 @@ import time
 import pytest
 
 from harness import both_backends, wait_until, within
-from harness.rms_norm import Bystander, RmsNorm, verdict
-from harness.wire import attributes
+from harness.rms_norm import Bystander, RmsNorm
+from harness.wire import attributes, verdict
 
 SLACK_S = 1
 
