@@ -8,6 +8,7 @@ pytest.register_assert_rewrite("harness")
 
 from harness import built_with_cuda, cuda, processes  # noqa: E402
 from harness.daemon import Daemon, private_environment  # noqa: E402
+from harness.grouped_gemm import start_compiles  # noqa: E402
 from harness.ovctl import Ovctl  # noqa: E402
 
 
@@ -59,17 +60,39 @@ def module_daemons():
 
 
 @pytest.fixture
-def shared_daemon(module_daemons, backend):
+def shared_options():
+    """The keywords of shared_daemon. A file may have its own."""
+    return {}
+
+
+@pytest.fixture
+def shared_daemon(module_daemons, backend, shared_options):
     """One daemon for all of a file's tests, which must leave its policy and denials alone."""
     stack, daemons = module_daemons
     if backend not in daemons:
-        daemons[backend] = stack.enter_context(contextlib.closing(Daemon(backend))).start()
+        daemon = stack.enter_context(contextlib.closing(Daemon(backend, **shared_options)))
+        daemons[backend] = daemon.start()
     daemon = daemons[backend]
     known = len(daemon.log())
     yield daemon
     while daemon.clients:
         daemon.clients.pop().close()
     print(daemon.log()[known:])
+
+
+@pytest.fixture
+def gemm_client(request, shared_daemon):
+    """
+    A client of shared_daemon. On a GPU, a file's first test starts the compiles for the `case`
+    parameter of each of its tests that will run, so that they do not wait for one after another.
+    """
+    client = shared_daemon.connect()
+    if shared_daemon.backend == "cuda" and not client.counters()["requests"]:
+        tests = [item for item in request.session.items if item.path == request.path]
+        given = [test.callspec.params for test in tests if hasattr(test, "callspec")]
+        cases = [p["case"] for p in given if "case" in p and p.get("kernel") != "reference"]
+        start_compiles(shared_daemon, cases)
+    return client
 
 
 @pytest.fixture
