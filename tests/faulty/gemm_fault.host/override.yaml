@@ -1,0 +1,6 @@
+version: 1
+name: gemm_fault.host
+op: grouped_gemm
+backend: host
+source: kernel.c
+description: Spoils out and faults when the first offset or count is negative
