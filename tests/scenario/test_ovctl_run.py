@@ -140,6 +140,18 @@ def test_files(shared_daemon, tmp_path, sizes, dtype):
     assert_outputs(tmp_path / "out", x, weight, eps=0.25)
 
 
+def test_keys_may_agree_with_the_file_or_choose_the_outputs(shared_daemon, tmp_path):
+    source, target = tmp_path / "in", tmp_path / "out"
+    save_file({"x": sample(4, 16)}, source)
+    assert "m=4" in run_files(shared_daemon, source, target, "m=5", status=2).stderr
+    assert not target.exists()
+
+    run_files(shared_daemon, source, target, "m=4", "dtype=float32", "weight=none")
+    assert_outputs(target, sample(4, 16))
+    run_files(shared_daemon, source, target, "rstd=no", "--check")
+    assert list(load_file(target)) == ["y"]
+
+
 def test_bf16_at_an_odd_offset_in_the_file(shared_daemon, tmp_path):
     bits = to_bits(sample(3, 5), "bf16")
     header = json.dumps({"x": {"dtype": "BF16", "shape": [3, 5], "data_offsets": [0, 30]}})

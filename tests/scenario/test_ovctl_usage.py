@@ -28,12 +28,16 @@ def test_every_command_has_help(ovctl, command):
 
 
 @pytest.mark.parametrize("command", ["run", "explain"])
-def test_help_gives_the_defaults_that_apply(shared_daemon, command):
+@pytest.mark.parametrize(("op", "scalars"), [("rms_norm", ["eps"]), ("grouped_gemm", [])])
+def test_help_gives_the_defaults_that_apply(shared_daemon, command, op, scalars):
     ovctl = shared_daemon.ovctl
-    defaults = dict(re.findall(r"^  (\w+)=(\S+)", ovctl("help", command).stdout, re.MULTILINE))
-    shape = ovctl.json(command, "rms_norm")["shape"]
-    assert set(defaults) == {*shape, "eps"}
-    assert all(defaults[key] in (str(value), "(as") for key, value in shape.items())
+    section = ovctl("help", command).stdout.partition(f"Keys of {op},")[2].partition("\n\n")[0]
+    defaults = dict(re.findall(r"^  (\w+)=(\S+)", section, re.MULTILINE))
+    shape = ovctl.json(command, op)["shape"]
+    assert set(defaults) == {*shape, *scalars}
+    assert all(
+        defaults[key] == str(value) or defaults[key][0] == "(" for key, value in shape.items()
+    )
 
 
 def test_version(ovctl):
@@ -54,7 +58,7 @@ def test_version(ovctl):
         ("run rms_norm --seed x", "--seed: 'x'"),
         ("run rms_norm --in a", "--in and --out go together"),
         ("run rms_norm --out a", "--in and --out go together"),
-        ("run rms_norm --in a --out b m=4", "keys only set scalars"),
+        ("run rms_norm --in a --out b rows=4", "no key 'rows'"),
         ("run rms_norm --in a --out b eps=small", "'small' is not a number"),
         ("run rms_norm --in a --out b --seed 1", "--seed"),
         ("explain rms_norm dtype=f16 weight=bf16", "tensor 'weight'"),
