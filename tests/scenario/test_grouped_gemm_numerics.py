@@ -197,6 +197,8 @@ def test_clamping_carries_across_many_groups(gemm_client, kernel, case):
 @cases(
     in_layouts("", ("k",), groups=[13, 42, 43, 70]),
     on_both_paths("plain", groups=[13, 42, 43, 70]),
+    # So many groups get the largest tiles.
+    in_forms("many", ("k",), groups=[13, 42, *range(43, 300, 3)], k=300),
 )
 def test_non_finite_values_stay_in_their_group(call, kernel):
     bounds = call.bounds and call.bounds.values()
@@ -208,7 +210,7 @@ def test_non_finite_values_stay_in_their_group(call, kernel):
     call.b.store(b)
     call.run_on(kernel)
     out = call.out.values()
-    assert [np.isfinite(out[in_out]).all() for *_, in_out in parts] == [True, False, True, True]
+    assert [g for g, part in enumerate(parts) if not np.isfinite(out[part[2]]).all()] == [1]
 
 
 @cases(in_forms("", k=300), in_forms("accumulate", ("k",), k=300, accumulate=True))

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import FAULTY, both_backends, wait_until
+from harness import FAULTY, both_backends, processes, wait_until
 from harness.grouped_gemm import GroupedGemm
 from harness.wire import verdict
 
@@ -34,7 +34,7 @@ def on(backend, *rows):
 @pytest.fixture
 def shared_options(backend):
     spin, fault = f"gemm_spin.{backend}", f"gemm_fault.{backend}"
-    timeouts = {HANGS: "300ms", HANGS_A_WHILE: "1s", HANGS_UNWATCHED: "1m"}
+    timeouts = {HANGS: "500ms", HANGS_A_WHILE: "1s", HANGS_UNWATCHED: "1m"}
     return {
         "args": ["--overrides", FAULTY / spin, "--overrides", FAULTY / fault],
         "use": [fault],
@@ -77,7 +77,8 @@ def start_failing(call):
 def kill_executor(daemon):
     executor = daemon.child("ovd-executor")
     os.kill(executor.pid, signal.SIGKILL)
-    wait_until(lambda: executor.pid not in [c.pid for c in daemon.children()], "it to die")
+    # Its kernel can write until then.
+    wait_until(lambda: not processes.find(executor.pid), "the executor to be reaped")
 
 
 @pytest.mark.parametrize(
