@@ -88,6 +88,14 @@ static void fill_matrix(const struct ovd_operand *operand, void *data, uint64_t 
     random_fill(&view, data, seed, (struct random_range){.centre = 0, .radius = 2, .spread = 4});
 }
 
+void gemm_fill_matrices(const struct ovd_problem *problem, void *const *data, uint64_t seed)
+{
+    fill_matrix(&problem->operands[GEMM_A], data[GEMM_A], seed);
+    fill_matrix(&problem->operands[GEMM_B], data[GEMM_B], seed);
+    if (op_updates(&grouped_gemm_op, problem, GEMM_OUT))
+        fill_matrix(&problem->operands[GEMM_OUT], data[GEMM_OUT], seed);
+}
+
 /* NaN where no group should read. Not if elements are shared, as it would then be everywhere. */
 static void poison(const struct ovd_operand *operand, void *data, int64_t group, int64_t first_row,
                    int64_t first_column)
@@ -109,11 +117,7 @@ void gemm_generate(const struct ovd_problem *problem, void *const *data, uint64_
     int *bounds = data[gemm_bounds_index(problem)];
     struct gemm gemm = gemm_of(problem);
 
-    fill_matrix(a, data[GEMM_A], seed);
-    fill_matrix(b, data[GEMM_B], seed);
-    if (op_updates(&grouped_gemm_op, problem, GEMM_OUT))
-        fill_matrix(&problem->operands[GEMM_OUT], data[GEMM_OUT], seed);
-
+    gemm_fill_matrices(problem, data, seed);
     if (gemm.form == GEMM_FORM_M) {
         poison(a, data[GEMM_A], 0, fill_offs(&gemm, gemm.m, bounds, seed), 0);
     } else if (gemm.form == GEMM_FORM_N) {

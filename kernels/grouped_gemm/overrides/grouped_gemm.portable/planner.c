@@ -1,0 +1,197 @@
+#include <ovd_override.h>
+
+#include "terms.h"
+
+/* The kernel counts rows and tiles in 32 bits. */
+#define MAX_SIZE INT32_MAX
+#define MAX_TILES (1 << 30)
+
+/*
+ * Tiles differ in cost, so there are more blocks than fit at once, and the GPU evens them out. Far
+ * more would waste time on blocks that find no tile.
+ */
+#define WAVES 12
+
+/* An input has a `wide` stride, along m or n, and a `deep` one along k. Of out, they are m and n.
+ */
+struct matrix {
+    const struct ovd_operand *operand;
+    int64_t group, wide, deep;
+};
+
+struct product {
+    int division;
+    int64_t groups, m, n, k;
+    struct matrix a, b, out;
+    const struct ovd_operand *bounds;
+};
+
+struct tiling {
+    int m, n, warps_m, warps_n, stages, resident;
+};
+
+static int64_t divide_up(int64_t a, int64_t b)
+{
+    return (a + b - 1) / b;
+}
+
+static struct matrix matrix_of(const struct ovd_operand *operand)
+{
+    const long long *stride = operand->layout.stride;
+
+    return operand->layout.rank == 3 ? (struct matrix){operand, stride[0], stride[1], stride[2]}
+                                     : (struct matrix){operand, 0, stride[0], stride[1]};
+}
+
+static struct matrix transposed(struct matrix matrix)
+{
+    return (struct matrix){matrix.operand, matrix.group, matrix.deep, matrix.wide};
+}
+
+static struct product product_of(const struct ovd_problem *problem)
+{
+    const struct ovd_operand *a = ovd_operand(problem, "a"), *b = ovd_operand(problem, "b");
+    const struct ovd_operand *counts = ovd_operand(problem, "counts");
+    const struct ovd_operand *bounds = counts ? counts : ovd_operand(problem, "offs");
+    struct product p = {
+        !bounds                            ? BY_BATCH
+        : counts                           ? BY_COUNT
+        : a->layout.rank == b->layout.rank ? BY_DEPTH
+                                           : BY_ROWS,
+        (bounds ? bounds : a)->layout.size[0],
+        a->layout.size[a->layout.rank - 2],
+        ovd_columns(&b->layout),
+        ovd_columns(&a->layout),
+        matrix_of(a),
+        transposed(matrix_of(b)),
+        matrix_of(ovd_operand(problem, "out")),
+        bounds,
+    };
+
+    if (a->layout.rank > b->layout.rank)
+        return (struct product){BY_ROWS, p.groups,          p.n,   p.m, p.k, p.b,
+                                p.a,     transposed(p.out), bounds};
+    return p;
+}
+
+/* A dimension of size 1 has stride 0, and may count as the one with no gaps. */
+static int is_deep(struct matrix matrix, int64_t width, int64_t depth)
+{
+    if (matrix.deep == 1 || matrix.wide == 1)
+        return matrix.deep == 1;
+    return depth == 1 || (width != 1 && matrix.deep < matrix.wide);
+}
+
+static int is_aligned(struct matrix matrix, int64_t width, int64_t depth)
+{
+    int deep = is_deep(matrix, width, depth);
+    int dense = deep ? matrix.deep == 1 || depth == 1 : matrix.wide == 1 || width == 1;
+
+    return dense && matrix.operand->align >= 16 &&
+           (matrix.group | (deep ? matrix.wide : matrix.deep)) % 8 == 0;
+}
+
+static int shared_bytes(struct tiling tiling)
+{
+    return tiling.stages * (tiling.m + tiling.n) * STEP * 2;
+}
+
+/* No fewer than there are, whatever the groups' sizes. */
+static int64_t most_tiles(const struct product *p, struct tiling tiling)
+{
+    int64_t strips = divide_up(p->m, tiling.m);
+
+    strips = p->division == BY_ROWS ? strips + 2 * p->groups : strips * p->groups;
+    return strips * divide_up(p->n, tiling.n);
+}
+
+/* The same if the rows are spread evenly. */
+static int64_t likely_tiles(const struct product *p, struct tiling tiling)
+{
+    int64_t strips = divide_up(p->m, tiling.m), busy = p->groups < p->m ? p->groups : p->m;
+
+    if (p->division != BY_ROWS)
+        return most_tiles(p, tiling);
+    return (strips > busy ? strips : busy) * divide_up(p->n, tiling.n);
+}
+
+/* One GPU uses three tilings, which is what bounds the variants of a sweep over token counts. */
+static struct tiling choose_tiling(const struct product *p, int aligned,
+                                   const struct ovd_target *target)
+{
+    static const struct tiling UNALIGNED = {64, 128, 2, 4, 2, 2}, SMALL = {64, 128, 2, 2, 3, 3};
+    /* The first that fits. The last fits every GPU. */
+    static const struct tiling LARGE[] = {
+        {128, 256, 2, 4, 4, 1}, {128, 256, 2, 4, 3, 1}, {128, 128, 2, 4, 3, 1}};
+    int i = 0;
+
+    if (!aligned)
+        return UNALIGNED;
+    while (i < 2 && shared_bytes(LARGE[i]) > target->max_shared_bytes)
+        i++;
+    return likely_tiles(p, LARGE[i]) < target->multiprocessors ? SMALL : LARGE[i];
+}
+
+static void pass_matrix(struct ovd_launch *launch, struct matrix matrix)
+{
+    ovd_pass_tensor(launch, matrix.operand);
+    ovd_pass_integer(launch, matrix.group);
+    ovd_pass_integer(launch, matrix.wide);
+    ovd_pass_integer(launch, matrix.deep);
+}
+
+static void add_launch(const struct product *p, struct tiling tiling,
+                       const struct ovd_target *target, struct ovd_plan *plan)
+{
+    int64_t blocks = (int64_t)target->multiprocessors * tiling.resident * WAVES;
+    int64_t tiles = most_tiles(p, tiling);
+    struct ovd_launch *launch =
+        ovd_launch(plan, "grouped_gemm", (uint32_t)(tiles < blocks ? tiles : blocks),
+                   (uint32_t)(32 * tiling.warps_m * tiling.warps_n));
+
+    launch->shared_bytes = (uint32_t)shared_bytes(tiling);
+    pass_matrix(launch, p->a);
+    pass_matrix(launch, p->b);
+    pass_matrix(launch, p->out);
+    ovd_pass_tensor(launch, p->bounds);
+    ovd_pass_integer(launch, p->bounds ? p->bounds->layout.stride[0] : 0);
+    ovd_pass_integer(launch, p->groups);
+    ovd_pass_integer(launch, p->m);
+    ovd_pass_integer(launch, p->n);
+    ovd_pass_integer(launch, p->k);
+}
+
+void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *target,
+                   struct ovd_plan *plan)
+{
+    struct product p = product_of(problem);
+    int dtype = p.a.operand->dtype;
+    int aligned = is_aligned(p.a, p.m, p.k) && is_aligned(p.b, p.n, p.k);
+    struct tiling tiling = choose_tiling(&p, aligned, target);
+
+    if (dtype != OVD_BF16 && dtype != OVD_F16)
+        ovd_decline(plan, "a and b are neither bf16 nor f16");
+    else if (most_tiles(&p, tiling) == 0 || p.m == 0)
+        ovd_decline(plan, "out is empty");
+    else if (p.m > MAX_SIZE || p.n > MAX_SIZE || p.k > MAX_SIZE)
+        ovd_decline(plan, "m, n or k is 2^31 or more");
+    else if (most_tiles(&p, tiling) > MAX_TILES)
+        ovd_decline(plan, "there could be over 2^30 tiles");
+    if (*plan->declined)
+        return;
+
+    ovd_define(plan, "DTYPE", dtype);
+    ovd_define(plan, "OUT_DTYPE", p.out.operand->dtype);
+    ovd_define(plan, "ACCUMULATE", ovd_scalar(problem, "accumulate") != 0);
+    ovd_define(plan, "DIVISION", p.division);
+    ovd_define(plan, "A_DEEP", is_deep(p.a, p.m, p.k));
+    ovd_define(plan, "B_DEEP", is_deep(p.b, p.n, p.k));
+    ovd_define(plan, "ALIGNED", aligned);
+    ovd_define(plan, "TILE_M", tiling.m);
+    ovd_define(plan, "TILE_N", tiling.n);
+    ovd_define(plan, "WARPS_M", tiling.warps_m);
+    ovd_define(plan, "WARPS_N", tiling.warps_n);
+    ovd_define(plan, "STAGES", tiling.stages);
+    ovd_define(plan, "RESIDENT", tiling.resident);
+    add_launch(&p, tiling, target, plan);
+}
