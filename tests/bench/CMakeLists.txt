@@ -5,7 +5,7 @@ add_executable(bench_dispatch bench_dispatch.c bare.c)
 target_link_libraries(bench_dispatch PRIVATE ovd_bench ovd_client ovd_cuda_driver)
 add_dependencies(bench_dispatch ovd)
 
-add_executable(bench_kernels bench_kernels.c time_host.c)
+add_executable(bench_kernels bench_kernels.c sample.c suite_grouped_gemm.c suite_rms_norm.c time_host.c)
 target_link_libraries(bench_kernels PRIVATE ovd_bench ovd_daemon)
 if(OVD_HAVE_CUDA)
   target_sources(bench_kernels PRIVATE time_cuda.c)

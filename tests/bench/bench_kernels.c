@@ -1,165 +1,163 @@
 /*
- * Times the shipped rms_norm override and the reference against this device's copy rate, and checks
- * each result against fp64. Each argument is one shape's keys, to time in place of the usual ones.
+ * bench_kernels [OP [SHAPE...]]
+ *
+ * Checks each op's reference and shipped override against fp64, then times them. A SHAPE is one
+ * argument, with spaces between its keys.
  */
 #include <sodium.h>
 #include <stdlib.h>
 
-#include "base/alloc.h"
+#include "base/array.h"
 #include "daemon/installed.h"
 #include "daemon/machine/machine.h"
 #include "daemon/offline/workshop.h"
 #include "daemon/roles.h"
 #include "kernels/accuracy.h"
-#include "kernels/layout.h"
-#include "kernels/op_data.h"
-#include "kernels/shape.h"
 #include "tests/bench/measure.h"
+#include "tests/bench/suite.h"
 #include "tests/bench/timing.h"
 
-static const char *const CUDA_SHAPES[] = {
-    "m=1 n=4096",
-    "m=64 n=7168",
-    "m=262144 n=128",
-    "m=32768 n=1024",
-    "m=8192 n=4096",
-    "m=32768 n=4096",
-    "m=16384 n=7168",
-    "m=16384 n=16384",
-    "m=65536 n=896",
-    "m=16384 n=2880",
-    "m=8192 n=5120",
-    "m=8192 n=12288",
-    "m=4096 n=32768",
-    "m=8192 n=4096 dtype=f16",
-    "m=8192 n=4096 dtype=f32",
-    "m=8192 n=4096 weight=f32",
-    "m=8192 n=4096 layout=sliced",
-    "m=4096 n=65536",
-    "m=1024 n=262144",
-    "m=8192 n=4099",
-    "m=1 n=268435456",
-    NULL,
-};
-
-static const char *const HOST_SHAPES[] = {
-    "m=65536 n=128", "m=2048 n=4096", "m=2048 n=4096 dtype=f16", "m=2048 n=4096 dtype=f32", NULL,
-};
+static const struct suite *const SUITES[] = {&suite_rms_norm, &suite_grouped_gemm};
 
 struct bench {
+    struct registry registry;
     struct machine machine;
     const struct timing *timing;
-    struct workshop workshop;
     double copy_bytes_per_us;
+    const struct suite *suite;
+    struct workshop workshop; /* its override is NULL if the suite has none */
 };
 
-static double time_and_check(const struct bench *bench, const struct subject *subject)
+static void check(const struct subject *subject)
 {
-    const struct call *call = subject->call;
     struct accuracy accuracy = {0};
 
-    for (int i = 0; i < call->op->operand_count; i++) {
-        if (call->op->operands[i].output)
-            memset(subject->data[i], 0xff, call_operand_bytes(&call->problem.operands[i]));
-    }
-
-    double us = bench->timing->time_plan(subject);
-    call->op->verify(&call->problem, &(struct op_data){0}, &accuracy);
+    subject->call->op->verify(&subject->call->problem, subject->data, &accuracy);
     if (accuracy.failed)
         measure_fail(accuracy.first_wrong);
-    return us;
 }
 
-static void time_override(struct bench *bench, const struct call *call, void *const *data,
-                          double limit_us)
+static double time_plan(const struct bench *bench, struct sample *sample,
+                        const struct ovd_plan *plan, int code_fd)
+{
+    struct subject subject = {&sample->call, &sample->data, plan, code_fd, bench->suite->rest_ms};
+
+    sample_reset(sample);
+    return bench->timing->time_plan(&subject, check);
+}
+
+static void print_time(const struct sample *sample, double us)
+{
+    printf(" %10.2f", us);
+    if (sample->flops > 0)
+        printf(" %8.3g", sample->flops / us / 1e6);
+    else
+        printf(" %8s", "");
+}
+
+static void time_override(struct bench *bench, struct sample *sample, double limit_us)
 {
     struct product product;
 
-    workshop_build(&bench->workshop, call, &product);
+    workshop_build(&bench->workshop, &sample->call, &product);
     if (product.failed)
         measure_fail(product.failure.detail);
     if (product.code_fd < 0) {
-        puts("  declines");
+        printf(" %10s", "declines");
     } else {
-        struct subject subject = {call, data, &product.plan, product.code_fd};
-        double us = time_and_check(bench, &subject);
-        printf(" %9.2f %6.1f%%", us, 100 * limit_us / us);
+        double us = time_plan(bench, sample, &product.plan, product.code_fd);
+        print_time(sample, us);
+        printf(" %6.1f%%", 100 * limit_us / us);
         if (product.plan.launches[0].early_start) {
             product.plan.launches[0].early_start = 0;
-            printf(" %14.1f%%", 100 * limit_us / bench->timing->time_plan(&subject));
+            printf(" (%.1f%% with no early start)",
+                   100 * limit_us / time_plan(bench, sample, &product.plan, product.code_fd));
         }
-        puts("");
     }
     workshop_discard(&product);
 }
 
-static void time_shape(struct bench *bench, const char *keys)
+static void time_shape(struct bench *bench, const char *shape, int width)
 {
-    const struct op *op = bench->workshop.override->op;
-    void *data[OVD_MAX_OPERANDS] = {0};
+    const struct op *op = bench->suite->op;
+    struct sample sample = {0};
     struct ovd_plan plan = {0};
-    uint64_t moved_bytes = 0;
-    struct call call;
-    struct error err;
 
-    if (shape_example_text(op, keys, &call, &err))
-        measure_fail(err.message);
-    for (int i = 0; i < op->operand_count; i++) {
-        const struct ovd_operand *operand = &call.problem.operands[i];
-        data[i] = alloc_zeroed(call_operand_bytes(operand), 1);
-        if (operand->dtype)
-            moved_bytes += layout_elements(&operand->layout) * ovd_dtype_bytes(operand->dtype);
-    }
-    op->generate(&call.problem, data, 1);
-    op->reference[bench->machine.backend].plan(&call.problem, &bench->workshop.target, &plan);
+    bench->suite->make(shape, &sample);
+    op_data_remember(op, &sample.call.problem, &sample.data);
+    op->reference[bench->machine.backend].plan(&sample.call.problem,
+                                               &bench->machine.devices[0].target, &plan);
 
-    double limit_us = (double)moved_bytes / bench->copy_bytes_per_us;
-    printf("%-30s %9.2f %10.2f", keys, limit_us,
-           time_and_check(bench, &(struct subject){&call, data, &plan, -1}));
-    time_override(bench, &call, data, limit_us);
+    double limit_us = sample.bytes / bench->copy_bytes_per_us;
+    printf("%-*s %9.2f", width, shape, limit_us);
+    print_time(&sample, time_plan(bench, &sample, &plan, -1));
+    if (bench->workshop.override)
+        time_override(bench, &sample, limit_us);
+    puts("");
     fflush(stdout);
-    for (int i = 0; i < op->operand_count; i++)
-        free(data[i]);
+    sample_free(&sample);
+}
+
+static void time_suite(struct bench *bench, const struct suite *suite, const char *const *shapes)
+{
+    const char *name = suite->overrides[bench->machine.backend];
+    const struct override *override = name ? registry_find(&bench->registry, name) : NULL;
+    struct error err;
+    int width = 0;
+
+    bench->suite = suite;
+    bench->workshop = (struct workshop){0};
+    if (name && (!override ||
+                 workshop_open(&bench->workshop, override, bench->machine.devices[0].target, &err)))
+        measure_fail(override ? err.message : "the shipped override is missing");
+    for (const char *const *shape = shapes; *shape; shape++)
+        width = (int)strlen(*shape) > width ? (int)strlen(*shape) : width;
+    printf("\n%-*s %9s %10s %8s %10s %8s %7s\n", width, name ? name : suite->op->name, "at copy",
+           "reference", "TFLOP/s", "override", "TFLOP/s", "of copy");
+    for (const char *const *shape = shapes; *shape; shape++)
+        time_shape(bench, *shape, width);
+    if (name)
+        workshop_close(&bench->workshop);
+}
+
+static void open_device(struct bench *bench)
+{
+    const struct device *device = &bench->machine.devices[0];
+    bool on_gpu = bench->machine.backend == BACKEND_CUDA;
+    uint64_t copy_bytes = on_gpu ? UINT64_C(1) << 30 : UINT64_C(1) << 24;
+
+    bench->timing = &timing_host;
+#if OVD_HAVE_CUDA
+    if (on_gpu)
+        bench->timing = &timing_cuda;
+#endif
+    if (bench->timing->open)
+        bench->timing->open(device->name);
+    bench->copy_bytes_per_us = 2 * (double)copy_bytes / bench->timing->time_copy(copy_bytes);
+    printf("%s copies at %.0f GB/s, reads and writes counted. Times are in us.\n", device->model,
+           bench->copy_bytes_per_us / 1000);
 }
 
 int main(int argc, char **argv)
 {
-    static struct bench bench = {.timing = &timing_host};
-    static struct registry registry;
+    static struct bench bench;
+    const struct op *only = NULL;
     struct error err;
 
     if (sodium_init() < 0)
         return 1;
     if (argc == 3 && strcmp(argv[1], "--role") == 0)
         return roles_play(argv[2]);
-    if (installed_overrides(&registry, NULL, 0, &err) ||
+    if ((argc > 1 && op_find(argv[1], &only, &err)) ||
+        installed_overrides(&bench.registry, NULL, 0, &err) ||
         machine_probe(uv_default_loop(), MACHINE_AUTO, NULL, &bench.machine, &err))
         measure_fail(err.message);
-
-    const struct device *device = &bench.machine.devices[0];
-    bool on_gpu = bench.machine.backend == BACKEND_CUDA;
-    const struct override *override =
-        registry_find(&registry, on_gpu ? "rms_norm.cuda" : "rms_norm.host");
-    if (!override || workshop_open(&bench.workshop, override, device->target, &err))
-        measure_fail(override ? err.message : "the shipped override is missing");
-#if OVD_HAVE_CUDA
-    if (on_gpu)
-        bench.timing = &timing_cuda;
-#endif
-    if (bench.timing->open)
-        bench.timing->open(device->name);
-
-    uint64_t copy_bytes = on_gpu ? UINT64_C(1) << 30 : UINT64_C(1) << 24;
-    bench.copy_bytes_per_us = 2 * (double)copy_bytes / bench.timing->time_copy(copy_bytes);
-    printf("%s on %s, which copies at %.0f GB/s, reads and writes counted. Times in us.\n",
-           override->name, device->model, bench.copy_bytes_per_us / 1000);
-    printf("%-30s %9s %10s %9s %7s %15s\n", "shape", "at copy", "reference", "override", "of copy",
-           on_gpu ? "no early start" : "");
-    for (const char *const *keys = argc > 1 ? (const char *const *)argv + 1
-                                   : on_gpu ? CUDA_SHAPES
-                                            : HOST_SHAPES;
-         *keys; keys++)
-        time_shape(&bench, *keys);
-    workshop_close(&bench.workshop);
+    open_device(&bench);
+    for (size_t i = 0; i < ARRAY_COUNT(SUITES); i++) {
+        if (!only || only == SUITES[i]->op)
+            time_suite(&bench, SUITES[i],
+                       argc > 2 ? (const char *const *)argv + 2
+                                : SUITES[i]->shapes[bench.machine.backend]);
+    }
     return 0;
 }

@@ -1,7 +1,9 @@
-/* Replays a graph of CALLS calls between two events. The calls take turns among sets of tensors. */
+/* Replays a graph of calls between two events. The calls take turns among sets of tensors. */
 #include <dlfcn.h>
+#include <math.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "kernels/cuda_launch.h"
 #include "kernels/random.h"
@@ -9,6 +11,8 @@
 #include "tests/bench/timing.h"
 
 #define CALLS 16
+/* A graph of slow calls has only as many as fit in this time, but two at least. */
+#define GRAPH_US 15000
 /* Sets are added until they hold this much, which is many times any L2 cache. */
 #define WORKING_SET_BYTES (UINT64_C(1) << 30)
 
@@ -47,30 +51,38 @@ static void open_device(const char *uuid)
     must(cuda.cuEventCreate(&ended, 0));
 }
 
+static double us_since_start(void)
+{
+    float ms;
+
+    must(cuda.cuEventRecord(ended, stream));
+    must(cuda.cuStreamSynchronize(stream));
+    must(cuda.cuEventElapsedTime(&ms, started, ended));
+    return ms * 1000.0;
+}
+
 static void begin_capture(void)
 {
     must(cuda.cuStreamSynchronize(stream));
     must(EXTRA(cuStreamBeginCapture)(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
 }
 
-static double replay_capture(void)
+static double replay_capture(int calls, int rest_ms)
 {
     double times[TIMING_REPEATS];
     CUgraphExec replay;
     CUgraph graph;
-    float ms;
 
     must(EXTRA(cuStreamEndCapture)(stream, &graph));
     must(EXTRA(cuGraphInstantiateWithFlags)(&replay, graph, 0));
     __typeof__(cuGraphLaunch) *launch = EXTRA(cuGraphLaunch);
     must(launch(replay, stream));
     for (int i = 0; i < TIMING_REPEATS; i++) {
+        if (rest_ms)
+            usleep((useconds_t)rest_ms * 1000);
         must(cuda.cuEventRecord(started, stream));
         must(launch(replay, stream));
-        must(cuda.cuEventRecord(ended, stream));
-        must(cuda.cuStreamSynchronize(stream));
-        must(cuda.cuEventElapsedTime(&ms, started, ended));
-        times[i] = ms * 1000.0 / CALLS;
+        times[i] = us_since_start() / calls;
     }
     must(EXTRA(cuGraphExecDestroy)(replay));
     must(EXTRA(cuGraphDestroy)(graph));
@@ -113,7 +125,18 @@ static void *upload(const void *data, uint64_t bytes)
     return cuda_pointer(address);
 }
 
-static double time_plan(const struct subject *subject)
+static void download(const struct subject *subject, const struct plan_memory *memory)
+{
+    for (int i = 0; i < subject->call->op->operand_count; i++) {
+        uint64_t bytes = call_operand_bytes(&subject->call->problem.operands[i]);
+        if (bytes && subject->call->op->operands[i].output)
+            must(cuda.cuMemcpyDtoHAsync(subject->data->now[i], (CUdeviceptr)memory->operands[i],
+                                        bytes, stream));
+    }
+    must(cuda.cuStreamSynchronize(stream));
+}
+
+static double time_plan(const struct subject *subject, void (*check)(const struct subject *))
 {
     const struct ovd_problem *problem = &subject->call->problem;
     struct plan_memory memory[CALLS];
@@ -128,22 +151,22 @@ static double time_plan(const struct subject *subject)
     for (int set = 0; set < sets; set++) {
         memory[set].workspace = upload(NULL, (uint64_t)subject->plan->workspace_bytes);
         for (int i = 0; i < OVD_MAX_OPERANDS; i++)
-            memory[set].operands[i] = upload(subject->data[i], bytes[i]);
+            memory[set].operands[i] = upload(subject->data->now[i], bytes[i]);
     }
     if (cuda_launch_prepare(module, subject->plan, kernels, &err))
         measure_fail(err.message);
 
-    begin_capture();
-    for (int call = 0; call < CALLS; call++)
-        must(cuda_launch(subject->plan, kernels, problem, &memory[call % sets], stream));
-    double us = replay_capture();
+    must(cuda.cuEventRecord(started, stream));
+    must(cuda_launch(subject->plan, kernels, problem, memory, stream));
+    int calls = (int)fmax(2, fmin(CALLS, GRAPH_US / us_since_start()));
+    download(subject, memory);
+    check(subject);
 
-    for (int i = 0; i < subject->call->op->operand_count; i++) {
-        if (bytes[i] && subject->call->op->operands[i].output)
-            must(cuda.cuMemcpyDtoHAsync(subject->data[i], (CUdeviceptr)memory[0].operands[i],
-                                        bytes[i], stream));
-    }
-    must(cuda.cuStreamSynchronize(stream));
+    begin_capture();
+    for (int call = 0; call < calls; call++)
+        must(cuda_launch(subject->plan, kernels, problem, &memory[call % sets], stream));
+    double us = replay_capture(calls, subject->rest_ms);
+
     for (int set = 0; set < sets; set++) {
         cuda.cuMemFree((CUdeviceptr)memory[set].workspace);
         for (int i = 0; i < OVD_MAX_OPERANDS; i++)
@@ -156,25 +179,21 @@ static double time_plan(const struct subject *subject)
 /* Not in a graph, where the driver hands a large copy to the slower copy engines. */
 static double time_copy(uint64_t bytes)
 {
-    __typeof__(cuMemcpyDtoDAsync) *copy = EXTRA(cuMemcpyDtoDAsync);
+
     static float noise[1 << 22];
     double times[TIMING_REPEATS];
     CUdeviceptr from = (CUdeviceptr)upload(NULL, 2 * bytes);
-    float ms;
 
     for (size_t i = 0; i < sizeof noise / sizeof *noise; i++)
         noise[i] = random_uniform(1, i);
     for (uint64_t at = 0; at + sizeof noise <= bytes; at += sizeof noise)
         must(cuda.cuMemcpyHtoDAsync(from + at, noise, sizeof noise, stream));
     for (int i = 0; i < TIMING_REPEATS; i++) {
-        must(copy(from + bytes, from, bytes, stream));
+        must(cuda.cuMemcpyDtoDAsync(from + bytes, from, bytes, stream));
         must(cuda.cuEventRecord(started, stream));
         for (int call = 0; call < CALLS; call++)
-            must(copy(from + bytes, from, bytes, stream));
-        must(cuda.cuEventRecord(ended, stream));
-        must(cuda.cuStreamSynchronize(stream));
-        must(cuda.cuEventElapsedTime(&ms, started, ended));
-        times[i] = ms * 1000.0 / CALLS;
+            must(cuda.cuMemcpyDtoDAsync(from + bytes, from, bytes, stream));
+        times[i] = us_since_start() / CALLS;
     }
     cuda.cuMemFree(from);
     return measure_quantile(times, TIMING_REPEATS, 0.5);

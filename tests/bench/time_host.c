@@ -9,7 +9,7 @@
 #include "tests/bench/measure.h"
 #include "tests/bench/timing.h"
 
-static double time_plan(const struct subject *subject)
+static double time_plan(const struct subject *subject, void (*check)(const struct subject *))
 {
     const struct ovd_plan *plan = subject->plan;
     struct plan_memory memory = {.workspace = alloc_zeroed((size_t)plan->workspace_bytes, 1)};
@@ -20,7 +20,7 @@ static double time_plan(const struct subject *subject)
 
     if (fd >= 0 && role_load_code(fd, &code, &err))
         measure_fail(err.message);
-    memcpy(memory.operands, subject->data, sizeof memory.operands);
+    memcpy(memory.operands, subject->data->now, sizeof memory.operands);
     for (int repeat = 0; repeat < TIMING_REPEATS; repeat++) {
         uint64_t started_ns = clock_now_ns();
         for (uint32_t i = 0; i < plan->launch_count; i++) {
@@ -32,6 +32,8 @@ static double time_plan(const struct subject *subject)
             kernel(args);
         }
         times[repeat] = (double)(clock_now_ns() - started_ns) / 1000;
+        if (repeat == 0)
+            check(subject);
     }
     if (code)
         role_unload_code(fd, code);

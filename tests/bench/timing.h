@@ -2,19 +2,22 @@
 #pragma once
 
 #include "kernels/call.h"
+#include "kernels/op_data.h"
 
 #define TIMING_REPEATS 9
 
 struct subject {
     const struct call *call;
-    void *const *data; /* each operand in host memory; timing leaves the outputs there */
+    const struct op_data *data; /* in host memory */
     const struct ovd_plan *plan;
     int code_fd; /* -1 for the reference */
+    int rest_ms; /* before each timing, for work whose heat would lower the clock */
 };
 
 struct timing {
     void (*open)(const char *device); /* may be NULL */
-    double (*time_plan)(const struct subject *subject);
+    /* Calls `check` with the outputs of one run in subject->data, and only then times it. */
+    double (*time_plan)(const struct subject *subject, void (*check)(const struct subject *));
     double (*time_copy)(uint64_t bytes);
 };
 

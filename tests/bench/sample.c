@@ -1,0 +1,36 @@
+#include "tests/bench/sample.h"
+
+#include <stdlib.h>
+
+#include "base/alloc.h"
+#include "kernels/shape.h"
+#include "tests/bench/measure.h"
+
+void sample_allocate(struct sample *sample, const struct op *op, const char *keys)
+{
+    struct error err;
+
+    if (shape_example_text(op, keys, &sample->call, &err))
+        measure_fail(err.message);
+    for (int i = 0; i < op->operand_count; i++)
+        sample->data.now[i] =
+            alloc_zeroed(call_operand_bytes(&sample->call.problem.operands[i]), 1);
+}
+
+void sample_reset(struct sample *sample)
+{
+    for (int i = 0; i < sample->call.op->operand_count; i++) {
+        size_t bytes = call_operand_bytes(&sample->call.problem.operands[i]);
+        if (sample->data.before[i])
+            memcpy(sample->data.now[i], sample->data.before[i], bytes);
+        else if (sample->call.op->operands[i].output)
+            memset(sample->data.now[i], 0xff, bytes);
+    }
+}
+
+void sample_free(struct sample *sample)
+{
+    op_data_forget(&sample->data);
+    for (int i = 0; i < OVD_MAX_OPERANDS; i++)
+        free(sample->data.now[i]);
+}

@@ -1,0 +1,15 @@
+/* What the kernel benchmark times for one op. */
+#pragma once
+
+#include "tests/bench/sample.h"
+
+struct suite {
+    const struct op *op;
+    const char *overrides[BACKEND_COUNT];     /* NULL: only the reference is timed */
+    const char *const *shapes[BACKEND_COUNT]; /* NULL-ended */
+    int rest_ms;
+    /* Fills *sample from one of `shapes`, or from the like on the command line. */
+    void (*make)(const char *shape, struct sample *sample);
+};
+
+extern const struct suite suite_rms_norm, suite_grouped_gemm;

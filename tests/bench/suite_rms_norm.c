@@ -1,0 +1,59 @@
+/* rms_norm is bound by memory, so its yardstick is the copy rate. */
+#include "kernels/layout.h"
+#include "kernels/rms_norm/rms_norm.h"
+#include "tests/bench/suite.h"
+
+static const char *const CUDA_SHAPES[] = {
+    "m=1 n=4096",
+    "m=64 n=7168",
+    "m=262144 n=128",
+    "m=32768 n=1024",
+    "m=8192 n=4096",
+    "m=32768 n=4096",
+    "m=16384 n=7168",
+    "m=16384 n=16384",
+    "m=65536 n=896",
+    "m=16384 n=2880",
+    "m=8192 n=5120",
+    "m=8192 n=12288",
+    "m=4096 n=32768",
+    "m=8192 n=4096 dtype=f16",
+    "m=8192 n=4096 dtype=f32",
+    "m=8192 n=4096 weight=f32",
+    "m=8192 n=4096 layout=sliced",
+    "m=4096 n=65536",
+    "m=1024 n=262144",
+    "m=8192 n=4099",
+    "m=1 n=268435456",
+    NULL,
+};
+
+static const char *const HOST_SHAPES[] = {
+    "m=65536 n=128", "m=2048 n=4096", "m=2048 n=4096 dtype=f16", "m=2048 n=4096 dtype=f32", NULL,
+};
+
+static double bytes_moved(const struct ovd_problem *problem)
+{
+    double bytes = 0;
+
+    for (int i = 0; i < rms_norm_op.operand_count; i++) {
+        const struct ovd_operand *operand = &problem->operands[i];
+        if (operand->dtype)
+            bytes += (double)layout_elements(&operand->layout) * ovd_dtype_bytes(operand->dtype);
+    }
+    return bytes;
+}
+
+static void make(const char *shape, struct sample *sample)
+{
+    sample_allocate(sample, &rms_norm_op, shape);
+    rms_norm_op.generate(&sample->call.problem, sample->data.now, 1);
+    sample->bytes = bytes_moved(&sample->call.problem);
+}
+
+const struct suite suite_rms_norm = {
+    &rms_norm_op,
+    .overrides = {[BACKEND_HOST] = "rms_norm.host", [BACKEND_CUDA] = "rms_norm.cuda"},
+    .shapes = {[BACKEND_HOST] = HOST_SHAPES, [BACKEND_CUDA] = CUDA_SHAPES},
+    .make = make,
+};
