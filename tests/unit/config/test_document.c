@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "daemon/registry/document.h"
 #include "fixture.h"
+#include "kernels/rms_norm/rms_norm.h"
 
 static void test_errors_give_position_and_text(void **state)
 {
@@ -44,7 +45,7 @@ static void test_errors_give_position_and_text(void **state)
 
 static uint64_t default_timeout_ms(const struct policy *policy)
 {
-    struct shape shape = {.op = op_table[0]};
+    struct shape shape = {.op = &rms_norm_op};
 
     return policy_match(policy, &shape, BACKEND_HOST, "x86_64").settings->launch_timeout_ms;
 }

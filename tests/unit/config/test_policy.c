@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "fixture.h"
+#include "kernels/rms_norm/rms_norm.h"
 
 #define RULES "version: 1\nrules:\n"
 
@@ -22,7 +23,7 @@ static struct policy_match match(const struct policy *policy, const char *key, c
     struct error err;
     struct call call;
 
-    assert_int_equal(shape_example(op_table[0], keys, 1, &call, &err), 0);
+    assert_int_equal(shape_example(&rms_norm_op, keys, 1, &call, &err), 0);
 
     struct shape shape = shape_of(&call);
     return policy_match(policy, &shape, strstr(arch, "sm_") ? BACKEND_CUDA : BACKEND_HOST, arch);
@@ -32,7 +33,7 @@ static const char *candidates(const struct policy_settings *settings, enum backe
 {
     static char names[256];
     const struct override *found[REGISTRY_MAX_OVERRIDES];
-    size_t count = policy_candidates(settings, &fixture_registry, op_table[0], backend, found);
+    size_t count = policy_candidates(settings, &fixture_registry, &rms_norm_op, backend, found);
 
     *names = '\0';
     for (size_t i = 0; i < count; i++)
@@ -189,7 +190,7 @@ static void test_bad_rules(void **state)
         {"match: rms_norm", "p:3:10: match: expected 'key: value' pairs, not 'rms_norm'"},
         {"match: {dtpye: f32}", "p:3:11: unknown key 'dtpye' in match: expected op, backend, "},
         {"match: {n: 1, N: 2}", "p:3:17: duplicate key 'N'"},
-        {"match: {op: rmsnorm}", "p:3:15: unknown op 'rmsnorm': expected rms_norm"},
+        {"match: {op: rmsnorm}", "p:3:15: unknown op 'rmsnorm': expected grouped_gemm, "},
         {"match: {op: []}", "p:3:15: op: '[]' is an empty list"},
         {"match: {backend: gpu}", "p:3:20: backend: 'gpu' is not one of host, cuda"},
         {"match: {arch: sm90}", "p:3:17: unknown arch 'sm90'"},

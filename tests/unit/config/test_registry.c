@@ -83,7 +83,7 @@ static void test_bad_manifests(void **state)
          "up to 63 letters"},
         {"name: Reference\n" HOST, "'Reference' is reserved"},
         {"name: auto\n" HOST, "'auto' is reserved"},
-        {"name: a\nop: rmsnorm\nbackend: host\n", ":4:5: unknown op 'rmsnorm': expected rms_norm"},
+        {"name: a\nop: rmsnorm\nbackend: host\n", ":4:5: unknown op 'rmsnorm': expected grouped_gemm, "},
         {"name: a\nop: rms_norm\nbackend: gpu\n", ":5:10: backend: 'gpu' is not one of host, cuda"},
         {"name: a\n" HOST "prority: 1\n", ":6:1: unknown key 'prority' in the manifest"},
         {"name: a\n" HOST "priority: high\n", ":6:11: priority: 'high' is not a whole number"},

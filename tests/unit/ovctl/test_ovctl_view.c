@@ -8,6 +8,7 @@
 #include "client/ovctl/print.h"
 #include "client/ovctl/view.h"
 #include "ovd.pb-c.h"
+#include "kernels/rms_norm/rms_norm.h"
 
 /* Takes the reference. */
 static void assert_json(json_t *value, const char *expected)
@@ -74,7 +75,7 @@ static void a_shown_shape_parses_back(void **state)
     size_t count = 0;
 
     (void)state;
-    assert_int_equal(shape_example(op_table[0], keys, 4, &call, &err), 0);
+    assert_int_equal(shape_example(&rms_norm_op, keys, 4, &call, &err), 0);
     struct shape shape = shape_of(&call);
     json_t *object = view_shape(&shape);
     char *text = print_to_string(object);
