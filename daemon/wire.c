@@ -2,6 +2,11 @@
 
 #include "base/text.h"
 
+#define SAME_DTYPE(name) ((int)OVD__DTYPE__DTYPE_##name == OVD_##name)
+_Static_assert(SAME_DTYPE(F32) && SAME_DTYPE(F16) && SAME_DTYPE(BF16) && SAME_DTYPE(I32) &&
+                   SAME_DTYPE(E4M3),
+               "the wire numbers dtypes as the kernels do");
+
 size_t wire_shape(struct wire_shape *out, const struct shape *shape)
 {
     size_t count = 0;

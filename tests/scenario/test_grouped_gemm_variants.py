@@ -1,29 +1,16 @@
 """However the number of tokens changes, grouped_gemm.portable is compiled only a few times."""
 
 import itertools
-import shutil
 
 import pytest
 
-from harness import ROOT, both_backends, wait_until
-from harness.grouped_gemm import PORTABLE, TOKENS, BlankGemm
+from harness import both_backends, wait_until
+from harness.grouped_gemm import TOKENS, BlankGemm, copy_portable
 
 MAX_VARIANTS = 6
 MOST_TOKENS = 65536
 NEAR_POWERS = {(1 << bits) + step for bits in range(1, 17) for step in (-1, 0, 1)}
 SWEEP = sorted({*NEAR_POWERS, 11, 100, 777, 3001, 12345, 50001} - {MOST_TOKENS + 1})
-
-AS_IF_ON_AN_H100 = """
-#define ovd_make_plan make_shipped_plan
-#include "planner.c"
-#undef ovd_make_plan
-
-void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *target,
-                   struct ovd_plan *plan)
-{
-    make_shipped_plan(problem, &(struct ovd_target){90, 132, 227 << 10}, plan);
-}
-"""
 
 
 @pytest.fixture
@@ -34,13 +21,7 @@ def shared_options(backend, tmp_path):
     """
     if backend == "cuda":
         return {}
-    folder = shutil.copytree(ROOT / "kernels/grouped_gemm/overrides" / PORTABLE, tmp_path / "copy")
-    (folder / "h100.c").write_text(AS_IF_ON_AN_H100)
-    (folder / "override.yaml").write_text(
-        "{version: 1, name: planned, op: grouped_gemm, backend: host, source: h100.c, "
-        "planner: h100.c}"
-    )
-    return {"args": ["--overrides", folder]}
+    return {"args": ["--overrides", copy_portable(tmp_path, "host", "90, 132, 227 << 10")]}
 
 
 @pytest.fixture
