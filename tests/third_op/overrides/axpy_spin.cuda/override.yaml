@@ -1,0 +1,6 @@
+version: 1
+name: axpy_spin.cuda
+op: axpy
+backend: cuda
+source: kernel.cu
+description: Spoils y and spins

@@ -1,0 +1,6 @@
+version: 1
+name: axpy_spin.host
+op: axpy
+backend: host
+source: kernel.c
+description: Spoils y and spins

@@ -1,0 +1,1 @@
+../../../faulty/src/trouble.h
