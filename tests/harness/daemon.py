@@ -30,22 +30,33 @@ class Daemon:
     """
     `policy` is YAML text or a dict; with None the shipped policy applies. `faulty` names an
     override in tests/faulty, without its back end, and makes it the only candidate. `settings`
-    are keys of the policy's defaults, or `rules`. Attributes may be changed before each start.
+    are keys of the policy's defaults, or `rules`. `programs` is the folder with ovd and ovctl.
+    Attributes may be changed before each start.
     """
 
     running_pids: ClassVar[set[int]] = set()
 
-    def __init__(self, backend="host", *, policy=None, faulty=None, args=(), env=None, **settings):
+    def __init__(
+        self,
+        backend="host",
+        *,
+        policy=None,
+        faulty=None,
+        args=(),
+        env=None,
+        programs=BUILD / "bin",
+        **settings,
+    ):
         # Not pytest's tmp_path, which can be too long for a socket.
         self.folder = Path(tempfile.mkdtemp(prefix="ovd-test-", dir="/tmp"))
-        self.backend, self.args = backend, list(args)
+        self.backend, self.args, self.programs = backend, list(args), programs
         self.socket = self.folder / "ovd.sock"
         self.state = self.folder / "state"
         self.policy = None
         self.overrides = []
         self.wrapper = []
         self.env = {**private_environment(self.folder), **(env or {})}
-        self.ovctl = Ovctl(self.env, self.folder)
+        self.ovctl = Ovctl(self.env, self.folder, programs)
         self.process = None
         self.clients = []
         self.shipped = f"rms_norm.{backend}"
@@ -83,7 +94,7 @@ class Daemon:
             *(("--overrides", folder) for folder in self.overrides),
         ]
         words = [word for flag in flags if flag[1] for word in flag]
-        return [str(word) for word in (*self.wrapper, BUILD / "bin/ovd", *words, *self.args)]
+        return [str(word) for word in (*self.wrapper, self.programs / "ovd", *words, *self.args)]
 
     def log(self):
         path = self.folder / "log"

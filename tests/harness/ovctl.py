@@ -9,13 +9,13 @@ from harness import BUILD
 class Ovctl:
     """ovctl("deny", "list") gives the finished process, and ovctl.json(...) its parsed output."""
 
-    def __init__(self, env, cwd):
-        self.env, self.cwd = env, cwd
+    def __init__(self, env, cwd, programs=BUILD / "bin"):
+        self.env, self.cwd, self.programs = env, cwd, programs
 
     def __call__(self, *args, status=0, timeout=120):
         """Checks the exit status, unless `status` is None."""
         done = subprocess.run(
-            [BUILD / "bin/ovctl", *map(str, args)],
+            [self.programs / "ovctl", *map(str, args)],
             env=self.env,
             cwd=self.cwd,
             stdin=subprocess.DEVNULL,
