@@ -4,6 +4,7 @@
 //   DIVISION          one of terms.h's BY_ values
 //   A_DEEP, B_DEEP    whether the operand's neighbours in memory lie along the depth
 //   ALIGNED           whether both operands can be copied 16 bytes at a time
+//   OVERHANG          whether, even so, one of them ends within 16 bytes
 //   TILE_M, TILE_N    a block's part of the output, shared by WARPS_M x WARPS_N warps
 //   STAGES            the steps that shared memory holds
 //   RESIDENT          the blocks that a multiprocessor should hold
@@ -16,7 +17,7 @@
 using i64 = long long;
 
 constexpr int WARPS = WARPS_M * WARPS_N, THREADS = 32 * WARPS;
-constexpr int CHUNK = 8; // elements in 16 bytes
+
 constexpr int LINE_BYTES = 2 * STEP;
 constexpr int A_BYTES = TILE_M * LINE_BYTES, STAGE_BYTES = (TILE_M + TILE_N) * LINE_BYTES;
 
@@ -30,6 +31,7 @@ static_assert(TILE_M % STEP == 0 && TILE_N % STEP == 0 && STAGES >= 2);
 struct Operand {
     const unsigned short *data;
     i64 group, wide, deep;
+    i64 span; // from its first element to the end of its last
 };
 
 struct Output {

@@ -13,9 +13,19 @@ struct Strip {
     int width;
 };
 
-// Reads `bytes` of the 16, and fills the rest with zeros.
-__device__ inline void copy_chunk(unsigned to, const void *from, int bytes, bool wanted)
+// Copies `bytes` of the 16, and fills the rest with zeros.
+__device__ inline void copy_chunk(const Operand &operand, unsigned to, const unsigned short *from,
+                                  int bytes, bool wanted)
 {
+    // compute-sanitizer counts a cp.async of any bytes as a read of all 16.
+    if (OVERHANG && from == operand.data + (operand.span & -CHUNK) && bytes && wanted) {
+#pragma unroll 1
+        for (int at = 0; at < 16; at += 2) {
+            unsigned short value = at < bytes ? __ldg(from + at / 2) : 0;
+            asm volatile("st.shared.b16 [%0], %1;" ::"r"(to + at), "h"(value) : "memory");
+        }
+        return;
+    }
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0;\n"
                  "@p cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::"r"(to),
                  "l"(from), "r"(bytes), "r"(int(wanted))
@@ -49,10 +59,10 @@ template <int WIDTH, bool DEEP> class ChunkCopier
             int down = i / PANELS * SWEEP, along = i % PANELS * STEP;
 
             if (DEEP)
-                copy_chunk(to + down * LINE_BYTES, from, bytes_in(terms - chunk * CHUNK),
+                copy_chunk(operand, to + down * LINE_BYTES, from, bytes_in(terms - chunk * CHUNK),
                            down < width_left);
             else
-                copy_chunk(to + (down + along) * LINE_BYTES, from + along,
+                copy_chunk(operand, to + (down + along) * LINE_BYTES, from + along,
                            line + down < terms ? bytes_in(width_left - along) : 0, true);
             if (i % PANELS == PANELS - 1)
                 from +=
@@ -85,27 +95,34 @@ template <int WIDTH, bool DEEP>
 __device__ inline void copy_elements(const Operand &operand, Strip strip, unsigned stage,
                                      int skipped_terms, int terms)
 {
-    constexpr int BATCH =
-        ALIGNED ? 2 : 8; // lines in flight; an aligned kernel has few registers left
-    static_assert(WIDTH % (BATCH * WARPS) == 0);
+    constexpr int LINES = DEEP ? WIDTH : STEP;
+    constexpr int BATCH = ALIGNED ? 2 : 8; // lines in flight: an aligned kernel has few registers
+    static_assert(LINES % (BATCH * WARPS) == 0);
+    i64 pitch = DEEP ? operand.wide : operand.deep, gap = DEEP ? operand.deep : operand.wide;
+    auto is_term = [&](int term) { return term >= skipped_terms && term < terms; };
+    auto is_row = [&](int row) { return row < strip.width; };
     Thread thread;
-    int lane = thread.lane();
 
 #pragma unroll 1
-    for (unsigned first = thread.warp(); first < WIDTH; first += BATCH * WARPS) {
+    for (unsigned start = 0; start < WIDTH; start += BATCH * WARPS) {
+        int line = start % LINES + thread.warp(), along = start / LINES * STEP + 2 * thread.lane();
+        const unsigned short *from = strip.corner + line * pitch + along * gap;
         unsigned short values[BATCH][2];
 #pragma unroll
-        for (int i = 0; i < 2 * BATCH; i++) {
-            unsigned line = first + i / 2 * WARPS;
-            int along = 2 * lane + i % 2;
-            int row = DEEP ? line : line / STEP * STEP + along, term = DEEP ? along : line % STEP;
-            bool inside = row < strip.width && term >= skipped_terms && term < terms;
-            values[i / 2][i % 2] =
-                inside ? __ldg(strip.corner + row * operand.wide + term * operand.deep) : 0;
+        for (int i = 0; i < BATCH; i++) {
+            for (int j = 0; j < 2; j++) {
+                bool inside = DEEP ? is_row(line + i * WARPS) && is_term(along + j)
+                                   : is_term(line + i * WARPS) && is_row(along + j);
+                values[i][j] = inside ? __ldg(from + j * gap) : 0;
+            }
+            from += WARPS * pitch;
+            keep_running(from);
         }
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
-            unsigned to = stage + chunk_offset(first + i * WARPS, lane / 4) + lane % 4 * 4;
+            unsigned to = stage +
+                          chunk_offset(start + thread.warp() + i * WARPS, thread.lane() / 4) +
+                          thread.lane() % 4 * 4;
             asm volatile("st.shared.v2.b16 [%0], {%1, %2};" ::"r"(to), "h"(values[i][0]),
                          "h"(values[i][1])
                          : "memory");

@@ -8,12 +8,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     grouped_gemm(const unsigned short *a, i64 a_group, i64 a_wide, i64 a_deep,
                  const unsigned short *b, i64 b_group, i64 b_wide, i64 b_deep, void *out,
                  i64 out_group, i64 out_row, i64 out_column, const int *bounds, i64 bounds_stride,
-                 i64 count, i64 m, i64 n, i64 k)
+                 i64 count, i64 m, i64 n, i64 k, i64 a_span, i64 b_span)
 {
     extern __shared__ __align__(LINE_BYTES) char stages[];
     unsigned shared = __cvta_generic_to_shared(stages);
     Groups groups = {bounds, bounds_stride, int(count), int(m), int(n), int(k)};
-    Feed feed({a, a_group, a_wide, a_deep}, {b, b_group, b_wide, b_deep}, shared);
+    Feed feed({a, a_group, a_wide, a_deep, a_span}, {b, b_group, b_wide, b_deep, b_span}, shared);
     Output output = {out, out_group, out_row, out_column};
     Scheduler scheduler;
     Tile tile, next;

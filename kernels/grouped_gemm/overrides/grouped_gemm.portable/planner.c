@@ -88,7 +88,17 @@ static int is_aligned(struct matrix matrix, int64_t width, int64_t depth)
     int dense = deep ? matrix.deep == 1 || depth == 1 : matrix.wide == 1 || width == 1;
 
     return dense && matrix.operand->align >= 16 &&
-           (matrix.group | (deep ? matrix.wide : matrix.deep)) % 8 == 0;
+           (matrix.group | (deep ? matrix.wide : matrix.deep)) % CHUNK == 0;
+}
+
+static int64_t span_of(struct matrix matrix)
+{
+    const struct ovd_layout *layout = &matrix.operand->layout;
+    int64_t span = 1;
+
+    for (int i = 0; i < layout->rank; i++)
+        span += (layout->size[i] - 1) * layout->stride[i];
+    return span;
 }
 
 static int shared_bytes(struct tiling tiling)
@@ -119,7 +129,7 @@ static int64_t likely_tiles(const struct product *p, struct tiling tiling)
 static struct tiling choose_tiling(const struct product *p, int aligned,
                                    const struct ovd_target *target)
 {
-    static const struct tiling UNALIGNED = {64, 128, 2, 4, 2, 2}, SMALL = {64, 128, 2, 2, 3, 3};
+    static const struct tiling UNALIGNED = {64, 128, 2, 2, 2, 3}, SMALL = {64, 128, 2, 2, 3, 3};
     /* The first that fits. The last fits every GPU. */
     static const struct tiling LARGE[] = {
         {128, 256, 2, 4, 4, 1}, {128, 256, 2, 4, 3, 1}, {128, 128, 2, 4, 3, 1}};
@@ -159,6 +169,8 @@ static void add_launch(const struct product *p, struct tiling tiling,
     ovd_pass_integer(launch, p->m);
     ovd_pass_integer(launch, p->n);
     ovd_pass_integer(launch, p->k);
+    ovd_pass_integer(launch, span_of(p->a));
+    ovd_pass_integer(launch, span_of(p->b));
 }
 
 void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *target,
@@ -187,6 +199,7 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
     ovd_define(plan, "A_DEEP", is_deep(p.a, p.m, p.k));
     ovd_define(plan, "B_DEEP", is_deep(p.b, p.n, p.k));
     ovd_define(plan, "ALIGNED", aligned);
+    ovd_define(plan, "OVERHANG", aligned && (span_of(p.a) | span_of(p.b)) % CHUNK);
     ovd_define(plan, "TILE_M", tiling.m);
     ovd_define(plan, "TILE_N", tiling.n);
     ovd_define(plan, "WARPS_M", tiling.warps_m);
