@@ -1,8 +1,9 @@
 /*
- * bench_kernels [OP [SHAPE...]]
+ * bench_kernels [--once] [OP [SHAPE...]]
  *
  * Checks each op's reference and shipped override against fp64, then times them. A SHAPE is one
- * argument, with spaces between its keys.
+ * argument, with spaces between its keys. --once runs each kernel only for the check, as suits a
+ * sanitizer or profiler, and shows the time of that run.
  */
 #include <sodium.h>
 #include <stdlib.h>
@@ -23,6 +24,7 @@ struct bench {
     struct registry registry;
     struct machine machine;
     const struct timing *timing;
+    bool once;
     double copy_bytes_per_us;
     const struct suite *suite;
     struct workshop workshop; /* its override is NULL if the suite has none */
@@ -40,7 +42,8 @@ static void check(const struct subject *subject)
 static double time_plan(const struct bench *bench, struct sample *sample,
                         const struct ovd_plan *plan, int code_fd)
 {
-    struct subject subject = {&sample->call, &sample->data, plan, code_fd, bench->suite->rest_ms};
+    struct subject subject = {&sample->call, &sample->data, plan,
+                              code_fd,       bench->once,   bench->suite->rest_ms};
 
     sample_reset(sample);
     return bench->timing->time_plan(&subject, check);
@@ -148,6 +151,9 @@ int main(int argc, char **argv)
         return 1;
     if (argc == 3 && strcmp(argv[1], "--role") == 0)
         return roles_play(argv[2]);
+    bench.once = argc > 1 && strcmp(argv[1], "--once") == 0;
+    argc -= bench.once;
+    argv += bench.once;
     if ((argc > 1 && op_find(argv[1], &only, &err)) ||
         installed_overrides(&bench.registry, NULL, 0, &err) ||
         machine_probe(uv_default_loop(), MACHINE_AUTO, NULL, &bench.machine, &err))

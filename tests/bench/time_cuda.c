@@ -147,7 +147,7 @@ static double time_plan(const struct subject *subject, void (*check)(const struc
 
     for (int i = 0; i < OVD_MAX_OPERANDS; i++)
         total += bytes[i] = call_operand_bytes(&problem->operands[i]);
-    int sets = sets_for(total);
+    int sets = subject->once ? 1 : sets_for(total);
     for (int set = 0; set < sets; set++) {
         memory[set].workspace = upload(NULL, (uint64_t)subject->plan->workspace_bytes);
         for (int i = 0; i < OVD_MAX_OPERANDS; i++)
@@ -158,15 +158,17 @@ static double time_plan(const struct subject *subject, void (*check)(const struc
 
     must(cuda.cuEventRecord(started, stream));
     must(cuda_launch(subject->plan, kernels, problem, memory, stream));
-    int calls = (int)fmax(2, fmin(CALLS, GRAPH_US / us_since_start()));
+    double us = us_since_start();
     download(subject, memory);
     check(subject);
 
-    begin_capture();
-    for (int call = 0; call < calls; call++)
-        must(cuda_launch(subject->plan, kernels, problem, &memory[call % sets], stream));
-    double us = replay_capture(calls, subject->rest_ms);
-
+    if (!subject->once) {
+        int calls = (int)fmax(2, fmin(CALLS, GRAPH_US / us));
+        begin_capture();
+        for (int call = 0; call < calls; call++)
+            must(cuda_launch(subject->plan, kernels, problem, &memory[call % sets], stream));
+        us = replay_capture(calls, subject->rest_ms);
+    }
     for (int set = 0; set < sets; set++) {
         cuda.cuMemFree((CUdeviceptr)memory[set].workspace);
         for (int i = 0; i < OVD_MAX_OPERANDS; i++)

@@ -21,7 +21,8 @@ static double time_plan(const struct subject *subject, void (*check)(const struc
     if (fd >= 0 && role_load_code(fd, &code, &err))
         measure_fail(err.message);
     memcpy(memory.operands, subject->data->now, sizeof memory.operands);
-    for (int repeat = 0; repeat < TIMING_REPEATS; repeat++) {
+    int repeats = subject->once ? 1 : TIMING_REPEATS;
+    for (int repeat = 0; repeat < repeats; repeat++) {
         uint64_t started_ns = clock_now_ns();
         for (uint32_t i = 0; i < plan->launch_count; i++) {
             ovd_host_kernel *kernel = code
@@ -38,7 +39,7 @@ static double time_plan(const struct subject *subject, void (*check)(const struc
     if (code)
         role_unload_code(fd, code);
     free(memory.workspace);
-    return measure_quantile(times, TIMING_REPEATS, 0.5);
+    return measure_quantile(times, (size_t)repeats, 0.5);
 }
 
 static double time_copy(uint64_t bytes)

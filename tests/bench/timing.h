@@ -11,6 +11,7 @@ struct subject {
     const struct op_data *data; /* in host memory */
     const struct ovd_plan *plan;
     int code_fd; /* -1 for the reference */
+    bool once;   /* no repeats: the time is that of the checked run */
     int rest_ms; /* before each timing, for work whose heat would lower the clock */
 };
 

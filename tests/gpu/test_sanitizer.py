@@ -31,7 +31,7 @@ LAYOUTS = (
 def sanitize(tool, shapes):
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"]
     command += ["--target-processes", "application-only"]
-    command += [BUILD / "tests/bench_kernels", "grouped_gemm", *shapes]
+    command += [BUILD / "tests/bench_kernels", "--once", "grouped_gemm", *shapes]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
     assert all(shape in done.stdout for shape in shapes)
