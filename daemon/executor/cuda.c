@@ -3,13 +3,13 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/alloc.h"
 #include "daemon/executor/backup.h"
 #include "daemon/executor/cuda_staging.h"
 #include "kernels/cuda_launch.h"
 #include "kernels/cuda_vmm.h"
 #include "kernels/layout.h"
 
-#define MAX_OPS 16
 #define COPY_BLOCKS 1024
 #define COPY_THREADS 256
 
@@ -17,7 +17,7 @@ static CUdevice device;
 static CUstream stream;
 static CUevent started, ended;
 static CUfunction copy_kernel;
-static CUmodule references[MAX_OPS]; /* in the order of op_table */
+static CUmodule *references; /* in the order of op_table */
 
 extern const char executor_copy_image[];
 
@@ -34,12 +34,17 @@ static int load_copy_kernel(struct error *err)
 static int open_device(const char *uuid, struct error *err)
 {
     int rc = cuda_open_context(uuid, &device, &stream, err);
+    size_t ops = 0;
+
+    while (op_table[ops])
+        ops++;
+    references = alloc_zeroed(ops, sizeof(CUmodule));
 
     if (!rc)
         rc = cuda_check(cuda.cuEventCreate(&started, 0), "creating an event", err);
     if (!rc)
         rc = cuda_check(cuda.cuEventCreate(&ended, 0), "creating an event", err);
-    for (int i = 0; !rc && i < MAX_OPS && op_table[i]; i++)
+    for (size_t i = 0; !rc && i < ops; i++)
         rc = cuda_check(
             cuda.cuModuleLoadData(&references[i], op_table[i]->reference[BACKEND_CUDA].cuda_image),
             "loading the reference kernels", err);
