@@ -129,7 +129,7 @@ static int64_t likely_tiles(const struct product *p, struct tiling tiling)
 static struct tiling choose_tiling(const struct product *p, int aligned,
                                    const struct ovd_target *target)
 {
-    static const struct tiling UNALIGNED = {64, 128, 2, 2, 2, 3}, SMALL = {64, 128, 2, 2, 3, 3};
+    static const struct tiling UNALIGNED = {64, 128, 2, 2, 2, 2}, SMALL = {64, 128, 2, 2, 3, 3};
     /* The first that fits. The last fits every GPU. */
     static const struct tiling LARGE[] = {
         {128, 256, 2, 4, 4, 1}, {128, 256, 2, 4, 3, 1}, {128, 128, 2, 4, 3, 1}};
