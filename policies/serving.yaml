@@ -17,3 +17,7 @@ rules:
   - name: prefill
     match: {op: rms_norm, m: {min: 16384}}
     launch_timeout: 2s
+
+  - name: expert-prefill
+    match: {op: grouped_gemm, form: m, m: {min: 16384}}
+    launch_timeout: 2s
