@@ -1,6 +1,6 @@
 /*
  * Outputs that a call updates are copied before its kernel runs, so that a retry can start from
- * what the caller gave. This is the executor's side. The memory is the supervisor's: see vault.h.
+ * what the caller gave. The executor copies, and the memory is the supervisor's: see vault.h.
  */
 #pragma once
 

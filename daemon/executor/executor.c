@@ -320,8 +320,10 @@ void executor_recall(struct executor *executor, struct loan *loan)
 
     request.body_case = OVD__CHILD_REQUEST__BODY_RECALL;
     request.recall = loan->id;
-    if (executor_holds(executor, loan))
+    if (executor_holds(executor, loan)) {
         child_send(executor->child, &request, -1);
+        executor->recalled = true;
+    }
     loan->holder[executor->device->index] = 0;
 }
 
@@ -346,8 +348,9 @@ static void send_assignment(struct executor *executor, const struct assignment *
 {
     Ovd__ChildRequest request = OVD__CHILD_REQUEST__INIT;
     size_t bytes = task_bytes(&assignment->task);
-    bool use_tray = executor->settings.spin_ns != 0;
+    bool use_tray = executor->settings.spin_ns && !executor->recalled;
 
+    executor->recalled = false;
     for (size_t i = 0; i < assignment->loan_count; i++) {
         /* A task must not overtake the loans that it needs. */
         if (!executor_holds(executor, assignment->loans[i])) {

@@ -31,6 +31,7 @@ struct executor {
     unsigned failed_starts;
     uint64_t first_code; /* the first override's code that this process has run, or 0 */
     bool shared;         /* it has run other such code too */
+    bool recalled;       /* the next task must follow a recall, as it may need that memory */
     struct desk *desk;
     uv_idle_t spin; /* polls the desk for the running job's result */
     TAILQ_HEAD(, job) queue;

@@ -6,7 +6,6 @@
 
 #include "base/file.h"
 #include "daemon/child/role.h"
-#include "daemon/executor/backend.h"
 #include "daemon/executor/backup.h"
 #include "kernels/layout.h"
 

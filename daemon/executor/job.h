@@ -17,7 +17,7 @@ enum job_end {
     JOB_DONE,
     JOB_REFUSED,     /* it could not start or finish, and the executor is well */
     JOB_FAILED,      /* its code hung or faulted: `failure` has a reason */
-    JOB_INTERRUPTED, /* the executor died through no fault of the job's */
+    JOB_INTERRUPTED, /* it may run again: the executor died through no fault of the job's, say */
     JOB_LOST,        /* it cannot run again; `failure` may have a reason all the same */
 };
 
@@ -38,6 +38,7 @@ struct job {
     /* Runs when the job's turn comes, so that it can use all that is known by then. */
     void (*prepare)(struct job *job, struct assignment *assignment);
     void (*finished)(struct job *job, const struct job_result *result);
-    uint64_t backup_bytes; /* the room that it needs in the vault */
-    bool touched;          /* a try has got as far as changing the outputs that it updates */
+    uint64_t backup_bytes;    /* the room that it needs in the vault */
+    unsigned backup_failures; /* enough of them, and it goes without */
+    bool touched;             /* a try has got as far as changing the outputs that it updates */
 };

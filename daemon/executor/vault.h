@@ -7,8 +7,11 @@
 
 #include "daemon/executor/job.h"
 
-/* The memory is given back this long after its last use. */
+/* The memory is given back this long after the last job that needed much of it. */
 #define VAULT_KEEP_MS 2000
+
+/* A job needs much of it if it needs half, give or take a GPU's rounding. */
+#define VAULT_SLACK_BYTES (2 << 20)
 
 struct executor;
 
@@ -17,7 +20,7 @@ struct vault {
     struct loan memory; /* its size is 0 while there is none */
     struct job allocation;
     uint64_t wanted_bytes;
-    bool refused; /* the allocation for the next job has failed, so that job goes without */
+    bool stale; /* to be given back as soon as no job depends on it */
     uv_timer_t unused;
 };
 
@@ -29,5 +32,8 @@ struct job *vault_make_room(struct vault *vault, const struct job *job);
 /* Adds the memory to a job's assignment, if the job needs it and there is room. */
 void vault_lend(struct vault *vault, const struct job *job, struct assignment *assignment);
 
-/* For a job that did not succeed, once nothing of it runs. Forbids a retry that would be wrong. */
-void vault_assess(const struct vault *vault, struct job *job, struct job_result *result);
+/*
+ * For a job that did not succeed, once nothing of it runs. Forbids a retry that would be wrong, and
+ * asks for one if the vault itself took the memory that the job lacked.
+ */
+void vault_assess(struct vault *vault, struct job *job, struct job_result *result);

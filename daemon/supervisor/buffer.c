@@ -4,7 +4,6 @@
 #include <inttypes.h>
 #include <linux/magic.h>
 #include <stdlib.h>
-
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>

@@ -162,6 +162,8 @@ static void finished(struct job *job, const struct job_result *result)
     run->attempt = NULL;
     if (again)
         submit(run, true);
+    else if (err.code == ERR_TIMEOUT)
+        request_fail_late(&run->request);
     else
         request_fail(&run->request, &err);
 }

@@ -205,9 +205,9 @@ class GroupedGemm(BlankGemm):
     def reset(self):
         self.out.store_bits(self.start)
 
-    def send(self, **fields):
+    def send(self, timeout=None, **fields):
         """Sends the request with `out` as it stands. Returns its id."""
-        return self.client.send(run=self.message(**fields))
+        return self.client.send(run=self.message(**fields), timeout=timeout)
 
     def finish(self, request_id):
         """Waits for the outcome, and checks the output."""

@@ -11,7 +11,7 @@ import pytest
 
 from harness import FAULTY, both_backends, processes, wait_until
 from harness.grouped_gemm import GroupedGemm
-from harness.wire import verdict
+from harness.wire import WireError, verdict
 
 # The policy tells these apart by m.
 FAULTS, HANGS, HANGS_A_WHILE, HANGS_UNWATCHED = 20, 21, 22, 23
@@ -214,3 +214,34 @@ def test_the_copy_is_held_only_while_it_is_of_use(start_daemon):
     call.wait_until_spinning()
     assert daemon.pid in holders_of_copies(daemon)
     assert verdict(call.finish(request)) == ("reference", "launch_timeout")
+
+
+def test_small_calls_do_not_keep_a_large_copy(client, shared_daemon):
+    def largest_copy():
+        sizes = [0]
+        for descriptor in Path(f"/proc/{shared_daemon.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if "ovd-buffer" in os.readlink(descriptor):
+                    sizes.append(descriptor.stat().st_size)
+        return max(sizes)
+
+    large = make_call(client, FAULTS, memory="memfd", m=512, n=512)
+    small = make_call(client, FAULTS, "masked", "memfd")
+    large.run()
+    held = largest_copy()
+    wait_until(lambda: small.run() and largest_copy() < held, "the large copy to go", 10)
+
+
+def test_a_late_retry_does_not_claim_that_nothing_ran(client):
+    call = make_call(client, FAULTS, memory="memfd")
+    assert is_faulty(call.run())
+    call.bounds.store(FAILING)
+    # One of these deadlines is likely to pass while the new executor starts.
+    for step in range(80):
+        call.reset()
+        try:
+            call.finish(call.send(timeout=step / 10_000))
+        except WireError as error:
+            assert call.out.untouched() or "may have spoilt" in str(error)
+        if ids := [denial.id for denial in client.denials()]:
+            client.call(remove_denials={"ids": ids})

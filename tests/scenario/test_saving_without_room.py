@@ -48,6 +48,26 @@ def test_only_the_reference_runs(start_daemon):
     wait_until(lambda: call.run().reason == "launch_fault", "the override to run again")
 
 
+@pytest.mark.gpu
+def test_the_backup_gives_way_to_the_call(start_daemon):
+    daemon = start_daemon(use="reference")
+    client = daemon.connect()
+    GroupedGemm(client).run()
+    # The GPU will have room for one copy of this 64 MiB `out`, but not for two.
+    sizes = {"groups": [1, 2], "m": 2048, "n": 4096, "k": 2}
+    call = GroupedGemm(client, form="k", accumulate=True, memory="memfd", **sizes)
+    spare = client.call(add_buffer={"kind": "BUFFER_DEVICE", "size": 96 << 20})
+
+    def served():
+        with contextlib.suppress(WireError):
+            return call.run()
+
+    with no_room(daemon):
+        os.close(client.descriptors.pop())
+        client.call(release_buffer={"id": spare.id})
+        wait_until(served, "the spare buffer's memory to be enough", 10)
+
+
 def test_an_interrupted_addition_is_an_error_and_not_a_wrong_sum(start_daemon):
     daemon = start_daemon()
     client = daemon.connect()
