@@ -88,6 +88,18 @@ bool layout_is_unique(const struct ovd_layout *layout)
     return true;
 }
 
+struct ovd_layout layout_transposed(const struct ovd_layout *layout)
+{
+    struct ovd_layout swapped = *layout;
+    long long last = layout->rank - 1;
+
+    for (int i = 0; i < 2; i++) {
+        swapped.size[last - i] = layout->size[last - !i];
+        swapped.stride[last - i] = layout->stride[last - !i];
+    }
+    return swapped;
+}
+
 struct ovd_layout layout_by_address(const struct ovd_layout *layout)
 {
     struct ovd_layout sorted = {.rank = layout->rank};

@@ -27,6 +27,9 @@ int64_t layout_span(const struct ovd_layout *layout);
 /* False unless it is certain that no two indices share an element. */
 bool layout_is_unique(const struct ovd_layout *layout);
 
+/* With its last two dimensions swapped. It must have two. */
+struct ovd_layout layout_transposed(const struct ovd_layout *layout);
+
 /* The same elements in order of address, in as few dimensions as will do. It must be unique. */
 struct ovd_layout layout_by_address(const struct ovd_layout *layout);
 

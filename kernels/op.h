@@ -74,8 +74,9 @@ struct op {
     /* Sets the operands of a call that has these attribute values. */
     int (*example)(const int64_t *values, struct call *call, struct error *err);
     /*
-     * Given the inputs, sets the outputs, contiguous. Attributes that choose among outputs are
-     * honoured unless they are SHAPE_ANY. Bad inputs are left for `check`.
+     * Given the inputs, sets the outputs, contiguous. Attributes that choose among outputs, or say
+     * how to read an input, are honoured unless they are SHAPE_ANY. Bad inputs are left for
+     * `check`.
      */
     void (*add_outputs)(const int64_t *values, struct call *call);
     /* Fills the inputs, and the outputs that are updated. data[i] is operand i's address. */

@@ -50,18 +50,33 @@ void gemm_describe(const struct ovd_problem *problem, int64_t *values)
     values[GEMM_ATTR_OUT_ALIGN] = alignment_of(out);
 }
 
-void gemm_add_outputs(const int64_t *values, struct call *call)
+static void set_output(const int64_t *values, struct call *call)
 {
     struct ovd_operand *out = &call->problem.operands[GEMM_OUT];
     bool accumulate = values[GEMM_ATTR_ACCUMULATE] == 1;
     struct gemm gemm = gemm_of(&call->problem);
 
+    /* So that the error is about the groups, and not about the size of out. */
+    if (gemm.groups > GEMM_MAX_GROUPS)
+        gemm.groups = 0;
     call->problem.scalars[GEMM_ACCUMULATE].value = accumulate;
     out->layout = gemm_out_layout(&gemm);
     if (values[GEMM_ATTR_OUT_DTYPE] != SHAPE_ANY)
         out->dtype = (int32_t)values[GEMM_ATTR_OUT_DTYPE] + OVD_F32;
     else
         out->dtype = accumulate ? OVD_F32 : call->problem.operands[GEMM_A].dtype;
+}
+
+/* A file holds only row-major tensors, so there `column` means that it has the transpose. */
+void gemm_add_outputs(const int64_t *values, struct call *call)
+{
+    for (int i = GEMM_A; i <= GEMM_B; i++) {
+        struct ovd_layout *layout = &call->problem.operands[i].layout;
+        if (values[i == GEMM_A ? GEMM_ATTR_A_LAYOUT : GEMM_ATTR_B_LAYOUT] == GEMM_COLUMN_MAJOR &&
+            layout->rank >= 2)
+            *layout = layout_transposed(layout);
+    }
+    set_output(values, call);
 }
 
 /* Gives an operand that has its sizes this order, with each row or column padded to `align`. */
@@ -110,7 +125,7 @@ int gemm_example(const int64_t *values, struct call *call, struct error *err)
         bounds->dtype = OVD_I32;
         bounds->layout = layout_contiguous(1, &groups);
     }
-    gemm_add_outputs(values, call);
+    set_output(values, call);
 
     int rc = arrange(call, GEMM_A, values[GEMM_ATTR_A_LAYOUT], "align", align, err);
     if (!rc)

@@ -51,10 +51,10 @@ static void fill_counts(const struct gemm *gemm, int *counts, uint64_t seed)
     }
 }
 
-/* An odd seed leaves some of `size` past the last offset. Returns that offset. */
+/* An even seed leaves some of `size` past the last offset. Returns that offset. */
 static int64_t fill_offs(const struct gemm *gemm, int64_t size, int *offs, uint64_t seed)
 {
-    int64_t used = gemm_clamp(seed % 2 ? size - size / 16 : size, 0, INT32_MAX);
+    int64_t used = gemm_clamp(seed % 2 ? size : size - size / 16, 0, INT32_MAX);
     int64_t rest = used, tiny = 0, end = 0;
     double weights = 0, so_far = 0;
 
@@ -79,12 +79,8 @@ static void fill_matrix(const struct ovd_operand *operand, void *data, uint64_t 
     const struct ovd_layout *layout = &operand->layout;
     long long last = layout->rank - 1;
 
-    if (layout->stride[last - 1] && layout->stride[last - 1] < layout->stride[last]) {
-        for (int i = 0; i < 2; i++) {
-            view.layout.size[last - i] = layout->size[last - !i];
-            view.layout.stride[last - i] = layout->stride[last - !i];
-        }
-    }
+    if (layout->stride[last - 1] && layout->stride[last - 1] < layout->stride[last])
+        view.layout = layout_transposed(layout);
     random_fill(&view, data, seed, (struct random_range){.centre = 0, .radius = 2, .spread = 4});
 }
 

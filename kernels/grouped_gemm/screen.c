@@ -8,8 +8,8 @@
 #include "kernels/random.h"
 #include "ovd_half.h"
 
-/* In tolerances. Rounding to bf16 then makes about one right row in 3,000 a suspect. */
-#define THRESHOLD 1.5
+/* In tolerances. Rounding to bf16 then makes about one right row in a million a suspect. */
+#define THRESHOLD 2
 
 struct block {
     int dtype;
@@ -67,9 +67,14 @@ bool *screen_rows(const struct exact_inputs *inputs, const struct screen_output 
         b);
 
     for (int64_t i = 0; i < rows; i++) {
-        double miss = fabs(got[i].sum - ab[i].sum - (old ? old[i].sum : 0));
-        suspects[i] = !isfinite(miss) ||
-                      miss > THRESHOLD * dtype_tolerance(inputs->dtype) * sqrt(got[i].squares);
+        double expected = ab[i].sum + (old ? old[i].sum : 0);
+        double allowed = THRESHOLD * dtype_tolerance(inputs->dtype) * sqrt(got[i].squares) +
+                         THRESHOLD * dtype_floor(out->dtype) * sqrt((double)columns);
+
+        if (isfinite(expected) && isfinite(got[i].sum))
+            suspects[i] = fabs(got[i].sum - expected) > allowed;
+        else
+            suspects[i] = isfinite(expected) || isfinite(got[i].sum);
     }
     free(ab);
     free(b);

@@ -1,7 +1,8 @@
 /*
  * A check of every row of a piece for the cost of reading its tensors once. With random signs v,
  * out·v must be close to a·(b·v). Rounding can make a right row miss that by chance, so a miss
- * only makes the row a suspect.
+ * only makes the row a suspect. Of a row that should have a NaN or an infinity, it sees only that
+ * there is one.
  */
 #pragma once
 

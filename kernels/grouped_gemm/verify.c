@@ -13,12 +13,14 @@
 
 /* About a second's multiply-adds. Past this, tiles are sampled and rows are screened. */
 #define WORK_BUDGET 0x1p31
+#define SUSPECT_BUDGET (8 * WORK_BUDGET)
 
 struct check {
     struct gemm gemm;
     struct exact_inputs inputs;
     struct screen_output out;
     struct accuracy *result;
+    double suspect_work; /* spent on rows that proved right, as when many overflow */
 };
 
 /* The row-major number of an element of out. */
@@ -69,6 +71,14 @@ static void compare_row(const struct check *check, const struct exact_tile *tile
                      exact, .doubt = sqrt(doubts), .coarsest = check->inputs.dtype});
 }
 
+/* Loading a tile of b costs about as much as 16 rows of products with it. */
+static double work_of(const struct gemm_piece *piece)
+{
+    int64_t rows = gemm_length(piece->rows) ? gemm_length(piece->rows) + 16 : 0;
+
+    return (double)rows * (double)gemm_length(piece->columns) * (double)gemm_length(piece->depth);
+}
+
 /* Checks about `share` of the piece's tiles. */
 static void check_tiles(const struct check *check, const struct gemm_piece *piece, double share)
 {
@@ -83,15 +93,17 @@ static void check_tiles(const struct check *check, const struct gemm_piece *piec
     }
 }
 
-static void check_suspects(const struct check *check, const struct gemm_piece *piece)
+static void check_suspects(struct check *check, const struct gemm_piece *piece)
 {
     bool *suspects = screen_rows(&check->inputs, &check->out, piece);
     struct gemm_piece one = *piece;
 
     for (int64_t i = 0; i < gemm_length(piece->rows) && !check->result->failed; i++) {
         one.rows = (struct gemm_range){piece->rows.first + i, piece->rows.first + i + 1};
-        if (suspects[i])
+        if (suspects[i] && check->suspect_work < SUSPECT_BUDGET) {
             check_tiles(check, &one, 1);
+            check->suspect_work += work_of(&one);
+        }
     }
     free(suspects);
 }
@@ -121,10 +133,7 @@ static double count_work(const struct gemm *gemm, const int *bounds)
 
     for (int64_t index = 0; index < gemm_piece_count(gemm); index++) {
         struct gemm_piece piece = gemm_next_piece(gemm, bounds, index, &cursor);
-        /* Loading a tile of b costs about as much as 16 rows of products with it. */
-        int64_t rows = gemm_length(piece.rows) ? gemm_length(piece.rows) + 16 : 0;
-        work +=
-            (double)rows * (double)gemm_length(piece.columns) * (double)gemm_length(piece.depth);
+        work += work_of(&piece);
     }
     return work;
 }

@@ -142,7 +142,7 @@ static void make(const char *shape, struct sample *sample)
     struct gemm gemm = gemm_of(problem);
     int *bounds = sample->data.now[gemm_bounds_index(problem)];
     if (sizing == GENERATED)
-        gemm_generate(problem, sample->data.now, 1);
+        gemm_generate(problem, sample->data.now, 0);
     else
         gemm_fill_matrices(problem, sample->data.now, 1);
     for (long long i = 0; sizing != GENERATED && gemm.form != GEMM_FORM_BATCHED && i < gemm.groups;

@@ -200,6 +200,19 @@ def test_a_file_may_hold_the_out_that_is_partly_kept(shared_daemon, tmp_path):
     assert_out(tmp_path, "masked", tensors, out, np.float16)
 
 
+@pytest.mark.parametrize("name", ["a", "b"])
+def test_a_file_may_hold_a_transpose(shared_daemon, tmp_path, name):
+    tensors, out = file_tensors("m")
+    saved = tensors | {name: np.ascontiguousarray(tensors[name].swapaxes(-1, -2))}
+    run_files(shared_daemon, tmp_path, saved, f"{name}_layout=column", "--check")
+    assert_out(tmp_path, "m", tensors, np.zeros_like(out), np.float16)
+
+
+def test_missing_offs_is_named_whatever_the_sizes(shared_daemon, tmp_path):
+    tensors = {"a": np.zeros((1 << 20, 1), np.float16), "b": np.zeros((1, 512), np.float16)}
+    assert "'offs' is missing" in run_files(shared_daemon, tmp_path, tensors, status=1).stderr
+
+
 def test_garbage_offsets_in_a_file_pass_the_check(shared_daemon, tmp_path):
     tensors, out = file_tensors("m")
     tensors["offs"] = np.array([4, -(2**31), 2**31 - 1], np.int32)
@@ -213,7 +226,8 @@ def test_garbage_offsets_in_a_file_pass_the_check(shared_daemon, tmp_path):
         ({}, "form=k", 2, "form=m"),
         ({}, "m=10", 2, "m=9"),
         ({}, "dtype=bf16", 2, "dtype=f16"),
-        ({}, "b_layout=column", 2, "b_layout=row"),
+        ({}, "out_layout=column", 2, "out_layout=row"),
+        ({}, "b_layout=column", 1, "as many rows"),
         ({"out": np.zeros((9, 10), np.float16)}, "", 1, "tensor 'out' is an output"),
         ({"out": np.zeros((9, 10), np.float16)}, "accumulate=yes", 1, "'out'"),
         ({"out": np.zeros((9, 9), np.float32)}, "accumulate=yes", 1, "'out'"),

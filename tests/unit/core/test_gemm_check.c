@@ -47,7 +47,7 @@ static void test_one_wrong_element_is_named(void **state)
     (void)state;
     for (size_t i = 0; i < sizeof FORMS / sizeof *FORMS; i++) {
         snprintf(keys, sizeof keys, "form=%s groups=5 m=70 n=136 k=50", FORMS[i]);
-        struct gemm_sample sample = gemm_sample(keys, 1);
+        struct gemm_sample sample = gemm_sample(keys, 0);
         const struct ovd_layout *out = &sample.call.problem.operands[GEMM_OUT].layout;
         int64_t last = ovd_rows(out) * ovd_columns(out) - 1;
 

@@ -59,7 +59,7 @@ static void test_every_seed_makes_awkward_groups(void **state)
             large += size > 2 * TOKENS / GROUPS;
         }
         assert_true(empty && tiny && unaligned && large);
-        assert_int_equal(offs[GROUPS - 1] < TOKENS, seed % 2);
+        assert_int_equal(offs[GROUPS - 1] == TOKENS, seed % 2);
         gemm_sample_free(&sample);
     }
 }
