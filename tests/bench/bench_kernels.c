@@ -8,7 +8,6 @@
 #include <sodium.h>
 #include <stdlib.h>
 
-#include "base/array.h"
 #include "daemon/installed.h"
 #include "daemon/machine/machine.h"
 #include "daemon/offline/workshop.h"
@@ -18,7 +17,7 @@
 #include "tests/bench/suite.h"
 #include "tests/bench/timing.h"
 
-static const struct suite *const SUITES[] = {&suite_rms_norm, &suite_grouped_gemm};
+static const struct suite *const SUITES[] = {&suite_rms_norm, &suite_grouped_gemm, NULL};
 
 struct bench {
     struct registry registry;
@@ -159,7 +158,7 @@ int main(int argc, char **argv)
         machine_probe(uv_default_loop(), MACHINE_AUTO, NULL, &bench.machine, &err))
         measure_fail(err.message);
     open_device(&bench);
-    for (size_t i = 0; i < ARRAY_COUNT(SUITES); i++) {
+    for (size_t i = 0; SUITES[i]; i++) {
         if (!only || only == SUITES[i]->op)
             time_suite(&bench, SUITES[i],
                        argc > 2 ? (const char *const *)argv + 2

@@ -239,9 +239,11 @@ def test_a_late_retry_does_not_claim_that_nothing_ran(client):
     # One of these deadlines is likely to pass while the new executor starts.
     for step in range(80):
         call.reset()
+        message = ""
         try:
             call.finish(call.send(timeout=step / 10_000))
         except WireError as error:
-            assert call.out.untouched() or "may have spoilt" in str(error)
+            message = str(error)
+        assert not message or call.out.untouched() or "may have spoilt" in message
         if ids := [denial.id for denial in client.denials()]:
             client.call(remove_denials={"ids": ids})

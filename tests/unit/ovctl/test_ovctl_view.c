@@ -7,8 +7,8 @@
 
 #include "client/ovctl/print.h"
 #include "client/ovctl/view.h"
-#include "ovd.pb-c.h"
 #include "kernels/rms_norm/rms_norm.h"
+#include "ovd.pb-c.h"
 
 /* Takes the reference. */
 static void assert_json(json_t *value, const char *expected)
