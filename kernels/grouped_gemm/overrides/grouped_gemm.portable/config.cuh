@@ -4,7 +4,7 @@
 //   DIVISION          one of terms.h's BY_ values
 //   A_DEEP, B_DEEP    whether the operand's neighbours in memory lie along the depth
 //   ALIGNED           whether both operands can be copied 16 bytes at a time
-//   OVERHANG          whether, even so, one of them ends within 16 bytes
+//   OVERHANG          whether, even so, one of them ends part of the way through 16 bytes
 //   TILE_M, TILE_N    a block's part of the output, shared by WARPS_M x WARPS_N warps
 //   STAGES            the steps that shared memory holds
 //   RESIDENT          the blocks that a multiprocessor should hold
@@ -17,10 +17,8 @@
 using i64 = long long;
 
 constexpr int WARPS = WARPS_M * WARPS_N, THREADS = 32 * WARPS;
-
 constexpr int LINE_BYTES = 2 * STEP;
 constexpr int A_BYTES = TILE_M * LINE_BYTES, STAGE_BYTES = (TILE_M + TILE_N) * LINE_BYTES;
-
 constexpr unsigned LAST_STAGE = (STAGES - 1) * STAGE_BYTES;
 
 static_assert(DTYPE == OVD_F16 || DTYPE == OVD_BF16);

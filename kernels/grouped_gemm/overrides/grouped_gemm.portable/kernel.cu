@@ -25,9 +25,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
         Sums sums = {};
 
         tile = next;
-
         multiply(feed, shared, tile, sums);
-
         more = scheduler.next(groups, next);
         if (more)
             feed.start(next);

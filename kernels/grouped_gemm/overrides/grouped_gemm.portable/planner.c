@@ -12,8 +12,7 @@
  */
 #define WAVES 12
 
-/* An input has a `wide` stride, along m or n, and a `deep` one along k. Of out, they are m and n.
- */
+/* `wide` is the stride along m or n, and `deep` that along k. For out, they are along m and n. */
 struct matrix {
     const struct ovd_operand *operand;
     int64_t group, wide, deep;
