@@ -71,6 +71,11 @@ int64_t layout_span(const struct ovd_layout *layout)
     return layout_elements(layout) ? span : 0;
 }
 
+bool layout_is_dense(const struct ovd_layout *layout)
+{
+    return layout_span(layout) == layout_elements(layout);
+}
+
 /* Each dimension must step over all that the dimensions with smaller strides can reach. */
 bool layout_is_unique(const struct ovd_layout *layout)
 {

@@ -24,6 +24,9 @@ bool layout_same_sizes(const struct ovd_layout *a, const struct ovd_layout *b);
 /* The elements from the first to the last, gaps included. 0 for an empty tensor. */
 int64_t layout_span(const struct ovd_layout *layout);
 
+/* Whether a layout that is unique has no gaps, whatever the order of its dimensions. */
+bool layout_is_dense(const struct ovd_layout *layout);
+
 /* False unless it is certain that no two indices share an element. */
 bool layout_is_unique(const struct ovd_layout *layout);
 

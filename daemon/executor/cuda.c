@@ -166,7 +166,7 @@ static int copy(const struct ovd_operand *operand, void *to, const void *from, s
     int64_t elements = layout_elements(&operand->layout), bytes = ovd_dtype_bytes(operand->dtype);
     CUlaunchConfig config = {COPY_BLOCKS, 1, 1, COPY_THREADS, 1, 1, .hStream = stream};
     void *parameters[] = {&to, &from, &walk, &elements, &bytes};
-    CUresult result = layout_span(&operand->layout) == elements
+    CUresult result = layout_is_dense(&operand->layout)
                           ? cuda.cuMemcpyDtoDAsync((CUdeviceptr)to, (CUdeviceptr)from,
                                                    (size_t)(elements * bytes), stream)
                           : cuda.cuLaunchKernelEx(&config, copy_kernel, parameters, NULL);

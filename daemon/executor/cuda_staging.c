@@ -78,7 +78,7 @@ static int copy_out(const struct ovd_operand *operand, void *to, CUdeviceptr fro
                     struct error *err)
 {
     uint64_t bytes = call_operand_bytes(operand);
-    bool dense = layout_span(&operand->layout) == layout_elements(&operand->layout);
+    bool dense = layout_is_dense(&operand->layout);
     void *landing = dense ? to : malloc(bytes);
 
     if (!landing)

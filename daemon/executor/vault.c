@@ -5,6 +5,12 @@
 #include "base/array.h"
 #include "daemon/executor/executor.h"
 
+/* The memory is given back this long after the last job that needed much of it. */
+#define VAULT_KEEP_MS 2000
+
+/* A job needs much of it if it needs half, give or take a GPU's rounding. */
+#define VAULT_SLACK_BYTES (2 << 20)
+
 /* An executor that dies while allocating counts one. A refusal counts as all of them. */
 #define MAX_FAILURES 2
 

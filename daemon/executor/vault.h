@@ -7,12 +7,6 @@
 
 #include "daemon/executor/job.h"
 
-/* The memory is given back this long after the last job that needed much of it. */
-#define VAULT_KEEP_MS 2000
-
-/* A job needs much of it if it needs half, give or take a GPU's rounding. */
-#define VAULT_SLACK_BYTES (2 << 20)
-
 struct executor;
 
 struct vault {

@@ -61,7 +61,7 @@ struct gemm gemm_of(const struct ovd_problem *problem)
 struct ovd_layout gemm_out_layout(const struct gemm *gemm)
 {
     long long sizes[] = {gemm->groups, gemm->m, gemm->n};
-    bool shared = gemm->form == GEMM_FORM_M || gemm->form == GEMM_FORM_N;
+    int shared = gemm_shares_out(gemm);
 
     return layout_contiguous(3 - shared, sizes + shared);
 }

@@ -81,10 +81,16 @@ GEMM_INLINE long long gemm_clamp(long long value, long long low, long long high)
     return value < low ? low : value > high ? high : value;
 }
 
+/* Whether the groups divide one matrix of out between them, and do not have one each. */
+GEMM_INLINE int gemm_shares_out(const struct gemm *gemm)
+{
+    return gemm->form == GEMM_FORM_M || gemm->form == GEMM_FORM_N;
+}
+
 /* Forms m and n have one more piece than groups: what lies past the last offset, with no depth. */
 GEMM_INLINE long long gemm_piece_count(const struct gemm *gemm)
 {
-    return gemm->groups + (gemm->form == GEMM_FORM_M || gemm->form == GEMM_FORM_N);
+    return gemm->groups + gemm_shares_out(gemm);
 }
 
 /* Ask for the pieces in order. *cursor starts at 0, and is where the last group ended. */

@@ -26,9 +26,7 @@ struct check {
 /* The row-major number of an element of out. */
 static int64_t number_of(const struct gemm *gemm, int64_t group, int64_t row, int64_t column)
 {
-    bool shared = gemm->form == GEMM_FORM_M || gemm->form == GEMM_FORM_N;
-
-    return ((shared ? 0 : group * gemm->m) + row) * gemm->n + column;
+    return ((gemm_shares_out(gemm) ? 0 : group * gemm->m) + row) * gemm->n + column;
 }
 
 /*

@@ -4,14 +4,19 @@
 #include "kernels/shape.h"
 #include "unit.h"
 
-static inline struct call example(const char *keys)
+static inline struct call example_of(const struct op *op, const char *keys)
 {
     struct call call;
     struct error err;
 
-    if (shape_example_text(&rms_norm_op, keys, &call, &err))
+    if (shape_example_text(op, keys, &call, &err))
         fail_msg("%s: %s", keys, err.message);
     return call;
+}
+
+static inline struct call example(const char *keys)
+{
+    return example_of(&rms_norm_op, keys);
 }
 
 static inline struct shape example_shape(const char *keys)

@@ -19,7 +19,7 @@ static void test_keys_survive_a_round_trip(void **state)
                  FORMS[i % 5], accumulate ? "f32" : "f16", accumulate ? "yes" : "no",
                  LAYOUTS[i / 5 % 3], LAYOUTS[i / 15 % 3], LAYOUTS[i / 45 % 3], 2 << i / 135 % 4,
                  4 << i % 3);
-        struct call call = gemm_call(keys);
+        struct call call = example_of(&grouped_gemm_op, keys);
         struct shape shape = shape_of(&call);
         assert_string_equal(shape_format(&shape, shown), keys);
     }
@@ -36,7 +36,7 @@ static void test_class_rounds_what_the_groups_divide(void **state)
 
     (void)state;
     for (size_t i = 0; i < sizeof CASES / sizeof *CASES; i++) {
-        struct call call = gemm_call(CASES[i][0]);
+        struct call call = example_of(&grouped_gemm_op, CASES[i][0]);
         struct shape shape = shape_of(&call), class = shape_class(&shape);
         assert_contains(shape_format(&class, shown), CASES[i][1]);
     }
