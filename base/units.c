@@ -107,6 +107,23 @@ int units_parse_size(const char *text, uint64_t *bytes, struct error *err)
     return parse(&SIZE, text, bytes, err);
 }
 
+int units_parse_share(const char *text, uint64_t *ppm, struct error *err)
+{
+    char *end;
+    double parts = strtod(text, &end) * UNITS_WHOLE_PPM / 100;
+    const char *suffix = end + strspn(end, " ");
+
+    if (end == text || end != text + strspn(text, "0123456789.") ||
+        (strcmp(suffix, "%") != 0 && (*suffix || parts != 0)))
+        return error_set(err, ERR_INVALID, "'%.80s' is not a percentage, such as 1%% or 0.5%%",
+                         text);
+    if (parts > UNITS_WHOLE_PPM || (parts > 0 && parts < 0.999))
+        return error_set(err, ERR_INVALID,
+                         "'%.80s' is out of range: expected 0%%, or 0.0001%% to 100%%", text);
+    *ppm = (uint64_t)(2 * parts + 1) / 2;
+    return 0;
+}
+
 char *units_format_duration(uint64_t ms, char out[UNITS_TEXT_BYTES])
 {
     return format(&DURATION, ms, out);

@@ -1,4 +1,4 @@
-/* Whole numbers, durations and sizes, as people type them. */
+/* Whole numbers, durations, sizes and shares, as people type them. */
 #pragma once
 
 #include <stdint.h>
@@ -6,6 +6,7 @@
 #include "base/error.h"
 
 #define UNITS_TEXT_BYTES 32
+#define UNITS_WHOLE_PPM 1000000
 
 /* A non-negative decimal integer. `_` may separate digits. */
 int units_parse_count(const char *text, int64_t *count, struct error *err);
@@ -15,6 +16,9 @@ int units_parse_duration(const char *text, uint64_t *ms, struct error *err);
 
 /* Likewise with B, KiB, MiB, GiB, TiB (or Ki, Mi, ...), or the decimal kB, MB, GB, TB. */
 int units_parse_size(const char *text, uint64_t *bytes, struct error *err);
+
+/* A percentage from 0% to 100%, in parts per million. 0 needs no sign. */
+int units_parse_share(const char *text, uint64_t *ppm, struct error *err);
 
 /* Both use the largest unit that is exact, and return `out`. */
 char *units_format_duration(uint64_t ms, char out[UNITS_TEXT_BYTES]);

@@ -9,18 +9,18 @@ add_library(
   ovd_daemon STATIC
   failure.c installed.c roles.c wire.c
   child/channel.c child/child.c child/role.c
-  compiler/cc.c compiler/compiler_role.c compiler/headers.c compiler/pool.c compiler/ptxas_report.c
   dispatch/attempt.c dispatch/choose.c dispatch/decide.c dispatch/dispatcher.c dispatch/entry.c
   dispatch/variant.c
   executor/backup.c executor/executor.c executor/executor_role.c executor/holdings.c executor/host.c
   executor/loan.c executor/vault.c
   machine/machine.c machine/probe_role.c
-  offline/check.c offline/offline.c offline/workshop.c
   planner/planner.c planner/planner_role.c
   store/cache.c store/database.c store/denylist.c store/store.c
   supervisor/buffer.c supervisor/client.c supervisor/daemon.c supervisor/decode.c supervisor/deny.c
   supervisor/explain.c supervisor/listener.c supervisor/lock.c supervisor/options.c
   supervisor/request.c supervisor/run.c supervisor/status.c)
+add_subdirectory(compiler)
+add_subdirectory(offline)
 ovd_embed(ovd_daemon header_ovd_override ${PROJECT_SOURCE_DIR}/kernels/include/ovd_override.h)
 ovd_embed(ovd_daemon header_ovd_half ${PROJECT_SOURCE_DIR}/kernels/include/ovd_half.h)
 target_link_libraries(ovd_daemon PUBLIC ovd_policy ovd_registry ovd_kernels ovd_proto PkgConfig::UV
@@ -31,7 +31,7 @@ target_link_libraries(ovd PRIVATE ovd_daemon)
 install(TARGETS ovd)
 
 if(OVD_HAVE_CUDA)
-  target_sources(ovd_daemon PRIVATE compiler/nvrtc.c executor/cuda.c executor/cuda_staging.c)
+  target_sources(ovd_daemon PRIVATE executor/cuda.c executor/cuda_staging.c)
   set(image ${CMAKE_CURRENT_BINARY_DIR}/copy.fatbin)
   ovd_add_fatbin(${image} ${CMAKE_CURRENT_SOURCE_DIR}/executor/cuda_copy.cu)
   ovd_embed(ovd_daemon executor_copy_image ${image})

@@ -6,7 +6,10 @@ defaults:
   compile_timeout: 30s   # for one variant of an override
   compile_memory: 4GiB
   launch_timeout: 2s     # for one call of an override
-  first_call: reference  # answer at once while the override compiles; or: wait
+  trial_memory: 4GiB     # for one trial or audit; never more than half of what is free
+  max_local_bytes: 0     # of stack and spills, for each thread of a CUDA kernel
+  audit: 0%              # the share of calls that are checked against the reference
+  first_call: reference  # answer at once until the override is proven; or: wait
   use: auto              # every override that applies, highest priority first
 
 rules:

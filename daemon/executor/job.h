@@ -3,6 +3,7 @@
 
 #include <sys/queue.h>
 
+#include "daemon/exam/report.h"
 #include "daemon/executor/loan.h"
 #include "daemon/failure.h"
 
@@ -29,6 +30,7 @@ struct job_result {
     double kernel_us;
     int fd; /* the callee's: allocated memory, or -1 */
     uint64_t size;
+    struct exam_report report;
 };
 
 /* The submitter's memory. Unless it is cancelled, `finished` runs once for each submission. */

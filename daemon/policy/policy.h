@@ -14,6 +14,10 @@ struct policy_settings {
     uint64_t compile_timeout_ms;
     uint64_t compile_memory_bytes;
     uint64_t launch_timeout_ms;
+    uint64_t trial_memory_bytes;
+    uint64_t max_local_bytes;
+    uint64_t audit_ppm; /* of a million calls */
+    bool allow_ptx, allow_nondeterministic, allow_slower;
     enum first_call first_call;
     bool use_auto;
     /* Unless use_auto: the overrides to try, in order. None means `use: reference`. */

@@ -12,6 +12,7 @@ const struct policy_settings policy_builtin_settings = {
     .compile_timeout_ms = 30000,
     .compile_memory_bytes = UINT64_C(4) << 30,
     .launch_timeout_ms = 2000,
+    .trial_memory_bytes = UINT64_C(4) << 30,
     .first_call = FIRST_CALL_REFERENCE,
     .use_auto = true,
 };
@@ -26,9 +27,8 @@ struct reader {
 struct setting {
     const char *name;
     int (*read)(const struct reader *, const struct setting *, const struct field *);
-    /* For a quantity: its unit's parser, and its place in struct policy_settings. */
-    int (*parse)(const char *text, uint64_t *value, struct error *err);
-    size_t offset;
+    size_t offset; /* of a quantity or a flag, in struct policy_settings */
+    int (*parse)(const char *text, uint64_t *value, struct error *err); /* for a quantity */
 };
 
 static int read_quantity(const struct reader *reader, const struct setting *setting,
@@ -40,6 +40,26 @@ static int read_quantity(const struct reader *reader, const struct setting *sett
     if (fields_text(reader->doc, field, &text))
         return ERR_INVALID;
     return setting->parse(text, value, reader->doc->err) ? fields_blame(reader->doc, field) : 0;
+}
+
+/* The key's name gives the unit, so a plain number will do. */
+static int parse_bytes(const char *text, uint64_t *bytes, struct error *err)
+{
+    int64_t count;
+
+    if (text[strspn(text, "0123456789_-")])
+        return units_parse_size(text, bytes, err);
+    if (units_parse_count(text, &count, err))
+        return ERR_INVALID;
+    *bytes = (uint64_t)count;
+    return 0;
+}
+
+static int read_flag(const struct reader *reader, const struct setting *setting,
+                     const struct field *field)
+{
+    return fields_flag(reader->doc, field,
+                       (bool *)((char *)&reader->settings->values + setting->offset));
 }
 
 static int read_first_call(const struct reader *reader, const struct setting *setting,
@@ -138,12 +158,19 @@ static int read_use(const struct reader *reader, const struct setting *setting,
     return check_backends(reader, field);
 }
 
-#define QUANTITY(parse, member) read_quantity, parse, offsetof(struct policy_settings, member)
+#define QUANTITY(parse, member) read_quantity, offsetof(struct policy_settings, member), parse
+#define FLAG(member) #member, read_flag, offsetof(struct policy_settings, member)
 
 static const struct setting SETTINGS[] = {
     {"compile_timeout", QUANTITY(units_parse_duration, compile_timeout_ms)},
     {"compile_memory", QUANTITY(units_parse_size, compile_memory_bytes)},
     {"launch_timeout", QUANTITY(units_parse_duration, launch_timeout_ms)},
+    {"trial_memory", QUANTITY(units_parse_size, trial_memory_bytes)},
+    {"max_local_bytes", QUANTITY(parse_bytes, max_local_bytes)},
+    {"audit", QUANTITY(units_parse_share, audit_ppm)},
+    {FLAG(allow_ptx)},
+    {FLAG(allow_nondeterministic)},
+    {FLAG(allow_slower)},
     {"first_call", read_first_call},
     {"use", read_use},
 };

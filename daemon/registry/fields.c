@@ -4,6 +4,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/array.h"
 #include "base/text.h"
 #include "base/units.h"
 
@@ -175,6 +176,16 @@ int fields_word(const struct document *doc, const struct field *field, const cha
         text_append_item(known, sizeof known, words[i]);
     return document_fail(doc, field->value, "%s: '%.80s' is not one of %s", field->name, text,
                          known);
+}
+
+int fields_flag(const struct document *doc, const struct field *field, bool *flag)
+{
+    static const char *const WORDS[] = {"no", "yes", "false", "true", "off", "on"};
+    size_t index = 0;
+    int rc = fields_word(doc, field, WORDS, ARRAY_COUNT(WORDS), &index);
+
+    *flag = index % 2;
+    return rc;
 }
 
 int fields_op(const struct document *doc, const struct field *field, const struct op **op)

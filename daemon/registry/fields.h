@@ -33,6 +33,7 @@ int fields_text(const struct document *doc, const struct field *field, const cha
 int fields_count(const struct document *doc, const struct field *field, int64_t *count);
 int fields_word(const struct document *doc, const struct field *field, const char *const *words,
                 size_t count, size_t *index);
+int fields_flag(const struct document *doc, const struct field *field, bool *flag);
 int fields_op(const struct document *doc, const struct field *field, const struct op **op);
 int fields_backend(const struct document *doc, const struct field *field, enum backend *backend);
 

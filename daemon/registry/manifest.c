@@ -110,6 +110,12 @@ static int read_priority(const struct document *doc, const struct field *field,
     return 0;
 }
 
+static int read_nondeterministic(const struct document *doc, const struct field *field,
+                                 struct override *override)
+{
+    return field->value ? fields_flag(doc, field, &override->nondeterministic) : 0;
+}
+
 /* It is shown in a table, so it becomes one line. */
 static int read_description(const struct document *doc, const struct field *field,
                             struct override *override)
@@ -144,6 +150,7 @@ static const struct {
     {"source", true, read_source},
     {"planner", false, read_planner},
     {"priority", false, read_priority},
+    {"nondeterministic", false, read_nondeterministic},
     {"description", false, read_description},
 };
 

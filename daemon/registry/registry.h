@@ -29,6 +29,7 @@ struct override {
     size_t file_count;
     char hash[DIGEST_TEXT_BYTES]; /* hex, over the files' names and contents */
     bool shipped;
+    bool nondeterministic; /* by its own account */
 };
 
 struct registry {

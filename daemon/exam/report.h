@@ -1,0 +1,19 @@
+/* What an executor tells the supervisor of an exam or an audit. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum finding { FINDING_NONE, FINDING_WRONG, FINDING_STRAY, FINDING_UNSTEADY, FINDING_COUNT };
+
+struct exam_timing {
+    double kernel_us, reference_us;
+    uint64_t bytes; /* in the operands */
+    bool slower;
+};
+
+struct exam_report {
+    uint32_t finding; /* with CHILD_FAULT, or with CHILD_REFUSED if it did not repeat */
+    uint64_t needed_bytes, room_bytes; /* set only if it did not fit */
+    struct exam_timing timing;
+};
