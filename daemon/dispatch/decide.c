@@ -8,7 +8,7 @@ void decide(struct entry *entry, uint64_t request_started_ns, struct decision *d
     decision->match = entry_match(entry);
     const struct policy_settings *settings = decision->match.settings;
     decision->reference_only = !settings->use_auto && settings->use_count == 0;
-    decision->count = policy_candidates(settings, &dispatcher->registry, entry->shape.op,
+    decision->count = policy_candidates(settings, dispatcher_registry(dispatcher), entry->shape.op,
                                         dispatcher->machine.backend, overrides);
     for (size_t i = 0; i < decision->count; i++) {
         decision->attempts[i] = entry_attempt(entry, overrides[i]);

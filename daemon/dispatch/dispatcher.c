@@ -15,14 +15,27 @@ void dispatcher_init(struct dispatcher *dispatcher, const char *scratch,
     pool_init(&dispatcher->pool, dispatcher->loop, scratch);
     for (int i = 0; i < machine->device_count; i++)
         executor_init(&dispatcher->executors[i], settings, &machine->devices[i]);
+    dispatcher->idle_exit_ms = settings->idle_exit_ms;
+}
 
-    dispatcher->planning = alloc_zeroed(dispatcher->registry.count, sizeof *dispatcher->planning);
-    for (size_t i = 0; i < dispatcher->registry.count; i++) {
-        const struct override *override = dispatcher->registry.overrides[i];
-        struct planning *planning = &dispatcher->planning[i];
-        planning->code = variant_get(dispatcher, &(struct recipe){override, .planner = true});
-        planner_init(&planning->planner, dispatcher->loop, override, settings->idle_exit_ms);
+const struct registry *dispatcher_registry(const struct dispatcher *dispatcher)
+{
+    return live_policy_state(dispatcher->policy)->registry;
+}
+
+struct planning *dispatcher_planning(struct dispatcher *dispatcher, const struct override *override)
+{
+    struct planning *planning;
+
+    LIST_FOREACH (planning, &dispatcher->plannings, link) {
+        if (planning->planner.override == override)
+            return planning;
     }
+    planning = alloc_zeroed(1, sizeof *planning);
+    planning->code = variant_get(dispatcher, &(struct recipe){override, .planner = true});
+    planner_init(&planning->planner, dispatcher->loop, override, dispatcher->idle_exit_ms);
+    LIST_INSERT_HEAD(&dispatcher->plannings, planning, link);
+    return planning;
 }
 
 static void on_wake(uv_idle_t *wake)

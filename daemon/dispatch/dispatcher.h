@@ -20,6 +20,7 @@ struct counters {
 
 /* An override's planner: its code, and the process that runs it. */
 struct planning {
+    LIST_ENTRY(planning) link;
     struct variant *code;
     struct planner planner;
 };
@@ -27,12 +28,12 @@ struct planning {
 struct dispatcher {
     uv_loop_t *loop;
     struct machine machine;
-    struct registry registry;
     struct live_policy *policy;
     struct denylist denylist;
     struct pool pool;
     struct executor executors[MACHINE_MAX_DEVICES];
-    struct planning *planning; /* in the order of the registry */
+    LIST_HEAD(, planning) plannings;
+    uint64_t idle_exit_ms;
     struct counters counters;
 
     char *cache_folder;
@@ -49,11 +50,18 @@ struct dispatcher {
     void (*woken)(struct dispatcher *dispatcher);
 };
 
-/* The loop, machine, registry and `woken` must be set. `scratch` must outlive the dispatcher. */
+/* The loop, machine, policy and `woken` must be set. `scratch` must outlive the dispatcher. */
 void dispatcher_init(struct dispatcher *dispatcher, const char *scratch,
                      const struct executor_settings *settings);
 
 void dispatcher_wake(struct dispatcher *dispatcher);
+
+/* Lasts until control returns to the loop. The overrides in it last for good. */
+const struct registry *dispatcher_registry(const struct dispatcher *dispatcher);
+
+/* Made on first use, and never freed. */
+struct planning *dispatcher_planning(struct dispatcher *dispatcher,
+                                     const struct override *override);
 
 /* Takes a loan back from every executor, and closes its descriptor. */
 void dispatcher_end_loan(struct dispatcher *dispatcher, struct loan *loan);

@@ -94,18 +94,15 @@ struct policy_match entry_match(struct entry *entry)
 struct attempt *entry_attempt(struct entry *entry, const struct override *override)
 {
     struct attempt *attempt = entry->attempts;
-    size_t index = 0;
 
     while (attempt && attempt->planning->planner.override != override)
         attempt = attempt->next;
     if (attempt)
         return attempt;
 
-    while (entry->dispatcher->registry.overrides[index] != override)
-        index++;
     attempt = alloc_zeroed(1, sizeof *attempt);
     attempt->entry = entry;
-    attempt->planning = &entry->dispatcher->planning[index];
+    attempt->planning = dispatcher_planning(entry->dispatcher, override);
     attempt->next = entry->attempts;
     entry->attempts = attempt;
     return attempt;

@@ -13,6 +13,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "daemon/policy/watch.h"
+#include "daemon/registry/versions.h"
 
 /* Long enough for an editor's delete and create to count as one save. */
 #define SETTLE_MS 100
@@ -30,20 +31,25 @@ struct waiter {
 struct reading {
     int rc;
     struct error err;
-    char *text;
+    char *text; /* NULL for the shipped policy */
     size_t size;
-    struct policy *policy; /* NULL if the text is invalid, or is that of the policy in force */
+    struct registry registry;
+    struct policy *policy; /* NULL after a failure, or if nothing has changed */
 };
 
 struct live_policy {
     struct live_policy_state state;
     struct policy *policy;
+    struct registry registry;
     char error[ERROR_MESSAGE_BYTES];
     int watch_failure; /* the last one logged */
 
     /* While `busy`, these belong to the worker thread. */
-    const struct registry *registry;
+    char *shipped_folder, **given_folders;
+    size_t given_count;
+    struct versions versions;
     char *path;
+    bool required;
     char *text; /* of the policy in force; NULL for the shipped one */
     size_t size;
     struct watch watch;
@@ -69,6 +75,43 @@ static void read_file(struct live_policy *live, bool thorough)
         file_read(live->path, POLICY_LIMIT_BYTES, &reading->text, &reading->size, &reading->err);
 }
 
+static bool means_shipped(const struct live_policy *live)
+{
+    if (live->reading.rc != ERR_NOT_FOUND || live->text || live->required)
+        return false;
+    /* A link to nothing means that there was a policy, which must not be lost unnoticed. */
+    return live->policy || lstat(live->path, &(struct stat){0});
+}
+
+static bool same_text(const struct live_policy *live)
+{
+    const struct reading *reading = &live->reading;
+
+    if (!live->text || !reading->text)
+        return live->text == reading->text;
+    return live->size == reading->size && memcmp(live->text, reading->text, live->size) == 0;
+}
+
+static int scan_and_parse(struct live_policy *live)
+{
+    struct registry_folders folders = {live->shipped_folder, live->given_folders,
+                                       live->given_count};
+    struct reading *reading = &live->reading;
+    bool first = !live->policy;
+
+    /* Later on, a folder that has gone must not hold up an edit that turns its overrides off. */
+    if (registry_scan(&reading->registry, &folders, first, &reading->err))
+        return reading->err.code;
+    versions_take(&live->versions, &reading->registry);
+    if (!first && same_text(live) && !versions_differ(&live->registry, &reading->registry))
+        return 0;
+    if (reading->text)
+        return policy_parse(live->path, reading->text, reading->size, &reading->registry,
+                            &reading->policy, &reading->err);
+    return policy_parse("the shipped policy", policy_shipped_text, strlen(policy_shipped_text),
+                        &reading->registry, &reading->policy, &reading->err);
+}
+
 static void read_and_parse(uv_work_t *work)
 {
     struct live_policy *live = work->data;
@@ -78,11 +121,9 @@ static void read_and_parse(uv_work_t *work)
     /* A file that has gone may be followed by its folders. */
     if (reading->rc == ERR_NOT_FOUND && live->text)
         read_file(live, true);
-    if (reading->rc || (live->text && live->size == reading->size &&
-                        memcmp(live->text, reading->text, live->size) == 0))
+    if (reading->rc && !means_shipped(live))
         return;
-    reading->rc = policy_parse(live->path, reading->text, reading->size, live->registry,
-                               &reading->policy, &reading->err);
+    reading->rc = scan_and_parse(live);
     /* The YAML tree of a large policy would otherwise stay resident. */
     malloc_trim(0);
 }
@@ -91,6 +132,7 @@ static void clear_reading(struct reading *reading)
 {
     free(reading->text);
     policy_free(reading->policy);
+    registry_clear(&reading->registry);
     *reading = (struct reading){0};
 }
 
@@ -98,12 +140,15 @@ static void adopt_reading(struct live_policy *live)
 {
     policy_free(live->policy);
     free(live->text);
+    registry_clear(&live->registry);
     live->policy = live->reading.policy;
+    live->registry = live->reading.registry;
     live->text = live->reading.text;
     live->size = live->reading.size;
     live->reading = (struct reading){0};
     live->state = (struct live_policy_state){
         .policy = live->policy,
+        .registry = &live->registry,
         .path = live->text ? live->path : NULL,
         .loaded = time(NULL),
         .serial = live->state.serial + 1,
@@ -115,10 +160,14 @@ static void apply_reading(struct live_policy *live)
     struct reading *reading = &live->reading;
 
     if (reading->policy) {
+        bool is_new = !same_text(live);
+
+        versions_log_changes(&live->registry, &reading->registry);
         adopt_reading(live);
-        log_info("policy reloaded from %s (rules: %zu)", live->path,
-                 policy_rule_count(live->policy));
-    } else if (!reading->rc || (reading->rc == ERR_NOT_FOUND && !live->text)) {
+        if (is_new)
+            log_info("policy reloaded from %s (rules: %zu)", live->path,
+                     policy_rule_count(live->policy));
+    } else if (!reading->rc) {
         if (live->state.error)
             log_info("policy error cleared: %s is as it was before", live->path);
         live->state.error = NULL;
@@ -136,6 +185,12 @@ static void destroy(struct live_policy *live)
     clear_reading(&live->reading);
     watch_close(&live->watch);
     policy_free(live->policy);
+    registry_clear(&live->registry);
+    versions_clear(&live->versions);
+    for (size_t i = 0; i < live->given_count; i++)
+        free(live->given_folders[i]);
+    free(live->given_folders);
+    free(live->shipped_folder);
     free(live->text);
     free(live->path);
     free(live);
@@ -239,16 +294,11 @@ static char *absolute_path(const char *path)
     return absolute;
 }
 
-static int load_first(struct live_policy *live, bool required, struct error *err)
+static int load_first(struct live_policy *live, struct error *err)
 {
     struct reading *reading = &live->reading;
 
     read_and_parse(&live->work);
-    /* A link to nothing means that there was a policy, which must not be lost unnoticed. */
-    if (reading->rc == ERR_NOT_FOUND && !required && lstat(live->path, &(struct stat){0}))
-        reading->rc =
-            policy_parse("the shipped policy", policy_shipped_text, strlen(policy_shipped_text),
-                         live->registry, &reading->policy, &reading->err);
     if (reading->rc) {
         *err = reading->err;
         text_sanitize(err->message, false);
@@ -259,18 +309,24 @@ static int load_first(struct live_policy *live, bool required, struct error *err
 }
 
 int live_policy_open(uv_loop_t *loop, const char *path, bool required,
-                     const struct registry *registry, struct live_policy **live, struct error *err)
+                     const struct registry_folders *folders, struct live_policy **live,
+                     struct error *err)
 {
     struct live_policy *opened = alloc_zeroed(1, sizeof *opened);
 
-    opened->registry = registry;
+    opened->shipped_folder = alloc_string(folders->shipped);
+    opened->given_folders = alloc_zeroed(folders->given_count + 1, sizeof(char *));
+    opened->given_count = folders->given_count;
+    for (size_t i = 0; i < folders->given_count; i++)
+        opened->given_folders[i] = alloc_string(folders->given[i]);
+    opened->required = required;
     opened->path = absolute_path(path);
     opened->timer.data = opened->poll.data = opened->work.data = opened;
     STAILQ_INIT(&opened->waiters);
     if (watch_open(&opened->watch))
         warn_unwatched(path, errno);
 
-    int rc = load_first(opened, required, err);
+    int rc = load_first(opened, err);
     if (!rc && opened->watch.fd >= 0 && uv_poll_init(loop, &opened->poll, opened->watch.fd))
         rc = error_set(err, ERR_SYSTEM, "cannot wait for changes to the policy: %m");
     if (rc) {

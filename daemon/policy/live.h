@@ -1,4 +1,7 @@
-/* The policy in force: loads the file, follows changes to it, and keeps the last good one. */
+/*
+ * The policy in force, and the overrides that it speaks of. Each read of the file also scans the
+ * overrides' folders. Both are adopted together, or else the last good pair stays.
+ */
 #pragma once
 
 #include <uv.h>
@@ -7,23 +10,26 @@
 
 struct live_policy;
 
-/* Every pointer is valid until control returns to the loop. */
+/* Every pointer is valid until control returns to the loop, and an override until closing. */
 struct live_policy_state {
     const struct policy *policy;
+    const struct registry *registry;
     const char *path;  /* absolute; NULL while the shipped policy applies */
     const char *error; /* why the file is not in force; NULL when all is well */
     int64_t loaded;    /* seconds since 1970 */
-    uint64_t serial;   /* changes whenever `policy` does */
+    uint64_t serial;   /* changes whenever `policy` or `registry` does */
 };
 
 /*
  * Reads the file now, and fails if it is invalid, or missing and `required`. With no file, the
  * shipped policy applies until one appears. Later reads happen off the loop, and nothing polls.
+ * The folders must all be readable now; one that goes later counts as empty. They are copied.
  */
 int live_policy_open(uv_loop_t *loop, const char *path, bool required,
-                     const struct registry *registry, struct live_policy **live, struct error *err);
+                     const struct registry_folders *folders, struct live_policy **live,
+                     struct error *err);
 
-/* Accepts NULL. Memory is released once the loop has run, and the registry must last till then. */
+/* Accepts NULL. Memory is released once the loop has run. */
 void live_policy_close(struct live_policy *live);
 
 const struct live_policy_state *live_policy_state(const struct live_policy *live);

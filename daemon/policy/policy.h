@@ -34,8 +34,8 @@ extern const char policy_shipped_text[];
 struct policy;
 
 /*
- * `path` is only for messages, which read "path:line:column: message". The policy points into
- * `registry`, which must outlive it.
+ * `path` is only for messages, which read "path:line:column: message". The policy points at the
+ * registry's overrides, which must outlive it.
  */
 int policy_parse(const char *path, const char *text, size_t size, const struct registry *registry,
                  struct policy **policy, struct error *err);

@@ -1,2 +1,3 @@
-add_library(ovd_registry STATIC document.c fields.c folder.c manifest.c override.c registry.c)
+add_library(ovd_registry STATIC document.c fields.c folder.c manifest.c override.c registry.c
+                                versions.c)
 target_link_libraries(ovd_registry PUBLIC ovd_digest ovd_kernels PkgConfig::YAML)

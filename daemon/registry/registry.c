@@ -10,15 +10,21 @@
 #include "daemon/registry/folder.h"
 #include "daemon/registry/manifest.h"
 
+bool registry_has_problem(const struct registry *registry, const char *message)
+{
+    for (size_t i = 0; i < registry->problem_count; i++) {
+        if (strcmp(registry->problems[i], message) == 0)
+            return true;
+    }
+    return false;
+}
+
 /* Takes ownership of `message`. */
 static void note_problem(struct registry *registry, char *message)
 {
-    text_sanitize(message, false);
-    for (size_t i = 0; i < registry->problem_count; i++) {
-        if (strcmp(registry->problems[i], message) == 0) {
-            free(message);
-            return;
-        }
+    if (registry_has_problem(registry, text_sanitize(message, false))) {
+        free(message);
+        return;
     }
     registry->problems =
         alloc_resize(registry->problems, registry->problem_count + 1, sizeof(char *));
@@ -119,9 +125,28 @@ int registry_add(struct registry *registry, const char *folder, bool shipped, st
     return rc;
 }
 
+int registry_scan(struct registry *registry, const struct registry_folders *folders, bool required,
+                  struct error *err)
+{
+    for (size_t i = 0; i <= folders->given_count; i++) {
+        bool shipped = i == 0;
+        int rc = registry_add(registry, shipped ? folders->shipped : folders->given[i - 1], shipped,
+                              err);
+
+        if (!rc)
+            continue;
+        error_format(err, rc, "%s: %s",
+                     shipped ? "cannot read the shipped overrides" : "--overrides", err->message);
+        if (required || rc == ERR_LIMIT)
+            return rc;
+        note_problem(registry, alloc_string(err->message));
+    }
+    return 0;
+}
+
 void registry_clear(struct registry *registry)
 {
-    for (size_t i = 0; i < registry->count; i++)
+    for (size_t i = 0; !registry->borrows && i < registry->count; i++)
         override_free(registry->overrides[i]);
     for (size_t i = 0; i < registry->problem_count; i++)
         free(registry->problems[i]);

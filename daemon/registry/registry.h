@@ -37,6 +37,14 @@ struct registry {
     size_t count;
     char **problems; /* one message for each folder that was skipped */
     size_t problem_count;
+    bool borrows; /* the overrides have another owner */
+};
+
+/* Where a daemon's overrides lie. */
+struct registry_folders {
+    const char *shipped;
+    char *const *given; /* by --overrides */
+    size_t given_count;
 };
 
 /* Loads the override in one folder. Manifest errors read "file:line:column: message". */
@@ -49,7 +57,13 @@ void override_free(struct override *override);
  * only if `folder` cannot be read or the registry is full. A registry starts as zeros.
  */
 int registry_add(struct registry *registry, const char *folder, bool shipped, struct error *err);
+
+/* Adds from every folder. Unless they are `required`, one that cannot be read is only a problem. */
+int registry_scan(struct registry *registry, const struct registry_folders *folders, bool required,
+                  struct error *err);
 void registry_clear(struct registry *registry);
+
+bool registry_has_problem(const struct registry *registry, const char *message);
 
 /* NULL if there is none of that name. */
 const struct override *registry_find(const struct registry *registry, const char *name);

@@ -45,15 +45,21 @@ static char *user_path(const char *variable, const char *fallback, const char *r
                : alloc_format("%s/%s/%s", home, fallback, rest);
 }
 
-static int open_policy(struct dispatcher *dispatcher, const char *given, struct error *err)
+static int open_policy(struct dispatcher *dispatcher, const struct options *options,
+                       struct error *err)
 {
+    const char *given = options->policy;
+    char *shipped = installed_folder();
+    struct registry_folders folders = {shipped, options->override_folders,
+                                       options->override_folder_count};
     char *usual = user_path("XDG_CONFIG_HOME", ".config", "ovd/policy.yaml");
     int rc = live_policy_open(dispatcher->loop,
                               given   ? given
                               : usual ? usual
                                       : "/etc/ovd/policy.yaml",
-                              given != NULL, &dispatcher->registry, &dispatcher->policy, err);
+                              given != NULL, &folders, &dispatcher->policy, err);
 
+    free(shipped);
     free(usual);
     return rc;
 }
@@ -144,10 +150,11 @@ static void announce(const struct daemon *daemon)
 {
     const struct dispatcher *dispatcher = &daemon->dispatcher;
     const struct machine *machine = &dispatcher->machine;
+    const struct registry *registry = dispatcher_registry(dispatcher);
     const char *policy = live_policy_state(dispatcher->policy)->path;
 
-    for (size_t i = 0; i < dispatcher->registry.problem_count; i++)
-        log_warn("%s", dispatcher->registry.problems[i]);
+    for (size_t i = 0; i < registry->problem_count; i++)
+        log_warn("%s", registry->problems[i]);
     log_info("the policy is %s", policy ? policy : "the shipped one");
     if (*machine->why_host)
         log_info("using the host back end: %s", machine->why_host);
@@ -166,9 +173,7 @@ static int start(struct daemon *daemon, const struct options *options, struct er
 {
     struct dispatcher *dispatcher = &daemon->dispatcher;
 
-    if (installed_overrides(&dispatcher->registry, options->override_folders,
-                            options->override_folder_count, err) ||
-        open_policy(dispatcher, options->policy, err) ||
+    if (open_policy(dispatcher, options, err) ||
         listener_claim(&daemon->listener, options->socket, options->group, err) ||
         find_state(daemon, options->state, err) || open_state(daemon, err) ||
         machine_probe(dispatcher->loop, options->backend, options->devices, &dispatcher->machine,

@@ -80,7 +80,7 @@ int deny_add(struct incoming *in, struct error *err)
     struct shape pattern;
     int64_t now = time(NULL);
 
-    if (find_override(&dispatcher->registry, message->override, &override, err) ||
+    if (find_override(dispatcher_registry(dispatcher), message->override, &override, err) ||
         shape_parse_pattern(override->op, message->keys, message->n_keys, &pattern, err))
         return err->code;
     if (strlen(message->note) > NOTE_LIMIT_BYTES)

@@ -103,6 +103,7 @@ static void add_problem(Ovd__Status *status, const char *problem)
 
 static void list_problems(const struct dispatcher *dispatcher, Ovd__Status *status)
 {
+    const struct registry *registry = dispatcher_registry(dispatcher);
     const struct variant *variant;
 
     add_problem(status, store_problem(dispatcher->denylist.store));
@@ -113,8 +114,8 @@ static void list_problems(const struct dispatcher *dispatcher, Ovd__Status *stat
         if (variant->setback.count)
             add_problem(status, variant->setback.detail);
     }
-    for (size_t i = 0; i < dispatcher->registry.problem_count; i++)
-        add_problem(status, dispatcher->registry.problems[i]);
+    for (size_t i = 0; i < registry->problem_count; i++)
+        add_problem(status, registry->problems[i]);
 }
 
 static uint64_t executor_starts(const struct dispatcher *dispatcher)
@@ -171,13 +172,12 @@ int status_report(struct incoming *in, struct error *err)
 
 int status_list_overrides(struct incoming *in, struct error *err)
 {
+    const struct registry *registry = dispatcher_registry(&in->client->daemon->dispatcher);
     struct wire_overrides list;
 
     (void)err;
     client_reply(in->client, in->message->id,
-                 REPLY(OVERRIDES, overrides,
-                       wire_overrides(&list, &in->client->daemon->dispatcher.registry)),
-                 -1);
+                 REPLY(OVERRIDES, overrides, wire_overrides(&list, registry)), -1);
     return 0;
 }
 

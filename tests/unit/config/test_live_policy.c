@@ -20,6 +20,7 @@
     for (uint64_t end = clock_after_ms(DEADLINE_MS); !(condition); turn()) \
     assert_true(clock_now_ns() < end)
 
+static const struct registry_folders FOLDERS = {"shipped", (char *[]){"mine"}, 1};
 static uv_loop_t loop;
 static struct live_policy *live;
 static const struct live_policy_state *now;
@@ -48,7 +49,8 @@ static int enter(void **state)
 {
     live = NULL;
     no_inotify = false;
-    return uv_loop_init(&loop) || fixture_enter(state);
+    return uv_loop_init(&loop) || fixture_enter(state) || mkdir("shipped", 0700) ||
+           mkdir("mine", 0700);
 }
 
 static int leave(void **state)
@@ -93,7 +95,7 @@ static void start(const char *path, bool required)
 {
     struct error err;
 
-    if (live_policy_open(&loop, path, required, &fixture_registry, &live, &err))
+    if (live_policy_open(&loop, path, required, &FOLDERS, &live, &err))
         fail_msg("%s", err.message);
     now = live_policy_state(live);
 }
@@ -118,11 +120,9 @@ static void test_a_bad_file_fails_the_start(void **state)
     struct error err;
 
     (void)state;
-    assert_int_equal(live_policy_open(&loop, "p", true, &fixture_registry, &live, &err),
-                     ERR_NOT_FOUND);
+    assert_int_equal(live_policy_open(&loop, "p", true, &FOLDERS, &live, &err), ERR_NOT_FOUND);
     fixture_write("p", "version: 1\nrule:\n");
-    assert_int_equal(live_policy_open(&loop, "p", false, &fixture_registry, &live, &err),
-                     ERR_INVALID);
+    assert_int_equal(live_policy_open(&loop, "p", false, &FOLDERS, &live, &err), ERR_INVALID);
     assert_contains(err.message, "/p:2:1: unknown key 'rule'");
     assert_null(live);
 }
