@@ -1,8 +1,10 @@
 """Shows an override serving, two bad ones being caught, and their denials outliving a restart."""
 
 import contextlib
+import json
 import os
 import shlex
+import struct
 import subprocess
 import sys
 import tempfile
@@ -13,6 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 PROGRAMS = Path(os.environ.get("OVD_BUILD") or ROOT / "build").resolve() / "bin"
 START_TIMEOUT_S = 60
+SPIN_SHAPE = "m=3 n=256 dtype=f32 weight=none"
 
 # An override is a candidate only on its own back end, so one policy serves both.
 POLICY = """\
@@ -28,6 +31,7 @@ rules:
     match: {op: rms_norm, dtype: f32}
     use: [spin.cuda, spin.host]
     launch_timeout: 1s
+    allow_slower: true
 """
 
 
@@ -60,6 +64,13 @@ def ovctl(command: str, *expected: str) -> str:
 
 def run(keys: str, served_by: str, *expected: str) -> None:
     ovctl(f"run rms_norm {keys} --check", f"served by {served_by}", "check passed", *expected)
+
+
+def save_outlier(path: Path, m: int, n: int) -> None:
+    """A safetensors file, whose x begins with the value that sets off the spin override."""
+    x = struct.pack(f"<{m * n}f", 1e6, *(i % 7 - 3 for i in range(1, m * n)))
+    header = json.dumps({"x": {"dtype": "F32", "shape": [m, n], "data_offsets": [0, len(x)]}})
+    path.write_bytes(struct.pack("<Q", len(header)) + header.encode() + x)
 
 
 @contextlib.contextmanager
@@ -100,17 +111,18 @@ def tell_story(folder: Path) -> None:
         say(f"unroll.{backend} needs a minute or more to compile at this n. It gets 3 s.")
         run("m=8 n=32768 dtype=f32 --wait", "reference", "compile_timeout")
 
-        say(f"spin.{backend} is right when the number of rows is even.")
-        run("m=64 n=256 dtype=f32 --wait", f"spin.{backend}")
-        say("When it is odd, the kernel spins and writes garbage, until its executor is killed.")
-        run("m=3 n=256 dtype=f32", "reference", "launch_timeout")
+        say(f"spin.{backend} is right on any generated input.")
+        run(f"{SPIN_SHAPE} --wait", f"spin.{backend}")
+        say("On this file it spins and writes garbage, until its executor is killed.")
+        save_outlier(folder / "x.safetensors", 3, 256)
+        run("--in x.safetensors --out y.safetensors", "reference", "launch_timeout")
 
     say("The daemon stops, and a new one starts. It knows of both failures.")
     with daemon(folder):
         ovctl("deny list", "compile_timeout", "launch_timeout")
         say("So the shape that hung goes straight to the reference.")
-        ovctl("explain rms_norm m=3 n=256 dtype=f32", "denied", "launch_timeout")
-        run("m=3 n=256 dtype=f32", "reference", "launch_timeout")
+        ovctl(f"explain rms_norm {SPIN_SHAPE}", "denied", "launch_timeout")
+        run(SPIN_SHAPE, "reference", "launch_timeout")
     say("Every answer was checked against float64, and every one was right.")
 
 
@@ -121,7 +133,8 @@ def main() -> int:
         os.environ["OVD_SOCKET"] = str(folder / "ovd.sock")
         (folder / "log").touch()
         try:
-            tell_story(folder)
+            with contextlib.chdir(folder):
+                tell_story(folder)
         except (DemoError, OSError) as error:
             log = (folder / "log").read_text()
             print(f"demo: {error}\nThe daemon's log:\n{log}", file=sys.stderr)

@@ -25,7 +25,7 @@ struct fixture {
 /* cmocka setups. The first makes only the folder; the others start a daemon and connect too. */
 int fixture_setup_folder(void **state);
 int fixture_setup(void **state);
-/* This daemon serves f32 with an override that, on odd row counts, writes until it is killed. */
+/* This daemon serves f32 with an override that, after job_make_spin, writes until it is killed. */
 int fixture_setup_spinning(void **state);
 int fixture_teardown(void **state);
 

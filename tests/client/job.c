@@ -56,6 +56,11 @@ void job_fill(struct job *job, unsigned seed)
     job_spoil_outputs(job);
 }
 
+void job_make_spin(struct job *job)
+{
+    job->data->x[0][0] = 1e6F;
+}
+
 static bool is_close(double value, double exact)
 {
     return fabs(value - exact) <= 1e-5 * fabs(exact);

@@ -43,6 +43,9 @@ void job_create(struct job *job, ovd_client *client);
 void job_fill(struct job *job, unsigned seed);
 void job_spoil_outputs(struct job *job);
 
+/* Plants the value that sets off the override of fixture_setup_spinning. */
+void job_make_spin(struct job *job);
+
 /* These four make no assertion, so any thread or child may call them. */
 bool job_is_right(const struct job *job);
 bool job_is_untouched(const struct job *job);

@@ -37,7 +37,7 @@ static void test_reports_a_fallback(void **state)
 
     job_create(&job, fixture->client);
     job.request.flags = OVD_RUN_WAIT;
-    job.sizes[0] = 3;
+    job_make_spin(&job);
     assert_runs_right(&job);
     assert_string_equal(job.result.served_by, "reference");
     assert_string_equal(job.result.reason, "launch_timeout");

@@ -1,13 +1,13 @@
 /* Deadlines, settling and reconnecting, with a daemon that is slow, frozen or killed. */
 #include "tests/client/job.h"
 
-/* Leaves the job's next run to spin, with no compile ahead of it. */
+/* Leaves the job's next run to spin, with no compile or trial ahead of it. */
 static void prepare_to_spin(struct job *job, ovd_client *client)
 {
     job_create(job, client);
     job->request.flags = OVD_RUN_WAIT;
     assert_runs_right(job);
-    job->sizes[0] = JOB_MAX_ROWS - 1;
+    job_make_spin(job);
     job_spoil_outputs(job);
 }
 

@@ -136,7 +136,7 @@ static void test_stuck_device_stalls_no_other_thread(void **state)
     job_create(&other, fixture->client);
     stuck.request.device = "host1";
     stuck.request.flags = OVD_RUN_WAIT;
-    stuck.sizes[0] = 3;
+    job_make_spin(&stuck);
     other.request.flags = OVD_RUN_REFERENCE;
     assert_runs_right(&other);
 

@@ -23,7 +23,9 @@ def test_buffers_keep_their_contents_across_an_executor_restart(start_daemon):
     for call in calls:
         assert verdict(call.run(wait=True)) == ("fault.cuda", "")
 
-    assert RmsNorm(client, (3, 64), memory="vmm").run(wait=True).reason == "launch_fault"
+    assert (
+        RmsNorm(client, (3, 64), memory="vmm", magic=True).run(wait=True).reason == "launch_fault"
+    )
     assert client.counters()["executor_starts"] == 2
     for call in calls:
         call.check()

@@ -11,6 +11,11 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("OVD_BUILD") or ROOT / "build").resolve()
 FAULTY = ROOT / "tests/faulty"
 
+# No trial generates these. As the first element of x, or as the first offset or count, they set off
+# the faulty overrides that go wrong on live data only.
+MAGIC = 1e6
+MAGIC_BOUND = -1_000_000
+
 # How long to wait for something that should happen promptly, on a machine that may be loaded.
 PATIENCE_S = 30
 

@@ -29,9 +29,9 @@ def private_environment(folder):
 class Daemon:
     """
     `policy` is YAML text or a dict; with None the shipped policy applies. `faulty` names an
-    override in tests/faulty, without its back end, and makes it the only candidate. `settings`
-    are keys of the policy's defaults, or `rules`. `programs` is the folder with ovd and ovctl.
-    Attributes may be changed before each start.
+    override in tests/faulty, without its back end, makes it the only candidate and lets it be slow.
+    `settings` are keys of the policy's defaults, or `rules`. `programs` is the folder with ovd and
+    ovctl. Attributes may be changed before each start.
     """
 
     running_pids: ClassVar[set[int]] = set()
@@ -63,12 +63,12 @@ class Daemon:
         if faulty:
             self.faulty = f"{faulty}.{backend}"
             self.overrides.append(FAULTY / self.faulty)
-            settings.setdefault("use", [self.faulty])
+            settings = {"use": [self.faulty], "allow_slower": True, **settings}
+        self.settings = settings
         if policy is not None:
             self.write_policy(policy)
         elif settings:
-            rules = {"rules": settings.pop("rules")} if "rules" in settings else {}
-            self.write_policy({"defaults": settings, **rules} if settings else rules)
+            self._write_settings()
 
     @property
     def pid(self):
@@ -82,6 +82,18 @@ class Daemon:
             policy if isinstance(policy, str) else json.dumps({"version": 1, **policy})
         )
         draft.replace(self.policy)
+
+    def _write_settings(self):
+        defaults = dict(self.settings)
+        rules = {"rules": defaults.pop("rules")} if "rules" in defaults else {}
+        self.write_policy({"defaults": defaults, **rules} if defaults else rules)
+
+    def change(self, **settings):
+        """Edits the policy of a daemon that was given settings, and has it take effect."""
+        self.settings |= settings
+        self._write_settings()
+        with Client(self.socket) as client:
+            assert not client.call(reload_policy={}).error
 
     def command(self):
         flags = [

@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 
-from harness import stays_true, wait_until
+from harness import MAGIC, stays_true, wait_until
 from harness.tensor import TOLERANCE, Tensor, assert_close
 
 
@@ -18,7 +18,8 @@ def exact(x, weight=None, eps=1e-6):
 class RmsNorm:
     """
     One call with seeded inputs. `weight` is a dtype, "same" or None. `memory` is "memfd", "device"
-    or "vmm". `views` gives operands other strides, offsets or sizes: {"x": {"offset": 1}}.
+    or "vmm". `views` gives operands other strides, offsets or sizes: {"x": {"offset": 1}}. With
+    `magic`, x begins with MAGIC.
     """
 
     def __init__(
@@ -31,6 +32,7 @@ class RmsNorm:
         eps=1e-6,
         memory="memfd",
         views=None,
+        magic=False,
     ):
         self.client, self.eps = client, eps
         allocate = getattr(client, f"{memory}_buffer")
@@ -41,7 +43,10 @@ class RmsNorm:
         random = np.random.default_rng(list(sizes))
         self.x = tensor("x", dtype, sizes)
         # Rows differ in scale, so that a kernel which mixes them up cannot pass.
-        self.x.store(random.standard_normal(sizes) * random.uniform(0.5, 8, (*sizes[:-1], 1)))
+        values = random.standard_normal(sizes) * random.uniform(0.5, 8, (*sizes[:-1], 1))
+        self.x.store(values)
+        if magic:
+            self.plant_magic()
         self.weight = None
         if weight:
             self.weight = tensor("weight", dtype if weight == "same" else weight, sizes[-1:])
@@ -50,6 +55,11 @@ class RmsNorm:
         self.rstd = tensor("rstd", "f32", sizes[:-1] or (1,)) if rstd else None
         self.inputs = [tensor for tensor in (self.x, self.weight) if tensor]
         self.outputs = [tensor for tensor in (self.y, self.rstd) if tensor]
+
+    def plant_magic(self):
+        values = self.x.values()
+        values.flat[0] = MAGIC
+        self.x.store(values)
 
     def message(self, **fields):
         return {
@@ -76,6 +86,7 @@ class RmsNorm:
 
     def start_spinning(self, **fields):
         """Sends a call that tests/faulty's spin serves. Returns its id once y is changing."""
+        self.plant_magic()
         request_id = self.send(wait=True, **fields)
         wait_until(lambda: not self.y.untouched(), "the kernel to start")
         seen = self.y.raw()

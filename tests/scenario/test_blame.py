@@ -52,7 +52,7 @@ def test_workspace_overrun_is_the_kernels_fault(make_daemon):
 
 
 def test_kernel_that_spoils_the_process_gets_no_other_denied(make_daemon):
-    daemon = make_daemon(rules=[{"match": {"n": 64}, "use": "mine"}])
+    daemon = make_daemon(rules=[{"match": {"n": 64}, "use": "mine", "allow_slower": True}])
     install(daemon, "feenableexcept(FE_DIVBYZERO);")
     client = daemon.start().connect()
     divides_by_zero = RmsNorm(client, (4, 32), eps=0.0)
@@ -102,8 +102,8 @@ def test_abandoned_explains_do_not_hold_up_the_planner(start_daemon):
     client = daemon.connect()
     RmsNorm(client, (2, 64)).run(wait=True)
     with daemon.connect() as curious:
-        for m in range(1, 41, 2):
-            curious.send(explain={"op": "rms_norm", "keys": [f"m={m}", "n=64", "dtype=f32"]})
+        for n in range(1, 21):
+            curious.send(explain={"op": "rms_norm", "keys": ["m=3", f"n={n}", "dtype=f32"]})
         curious.status()
     assert RmsNorm(client, (20, 64)).run(wait=True, timeout=12).served_by == daemon.faulty
     assert not client.denials()
@@ -111,6 +111,6 @@ def test_abandoned_explains_do_not_hold_up_the_planner(start_daemon):
 
 def test_timeout_after_a_failed_launch_admits_that_the_op_started(start_daemon):
     client = start_daemon(faulty="spin", launch_timeout="1500ms").connect()
-    RmsNorm(client, (2, 64)).run(wait=True)
+    RmsNorm(client, (3, 64)).run(wait=True)
     with pytest.raises(WireError, match=r"ERROR_TIMEOUT.*spoilt its outputs"):
-        RmsNorm(client, (3, 64)).run(timeout=1)
+        RmsNorm(client, (3, 64), magic=True).run(timeout=1)

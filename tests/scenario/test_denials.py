@@ -12,13 +12,13 @@ FAULTED = ("reference", "launch_fault")
 BANNED = ("reference", "operator")
 
 
-def served(client, m, n=64, dtype="f32"):
-    return verdict(RmsNorm(client, (m, n), dtype).run(wait=True))
+def served(client, m, n=64, dtype="f32", magic=False):
+    return verdict(RmsNorm(client, (m, n), dtype, magic=magic).run(wait=True))
 
 
 def test_launch_failure_denies_its_class_alone(start_daemon):
     client = start_daemon(faulty="fault").connect()
-    assert served(client, 5) == FAULTED
+    assert served(client, 5, magic=True) == FAULTED
     assert served(client, 8) == FAULTED
     assert served(client, 4) == served(client, 10) == served(client, 8, n=32) == ("fault.host", "")
     assert len(client.denials()) == 1
@@ -28,7 +28,7 @@ def test_three_classes_deny_the_variant(start_daemon):
     client = start_daemon(faulty="fault").connect()
     for m in (1, 3, 5):
         assert served(client, 64) == ("fault.host", "")
-        assert served(client, m) == FAULTED
+        assert served(client, m, magic=True) == FAULTED
     assert served(client, 64) == FAULTED
     assert served(client, 64, n=32) == ("fault.host", "")
     assert [denial.scope for denial in client.denials()].count("variant") == 1
@@ -37,7 +37,7 @@ def test_three_classes_deny_the_variant(start_daemon):
 @both_backends
 def test_denial_survives_sigkill_right_after_the_reply(start_daemon):
     daemon = start_daemon(faulty="fault")
-    call = RmsNorm(daemon.connect(), (3, 64))
+    call = RmsNorm(daemon.connect(), (3, 64), magic=True)
     told = call.client.result(call.send(wait=True))
     daemon.kill()
 
@@ -70,12 +70,12 @@ def test_changed_override_starts_clean_except_for_an_operators_denial(make_daemo
     copy = shutil.copytree(daemon.overrides.pop(), daemon.folder / "copy")
     daemon.overrides.append(copy)
     client = daemon.start().connect()
-    assert served(client, 3) == FAULTED
+    assert served(client, 3, magic=True) == FAULTED
     client.deny("fault.host", "n=32")
 
     shutil.copyfile(FAULTY / "src/sound_kernel.c", copy / "kernel.c")
     client = daemon.restart().connect()
-    assert served(client, 3) == ("fault.host", "")
+    assert served(client, 3, magic=True) == ("fault.host", "")
     assert served(client, 4, n=32) == BANNED
 
 
@@ -85,7 +85,7 @@ def test_changed_override_starts_clean_except_for_an_operators_denial(make_daemo
 )
 def test_removed_denial_is_tried_anew(start_daemon, faulty, sizes, counter):
     client = start_daemon(faulty=faulty).connect()
-    call = RmsNorm(client, sizes)
+    call = RmsNorm(client, sizes, magic=True)
     first = call.run(wait=True)
     before = client.counters()[counter]
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from harness import FAULTY, both_backends
+from harness import FAULTY, MAGIC_BOUND, both_backends
 from harness.grouped_gemm import DIMENSIONS, FORMS, PORTABLE, GroupedGemm, exact
 from harness.tensor import TOLERANCE, assert_close
 from harness.wire import attributes, verdict
@@ -87,13 +87,17 @@ def test_the_seed_decides_the_inputs(shared_daemon):
 def test_a_wrong_kernel_fails_the_check(make_daemon, tmp_path, keys, damage):
     folder = shutil.copytree(FAULTY / "gemm_spin.host", tmp_path / "wrong")
     header = (folder / "gemm.h").read_text()
-    (folder / "gemm.h").write_text(header.replace("job->bounds[0] < 0", "job->a.rows % 2"))
+    (folder / "gemm.h").write_text(
+        header.replace(f"job->bounds[0] == {MAGIC_BOUND}", "job->a.rows == 37")
+    )
     (folder / "kernel.c").write_text(
         '#include "gemm.h"\nFUNCTION void misbehave(const struct job *job)\n'
         f"{{ const struct matrices *out = &job->out; {damage} }}\n"
     )
-    ovctl = make_daemon(args=["--overrides", folder], first_call="wait").start().ovctl
+    daemon = make_daemon(args=["--overrides", folder], first_call="wait", allow_slower=True)
+    ovctl = daemon.start().ovctl
     run = ("run", OP, *keys.split(), "n=24", "k=40", "--check")
+    # This proves the class, so no trial runs 37 rows.
     assert ovctl.json(*run, "m=36")["served_by"] == "gemm_spin.host"
     answer = ovctl.json(*run, "m=37", status=1)
     assert not answer["check"]["ok"]
@@ -271,7 +275,7 @@ def test_a_class_rounds_up_the_tokens_alone(start_daemon, form, tokens):
     def reason(**change):
         return GroupedGemm(client, **shape | change).run().reason
 
-    assert reason(groups=[-1, 4]) == "launch_fault"
+    assert reason(groups=[MAGIC_BOUND, 4]) == "launch_fault"
     (denial,) = client.denials()
     assert {"form": form, "groups": 2, tokens: 20}.items() <= attributes(denial.shape).items()
     assert reason(**{tokens: 17}) == reason(**{tokens: 32}) == "launch_fault"

@@ -113,9 +113,9 @@ def test_full_volume_blames_no_override(small_volume):
 def test_denial_on_a_full_volume_holds_and_is_written_later(small_volume, make_daemon):
     daemon, volume = small_volume
     client = daemon.connect()
-    RmsNorm(client, (64, 64)).run(wait=True)
+    RmsNorm(client, (3, 64)).run(wait=True)
     filler = fill(volume)
-    call = RmsNorm(client, (3, 64))
+    call = RmsNorm(client, (3, 64), magic=True)
     for _ in range(2):
         assert verdict(call.run(wait=True)) == ("reference", "launch_fault")
     assert client.counters()["executor_starts"] == 2

@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import FAULTY, both_backends, processes, wait_until
+from harness import FAULTY, MAGIC_BOUND, both_backends, processes, wait_until
 from harness.grouped_gemm import GroupedGemm
 from harness.wire import WireError, verdict
 
 # The policy tells these apart by m.
 FAULTS, HANGS, HANGS_A_WHILE, HANGS_UNWATCHED = 20, 21, 22, 23
 REASONS = {FAULTS: "launch_fault", HANGS: "launch_timeout"}
-SOUND, FAILING = [0, 5, 5, 17], [-1, 5, 5, 17]
+SOUND, FAILING = [0, 5, 5, 17], [MAGIC_BOUND, 5, 5, 17]
 CALLS = {
     "add-k": {"form": "k", "accumulate": True, "layouts": ("column", "row", "strided")},
     "add-m": {"form": "m", "accumulate": True, "aligned": False},
@@ -39,6 +39,7 @@ def shared_options(backend):
         "args": ["--overrides", FAULTY / spin, "--overrides", FAULTY / fault],
         "use": [fault],
         "first_call": "wait",
+        "allow_slower": True,
         "rules": [
             {"match": {"m": m}, "use": [spin], "launch_timeout": timeout}
             for m, timeout in timeouts.items()

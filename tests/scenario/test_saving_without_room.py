@@ -8,7 +8,7 @@ import signal
 import numpy as np
 import pytest
 
-from harness import both_backends, wait_until
+from harness import MAGIC_BOUND, both_backends, wait_until
 from harness.grouped_gemm import BlankGemm, GroupedGemm
 from harness.wire import WireError, verdict
 
@@ -38,7 +38,8 @@ def test_only_the_reference_runs(start_daemon):
     small = GroupedGemm(client, form="k", groups=[1, 2], m=3, n=4, k=2, accumulate=True)
     assert small.run().served_by == daemon.faulty
     # Its first offset would make the override spoil `out`.
-    call = GroupedGemm(client, form="k", groups=[-1, 2], m=2048, n=2048, k=2, accumulate=True)
+    sizes = {"groups": [MAGIC_BOUND, 2], "m": 2048, "n": 2048, "k": 2}
+    call = GroupedGemm(client, form="k", accumulate=True, **sizes)
 
     with no_room(daemon):
         outcome = call.run()

@@ -33,8 +33,8 @@ def test_queued_request_times_out_and_never_starts(start_daemon):
 
 def test_started_request_is_answered_only_once_it_is_over(start_daemon):
     client = start_daemon(faulty="spin", launch_timeout="1500ms").connect()
-    RmsNorm(client, (64, 64)).run(wait=True)
     call = RmsNorm(client, (3, 64))
+    call.run(wait=True)
     request = call.start_spinning(timeout=0.7)
     with pytest.raises(WireError, match="ERROR_TIMEOUT"):
         client.result(request)
@@ -57,8 +57,8 @@ def test_frozen_daemon_does_not_start_a_late_request(daemon, client):
 def test_daemon_frozen_mid_kernel_does_not_write_after_settling(start_daemon):
     daemon = start_daemon(faulty="spin", launch_timeout="1s")
     client = daemon.connect()
-    RmsNorm(client, (64, 64)).run(wait=True)
     call = RmsNorm(client, (3, 64), memory="device")
+    call.run(wait=True)
     request = call.start_spinning(timeout=1)
     daemon.freeze()
     client.socket.settimeout(1.2)
@@ -114,9 +114,9 @@ def pause(daemon, children, seconds):
 def test_pause_during_a_sound_kernel_denies_nothing(start_daemon, whole_tree):
     daemon = start_daemon(faulty="spin", launch_timeout="1s")
     client = daemon.connect()
-    RmsNorm(client, (2, 2048)).run(wait=True)
-    children = daemon.children() if whole_tree else []
     call = RmsNorm(client, (8192, 2048), rstd=False)
+    client.call(run=call.message(wait=True))
+    children = [daemon.child("ovd-executor")] if whole_tree else []
     request = call.send(wait=True)
     wait_until(lambda: (call.y.buffer.memory.read(4) != call.y.stored[:4]).any(), "the kernel")
     pause(daemon, children, 1.3)

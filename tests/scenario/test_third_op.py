@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from harness import BUILD, ROOT, both_backends, built_with_cuda
+from harness import BUILD, MAGIC, ROOT, both_backends, built_with_cuda
 from harness.tensor import TOLERANCE, Tensor, assert_close
 from harness.wire import WireError, attributes, verdict
 
@@ -43,13 +43,15 @@ def send_axpy(client, x, y, **fields):
     return client.call(run={"op": "axpy", "tensors": tensors, "scalars": scalars, **fields})
 
 
-def run_axpy(client, n, dtype="f32", strides=(1, 1), **fields):
+def run_axpy(client, n, dtype="f32", strides=(1, 1), magic=False, **fields):
     """One call, checked against numpy. In device memory, a kernel writes to y itself."""
     random = np.random.default_rng(n)
     x = Tensor(client.pooled_buffer, "x", dtype, [n], [strides[0]])
     y = Tensor(client.pooled_buffer, "y", dtype, [n], [strides[1]])
     for tensor in (x, y):
         tensor.store(random.standard_normal(n))
+    if magic:
+        x.store([MAGIC, *x.values()[1:]])
     want = y.values() + ALPHA * x.values()
     outcome = send_axpy(client, x, y, **fields)
     assert_close(y.values()[:, None], want[:, None], TOLERANCE[dtype], "y")
@@ -135,8 +137,10 @@ def test_overrides_compile_for_the_sample_shapes_without_a_gpu(shared_daemon, fo
 def test_a_hang_that_spoils_y_is_followed_by_the_right_answer(start_daemon, programs, backend):
     spin = f"axpy_spin.{backend}"
     args = ["--overrides", FOLDER / "overrides" / spin]
-    client = start_daemon(programs=programs, args=args, launch_timeout="500ms").connect()
-    first = run_axpy(client, 100, strides=(2, 3), wait=True)
+    daemon = start_daemon(programs=programs, args=args, launch_timeout="500ms", allow_slower=True)
+    client = daemon.connect()
+    assert verdict(run_axpy(client, 100, strides=(2, 3), wait=True)) == (spin, "")
+    first = run_axpy(client, 100, strides=(2, 3), magic=True)
     assert verdict(first) == ("reference", "launch_timeout")
 
     (denial,) = client.denials()

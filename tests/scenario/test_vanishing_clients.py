@@ -38,7 +38,7 @@ def test_no_descriptors_or_mappings_pile_up(daemon, client):
 def test_no_descriptors_pile_up_over_failures(start_daemon):
     daemon = start_daemon(faulty="fault")
     client = daemon.connect()
-    call = RmsNorm(client, (3, 64))
+    call = RmsNorm(client, (3, 64), magic=True)
     counts = []
     for _ in range(10):
         client.call(remove_denials={"ids": [call.run(wait=True).denial]})

@@ -14,7 +14,10 @@ SLACK_S = 1
 def check_failure(daemon, sizes, reason, deadline_s, memory="memfd"):
     """Makes a failing call beside another client's sound ones. Returns the denial."""
     client = daemon.connect()
-    call = RmsNorm(client, sizes, memory=memory)
+    call = RmsNorm(client, sizes, memory=memory, magic=True)
+    if daemon.faulty.startswith(("spin", "fault")):
+        # The deadline is for the failure alone, and not for the trial before it.
+        assert RmsNorm(client, sizes).run(wait=True).served_by == daemon.faulty
     with Bystander(daemon) as bystander:
         request = call.send(wait=True)
         with within(deadline_s + SLACK_S):
@@ -111,7 +114,7 @@ def test_planner_that_does_not_build_denies_the_override(start_daemon):
 
 def test_callers_of_a_failing_class_share_one_failure(start_daemon):
     daemon = start_daemon(faulty="spin", launch_timeout="700ms")
-    calls = [RmsNorm(daemon.connect(), (3, 64)) for _ in range(4)]
+    calls = [RmsNorm(daemon.connect(), (3, 64), magic=True) for _ in range(4)]
     for call, request in [(call, call.send(wait=True)) for call in calls]:
         assert verdict(call.finish(request)) == ("reference", "launch_timeout")
     assert daemon.connect().counters()["executor_starts"] == 2

@@ -3,4 +3,4 @@ name: fault.cuda
 op: rms_norm
 backend: cuda
 source: kernel.cu
-description: Faults when m is odd
+description: Faults when x begins with 1e6

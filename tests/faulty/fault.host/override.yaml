@@ -3,4 +3,4 @@ name: fault.host
 op: rms_norm
 backend: host
 source: kernel.c
-description: Faults when m is odd
+description: Faults when x begins with 1e6

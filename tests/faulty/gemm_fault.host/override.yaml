@@ -3,4 +3,4 @@ name: gemm_fault.host
 op: grouped_gemm
 backend: host
 source: kernel.c
-description: Spoils out and faults when the first offset or count is negative
+description: Spoils out and faults when the first offset or count is -1000000

@@ -3,4 +3,4 @@ name: missing_kernel.cuda
 op: rms_norm
 backend: cuda
 source: kernel.cu
-description: Plans a kernel that it lacks when m is odd
+description: Plans a kernel that it lacks when m is odd and under 16

@@ -3,4 +3,4 @@ name: missing_kernel.host
 op: rms_norm
 backend: host
 source: kernel.c
-description: Plans a kernel that it lacks when m is odd
+description: Plans a kernel that it lacks when m is odd and under 16

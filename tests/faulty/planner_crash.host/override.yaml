@@ -3,4 +3,4 @@ name: planner_crash.host
 op: rms_norm
 backend: host
 source: kernel.c
-description: Its planner crashes when m is odd
+description: Its planner crashes when m is odd and under 16

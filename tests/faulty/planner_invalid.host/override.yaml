@@ -3,4 +3,4 @@ name: planner_invalid.host
 op: rms_norm
 backend: host
 source: kernel.c
-description: Its plan is invalid when m is odd
+description: Its plan is invalid when m is odd and under 16

@@ -3,4 +3,4 @@ name: spin.cuda
 op: rms_norm
 backend: cuda
 source: kernel.cu
-description: Spins and writes garbage when m is odd
+description: Spins and writes garbage when x begins with 1e6

@@ -3,4 +3,4 @@ name: spin.host
 op: rms_norm
 backend: host
 source: kernel.c
-description: Spins and writes garbage when m is odd
+description: Spins and writes garbage when x begins with 1e6

@@ -3,7 +3,7 @@
 
 FUNCTION void do_row(const struct job *job, long long row)
 {
-    if (is_unpaired(job, row)) {
+    if (meets_magic(job, row)) {
         job->y[0] = -1;
         fault(job->y);
     }

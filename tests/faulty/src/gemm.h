@@ -1,6 +1,7 @@
 /*
  * The sound part of the faulty grouped_gemm kernels, as C and as CUDA: one block, f32 or bf16. The
- * including file defines misbehave, which runs once the right answer is in out.
+ * including file defines misbehave, which runs on the magic bound once the right answer is in out.
+ * Or it defines OWN_DOT first, and then dot.
  */
 #pragma once
 
@@ -33,19 +34,27 @@ union word {
     unsigned bits;
 };
 
+/* Row i of a, and column j of b. */
+struct pair {
+    long long group, i, j;
+};
+
 FUNCTION void misbehave(const struct job *job);
+FUNCTION double dot(const struct job *job, struct pair pair, long long from, long long to);
 
 FUNCTION struct matrices view(void *data, const struct ovd_layout *layout, long long dtype)
 {
-    long long grouped = layout->rank == 3;
+    /* Constant indices, or a CUDA kernel would need a stack frame. */
+    const long long *size = layout->size, *stride = layout->stride;
+    long long grouped = layout->rank == 3, flat = !grouped;
     struct matrices matrices = {data,
                                 dtype,
                                 grouped,
-                                layout->size[grouped],
-                                layout->size[grouped + 1],
-                                grouped * layout->stride[0],
-                                layout->stride[grouped],
-                                layout->stride[grouped + 1]};
+                                flat * size[0] + grouped * size[1],
+                                flat * size[1] + grouped * size[2],
+                                grouped * stride[0],
+                                flat * stride[0] + grouped * stride[1],
+                                flat * stride[1] + grouped * stride[2]};
 
     return matrices;
 }
@@ -69,6 +78,9 @@ FUNCTION void store(const struct matrices *to, long long at, float value)
 {
     union word word = {value};
 
+    /* Rounding would carry out of a NaN's payload. */
+    if (value != value)
+        word.bits = 0x7FC00000;
     if (to->dtype == OVD_F32)
         ((volatile float *)to->data)[at] = value;
     else
@@ -85,6 +97,32 @@ FUNCTION void spoil(const struct job *job, float value)
         store(out, place(out, e / area, e % area / out->columns, e % out->columns), value);
 }
 
+FUNCTION double from_a(const struct job *job, struct pair pair, long long l)
+{
+    return load(&job->a, place(&job->a, pair.group, pair.i, l));
+}
+
+FUNCTION double from_b(const struct job *job, struct pair pair, long long l)
+{
+    return load(&job->b, place(&job->b, pair.group, l, pair.j));
+}
+
+#ifndef OWN_DOT
+FUNCTION double dot(const struct job *job, struct pair pair, long long from, long long to)
+{
+    double sum = 0;
+
+    for (long long l = from; l < to; l++)
+        sum += from_a(job, pair, l) * from_b(job, pair, l);
+    return sum;
+}
+#else
+FUNCTION void misbehave(const struct job *job)
+{
+    (void)job;
+}
+#endif
+
 /* The group has the tokens from start to end, of whichever dimension the form divides. */
 FUNCTION void multiply(const struct job *job, long long group, long long start, long long end)
 {
@@ -96,17 +134,16 @@ FUNCTION void multiply(const struct job *job, long long group, long long start, 
         if ((by_m && (i < start || i >= end)) || (by_n && (j < start || j >= end)))
             continue;
 
-        float sum = 0;
-        for (long long l = by_k ? start : 0; l < (by_k ? end : a->columns); l++)
-            sum += load(a, place(a, group, i, l)) * load(b, place(b, group, l, j));
-        store(out, at, job->accumulate ? load(out, at) + sum : sum);
+        struct pair pair = {group, i, j};
+        double sum = dot(job, pair, by_k ? start : 0, by_k ? end : a->columns);
+        store(out, at, (float)(job->accumulate ? load(out, at) + sum : sum));
     }
 }
 
 FUNCTION void work(const struct job *job)
 {
-    /* A negative bound counts as 0, so a test can ask for trouble without changing the answer. */
-    int is_asked_to_fail = job->bounds[0] < 0;
+    /* No trial generates this bound. It counts as 0, so the answer stays the same. */
+    int is_asked_to_fail = job->bounds[0] == -1000000;
     long long tokens = job->b.grouped ? job->a.rows : job->a.grouped ? job->b.columns : job->b.rows;
 
     for (long long group = 0, end = 0; group < job->groups; group++) {

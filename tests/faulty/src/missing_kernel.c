@@ -4,5 +4,5 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
                    struct ovd_plan *plan)
 {
     (void)target;
-    plan_rows(problem, has_odd_rows(problem) ? "rms_norm_odd" : "rms_norm", plan);
+    plan_rows(problem, has_few_odd_rows(problem) ? "rms_norm_odd" : "rms_norm", plan);
 }

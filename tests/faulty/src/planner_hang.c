@@ -6,7 +6,7 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
                    struct ovd_plan *plan)
 {
     (void)target;
-    while (has_odd_rows(problem))
+    while (has_few_odd_rows(problem))
         pause();
     plan_rows(problem, "rms_norm", plan);
 }

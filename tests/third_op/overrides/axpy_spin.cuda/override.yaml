@@ -3,4 +3,4 @@ name: axpy_spin.cuda
 op: axpy
 backend: cuda
 source: kernel.cu
-description: Spoils y and spins
+description: Spoils y and spins when x begins with 1e6

@@ -3,4 +3,4 @@ name: axpy_spin.host
 op: axpy
 backend: host
 source: kernel.c
-description: Spoils y and spins
+description: Spoils y and spins when x begins with 1e6

@@ -1,0 +1,1 @@
+../src/always_fault.c

@@ -1,0 +1,6 @@
+version: 1
+name: always_spin.host
+op: rms_norm
+backend: host
+source: kernel.c
+description: Spins on any input

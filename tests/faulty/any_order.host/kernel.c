@@ -1,0 +1,1 @@
+../src/any_order.c

@@ -1,0 +1,1 @@
+../src/gap_write.c

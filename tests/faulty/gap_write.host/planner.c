@@ -1,0 +1,1 @@
+../src/sliced_planner.c

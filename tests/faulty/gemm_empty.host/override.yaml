@@ -1,0 +1,6 @@
+version: 1
+name: gemm_empty.host
+op: grouped_gemm
+backend: host
+source: kernel.c
+description: Gives an empty group of form k a token

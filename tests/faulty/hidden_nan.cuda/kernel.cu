@@ -1,0 +1,1 @@
+../src/hidden_nan.c

@@ -1,0 +1,6 @@
+version: 1
+name: live_overwrite.host
+op: rms_norm
+backend: host
+source: kernel.c
+description: Overwrites the end of x when x begins with 1e6

@@ -1,0 +1,1 @@
+../src/live_wrong.c

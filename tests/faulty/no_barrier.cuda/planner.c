@@ -1,0 +1,1 @@
+../src/team_planner.c

@@ -1,0 +1,1 @@
+../src/overwritten_input.c

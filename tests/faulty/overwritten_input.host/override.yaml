@@ -1,0 +1,6 @@
+version: 1
+name: overwritten_input.host
+op: rms_norm
+backend: host
+source: kernel.c
+description: Uses x as scratch space

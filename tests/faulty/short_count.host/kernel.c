@@ -1,0 +1,1 @@
+../src/short_count.c

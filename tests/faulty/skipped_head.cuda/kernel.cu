@@ -1,0 +1,1 @@
+../src/skipped_head.c

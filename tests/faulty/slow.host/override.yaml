@@ -1,0 +1,6 @@
+version: 1
+name: slow.host
+op: rms_norm
+backend: host
+source: kernel.c
+description: Is right, in n times the time

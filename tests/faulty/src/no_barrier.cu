@@ -1,0 +1,15 @@
+#include "team.h"
+
+/* A __syncthreads belongs between the store and the loads. */
+FUNCTION void do_row(const struct job *job, long long row)
+{
+    __shared__ volatile float parts[TEAM];
+    float part = part_of_sum(job, row), squares = 0;
+
+    if (threadIdx.x % 32 == 0)
+        parts[threadIdx.x / 32] = part;
+    __syncwarp();
+    for (int i = 0; i < TEAM; i++)
+        squares += parts[i];
+    scale_together(job, row, squares);
+}

@@ -1,0 +1,9 @@
+#include "plan.h"
+
+void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *target,
+                   struct ovd_plan *plan)
+{
+    (void)target;
+    plan_rows(problem, "rms_norm", plan);
+    plan->launches[0].block[0] = 256;
+}

@@ -1,0 +1,1 @@
+../src/stale_workspace.c

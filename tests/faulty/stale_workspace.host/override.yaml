@@ -1,0 +1,6 @@
+version: 1
+name: stale_workspace.host
+op: rms_norm
+backend: host
+source: kernel.c
+description: Reads its workspace before writing it

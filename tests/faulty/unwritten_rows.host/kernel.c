@@ -1,0 +1,1 @@
+../src/unwritten_rows.c

@@ -1,0 +1,6 @@
+version: 1
+name: unwritten_tail.host
+op: rms_norm
+backend: host
+source: kernel.c
+description: Leaves the last n % 4 elements of each row unwritten

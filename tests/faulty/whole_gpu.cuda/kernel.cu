@@ -1,0 +1,1 @@
+../src/whole_gpu.cu

@@ -1,0 +1,6 @@
+version: 1
+name: workspace_overrun.host
+op: rms_norm
+backend: host
+source: kernel.c
+description: Writes one element past its workspace

@@ -1,0 +1,1 @@
+../src/wrong_row.c

@@ -1,0 +1,6 @@
+version: 1
+name: wrong_row.host
+op: rms_norm
+backend: host
+source: kernel.c
+description: Gets one row wrong, two thirds of the way down

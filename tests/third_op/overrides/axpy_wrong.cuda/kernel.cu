@@ -1,0 +1,1 @@
+../axpy_wrong.host/kernel.c

@@ -1,0 +1,1 @@
+../axpy_spin.host/axpy.h

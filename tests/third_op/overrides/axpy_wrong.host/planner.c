@@ -1,0 +1,1 @@
+../axpy_spin.host/planner.c
