@@ -1,5 +1,7 @@
 add_library(ovd_digest STATIC digest.c)
 target_link_libraries(ovd_digest PUBLIC PkgConfig::SODIUM)
+add_library(ovd_failure STATIC failure.c)
+target_link_libraries(ovd_failure PUBLIC ovd_base)
 
 add_subdirectory(policy)
 add_subdirectory(registry)
@@ -7,7 +9,7 @@ add_subdirectory(registry)
 # All of the daemon but main(), so that tests and the benchmark can link it.
 add_library(
   ovd_daemon STATIC
-  failure.c installed.c roles.c wire.c
+  installed.c roles.c wire.c
   child/channel.c child/child.c child/role.c
   dispatch/attempt.c dispatch/choose.c dispatch/decide.c dispatch/dispatcher.c dispatch/entry.c
   dispatch/variant.c

@@ -156,15 +156,11 @@ static int explain_failure(int status, const char *log, struct error *err)
 
 static int collect(struct toolchain_output *output, struct error *err)
 {
-    char *code;
-    size_t size;
-    int rc = file_read(OUTPUT, CACHE_CODE_LIMIT_BYTES, &code, &size, err);
+    int rc = file_read(OUTPUT, CACHE_CODE_LIMIT_BYTES, &output->code, &output->size, err);
 
     if (rc)
         return error_set(err, rc == ERR_LIMIT ? ERR_INVALID : ERR_SYSTEM, "%s", err->message);
-    output->code_fd = file_from_memory(code, size, err);
-    free(code);
-    return output->code_fd < 0 ? ERR_SYSTEM : 0;
+    return 0;
 }
 
 int toolchain_compile_c(const Ovd__Compile *job, struct toolchain_output *output, struct error *err)

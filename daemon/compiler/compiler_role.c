@@ -9,6 +9,7 @@
 
 #include "base/units.h"
 #include "daemon/child/role.h"
+#include "daemon/compiler/footprint.h"
 #include "daemon/compiler/toolchain.h"
 
 #define WATCH_INTERVAL_US 20000
@@ -98,15 +99,33 @@ static int compile(const Ovd__Compile *job, struct toolchain_output *output, str
     if (!job->sm)
         return toolchain_compile_c(job, output, err);
 #if OVD_HAVE_CUDA
-    return toolchain_compile_cuda(job, output, err);
+    return job->prebuilt ? toolchain_take_prebuilt(job, output, err)
+                         : toolchain_compile_cuda(job, output, err);
 #else
     return error_set(err, ERR_UNSUPPORTED, "ovd was built without the CUDA toolkit");
 #endif
 }
 
+/* Returns the descriptor of the code with its footprint, or a negative code. */
+static int build(const Ovd__Compile *job, struct toolchain_output *output, struct error *err)
+{
+    struct footprint footprint = {0};
+    struct cubin cubin;
+    int rc = compile(job, output, err);
+
+    if (rc)
+        return rc;
+    if (job->sm) {
+        if (cubin_open(&cubin, output->code, output->size, err))
+            return error_set(err, ERR_INVALID, "%s %s", job->source, err->message);
+        footprint = footprint_measure(&cubin, output->log);
+    }
+    return footprint_attach(output->code, output->size, &footprint, err);
+}
+
 int role_compiler(void)
 {
-    static struct toolchain_output output = {.code_fd = -1};
+    static struct toolchain_output output;
     static Ovd__ChildRequest *request;
     Ovd__ChildReply reply = OVD__CHILD_REPLY__INIT;
     pthread_t watcher;
@@ -121,12 +140,12 @@ int role_compiler(void)
 
     int rc = pthread_create(&watcher, NULL, watch_memory, &request->compile->memory_bytes)
                  ? error_set(&err, ERR_SYSTEM, "cannot start a thread to watch the compile")
-                 : compile(request->compile, &output, &err);
+                 : build(request->compile, &output, &err);
     reply.log = output.log;
     role_reply(&reply,
-               !rc                 ? OVD__CHILD_VERDICT__CHILD_DONE
+               rc >= 0             ? OVD__CHILD_VERDICT__CHILD_DONE
                : rc == ERR_INVALID ? OVD__CHILD_VERDICT__CHILD_FAULT
                                    : OVD__CHILD_VERDICT__CHILD_REFUSED,
-               &err, rc ? -1 : output.code_fd);
+               &err, rc < 0 ? -1 : rc);
     return 0;
 }

@@ -8,7 +8,6 @@
 
 #include "base/alloc.h"
 #include "base/array.h"
-#include "base/file.h"
 #include "base/text.h"
 #include "daemon/compiler/headers.h"
 #include "daemon/compiler/toolchain.h"
@@ -113,8 +112,8 @@ static nvrtcResult compile(const Ovd__Compile *job, nvrtcProgram program)
     char arch[48];
 
     memcpy(options, FLAGS, sizeof FLAGS);
-    /* The code runs on this architecture alone, so it may as well have all its instructions. */
-    snprintf(arch, sizeof arch, "--gpu-architecture=sm_%d%s", job->sm, job->sm >= 90 ? "a" : "");
+    snprintf(arch, sizeof arch, "--gpu-architecture=sm_%d%s", job->sm,
+             toolchain_arch_suffix(job->sm));
     options[count++] = arch;
     /* From 12.9 NVRTC has a cache of its own, and a hit in it leaves the log empty. */
     if (nvrtc.major * 100 + nvrtc.minor >= 1209)
@@ -137,16 +136,11 @@ static void copy_log(nvrtcProgram program, struct toolchain_output *output)
 
 static int collect(nvrtcProgram program, struct toolchain_output *output, struct error *err)
 {
-    size_t size = 0;
-
-    if (nvrtc.nvrtcGetCUBINSize(program, &size) || !size)
+    if (nvrtc.nvrtcGetCUBINSize(program, &output->size) || !output->size)
         return error_set(err, ERR_INVALID, "NVRTC made no machine code");
-
-    char *code = alloc_zeroed(size, 1);
-    nvrtc.nvrtcGetCUBIN(program, code);
-    output->code_fd = file_from_memory(code, size, err);
-    free(code);
-    return output->code_fd < 0 ? ERR_SYSTEM : 0;
+    output->code = alloc_zeroed(output->size, 1);
+    nvrtc.nvrtcGetCUBIN(program, output->code);
+    return 0;
 }
 
 int toolchain_compile_cuda(const Ovd__Compile *job, struct toolchain_output *output,

@@ -160,6 +160,7 @@ static void send_job(const struct compile *compile)
     job.defines = define_list;
     job.n_defines = recipe->define_count;
     job.sm = recipe->sm;
+    job.prebuilt = override->binary && !recipe->planner;
     job.memory_bytes = compile->limits.memory_bytes;
     job.folder = compile->folder;
     request.body_case = OVD__CHILD_REQUEST__BODY_COMPILE;

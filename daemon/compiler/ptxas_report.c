@@ -7,16 +7,20 @@
 
 #define ENTRY "Compiling entry function '"
 
-/* The number in front of the first `label` between `start` and `end`, or 0. */
+/* The largest number in front of a `label` between `start` and `end`, or 0. */
 static unsigned number_before(const char *start, const char *end, const char *label)
 {
-    const char *at = memmem(start, (size_t)(end - start), label, strlen(label));
+    unsigned largest = 0;
 
-    if (!at)
-        return 0;
-    while (at > start && isdigit((unsigned char)at[-1]))
-        at--;
-    return (unsigned)strtoul(at, NULL, 10);
+    for (const char *at; (at = memmem(start, (size_t)(end - start), label, strlen(label)));) {
+        const char *digits = at;
+        while (digits > start && isdigit((unsigned char)digits[-1]))
+            digits--;
+        unsigned number = digits < at ? (unsigned)strtoul(digits, NULL, 10) : 0;
+        largest = number > largest ? number : largest;
+        start = at + strlen(label);
+    }
+    return largest;
 }
 
 bool ptxas_report_next(const char **log, struct kernel_resources *kernel)

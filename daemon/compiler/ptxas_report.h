@@ -3,6 +3,7 @@
 
 #include <stdbool.h>
 
+/* The stack and spills are the most of the kernel and of any function that it calls. */
 struct kernel_resources {
     char name[128];
     unsigned registers, stack_bytes, spill_bytes, shared_bytes;

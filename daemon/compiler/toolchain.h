@@ -1,4 +1,4 @@
-/* The two compilers: the system's cc, and NVRTC. Only children may call these. */
+/* The compilers: the system's cc, NVRTC and nvJitLink. Only children may call these. */
 #pragma once
 
 #include "child.pb-c.h"
@@ -8,7 +8,8 @@
 
 struct toolchain_output {
     char log[TOOLCHAIN_LOG_LIMIT_BYTES];
-    int code_fd;
+    char *code; /* the caller's */
+    size_t size;
 };
 
 /* ERR_INVALID blames the source. Any other code is the machine's trouble. */
@@ -16,6 +17,16 @@ int toolchain_compile_c(const Ovd__Compile *job, struct toolchain_output *output
                         struct error *err);
 int toolchain_compile_cuda(const Ovd__Compile *job, struct toolchain_output *output,
                            struct error *err);
+int toolchain_take_prebuilt(const Ovd__Compile *job, struct toolchain_output *output,
+                            struct error *err);
+int toolchain_compile_ptx(const Ovd__Compile *job, const char *ptx, struct toolchain_output *output,
+                          struct error *err);
+
+/* The code runs on one architecture alone, so it may as well have all its instructions. */
+static inline const char *toolchain_arch_suffix(int sm)
+{
+    return sm >= 90 ? "a" : "";
+}
 
 void toolchain_identify_cc(struct compiler_info *info);
 void toolchain_identify_nvrtc(struct compiler_info *info);

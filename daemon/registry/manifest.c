@@ -8,6 +8,7 @@
 #include "base/array.h"
 #include "base/text.h"
 #include "base/units.h"
+#include "daemon/registry/binary.h"
 #include "daemon/registry/fields.h"
 
 #define DEFAULT_PLANNER "planner.c"
@@ -80,11 +81,42 @@ static int read_file_name(const struct document *doc, const struct field *field,
     return 0;
 }
 
+static int read_binary(const struct document *doc, const struct field *field,
+                       struct override *override)
+{
+    if (!field->value)
+        return 0;
+    if (override->backend != BACKEND_CUDA)
+        return document_fail(doc, field->key, "binary: only a cuda override can be prebuilt");
+    if (read_file_name(doc, field, override, "", false, &override->source))
+        return ERR_INVALID;
+
+    const struct override_file *file = find_file(override, override->source);
+    override->binary = alloc_zeroed(1, sizeof *override->binary);
+    if (binary_parse(override->binary, file->data, file->size, doc->err))
+        return document_fail(doc, field->value, "binary: '%.80s' %s", file->name,
+                             doc->err->message);
+    return 0;
+}
+
 static int read_source(const struct document *doc, const struct field *field,
                        struct override *override)
 {
-    return read_file_name(doc, field, override, "", override->backend == BACKEND_HOST,
-                          &override->source);
+    if (!field->value)
+        return override->binary ? 0 : document_fail(doc, doc->root, "missing key 'source'");
+    if (override->binary)
+        return document_fail(doc, field->key, "source: give this or 'binary', not both");
+    if (read_file_name(doc, field, override, "", override->backend == BACKEND_HOST,
+                       &override->source))
+        return ERR_INVALID;
+
+    const struct override_file *file = find_file(override, override->source);
+    if (binary_is_meant(file->data, file->size))
+        return document_fail(
+            doc, field->value,
+            "source: '%.80s' is compiled code: a cubin or a fatbin goes under 'binary'",
+            file->name);
+    return 0;
 }
 
 static int read_planner(const struct document *doc, const struct field *field,
@@ -147,7 +179,8 @@ static const struct {
     {"name", true, read_name},
     {"op", true, read_op},
     {"backend", true, read_backend},
-    {"source", true, read_source},
+    {"binary", false, read_binary},
+    {"source", false, read_source},
     {"planner", false, read_planner},
     {"priority", false, read_priority},
     {"nondeterministic", false, read_nondeterministic},

@@ -112,6 +112,7 @@ void override_free(struct override *override)
         free(override->files[i].name);
         free(override->files[i].data);
     }
+    free(override->binary);
     free(override->files);
     free(override->description);
     free(override->path);

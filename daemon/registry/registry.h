@@ -24,6 +24,7 @@ struct override {
     char *path;    /* absolute */
     char *planner; /* these two name entries of `files` */
     char *source;
+    struct binary *binary; /* what `source` holds, if it is prebuilt; else NULL */
     /* Compiles use this snapshot, so what is built is always what was hashed. Sorted by name. */
     struct override_file *files;
     size_t file_count;

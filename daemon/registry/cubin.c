@@ -1,0 +1,194 @@
+#include "daemon/registry/cubin.h"
+
+#include <elf.h>
+#include <stdint.h>
+#include <string.h>
+
+/* NVIDIA does not publish these numbers. They are what ptxas 12 and 13 write. */
+#define SECTION_INFO SHT_LOPROC
+#define SECTION_COMPAT (SHT_LOPROC + 0x86)
+#define SYMBOL_IS_KERNEL 0x10
+#define FORMAT_SIZED 4
+#define INFO_STACK 0x12 /* with what the kernel calls */
+#define INFO_REGISTERS 0x2f
+#define INFO_MARKS 0x55
+#define MARK_SPILL 1
+#define COMPAT_SPECIFIC 0x09
+#define NEW_ABI 8
+#define OLD_FLAG_SPECIFIC 0x800
+#define NEW_FLAG_SPECIFIC 0x8
+
+struct bytes {
+    const char *data;
+    size_t size;
+};
+
+/* An entry of an info or compat section. */
+struct attribute {
+    uint8_t format, kind;
+    uint16_t value; /* with FORMAT_SIZED, the size of what follows */
+};
+
+/* What lies beyond the end reads as zeros. Nothing in a fatbin need be aligned, hence the copy. */
+static bool take(struct bytes from, uint64_t offset, void *to, size_t size)
+{
+    bool inside = offset <= from.size && size <= from.size - offset;
+
+    memset(to, 0, size);
+    if (inside)
+        memcpy(to, from.data + offset, size);
+    return inside;
+}
+
+static uint32_t word(struct bytes from, size_t index)
+{
+    uint32_t value;
+
+    take(from, index * sizeof value, &value, sizeof value);
+    return value;
+}
+
+static bool section_at(const struct cubin *cubin, size_t index, Elf64_Shdr *section)
+{
+    struct bytes file = {cubin->data, cubin->size};
+    Elf64_Ehdr header;
+
+    take(file, 0, &header, sizeof header);
+    return take(file, header.e_shoff + index * sizeof *section, section, sizeof *section) &&
+           index < header.e_shnum;
+}
+
+/* Empty if the section is not all there. */
+static struct bytes contents(const struct cubin *cubin, const Elf64_Shdr *section)
+{
+    if (section->sh_offset > cubin->size || section->sh_size > cubin->size - section->sh_offset)
+        return (struct bytes){"", 0};
+    return (struct bytes){cubin->data + section->sh_offset, section->sh_size};
+}
+
+static bool next_attribute(struct bytes *rest, struct attribute *attribute, struct bytes *body)
+{
+    if (!take(*rest, 0, attribute, sizeof *attribute))
+        return false;
+    *body = (struct bytes){rest->data + sizeof *attribute,
+                           attribute->format == FORMAT_SIZED ? attribute->value : 0};
+    if (body->size > rest->size - sizeof *attribute)
+        return false;
+    *rest = (struct bytes){body->data + body->size, rest->size - sizeof *attribute - body->size};
+    return true;
+}
+
+static bool is_whole(const struct cubin *cubin, const Elf64_Ehdr *header)
+{
+    Elf64_Shdr section;
+
+    for (size_t i = 0; i < header->e_shnum; i++) {
+        if (!section_at(cubin, i, &section))
+            return false;
+        /* Shared memory and the like have a size, but no bytes in the file. */
+        bool stored = section.sh_type != SHT_NOBITS && section.sh_type <= SECTION_INFO;
+        if (stored && contents(cubin, &section).size != section.sh_size)
+            return false;
+    }
+    return header->e_shnum && header->e_shentsize == sizeof section &&
+           header->e_phoff <= cubin->size &&
+           (size_t)header->e_phnum * header->e_phentsize <= cubin->size - header->e_phoff;
+}
+
+static void read_architecture(struct cubin *cubin, const Elf64_Ehdr *header)
+{
+    bool old = header->e_ident[EI_ABIVERSION] < NEW_ABI;
+    struct attribute attribute;
+    Elf64_Shdr section;
+
+    cubin->sm = (uint8_t)(old ? header->e_flags : header->e_flags >> 8);
+    cubin->specific = header->e_flags & (old ? OLD_FLAG_SPECIFIC : NEW_FLAG_SPECIFIC);
+    for (size_t i = 0; section_at(cubin, i, &section); i++) {
+        struct bytes rest = contents(cubin, &section), body;
+        while (section.sh_type == SECTION_COMPAT && next_attribute(&rest, &attribute, &body))
+            cubin->specific |= attribute.kind == COMPAT_SPECIFIC && attribute.value;
+    }
+}
+
+bool cubin_is_elf(const char *data, size_t size)
+{
+    return size >= SELFMAG && memcmp(data, ELFMAG, SELFMAG) == 0;
+}
+
+int cubin_open(struct cubin *cubin, const char *data, size_t size, struct error *err)
+{
+    Elf64_Ehdr header;
+    bool has_header = take((struct bytes){data, size}, 0, &header, sizeof header);
+
+    *cubin = (struct cubin){data, size};
+    if (!cubin_is_elf(data, size) ||
+        (has_header && (header.e_machine != EM_CUDA || header.e_ident[EI_CLASS] != ELFCLASS64)))
+        return error_set(err, ERR_INVALID,
+                         "is not code for a GPU: expected the output of nvcc --cubin or --fatbin");
+    if (!is_whole(cubin, &header))
+        return error_set(err, ERR_INVALID, "is cut short or damaged");
+    if (header.e_type != ET_EXEC)
+        return error_set(err, ERR_INVALID, "has not been linked: build it without -dc or -rdc");
+    read_architecture(cubin, &header);
+    return 0;
+}
+
+static bool marks_a_spill(struct bytes marks)
+{
+    for (size_t i = 0; i < marks.size / sizeof(uint32_t); i += 2) {
+        if (word(marks, i) == MARK_SPILL)
+            return true;
+    }
+    return false;
+}
+
+/* Figures name the kernel by its symbol. Marks are in a section that is tied to its code. */
+static void read_figures(const struct cubin *cubin, size_t symbol, size_t code_section,
+                         struct cubin_kernel *kernel)
+{
+    struct attribute attribute;
+    Elf64_Shdr section;
+
+    for (size_t i = 0; section_at(cubin, i, &section); i++) {
+        struct bytes rest = contents(cubin, &section), body;
+        while (section.sh_type == SECTION_INFO && next_attribute(&rest, &attribute, &body)) {
+            if (attribute.kind == INFO_REGISTERS && word(body, 0) == symbol)
+                kernel->registers = word(body, 1);
+            if (attribute.kind == INFO_STACK && word(body, 0) == symbol)
+                kernel->stack_bytes = word(body, 1);
+            if (attribute.kind == INFO_MARKS && section.sh_info == code_section)
+                kernel->spills |= marks_a_spill(body);
+        }
+    }
+}
+
+static const char *name_of(const struct cubin *cubin, const Elf64_Shdr *table,
+                           const Elf64_Sym *symbol)
+{
+    Elf64_Shdr section;
+
+    section_at(cubin, table->sh_link, &section);
+    struct bytes names = contents(cubin, &section);
+    bool whole = symbol->st_name < names.size &&
+                 memchr(names.data + symbol->st_name, 0, names.size - symbol->st_name);
+    return whole ? names.data + symbol->st_name : "";
+}
+
+bool cubin_next_kernel(const struct cubin *cubin, size_t *cursor, struct cubin_kernel *kernel)
+{
+    Elf64_Shdr table = {0};
+    Elf64_Sym symbol;
+
+    for (size_t i = 0; table.sh_type != SHT_SYMTAB; i++) {
+        if (!section_at(cubin, i, &table))
+            return false;
+    }
+    while (take(contents(cubin, &table), ++*cursor * sizeof symbol, &symbol, sizeof symbol)) {
+        if (ELF64_ST_TYPE(symbol.st_info) == STT_FUNC && symbol.st_other & SYMBOL_IS_KERNEL) {
+            *kernel = (struct cubin_kernel){name_of(cubin, &table, &symbol)};
+            read_figures(cubin, *cursor, symbol.st_shndx, kernel);
+            return true;
+        }
+    }
+    return false;
+}

@@ -1,0 +1,28 @@
+/* Reads a cubin, the ELF file of machine code for one architecture. Its bytes are not trusted. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "base/error.h"
+
+struct cubin {
+    const char *data; /* borrowed */
+    size_t size;
+    int sm;
+    bool specific; /* as in sm_90a: no other GPU runs it */
+};
+
+struct cubin_kernel {
+    const char *name; /* within the cubin's data */
+    unsigned registers, stack_bytes;
+    bool spills;
+};
+
+bool cubin_is_elf(const char *data, size_t size);
+
+/* Fails with ERR_INVALID, and a message that reads on from the file's name. */
+int cubin_open(struct cubin *cubin, const char *data, size_t size, struct error *err);
+
+/* Start with *cursor at 0. False when there are no more kernels. */
+bool cubin_next_kernel(const struct cubin *cubin, size_t *cursor, struct cubin_kernel *kernel);
