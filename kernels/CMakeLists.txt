@@ -8,7 +8,7 @@ else()
 endif()
 
 add_library(ovd_kernels STATIC accuracy.c call.c dtype.c layout.c op.c op_data.c plan.c
-                               random.c shape.c)
+                               random.c resize.c shape.c)
 target_link_libraries(ovd_kernels PUBLIC ovd_base ovd_cuda_driver m)
 if(OVD_HAVE_CUDA)
   target_sources(ovd_kernels PRIVATE cuda_launch.c)

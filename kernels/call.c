@@ -27,6 +27,14 @@ void call_init(struct call *call, const struct op *op)
     }
 }
 
+void call_from_problem(struct call *call, const struct op *op, const struct ovd_problem *problem)
+{
+    call_init(call, op);
+    call->problem = *problem;
+    for (int i = 0; i < op->operand_count; i++)
+        call->places[i].offset = (uint64_t)problem->operands[i].align % OVD_MAX_ALIGN;
+}
+
 int call_set_tensor(struct call *call, const char *name, int dtype, const struct ovd_layout *layout,
                     struct place place, struct error *err)
 {

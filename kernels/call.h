@@ -18,6 +18,9 @@ struct call {
 /* No operands, and every scalar at its default. Operand i is placed at the start of buffer i. */
 void call_init(struct call *call, const struct op *op);
 
+/* The call of a checked problem, with operand i in buffer i, as aligned as the problem says. */
+void call_from_problem(struct call *call, const struct op *op, const struct ovd_problem *problem);
+
 /* Both refuse a name that the op does not have. A tensor may be set once. */
 int call_set_tensor(struct call *call, const char *name, int dtype, const struct ovd_layout *layout,
                     struct place place, struct error *err);

@@ -17,12 +17,14 @@
 struct accuracy;
 struct call;
 struct op_data;
+struct painter;
 
 struct op_operand {
     const char *name;
     unsigned dtypes; /* a set of DTYPE_BIT */
     bool output;
     bool optional;
+    unsigned coarsened_by; /* for an output: the inputs, as bits, whose dtypes loosen its bound */
 };
 
 struct op_scalar {
@@ -62,7 +64,7 @@ struct op {
     const struct op_attr *attrs;
     int operand_count, scalar_count, attr_count;
     /* NULL-ended. Each is a set of keys with spaces between, for checking an override. */
-    const char *const *sample_shapes;
+    const char *const *sample_shapes[BACKEND_COUNT];
 
     /* Checks that dtypes, sizes and scalars agree. Each tensor by itself has passed call_check. */
     int (*check)(const struct ovd_problem *problem, struct error *err);
@@ -71,6 +73,8 @@ struct op {
     void (*describe)(const struct ovd_problem *problem, int64_t *values);
     /* The attribute that counts tokens, which a shape class rounds up to a power of two. */
     int (*token_attr)(const int64_t *values);
+    /* The dimensions of an operand, as bits, whose sizes multiply to that count. */
+    unsigned (*token_dims)(const struct ovd_problem *problem, int operand);
     /* Sets the operands of a call that has these attribute values. */
     int (*example)(const int64_t *values, struct call *call, struct error *err);
     /*
@@ -79,8 +83,9 @@ struct op {
      * `check`.
      */
     void (*add_outputs)(const int64_t *values, struct call *call);
-    /* Fills the inputs, and the outputs that are updated. data[i] is operand i's address. */
-    void (*generate)(const struct ovd_problem *problem, void *const *data, uint64_t seed);
+    /* Fills the inputs, and the outputs that are updated, by the calls of random.h. */
+    void (*generate)(const struct ovd_problem *problem, const struct painter *painter,
+                     uint64_t seed);
     void (*verify)(const struct ovd_problem *problem, const struct op_data *data,
                    struct accuracy *result);
 

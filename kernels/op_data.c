@@ -4,6 +4,15 @@
 
 #include "base/alloc.h"
 #include "kernels/call.h"
+#include "kernels/random.h"
+
+void op_data_generate(const struct op *op, const struct ovd_problem *problem,
+                      const struct op_data *data, uint64_t seed)
+{
+    struct painter painter = random_painter(data->now);
+
+    op->generate(problem, &painter, seed);
+}
 
 void op_data_remember(const struct op *op, const struct ovd_problem *problem, struct op_data *data)
 {

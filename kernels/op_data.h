@@ -3,11 +3,17 @@
 
 #include "kernels/op.h"
 
-/* Starts as zeros. Both are by operand, and point at its first element. */
+/* Starts as zeros. All are by operand, and the first two point at its first element. */
 struct op_data {
     void *now[OVD_MAX_OPERANDS];    /* the caller's */
     void *before[OVD_MAX_OPERANDS]; /* for an output that is updated: as it was before the run */
+    /* May be NULL. A flag for each row that a check which samples must not leave out. */
+    const uint8_t *suspects[OVD_MAX_OPERANDS];
 };
+
+/* Fills the inputs, and the outputs that are updated, with ordinary values. */
+void op_data_generate(const struct op *op, const struct ovd_problem *problem,
+                      const struct op_data *data, uint64_t seed);
 
 /* Makes the `before` copies, which op_data_forget frees. */
 void op_data_remember(const struct op *op, const struct ovd_problem *problem, struct op_data *data);

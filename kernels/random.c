@@ -1,36 +1,67 @@
 #include "kernels/random.h"
 
-#include <math.h>
-
+#include "kernels/layout.h"
 #include "ovd_half.h"
 
-float random_uniform(uint64_t seed, uint64_t index)
+static void paint_here(const struct stroke *stroke, void *data)
 {
-    /* Two rounds of multiply and fold, with the fractions of the golden ratio and of pi. */
-    uint64_t bits = (index + seed * UINT64_C(0x243f6a8885a308d3)) * UINT64_C(0x9e3779b97f4a7c15);
+    const struct ovd_layout *layout = &stroke->layout;
+    int64_t columns = ovd_columns(layout), stride = layout->stride[layout->rank - 1];
 
-    bits = (bits ^ bits >> 32) * UINT64_C(0x243f6a8885a308d3);
-    return (float)(int32_t)(bits >> 40) * 0x1p-23F - 1;
+    for (int64_t number = 0; number < stroke->rows; number++) {
+        struct stroke_row row = stroke_row_of(stroke, number);
+        int64_t start = ovd_offset(layout, layout->rank - 1, number);
+        for (int64_t i = 0; i < columns; i++)
+            ovd_store(stroke->dtype, data, start + i * stride, stroke_value(stroke, &row, i));
+    }
 }
 
-void random_fill(const struct ovd_operand *operand, void *data, uint64_t seed,
+static void move_here(void *to, const void *from, uint64_t bytes)
+{
+    memcpy(to, from, bytes);
+}
+
+struct painter random_painter(void *const *data)
+{
+    return (struct painter){data, .paint = paint_here, .move = move_here};
+}
+
+static void paint(const struct painter *painter, const struct ovd_operand *operand, int64_t first,
+                  uint64_t seed, struct random_range range)
+{
+    struct stroke stroke = {operand->layout, .dtype = operand->dtype,
+                            seed * OVD_MAX_OPERANDS + (uint64_t)operand->index, seed, range};
+
+    if (!operand->dtype || !layout_elements(&operand->layout))
+        return;
+    /* Shared elements would get whichever value came last, which on a GPU is chance. */
+    if (!layout_is_unique(&operand->layout))
+        stroke.layout = layout_contiguous(1, (long long[]){layout_span(&operand->layout)});
+    stroke.rows = ovd_rows(&stroke.layout);
+    painter->paint(&stroke,
+                   (char *)painter->data[operand->index] + first * ovd_dtype_bytes(operand->dtype));
+}
+
+void random_fill(const struct painter *painter, const struct ovd_operand *operand, uint64_t seed,
                  struct random_range range)
 {
-    const struct ovd_layout *layout = &operand->layout;
+    if (!painter->awkward)
+        range.extreme = 0;
+    paint(painter, operand, 0, seed, range);
+}
 
-    if (!operand->dtype)
-        return;
+void random_fill_nan(const struct painter *painter, const struct ovd_operand *view, int64_t first)
+{
+    paint(painter, view, first, 0, (struct random_range){.centre = NAN, .spread = 1});
+}
 
-    int64_t columns = ovd_columns(layout), rows = columns ? ovd_rows(layout) : 0;
-    int64_t stride = layout->stride[layout->rank - 1];
-    seed = seed * OVD_MAX_OPERANDS + (uint64_t)operand->index;
-    for (int64_t row = 0; row < rows; row++) {
-        int64_t start = ovd_offset(layout, layout->rank - 1, row);
-        float radius =
-            range.radius / powf(range.spread, fabsf(random_uniform(~seed, (uint64_t)row)));
-        for (int64_t i = 0; i < columns; i++) {
-            float value = random_uniform(seed, (uint64_t)(row * columns + i));
-            ovd_store(operand->dtype, data, start + i * stride, range.centre + radius * value);
-        }
-    }
+void random_store(const struct painter *painter, const struct ovd_operand *operand,
+                  const int32_t *values)
+{
+    int64_t count = operand->layout.size[0], stride = operand->layout.stride[0];
+    int64_t run = stride == 1 ? count : 1;
+
+    for (int64_t i = 0; i < count; i += run)
+        painter->move((int32_t *)painter->data[operand->index] + i * stride, values + i,
+                      (uint64_t)run * sizeof *values);
 }

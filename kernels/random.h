@@ -1,18 +1,27 @@
-/* Generated inputs. An element's value depends only on the seed and its row-major number. */
+/* What an op's `generate` works with, so that one generator serves for a CPU and for a GPU. */
 #pragma once
 
-#include <stdint.h>
+#include <stdbool.h>
 
-#include "ovd_override.h"
+#include "kernels/stroke.h"
 
-/* Uniform in [-1, 1). */
-float random_uniform(uint64_t seed, uint64_t index);
-
-/* Each row is uniform in centre ± its own radius, which lies between radius/spread and radius. */
-struct random_range {
-    float centre, radius, spread;
+struct painter {
+    void *const *data; /* by operand: its first element, wherever that lies */
+    bool awkward;      /* include the values that kernels get wrong */
+    void (*paint)(const struct stroke *stroke, void *data);
+    void (*move)(void *to, const void *from_here, uint64_t bytes);
 };
 
-/* Does nothing for an absent operand. */
-void random_fill(const struct ovd_operand *operand, void *data, uint64_t seed,
+/* For tensors in this process's own memory. It borrows `data`. */
+struct painter random_painter(void *const *data);
+
+/* Leaves an absent operand alone. */
+void random_fill(const struct painter *painter, const struct ovd_operand *operand, uint64_t seed,
                  struct random_range range);
+
+/* Fills the part of an operand that has the sizes of `view`, and begins `first` elements in. */
+void random_fill_nan(const struct painter *painter, const struct ovd_operand *view, int64_t first);
+
+/* Stores an i32 operand of one dimension. */
+void random_store(const struct painter *painter, const struct ovd_operand *operand,
+                  const int32_t *values);

@@ -19,7 +19,7 @@ static int prepare_generated(struct job *job, const struct cli *cli, struct erro
     if (!rc)
         rc = job_prepare(job, cli, err);
     if (!rc)
-        job->call.op->generate(&job->call.problem, job->data.now, (uint64_t)seed);
+        op_data_generate(job->call.op, &job->call.problem, &job->data, (uint64_t)seed);
     return rc;
 }
 

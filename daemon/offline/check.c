@@ -72,16 +72,18 @@ static int find_device(const struct override *override, const char *arch, struct
 }
 
 /* Gives the number of shapes, or a negative code. */
-static int list_calls(const struct op *op, const Ovd__CheckOverride *request,
+static int list_calls(const struct override *override, const Ovd__CheckOverride *request,
                       struct finding *findings, struct error *err)
 {
+    const struct op *op = override->op;
+    const char *const *samples = op->sample_shapes[override->backend];
     int count = 0;
 
     if (request->n_keys)
         return shape_example(op, request->keys, request->n_keys, &findings->call, err) ? err->code
                                                                                        : 1;
-    for (; count < MAX_SHAPES && op->sample_shapes[count]; count++) {
-        if (shape_example_text(op, op->sample_shapes[count], &findings[count].call, err))
+    for (; count < MAX_SHAPES && samples[count]; count++) {
+        if (shape_example_text(op, samples[count], &findings[count].call, err))
             return err->code;
     }
     return count;
@@ -187,7 +189,7 @@ static int check(const struct override *override, const Ovd__CheckOverride *requ
 {
     struct finding *findings = alloc_zeroed(MAX_SHAPES, sizeof *findings);
     struct device device = {0};
-    int count = list_calls(override->op, request, findings, err);
+    int count = list_calls(override, request, findings, err);
     int rc = count < 0 ? count : find_device(override, request->arch, &device, err);
 
     if (!rc)

@@ -10,7 +10,7 @@ static const struct op_operand OPERANDS[] = {
     [GEMM_B] = {"b", DTYPE_FLOATS},
     [GEMM_OFFS] = {"offs", DTYPE_BIT(OVD_I32), .optional = true},
     [GEMM_COUNTS] = {"counts", DTYPE_BIT(OVD_I32), .optional = true},
-    [GEMM_OUT] = {"out", DTYPE_FLOATS, .output = true},
+    [GEMM_OUT] = {"out", DTYPE_FLOATS, .output = true, .coarsened_by = 1U << GEMM_A},
 };
 
 static const struct op_scalar SCALARS[] = {[GEMM_ACCUMULATE] = {"accumulate", 0}};
@@ -37,12 +37,21 @@ static const struct op_attr ATTRS[] = {
     [GEMM_ATTR_OUT_ALIGN] = {"out_align", "16", "the same for out", .alignment = true},
 };
 
-static const char *const SAMPLE_SHAPES[] = {
+static const char *const CUDA_SAMPLE_SHAPES[] = {
     "form=m groups=8 m=16384 n=4096 k=2048 b_layout=column",
     "form=k groups=8 m=4096 n=2048 k=8192 a_layout=column accumulate=yes",
     "form=n groups=4 m=100 n=300 k=77 dtype=f16 align=2",
     "form=batched groups=4 m=256 n=256 k=512 dtype=f16 out_dtype=f32",
     "form=masked groups=32 m=512 n=4096 k=2048 b_layout=column",
+    NULL,
+};
+
+static const char *const HOST_SAMPLE_SHAPES[] = {
+    "form=m groups=8 m=500 n=256 k=128 b_layout=column",
+    "form=k groups=8 m=128 n=64 k=500 a_layout=column accumulate=yes",
+    "form=n groups=4 m=100 n=300 k=77 dtype=f16 align=2",
+    "form=batched groups=4 m=64 n=64 k=128 dtype=f32",
+    "form=masked groups=8 m=50 n=128 k=128 b_layout=column",
     NULL,
 };
 
@@ -161,6 +170,20 @@ static int token_attr(const int64_t *values)
     return form == GEMM_FORM_K ? GEMM_ATTR_K : form == GEMM_FORM_N ? GEMM_ATTR_N : GEMM_ATTR_M;
 }
 
+static unsigned token_dims(const struct ovd_problem *problem, int operand)
+{
+    enum { FIRST = 1, SECOND = 2 };
+    static const unsigned DIMS[][GEMM_OPERANDS] = {
+        [GEMM_FORM_M] = {[GEMM_A] = FIRST, [GEMM_OUT] = FIRST},
+        [GEMM_FORM_K] = {[GEMM_A] = SECOND, [GEMM_B] = FIRST},
+        [GEMM_FORM_N] = {[GEMM_B] = SECOND, [GEMM_OUT] = SECOND},
+        [GEMM_FORM_BATCHED] = {[GEMM_A] = SECOND, [GEMM_OUT] = SECOND},
+        [GEMM_FORM_MASKED] = {[GEMM_A] = SECOND, [GEMM_OUT] = SECOND},
+    };
+
+    return DIMS[gemm_of(problem).form][operand];
+}
+
 const struct op grouped_gemm_op = {
     .name = "grouped_gemm",
     .operands = OPERANDS,
@@ -169,11 +192,12 @@ const struct op grouped_gemm_op = {
     .scalar_count = ARRAY_COUNT(SCALARS),
     .attrs = ATTRS,
     .attr_count = ARRAY_COUNT(ATTRS),
-    .sample_shapes = SAMPLE_SHAPES,
+    .sample_shapes = {[BACKEND_HOST] = HOST_SAMPLE_SHAPES, [BACKEND_CUDA] = CUDA_SAMPLE_SHAPES},
     .check = check,
     .updates = updates,
     .describe = gemm_describe,
     .token_attr = token_attr,
+    .token_dims = token_dims,
     .example = gemm_example,
     .add_outputs = gemm_add_outputs,
     .generate = gemm_generate,

@@ -5,7 +5,6 @@
 #include "kernels/grouped_gemm/grouped_gemm.h"
 #include "kernels/layout.h"
 #include "kernels/random.h"
-#include "ovd_half.h"
 
 #define TINY_LIMIT 7
 #define LARGE_WEIGHT 6
@@ -47,7 +46,7 @@ static void fill_counts(const struct gemm *gemm, int *counts, uint64_t seed)
 
     for (int64_t group = 0; group < gemm->groups; group++) {
         int64_t share = llround(weight_of(gemm, seed, group) / 2 * (double)m);
-        counts[group * gemm->bounds_stride] = (int)gemm_clamp(share + tiny_size(seed, group), 0, m);
+        counts[group] = (int)gemm_clamp(share + tiny_size(seed, group), 0, m);
     }
 }
 
@@ -67,64 +66,72 @@ static int64_t fill_offs(const struct gemm *gemm, int64_t size, int *offs, uint6
         tiny += tiny_size(seed, group);
         int64_t shared = rest > 0 && so_far > 0 ? llround(so_far / weights * (double)rest) : 0;
         end = gemm_clamp(tiny + shared, 0, used);
-        offs[group * gemm->bounds_stride] = (int)end;
+        offs[group] = (int)end;
     }
     return end;
 }
 
 /* In order of address, which is many times faster for a large column-major tensor. */
-static void fill_matrix(const struct ovd_operand *operand, void *data, uint64_t seed)
+static struct ovd_operand by_address(struct ovd_operand operand)
 {
-    struct ovd_operand view = *operand;
-    const struct ovd_layout *layout = &operand->layout;
+    const struct ovd_layout *layout = &operand.layout;
     long long last = layout->rank - 1;
 
     if (layout->stride[last - 1] && layout->stride[last - 1] < layout->stride[last])
-        view.layout = layout_transposed(layout);
-    random_fill(&view, data, seed, (struct random_range){.centre = 0, .radius = 2, .spread = 4});
+        operand.layout = layout_transposed(layout);
+    return operand;
 }
 
-void gemm_fill_matrices(const struct ovd_problem *problem, void *const *data, uint64_t seed)
+void gemm_fill_matrices(const struct ovd_problem *problem, const struct painter *painter,
+                        uint64_t seed)
 {
-    fill_matrix(&problem->operands[GEMM_A], data[GEMM_A], seed);
-    fill_matrix(&problem->operands[GEMM_B], data[GEMM_B], seed);
-    if (op_updates(&grouped_gemm_op, problem, GEMM_OUT))
-        fill_matrix(&problem->operands[GEMM_OUT], data[GEMM_OUT], seed);
+    static const int MATRICES[] = {GEMM_A, GEMM_B, GEMM_OUT};
+
+    for (int i = 0; i < 2 + op_updates(&grouped_gemm_op, problem, GEMM_OUT); i++) {
+        struct ovd_operand view = by_address(problem->operands[MATRICES[i]]);
+        random_fill(painter, &view, seed,
+                    (struct random_range){.centre = 0, .radius = 2, .spread = 4, .extreme = 16});
+    }
 }
 
 /* NaN where no group should read. Not if elements are shared, as it would then be everywhere. */
-static void poison(const struct ovd_operand *operand, void *data, int64_t group, int64_t first_row,
-                   int64_t first_column)
+static void poison(const struct painter *painter, const struct ovd_operand *operand, int64_t group,
+                   int64_t first_row, int64_t first_column)
 {
     const struct ovd_layout *layout = &operand->layout;
     struct gemm_strides strides = gemm_strides_of(layout);
-    int64_t rows = layout_is_unique(layout) ? layout->size[layout->rank - 2] : 0;
-    int64_t columns = ovd_columns(layout);
+    struct ovd_operand view = *operand;
 
-    for (int64_t row = first_row; row < rows && first_column < columns; row++) {
-        for (int64_t column = first_column; column < columns; column++)
-            ovd_store(operand->dtype, data, gemm_at(strides, group, row, column), NAN);
-    }
+    view.layout = (struct ovd_layout){
+        2,
+        {layout->size[layout->rank - 2] - first_row, ovd_columns(layout) - first_column},
+        {strides.row, strides.column}};
+    view = by_address(view);
+    if (layout_is_unique(layout))
+        random_fill_nan(painter, &view, gemm_at(strides, group, first_row, first_column));
 }
 
-void gemm_generate(const struct ovd_problem *problem, void *const *data, uint64_t seed)
+void gemm_generate(const struct ovd_problem *problem, const struct painter *painter, uint64_t seed)
 {
     const struct ovd_operand *a = &problem->operands[GEMM_A], *b = &problem->operands[GEMM_B];
-    int *bounds = data[gemm_bounds_index(problem)];
     struct gemm gemm = gemm_of(problem);
+    int bounds[GEMM_MAX_GROUPS] = {0};
 
-    gemm_fill_matrices(problem, data, seed);
+    gemm_fill_matrices(problem, painter, seed);
+    if (gemm.form == GEMM_FORM_BATCHED)
+        return;
     if (gemm.form == GEMM_FORM_M) {
-        poison(a, data[GEMM_A], 0, fill_offs(&gemm, gemm.m, bounds, seed), 0);
+        poison(painter, a, 0, fill_offs(&gemm, gemm.m, bounds, seed), 0);
     } else if (gemm.form == GEMM_FORM_N) {
-        poison(b, data[GEMM_B], 0, 0, fill_offs(&gemm, gemm.n, bounds, seed));
+        poison(painter, b, 0, 0, fill_offs(&gemm, gemm.n, bounds, seed));
     } else if (gemm.form == GEMM_FORM_K) {
         int64_t end = fill_offs(&gemm, gemm.k, bounds, seed);
-        poison(a, data[GEMM_A], 0, 0, end);
-        poison(b, data[GEMM_B], 0, end, 0);
-    } else if (gemm.form == GEMM_FORM_MASKED) {
+        poison(painter, a, 0, 0, end);
+        poison(painter, b, 0, end, 0);
+    } else {
         fill_counts(&gemm, bounds, seed);
         for (int64_t group = 0; group < gemm.groups; group++)
-            poison(a, data[GEMM_A], group, bounds[group * gemm.bounds_stride], 0);
+            poison(painter, a, group, bounds[group], 0);
     }
+    random_store(painter, &problem->operands[gemm_bounds_index(problem)], bounds);
 }

@@ -4,13 +4,7 @@
  */
 #pragma once
 
-#include "ovd_override.h"
-
-#ifdef __CUDACC__
-#define GEMM_INLINE __device__ inline
-#else
-#define GEMM_INLINE static inline
-#endif
+#include "kernels/portable.h"
 
 /* The CUDA reference's block, which its plan must know too. */
 #define GEMM_CUDA_THREADS 256
@@ -38,7 +32,7 @@ struct gemm_piece {
     struct gemm_range rows, columns, depth;
 };
 
-GEMM_INLINE struct gemm_strides gemm_strides_of(const struct ovd_layout *layout)
+PORTABLE struct gemm_strides gemm_strides_of(const struct ovd_layout *layout)
 {
     struct gemm_strides flat = {0, layout->stride[0], layout->stride[1]};
     struct gemm_strides deep = {layout->stride[0], layout->stride[1], layout->stride[2]};
@@ -47,9 +41,9 @@ GEMM_INLINE struct gemm_strides gemm_strides_of(const struct ovd_layout *layout)
 }
 
 /* `bounds` is the layout of offs or counts, and all zero if there is neither. */
-GEMM_INLINE struct gemm gemm_from_layouts(int form, const struct ovd_layout *a,
-                                          const struct ovd_layout *b, const struct ovd_layout *out,
-                                          const struct ovd_layout *bounds)
+PORTABLE struct gemm gemm_from_layouts(int form, const struct ovd_layout *a,
+                                       const struct ovd_layout *b, const struct ovd_layout *out,
+                                       const struct ovd_layout *bounds)
 {
     struct gemm gemm;
 
@@ -65,37 +59,37 @@ GEMM_INLINE struct gemm gemm_from_layouts(int form, const struct ovd_layout *a,
     return gemm;
 }
 
-GEMM_INLINE long long gemm_at(struct gemm_strides strides, long long group, long long row,
-                              long long column)
+PORTABLE long long gemm_at(struct gemm_strides strides, long long group, long long row,
+                           long long column)
 {
     return group * strides.group + row * strides.row + column * strides.column;
 }
 
-GEMM_INLINE long long gemm_length(struct gemm_range range)
+PORTABLE long long gemm_length(struct gemm_range range)
 {
     return range.end - range.first;
 }
 
-GEMM_INLINE long long gemm_clamp(long long value, long long low, long long high)
+PORTABLE long long gemm_clamp(long long value, long long low, long long high)
 {
     return value < low ? low : value > high ? high : value;
 }
 
 /* Whether the groups divide one matrix of out between them, and do not have one each. */
-GEMM_INLINE int gemm_shares_out(const struct gemm *gemm)
+PORTABLE int gemm_shares_out(const struct gemm *gemm)
 {
     return gemm->form == GEMM_FORM_M || gemm->form == GEMM_FORM_N;
 }
 
 /* Forms m and n have one more piece than groups: what lies past the last offset, with no depth. */
-GEMM_INLINE long long gemm_piece_count(const struct gemm *gemm)
+PORTABLE long long gemm_piece_count(const struct gemm *gemm)
 {
     return gemm->groups + gemm_shares_out(gemm);
 }
 
 /* Ask for the pieces in order. *cursor starts at 0, and is where the last group ended. */
-GEMM_INLINE struct gemm_piece gemm_next_piece(const struct gemm *gemm, const int *bounds,
-                                              long long index, long long *cursor)
+PORTABLE struct gemm_piece gemm_next_piece(const struct gemm *gemm, const int *bounds,
+                                           long long index, long long *cursor)
 {
     struct gemm_piece piece = {index, {0, gemm->m}, {0, gemm->n}, {0, gemm->k}};
     int form = gemm->form;

@@ -20,7 +20,8 @@ struct check {
     struct exact_inputs inputs;
     struct screen_output out;
     struct accuracy *result;
-    double suspect_work; /* spent on rows that proved right, as when many overflow */
+    const uint8_t *flagged; /* the caller's suspects, or NULL */
+    double suspect_work;    /* spent on rows that proved right, as when many overflow */
 };
 
 /* The row-major number of an element of out. */
@@ -98,6 +99,9 @@ static void check_suspects(struct check *check, const struct gemm_piece *piece)
 
     for (int64_t i = 0; i < gemm_length(piece->rows) && !check->result->failed; i++) {
         one.rows = (struct gemm_range){piece->rows.first + i, piece->rows.first + i + 1};
+        if (check->flagged)
+            suspects[i] |= check->flagged[number_of(&check->gemm, piece->group, one.rows.first, 0) /
+                                          check->gemm.n];
         if (suspects[i] && check->suspect_work < SUSPECT_BUDGET) {
             check_tiles(check, &one, 1);
             check->suspect_work += work_of(&one);
@@ -146,6 +150,7 @@ void gemm_verify(const struct ovd_problem *problem, const struct op_data *data,
         {problem->operands[GEMM_OUT].dtype, data->now[GEMM_OUT],
          gemm_accumulates(problem) ? data->before[GEMM_OUT] : NULL},
         result,
+        data->suspects[GEMM_OUT],
     };
     double share = WORK_BUDGET / count_work(&check.gemm, bounds);
     long long cursor = 0;

@@ -31,11 +31,19 @@ static const struct op_attr ATTRS[] = {
     [ALIGN] = {"align", "16", "the alignment of x, weight and y, in bytes", .alignment = true},
 };
 
-static const char *const SAMPLE_SHAPES[] = {
+static const char *const CUDA_SAMPLE_SHAPES[] = {
     "m=64 n=4096 dtype=bf16",
     "m=8192 n=128 dtype=f16 weight=f32",
     "m=8192 n=7168 dtype=f32 weight=none rstd=no",
     "m=128 n=16384 dtype=bf16 layout=sliced",
+    NULL,
+};
+
+static const char *const HOST_SAMPLE_SHAPES[] = {
+    "m=64 n=4096 dtype=bf16",
+    "m=1000 n=128 dtype=f16 weight=f32",
+    "m=100 n=7168 dtype=f32 weight=none rstd=no",
+    "m=16 n=16384 dtype=bf16 layout=sliced",
     NULL,
 };
 
@@ -106,6 +114,13 @@ static int token_attr(const int64_t *values)
     return M;
 }
 
+static unsigned token_dims(const struct ovd_problem *problem, int operand)
+{
+    long long leading = problem->operands[RMS_NORM_X].layout.rank - 1;
+
+    return operand == RMS_NORM_WEIGHT ? 0 : (1U << leading) - 1;
+}
+
 static void add_outputs(const int64_t *values, struct call *call)
 {
     struct ovd_operand *operands = call->problem.operands;
@@ -145,12 +160,15 @@ static int example(const int64_t *values, struct call *call, struct error *err)
 }
 
 /* Rows differ in scale, so that a kernel which mixes them up cannot pass. */
-static void generate(const struct ovd_problem *problem, void *const *data, uint64_t seed)
+static void generate(const struct ovd_problem *problem, const struct painter *painter,
+                     uint64_t seed)
 {
-    random_fill(&problem->operands[RMS_NORM_X], data[RMS_NORM_X], seed,
-                (struct random_range){.centre = 0, .radius = 8, .spread = 64});
-    random_fill(&problem->operands[RMS_NORM_WEIGHT], data[RMS_NORM_WEIGHT], seed,
-                (struct random_range){.centre = 1, .radius = 0.75F, .spread = 1});
+    /* The square of an extreme value overflows f16, and that of a tiny one is lost beside eps. */
+    random_fill(painter, &problem->operands[RMS_NORM_X], seed,
+                (struct random_range){.centre = 0, .radius = 8, .spread = 64, .extreme = 2048});
+    random_fill(
+        painter, &problem->operands[RMS_NORM_WEIGHT], seed,
+        (struct random_range){.centre = painter->awkward ? 0 : 1, .radius = 0.75F, .spread = 1});
 }
 
 const struct op rms_norm_op = {
@@ -161,10 +179,11 @@ const struct op rms_norm_op = {
     .scalar_count = ARRAY_COUNT(SCALARS),
     .attrs = ATTRS,
     .attr_count = ARRAY_COUNT(ATTRS),
-    .sample_shapes = SAMPLE_SHAPES,
+    .sample_shapes = {[BACKEND_HOST] = HOST_SAMPLE_SHAPES, [BACKEND_CUDA] = CUDA_SAMPLE_SHAPES},
     .check = check,
     .describe = describe,
     .token_attr = token_attr,
+    .token_dims = token_dims,
     .example = example,
     .add_outputs = add_outputs,
     .generate = generate,

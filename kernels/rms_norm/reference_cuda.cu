@@ -3,7 +3,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include "ovd_override.h"
+#include "kernels/portable.h"
 
 namespace
 {
@@ -56,19 +56,9 @@ template <typename T> struct Row {
     }
 };
 
-__device__ i64 offset_of(const ovd_layout &layout, i64 rank, i64 index)
-{
-    i64 offset = 0;
-    for (i64 i = rank - 1; i > 0; i--) {
-        offset += index % layout.size[i] * layout.stride[i];
-        index /= layout.size[i];
-    }
-    return rank ? offset + index * layout.stride[0] : 0;
-}
-
 template <typename T> __device__ Row<T> row_of(void *data, const ovd_layout &layout, i64 row)
 {
-    return {static_cast<T *>(data) + offset_of(layout, layout.rank - 1, row),
+    return {static_cast<T *>(data) + ovd_offset(&layout, layout.rank - 1, row),
             layout.stride[layout.rank - 1]};
 }
 
@@ -179,7 +169,7 @@ extern "C" __global__ void __launch_bounds__(256) rms_norm_scale(PARAMETERS)
             else
                 scale_part(from, Row<T>{static_cast<T *>(weight), ws.stride[0]}, to, part, scale);
             if (rstd && part.begin == 0 && threadIdx.x == 0)
-                rstd[offset_of(rs, rs.rank, part.row)] = scale;
+                rstd[ovd_offset(&rs, rs.rank, part.row)] = scale;
         });
     }
 }

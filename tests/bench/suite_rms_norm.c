@@ -47,7 +47,7 @@ static double bytes_moved(const struct ovd_problem *problem)
 static void make(const char *shape, struct sample *sample)
 {
     sample_allocate(sample, &rms_norm_op, shape);
-    rms_norm_op.generate(&sample->call.problem, sample->data.now, 1);
+    op_data_generate(&rms_norm_op, &sample->call.problem, &sample->data, 1);
     sample->bytes = bytes_moved(&sample->call.problem);
 }
 

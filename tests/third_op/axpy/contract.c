@@ -59,6 +59,12 @@ static int token_attr(const int64_t *values)
     return N;
 }
 
+static unsigned token_dims(const struct ovd_problem *problem, int operand)
+{
+    (void)problem, (void)operand;
+    return 1;
+}
+
 static void add_outputs(const int64_t *values, struct call *call)
 {
     struct ovd_operand *x = &call->problem.operands[AXPY_X], *y = &call->problem.operands[AXPY_Y];
@@ -84,12 +90,13 @@ static int example(const int64_t *values, struct call *call, struct error *err)
     return 0;
 }
 
-static void generate(const struct ovd_problem *problem, void *const *data, uint64_t seed)
+static void generate(const struct ovd_problem *problem, const struct painter *painter,
+                     uint64_t seed)
 {
-    struct random_range range = {.centre = 0, .radius = 1, .spread = 1};
+    struct random_range range = {.centre = 0, .radius = 1, .spread = 1, .extreme = 256};
 
-    random_fill(&problem->operands[AXPY_X], data[AXPY_X], seed, range);
-    random_fill(&problem->operands[AXPY_Y], data[AXPY_Y], seed, range);
+    random_fill(painter, &problem->operands[AXPY_X], seed, range);
+    random_fill(painter, &problem->operands[AXPY_Y], seed, range);
 }
 
 const struct op axpy_op = {
@@ -100,11 +107,12 @@ const struct op axpy_op = {
     .scalar_count = ARRAY_COUNT(SCALARS),
     .attrs = ATTRS,
     .attr_count = ARRAY_COUNT(ATTRS),
-    .sample_shapes = SAMPLE_SHAPES,
+    .sample_shapes = {SAMPLE_SHAPES, SAMPLE_SHAPES},
     .check = check,
     .updates = updates,
     .describe = describe,
     .token_attr = token_attr,
+    .token_dims = token_dims,
     .example = example,
     .add_outputs = add_outputs,
     .generate = generate,

@@ -19,7 +19,7 @@ static inline struct gemm_sample gemm_sample(const char *keys, uint64_t seed)
 
     for (int i = 0; i < GEMM_OPERANDS; i++)
         sample.data.now[i] = alloc_zeroed(call_operand_bytes(&sample.call.problem.operands[i]), 1);
-    gemm_generate(&sample.call.problem, sample.data.now, seed);
+    op_data_generate(&grouped_gemm_op, &sample.call.problem, &sample.data, seed);
     op_data_remember(&grouped_gemm_op, &sample.call.problem, &sample.data);
     return sample;
 }

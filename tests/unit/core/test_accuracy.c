@@ -16,7 +16,7 @@ static int generate(void **state)
 {
     (void)state;
     call = example("m=300 n=2000 dtype=f32");
-    rms_norm_op.generate(&call.problem, DATA.now, 7);
+    op_data_generate(&rms_norm_op, &call.problem, &DATA, 7);
     return 0;
 }
 

@@ -23,21 +23,27 @@ static void test_names_fit_and_are_free(void **state)
     }
 }
 
-static void test_sample_shapes_paste_back(void **state)
+static void assert_pastes_back(const struct op *op, const char *keys)
 {
     char shown[SHAPE_TEXT_BYTES], again[SHAPE_TEXT_BYTES];
     struct error err;
     struct call call;
 
+    assert_int_equal(shape_example_text(op, keys, &call, &err), 0);
+    struct shape shape = shape_of(&call);
+    assert_int_equal(shape_example_text(op, shape_format(&shape, shown), &call, &err), 0);
+    shape = shape_of(&call);
+    assert_string_equal(shape_format(&shape, again), shown);
+}
+
+static void test_sample_shapes_paste_back(void **state)
+{
     (void)state;
     for (const struct op *const *op = op_table; *op; op++) {
-        assert_int_equal(shape_example_text(*op, "", &call, &err), 0);
-        for (const char *const *keys = (*op)->sample_shapes; *keys; keys++) {
-            assert_int_equal(shape_example_text(*op, *keys, &call, &err), 0);
-            struct shape shape = shape_of(&call);
-            assert_int_equal(shape_example_text(*op, shape_format(&shape, shown), &call, &err), 0);
-            shape = shape_of(&call);
-            assert_string_equal(shape_format(&shape, again), shown);
+        assert_pastes_back(*op, "");
+        for (int backend = 0; backend < BACKEND_COUNT; backend++) {
+            for (const char *const *keys = (*op)->sample_shapes[backend]; *keys; keys++)
+                assert_pastes_back(*op, *keys);
         }
     }
 }
