@@ -99,10 +99,12 @@ static int scan_and_parse(struct live_policy *live)
     struct reading *reading = &live->reading;
     bool first = !live->policy;
 
+    reading->registry.previous = &live->registry;
     /* Later on, a folder that has gone must not hold up an edit that turns its overrides off. */
-    if (registry_scan(&reading->registry, &folders, first, &reading->err))
-        return reading->err.code;
+    int rc = registry_scan(&reading->registry, &folders, first, &reading->err);
     versions_take(&live->versions, &reading->registry);
+    if (rc)
+        return rc;
     if (!first && same_text(live) && !versions_differ(&live->registry, &reading->registry))
         return 0;
     if (reading->text)
@@ -150,6 +152,7 @@ static void adopt_reading(struct live_policy *live)
         .policy = live->policy,
         .registry = &live->registry,
         .path = live->text ? live->path : NULL,
+        .error = live->registry.stale,
         .loaded = time(NULL),
         .serial = live->state.serial + 1,
     };
@@ -168,12 +171,12 @@ static void apply_reading(struct live_policy *live)
             log_info("policy reloaded from %s (rules: %zu)", live->path,
                      policy_rule_count(live->policy));
     } else if (!reading->rc) {
-        if (live->state.error)
+        if (live->state.error == live->error)
             log_info("policy error cleared: %s is as it was before", live->path);
-        live->state.error = NULL;
+        live->state.error = live->registry.stale;
     } else {
         text_sanitize(reading->err.message, false);
-        if (!live->state.error || strcmp(live->error, reading->err.message) != 0)
+        if (live->state.error != live->error || strcmp(live->error, reading->err.message) != 0)
             log_error("policy not reloaded, so the old one stays: %s", reading->err.message);
         text_copy(live->error, sizeof live->error, reading->err.message);
         live->state.error = live->error;

@@ -1,6 +1,7 @@
 /*
  * The policy in force, and the overrides that it speaks of. Each read of the file also scans the
- * overrides' folders. Both are adopted together, or else the last good pair stays.
+ * overrides' folders. Both are adopted together, or else the last good pair stays. An override
+ * that no longer loads keeps its last good version, and the rest is adopted around it.
  */
 #pragma once
 
@@ -15,7 +16,7 @@ struct live_policy_state {
     const struct policy *policy;
     const struct registry *registry;
     const char *path;  /* absolute; NULL while the shipped policy applies */
-    const char *error; /* why the file is not in force; NULL when all is well */
+    const char *error; /* why the file, or an edit to an override, is not in force; or NULL */
     int64_t loaded;    /* seconds since 1970 */
     uint64_t serial;   /* changes whenever `policy` or `registry` does */
 };

@@ -61,6 +61,38 @@ static void insert(struct registry *registry, struct override *override)
     registry->overrides[at] = override;
 }
 
+static struct override *previous_in(const struct registry *registry, const char *folder)
+{
+    const struct registry *previous = registry->previous;
+    char path[PATH_MAX];
+
+    if (!previous || !realpath(folder, path))
+        return NULL;
+    for (size_t i = 0; i < previous->count; i++) {
+        if (strcmp(previous->overrides[i]->path, path) == 0)
+            return previous->overrides[i];
+    }
+    return NULL;
+}
+
+/* A slip in an edit must neither take an override out of service nor hold up the policy. */
+static void note_broken(struct registry *registry, const char *folder, const char *problem)
+{
+    struct override *last = previous_in(registry, folder);
+    const struct override *rival = last ? registry_find(registry, last->name) : NULL;
+
+    if (last && rival == last)
+        return;
+    if (!last || rival || registry->count == REGISTRY_MAX_OVERRIDES) {
+        note_problem(registry, alloc_string(problem));
+        return;
+    }
+    insert(registry, last);
+    note_problem(registry, alloc_format("%s (%s stays as it last loaded)", problem, last->name));
+    if (!registry->stale)
+        registry->stale = registry->problems[registry->problem_count - 1];
+}
+
 static int add_override(struct registry *registry, const char *folder, bool shipped,
                         struct error *err)
 {
@@ -69,7 +101,7 @@ static int add_override(struct registry *registry, const char *folder, bool ship
     int rc = 0;
 
     if (override_load(folder, &override, &problem)) {
-        note_problem(registry, alloc_string(problem.message));
+        note_broken(registry, folder, problem.message);
         return 0;
     }
 

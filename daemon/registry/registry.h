@@ -39,6 +39,9 @@ struct registry {
     char **problems; /* one message for each folder that was skipped */
     size_t problem_count;
     bool borrows; /* the overrides have another owner */
+    /* If set for a scan, an override that no longer loads is borrowed from it. */
+    const struct registry *previous;
+    const char *stale; /* the first of `problems` that is about such an override, or NULL */
 };
 
 /* Where a daemon's overrides lie. */

@@ -13,7 +13,8 @@ static struct override *intern(struct versions *versions, struct override *overr
 
         if (strcmp(seen->hash, override->hash) == 0 && strcmp(seen->path, override->path) == 0 &&
             seen->shipped == override->shipped) {
-            override_free(override);
+            if (override != seen)
+                override_free(override);
             return seen;
         }
     }
@@ -26,6 +27,7 @@ void versions_take(struct versions *versions, struct registry *registry)
     for (size_t i = 0; i < registry->count; i++)
         registry->overrides[i] = intern(versions, registry->overrides[i]);
     registry->borrows = true;
+    registry->previous = NULL;
 }
 
 void versions_clear(struct versions *versions)

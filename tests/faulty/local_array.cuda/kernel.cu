@@ -1,0 +1,1 @@
+../src/local_array.cu
