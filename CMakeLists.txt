@@ -9,6 +9,7 @@ include(GNUInstallDirs)
 include(cmake/Cuda.cmake)
 include(cmake/Embed.cmake)
 include(cmake/Ops.cmake)
+include(cmake/Starters.cmake)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "Build type" FORCE)

@@ -2,7 +2,7 @@
 add_library(ovctl_parts STATIC
   cli.c commands.c help.c keys.c print.c view.c remote.c offline.c
   status.c run.c explain.c deny.c policy.c override.c
-  job.c safetensors_read.c safetensors_write.c)
+  callfile.c job.c settings.c safetensors_read.c safetensors_write.c)
 target_link_libraries(ovctl_parts PUBLIC ovd_client ovd_kernels ovd_proto PkgConfig::JANSSON)
 
 add_executable(ovctl main.c)

@@ -21,5 +21,5 @@ command_print deny_print_list, deny_print_one, deny_print_removed;
 command_act policy_check, policy_reload;
 command_print policy_print_check, policy_print_reload;
 
-command_act override_list, override_check;
-command_print override_print_list, override_print_check;
+command_act override_list, override_new, override_check;
+command_print override_print_list, override_print_new, override_print_check;

@@ -3,10 +3,12 @@
 #include <string.h>
 
 #include "base/alloc.h"
+#include "client/ovctl/callfile.h"
 #include "client/ovctl/commands.h"
 #include "client/ovctl/offline.h"
 #include "client/ovctl/print.h"
 #include "client/ovctl/remote.h"
+#include "client/ovctl/settings.h"
 #include "client/ovctl/view.h"
 
 static int fetch_page(const struct cli *cli, Ovd__ListDenials *query, json_t **page,
@@ -189,6 +191,7 @@ void deny_print_one(const json_t *answer)
         {"created", "created"},
         {"expires", "expires", "never"},
         {"hits", "hits"},
+        {"files' hash", "override_hash"},
         {"variant", "variant"},
         {"device", "device_model"},
         {"arch", "arch"},
@@ -199,6 +202,10 @@ void deny_print_one(const json_t *answer)
     };
 
     print_fields(answer, FIELDS);
+    if (json_is_true(json_object_get(answer, "live")))
+        print_field("live", "it failed on a client's own data, which is not kept");
+    settings_print(json_object_get(answer, "settings"));
+    callfile_print(json_object_get(answer, "call"));
     if (!json_equal(json_object_get(answer, "evidence"), json_object_get(answer, "detail")))
         print_block("Evidence", view_string(answer, "evidence", NULL));
 }

@@ -2,11 +2,11 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "base/units.h"
 #include "client/ovctl/commands.h"
 #include "client/ovctl/keys.h"
 #include "client/ovctl/print.h"
 #include "client/ovctl/remote.h"
+#include "client/ovctl/settings.h"
 #include "client/ovctl/view.h"
 
 int explain_shape(struct cli *cli, json_t **answer, struct error *err)
@@ -38,18 +38,6 @@ int explain_shape(struct cli *cli, json_t **answer, struct error *err)
     return 0;
 }
 
-static void print_settings(const json_t *settings)
-{
-    char compile[UNITS_TEXT_BYTES], memory[UNITS_TEXT_BYTES], launch[UNITS_TEXT_BYTES];
-
-    print_field("settings",
-                "compile_timeout %s, compile_memory %s, launch_timeout %s, first_call %s",
-                units_format_duration(view_integer(settings, "compile_timeout_ms"), compile),
-                units_format_size(view_integer(settings, "compile_memory_bytes"), memory),
-                units_format_duration(view_integer(settings, "launch_timeout_ms"), launch),
-                view_string(settings, "first_call", ""));
-}
-
 static void print_candidates(const json_t *candidates)
 {
     static const struct column COLUMNS[] = {
@@ -68,6 +56,22 @@ static void print_candidates(const json_t *candidates)
     json_decref(rows);
 }
 
+static void print_proofs(const json_t *candidates)
+{
+    json_t *candidate;
+    size_t i;
+
+    json_array_foreach (candidates, i, candidate) {
+        const json_t *proof = json_object_get(candidate, "proof");
+        if (json_is_object(proof)) {
+            print_field("trial", "of %s, at %s", view_string(candidate, "name", ""),
+                        view_string(proof, "created", ""));
+            print_proof(proof);
+            putchar('\n');
+        }
+    }
+}
+
 void explain_print(const json_t *answer)
 {
     static const struct column FIELDS[] = {
@@ -79,9 +83,10 @@ void explain_print(const json_t *answer)
     };
 
     print_fields(answer, FIELDS);
-    print_settings(json_object_get(answer, "settings"));
+    settings_print(json_object_get(answer, "settings"));
     putchar('\n');
     print_candidates(json_object_get(answer, "candidates"));
     putchar('\n');
+    print_proofs(json_object_get(answer, "candidates"));
     print_outcome("would serve", answer);
 }

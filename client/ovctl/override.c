@@ -57,6 +57,37 @@ void override_print_list(const json_t *answer)
     json_decref(rows);
 }
 
+int override_new(struct cli *cli, json_t **answer, struct error *err)
+{
+    Ovd__OfflineRequest request = OVD__OFFLINE_REQUEST__INIT;
+    Ovd__NewOverride wanted = OVD__NEW_OVERRIDE__INIT;
+    json_t *folder;
+
+    wanted.name = cli->args[0];
+    wanted.op = cli->args[1];
+    if (cli->options[OPTION_BACKEND])
+        wanted.backend = (char *)cli->options[OPTION_BACKEND];
+    request.body_case = OVD__OFFLINE_REQUEST__BODY_NEW_OVERRIDE;
+    request.new_override = &wanted;
+
+    int rc = offline_ask(cli, &request, "folder", &folder, err);
+    if (rc)
+        return rc == ERR_INVALID ? ERR_USAGE : rc;
+    *answer = json_incref(json_object_get(folder, "override"));
+    json_object_set(*answer, "files", json_object_get(folder, "files"));
+    json_decref(folder);
+    return 0;
+}
+
+void override_print_new(const json_t *answer)
+{
+    static const struct column FILES[] = {{"files", "files"}, {NULL}};
+
+    print_override(answer);
+    print_fields(answer, FILES);
+    print_field("next", "ovctl override check ./%s", view_string(answer, "name", ""));
+}
+
 /* Moves each shape's kernels to one list, where they carry their shape. */
 static void flatten_kernels(json_t *report)
 {
@@ -140,8 +171,6 @@ static void print_first_failed_log(const json_t *shapes)
 
 void override_print_check(const json_t *answer)
 {
-    static const struct column OVERRIDE[] = {
-        {"override", "name"}, {"op", "op"}, {"back end", "backend"}, {"folder", "path"}, {NULL}};
     static const struct column VERDICT[] = {{"arch", "arch"}, {"ok", "ok"}, {NULL}};
     static const struct column SHAPES[] = {
         {"SHAPE", "shape"},     {"RESULT", "result"}, {"MS", "compile_ms"},
@@ -161,7 +190,7 @@ void override_print_check(const json_t *answer)
 
     if (!json_is_object(override))
         return;
-    print_fields(override, OVERRIDE);
+    print_override(override);
     print_fields(answer, VERDICT);
     putchar('\n');
     print_table(json_object_get(answer, "shapes"), SHAPES);

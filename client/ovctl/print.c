@@ -195,3 +195,26 @@ void print_outcome(const char *verb, const json_t *outcome)
     if (denial)
         print_field("denial", "%s (see `ovctl deny show %s`)", denial, denial);
 }
+
+void print_override(const json_t *override)
+{
+    static const struct column FIELDS[] = {
+        {"override", "name"}, {"op", "op"}, {"back end", "backend"}, {"folder", "path"}, {NULL}};
+
+    print_fields(override, FIELDS);
+}
+
+void print_proof(const json_t *proof)
+{
+    char *tokens = print_to_string(json_object_get(proof, "tokens"));
+
+    print_field("token counts", "%s%s", tokens,
+                json_is_true(json_object_get(proof, "shrunk"))
+                    ? " (the count that was asked for did not fit in memory)"
+                    : "");
+    print_field("time", "%.1f us, %.1f GB/s", view_number(proof, "kernel_us"),
+                view_number(proof, "gb_per_s"));
+    print_field("reference", "%.1f us%s", view_number(proof, "reference_us"),
+                json_is_true(json_object_get(proof, "slower")) ? ", which is clearly faster" : "");
+    free(tokens);
+}

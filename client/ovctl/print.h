@@ -27,5 +27,9 @@ void print_block(const char *heading, const char *text);
 /* The fields of a reply's Outcome: what served, and why nothing better did. */
 void print_outcome(const char *verb, const json_t *outcome);
 
+/* The fields that say which override this is, and those of a trial that it passed. */
+void print_override(const json_t *override);
+void print_proof(const json_t *proof);
+
 /* A value as tables show it, on one line. The caller frees it. */
 char *print_to_string(const json_t *value);

@@ -7,6 +7,7 @@
 #include "base/alloc.h"
 #include "base/array.h"
 #include "base/text.h"
+#include "kernels/dtype.h"
 #include "ovd.pb-c.h"
 
 json_t *view_text(const char *text)
@@ -44,6 +45,36 @@ static json_t *view_time(time_t seconds)
     if (seconds && gmtime_r(&seconds, &utc))
         strftime(text, sizeof text, "%FT%TZ", &utc);
     return view_text(text);
+}
+
+/* A scalar must be kept even if JSON has no number for it. */
+static json_t *view_scalar(double value)
+{
+    return isfinite(value) ? json_real(value) : json_sprintf("%g", value);
+}
+
+/* Where what people want of a message is not just its fields. */
+static json_t *adapt(const ProtobufCMessage *message, json_t *object)
+{
+    const ProtobufCMessageDescriptor *type = message->descriptor;
+
+    if (type == &ovd__proof__descriptor) {
+        const Ovd__Proof *proof = (const Ovd__Proof *)message;
+        json_object_set_new(object, "gb_per_s",
+                            view_real((double)proof->bytes / proof->kernel_us / 1e3));
+    } else if (type == &ovd__scalar__descriptor) {
+        json_object_set_new(object, "value", view_scalar(((const Ovd__Scalar *)message)->value));
+    } else if (type == &ovd__tensor__descriptor) {
+        int dtype = ((const Ovd__Tensor *)message)->dtype;
+        json_object_set_new(object, "dtype",
+                            view_text(dtype_valid(dtype) ? dtype_name(dtype) : ""));
+        json_object_del(object, "buffer");
+    } else if (type == &ovd__run__descriptor) {
+        return json_pack("{sO sO sO}", "op", json_object_get(object, "op"), "tensors",
+                         json_object_get(object, "tensors"), "scalars",
+                         json_object_get(object, "scalars"));
+    }
+    return json_incref(object);
 }
 
 /* The schema has no recursive message, so its depth bounds this recursion. */
@@ -93,7 +124,8 @@ static json_t *by_name(json_t *list)
 static json_t *view_list(const ProtobufCFieldDescriptor *field, const void *values, size_t count)
 {
     bool named = field->descriptor == &ovd__attribute__descriptor ||
-                 field->descriptor == &ovd__counter__descriptor;
+                 field->descriptor == &ovd__counter__descriptor ||
+                 field->descriptor == &ovd__scalar__descriptor;
     json_t *list = json_array();
 
     for (size_t i = 0; i < count; i++)
@@ -121,7 +153,10 @@ json_t *view_message(const ProtobufCMessage *message)
                  *(const uint32_t *)quantifier == field->id)
             json_object_set_new(object, field->name, view_value(field, member, 0));
     }
-    return object;
+
+    json_t *adapted = adapt(message, object);
+    json_decref(object);
+    return adapted;
 }
 /* NOLINTEND(misc-no-recursion) */
 
@@ -148,4 +183,9 @@ const char *view_string(const json_t *object, const char *key, const char *fallb
 long long view_integer(const json_t *object, const char *key)
 {
     return json_integer_value(json_object_get(object, key));
+}
+
+double view_number(const json_t *object, const char *key)
+{
+    return json_number_value(json_object_get(object, key));
 }

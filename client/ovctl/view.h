@@ -8,7 +8,8 @@
 
 /*
  * An object with a member for each field. Times become RFC 3339 text, or null for 0, and lists of
- * attributes and counters become objects. Like the next three, it returns a new reference.
+ * attributes, counters and scalars become objects. A proof gains its bandwidth, and a call takes
+ * the form that callfile.h reads. Like the next three, it returns a new reference.
  */
 json_t *view_message(const ProtobufCMessage *message);
 
@@ -23,3 +24,4 @@ json_t *view_shape(const struct shape *shape);
 /* A member's text, or `fallback` if it is null or missing. */
 const char *view_string(const json_t *object, const char *key, const char *fallback);
 long long view_integer(const json_t *object, const char *key);
+double view_number(const json_t *object, const char *key);

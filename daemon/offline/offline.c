@@ -13,6 +13,7 @@
 #include "daemon/child/role.h"
 #include "daemon/installed.h"
 #include "daemon/offline/check.h"
+#include "daemon/offline/copy.h"
 #include "daemon/policy/policy.h"
 #include "daemon/store/denylist.h"
 #include "daemon/wire.h"
@@ -34,6 +35,11 @@ static void send_reply(const Ovd__OfflineReply *reply)
 static void send_report(Ovd__OverrideReport *report)
 {
     SEND(REPORT, report, report);
+}
+
+static void send_folder(Ovd__Folder *folder)
+{
+    SEND(FOLDER, folder, folder);
 }
 
 static int check_policy(char *path, const struct registry *registry, struct error *err)
@@ -86,6 +92,10 @@ static int answer_with(const struct registry *registry, const Ovd__OfflineReques
     case OVD__OFFLINE_REQUEST__BODY_LIST_OVERRIDES:
         SEND(OVERRIDES, overrides, wire_overrides(&overrides, registry));
         return 0;
+    case OVD__OFFLINE_REQUEST__BODY_NEW_OVERRIDE:
+        return copy_starter(registry, request->new_override, send_folder, err);
+    case OVD__OFFLINE_REQUEST__BODY_RECOVER_OVERRIDE:
+        return copy_sources(request->state, request->recover_override, send_folder, err);
     default:
         return error_set(err, ERR_UNSUPPORTED, "ovd and ovctl are from different releases");
     }

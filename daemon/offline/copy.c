@@ -1,0 +1,158 @@
+#include "daemon/offline/copy.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <strings.h>
+#include <sys/stat.h>
+
+#include "base/alloc.h"
+#include "base/file.h"
+#include "base/text.h"
+#include "daemon/machine/machine.h"
+#include "daemon/registry/manifest.h"
+#include "daemon/wire.h"
+
+#define STARTER_NAME "name: starter\n"
+
+static int write_files(const struct override *override, const char *folder, struct error *err)
+{
+    int rc = 0;
+
+    if (mkdir(folder, 0777))
+        return errno == EEXIST
+                   ? error_set(err, ERR_SYSTEM, "%s is already there, and is left alone", folder)
+                   : error_set(err, ERR_SYSTEM, "cannot make the folder %s: %m", folder);
+    for (size_t i = 0; !rc && i < override->file_count; i++) {
+        const struct override_file *file = &override->files[i];
+        char *path = alloc_format("%s/%s", folder, file->name);
+
+        rc = file_replace(path, file->data, file->size, err);
+        free(path);
+    }
+    if (rc)
+        file_remove_tree(folder);
+    return rc;
+}
+
+static int copy(const struct override *override, const char *folder,
+                void (*send)(Ovd__Folder *folder), struct error *err)
+{
+    Ovd__Folder message = OVD__FOLDER__INIT;
+    char *names[OVERRIDE_MAX_FILES];
+    struct override *written;
+
+    if (write_files(override, folder, err) || override_load(folder, &written, err))
+        return err->code;
+
+    Ovd__Override identity = wire_override(written);
+    for (size_t i = 0; i < written->file_count; i++)
+        names[i] = written->files[i].name;
+    message.override = &identity;
+    message.files = names;
+    message.n_files = written->file_count;
+    send(&message);
+    override_free(written);
+    return 0;
+}
+
+static int choose_backend(const char *given, enum backend *backend, struct error *err)
+{
+    struct machine machine;
+
+    for (*backend = 0; *backend < BACKEND_COUNT; ++*backend) {
+        if (strcasecmp(given, backend_name(*backend)) == 0)
+            return 0;
+    }
+    if (*given)
+        return error_set(err, ERR_INVALID, "--backend: '%.80s' is neither cuda nor host", given);
+    if (machine_probe(uv_default_loop(), MACHINE_AUTO, NULL, &machine, err))
+        return error_set(err, ERR_SYSTEM, "%s; give --backend", err->message);
+    *backend = machine.backend;
+    return 0;
+}
+
+static int load_starter(const struct op *op, enum backend backend, struct override **starter,
+                        struct error *err)
+{
+    char *starters = file_beside_program("../share/ovd/starters");
+    char *folder = alloc_format("%s/%s/%s", starters, op->name, backend_name(backend));
+    int rc = override_load(folder, starter, err);
+
+    free(folder);
+    free(starters);
+    if (rc)
+        return error_set(err, ERR_NOT_FOUND, "%s has no starter for the %s back end (%s)", op->name,
+                         backend_name(backend), err->message);
+    return 0;
+}
+
+/* Edits the snapshot's manifest, whose reader then judges the name before it is used as a path. */
+static int rename_starter(struct override *starter, const char *name, struct error *err)
+{
+    struct override *draft = alloc_zeroed(1, sizeof *draft);
+    char inert[2 * OVERRIDE_NAME_BYTES];
+
+    text_copy_clean(inert, sizeof inert, name);
+    for (char *at = inert; (at = strpbrk(at, "\"\\"));)
+        *at = '?';
+    for (size_t i = 0; i < starter->file_count; i++) {
+        struct override_file *file = &starter->files[i];
+        char *old = file->data, *line = strstr(old, STARTER_NAME);
+
+        if (line && strcmp(file->name, MANIFEST_NAME) == 0) {
+            file->data = alloc_format("%.*sname: \"%s\"\n%s", (int)(line - old), old, inert,
+                                      line + strlen(STARTER_NAME));
+            file->size = strlen(file->data);
+            free(old);
+        }
+    }
+    *draft = (struct override){
+        .path = alloc_string(""), .files = starter->files, .file_count = starter->file_count};
+
+    int rc = manifest_read(draft, err);
+    const char *complaint = rc ? strstr(err->message, "name: ") : NULL;
+    draft->files = NULL;
+    draft->file_count = 0;
+    override_free(draft);
+    return complaint ? error_set(err, ERR_INVALID, "%s", complaint) : rc;
+}
+
+int copy_starter(const struct registry *registry, const Ovd__NewOverride *request,
+                 void (*send)(Ovd__Folder *folder), struct error *err)
+{
+    struct override *starter;
+    enum backend backend;
+    const struct op *op;
+
+    if (op_find(request->op, &op, err))
+        return error_set(err, ERR_INVALID, "%s", err->message);
+    if (registry_find(registry, request->name))
+        return error_set(err, ERR_INVALID, "name: '%s' belongs to a shipped override",
+                         request->name);
+    if (choose_backend(request->backend, &backend, err) || load_starter(op, backend, &starter, err))
+        return err->code;
+
+    int rc = rename_starter(starter, request->name, err);
+    if (!rc)
+        rc = copy(starter, request->name, send, err);
+    override_free(starter);
+    return rc;
+}
+
+int copy_sources(const char *state, const Ovd__RecoverOverride *request,
+                 void (*send)(Ovd__Folder *folder), struct error *err)
+{
+    char *folder = alloc_format("%s/sources/%s", state, request->hash);
+    struct override *kept = NULL;
+    int rc = override_load(folder, &kept, err);
+
+    if (rc)
+        error_format(err, rc, "cannot read the override's files as they were: %s", err->message);
+    else if (strcmp(kept->hash, request->hash) != 0)
+        rc = error_set(err, ERR_SYSTEM, "%s: its files have changed since the denial", folder);
+    else
+        rc = copy(kept, request->folder, send, err);
+    override_free(kept);
+    free(folder);
+    return rc;
+}

@@ -1,0 +1,1 @@
+../host/groups.h
