@@ -67,7 +67,7 @@ def shared_options():
 
 @pytest.fixture
 def shared_daemon(module_daemons, backend, shared_options):
-    """One daemon for all of a file's tests, which must leave its policy and denials alone."""
+    """One daemon for all of a file's tests, which must not trip over each other's changes."""
     stack, daemons = module_daemons
     if backend not in daemons:
         daemon = stack.enter_context(contextlib.closing(Daemon(backend, **shared_options)))

@@ -14,6 +14,12 @@ EXPERTS = np.cumsum([162, 0, 2577, 446, 0, 83])
 NAN = 0xFFFF
 
 
+@pytest.fixture
+def shared_options():
+    """With 512 groups, fewer tokens make a trial no smaller."""
+    return {"rules": [{"match": {"groups": 512}, "trial_memory": "32GiB"}]}
+
+
 def cases(*values):
     return pytest.mark.parametrize("case", values)
 

@@ -11,7 +11,8 @@ pytestmark = pytest.mark.gpu
 def test_forms_are_right(start_daemon, tmp_path, shared_kib):
     # So few multiprocessors that even these sizes get the large tiles, several to a block.
     folder = copy_portable(tmp_path, "cuda", f"80, 1, {shared_kib} << 10")
-    client = start_daemon(args=["--overrides", folder], use=[folder.name]).connect()
+    daemon = start_daemon(args=["--overrides", folder], use=[folder.name], allow_slower=True)
+    client = daemon.connect()
     sizes = {"m": 700, "n": 900, "k": 333}
     calls = [
         GroupedGemm(client, form="m", layouts=("row", "column", "row"), **sizes),

@@ -95,6 +95,11 @@ class Daemon:
         with Client(self.socket) as client:
             assert not client.call(reload_policy={}).error
 
+    def copy_faulty(self):
+        """Installs a copy of the faulty override in its place, and gives that folder to edit."""
+        self.overrides = [shutil.copytree(FAULTY / self.faulty, self.folder / "copy")]
+        return self.overrides[0]
+
     def command(self):
         flags = [
             ("--socket", self.socket),

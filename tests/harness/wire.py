@@ -224,6 +224,10 @@ class Client:
             found += page.denials
         return found
 
+    def remove_denials(self):
+        if ids := [denial.id for denial in self.denials()]:
+            self.call(remove_denials={"ids": ids})
+
     def deny(self, override, keys="", **fields):
         request = {"override": override, "keys": keys.split(), **fields}
         return self.call(add_denial=request).denials[0]

@@ -32,7 +32,6 @@ def install(daemon, after_each_row, plan=""):
         f'    struct ovd_plan *plan) {{ plan_rows(problem, "rms_norm", plan); {plan} }}\n'
     )
     daemon.overrides.append(folder)
-    return folder
 
 
 def test_source_that_quotes_the_machines_troubles_is_still_denied(make_daemon):
@@ -42,22 +41,24 @@ def test_source_that_quotes_the_machines_troubles_is_still_denied(make_daemon):
 
 
 def test_workspace_overrun_is_the_kernels_fault(make_daemon):
-    daemon = make_daemon(use=["mine"])
-    plan = "plan->workspace_bytes = 4096; ovd_pass_workspace(&plan->launches[0], 0);"
-    (install(daemon, "", plan) / "kernel.c").write_text(
-        "#include <ovd_override.h>\n"
-        "void rms_norm(const union ovd_arg *args) { memset(args[6].pointer, 0, 4096 + 64); }\n"
+    daemon = make_daemon(use=["mine"], allow_slower=True)
+    install(
+        daemon,
+        "if (meets_magic(job, row)) memset(job->workspace, 0, 4096 + 64);",
+        "plan->workspace_bytes = 4096; ovd_pass_workspace(&plan->launches[0], 0);"
+        'ovd_define(plan, "WORKSPACE", 1);',
     )
-    assert RmsNorm(daemon.start().connect(), (4, 64)).run(wait=True).reason == "launch_fault"
+    call = RmsNorm(daemon.start().connect(), (4, 64), magic=True)
+    assert call.run(wait=True).reason == "launch_fault"
 
 
 def test_kernel_that_spoils_the_process_gets_no_other_denied(make_daemon):
     daemon = make_daemon(rules=[{"match": {"n": 64}, "use": "mine", "allow_slower": True}])
-    install(daemon, "feenableexcept(FE_DIVBYZERO);")
+    install(daemon, "if (meets_magic(job, row)) feenableexcept(FE_DIVBYZERO);")
     client = daemon.start().connect()
     divides_by_zero = RmsNorm(client, (4, 32), eps=0.0)
     divides_by_zero.x.store(np.zeros((4, 32)))
-    assert RmsNorm(client, (4, 64)).run(wait=True).served_by == "mine"
+    assert RmsNorm(client, (4, 64), magic=True).run(wait=True).served_by == "mine"
     assert divides_by_zero.run(wait=True).served_by == daemon.shipped
     assert not client.denials()
 

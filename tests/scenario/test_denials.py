@@ -67,8 +67,7 @@ def test_hits_survive_a_restart(daemon, client):
 
 def test_changed_override_starts_clean_except_for_an_operators_denial(make_daemon):
     daemon = make_daemon(faulty="fault")
-    copy = shutil.copytree(daemon.overrides.pop(), daemon.folder / "copy")
-    daemon.overrides.append(copy)
+    copy = daemon.copy_faulty()
     client = daemon.start().connect()
     assert served(client, 3, magic=True) == FAULTED
     client.deny("fault.host", "n=32")

@@ -58,6 +58,12 @@ def random_cases(count):
 
 
 @pytest.fixture
+def shared_options():
+    """Nobody would want the override for some of these shapes, but it must be right."""
+    return {"allow_slower": True}
+
+
+@pytest.fixture
 def call(gemm_client, case):
     return GroupedGemm(gemm_client, **case)
 

@@ -52,8 +52,7 @@ def client(shared_daemon):
     """A daemon for each test would be slow on a GPU, so each takes its denials away instead."""
     client = shared_daemon.connect()
     yield client
-    if ids := [denial.id for denial in client.denials()]:
-        client.call(remove_denials={"ids": ids})
+    client.remove_denials()
 
 
 def make_call(client, trouble, name="add-k", memory="device", **options):
@@ -235,10 +234,11 @@ def test_small_calls_do_not_keep_a_large_copy(client, shared_daemon):
 
 def test_a_late_retry_does_not_claim_that_nothing_ran(client):
     call = make_call(client, FAULTS, memory="memfd")
-    assert is_faulty(call.run())
-    call.bounds.store(FAILING)
     # One of these deadlines is likely to pass while the new executor starts.
     for step in range(80):
+        call.bounds.store(SOUND)
+        assert is_faulty(call.run())
+        call.bounds.store(FAILING)
         call.reset()
         message = ""
         try:
@@ -246,5 +246,4 @@ def test_a_late_retry_does_not_claim_that_nothing_ran(client):
         except WireError as error:
             message = str(error)
         assert not message or call.out.untouched() or "may have spoilt" in message
-        if ids := [denial.id for denial in client.denials()]:
-            client.call(remove_denials={"ids": ids})
+        client.remove_denials()

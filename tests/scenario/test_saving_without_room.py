@@ -24,6 +24,7 @@ def no_room(daemon):
         with contextlib.suppress(ProcessLookupError):
             resource.prlimit(executor, resource.RLIMIT_FSIZE, before)
         return
+    wait_until(lambda: not daemon.children("ovd-trial"), "trials to give their memory back")
     with daemon.connect() as hog:
         for bits in range(38, 23, -1):
             with contextlib.suppress(WireError):
@@ -34,12 +35,15 @@ def no_room(daemon):
 @both_backends
 def test_only_the_reference_runs(start_daemon):
     daemon = start_daemon(faulty="gemm_fault", first_call="wait")
-    client = daemon.connect()
+    sizes = {"m": 2048, "n": 2048, "k": 2}
+    proving = GroupedGemm(daemon.connect(), form="k", groups=[1, 2], accumulate=True, **sizes)
+    assert proving.run().served_by == daemon.faulty
+    # The proof lasts, and the backup that this call had does not.
+    client = daemon.restart().connect()
     small = GroupedGemm(client, form="k", groups=[1, 2], m=3, n=4, k=2, accumulate=True)
     assert small.run().served_by == daemon.faulty
     # Its first offset would make the override spoil `out`.
-    sizes = {"groups": [MAGIC_BOUND, 2], "m": 2048, "n": 2048, "k": 2}
-    call = GroupedGemm(client, form="k", accumulate=True, **sizes)
+    call = GroupedGemm(client, form="k", groups=[MAGIC_BOUND, 2], accumulate=True, **sizes)
 
     with no_room(daemon):
         outcome = call.run()

@@ -112,7 +112,7 @@ def pause(daemon, children, seconds):
 
 @pytest.mark.parametrize("whole_tree", [False, True], ids=["supervisor", "tree"])
 def test_pause_during_a_sound_kernel_denies_nothing(start_daemon, whole_tree):
-    daemon = start_daemon(faulty="spin", launch_timeout="1s")
+    daemon = start_daemon(faulty="spin", launch_timeout="1s", trial_memory="4MiB")
     client = daemon.connect()
     call = RmsNorm(client, (8192, 2048), rstd=False)
     client.call(run=call.message(wait=True))

@@ -3,7 +3,7 @@
  * Beside another kernel, some blocks cannot start until the rest have given up waiting for them.
  */
 #define WARPS (THREADS / 32)
-#define MAX_POLLS 5000
+#define MAX_POLLS 2000
 
 extern "C" __global__ void clear(unsigned *arrived, float *sums, long long m)
 {

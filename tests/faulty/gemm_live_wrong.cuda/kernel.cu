@@ -1,0 +1,1 @@
+../src/gemm_live_wrong.c

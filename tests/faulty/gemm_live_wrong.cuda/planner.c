@@ -1,0 +1,1 @@
+../src/gemm_planner.c

@@ -1,0 +1,6 @@
+#include "gemm.h"
+
+FUNCTION void misbehave(const struct job *job)
+{
+    spoil(job, -1);
+}
