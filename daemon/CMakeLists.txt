@@ -20,8 +20,10 @@ add_library(
   store/cache.c store/database.c store/denylist.c store/store.c
   supervisor/buffer.c supervisor/client.c supervisor/daemon.c supervisor/decode.c supervisor/deny.c
   supervisor/explain.c supervisor/listener.c supervisor/lock.c supervisor/options.c
-  supervisor/request.c supervisor/run.c supervisor/status.c)
+  supervisor/request.c supervisor/run.c supervisor/status.c
+  trial/trial.c)
 add_subdirectory(compiler)
+add_subdirectory(exam)
 add_subdirectory(offline)
 ovd_embed(ovd_daemon header_ovd_override ${PROJECT_SOURCE_DIR}/kernels/include/ovd_override.h)
 ovd_embed(ovd_daemon header_ovd_half ${PROJECT_SOURCE_DIR}/kernels/include/ovd_half.h)
@@ -34,9 +36,12 @@ install(TARGETS ovd)
 
 if(OVD_HAVE_CUDA)
   target_sources(ovd_daemon PRIVATE executor/cuda.c executor/cuda_staging.c)
-  set(image ${CMAKE_CURRENT_BINARY_DIR}/copy.fatbin)
-  ovd_add_fatbin(${image} ${CMAKE_CURRENT_SOURCE_DIR}/executor/cuda_copy.cu)
-  ovd_embed(ovd_daemon executor_copy_image ${image})
+  foreach(path executor/cuda_copy exam/probes exam/neighbour)
+    string(REPLACE / _ name ${path})
+    set(image ${CMAKE_CURRENT_BINARY_DIR}/${name}.fatbin)
+    ovd_add_fatbin(${image} ${CMAKE_CURRENT_SOURCE_DIR}/${path}.cu)
+    ovd_embed(ovd_daemon ${name}_image ${image})
+  endforeach()
   # For NVRTC, where the toolkit is not on the loader's own path.
   set_target_properties(ovd PROPERTIES BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR}
                                        INSTALL_RPATH ${CUDAToolkit_LIBRARY_DIR})

@@ -15,7 +15,8 @@ int roles_play(const char *name)
     } ROLES[] = {{"probe", role_probe},
                  {"compiler", role_compiler},
                  {"planner", role_planner},
-                 {"executor", role_executor}};
+                 {"executor", role_executor},
+                 {"trial", role_trial}};
 
     if (strcmp(name, "offline") == 0)
         return offline_serve();

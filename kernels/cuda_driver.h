@@ -31,6 +31,8 @@
     X(cuLaunchKernelEx)               \
     X(cuMemAlloc)                     \
     X(cuMemFree)                      \
+    X(cuMemGetInfo)                   \
+    X(cuMemcpyAsync)                  \
     X(cuMemcpyHtoDAsync)              \
     X(cuMemcpyDtoHAsync)              \
     X(cuMemcpyDtoDAsync)              \

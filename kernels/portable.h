@@ -18,5 +18,7 @@ PORTABLE long long ovd_offset(const struct ovd_layout *layout, long long rank, l
     return rank ? offset + index * layout->stride[0] : 0;
 }
 #else
+#include "ovd_half.h"
+
 #define PORTABLE static inline
 #endif

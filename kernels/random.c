@@ -3,7 +3,7 @@
 #include "kernels/layout.h"
 #include "ovd_half.h"
 
-static void paint_here(const struct stroke *stroke, void *data)
+void random_paint_here(const struct stroke *stroke, void *data)
 {
     const struct ovd_layout *layout = &stroke->layout;
     int64_t columns = ovd_columns(layout), stride = layout->stride[layout->rank - 1];
@@ -16,14 +16,14 @@ static void paint_here(const struct stroke *stroke, void *data)
     }
 }
 
-static void move_here(void *to, const void *from, uint64_t bytes)
+void random_move_here(void *to, const void *from, uint64_t bytes)
 {
     memcpy(to, from, bytes);
 }
 
 struct painter random_painter(void *const *data)
 {
-    return (struct painter){data, .paint = paint_here, .move = move_here};
+    return (struct painter){data, .paint = random_paint_here, .move = random_move_here};
 }
 
 static void paint(const struct painter *painter, const struct ovd_operand *operand, int64_t first,

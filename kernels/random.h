@@ -14,6 +14,8 @@ struct painter {
 
 /* For tensors in this process's own memory. It borrows `data`. */
 struct painter random_painter(void *const *data);
+void random_paint_here(const struct stroke *stroke, void *data);
+void random_move_here(void *to, const void *from, uint64_t bytes);
 
 /* Leaves an absent operand alone. */
 void random_fill(const struct painter *painter, const struct ovd_operand *operand, uint64_t seed,

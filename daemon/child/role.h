@@ -24,3 +24,4 @@ int role_probe(void);
 int role_compiler(void);
 int role_planner(void);
 int role_executor(void);
+int role_trial(void);

@@ -1,8 +1,15 @@
-/* What an executor tells the supervisor of an exam or an audit. */
+/* What the supervisor asks of an exam or an audit, and what the executor tells it. */
 #pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
+
+struct exam_terms {
+    uint64_t memory_bytes;
+    uint64_t seed;
+    bool brief;    /* few rounds and repeats, and no timing */
+    bool may_vary; /* the override is declared nondeterministic */
+};
 
 enum finding { FINDING_NONE, FINDING_WRONG, FINDING_STRAY, FINDING_UNSTEADY, FINDING_COUNT };
 

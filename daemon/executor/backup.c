@@ -21,7 +21,7 @@ uint64_t backup_bytes(const struct op *op, const struct ovd_problem *problem)
 }
 
 int backup_exchange(const struct execution *execution, const struct plan_memory *memory,
-                    backup_copy *copy, struct error *err)
+                    executor_copy *copy, struct error *err)
 {
     char *saved = execution->backup;
 

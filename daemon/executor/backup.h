@@ -9,10 +9,6 @@
 /* The room that a checked problem needs. 0 if it updates nothing. */
 uint64_t backup_bytes(const struct op *op, const struct ovd_problem *problem);
 
-/* Copies a tensor's elements, and not its gaps. Returns once they have arrived. */
-typedef int backup_copy(const struct ovd_operand *operand, void *to, const void *from,
-                        struct error *err);
-
 /* Just before the launch: saves the outputs in *memory, or on a retry puts them back. */
 int backup_exchange(const struct execution *execution, const struct plan_memory *memory,
-                    backup_copy *copy, struct error *err);
+                    executor_copy *copy, struct error *err);

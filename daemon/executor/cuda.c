@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "base/alloc.h"
+#include "daemon/exam/cuda_instruments.h"
 #include "daemon/executor/backup.h"
 #include "daemon/executor/cuda_staging.h"
 #include "kernels/cuda_launch.h"
@@ -19,12 +20,12 @@ static CUevent started, ended;
 static CUfunction copy_kernel;
 static CUmodule *references; /* in the order of op_table */
 
-extern const char executor_copy_image[];
+extern const char executor_cuda_copy_image[];
 
 static int load_copy_kernel(struct error *err)
 {
     CUmodule module;
-    CUresult result = cuda.cuModuleLoadData(&module, executor_copy_image);
+    CUresult result = cuda.cuModuleLoadData(&module, executor_cuda_copy_image);
 
     if (!result)
         result = cuda.cuModuleGetFunction(&copy_kernel, module, "copy_elements");
@@ -48,7 +49,9 @@ static int open_device(const char *uuid, struct error *err)
         rc = cuda_check(
             cuda.cuModuleLoadData(&references[i], op_table[i]->reference[BACKEND_CUDA].cuda_image),
             "loading the reference kernels", err);
-    return rc ? rc : load_copy_kernel(err);
+    if (!rc)
+        rc = load_copy_kernel(err);
+    return rc ? rc : cuda_instruments_open(device, stream, err);
 }
 
 static int map(int fd, uint64_t size, void **address, struct error *err)
@@ -143,7 +146,7 @@ static int launch_and_wait(const struct execution *execution, const struct plan_
         return rc;
     }
 
-    uint64_t started_ns = executor_mark(PHASE_KERNEL);
+    uint64_t started_ns = executor_mark(execution->phase);
     CUresult result = execution->gpu_clock ? cuda.cuEventRecord(started, stream) : CUDA_SUCCESS;
     if (!result)
         result = cuda_launch(execution->plan, kernels, execution->problem, memory, stream);
@@ -173,7 +176,7 @@ static int copy(const struct ovd_operand *operand, void *to, const void *from, s
 
     if (!result)
         result = cuda.cuStreamSynchronize(stream);
-    return cuda_check(result, "copying an output to or from its backup", err);
+    return cuda_check(result, "copying an output", err);
 }
 
 static int blame_machine(int rc, Ovd__ChildVerdict *verdict)
@@ -183,8 +186,8 @@ static int blame_machine(int rc, Ovd__ChildVerdict *verdict)
     return rc;
 }
 
-static int run(const struct execution *execution, double *kernel_us, Ovd__ChildVerdict *verdict,
-               struct error *err)
+static int run(const struct execution *execution, executor_launch *launch, double *kernel_us,
+               Ovd__ChildVerdict *verdict, struct error *err)
 {
     struct plan_memory memory = {0};
     int rc = blame_machine(staging_begin(execution, stream, &memory, err), verdict);
@@ -192,12 +195,12 @@ static int run(const struct execution *execution, double *kernel_us, Ovd__ChildV
     if (!rc)
         rc = blame_machine(backup_exchange(execution, &memory, copy, err), verdict);
     if (!rc)
-        rc = launch_and_wait(execution, &memory, kernel_us, verdict, err);
+        rc = launch(execution, &memory, kernel_us, verdict, err);
     if (!rc)
         rc = blame_machine(staging_copy_out(execution, stream, &memory, err), verdict);
     staging_end();
     return rc;
 }
 
-const struct executor_backend executor_cuda = {load,        unload, run,  allocate,
-                                               open_device, map,    unmap};
+const struct executor_backend executor_cuda = {
+    load, unload, run, launch_and_wait, copy, &instruments_cuda, allocate, open_device, map, unmap};

@@ -13,7 +13,11 @@
 
 #include "daemon/executor/task.h"
 
-enum phase { PHASE_OTHER, PHASE_LOADING, PHASE_KERNEL };
+enum phase { PHASE_OTHER, PHASE_LOADING, PHASE_KERNEL, PHASE_CROWDED };
+
+/* Beside a trial's neighbour, a kernel has this many of its deadlines, and this much more. */
+#define CROWDED_DEADLINES 4
+#define CROWDED_ALLOWANCE_MS 100
 
 #define DESK_PHASE_MASK UINT64_C(3)
 
@@ -25,7 +29,7 @@ struct tray {
 struct desk {
     struct tray tasks; /* the executor's */
     struct task task;
-    struct tray results; /* the supervisor's; only for a TASK_RUN that succeeded */
+    struct tray results; /* the supervisor's; only for a TASK_RUN or TASK_AUDIT that succeeded */
     double kernel_us;
     _Atomic uint64_t progress; /* the time in ns, with the phase in its two low bits */
     /* DESK_UNTOUCHED, from the supervisor, until the executor may write the task's outputs. */

@@ -26,10 +26,17 @@ const char *executor_state_name(enum executor_state state)
     return NAMES[state];
 }
 
+static const char *title(const struct executor *executor)
+{
+    return executor->settings.for_trials ? "trial process" : "executor";
+}
+
 void executor_report_problem(struct executor *executor, const char *problem)
 {
     text_copy_clean(executor->problem, sizeof executor->problem, problem);
-    log_error("%s is unhealthy: %s", executor->device->name, executor->problem);
+    log_error("%s %s: %s", executor->device->name,
+              executor->settings.for_trials ? "cannot hold trials" : "is unhealthy",
+              executor->problem);
 }
 
 /* Each state but the last has a deadline, which on_overdue acts on. */
@@ -100,7 +107,16 @@ static void condemn(struct executor *executor, const char *reason, const char *d
     verdict->failure.timeout = reason && strcmp(reason, REASON_LAUNCH_TIMEOUT) == 0;
     verdict->failure.evidence = verdict->error.message;
     error_format(&verdict->error, ERR_DEVICE, "%s", detail);
-    log_warn("the executor of %s is gone or going: %s", executor->device->name, detail);
+    log_warn("the %s of %s is gone or going: %s", title(executor), executor->device->name, detail);
+}
+
+static const char *reason_for(const Ovd__ChildReply *reply, uint32_t finding)
+{
+    static const char *const REASONS[FINDING_COUNT] = {REASON_LAUNCH_FAULT, REASON_WRONG_RESULT,
+                                                       REASON_STRAY_WRITE, REASON_NONDETERMINISTIC};
+
+    return reply->verdict == OVD__CHILD_VERDICT__CHILD_FAULT ? REASONS[finding % FINDING_COUNT]
+                                                             : NULL;
 }
 
 static void on_task_reply(struct executor *executor, const Ovd__ChildReply *reply, int fd)
@@ -108,6 +124,7 @@ static void on_task_reply(struct executor *executor, const Ovd__ChildReply *repl
     struct job_result result = {JOB_DONE, .kernel_us = reply->kernel_us, .fd = fd,
                                 .size = reply->size};
 
+    child_unpack(reply->report, &result.report, sizeof result.report);
     if (reply->verdict == OVD__CHILD_VERDICT__CHILD_DONE) {
         *executor->problem = '\0';
     } else if (reply->verdict == OVD__CHILD_VERDICT__CHILD_REFUSED) {
@@ -115,8 +132,8 @@ static void on_task_reply(struct executor *executor, const Ovd__ChildReply *repl
         error_format(&result.error, -(int)reply->error->code, "%s", reply->error->message);
         vault_assess(&executor->vault, executor->job, &result);
     } else {
-        bool fault = reply->verdict == OVD__CHILD_VERDICT__CHILD_FAULT;
-        condemn(executor, fault ? REASON_LAUNCH_FAULT : NULL, reply->error->message);
+        condemn(executor, reason_for(reply, result.report.finding), reply->error->message);
+        executor->verdict.report = result.report;
         enter(executor, EXECUTOR_STOPPING);
         return;
     }
@@ -162,9 +179,11 @@ static void check_job(struct executor *executor)
     char text[UNITS_TEXT_BYTES], detail[FAILURE_DETAIL_BYTES];
     uint64_t since_ns, launch_ms = executor->launch_timeout_ms;
     enum phase phase = read_phase(executor, &since_ns);
-    bool in_override = launch_ms && phase != PHASE_OTHER;
-    uint64_t allowed_ms = in_override ? launch_ms + (phase == PHASE_LOADING ? LOAD_ALLOWANCE_MS : 0)
-                                      : executor->settings.reference_timeout_ms;
+    uint64_t allowed_ms =
+        !launch_ms || phase == PHASE_OTHER ? executor->settings.reference_timeout_ms
+        : phase == PHASE_LOADING           ? launch_ms + LOAD_ALLOWANCE_MS
+        : phase == PHASE_CROWDED           ? CROWDED_DEADLINES * launch_ms + CROWDED_ALLOWANCE_MS
+                                           : launch_ms;
 
     if (phase == PHASE_OTHER && since_ns < executor->job_started_ns)
         since_ns = executor->job_started_ns;
@@ -175,7 +194,8 @@ static void check_job(struct executor *executor)
         return;
     }
     snprintf(detail, sizeof detail, "the %s was still running after %s",
-             phase == PHASE_OTHER ? "executor" : "kernel", units_format_duration(allowed_ms, text));
+             phase == PHASE_OTHER ? title(executor) : "kernel",
+             units_format_duration(allowed_ms, text));
     condemn(executor, phase == PHASE_OTHER ? NULL : REASON_LAUNCH_TIMEOUT, detail);
     enter(executor, EXECUTOR_STOPPING);
 }
@@ -202,7 +222,8 @@ static void on_overdue(void *owner)
         give_up_starting(executor, ERR_DEVICE, "its executor did not start in time");
         break;
     case EXECUTOR_IDLE:
-        log_info("the executor of %s is idle, and leaves", executor->device->name);
+        if (!executor->settings.for_trials)
+            log_info("the executor of %s is idle, and leaves", executor->device->name);
         enter(executor, EXECUTOR_STOPPING);
         break;
     case EXECUTOR_BUSY:
@@ -224,7 +245,7 @@ static void on_ended(void *owner, const struct child_end *end)
 
     executor->child = NULL;
     enter(executor, EXECUTOR_OFF);
-    snprintf(detail, sizeof detail, "the executor %s", end->how);
+    snprintf(detail, sizeof detail, "the %s %s", title(executor), end->how);
     /* A host kernel can spoil its process for the next one, which gets a new process to prove it
      * in. */
     if (executor->shared && executor->settings.backend == BACKEND_HOST)
@@ -267,7 +288,8 @@ static int start(struct executor *executor, struct error *err)
         return fd;
 
     int rc =
-        child_start(executor->settings.loop, "executor", &EVENTS, executor, &executor->child, err);
+        child_start(executor->settings.loop, executor->settings.for_trials ? "trial" : "executor",
+                    &EVENTS, executor, &executor->child, err);
     if (rc) {
         munmap(executor->desk, sizeof *executor->desk);
     } else {
@@ -297,7 +319,8 @@ void executor_warm(struct executor *executor)
 
 bool executor_holds(const struct executor *executor, const struct loan *loan)
 {
-    return executor->child && loan->holder[executor->device->index] == executor->life;
+    return executor->child &&
+           loan->holder[executor->device->index][executor->settings.for_trials] == executor->life;
 }
 
 static void lend(struct executor *executor, struct loan *loan)
@@ -305,7 +328,7 @@ static void lend(struct executor *executor, struct loan *loan)
     Ovd__ChildRequest request = OVD__CHILD_REQUEST__INIT;
     Ovd__Lend body = OVD__LEND__INIT;
 
-    loan->holder[executor->device->index] = executor->life;
+    loan->holder[executor->device->index][executor->settings.for_trials] = executor->life;
     body.id = loan->id;
     body.kind = loan->kind;
     body.size = loan->size;
@@ -324,7 +347,7 @@ void executor_recall(struct executor *executor, struct loan *loan)
         child_send(executor->child, &request, -1);
         executor->recalled = true;
     }
-    loan->holder[executor->device->index] = 0;
+    loan->holder[executor->device->index][executor->settings.for_trials] = 0;
 }
 
 static void on_spin(uv_idle_t *spin)

@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "daemon/child/child.h"
 #include "daemon/child/role.h"
+#include "daemon/exam/exam.h"
 #include "daemon/executor/backup.h"
 #include "daemon/executor/holdings.h"
 #include "proto/frame.h"
@@ -37,7 +38,7 @@ static int gather(const struct task *task, struct execution *execution, Ovd__Chi
     int rc = op_find(task->op, &execution->op, err);
 
     for (int i = 0; !rc && i < execution->op->operand_count; i++) {
-        if (!task->problem.operands[i].dtype)
+        if (!task->problem.operands[i].dtype || task->kind == TASK_EXAM)
             continue;
         rc = holdings_use(backend, task->places[i].buffer, &holding, verdict, err);
         if (!rc) {
@@ -64,10 +65,29 @@ static int check_deadline(const struct task *task, Ovd__ChildVerdict *verdict, s
     return 0;
 }
 
-static int run(struct task *task, double *kernel_us, Ovd__ChildVerdict *verdict, struct error *err)
+static void plan_reference(const struct execution *execution, struct ovd_plan *plan)
+{
+    *plan = (struct ovd_plan){0};
+    execution->op->reference[backend_kind].plan(execution->problem, &target, plan);
+}
+
+static int examine(const struct task *task, struct execution execution, struct exam_report *report,
+                   double *kernel_us, Ovd__ChildVerdict *verdict, struct error *err)
+{
+    struct ovd_plan reference_plan;
+
+    plan_reference(&execution, &reference_plan);
+    execution.exam = &(struct exam_order){backend, &reference_plan, task->terms, report};
+    return task->kind == TASK_EXAM ? exam_hold(&execution, verdict, err)
+                                   : backend->run(&execution, exam_audit, kernel_us, verdict, err);
+}
+
+static int run(struct task *task, struct exam_report *report, double *kernel_us,
+               Ovd__ChildVerdict *verdict, struct error *err)
 {
     struct execution execution = {.problem = &task->problem,
                                   .plan = &task->plan,
+                                  .phase = PHASE_KERNEL,
                                   .gpu_clock = task->gpu_clock,
                                   .restore = task->restore};
     int rc = gather(task, &execution, verdict, err);
@@ -76,27 +96,30 @@ static int run(struct task *task, double *kernel_us, Ovd__ChildVerdict *verdict,
         rc = check_deadline(task, verdict, err);
     if (rc)
         return rc;
-    if (task->loan && !task->backup && backup_bytes(execution.op, &task->problem))
+    if (task->kind != TASK_EXAM && task->loan && !task->backup &&
+        backup_bytes(execution.op, &task->problem))
         return error_set(err, ERR_MEMORY, "there is no memory to back up the output first");
-    if (!task->loan) {
-        task->plan = (struct ovd_plan){0};
-        execution.op->reference[backend_kind].plan(&task->problem, &target, &task->plan);
-    }
-    return backend->run(&execution, kernel_us, verdict, err);
+    if (task->kind != TASK_RUN)
+        return examine(task, execution, report, kernel_us, verdict, err);
+    if (!task->loan)
+        plan_reference(&execution, &task->plan);
+    return backend->run(&execution, backend->launch, kernel_us, verdict, err);
 }
 
 static void perform(struct task *task)
 {
     Ovd__ChildReply reply = OVD__CHILD_REPLY__INIT;
     Ovd__ChildVerdict verdict = OVD__CHILD_VERDICT__CHILD_REFUSED;
+    struct exam_report report = {0};
     const struct holding *holding;
     struct error err;
     int rc, fd = -1;
 
-    if (task->kind == TASK_RUN) {
-        rc = run(task, &reply.kernel_us, &verdict, &err);
+    if (task->kind <= TASK_EXAM) {
+        rc = run(task, &report, &reply.kernel_us, &verdict, &err);
+        reply.report = CHILD_BYTES(&report);
         desk->kernel_us = reply.kernel_us;
-        if (!rc && tray_fill(&desk->results))
+        if (!rc && task->kind != TASK_EXAM && tray_fill(&desk->results))
             return;
     } else if (task->kind == TASK_MAP) {
         rc = holdings_use(backend, task->loan, &holding, &verdict, &err);
@@ -185,4 +208,16 @@ int role_executor(void)
             perform(&task);
     }
     return 1;
+}
+
+/* If the machine runs short of memory, this process is the one to lose. */
+int role_trial(void)
+{
+    FILE *score = fopen("/proc/self/oom_score_adj", "we");
+
+    if (score) {
+        fputs("1000", score);
+        fclose(score);
+    }
+    return role_executor();
 }

@@ -6,6 +6,7 @@
 
 #include "base/file.h"
 #include "daemon/child/role.h"
+#include "daemon/exam/instruments.h"
 #include "daemon/executor/backup.h"
 #include "kernels/layout.h"
 
@@ -68,37 +69,49 @@ static int find_kernels(const struct execution *execution, ovd_host_kernel **ker
     return 0;
 }
 
-static int run(const struct execution *execution, double *kernel_us, Ovd__ChildVerdict *verdict,
-               struct error *err)
+static int call_kernels(const struct execution *execution, const struct plan_memory *memory,
+                        double *kernel_us, Ovd__ChildVerdict *verdict, struct error *err)
 {
     const struct ovd_plan *plan = execution->plan;
     ovd_host_kernel *kernels[OVD_MAX_LAUNCHES] = {0};
-    struct plan_memory memory = {0};
     uint32_t count = plan->launch_count;
 
     *verdict = OVD__CHILD_VERDICT__CHILD_FAULT;
     if (find_kernels(execution, kernels, err))
         return ERR_DEVICE;
-    *verdict = OVD__CHILD_VERDICT__CHILD_REFUSED;
-    if (plan->workspace_bytes &&
-        posix_memalign(&memory.workspace, WORKSPACE_ALIGN, (size_t)plan->workspace_bytes))
-        return error_set(err, ERR_MEMORY, "no memory for a workspace of %lld bytes",
-                         (long long)plan->workspace_bytes);
-    memcpy(memory.operands, execution->operands, sizeof memory.operands);
-    populate(execution);
-    backup_exchange(execution, &memory, copy, err);
 
-    uint64_t started_ns = executor_mark(PHASE_KERNEL);
+    uint64_t started_ns = executor_mark(execution->phase);
     for (uint32_t i = 0; i < count && kernels[i]; i++) {
         union ovd_arg args[OVD_MAX_SLOTS];
-        plan_bind(&plan->launches[i], execution->problem, &memory, args);
+        plan_bind(&plan->launches[i], execution->problem, memory, args);
         kernels[i](args);
     }
-    /* Still in the kernel's phase: this is where an overrun of the workspace aborts. */
-    free(memory.workspace);
     *kernel_us = (double)(executor_mark(PHASE_OTHER) - started_ns) / 1000;
     return 0;
 }
 
+static int run(const struct execution *execution, executor_launch *launch, double *kernel_us,
+               Ovd__ChildVerdict *verdict, struct error *err)
+{
+    int64_t workspace_bytes = execution->plan->workspace_bytes;
+    struct plan_memory memory = {0};
+
+    *verdict = OVD__CHILD_VERDICT__CHILD_REFUSED;
+    if (workspace_bytes &&
+        posix_memalign(&memory.workspace, WORKSPACE_ALIGN, (size_t)workspace_bytes))
+        return error_set(err, ERR_MEMORY, "no memory for a workspace of %lld bytes",
+                         (long long)workspace_bytes);
+    memcpy(memory.operands, execution->operands, sizeof memory.operands);
+    populate(execution);
+    backup_exchange(execution, &memory, copy, err);
+
+    int rc = launch(execution, &memory, kernel_us, verdict, err);
+    /* This is where an overrun of the workspace aborts. */
+    executor_mark(execution->phase);
+    free(memory.workspace);
+    executor_mark(PHASE_OTHER);
+    return rc;
+}
+
 const struct executor_backend executor_host = {
-    .load = load, .unload = unload, .run = run, .allocate = allocate};
+    load, unload, run, call_kernels, copy, &instruments_host, allocate};

@@ -11,8 +11,8 @@ struct loan {
     enum loan_kind kind;
     int fd;
     uint64_t size;
-    /* For each device, the life of its executor that has it. */
-    uint32_t holder[MACHINE_MAX_DEVICES];
+    /* For each device, the life of its executor that has it, and of the one for trials. */
+    uint32_t holder[MACHINE_MAX_DEVICES][2];
 };
 
 struct loan loan_new(enum loan_kind kind, int fd, uint64_t size);

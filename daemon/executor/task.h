@@ -1,6 +1,7 @@
 /* What the supervisor gives an executor: loans and tasks. */
 #pragma once
 
+#include "daemon/exam/report.h"
 #include "kernels/call.h"
 
 /* A loan is a descriptor that the supervisor owns and an executor holds a copy of. */
@@ -12,18 +13,20 @@ enum loan_kind {
     LOAN_CLIENT_SOCKET,
 };
 
-enum task_kind { TASK_RUN = 1, TASK_ALLOCATE, TASK_MAP };
+/* An audit is a run that is checked. An exam is one on generated data, so it has no places. */
+enum task_kind { TASK_RUN = 1, TASK_AUDIT, TASK_EXAM, TASK_ALLOCATE, TASK_MAP };
 
 struct task {
     enum task_kind kind;
     uint64_t deadline_ns;
     uint64_t size; /* TASK_ALLOCATE */
-    uint64_t loan; /* TASK_MAP: the memory. TASK_RUN: the code, or 0 for the reference. */
-    /* The rest is for TASK_RUN. Each place's buffer is a loan's id. */
+    uint64_t loan; /* TASK_MAP: the memory. A run: the code, or 0 for the reference. */
+    /* The rest is for runs. Each place's buffer is a loan's id. */
     char op[32];
     bool gpu_clock;
     bool restore;    /* an earlier try has filled the backup, and may have spoilt the outputs */
     uint64_t backup; /* the loan for the outputs that the call updates, or 0 */
+    struct exam_terms terms;
     struct ovd_problem problem;
     struct place places[OVD_MAX_OPERANDS];
     struct ovd_plan plan; /* an override's; the executor plans the reference itself */

@@ -7,6 +7,7 @@
 #include "daemon/executor/executor.h"
 #include "daemon/planner/planner.h"
 #include "daemon/policy/policy.h"
+#include "ovd.pb-c.h"
 
 /* The requested count, or as many as fit, and the two edges of its class. */
 #define TRIAL_MAX_SIZES 3
@@ -39,6 +40,7 @@ struct trial {
     struct job job;
     struct call call; /* the size in hand */
     struct ovd_plan plan;
+    struct failure no_room;
     int edge;
     bool interrupted;
 };

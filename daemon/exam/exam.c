@@ -1,0 +1,199 @@
+/* The order of an exam's runs and checks. */
+#include "daemon/exam/exam.h"
+
+#include <sys/param.h>
+
+#include "base/clock.h"
+#include "daemon/exam/inspect.h"
+#include "daemon/exam/speed.h"
+#include "kernels/layout.h"
+
+#define SMALL_ROUNDS 8
+#define LARGE_ROUNDS 2
+
+/* Alone, and then as many again beside the neighbour. */
+#define MIN_REPEATS 2
+#define MAX_REPEATS 32
+#define REPEAT_BUDGET_MS 20
+
+/* A kernel that needs whole multiprocessors waits this long, so the watchdog allows for it. */
+#define NEIGHBOUR_MIN_LIFE_US 10e3
+#define NEIGHBOUR_MAX_LIFE_US (CROWDED_ALLOWANCE_MS * 500.0)
+
+#define AUDIT_TRIES 4
+
+static const int LITTER[] = {0xff, 0, 0x7f};
+
+static int run_alone(const struct rig *rig, unsigned turn, double *us)
+{
+    rig_reset(rig, LITTER[turn % 3]);
+    return rig_launch(rig, PHASE_KERNEL, us);
+}
+
+static int run_crowded(const struct rig *rig, unsigned turn, double alone_us)
+{
+    double us;
+
+    rig_reset(rig, LITTER[turn % 3]);
+    rig->kit->crowd(rig->pasture, MIN(NEIGHBOUR_MIN_LIFE_US + 2 * alone_us, NEIGHBOUR_MAX_LIFE_US));
+
+    int rc = rig_launch(rig, PHASE_CROWDED, &us);
+    if (!rig->kit->disperse() && !rc)
+        rc = rig_find(rig, FINDING_STRAY, "it wrote to the memory of a neighbour");
+    return rc;
+}
+
+static int inspect(struct rig *rig, double *reference_us)
+{
+    return inspect_strays(rig) ? rig->err->code : inspect_results(rig, reference_us);
+}
+
+static void digest_outputs(const struct rig *rig, struct digests *digests)
+{
+    struct regions outputs = {0};
+
+    for (int i = 0; i < OVD_MAX_OPERANDS; i++) {
+        if (rig_is_output(rig, i))
+            outputs.each[i] = rig->fields.each[i];
+    }
+    rig->kit->digest(&outputs, digests);
+}
+
+static int compare_with_first(struct rig *rig, const struct digests *first, bool crowded)
+{
+    struct digests now;
+    int output = 0;
+    double us;
+
+    digest_outputs(rig, &now);
+    while (output < OVD_MAX_OPERANDS && !memcmp(now.of[output], first->of[output], sizeof *now.of))
+        output++;
+    if (output == OVD_MAX_OPERANDS)
+        return 0;
+
+    int rc = inspect(rig, &us);
+    if (rig->order->terms.may_vary || (rc && rig->order->report->finding != FINDING_WRONG))
+        return rc;
+    return rig_find(rig, FINDING_UNSTEADY, "the same inputs gave other bits in %s %s%s%s",
+                    rig->execution->problem->operands[output].name,
+                    crowded ? "beside a neighbour" : "on another run", rc ? ": " : "",
+                    rc ? rig->err->message : "");
+}
+
+static int repeat(struct rig *rig, const struct digests *first, double alone_us, bool crowded)
+{
+    uint64_t until_ns = clock_after_ms(rig->order->terms.brief ? 0 : REPEAT_BUDGET_MS);
+    double us;
+
+    for (unsigned turn = 1; turn <= MAX_REPEATS; turn++) {
+        if ((crowded ? run_crowded(rig, turn, alone_us) : run_alone(rig, turn, &us)) ||
+            compare_with_first(rig, first, crowded))
+            return rig->err->code;
+        if (turn >= MIN_REPEATS && clock_now_ns() > until_ns)
+            break;
+    }
+    return 0;
+}
+
+static int time_both(const struct rig *rig, struct speed *speed)
+{
+    const struct ovd_operand *operands = rig->execution->problem->operands;
+    struct exam_timing *timing = &rig->order->report->timing;
+
+    for (; speed_needs_more(speed); speed->pairs++) {
+        if (run_alone(rig, 0, &speed->kernel_us[speed->pairs]) ||
+            rig_run_reference(rig, &speed->reference_us[speed->pairs]))
+            return rig->err->code;
+    }
+    *timing = speed_judge(speed);
+    for (int i = 0; i < OVD_MAX_OPERANDS; i++) {
+        if (operands[i].dtype)
+            timing->bytes += (uint64_t)(layout_elements(&operands[i].layout) *
+                                        ovd_dtype_bytes(operands[i].dtype));
+    }
+    return 0;
+}
+
+/* A race often shows first as a wrong result. Repeats tell it from a plain mistake. */
+static int hold_round(struct rig *rig, unsigned round)
+{
+    const struct exam_terms *terms = &rig->order->terms;
+    struct speed speed = {.pairs = 1};
+    struct digests first;
+
+    rig_fill(rig, round);
+    if (run_alone(rig, round, speed.kernel_us))
+        return rig->err->code;
+
+    int rc = inspect(rig, speed.reference_us);
+    if (rc ? rig->order->report->finding != FINDING_WRONG || terms->may_vary : round > 0)
+        return rc;
+
+    struct error wrong = *rig->err;
+    rig->order->report->finding = FINDING_NONE;
+    digest_outputs(rig, &first);
+    if (repeat(rig, &first, *speed.kernel_us, false) || repeat(rig, &first, *speed.kernel_us, true))
+        return rig->err->code;
+    if (rc)
+        return rig_find(rig, FINDING_WRONG, "%s", wrong.message);
+    if (inspect_strays(rig))
+        return rig->err->code;
+    return terms->brief ? 0 : time_both(rig, &speed);
+}
+
+int exam_hold(const struct execution *execution, Ovd__ChildVerdict *verdict, struct error *err)
+{
+    struct rig rig;
+    int rc = rig_open(&rig, execution, verdict, err);
+    bool many = !rig.order->terms.brief && rig.operand_bytes <= rig.kit->small_bytes;
+
+    for (unsigned round = 0; !rc && round < (many ? SMALL_ROUNDS : LARGE_ROUNDS); round++)
+        rc = hold_round(&rig, round);
+    return rig_close(&rig, rc);
+}
+
+static int audit_once(struct rig *rig, unsigned round, double *kernel_us)
+{
+    double reference_us;
+
+    rig->order->report->finding = FINDING_NONE;
+    rig_fill(rig, round);
+    return run_alone(rig, round, kernel_us) ? rig->err->code : inspect(rig, &reference_us);
+}
+
+/* After a mismatch. One that never comes again may be the hardware's, and denies nothing. */
+static int audit_again(struct rig *rig)
+{
+    struct exam_report *report = rig->order->report;
+    enum finding finding = report->finding;
+    struct error first = *rig->err;
+    double us;
+
+    for (unsigned round = 1; round < AUDIT_TRIES; round++) {
+        if (audit_once(rig, round, &us))
+            return rig->err->code;
+    }
+    report->finding = finding;
+    *rig->verdict = OVD__CHILD_VERDICT__CHILD_REFUSED;
+    return error_set(rig->err, ERR_LIMIT, "a mismatch did not repeat: %s", first.message);
+}
+
+int exam_audit(const struct execution *execution, const struct plan_memory *memory,
+               double *kernel_us, Ovd__ChildVerdict *verdict, struct error *err)
+{
+    struct rig rig;
+    int rc = rig_open(&rig, execution, verdict, err);
+
+    rig.source = memory;
+    if (!rc)
+        rc = audit_once(&rig, 0, kernel_us);
+    if (rc && rig.order->report->finding)
+        rc = audit_again(&rig);
+    for (int i = 0; !rc && i < OVD_MAX_OPERANDS; i++) {
+        if (rig_is_output(&rig, i))
+            rig_copy(&rig, i, memory->operands[i], rig.memory.operands[i]);
+    }
+    if (rig_close(&rig, rc))
+        return error_set(err, err->code, "in an audit: %s", err->message);
+    return 0;
+}

@@ -1,0 +1,56 @@
+// Another stream's work, as a kernel meets it in a real job. Every wait here has a time limit.
+#include "daemon/exam/neighbour.h"
+
+__device__ inline uint64_t now_ns()
+{
+    uint64_t time;
+
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+    return time;
+}
+
+// Leaves values in shared memory that no kernel's own last run would have.
+extern "C" __global__ void litter(unsigned words, unsigned value)
+{
+    extern __shared__ volatile unsigned memory[];
+
+    for (unsigned i = threadIdx.x; i < words; i += blockDim.x)
+        memory[i] = value;
+}
+
+extern "C" __global__ void graze(volatile neighbourhood *place, volatile uint64_t *pasture,
+                                 uint64_t words, unsigned visit, uint64_t life_ns)
+{
+    __shared__ volatile uint64_t own[NEIGHBOUR_SHARED_WORDS];
+    uint64_t until_ns = now_ns() + life_ns, step = gridDim.x * blockDim.x;
+    uint64_t at = blockIdx.x * blockDim.x + threadIdx.x;
+    bool harmed = false;
+
+    for (unsigned i = threadIdx.x; i < NEIGHBOUR_SHARED_WORDS; i += blockDim.x)
+        own[i] = PASTURE_WORD;
+    if (threadIdx.x == 0)
+        atomicAdd(const_cast<unsigned *>(&place->arrived), 1);
+    while (place->dismissed != visit && now_ns() < until_ns) {
+        for (unsigned i = threadIdx.x; i < NEIGHBOUR_SHARED_WORDS; i += blockDim.x) {
+            at = at + step < words ? at + step : (at + step) % words;
+            harmed |= (pasture[at] != PASTURE_WORD) | (own[i] != PASTURE_WORD);
+            pasture[at] = PASTURE_WORD;
+        }
+    }
+    if (harmed)
+        place->harmed = 1;
+}
+
+// Holds its stream back until the neighbour is on the multiprocessors.
+extern "C" __global__ void await(volatile neighbourhood *place, unsigned arrivals, uint64_t life_ns)
+{
+    uint64_t until_ns = now_ns() + life_ns;
+
+    while (int(place->arrived - arrivals) < 0 && now_ns() < until_ns)
+        __nanosleep(100);
+}
+
+extern "C" __global__ void dismiss(volatile neighbourhood *place, unsigned visit)
+{
+    place->dismissed = visit;
+}

@@ -1,0 +1,194 @@
+#include "daemon/trial/trial.h"
+
+#include <inttypes.h>
+
+#include "base/array.h"
+#include "base/clock.h"
+#include "base/text.h"
+#include "daemon/reason.h"
+#include "kernels/resize.h"
+
+static void next_edge(struct trial *trial);
+
+static struct call requested(const struct trial *trial)
+{
+    struct call call;
+
+    call_from_problem(&call, trial->order.planner->override->op, trial->order.problem);
+    return call;
+}
+
+static void fail(struct trial *trial, const struct failure *cause)
+{
+    struct shape shape = shape_of(&trial->call);
+    int attr = shape.op->token_attr(shape.values);
+    struct failure failure;
+
+    failure_set(&failure, cause->reason, "%s at %s=%" PRId64 ": %s",
+                cause->reason ? "on trial" : "its trial cannot be held", shape.op->attrs[attr].name,
+                shape.values[attr], cause->detail);
+    failure.timeout = cause->timeout;
+    failure.evidence = cause->evidence;
+    trial->finished(trial, &failure);
+}
+
+static void ask_planner(struct trial *trial)
+{
+    trial->question.problem = &trial->call.problem;
+    planner_ask(trial->order.planner, &trial->question);
+}
+
+/* The size in hand cannot be run. An edge can be done without, but the first size cannot. */
+static void pass_over(struct trial *trial)
+{
+    struct call call = requested(trial), smaller;
+    int64_t last = resize_tokens(&trial->call);
+
+    if (trial->record.size_count) {
+        next_edge(trial);
+        return;
+    }
+    for (int64_t tokens = last / 2; tokens > 0; tokens /= 2) {
+        if (resize_call(&call, tokens, &smaller) && resize_tokens(&smaller) < last) {
+            trial->call = smaller;
+            trial->record.shrunk = true;
+            ask_planner(trial);
+            return;
+        }
+    }
+    trial->finished(trial, &trial->no_room);
+}
+
+static bool has_run(const struct trial_record *record, int64_t tokens)
+{
+    for (size_t i = 0; i < record->size_count; i++) {
+        if (record->tokens[i] == tokens)
+            return true;
+    }
+    return false;
+}
+
+static void next_edge(struct trial *trial)
+{
+    struct call call = requested(trial);
+    struct shape shape = shape_of(&call);
+    int64_t top = shape_class(&shape).values[call.op->token_attr(shape.values)];
+
+    while (trial->edge < 2) {
+        if (resize_call(&call, trial->edge++ ? top : top / 2 + 1, &trial->call) &&
+            !has_run(&trial->record, resize_tokens(&trial->call))) {
+            ask_planner(trial);
+            return;
+        }
+    }
+    trial->finished(trial, NULL);
+}
+
+static void prepare(struct job *job, struct assignment *assignment)
+{
+    struct trial *trial = CONTAINER_OF(job, struct trial, job);
+    struct task *task = &assignment->task;
+
+    task->kind = TASK_EXAM;
+    task->deadline_ns = CLOCK_NEVER;
+    task->loan = trial->order.code->id;
+    text_copy(task->op, sizeof task->op, trial->call.op->name);
+    task->terms =
+        (struct exam_terms){trial->order.memory_bytes, (uint64_t)resize_tokens(&trial->call),
+                            .brief = trial->record.size_count > 0,
+                            .may_vary = trial->order.planner->override->nondeterministic};
+    task->problem = trial->call.problem;
+    task->plan = trial->plan;
+    assignment->loans[assignment->loan_count++] = trial->order.code;
+    assignment->launch_timeout_ms = trial->order.launch_timeout_ms;
+}
+
+static void on_examined(struct job *job, const struct job_result *result)
+{
+    struct trial *trial = CONTAINER_OF(job, struct trial, job);
+    struct trial_record *record = &trial->record;
+    struct failure trouble;
+
+    if (result->end == JOB_DONE) {
+        if (!record->size_count)
+            record->timing = result->report.timing;
+        record->tokens[record->size_count++] = resize_tokens(&trial->call);
+        next_edge(trial);
+    } else if (result->failure.reason) {
+        fail(trial, &result->failure);
+    } else if (result->report.needed_bytes) {
+        failure_set(&trial->no_room, NULL, "its trial does not fit in memory: at its smallest %s",
+                    result->error.message);
+        pass_over(trial);
+    } else if (result->end == JOB_INTERRUPTED && !trial->interrupted) {
+        trial->interrupted = true;
+        executor_submit(trial->order.executor, job, true);
+    } else {
+        failure_set(&trouble, NULL, "%s", result->error.message);
+        fail(trial, &trouble);
+    }
+}
+
+static bool same_variant(const struct ovd_plan *a, const struct ovd_plan *b)
+{
+    for (uint32_t i = 0; i < a->define_count; i++) {
+        if (strcmp(a->defines[i].name, b->defines[i].name) != 0 ||
+            a->defines[i].value != b->defines[i].value)
+            return false;
+    }
+    return a->define_count == b->define_count;
+}
+
+/* A size that needs other code has a trial of its own, when somebody asks for it. */
+static void on_planned(struct question *question, const struct ovd_plan *plan,
+                       const struct failure *failure)
+{
+    struct trial *trial = CONTAINER_OF(question, struct trial, question);
+
+    if (!plan) {
+        fail(trial, failure);
+    } else if (*plan->declined || !same_variant(trial->order.plan, plan)) {
+        pass_over(trial);
+    } else {
+        trial->plan = *plan;
+        executor_submit(trial->order.executor, &trial->job, false);
+    }
+}
+
+void trial_start(struct trial *trial)
+{
+    *trial = (struct trial){
+        trial->order,
+        trial->finished,
+        .question = {.target = &trial->order.executor->device->target, .answered = on_planned},
+        .job = {.prepare = prepare, .finished = on_examined},
+        .call = requested(trial),
+        .plan = *trial->order.plan,
+    };
+    executor_submit(trial->order.executor, &trial->job, false);
+}
+
+Ovd__Proof trial_proof(struct trial_record *record)
+{
+    Ovd__Proof proof = OVD__PROOF__INIT;
+
+    proof.n_tokens = record->size_count;
+    proof.tokens = record->tokens;
+    proof.shrunk = record->shrunk;
+    proof.kernel_us = record->timing.kernel_us;
+    proof.reference_us = record->timing.reference_us;
+    proof.bytes = record->timing.bytes;
+    proof.slower = record->timing.slower;
+    return proof;
+}
+
+bool trial_too_slow(const Ovd__Proof *proof, const struct policy_settings *settings,
+                    struct failure *failure)
+{
+    if (!proof->slower || settings->allow_slower)
+        return false;
+    failure_set(failure, REASON_SLOWER,
+                "it takes %.1f us where the reference takes %.1f us, and allow_slower is off",
+                proof->kernel_us, proof->reference_us);
+    return true;
+}
