@@ -48,7 +48,7 @@ def test_faulty_override_compiles_on_a_sound_shape(ovctl, folder):
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 @pytest.mark.parametrize(
-    "keys", ["n=24 layout=sliced", "n=2880 weight=f32", "n=16000 dtype=f16", "n=32760"]
+    "keys", ["n=24 layout=sliced", "n=192", "n=2880 weight=f32", "n=16000 dtype=f16", "n=32760"]
 )
 def test_rows_that_end_within_a_team_use_no_local_memory(ovctl, arch, keys):
     report = ovctl.json("override", "check", "rms_norm.cuda", "--arch", arch, *keys.split())

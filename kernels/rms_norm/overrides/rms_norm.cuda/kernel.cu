@@ -120,14 +120,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
              i64 inner, i64 x_outer, i64 x_inner, i64 y_step)
 {
     int lane = TEAMS == 1 ? threadIdx.x : threadIdx.x % LANES;
-    i64 row = i64(blockIdx.x) * TEAMS + (TEAMS == 1 ? 0 : threadIdx.x / LANES);
+    // There are under 2^31 rows. A second register for this would make some forms spill.
+    unsigned row = blockIdx.x * TEAMS + (TEAMS == 1 ? 0 : threadIdx.x / LANES);
     // A team past the last row still takes part in its warp's shuffles and its block's barriers.
     bool live = TEAMS == 1 || row < m;
-    row = live ? row : m - 1;
-    unsigned outer = SLICED ? unsigned(row) / unsigned(inner) : 0;
+    row = live ? row : unsigned(m - 1);
+    unsigned outer = SLICED ? row / unsigned(inner) : 0;
     const Pack *from =
-        x + (SLICED ? outer * x_outer + (row - outer * inner) * x_inner : row * PACKS);
-    Pack *to = y + row * (SLICED ? y_step : PACKS);
+        x + (SLICED ? outer * x_outer + (row - outer * inner) * x_inner : i64(row) * PACKS);
+    Pack *to = y + i64(row) * (SLICED ? y_step : PACKS);
     Pack held[HELD];
     Weights weights[HELD];
 
