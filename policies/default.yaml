@@ -12,6 +12,11 @@ defaults:
   first_call: reference  # answer at once until the override is proven; or: wait
   use: auto              # every override that applies, highest priority first
 
+  # Each of these lets an override serve that would be refused.
+  allow_ptx: false               # a prebuilt one with only PTX for this GPU
+  allow_nondeterministic: false  # one whose manifest says that its bits vary
+  allow_slower: false            # one that lost to the reference in its trial
+
 rules:
   # The first rule that matches a call wins. It may set any key of `defaults`.
   # - name: huge-rows

@@ -1,10 +1,11 @@
-# For work on an override: the first call waits for the compile, so it already shows the override
-# or the reason for its denial.
+# For work on an override: the first call waits for the compile and the trial, so it already shows
+# the override or the reason for its denial.
 version: 1
 
 defaults:
   first_call: wait
   compile_timeout: 2m
+  allow_slower: true
 
 rules:
   # A CPU takes far longer than a GPU over the same tensor.

@@ -1,5 +1,5 @@
-# For a server that cares about its slowest reply: no call waits for a compile, and a kernel that
-# hangs is stopped early.
+# For a server that cares about its slowest reply: no call waits for a compile or a trial, and a
+# kernel that hangs is stopped early.
 version: 1
 
 defaults:

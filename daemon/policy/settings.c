@@ -42,11 +42,13 @@ static int read_quantity(const struct reader *reader, const struct setting *sett
     return setting->parse(text, value, reader->doc->err) ? fields_blame(reader->doc, field) : 0;
 }
 
-/* The key's name gives the unit, so a plain number will do. */
+/* The key's name gives the unit, so a plain number will do. Unlike other sizes, it may be 0. */
 static int parse_bytes(const char *text, uint64_t *bytes, struct error *err)
 {
     int64_t count;
 
+    if (strcasecmp(text, "0B") == 0)
+        text = "0";
     if (text[strspn(text, "0123456789_-")])
         return units_parse_size(text, bytes, err);
     if (units_parse_count(text, &count, err))

@@ -85,7 +85,9 @@ static int read_binary(const struct document *doc, const struct field *field,
                        struct override *override)
 {
     if (!field->value)
-        return 0;
+        return override->source ? 0 : document_fail(doc, doc->root, "missing key 'source'");
+    if (override->source)
+        return document_fail(doc, field->key, "binary: give this or 'source', not both");
     if (override->backend != BACKEND_CUDA)
         return document_fail(doc, field->key, "binary: only a cuda override can be prebuilt");
     if (read_file_name(doc, field, override, "", false, &override->source))
@@ -103,9 +105,7 @@ static int read_source(const struct document *doc, const struct field *field,
                        struct override *override)
 {
     if (!field->value)
-        return override->binary ? 0 : document_fail(doc, doc->root, "missing key 'source'");
-    if (override->binary)
-        return document_fail(doc, field->key, "source: give this or 'binary', not both");
+        return 0;
     if (read_file_name(doc, field, override, "", override->backend == BACKEND_HOST,
                        &override->source))
         return ERR_INVALID;
@@ -179,8 +179,8 @@ static const struct {
     {"name", true, read_name},
     {"op", true, read_op},
     {"backend", true, read_backend},
-    {"binary", false, read_binary},
     {"source", false, read_source},
+    {"binary", false, read_binary},
     {"planner", false, read_planner},
     {"priority", false, read_priority},
     {"nondeterministic", false, read_nondeterministic},

@@ -7,7 +7,7 @@
 
 #define RULES "version: 1\nrules:\n"
 
-extern const char allowlist_policy[], development_policy[], serving_policy[];
+extern const char allowlist_policy[], development_policy[], rollout_policy[], serving_policy[];
 
 static void install_overrides(void)
 {
@@ -57,6 +57,11 @@ static void test_silence_and_the_shipped_policy_mean_the_builtin_settings(void *
         assert_int_equal(found.settings->compile_timeout_ms, builtin->compile_timeout_ms);
         assert_int_equal(found.settings->compile_memory_bytes, builtin->compile_memory_bytes);
         assert_int_equal(found.settings->launch_timeout_ms, builtin->launch_timeout_ms);
+        assert_int_equal(found.settings->trial_memory_bytes, builtin->trial_memory_bytes);
+        assert_int_equal(found.settings->max_local_bytes, 0);
+        assert_int_equal(found.settings->audit_ppm, 0);
+        assert_false(found.settings->allow_ptx || found.settings->allow_nondeterministic ||
+                     found.settings->allow_slower);
         assert_int_equal(found.settings->first_call, builtin->first_call);
         assert_int_equal(found.settings->use_auto, builtin->use_auto);
     }
@@ -73,6 +78,8 @@ static void test_examples(void **state)
     assert_string_equal(candidates(match(policy, "n=4096", "sm_80").settings, BACKEND_CUDA), "");
     assert_string_equal(match(fixture_parse(serving_policy), "m=16384", "sm_90").rule, "prefill");
     assert_string_equal(match(fixture_parse(development_policy), "m=1", "aarch64").rule, "cpu");
+    assert_int_equal(match(fixture_parse(rollout_policy), "m=1", "sm_90").settings->audit_ppm,
+                     1000000);
 }
 
 static void test_matching(void **state)
@@ -156,6 +163,50 @@ static void test_first_match_wins_and_inherits_from_later_defaults(void **state)
     assert_int_equal(found.settings->first_call, FIRST_CALL_REFERENCE);
 }
 
+static const struct policy_settings *settings_of(const char *rule)
+{
+    char *text = alloc_format(RULES "- %s", rule);
+    const struct policy *policy = fixture_parse(text);
+
+    free(text);
+    return match(policy, "n=8", "sm_90").settings;
+}
+
+static void test_quantities_of_trials_and_audits(void **state)
+{
+    (void)state;
+    assert_int_equal(settings_of("trial_memory: 1.5GiB")->trial_memory_bytes, 3 << 29);
+    assert_int_equal(settings_of("max_local_bytes: 1_024")->max_local_bytes, 1024);
+    assert_int_equal(settings_of("max_local_bytes: 2 KiB")->max_local_bytes, 2048);
+    assert_int_equal(settings_of("max_local_bytes: 0B")->max_local_bytes, 0);
+    assert_int_equal(settings_of("audit: 100%")->audit_ppm, 1000000);
+    assert_int_equal(settings_of("audit: '0.57 %'")->audit_ppm, 5700);
+    assert_int_equal(settings_of("audit: 0.0001%")->audit_ppm, 1);
+    assert_int_equal(settings_of("audit: 0")->audit_ppm, 0);
+}
+
+static void test_a_rule_can_take_back_what_the_defaults_allow(void **state)
+{
+    const struct policy *policy =
+        fixture_parse(RULES "- {match: {n: 1}, allow_ptx: false, audit: 0%}\n"
+                            "- {match: {n: 2}, allow_nondeterministic: No, max_local_bytes: 0}\n"
+                            "- {match: {n: 3}, allow_slower: off}\n"
+                            "defaults: {allow_ptx: True, allow_nondeterministic: yes,\n"
+                            "           allow_slower: on, audit: 1%, max_local_bytes: 64}\n");
+
+    (void)state;
+    for (int n = 1; n <= 4; n++) {
+        char key[] = {'n', '=', (char)('0' + n), '\0'};
+        const struct policy_settings *settings = match(policy, key, "sm_90").settings;
+
+        assert_int_equal(settings->allow_ptx, n != 1);
+        assert_int_equal(settings->audit_ppm, n == 1 ? 0 : 10000);
+        assert_int_equal(settings->allow_nondeterministic, n != 2);
+        assert_int_equal(settings->max_local_bytes, n == 2 ? 0 : 64);
+        assert_int_equal(settings->allow_slower, n != 3);
+    }
+}
+
 static void test_use(void **state)
 {
     static const char *const CASES[][2] = {
@@ -219,6 +270,17 @@ static void test_bad_rules(void **state)
         {"launch_timeout: 2", "p:3:19: launch_timeout: '2' is not a duration"},
         {"compile_timeout: 0s", "p:3:20: compile_timeout: '0s' is out of range"},
         {"compile_memory: lots", "p:3:19: compile_memory: 'lots' is not a size"},
+        {"trial_memory: 4", "p:3:17: trial_memory: '4' is not a size"},
+        {"max_local_bytes: -1", "p:3:20: max_local_bytes: '-1' is not a whole number"},
+        {"max_local_bytes: some", "p:3:20: max_local_bytes: 'some' is not a size"},
+        {"audit: 1", "p:3:10: audit: '1' is not a percentage"},
+        {"audit: 0.01", "'0.01' is not a percentage"},
+        {"audit: 0,5%", "'0,5%' is not a percentage"},
+        {"audit: -1%", "'-1%' is not a percentage"},
+        {"audit: 101%", "'101%' is out of range"},
+        {"audit: 0.00001%", "'0.00001%' is out of range"},
+        {"allow_ptx: 1", "p:3:14: allow_ptx: '1' is not one of no, yes, false, true"},
+        {"allow_slower:", "p:3:3: 'allow_slower' has no value"},
         {"first_call: block", "p:3:15: first_call: 'block' is not one of reference, wait"},
         {"use:", "p:3:3: 'use' has no value"},
         {"use: []", "p:3:8: use: '[]' is an empty list"},
@@ -281,6 +343,8 @@ int main(void)
         fixture_test(test_examples),
         fixture_test(test_matching),
         fixture_test(test_first_match_wins_and_inherits_from_later_defaults),
+        fixture_test(test_quantities_of_trials_and_audits),
+        fixture_test(test_a_rule_can_take_back_what_the_defaults_allow),
         fixture_test(test_use),
         fixture_test(test_bad_rules),
         fixture_test(test_unknown_override_mentions_a_skipped_folder),

@@ -47,6 +47,7 @@ static void test_manifest(void **state)
 {
     (void)state;
     fixture_write_override("o", "name: my-norm_2.x\nop: RMS_Norm\nbackend: CUDA\npriority: -5\n"
+                                "nondeterministic: true\n"
                                 "planner: ./my plan.c\ndescription: |\n  two\n  lines\n");
     fixture_write("o/my plan.c", "int a;");
 
@@ -55,6 +56,7 @@ static void test_manifest(void **state)
     assert_string_equal(override->op->name, "rms_norm");
     assert_int_equal(override->backend, BACKEND_CUDA);
     assert_int_equal(override->priority, -5);
+    assert_true(override->nondeterministic);
     assert_string_equal(override->description, "two lines");
     assert_string_equal(override->planner, "my plan.c");
     assert_string_equal(override->source, "kernel.c");
@@ -68,6 +70,8 @@ static void test_manifest(void **state)
     fixture_write_override("o", "name: a\n" HOST);
     override = load("o");
     assert_int_equal(override->priority, 0);
+    assert_false(override->nondeterministic);
+    assert_null(override->binary);
     assert_string_equal(override->planner, "planner.c");
     assert_string_equal(override->description, "");
     override_free(override);
@@ -91,6 +95,8 @@ static void test_bad_manifests(void **state)
         {"name: a\n" HOST "priority: 1000001\n", "from -1000000 to 1000000"},
         {"name: a\n" HOST "planner: ../o/planner.c\n", "'../o/planner.c' is not a file in this"},
         {"name: a\n" HOST "planner: override.yaml\n", "must end in .c"},
+        {"name: a\n" HOST "nondeterministic: a bit\n", ":6:19: nondeterministic: 'a bit' is not"},
+        {"name: a\n" HOST "binary: k.cubin\n", ":6:1: binary: give this or 'source', not both"},
         {"name: a\n" HOST "source: planner.c\n", ":6:1: duplicate key 'source'"},
     };
 
@@ -102,6 +108,10 @@ static void test_bad_manifests(void **state)
     fixture_write_override("o", "name: a\n" HOST);
     assert_int_equal(unlink("o/planner.c"), 0);
     refuse("o", "planner: 'planner.c' is not a file in this folder, which has kernel.c");
+    fixture_write("o/override.yaml", "version: 1\nname: a\n" HOST);
+    refuse("o", ":1:1: missing key 'source'");
+    fixture_write("o/override.yaml", "version: 1\nname: a\n" HOST "binary: kernel.c\n");
+    refuse("o", ":5:1: binary: only a cuda override");
     fixture_write("o/override.yaml", "version: 2\nnew_key: 1\n");
     refuse("o", ":1:10: version '2' is newer than this ovd");
     refuse("absent", "absent: No such file");

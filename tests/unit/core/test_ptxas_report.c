@@ -27,9 +27,27 @@ static void test_each_kernel_gets_its_own_figures(void **state)
     assert_false(ptxas_report_next(&log, &kernel));
 }
 
+static void test_a_called_function_counts(void **state)
+{
+    const char *log = "ptxas info    : Compiling entry function 'caller' for 'sm_80'\n"
+                      "    0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads\n"
+                      "ptxas info    : Used 26 registers\n"
+                      "ptxas info    : Function properties for recursive\n"
+                      "    56 bytes stack frame, 32 bytes spill stores, 32 bytes spill loads\n";
+    struct kernel_resources kernel;
+
+    (void)state;
+    assert_true(ptxas_report_next(&log, &kernel));
+    assert_int_equal(kernel.stack_bytes, 56);
+    assert_int_equal(kernel.spill_bytes, 32);
+}
+
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(test_each_kernel_gets_its_own_figures)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_each_kernel_gets_its_own_figures),
+        cmocka_unit_test(test_a_called_function_counts),
+    };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
