@@ -12,12 +12,12 @@ add_library(
   installed.c roles.c wire.c
   child/channel.c child/child.c child/role.c
   dispatch/attempt.c dispatch/choose.c dispatch/decide.c dispatch/dispatcher.c dispatch/entry.c
-  dispatch/variant.c
+  dispatch/objection.c dispatch/proving.c dispatch/variant.c
   executor/backup.c executor/executor.c executor/executor_role.c executor/holdings.c executor/host.c
   executor/loan.c executor/vault.c
   machine/machine.c machine/probe_role.c
   planner/planner.c planner/planner_role.c
-  store/cache.c store/database.c store/denylist.c store/store.c
+  store/archive.c store/cache.c store/database.c store/denylist.c store/store.c
   supervisor/buffer.c supervisor/client.c supervisor/daemon.c supervisor/decode.c supervisor/deny.c
   supervisor/explain.c supervisor/listener.c supervisor/lock.c supervisor/options.c
   supervisor/request.c supervisor/run.c supervisor/status.c

@@ -53,6 +53,54 @@ bool wire_pattern_matches(Ovd__Attribute *const *pattern, size_t count, const st
     return true;
 }
 
+Ovd__Run *wire_call(struct wire_call *out, const struct op *op, const struct ovd_problem *problem)
+{
+    Ovd__Run *run = &out->message;
+
+    ovd__run__init(run);
+    run->op = (char *)op->name;
+    run->tensors = out->tensor_list;
+    run->scalars = out->scalar_list;
+    for (int i = 0; i < op->operand_count; i++) {
+        const struct ovd_operand *operand = &problem->operands[i];
+        if (!operand->dtype)
+            continue;
+
+        Ovd__Tensor *tensor = run->tensors[run->n_tensors++] = &out->tensors[i];
+        ovd__tensor__init(tensor);
+        tensor->name = (char *)operand->name;
+        tensor->offset = (uint64_t)operand->align % OVD_MAX_ALIGN;
+        tensor->dtype = (Ovd__Dtype)operand->dtype;
+        tensor->n_sizes = tensor->n_strides = (size_t)operand->layout.rank;
+        tensor->sizes = memcpy(out->sizes[i], operand->layout.size, sizeof *out->sizes);
+        tensor->strides = memcpy(out->strides[i], operand->layout.stride, sizeof *out->strides);
+    }
+    for (int i = 0; i < op->scalar_count; i++) {
+        Ovd__Scalar *scalar = run->scalars[run->n_scalars++] = &out->scalars[i];
+        ovd__scalar__init(scalar);
+        scalar->name = (char *)problem->scalars[i].name;
+        scalar->value = problem->scalars[i].value;
+    }
+    return run;
+}
+
+Ovd__Settings wire_settings(const struct policy_settings *settings)
+{
+    Ovd__Settings message = OVD__SETTINGS__INIT;
+
+    message.compile_timeout_ms = settings->compile_timeout_ms;
+    message.compile_memory_bytes = settings->compile_memory_bytes;
+    message.launch_timeout_ms = settings->launch_timeout_ms;
+    message.first_call = settings->first_call == FIRST_CALL_WAIT ? "wait" : "reference";
+    message.trial_memory_bytes = settings->trial_memory_bytes;
+    message.max_local_bytes = settings->max_local_bytes;
+    message.audit_ppm = (uint32_t)settings->audit_ppm;
+    message.allow_ptx = settings->allow_ptx;
+    message.allow_nondeterministic = settings->allow_nondeterministic;
+    message.allow_slower = settings->allow_slower;
+    return message;
+}
+
 Ovd__Error wire_error(struct error *err)
 {
     Ovd__Error error = OVD__ERROR__INIT;

@@ -1,7 +1,7 @@
 /* The daemon's structures as parts of messages. Results borrow from their arguments. */
 #pragma once
 
-#include "daemon/registry/registry.h"
+#include "daemon/policy/policy.h"
 #include "kernels/shape.h"
 #include "ovd.pb-c.h"
 
@@ -15,6 +15,18 @@ size_t wire_shape(struct wire_shape *out, const struct shape *shape);
 
 /* Compares by name, so that a stored pattern outlives changes to an op's table. */
 bool wire_pattern_matches(Ovd__Attribute *const *pattern, size_t count, const struct shape *shape);
+
+struct wire_call {
+    Ovd__Run message;
+    Ovd__Tensor tensors[OVD_MAX_OPERANDS], *tensor_list[OVD_MAX_OPERANDS];
+    int64_t sizes[OVD_MAX_OPERANDS][OVD_MAX_RANK], strides[OVD_MAX_OPERANDS][OVD_MAX_RANK];
+    Ovd__Scalar scalars[OVD_MAX_SCALARS], *scalar_list[OVD_MAX_SCALARS];
+};
+
+/* With no buffers, and offsets that give each tensor its alignment. */
+Ovd__Run *wire_call(struct wire_call *out, const struct op *op, const struct ovd_problem *problem);
+
+Ovd__Settings wire_settings(const struct policy_settings *settings);
 
 /* Sanitizes err->message in place. */
 Ovd__Error wire_error(struct error *err);

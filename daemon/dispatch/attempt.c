@@ -1,6 +1,8 @@
 #include "daemon/dispatch/attempt.h"
 
 #include "base/alloc.h"
+#include "daemon/dispatch/objection.h"
+#include "daemon/dispatch/proving.h"
 
 const struct override *attempt_override(const struct attempt *attempt)
 {
@@ -10,7 +12,7 @@ const struct override *attempt_override(const struct attempt *attempt)
 static bool code_is_denied(struct attempt *attempt, const struct variant *code, int64_t now)
 {
     struct entry *entry = attempt->entry;
-    struct suspect suspect = variant_suspect(code, entry->device, &entry->shape);
+    struct suspect suspect = entry_suspect(entry, code);
 
     return denylist_find(&entry->dispatcher->denylist, &suspect, now, &attempt->verdict);
 }
@@ -31,7 +33,7 @@ static bool is_denied(struct attempt *attempt)
     return attempt->denied;
 }
 
-static enum candidate_state state_of(const struct attempt *attempt, uint64_t started_ns,
+static enum candidate_state state_of(struct attempt *attempt, uint64_t started_ns,
                                      const char **detail)
 {
     const struct variant *code = attempt->plan ? attempt->variant : attempt->planning->code;
@@ -51,10 +53,8 @@ static enum candidate_state state_of(const struct attempt *attempt, uint64_t sta
         *detail = attempt->plan ? "its code is being loaded" : "its planner has not answered yet";
         return CANDIDATE_PREPARING;
     }
-    if (code->state == VARIANT_READY) {
-        *detail = "";
-        return CANDIDATE_READY;
-    }
+    if (code->state == VARIANT_READY)
+        return proving_state(attempt, started_ns, detail);
     *detail =
         code->state == VARIANT_ABSENT ? "it has not been compiled yet" : "it is being compiled";
     return code->state == VARIANT_ABSENT ? CANDIDATE_NEW : CANDIDATE_COMPILING;
@@ -63,10 +63,18 @@ static enum candidate_state state_of(const struct attempt *attempt, uint64_t sta
 struct candidate attempt_view(struct attempt *attempt, uint64_t request_started_ns,
                               const char **detail)
 {
-    if (!is_denied(attempt))
-        return (struct candidate){state_of(attempt, request_started_ns, detail)};
-    *detail = attempt->verdict.detail;
-    return (struct candidate){CANDIDATE_DENIED, attempt->verdict.reason};
+    attempt->objection.reason = NULL;
+    *attempt->denial = '\0';
+    if (is_denied(attempt)) {
+        memcpy(attempt->denial, attempt->verdict.id, sizeof attempt->denial);
+        *detail = attempt->verdict.detail;
+        return (struct candidate){CANDIDATE_DENIED, attempt->verdict.reason};
+    }
+    if (attempt->variant && objection_find(attempt)) {
+        *detail = attempt->objection.detail;
+        return (struct candidate){CANDIDATE_DENIED, attempt->objection.reason};
+    }
+    return (struct candidate){state_of(attempt, request_started_ns, detail)};
 }
 
 static void keep_plan(struct attempt *attempt, const struct ovd_plan *plan)
@@ -79,6 +87,10 @@ static void keep_plan(struct attempt *attempt, const struct ovd_plan *plan)
     attempt->variant = *plan->declined ? NULL : variant_get(entry->dispatcher, &recipe);
     attempt->setback = (struct setback){0};
     attempt->checked_serial = 0;
+    if (attempt->variant) {
+        struct suspect suspect = entry_suspect(entry, attempt->variant);
+        denylist_id(&suspect, DENY_CLASS, attempt->class_id);
+    }
 }
 
 static void on_answer(struct question *question, const struct ovd_plan *plan,
@@ -86,7 +98,7 @@ static void on_answer(struct question *question, const struct ovd_plan *plan,
 {
     struct attempt *attempt = (struct attempt *)question;
     struct entry *entry = attempt->entry;
-    struct suspect suspect = variant_suspect(attempt->planning->code, entry->device, &entry->shape);
+    struct suspect suspect = entry_suspect(entry, attempt->planning->code);
 
     if (plan)
         keep_plan(attempt, plan);
@@ -132,8 +144,7 @@ void attempt_prepare(struct attempt *attempt, bool may_blame)
         variant_load(attempt->variant);
     } else if (planner->state != VARIANT_READY) {
         variant_load(planner);
-        variant_compile(planner, pool_planner_limits, may_blame ? entry->device : NULL,
-                        &entry->shape);
+        variant_compile(planner, pool_planner_limits, may_blame ? entry : NULL);
     } else {
         attempt->may_blame |= may_blame;
         if (!attempt->asking)

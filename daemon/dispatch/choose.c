@@ -22,7 +22,7 @@ struct choice choose(const struct candidate *candidates, size_t count, bool refe
 
     for (int i = 0; i < (int)count && choice.serves == CHOICE_NONE; i++) {
         enum candidate_state state = candidates[i].state;
-        bool uncompiled = state == CANDIDATE_NEW || state == CANDIDATE_COMPILING;
+        bool unproven = state >= CANDIDATE_NEW && state <= CANDIDATE_ON_TRIAL;
 
         if (state == CANDIDATE_READY)
             choice.serves = i;
@@ -30,9 +30,9 @@ struct choice choose(const struct candidate *candidates, size_t count, bool refe
             choice.passed_over = i;
         if (state == CANDIDATE_PREPARING && choice.prepare == CHOICE_NONE)
             choice.prepare = i;
-        /* Nothing is compiled while something better may still turn out to serve. */
-        if (uncompiled && choice.prepare == CHOICE_NONE && choice.compile == CHOICE_NONE)
-            choice.compile = i;
+        /* Nothing is compiled or tried while something better may still turn out to serve. */
+        if (unproven && choice.prepare == CHOICE_NONE && choice.advance == CHOICE_NONE)
+            choice.advance = i;
     }
     if (choice.serves == CHOICE_NONE && choice.passed_over == CHOICE_NONE && count)
         choice.passed_over = 0;

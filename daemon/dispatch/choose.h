@@ -10,6 +10,8 @@ enum candidate_state {
     CANDIDATE_DENIED,
     CANDIDATE_NEW, /* it applies, and has to be compiled */
     CANDIDATE_COMPILING,
+    CANDIDATE_UNTRIED, /* it is compiled, and has to be proven */
+    CANDIDATE_ON_TRIAL,
     CANDIDATE_STALLED, /* held up by the machine's trouble, and not due for another try */
     CANDIDATE_READY,
 };
@@ -25,7 +27,7 @@ struct choice {
     const char *reason; /* NULL if the first candidate that applies serves */
     int passed_over;    /* the candidate that the reason is about */
     int prepare;        /* the first that could yet serve and is CANDIDATE_PREPARING */
-    int compile;        /* the one to compile, or to wait for */
+    int advance;        /* the one to compile and prove, or to wait for */
 };
 
 #define CHOICE_NONE (-1)

@@ -1,5 +1,11 @@
 #include "daemon/dispatch/decide.h"
 
+#include "daemon/dispatch/objection.h"
+#include "daemon/dispatch/proving.h"
+
+/* Past this many, a shape that is being compiled needs another request to start its trial. */
+#define MAX_PURSUED 256
+
 void decide(struct entry *entry, uint64_t request_started_ns, struct decision *decision)
 {
     const struct dispatcher *dispatcher = entry->dispatcher;
@@ -25,11 +31,29 @@ static void set_pursued(struct entry *entry, uint64_t since_ns)
     entry->pursued_since_ns = since_ns;
     if (since_ns && !was) {
         entry_hold(entry);
+        entry->dispatcher->pursued_count++;
         LIST_INSERT_HEAD(&entry->dispatcher->pursued, entry, pursued_link);
     } else if (!since_ns && was) {
         LIST_REMOVE(entry, pursued_link);
+        entry->dispatcher->pursued_count--;
         entry_release(entry);
     }
+}
+
+static void advance(struct attempt *attempt, enum candidate_state state)
+{
+    struct entry *entry = attempt->entry;
+    const struct policy_settings *settings = entry_match(entry).settings;
+    struct compile_limits limits = {settings->compile_timeout_ms, settings->compile_memory_bytes};
+
+    if (state == CANDIDATE_UNTRIED)
+        proving_ask(attempt);
+    if (state != CANDIDATE_NEW)
+        return;
+    variant_compile(attempt->variant, limits, entry);
+    /* A GPU context takes about as long to make as a kernel does to compile. */
+    if (entry->dispatcher->machine.backend == BACKEND_CUDA && !proving_proof(attempt))
+        executor_warm(&entry->dispatcher->trial_executors[entry->device->index]);
 }
 
 void decide_and_start(struct entry *entry, uint64_t request_started_ns, struct decision *decision)
@@ -37,16 +61,18 @@ void decide_and_start(struct entry *entry, uint64_t request_started_ns, struct d
     decide(entry, request_started_ns, decision);
 
     struct choice choice = decision->choice;
-    const struct policy_settings *settings = decision->match.settings;
-    struct compile_limits limits = {settings->compile_timeout_ms, settings->compile_memory_bytes};
     if (choice.prepare != CHOICE_NONE)
         attempt_prepare(decision->attempts[choice.prepare], true);
-    if (choice.compile != CHOICE_NONE)
-        variant_compile(decision->attempts[choice.compile]->variant, limits, entry->device,
-                        &entry->shape);
-    if (choice.prepare != CHOICE_NONE || choice.compile != CHOICE_NONE)
+    if (choice.advance != CHOICE_NONE)
+        advance(decision->attempts[choice.advance], decision->candidates[choice.advance].state);
+    if (choice.prepare != CHOICE_NONE || choice.advance != CHOICE_NONE)
         decide(entry, request_started_ns, decision);
-    set_pursued(entry, choice.prepare != CHOICE_NONE ? request_started_ns : 0);
+    for (int i = 0; i < (int)decision->count && i != decision->choice.serves; i++)
+        objection_record(decision->attempts[i]);
+
+    bool has_room = entry->pursued_since_ns || entry->dispatcher->pursued_count < MAX_PURSUED;
+    bool unfinished = choice.prepare != CHOICE_NONE || (choice.advance != CHOICE_NONE && has_room);
+    set_pursued(entry, unfinished ? request_started_ns : 0);
 }
 
 void decide_pursue(struct dispatcher *dispatcher)
@@ -89,8 +115,7 @@ void decide_outcome(const struct decision *decision, struct outcome *outcome)
     if (choice.passed_over != CHOICE_NONE) {
         const struct attempt *attempt = decision->attempts[choice.passed_over];
         set_reason(outcome, attempt_override(attempt), choice.reason,
-                   decision->details[choice.passed_over],
-                   attempt->denied ? attempt->verdict.id : "");
+                   decision->details[choice.passed_over], attempt->denial);
     } else if (choice.reason) {
         set_reason(outcome, NULL, choice.reason,
                    decision->reference_only

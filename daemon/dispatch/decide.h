@@ -26,7 +26,7 @@ struct outcome {
 /* Starts nothing. */
 void decide(struct entry *entry, uint64_t request_started_ns, struct decision *decision);
 
-/* The same, for a request to run: starts planning and compiling, which go on in the background. */
+/* The same, for a request to run: starts planning, compiling and trials, in the background. */
 void decide_and_start(struct entry *entry, uint64_t request_started_ns, struct decision *decision);
 
 /* Takes the next step for entries whose requests may have stopped waiting. */

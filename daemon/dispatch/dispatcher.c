@@ -2,19 +2,29 @@
 
 #include "base/alloc.h"
 #include "daemon/dispatch/decide.h"
-#include "daemon/dispatch/variant.h"
+#include "daemon/dispatch/proving.h"
+
+/* Trials come in bursts, and a new process costs more than most of them. */
+#define TRIAL_LINGER_MS 1000
 
 void dispatcher_init(struct dispatcher *dispatcher, const char *scratch,
                      const struct executor_settings *settings)
 {
     const struct machine *machine = &dispatcher->machine;
+    struct executor_settings for_trials = *settings;
 
+    for_trials.for_trials = true;
+    for_trials.spin_ns = 0;
+    for_trials.idle_exit_ms = TRIAL_LINGER_MS;
     TAILQ_INIT(&dispatcher->unused);
+    TAILQ_INIT(&dispatcher->provings);
     uv_idle_init(dispatcher->loop, &dispatcher->wake);
     dispatcher->wake.data = dispatcher;
     pool_init(&dispatcher->pool, dispatcher->loop, scratch);
-    for (int i = 0; i < machine->device_count; i++)
+    for (int i = 0; i < machine->device_count; i++) {
         executor_init(&dispatcher->executors[i], settings, &machine->devices[i]);
+        executor_init(&dispatcher->trial_executors[i], &for_trials, &machine->devices[i]);
+    }
     dispatcher->idle_exit_ms = settings->idle_exit_ms;
 }
 
@@ -44,6 +54,7 @@ static void on_wake(uv_idle_t *wake)
 
     uv_idle_stop(wake);
     decide_pursue(dispatcher);
+    proving_advance(dispatcher);
     dispatcher->woken(dispatcher);
 }
 
@@ -56,8 +67,10 @@ void dispatcher_end_loan(struct dispatcher *dispatcher, struct loan *loan)
 {
     if (loan->fd < 0)
         return;
-    for (int i = 0; i < dispatcher->machine.device_count; i++)
+    for (int i = 0; i < dispatcher->machine.device_count; i++) {
         executor_recall(&dispatcher->executors[i], loan);
+        executor_recall(&dispatcher->trial_executors[i], loan);
+    }
     loan_close(loan, dispatcher->loop);
 }
 
@@ -65,6 +78,7 @@ struct verdict dispatcher_blame(struct dispatcher *dispatcher, const struct susp
                                 enum denylist_scope scope, const struct failure *failure)
 {
     dispatcher->counters.denials++;
+    archive_keep(&dispatcher->archive, suspect->override);
     dispatcher_wake(dispatcher);
     return denylist_blame(&dispatcher->denylist, suspect, scope, failure, time(NULL));
 }

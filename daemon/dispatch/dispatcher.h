@@ -1,16 +1,19 @@
-/* The state behind every decision: overrides, policy, denials, compiled code and known shapes. */
+/* The state behind every decision: overrides, policy, verdicts, compiled code and known shapes. */
 #pragma once
 
 #include "daemon/compiler/pool.h"
 #include "daemon/executor/executor.h"
 #include "daemon/planner/planner.h"
 #include "daemon/policy/live.h"
+#include "daemon/store/archive.h"
 #include "daemon/store/denylist.h"
 
 #define DISPATCH_BUCKETS 1024
 
-#define COUNTER_TABLE(X) \
-    X(requests) X(overridden) X(fallbacks) X(errors) X(compiles) X(cache_hits) X(denials)
+#define COUNTER_TABLE(X)                                                                          \
+    X(requests)                                                                                   \
+    X(overridden) X(fallbacks) X(errors) X(compiles) X(cache_hits) X(denials) X(trials) X(audits) \
+        X(audit_mismatches)
 
 struct counters {
 #define X(name) uint64_t name;
@@ -30,11 +33,17 @@ struct dispatcher {
     struct machine machine;
     struct live_policy *policy;
     struct denylist denylist;
+    struct archive archive;
     struct pool pool;
-    struct executor executors[MACHINE_MAX_DEVICES];
+    struct executor executors[MACHINE_MAX_DEVICES], trial_executors[MACHINE_MAX_DEVICES];
     LIST_HEAD(, planning) plannings;
     uint64_t idle_exit_ms;
     struct counters counters;
+
+    struct store *proofs;
+    uint64_t proof_serial;          /* changes whenever a proof comes or goes */
+    TAILQ_HEAD(, proving) provings; /* oldest first */
+    unsigned on_trial;              /* those that are running or waiting to */
 
     char *cache_folder;
     struct error cache_problem; /* the last write's */
@@ -44,6 +53,7 @@ struct dispatcher {
     TAILQ_HEAD(, entry) unused; /* least recently used first */
     size_t unused_count;
     LIST_HEAD(, entry) pursued;
+    size_t pursued_count;
 
     /* Runs soon after anything has happened that a waiting request may care about. */
     uv_idle_t wake;

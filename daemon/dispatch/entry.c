@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/alloc.h"
+#include "proto/frame.h"
 
 /* Scalars are left out: they seldom vary, and the comparison still tells them apart. */
 static size_t bucket_of(const struct call *call)
@@ -61,6 +62,7 @@ static void evict(struct entry *entry)
         struct attempt *attempt = entry->attempts;
         entry->attempts = attempt->next;
         variant_release(attempt->variant);
+        frame_free(attempt->proof);
         free(attempt->plan);
         free(attempt);
     }
@@ -89,6 +91,13 @@ struct policy_match entry_match(struct entry *entry)
                                     entry->device->arch);
     }
     return entry->match;
+}
+
+struct suspect entry_suspect(struct entry *entry, const struct variant *code)
+{
+    return (struct suspect){
+        code->recipe.override, code->hash,    code->recipe.planner, &entry->dispatcher->machine,
+        entry->device,         &entry->shape, &entry->problem,      entry_match(entry).settings};
 }
 
 struct attempt *entry_attempt(struct entry *entry, const struct override *override)

@@ -20,6 +20,13 @@ struct attempt {
     uint64_t checked_serial; /* the denylist's serial, plus 1, when the next two were set */
     bool denied;
     struct verdict verdict;
+    char class_id[DENIAL_ID_BYTES]; /* set with `variant` */
+    uint64_t proof_serial;          /* the dispatcher's, plus 1, when the next was set */
+    Ovd__Proof *proof;              /* NULL if there is none */
+    /* Set by each attempt_view. Why the policy refuses it, if it does, and the denial that says so.
+     */
+    struct failure objection;
+    char denial[DENIAL_ID_BYTES];
 };
 
 struct entry {
@@ -45,5 +52,8 @@ void entry_release(struct entry *entry);
 
 /* The rule for it, under the policy now in force. */
 struct policy_match entry_match(struct entry *entry);
+
+/* Some of an override's code, as it was used on this entry. */
+struct suspect entry_suspect(struct entry *entry, const struct variant *code);
 
 struct attempt *entry_attempt(struct entry *entry, const struct override *override);

@@ -2,10 +2,12 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "base/alloc.h"
 #include "base/log.h"
 #include "daemon/compiler/headers.h"
+#include "daemon/dispatch/entry.h"
 #include "daemon/store/cache.h"
 
 /* A read or a write of the cache, on another thread. It holds a reference to the variant. */
@@ -64,19 +66,16 @@ void variant_release(struct variant *variant)
     free(variant);
 }
 
-struct suspect variant_suspect(const struct variant *variant, const struct device *device,
-                               const struct shape *shape)
-{
-    return (struct suspect){variant->recipe.override,      variant->hash, variant->recipe.planner,
-                            &variant->dispatcher->machine, device,        shape};
-}
-
 /* `code_fd` is negative if there is no code. */
 static void settle(struct variant *variant, int code_fd)
 {
-    variant->state = code_fd < 0 ? VARIANT_ABSENT : VARIANT_READY;
-    if (code_fd >= 0)
+    bool usable = code_fd >= 0 && footprint_read(code_fd, &variant->footprint);
+
+    variant->state = usable ? VARIANT_READY : VARIANT_ABSENT;
+    if (usable)
         variant->code = loan_new(LOAN_CODE, code_fd, 0);
+    else if (code_fd >= 0)
+        close(code_fd);
     dispatcher_wake(variant->dispatcher);
 }
 
@@ -150,8 +149,8 @@ static void on_cache_written(uv_work_t *work, int status)
 
 static void compile_failed(struct variant *variant, const struct failure *failure)
 {
-    if (failure->reason && variant->device) {
-        struct suspect suspect = variant_suspect(variant, variant->device, &variant->shape);
+    if (failure->reason && variant->asker) {
+        struct suspect suspect = entry_suspect(variant->asker, variant);
         dispatcher_blame(variant->dispatcher, &suspect, DENY_VARIANT, failure);
     } else {
         log_warn("%s is held up: %s", variant->recipe.override->name, failure->detail);
@@ -174,11 +173,11 @@ static void on_compiled(void *context, const struct compile_result *result)
         settle(variant, result->code_fd);
         start_transfer(variant, write_cache, on_cache_written);
     }
+    entry_release(variant->asker);
     variant_release(variant);
 }
 
-void variant_compile(struct variant *variant, struct compile_limits limits,
-                     const struct device *device, const struct shape *shape)
+void variant_compile(struct variant *variant, struct compile_limits limits, struct entry *asker)
 {
     struct dispatcher *dispatcher = variant->dispatcher;
     struct failure failure;
@@ -187,13 +186,14 @@ void variant_compile(struct variant *variant, struct compile_limits limits,
     if (variant->state != VARIANT_ABSENT)
         return;
     variant->state = VARIANT_COMPILING;
-    variant->device = device;
-    variant->shape = *shape;
+    variant->asker = asker;
     if (pool_compile(&dispatcher->pool, &variant->recipe, limits, on_compiled, variant, &err)) {
         failure_set(&failure, NULL, "%s", err.message);
         compile_failed(variant, &failure);
         return;
     }
+    if (asker)
+        entry_hold(asker);
     variant->references++;
     dispatcher->counters.compiles += !variant->recipe.planner;
 }

@@ -1,6 +1,7 @@
 /* One compiled form of a kernel or planner, on its way from the cache or the compiler to memory. */
 #pragma once
 
+#include "daemon/compiler/footprint.h"
 #include "daemon/digest.h"
 #include "daemon/dispatch/dispatcher.h"
 #include "daemon/dispatch/setback.h"
@@ -20,11 +21,11 @@ struct variant {
     char hash[DIGEST_TEXT_BYTES];
     struct recipe recipe;
     enum variant_state state;
-    struct loan code; /* once ready */
+    struct loan code; /* once ready, like the next */
+    struct footprint footprint;
     struct setback setback;
-    /* While compiling: the request to name in a denial. No device means deny nothing. */
-    const struct device *device;
-    struct shape shape;
+    struct entry
+        *asker; /* while compiling: the request to name in a denial; NULL to deny nothing */
 };
 
 /* Finds or makes it. Each call needs a variant_release. */
@@ -33,8 +34,4 @@ void variant_release(struct variant *variant);
 
 /* Each does nothing unless the state is right for it, and wakes the dispatcher when done. */
 void variant_load(struct variant *variant);
-void variant_compile(struct variant *variant, struct compile_limits limits,
-                     const struct device *device, const struct shape *shape);
-
-struct suspect variant_suspect(const struct variant *variant, const struct device *device,
-                               const struct shape *shape);
+void variant_compile(struct variant *variant, struct compile_limits limits, struct entry *asker);

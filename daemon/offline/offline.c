@@ -64,10 +64,9 @@ static int check_policy(char *path, const struct registry *registry, struct erro
 
 static int list_denials(const char *state, const Ovd__ListDenials *request, struct error *err)
 {
-    char *folder = alloc_format("%s/" STORE_FOLDER, state);
     Ovd__Denials page = OVD__DENIALS__INIT;
     struct denylist denylist = {0};
-    int rc = store_open(NULL, folder, NULL, NULL, &denylist.store, err);
+    int rc = store_open(NULL, state, &store_denials, NULL, NULL, &denylist.store, err);
 
     if (!rc) {
         denylist_page(&denylist, request->prefix, request->after, time(NULL), &page);
@@ -75,7 +74,6 @@ static int list_denials(const char *state, const Ovd__ListDenials *request, stru
     }
     denylist_free_page(&page);
     store_close(denylist.store);
-    free(folder);
     return rc;
 }
 

@@ -124,7 +124,7 @@ static int open_checked(struct database *database, bool writable, const char *da
         return error_set(err, ERR_NOT_FOUND, "there are no stored denials in %s", database->folder);
 
     if (fresh && access(data_path, F_OK) == 0)
-        log_warn("%s is empty: starting with no denials", data_path);
+        log_warn("%s is empty: starting afresh", data_path);
 
     int rc = open_environment(database, writable);
     if (rc && fresh)
@@ -172,16 +172,17 @@ static void end_read(struct database *database, int rc)
     mdb_txn_reset(database->reader);
 }
 
-Ovd__Denial *database_get(struct database *database, const char *id)
+void *database_get(struct database *database, const ProtobufCMessageDescriptor *type,
+                   const char *id)
 {
     MDB_val key = text_value(id), value;
     int rc = mdb_txn_renew(database->reader);
 
     if (!rc)
         rc = mdb_get(database->reader, database->table, &key, &value);
-    Ovd__Denial *denial = rc ? NULL : ovd__denial__unpack(NULL, value.mv_size, value.mv_data);
-    end_read(database, rc || denial ? rc : MDB_CORRUPTED);
-    return denial;
+    void *message = rc ? NULL : protobuf_c_message_unpack(type, NULL, value.mv_size, value.mv_data);
+    end_read(database, rc || message ? rc : MDB_CORRUPTED);
+    return message;
 }
 
 bool database_seek(struct database *database, const char *from, char id[DENIAL_ID_BYTES])

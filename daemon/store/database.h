@@ -1,6 +1,6 @@
 /*
- * The denials on disk, in LMDB. Format 1: the key "~format" holds "1", and every other key is a
- * denial's id, with a Denial message of ovd.proto as its value.
+ * Denials or proofs on disk, in LMDB. Format 1: the key "~format" holds "1", and every other key is
+ * an id, with a Denial or a Proof message of ovd.proto as its value.
  */
 #pragma once
 
@@ -29,8 +29,9 @@ struct record {
 int database_open(const char *folder, bool writable, struct database **opened, struct error *err);
 void database_close(struct database *database);
 
-/* Readers never wait. The caller frees the denial with frame_free. NULL if there is none. */
-Ovd__Denial *database_get(struct database *database, const char *id);
+/* Readers never wait. The caller frees the message with frame_free. NULL if there is none. */
+void *database_get(struct database *database, const ProtobufCMessageDescriptor *type,
+                   const char *id);
 
 /* The first id that is not before `from`. */
 bool database_seek(struct database *database, const char *from, char id[DENIAL_ID_BYTES]);

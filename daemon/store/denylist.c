@@ -42,11 +42,10 @@ static void make_id(const char *first, const char *second, const char *member,
     text_copy(id + FAMILY_DIGITS, DENIAL_ID_BYTES - FAMILY_DIGITS, hash);
 }
 
-static void suspect_id(const struct suspect *suspect, enum denylist_scope scope,
-                       char id[DENIAL_ID_BYTES])
+char *denylist_class(const struct shape *shape, char out[SHAPE_TEXT_BYTES])
 {
-    char text[SHAPE_TEXT_BYTES], value[SHAPE_VALUE_BYTES];
-    struct shape class = shape_class(suspect->shape);
+    char value[SHAPE_VALUE_BYTES];
+    struct shape class = shape_class(shape);
 
     /* Defaults are left out, so that an id survives the op's gaining an attribute. */
     for (int i = 0; i < class.op->attr_count; i++) {
@@ -55,8 +54,21 @@ static void suspect_id(const struct suspect *suspect, enum denylist_scope scope,
             strcmp(shape_format_value(attr, class.values[i], value), attr->fallback) == 0)
             class.values[i] = SHAPE_ANY;
     }
+    return shape_format(&class, out);
+}
+
+void denylist_id(const struct suspect *suspect, enum denylist_scope scope, char id[DENIAL_ID_BYTES])
+{
+    char text[SHAPE_TEXT_BYTES];
+
     make_id(suspect->variant, suspect->device->model,
-            scope == DENY_VARIANT ? "*" : shape_format(&class, text), id);
+            scope == DENY_VARIANT ? "*" : denylist_class(suspect->shape, text), id);
+}
+
+static bool is_waivable(const char *reason)
+{
+    return strcmp(reason, REASON_LOCAL_MEMORY) == 0 || strcmp(reason, REASON_NO_NATIVE_CODE) == 0 ||
+           strcmp(reason, REASON_SLOWER) == 0;
 }
 
 static bool in_force(const Ovd__Denial *denial, int64_t now)
@@ -89,7 +101,7 @@ static struct verdict verdict_of(const Ovd__Denial *denial)
 /* Frees `denial`, which may be NULL. */
 static bool take_verdict(Ovd__Denial *denial, int64_t now, struct verdict *verdict)
 {
-    bool found = in_force(denial, now);
+    bool found = in_force(denial, now) && !is_waivable(denial->reason);
 
     if (found)
         *verdict = verdict_of(denial);
@@ -119,11 +131,20 @@ bool denylist_find(struct denylist *list, const struct suspect *suspect, int64_t
 {
     char id[DENIAL_ID_BYTES];
 
-    suspect_id(suspect, DENY_CLASS, id);
+    denylist_id(suspect, DENY_CLASS, id);
     if (take_verdict(store_get(list->store, id), now, verdict))
         return true;
-    suspect_id(suspect, DENY_VARIANT, id);
+    denylist_id(suspect, DENY_VARIANT, id);
     return take_verdict(store_get(list->store, id), now, verdict);
+}
+
+bool denylist_has(struct denylist *list, const char *id, const char *reason)
+{
+    Ovd__Denial *denial = store_get(list->store, id);
+    bool found = denial && strcmp(denial->reason, reason) == 0;
+
+    frame_free(denial);
+    return found;
 }
 
 /* Fills in what every denial has, and stores it. */
@@ -139,7 +160,7 @@ static struct verdict put(struct denylist *list, Ovd__Denial denial,
     denial.shape = attributes.list;
     denial.created = now;
     denial.release = OVD_VERSION;
-    store_put(list->store, &denial, true);
+    store_put(list->store, denial.id, &denial.base, true);
     list->serial++;
     shape_format(shape, text);
     log_warn("denial %s of %s (%s), for %s%s%s", denial.id, override->name, denial.reason,
@@ -154,8 +175,10 @@ static struct verdict put_failure(struct denylist *list, const struct suspect *s
     bool is_c = suspect->planner || suspect->override->backend == BACKEND_HOST;
     char id[DENIAL_ID_BYTES], evidence[DENYLIST_EVIDENCE_LIMIT_BYTES];
     Ovd__Denial denial = OVD__DENIAL__INIT;
+    Ovd__Settings settings;
+    struct wire_call call;
 
-    suspect_id(suspect, scope, id);
+    denylist_id(suspect, scope, id);
     text_copy(evidence, sizeof evidence, failure->evidence ? failure->evidence : "");
     denial.id = id;
     denial.scope = scope == DENY_CLASS ? "class" : suspect->planner ? "override" : "variant";
@@ -168,6 +191,13 @@ static struct verdict put_failure(struct denylist *list, const struct suspect *s
     denial.arch = (char *)suspect->device->arch;
     denial.compiler = (char *)(is_c ? suspect->machine->cc : suspect->machine->nvrtc).version;
     denial.driver = (char *)suspect->machine->driver;
+    denial.override_hash = (char *)suspect->override->hash;
+    denial.live = suspect->live;
+    if (suspect->problem) {
+        settings = wire_settings(suspect->settings);
+        denial.settings = &settings;
+        denial.call = wire_call(&call, suspect->override->op, suspect->problem);
+    }
     return put(list, denial, suspect->override, suspect->shape, now);
 }
 
@@ -183,7 +213,8 @@ static void deny_variant_if_due(struct denylist *list, const struct suspect *sus
 
     family_of(suspect->variant, suspect->device->model, prefix, &digest);
     while ((denial = next_in_force(list, prefix, denial, now))) {
-        if (strcmp(denial->scope, "class") == 0 && strcmp(denial->variant, suspect->variant) == 0) {
+        if (strcmp(denial->scope, "class") == 0 && strcmp(denial->variant, suspect->variant) == 0 &&
+            !is_waivable(denial->reason)) {
             classes++;
             permanent += denial->expires == 0;
         }
@@ -203,15 +234,16 @@ struct verdict denylist_blame(struct denylist *list, const struct suspect *suspe
     char id[DENIAL_ID_BYTES];
 
     /* An expired denial stays in the store, unseen, to tell a repeat from a first time. */
-    suspect_id(suspect, scope, id);
+    denylist_id(suspect, scope, id);
     Ovd__Denial *earlier = store_get(list->store, id);
     /* Two devices can meet one failure at once, and that is not a repeat. */
-    bool repeat = earlier && (earlier->expires == 0 || !in_force(earlier, now));
+    bool repeat = earlier && !is_waivable(earlier->reason) &&
+                  (earlier->expires == 0 || !in_force(earlier, now));
     frame_free(earlier);
 
     int64_t expires = failure->timeout && !repeat ? now + DENYLIST_TIMEOUT_LIFE_S : 0;
     struct verdict verdict = put_failure(list, suspect, scope, failure, now, expires);
-    if (scope == DENY_CLASS)
+    if (scope == DENY_CLASS && !is_waivable(failure->reason))
         deny_variant_if_due(list, suspect, failure, now);
     return verdict;
 }
@@ -256,7 +288,7 @@ void denylist_count_hit(struct denylist *list, const char *id)
 
     if (denial) {
         denial->hits++;
-        store_put(list->store, denial, false);
+        store_put(list->store, id, &denial->base, false);
     }
     frame_free(denial);
 }

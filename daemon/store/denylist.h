@@ -3,7 +3,7 @@
 
 #include "daemon/failure.h"
 #include "daemon/machine/machine.h"
-#include "daemon/registry/registry.h"
+#include "daemon/policy/policy.h"
 #include "daemon/store/store.h"
 #include "kernels/shape.h"
 
@@ -26,6 +26,10 @@ struct suspect {
     const struct machine *machine;
     const struct device *device;
     const struct shape *shape;
+    /* For seeing a failure again. Both may be NULL. */
+    const struct ovd_problem *problem;
+    const struct policy_settings *settings;
+    bool live; /* it ran on a client's data */
 };
 
 /* What a decision needs of a denial. */
@@ -38,10 +42,21 @@ struct verdict {
 
 bool denylist_find_operator(struct denylist *list, const struct override *override,
                             const struct shape *shape, int64_t now, struct verdict *verdict);
+
+/* Leaves out the denials that a policy may waive, as those are only records of what it did. */
 bool denylist_find(struct denylist *list, const struct suspect *suspect, int64_t now,
                    struct verdict *verdict);
 
 enum denylist_scope { DENY_CLASS, DENY_VARIANT };
+
+/* The id that a denial would have. A class's proof has the same. */
+void denylist_id(const struct suspect *suspect, enum denylist_scope scope,
+                 char id[DENIAL_ID_BYTES]);
+
+/* The shape's class, as its id is made from it. Returns `out`. */
+char *denylist_class(const struct shape *shape, char out[SHAPE_TEXT_BYTES]);
+
+bool denylist_has(struct denylist *list, const char *id, const char *reason);
 
 /* Records a failure that has a reason, and gives the denial for it. */
 struct verdict denylist_blame(struct denylist *list, const struct suspect *suspect,

@@ -12,6 +12,9 @@
 #define WRITE_DELAY_MS 2000 /* for changes that are not urgent, and between retries */
 #define PATIENCE_MS 5000
 
+const struct store_kind store_denials = {"denials", &ovd__denial__descriptor};
+const struct store_kind store_proofs = {"proofs", &ovd__proof__descriptor};
+
 struct change {
     struct record record;
     uint64_t serial;
@@ -32,7 +35,8 @@ struct batch {
 struct store {
     uv_loop_t *loop;
     uv_timer_t timer;
-    char *folder;
+    const struct store_kind *kind;
+    char *folder, *silent_disk;
     struct database *database; /* NULL while the disk has no room for one */
     struct change *changes;    /* not on disk yet, in order of id */
     size_t change_count;
@@ -66,15 +70,17 @@ static bool is_at(const struct store *store, size_t at, const char *id)
     return at < store->change_count && strcmp(store->changes[at].record.id, id) == 0;
 }
 
-Ovd__Denial *store_get(struct store *store, const char *id)
+void *store_get(struct store *store, const char *id)
 {
     size_t at = position_of(store, id);
 
     if (!is_at(store, at, id))
-        return store->database ? database_get(store->database, id) : NULL;
+        return store->database ? database_get(store->database, store->kind->type, id) : NULL;
 
     const struct record *record = &store->changes[at].record;
-    return record->packed ? ovd__denial__unpack(NULL, record->size, record->packed) : NULL;
+    return record->packed
+               ? protobuf_c_message_unpack(store->kind->type, NULL, record->size, record->packed)
+               : NULL;
 }
 
 static bool seek(struct store *store, const char *from, char id[DENIAL_ID_BYTES])
@@ -88,21 +94,21 @@ static bool seek(struct store *store, const char *from, char id[DENIAL_ID_BYTES]
     return true;
 }
 
-Ovd__Denial *store_next(struct store *store, const char *prefix, const char *after)
+void *store_next(struct store *store, const char *prefix, const char *after)
 {
     char id[DENIAL_ID_BYTES], from[DENIAL_ID_BYTES + 1];
-    Ovd__Denial *denial = NULL;
+    void *message = NULL;
 
     /* An id with a space after it sorts between that id and the next. */
     text_copy(id, sizeof id, after);
     snprintf(from, sizeof from, "%s ", id);
     if (strcmp(prefix, from) > 0)
         text_copy(from, sizeof from, prefix);
-    while (!denial && seek(store, from, id) && strncmp(id, prefix, strlen(prefix)) == 0) {
-        denial = store_get(store, id);
+    while (!message && seek(store, from, id) && strncmp(id, prefix, strlen(prefix)) == 0) {
+        message = store_get(store, id);
         snprintf(from, sizeof from, "%s ", id);
     }
-    return denial;
+    return message;
 }
 
 static void on_timer(uv_timer_t *timer)
@@ -143,7 +149,7 @@ static void note_problem(struct store *store, const struct error *cause)
 {
     bool is_new = !store->problem.code;
 
-    error_format(&store->problem, cause->code, "denials are held in memory only: %s",
+    error_format(&store->problem, cause->code, "%s are held in memory only: %s", store->kind->name,
                  cause->message);
     text_sanitize(store->problem.message, false);
     if (is_new)
@@ -162,7 +168,7 @@ static void on_batch_written(uv_work_t *work, int status)
         note_problem(store, &batch->result);
     } else {
         if (store->problem.code)
-            log_info("denials are on disk again");
+            log_info("%s are on disk again", store->kind->name);
         store->problem.code = 0;
         forget_changes(store, batch->serial);
     }
@@ -220,11 +226,11 @@ static void change(struct store *store, const char *id, uint8_t *packed, size_t 
     schedule(store);
 }
 
-void store_put(struct store *store, const Ovd__Denial *denial, bool urgent)
+void store_put(struct store *store, const char *id, const ProtobufCMessage *message, bool urgent)
 {
-    uint8_t *packed = alloc_zeroed(ovd__denial__get_packed_size(denial), 1);
+    uint8_t *packed = alloc_zeroed(protobuf_c_message_get_packed_size(message), 1);
 
-    change(store, denial->id, packed, ovd__denial__pack(denial, packed), urgent);
+    change(store, id, packed, protobuf_c_message_pack(message, packed), urgent);
 }
 
 void store_remove(struct store *store, const char *id)
@@ -249,25 +255,33 @@ uint64_t store_busy_until_ns(const struct store *store)
 const char *store_problem(const struct store *store)
 {
     if (oldest_urgent_ns(store) && !store_busy_until_ns(store))
-        return "denials are held in memory only: the disk is not responding";
+        return store->silent_disk;
     return store->problem.code ? store->problem.message : NULL;
 }
 
-int store_open(uv_loop_t *loop, const char *folder, void (*written)(void *context), void *context,
-               struct store **opened, struct error *err)
+int store_open(uv_loop_t *loop, const char *state, const struct store_kind *kind,
+               void (*written)(void *context), void *context, struct store **opened,
+               struct error *err)
 {
+    char *folder = alloc_format("%s/%s", state, kind->name);
     struct database *database = NULL;
     int rc = database_open(folder, loop != NULL, &database, err);
 
-    if (rc && rc != ERR_LIMIT)
+    if (rc && rc != ERR_LIMIT) {
+        free(folder);
         return rc;
+    }
 
     struct store *store = alloc_zeroed(1, sizeof *store);
-    *store = (struct store){.loop = loop,
-                            .folder = alloc_string(folder),
-                            .database = database,
-                            .written = written,
-                            .context = context};
+    *store =
+        (struct store){.loop = loop,
+                       .kind = kind,
+                       .folder = folder,
+                       .silent_disk = alloc_format(
+                           "%s are held in memory only: the disk is not responding", kind->name),
+                       .database = database,
+                       .written = written,
+                       .context = context};
     if (rc)
         note_problem(store, err);
     if (loop)
@@ -284,6 +298,7 @@ static void release(uv_handle_t *timer)
     forget_changes(store, UINT64_MAX);
     database_close(store->database);
     free(store->changes);
+    free(store->silent_disk);
     free(store->folder);
     free(store);
 }

@@ -1,5 +1,5 @@
 /*
- * Denials by id. A change shows at once and reaches the disk from another thread. One that cannot
+ * Messages by id. A change shows at once and reaches the disk from another thread. One that cannot
  * be written stays in memory, and is tried again.
  */
 #pragma once
@@ -8,24 +8,29 @@
 
 #include "daemon/store/database.h"
 
-/* Within the state folder. */
-#define STORE_FOLDER "denials"
+struct store_kind {
+    const char *name; /* of its folder, within the state folder */
+    const ProtobufCMessageDescriptor *type;
+};
+
+extern const struct store_kind store_denials, store_proofs;
 
 struct store;
 
 /* `written` runs after each attempt to write. With no loop the store is read-only. */
-int store_open(uv_loop_t *loop, const char *folder, void (*written)(void *context), void *context,
-               struct store **opened, struct error *err);
+int store_open(uv_loop_t *loop, const char *state, const struct store_kind *kind,
+               void (*written)(void *context), void *context, struct store **opened,
+               struct error *err);
 
 /* Runs the loop until a last write has been tried, then frees the store. Accepts NULL. */
 void store_close(struct store *store);
 
 /* The caller frees these with frame_free. NULL if there is none. */
-Ovd__Denial *store_get(struct store *store, const char *id);
-Ovd__Denial *store_next(struct store *store, const char *prefix, const char *after);
+void *store_get(struct store *store, const char *id);
+void *store_next(struct store *store, const char *prefix, const char *after);
 
 /* A change that is not urgent, such as a hit count, may wait some seconds. */
-void store_put(struct store *store, const Ovd__Denial *denial, bool urgent);
+void store_put(struct store *store, const char *id, const ProtobufCMessage *message, bool urgent);
 void store_remove(struct store *store, const char *id);
 
 /*

@@ -88,17 +88,21 @@ static int open_state(struct daemon *daemon, struct error *err)
 {
     struct dispatcher *dispatcher = &daemon->dispatcher;
     char *lock = alloc_format("%s/lock", daemon->state_folder);
-    char *denials = alloc_format("%s/" STORE_FOLDER, daemon->state_folder);
     int rc = lock_take(lock, daemon->state_folder, err);
 
     daemon->scratch_folder = alloc_format("%s/tmp", daemon->state_folder);
     dispatcher->cache_folder = alloc_format("%s/cache", daemon->state_folder);
+    dispatcher->archive =
+        (struct archive){dispatcher->loop, alloc_format("%s/" ARCHIVE_FOLDER, daemon->state_folder),
+                         on_store_written, dispatcher};
     if (!rc)
-        rc = store_open(dispatcher->loop, denials, on_store_written, dispatcher,
-                        &dispatcher->denylist.store, err);
+        rc = store_open(dispatcher->loop, daemon->state_folder, &store_denials, on_store_written,
+                        dispatcher, &dispatcher->denylist.store, err);
+    if (!rc)
+        rc = store_open(dispatcher->loop, daemon->state_folder, &store_proofs, on_store_written,
+                        dispatcher, &dispatcher->proofs, err);
     if (!rc)
         file_remove_tree(daemon->scratch_folder);
-    free(denials);
     free(lock);
     return rc;
 }
@@ -210,6 +214,9 @@ static void stop(struct daemon *daemon)
     uv_timer_start(&patience, on_patience_gone, SHUTDOWN_TIMEOUT_MS, 0);
     while (child_any_alive() && uv_is_active((uv_handle_t *)&patience))
         uv_run(loop, UV_RUN_ONCE);
+    while (archive_busy_until_ns(&daemon->dispatcher.archive))
+        uv_run(loop, UV_RUN_ONCE);
+    store_close(daemon->dispatcher.proofs);
     store_close(daemon->dispatcher.denylist.store);
 }
 

@@ -3,6 +3,7 @@
 
 #include "base/alloc.h"
 #include "base/text.h"
+#include "daemon/dispatch/proving.h"
 #include "daemon/supervisor/request.h"
 #include "proto/frame.h"
 
@@ -139,7 +140,9 @@ int deny_remove(struct incoming *in, struct error *err)
         denylist_free_page(&page);
         return rc;
     }
-    for (size_t i = 0; i < page.n_denials; i++)
+    for (size_t i = 0; i < page.n_denials; i++) {
+        proving_forget(&in->client->daemon->dispatcher, page.denials[i]->id);
         denylist_remove(denylist, page.denials[i]->id);
+    }
     return tell(in, &page, true);
 }

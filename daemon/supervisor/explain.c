@@ -1,6 +1,7 @@
 /* What would serve a shape, and why. Asks planners and the cache, but compiles and denies nothing.
  */
 #include "daemon/dispatch/decide.h"
+#include "daemon/dispatch/proving.h"
 #include "daemon/supervisor/request.h"
 #include "daemon/wire.h"
 
@@ -15,6 +16,7 @@ static Ovd__Candidate describe_candidate(const struct decision *decision, size_t
         [CANDIDATE_PREPARING] = "pending",   [CANDIDATE_UNSUPPORTED] = "unsupported",
         [CANDIDATE_DENIED] = "denied",       [CANDIDATE_NEW] = "new",
         [CANDIDATE_COMPILING] = "compiling", [CANDIDATE_STALLED] = "pending",
+        [CANDIDATE_UNTRIED] = "untried",     [CANDIDATE_ON_TRIAL] = "trial",
         [CANDIDATE_READY] = "ready",
     };
     Ovd__Candidate message = OVD__CANDIDATE__INIT;
@@ -30,29 +32,20 @@ static Ovd__Candidate describe_candidate(const struct decision *decision, size_t
     message.state = (char *)STATES[decision->candidates[index].state];
     message.reason = (char *)(reason ? reason : "");
     message.detail = (char *)decision->details[index];
-    message.denial = attempt->denied ? attempt->verdict.id : "";
+    message.denial = attempt->denial;
     message.variant = attempt->variant ? attempt->variant->hash : "";
+    message.proof = attempt->variant ? proving_proof(attempt) : NULL;
     return message;
 }
 
-static Ovd__Settings describe_settings(const struct policy_settings *settings)
-{
-    Ovd__Settings message = OVD__SETTINGS__INIT;
-
-    message.compile_timeout_ms = settings->compile_timeout_ms;
-    message.compile_memory_bytes = settings->compile_memory_bytes;
-    message.launch_timeout_ms = settings->launch_timeout_ms;
-    message.first_call = settings->first_call == FIRST_CALL_WAIT ? "wait" : "reference";
-    return message;
-}
-
-/* A request that would wait for a compile is served by its result, if all goes well. */
-static void assume_compiled(struct decision *decision)
+/* A request that would wait for a compile and a trial is served by that override, if all goes well.
+ */
+static void assume_proven(struct decision *decision)
 {
     if (decision->match.settings->first_call != FIRST_CALL_WAIT ||
-        decision->choice.compile == CHOICE_NONE)
+        decision->choice.advance == CHOICE_NONE)
         return;
-    decision->candidates[decision->choice.compile].state = CANDIDATE_READY;
+    decision->candidates[decision->choice.advance].state = CANDIDATE_READY;
     decision->choice = choose(decision->candidates, decision->count, decision->reference_only);
 }
 
@@ -60,7 +53,7 @@ static void reply(struct explain *explain, struct decision *decision)
 {
     Ovd__Candidate candidates[REGISTRY_MAX_OVERRIDES + 1], *list[REGISTRY_MAX_OVERRIDES + 1];
     Ovd__Explanation message = OVD__EXPLANATION__INIT;
-    Ovd__Settings settings = describe_settings(decision->match.settings);
+    Ovd__Settings settings = wire_settings(decision->match.settings);
     struct wire_shape shape;
     struct outcome outcome;
 
@@ -68,7 +61,7 @@ static void reply(struct explain *explain, struct decision *decision)
         candidates[i] = describe_candidate(decision, i);
         list[i] = &candidates[i];
     }
-    assume_compiled(decision);
+    assume_proven(decision);
     decide_outcome(decision, &outcome);
 
     Ovd__Outcome outcome_message = decide_message(&outcome, explain->entry->device);

@@ -117,8 +117,11 @@ void request_watch_job(struct request *request, struct executor *executor, struc
 
 bool request_awaits_store(struct request *request)
 {
-    uint64_t until_ns = store_busy_until_ns(request->client->daemon->dispatcher.denylist.store);
+    const struct dispatcher *dispatcher = &request->client->daemon->dispatcher;
+    uint64_t until_ns = store_busy_until_ns(dispatcher->denylist.store);
 
+    if (!until_ns)
+        until_ns = archive_busy_until_ns(&dispatcher->archive);
     if (until_ns)
         uv_timer_start(&request->timer, on_timer, clock_ms_until(until_ns) + 1, 0);
     return until_ns != 0;

@@ -1,4 +1,6 @@
 /* A request to run an op: deciding, executing, falling back, and telling the client. */
+#include "base/log.h"
+#include "base/units.h"
 #include "daemon/dispatch/decide.h"
 #include "daemon/executor/backup.h"
 #include "daemon/reason.h"
@@ -58,11 +60,18 @@ static void choose_code(struct run *run, struct assignment *assignment)
     decide_outcome(&decision, &run->outcome);
     if (decision.choice.serves == CHOICE_NONE)
         return;
+
+    const struct policy_settings *settings = decision.match.settings;
     run->attempt = decision.attempts[decision.choice.serves];
-    assignment->launch_timeout_ms = decision.match.settings->launch_timeout_ms;
+    assignment->launch_timeout_ms = settings->launch_timeout_ms;
     assignment->task.plan = *run->attempt->plan;
     assignment->task.loan = run->attempt->variant->code.id;
     assignment->loans[assignment->loan_count++] = &run->attempt->variant->code;
+    if (settings->audit_ppm && randombytes_uniform(UNITS_WHOLE_PPM) < settings->audit_ppm) {
+        assignment->task.kind = TASK_AUDIT;
+        assignment->task.terms.memory_bytes = settings->trial_memory_bytes;
+        run->entry->dispatcher->counters.audits++;
+    }
 }
 
 static void prepare(struct job *job, struct assignment *assignment)
@@ -117,9 +126,12 @@ static bool override_failed(struct run *run, const struct job_result *result)
 {
     struct entry *entry = run->entry;
 
+    entry->dispatcher->counters.audit_mismatches += result->report.finding != FINDING_NONE;
+    if (result->report.finding && !result->failure.reason)
+        log_warn("%s: %s", attempt_override(run->attempt)->name, result->error.message);
     if (result->failure.reason) {
-        struct suspect suspect =
-            variant_suspect(run->attempt->variant, entry->device, &entry->shape);
+        struct suspect suspect = entry_suspect(entry, run->attempt->variant);
+        suspect.live = true;
         struct verdict verdict =
             dispatcher_blame(entry->dispatcher, &suspect, DENY_CLASS, &result->failure);
         fall_back(run, verdict.reason, verdict.detail, verdict.id);
@@ -178,7 +190,7 @@ static uint64_t wait_until_ns(struct run *run)
     decide_and_start(run->entry, run->request.started_ns, &decision);
     bool preparing = decision.choice.prepare != CHOICE_NONE;
     if (run->wait || decision.match.settings->first_call == FIRST_CALL_WAIT)
-        return preparing || decision.choice.compile != CHOICE_NONE ? last_call_ns : 0;
+        return preparing || decision.choice.advance != CHOICE_NONE ? last_call_ns : 0;
     return !preparing ? 0 : patience_ns < last_call_ns ? patience_ns : last_call_ns;
 }
 

@@ -3,7 +3,7 @@
 
 #include "base/array.h"
 #include "daemon/child/child.h"
-#include "daemon/dispatch/variant.h"
+#include "daemon/dispatch/proving.h"
 #include "daemon/supervisor/request.h"
 #include "daemon/wire.h"
 #include "proto/frame.h"
@@ -91,8 +91,10 @@ static size_t list_executors(const struct dispatcher *dispatcher, Ovd__Executor 
     return count;
 }
 
-static void add_problem(Ovd__Status *status, const char *problem)
+static void add_problem(void *context, const char *problem)
 {
+    Ovd__Status *status = context;
+
     for (size_t i = 0; problem && i < status->n_problems; i++) {
         if (strcmp(status->problems[i], problem) == 0)
             return;
@@ -107,6 +109,7 @@ static void list_problems(const struct dispatcher *dispatcher, Ovd__Status *stat
     const struct variant *variant;
 
     add_problem(status, store_problem(dispatcher->denylist.store));
+    add_problem(status, store_problem(dispatcher->proofs));
     add_problem(status, dispatcher->cache_problem.message);
     add_problem(status, dispatcher->machine.cc.problem);
     add_problem(status, dispatcher->machine.nvrtc.problem);
@@ -116,6 +119,7 @@ static void list_problems(const struct dispatcher *dispatcher, Ovd__Status *stat
     }
     for (size_t i = 0; i < registry->problem_count; i++)
         add_problem(status, registry->problems[i]);
+    proving_list_problems(dispatcher, add_problem, status);
 }
 
 static uint64_t executor_starts(const struct dispatcher *dispatcher)
@@ -166,6 +170,7 @@ int status_report(struct incoming *in, struct error *err)
     status.clients = daemon->client_count;
     status.buffers = daemon->buffer_count;
     status.compiling = dispatcher->pool.running + dispatcher->pool.queued;
+    status.on_trial = dispatcher->on_trial;
     client_reply(in->client, in->message->id, REPLY(STATUS, status, &status), -1);
     return 0;
 }

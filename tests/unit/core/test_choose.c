@@ -7,26 +7,28 @@ static const char LETTERS[] = {
     [CANDIDATE_PREPARING] = 'p', [CANDIDATE_UNSUPPORTED] = 'u',
     [CANDIDATE_DENIED] = 'd',    [CANDIDATE_NEW] = 'n',
     [CANDIDATE_COMPILING] = 'c', [CANDIDATE_STALLED] = 's',
+    [CANDIDATE_UNTRIED] = 'y',   [CANDIDATE_ON_TRIAL] = 't',
     [CANDIDATE_READY] = 'r',     0,
 };
 
 static const struct {
     const char *candidates;
-    struct choice choice; /* serves, reason, passed_over, prepare, compile */
+    struct choice choice; /* serves, reason, passed_over, prepare, advance */
 } CASES[] = {
     {"", {-1, "unsupported", -1, -1, -1}},   {"uu", {-1, "unsupported", 0, -1, -1}},
     {"ur", {1, NULL, -1, -1, -1}},           {"rnp", {0, NULL, -1, -1, -1}},
     {"udr", {2, "launch_fault", 1, -1, -1}}, {"dn", {-1, "launch_fault", 0, -1, 1}},
     {"nn", {-1, "pending", 0, -1, 0}},       {"cr", {1, "pending", 0, -1, 0}},
     {"cp", {-1, "pending", 0, 1, 0}},        {"pn", {-1, "pending", 0, 0, -1}},
-    {"sn", {-1, "pending", 0, -1, 1}},
+    {"yn", {-1, "pending", 0, -1, 0}},       {"tr", {1, "pending", 0, -1, 0}},
+    {"dt", {-1, "launch_fault", 0, -1, 1}},  {"sn", {-1, "pending", 0, -1, 1}},
 };
 
 static const char *describe(const char *letters, struct choice choice, char out[96])
 {
-    snprintf(out, 96, "%s: serves %d, because %s of %d; prepare %d, compile %d", letters,
+    snprintf(out, 96, "%s: serves %d, because %s of %d; prepare %d, advance %d", letters,
              choice.serves, choice.reason ? choice.reason : "nothing", choice.passed_over,
-             choice.prepare, choice.compile);
+             choice.prepare, choice.advance);
     return out;
 }
 

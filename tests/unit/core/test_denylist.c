@@ -17,7 +17,7 @@ static const struct override OVERRIDE = {.name = "fast", .op = &rms_norm_op};
 static const struct failure TIMEOUT = {REASON_LAUNCH_TIMEOUT, true, "slow"};
 static const struct failure FAULT = {REASON_LAUNCH_FAULT, false, "bad", "evidence \xff"};
 
-static char folder[64];
+static char state_folder[32], folder[64];
 static struct denylist list;
 static struct machine machine;
 static struct shape shape;
@@ -31,7 +31,8 @@ static void on_written(void *context)
 static int open_store(struct error *err)
 {
     list.store = NULL;
-    return store_open(uv_default_loop(), folder, on_written, NULL, &list.store, err);
+    return store_open(uv_default_loop(), state_folder, &store_denials, on_written, NULL,
+                      &list.store, err);
 }
 
 static void restart(void)
@@ -47,18 +48,21 @@ static int set_up(void **state)
     struct error err;
 
     (void)state;
-    text_copy(folder, sizeof folder, P_tmpdir "/ovd-unit-XXXXXX");
+    text_copy(state_folder, sizeof state_folder, P_tmpdir "/ovd-unit-XXXXXX");
     machine.devices[0] = (struct device){.model = "one model"};
     machine.devices[1] = (struct device){.model = "another"};
     suspect = (struct suspect){&OVERRIDE, "variant", false, &machine, &machine.devices[0], &shape};
-    return !mkdtemp(folder) || open_store(&err);
+    if (!mkdtemp(state_folder))
+        return 1;
+    snprintf(folder, sizeof folder, "%s/%s", state_folder, store_denials.name);
+    return open_store(&err);
 }
 
 static int tear_down(void **state)
 {
     (void)state;
     store_close(list.store);
-    file_remove_tree(folder);
+    file_remove_tree(state_folder);
     return 0;
 }
 

@@ -1,0 +1,67 @@
+#include "daemon/store/archive.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/alloc.h"
+#include "base/clock.h"
+#include "base/file.h"
+#include "base/log.h"
+
+#define PATIENCE_MS 5000
+
+struct keeping {
+    uv_work_t work;
+    struct archive *archive;
+    const struct override *override;
+    struct error error;
+};
+
+/* Each file appears whole, and a later denial makes up for any that a crash left out. */
+static void write_files(uv_work_t *work)
+{
+    struct keeping *keeping = (struct keeping *)work;
+    const struct override *override = keeping->override;
+    char *folder = alloc_format("%s/%s", keeping->archive->folder, override->hash);
+    int rc = file_make_folders(folder, 0700, &keeping->error);
+
+    for (size_t i = 0; !rc && i < override->file_count; i++) {
+        const struct override_file *file = &override->files[i];
+        char *path = alloc_format("%s/%s", folder, file->name);
+
+        if (access(path, F_OK))
+            rc = file_replace(path, file->data, file->size, &keeping->error);
+        free(path);
+    }
+    free(folder);
+}
+
+static void on_written(uv_work_t *work, int status)
+{
+    struct keeping *keeping = (struct keeping *)work;
+    struct archive *archive = keeping->archive;
+
+    (void)status;
+    if (keeping->error.code)
+        log_warn("the files of %s are not kept: %s", keeping->override->name,
+                 keeping->error.message);
+    free(keeping);
+    archive->writing--;
+    archive->written(archive->context);
+}
+
+void archive_keep(struct archive *archive, const struct override *override)
+{
+    struct keeping *keeping = alloc_zeroed(1, sizeof *keeping);
+
+    keeping->archive = archive;
+    keeping->override = override;
+    if (!archive->writing++)
+        archive->patience_ns = clock_after_ms(PATIENCE_MS);
+    uv_queue_work(archive->loop, &keeping->work, write_files, on_written);
+}
+
+uint64_t archive_busy_until_ns(const struct archive *archive)
+{
+    return archive->writing && clock_now_ns() < archive->patience_ns ? archive->patience_ns : 0;
+}
