@@ -7,7 +7,10 @@
 #include "daemon/supervisor/decode.h"
 #include "daemon/supervisor/request.h"
 
-/* Planning and reading the cache are quick, so even `first_call: reference` waits for them. */
+/*
+ * Planning and reading the cache are quick, so even `first_call: reference` waits for them. It does
+ * not wait for a planner to be compiled.
+ */
 #define PREPARE_PATIENCE_MS 1000
 
 /* Executors that may die under one request with no override to blame. */
@@ -191,7 +194,10 @@ static uint64_t wait_until_ns(struct run *run)
     bool preparing = decision.choice.prepare != CHOICE_NONE;
     if (run->wait || decision.match.settings->first_call == FIRST_CALL_WAIT)
         return preparing || decision.choice.advance != CHOICE_NONE ? last_call_ns : 0;
-    return !preparing ? 0 : patience_ns < last_call_ns ? patience_ns : last_call_ns;
+    if (!preparing ||
+        decision.attempts[decision.choice.prepare]->planning->code->state == VARIANT_COMPILING)
+        return 0;
+    return patience_ns < last_call_ns ? patience_ns : last_call_ns;
 }
 
 static void wait_or_submit(struct run *run)

@@ -1,9 +1,15 @@
 add_library(ovd_bench STATIC measure.c)
 target_link_libraries(ovd_bench PUBLIC ovd_base)
 
+add_library(ovd_bench_subject STATIC subject.c)
+target_link_libraries(ovd_bench_subject PUBLIC ovd_bench ovd_client)
+add_dependencies(ovd_bench_subject ovd)
+
 add_executable(bench_dispatch bench_dispatch.c bare.c)
-target_link_libraries(bench_dispatch PRIVATE ovd_bench ovd_client ovd_cuda_driver)
-add_dependencies(bench_dispatch ovd)
+target_link_libraries(bench_dispatch PRIVATE ovd_bench_subject ovd_cuda_driver)
+
+add_executable(bench_trial bench_trial.c)
+target_link_libraries(bench_trial PRIVATE ovd_bench_subject)
 
 add_executable(bench_kernels bench_kernels.c sample.c suite_grouped_gemm.c suite_rms_norm.c time_host.c)
 target_link_libraries(bench_kernels PRIVATE ovd_bench ovd_daemon)
