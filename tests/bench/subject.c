@@ -61,9 +61,11 @@ void subject_start(struct subject *subject, const char *defaults)
 {
     struct error err;
 
-    if (!*subject->folder &&
-        !mkdtemp(text_copy(subject->folder, sizeof subject->folder, P_tmpdir "/ovd-bench-XXXXXX")))
-        measure_fail("cannot make a folder");
+    if (!*subject->folder) {
+        text_copy(subject->folder, sizeof subject->folder, P_tmpdir "/ovd-bench-XXXXXX");
+        if (!mkdtemp(subject->folder))
+            measure_fail("cannot make a folder");
+    }
 
     char *policy = alloc_format("%s/policy.yaml", subject->folder);
     char *text = alloc_format("version: 1\ndefaults: {%s}\n", defaults);
