@@ -39,7 +39,7 @@ static struct footprint measure_kernel(const struct cubin_kernel *kernel, const 
         if (strncmp(report.name, kernel->name, sizeof report.name - 1) != 0)
             continue;
         footprint.spill_bytes = report.spill_bytes;
-        footprint.spills |= report.spill_bytes > 0;
+        footprint.spills = report.spill_bytes ? SPILLS_SOME : SPILLS_NONE;
         /* The cubin leaves out the frames of recursive functions. */
         if (report.stack_bytes > footprint.stack_bytes)
             footprint.stack_bytes = report.stack_bytes;
@@ -83,6 +83,7 @@ bool footprint_read(int code_fd, struct footprint *footprint)
         pread(code_fd, &trailer, sizeof trailer, info.st_size - (off_t)sizeof trailer) !=
             sizeof trailer ||
         memcmp(trailer.format, FORMAT, sizeof FORMAT) != 0 ||
+        trailer.footprint.spills > SPILLS_UNKNOWN ||
         !memchr(trailer.footprint.kernel, 0, sizeof trailer.footprint.kernel))
         return false;
     *footprint = trailer.footprint;
@@ -93,19 +94,25 @@ bool footprint_read(int code_fd, struct footprint *footprint)
 bool footprint_exceeds(const struct footprint *footprint, uint64_t max_local_bytes,
                        struct failure *failure)
 {
-    char cause[FAILURE_DETAIL_BYTES] = "";
+    static const char *const CAUSES[] = {
+        [SPILLS_NONE] = "no spills: most likely an array indexed at run time",
+        [SPILLS_SOME] = "spills: register pressure",
+        [SPILLS_UNKNOWN] = "no record of whether it spills or indexes an array at run time",
+    };
+    char use[FAILURE_DETAIL_BYTES] = "";
 
     if (local_bytes(footprint) <= max_local_bytes)
         return false;
-    if (footprint->spill_bytes)
-        text_append(cause, sizeof cause, "%u bytes of ", footprint->spill_bytes);
-    text_append(cause, sizeof cause, "%s",
-                footprint->spills ? "spills: register pressure"
-                                  : "no spills: most likely an array indexed at run time");
+    if (footprint->stack_bytes == CUBIN_UNBOUNDED_STACK) {
+        text_copy(use, sizeof use, "a stack with no bound: recursion");
+    } else {
+        text_append(use, sizeof use, "a stack frame of %u bytes and ", footprint->stack_bytes);
+        if (footprint->spill_bytes)
+            text_append(use, sizeof use, "%u bytes of ", footprint->spill_bytes);
+        text_append(use, sizeof use, "%s", CAUSES[footprint->spills]);
+    }
     failure_set(failure, REASON_LOCAL_MEMORY,
-                "kernel %s has %u registers, a stack frame of %u bytes and %s; max_local_bytes is "
-                "%" PRIu64,
-                footprint->kernel, footprint->registers, footprint->stack_bytes, cause,
-                max_local_bytes);
+                "kernel %s has %u registers, %s; max_local_bytes is %" PRIu64, footprint->kernel,
+                footprint->registers, use, max_local_bytes);
     return true;
 }

@@ -11,7 +11,7 @@
 struct footprint {
     char kernel[64];
     uint32_t registers, stack_bytes, spill_bytes;
-    uint32_t spills; /* 0 or 1: a prebuilt cubin shows that it spills, but not how many bytes */
+    uint32_t spills; /* enum spills: prebuilt code may show that it spills, but not how much */
 };
 
 /* `log` is that of ptxas, if it ran. */

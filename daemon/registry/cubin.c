@@ -1,7 +1,6 @@
 #include "daemon/registry/cubin.h"
 
 #include <elf.h>
-#include <stdint.h>
 #include <string.h>
 
 /* NVIDIA does not publish these numbers. They are what ptxas 12 and 13 write. */
@@ -97,7 +96,7 @@ static bool is_whole(const struct cubin *cubin, const Elf64_Ehdr *header)
 
 static void read_architecture(struct cubin *cubin, const Elf64_Ehdr *header)
 {
-    bool old = header->e_ident[EI_ABIVERSION] < NEW_ABI;
+    bool old = cubin->old = header->e_ident[EI_ABIVERSION] < NEW_ABI;
     struct attribute attribute;
     Elf64_Shdr section;
 
@@ -156,8 +155,9 @@ static void read_figures(const struct cubin *cubin, size_t symbol, size_t code_s
                 kernel->registers = word(body, 1);
             if (attribute.kind == INFO_STACK && word(body, 0) == symbol)
                 kernel->stack_bytes = word(body, 1);
-            if (attribute.kind == INFO_MARKS && section.sh_info == code_section)
-                kernel->spills |= marks_a_spill(body);
+            if (attribute.kind == INFO_MARKS && section.sh_info == code_section &&
+                marks_a_spill(body))
+                kernel->spills = SPILLS_SOME;
         }
     }
 }
@@ -185,7 +185,8 @@ bool cubin_next_kernel(const struct cubin *cubin, size_t *cursor, struct cubin_k
     }
     while (take(contents(cubin, &table), ++*cursor * sizeof symbol, &symbol, sizeof symbol)) {
         if (ELF64_ST_TYPE(symbol.st_info) == STT_FUNC && symbol.st_other & SYMBOL_IS_KERNEL) {
-            *kernel = (struct cubin_kernel){name_of(cubin, &table, &symbol)};
+            *kernel = (struct cubin_kernel){name_of(cubin, &table, &symbol),
+                                            .spills = cubin->old ? SPILLS_UNKNOWN : SPILLS_NONE};
             read_figures(cubin, *cursor, symbol.st_shndx, kernel);
             return true;
         }

@@ -3,20 +3,27 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 #include "base/error.h"
+
+/* The stack of a kernel that recurses, from those compilers that say so. */
+#define CUBIN_UNBOUNDED_STACK UINT32_MAX
+
+enum spills { SPILLS_NONE, SPILLS_SOME, SPILLS_UNKNOWN };
 
 struct cubin {
     const char *data; /* borrowed */
     size_t size;
     int sm;
     bool specific; /* as in sm_90a: no other GPU runs it */
+    bool old;      /* its compiler may have left spills unmarked */
 };
 
 struct cubin_kernel {
     const char *name; /* within the cubin's data */
     unsigned registers, stack_bytes;
-    bool spills;
+    enum spills spills;
 };
 
 bool cubin_is_elf(const char *data, size_t size);

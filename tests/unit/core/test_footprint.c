@@ -15,7 +15,7 @@ static bool read_and_close(int fd, struct footprint *footprint)
 
 static void test_it_travels_with_the_code(void **state)
 {
-    struct footprint given = {"a\nb", 255, 64, 60, 1}, found;
+    struct footprint given = {"a\nb", 255, 64, 60, SPILLS_SOME}, found;
     struct error err;
 
     (void)state;
@@ -34,13 +34,15 @@ static void test_code_without_a_valid_one(void **state)
     assert_false(footprint_read(-1, &footprint));
     assert_false(read_and_close(file_from_memory(PLAIN, 4, &err), &footprint));
     assert_false(read_and_close(file_from_memory(PLAIN, sizeof PLAIN, &err), &footprint));
+    assert_false(read_and_close(footprint_attach("code", 4, &(struct footprint){.spills = 9}, &err),
+                                &footprint));
     memset(footprint.kernel, 'k', sizeof footprint.kernel);
     assert_false(read_and_close(footprint_attach("code", 4, &footprint, &err), &footprint));
 }
 
 static void test_limit_covers_the_frame_and_the_spills(void **state)
 {
-    struct footprint array = {"k", 30, 256}, spills = {"k", 255, 64, 120, 1};
+    struct footprint array = {"k", 30, 256}, spills = {"k", 255, 64, 120, SPILLS_SOME};
     struct failure failure;
 
     (void)state;
@@ -56,12 +58,26 @@ static void test_limit_covers_the_frame_and_the_spills(void **state)
                                         "max_local_bytes is 119");
 }
 
+static void test_no_cause_is_guessed(void **state)
+{
+    struct footprint old = {"k", 32, 168, 0, SPILLS_UNKNOWN};
+    struct failure failure;
+
+    (void)state;
+    assert_true(footprint_exceeds(&old, 0, &failure));
+    assert_contains(failure.detail, "168 bytes and no record of whether it spills");
+    old.stack_bytes = CUBIN_UNBOUNDED_STACK;
+    assert_true(footprint_exceeds(&old, 1 << 20, &failure));
+    assert_contains(failure.detail, "no bound: recursion");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_it_travels_with_the_code),
         cmocka_unit_test(test_code_without_a_valid_one),
         cmocka_unit_test(test_limit_covers_the_frame_and_the_spills),
+        cmocka_unit_test(test_no_cause_is_guessed),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
