@@ -147,7 +147,7 @@ struct ovd_scalar {
 };
 
 enum ovd_run_flag {
-    OVD_RUN_WAIT = 1,        /* wait for a compile, as the policy's `first_call: wait` does */
+    OVD_RUN_WAIT = 1,        /* wait for a compile and a trial, as `first_call: wait` does */
     OVD_RUN_REFERENCE = 2,   /* use no override */
     OVD_RUN_SYNC_STREAM = 4, /* first wait for the work queued on `stream` */
     OVD_RUN_GPU_CLOCK = 8    /* measure kernel_us on the GPU, at some microseconds a call */

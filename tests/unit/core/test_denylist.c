@@ -123,6 +123,19 @@ static void test_three_classes_deny_the_variant(void **state)
     assert_true(is_denied("m=100", NOW + 1000 * HOUR));
 }
 
+static void test_what_a_policy_may_waive_is_only_a_record(void **state)
+{
+    static const struct failure SLOWER = {REASON_SLOWER};
+
+    (void)state;
+    blame("m=1", &SLOWER, NOW);
+    blame("m=2", &SLOWER, NOW);
+    assert_true(denylist_has(&list, blame("m=4", &SLOWER, NOW).id, REASON_SLOWER));
+    assert_false(is_denied("m=4", NOW));
+    assert_int_equal(blame("m=4", &TIMEOUT, NOW).expires, NOW + HOUR);
+    assert_false(is_denied("m=100", NOW));
+}
+
 /* Stored denials are found by these, so they are part of the store's format. */
 static void test_ids_never_change(void **state)
 {
@@ -246,6 +259,7 @@ int main(void)
         store_test(test_a_denial_covers_one_class_variant_and_model),
         store_test(test_first_timeout_expires_and_a_repeat_does_not),
         store_test(test_three_classes_deny_the_variant),
+        store_test(test_what_a_policy_may_waive_is_only_a_record),
         store_test(test_ids_never_change),
         store_test(test_pages_merge_disk_and_memory),
         store_test(test_store_opens_after_removals),

@@ -1,0 +1,68 @@
+/* What the comparison with the reference doubts, and what it lets by. */
+#include "daemon/exam/instruments.h"
+#include "kernels/dtype.h"
+#include "kernels/layout.h"
+#include "unit.h"
+
+#define ROWS 3
+#define COLUMNS (SCREEN_COLUMNS + 1)
+
+static uint16_t got[ROWS][COLUMNS], expected[ROWS][COLUMNS];
+
+static int set_up(void **state)
+{
+    (void)state;
+    for (int i = 0; i < ROWS * COLUMNS; i++)
+        ovd_store(OVD_BF16, expected, i, 2 + random_uniform(1, (uint64_t)i));
+    memcpy(got, expected, sizeof got);
+    return 0;
+}
+
+/* As bits. */
+static int doubted_rows(void)
+{
+    uint8_t flags[ROWS] = {0};
+    double tolerance = dtype_tolerance(OVD_BF16);
+    bool any = instruments_host.screen(
+        &(struct screening){layout_contiguous(2, (long long[]){ROWS, COLUMNS}), ROWS, OVD_BF16,
+                            tolerance, tolerance, dtype_floor(OVD_BF16), got, expected, flags});
+    int rows = flags[0] | flags[1] << 1 | flags[2] << 2;
+
+    assert_int_equal(any, rows != 0);
+    return rows;
+}
+
+static void test_a_step_of_rounding_passes_even_alone_in_a_tile(void **state)
+{
+    (void)state;
+    got[0][5]++;
+    got[1][COLUMNS - 1]++;
+    assert_int_equal(doubted_rows(), 0);
+}
+
+static void test_a_row_that_is_one_percent_off_is_doubted(void **state)
+{
+    (void)state;
+    for (int i = 0; i < SCREEN_COLUMNS; i++)
+        got[1][i] = ovd_to_bf16(ovd_from_bf16(got[1][i]) * 1.01F);
+    assert_int_equal(doubted_rows(), 2);
+}
+
+static void test_only_non_finite_matches_non_finite(void **state)
+{
+    (void)state;
+    got[0][0] = expected[1][0] = got[2][0] = ovd_to_bf16(NAN);
+    expected[2][0] = ovd_to_bf16(INFINITY);
+    assert_int_equal(doubted_rows(), 3);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_setup(test_a_step_of_rounding_passes_even_alone_in_a_tile, set_up),
+        cmocka_unit_test_setup(test_a_row_that_is_one_percent_off_is_doubted, set_up),
+        cmocka_unit_test_setup(test_only_non_finite_matches_non_finite, set_up),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
