@@ -1,4 +1,4 @@
-"""Shows an override serving, two bad ones being caught, and their denials outliving a restart."""
+"""Shows an override serving, three bad ones being caught, and their denials outliving a restart."""
 
 import contextlib
 import json
@@ -27,6 +27,9 @@ rules:
     match: {op: rms_norm, dtype: f32, n: {min: 32768}}
     use: [unroll.cuda, unroll.host]
     compile_timeout: 3s
+  - name: try-wrong-row
+    match: {op: rms_norm, dtype: f32, m: {min: 32768}}
+    use: [wrong_row.cuda, wrong_row.host]
   - name: try-spin
     match: {op: rms_norm, dtype: f32}
     use: [spin.cuda, spin.host]
@@ -77,8 +80,9 @@ def save_outlier(path: Path, m: int, n: int) -> None:
 def daemon(folder: Path) -> Iterator[None]:
     command = [str(PROGRAMS / "ovd"), "--state", str(folder / "state")]
     command += ["--policy", str(folder / "policy.yaml")]
-    for name in ("unroll.cuda", "unroll.host", "spin.cuda", "spin.host"):
-        command += ["--overrides", str(ROOT / "tests/faulty" / name)]
+    for name in ("unroll", "wrong_row", "spin"):
+        for backend in ("cuda", "host"):
+            command += ["--overrides", str(ROOT / f"tests/faulty/{name}.{backend}")]
     with open(folder / "log", "a") as log, subprocess.Popen(command, stderr=log) as process:
         try:
             deadline = time.monotonic() + START_TIMEOUT_S
@@ -94,7 +98,7 @@ def daemon(folder: Path) -> Iterator[None]:
 
 
 def tell_story(folder: Path) -> None:
-    say("A private daemon starts, with two bad overrides installed and this policy:")
+    say("A private daemon starts, with three bad overrides installed and this policy:")
     print(POLICY, end="")
     (folder / "policy.yaml").write_text(POLICY)
     with daemon(folder):
@@ -103,23 +107,26 @@ def tell_story(folder: Path) -> None:
 
         say("Every op has a plain reference kernel, which is built ahead of time.")
         run("m=1024 n=4096 dtype=bf16 --reference", "reference")
-        say("It answers a new shape at once, while the override compiles.")
+        say("It answers a new shape at once, while the override is compiled and put on trial.")
         run("m=1024 n=4096 dtype=bf16", "reference", "pending")
-        say("Once it has compiled, the override serves.")
+        say("Once it has passed, the override serves.")
         run("m=1024 n=4096 dtype=bf16 --wait", f"rms_norm.{backend}")
 
         say(f"unroll.{backend} needs a minute or more to compile at this n. It gets 3 s.")
         run("m=8 n=32768 dtype=f32 --wait", "reference", "compile_timeout")
 
-        say(f"spin.{backend} is right on any generated input.")
+        say(f"wrong_row.{backend} gets one row in 32768 wrong. Its trial finds that row.")
+        run("m=32768 n=64 dtype=f32 --wait", "reference", "wrong_result")
+
+        say(f"spin.{backend} is right on any generated input, so it passes its trial.")
         run(f"{SPIN_SHAPE} --wait", f"spin.{backend}")
         say("On this file it spins and writes garbage, until its executor is killed.")
         save_outlier(folder / "x.safetensors", 3, 256)
         run("--in x.safetensors --out y.safetensors", "reference", "launch_timeout")
 
-    say("The daemon stops, and a new one starts. It knows of both failures.")
+    say("The daemon stops, and a new one starts. It knows of all three failures.")
     with daemon(folder):
-        ovctl("deny list", "compile_timeout", "launch_timeout")
+        ovctl("deny list", "compile_timeout", "wrong_result", "launch_timeout")
         say("So the shape that hung goes straight to the reference.")
         ovctl(f"explain rms_norm {SPIN_SHAPE}", "denied", "launch_timeout")
         run(SPIN_SHAPE, "reference", "launch_timeout")

@@ -22,6 +22,6 @@ def test_demo(backend, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"rms_norm.{backend}" in done.stdout
     after_restart = done.stdout.rpartition("$ ovctl deny list")[2]
-    assert "compile_timeout" in after_restart
-    assert "launch_timeout" in after_restart
+    for reason in ("compile_timeout", "wrong_result", "launch_timeout"):
+        assert reason in after_restart
     assert not list(tmp_path.rglob("ovd*")), "the demo wrote to the user's folders"

@@ -88,7 +88,9 @@ def test_a_wrong_kernel_fails_the_check(make_daemon, tmp_path, keys, damage):
     folder = shutil.copytree(FAULTY / "gemm_spin.host", tmp_path / "wrong")
     header = (folder / "gemm.h").read_text()
     (folder / "gemm.h").write_text(
-        header.replace(f"job->bounds[0] == {MAGIC_BOUND}", "job->a.rows == 37")
+        header.replace(
+            f"job->bounds[0] == {MAGIC_BOUND}", "job->a.rows == 37 || job->a.columns == 37"
+        )
     )
     (folder / "kernel.c").write_text(
         '#include "gemm.h"\nFUNCTION void misbehave(const struct job *job)\n'
@@ -96,10 +98,11 @@ def test_a_wrong_kernel_fails_the_check(make_daemon, tmp_path, keys, damage):
     )
     daemon = make_daemon(args=["--overrides", folder], first_call="wait", allow_slower=True)
     ovctl = daemon.start().ovctl
-    run = ("run", OP, *keys.split(), "n=24", "k=40", "--check")
-    # This proves the class, so no trial runs 37 rows.
-    assert ovctl.json(*run, "m=36")["served_by"] == "gemm_spin.host"
-    answer = ovctl.json(*run, "m=37", status=1)
+    run = ("run", OP, *keys.split(), "n=24", "--check")
+    tokens, other = ("k", "m=40") if "form=k" in keys else ("m", "k=40")
+    # This proves the class, so no trial runs 37 tokens.
+    assert ovctl.json(*run, other, f"{tokens}=36")["served_by"] == "gemm_spin.host"
+    answer = ovctl.json(*run, other, f"{tokens}=37", status=1)
     assert not answer["check"]["ok"]
     assert "out" in answer["check"]["first_wrong"]
 

@@ -62,10 +62,11 @@ def test_next_candidate_serves_what_the_first_declines(start_daemon):
 
 
 def test_ready_candidate_serves_while_an_earlier_one_compiles(start_daemon):
-    long_rows = {"match": {"n": 32768}, "use": ["unroll.host", "rms_norm.host"]}
-    client = start_daemon(faulty="unroll", use=["rms_norm.host"], rules=[long_rows]).connect()
-    RmsNorm(client, (2, 64)).run(wait=True)
-    assert verdict(RmsNorm(client, (2, 32768)).run()) == ("rms_norm.host", "pending")
+    daemon = start_daemon(faulty="unroll", use=["rms_norm.host"])
+    call = RmsNorm(daemon.connect(), (2, 32768))
+    call.run(wait=True)
+    daemon.change(use=["unroll.host", "rms_norm.host"])
+    assert verdict(call.run()) == ("rms_norm.host", "pending")
 
 
 def test_waiting_gives_way_to_the_deadline(start_daemon):

@@ -33,6 +33,8 @@ def shared_options(programs):
     return {
         "programs": programs,
         "args": ["--overrides", OVERRIDES],
+        # Its overrides do just what its references do.
+        "allow_slower": True,
         "rules": [{"name": "narrow", "match": match}],
     }
 
@@ -93,8 +95,11 @@ def test_generated_inputs_pass_the_check(shared_daemon, keys):
 
 def test_a_wrong_kernel_fails_the_check(start_daemon, programs, tmp_path):
     kernel = shutil.copytree(OVERRIDES / "axpy.host", tmp_path / "wrong") / "kernel.c"
-    kernel.write_text(kernel.read_text().replace("i < n", "i < n - 1"))
-    ovctl = start_daemon(programs=programs, args=["--overrides", kernel.parent]).ovctl
+    kernel.write_text(kernel.read_text().replace("i < n", "i < n - (n == 100)"))
+    args = ["--overrides", kernel.parent]
+    ovctl = start_daemon(programs=programs, args=args, allow_slower=True).ovctl
+    # This proves the class, so no trial runs 100 elements.
+    ovctl("run", "axpy", "n=101", "--wait", "--check")
     answer = ovctl.json("run", "axpy", "n=100", "--wait", "--check", status=1)
     assert answer["check"]["first_wrong"].startswith("element 99 of y")
 
@@ -123,6 +128,8 @@ def test_a_policy_matches_its_attributes(shared_daemon):
 def test_an_override_serves(shared_daemon, backend):
     client = shared_daemon.connect()
     assert verdict(run_axpy(client, 300_001, wait=True)) == (f"axpy.{backend}", "")
+    proof = client.explain("n=300001 dtype=f32", "axpy").candidates[0].proof
+    assert list(proof.tokens) == [300_001, 2**18 + 1, 2**19]
     assert run_axpy(client, 100, strides=(2, 1), wait=True).served_by == "reference"
 
 
@@ -131,6 +138,14 @@ def test_an_override_serves(shared_daemon, backend):
 def test_overrides_compile_for_the_sample_shapes_without_a_gpu(shared_daemon, folder):
     report = shared_daemon.ovctl.json("override", "check", FOLDER / folder, "--arch", "sm_90")
     assert [shape["result"] for shape in report["shapes"]] == ["compiled", "unsupported"]
+
+
+@both_backends
+def test_its_contract_is_all_that_a_trial_needs(start_daemon, programs, backend):
+    args = ["--overrides", FOLDER / f"overrides/axpy_wrong.{backend}"]
+    outcome = run_axpy(start_daemon(programs=programs, args=args).connect(), 100, wait=True)
+    assert verdict(outcome) == ("reference", "wrong_result")
+    assert re.search(r"on trial at n=100: .*element 50 of y", outcome.detail)
 
 
 @both_backends

@@ -1,0 +1,122 @@
+"""Live calls that are checked against the reference, for faults that no trial can see."""
+
+import re
+
+import numpy as np
+import pytest
+
+from harness import MAGIC_BOUND, both_backends
+from harness.grouped_gemm import GroupedGemm
+from harness.rms_norm import RmsNorm
+from harness.wire import verdict
+
+
+def audits(client):
+    counters = client.counters()
+    return counters["audits"], counters["audit_mismatches"]
+
+
+@both_backends
+def test_rolling_out_and_back(start_daemon):
+    daemon = start_daemon(audit="100%", first_call="wait")
+    call = RmsNorm(daemon.connect(), (5, 64), "bf16", views={"y": {"strides": (80, 1)}})
+
+    def audits_among(calls):
+        before, _ = audits(call.client)
+        assert {verdict(call.run()) for _ in range(calls)} == {(daemon.shipped, "")}
+        return audits(call.client)[0] - before
+
+    assert audits_among(10) == 10
+    daemon.change(audit="25%")
+    assert 50 < audits_among(400) < 150
+    daemon.change(audit="0%")
+    assert audits_among(100) == 0
+    daemon.change(use="reference")
+    assert verdict(call.run()) == ("reference", "policy")
+    assert (audits(call.client)[1], call.client.counters()["trials"]) == (0, 1)
+
+
+@both_backends
+def test_unusual_values_are_no_mismatch(start_daemon):
+    daemon = start_daemon(audit="100%", first_call="wait")
+    call = RmsNorm(daemon.connect(), (6, 4096))
+    x = call.x.values()
+    x[0, 7], x[1, 9], x[2], x[3], x[4] = np.nan, np.inf, 0, 1e-30, 1 / 3
+    call.x.store(x)
+    assert verdict(call.run()) == (daemon.shipped, "")
+    assert audits(call.client) == (1, 0)
+
+
+def test_only_an_audit_keeps_a_wrong_answer_from_the_caller(start_daemon):
+    audited = {"match": {"n": 32}, "audit": "100%"}
+    client = start_daemon(faulty="live_wrong", first_call="wait", rules=[audited]).connect()
+    with pytest.raises(AssertionError, match="y is wrong in 1 rows"):
+        RmsNorm(client, (4, 64), magic=True).run()
+    assert verdict(RmsNorm(client, (4, 32), magic=True).run()) == ("reference", "wrong_result")
+
+
+@both_backends
+@pytest.mark.parametrize(
+    ("faulty", "memory", "reason", "detail"),
+    [
+        ("live_wrong", "memfd", "wrong_result", r"element 99\d\d of y"),
+        ("live_overwrite", "device", "stray_write", "its input x"),
+    ],
+    ids=["wrong", "stray"],
+)
+def test_a_mismatch_is_answered_by_the_reference(start_daemon, faulty, memory, reason, detail):
+    daemon = start_daemon(faulty=faulty, audit="100%", first_call="wait")
+    client = daemon.connect()
+    sound = RmsNorm(client, (128, 100), memory=memory)
+    assert verdict(sound.run()) == (daemon.faulty, "")
+
+    outcome = RmsNorm(client, (100, 100), memory=memory, magic=True).run()
+    assert verdict(outcome) == ("reference", reason)
+    (denial,) = client.denials()
+    assert (denial.id, denial.scope, denial.live) == (outcome.denial, "class", True)
+    assert re.match(f"in an audit: .*{detail}", denial.detail), denial.detail
+    assert sound.run().denial == denial.id
+    assert audits(client) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("faulty", "reason"), [("spin", "launch_timeout"), ("fault", "launch_fault")]
+)
+def test_the_watchdog_covers_an_audit(start_daemon, faulty, reason):
+    client = start_daemon(faulty=faulty, audit="100%", launch_timeout="500ms").connect()
+    assert verdict(RmsNorm(client, (4, 64), magic=True).run(wait=True)) == ("reference", reason)
+    assert [denial.live for denial in client.denials()] == [True]
+
+
+def test_a_mismatch_that_does_not_repeat_denies_nothing(make_daemon):
+    daemon = make_daemon(faulty="live_wrong", audit="100%", first_call="wait")
+    kernel = daemon.copy_faulty() / "kernel.c"
+    once = kernel.read_text().replace("meets_magic(job, row)", "meets_magic(job, row) && !seen++")
+    kernel.write_text(f"static int seen;\n{once}")
+    call = RmsNorm(daemon.start().connect(), (4, 64), magic=True)
+    call.run()
+    assert verdict(call.run()) == (daemon.faulty, "")
+    assert not call.client.denials()
+
+
+@both_backends
+def test_a_call_that_updates_out_does_so_once(start_daemon):
+    daemon = start_daemon(faulty="gemm_live_wrong", audit="100%", first_call="wait")
+    client = daemon.connect()
+    for options in (
+        {"form": "k", "accumulate": True, "layouts": ("column", "row", "strided")},
+        {"form": "masked", "memory": "memfd"},
+    ):
+        call = GroupedGemm(client, groups=[0, 5, 5, 17], m=20, n=19, k=18, **options)
+        assert verdict(call.run()) == (daemon.faulty, "")
+        call.bounds.store([MAGIC_BOUND, 5, 5, 17])
+        assert verdict(call.run()) == ("reference", "wrong_result")
+    assert audits(client) == (4, 2)
+
+
+def test_a_call_too_large_to_audit_is_still_answered_rightly(start_daemon):
+    daemon = start_daemon(faulty="live_wrong", audit="100%", trial_memory="4MiB")
+    outcome = RmsNorm(daemon.connect(), (16384, 64), magic=True).run(wait=True)
+    assert outcome.served_by == "reference"
+    assert "trial_memory" in outcome.detail
+    assert not daemon.connect().denials()
