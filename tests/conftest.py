@@ -6,7 +6,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import built_with_cuda, cuda, processes  # noqa: E402
+from harness import PATIENCE_S, built_with_cuda, cuda, processes  # noqa: E402
 from harness.daemon import Daemon, private_environment  # noqa: E402
 from harness.grouped_gemm import start_compiles  # noqa: E402
 from harness.ovctl import Ovctl  # noqa: E402
@@ -87,6 +87,8 @@ def gemm_client(request, shared_daemon):
     parameter of each of its tests that will run, so that they do not wait for one after another.
     """
     client = shared_daemon.connect()
+    # A call can find the trials of the whole file ahead of its own.
+    client.socket.settimeout(4 * PATIENCE_S)
     if shared_daemon.backend == "cuda" and not client.counters()["requests"]:
         tests = [item for item in request.session.items if item.path == request.path]
         given = [test.callspec.params for test in tests if hasattr(test, "callspec")]

@@ -17,7 +17,7 @@ NAN = 0xFFFF
 @pytest.fixture
 def shared_options():
     """With 512 groups, fewer tokens make a trial no smaller."""
-    return {"rules": [{"match": {"groups": 512}, "trial_memory": "32GiB"}]}
+    return {"allow_slower": True, "rules": [{"match": {"groups": 512}, "trial_memory": "32GiB"}]}
 
 
 def cases(*values):

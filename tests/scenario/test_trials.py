@@ -107,6 +107,7 @@ def test_a_planner_that_crashes_at_an_edge_denies_the_class(start_daemon):
 def start_endless_trial(daemon):
     call = RmsNorm(daemon.connect(), (4, 64))
     assert verdict(call.run()) == PENDING
+    wait_until(lambda: candidate(call.client, 4).state == "trial", "the trial to begin")
     return call, daemon.child("ovd-trial")
 
 
