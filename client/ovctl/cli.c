@@ -136,6 +136,11 @@ static int check_usage(const struct cli *cli, struct error *err)
     return 0;
 }
 
+char *cli_text(const struct cli *cli, enum cli_option option)
+{
+    return (char *)(cli->options[option] ? cli->options[option] : "");
+}
+
 static int bad_value(enum cli_option option, struct error *err)
 {
     return error_set(err, ERR_USAGE, "--%s: %s", cli_options[option].name, err->message);

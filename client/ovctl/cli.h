@@ -31,6 +31,8 @@ enum cli_option {
     OPTION_NOTE,
     OPTION_BACKEND,
     OPTION_ARCH,
+    OPTION_CALL,
+    OPTION_POLICY,
     OPTION_OVERRIDES,
     OPTION_COUNT
 };
@@ -82,6 +84,9 @@ int cli_parse(int argc, char **argv, struct cli *cli, struct error *err);
 void cli_clear(struct cli *cli);
 
 bool cli_in_group(const struct command *command, const char *group);
+
+/* An option as a message takes it: "" if it was not given. */
+char *cli_text(const struct cli *cli, enum cli_option option);
 
 /* Both leave the result alone if the option was not given. */
 int cli_duration(const struct cli *cli, enum cli_option option, uint64_t *ms, struct error *err);

@@ -25,8 +25,9 @@ const struct option_spec cli_options[OPTION_COUNT] = {
     [OPTION_NOTE] = {"note", "TEXT", "why; `deny show` prints it as the detail"},
     [OPTION_BACKEND] = {"backend", "NAME",
                         "cuda or host (default: the one that ovd would use here)"},
-    [OPTION_ARCH] = {"arch", "ARCH",
-                     "compile for this GPU, such as sm_90 (default: this machine's)"},
+    [OPTION_ARCH] = {"arch", "ARCH", "only compile, for a GPU such as sm_90"},
+    [OPTION_CALL] = {"call", "FILE", "check the exact call in this JSON file, in place of keys"},
+    [OPTION_POLICY] = {"policy", "FILE", "take the limits and allowances from this policy"},
     [OPTION_OVERRIDES] = {"overrides", "DIR",
                           "an override's folder, or a folder of them; may be repeated"},
 };
@@ -58,13 +59,18 @@ const struct command cli_commands[] = {
      "The first four digits of an id are enough, if no other begins the same way.\n"
      "If any id is unknown, nothing is removed.",
      deny_remove, deny_print_removed, 0, CONTROL_TIMEOUT_MS},
+    {"deny repro", "ID DIR", 2, 2, "write what is needed to see a denial's failure again",
+     "DIR must be new or empty. It gets the override's files as they were, the settings, the "
+     "exact\n"
+     "call, the denial and a script.",
+     deny_repro, deny_print_repro, OPTION(STATE), CONTROL_TIMEOUT_MS},
     {"policy check", "FILE", 1, 1, "check a policy file without applying it",
      "It needs no daemon. The policy may name the shipped overrides and those in --overrides;\n"
      "without that option, those of a running daemon too.",
      policy_check, policy_print_check, OPTION(OVERRIDES), CONTROL_TIMEOUT_MS},
-    {"policy reload", "", 0, 0, "make the daemon read its policy file now",
-     "An invalid file is an error, and leaves the old policy in force.", policy_reload,
-     policy_print_reload, 0, CONTROL_TIMEOUT_MS},
+    {"policy reload", "", 0, 0, "make the daemon read its policy and its overrides now",
+     "An invalid policy or manifest is an error, and leaves its last good version in force.",
+     policy_reload, policy_print_reload, 0, CONTROL_TIMEOUT_MS},
     {"override list", "", 0, 0, "list the daemon's overrides",
      "With --overrides it needs no daemon, and lists what one started that way would load.",
      override_list, override_print_list, OPTION(OVERRIDES), CONTROL_TIMEOUT_MS},
@@ -72,10 +78,12 @@ const struct command cli_commands[] = {
      "It makes the folder NAME in the current one, and needs no daemon.", override_new,
      override_print_new, OPTION(BACKEND), LONG_TIMEOUT_MS},
     {"override check", "NAME|DIR [KEY=VALUE...]", 1, ANY,
-     "compile an override, and show what its kernels use",
-     "It needs no daemon, and with --arch no GPU. It launches nothing. With no keys, it checks\n"
-     "the op's sample shapes. NAME is a shipped override or one in --overrides; without that\n"
-     "option, one of a running daemon's too.",
-     override_check, override_print_check, OPTION(ARCH) | OPTION(OVERRIDES), LONG_TIMEOUT_MS},
+     "build an override, and put it through its trial",
+     "It needs no daemon, and with --arch no GPU. With no keys, it checks the op's sample shapes.\n"
+     "NAME is a shipped override or one in --overrides; without that option, one of a running\n"
+     "daemon's too.",
+     override_check, override_print_check,
+     OPTION(DEVICE) | OPTION(ARCH) | OPTION(CALL) | OPTION(POLICY) | OPTION(OVERRIDES),
+     LONG_TIMEOUT_MS, .lists_keys = true},
     {NULL},
 };

@@ -15,8 +15,8 @@ command_print run_print;
 command_act explain_shape;
 command_print explain_print;
 
-command_act deny_list, deny_show, deny_add, deny_remove;
-command_print deny_print_list, deny_print_one, deny_print_removed;
+command_act deny_list, deny_show, deny_add, deny_remove, deny_repro;
+command_print deny_print_list, deny_print_one, deny_print_removed, deny_print_repro;
 
 command_act policy_check, policy_reload;
 command_print policy_print_check, policy_print_reload;

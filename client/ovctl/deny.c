@@ -117,8 +117,7 @@ int deny_add(struct cli *cli, json_t **answer, struct error *err)
     add.override = cli->args[0];
     add.keys = cli->args + 1;
     add.n_keys = cli->arg_count - 1;
-    if (cli->options[OPTION_NOTE])
-        add.note = (char *)cli->options[OPTION_NOTE];
+    add.note = cli_text(cli, OPTION_NOTE);
     request.body_case = OVD__REQUEST__BODY_ADD_DENIAL;
     request.add_denial = &add;
 
@@ -206,8 +205,7 @@ void deny_print_one(const json_t *answer)
         print_field("live", "it failed on a client's own data, which is not kept");
     settings_print(json_object_get(answer, "settings"));
     callfile_print(json_object_get(answer, "call"));
-    if (!json_equal(json_object_get(answer, "evidence"), json_object_get(answer, "detail")))
-        print_block("Evidence", view_string(answer, "evidence", NULL));
+    print_evidence(answer);
 }
 
 void deny_print_removed(const json_t *answer)

@@ -22,8 +22,7 @@ int explain_shape(struct cli *cli, json_t **answer, struct error *err)
     explain.op = (char *)call.op->name;
     explain.keys = cli->args + 1;
     explain.n_keys = cli->arg_count - 1;
-    if (cli->options[OPTION_DEVICE])
-        explain.device = (char *)cli->options[OPTION_DEVICE];
+    explain.device = cli_text(cli, OPTION_DEVICE);
     request.body_case = OVD__REQUEST__BODY_EXPLAIN;
     request.explain = &explain;
     rc = remote_ask(cli, &request, "explanation", &explanation, err);

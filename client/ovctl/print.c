@@ -168,19 +168,21 @@ void print_table(const json_t *rows, const struct column *columns)
     free(widths);
 }
 
-void print_block(const char *heading, const char *text)
+bool print_evidence(const json_t *failure)
 {
-    if (!text)
-        return;
+    const char *text = view_string(failure, "evidence", NULL);
+
+    if (!text || strstr(view_string(failure, "detail", ""), text))
+        return false;
 
     char *copy = text_sanitize(alloc_string(text), true);
-    putchar('\n');
-    print_line("%s:", heading);
+    puts("\nEvidence:");
     for (char *rest = copy; rest && *rest;) {
         const char *line = strsep(&rest, "\n");
         printf("%s%s\n", *line ? "  " : "", line);
     }
     free(copy);
+    return true;
 }
 
 void print_outcome(const char *verb, const json_t *outcome)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <jansson.h>
+#include <stdbool.h>
 
 /* A member of an object to show. A list of these ends with one that has no label. */
 struct column {
@@ -21,8 +22,8 @@ void print_field(const char *label, const char *format, ...) __attribute__((form
 void print_fields(const json_t *object, const struct column *fields);
 void print_table(const json_t *rows, const struct column *columns);
 
-/* A blank line, a heading, and indented lines. Nothing if `text` is NULL. */
-void print_block(const char *heading, const char *text);
+/* An object's `evidence` as indented lines, unless its `detail` says it all. Whether it printed. */
+bool print_evidence(const json_t *failure);
 
 /* The fields of a reply's Outcome: what served, and why nothing better did. */
 void print_outcome(const char *verb, const json_t *outcome);

@@ -40,7 +40,7 @@ static void print_policy(const json_t *policy)
     print_field("policy", "%s (%lld rule%s, loaded %s)", view_string(policy, "path", "shipped"),
                 rules, rules == 1 ? "" : "s", view_string(policy, "loaded", "never"));
     if (error)
-        print_field("problem", "the last valid policy is still in force: %s", error);
+        print_field("problem", "an edit is not in force: %s", error);
 }
 
 static void print_devices(const json_t *status)

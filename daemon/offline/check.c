@@ -1,31 +1,29 @@
 #include "daemon/offline/check.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 #include <strings.h>
 #include <unistd.h>
 
 #include "base/alloc.h"
 #include "base/array.h"
-#include "base/text.h"
-#include "base/units.h"
-#include "daemon/compiler/ptxas_report.h"
-#include "daemon/machine/machine.h"
-#include "daemon/offline/workshop.h"
-#include "daemon/reason.h"
-#include "daemon/wire.h"
+#include "base/file.h"
+#include "daemon/child/child.h"
+#include "daemon/offline/report.h"
+#include "daemon/offline/tryout.h"
 
 #define MAX_SHAPES 16
-#define MAX_KERNELS 32
 
-struct finding {
-    struct call call;
-    struct product product;
-    struct wire_shape shape;
-    char defines[OVD_MAX_DEFINES][64], *define_list[OVD_MAX_DEFINES];
-    struct kernel_resources resources[MAX_KERNELS];
-    Ovd__KernelReport kernels[MAX_KERNELS], *kernel_list[MAX_KERNELS];
-    Ovd__ShapeReport message;
+struct check {
+    const Ovd__CheckOverride *request;
+    const struct override *override;
+    struct policy *policy; /* NULL for the built-in settings */
+    struct device device;
+    struct call calls[MAX_SHAPES];
+    size_t count;
+    struct workshop workshop;
+    struct tryout tryout;
+    struct product products[MAX_SHAPES];
+    struct shape_report reports[MAX_SHAPES];
 };
 
 /* With no GPU to ask, a planner is told of a typical one. */
@@ -52,168 +50,153 @@ static int imagine_gpu(const char *arch, struct device *device, struct error *er
     return 0;
 }
 
-static int find_device(const struct override *override, const char *arch, struct device *device,
-                       struct error *err)
+static int find_device(struct check *check, struct error *err)
 {
-    bool cuda = override->backend == BACKEND_CUDA;
+    bool cuda = check->override->backend == BACKEND_CUDA;
+    const char *arch = check->request->arch;
+    const struct device *device;
     struct machine machine;
 
     if (cuda && *arch)
-        return imagine_gpu(arch, device, err);
+        return imagine_gpu(arch, &check->device, err);
     if (machine_probe(uv_default_loop(), cuda ? MACHINE_CUDA : MACHINE_HOST, NULL, &machine, err))
         return error_set(err, ERR_UNSUPPORTED, "%s%s", err->message,
                          cuda ? "; give --arch to compile without a GPU" : "");
-    *device = machine.devices[0];
+    if (machine_find_device(&machine, check->request->device, &device, err))
+        return err->code;
+    check->device = *device;
     if (*arch && strcasecmp(arch, device->arch) != 0)
         return error_set(err, ERR_INVALID,
                          "--arch: %s is a host override, and builds only for this machine's %s",
-                         override->name, device->arch);
+                         check->override->name, device->arch);
     return 0;
 }
 
-/* Gives the number of shapes, or a negative code. */
-static int list_calls(const struct override *override, const Ovd__CheckOverride *request,
-                      struct finding *findings, struct error *err)
+static int take_exact_call(const struct override *override, const Ovd__ExactCall *exact,
+                           struct call *call, struct error *err)
 {
-    const struct op *op = override->op;
-    const char *const *samples = op->sample_shapes[override->backend];
-    int count = 0;
+    struct ovd_problem problem;
 
+    if (strcmp(exact->op, override->op->name) != 0)
+        return error_set(err, ERR_INVALID, "--call: it is a call of %.80s, and %s is for %s",
+                         exact->op, override->name, override->op->name);
+    if (!child_unpack(exact->problem, &problem, sizeof problem))
+        return error_set(err, ERR_UNSUPPORTED, "ovd and ovctl are from different releases");
+    call_from_problem(call, override->op, &problem);
+    return 0;
+}
+
+static int list_calls(struct check *check, struct error *err)
+{
+    const Ovd__CheckOverride *request = check->request;
+    const struct op *op = check->override->op;
+    const char *const *samples = op->sample_shapes[check->override->backend];
+    int rc = 0;
+
+    check->count = 1;
+    if (request->call)
+        return take_exact_call(check->override, request->call, check->calls, err);
     if (request->n_keys)
-        return shape_example(op, request->keys, request->n_keys, &findings->call, err) ? err->code
-                                                                                       : 1;
-    for (; count < MAX_SHAPES && samples[count]; count++) {
-        if (shape_example_text(op, samples[count], &findings[count].call, err))
-            return err->code;
-    }
-    return count;
-}
-
-/* A host compiler reports no figures, so there the kernels are those that the plan names. */
-static size_t read_resources(const struct product *product, enum backend backend,
-                             struct kernel_resources *resources)
-{
-    const char *log = product->log;
-    size_t count = 0;
-
-    while (backend == BACKEND_CUDA && count < MAX_KERNELS &&
-           ptxas_report_next(&log, &resources[count]))
-        count++;
-    for (; backend == BACKEND_HOST && count < product->plan.launch_count; count++)
-        text_copy(resources[count].name, sizeof resources->name,
-                  product->plan.launches[count].kernel);
-    return count;
-}
-
-static void describe_kernels(struct finding *finding, enum backend backend)
-{
-    finding->message.kernels = finding->kernel_list;
-    finding->message.n_kernels = read_resources(&finding->product, backend, finding->resources);
-    for (size_t i = 0; i < finding->message.n_kernels; i++) {
-        struct kernel_resources *from = &finding->resources[i];
-        Ovd__KernelReport *to = finding->kernel_list[i] = &finding->kernels[i];
-
-        ovd__kernel_report__init(to);
-        to->name = text_sanitize(from->name, false);
-        to->registers = from->registers;
-        to->stack_bytes = from->stack_bytes;
-        to->spill_bytes = from->spill_bytes;
-        to->shared_bytes = from->shared_bytes;
-    }
-}
-
-static void describe(struct finding *finding, enum backend backend)
-{
-    struct product *product = &finding->product;
-    Ovd__ShapeReport *message = &finding->message;
-    struct shape shape = shape_of(&finding->call);
-
-    ovd__shape_report__init(message);
-    message->n_shape = wire_shape(&finding->shape, &shape);
-    message->shape = finding->shape.list;
-    message->log = product->log;
-    message->compile_ms = (uint32_t)product->compile_ms;
-    message->defines = finding->define_list;
-    message->n_defines = *product->plan.declined ? 0 : product->plan.define_count;
-    for (size_t i = 0; i < message->n_defines; i++) {
-        message->defines[i] = finding->defines[i];
-        snprintf(finding->defines[i], sizeof finding->defines[i], "%s=%" PRId64,
-                 product->plan.defines[i].name, product->plan.defines[i].value);
-    }
-    if (product->failed) {
-        message->result =
-            (char *)(product->failure.reason ? product->failure.reason : REASON_PENDING);
-        message->detail = product->failure.detail;
-    } else if (product->code_fd < 0) {
-        message->result = REASON_UNSUPPORTED;
-        message->detail = product->plan.declined;
-    } else {
-        message->result = "compiled";
-        describe_kernels(finding, backend);
-    }
-}
-
-static int build_all(const struct override *override, struct device *device,
-                     struct finding *findings, int count, void (*send)(Ovd__OverrideReport *report),
-                     struct error *err)
-{
-    Ovd__OverrideReport report = OVD__OVERRIDE_REPORT__INIT;
-    Ovd__Override identity = wire_override(override);
-    Ovd__ShapeReport *shapes[MAX_SHAPES];
-    struct workshop workshop;
-    bool failed = false, compiled = false;
-
-    if (workshop_open(&workshop, override, device->target, err))
-        return err->code;
-    for (int i = 0; i < count; i++) {
-        workshop_build(&workshop, &findings[i].call, &findings[i].product);
-        describe(&findings[i], override->backend);
-        shapes[i] = &findings[i].message;
-        failed |= findings[i].product.failed;
-        compiled |= findings[i].product.code_fd >= 0;
-    }
-    workshop_close(&workshop);
-    report.override = &identity;
-    report.arch = device->arch;
-    report.ok = compiled && !failed;
-    report.shapes = shapes;
-    report.n_shapes = (size_t)count;
-    send(&report);
-    for (int i = 0; i < count; i++)
-        workshop_discard(&findings[i].product);
-    return 0;
-}
-
-static int check(const struct override *override, const Ovd__CheckOverride *request,
-                 void (*send)(Ovd__OverrideReport *report), struct error *err)
-{
-    struct finding *findings = alloc_zeroed(MAX_SHAPES, sizeof *findings);
-    struct device device = {0};
-    int count = list_calls(override, request, findings, err);
-    int rc = count < 0 ? count : find_device(override, request->arch, &device, err);
-
-    if (!rc)
-        rc = build_all(override, &device, findings, count, send, err);
-    free(findings);
+        return shape_example(op, request->keys, request->n_keys, check->calls, err);
+    for (check->count = 0; !rc && check->count < MAX_SHAPES && *samples; check->count++)
+        rc = shape_example_text(op, *samples++, &check->calls[check->count], err);
     return rc;
 }
 
-int check_override(const struct registry *registry, const Ovd__CheckOverride *request,
+static int read_policy(struct check *check, const struct registry *registry, struct error *err)
+{
+    const char *path = check->request->policy;
+    char *text = NULL;
+    size_t size;
+    bool bad = *path && (file_read(path, POLICY_LIMIT_BYTES, &text, &size, err) ||
+                         policy_parse(path, text, size, registry, &check->policy, err));
+
+    free(text);
+    return bad ? error_set(err, ERR_SYSTEM, "%s", err->message) : 0;
+}
+
+static struct policy_match match_call(const struct check *check, const struct call *call)
+{
+    struct shape shape = shape_of(call);
+
+    return check->policy
+               ? policy_match(check->policy, &shape, check->override->backend, check->device.arch)
+               : (struct policy_match){NULL, &policy_builtin_settings};
+}
+
+static Ovd__ShapeReport *check_call(struct check *check, size_t index)
+{
+    const struct call *call = &check->calls[index];
+    struct product *product = &check->products[index];
+    struct shape_report *report = &check->reports[index];
+    struct policy_match match = match_call(check, call);
+
+    check->workshop.settings = match.settings;
+    workshop_build(&check->workshop, call, product);
+    if (product->code_fd >= 0 && !product->failed && !*check->request->arch)
+        tryout_hold(&check->tryout, call, product, &report->record);
+    report_shape(report, check->override, call, product);
+    report->message.rule = (char *)(match.rule ? match.rule : "");
+    return &report->message;
+}
+
+static int check_calls(struct check *check, void (*send)(Ovd__OverrideReport *report),
+                       struct error *err)
+{
+    Ovd__OverrideReport report = OVD__OVERRIDE_REPORT__INIT;
+    Ovd__Override identity = wire_override(check->override);
+    Ovd__ShapeReport *shapes[MAX_SHAPES];
+    bool failed = false, taken = false;
+
+    if (workshop_open(&check->workshop, check->override, check->device.target, err))
+        return err->code;
+    tryout_init(&check->tryout, &check->workshop, &check->device);
+    for (size_t i = 0; i < check->count; i++) {
+        shapes[i] = check_call(check, i);
+        failed |= check->products[i].failed;
+        taken |= !*check->products[i].plan.declined;
+    }
+    tryout_close(&check->tryout);
+    workshop_close(&check->workshop);
+    report.override = &identity;
+    report.arch = check->device.arch;
+    report.device_model = check->device.model;
+    report.ok = taken && !failed;
+    report.shapes = shapes;
+    report.n_shapes = check->count;
+    send(&report);
+    for (size_t i = 0; i < check->count; i++)
+        workshop_discard(&check->products[i]);
+    return 0;
+}
+
+/* It joins the registry too, unless its name is taken, so that the policy may name it. */
+static int load_folder(struct registry *registry, const char *folder, struct override **loaded,
+                       struct error *err)
+{
+    if (access(folder, F_OK))
+        return error_set(err, ERR_NOT_FOUND, "'%s' is neither an override's name nor a folder",
+                         folder);
+    if (override_load(folder, loaded, err) || registry_add(registry, folder, false, err))
+        return error_set(err, ERR_SYSTEM, "%s", err->message);
+    return 0;
+}
+
+int check_override(struct registry *registry, const Ovd__CheckOverride *request,
                    void (*send)(Ovd__OverrideReport *report), struct error *err)
 {
     const struct override *known = registry_find(registry, request->target);
+    struct check *check = alloc_zeroed(1, sizeof *check);
     struct override *loaded = NULL;
+    int rc = known ? 0 : load_folder(registry, request->target, &loaded, err);
 
-    if (known)
-        return check(known, request, send, err);
-    if (access(request->target, F_OK))
-        return error_set(err, ERR_NOT_FOUND, "'%s' is neither an override's name nor a folder",
-                         request->target);
-    /* To ovctl, ERR_INVALID means that its arguments were wrong. */
-    if (override_load(request->target, &loaded, err))
-        return error_set(err, ERR_SYSTEM, "%s", err->message);
-
-    int rc = check(loaded, request, send, err);
+    check->request = request;
+    check->override = known ? known : loaded;
+    if (!rc && (list_calls(check, err) || read_policy(check, registry, err) ||
+                find_device(check, err) || check_calls(check, send, err)))
+        rc = err->code;
+    policy_free(check->policy);
     override_free(loaded);
+    free(check);
     return rc;
 }

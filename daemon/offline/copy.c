@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "daemon/machine/machine.h"
 #include "daemon/registry/manifest.h"
+#include "daemon/store/archive.h"
 #include "daemon/wire.h"
 
 #define STARTER_NAME "name: starter\n"
@@ -142,7 +143,7 @@ int copy_starter(const struct registry *registry, const Ovd__NewOverride *reques
 int copy_sources(const char *state, const Ovd__RecoverOverride *request,
                  void (*send)(Ovd__Folder *folder), struct error *err)
 {
-    char *folder = alloc_format("%s/sources/%s", state, request->hash);
+    char *folder = alloc_format("%s/" ARCHIVE_FOLDER "/%s", state, request->hash);
     struct override *kept = NULL;
     int rc = override_load(folder, &kept, err);
 

@@ -77,7 +77,7 @@ static int list_denials(const char *state, const Ovd__ListDenials *request, stru
     return rc;
 }
 
-static int answer_with(const struct registry *registry, const Ovd__OfflineRequest *request,
+static int answer_with(struct registry *registry, const Ovd__OfflineRequest *request,
                        struct error *err)
 {
     struct wire_overrides overrides;

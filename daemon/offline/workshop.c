@@ -7,7 +7,7 @@
 #include "base/alloc.h"
 #include "base/file.h"
 #include "base/text.h"
-#include "daemon/policy/policy.h"
+#include "daemon/registry/binary.h"
 
 /* The planner leaves as soon as it has answered, so none is left when the workshop closes. */
 #define PLANNER_IDLE_MS 0
@@ -23,7 +23,8 @@ int workshop_open(struct workshop *workshop, const struct override *override,
     char temporary[PATH_MAX] = P_tmpdir;
 
     uv_os_tmpdir(temporary, &(size_t){sizeof temporary});
-    *workshop = (struct workshop){override, target, alloc_format("%s/ovd-check-XXXXXX", temporary)};
+    *workshop = (struct workshop){override, target, &policy_builtin_settings,
+                                  alloc_format("%s/ovd-check-XXXXXX", temporary)};
     if (!mkdtemp(workshop->scratch)) {
         error_format(err, ERR_SYSTEM, "cannot make a folder in %s: %m", temporary);
         free(workshop->scratch);
@@ -42,11 +43,12 @@ void workshop_close(struct workshop *workshop)
     free(workshop->scratch);
 }
 
-static void fail(struct product *product, const struct failure *failure)
+void workshop_reject(struct product *product, const struct failure *failure)
 {
     product->failed = true;
     product->failure = *failure;
-    product->failure.evidence = NULL;
+    product->failure.evidence =
+        text_sanitize(alloc_string(failure->evidence ? failure->evidence : ""), true);
 }
 
 static void on_compiled(void *context, const struct compile_result *result)
@@ -58,7 +60,7 @@ static void on_compiled(void *context, const struct compile_result *result)
     product->code_fd = result->code_fd;
     product->compile_ms = result->elapsed_ms;
     if (result->code_fd < 0)
-        fail(product, &result->failure);
+        workshop_reject(product, &result->failure);
 }
 
 static void compile(struct workshop *workshop, const struct recipe *recipe,
@@ -69,7 +71,7 @@ static void compile(struct workshop *workshop, const struct recipe *recipe,
 
     if (pool_compile(&workshop->pool, recipe, limits, on_compiled, product, &err)) {
         failure_set(&failure, NULL, "%s", err.message);
-        fail(product, &failure);
+        workshop_reject(product, &failure);
     }
     uv_run(workshop->pool.loop, UV_RUN_DEFAULT);
 }
@@ -82,15 +84,31 @@ static void on_answer(struct question *question, const struct ovd_plan *plan,
     if (plan)
         product->plan = *plan;
     else
-        fail(product, failure);
+        workshop_reject(product, failure);
+}
+
+static void build_kernels(struct workshop *workshop, struct product *product)
+{
+    const struct policy_settings *settings = workshop->settings;
+    struct compile_limits limits = {settings->compile_timeout_ms, settings->compile_memory_bytes};
+    struct recipe recipe =
+        pool_kernel_recipe(workshop->override, &workshop->target, &product->plan);
+    struct failure failure;
+
+    if (binary_refuses(workshop->override, workshop->target.sm, settings->allow_ptx, &failure)) {
+        workshop_reject(product, &failure);
+        return;
+    }
+    compile(workshop, &recipe, limits, product);
+    if (!product->failed && footprint_read(product->code_fd, &product->footprint) &&
+        footprint_exceeds(&product->footprint, settings->max_local_bytes, &failure))
+        workshop_reject(product, &failure);
 }
 
 void workshop_build(struct workshop *workshop, const struct call *call, struct product *product)
 {
     struct step step = {
         {.problem = &call->problem, .target = &workshop->target, .answered = on_answer}, product};
-    struct compile_limits limits = {policy_builtin_settings.compile_timeout_ms,
-                                    policy_builtin_settings.compile_memory_bytes};
 
     *product = (struct product){.code_fd = -1, .log = alloc_string("")};
     if (workshop->planner.code_fd < 0) {
@@ -104,16 +122,14 @@ void workshop_build(struct workshop *workshop, const struct call *call, struct p
         planner_ask(&workshop->planner, &step.question);
         uv_run(workshop->pool.loop, UV_RUN_DEFAULT);
     }
-    if (!product->failed && !*product->plan.declined) {
-        struct recipe recipe =
-            pool_kernel_recipe(workshop->override, &workshop->target, &product->plan);
-        compile(workshop, &recipe, limits, product);
-    }
+    if (!product->failed && !*product->plan.declined)
+        build_kernels(workshop, product);
 }
 
 void workshop_discard(struct product *product)
 {
     if (product->code_fd >= 0)
         close(product->code_fd);
+    free((char *)product->failure.evidence);
     free(product->log);
 }

@@ -1,13 +1,15 @@
 /* Plans and compiles one override without a daemon, under the daemon's watchdogs. Calls block. */
 #pragma once
 
+#include "daemon/compiler/footprint.h"
 #include "daemon/compiler/pool.h"
 #include "daemon/planner/planner.h"
-#include "kernels/call.h"
+#include "daemon/policy/policy.h"
 
 struct workshop {
     const struct override *override;
     struct ovd_target target;
+    const struct policy_settings *settings; /* the built-in ones, until its owner sets others */
     char *scratch;
     struct pool pool;
     struct planner planner;
@@ -15,10 +17,11 @@ struct workshop {
 
 struct product {
     struct ovd_plan plan;
-    int code_fd; /* -1 if the plan declined, or something failed */
+    int code_fd; /* -1 unless it compiled */
+    struct footprint footprint;
     bool failed;
-    struct failure failure;
-    char *log; /* never NULL */
+    struct failure failure; /* it owns its evidence */
+    char *log;              /* never NULL */
     uint64_t compile_ms;
 };
 
@@ -29,3 +32,6 @@ void workshop_close(struct workshop *workshop);
 /* The caller must workshop_discard the product. */
 void workshop_build(struct workshop *workshop, const struct call *call, struct product *product);
 void workshop_discard(struct product *product);
+
+/* For a product that has not failed yet. It copies the failure. */
+void workshop_reject(struct product *product, const struct failure *failure);

@@ -1,8 +1,13 @@
 """What NVRTC can show without a GPU."""
 
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
 import pytest
 
-from harness import FAULTY, built_with_cuda
+from harness import FAULTY, ROOT, built_with_cuda
 
 pytestmark = pytest.mark.skipif(not built_with_cuda(), reason="built without CUDA")
 
@@ -37,6 +42,46 @@ def test_rms_norm_uses_no_local_memory(ovctl, arch):
 )
 def test_grouped_gemm_uses_no_local_memory(ovctl, arch, keys):
     assert_no_local_memory(ovctl, "grouped_gemm.portable", arch, *keys.split())
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])
+@pytest.mark.parametrize("op", ["rms_norm", "grouped_gemm"])
+def test_starter_uses_no_local_memory(ovctl, op, arch):
+    ovctl("override", "new", "mine", op, "--backend", "cuda")
+    assert_no_local_memory(ovctl, "mine", arch)
+
+
+@pytest.mark.parametrize(
+    ("name", "figure", "cause"),
+    [("local_array", "stack_bytes", "indexed at run time"), ("spill", "spill_bytes", "pressure")],
+)
+def test_local_memory_fails_a_check_unless_the_policy_allows_it(ovctl, name, figure, cause):
+    check = ("override", "check", FAULTY / f"{name}.cuda", "--arch", "sm_90", "dtype=f32")
+    report = ovctl.json(*check, status=1)
+    assert report["shapes"][0]["result"] == "local_memory"
+    assert cause in report["shapes"][0]["detail"]
+    assert report["kernels"][0][figure] > 0
+    (ovctl.cwd / "policy.yaml").write_text("version: 1\ndefaults: {max_local_bytes: 64KiB}\n")
+    assert ovctl.json(*check, "--policy", "policy.yaml")["ok"]
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
+def test_a_prebuilt_override_is_checked_for_the_architecture(ovctl):
+    folder = Path(ovctl.json("override", "new", "mine", "rms_norm", "--backend", "cuda")["path"])
+    flags = ["-fatbin", "-arch=sm_80", "-DDTYPE=3", "-DWEIGHT=3", f"-I{ROOT}/kernels/include"]
+    subprocess.run(["nvcc", *flags, "kernel.cu"], cwd=folder, check=True)
+    manifest = folder / "override.yaml"
+    manifest.write_text(manifest.read_text().replace("source: kernel.cu", "binary: kernel.fatbin"))
+    planner = folder / "planner.c"
+    planner.write_text(re.sub(r"ovd_define.*", "", planner.read_text()))
+
+    check = ("override", "check", "mine", "m=8", "--arch")
+    (kernel,) = ovctl.json(*check, "sm_80")["kernels"]
+    assert (kernel["name"], kernel["registers"] > 0) == ("rms_norm", True)
+    (shape,) = ovctl.json(*check, "sm_90", status=1)["shapes"]
+    assert (shape["result"], "sm_80" in shape["detail"]) == ("no_native_code", True)
+    (ovctl.cwd / "policy.yaml").write_text("version: 1\ndefaults: {allow_ptx: true}\n")
+    assert ovctl.json(*check, "sm_90", "--policy", "policy.yaml")["ok"]
 
 
 @pytest.mark.parametrize("folder", sorted(FAULTY.glob("*.cuda")), ids=lambda folder: folder.name)

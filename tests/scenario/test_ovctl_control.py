@@ -1,7 +1,7 @@
-"""ovctl's status, explain, deny, policy and override commands."""
+"""ovctl's status, explain, deny, policy and override list commands."""
 
 import json
-import os
+import platform
 import re
 import resource
 import shutil
@@ -11,7 +11,7 @@ from datetime import datetime
 
 import pytest
 
-from harness import FAULTY, built_with_cuda, wait_until
+from harness import FAULTY, wait_until
 
 MISSPELT = "version: 1\nrules:\n  - match: {op: rms_nrom}\n    use: reference\n"
 USES_SPIN = "version: 1\ndefaults:\n  use: [spin.host]\n"
@@ -35,6 +35,7 @@ def test_status(daemon):
     text = daemon.ovctl().stdout
     assert re.search(rf"host0 .* idle +{executor['pid']}\b", text)
     assert re.search(r"^requests +1$", text, re.MULTILINE)
+    assert re.search(rf"^on trial +{status['on_trial']}$", text, re.MULTILINE)
 
 
 def test_explain(start_daemon):
@@ -60,6 +61,28 @@ def test_explain(start_daemon):
     assert first["detail"] in text
     assert re.search(r"^would serve +reference$", text, re.MULTILINE)
     assert ovctl.json("status")["counters"]["compiles"] == 0
+
+
+def test_explain_shows_every_setting_as_a_policy_has_it(start_daemon):
+    given = {"trial_memory": "96MiB", "max_local_bytes": 48, "audit": "0.25%", "allow_ptx": "true"}
+    ovctl = start_daemon(**given).ovctl
+    fields = {"trial_memory_bytes": 96 << 20, "max_local_bytes": 48, "audit_ppm": 2500}
+    fields |= {"allow_ptx": True, "allow_nondeterministic": False, "allow_slower": False}
+    assert ovctl.json("explain", "rms_norm")["settings"].items() >= fields.items()
+    text = ovctl("explain", "rms_norm").stdout
+    for key, value in {**given, "allow_slower": "false"}.items():
+        assert f"{key} {value}" in text
+
+
+def test_explain_shows_what_the_trial_measured(daemon):
+    keys = ("rms_norm", "m=100", "n=256")
+    assert daemon.ovctl.json("explain", *keys)["candidates"][0]["proof"] is None
+    daemon.ovctl("run", *keys, "--wait")
+    proof = daemon.ovctl.json("explain", *keys)["candidates"][0]["proof"]
+    assert proof["tokens"] == [100, 65, 128]
+    assert proof["gb_per_s"] == pytest.approx(proof["bytes"] / proof["kernel_us"] / 1000)
+    text = daemon.ovctl("explain", *keys).stdout
+    assert f"of rms_norm.host, at {proof['created']}\ntoken counts 100 65 128\n" in text
 
 
 def test_a_denial_from_add_to_rm(daemon):
@@ -157,7 +180,7 @@ def test_checks_borrow_the_folders_of_a_daemon_that_answers(start_daemon):
     (daemon.folder / "new.yaml").write_text(USES_SPIN)
     check = ("policy", "check", "new.yaml")
     daemon.ovctl(*check)
-    daemon.ovctl("override", "check", "spin.host", "dtype=f32")
+    daemon.ovctl("override", "check", "spin.host", "dtype=f32", "--arch", platform.machine())
     daemon.ovctl(*check, "--overrides", FAULTY / "fault.host", status=1)
 
     daemon.freeze()
@@ -197,43 +220,3 @@ def test_override_list(shared_daemon, ovctl, tmp_path):
     assert re.search(r"^rms_norm\.host .*\(shipped\)", done.stdout, re.MULTILINE)
     assert re.search(r"^spin\.host .*mine/spin", done.stdout, re.MULTILINE)
     assert re.search(r"warning: .*nmae", done.stderr)
-
-
-def test_override_check_needs_no_gpu_with_arch(ovctl):
-    if not built_with_cuda():
-        pytest.skip("built without CUDA")
-    check = ("override", "check", "rms_norm.cuda", "--arch", "sm_90", "n=1024")
-    answer = ovctl.json(*check)
-    assert (answer["ok"], answer["arch"], answer["error"]) == (True, "sm_90", None)
-    kernel = answer["kernels"][0]
-    assert kernel["shape"] == answer["shapes"][0]["shape"]
-    assert (kernel["shape"]["n"], kernel["stack_bytes"], kernel["spill_bytes"]) == (1024, 0, 0)
-    assert kernel["registers"] > 0
-    assert re.search(rf"{kernel['name']} +{kernel['registers']} ", ovctl(*check).stdout)
-
-
-def test_override_check_takes_the_sample_shapes(ovctl):
-    answer = ovctl.json("override", "check", "rms_norm.host")
-    assert answer["ok"]
-    assert len(answer["shapes"]) > 1
-    assert {shape["result"] for shape in answer["shapes"]} == {"compiled"}
-
-
-def test_override_check_shows_why_it_failed(ovctl):
-    check = ("override", "check", os.path.relpath(FAULTY / "compile_error.host", ovctl.cwd))
-    done = ovctl(*check, "dtype=f32", status=1)
-    assert "the row does not fit in a tile" in done.stdout.partition("\nLog for ")[2]
-    assert "compile_error.host failed with compile_error" in done.stderr
-    answer = ovctl.json(*check, "dtype=f32", status=1)
-    assert (answer["ok"], answer["shapes"][0]["result"]) == (False, "compile_error")
-    assert "declined every shape" in ovctl(*check, "dtype=f16", status=1).stderr
-
-    answer = ovctl.json("override", "check", "nonesuch", status=1)
-    assert (answer["ok"], answer["kernels"]) == (False, [])
-    assert "nonesuch" in answer["error"]
-
-
-def test_offline_work_has_a_deadline(ovctl):
-    ovctl.env["TMPDIR"] = str(ovctl.cwd)
-    check = ("override", "check", FAULTY / "planner_hang.host", "dtype=f32", "m=1")
-    assert "no answer within 500ms" in ovctl(*check, "--timeout", "500ms", status=1).stderr

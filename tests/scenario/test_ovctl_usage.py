@@ -11,11 +11,13 @@ from harness import BUILD
 
 COMMANDS = [
     *("status", "run", "explain", "deny list", "deny show", "deny add", "deny rm"),
-    *("policy check", "policy reload", "override list", "override check"),
+    *("deny repro", "policy check", "policy reload"),
+    *("override list", "override new", "override check"),
 ]
 NEED_A_DAEMON = [
     *("", "status", "run rms_norm", "explain rms_norm", "deny list", "deny show abcd"),
-    *("deny add rms_norm.host", "deny rm abcd", "policy reload", "override list"),
+    *("deny add rms_norm.host", "deny rm abcd", "deny repro abcd bug", "policy reload"),
+    "override list",
 ]
 
 
@@ -65,6 +67,12 @@ def test_version(ovctl):
         ("deny add rms_norm.host --for soon", "--for: 'soon'"),
         ("override check rms_norm.host rows=4", "no key 'rows'"),
         ("override check rms_norm.cuda --arch hopper", "--arch: 'hopper'"),
+        ("override check rms_norm.cuda --arch sm_90 --device 0", "not with --device"),
+        ("override check rms_norm.host --call call.json m=1", "not with keys"),
+        ("override new mine", "needs NAME OP"),
+        ("override new mine layer_norm", "unknown op 'layer_norm'"),
+        ("override new mine rms_norm --backend rocm", "--backend: 'rocm'"),
+        ("deny repro abcd", "needs ID DIR"),
     ],
 )
 def test_wrong_usage_needs_no_daemon(ovctl, line, message):

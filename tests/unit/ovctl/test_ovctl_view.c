@@ -5,6 +5,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "client/ovctl/callfile.h"
 #include "client/ovctl/print.h"
 #include "client/ovctl/view.h"
 #include "kernels/rms_norm/rms_norm.h"
@@ -67,6 +68,41 @@ static void what_json_cannot_hold_is_replaced(void **state)
     assert_json(view_real(NAN), "null");
 }
 
+static void a_shown_call_parses_back(void **state)
+{
+    Ovd__Tensor x = OVD__TENSOR__INIT, y = OVD__TENSOR__INIT;
+    Ovd__Scalar eps = OVD__SCALAR__INIT;
+    Ovd__Run run = OVD__RUN__INIT;
+    struct error err;
+    struct call call;
+
+    (void)state;
+    x.dtype = OVD__DTYPE__DTYPE_BF16;
+    x.sizes = (int64_t[]){3, 8};
+    x.n_sizes = 2;
+    x.strides = (int64_t[]){11, 1};
+    x.n_strides = 2;
+    y = x;
+    x.name = "x";
+    x.offset = 4;
+    y.name = "y";
+    eps.name = "eps";
+    eps.value = -INFINITY;
+    run.op = "rms_norm";
+    run.tensors = (Ovd__Tensor *[]){&x, &y};
+    run.n_tensors = 2;
+    run.scalars = (Ovd__Scalar *[]){&eps};
+    run.n_scalars = 1;
+
+    json_t *shown = view_message(&run.base);
+    assert_int_equal(callfile_parse(shown, &call, &err), 0);
+    assert_int_equal(call.problem.operands[RMS_NORM_X].dtype, OVD_BF16);
+    assert_int_equal(call.problem.operands[RMS_NORM_X].align, 4);
+    assert_int_equal(call.problem.operands[RMS_NORM_Y].layout.stride[0], 11);
+    assert_true(call.problem.scalars[RMS_NORM_EPS].value == -INFINITY);
+    json_decref(shown);
+}
+
 static void a_shown_shape_parses_back(void **state)
 {
     char *keys[OP_MAX_ATTRS] = {"m=3", "dtype=float16", "layout=sliced", "align=4"};
@@ -119,6 +155,7 @@ int main(void)
         cmocka_unit_test(a_denial_has_times_nulls_and_a_shape),
         cmocka_unit_test(a_reply_shows_only_the_body_it_holds),
         cmocka_unit_test(what_json_cannot_hold_is_replaced),
+        cmocka_unit_test(a_shown_call_parses_back),
         cmocka_unit_test(a_shown_shape_parses_back),
         cmocka_unit_test(tables_align_wide_text_and_drop_empty_columns),
     };

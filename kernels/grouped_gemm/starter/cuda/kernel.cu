@@ -8,6 +8,8 @@
 #include "number.cuh"
 
 constexpr int THREADS = 128, TILE = 64, STEP = 32;
+// To a multiprocessor. Left to choose, the compiler may spill registers to fit one more.
+constexpr int BLOCKS = 3;
 constexpr int SHARE = TILE * STEP / THREADS;
 
 // One step along k of TILE lines: rows of a, or columns of b. The padding spreads it over the
@@ -115,7 +117,7 @@ __device__ void do_tile(const Tensors &t, const product &p, long long row, long 
 
 // The arguments come in the order in which the planner passed them. Blocks take the tiles of all
 // the groups in turn.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     grouped_gemm(const unsigned short *a, const unsigned short *b, Number<OUT_DTYPE> *out,
                  const int *bounds, ovd_layout a_layout, ovd_layout b_layout, ovd_layout out_layout,
                  long long groups, long long m, long long n, long long k)

@@ -43,11 +43,11 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
     }
 
     /*
-     * Only the kernel sees the groups' sizes, so there are just enough blocks to fill a GPU. The
+     * Only the kernel sees the groups' sizes, so blocks take turns at whatever tiles there are. The
      * host back end ignores blocks and threads. The kernel's arguments follow, in order.
      */
     struct ovd_launch *launch =
-        ovd_launch(plan, "grouped_gemm", 4 * (uint32_t)target->multiprocessors, 128);
+        ovd_launch(plan, "grouped_gemm", 12 * (uint32_t)target->multiprocessors, 128);
     ovd_pass_tensor(launch, a);
     ovd_pass_tensor(launch, b);
     ovd_pass_tensor(launch, out);

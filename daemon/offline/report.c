@@ -1,0 +1,90 @@
+#include "daemon/offline/report.h"
+
+#include <inttypes.h>
+
+#include "base/text.h"
+#include "daemon/reason.h"
+
+/* Without a log from ptxas, a prebuilt cubin has its footprint, and host code only its plan. */
+static size_t read_resources(const struct product *product, enum backend backend,
+                             struct kernel_resources *resources)
+{
+    const struct footprint *footprint = &product->footprint;
+    const char *log = product->log;
+    size_t count = 0;
+
+    if (backend == BACKEND_HOST) {
+        for (; count < product->plan.launch_count; count++)
+            text_copy(resources[count].name, sizeof resources->name,
+                      product->plan.launches[count].kernel);
+        return count;
+    }
+    while (count < REPORT_MAX_KERNELS && ptxas_report_next(&log, &resources[count]))
+        count++;
+    if (count || !*footprint->kernel)
+        return count;
+    text_copy(resources->name, sizeof resources->name, footprint->kernel);
+    resources->registers = footprint->registers;
+    resources->stack_bytes = footprint->stack_bytes;
+    return 1;
+}
+
+static void add_kernels(struct shape_report *report, const struct product *product,
+                        enum backend backend)
+{
+    report->message.kernels = report->kernel_list;
+    report->message.n_kernels = read_resources(product, backend, report->resources);
+    for (size_t i = 0; i < report->message.n_kernels; i++) {
+        struct kernel_resources *from = &report->resources[i];
+        Ovd__KernelReport *to = report->kernel_list[i] = &report->kernels[i];
+
+        ovd__kernel_report__init(to);
+        to->name = text_sanitize(from->name, false);
+        to->registers = from->registers;
+        to->stack_bytes = from->stack_bytes;
+        to->spill_bytes = from->spill_bytes;
+        to->shared_bytes = from->shared_bytes;
+    }
+}
+
+static void add_defines(struct shape_report *report, const struct ovd_plan *plan)
+{
+    report->message.defines = report->define_list;
+    report->message.n_defines = *plan->declined ? 0 : plan->define_count;
+    for (size_t i = 0; i < report->message.n_defines; i++) {
+        report->define_list[i] = report->defines[i];
+        snprintf(report->defines[i], sizeof report->defines[i], "%s=%" PRId64,
+                 plan->defines[i].name, plan->defines[i].value);
+    }
+}
+
+void report_shape(struct shape_report *report, const struct override *override,
+                  const struct call *call, struct product *product)
+{
+    Ovd__ShapeReport *message = &report->message;
+    struct failure *failure = &product->failure;
+    struct shape shape = shape_of(call);
+
+    ovd__shape_report__init(message);
+    message->n_shape = wire_shape(&report->shape, &shape);
+    message->shape = report->shape.list;
+    message->log = product->log;
+    message->compile_ms = (uint32_t)product->compile_ms;
+    add_defines(report, &product->plan);
+    if (product->code_fd >= 0)
+        add_kernels(report, product, override->backend);
+    if (report->record.size_count) {
+        report->proof = trial_proof(&report->record);
+        message->proof = &report->proof;
+    }
+    if (product->failed) {
+        message->result = (char *)(failure->reason ? failure->reason : REASON_PENDING);
+        message->detail = failure->detail;
+        message->evidence = (char *)failure->evidence;
+    } else if (*product->plan.declined) {
+        message->result = REASON_UNSUPPORTED;
+        message->detail = product->plan.declined;
+    } else {
+        message->result = message->proof ? "passed" : "compiled";
+    }
+}
