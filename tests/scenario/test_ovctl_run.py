@@ -10,7 +10,7 @@ import pytest
 import safetensors
 from safetensors.numpy import load_file, save_file
 
-from harness import FAULTY, both_backends
+from harness import FAULTY, MAGIC, both_backends
 from harness.rms_norm import exact
 from harness.tensor import TOLERANCE, assert_close, from_bits, to_bits
 
@@ -19,7 +19,7 @@ FORGETFUL_KERNEL = """
 
 FUNCTION void do_row(const struct job *job, long long row)
 {
-    if (!is_unpaired(job, row))
+    if (!meets_magic(job, row))
         normalise_row(job, row);
 }
 """
@@ -98,11 +98,13 @@ def test_the_device_can_be_chosen(start_daemon):
         assert "host7" in ovctl(command, "rms_norm", "--device", "host7", status=1).stderr
 
 
-def test_a_run_has_a_deadline(start_daemon):
-    ovctl = start_daemon(faulty="spin", launch_timeout="1m").ovctl
-    shape = ("rms_norm", "dtype=f32", "n=8")
-    ovctl("run", *shape, "m=2", "--wait")
-    done = ovctl("run", *shape, "m=1", "--wait", "--timeout", "500ms", status=1, timeout=5)
+def test_a_run_has_a_deadline(start_daemon, tmp_path):
+    daemon = start_daemon(faulty="spin", launch_timeout="1m")
+    path = tmp_path / "x.safetensors"
+    save_file({"x": sample(2, 8)}, path)
+    run_files(daemon, path, tmp_path / "out", "--wait")
+    save_file({"x": np.full((2, 8), MAGIC, np.float32)}, path)
+    done = run_files(daemon, path, tmp_path / "out", "--timeout", "500ms", status=1, timeout=5)
     assert "rms_norm did not finish in time" in done.stderr
 
 
@@ -114,11 +116,11 @@ def test_a_shape_too_large_for_memory_is_refused(ovctl):
 def test_an_unwritten_row_fails_the_check_and_saves_nothing(make_daemon, tmp_path):
     folder = shutil.copytree(FAULTY / "spin.host", tmp_path / "forgetful")
     (folder / "kernel.c").write_text(FORGETFUL_KERNEL)
-    daemon = make_daemon(use=["spin.host"])
+    daemon = make_daemon(use=["spin.host"], allow_slower=True)
     daemon.overrides.append(folder)
     daemon.start()
     path = tmp_path / "x.safetensors"
-    save_file({"x": sample(3, 8)}, path)
+    save_file({"x": np.full((3, 8), MAGIC, np.float32)}, path)
     before = path.read_bytes()
 
     done = run_files(daemon, path, path, "--wait", "--check", "--json", status=1)
