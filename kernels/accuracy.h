@@ -9,8 +9,9 @@ struct accuracy {
     double error_squares, exact_squares;
     double tolerance; /* the loosest of the outputs' dtypes */
     bool sampled;     /* only part of the output was compared element by element */
+    bool discreet;    /* the caller's to set: the values are a client's, so none is quoted */
     bool failed;
-    char first_wrong[160]; /* when failed: the worst element of the first bad tile */
+    char first_wrong[160]; /* when failed: the first wrong element of the first bad tile */
 };
 
 struct accuracy_tile {

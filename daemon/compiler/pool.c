@@ -7,6 +7,7 @@
 #include "base/alloc.h"
 #include "base/clock.h"
 #include "base/file.h"
+#include "base/text.h"
 #include "base/units.h"
 #include "daemon/child/child.h"
 #include "daemon/reason.h"
@@ -34,7 +35,12 @@ struct recipe pool_kernel_recipe(const struct override *override, const struct o
 {
     struct recipe recipe = {override, .sm = target->sm, .define_count = plan->define_count};
 
-    memcpy(recipe.defines, plan->defines, sizeof recipe.defines);
+    for (uint32_t i = 0; i < plan->define_count; i++) {
+        text_copy(recipe.defines[i].name, sizeof recipe.defines[i].name, plan->defines[i].name);
+        recipe.defines[i].value = plan->defines[i].value;
+    }
+    for (uint32_t i = 0; i < plan->launch_count; i++)
+        text_copy(recipe.kernels[i], sizeof recipe.kernels[i], plan->launches[i].kernel);
     return recipe;
 }
 

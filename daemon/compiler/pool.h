@@ -9,16 +9,17 @@
 
 #define POOL_MAX_QUEUED 256
 
-/* Everything that decides what code comes out, but for the compiler itself. */
+/* Everything that decides what code comes out, but for the compiler itself, and what of it runs. */
 struct recipe {
     const struct override *override;
     bool planner;
     int sm; /* 0 for C */
     uint32_t define_count;
     struct ovd_define defines[OVD_MAX_DEFINES];
+    char kernels[OVD_MAX_LAUNCHES][sizeof((struct ovd_launch *)0)->kernel];
 };
 
-/* The recipe for the kernels of a checked plan. */
+/* The recipe for the kernels of a checked plan. What it does not use of its arrays is zeros. */
 struct recipe pool_kernel_recipe(const struct override *override, const struct ovd_target *target,
                                  const struct ovd_plan *plan);
 

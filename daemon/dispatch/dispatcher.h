@@ -10,10 +10,12 @@
 
 #define DISPATCH_BUCKETS 1024
 
-#define COUNTER_TABLE(X)                                                                          \
-    X(requests)                                                                                   \
-    X(overridden) X(fallbacks) X(errors) X(compiles) X(cache_hits) X(denials) X(trials) X(audits) \
-        X(audit_mismatches)
+#define COUNTER_TABLE(X)                                                                   \
+    X(requests)                                                                            \
+    X(overridden)                                                                          \
+    X(fallbacks)                                                                           \
+    X(errors) X(compiles) X(cache_hits) X(denials) X(trials) X(audits) X(audit_mismatches) \
+        X(audits_skipped)
 
 struct counters {
 #define X(name) uint64_t name;

@@ -19,11 +19,8 @@ bool objection_find(struct attempt *attempt)
     struct failure *objection = &attempt->objection;
 
     /* It has no record: a stored denial with this reason means that a trial caught it out. */
-    if (override->nondeterministic && !settings->allow_nondeterministic) {
-        failure_set(objection, REASON_NONDETERMINISTIC,
-                    "its manifest declares it nondeterministic, and allow_nondeterministic is off");
+    if (trial_too_unsteady(override, settings, objection))
         return true;
-    }
     if (!binary_refuses(override, entry->device->target.sm, settings->allow_ptx, objection) &&
         !footprint_exceeds(&variant->footprint, settings->max_local_bytes, objection) &&
         !(proof && trial_too_slow(proof, settings, objection)))

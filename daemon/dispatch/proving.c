@@ -23,7 +23,7 @@ struct proving {
     char problem[OVERRIDE_NAME_BYTES + SHAPE_TEXT_BYTES + FAILURE_DETAIL_BYTES + 16];
 };
 
-Ovd__Proof *proving_proof(struct attempt *attempt)
+static Ovd__Proof *stored_proof(struct attempt *attempt)
 {
     struct dispatcher *dispatcher = attempt->entry->dispatcher;
     char class[SHAPE_TEXT_BYTES];
@@ -41,6 +41,14 @@ Ovd__Proof *proving_proof(struct attempt *attempt)
         attempt->proof = NULL;
     }
     return attempt->proof;
+}
+
+Ovd__Proof *proving_proof(struct attempt *attempt)
+{
+    Ovd__Proof *proof = stored_proof(attempt);
+    uint64_t allowed_bytes = entry_match(attempt->entry).settings->trial_memory_bytes;
+
+    return proof && proof->shrunk && proof->trial_memory_bytes < allowed_bytes ? NULL : proof;
 }
 
 void proving_forget(struct dispatcher *dispatcher, const char *id)
@@ -138,6 +146,7 @@ static void keep_proof(struct proving *proving)
     proof.variant = attempt->variant->hash;
     proof.device_model = (char *)entry->device->model;
     proof.shape_class = denylist_class(&entry->shape, class);
+    proof.trial_memory_bytes = proving->trial.order.memory_bytes;
     proof.created = time(NULL);
     proof.release = OVD_VERSION;
     store_put(entry->dispatcher->proofs, proof.id, &proof.base, true);

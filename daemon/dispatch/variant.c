@@ -34,6 +34,9 @@ static void hash_recipe(const struct machine *machine, const struct recipe *reci
         digest_add_text(&digest, recipe->defines[i].name);
         digest_add(&digest, &recipe->defines[i].value, sizeof recipe->defines[i].value);
     }
+    /* A proof is of a variant, and says nothing of the kernels that its trial did not launch. */
+    for (int i = 0; i < OVD_MAX_LAUNCHES; i++)
+        digest_add_text(&digest, recipe->kernels[i]);
     digest_end(&digest, hash);
 }
 

@@ -169,7 +169,7 @@ static int audit_again(struct rig *rig)
     struct error first = *rig->err;
     double us;
 
-    for (unsigned round = 1; round < AUDIT_TRIES; round++) {
+    for (unsigned round = 2; round <= AUDIT_TRIES; round++) {
         if (audit_once(rig, round, &us))
             return rig->err->code;
     }
@@ -184,9 +184,10 @@ int exam_audit(const struct execution *execution, const struct plan_memory *memo
     struct rig rig;
     int rc = rig_open(&rig, execution, verdict, err);
 
+    /* An odd round, as its poison and its addresses show the most. */
     rig.source = memory;
     if (!rc)
-        rc = audit_once(&rig, 0, kernel_us);
+        rc = audit_once(&rig, 1, kernel_us);
     if (rc && rig.order->report->finding)
         rc = audit_again(&rig);
     for (int i = 0; !rc && i < OVD_MAX_OPERANDS; i++) {

@@ -38,42 +38,48 @@ static bool screen(const struct rig *rig, int output)
     return rig->kit->screen(&screening);
 }
 
-/* NULL stays NULL. */
-static void *fetch(const struct rig *rig, const void *from, uint64_t bytes, bool *short_of_memory)
-{
-    void *copy = from ? malloc(bytes + 1) : NULL;
+/* The copies that the judge has made. */
+struct fetched {
+    void *copies[3 * OVD_MAX_OPERANDS];
+    int count;
+    bool short_of_memory;
+};
 
+/* NULL stays NULL. */
+static void *fetch(const struct rig *rig, void *from, uint64_t bytes, struct fetched *fetched)
+{
+    if (!from || rig->kit == &instruments_host)
+        return from;
+
+    void *copy = fetched->copies[fetched->count++] = malloc(bytes + 1);
     if (copy)
         rig->kit->move(copy, from, bytes);
-    *short_of_memory |= from && !copy;
+    fetched->short_of_memory |= !copy;
     return copy;
 }
 
 static int judge(const struct rig *rig)
 {
     const struct execution *execution = rig->execution;
-    struct accuracy accuracy = {0};
+    struct accuracy accuracy = {.discreet = rig->source != NULL};
+    struct fetched fetched = {0};
     struct op_data data = {0};
-    bool short_of_memory = false;
 
     for (int i = 0; i < execution->op->operand_count; i++) {
         const struct ovd_operand *operand = &execution->problem->operands[i];
         uint64_t bytes = call_operand_bytes(operand);
 
-        data.now[i] = fetch(rig, rig->memory.operands[i], bytes, &short_of_memory);
-        data.before[i] = fetch(rig, rig->before[i], bytes, &short_of_memory);
+        data.now[i] = fetch(rig, rig->memory.operands[i], bytes, &fetched);
+        data.before[i] = fetch(rig, rig->before[i], bytes, &fetched);
         if (bytes)
             data.suspects[i] =
-                fetch(rig, rig->flags[i], (uint64_t)ovd_rows(&operand->layout), &short_of_memory);
+                fetch(rig, rig->flags[i], (uint64_t)ovd_rows(&operand->layout), &fetched);
     }
-    if (!short_of_memory)
+    if (!fetched.short_of_memory)
         execution->op->verify(execution->problem, &data, &accuracy);
-    for (int i = 0; i < execution->op->operand_count; i++) {
-        free(data.now[i]);
-        free((void *)data.suspects[i]);
-    }
-    op_data_forget(&data);
-    if (short_of_memory) {
+    for (int i = 0; i < fetched.count; i++)
+        free(fetched.copies[i]);
+    if (fetched.short_of_memory) {
         *rig->verdict = OVD__CHILD_VERDICT__CHILD_REFUSED;
         return error_set(rig->err, ERR_LIMIT, "there is no host memory to check the result in");
     }

@@ -109,14 +109,14 @@ int rig_close(struct rig *rig, int rc)
 }
 
 /*
- * 0xff makes NaNs, which would pass where the answer is one, and 0x7f makes huge numbers. What is
- * read differs from what is written, so that a copy of one guard to another shows.
+ * 0xff makes NaNs, which pass where the answer is one, and stay as they are when added to. So they
+ * take turns with small numbers where kernels write, and with huge ones where they read.
  */
 static int poison_of(const struct rig *rig, int field)
 {
-    bool written = field >= RIG_WORKSPACE || rig_is_output(rig, field);
+    static const int POISONS[2][2] = {{0x7f, 0xff}, {0xff, 0x3c}};
 
-    return written == (rig->round % 2 == 0) ? 0xff : 0x7f;
+    return POISONS[field >= RIG_WORKSPACE || rig_is_output(rig, field)][rig->round % 2];
 }
 
 void rig_poison(const struct rig *rig, int field)

@@ -34,9 +34,8 @@ static const char *title(const struct executor *executor)
 void executor_report_problem(struct executor *executor, const char *problem)
 {
     text_copy_clean(executor->problem, sizeof executor->problem, problem);
-    log_error("%s %s: %s", executor->device->name,
-              executor->settings.for_trials ? "cannot hold trials" : "is unhealthy",
-              executor->problem);
+    if (!executor->settings.for_trials)
+        log_error("%s is unhealthy: %s", executor->device->name, executor->problem);
 }
 
 /* Each state but the last has a deadline, which on_overdue acts on. */
@@ -82,7 +81,8 @@ static void fail_queue(struct executor *executor, int code)
     struct job_result result = {JOB_LOST, .fd = -1};
     struct job *job;
 
-    error_format(&result.error, code, "%s is unusable: %s", executor->device->name,
+    error_format(&result.error, code, "%s %s: %s", executor->device->name,
+                 executor->settings.for_trials ? "has no trial process" : "is unusable",
                  executor->problem);
     while ((job = TAILQ_FIRST(&executor->queue))) {
         executor_cancel(executor, job);
@@ -104,10 +104,10 @@ static void condemn(struct executor *executor, const char *reason, const char *d
 
     *verdict = (struct job_result){reason ? JOB_FAILED : JOB_INTERRUPTED, .fd = -1};
     failure_set(&verdict->failure, reason, "%s", detail);
-    verdict->failure.timeout = reason && strcmp(reason, REASON_LAUNCH_TIMEOUT) == 0;
     verdict->failure.evidence = verdict->error.message;
     error_format(&verdict->error, ERR_DEVICE, "%s", detail);
-    log_warn("the %s of %s is gone or going: %s", title(executor), executor->device->name, detail);
+    if (!executor->settings.for_trials)
+        log_warn("the executor of %s is gone or going: %s", executor->device->name, detail);
 }
 
 static const char *reason_for(const Ovd__ChildReply *reply, uint32_t finding)
@@ -197,6 +197,7 @@ static void check_job(struct executor *executor)
              phase == PHASE_OTHER ? title(executor) : "kernel",
              units_format_duration(allowed_ms, text));
     condemn(executor, phase == PHASE_OTHER ? NULL : REASON_LAUNCH_TIMEOUT, detail);
+    executor->verdict.failure.timeout = true;
     enter(executor, EXECUTOR_STOPPING);
 }
 

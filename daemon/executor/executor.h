@@ -17,7 +17,7 @@ enum executor_state {
 struct executor_settings {
     uv_loop_t *loop;
     enum backend backend;
-    bool for_trials; /* it is never lent a client's memory */
+    bool for_trials; /* it is never lent a client's memory, and leaves logging to its jobs */
     uint64_t idle_exit_ms;
     uint64_t spin_ns;
     uint64_t reference_timeout_ms; /* also bounds starting, mapping and copying */

@@ -2,7 +2,6 @@
 
 #include "base/array.h"
 #include "daemon/child/child.h"
-#include "daemon/reason.h"
 
 /* The executor is dismissed after each trial, and ovctl has a deadline of its own. */
 #define PATIENCE_MS (24 * 3600 * 1000)
@@ -42,11 +41,8 @@ static bool is_not_allowed(const struct workshop *workshop, struct trial_record 
 {
     Ovd__Proof proof = trial_proof(record);
 
-    if (!workshop->override->nondeterministic || workshop->settings->allow_nondeterministic)
-        return trial_too_slow(&proof, workshop->settings, failure);
-    failure_set(failure, REASON_NONDETERMINISTIC,
-                "its manifest says that its bits may vary, and allow_nondeterministic is off");
-    return true;
+    return trial_too_unsteady(workshop->override, workshop->settings, failure) ||
+           trial_too_slow(&proof, workshop->settings, failure);
 }
 
 void tryout_hold(struct tryout *tryout, const struct call *call, struct product *product,

@@ -28,6 +28,7 @@ struct run {
     bool wait, gpu_clock;
     bool reference_only;     /* the outcome is final, and the reference serves */
     struct attempt *attempt; /* what the executor has; NULL for the reference */
+    bool audited;
     int mishaps;
     bool reference_faulted;
     struct outcome outcome;
@@ -73,7 +74,7 @@ static void choose_code(struct run *run, struct assignment *assignment)
     if (settings->audit_ppm && randombytes_uniform(UNITS_WHOLE_PPM) < settings->audit_ppm) {
         assignment->task.kind = TASK_AUDIT;
         assignment->task.terms.memory_bytes = settings->trial_memory_bytes;
-        run->entry->dispatcher->counters.audits++;
+        run->audited = true;
     }
 }
 
@@ -129,9 +130,6 @@ static bool override_failed(struct run *run, const struct job_result *result)
 {
     struct entry *entry = run->entry;
 
-    entry->dispatcher->counters.audit_mismatches += result->report.finding != FINDING_NONE;
-    if (result->report.finding && !result->failure.reason)
-        log_warn("%s: %s", attempt_override(run->attempt)->name, result->error.message);
     if (result->failure.reason) {
         struct suspect suspect = entry_suspect(entry, run->attempt->variant);
         suspect.live = true;
@@ -161,10 +159,25 @@ static bool reference_failed(struct run *run, const struct job_result *result, s
     return false;
 }
 
+static void count_audit(struct run *run, const struct job_result *result)
+{
+    struct counters *counters = &run->entry->dispatcher->counters;
+    bool mismatch = result->report.finding != FINDING_NONE;
+
+    run->audited = false;
+    counters->audits += mismatch || result->end == JOB_DONE;
+    counters->audit_mismatches += mismatch;
+    counters->audits_skipped += !mismatch && result->end == JOB_REFUSED;
+    if (mismatch && !result->failure.reason)
+        log_warn("%s: %s", attempt_override(run->attempt)->name, result->error.message);
+}
+
 static void finished(struct job *job, const struct job_result *result)
 {
     struct run *run = CONTAINER_OF(job, struct run, job);
 
+    if (run->audited)
+        count_audit(run, result);
     if (result->end == JOB_DONE) {
         run->phase = RUN_TELLING;
         run->kernel_us = result->kernel_us;

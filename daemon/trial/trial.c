@@ -5,10 +5,13 @@
 #include "base/array.h"
 #include "base/clock.h"
 #include "base/text.h"
+#include "daemon/compiler/pool.h"
 #include "daemon/reason.h"
 #include "kernels/resize.h"
 
-static void next_edge(struct trial *trial);
+#define EDGES (TRIAL_MAX_SIZES - 1)
+
+static void next_exam(struct trial *trial);
 
 static struct call requested(const struct trial *trial)
 {
@@ -38,14 +41,14 @@ static void ask_planner(struct trial *trial)
     planner_ask(trial->order.planner, &trial->question);
 }
 
-/* The size in hand cannot be run. An edge can be done without, but the first size cannot. */
+/* The size in hand cannot be run. Any exam but the first can be done without. */
 static void pass_over(struct trial *trial)
 {
     struct call call = requested(trial), smaller;
     int64_t last = resize_tokens(&trial->call);
 
     if (trial->record.size_count) {
-        next_edge(trial);
+        next_exam(trial);
         return;
     }
     for (int64_t tokens = last / 2; tokens > 0; tokens /= 2) {
@@ -56,7 +59,7 @@ static void pass_over(struct trial *trial)
             return;
         }
     }
-    trial->finished(trial, &trial->no_room);
+    trial->finished(trial, &trial->too_large);
 }
 
 static bool has_run(const struct trial_record *record, int64_t tokens)
@@ -68,15 +71,40 @@ static bool has_run(const struct trial_record *record, int64_t tokens)
     return false;
 }
 
-static void next_edge(struct trial *trial)
+/* The caller's could make any kernel look right, as an eps of infinity does. */
+static bool take_usual_scalars(struct call *call)
+{
+    const struct op *op = call->op;
+    bool changed = false;
+
+    for (int i = 0; i < op->scalar_count; i++) {
+        if (op_attr_index(op, op->scalars[i].name) < 0) {
+            changed |= call->problem.scalars[i].value != op->scalars[i].fallback;
+            call->problem.scalars[i].value = op->scalars[i].fallback;
+        }
+    }
+    return changed;
+}
+
+/* After the first size come the edges, and then every size again with the usual scalars. */
+static bool take_step(struct trial *trial, size_t step)
 {
     struct call call = requested(trial);
     struct shape shape = shape_of(&call);
     int64_t top = shape_class(&shape).values[call.op->token_attr(shape.values)];
 
-    while (trial->edge < 2) {
-        if (resize_call(&call, trial->edge++ ? top : top / 2 + 1, &trial->call) &&
-            !has_run(&trial->record, resize_tokens(&trial->call))) {
+    if (step < EDGES)
+        return resize_call(&call, step ? top : top / 2 + 1, &trial->call) &&
+               !has_run(&trial->record, resize_tokens(&trial->call));
+    if (!resize_call(&call, trial->record.tokens[step - EDGES], &trial->call))
+        trial->call = call;
+    return take_usual_scalars(&trial->call);
+}
+
+static void next_exam(struct trial *trial)
+{
+    while (trial->steps < EDGES + trial->record.size_count) {
+        if (take_step(trial, trial->steps++)) {
             ask_planner(trial);
             return;
         }
@@ -88,19 +116,21 @@ static void prepare(struct job *job, struct assignment *assignment)
 {
     struct trial *trial = CONTAINER_OF(job, struct trial, job);
     struct task *task = &assignment->task;
+    int64_t tokens = resize_tokens(&trial->call);
+    int64_t first = trial->record.size_count ? trial->record.tokens[0] : tokens;
 
     task->kind = TASK_EXAM;
     task->deadline_ns = CLOCK_NEVER;
     task->loan = trial->order.code->id;
     text_copy(task->op, sizeof task->op, trial->call.op->name);
     task->terms =
-        (struct exam_terms){trial->order.memory_bytes, (uint64_t)resize_tokens(&trial->call),
-                            .brief = trial->record.size_count > 0,
+        (struct exam_terms){trial->order.memory_bytes, (uint64_t)tokens, .brief = tokens != first,
                             .may_vary = trial->order.planner->override->nondeterministic};
     task->problem = trial->call.problem;
     task->plan = trial->plan;
     assignment->loans[assignment->loan_count++] = trial->order.code;
-    assignment->launch_timeout_ms = trial->order.launch_timeout_ms;
+    /* The top edge has up to twice the work that the deadline was set for. */
+    assignment->launch_timeout_ms = trial->order.launch_timeout_ms * (tokens > first ? 2 : 1);
 }
 
 static void on_examined(struct job *job, const struct job_result *result)
@@ -112,12 +142,14 @@ static void on_examined(struct job *job, const struct job_result *result)
     if (result->end == JOB_DONE) {
         if (!record->size_count)
             record->timing = result->report.timing;
-        record->tokens[record->size_count++] = resize_tokens(&trial->call);
-        next_edge(trial);
+        if (trial->steps <= EDGES)
+            record->tokens[record->size_count++] = resize_tokens(&trial->call);
+        next_exam(trial);
     } else if (result->failure.reason) {
         fail(trial, &result->failure);
-    } else if (result->report.needed_bytes) {
-        failure_set(&trial->no_room, NULL, "its trial does not fit in memory: at its smallest %s",
+    } else if (result->report.needed_bytes || result->failure.timeout) {
+        failure_set(&trial->too_large, NULL, "its trial does not fit in %s: at its smallest %s",
+                    result->failure.timeout ? "--reference-timeout" : "memory",
                     result->error.message);
         pass_over(trial);
     } else if (result->end == JOB_INTERRUPTED && !trial->interrupted) {
@@ -129,14 +161,13 @@ static void on_examined(struct job *job, const struct job_result *result)
     }
 }
 
-static bool same_variant(const struct ovd_plan *a, const struct ovd_plan *b)
+static bool same_variant(const struct trial *trial, const struct ovd_plan *plan)
 {
-    for (uint32_t i = 0; i < a->define_count; i++) {
-        if (strcmp(a->defines[i].name, b->defines[i].name) != 0 ||
-            a->defines[i].value != b->defines[i].value)
-            return false;
-    }
-    return a->define_count == b->define_count;
+    struct recipe a = pool_kernel_recipe(NULL, trial->question.target, trial->order.plan);
+    struct recipe b = pool_kernel_recipe(NULL, trial->question.target, plan);
+
+    return memcmp(a.defines, b.defines, sizeof a.defines) == 0 &&
+           memcmp(a.kernels, b.kernels, sizeof a.kernels) == 0;
 }
 
 /* A size that needs other code has a trial of its own, when somebody asks for it. */
@@ -147,7 +178,7 @@ static void on_planned(struct question *question, const struct ovd_plan *plan,
 
     if (!plan) {
         fail(trial, failure);
-    } else if (*plan->declined || !same_variant(trial->order.plan, plan)) {
+    } else if (*plan->declined || !same_variant(trial, plan)) {
         pass_over(trial);
     } else {
         trial->plan = *plan;
@@ -178,8 +209,18 @@ Ovd__Proof trial_proof(struct trial_record *record)
     proof.kernel_us = record->timing.kernel_us;
     proof.reference_us = record->timing.reference_us;
     proof.bytes = record->timing.bytes;
-    proof.slower = record->timing.slower;
+    proof.slower = record->timing.slower && !record->shrunk;
     return proof;
+}
+
+bool trial_too_unsteady(const struct override *override, const struct policy_settings *settings,
+                        struct failure *failure)
+{
+    if (!override->nondeterministic || settings->allow_nondeterministic)
+        return false;
+    failure_set(failure, REASON_NONDETERMINISTIC,
+                "its manifest says that its bits may vary, and allow_nondeterministic is off");
+    return true;
 }
 
 bool trial_too_slow(const Ovd__Proof *proof, const struct policy_settings *settings,

@@ -40,8 +40,8 @@ struct trial {
     struct job job;
     struct call call; /* the size in hand */
     struct ovd_plan plan;
-    struct failure no_room;
-    int edge;
+    struct failure too_large;
+    size_t steps; /* taken since the first size */
     bool interrupted;
 };
 
@@ -50,6 +50,10 @@ void trial_start(struct trial *trial);
 
 /* The record's part of a Proof, which borrows from it. */
 Ovd__Proof trial_proof(struct trial_record *record);
+
+/* Whether a policy turns down an override for what its manifest declares. If so, fills *failure. */
+bool trial_too_unsteady(const struct override *override, const struct policy_settings *settings,
+                        struct failure *failure);
 
 /* Whether a policy turns down a kernel that has passed, for its speed. If so, fills *failure. */
 bool trial_too_slow(const Ovd__Proof *proof, const struct policy_settings *settings,

@@ -206,7 +206,8 @@ __attribute__((format(printf, 2, 3))) static inline void ovd_decline(struct ovd_
     va_end(args);
 }
 
-/* Compiles the kernel with -Dname=value. Each distinct set of definitions is one variant. */
+/* Compiles the kernel with -Dname=value. Each set of definitions, and of kernels that are launched,
+ * is one variant. */
 static inline void ovd_define(struct ovd_plan *plan, const char *name, int64_t value)
 {
     struct ovd_define *define = &plan->defines[plan->define_count++ % OVD_MAX_DEFINES];

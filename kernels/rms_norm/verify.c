@@ -32,17 +32,23 @@ static void verify_y(const struct ovd_problem *problem, void *const *data, int64
 
     for (int64_t column = 0; column < n; column += TILE) {
         int64_t count = n - column < TILE ? n - column : TILE;
+        double weight_squares = 0;
+
         load_tile(&operands[RMS_NORM_X], data[RMS_NORM_X], row, column, count, x);
         load_tile(&operands[RMS_NORM_Y], data[RMS_NORM_Y], row, column, count, y);
         for (int64_t i = 0; i < count; i++)
             exact[i] = x[i] * rstd;
         if (weight->dtype) {
             load_tile(weight, data[RMS_NORM_WEIGHT], 0, column, count, w);
-            for (int64_t i = 0; i < count; i++)
+            for (int64_t i = 0; i < count; i++) {
                 exact[i] *= w[i];
+                weight_squares += isfinite(w[i]) ? (double)w[i] * w[i] : 0;
+            }
         }
+        /* x * rstd may underflow, and the weight then magnifies what was lost. */
         accuracy_add(result, &(struct accuracy_tile){"y", operands[RMS_NORM_Y].dtype,
-                                                     row * n + column, count, y, exact, slack});
+                                                     row * n + column, count, y, exact, slack,
+                                                     FLT_MIN * sqrt(weight_squares)});
     }
 }
 

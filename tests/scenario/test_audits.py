@@ -59,7 +59,7 @@ def test_only_an_audit_keeps_a_wrong_answer_from_the_caller(start_daemon):
 @pytest.mark.parametrize(
     ("faulty", "memory", "reason", "detail"),
     [
-        ("live_wrong", "memfd", "wrong_result", r"element 99\d\d of y"),
+        ("live_wrong", "memfd", "wrong_result", r"element 99\d\d of y is wrong$"),
         ("live_overwrite", "device", "stray_write", "its input x"),
     ],
     ids=["wrong", "stray"],
@@ -119,4 +119,9 @@ def test_a_call_too_large_to_audit_is_still_answered_rightly(start_daemon):
     outcome = RmsNorm(daemon.connect(), (16384, 64), magic=True).run(wait=True)
     assert outcome.served_by == "reference"
     assert "trial_memory" in outcome.detail
-    assert not daemon.connect().denials()
+    client = daemon.connect()
+    assert (client.denials(), audits(client), client.counters()["audits_skipped"]) == (
+        [],
+        (0, 0),
+        1,
+    )

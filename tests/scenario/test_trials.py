@@ -32,6 +32,16 @@ def trials(client):
     return client.counters()["trials"]
 
 
+def altered(daemon, **files):
+    """Starts it with a copy of its faulty override, in which each file has a piece replaced."""
+    folder = daemon.copy_faulty()
+    for name, (old, new) in files.items():
+        source = folder / f"{name}.c"
+        assert old in source.read_text()
+        source.write_text(source.read_text().replace(old, new))
+    return daemon.start().connect()
+
+
 @both_backends
 def test_one_trial_proves_a_class_for_good(daemon, client):
     assert served(client, 100) == (daemon.shipped, "")
@@ -163,6 +173,42 @@ def test_a_trial_shrinks_to_fit_or_waits_for_room(start_daemon):
 def test_a_shrunk_trial_still_catches_a_fault(start_daemon):
     client = start_daemon(faulty="wrong_row", trial_memory="4MiB").connect()
     assert served(client, 16384) == ("reference", "wrong_result")
+
+
+def test_a_shrunk_proof_is_void_under_a_larger_budget(start_daemon):
+    daemon = start_daemon(faulty="short_count", trial_memory="3MiB")
+    client = daemon.connect()
+    call = RmsNorm(client, (32768, 16))
+    assert verdict(client.call(run=call.message(wait=True))) == (daemon.faulty, "")
+    daemon.change(trial_memory="1GiB")
+    assert verdict(call.run(wait=True)) == ("reference", "wrong_result")
+
+
+def test_a_shrunk_trial_does_not_judge_speed(start_daemon):
+    daemon = start_daemon(faulty="slow", trial_memory="2300KiB", allow_slower=False)
+    assert served(daemon.connect(), 1024, 512) == (daemon.faulty, "")
+    assert candidate(daemon.connect(), 1024, 512).proof.shrunk
+
+
+@pytest.mark.parametrize("eps", [float("inf"), float("nan"), -1e9])
+def test_scalars_that_hide_every_fault_prove_nothing(start_daemon, eps):
+    client = start_daemon(faulty="wrong_row").connect()
+    outcome = client.call(run=RmsNorm(client, (100, 64), eps=eps).message(wait=True))
+    assert verdict(outcome) == ("reference", "wrong_result")
+
+
+def test_an_overrun_that_adds_is_caught(make_daemon):
+    client = altered(make_daemon(faulty="overrun"), kernel=("N] = 0", "N] += 1.5F"))
+    assert served(client, 100) == ("reference", "stray_write")
+
+
+def test_a_proof_does_not_cover_kernels_that_its_trial_did_not_launch(make_daemon):
+    daemon = make_daemon(faulty="live_wrong")
+    idle = "ovd_host_kernel idle;\nvoid idle(const union ovd_arg *args) {}\nFUNCTION"
+    either = 'ovd_rows(&ovd_operand(problem, "x")->layout) % 24 ? "rms_norm" : "idle"'
+    client = altered(daemon, kernel=("FUNCTION", idle), planner=('"rms_norm"', either))
+    assert served(client, 100) == (daemon.faulty, "")
+    assert served(client, 96) == ("reference", "wrong_result")
 
 
 def declare_nondeterministic(daemon):
