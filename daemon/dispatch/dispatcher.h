@@ -10,12 +10,10 @@
 
 #define DISPATCH_BUCKETS 1024
 
-#define COUNTER_TABLE(X)                                                                   \
-    X(requests)                                                                            \
-    X(overridden)                                                                          \
-    X(fallbacks)                                                                           \
-    X(errors) X(compiles) X(cache_hits) X(denials) X(trials) X(audits) X(audit_mismatches) \
-        X(audits_skipped)
+#define CALL_COUNTERS(X) X(requests) X(overridden) X(fallbacks) X(errors)
+#define CODE_COUNTERS(X) X(compiles) X(cache_hits) X(denials) X(trials)
+#define AUDIT_COUNTERS(X) X(audits) X(audit_mismatches) X(audits_skipped)
+#define COUNTER_TABLE(X) CALL_COUNTERS(X) CODE_COUNTERS(X) AUDIT_COUNTERS(X)
 
 struct counters {
 #define X(name) uint64_t name;
