@@ -86,15 +86,22 @@ static bool take_usual_scalars(struct call *call)
     return changed;
 }
 
+static int64_t top_edge(const struct trial *trial)
+{
+    struct call call = requested(trial);
+    struct shape shape = shape_of(&call);
+
+    return shape_class(&shape).values[call.op->token_attr(shape.values)];
+}
+
 /* After the first size come the edges, and then every size again with the usual scalars. */
 static bool take_step(struct trial *trial, size_t step)
 {
     struct call call = requested(trial);
-    struct shape shape = shape_of(&call);
-    int64_t top = shape_class(&shape).values[call.op->token_attr(shape.values)];
+    int64_t top = top_edge(trial);
 
     if (step < EDGES)
-        return resize_call(&call, step ? top : top / 2 + 1, &trial->call) &&
+        return resize_call(&call, step ? top : top / 2 + trial->inset, &trial->call) &&
                !has_run(&trial->record, resize_tokens(&trial->call));
     if (!resize_call(&call, trial->record.tokens[step - EDGES], &trial->call))
         trial->call = call;
@@ -104,6 +111,13 @@ static bool take_step(struct trial *trial, size_t step)
 static void next_exam(struct trial *trial)
 {
     while (trial->steps < EDGES + trial->record.size_count) {
+        /* The code may take only multiples of something, so a low edge that did not run moves up.
+         */
+        if (trial->steps == 1 && trial->record.size_count == 1 &&
+            top_edge(trial) / 2 + 2 * trial->inset < trial->record.tokens[0]) {
+            trial->inset *= 2;
+            trial->steps = 0;
+        }
         if (take_step(trial, trial->steps++)) {
             ask_planner(trial);
             return;
@@ -195,6 +209,7 @@ void trial_start(struct trial *trial)
         .job = {.prepare = prepare, .finished = on_examined},
         .call = requested(trial),
         .plan = *trial->order.plan,
+        .inset = 1,
     };
     executor_submit(trial->order.executor, &trial->job, false);
 }

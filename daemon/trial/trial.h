@@ -41,7 +41,8 @@ struct trial {
     struct call call; /* the size in hand */
     struct ovd_plan plan;
     struct failure too_large;
-    size_t steps; /* taken since the first size */
+    size_t steps;  /* taken since the first size */
+    int64_t inset; /* of the low edge, from the top of the class below */
     bool interrupted;
 };
 

@@ -197,6 +197,13 @@ def test_scalars_that_hide_every_fault_prove_nothing(start_daemon, eps):
     assert verdict(outcome) == ("reference", "wrong_result")
 
 
+def test_the_low_edge_is_the_first_count_that_the_planner_takes(make_daemon):
+    odd = 'if (ovd_rows(&ovd_operand(problem, "x")->layout) % 8) ovd_decline(plan, "no");'
+    client = altered(make_daemon(faulty="live_wrong"), planner=("(void)target;", odd))
+    served(client, 104)
+    assert list(candidate(client, 104).proof.tokens) == [104, 72, 128]
+
+
 def test_an_overrun_that_adds_is_caught(make_daemon):
     client = altered(make_daemon(faulty="overrun"), kernel=("N] = 0", "N] += 1.5F"))
     assert served(client, 100) == ("reference", "stray_write")
