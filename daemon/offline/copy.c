@@ -17,19 +17,12 @@
 
 static int write_files(const struct override *override, const char *folder, struct error *err)
 {
-    int rc = 0;
-
     if (mkdir(folder, 0777))
         return errno == EEXIST
                    ? error_set(err, ERR_SYSTEM, "%s is already there, and is left alone", folder)
                    : error_set(err, ERR_SYSTEM, "cannot make the folder %s: %m", folder);
-    for (size_t i = 0; !rc && i < override->file_count; i++) {
-        const struct override_file *file = &override->files[i];
-        char *path = alloc_format("%s/%s", folder, file->name);
 
-        rc = file_replace(path, file->data, file->size, err);
-        free(path);
-    }
+    int rc = override_write(override, folder, err);
     if (rc)
         file_remove_tree(folder);
     return rc;

@@ -1,6 +1,7 @@
 /* One override: a snapshot of its folder, and the hash of that snapshot. */
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "base/alloc.h"
 #include "base/file.h"
@@ -102,6 +103,21 @@ int override_load(const char *folder, struct override **override, struct error *
     }
     *override = loaded;
     return 0;
+}
+
+int override_write(const struct override *override, const char *folder, struct error *err)
+{
+    int rc = 0;
+
+    for (size_t i = 0; !rc && i < override->file_count; i++) {
+        const struct override_file *file = &override->files[i];
+        char *path = alloc_format("%s/%s", folder, file->name);
+
+        if (access(path, F_OK))
+            rc = file_replace(path, file->data, file->size, err);
+        free(path);
+    }
+    return rc;
 }
 
 void override_free(struct override *override)

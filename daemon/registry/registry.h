@@ -55,6 +55,9 @@ struct registry_folders {
 int override_load(const char *folder, struct override **override, struct error *err);
 void override_free(struct override *override);
 
+/* Writes those of its files that an existing folder lacks. Each appears whole. Blocks. */
+int override_write(const struct override *override, const char *folder, struct error *err);
+
 /*
  * Adds the override in `folder`, or those in its subfolders. A broken override, or a second one of
  * some name, is skipped and noted in `problems`; the same folder twice is not a problem. Fails

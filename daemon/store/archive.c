@@ -1,7 +1,6 @@
 #include "daemon/store/archive.h"
 
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "base/alloc.h"
 #include "base/clock.h"
@@ -17,22 +16,15 @@ struct keeping {
     struct error error;
 };
 
-/* Each file appears whole, and a later denial makes up for any that a crash left out. */
+/* A later denial makes up for any file that a crash left out. */
 static void write_files(uv_work_t *work)
 {
     struct keeping *keeping = (struct keeping *)work;
     const struct override *override = keeping->override;
     char *folder = alloc_format("%s/%s", keeping->archive->folder, override->hash);
-    int rc = file_make_folders(folder, 0700, &keeping->error);
 
-    for (size_t i = 0; !rc && i < override->file_count; i++) {
-        const struct override_file *file = &override->files[i];
-        char *path = alloc_format("%s/%s", folder, file->name);
-
-        if (access(path, F_OK))
-            rc = file_replace(path, file->data, file->size, &keeping->error);
-        free(path);
-    }
+    if (!file_make_folders(folder, 0700, &keeping->error))
+        override_write(override, folder, &keeping->error);
     free(folder);
 }
 
