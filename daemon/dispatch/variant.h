@@ -24,8 +24,8 @@ struct variant {
     struct loan code; /* once ready, like the next */
     struct footprint footprint;
     struct setback setback;
-    struct entry
-        *asker; /* while compiling: the request to name in a denial; NULL to deny nothing */
+    /* While compiling: the request to name in a denial. NULL means deny nothing. */
+    struct entry *asker;
 };
 
 /* Finds or makes it. Each call needs a variant_release. */

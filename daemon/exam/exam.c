@@ -5,6 +5,7 @@
 
 #include "base/clock.h"
 #include "daemon/exam/inspect.h"
+#include "daemon/exam/neighbour.h"
 #include "daemon/exam/speed.h"
 #include "kernels/layout.h"
 
@@ -48,24 +49,13 @@ static int inspect(struct rig *rig, double *reference_us)
     return inspect_strays(rig) ? rig->err->code : inspect_results(rig, reference_us);
 }
 
-static void digest_outputs(const struct rig *rig, struct digests *digests)
-{
-    struct regions outputs = {0};
-
-    for (int i = 0; i < OVD_MAX_OPERANDS; i++) {
-        if (rig_is_output(rig, i))
-            outputs.each[i] = rig->fields.each[i];
-    }
-    rig->kit->digest(&outputs, digests);
-}
-
 static int compare_with_first(struct rig *rig, const struct digests *first, bool crowded)
 {
     struct digests now;
     int output = 0;
     double us;
 
-    digest_outputs(rig, &now);
+    rig_digest(rig, true, &now);
     while (output < OVD_MAX_OPERANDS && !memcmp(now.of[output], first->of[output], sizeof *now.of))
         output++;
     if (output == OVD_MAX_OPERANDS)
@@ -131,7 +121,7 @@ static int hold_round(struct rig *rig, unsigned round)
 
     struct error wrong = *rig->err;
     rig->order->report->finding = FINDING_NONE;
-    digest_outputs(rig, &first);
+    rig_digest(rig, true, &first);
     if (repeat(rig, &first, *speed.kernel_us, false) || repeat(rig, &first, *speed.kernel_us, true))
         return rig->err->code;
     if (rc)
@@ -147,6 +137,8 @@ int exam_hold(const struct execution *execution, Ovd__ChildVerdict *verdict, str
     int rc = rig_open(&rig, execution, verdict, err);
     bool many = !rig.order->terms.brief && rig.operand_bytes <= rig.kit->small_bytes;
 
+    if (!rc)
+        rig.kit->set(rig.pasture.at, PASTURE_BYTE, rig.pasture.bytes);
     for (unsigned round = 0; !rc && round < (many ? SMALL_ROUNDS : LARGE_ROUNDS); round++)
         rc = hold_round(&rig, round);
     return rig_close(&rig, rc);

@@ -1,7 +1,7 @@
 /*
  * Inside an executor: runs an override on memory of its own and checks what it did. Both calls
  * fail with CHILD_FAULT and report->finding if the override is wrong, and with CHILD_REFUSED and
- * report->needed_bytes if there is no room.
+ * report->no_room if it does not fit.
  */
 #pragma once
 

@@ -21,6 +21,6 @@ struct exam_timing {
 
 struct exam_report {
     uint32_t finding; /* with CHILD_FAULT, or with CHILD_REFUSED if it did not repeat */
-    uint64_t needed_bytes, room_bytes; /* set only if it did not fit */
+    bool no_room;
     struct exam_timing timing;
 };

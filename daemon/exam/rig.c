@@ -2,7 +2,6 @@
 
 #include <sys/param.h>
 
-#include "daemon/exam/neighbour.h"
 #include "kernels/random.h"
 
 #define ALIGN_BYTES 256
@@ -75,7 +74,7 @@ int rig_open(struct rig *rig, const struct execution *execution, Ovd__ChildVerdi
     uint64_t room = MIN(order->terms.memory_bytes, half_free);
     rig->arena.at = rig->arena.bytes <= room ? rig->kit->allocate(rig->arena.bytes) : NULL;
     if (!rig->arena.at) {
-        order->report->needed_bytes = rig->arena.bytes;
+        order->report->no_room = true;
         *verdict = OVD__CHILD_VERDICT__CHILD_REFUSED;
         return error_set(err, ERR_LIMIT, "it needs %.1f MiB, and %s %.1f MiB",
                          (double)rig->arena.bytes / 0x1p20,
@@ -83,7 +82,6 @@ int rig_open(struct rig *rig, const struct execution *execution, Ovd__ChildVerdi
                          (double)room / 0x1p20);
     }
     divide(rig);
-    rig->kit->set(rig->pasture.at, PASTURE_BYTE, rig->pasture.bytes);
     return 0;
 }
 
@@ -148,6 +146,17 @@ static void place_operand(struct rig *rig, int index)
     rig->twins.operands[index] = rig->fields.each[twin].at + offset;
 }
 
+void rig_digest(const struct rig *rig, bool outputs, struct digests *digests)
+{
+    struct regions chosen = {0};
+
+    for (int i = 0; i <= RIG_WORKSPACE; i++) {
+        if (rig_is_output(rig, i) == outputs)
+            chosen.each[i] = rig->fields.each[i];
+    }
+    rig->kit->digest(&chosen, digests);
+}
+
 void rig_fill(struct rig *rig, unsigned round)
 {
     const struct execution *execution = rig->execution;
@@ -161,7 +170,8 @@ void rig_fill(struct rig *rig, unsigned round)
         if (!operand_of(rig, i)->dtype)
             continue;
         place_operand(rig, i);
-        rig_poison(rig, i);
+        if (!rig_is_output(rig, i))
+            rig_poison(rig, i);
         if (rig->source && (!rig_is_output(rig, i) || rig->before[i]))
             rig->kit->move(rig->memory.operands[i], rig->source->operands[i],
                            call_operand_bytes(operand_of(rig, i)));
@@ -172,7 +182,7 @@ void rig_fill(struct rig *rig, unsigned round)
         if (rig->before[i])
             rig_copy(rig, i, rig->before[i], rig->memory.operands[i]);
     }
-    rig->kit->digest(&rig->fields, &rig->seal);
+    rig_digest(rig, false, &rig->seal);
 }
 
 static void reset_outputs(const struct rig *rig, int first_field, const struct plan_memory *memory)

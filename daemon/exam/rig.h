@@ -26,7 +26,7 @@ struct rig {
 
     const struct plan_memory *source; /* the data to copy; NULL to generate it */
     unsigned round;
-    struct digests seal; /* of the fields as they were filled */
+    struct digests seal; /* of the inputs and the workspace, as they were filled */
 };
 
 int rig_open(struct rig *rig, const struct execution *execution, Ovd__ChildVerdict *verdict,
@@ -36,6 +36,9 @@ int rig_open(struct rig *rig, const struct execution *execution, Ovd__ChildVerdi
 int rig_close(struct rig *rig, int rc);
 
 bool rig_is_output(const struct rig *rig, int field);
+
+/* Of the outputs' fields, or else of the inputs' and the workspace's. */
+void rig_digest(const struct rig *rig, bool outputs, struct digests *digests);
 
 /* Fills the inputs and sets the seal. Rounds differ in their data, poison and addresses. */
 void rig_fill(struct rig *rig, unsigned round);

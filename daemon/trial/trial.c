@@ -111,8 +111,7 @@ static bool take_step(struct trial *trial, size_t step)
 static void next_exam(struct trial *trial)
 {
     while (trial->steps < EDGES + trial->record.size_count) {
-        /* The code may take only multiples of something, so a low edge that did not run moves up.
-         */
+        /* A low edge that did not run moves up, as the code may take only multiples. */
         if (trial->steps == 1 && trial->record.size_count == 1 &&
             top_edge(trial) / 2 + 2 * trial->inset < trial->record.tokens[0]) {
             trial->inset *= 2;
@@ -161,7 +160,7 @@ static void on_examined(struct job *job, const struct job_result *result)
         next_exam(trial);
     } else if (result->failure.reason) {
         fail(trial, &result->failure);
-    } else if (result->report.needed_bytes || result->failure.timeout) {
+    } else if (result->report.no_room || result->failure.timeout) {
         failure_set(&trial->too_large, NULL, "its trial does not fit in %s: at its smallest %s",
                     result->failure.timeout ? "--reference-timeout" : "memory",
                     result->error.message);
