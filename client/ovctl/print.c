@@ -212,7 +212,7 @@ void print_proof(const json_t *proof)
 
     print_field("token counts", "%s%s", tokens,
                 json_is_true(json_object_get(proof, "shrunk"))
-                    ? " (the count that was asked for did not fit in memory)"
+                    ? " (the count that was asked for did not fit in memory or in time)"
                     : "");
     print_field("time", "%.1f us, %.1f GB/s", view_number(proof, "kernel_us"),
                 view_number(proof, "gb_per_s"));
