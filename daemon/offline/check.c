@@ -6,7 +6,6 @@
 
 #include "base/alloc.h"
 #include "base/array.h"
-#include "base/file.h"
 #include "daemon/child/child.h"
 #include "daemon/offline/report.h"
 #include "daemon/offline/tryout.h"
@@ -106,13 +105,10 @@ static int list_calls(struct check *check, struct error *err)
 static int read_policy(struct check *check, const struct registry *registry, struct error *err)
 {
     const char *path = check->request->policy;
-    char *text = NULL;
-    size_t size;
-    bool bad = *path && (file_read(path, POLICY_LIMIT_BYTES, &text, &size, err) ||
-                         policy_parse(path, text, size, registry, &check->policy, err));
 
-    free(text);
-    return bad ? error_set(err, ERR_SYSTEM, "%s", err->message) : 0;
+    if (*path && policy_load(path, registry, &check->policy, err))
+        return error_set(err, ERR_SYSTEM, "%s", err->message);
+    return 0;
 }
 
 static struct policy_match match_call(const struct check *check, const struct call *call)

@@ -6,9 +6,7 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
-#include "base/alloc.h"
 #include "base/clock.h"
-#include "base/file.h"
 #include "base/text.h"
 #include "daemon/child/role.h"
 #include "daemon/installed.h"
@@ -46,19 +44,14 @@ static int check_policy(char *path, const struct registry *registry, struct erro
 {
     Ovd__PolicyStatus status = OVD__POLICY_STATUS__INIT;
     struct policy *policy = NULL;
-    char *text = NULL;
-    size_t size;
-    int rc = file_read(path, POLICY_LIMIT_BYTES, &text, &size, err);
+    int rc = policy_load(path, registry, &policy, err);
 
-    if (!rc)
-        rc = policy_parse(path, text, size, registry, &policy, err);
     if (!rc) {
         status.path = text_sanitize(path, false);
         status.rules = (uint32_t)policy_rule_count(policy);
         SEND(POLICY, policy, &status);
     }
     policy_free(policy);
-    free(text);
     return rc;
 }
 

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/alloc.h"
+#include "base/file.h"
 #include "base/text.h"
 #include "base/units.h"
 #include "daemon/policy/settings.h"
@@ -145,6 +146,19 @@ int policy_parse(const char *path, const char *text, size_t size, const struct r
         policy_free(parser.policy);
     else
         *policy = parser.policy;
+    return rc;
+}
+
+int policy_load(const char *path, const struct registry *registry, struct policy **policy,
+                struct error *err)
+{
+    char *text = NULL;
+    size_t size;
+    int rc = file_read(path, POLICY_LIMIT_BYTES, &text, &size, err);
+
+    if (!rc)
+        rc = policy_parse(path, text, size, registry, policy, err);
+    free(text);
     return rc;
 }
 

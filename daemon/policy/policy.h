@@ -39,6 +39,10 @@ struct policy;
  */
 int policy_parse(const char *path, const char *text, size_t size, const struct registry *registry,
                  struct policy **policy, struct error *err);
+
+/* The same, for a file. Blocks. */
+int policy_load(const char *path, const struct registry *registry, struct policy **policy,
+                struct error *err);
 void policy_free(struct policy *policy);
 
 size_t policy_rule_count(const struct policy *policy);
