@@ -16,6 +16,11 @@ static const Ovd__Reply__BodyCase ANSWERS[] = {
     ANSWER(REMOVE_DENIALS, DENIALS),
     ANSWER(RELOAD_POLICY, POLICY),
     ANSWER(LIST_OVERRIDES, OVERRIDES),
+    ANSWER(ENROL, ENROLLED),
+    ANSWER(ASK_LEASE, LEASE),
+    ANSWER(LIST_CLIENTS, CLIENTS),
+    ANSWER(LIST_FAULTS, FAULTS),
+    ANSWER(CLEAR_FAULTS, FAULTS),
 };
 
 int reply_error(const Ovd__Error *error, struct error *err)
