@@ -5,11 +5,13 @@
 #include <ftw.h>
 #include <libgen.h>
 #include <limits.h>
+#include <linux/magic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include "base/alloc.h"
@@ -112,6 +114,20 @@ int file_of_zeros(uint64_t size, struct error *err)
     if (fd >= 0)
         close(fd);
     return ERR_SYSTEM;
+}
+
+int file_check_memfd(int fd, uint64_t *size, struct error *err)
+{
+    int seals = fcntl(fd, F_GET_SEALS);
+    struct statfs system;
+    struct stat info;
+
+    if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstatfs(fd, &system) ||
+        system.f_type != TMPFS_MAGIC || fstat(fd, &info))
+        return error_set(err, ERR_INVALID,
+                         "the descriptor is not a memfd sealed with F_SEAL_SHRINK");
+    *size = (uint64_t)info.st_size;
+    return 0;
 }
 
 int file_make_folders(const char *path, unsigned mode, struct error *err)

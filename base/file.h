@@ -24,6 +24,9 @@ int file_from_memory(const void *data, size_t size, struct error *err);
 /* A memfd of zeros that cannot shrink, so that mapping it is safe. The same result. */
 int file_of_zeros(uint64_t size, struct error *err);
 
+/* Checks that another process's descriptor is such a memfd, and gives its size. */
+int file_check_memfd(int fd, uint64_t *size, struct error *err);
+
 /* Like mkdir -p. The last folder gets `mode`, and any above it 0755. */
 int file_make_folders(const char *path, unsigned mode, struct error *err);
 

@@ -17,10 +17,10 @@ add_library(
   executor/loan.c executor/vault.c
   machine/machine.c machine/probe_role.c
   planner/planner.c planner/planner_role.c
-  store/archive.c store/cache.c store/database.c store/denylist.c store/store.c
+  store/archive.c store/cache.c store/database.c store/denylist.c store/generation.c store/store.c
   supervisor/buffer.c supervisor/client.c supervisor/daemon.c supervisor/decode.c supervisor/deny.c
-  supervisor/explain.c supervisor/listener.c supervisor/lock.c supervisor/options.c
-  supervisor/request.c supervisor/run.c supervisor/status.c
+  supervisor/enrol.c supervisor/explain.c supervisor/lease.c supervisor/listener.c supervisor/lock.c
+  supervisor/options.c supervisor/patience.c supervisor/request.c supervisor/run.c supervisor/status.c
   trial/trial.c)
 add_subdirectory(compiler)
 add_subdirectory(exam)

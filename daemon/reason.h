@@ -4,6 +4,7 @@
 #define REASON_POLICY "policy"
 #define REASON_UNSUPPORTED "unsupported"
 #define REASON_PENDING "pending"
+#define REASON_UNWANTED "unwanted"
 
 /* Denials. */
 #define REASON_PLANNER_FAULT "planner_fault"

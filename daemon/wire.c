@@ -1,5 +1,6 @@
 #include "daemon/wire.h"
 
+#include "base/array.h"
 #include "base/text.h"
 
 #define SAME_DTYPE(name) ((int)OVD__DTYPE__DTYPE_##name == OVD_##name)
@@ -84,6 +85,35 @@ Ovd__Run *wire_call(struct wire_call *out, const struct op *op, const struct ovd
     return run;
 }
 
+static Ovd__Launch *fill_launch(struct wire_launch *out, const struct ovd_launch *launch)
+{
+    Ovd__Launch *message = &out->message;
+
+    ovd__launch__init(message);
+    message->kernel = (char *)launch->kernel;
+    message->n_grid = message->n_block = ARRAY_COUNT(launch->grid);
+    message->grid = (uint32_t *)launch->grid;
+    message->block = (uint32_t *)launch->block;
+    message->shared_bytes = launch->shared_bytes;
+    message->early_start = launch->early_start != 0;
+    message->n_slots = launch->slot_count;
+    message->slots = out->slot_list;
+    for (uint32_t i = 0; i < launch->slot_count; i++) {
+        Ovd__Slot *slot = out->slot_list[i] = &out->slots[i];
+        ovd__slot__init(slot);
+        slot->kind = (uint32_t)launch->slots[i].kind;
+        slot->value = launch->slots[i].value;
+    }
+    return message;
+}
+
+size_t wire_launches(struct wire_launches *out, const struct ovd_plan *plan)
+{
+    for (uint32_t i = 0; i < plan->launch_count; i++)
+        out->list[i] = fill_launch(&out->launches[i], &plan->launches[i]);
+    return plan->launch_count;
+}
+
 Ovd__Settings wire_settings(const struct policy_settings *settings)
 {
     Ovd__Settings message = OVD__SETTINGS__INIT;
@@ -98,6 +128,7 @@ Ovd__Settings wire_settings(const struct policy_settings *settings)
     message.allow_ptx = settings->allow_ptx;
     message.allow_nondeterministic = settings->allow_nondeterministic;
     message.allow_slower = settings->allow_slower;
+    message.run = (char *)policy_run_words[settings->run];
     return message;
 }
 

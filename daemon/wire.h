@@ -26,6 +26,19 @@ struct wire_call {
 /* With no buffers, and offsets that give each tensor its alignment. */
 Ovd__Run *wire_call(struct wire_call *out, const struct op *op, const struct ovd_problem *problem);
 
+struct wire_launch {
+    Ovd__Launch message;
+    Ovd__Slot slots[OVD_MAX_SLOTS], *slot_list[OVD_MAX_SLOTS];
+};
+
+struct wire_launches {
+    struct wire_launch launches[OVD_MAX_LAUNCHES];
+    Ovd__Launch *list[OVD_MAX_LAUNCHES];
+};
+
+/* Of a plan that has passed plan_check. Gives the count. */
+size_t wire_launches(struct wire_launches *out, const struct ovd_plan *plan);
+
 Ovd__Settings wire_settings(const struct policy_settings *settings);
 
 /* Sanitizes err->message in place. */

@@ -10,6 +10,7 @@ defaults:
   max_local_bytes: 0     # of stack and spills, for each thread of a CUDA kernel
   audit: 0%              # the share of calls that are checked against the reference
   first_call: reference  # answer at once until the override is proven; or: wait
+  run: auto              # shipped overrides run in their callers; or: isolated, leased
   use: auto              # every override that applies, highest priority first
 
   # Each of these lets an override serve that would be refused.

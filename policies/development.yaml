@@ -6,6 +6,7 @@ defaults:
   first_call: wait
   compile_timeout: 2m
   allow_slower: true
+  run: isolated  # even a shipped override, so that a hang or a fault ends in a denial
 
 rules:
   # A CPU takes far longer than a GPU over the same tensor.

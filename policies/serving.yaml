@@ -1,5 +1,5 @@
 # For a server that cares about its slowest reply: no call waits for a compile or a trial, and a
-# kernel that hangs is stopped early.
+# kernel that hangs is stopped early, if it runs isolated: a leased one has no watchdog.
 version: 1
 
 defaults:

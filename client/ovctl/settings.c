@@ -27,6 +27,7 @@ static const struct {
     const char *key;
     const char *field; /* NULL if it is the key: a word or a flag */
     char *(*format)(uint64_t value, char out[UNITS_TEXT_BYTES]);
+    const char *absent; /* for a word that a stored denial may lack */
 } SETTINGS[] = {
     {"compile_timeout", "compile_timeout_ms", units_format_duration},
     {"compile_memory", "compile_memory_bytes", units_format_size},
@@ -35,6 +36,7 @@ static const struct {
     {"trial_memory", "trial_memory_bytes", units_format_size},
     {"max_local_bytes", "max_local_bytes", format_count},
     {"audit", "audit_ppm", format_share},
+    {"run", .absent = "auto"},
     {"allow_ptx"},
     {"allow_nondeterministic"},
     {"allow_slower"},
@@ -47,12 +49,12 @@ json_t *settings_as_policy(const json_t *settings)
     for (size_t i = 0; i < ARRAY_COUNT(SETTINGS); i++) {
         const char *key = SETTINGS[i].key, *field = SETTINGS[i].field;
         const char *flag = json_is_true(json_object_get(settings, key)) ? "true" : "false";
+        const char *word = view_string(settings, key, SETTINGS[i].absent);
         char text[UNITS_TEXT_BYTES];
 
-        json_object_set_new(
-            policy, key,
-            json_string(field ? SETTINGS[i].format((uint64_t)view_integer(settings, field), text)
-                              : view_string(settings, key, flag)));
+        if (field)
+            word = SETTINGS[i].format((uint64_t)view_integer(settings, field), text);
+        json_object_set_new(policy, key, json_string(word ? word : flag));
     }
     return policy;
 }

@@ -11,6 +11,8 @@ const char *choose_reason(const struct candidate *candidate)
         return REASON_UNSUPPORTED;
     case CANDIDATE_DENIED:
         return candidate->denial_reason;
+    case CANDIDATE_UNWANTED:
+        return REASON_UNWANTED;
     default:
         return REASON_PENDING;
     }
@@ -33,6 +35,8 @@ struct choice choose(const struct candidate *candidates, size_t count, bool refe
         /* Nothing is compiled or tried while something better may still turn out to serve. */
         if (unproven && choice.prepare == CHOICE_NONE && choice.advance == CHOICE_NONE)
             choice.advance = i;
+        if (state == CANDIDATE_UNWANTED)
+            break;
     }
     if (choice.serves == CHOICE_NONE && choice.passed_over == CHOICE_NONE && count)
         choice.passed_over = 0;

@@ -8,7 +8,8 @@ enum candidate_state {
     CANDIDATE_PREPARING,   /* its plan, or whether its code is cached, is not known yet */
     CANDIDATE_UNSUPPORTED, /* its planner declined */
     CANDIDATE_DENIED,
-    CANDIDATE_NEW, /* it applies, and has to be compiled */
+    CANDIDATE_UNWANTED, /* it applies, but the caller's own kernel beats it and those after it */
+    CANDIDATE_NEW,      /* it applies, and has to be compiled */
     CANDIDATE_COMPILING,
     CANDIDATE_UNTRIED, /* it is compiled, and has to be proven */
     CANDIDATE_ON_TRIAL,

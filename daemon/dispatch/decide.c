@@ -6,7 +6,20 @@
 /* Past this many, a shape that is being compiled needs another request to start its trial. */
 #define MAX_PURSUED 256
 
-void decide(struct entry *entry, uint64_t request_started_ns, struct decision *decision)
+/* With no request's list to go by, it is as the requests that the entry is pursued for said. */
+static bool is_unwanted(const struct attempt *attempt, const struct unwanted *unwanted)
+{
+    if (!unwanted)
+        return attempt->unwanted;
+    for (size_t i = 0; i < unwanted->count; i++) {
+        if (strcmp(unwanted->names[i], attempt_override(attempt)->name) == 0)
+            return true;
+    }
+    return false;
+}
+
+static void gather(struct entry *entry, uint64_t request_started_ns,
+                   const struct unwanted *unwanted, struct decision *decision)
 {
     const struct dispatcher *dispatcher = entry->dispatcher;
     const struct override *overrides[REGISTRY_MAX_OVERRIDES];
@@ -17,11 +30,23 @@ void decide(struct entry *entry, uint64_t request_started_ns, struct decision *d
     decision->count = policy_candidates(settings, dispatcher_registry(dispatcher), entry->shape.op,
                                         dispatcher->machine.backend, overrides);
     for (size_t i = 0; i < decision->count; i++) {
-        decision->attempts[i] = entry_attempt(entry, overrides[i]);
-        decision->candidates[i] =
-            attempt_view(decision->attempts[i], request_started_ns, &decision->details[i]);
+        struct attempt *attempt = decision->attempts[i] = entry_attempt(entry, overrides[i]);
+        struct candidate *candidate = &decision->candidates[i];
+
+        *candidate = attempt_view(attempt, request_started_ns, &decision->details[i]);
+        if (settings->use_auto && attempt->variant && candidate->state != CANDIDATE_DENIED &&
+            is_unwanted(attempt, unwanted)) {
+            candidate->state = CANDIDATE_UNWANTED;
+            decision->details[i] = "the caller prefers its own kernel, and the policy does not "
+                                   "name this one in `use`";
+        }
     }
     decision->choice = choose(decision->candidates, decision->count, decision->reference_only);
+}
+
+void decide(struct entry *entry, uint64_t request_started_ns, struct decision *decision)
+{
+    gather(entry, request_started_ns, &UNWANTED_NONE, decision);
 }
 
 static void set_pursued(struct entry *entry, uint64_t since_ns)
@@ -56,9 +81,11 @@ static void advance(struct attempt *attempt, enum candidate_state state)
         executor_warm(&entry->dispatcher->trial_executors[entry->device->index]);
 }
 
-void decide_and_start(struct entry *entry, uint64_t request_started_ns, struct decision *decision)
+/* True if the entry should be pursued, as more steps will follow. */
+static bool take_step(struct entry *entry, uint64_t request_started_ns,
+                      const struct unwanted *unwanted, struct decision *decision)
 {
-    decide(entry, request_started_ns, decision);
+    gather(entry, request_started_ns, unwanted, decision);
 
     struct choice choice = decision->choice;
     if (choice.prepare != CHOICE_NONE)
@@ -66,13 +93,26 @@ void decide_and_start(struct entry *entry, uint64_t request_started_ns, struct d
     if (choice.advance != CHOICE_NONE)
         advance(decision->attempts[choice.advance], decision->candidates[choice.advance].state);
     if (choice.prepare != CHOICE_NONE || choice.advance != CHOICE_NONE)
-        decide(entry, request_started_ns, decision);
+        gather(entry, request_started_ns, unwanted, decision);
     for (int i = 0; i < (int)decision->count && i != decision->choice.serves; i++)
         objection_record(decision->attempts[i]);
 
     bool has_room = entry->pursued_since_ns || entry->dispatcher->pursued_count < MAX_PURSUED;
-    bool unfinished = choice.prepare != CHOICE_NONE || (choice.advance != CHOICE_NONE && has_room);
-    set_pursued(entry, unfinished ? request_started_ns : 0);
+    return choice.prepare != CHOICE_NONE || (choice.advance != CHOICE_NONE && has_room);
+}
+
+void decide_and_start(struct entry *entry, uint64_t request_started_ns, struct unwanted unwanted,
+                      struct decision *decision)
+{
+    if (take_step(entry, request_started_ns, &unwanted, decision)) {
+        for (struct attempt *attempt = entry->attempts; attempt; attempt = attempt->next)
+            attempt->unwanted =
+                is_unwanted(attempt, &unwanted) && (attempt->unwanted || !entry->pursued_since_ns);
+        set_pursued(entry, request_started_ns);
+    } else if (!unwanted.count) {
+        /* Otherwise the entry may be pursued for a request that wants more than this one. */
+        set_pursued(entry, 0);
+    }
 }
 
 void decide_pursue(struct dispatcher *dispatcher)
@@ -81,7 +121,8 @@ void decide_pursue(struct dispatcher *dispatcher)
 
     for (struct entry *entry = LIST_FIRST(&dispatcher->pursued), *next; entry; entry = next) {
         next = LIST_NEXT(entry, pursued_link);
-        decide_and_start(entry, entry->pursued_since_ns, &decision);
+        if (!take_step(entry, entry->pursued_since_ns, NULL, &decision))
+            set_pursued(entry, 0);
     }
 }
 

@@ -23,11 +23,20 @@ struct outcome {
     char denial[DENIAL_ID_BYTES];
 };
 
+/* Overrides that a caller's own kernel beats, by name. It counts only under `use: auto`. */
+struct unwanted {
+    char **names;
+    size_t count;
+};
+
+#define UNWANTED_NONE ((struct unwanted){0})
+
 /* Starts nothing. */
 void decide(struct entry *entry, uint64_t request_started_ns, struct decision *decision);
 
-/* The same, for a request to run: starts planning, compiling and trials, in the background. */
-void decide_and_start(struct entry *entry, uint64_t request_started_ns, struct decision *decision);
+/* The same, for a call to be served: starts planning, compiling and trials, in the background. */
+void decide_and_start(struct entry *entry, uint64_t request_started_ns, struct unwanted unwanted,
+                      struct decision *decision);
 
 /* Takes the next step for entries whose requests may have stopped waiting. */
 void decide_pursue(struct dispatcher *dispatcher);

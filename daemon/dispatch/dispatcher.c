@@ -7,6 +7,14 @@
 /* Trials come in bursts, and a new process costs more than most of them. */
 #define TRIAL_LINGER_MS 1000
 
+static void on_policy_changed(void *context)
+{
+    struct dispatcher *dispatcher = context;
+
+    generation_bump(&dispatcher->generation);
+    dispatcher_wake(dispatcher);
+}
+
 void dispatcher_init(struct dispatcher *dispatcher, const char *scratch,
                      const struct executor_settings *settings)
 {
@@ -20,6 +28,8 @@ void dispatcher_init(struct dispatcher *dispatcher, const char *scratch,
     TAILQ_INIT(&dispatcher->provings);
     uv_idle_init(dispatcher->loop, &dispatcher->wake);
     dispatcher->wake.data = dispatcher;
+    dispatcher->denylist.generation = &dispatcher->generation;
+    live_policy_observe(dispatcher->policy, on_policy_changed, dispatcher);
     pool_init(&dispatcher->pool, dispatcher->loop, scratch);
     for (int i = 0; i < machine->device_count; i++) {
         executor_init(&dispatcher->executors[i], settings, &machine->devices[i]);

@@ -10,7 +10,7 @@
 
 #define DISPATCH_BUCKETS 1024
 
-#define CALL_COUNTERS(X) X(requests) X(overridden) X(fallbacks) X(errors)
+#define CALL_COUNTERS(X) X(requests) X(overridden) X(fallbacks) X(errors) X(leases)
 #define CODE_COUNTERS(X) X(compiles) X(cache_hits) X(denials) X(trials)
 #define AUDIT_COUNTERS(X) X(audits) X(audit_mismatches) X(audits_skipped)
 #define COUNTER_TABLE(X) CALL_COUNTERS(X) CODE_COUNTERS(X) AUDIT_COUNTERS(X)
@@ -33,6 +33,7 @@ struct dispatcher {
     struct machine machine;
     struct live_policy *policy;
     struct denylist denylist;
+    struct generation generation;
     struct archive archive;
     struct pool pool;
     struct executor executors[MACHINE_MAX_DEVICES], trial_executors[MACHINE_MAX_DEVICES];

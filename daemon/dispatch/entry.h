@@ -14,6 +14,7 @@ struct attempt {
     struct planning *planning;
     bool asking;    /* the planner has the question */
     bool may_blame; /* a request to run, and not only to explain, wants the answer */
+    bool unwanted;  /* by every request that the entry is pursued for */
     struct setback setback;
     struct ovd_plan *plan;   /* NULL until planned */
     struct variant *variant; /* NULL unless the plan applies */

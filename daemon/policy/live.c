@@ -43,6 +43,8 @@ struct live_policy {
     struct registry registry;
     char error[ERROR_MESSAGE_BYTES];
     int watch_failure; /* the last one logged */
+    void (*changed)(void *context);
+    void *context;
 
     /* While `busy`, these belong to the worker thread. */
     char *shipped_folder, **given_folders;
@@ -167,6 +169,8 @@ static void apply_reading(struct live_policy *live)
 
         versions_log_changes(&live->registry, &reading->registry);
         adopt_reading(live);
+        if (live->changed)
+            live->changed(live->context);
         if (is_new)
             log_info("policy reloaded from %s (rules: %zu)", live->path,
                      policy_rule_count(live->policy));
@@ -362,6 +366,12 @@ void live_policy_close(struct live_policy *live)
 const struct live_policy_state *live_policy_state(const struct live_policy *live)
 {
     return &live->state;
+}
+
+void live_policy_observe(struct live_policy *live, void (*changed)(void *context), void *context)
+{
+    live->changed = changed;
+    live->context = context;
 }
 
 void live_policy_reload(struct live_policy *live, void (*done)(void *context), void *context)

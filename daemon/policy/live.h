@@ -35,6 +35,9 @@ void live_policy_close(struct live_policy *live);
 
 const struct live_policy_state *live_policy_state(const struct live_policy *live);
 
+/* `changed` runs as soon as the state's serial has changed, and before any reload's `done`. */
+void live_policy_observe(struct live_policy *live, void (*changed)(void *context), void *context);
+
 /*
  * Reads the file again, starting after this call. `done`, which may be NULL, then runs exactly
  * once, never before this returns, and finds the result in the state. Closing runs it early.

@@ -193,6 +193,18 @@ struct policy_match policy_match(const struct policy *policy, const struct shape
     return (struct policy_match){NULL, &policy->defaults.values};
 }
 
+const char *policy_why_isolated(const struct policy_settings *settings,
+                                const struct override *override)
+{
+    if (settings->run == RUN_ISOLATED)
+        return "the policy says `run: isolated`";
+    if (settings->audit_ppm)
+        return "the policy audits these calls, and only isolated ones can be audited";
+    if (settings->run == RUN_AUTO && !override->shipped)
+        return "it is not a shipped override, and the policy does not say `run: leased`";
+    return NULL;
+}
+
 size_t policy_candidates(const struct policy_settings *settings, const struct registry *registry,
                          const struct op *op, enum backend backend,
                          const struct override *candidates[REGISTRY_MAX_OVERRIDES])

@@ -9,6 +9,9 @@
 #define POLICY_RULE_NAME_BYTES 64
 
 enum first_call { FIRST_CALL_REFERENCE, FIRST_CALL_WAIT };
+enum run_mode { RUN_AUTO, RUN_ISOLATED, RUN_LEASED, RUN_MODE_COUNT };
+
+extern const char *const policy_run_words[RUN_MODE_COUNT];
 
 struct policy_settings {
     uint64_t compile_timeout_ms;
@@ -19,6 +22,7 @@ struct policy_settings {
     uint64_t audit_ppm; /* of a million calls */
     bool allow_ptx, allow_nondeterministic, allow_slower;
     enum first_call first_call;
+    enum run_mode run;
     bool use_auto;
     /* Unless use_auto: the overrides to try, in order. None means `use: reference`. */
     const struct override *const *use;
@@ -56,6 +60,10 @@ struct policy_match {
 /* `arch` is the device's: "sm_90", or the CPU's as uname -m prints it. */
 struct policy_match policy_match(const struct policy *policy, const struct shape *shape,
                                  enum backend backend, const char *arch);
+
+/* Why these settings keep an override from being leased. NULL if they do not. */
+const char *policy_why_isolated(const struct policy_settings *settings,
+                                const struct override *override);
 
 /* The overrides to try for an op, in order: those of `use` that implement it. Gives the count. */
 size_t policy_candidates(const struct policy_settings *settings, const struct registry *registry,

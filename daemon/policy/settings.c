@@ -14,7 +14,14 @@ const struct policy_settings policy_builtin_settings = {
     .launch_timeout_ms = 2000,
     .trial_memory_bytes = UINT64_C(4) << 30,
     .first_call = FIRST_CALL_REFERENCE,
+    .run = RUN_AUTO,
     .use_auto = true,
+};
+
+const char *const policy_run_words[RUN_MODE_COUNT] = {
+    [RUN_AUTO] = "auto",
+    [RUN_ISOLATED] = "isolated",
+    [RUN_LEASED] = "leased",
 };
 
 struct reader {
@@ -77,6 +84,18 @@ static int read_first_call(const struct reader *reader, const struct setting *se
     (void)setting;
     if (!rc)
         reader->settings->values.first_call = (enum first_call)index;
+    return rc;
+}
+
+static int read_run(const struct reader *reader, const struct setting *setting,
+                    const struct field *field)
+{
+    size_t index;
+    int rc = fields_word(reader->doc, field, policy_run_words, RUN_MODE_COUNT, &index);
+
+    (void)setting;
+    if (!rc)
+        reader->settings->values.run = (enum run_mode)index;
     return rc;
 }
 
@@ -174,6 +193,7 @@ static const struct setting SETTINGS[] = {
     {FLAG(allow_nondeterministic)},
     {FLAG(allow_slower)},
     {"first_call", read_first_call},
+    {"run", read_run},
     {"use", read_use},
 };
 static_assert(ARRAY_COUNT(SETTINGS) == SETTINGS_KEY_COUNT, "one field for each setting");

@@ -4,7 +4,7 @@
 #include "daemon/policy/matcher.h"
 #include "daemon/policy/policy.h"
 
-#define SETTINGS_KEY_COUNT 11
+#define SETTINGS_KEY_COUNT 12
 
 /* The settings of `defaults`, or of a rule. */
 struct settings {

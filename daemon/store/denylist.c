@@ -147,6 +147,12 @@ bool denylist_has(struct denylist *list, const char *id, const char *reason)
     return found;
 }
 
+static void note_change(struct denylist *list)
+{
+    list->serial++;
+    generation_bump(list->generation);
+}
+
 /* Fills in what every denial has, and stores it. */
 static struct verdict put(struct denylist *list, Ovd__Denial denial,
                           const struct override *override, const struct shape *shape, int64_t now)
@@ -161,7 +167,7 @@ static struct verdict put(struct denylist *list, Ovd__Denial denial,
     denial.created = now;
     denial.release = OVD_VERSION;
     store_put(list->store, denial.id, &denial.base, true);
-    list->serial++;
+    note_change(list);
     shape_format(shape, text);
     log_warn("denial %s of %s (%s), for %s%s%s", denial.id, override->name, denial.reason,
              *text ? text : "every shape", *denial.detail ? ": " : "", denial.detail);
@@ -278,7 +284,7 @@ struct verdict denylist_add(struct denylist *list, const struct override *overri
 void denylist_remove(struct denylist *list, const char *id)
 {
     store_remove(list->store, id);
-    list->serial++;
+    note_change(list);
     log_info("denial %s removed", id);
 }
 

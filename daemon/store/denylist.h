@@ -4,6 +4,7 @@
 #include "daemon/failure.h"
 #include "daemon/machine/machine.h"
 #include "daemon/policy/policy.h"
+#include "daemon/store/generation.h"
 #include "daemon/store/store.h"
 #include "kernels/shape.h"
 
@@ -15,7 +16,8 @@
 /* Times are seconds since 1970, and are passed in so that tests can move them. */
 struct denylist {
     struct store *store;
-    uint64_t serial; /* changes whenever a denial comes or goes */
+    uint64_t serial;               /* changes whenever a denial comes or goes */
+    struct generation *generation; /* bumped with the serial; may be NULL */
 };
 
 /* A piece of an override's compiled code, on a device and a shape. */

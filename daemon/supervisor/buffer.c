@@ -2,10 +2,8 @@
 
 #include <fcntl.h>
 #include <inttypes.h>
-#include <linux/magic.h>
 #include <stdlib.h>
 #include <sys/stat.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
 #include "base/alloc.h"
@@ -91,17 +89,11 @@ static int check_size(uint64_t size, enum loan_kind kind, struct error *err)
 /* A file that could shrink, or that lives on huge pages, could SIGBUS the executor. */
 static int check_memfd(int fd, uint64_t *size, struct error *err)
 {
-    int seals = fcntl(fd, F_GET_SEALS);
-    struct statfs system;
-    struct stat info;
-
-    if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstatfs(fd, &system) ||
-        system.f_type != TMPFS_MAGIC || fstat(fd, &info))
-        return error_set(err, ERR_INVALID,
-                         "the descriptor is not a memfd sealed with F_SEAL_SHRINK");
-    if (seals & (F_SEAL_WRITE | F_SEAL_FUTURE_WRITE) || (fcntl(fd, F_GETFL) & O_ACCMODE) != O_RDWR)
+    if (file_check_memfd(fd, size, err))
+        return ERR_INVALID;
+    if (fcntl(fd, F_GET_SEALS) & (F_SEAL_WRITE | F_SEAL_FUTURE_WRITE) ||
+        (fcntl(fd, F_GETFL) & O_ACCMODE) != O_RDWR)
         return error_set(err, ERR_INVALID, "the memfd is not open for both reading and writing");
-    *size = (uint64_t)info.st_size;
     return check_size(*size, LOAN_HOST_MEMORY, err);
 }
 

@@ -29,6 +29,8 @@ static const struct route {
     [OVD__REQUEST__BODY_REMOVE_DENIALS] = {deny_remove, "remove a denial"},
     [OVD__REQUEST__BODY_RELOAD_POLICY] = {status_reload_policy, "reload the policy"},
     [OVD__REQUEST__BODY_LIST_OVERRIDES] = {status_list_overrides},
+    [OVD__REQUEST__BODY_ENROL] = {enrol_begin},
+    [OVD__REQUEST__BODY_ASK_LEASE] = {lease_ask},
 };
 
 void client_reply(struct client *client, uint64_t id, Ovd__Reply *reply, int fd)
@@ -114,6 +116,9 @@ static void drop(struct client *client, const struct error *why)
     client->watches &= channel_is_flushed(client->channel);
     channel_close(client->channel);
     client->channel = NULL;
+    if (client->ledger >= 0)
+        close(client->ledger);
+    client->ledger = -1;
     LIST_REMOVE(client, link);
     uv_timer_stop(&client->hello_timer);
     if (client->request_count)
@@ -132,9 +137,10 @@ static int check_protocol(const struct incoming *in, struct error *err)
 {
     const Ovd__Request *message = in->message;
     bool hello = message->body_case == OVD__REQUEST__BODY_HELLO;
-    bool needs_fd = message->body_case == OVD__REQUEST__BODY_ADD_BUFFER &&
-                    (message->add_buffer->kind == OVD__BUFFER_KIND__BUFFER_MEMFD ||
-                     message->add_buffer->kind == OVD__BUFFER_KIND__BUFFER_VMM);
+    bool gives_buffer = message->body_case == OVD__REQUEST__BODY_ADD_BUFFER &&
+                        (message->add_buffer->kind == OVD__BUFFER_KIND__BUFFER_MEMFD ||
+                         message->add_buffer->kind == OVD__BUFFER_KIND__BUFFER_VMM);
+    bool needs_fd = gives_buffer || message->body_case == OVD__REQUEST__BODY_ENROL;
 
     if (message->id == 0)
         return error_set(err, ERR_PROTOCOL, "a request's id must not be 0");
@@ -154,7 +160,7 @@ static int route(struct incoming *in, struct error *err)
     if (kind >= ARRAY_COUNT(ROUTES) || !ROUTES[kind].handle)
         return error_set(err, ERR_UNSUPPORTED, "this daemon does not know that kind of request");
     if (in->fd == FRAME_FD_LOST)
-        return error_set(err, ERR_LIMIT, "the daemon has too many open files to take a buffer");
+        return error_set(err, ERR_LIMIT, "the daemon has too many open files to take another");
     if (ROUTES[kind].privilege && client->peer.uid != 0 && client->peer.uid != geteuid())
         return error_set(err, ERR_PERMISSION,
                          "only root and the daemon's user (%u) may %s, not user %u", geteuid(),
@@ -213,6 +219,7 @@ void client_accept(struct daemon *daemon, int socket)
         return;
     }
     client->daemon = daemon;
+    client->ledger = -1;
     client->socket = loan_new(LOAN_CLIENT_SOCKET, socket, 0);
     client->buffers = alloc_zeroed(CLIENT_MAX_BUFFERS, sizeof(struct buffer *));
     uv_timer_init(daemon->dispatcher.loop, &client->hello_timer);

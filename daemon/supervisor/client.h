@@ -19,6 +19,8 @@ struct client {
     bool unsettled; /* an executor that cannot be stopped may still write to its buffers */
     unsigned request_count, unanswered; /* a request lives a moment longer than its reply */
     struct buffer **buffers;            /* CLIENT_MAX_BUFFERS slots */
+    uint64_t token;                     /* 0 until it has enrolled */
+    int ledger;                         /* -1 until then, and again once it has gone */
 };
 
 /* Takes the socket. */

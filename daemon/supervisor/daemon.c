@@ -192,6 +192,8 @@ static int start(struct daemon *daemon, const struct options *options, struct er
                         .reference_timeout_ms = options->reference_timeout_ms,
                     });
     catch_signals(daemon);
+    if (generation_open(&dispatcher->generation, daemon->listener.path, daemon->listener.group))
+        log_error("%s", dispatcher->generation.problem.message);
     return listener_start(&daemon->listener, dispatcher->loop, err);
 }
 

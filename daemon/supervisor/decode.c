@@ -27,16 +27,19 @@ static int decode_tensor(struct client *client, const Ovd__Tensor *tensor, struc
     struct buffer *buffer = NULL;
     int rc = decode_layout(tensor, &layout, err);
 
-    if (!rc)
+    if (!rc && client)
         rc = buffer_get(client, tensor->buffer, &buffer, err);
     if (rc)
         return error_set(err, rc, "tensor '%.80s': %s", tensor->name, err->message);
-    rc = call_set_tensor(&run->call, tensor->name, tensor->dtype, &layout,
-                         (struct place){buffer->identity, tensor->offset}, err);
+
+    int index = op_operand_index(run->call.op, tensor->name);
+    struct place place = buffer ? (struct place){buffer->identity, tensor->offset}
+                                : (struct place){(uint64_t)index, tensor->offset % OVD_MAX_ALIGN};
+    rc = call_set_tensor(&run->call, tensor->name, tensor->dtype, &layout, place, err);
     if (rc)
         buffer_put(buffer);
     else
-        run->buffers[op_operand_index(run->call.op, tensor->name)] = buffer;
+        run->buffers[index] = buffer;
     return rc;
 }
 
@@ -58,10 +61,10 @@ static int check_buffers(struct decoded_run *run, struct error *err)
     return 0;
 }
 
-int decode_run(struct client *client, const Ovd__Run *message, struct decoded_run *run,
-               struct error *err)
+/* With no client, each tensor is taken to have memory of its own. */
+static int decode(const struct machine *machine, struct client *client, const Ovd__Run *message,
+                  struct decoded_run *run, struct error *err)
 {
-    const struct machine *machine = &client->daemon->dispatcher.machine;
     const struct op *op;
     int rc = op_find(message->op, &op, err);
 
@@ -86,6 +89,18 @@ int decode_run(struct client *client, const Ovd__Run *message, struct decoded_ru
     if (rc)
         decode_release(run);
     return rc;
+}
+
+int decode_run(struct client *client, const Ovd__Run *message, struct decoded_run *run,
+               struct error *err)
+{
+    return decode(&client->daemon->dispatcher.machine, client, message, run, err);
+}
+
+int decode_without_buffers(const struct machine *machine, const Ovd__Run *message,
+                           struct decoded_run *run, struct error *err)
+{
+    return decode(machine, NULL, message, run, err);
 }
 
 void decode_release(struct decoded_run *run)

@@ -3,6 +3,9 @@
 
 #include "daemon/supervisor/buffer.h"
 
+/* The detail of an outcome, for a Run with `reference` set. */
+#define DECODE_ASKED_FOR_REFERENCE "the request asked for the reference"
+
 struct decoded_run {
     struct call call;
     struct buffer *buffers[OVD_MAX_OPERANDS];
@@ -13,3 +16,7 @@ struct decoded_run {
 int decode_run(struct client *client, const Ovd__Run *message, struct decoded_run *run,
                struct error *err);
 void decode_release(struct decoded_run *run);
+
+/* Ignores the buffers, and takes only alignment from the offsets. There is nothing to release. */
+int decode_without_buffers(const struct machine *machine, const Ovd__Run *message,
+                           struct decoded_run *run, struct error *err);

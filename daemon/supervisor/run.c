@@ -5,13 +5,7 @@
 #include "daemon/executor/backup.h"
 #include "daemon/reason.h"
 #include "daemon/supervisor/decode.h"
-#include "daemon/supervisor/request.h"
-
-/*
- * Planning and reading the cache are quick, so even `first_call: reference` waits for them. It does
- * not wait for a planner to be compiled.
- */
-#define PREPARE_PATIENCE_MS 1000
+#include "daemon/supervisor/patience.h"
 
 /* Executors that may die under one request with no override to blame. */
 #define MAX_MISHAPS 4
@@ -60,7 +54,7 @@ static void choose_code(struct run *run, struct assignment *assignment)
 {
     struct decision decision;
 
-    decide_and_start(run->entry, run->request.started_ns, &decision);
+    decide_and_start(run->entry, run->request.started_ns, UNWANTED_NONE, &decision);
     decide_outcome(&decision, &run->outcome);
     if (decision.choice.serves == CHOICE_NONE)
         return;
@@ -199,18 +193,10 @@ static void finished(struct job *job, const struct job_result *result)
 /* Until when the request should wait for something better to serve it. 0 if it should not. */
 static uint64_t wait_until_ns(struct run *run)
 {
-    uint64_t last_call_ns = request_last_call_ns(&run->request);
-    uint64_t patience_ns = run->request.started_ns + PREPARE_PATIENCE_MS * NS_PER_MS;
     struct decision decision;
 
-    decide_and_start(run->entry, run->request.started_ns, &decision);
-    bool preparing = decision.choice.prepare != CHOICE_NONE;
-    if (run->wait || decision.match.settings->first_call == FIRST_CALL_WAIT)
-        return preparing || decision.choice.advance != CHOICE_NONE ? last_call_ns : 0;
-    if (!preparing ||
-        decision.attempts[decision.choice.prepare]->planning->code->state == VARIANT_COMPILING)
-        return 0;
-    return patience_ns < last_call_ns ? patience_ns : last_call_ns;
+    decide_and_start(run->entry, run->request.started_ns, UNWANTED_NONE, &decision);
+    return patience_of(&run->request, &decision, run->wait).until_ns;
 }
 
 static void wait_or_submit(struct run *run)
@@ -268,7 +254,7 @@ int run_begin(struct incoming *in, struct error *err)
     run->wait = message->wait;
     run->gpu_clock = message->gpu_clock;
     if (message->reference)
-        fall_back(run, REASON_POLICY, "the request asked for the reference", "");
+        fall_back(run, REASON_POLICY, DECODE_ASKED_FOR_REFERENCE, "");
     executor_warm(run->executor);
     wait_or_submit(run);
     return 0;

@@ -110,6 +110,7 @@ static void list_problems(const struct dispatcher *dispatcher, Ovd__Status *stat
 
     add_problem(status, store_problem(dispatcher->denylist.store));
     add_problem(status, store_problem(dispatcher->proofs));
+    add_problem(status, dispatcher->generation.problem.message);
     add_problem(status, dispatcher->cache_problem.message);
     add_problem(status, dispatcher->machine.cc.problem);
     add_problem(status, dispatcher->machine.nvrtc.problem);

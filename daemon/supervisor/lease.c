@@ -1,0 +1,219 @@
+/* A request for a lease: what is to serve one exact call, how it is to run, and with what code. */
+#include <stdlib.h>
+
+#include "base/alloc.h"
+#include "daemon/reason.h"
+#include "daemon/supervisor/decode.h"
+#include "daemon/supervisor/patience.h"
+#include "daemon/wire.h"
+
+#define MAX_UNWANTED REGISTRY_MAX_OVERRIDES
+#define RECHECK_PENDING_MS 100
+
+struct asking {
+    struct request request;
+    struct entry *entry;
+    struct unwanted unwanted;
+    bool wait;
+    Ovd__Operand operands[OVD_MAX_OPERANDS], *operand_list[OVD_MAX_OPERANDS];
+    size_t operand_count;
+};
+
+/* Denials end by time(), which may lag this clock a little, so a recheck never comes at once. */
+static uint32_t ms_until(int64_t expires)
+{
+    struct timespec now;
+
+    clock_gettime(CLOCK_REALTIME, &now);
+    int64_t ms = (expires - now.tv_sec) * 1000 - now.tv_nsec / (int64_t)NS_PER_MS;
+    if (ms < RECHECK_PENDING_MS)
+        return RECHECK_PENDING_MS;
+    return ms < UINT32_MAX ? (uint32_t)ms : UINT32_MAX;
+}
+
+/* The generation does not change for a new proof or for the end of a denial's time. */
+static uint32_t recheck_ms(const struct decision *decision)
+{
+    int64_t soonest = 0;
+
+    for (size_t i = 0; i < decision->count; i++) {
+        const struct attempt *attempt = decision->attempts[i];
+        const char *reason = choose_reason(&decision->candidates[i]);
+        int64_t expires = attempt->denied ? attempt->verdict.expires : 0;
+
+        if (!reason || strcmp(reason, REASON_UNWANTED) == 0)
+            break;
+        if (strcmp(reason, REASON_PENDING) == 0)
+            return RECHECK_PENDING_MS;
+        if (expires && (!soonest || expires < soonest))
+            soonest = expires;
+    }
+    return soonest ? ms_until(soonest) : 0;
+}
+
+static void send_lease(struct asking *asking, Ovd__Lease lease, struct outcome *outcome, int fd)
+{
+    struct dispatcher *dispatcher = asking->entry->dispatcher;
+    Ovd__Outcome message = decide_message(outcome, asking->entry->device);
+
+    lease.outcome = &message;
+    lease.generation = atomic_load(dispatcher->generation.number);
+    request_reply(&asking->request, REPLY(LEASE, lease, &lease), fd);
+    if (*outcome->denial)
+        denylist_count_hit(&dispatcher->denylist, outcome->denial);
+}
+
+static void decline(struct asking *asking, Ovd__Lease lease, struct outcome *outcome)
+{
+    lease.route = "declined";
+    send_lease(asking, lease, outcome, -1);
+}
+
+static void isolate(struct asking *asking, Ovd__Lease lease, struct outcome *outcome,
+                    const char *why)
+{
+    struct entry *entry = asking->entry;
+
+    lease.route = "isolated";
+    if (!*outcome->detail)
+        text_copy(outcome->detail, sizeof outcome->detail, why);
+    send_lease(asking, lease, outcome, -1);
+    executor_warm(&entry->dispatcher->executors[entry->device->index]);
+}
+
+static void grant(struct asking *asking, Ovd__Lease lease, struct outcome *outcome,
+                  const struct attempt *attempt)
+{
+    struct entry *entry = asking->entry;
+    struct wire_launches launches;
+    double scalars[OVD_MAX_SCALARS];
+
+    lease.route = "leased";
+    lease.n_scalars = (size_t)entry->shape.op->scalar_count;
+    lease.scalars = scalars;
+    for (size_t i = 0; i < lease.n_scalars; i++)
+        scalars[i] = entry->problem.scalars[i].value;
+    lease.workspace_bytes = (uint64_t)attempt->plan->workspace_bytes;
+    lease.n_launches = wire_launches(&launches, attempt->plan);
+    lease.launches = launches.list;
+    entry->dispatcher->counters.leases++;
+    send_lease(asking, lease, outcome, attempt->variant->code.fd);
+}
+
+static void serve(struct asking *asking, Ovd__Lease lease, struct outcome *outcome,
+                  const struct decision *decision)
+{
+    struct attempt *attempt = decision->attempts[decision->choice.serves];
+    struct shape class = shape_class(&asking->entry->shape);
+    char keys[SHAPE_TEXT_BYTES];
+    const char *why = policy_why_isolated(decision->match.settings, attempt_override(attempt));
+
+    lease.class_id = attempt->class_id;
+    lease.shape_class = shape_format(&class, keys);
+    lease.variant = attempt->variant->hash;
+    lease.n_operands = asking->operand_count;
+    lease.operands = asking->operand_list;
+    lease.launch_timeout_ms = decision->match.settings->launch_timeout_ms;
+    if (why)
+        isolate(asking, lease, outcome, why);
+    else
+        grant(asking, lease, outcome, attempt);
+}
+
+/* It decides afresh each time, so that an answer and its generation are of the same moment. */
+static void resume(struct request *request)
+{
+    struct asking *asking = (struct asking *)request;
+    Ovd__Lease lease = OVD__LEASE__INIT;
+    struct decision decision;
+    struct outcome outcome;
+
+    if (!request->client->channel) {
+        request_fail_late(request);
+        return;
+    }
+    decide_and_start(asking->entry, request->started_ns, asking->unwanted, &decision);
+
+    struct patience patience = patience_of(request, &decision, asking->wait);
+    if (clock_now_ns() < patience.until_ns) {
+        request_wait(request, patience.until_ns);
+        return;
+    }
+    decide_outcome(&decision, &outcome);
+    if (*outcome.denial && request_awaits_store(request))
+        return;
+    lease.waiting = patience.for_verdict;
+    lease.recheck_ms = recheck_ms(&decision);
+    if (decision.choice.serves == CHOICE_NONE)
+        decline(asking, lease, &outcome);
+    else
+        serve(asking, lease, &outcome, &decision);
+}
+
+static void release(struct request *request)
+{
+    struct asking *asking = (struct asking *)request;
+
+    for (size_t i = 0; i < asking->unwanted.count; i++)
+        free(asking->unwanted.names[i]);
+    free(asking->unwanted.names);
+    entry_release(asking->entry);
+}
+
+/* `message` has been decoded, so each of its tensors is a different operand. */
+static void list_operands(struct asking *asking, const Ovd__Run *message)
+{
+    const struct op *op = asking->entry->shape.op;
+
+    asking->operand_count = message->n_tensors;
+    for (size_t i = 0; i < message->n_tensors; i++) {
+        Ovd__Operand *operand = asking->operand_list[i] = &asking->operands[i];
+        int index = op_operand_index(op, message->tensors[i]->name);
+
+        ovd__operand__init(operand);
+        operand->index = (uint32_t)index;
+        operand->output = op->operands[index].output;
+        operand->updated = op_updates(op, &asking->entry->problem, index);
+    }
+}
+
+static struct unwanted copy_unwanted(const Ovd__AskLease *message)
+{
+    char **names = alloc_zeroed(message->n_unwanted, sizeof *names);
+
+    for (size_t i = 0; i < message->n_unwanted; i++)
+        names[i] = alloc_string(message->unwanted[i]);
+    return (struct unwanted){names, message->n_unwanted};
+}
+
+int lease_ask(struct incoming *in, struct error *err)
+{
+    static const struct request_kind KIND = {sizeof(struct asking), resume, release};
+    struct dispatcher *dispatcher = &in->client->daemon->dispatcher;
+    const Ovd__AskLease *message = in->message->ask_lease;
+    struct decoded_run decoded;
+
+    if (!in->client->token)
+        return error_set(err, ERR_INVALID, "a client must enrol before it asks for a lease");
+    if (!message->call)
+        return error_set(err, ERR_INVALID, "the request for a lease has no call");
+    if (message->n_unwanted > MAX_UNWANTED)
+        return error_set(err, ERR_LIMIT, "%zu unwanted overrides is over the limit of %d",
+                         message->n_unwanted, MAX_UNWANTED);
+    if (decode_without_buffers(&dispatcher->machine, message->call, &decoded, err))
+        return err->code;
+
+    struct asking *asking = request_new(in, &KIND);
+    asking->entry = entry_get(dispatcher, &decoded.call, decoded.device);
+    asking->unwanted = copy_unwanted(message);
+    asking->wait = message->call->wait;
+    list_operands(asking, message->call);
+    if (message->call->reference) {
+        struct outcome outcome = {0};
+        decide_fall_back(&outcome, NULL, REASON_POLICY, DECODE_ASKED_FOR_REFERENCE, "");
+        decline(asking, (Ovd__Lease)OVD__LEASE__INIT, &outcome);
+    } else {
+        resume(&asking->request);
+    }
+    return 0;
+}

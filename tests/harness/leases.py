@@ -1,0 +1,55 @@
+"""The client's half of leases, from protocol.md alone: a ledger, the generation, and asking."""
+
+import mmap
+import struct
+
+from harness.wire import memfd
+
+HEADER = struct.Struct("=QQ")
+RECORD = struct.Struct("=24s64s72s384sQIIIIII")
+MAX_RECORDS = 4096
+LEDGER_BYTES = HEADER.size + MAX_RECORDS * RECORD.size
+TOKEN = 0x70CE
+
+
+class Holder:
+    """Enrols a client. Its ledger has whatever `record` and `set_header` put there."""
+
+    def __init__(self, client):
+        self.client, self.count = client, 0
+        with memfd(LEDGER_BYTES) as fd:
+            self.ledger = mmap.mmap(fd, LEDGER_BYTES)
+            self.set_header()
+            client.call(enrol={"token": TOKEN}, fds=[fd])
+        self.generation_fd = client.descriptors[-1]
+        self.mapping = mmap.mmap(self.generation_fd, 8, prot=mmap.PROT_READ)
+
+    @property
+    def generation(self):
+        return struct.unpack_from("=Q", self.mapping)[0]
+
+    def ask(self, call, unwanted=(), timeout=None, **fields):
+        """`call` has a `message`, as RmsNorm does. Its buffers need not be this client's."""
+        request = {"call": call.message(**fields), "unwanted": unwanted}
+        return self.client.call(ask_lease=request, timeout=timeout)
+
+    def set_header(self, token=TOKEN, count=None):
+        HEADER.pack_into(self.ledger, 0, token, self.count if count is None else count)
+
+    def record(self, lease, calls=0, leased=1, isolated=0, running=0, captured=0, fault=0, **texts):
+        """Appends the record of a lease. `texts` are bytes to put in place of the lease's."""
+        fields = {
+            "class_id": lease.class_id.encode(),
+            "override": lease.outcome.served_by.encode(),
+            "variant": lease.variant.encode(),
+            "shape_class": lease.shape_class.encode(),
+        } | texts
+        numbers = (calls, leased, isolated, running, captured, fault, 0)
+        offset = HEADER.size + self.count * RECORD.size
+        RECORD.pack_into(self.ledger, offset, *fields.values(), *numbers)
+        self.count += 1
+        self.set_header()
+
+
+def route(lease):
+    return lease.route, lease.outcome.served_by, lease.outcome.reason
