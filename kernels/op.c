@@ -49,6 +49,13 @@ int op_attr_index(const struct op *op, const char *name)
     return i;
 }
 
+bool op_shape_fixes_scalar(const struct op *op, int index)
+{
+    int attr = op_attr_index(op, op->scalars[index].name);
+
+    return attr >= 0 && !op->attrs[attr].nonzero;
+}
+
 int op_attr_source(const struct op *op, int index)
 {
     const char *fallback = op->attrs[index].fallback;

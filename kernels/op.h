@@ -43,6 +43,9 @@ struct op_attr {
     const char *help;
     const char *const *words; /* NULL-ended, and a value is an index into it; NULL for a number */
     bool alignment;           /* a number that is a power of two up to OVD_MAX_ALIGN */
+    /* A flag for whether its scalar is not zero. A call's key may give the scalar itself. */
+    bool nonzero;
+    bool implied; /* left out of the ids of denials while it equals the attribute that it copies */
 };
 
 /* For `words`. The second is indexed by enum ovd_dtype, so OP_FLOAT_WORDS by dtype - OVD_F32. */
@@ -102,6 +105,9 @@ int op_find(const char *name, const struct op **op, struct error *err);
 int op_operand_index(const struct op *op, const char *name);
 int op_scalar_index(const struct op *op, const char *name);
 int op_attr_index(const struct op *op, const char *name);
+
+/* Whether a call's shape gives the value of scalar `index`, so that it needs no key of its own. */
+bool op_shape_fixes_scalar(const struct op *op, int index);
 
 /* The earlier attribute whose value attribute `index` takes by default, or -1. */
 int op_attr_source(const struct op *op, int index);

@@ -86,6 +86,20 @@ static int parse_scalar(struct call *call, const char *name, const char *text, s
     return call_set_scalar(call, name, value, err);
 }
 
+/* The key of a `nonzero` attribute: one of its words, or else the scalar's value. */
+static int parse_nonzero(const struct op_attr *attr, const char *text, struct call *call,
+                         int64_t *value, struct error *err)
+{
+    struct error not_a_word;
+
+    if (!parse_word(attr, text, value, &not_a_word))
+        return 0;
+
+    int rc = parse_scalar(call, attr->name, text, err);
+    *value = ovd_scalar(&call->problem, attr->name) != 0;
+    return rc;
+}
+
 static int unknown_key(const struct op *op, const char *name, bool scalars, struct error *err)
 {
     char known[256] = "";
@@ -117,6 +131,8 @@ static int parse_key(const char *key, struct shape *shape, struct call *call, st
         return unknown_key(op, name, call != NULL, err);
     if (shape->values[index] != SHAPE_ANY)
         return error_set(err, ERR_INVALID, "key '%s' is given twice", name);
+    if (call && op->attrs[index].nonzero)
+        return parse_nonzero(&op->attrs[index], text, call, &shape->values[index], err);
     return shape_parse_value(&op->attrs[index], text, &shape->values[index], err);
 }
 

@@ -29,7 +29,7 @@ static void print_attribute(const struct op *op, int index)
 
     snprintf(term, sizeof term, op_attr_source(op, index) >= 0 ? "%s=(as %s)" : "%s=%s", attr->name,
              attr->fallback ? attr->fallback : "(chosen)");
-    printf("  %-20s%s", term, attr->help);
+    printf("  %-24s%s", term, attr->help);
     for (int i = 0; attr->words && attr->words[i]; i++)
         printf("%s%s", i ? ", " : ": ", attr->words[i]);
     putchar('\n');
@@ -57,7 +57,7 @@ static void print_op(const struct op *op)
         char term[TERM_BYTES];
         snprintf(term, sizeof term, "%s=%g", op->scalars[i].name, op->scalars[i].fallback);
         if (op_attr_index(op, op->scalars[i].name) < 0)
-            printf("  %-20sa scalar\n", term);
+            printf("  %-24sa scalar\n", term);
     }
     print_tensors(op, false);
     print_tensors(op, true);

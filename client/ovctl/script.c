@@ -59,7 +59,7 @@ static void write_keys(FILE *script, const struct call *call)
                     shape_format_value(&op->attrs[i], shape.values[i], value));
     }
     for (int i = 0; i < op->scalar_count; i++) {
-        if (op_attr_index(op, op->scalars[i].name) < 0)
+        if (!op_shape_fixes_scalar(op, i))
             fprintf(script, " %s=%.9g", op->scalars[i].name, call->problem.scalars[i].value);
     }
 }

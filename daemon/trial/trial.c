@@ -78,10 +78,16 @@ static bool take_usual_scalars(struct call *call)
     bool changed = false;
 
     for (int i = 0; i < op->scalar_count; i++) {
-        if (op_attr_index(op, op->scalars[i].name) < 0) {
-            changed |= call->problem.scalars[i].value != op->scalars[i].fallback;
-            call->problem.scalars[i].value = op->scalars[i].fallback;
-        }
+        if (op_shape_fixes_scalar(op, i))
+            continue;
+
+        /* Where the class tells zero from the rest, the call must stay in its class. */
+        double *value = &call->problem.scalars[i].value;
+        bool classed = op_attr_index(op, op->scalars[i].name) >= 0;
+        double usual = classed ? *value != 0 : op->scalars[i].fallback;
+
+        changed |= *value != usual;
+        *value = usual;
     }
     return changed;
 }

@@ -86,4 +86,12 @@ static inline void ovd_store(int dtype, void *data, int64_t index, float value)
         ((uint16_t *)data)[index] = dtype == OVD_F16 ? ovd_to_f16(value) : ovd_to_bf16(value);
 }
 
+/* What a value becomes when it is stored as `dtype`. */
+static inline float ovd_round(int dtype, float value)
+{
+    if (dtype == OVD_F32)
+        return value;
+    return dtype == OVD_F16 ? ovd_from_f16(ovd_to_f16(value)) : ovd_from_bf16(ovd_to_bf16(value));
+}
+
 #endif /* OVD_HALF_H */

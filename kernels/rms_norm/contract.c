@@ -1,4 +1,6 @@
 /* rms_norm's operands and attributes, and the way between a call and its shape. */
+#include <math.h>
+
 #include "base/array.h"
 #include "kernels/call.h"
 #include "kernels/dtype.h"
@@ -6,7 +8,7 @@
 #include "kernels/random.h"
 #include "kernels/rms_norm/rms_norm.h"
 
-enum { M, N, DTYPE, WEIGHT, RSTD, LAYOUT, ALIGN };
+enum { M, N, DTYPE, WEIGHT, RSTD, LAYOUT, ALIGN, OUT_DTYPE, WEIGHT_OFFSET, ROUND_BEFORE_WEIGHT };
 enum { CONTIGUOUS, SLICED, STRIDED };
 
 static const struct op_operand OPERANDS[] = {
@@ -16,19 +18,29 @@ static const struct op_operand OPERANDS[] = {
     [RMS_NORM_RSTD] = {"rstd", DTYPE_FLOATS, .output = true, .optional = true},
 };
 
-static const struct op_scalar SCALARS[] = {[RMS_NORM_EPS] = {"eps", 1e-6}};
+static const struct op_scalar SCALARS[] = {
+    [RMS_NORM_EPS] = {"eps", 1e-6},
+    [RMS_NORM_WEIGHT_OFFSET] = {"weight_offset", 0},
+    [RMS_NORM_ROUND_BEFORE_WEIGHT] = {"round_before_weight", 0},
+};
 
 static const char *const LAYOUTS[] = {"contiguous", "sliced", "strided", NULL};
 
 static const struct op_attr ATTRS[] = {
     [M] = {"m", "64", "rows"},
     [N] = {"n", "4096", "elements in a row"},
-    [DTYPE] = {"dtype", "bf16", "the dtype of x and y", OP_FLOAT_WORDS},
+    [DTYPE] = {"dtype", "bf16", "x's dtype", OP_FLOAT_WORDS},
     [WEIGHT] = {"weight", "dtype", "the weight's dtype", op_float_or_none_words},
     [RSTD] = {"rstd", "yes", "whether rstd is written", op_flag_words},
     [LAYOUT] = {"layout", "contiguous", "gaps between rows (sliced) or within them (strided)",
                 LAYOUTS},
     [ALIGN] = {"align", "16", "the alignment of x, weight and y, in bytes", .alignment = true},
+    [OUT_DTYPE] = {"out_dtype", "dtype", "y's dtype, which is x's or f32", OP_FLOAT_WORDS,
+                   .implied = true},
+    [WEIGHT_OFFSET] = {"weight_offset", "no", "a number to add to the weight, or whether to add 1",
+                       op_flag_words, .nonzero = true},
+    [ROUND_BEFORE_WEIGHT] = {"round_before_weight", "no",
+                             "whether x * rstd is rounded to x's dtype", op_flag_words},
 };
 
 static const char *const CUDA_SAMPLE_SHAPES[] = {
@@ -36,6 +48,8 @@ static const char *const CUDA_SAMPLE_SHAPES[] = {
     "m=8192 n=128 dtype=f16 weight=f32",
     "m=8192 n=7168 dtype=f32 weight=none rstd=no",
     "m=128 n=16384 dtype=bf16 layout=sliced",
+    "m=512 n=4096 dtype=bf16 weight=f32 out_dtype=f32 round_before_weight=yes",
+    "m=512 n=2304 dtype=bf16 weight_offset=yes",
     NULL,
 };
 
@@ -44,8 +58,27 @@ static const char *const HOST_SAMPLE_SHAPES[] = {
     "m=1000 n=128 dtype=f16 weight=f32",
     "m=100 n=7168 dtype=f32 weight=none rstd=no",
     "m=16 n=16384 dtype=bf16 layout=sliced",
+    "m=64 n=4096 dtype=bf16 weight=f32 out_dtype=f32 round_before_weight=yes",
+    "m=64 n=2304 dtype=bf16 weight_offset=yes",
     NULL,
 };
+
+static int check_scalars(const struct ovd_problem *problem, struct error *err)
+{
+    double offset = problem->scalars[RMS_NORM_WEIGHT_OFFSET].value;
+    double rounds = problem->scalars[RMS_NORM_ROUND_BEFORE_WEIGHT].value;
+
+    if (!isfinite(offset))
+        return error_set(err, ERR_INVALID, "scalar 'weight_offset' is %g: expected a finite number",
+                         offset);
+    if (offset != 0 && !problem->operands[RMS_NORM_WEIGHT].dtype)
+        return error_set(err, ERR_INVALID,
+                         "scalar 'weight_offset' is %g: expected 0, as there is no weight", offset);
+    if (rounds != 0 && rounds != 1)
+        return error_set(err, ERR_INVALID, "scalar 'round_before_weight' is %g: expected 0 or 1",
+                         rounds);
+    return 0;
+}
 
 static int check(const struct ovd_problem *problem, struct error *err)
 {
@@ -55,8 +88,8 @@ static int check(const struct ovd_problem *problem, struct error *err)
     const struct ovd_operand *rstd = &problem->operands[RMS_NORM_RSTD];
     struct ovd_layout kept = x->layout, dropped = x->layout;
 
-    if (y->dtype != x->dtype || !layout_same_sizes(&y->layout, &x->layout))
-        return call_mismatch(y, x, "the same dtype and sizes", err);
+    if ((y->dtype != x->dtype && y->dtype != OVD_F32) || !layout_same_sizes(&y->layout, &x->layout))
+        return call_mismatch(y, x, "x's sizes, in its dtype or f32", err);
     if (weight->dtype &&
         ((weight->dtype != x->dtype && weight->dtype != OVD_F32) || weight->layout.rank != 1 ||
          weight->layout.size[0] != ovd_columns(&x->layout)))
@@ -67,7 +100,7 @@ static int check(const struct ovd_problem *problem, struct error *err)
     if (rstd->dtype && (rstd->dtype != OVD_F32 || !(layout_same_sizes(&rstd->layout, &kept) ||
                                                     layout_same_sizes(&rstd->layout, &dropped))))
         return call_mismatch(rstd, x, "f32, with x's last size left out or 1", err);
-    return 0;
+    return check_scalars(problem, err);
 }
 
 static int64_t layout_kind(const struct ovd_operand *operand)
@@ -92,6 +125,9 @@ static void describe(const struct ovd_problem *problem, int64_t *values)
     values[DTYPE] = x->dtype - OVD_F32;
     values[WEIGHT] = problem->operands[RMS_NORM_WEIGHT].dtype;
     values[RSTD] = problem->operands[RMS_NORM_RSTD].dtype != 0;
+    values[OUT_DTYPE] = problem->operands[RMS_NORM_Y].dtype - OVD_F32;
+    values[WEIGHT_OFFSET] = problem->scalars[RMS_NORM_WEIGHT_OFFSET].value != 0;
+    values[ROUND_BEFORE_WEIGHT] = problem->scalars[RMS_NORM_ROUND_BEFORE_WEIGHT].value != 0;
     values[LAYOUT] = CONTIGUOUS;
     for (int i = 0; i < (int)ARRAY_COUNT(OPERANDS); i++) {
         const struct ovd_operand *operand = &problem->operands[i];
@@ -125,8 +161,16 @@ static void add_outputs(const int64_t *values, struct call *call)
 {
     struct ovd_operand *operands = call->problem.operands;
     const struct ovd_layout *x = &operands[RMS_NORM_X].layout;
+    struct ovd_parameter *scalars = call->problem.scalars;
 
-    operands[RMS_NORM_Y].dtype = operands[RMS_NORM_X].dtype;
+    /* A key that gave the offset as a number has set it already. */
+    if (values[WEIGHT_OFFSET] == 1 && scalars[RMS_NORM_WEIGHT_OFFSET].value == 0)
+        scalars[RMS_NORM_WEIGHT_OFFSET].value = 1;
+    scalars[RMS_NORM_ROUND_BEFORE_WEIGHT].value = values[ROUND_BEFORE_WEIGHT] == 1;
+
+    operands[RMS_NORM_Y].dtype = values[OUT_DTYPE] == SHAPE_ANY
+                                     ? operands[RMS_NORM_X].dtype
+                                     : (int32_t)values[OUT_DTYPE] + OVD_F32;
     operands[RMS_NORM_Y].layout = layout_contiguous(x->rank, x->size);
     if (!values[RSTD])
         return;
@@ -163,12 +207,14 @@ static int example(const int64_t *values, struct call *call, struct error *err)
 static void generate(const struct ovd_problem *problem, const struct painter *painter,
                      uint64_t seed)
 {
+    /* A weight that gets an offset is stored about 1 lower, as Gemma's is. */
+    int centre = !painter->awkward - (problem->scalars[RMS_NORM_WEIGHT_OFFSET].value != 0);
+
     /* The square of an extreme value overflows f16, and that of a tiny one is lost beside eps. */
     random_fill(painter, &problem->operands[RMS_NORM_X], seed,
                 (struct random_range){.centre = 0, .radius = 8, .spread = 64, .extreme = 2048});
-    random_fill(
-        painter, &problem->operands[RMS_NORM_WEIGHT], seed,
-        (struct random_range){.centre = painter->awkward ? 0 : 1, .radius = 0.75F, .spread = 1});
+    random_fill(painter, &problem->operands[RMS_NORM_WEIGHT], seed,
+                (struct random_range){.centre = (float)centre, .radius = 0.75F, .spread = 1});
 }
 
 const struct op rms_norm_op = {

@@ -102,16 +102,23 @@ template <typename T> __device__ double sum_squares(Row<T> x, Part part)
     return block_sum(sum);
 }
 
-template <typename T, typename W>
-__device__ void scale_part(Row<T> x, Row<W> weight, Row<T> y, Part part, float scale)
+template <typename T, typename W, typename Y>
+__device__ void scale_part(Row<T> x, Row<W> weight, Row<Y> y, Part part, float scale, float offset,
+                           bool rounds)
 {
+    // Adding +0 would change the sign of a weight of -0. Adding -0 changes nothing.
+    offset = offset != 0 ? offset : -0.0f;
     for (i64 i = part.begin + threadIdx.x * PACK; i < part.end; i += blockDim.x * PACK) {
         float values[PACK], weights[PACK];
         x.load(i, part.end, values);
         if (weight.start)
             weight.load(i, part.end, weights);
-        for (int j = 0; j < PACK; j++)
-            values[j] = values[j] * scale * (weight.start ? weights[j] : 1.0f);
+        for (int j = 0; j < PACK; j++) {
+            float value = values[j] * scale;
+            if (rounds)
+                value = float(T(value));
+            values[j] = value * (weight.start ? weights[j] + offset : 1.0f);
+        }
         y.store(i, part.end, values);
     }
 }
@@ -127,13 +134,23 @@ template <typename Body> __device__ void with_type(i64 dtype, Body body)
         body(__nv_bfloat16());
 }
 
+// The same for an operand that is f32 if it is not of type T.
+template <typename T, typename Body> __device__ void with_type_or_float(i64 dtype, Body body)
+{
+    if (dtype == OVD_F32)
+        body(float());
+    else
+        body(T());
+}
+
 } // namespace
 
 // __grid_constant__ lets a layout be indexed where it lies, with no copy in local memory.
 #define LAYOUT const __grid_constant__ ovd_layout
-#define PARAMETERS                                                                           \
-    void *x, LAYOUT xs, void *weight, LAYOUT ws, void *y, LAYOUT ys, float *rstd, LAYOUT rs, \
-        i64 dtype, i64 weight_dtype, float eps, i64 m, i64 parts, i64 part_size, double *sums
+#define PARAMETERS                                                                              \
+    void *x, LAYOUT xs, void *weight, LAYOUT ws, void *y, LAYOUT ys, float *rstd, LAYOUT rs,    \
+        i64 dtype, i64 weight_dtype, float eps, i64 out_dtype, float offset, i64 rounds, i64 m, \
+        i64 parts, i64 part_size, double *sums
 
 extern "C" __global__ void __launch_bounds__(256) rms_norm_sum_parts(PARAMETERS)
 {
@@ -155,7 +172,7 @@ extern "C" __global__ void __launch_bounds__(256) rms_norm_scale(PARAMETERS)
         Part part = part_of(item, parts, part_size, n);
         with_type(dtype, [&](auto type) {
             using T = decltype(type);
-            Row<T> from = row_of<T>(x, xs, part.row), to = row_of<T>(y, ys, part.row);
+            Row<T> from = row_of<T>(x, xs, part.row);
             double sum = 0;
 
             for (i64 i = threadIdx.x; parts > 1 && i < parts; i += blockDim.x)
@@ -163,11 +180,15 @@ extern "C" __global__ void __launch_bounds__(256) rms_norm_scale(PARAMETERS)
             sum = parts > 1 ? block_sum(sum) : sum_squares(from, part);
 
             float scale = float(rsqrt(sum / double(n) + eps));
-            if (weight_dtype == OVD_F32)
-                scale_part(from, Row<float>{static_cast<float *>(weight), ws.stride[0]}, to, part,
-                           scale);
-            else
-                scale_part(from, Row<T>{static_cast<T *>(weight), ws.stride[0]}, to, part, scale);
+            with_type_or_float<T>(weight_dtype, [&](auto weight_type) {
+                using W = decltype(weight_type);
+                Row<W> factors{static_cast<W *>(weight), ws.stride[0]};
+
+                with_type_or_float<T>(out_dtype, [&](auto out_type) {
+                    scale_part(from, factors, row_of<decltype(out_type)>(y, ys, part.row), part,
+                               scale, offset, rounds != 0);
+                });
+            });
             if (rstd && part.begin == 0 && threadIdx.x == 0)
                 rstd[ovd_offset(&rs, rs.rank, part.row)] = scale;
         });

@@ -25,6 +25,9 @@ void rms_norm_host_reference(const union ovd_arg *args)
     const struct ovd_layout *xs = args[1].layout, *ws = args[3].layout;
     const struct ovd_layout *ys = args[5].layout, *rs = args[7].layout;
     int dtype = (int)args[8].integer, weight_dtype = (int)args[9].integer;
+    int out_dtype = (int)args[11].integer;
+    float offset = args[12].scalar;
+    bool rounds = args[13].integer;
     int64_t m = ovd_rows(xs), n = ovd_columns(xs), last = xs->rank - 1;
 
     for (int64_t row = 0; row < m; row++) {
@@ -33,10 +36,15 @@ void rms_norm_host_reference(const union ovd_arg *args)
         int64_t from = ovd_offset(xs, last, row), to = ovd_offset(ys, last, row);
 
         for (int64_t i = 0; i < n; i++) {
-            double value = ovd_load(dtype, x, from + i * xs->stride[last]) * scale;
-            if (weight_dtype)
-                value *= ovd_load(weight_dtype, weight, i * ws->stride[0]);
-            ovd_store(dtype, y, to + i * ys->stride[last], (float)value);
+            float element = ovd_load(dtype, x, from + i * xs->stride[last]);
+            /* What is rounded is the fp32 product with the rstd that the caller gets. */
+            double value = rounds ? ovd_round(dtype, element * (float)scale) : element * scale;
+
+            if (weight_dtype) {
+                float factor = ovd_load(weight_dtype, weight, i * ws->stride[0]);
+                value *= offset != 0 ? factor + offset : factor;
+            }
+            ovd_store(out_dtype, y, to + i * ys->stride[last], (float)value);
         }
         if (rstd)
             rstd[ovd_offset(rs, rs->rank, row)] = (float)scale;

@@ -21,6 +21,9 @@ static void pass_operands(struct ovd_launch *launch, const struct ovd_problem *p
     ovd_pass_integer(launch, problem->operands[RMS_NORM_X].dtype);
     ovd_pass_integer(launch, problem->operands[RMS_NORM_WEIGHT].dtype);
     ovd_pass_scalar(launch, problem, "eps");
+    ovd_pass_integer(launch, problem->operands[RMS_NORM_Y].dtype);
+    ovd_pass_scalar(launch, problem, "weight_offset");
+    ovd_pass_integer(launch, problem->scalars[RMS_NORM_ROUND_BEFORE_WEIGHT].value != 0);
 }
 
 /* The rows that have an output. */

@@ -4,7 +4,7 @@
 #include "kernels/op.h"
 
 enum { RMS_NORM_X, RMS_NORM_WEIGHT, RMS_NORM_Y, RMS_NORM_RSTD };
-enum { RMS_NORM_EPS };
+enum { RMS_NORM_EPS, RMS_NORM_WEIGHT_OFFSET, RMS_NORM_ROUND_BEFORE_WEIGHT };
 
 extern const struct op rms_norm_op;
 extern const char rms_norm_cuda_image[];

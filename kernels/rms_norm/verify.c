@@ -22,33 +22,52 @@ static void load_tile(const struct ovd_operand *operand, const void *data, int64
                stride, count, values);
 }
 
+/* What multiplies x * rstd. The op defines the sum as an fp32 one, so that is exact. */
+static void load_factors(const struct ovd_problem *problem, const void *data, int64_t column,
+                         int64_t count, float *factors)
+{
+    const struct ovd_operand *weight = &problem->operands[RMS_NORM_WEIGHT];
+    float offset = (float)problem->scalars[RMS_NORM_WEIGHT_OFFSET].value;
+
+    if (weight->dtype)
+        load_tile(weight, data, 0, column, count, factors);
+    for (int64_t i = 0; i < count; i++)
+        factors[i] = weight->dtype ? factors[i] + offset : 1;
+}
+
 static void verify_y(const struct ovd_problem *problem, void *const *data, int64_t row, double rstd,
                      double slack, struct accuracy *result)
 {
-    const struct ovd_operand *operands = problem->operands, *weight = &operands[RMS_NORM_WEIGHT];
+    const struct ovd_operand *operands = problem->operands;
+    bool rounds = problem->scalars[RMS_NORM_ROUND_BEFORE_WEIGHT].value != 0;
+    /* The dtype of x * rstd on its way to the weight, and what a rounding to it adds to the bound.
+     */
+    int held = rounds ? operands[RMS_NORM_X].dtype : OVD_F32;
+    double rounding = rounds ? dtype_tolerance(held) : 0;
+    double overflow = dtype_max(held) * (1 - rounding - slack);
     int64_t n = ovd_columns(&operands[RMS_NORM_X].layout);
-    float x[TILE], w[TILE], y[TILE];
+    float x[TILE], factors[TILE], y[TILE];
     double exact[TILE];
 
+    result->tolerance = fmax(result->tolerance, 2 * rounding);
     for (int64_t column = 0; column < n; column += TILE) {
         int64_t count = n - column < TILE ? n - column : TILE;
-        double weight_squares = 0;
+        double factor_squares = 0;
 
         load_tile(&operands[RMS_NORM_X], data[RMS_NORM_X], row, column, count, x);
         load_tile(&operands[RMS_NORM_Y], data[RMS_NORM_Y], row, column, count, y);
-        for (int64_t i = 0; i < count; i++)
-            exact[i] = x[i] * rstd;
-        if (weight->dtype) {
-            load_tile(weight, data[RMS_NORM_WEIGHT], 0, column, count, w);
-            for (int64_t i = 0; i < count; i++) {
-                exact[i] *= w[i];
-                weight_squares += isfinite(w[i]) ? (double)w[i] * w[i] : 0;
-            }
+        load_factors(problem, data[RMS_NORM_WEIGHT], column, count, factors);
+        for (int64_t i = 0; i < count; i++) {
+            /* x * rstd may overflow, though a small factor would have brought it back. */
+            bool overflowed = fabs(x[i] * rstd) > overflow && !isfinite(y[i]);
+            exact[i] = overflowed ? y[i] : x[i] * rstd * factors[i];
+            factor_squares += isfinite(factors[i]) ? (double)factors[i] * factors[i] : 0;
         }
-        /* x * rstd may underflow, and the weight then magnifies what was lost. */
-        accuracy_add(result, &(struct accuracy_tile){"y", operands[RMS_NORM_Y].dtype,
-                                                     row * n + column, count, y, exact, slack,
-                                                     FLT_MIN * sqrt(weight_squares)});
+        /* It may also underflow, and the factor then magnifies what was lost. */
+        accuracy_add(result, &(struct accuracy_tile){
+                                 "y", operands[RMS_NORM_Y].dtype, row * n + column, count, y, exact,
+                                 slack + rounding, dtype_floor(held) * sqrt(factor_squares),
+                                 rounds ? held : 0});
     }
 }
 

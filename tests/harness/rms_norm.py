@@ -8,11 +8,12 @@ from harness import MAGIC, stays_true, wait_until
 from harness.tensor import TOLERANCE, Tensor, assert_close
 
 
-def exact(x, weight=None, eps=1e-6):
-    """y and rstd, in float64."""
+def exact(x, weight=None, eps=1e-6, weight_offset=0):
+    """y and rstd, in float64. Only the weight's sum with its offset is in float32."""
     with np.errstate(all="ignore"):
         rstd = 1 / np.sqrt((x * x).sum(-1, keepdims=True) / x.shape[-1] + eps)
-        return x * rstd * (1 if weight is None else weight), rstd
+        factor = 1 if weight is None else np.float32(weight) + np.float32(weight_offset)
+        return x * rstd * factor, rstd
 
 
 class RmsNorm:
@@ -33,8 +34,12 @@ class RmsNorm:
         memory="memfd",
         views=None,
         magic=False,
+        out_dtype=None,
+        weight_offset=0,
+        round_before_weight=False,
     ):
         self.client, self.eps = client, eps
+        self.weight_offset, self.round_before_weight = weight_offset, round_before_weight
         allocate = getattr(client, f"{memory}_buffer")
 
         def tensor(name, dtype, sizes):
@@ -51,7 +56,7 @@ class RmsNorm:
         if weight:
             self.weight = tensor("weight", dtype if weight == "same" else weight, sizes[-1:])
             self.weight.store(random.uniform(0.25, 1.75, sizes[-1]))
-        self.y = tensor("y", dtype, sizes)
+        self.y = tensor("y", out_dtype or dtype, sizes)
         self.rstd = tensor("rstd", "f32", sizes[:-1] or (1,)) if rstd else None
         self.inputs = [tensor for tensor in (self.x, self.weight) if tensor]
         self.outputs = [tensor for tensor in (self.y, self.rstd) if tensor]
@@ -62,10 +67,17 @@ class RmsNorm:
         self.x.store(values)
 
     def message(self, **fields):
+        options = {
+            "weight_offset": self.weight_offset,
+            "round_before_weight": self.round_before_weight,
+        }
+        scalars = {"eps": self.eps} | {
+            name: float(value) for name, value in options.items() if value
+        }
         return {
             "op": "rms_norm",
             "tensors": [tensor.message() for tensor in self.inputs + self.outputs],
-            "scalars": [{"name": "eps", "value": self.eps}],
+            "scalars": [{"name": name, "value": value} for name, value in scalars.items()],
             **fields,
         }
 
@@ -98,8 +110,10 @@ class RmsNorm:
         stays_true(lambda: np.array_equal(self.y.raw(), seen), "nothing writes to y")
 
     def check(self):
-        y, rstd = exact(self.x.values(), self.weight and self.weight.values(), self.eps)
-        assert_close(self.y.values(), y, TOLERANCE[self.y.dtype], "y")
+        weight = self.weight and self.weight.values()
+        y, rstd = exact(self.x.values(), weight, self.eps, self.weight_offset)
+        bound = 2 * TOLERANCE[self.x.dtype] if self.round_before_weight else TOLERANCE[self.y.dtype]
+        assert_close(self.y.values(), y, bound, "y")
         if self.rstd:
             assert_close(self.rstd.values().reshape(rstd.shape), rstd, TOLERANCE["f32"], "rstd")
         assert all(tensor.untouched() for tensor in self.inputs), "an input changed"

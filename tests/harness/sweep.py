@@ -41,14 +41,20 @@ def rms_norm_family(chance, count, most):
     """Calls that need two variants at most, with `most` rows and columns at most."""
     n, dtype = 8 * spread(chance, most // 8), chance.choice(list(TOLERANCE))
     weight, calls = chance.choice([dtype, "f32", None]), {}
+    out_dtype = chance.choice([dtype, dtype, "f32"])
+    options = {
+        "weight_offset": chance.choice([0, 0, 1, -0.375]) if weight else 0,
+        "round_before_weight": chance.choice([0, 1]),
+    }
+    scalars = [{"name": name, "value": value} for name, value in options.items()]
     while len(calls) < count:
         m, gap, rstd = spread(chance, most), chance.choice([0, 24]), chance.random() < 0.5
         arena = Arena()
-        operands = [("x", dtype, [m, n], [n + gap, 1]), ("y", dtype, [m, n])]
+        operands = [("x", dtype, [m, n], [n + gap, 1]), ("y", out_dtype, [m, n])]
         operands += [("weight", weight, [n])] * bool(weight) + [("rstd", "f32", [m])] * rstd
         tensors = [Tensor(arena.pooled_buffer, *operand).message() for operand in operands]
         shape_class = math.ceil(math.log2(m)), gap and m > 1, rstd
-        calls[shape_class] = arena.size, {"op": "rms_norm", "tensors": tensors}
+        calls[shape_class] = arena.size, {"op": "rms_norm", "tensors": tensors, "scalars": scalars}
     return (n, dtype, weight), list(calls.values())
 
 

@@ -30,6 +30,15 @@ def from_bits(bits, dtype):
         return bits.view(np.float16 if dtype == "f16" else np.float32).astype(np.float64)
 
 
+def rounded(values, dtype):
+    """Finite values as float32, rounded to the nearest of `dtype`, and to the even one in a tie."""
+    values = np.asarray(values, np.float32)
+    if dtype == "bf16":
+        bits = values.view(np.uint32)
+        values = (bits + 0x7FFF + (bits >> 16 & 1)).view(np.float32)
+    return np.float32(from_bits(to_bits(values, dtype), dtype))
+
+
 def assert_close(got, want, tolerance, name, floor=0):
     """
     Row by row, so that one bad row cannot hide. Non-finite must match non-finite. `floor` is an

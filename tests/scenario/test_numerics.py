@@ -5,6 +5,7 @@ import pytest
 
 from harness import both_backends
 from harness.rms_norm import RmsNorm
+from harness.tensor import rounded
 from harness.wire import verdict
 
 pytestmark = both_backends
@@ -148,3 +149,53 @@ def test_a_rows_bits_depend_on_that_row_alone(client, run, n, many):
 
 def test_device_buffers(client, run):
     run(RmsNorm(client, (5, 896), "bf16", memory="device", views={"y": {"strides": (1024, 1)}}))
+
+
+@each_dtype
+@pytest.mark.parametrize("weight", ["same", "f32"])
+@pytest.mark.parametrize("out_dtype", [None, "f32"])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_round_before_weight_decides_the_bits(client, run, dtype, weight, out_dtype, offset):
+    """Given the kernel's own rstd, the steps of transformers' norms must give y's very bits."""
+    options = {"out_dtype": out_dtype, "weight_offset": offset}
+    call = RmsNorm(client, (9, 1152), dtype, weight, round_before_weight=True, **options)
+    run(call)
+    normal = np.float32(call.x.values()) * np.float32(call.rstd.values())[:, None]
+    factor = np.float32(call.weight.values()) + np.float32(offset)
+    twice = rounded(rounded(normal, dtype) * factor, call.y.dtype)
+    assert np.array_equal(call.y.values(), twice)
+
+    if dtype != "f32":
+        call.round_before_weight = False
+        run(call)
+        assert np.mean(call.y.values() != twice) > 0.1
+
+
+@pytest.mark.parametrize("rounds", [False, True])
+def test_f32_output_without_a_weight(client, run, rounds):
+    call = RmsNorm(client, (5, 896), "bf16", None, out_dtype="f32", round_before_weight=rounds)
+    run(call)
+    assert np.array_equal(call.y.values(), rounded(call.y.values(), "bf16")) == rounds
+
+
+@pytest.mark.parametrize("offset", [1, -1, 0.3, 1e-30, 1e6])
+def test_the_offset_is_added_in_fp32(client, run, offset):
+    run(RmsNorm(client, (5, 896), "bf16", out_dtype="f32", weight_offset=offset))
+
+
+@pytest.mark.parametrize(
+    ("n", "views", "may_decline"),
+    [
+        pytest.param(24, {}, (), id="narrow"),
+        pytest.param(12296, {}, (), id="wide"),
+        pytest.param(4097, {}, CUDA, id="odd"),
+        pytest.param(40000, {}, CUDA, id="split"),
+        pytest.param(128, {"x": {"strides": (384, 1)}}, (), id="x-sliced"),
+        pytest.param(128, {"y": {"strides": (132, 1), "offset": 4}}, (), id="y-sliced"),
+        pytest.param(128, {"y": {"offset": 1}}, CUDA, id="y-unaligned"),
+        pytest.param(128, {"y": {"strides": (1, 5)}}, EITHER, id="y-transposed"),
+    ],
+)
+def test_all_options_at_once(client, run, n, views, may_decline):
+    options = {"out_dtype": "f32", "weight_offset": 1, "round_before_weight": True}
+    run(RmsNorm(client, (5, n), "bf16", "f32", views=views, **options), may_decline)

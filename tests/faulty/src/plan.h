@@ -33,6 +33,9 @@ static inline void plan_rows(const struct ovd_problem *problem, const char *kern
             ovd_decline(plan, "needs contiguous f32 tensors that are not empty");
         ovd_pass_tensor(launch, operand);
     }
+    if (ovd_scalar(problem, "weight_offset") != 0 ||
+        ovd_scalar(problem, "round_before_weight") != 0)
+        ovd_decline(plan, "takes neither weight_offset nor round_before_weight");
     ovd_pass_integer(launch, ovd_rows(x));
     ovd_pass_scalar(launch, problem, "eps");
     ovd_define(plan, "N", ovd_columns(x));

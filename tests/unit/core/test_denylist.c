@@ -149,6 +149,18 @@ static void test_ids_never_change(void **state)
                         "1e400b9956765bdf");
 }
 
+static void test_a_class_names_only_the_options_in_use(void **state)
+{
+    struct shape plain = example_shape("dtype=f32");
+    struct shape full = example_shape("out_dtype=f32 weight_offset=0.5 round_before_weight=yes");
+    char text[SHAPE_TEXT_BYTES];
+
+    (void)state;
+    assert_string_equal(denylist_class(&plain, text), "dtype=f32 weight=f32");
+    assert_string_equal(denylist_class(&full, text),
+                        "weight=bf16 out_dtype=f32 weight_offset=yes round_before_weight=yes");
+}
+
 static void test_pages_merge_disk_and_memory(void **state)
 {
     char after[DENIAL_ID_BYTES] = "", last[DENIAL_ID_BYTES] = "", variant[16];
@@ -261,6 +273,7 @@ int main(void)
         store_test(test_three_classes_deny_the_variant),
         store_test(test_what_a_policy_may_waive_is_only_a_record),
         store_test(test_ids_never_change),
+        cmocka_unit_test(test_a_class_names_only_the_options_in_use),
         store_test(test_pages_merge_disk_and_memory),
         store_test(test_store_opens_after_removals),
         store_test(test_later_format_is_refused_untouched),

@@ -12,7 +12,8 @@ static void test_defaults(void **state)
     struct shape shape = example_shape("DTYPE=torch.float16 rstd=false");
 
     (void)state;
-    assert_shape(&shape, "m=64 n=4096 dtype=f16 weight=f16 rstd=no layout=contiguous align=16");
+    assert_shape(&shape, "m=64 n=4096 dtype=f16 weight=f16 rstd=no layout=contiguous align=16 "
+                         "out_dtype=f16 weight_offset=no round_before_weight=no");
 }
 
 static void test_every_class_can_be_pasted_back(void **state)
@@ -22,12 +23,42 @@ static void test_every_class_can_be_pasted_back(void **state)
     char keys[SHAPE_TEXT_BYTES];
 
     (void)state;
-    for (int i = 0; i < 3 * 3 * 4 * 2; i++) {
-        snprintf(keys, sizeof keys, "m=5 n=%d dtype=bf16 weight=%s rstd=yes layout=%s align=%d",
-                 i / 36 ? 64 : 7, WEIGHTS[i % 3], LAYOUTS[i / 3 % 3], 2 << i / 9 % 4);
+    for (int i = 0; i < 3 * 3 * 4 * 2 * 8; i++) {
+        snprintf(keys, sizeof keys,
+                 "m=5 n=%d dtype=bf16 weight=%s rstd=yes layout=%s align=%d "
+                 "out_dtype=%s weight_offset=%s round_before_weight=%s",
+                 i / 36 % 2 ? 64 : 7, WEIGHTS[i % 3], LAYOUTS[i / 3 % 3], 2 << i / 9 % 4,
+                 i / 72 % 2 ? "f32" : "bf16", op_flag_words[i % 3 && i / 144 % 2],
+                 op_flag_words[i / 288]);
         struct shape shape = example_shape(keys);
         assert_shape(&shape, keys);
     }
+}
+
+static void test_an_offset_is_a_number_in_a_call_and_a_flag_in_a_pattern(void **state)
+{
+    static const struct {
+        char *key;
+        double value;
+    } CASES[] = {{"weight_offset=no", 0},
+                 {"weight_offset=0.0", 0},
+                 {"weight_offset=yes", 1},
+                 {"weight_offset=1", 1},
+                 {"Weight_Offset=-0.25", -0.25}};
+    int attr = op_attr_index(&rms_norm_op, "weight_offset");
+    struct shape pattern;
+    struct error err;
+
+    (void)state;
+    for (size_t i = 0; i < sizeof CASES / sizeof *CASES; i++) {
+        struct call call = example(CASES[i].key);
+        assert_true(call.problem.scalars[RMS_NORM_WEIGHT_OFFSET].value == CASES[i].value);
+        assert_int_equal(shape_of(&call).values[attr], CASES[i].value != 0);
+    }
+    assert_int_equal(shape_parse_pattern(&rms_norm_op, &CASES[3].key, 1, &pattern, &err), 0);
+    assert_shape(&pattern, "weight_offset=yes");
+    assert_int_not_equal(shape_parse_pattern(&rms_norm_op, &CASES[4].key, 1, &pattern, &err), 0);
+    assert_contains(err.message, "not one of no, yes");
 }
 
 static void test_class_rounds_only_the_rows(void **state)
@@ -55,6 +86,13 @@ static void test_bad_keys_name_the_cause(void **state)
         {"align=12", "power of two"},
         {"dtype=f32 align=2", "less than one f32 element"},
         {"weight=f16", "in its dtype or f32"},
+        {"out_dtype=f16", "x's sizes, in its dtype or f32"},
+        {"dtype=f32 out_dtype=bf16", "x's sizes, in its dtype or f32"},
+        {"weight=none weight_offset=1", "expected 0, as there is no weight"},
+        {"weight_offset=inf", "expected a finite number"},
+        {"weight_offset=some", "weight_offset: 'some' is not a number"},
+        {"weight_offset=2 weight_offset=2", "given twice"},
+        {"round_before_weight=2", "not one of no, yes"},
         {"eps=small", "not a number"},
         {"m=9223372036854775807 n=9223372036854775807 layout=strided", "2^48"},
     };
@@ -73,6 +111,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_defaults),
         cmocka_unit_test(test_every_class_can_be_pasted_back),
+        cmocka_unit_test(test_an_offset_is_a_number_in_a_call_and_a_flag_in_a_pattern),
         cmocka_unit_test(test_class_rounds_only_the_rows),
         cmocka_unit_test(test_bad_keys_name_the_cause),
     };

@@ -1,7 +1,8 @@
 // rms_norm with each row held in registers, so that x is read once and y written once.
 //
 // A team of LANES threads takes a row of N elements, and a block of THREADS threads holds one team
-// or several. DTYPE is x's dtype, and WEIGHT the weight's or 0. With SLICED, rows are not packed.
+// or several. DTYPE is x's dtype, OUT_DTYPE y's, and WEIGHT the weight's or 0. OFFSET says that
+// weight_offset is not zero, and ROUND is round_before_weight. With SLICED, rows are not packed.
 // Nothing here depends on the number of rows, so neither do a row's bits.
 #include "pack.cuh"
 
@@ -10,6 +11,7 @@ using i64 = long long;
 constexpr int VALUES = PACK_VALUES<DTYPE>;
 constexpr int PACKS = N / VALUES;
 constexpr int HELD = (PACKS + LANES - 1) / LANES;
+constexpr int OUT_PARTS = VALUES / PACK_VALUES<OUT_DTYPE>; // the packs of y for one of x
 constexpr int TEAMS = THREADS / LANES;
 
 static_assert(N % VALUES == 0, "a row is whole packs");
@@ -17,6 +19,7 @@ static_assert(LANES % 32 == 0 || 32 % LANES == 0, "a team is whole warps, or an 
 static_assert(THREADS % LANES == 0 && THREADS % 32 == 0, "a block is whole teams and whole warps");
 static_assert(HELD <= 8, "a thread's part of a row fits its registers");
 static_assert(WEIGHT == 0 || WEIGHT == DTYPE || WEIGHT == OVD_F32, "as the op's contract says");
+static_assert(OUT_DTYPE == DTYPE || OUT_DTYPE == OVD_F32, "as the op's contract says");
 
 // The weights for one pack of x.
 struct Weights {
@@ -30,20 +33,20 @@ struct Weights {
             parts[i] = load(weight + pack * PARTS + i);
     }
 
-    __device__ void apply(float *values) const
+    __device__ void apply(float *values, float offset) const
     {
         float factors[VALUES];
         for (int i = 0; WEIGHT && i < PARTS; i++)
             unpack<TYPE>(parts[i], factors + i * PACK_VALUES<TYPE>);
         for (int i = 0; WEIGHT && i < VALUES; i++)
-            values[i] *= factors[i];
+            values[i] *= OFFSET ? factors[i] + offset : factors[i];
     }
 };
 
 // Speed follows the bytes that a multiprocessor has in flight, and so how many blocks it holds.
 // These are the fewest registers that each form takes without spilling.
 constexpr bool WEIGHT_FIRST = HELD <= 2;
-constexpr bool PLAIN = Weights::PARTS == 1 && !SLICED;
+constexpr bool PLAIN = Weights::PARTS == 1 && OUT_PARTS == 1 && !SLICED;
 constexpr bool TWO_LARGE_BLOCKS_FIT = THREADS > 256 && PLAIN &&__CUDA_ARCH__ >= 900;
 constexpr int REGISTERS = HELD <= 2                           ? (PLAIN ? 40 : 48)
                           : HELD <= 4 || TWO_LARGE_BLOCKS_FIT ? 64
@@ -116,8 +119,8 @@ __device__ inline void write_rstd(float *rstd, i64 m, float scale)
 
 // Row r of x starts r / inner * x_outer + r % inner * x_inner packs in, and of y r * y_step.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    rms_norm(const Pack *x, const Pack *weight, Pack *y, float *rstd, float eps, i64 m, i64 eager,
-             i64 inner, i64 x_outer, i64 x_inner, i64 y_step)
+    rms_norm(const Pack *x, const Pack *weight, Pack *y, float *rstd, float eps, float offset,
+             i64 m, i64 eager, i64 inner, i64 x_outer, i64 x_inner, i64 y_step)
 {
     int lane = TEAMS == 1 ? threadIdx.x : threadIdx.x % LANES;
     // There are under 2^31 rows. A second register for this would make some forms spill.
@@ -128,7 +131,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     unsigned outer = SLICED ? row / unsigned(inner) : 0;
     const Pack *from =
         x + (SLICED ? outer * x_outer + (row - outer * inner) * x_inner : i64(row) * PACKS);
-    Pack *to = y + i64(row) * (SLICED ? y_step : PACKS);
+    Pack *to = y + i64(row) * (SLICED ? y_step : PACKS * OUT_PARTS);
     Pack held[HELD];
     Weights weights[HELD];
 
@@ -161,8 +164,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
         unpack<DTYPE>(held[i], values);
         for (float &value : values)
             value *= scale;
-        weights[i].apply(values);
-        store(to + pack, repack<DTYPE>(values));
+        if (ROUND)
+            unpack<DTYPE>(repack<DTYPE>(values), values);
+        weights[i].apply(values, offset);
+        for (int part = 0; part < OUT_PARTS; part++)
+            store(to + pack * OUT_PARTS + part,
+                  repack<OUT_DTYPE>(values + part * PACK_VALUES<OUT_DTYPE>));
     }
     if (rstd)
         write_rstd(rstd, m, scale);

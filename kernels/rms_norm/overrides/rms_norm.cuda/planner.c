@@ -99,6 +99,9 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
     ovd_define(plan, "N", n);
     ovd_define(plan, "DTYPE", x->dtype);
     ovd_define(plan, "WEIGHT", weight ? weight->dtype : 0);
+    ovd_define(plan, "OUT_DTYPE", y->dtype);
+    ovd_define(plan, "OFFSET", ovd_scalar(problem, "weight_offset") != 0);
+    ovd_define(plan, "ROUND", ovd_scalar(problem, "round_before_weight") != 0);
     ovd_define(plan, "LANES", lanes);
     ovd_define(plan, "THREADS", lanes * teams);
     ovd_define(plan, "SLICED", m > 1 && (inner || x_rows.stride[0] != n || y_rows.stride[0] != n));
@@ -111,10 +114,11 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
     ovd_pass_tensor(launch, y);
     ovd_pass_tensor(launch, ovd_operand(problem, "rstd"));
     ovd_pass_scalar(launch, problem, "eps");
+    ovd_pass_scalar(launch, problem, "weight_offset");
     ovd_pass_integer(launch, m);
     ovd_pass_integer(launch, (prefetch_rows < m ? prefetch_rows : m) / (2 * teams));
     ovd_pass_integer(launch, inner ? x_rows.size[1] : m);
     ovd_pass_integer(launch, x_rows.stride[0] / pack_values);
     ovd_pass_integer(launch, x_rows.stride[inner] / pack_values);
-    ovd_pass_integer(launch, y_rows.stride[0] / pack_values);
+    ovd_pass_integer(launch, y_rows.stride[0] * ovd_dtype_bytes(y->dtype) / PACK_BYTES);
 }

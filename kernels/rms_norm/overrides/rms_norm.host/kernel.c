@@ -1,5 +1,6 @@
 /*
- * rms_norm for rows with unit stride. DTYPE is x's dtype, and WEIGHT the weight's or 0.
+ * rms_norm for rows with unit stride. DTYPE is x's dtype, OUT_DTYPE y's, and WEIGHT the weight's
+ * or 0. OFFSET says that weight_offset is not zero, and ROUND is round_before_weight.
  *
  * The sum is spelt out in LANES independent parts, so the compiler can vectorise it without
  * reordering it, and the bits are the same at any vector width.
@@ -39,7 +40,7 @@ static double sum_stretch(const void *x, int64_t first, int64_t count)
 }
 
 static float norm_row(const void *restrict x, const void *restrict weight, void *restrict y,
-                      int64_t n, float eps)
+                      int64_t n, float eps, float offset)
 {
     double sum = 0;
 
@@ -49,7 +50,11 @@ static float norm_row(const void *restrict x, const void *restrict weight, void 
     float scale = (float)(1 / sqrt(sum / (double)n + eps));
     for (int64_t i = 0; i < n; i++) {
         float value = ovd_load(DTYPE, x, i) * scale;
-        ovd_store(DTYPE, y, i, WEIGHT ? value * ovd_load(WEIGHT, weight, i) : value);
+        if (ROUND)
+            value = ovd_round(DTYPE, value);
+        if (WEIGHT)
+            value *= OFFSET ? ovd_load(WEIGHT, weight, i) + offset : ovd_load(WEIGHT, weight, i);
+        ovd_store(OUT_DTYPE, y, i, value);
     }
     return scale;
 }
@@ -60,11 +65,13 @@ void rms_norm(const union ovd_arg *args)
     char *y = args[2].pointer;
     float *rstd = args[4].pointer;
     const struct ovd_layout *xs = args[1].layout, *ys = args[3].layout, *rs = args[5].layout;
-    int64_t m = ovd_rows(xs), n = ovd_columns(xs), bytes = ovd_dtype_bytes(DTYPE);
+    int64_t m = ovd_rows(xs), n = ovd_columns(xs);
+    int64_t x_bytes = ovd_dtype_bytes(DTYPE), y_bytes = ovd_dtype_bytes(OUT_DTYPE);
 
     for (int64_t row = 0; row < m; row++) {
-        float scale = norm_row(x + ovd_offset(xs, xs->rank - 1, row) * bytes, args[6].pointer,
-                               y + ovd_offset(ys, ys->rank - 1, row) * bytes, n, args[7].scalar);
+        float scale = norm_row(x + ovd_offset(xs, xs->rank - 1, row) * x_bytes, args[6].pointer,
+                               y + ovd_offset(ys, ys->rank - 1, row) * y_bytes, n, args[7].scalar,
+                               args[8].scalar);
         if (rstd)
             rstd[ovd_offset(rs, rs->rank, row)] = scale;
     }

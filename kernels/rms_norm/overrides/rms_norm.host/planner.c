@@ -26,6 +26,9 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
 
     ovd_define(plan, "DTYPE", x->dtype);
     ovd_define(plan, "WEIGHT", weight ? weight->dtype : 0);
+    ovd_define(plan, "OUT_DTYPE", y->dtype);
+    ovd_define(plan, "OFFSET", ovd_scalar(problem, "weight_offset") != 0);
+    ovd_define(plan, "ROUND", ovd_scalar(problem, "round_before_weight") != 0);
 
     struct ovd_launch *launch = ovd_launch(plan, "rms_norm", 1, 1);
     ovd_pass_tensor(launch, x);
@@ -36,4 +39,5 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
     ovd_pass_layout(launch, rstd);
     ovd_pass_tensor(launch, weight);
     ovd_pass_scalar(launch, problem, "eps");
+    ovd_pass_scalar(launch, problem, "weight_offset");
 }

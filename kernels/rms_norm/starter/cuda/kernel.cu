@@ -1,5 +1,6 @@
-// y = x / sqrt(mean(x^2) + eps) * weight, with a block for each row. The planner defines DTYPE as
-// x's dtype, and WEIGHT as the weight's or 0.
+// y = x / sqrt(mean(x^2) + eps) * (weight + offset), with a block for each row. The planner defines
+// DTYPE as x's dtype, OUT_DTYPE as y's, WEIGHT as the weight's or 0, and ROUND as
+// round_before_weight.
 #include "number.cuh"
 
 // Copying a whole pack takes 16-byte loads or stores, which a kernel needs to keep memory busy.
@@ -30,11 +31,11 @@ __device__ float block_sum(float value)
 // The arguments come in the order in which the planner passed them. One that the caller left out
 // is null.
 extern "C" __global__ void rms_norm(const Number<DTYPE> *x, const Pack<WEIGHT> *weight,
-                                    Number<DTYPE> *y, float *rstd, long long n, long long x_stride,
-                                    long long y_stride, float eps)
+                                    Number<OUT_DTYPE> *y, float *rstd, long long n,
+                                    long long x_stride, long long y_stride, float eps, float offset)
 {
     auto *from = reinterpret_cast<const Pack<DTYPE> *>(x + blockIdx.x * x_stride);
-    auto *to = reinterpret_cast<Pack<DTYPE> *>(y + blockIdx.x * y_stride);
+    auto *to = reinterpret_cast<Pack<OUT_DTYPE> *>(y + blockIdx.x * y_stride);
     int packs = int(n / PACK);
     float sum = 0;
 
@@ -50,10 +51,14 @@ extern "C" __global__ void rms_norm(const Number<DTYPE> *x, const Pack<WEIGHT> *
     for (int i = threadIdx.x; i < packs; i += blockDim.x) {
         Pack<DTYPE> pack = from[i];
         Pack<WEIGHT> weights = WEIGHT ? weight[i] : Pack<WEIGHT>{};
+        Pack<OUT_DTYPE> out;
 #pragma unroll
-        for (int j = 0; j < PACK; j++)
-            pack.at[j].set(pack.at[j].get() * scale * (WEIGHT ? weights.at[j].get() : 1.0f));
-        to[i] = pack;
+        for (int j = 0; j < PACK; j++) {
+            Number<ROUND ? DTYPE : OVD_F32> normal;
+            normal.set(pack.at[j].get() * scale);
+            out.at[j].set(normal.get() * (WEIGHT ? weights.at[j].get() + offset : 1.0f));
+        }
+        to[i] = out;
     }
     if (rstd && threadIdx.x == 0)
         rstd[blockIdx.x] = scale;

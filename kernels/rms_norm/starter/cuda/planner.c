@@ -35,6 +35,8 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
     /* Each set of definitions is compiled separately, so sizes go as arguments. */
     ovd_define(plan, "DTYPE", x->dtype);
     ovd_define(plan, "WEIGHT", weight ? weight->dtype : 0);
+    ovd_define(plan, "OUT_DTYPE", y->dtype);
+    ovd_define(plan, "ROUND", ovd_scalar(problem, "round_before_weight") != 0);
 
     /* Long rows get large blocks, so that few are under way and the second read hits the cache. */
     uint32_t threads = n <= 512 ? 32 : n <= 2048 ? 128 : n <= 4096 ? 256 : 512;
@@ -49,4 +51,5 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
     ovd_pass_integer(launch, row_stride(x));
     ovd_pass_integer(launch, row_stride(y));
     ovd_pass_scalar(launch, problem, "eps");
+    ovd_pass_scalar(launch, problem, "weight_offset");
 }
