@@ -99,3 +99,10 @@ def test_faulty_override_compiles_on_a_sound_shape(ovctl, folder):
 def test_rows_that_end_within_a_team_use_no_local_memory(ovctl, arch, keys):
     report = ovctl.json("override", "check", "rms_norm.cuda", "--arch", arch, *keys.split())
     assert [kernel["stack_bytes"] for kernel in report["kernels"]] == [0]
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("keys", ["n=4096", "n=32760", "n=32760 out_dtype=f32"])
+def test_rms_norms_options_use_no_local_memory(ovctl, arch, keys):
+    options = ("weight_offset=yes", "round_before_weight=yes")
+    assert_no_local_memory(ovctl, "rms_norm.cuda", arch, *keys.split(), *options)

@@ -4,6 +4,7 @@
 #include "kernels/accuracy.h"
 #include "kernels/op_data.h"
 #include "kernels/plan.h"
+#include "ovd_half.h"
 
 #define M 300
 #define N 2000
@@ -76,12 +77,67 @@ static void test_awkward_rows_pass(void **state)
     }
 }
 
+/* The tensors' room is for f32, so any dtype fits. */
+static void run_example(const char *keys)
+{
+    call = example(keys);
+    op_data_generate(&rms_norm_op, &call.problem, &DATA, 7);
+    run_reference();
+}
+
+static void test_only_round_before_weight_loosens_an_f32_output(void **state)
+{
+    (void)state;
+    run_example("m=9 n=2000 out_dtype=f32 weight_offset=1 round_before_weight=yes");
+    assert_false(verify().failed);
+    assert_true(verify().tolerance == 8e-3);
+
+    call.problem.scalars[RMS_NORM_ROUND_BEFORE_WEIGHT].value = 0;
+    assert_true(verify().failed);
+    run_reference();
+    assert_false(verify().failed);
+
+    call.problem.scalars[RMS_NORM_ROUND_BEFORE_WEIGHT].value = 1;
+    for (int i = 0; i < N; i++)
+        y[8][i] *= 1.009F;
+    assert_contains(verify().first_wrong, "of y");
+}
+
+/* In a row of one element, no other's error evens out two roundings that go the same way. */
+static void test_two_roundings_pass(void **state)
+{
+    (void)state;
+    run_example("m=60000 n=1 rstd=no eps=3 round_before_weight=yes");
+    assert_string_equal(verify().first_wrong, "");
+    call.problem.scalars[RMS_NORM_ROUND_BEFORE_WEIGHT].value = 0;
+    assert_true(verify().failed);
+}
+
+static void test_rounding_to_f16_may_underflow_and_overflow(void **state)
+{
+    (void)state;
+    run_example("m=9 n=2000 dtype=f16 out_dtype=f32 eps=1e14 round_before_weight=yes");
+    assert_string_equal(verify().first_wrong, "");
+
+    /* The eps cancels all but 1/40,000 of the mean, so that x * rstd is about 10^5. */
+    run_example("m=1 n=262144 dtype=f16 weight=none out_dtype=f32 round_before_weight=yes");
+    memset(x, 0, sizeof x);
+    ovd_store(OVD_F16, x, 0, 512);
+    call.problem.scalars[RMS_NORM_EPS].value = -0.999975;
+    run_reference();
+    assert_true(isinf(y[0][0]));
+    assert_string_equal(verify().first_wrong, "");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup(test_one_bad_element_cannot_hide, generate),
         cmocka_unit_test_setup(test_a_stray_nan_fails, generate),
         cmocka_unit_test_setup(test_awkward_rows_pass, generate),
+        cmocka_unit_test(test_only_round_before_weight_loosens_an_f32_output),
+        cmocka_unit_test(test_two_roundings_pass),
+        cmocka_unit_test(test_rounding_to_f16_may_underflow_and_overflow),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
