@@ -7,6 +7,7 @@ option(OVD_WERROR "Treat compiler warnings as errors" OFF)
 include(CTest)
 include(GNUInstallDirs)
 include(cmake/Cuda.cmake)
+include(cmake/Dependencies.cmake)
 include(cmake/Embed.cmake)
 include(cmake/Ops.cmake)
 include(cmake/Starters.cmake)
@@ -31,15 +32,6 @@ add_compile_options(-Wall -Wextra -Wshadow -Wformat=2 -Wstrict-prototypes -Wmiss
 add_compile_definitions(_GNU_SOURCE OVD_VERSION="${PROJECT_VERSION}"
                         OVD_HAVE_CUDA=$<BOOL:${OVD_HAVE_CUDA}>)
 include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/kernels/include)
-
-find_package(Threads REQUIRED)
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(UV REQUIRED IMPORTED_TARGET libuv>=1.44)
-pkg_check_modules(PROTOBUF_C REQUIRED IMPORTED_TARGET libprotobuf-c>=1.3)
-pkg_check_modules(LMDB REQUIRED IMPORTED_TARGET lmdb)
-pkg_check_modules(YAML REQUIRED IMPORTED_TARGET yaml-0.1)
-pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson>=2.14)
-pkg_check_modules(SODIUM REQUIRED IMPORTED_TARGET libsodium)
 
 add_subdirectory(base)
 add_subdirectory(kernels)

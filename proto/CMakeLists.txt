@@ -1,6 +1,3 @@
-find_program(PROTOC protoc REQUIRED)
-find_program(PROTOC_GEN_C protoc-gen-c REQUIRED)
-
 set(generated ${PROJECT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})
 
