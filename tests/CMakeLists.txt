@@ -1,4 +1,3 @@
-pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
 # Builds test_NAME.c in the calling folder as a cmocka program, linked with the other arguments.
@@ -16,3 +15,4 @@ add_subdirectory(client)
 add_subdirectory(scenario)
 add_subdirectory(bench)
 add_subdirectory(third_op)
+include(Pytest.cmake)

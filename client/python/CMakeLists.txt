@@ -32,3 +32,7 @@ file(MAKE_DIRECTORY ${package})
 foreach(folder bin lib share)
   file(CREATE_LINK ../../${folder} ${package}/${folder} SYMBOLIC)
 endforeach()
+
+if(SKBUILD)
+  include(Wheel.cmake)
+endif()

@@ -1,0 +1,26 @@
+# A wheel is an ordinary installation whose prefix is the package's folder, with the Python files and
+# the libraries that the programs link added to it.
+
+foreach(name IN LISTS names ITEMS version.txt)
+  cmake_path(GET name PARENT_PATH folder)
+  install(FILES ${package}/${name} DESTINATION ./${folder})
+endforeach()
+
+# libovd links nothing that these two do not. Each bundled library has its licence in notices/.
+install(TARGETS ovd ovctl RUNTIME_DEPENDENCIES
+        PRE_INCLUDE_REGEXES "^lib(jansson|lmdb|protobuf-c|sodium|uv|yaml)[-.]"
+        PRE_EXCLUDE_REGEXES ".")
+set_property(TARGET libovd PROPERTY INSTALL_RPATH $ORIGIN)
+set_property(TARGET ovctl PROPERTY INSTALL_RPATH $ORIGIN/../lib)
+
+# NVRTC and nvJitLink: first where PyTorch's dependencies put them, then in the toolkit.
+set(search_path $ORIGIN/../lib)
+if(OVD_HAVE_CUDA)
+  foreach(folder cu${CUDAToolkit_VERSION_MAJOR} cuda_nvrtc nvjitlink)
+    list(APPEND search_path $ORIGIN/../../nvidia/${folder}/lib)
+  endforeach()
+  list(APPEND search_path ${CUDAToolkit_LIBRARY_DIR})
+endif()
+set_property(TARGET ovd PROPERTY INSTALL_RPATH ${search_path})
+# NVRTC loads libnvrtc-builtins by name. A program's RPATH applies to that, and its RUNPATH does not.
+target_link_options(ovd PRIVATE LINKER:--disable-new-dtags)

@@ -1,0 +1,89 @@
+"""What a wheel holds, and how its programs behave once it is installed."""
+
+import importlib.metadata
+import re
+import shutil
+import subprocess
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from harness import ROOT, built_with_cuda
+
+GLIBC = re.compile(r"(libc|libm|libdl|librt|libpthread)\.so")
+
+
+def test_one_wheel_serves_every_python_and_needs_no_torch(installed, wheel):
+    assert wheel.name.endswith(f"-py3-none-{sysconfig.get_platform().replace('-', '_')}.whl")
+    (metadata,) = importlib.metadata.distributions(path=[str(installed.site_packages)])
+    assert metadata.requires == ['torch>=2.10; extra == "torch"']
+
+
+def test_it_holds_the_whole_package_and_no_tests(wheel):
+    names = set(zipfile.ZipFile(wheel).namelist())
+    source = ROOT / "client/python"
+    files = [path for path in source.glob("ovd/**/*.*") if path.suffix != ".pyc"]
+    assert {str(path.relative_to(source)) for path in files} <= names
+    assert {"ovd/lib/libovd.so.1", "ovd/include/ovd.h"} <= names
+    assert {name for name in names if "/bin/" in name} == {"ovd/bin/ovd", "ovd/bin/ovctl"}
+
+
+def test_all_but_glibc_is_bundled_with_its_licence(installed):
+    bundled = set()
+    for file in ("bin/ovd", "bin/ovctl", "lib/libovd.so.1"):
+        listing = subprocess.check_output(["ldd", installed.package / file], text=True)
+        for name, path in re.findall(r"(\S+) => (\S+)", listing):
+            if not GLIBC.match(name):
+                assert Path(path).resolve().parent == installed.package / "lib", listing
+                bundled.add(re.match(r"lib(.+?)(-\d)?\.so", name)[1])
+    notices = installed.site_packages.glob("ovd-*.dist-info/licenses/**/*.txt")
+    assert bundled == {notice.stem.removeprefix("lib") for notice in notices}
+
+
+def test_the_command_becomes_the_daemon(installed, start_daemon):
+    daemon = start_daemon(programs=installed.bin)
+    assert daemon.ovctl.json("status")["pid"] == daemon.pid
+    assert Path(f"/proc/{daemon.pid}/exe").resolve() == installed.package / "bin/ovd"
+
+
+def test_the_signals_that_python_ignores_are_not_passed_on(installed):
+    # The real programs choose their own dispositions, which would hide what they were given.
+    program = installed.package / "bin/ovctl"
+    program.unlink()
+    program.symlink_to(shutil.which("grep"))
+    words = ("SigIgn", "/proc/self/status")
+    direct = subprocess.check_output([program, *words], text=True)
+    assert installed.run("ovctl", *words).stdout == direct
+
+
+def test_importing_needs_no_torch_and_starts_no_thread(installed):
+    code = "import os, ovd; print(len(os.listdir('/proc/self/task')))"
+    assert installed.run("python", "-c", code).stdout == "1\n"
+
+
+def nvrtc_folders(environment):
+    """Compiles a CUDA override, and gives the folder that each part of NVRTC was loaded from."""
+    if not built_with_cuda():
+        pytest.skip("built without CUDA")
+    check = ("override", "check", "rms_norm.cuda", "--arch", "sm_90")
+    log = environment.run("ovctl", *check, LD_DEBUG="libs").stderr
+    loaded = re.findall(r"calling init: (\S+)/(libnvrtc|libnvrtc-builtins)\.so", log)
+    return {name: Path(folder).resolve() for folder, name in loaded}
+
+
+def test_nvrtc_is_found_in_the_toolkit(installed):
+    folders = nvrtc_folders(installed)
+    assert folders["libnvrtc"] == folders["libnvrtc-builtins"]
+
+
+@pytest.mark.parametrize("place", ["cu{major}", "cuda_nvrtc"])
+def test_nvrtc_is_found_beside_pytorch(installed, place):
+    toolkit = nvrtc_folders(installed)["libnvrtc"]
+    (soname,) = toolkit.glob("libnvrtc.so.[0-9][0-9]")
+    folder = installed.site_packages / "nvidia" / place.format(major=soname.suffix[1:]) / "lib"
+    folder.mkdir(parents=True)
+    for library in toolkit.glob("libnvrtc*.so.*"):
+        (folder / library.name).symlink_to(library)
+    assert nvrtc_folders(installed) == {"libnvrtc": folder, "libnvrtc-builtins": folder}
