@@ -1,8 +1,8 @@
 # Everything but main, so that the unit tests can link it.
 add_library(ovctl_parts STATIC
   cli.c commands.c help.c keys.c print.c view.c remote.c offline.c
-  status.c run.c explain.c deny.c repro.c policy.c override.c check.c
-  callfile.c job.c script.c settings.c safetensors_read.c safetensors_write.c)
+  status.c run.c explain.c deny.c repro.c fault.c clients.c policy.c override.c check.c
+  callfile.c holdings.c job.c script.c settings.c safetensors_read.c safetensors_write.c)
 target_link_libraries(ovctl_parts PUBLIC ovd_client ovd_kernels ovd_proto PkgConfig::JANSSON)
 
 add_executable(ovctl main.c)

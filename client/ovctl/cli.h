@@ -29,6 +29,7 @@ enum cli_option {
     OPTION_STATE,
     OPTION_FOR,
     OPTION_NOTE,
+    OPTION_ALL,
     OPTION_BACKEND,
     OPTION_ARCH,
     OPTION_CALL,

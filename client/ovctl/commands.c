@@ -23,6 +23,7 @@ const struct option_spec cli_options[OPTION_COUNT] = {
     [OPTION_FOR] = {"for", "DURATION",
                     "let the denial expire, as in 30m, 1h or 7d (default: never)"},
     [OPTION_NOTE] = {"note", "TEXT", "why; `deny show` prints it as the detail"},
+    [OPTION_ALL] = {"all", NULL, "clear every report, of every user"},
     [OPTION_BACKEND] = {"backend", "NAME",
                         "cuda or host (default: the one that ovd would use here)"},
     [OPTION_ARCH] = {"arch", "ARCH", "only compile, for a GPU such as sm_90"},
@@ -64,6 +65,18 @@ const struct command cli_commands[] = {
      "exact\n"
      "call, the denial and a script.",
      deny_repro, deny_print_repro, OPTION(STATE), CONTROL_TIMEOUT_MS},
+    {"fault list", "", 0, 0, "list the fault reports in force, oldest first",
+     "Each keeps one shape class isolated for one user, whose process failed while it held a "
+     "lease.",
+     fault_list, fault_print_list, 0, CONTROL_TIMEOUT_MS},
+    {"fault clear", "ID...|--all", 0, ANY,
+     "clear fault reports, so that their classes are leased again",
+     "The first four digits of an id are enough, if no other begins the same way.\n"
+     "If any id is unknown, nothing is cleared.",
+     fault_clear, fault_print_cleared, OPTION(ALL), CONTROL_TIMEOUT_MS},
+    {"clients", "", 0, 0, "list the clients, their leases and their captured kernels",
+     "Only root and the daemon's user see other users' clients.", clients_list, clients_print, 0,
+     CONTROL_TIMEOUT_MS},
     {"policy check", "FILE", 1, 1, "check a policy file without applying it",
      "It needs no daemon. The policy may name the shipped overrides and those in --overrides;\n"
      "without that option, those of a running daemon too.",

@@ -18,6 +18,12 @@ command_print explain_print;
 command_act deny_list, deny_show, deny_add, deny_remove, deny_repro;
 command_print deny_print_list, deny_print_one, deny_print_removed, deny_print_repro;
 
+command_act fault_list, fault_clear;
+command_print fault_print_list, fault_print_cleared;
+
+command_act clients_list;
+command_print clients_print;
+
 command_act policy_check, policy_reload;
 command_print policy_print_check, policy_print_reload;
 

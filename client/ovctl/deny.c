@@ -1,10 +1,7 @@
 /* ovctl deny list, show, add and rm. */
-#include <stdlib.h>
-#include <string.h>
-
-#include "base/alloc.h"
 #include "client/ovctl/callfile.h"
 #include "client/ovctl/commands.h"
+#include "client/ovctl/holdings.h"
 #include "client/ovctl/offline.h"
 #include "client/ovctl/print.h"
 #include "client/ovctl/remote.h"
@@ -28,14 +25,6 @@ static int fetch_page(const struct cli *cli, Ovd__ListDenials *query, json_t **p
     return remote_ask(cli, &request, "denials", page, err);
 }
 
-static void pass_on_warning(const json_t *reply)
-{
-    const char *warning = view_string(reply, "warning", NULL);
-
-    if (warning)
-        print_diagnostic("ovctl: warning: %s", warning);
-}
-
 /* Adds every denial whose id begins with `prefix` to `denials`. */
 static int fetch(const struct cli *cli, char *prefix, json_t *denials, struct error *err)
 {
@@ -52,32 +41,9 @@ static int fetch(const struct cli *cli, char *prefix, json_t *denials, struct er
         json_array_extend(denials, json_object_get(page, "denials"));
         query.after = (char *)view_string(page, "next", NULL);
     } while (query.after);
-    pass_on_warning(page);
+    print_warning(page);
     json_decref(page);
     return rc;
-}
-
-/* RFC 3339 times in UTC sort as text. */
-static int compare_age(const void *a, const void *b)
-{
-    const json_t *first = *(json_t *const *)a, *second = *(json_t *const *)b;
-    int order = strcmp(view_string(first, "created", ""), view_string(second, "created", ""));
-
-    return order ? order : strcmp(view_string(first, "id", ""), view_string(second, "id", ""));
-}
-
-static json_t *oldest_first(const json_t *denials)
-{
-    size_t count = json_array_size(denials);
-    json_t **order = alloc_zeroed(count, sizeof(json_t *)), *sorted = json_array();
-
-    for (size_t i = 0; i < count; i++)
-        order[i] = json_array_get(denials, i);
-    qsort(order, count, sizeof(json_t *), compare_age);
-    for (size_t i = 0; i < count; i++)
-        json_array_append(sorted, order[i]);
-    free(order);
-    return sorted;
 }
 
 int deny_list(struct cli *cli, json_t **answer, struct error *err)
@@ -86,7 +52,7 @@ int deny_list(struct cli *cli, json_t **answer, struct error *err)
     int rc = fetch(cli, "", denials, err);
 
     if (!rc)
-        *answer = oldest_first(denials);
+        *answer = view_oldest_first(denials);
     json_decref(denials);
     return rc;
 }
@@ -106,6 +72,19 @@ int deny_show(struct cli *cli, json_t **answer, struct error *err)
         *answer = json_incref(json_array_get(denials, 0));
     json_decref(denials);
     return rc;
+}
+
+static void warn_of_holders(const json_t *holders)
+{
+    json_t *client;
+    size_t i;
+
+    if (json_array_size(holders))
+        print_diagnostic("ovctl: warning: these clients' graphs hold a kernel that the denial "
+                         "covers, and keep it until they capture again:");
+    json_array_foreach (holders, i, client)
+        print_diagnostic("  pid %lld, user %s: %s", view_integer(client, "pid"),
+                         view_string(client, "user", ""), view_string(client, "command", "?"));
 }
 
 int deny_add(struct cli *cli, json_t **answer, struct error *err)
@@ -128,10 +107,14 @@ int deny_add(struct cli *cli, json_t **answer, struct error *err)
     if (rc)
         return rc == ERR_INVALID ? ERR_USAGE : rc;
 
-    pass_on_warning(reply);
+    print_warning(reply);
     *answer = json_object();
     json_object_update(*answer, json_array_get(json_object_get(reply, "denials"), 0));
     json_object_set(*answer, "warning", json_object_get(reply, "warning"));
+
+    json_t *holders = holdings_view(json_object_get(reply, "holders"));
+    warn_of_holders(holders);
+    json_object_set_new(*answer, "holders", holders);
     json_decref(reply);
     return 0;
 }
@@ -150,7 +133,7 @@ int deny_remove(struct cli *cli, json_t **answer, struct error *err)
     if (rc)
         return rc;
 
-    pass_on_warning(reply);
+    print_warning(reply);
     *answer = json_pack("{sO sO}", "removed", json_object_get(reply, "denials"), "warning",
                         json_object_get(reply, "warning"));
     json_decref(reply);

@@ -71,6 +71,15 @@ static void print_proofs(const json_t *candidates)
     }
 }
 
+static void print_route(const json_t *answer)
+{
+    const char *route = view_string(answer, "route", "declined");
+    const char *why = view_string(answer, "route_detail", NULL);
+
+    if (strcmp(route, "declined") != 0)
+        print_field("route", "%s%s%s", route, why ? ", because " : "", why ? why : "");
+}
+
 void explain_print(const json_t *answer)
 {
     static const struct column FIELDS[] = {
@@ -88,4 +97,5 @@ void explain_print(const json_t *answer)
     putchar('\n');
     print_proofs(json_object_get(answer, "candidates"));
     print_outcome("would serve", answer);
+    print_route(answer);
 }

@@ -43,6 +43,14 @@ void print_diagnostic(const char *format, ...)
     va_end(args);
 }
 
+void print_warning(const json_t *reply)
+{
+    const char *warning = view_string(reply, "warning", NULL);
+
+    if (warning)
+        print_diagnostic("ovctl: warning: %s", warning);
+}
+
 void print_field(const char *label, const char *format, ...)
 {
     va_list args;

@@ -15,6 +15,9 @@ struct column {
 void print_line(const char *format, ...) __attribute__((format(printf, 1, 2)));
 void print_diagnostic(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
+/* A reply's `warning`, if it has one, on stderr. */
+void print_warning(const json_t *reply);
+
 /* A label and a value, aligned with the fields around it. */
 void print_field(const char *label, const char *format, ...) __attribute__((format(printf, 2, 3)));
 

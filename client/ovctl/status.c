@@ -85,11 +85,9 @@ void status_print(const json_t *answer)
 {
     static const struct column HEAD[] = {
         {"health", "health"}, {"socket", "socket"}, {"state", "state"}, {NULL}};
-    static const struct column LOAD[] = {{"clients", "clients"},
-                                         {"buffers", "buffers"},
-                                         {"compiling", "compiling"},
-                                         {"on trial", "on_trial"},
-                                         {NULL}};
+    static const struct column LOAD[] = {{"clients", "clients"},     {"buffers", "buffers"},
+                                         {"compiling", "compiling"}, {"on trial", "on_trial"},
+                                         {"faults", "faults"},       {NULL}};
     const char *why = view_string(answer, "backend_reason", NULL);
     json_t *problem;
     size_t i;

@@ -1,12 +1,14 @@
 #include "client/ovctl/view.h"
 
 #include <math.h>
+#include <pwd.h>
 #include <stdlib.h>
 #include <time.h>
 
 #include "base/alloc.h"
 #include "base/array.h"
 #include "base/text.h"
+#include "base/units.h"
 #include "kernels/dtype.h"
 #include "ovd.pb-c.h"
 
@@ -53,6 +55,33 @@ static json_t *view_scalar(double value)
     return isfinite(value) ? json_real(value) : json_sprintf("%g", value);
 }
 
+/* "m=8 dtype=f32" as a shape. The op is not known here, and the text may be a client's own. */
+static json_t *view_keys(const char *keys)
+{
+    char *copy = text_sanitize(alloc_string(keys), false), *rest = copy;
+    json_t *object = json_object();
+
+    for (char *value; (value = strtok_r(rest, " ", &rest));) {
+        const char *name = strsep(&value, "=");
+        struct error ignored;
+        int64_t number;
+
+        if (value)
+            json_object_set_new(object, name,
+                                units_parse_count(value, &number, &ignored) ? view_text(value)
+                                                                            : json_integer(number));
+    }
+    free(copy);
+    return object;
+}
+
+static json_t *view_user(uid_t uid)
+{
+    const struct passwd *user = getpwuid(uid);
+
+    return user ? view_text(user->pw_name) : json_sprintf("%u", uid);
+}
+
 /* Where what people want of a message is not just its fields. */
 static json_t *adapt(const ProtobufCMessage *message, json_t *object)
 {
@@ -69,6 +98,17 @@ static json_t *adapt(const ProtobufCMessage *message, json_t *object)
         json_object_set_new(object, "dtype",
                             view_text(dtype_valid(dtype) ? dtype_name(dtype) : ""));
         json_object_del(object, "buffer");
+    } else if (type == &ovd__client__descriptor) {
+        json_object_set_new(object, "user", view_user(((const Ovd__Client *)message)->uid));
+    } else if (type == &ovd__holding__descriptor) {
+        json_object_set_new(object, "shape",
+                            view_keys(((const Ovd__Holding *)message)->shape_class));
+        json_object_del(object, "shape_class");
+    } else if (type == &ovd__fault__descriptor) {
+        const Ovd__Fault *fault = (const Ovd__Fault *)message;
+        json_object_set_new(object, "user", view_user(fault->uid));
+        json_object_set_new(object, "shape", view_keys(fault->shape_class));
+        json_object_del(object, "shape_class");
     } else if (type == &ovd__run__descriptor) {
         return json_pack("{sO sO sO}", "op", json_object_get(object, "op"), "tensors",
                          json_object_get(object, "tensors"), "scalars",
@@ -171,6 +211,29 @@ json_t *view_shape(const struct shape *shape)
                             attr->words ? json_string(attr->words[value]) : json_integer(value));
     }
     return object;
+}
+
+/* RFC 3339 times in UTC sort as text. */
+static int compare_age(const void *a, const void *b)
+{
+    const json_t *first = *(json_t *const *)a, *second = *(json_t *const *)b;
+    int order = strcmp(view_string(first, "created", ""), view_string(second, "created", ""));
+
+    return order ? order : strcmp(view_string(first, "id", ""), view_string(second, "id", ""));
+}
+
+json_t *view_oldest_first(const json_t *list)
+{
+    size_t count = json_array_size(list);
+    json_t **order = alloc_zeroed(count, sizeof(json_t *)), *sorted = json_array();
+
+    for (size_t i = 0; i < count; i++)
+        order[i] = json_array_get(list, i);
+    qsort(order, count, sizeof(json_t *), compare_age);
+    for (size_t i = 0; i < count; i++)
+        json_array_append(sorted, order[i]);
+    free(order);
+    return sorted;
 }
 
 const char *view_string(const json_t *object, const char *key, const char *fallback)

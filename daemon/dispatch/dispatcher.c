@@ -29,6 +29,7 @@ void dispatcher_init(struct dispatcher *dispatcher, const char *scratch,
     uv_idle_init(dispatcher->loop, &dispatcher->wake);
     dispatcher->wake.data = dispatcher;
     dispatcher->denylist.generation = &dispatcher->generation;
+    faults_init(&dispatcher->faults, &dispatcher->generation);
     live_policy_observe(dispatcher->policy, on_policy_changed, dispatcher);
     pool_init(&dispatcher->pool, dispatcher->loop, scratch);
     for (int i = 0; i < machine->device_count; i++) {

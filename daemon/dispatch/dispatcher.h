@@ -7,6 +7,7 @@
 #include "daemon/policy/live.h"
 #include "daemon/store/archive.h"
 #include "daemon/store/denylist.h"
+#include "daemon/store/faults.h"
 
 #define DISPATCH_BUCKETS 1024
 
@@ -33,6 +34,7 @@ struct dispatcher {
     struct machine machine;
     struct live_policy *policy;
     struct denylist denylist;
+    struct faults faults;
     struct generation generation;
     struct archive archive;
     struct pool pool;
@@ -61,7 +63,7 @@ struct dispatcher {
     void (*woken)(struct dispatcher *dispatcher);
 };
 
-/* The loop, machine, policy and `woken` must be set. `scratch` must outlive the dispatcher. */
+/* The loop, machine, policy, stores and `woken` must be set. `scratch` must outlive it. */
 void dispatcher_init(struct dispatcher *dispatcher, const char *scratch,
                      const struct executor_settings *settings);
 

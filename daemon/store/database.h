@@ -1,6 +1,6 @@
 /*
- * Denials or proofs on disk, in LMDB. Format 1: the key "~format" holds "1", and every other key is
- * an id, with a Denial or a Proof message of ovd.proto as its value.
+ * Denials, proofs or faults on disk, in LMDB. Format 1: the key "~format" holds "1", and every
+ * other key is an id, with a Denial, Proof or Fault message of ovd.proto as its value.
  */
 #pragma once
 
@@ -12,6 +12,7 @@
 #include "ovd.pb-c.h"
 
 #define DENIAL_ID_BYTES 17
+#define ID_MIN_PREFIX_DIGITS 4 /* of the start of an id, where it names something to remove */
 
 struct database;
 

@@ -14,6 +14,7 @@
 
 const struct store_kind store_denials = {"denials", &ovd__denial__descriptor};
 const struct store_kind store_proofs = {"proofs", &ovd__proof__descriptor};
+const struct store_kind store_faults = {"faults", &ovd__fault__descriptor};
 
 struct change {
     struct record record;

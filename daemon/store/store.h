@@ -13,7 +13,7 @@ struct store_kind {
     const ProtobufCMessageDescriptor *type;
 };
 
-extern const struct store_kind store_denials, store_proofs;
+extern const struct store_kind store_denials, store_proofs, store_faults;
 
 struct store;
 

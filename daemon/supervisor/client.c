@@ -11,27 +11,43 @@
 #include "daemon/child/channel.h"
 #include "daemon/child/child.h"
 #include "daemon/supervisor/buffer.h"
+#include "daemon/supervisor/command.h"
+#include "daemon/supervisor/report.h"
 #include "daemon/supervisor/request.h"
 #include "daemon/wire.h"
 
 static const struct route {
     request_handler *handle;
     const char *privilege; /* what only the daemon's user and root may do */
+    bool sees_deaths;      /* its answer must allow for each client that died before it came */
 } ROUTES[] = {
     [OVD__REQUEST__BODY_HELLO] = {status_hello},
     [OVD__REQUEST__BODY_ADD_BUFFER] = {buffer_add},
     [OVD__REQUEST__BODY_RELEASE_BUFFER] = {buffer_release},
     [OVD__REQUEST__BODY_RUN] = {run_begin},
-    [OVD__REQUEST__BODY_EXPLAIN] = {explain_begin},
-    [OVD__REQUEST__BODY_STATUS] = {status_report},
+    [OVD__REQUEST__BODY_EXPLAIN] = {explain_begin, .sees_deaths = true},
+    [OVD__REQUEST__BODY_STATUS] = {status_report, .sees_deaths = true},
     [OVD__REQUEST__BODY_LIST_DENIALS] = {deny_list},
-    [OVD__REQUEST__BODY_ADD_DENIAL] = {deny_add, "add a denial"},
+    [OVD__REQUEST__BODY_ADD_DENIAL] = {deny_add, "add a denial", .sees_deaths = true},
     [OVD__REQUEST__BODY_REMOVE_DENIALS] = {deny_remove, "remove a denial"},
     [OVD__REQUEST__BODY_RELOAD_POLICY] = {status_reload_policy, "reload the policy"},
     [OVD__REQUEST__BODY_LIST_OVERRIDES] = {status_list_overrides},
     [OVD__REQUEST__BODY_ENROL] = {enrol_begin},
-    [OVD__REQUEST__BODY_ASK_LEASE] = {lease_ask},
+    [OVD__REQUEST__BODY_ASK_LEASE] = {lease_ask, .sees_deaths = true},
+    [OVD__REQUEST__BODY_LIST_CLIENTS] = {roster_list, .sees_deaths = true},
+    [OVD__REQUEST__BODY_LIST_FAULTS] = {fault_list, .sees_deaths = true},
+    [OVD__REQUEST__BODY_CLEAR_FAULTS] = {fault_clear, "clear a fault report", .sees_deaths = true},
 };
+
+static bool is_privileged(const struct client *client)
+{
+    return client->peer.uid == 0 || client->peer.uid == geteuid();
+}
+
+bool client_may_see(const struct client *client, uid_t user)
+{
+    return is_privileged(client) || client->peer.uid == user;
+}
 
 void client_reply(struct client *client, uint64_t id, Ovd__Reply *reply, int fd)
 {
@@ -108,6 +124,7 @@ void client_request_ended(struct client *client)
 /* `why` is NULL for an ordinary end. */
 static void drop(struct client *client, const struct error *why)
 {
+    report_collect(client);
     if (why) {
         log_warn("dropping the client with pid %d: %s", client->peer.pid, why->message);
         client_refuse(client, 0, why);
@@ -116,9 +133,6 @@ static void drop(struct client *client, const struct error *why)
     client->watches &= channel_is_flushed(client->channel);
     channel_close(client->channel);
     client->channel = NULL;
-    if (client->ledger >= 0)
-        close(client->ledger);
-    client->ledger = -1;
     LIST_REMOVE(client, link);
     uv_timer_stop(&client->hello_timer);
     if (client->request_count)
@@ -161,7 +175,7 @@ static int route(struct incoming *in, struct error *err)
         return error_set(err, ERR_UNSUPPORTED, "this daemon does not know that kind of request");
     if (in->fd == FRAME_FD_LOST)
         return error_set(err, ERR_LIMIT, "the daemon has too many open files to take another");
-    if (ROUTES[kind].privilege && client->peer.uid != 0 && client->peer.uid != geteuid())
+    if (ROUTES[kind].privilege && !is_privileged(client))
         return error_set(err, ERR_PERMISSION,
                          "only root and the daemon's user (%u) may %s, not user %u", geteuid(),
                          ROUTES[kind].privilege, client->peer.uid);
@@ -172,6 +186,8 @@ static int route(struct incoming *in, struct error *err)
     if (kind != OVD__REQUEST__BODY_RELEASE_BUFFER && kind != OVD__REQUEST__BODY_HELLO &&
         clock_now_ns() >= request_deadline_ns(in->message))
         return error_set(err, ERR_TIMEOUT, REQUEST_TOO_LATE);
+    if (ROUTES[kind].sees_deaths)
+        report_catch_up(client->daemon);
     return ROUTES[kind].handle(in, err);
 }
 
@@ -219,6 +235,7 @@ void client_accept(struct daemon *daemon, int socket)
         return;
     }
     client->daemon = daemon;
+    client->serial = ++daemon->client_serial;
     client->ledger = -1;
     client->socket = loan_new(LOAN_CLIENT_SOCKET, socket, 0);
     client->buffers = alloc_zeroed(CLIENT_MAX_BUFFERS, sizeof(struct buffer *));
@@ -230,4 +247,5 @@ void client_accept(struct daemon *daemon, int socket)
         error_format(&err, ERR_LIMIT, "the daemon has %d clients already", CLIENT_MAX_CLIENTS);
         drop(client, &err);
     }
+    command_read_missing(daemon);
 }

@@ -7,6 +7,7 @@
 #define CLIENT_MAX_BUFFERS 1024
 #define CLIENT_MAX_REQUESTS 256
 #define CLIENT_HELLO_TIMEOUT_MS 10000
+#define CLIENT_COMMAND_BYTES 256
 
 struct client {
     LIST_ENTRY(client) link;
@@ -14,8 +15,10 @@ struct client {
     struct loan socket;
     struct channel *channel; /* NULL once it has gone; it then lives on only for its requests */
     uv_timer_t hello_timer;
+    uint64_t serial; /* from 1, in order of arrival */
     struct ucred peer;
-    bool greeted, watches;
+    char command[CLIENT_COMMAND_BYTES]; /* empty until it has been read, or if it cannot be */
+    bool greeted, watches, has_command;
     bool unsettled; /* an executor that cannot be stopped may still write to its buffers */
     unsigned request_count, unanswered; /* a request lives a moment longer than its reply */
     struct buffer **buffers;            /* CLIENT_MAX_BUFFERS slots */
@@ -26,6 +29,9 @@ struct client {
 /* Takes the socket. */
 void client_accept(struct daemon *daemon, int socket);
 void client_drop_all(struct daemon *daemon);
+
+/* Whether it may be told of this user's processes. */
+bool client_may_see(const struct client *client, uid_t user);
 
 /* Each does nothing if the client has gone. The caller keeps `fd`, which may be -1. */
 void client_reply(struct client *client, uint64_t id, Ovd__Reply *reply, int fd);

@@ -102,6 +102,9 @@ static int open_state(struct daemon *daemon, struct error *err)
         rc = store_open(dispatcher->loop, daemon->state_folder, &store_proofs, on_store_written,
                         dispatcher, &dispatcher->proofs, err);
     if (!rc)
+        rc = store_open(dispatcher->loop, daemon->state_folder, &store_faults, on_store_written,
+                        dispatcher, &dispatcher->faults.store, err);
+    if (!rc)
         file_remove_tree(daemon->scratch_folder);
     free(lock);
     return rc;
@@ -218,6 +221,7 @@ static void stop(struct daemon *daemon)
         uv_run(loop, UV_RUN_ONCE);
     while (archive_busy_until_ns(&daemon->dispatcher.archive))
         uv_run(loop, UV_RUN_ONCE);
+    store_close(daemon->dispatcher.faults.store);
     store_close(daemon->dispatcher.proofs);
     store_close(daemon->dispatcher.denylist.store);
 }

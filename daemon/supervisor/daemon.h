@@ -14,7 +14,9 @@ struct daemon {
     char *state_folder, *scratch_folder;
     int64_t started;
 
-    LIST_HEAD(, client) clients;
+    LIST_HEAD(, client) clients; /* newest first */
+    uint64_t client_serial;
+    bool reading_command;
     unsigned client_count, buffer_count;
     TAILQ_HEAD(, request) requests;
 

@@ -4,16 +4,16 @@
 #include "base/alloc.h"
 #include "base/text.h"
 #include "daemon/dispatch/proving.h"
-#include "daemon/supervisor/request.h"
+#include "daemon/supervisor/census.h"
 #include "proto/frame.h"
 
 #define NOTE_LIMIT_BYTES 1024
-#define MIN_PREFIX_DIGITS 4
 #define MAX_DURATION_MS (UINT64_C(86400000) * 36500)
 
 struct telling {
     struct request request;
     Ovd__Denials denials;
+    struct census holders;
     bool changed;
 };
 
@@ -22,8 +22,10 @@ static void resume(struct request *request)
     struct telling *telling = (struct telling *)request;
     const char *problem = store_problem(request->client->daemon->dispatcher.denylist.store);
 
-    if (request_awaits_store(request))
+    if (census_awaited(&telling->holders, request) || request_awaits_store(request))
         return;
+    telling->denials.n_holders = telling->holders.count;
+    telling->denials.holders = telling->holders.clients;
     if (problem && telling->changed)
         telling->denials.warning = (char *)problem;
     request_reply(request, REPLY(DENIALS, denials, &telling->denials), -1);
@@ -31,16 +33,22 @@ static void resume(struct request *request)
 
 static void release(struct request *request)
 {
-    denylist_free_page(&((struct telling *)request)->denials);
+    struct telling *telling = (struct telling *)request;
+
+    denylist_free_page(&telling->denials);
+    census_clear(&telling->holders);
 }
 
-/* Takes the page. */
-static int tell(const struct incoming *in, const Ovd__Denials *page, bool changed)
+/* Takes the page. `holders` is a census that has just begun, or NULL. */
+static int tell(const struct incoming *in, const Ovd__Denials *page, const struct census *holders,
+                bool changed)
 {
     static const struct request_kind KIND = {sizeof(struct telling), resume, release};
     struct telling *telling = request_new(in, &KIND);
 
     telling->denials = *page;
+    if (holders)
+        telling->holders = *holders;
     telling->changed = changed;
     if (changed)
         dispatcher_wake(&in->client->daemon->dispatcher);
@@ -56,7 +64,7 @@ int deny_list(struct incoming *in, struct error *err)
     (void)err;
     denylist_page(&in->client->daemon->dispatcher.denylist, message->prefix, message->after,
                   time(NULL), &page);
-    return tell(in, &page, false);
+    return tell(in, &page, NULL, false);
 }
 
 static int find_override(const struct registry *registry, const char *name,
@@ -79,6 +87,7 @@ int deny_add(struct incoming *in, struct error *err)
     Ovd__Denials page = OVD__DENIALS__INIT;
     const struct override *override;
     struct shape pattern;
+    struct census holders;
     int64_t now = time(NULL);
 
     if (find_override(dispatcher_registry(dispatcher), message->override, &override, err) ||
@@ -100,7 +109,8 @@ int deny_add(struct incoming *in, struct error *err)
     denylist_page(&dispatcher->denylist, verdict.id, "", now, &page);
     if (verdict.expires != expires)
         page.warning = "it was already denied for longer: remove the denial first to shorten it";
-    return tell(in, &page, true);
+    census_begin_holders(&holders, in->client->daemon, override, &pattern);
+    return tell(in, &page, &holders, true);
 }
 
 /* Appends the one denial that the prefix names, unless the page has it already. */
@@ -109,9 +119,9 @@ static int find_one(struct denylist *denylist, const char *prefix, Ovd__Denials 
 {
     size_t before = page->n_denials;
 
-    if (strlen(prefix) < MIN_PREFIX_DIGITS)
+    if (strlen(prefix) < ID_MIN_PREFIX_DIGITS)
         return error_set(err, ERR_INVALID, "'%s' is too short: give at least %d digits of an id",
-                         prefix, MIN_PREFIX_DIGITS);
+                         prefix, ID_MIN_PREFIX_DIGITS);
     denylist_page(denylist, prefix, "", time(NULL), page);
     if (page->n_denials == before)
         return error_set(err, ERR_NOT_FOUND, "there is no denial '%.80s'", prefix);
@@ -144,5 +154,5 @@ int deny_remove(struct incoming *in, struct error *err)
         proving_forget(&in->client->daemon->dispatcher, page.denials[i]->id);
         denylist_remove(denylist, page.denials[i]->id);
     }
-    return tell(in, &page, true);
+    return tell(in, &page, NULL, true);
 }

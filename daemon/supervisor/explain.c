@@ -1,7 +1,7 @@
 /* What would serve a shape, and why. Asks planners and the cache, but compiles and denies nothing.
  */
-#include "daemon/dispatch/decide.h"
 #include "daemon/dispatch/proving.h"
+#include "daemon/dispatch/route.h"
 #include "daemon/supervisor/request.h"
 #include "daemon/wire.h"
 
@@ -65,7 +65,10 @@ static void reply(struct explain *explain, struct decision *decision)
     decide_outcome(decision, &outcome);
 
     Ovd__Outcome outcome_message = decide_message(&outcome, explain->entry->device);
+    struct route route = route_of(decision, explain->request.client->peer.uid);
     message.outcome = &outcome_message;
+    message.route = route.name;
+    message.route_detail = route.why;
     message.settings = &settings;
     message.n_shape = wire_shape(&shape, &explain->entry->shape);
     message.shape = shape.list;

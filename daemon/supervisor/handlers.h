@@ -19,3 +19,5 @@ request_handler run_begin, explain_begin;
 request_handler enrol_begin, lease_ask;
 request_handler status_hello, status_report, status_list_overrides, status_reload_policy;
 request_handler deny_list, deny_add, deny_remove;
+request_handler fault_list, fault_clear;
+request_handler roster_list;

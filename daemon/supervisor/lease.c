@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "base/alloc.h"
+#include "daemon/dispatch/route.h"
 #include "daemon/reason.h"
 #include "daemon/supervisor/decode.h"
 #include "daemon/supervisor/patience.h"
@@ -63,18 +64,11 @@ static void send_lease(struct asking *asking, Ovd__Lease lease, struct outcome *
         denylist_count_hit(&dispatcher->denylist, outcome->denial);
 }
 
-static void decline(struct asking *asking, Ovd__Lease lease, struct outcome *outcome)
-{
-    lease.route = "declined";
-    send_lease(asking, lease, outcome, -1);
-}
-
 static void isolate(struct asking *asking, Ovd__Lease lease, struct outcome *outcome,
                     const char *why)
 {
     struct entry *entry = asking->entry;
 
-    lease.route = "isolated";
     if (!*outcome->detail)
         text_copy(outcome->detail, sizeof outcome->detail, why);
     send_lease(asking, lease, outcome, -1);
@@ -88,7 +82,6 @@ static void grant(struct asking *asking, Ovd__Lease lease, struct outcome *outco
     struct wire_launches launches;
     double scalars[OVD_MAX_SCALARS];
 
-    lease.route = "leased";
     lease.n_scalars = (size_t)entry->shape.op->scalar_count;
     lease.scalars = scalars;
     for (size_t i = 0; i < lease.n_scalars; i++)
@@ -101,12 +94,11 @@ static void grant(struct asking *asking, Ovd__Lease lease, struct outcome *outco
 }
 
 static void serve(struct asking *asking, Ovd__Lease lease, struct outcome *outcome,
-                  const struct decision *decision)
+                  const struct decision *decision, const struct route *route)
 {
     struct attempt *attempt = decision->attempts[decision->choice.serves];
     struct shape class = shape_class(&asking->entry->shape);
     char keys[SHAPE_TEXT_BYTES];
-    const char *why = policy_why_isolated(decision->match.settings, attempt_override(attempt));
 
     lease.class_id = attempt->class_id;
     lease.shape_class = shape_format(&class, keys);
@@ -114,10 +106,20 @@ static void serve(struct asking *asking, Ovd__Lease lease, struct outcome *outco
     lease.n_operands = asking->operand_count;
     lease.operands = asking->operand_list;
     lease.launch_timeout_ms = decision->match.settings->launch_timeout_ms;
-    if (why)
-        isolate(asking, lease, outcome, why);
+    if (route->kind == ROUTE_ISOLATED)
+        isolate(asking, lease, outcome, route->why);
     else
         grant(asking, lease, outcome, attempt);
+}
+
+static void decline_as_asked(struct asking *asking)
+{
+    Ovd__Lease lease = OVD__LEASE__INIT;
+    struct outcome outcome = {0};
+
+    lease.route = "declined";
+    decide_fall_back(&outcome, NULL, REASON_POLICY, DECODE_ASKED_FOR_REFERENCE, "");
+    send_lease(asking, lease, &outcome, -1);
 }
 
 /* It decides afresh each time, so that an answer and its generation are of the same moment. */
@@ -139,15 +141,18 @@ static void resume(struct request *request)
         request_wait(request, patience.until_ns);
         return;
     }
+
+    struct route route = route_of(&decision, request->client->peer.uid);
     decide_outcome(&decision, &outcome);
-    if (*outcome.denial && request_awaits_store(request))
+    if ((*outcome.denial || route.reported) && request_awaits_store(request))
         return;
+    lease.route = route.name;
     lease.waiting = patience.for_verdict;
     lease.recheck_ms = recheck_ms(&decision);
-    if (decision.choice.serves == CHOICE_NONE)
-        decline(asking, lease, &outcome);
+    if (route.kind == ROUTE_DECLINED)
+        send_lease(asking, lease, &outcome, -1);
     else
-        serve(asking, lease, &outcome, &decision);
+        serve(asking, lease, &outcome, &decision, &route);
 }
 
 static void release(struct request *request)
@@ -208,12 +213,9 @@ int lease_ask(struct incoming *in, struct error *err)
     asking->unwanted = copy_unwanted(message);
     asking->wait = message->call->wait;
     list_operands(asking, message->call);
-    if (message->call->reference) {
-        struct outcome outcome = {0};
-        decide_fall_back(&outcome, NULL, REASON_POLICY, DECODE_ASKED_FOR_REFERENCE, "");
-        decline(asking, (Ovd__Lease)OVD__LEASE__INIT, &outcome);
-    } else {
+    if (message->call->reference)
+        decline_as_asked(asking);
+    else
         resume(&asking->request);
-    }
     return 0;
 }

@@ -121,6 +121,8 @@ bool request_awaits_store(struct request *request)
     uint64_t until_ns = store_busy_until_ns(dispatcher->denylist.store);
 
     if (!until_ns)
+        until_ns = store_busy_until_ns(dispatcher->faults.store);
+    if (!until_ns)
         until_ns = archive_busy_until_ns(&dispatcher->archive);
     if (until_ns)
         uv_timer_start(&request->timer, on_timer, clock_ms_until(until_ns) + 1, 0);

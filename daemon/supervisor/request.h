@@ -47,7 +47,7 @@ void request_fail_late(struct request *request);
 /* Cancels and fails an abandoned request whose job has not started. Otherwise waits. */
 void request_watch_job(struct request *request, struct executor *executor, struct job *job);
 
-/* True if a denial is on its way to the disk, and the request should wait before it names any. */
+/* True if a denial or a fault report is on its way to the disk, and a reply should wait for it. */
 bool request_awaits_store(struct request *request);
 
 /* Those of one client, or of all if that is NULL. */

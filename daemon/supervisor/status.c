@@ -110,6 +110,7 @@ static void list_problems(const struct dispatcher *dispatcher, Ovd__Status *stat
 
     add_problem(status, store_problem(dispatcher->denylist.store));
     add_problem(status, store_problem(dispatcher->proofs));
+    add_problem(status, store_problem(dispatcher->faults.store));
     add_problem(status, dispatcher->generation.problem.message);
     add_problem(status, dispatcher->cache_problem.message);
     add_problem(status, dispatcher->machine.cc.problem);
@@ -172,6 +173,7 @@ int status_report(struct incoming *in, struct error *err)
     status.buffers = daemon->buffer_count;
     status.compiling = dispatcher->pool.running + dispatcher->pool.queued;
     status.on_trial = dispatcher->on_trial;
+    status.faults = dispatcher->faults.count;
     client_reply(in->client, in->message->id, REPLY(STATUS, status, &status), -1);
     return 0;
 }

@@ -3,6 +3,7 @@
 import mmap
 import struct
 
+from harness.rms_norm import RmsNorm
 from harness.wire import memfd
 
 HEADER = struct.Struct("=QQ")
@@ -49,6 +50,12 @@ class Holder:
         RECORD.pack_into(self.ledger, offset, *fields.values(), *numbers)
         self.count += 1
         self.set_header()
+
+
+def enrolled(daemon, sizes=(5, 64), **options):
+    """A new client's Holder, and an rms_norm call."""
+    holder = Holder(daemon.connect())
+    return holder, RmsNorm(holder.client, sizes, **options)
 
 
 def route(lease):

@@ -224,6 +224,14 @@ class Client:
             found += page.denials
         return found
 
+    def faults(self):
+        page = self.call(list_faults={})
+        found = list(page.faults)
+        while page.next:
+            page = self.call(list_faults={"after": page.next})
+            found += page.faults
+        return found
+
     def remove_denials(self):
         if ids := [denial.id for denial in self.denials()]:
             self.call(remove_denials={"ids": ids})

@@ -1,6 +1,5 @@
 """Who may connect, who may change things, and whose buffers a client can name."""
 
-import contextlib
 import grp
 import os
 import stat
@@ -8,31 +7,8 @@ import stat
 import pytest
 
 from harness.rms_norm import RmsNorm
+from harness.users import NOBODY, acting_as, needs_root, start_with_group
 from harness.wire import WireError
-
-NOBODY = 65534
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
-
-
-@contextlib.contextmanager
-def acting_as(uid, gid):
-    """A socket's peer credentials are the effective ids at the time of connecting."""
-    groups, own_gid = os.getgroups(), os.getegid()
-    try:
-        os.setgroups([])
-        os.setegid(gid)
-        os.seteuid(uid)
-        yield
-    finally:
-        os.seteuid(0)
-        os.setegid(own_gid)
-        os.setgroups(groups)
-
-
-def start_with_group(make_daemon, gid):
-    daemon = make_daemon(args=["--group", grp.getgrgid(gid).gr_name])
-    daemon.folder.chmod(0o755)
-    return daemon.start()
 
 
 @pytest.mark.parametrize("umask", ["000", "077"])
@@ -65,6 +41,7 @@ def test_group_members_run_ops_but_change_nothing(make_daemon):
         {"add_denial": {"override": daemon.shipped}},
         {"remove_denials": {"ids": [denial.id]}},
         {"reload_policy": {}},
+        {"clear_faults": {"all": True}},
     ):
         with pytest.raises(WireError, match="ERROR_PERMISSION"):
             member.call(**request)

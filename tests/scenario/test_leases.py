@@ -8,18 +8,13 @@ import numpy as np
 import pytest
 
 from harness import FAULTY, both_backends, stays_true, wait_until, within
-from harness.leases import LEDGER_BYTES, Holder, route
+from harness.leases import LEDGER_BYTES, Holder, enrolled, route
 from harness.rms_norm import RmsNorm, exact
 from harness.wire import WireError, memfd
 
 PENDING = ("declined", "reference", "pending")
 UNWANTED = ("declined", "reference", "unwanted")
 SLOT_TENSOR, SLOT_LAYOUT, SLOT_SCALAR, SLOT_WORKSPACE, SLOT_INTEGER = range(1, 6)
-
-
-def enrolled(daemon, sizes=(5, 64), **options):
-    holder = Holder(daemon.connect())
-    return holder, RmsNorm(holder.client, sizes, **options)
 
 
 @both_backends

@@ -70,7 +70,7 @@ def test_explain_shows_every_setting_as_a_policy_has_it(start_daemon):
     fields |= {"allow_ptx": True, "allow_nondeterministic": False, "allow_slower": False}
     assert ovctl.json("explain", "rms_norm")["settings"].items() >= fields.items()
     text = ovctl("explain", "rms_norm").stdout
-    for key, value in {**given, "allow_slower": "false"}.items():
+    for key, value in {**given, "allow_slower": "false", "run": "auto"}.items():
         assert f"{key} {value}" in text
 
 
@@ -90,7 +90,7 @@ def test_a_denial_from_add_to_rm(daemon):
     assert ovctl.json("deny", "list") == []
     keys = ["n=128", "dtype=bfloat16"]
     added = ovctl.json("deny", "add", "rms_norm.host", *keys, "--for", "1h", "--note", "drift")
-    assert added.pop("warning") is None
+    assert (added.pop("warning"), added.pop("holders")) == (None, [])
     assert added["shape"] == {"n": 128, "dtype": "bf16"}
     assert (added["op"], added["reason"], added["detail"]) == ("rms_norm", "operator", "drift")
     assert seconds(added["expires"]) - seconds(added["created"]) in (3600, 3601)

@@ -11,13 +11,13 @@ from harness import BUILD
 
 COMMANDS = [
     *("status", "run", "explain", "deny list", "deny show", "deny add", "deny rm"),
-    *("deny repro", "policy check", "policy reload"),
+    *("deny repro", "fault list", "fault clear", "clients", "policy check", "policy reload"),
     *("override list", "override new", "override check"),
 ]
 NEED_A_DAEMON = [
     *("", "status", "run rms_norm", "explain rms_norm", "deny list", "deny show abcd"),
     *("deny add rms_norm.host", "deny rm abcd", "deny repro abcd bug", "policy reload"),
-    "override list",
+    *("override list", "fault list", "fault clear abcd", "fault clear --all", "clients"),
 ]
 
 
@@ -73,6 +73,8 @@ def test_version(ovctl):
         ("override new mine layer_norm", "unknown op 'layer_norm'"),
         ("override new mine rms_norm --backend rocm", "--backend: 'rocm'"),
         ("deny repro abcd", "needs ID DIR"),
+        ("fault clear", "either ids or --all"),
+        ("fault clear abcd --all", "either ids or --all"),
     ],
 )
 def test_wrong_usage_needs_no_daemon(ovctl, line, message):

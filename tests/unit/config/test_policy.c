@@ -63,6 +63,7 @@ static void test_silence_and_the_shipped_policy_mean_the_builtin_settings(void *
         assert_false(found.settings->allow_ptx || found.settings->allow_nondeterministic ||
                      found.settings->allow_slower);
         assert_int_equal(found.settings->first_call, builtin->first_call);
+        assert_int_equal(found.settings->run, RUN_AUTO);
         assert_int_equal(found.settings->use_auto, builtin->use_auto);
     }
 }
@@ -207,6 +208,36 @@ static void test_a_rule_can_take_back_what_the_defaults_allow(void **state)
     }
 }
 
+static void test_run(void **state)
+{
+    static const struct {
+        const char *rule;
+        bool shipped_is_leased, other_is_leased;
+    } CASES[] = {
+        {"run: auto", true, false},
+        {"run: Isolated", false, false},
+        {"run: LEASED", true, true},
+        {"{run: leased, audit: 0%}", true, true},
+        {"{run: leased, audit: 0.0001%}", false, false},
+        {"audit: 1%", false, false},
+    };
+    const struct override shipped = {.shipped = true}, other = {.shipped = false};
+
+    (void)state;
+    for (size_t i = 0; i < ARRAY_COUNT(CASES); i++) {
+        const struct policy_settings *settings = settings_of(CASES[i].rule);
+
+        assert_int_equal(!policy_why_isolated(settings, &shipped), CASES[i].shipped_is_leased);
+        assert_int_equal(!policy_why_isolated(settings, &other), CASES[i].other_is_leased);
+    }
+
+    const struct policy *policy = fixture_parse(RULES "- {match: {n: 1}, run: auto}\n"
+                                                      "- {match: {n: 2}}\n"
+                                                      "defaults: {run: isolated}\n");
+    assert_int_equal(match(policy, "n=1", "sm_90").settings->run, RUN_AUTO);
+    assert_int_equal(match(policy, "n=2", "sm_90").settings->run, RUN_ISOLATED);
+}
+
 static void test_use(void **state)
 {
     static const char *const CASES[][2] = {
@@ -282,6 +313,7 @@ static void test_bad_rules(void **state)
         {"allow_ptx: 1", "p:3:14: allow_ptx: '1' is not one of no, yes, false, true"},
         {"allow_slower:", "p:3:3: 'allow_slower' has no value"},
         {"first_call: block", "p:3:15: first_call: 'block' is not one of reference, wait"},
+        {"run: inline", "p:3:8: run: 'inline' is not one of auto, isolated, leased"},
         {"use:", "p:3:3: 'use' has no value"},
         {"use: []", "p:3:8: use: '[]' is an empty list"},
         {"use: slo", "p:3:8: use: unknown override 'slo': expected auto, reference, rms_norm.cuda"},
@@ -345,6 +377,7 @@ int main(void)
         fixture_test(test_first_match_wins_and_inherits_from_later_defaults),
         fixture_test(test_quantities_of_trials_and_audits),
         fixture_test(test_a_rule_can_take_back_what_the_defaults_allow),
+        fixture_test(test_run),
         fixture_test(test_use),
         fixture_test(test_bad_rules),
         fixture_test(test_unknown_override_mentions_a_skipped_folder),

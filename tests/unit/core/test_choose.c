@@ -4,11 +4,17 @@
 #include "unit.h"
 
 static const char LETTERS[] = {
-    [CANDIDATE_PREPARING] = 'p', [CANDIDATE_UNSUPPORTED] = 'u',
-    [CANDIDATE_DENIED] = 'd',    [CANDIDATE_NEW] = 'n',
-    [CANDIDATE_COMPILING] = 'c', [CANDIDATE_STALLED] = 's',
-    [CANDIDATE_UNTRIED] = 'y',   [CANDIDATE_ON_TRIAL] = 't',
-    [CANDIDATE_READY] = 'r',     0,
+    [CANDIDATE_PREPARING] = 'p',
+    [CANDIDATE_UNSUPPORTED] = 'u',
+    [CANDIDATE_DENIED] = 'd',
+    [CANDIDATE_NEW] = 'n',
+    [CANDIDATE_COMPILING] = 'c',
+    [CANDIDATE_STALLED] = 's',
+    [CANDIDATE_UNTRIED] = 'y',
+    [CANDIDATE_ON_TRIAL] = 't',
+    [CANDIDATE_UNWANTED] = 'w',
+    [CANDIDATE_READY] = 'r',
+    0,
 };
 
 static const struct {
@@ -22,6 +28,9 @@ static const struct {
     {"cp", {-1, "pending", 0, 1, 0}},        {"pn", {-1, "pending", 0, 0, -1}},
     {"yn", {-1, "pending", 0, -1, 0}},       {"tr", {1, "pending", 0, -1, 0}},
     {"dt", {-1, "launch_fault", 0, -1, 1}},  {"sn", {-1, "pending", 0, -1, 1}},
+    {"uwr", {-1, "unwanted", 1, -1, -1}},    {"wnp", {-1, "unwanted", 0, -1, -1}},
+    {"nwr", {-1, "pending", 0, -1, 0}},      {"dwn", {-1, "launch_fault", 0, -1, -1}},
+    {"rw", {0, NULL, -1, -1, -1}},
 };
 
 static const char *describe(const char *letters, struct choice choice, char out[96])

@@ -1,0 +1,67 @@
+#include "daemon/store/faults.h"
+
+#include <stdio.h>
+
+#include "base/log.h"
+#include "base/text.h"
+#include "daemon/digest.h"
+#include "proto/frame.h"
+
+/* Stored reports are found by these ids: to change how they are made is to change the format. */
+static void make_id(uid_t uid, const char *class_id, char id[DENIAL_ID_BYTES])
+{
+    char user[16], hash[DIGEST_TEXT_BYTES];
+    struct digest digest;
+
+    snprintf(user, sizeof user, "%u", uid);
+    digest_begin(&digest);
+    digest_add_text(&digest, user);
+    digest_add_text(&digest, class_id);
+    digest_end(&digest, hash);
+    text_copy(id, DENIAL_ID_BYTES, hash);
+}
+
+void faults_init(struct faults *faults, struct generation *generation)
+{
+    char after[DENIAL_ID_BYTES] = "";
+
+    faults->generation = generation;
+    for (Ovd__Fault *fault; (fault = store_next(faults->store, "", after)); frame_free(fault)) {
+        text_copy(after, sizeof after, fault->id);
+        faults->count++;
+    }
+}
+
+Ovd__Fault *faults_find(struct faults *faults, uid_t uid, const char *class_id)
+{
+    char id[DENIAL_ID_BYTES];
+
+    make_id(uid, class_id, id);
+    return store_get(faults->store, id);
+}
+
+void faults_add(struct faults *faults, Ovd__Fault fault)
+{
+    char id[DENIAL_ID_BYTES];
+
+    make_id(fault.uid, fault.class_id, id);
+    Ovd__Fault *earlier = store_get(faults->store, id);
+    if (earlier) {
+        frame_free(earlier);
+        return;
+    }
+    fault.id = id;
+    store_put(faults->store, id, &fault.base, true);
+    faults->count++;
+    generation_bump(faults->generation);
+    log_warn("fault report %s: %s now runs isolated for user %u, for %s: %s (pid %u: %s)", id,
+             fault.override, fault.uid, fault.shape_class, fault.detail, fault.pid, fault.command);
+}
+
+void faults_remove(struct faults *faults, const char *id)
+{
+    store_remove(faults->store, id);
+    faults->count--;
+    generation_bump(faults->generation);
+    log_info("fault report %s cleared", id);
+}

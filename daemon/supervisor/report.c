@@ -1,0 +1,88 @@
+#include "daemon/supervisor/report.h"
+
+#include <poll.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/text.h"
+#include "daemon/supervisor/records.h"
+#include "proto/frame.h"
+
+static bool is_id(const char *text)
+{
+    return strspn(text, "0123456789abcdef") == DENIAL_ID_BYTES - 1 && !text[DENIAL_ID_BYTES - 1];
+}
+
+/* Only a proven class can have been leased, so a client cannot fill the store with others. */
+static void report(struct client *client, struct ledger_record *record)
+{
+    struct dispatcher *dispatcher = &client->daemon->dispatcher;
+    Ovd__Proof *proof =
+        is_id(record->class_id) ? store_get(dispatcher->proofs, record->class_id) : NULL;
+    Ovd__Fault fault = OVD__FAULT__INIT;
+    char detail[80] = "the process died inside the kernel";
+
+    if (!proof)
+        return;
+    if (record->fault)
+        snprintf(detail, sizeof detail, "the process met CUDA error %u while it held a lease",
+                 (unsigned)record->fault);
+    fault.uid = client->peer.uid;
+    fault.class_id = record->class_id;
+    fault.override = proof->override;
+    fault.variant = proof->variant;
+    fault.shape_class = text_sanitize(record->shape_class, false);
+    fault.detail = detail;
+    fault.pid = (uint32_t)client->peer.pid;
+    fault.command = client->command;
+    fault.created = time(NULL);
+    faults_add(&dispatcher->faults, fault);
+    frame_free(proof);
+}
+
+/* A process that dies closes both directions. One that has shut only its own is still alive. */
+static bool has_closed(const struct client *client)
+{
+    struct pollfd socket = {client->socket.fd};
+
+    return poll(&socket, 1, 0) > 0 && socket.revents & POLLHUP;
+}
+
+void report_collect(struct client *client)
+{
+    if (client->ledger < 0)
+        return;
+
+    /* In this order: a client that is alive may clear its token and then close, at any moment. */
+    bool closed = has_closed(client);
+    struct records records = records_read(client->ledger);
+    bool died = closed && records.token == client->token;
+
+    for (size_t i = 0; i < records.count; i++) {
+        if (records.list[i].fault || (died && records.list[i].running))
+            report(client, &records.list[i]);
+    }
+    free(records.list);
+    close(client->ledger);
+    client->ledger = -1;
+}
+
+void report_catch_up(struct daemon *daemon)
+{
+    struct pollfd sockets[CLIENT_MAX_CLIENTS];
+    struct client *clients[CLIENT_MAX_CLIENTS], *client;
+    nfds_t count = 0;
+
+    LIST_FOREACH (client, &daemon->clients, link) {
+        if (client->ledger >= 0 && count < CLIENT_MAX_CLIENTS) {
+            sockets[count] = (struct pollfd){client->socket.fd, POLLRDHUP};
+            clients[count++] = client;
+        }
+    }
+    if (!count || poll(sockets, count, 0) <= 0)
+        return;
+    for (nfds_t i = 0; i < count; i++) {
+        if (sockets[i].revents & (POLLRDHUP | POLLHUP))
+            report_collect(clients[i]);
+    }
+}

@@ -1,0 +1,223 @@
+"""What a client leaves in its ledger, and the classes that then run isolated for its user."""
+
+import json
+import os
+import pwd
+import re
+import resource
+import signal
+import socket
+
+import pytest
+
+from harness import both_backends, wait_until
+from harness.leases import MAX_RECORDS, TOKEN, Holder, enrolled
+from harness.rms_norm import RmsNorm
+from harness.users import NOBODY, acting_as, needs_root, start_with_group
+from harness.wire import Client, WireError
+
+DIED = "the process died inside the kernel"
+ILLEGAL_ADDRESS = 700
+
+
+def report(daemon, sizes=(5, 64), **record):
+    """A client takes a lease, and goes with this in its ledger. Returns the lease."""
+    holder, call = enrolled(daemon, sizes)
+    lease = holder.ask(call, wait=True)
+    holder.record(lease, **(record or {"running": 1}))
+    holder.client.close()
+    return lease
+
+
+@both_backends
+def test_reported_class_runs_isolated_until_cleared(start_daemon):
+    daemon = start_daemon(run="leased")
+    holder, call = enrolled(daemon, (7, 64))
+    lease = report(daemon, fault=ILLEGAL_ADDRESS)
+    after = holder.ask(call)
+    assert (after.route, after.outcome.served_by) == ("isolated", daemon.shipped)
+    assert lease.generation != after.generation == holder.generation
+    (fault,) = holder.client.faults()
+    assert (fault.uid, fault.pid, fault.class_id) == (os.geteuid(), os.getpid(), lease.class_id)
+    assert "CUDA error 700" in fault.detail
+    assert fault.id in after.outcome.detail
+    assert f"fault report {fault.id}" in daemon.log()
+
+    assert holder.ask(RmsNorm(holder.client, (9, 64)), wait=True).route == "leased"
+    assert call.run().served_by == daemon.shipped
+    assert not holder.client.denials()
+
+    daemon.kill()
+    holder, call = enrolled(daemon.start())
+    before = holder.ask(call, wait=True)
+    assert (before.route, holder.client.status().faults) == ("isolated", 1)
+    assert list(holder.client.call(clear_faults={"ids": [fault.id]}).faults) == [fault]
+    assert holder.generation != before.generation
+    assert (holder.ask(call).route, holder.client.status().faults) == ("leased", 0)
+    daemon.kill()
+    assert not daemon.start().connect().faults()
+
+
+def test_process_that_is_killed_inside_a_kernel(daemon, client):
+    pid = os.fork()
+    if not pid:
+        try:
+            holder, call = enrolled(daemon)
+            holder.record(holder.ask(call, wait=True), running=1)
+        finally:
+            os.kill(os.getpid(), signal.SIGKILL)
+    os.waitpid(pid, 0)
+    (fault,) = client.faults()
+    assert (fault.pid, fault.detail, fault.override) == (pid, DIED, daemon.shipped)
+    assert "pytest" in fault.command
+
+
+def test_request_after_a_death_sees_it_before_the_loop_does(daemon):
+    doomed, call = enrolled(daemon)
+    holder, _ = enrolled(daemon)
+    doomed.record(doomed.ask(call, wait=True), running=1)
+    daemon.freeze()
+    # The daemon reads one frame from each client in a turn, so these hold back the end of file.
+    for _ in range(20):
+        doomed.client.send(release_buffer={"id": 999})
+    doomed.client.close()
+    request = holder.client.send(ask_lease={"call": call.message()})
+    daemon.thaw()
+    assert holder.client.result(request).route == "isolated"
+
+
+@pytest.mark.parametrize("end", ["token cleared", "other token", "half closed", "dropped", "stop"])
+def test_running_counts_only_in_a_death_but_a_fault_always(daemon, end):
+    holder, call = enrolled(daemon)
+    holder.record(holder.ask(call, wait=True), running=1)
+    faulted = holder.ask(RmsNorm(holder.client, (9, 64)), wait=True)
+    holder.record(faulted, fault=ILLEGAL_ADDRESS)
+    assert not holder.client.faults()
+    if "token" in end:
+        holder.set_header(token=TOKEN + 1 if end == "other token" else 0)
+        holder.client.close()
+    elif end == "half closed":
+        holder.client.socket.shutdown(socket.SHUT_WR)
+    elif end == "dropped":
+        holder.client.send_bytes(bytes(4))
+        holder.client.until_eof()
+    else:
+        daemon.restart()
+    assert [fault.class_id for fault in daemon.connect().faults()] == [faulted.class_id]
+
+
+def test_idle_leases_and_repeats_report_nothing(daemon):
+    holder, _ = enrolled(daemon)
+    report(daemon, calls=5, captured=1)
+    assert not holder.client.faults()
+    report(daemon)
+    first, generation = holder.client.faults(), holder.generation
+    report(daemon, fault=ILLEGAL_ADDRESS)
+    assert (holder.client.faults(), holder.generation) == (first, generation)
+    assert holder.client.status().faults == len(first) == 1
+
+
+def test_ledger_is_not_trusted(daemon, client):
+    holder, call = enrolled(daemon)
+    lease = holder.ask(call, wait=True)
+    for class_id in (b"", b"~format", b"0" * 16, b"f" * 24, lease.class_id.encode() + b"0"):
+        holder.record(lease, running=1, fault=1, class_id=class_id)
+    holder.record(lease, fault=1, override=b"x" * 64, variant=b"", shape_class=b"\x1b\xff" * 192)
+    holder.ledger[-576 * 100 :] = b"\xff" * (576 * 100)
+    holder.set_header(count=2**64 - 1)
+    holder.client.close()
+    (fault,) = client.faults()
+    assert (fault.override, fault.variant) == (daemon.shipped, lease.variant)
+    assert fault.shape_class == "?" * 383
+    assert "cannot read" not in daemon.log()
+
+
+def test_last_record_is_read(daemon, client):
+    holder, call = enrolled(daemon)
+    holder.count = MAX_RECORDS - 1
+    holder.record(holder.ask(call, wait=True), running=1)
+    holder.client.close()
+    assert len(client.faults()) == 1
+
+
+@needs_root
+def test_report_binds_and_shows_to_its_own_user(make_daemon):
+    daemon = start_with_group(make_daemon, NOBODY)
+    with acting_as(NOBODY, NOBODY):
+        member, call = enrolled(daemon)
+    root, _ = enrolled(daemon)
+    keys = report(daemon).shape_class
+    assert (root.ask(call).route, member.ask(call).route) == ("isolated", "leased")
+    assert (root.client.explain(keys).route, member.client.explain(keys).route) == (
+        "isolated",
+        "leased",
+    )
+    assert not member.client.faults()
+
+    with acting_as(NOBODY, NOBODY):
+        report(daemon)
+    assert [fault.uid for fault in member.client.faults()] == [NOBODY]
+    assert {fault.uid for fault in root.client.faults()} == {0, NOBODY}
+
+
+@needs_root
+def test_more_reports_than_a_page_holds(make_daemon):
+    daemon = start_with_group(make_daemon, NOBODY)
+    holder, call = enrolled(daemon)
+    lease = holder.ask(call, wait=True)
+    users = range(50_000, 51_500)
+    for uid in users:
+        with acting_as(uid, NOBODY):
+            client = Client(daemon.socket)
+        with client:
+            Holder(client).record(lease, running=1)
+    faults = daemon.ovctl.json("fault", "list")
+    assert sorted(fault["uid"] for fault in faults) == list(users)
+
+    starts = [fault["id"][:4] for fault in faults]
+    shared = next(start for start in starts if starts.count(start) > 1)
+    assert "more than one" in daemon.ovctl("fault", "clear", shared, status=1).stderr
+    assert daemon.ovctl("fault", "clear", "--all").stdout.endswith("\nCleared 500 more.\n")
+    assert not holder.client.faults()
+
+
+def test_ovctl_lists_explains_and_clears(daemon):
+    ovctl = daemon.ovctl
+    assert ovctl("fault", "list").stdout == "No fault reports.\n"
+    keys = report(daemon).shape_class
+    (fault,) = ovctl.json("fault", "list")
+    assert " ".join(f"{key}={value}" for key, value in fault["shape"].items()) == keys
+    assert (fault["shape"]["m"], fault["user"]) == (8, pwd.getpwuid(os.geteuid()).pw_name)
+    text = ovctl("fault", "list").stdout
+    assert all(part in text for part in (fault["id"], keys, DIED, fault["command"]))
+    assert re.search(r"^faults +1$", ovctl("status").stdout, re.MULTILINE)
+    assert ovctl.json("status")["health"] == "ok"
+    explain = ("explain", "rms_norm", *keys.split())
+    assert re.search(rf"^route +isolated, because .*{fault['id']}", ovctl(*explain).stdout, re.M)
+
+    assert "too short" in ovctl("fault", "clear", fault["id"][:3], status=1).stderr
+    assert "'nonesuch'" in ovctl("fault", "clear", fault["id"], "nonesuch", status=1).stderr
+    cleared = ovctl.json("fault", "clear", fault["id"][:4], fault["id"])
+    assert cleared == {"cleared": [fault], "omitted": 0, "warning": None}
+    answer = ovctl.json(*explain)
+    assert (answer["route"], answer["route_detail"]) == ("leased", None)
+    assert ovctl.json("explain", "rms_norm", "layout=strided")["route"] == "declined"
+
+    report(daemon)
+    report(daemon, (9, 64))
+    with pytest.raises(WireError, match=r"ERROR_INVALID.*not both"):
+        daemon.connect().call(clear_faults={"all": True, "ids": [fault["id"]]})
+    assert ovctl("fault", "clear", "--all").stdout.count("Cleared") == 2
+    assert ovctl.json("status")["faults"] == 0
+
+
+def test_report_that_is_not_on_disk_holds_in_memory(daemon):
+    holder, call = enrolled(daemon)
+    holder.ask(call, wait=True)
+    resource.prlimit(daemon.pid, resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
+    report(daemon)
+    assert holder.ask(call).route == "isolated"
+    problem = "faults are held in memory only"
+    wait_until(lambda: problem in str(holder.client.status().problems), "status to say so")
+    done = daemon.ovctl("fault", "clear", "--all", "--json")
+    assert problem in json.loads(done.stdout)["warning"] in done.stderr
