@@ -1,4 +1,3 @@
-# libovd links the driver's table without the ops, so it is a library of its own.
 if(OVD_HAVE_CUDA)
   add_library(ovd_cuda_driver STATIC cuda_driver.c cuda_vmm.c)
   target_link_libraries(ovd_cuda_driver PUBLIC ovd_base ovd_cuda_headers Threads::Threads
@@ -7,9 +6,9 @@ else()
   add_library(ovd_cuda_driver INTERFACE)
 endif()
 
-add_library(ovd_kernels STATIC accuracy.c call.c dtype.c layout.c op.c op_data.c plan.c
-                               random.c resize.c shape.c)
-target_link_libraries(ovd_kernels PUBLIC ovd_base ovd_cuda_driver m)
+add_library(ovd_kernels STATIC accuracy.c call.c dtype.c host_launch.c layout.c op.c
+                               op_data.c plan.c random.c resize.c shape.c)
+target_link_libraries(ovd_kernels PUBLIC ovd_base ovd_cuda_driver m ${CMAKE_DL_LIBS})
 if(OVD_HAVE_CUDA)
   target_sources(ovd_kernels PRIVATE cuda_launch.c)
 endif()

@@ -5,6 +5,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "ovd_override.h"
+
 #define SYMBOL_NAME(expanded) #expanded
 
 struct cuda_driver cuda;
@@ -92,6 +94,26 @@ int cuda_find_device(const char *uuid, CUdevice *device, struct error *err)
             return 0;
     }
     return rc ? rc : error_set(err, ERR_NOT_FOUND, "%s is not visible to this process", uuid);
+}
+
+int cuda_device_target(CUdevice device, struct ovd_target *target, struct error *err)
+{
+    int major = 0, minor = 0;
+    const struct {
+        CUdevice_attribute name;
+        int *value;
+    } attributes[] = {
+        {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, &major},
+        {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, &minor},
+        {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, &target->multiprocessors},
+        {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, &target->max_shared_bytes},
+    };
+    CUresult result = CUDA_SUCCESS;
+
+    for (size_t i = 0; !result && i < sizeof attributes / sizeof *attributes; i++)
+        result = cuda.cuDeviceGetAttribute(attributes[i].value, attributes[i].name, device);
+    target->sm = major * 10 + minor;
+    return cuda_check(result, "querying a GPU", err);
 }
 
 int cuda_open_context(const char *uuid, CUdevice *device, CUstream *stream, struct error *err)

@@ -5,48 +5,57 @@
 
 #include "base/error.h"
 
+struct ovd_target;
+
 /* cuda.h renames some of these to versioned symbols. The table follows, as it uses the macros. */
-#define CUDA_FUNCTIONS(X)             \
-    X(cuInit)                         \
-    X(cuDriverGetVersion)             \
-    X(cuGetErrorName)                 \
-    X(cuGetErrorString)               \
-    X(cuDeviceGetCount)               \
-    X(cuDeviceGet)                    \
-    X(cuDeviceGetName)                \
-    X(cuDeviceGetAttribute)           \
-    X(cuDevicePrimaryCtxRetain)       \
-    X(cuCtxSetCurrent)                \
-    X(cuCtxGetDevice)                 \
-    X(cuStreamCreate)                 \
-    X(cuStreamQuery)                  \
-    X(cuStreamSynchronize)            \
-    X(cuEventCreate)                  \
-    X(cuEventRecord)                  \
-    X(cuEventElapsedTime)             \
-    X(cuModuleLoadData)               \
-    X(cuModuleUnload)                 \
-    X(cuModuleGetFunction)            \
-    X(cuFuncSetAttribute)             \
-    X(cuLaunchKernelEx)               \
-    X(cuMemAlloc)                     \
-    X(cuMemFree)                      \
-    X(cuMemGetInfo)                   \
-    X(cuMemcpyAsync)                  \
-    X(cuMemcpyHtoDAsync)              \
-    X(cuMemcpyDtoHAsync)              \
-    X(cuMemcpyDtoDAsync)              \
-    X(cuMemsetD8Async)                \
-    X(cuMemGetAllocationGranularity)  \
-    X(cuMemCreate)                    \
-    X(cuMemRelease)                   \
-    X(cuMemExportToShareableHandle)   \
-    X(cuMemImportFromShareableHandle) \
-    X(cuMemAddressReserve)            \
-    X(cuMemAddressFree)               \
-    X(cuMemMap)                       \
-    X(cuMemUnmap)                     \
-    X(cuMemSetAccess)                 \
+#define CUDA_FUNCTIONS(X)                \
+    X(cuInit)                            \
+    X(cuDriverGetVersion)                \
+    X(cuGetErrorName)                    \
+    X(cuGetErrorString)                  \
+    X(cuDeviceGetCount)                  \
+    X(cuDeviceGet)                       \
+    X(cuDeviceGetName)                   \
+    X(cuDeviceGetAttribute)              \
+    X(cuDevicePrimaryCtxRetain)          \
+    X(cuCtxSetCurrent)                   \
+    X(cuCtxGetDevice)                    \
+    X(cuCtxGetCurrent)                   \
+    X(cuCtxGetId)                        \
+    X(cuCtxPushCurrent)                  \
+    X(cuCtxPopCurrent)                   \
+    X(cuThreadExchangeStreamCaptureMode) \
+    X(cuStreamIsCapturing)               \
+    X(cuFuncGetAttribute)                \
+    X(cuStreamCreate)                    \
+    X(cuStreamQuery)                     \
+    X(cuStreamSynchronize)               \
+    X(cuEventCreate)                     \
+    X(cuEventRecord)                     \
+    X(cuEventElapsedTime)                \
+    X(cuModuleLoadData)                  \
+    X(cuModuleUnload)                    \
+    X(cuModuleGetFunction)               \
+    X(cuFuncSetAttribute)                \
+    X(cuLaunchKernelEx)                  \
+    X(cuMemAlloc)                        \
+    X(cuMemFree)                         \
+    X(cuMemGetInfo)                      \
+    X(cuMemcpyAsync)                     \
+    X(cuMemcpyHtoDAsync)                 \
+    X(cuMemcpyDtoHAsync)                 \
+    X(cuMemcpyDtoDAsync)                 \
+    X(cuMemsetD8Async)                   \
+    X(cuMemGetAllocationGranularity)     \
+    X(cuMemCreate)                       \
+    X(cuMemRelease)                      \
+    X(cuMemExportToShareableHandle)      \
+    X(cuMemImportFromShareableHandle)    \
+    X(cuMemAddressReserve)               \
+    X(cuMemAddressFree)                  \
+    X(cuMemMap)                          \
+    X(cuMemUnmap)                        \
+    X(cuMemSetAccess)                    \
     X(cuDeviceGetUuid)
 
 struct cuda_driver {
@@ -69,6 +78,8 @@ int cuda_check(CUresult result, const char *what, struct error *err);
 /* "GPU-xxxxxxxx-xxxx-...", as nvidia-smi prints it. */
 int cuda_device_uuid(CUdevice device, char out[CUDA_UUID_BYTES], struct error *err);
 int cuda_find_device(const char *uuid, CUdevice *device, struct error *err);
+
+int cuda_device_target(CUdevice device, struct ovd_target *target, struct error *err);
 
 /* Loads the driver, makes the GPU's primary context current, and creates a stream in it. */
 int cuda_open_context(const char *uuid, CUdevice *device, CUstream *stream, struct error *err);

@@ -1,5 +1,15 @@
 #include "kernels/cuda_launch.h"
 
+/* The limit is never lowered: a plan that was prepared earlier may need more of the same kernel. */
+static CUresult allow_shared_bytes(CUfunction kernel, int bytes)
+{
+    const CUfunction_attribute LIMIT = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+    int allowed;
+    CUresult result = cuda.cuFuncGetAttribute(&allowed, LIMIT, kernel);
+
+    return result || allowed >= bytes ? result : cuda.cuFuncSetAttribute(kernel, LIMIT, bytes);
+}
+
 int cuda_launch_prepare(CUmodule module, const struct ovd_plan *plan,
                         CUfunction kernels[OVD_MAX_LAUNCHES], struct error *err)
 {
@@ -8,9 +18,7 @@ int cuda_launch_prepare(CUmodule module, const struct ovd_plan *plan,
         CUresult result = cuda.cuModuleGetFunction(&kernels[i], module, launch->kernel);
 
         if (!result && launch->shared_bytes)
-            result =
-                cuda.cuFuncSetAttribute(kernels[i], CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                        (int)launch->shared_bytes);
+            result = allow_shared_bytes(kernels[i], (int)launch->shared_bytes);
         if (result)
             return cuda_check(result, launch->kernel, err);
     }

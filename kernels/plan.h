@@ -4,6 +4,7 @@
 #include "kernels/op.h"
 
 #define PLAN_MAX_WORKSPACE_BYTES (INT64_C(1) << 40)
+#define PLAN_WORKSPACE_ALIGN 256
 
 /* The addresses that a plan's slots stand for, as the kernel sees them. */
 struct plan_memory {

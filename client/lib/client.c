@@ -5,6 +5,7 @@
 #include "client/lib/buffer.h"
 #include "client/lib/exchange.h"
 #include "client/lib/fork.h"
+#include "client/lib/lease/lessee.h"
 
 const char *ovd_version(void)
 {
@@ -14,6 +15,7 @@ const char *ovd_version(void)
 static int open_connection(struct task *task)
 {
     ovd_client *client = task->client;
+    struct dial_target target = client->target;
     struct connection *connection;
     Ovd__Reply *welcome = NULL;
     int rc = connection_create(task, &connection);
@@ -22,8 +24,9 @@ static int open_connection(struct task *task)
         return rc;
     client->connecting = true;
     pthread_mutex_unlock(&client->lock);
-    rc = dial_daemon(&client->target, connection->socket, task->deadline_ns, &welcome, &task->err);
+    rc = dial_daemon(&target, connection->socket, task->deadline_ns, &welcome, &task->err);
     pthread_mutex_lock(&client->lock);
+    client->target = target;
     client->connecting = false;
     pthread_cond_broadcast(&client->changed);
 
@@ -71,20 +74,7 @@ int client_perform(struct task *task, client_attempt *attempt, void *context)
     return rc;
 }
 
-static int start(struct task *task, const char *path)
-{
-    ovd_client *client = task->client;
-    int rc = dial_aim(&client->target, path, &task->err);
-
-    if (rc)
-        return rc;
-    pthread_mutex_lock(&client->lock);
-    rc = open_connection(task);
-    pthread_mutex_unlock(&client->lock);
-    return rc;
-}
-
-int ovd_connect(const char *path, int timeout_ms, ovd_client **client)
+int ovd_open(const char *path, ovd_client **client)
 {
     struct task task;
 
@@ -93,19 +83,42 @@ int ovd_connect(const char *path, int timeout_ms, ovd_client **client)
     *client = NULL;
 
     ovd_client *fresh = malloc(sizeof *fresh);
-    if (!fresh)
+    struct lessee *lessee = lessee_create();
+    if (!fresh || !lessee) {
+        free(fresh);
+        lessee_destroy(lessee);
         return task_end(&task, task_fail(&task, ERR_MEMORY, "no memory for a client"));
-    *fresh = (ovd_client){.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+    }
+    *fresh = (ovd_client){
+        .lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER, .lessee = lessee};
 
     int rc = fork_watch(fresh, &task.err);
     if (!rc)
-        rc = task_begin(&task, fresh, timeout_ms);
-    if (!rc)
-        rc = start(&task, path);
+        rc = dial_aim(&fresh->target, path, &task.err);
     if (rc)
         ovd_close(fresh);
     else
         *client = fresh;
+    return task_end(&task, rc);
+}
+
+int ovd_connect(const char *path, int timeout_ms, ovd_client **client)
+{
+    struct task task;
+    int rc = ovd_open(path, client);
+
+    if (rc)
+        return rc;
+    rc = task_begin(&task, *client, timeout_ms);
+    if (!rc) {
+        pthread_mutex_lock(&task.client->lock);
+        rc = open_connection(&task);
+        pthread_mutex_unlock(&task.client->lock);
+    }
+    if (rc) {
+        ovd_close(*client);
+        *client = NULL;
+    }
     return task_end(&task, rc);
 }
 
@@ -118,20 +131,33 @@ void ovd_close(ovd_client *client)
     connection_destroy_all(client);
     pthread_mutex_unlock(&client->lock);
     fork_unwatch(client);
+    lessee_destroy(client->lessee);
     frame_free(client->welcome);
     pthread_cond_destroy(&client->changed);
     pthread_mutex_destroy(&client->lock);
     free(client);
 }
 
+static const Ovd__Welcome *welcome_of(ovd_client *client)
+{
+    if (!client)
+        return NULL;
+    pthread_mutex_lock(&client->lock);
+    const Ovd__Reply *reply = client->welcome;
+    pthread_mutex_unlock(&client->lock);
+    return reply ? reply->welcome : NULL;
+}
+
 const char *ovd_backend(ovd_client *client)
 {
-    return client ? client->welcome->welcome->backend : NULL;
+    const Ovd__Welcome *welcome = welcome_of(client);
+
+    return welcome ? welcome->backend : NULL;
 }
 
 const char *ovd_device_name(ovd_client *client, size_t index)
 {
-    if (!client || index >= client->welcome->welcome->n_devices)
-        return NULL;
-    return client->welcome->welcome->devices[index]->name;
+    const Ovd__Welcome *welcome = welcome_of(client);
+
+    return welcome && index < welcome->n_devices ? welcome->devices[index]->name : NULL;
 }

@@ -1,5 +1,5 @@
 /*
- * A client: its buffers, its connections, and the lock over both.
+ * A client: its buffers, its connections, its leases, and the lock over them all.
  *
  * Nothing blocks with the lock held. A thread that must block claims a role (connecting, sending,
  * receiving or registering), and lets go of the lock meanwhile; others wait for the role on a
@@ -15,6 +15,7 @@
 #include "client/lib/task.h"
 
 struct connection;
+struct lessee;
 
 struct ovd_client {
     LIST_ENTRY(ovd_client) link; /* fork.c's */
@@ -25,8 +26,9 @@ struct ovd_client {
     LIST_HEAD(, connection) connections;
     LIST_HEAD(, ovd_buffer) buffers;
     uint64_t last_serial; /* numbers connections, requests and buffers */
+    struct lessee *lessee;
 
-    /* Constant once ovd_connect has returned. */
+    /* Each is constant once the daemon has been found. */
     struct dial_target target;
     Ovd__Reply *welcome;
 };

@@ -68,8 +68,11 @@ static bool is_retired(const struct connection *connection)
 
 void connection_retire(struct connection *connection)
 {
-    if (!is_retired(connection))
-        connection->client->current = NULL;
+    if (is_retired(connection))
+        return;
+    connection->client->current = NULL;
+    if (connection->token)
+        *connection->token = 0;
 }
 
 void connection_drop(struct connection *connection)

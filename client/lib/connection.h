@@ -22,6 +22,8 @@ struct connection {
     bool sending,
         receiving; /* roles; `reader` and `watch` belong to the thread that is receiving */
     bool garbled;  /* frames can no longer be told apart, so only the end is of use */
+    bool enrolled;
+    _Atomic uint64_t *token; /* the ledger's, from when a thread begins to enrol */
     struct frame_reader reader;
     struct watch watch;
     struct error fate; /* why it is ending, if more is known than that it did */

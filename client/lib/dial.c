@@ -85,10 +85,10 @@ static int search(struct dial_target *target, int socket, uint64_t deadline_ns, 
 
         if (!rc)
             rc = connect_target(&place, socket, deadline_ns, err);
-        if (!rc) {
+        if (!rc || rc == ERR_TIMEOUT)
             *target = place;
+        if (!rc)
             return 0;
-        }
         text_append(tried, sizeof tried, "%s%s (%s)", i ? " and " : "", paths[i], err->message);
         /* Either means that a daemon is there, which says more than another place being empty. */
         if (rc == ERR_PERMISSION || rc == ERR_TIMEOUT)
@@ -97,22 +97,22 @@ static int search(struct dial_target *target, int socket, uint64_t deadline_ns, 
     return error_set(err, code, "cannot reach a daemon: tried %s", tried);
 }
 
+static const Ovd__Request HELLO = {
+    PROTOBUF_C_MESSAGE_INIT(&ovd__request__descriptor),
+    .id = 1,
+    .body_case = OVD__REQUEST__BODY_HELLO,
+    .hello = &(Ovd__Hello){PROTOBUF_C_MESSAGE_INIT(&ovd__hello__descriptor),
+                           .version = WIRE_VERSION, .watch = true},
+};
+
 static int greet(int socket, uint64_t deadline_ns, Ovd__Reply **reply, struct error *err)
 {
-    Ovd__Hello hello = OVD__HELLO__INIT;
-    Ovd__Request request = OVD__REQUEST__INIT;
     struct frame_reader reader;
     ProtobufCMessage *message;
     int fd;
 
-    hello.version = WIRE_VERSION;
-    hello.watch = true;
-    request.id = 1;
-    request.body_case = OVD__REQUEST__BODY_HELLO;
-    request.hello = &hello;
-
     /* A daemon that turns the client away at once has still left its reason to be read. */
-    int rc = frame_send(socket, &request.base, -1, deadline_ns, err);
+    int rc = frame_send(socket, &HELLO.base, -1, deadline_ns, err);
     if (rc && rc != ERR_DISCONNECTED)
         return rc;
     frame_reader_init(&reader, &ovd__reply__descriptor, FRAME_REPLY_LIMIT_BYTES);
@@ -124,7 +124,7 @@ static int greet(int socket, uint64_t deadline_ns, Ovd__Reply **reply, struct er
         close(fd);
 
     *reply = (Ovd__Reply *)message;
-    rc = reply_check(*reply, &request, err);
+    rc = reply_check(*reply, &HELLO, err);
     if (!rc && (*reply)->welcome->version != WIRE_VERSION)
         rc = error_set(err, ERR_VERSION, "it speaks protocol version %u: expected %d",
                        (*reply)->welcome->version, WIRE_VERSION);
@@ -147,4 +147,21 @@ int dial_daemon(struct dial_target *target, int socket, uint64_t deadline_ns, Ov
     *welcome = NULL;
     return error_set(err, rc, "no handshake with the daemon at %s: %s", target->address.sun_path,
                      err->message);
+}
+
+int dial_knock(const struct dial_target *target)
+{
+    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    struct error ignored;
+
+    if (fd < 0)
+        return ERR_SYSTEM;
+    if (connect(fd, (const struct sockaddr *)&target->address, sizeof target->address)) {
+        int code = errno == EAGAIN ? ERR_TIMEOUT : ERR_NO_DAEMON;
+        close(fd);
+        return code;
+    }
+    /* If this fails the socket has ended, which makes it readable too. */
+    frame_send(fd, &HELLO.base, -1, 0, &ignored);
+    return fd;
 }

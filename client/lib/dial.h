@@ -21,3 +21,9 @@ int dial_aim(struct dial_target *target, const char *path, struct error *err);
  */
 int dial_daemon(struct dial_target *target, int socket, uint64_t deadline_ns, Ovd__Reply **welcome,
                 struct error *err);
+
+/*
+ * Says hello without waiting, and gives a socket that turns readable when the daemon answers or
+ * goes. ERR_TIMEOUT if its backlog is full.
+ */
+int dial_knock(const struct dial_target *target);

@@ -173,7 +173,7 @@ static int take_reply(struct task *task, const struct connection *connection,
         return rc;
     terms->reply = exchange->reply;
     exchange->reply = NULL;
-    if (terms->reply->body_case == OVD__REPLY__BODY_BUFFER) {
+    if (reply_may_carry_fd(terms->reply)) {
         terms->reply_fd = exchange->fd;
         exchange->fd = -1;
     }

@@ -21,7 +21,7 @@ struct exchange_terms {
     int request_fd;                         /* or -1; stays the caller's */
     const struct exchange_buffers *buffers; /* or NULL */
 
-    /* The caller owns both after a success. The descriptor is -1 except with a new buffer. */
+    /* The caller owns both after a success. The descriptor is negative if none came. */
     Ovd__Reply *reply;
     int reply_fd;
 };

@@ -2,6 +2,7 @@
 
 #include "client/lib/buffer.h"
 #include "client/lib/connection.h"
+#include "client/lib/lease/lessee.h"
 
 static pthread_mutex_t clients_lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, ovd_client) clients;
@@ -39,6 +40,7 @@ static void start_afresh(void)
         client->connecting = false;
         connection_destroy_all(client);
         buffer_inherit_all(client);
+        lessee_inherit(client->lessee);
     }
     unlock_all();
 }

@@ -1,7 +1,8 @@
 /*
  * libovd: run ops through the ovd daemon.
  *
- * Connect, put tensors in buffers, call ovd_run, and read what served it. Link with -lovd.
+ * There are two ways in. ovd_run has the daemon run an op on tensors in buffers. ovd_dispatch takes
+ * tensors in your own memory, and launches leased kernels on your stream. Link with -lovd.
  *
  * Errors     A function that returns int gives 0 or a negative OVD_ERR_ code, and
  *            ovd_last_error() then has a message. The library never prints, exits, starts a thread
@@ -15,7 +16,8 @@
  *            connects again to the same socket. Buffers keep their contents and addresses, and
  *            are registered again when a run next names them.
  * fork       A child that uses an inherited client gets a connection of its own. It shares the
- *            parent's buffers, but has no GPU mappings and knows nothing of its unsettled calls.
+ *            parent's buffers, but has no GPU mappings or GPU leases, and knows nothing of its
+ *            unsettled calls.
  */
 #ifndef OVD_H
 #define OVD_H
@@ -67,6 +69,9 @@ typedef struct ovd_client ovd_client;
  */
 OVD_API int ovd_connect(const char *path, int timeout_ms, ovd_client **client);
 
+/* The same, but it connects only when a call needs to, so it works with no daemon. */
+OVD_API int ovd_open(const char *path, ovd_client **client);
+
 /*
  * Releases the client's remaining buffers too. Never waits for the daemon, so call ovd_settle first
  * if you will go on using the memory of an unsettled op. Accepts NULL.
@@ -75,8 +80,8 @@ OVD_API void ovd_close(ovd_client *client);
 
 /*
  * The daemon's back end, "cuda" or "host", and its devices: GPUs by UUID, or "host0". Both are as
- * ovd_connect found them, and the strings last as long as the client. ovd_device_name gives NULL
- * past the last device.
+ * the first connection found them, or NULL before that, and the strings last as long as the client.
+ * ovd_device_name gives NULL past the last device.
  */
 OVD_API const char *ovd_backend(ovd_client *client);
 OVD_API const char *ovd_device_name(ovd_client *client, size_t index);
@@ -197,6 +202,104 @@ OVD_API int ovd_run(ovd_client *client, const struct ovd_request *request, int t
  * way, and fails with OVD_ERR_UNSETTLED, unsent, if its own deadline comes first.
  */
 OVD_API int ovd_settle(ovd_client *client, int timeout_ms);
+
+/* ---- Leases: running an op on your own memory ---- */
+
+#define OVD_HOST (-1)      /* in place of a GPU */
+#define OVD_WORKSPACE (-1) /* in place of a tensor */
+
+struct ovd_view {
+    const char *name;
+    void *data; /* NULL for an output that `allocate` is to make */
+    enum ovd_dtype dtype;
+    int rank;
+    const int64_t *sizes;
+    const int64_t *strides; /* elements; NULL means contiguous */
+};
+
+enum ovd_call_flag {
+    OVD_CALL_WAIT = 1,        /* wait for a compile and a trial, as `first_call: wait` does */
+    OVD_CALL_OR_REFERENCE = 2 /* never decline: run the reference in this process instead */
+};
+
+/* Set `size` in these two as well. */
+struct ovd_call {
+    size_t size;
+    const char *op;
+    const struct ovd_view *tensors; /* at most 8 */
+    size_t tensor_count;
+    const struct ovd_scalar *scalars; /* at most 4 */
+    size_t scalar_count;
+    /*
+     * Where the tensors are: OVD_HOST, or a GPU as this process numbers them. The thread's current
+     * context must be on that GPU. If it has none, the primary context is made current.
+     */
+    int64_t gpu;
+    void *stream;
+    /*
+     * Gives memory for the output with this index, aligned to 16 bytes, or for OVD_WORKSPACE. It is
+     * called only for a call that is being served, so a declined one costs no allocation. The
+     * memory must last until the stream has run the call. NULL if there is none to give. May itself
+     * be NULL if no output is, and a kernel that needs workspace is then declined.
+     */
+    void *(*allocate)(void *context, int tensor, uint64_t bytes);
+    void *context;
+    /* An override that your own kernel beats, or NULL. It serves only if the policy names it. */
+    const char *unwanted;
+    uint64_t flags;
+};
+
+enum ovd_route {
+    OVD_DECLINED, /* nothing was written: compute it yourself */
+    OVD_LEASED,   /* launched on the stream, or on the host already run */
+    OVD_ISOLATED, /* run by the daemon on copies; the stream was synchronised */
+    OVD_REFERENCE /* as OVD_LEASED, but the reference */
+};
+
+struct ovd_call_result {
+    size_t size;
+    int64_t route;      /* enum ovd_route */
+    char served_by[64]; /* empty if declined */
+    char reason[32];    /* why not the first override that applies; never empty if declined */
+    char detail[256];
+};
+
+/*
+ * Serves a call as the daemon has decided, or declines it. Once a shape is known, a leased call
+ * sends nothing, allocates nothing and does not wait, and a graph can capture it.
+ *
+ * A missing or silent daemon is no error: leases that are held go on working, and other calls are
+ * declined with the reason "no_daemon". `timeout_ms` bounds the waits for the daemon, and not those
+ * for the stream. After an error the outputs may hold anything.
+ */
+OVD_API int ovd_dispatch(ovd_client *client, const struct ovd_call *call, int timeout_ms,
+                         struct ovd_call_result *result);
+
+/*
+ * Waits until the daemon has a verdict on each shape that ovd_dispatch has met, and takes the
+ * leases. OVD_ERR_TIMEOUT if some are still pending, and OVD_ERR_NO_DAEMON if it cannot be asked.
+ * Not while a graph is being captured.
+ */
+OVD_API int ovd_await_verdicts(ovd_client *client, int timeout_ms);
+
+/*
+ * From now on, ovd_dispatch serves a shape class with the kernel that it has now, or not at all.
+ * A denial still revokes a lease.
+ */
+OVD_API int ovd_freeze(ovd_client *client);
+
+/*
+ * Writes a line for each shape class that is being served: the override, its variant and the keys,
+ * with spaces between. Gives the length of the whole text, as snprintf does.
+ */
+OVD_API size_t ovd_list_choices(ovd_client *client, char *text, size_t size);
+
+/*
+ * Call this when CUDA has given you an error, or before you exit. If a context has met a fault, the
+ * leases that ran in it are reported, so that the restarted job runs them isolated. *count, unless
+ * it is NULL, gets their number. Not while a graph is being captured.
+ */
+OVD_API int ovd_report_faults(ovd_client *client, int timeout_ms, size_t *count);
 
 #ifdef __cplusplus
 }

@@ -44,3 +44,10 @@ int reply_check(const Ovd__Reply *reply, const Ovd__Request *request, struct err
                          kind, (int)reply->body_case);
     return 0;
 }
+
+bool reply_may_carry_fd(const Ovd__Reply *reply)
+{
+    return reply->body_case == OVD__REPLY__BODY_BUFFER ||
+           reply->body_case == OVD__REPLY__BODY_ENROLLED ||
+           reply->body_case == OVD__REPLY__BODY_LEASE;
+}

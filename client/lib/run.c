@@ -1,8 +1,6 @@
 /* ovd_run: the caller's structs to a request, and the reply to a result. */
-#include <inttypes.h>
-#include <string.h>
-
 #include "base/text.h"
+#include "client/lib/argument.h"
 #include "client/lib/buffer.h"
 #include "client/lib/exchange.h"
 #include "client/lib/gpu.h"
@@ -10,9 +8,6 @@
 #define RUN_MAX_TENSORS EXCHANGE_MAX_BUFFERS
 #define RUN_MAX_SCALARS 32
 #define RUN_KNOWN_FLAGS (OVD_RUN_WAIT | OVD_RUN_REFERENCE | OVD_RUN_SYNC_STREAM | OVD_RUN_GPU_CLOCK)
-
-/* No release's struct will be larger, so a `size` past this was never set. */
-#define STRUCT_LIMIT_BYTES 4096
 
 /* Points into the caller's request. It lives on the stack, to keep allocation off the hot path. */
 struct encoding {
@@ -25,47 +20,22 @@ struct encoding {
     struct exchange_terms terms;
 };
 
-static int check_size(struct task *task, const char *name, size_t size, size_t least)
-{
-    if (size >= least && size <= STRUCT_LIMIT_BYTES)
-        return 0;
-    return task_fail(task, ERR_INVALID, "%s.size is %zu: expected sizeof(struct ovd_%s)", name,
-                     size, name);
-}
-
-static int check_array(struct task *task, const char *name, const void *array, size_t count,
-                       size_t limit)
-{
-    if (count > limit)
-        return task_fail(task, ERR_LIMIT, "%zu %s: expected at most %zu", count, name, limit);
-    if (count && !array)
-        return task_fail(task, ERR_INVALID, "request.%s is NULL, with a count of %zu", name, count);
-    return 0;
-}
-
 static int check_request(struct task *task, const struct ovd_request *request)
 {
-    if (!request)
-        return task_fail(task, ERR_INVALID, "the request is NULL");
+    int rc = argument_check_struct(task, "request", request, sizeof *request);
 
-    int rc = check_size(task, "request", request->size, sizeof *request);
+    if (!rc)
+        rc = argument_check_flags(task, "request", request->flags, RUN_KNOWN_FLAGS);
     if (rc)
         return rc;
-    /* A program built against a newer header may use this library if it asks for nothing new. */
-    for (size_t i = sizeof *request; i < request->size; i++)
-        if (((const char *)request)[i])
-            return task_fail(task, ERR_UNSUPPORTED,
-                             "the request sets a field that libovd " OVD_VERSION " lacks");
-    if (request->flags & ~(uint64_t)RUN_KNOWN_FLAGS)
-        return task_fail(task, ERR_UNSUPPORTED,
-                         "request.flags is %#" PRIx64 ": libovd " OVD_VERSION " knows only %#x",
-                         request->flags, RUN_KNOWN_FLAGS);
     if (!request->op)
         return task_fail(task, ERR_INVALID, "request.op is NULL");
-    rc = check_array(task, "tensors", request->tensors, request->tensor_count, RUN_MAX_TENSORS);
+    rc = argument_check_array(task, "tensors", request->tensors, request->tensor_count,
+                              RUN_MAX_TENSORS);
     if (rc)
         return rc;
-    return check_array(task, "scalars", request->scalars, request->scalar_count, RUN_MAX_SCALARS);
+    return argument_check_array(task, "scalars", request->scalars, request->scalar_count,
+                                RUN_MAX_SCALARS);
 }
 
 /* Checks only what encoding needs. The daemon knows the ops, and checks the rest. */
@@ -81,11 +51,8 @@ static int encode_tensor(struct task *task, struct encoding *encoding, size_t in
     if (from->buffer->client != task->client)
         return task_fail(task, ERR_INVALID, "tensor '%s' is in another client's buffer",
                          from->name);
-    if (from->rank < 0 || from->rank > OVD_MAX_RANK)
-        return task_fail(task, ERR_INVALID, "tensor '%s' has rank %d: expected 0 to %d", from->name,
-                         from->rank, OVD_MAX_RANK);
-    if (from->rank && !from->sizes)
-        return task_fail(task, ERR_INVALID, "tensor '%s' has no sizes", from->name);
+    if (argument_check_sizes(task, from->name, from->rank, from->sizes))
+        return ERR_INVALID;
 
     *to = (Ovd__Tensor)OVD__TENSOR__INIT;
     to->name = (char *)from->name;
@@ -169,19 +136,6 @@ static void decode(const Ovd__Outcome *outcome, struct ovd_result *result)
     result->kernel_us = outcome->kernel_us;
 }
 
-/* Fields from a newer header than this library's stay zero. */
-static int clear_result(struct task *task, struct ovd_result *result)
-{
-    size_t size = result->size;
-    int rc = check_size(task, "result", size, sizeof *result);
-
-    if (rc)
-        return rc;
-    memset(result, 0, size);
-    result->size = size;
-    return 0;
-}
-
 int ovd_run(ovd_client *client, const struct ovd_request *request, int timeout_ms,
             struct ovd_result *result)
 {
@@ -190,7 +144,7 @@ int ovd_run(ovd_client *client, const struct ovd_request *request, int timeout_m
     int rc = task_begin(&task, client, timeout_ms);
 
     if (!rc && result)
-        rc = clear_result(&task, result);
+        rc = argument_clear_result(&task, "result", result, sizeof *result);
     if (!rc)
         rc = check_request(&task, request);
     if (!rc)

@@ -29,7 +29,8 @@ int task_begin(struct task *task, ovd_client *client, int timeout_ms)
         return task_fail(task, ERR_INVALID, "the client is NULL");
     if (timeout_ms <= 0)
         return task_fail(task, ERR_INVALID, "timeout_ms is %d: expected 1 or more", timeout_ms);
-    task->deadline_ns = clock_after_ms((uint64_t)timeout_ms);
+    task->began_ns = clock_now_ns();
+    task->deadline_ns = task->began_ns + (uint64_t)timeout_ms * NS_PER_MS;
     return 0;
 }
 

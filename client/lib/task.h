@@ -8,7 +8,7 @@
 
 struct task {
     ovd_client *client;
-    uint64_t deadline_ns;
+    uint64_t began_ns, deadline_ns;
     struct error err;
 };
 

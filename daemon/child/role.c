@@ -12,6 +12,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "kernels/host_launch.h"
 #include "proto/frame.h"
 
 void role_begin(const char *name)
@@ -78,17 +79,9 @@ void role_reply(Ovd__ChildReply *reply, Ovd__ChildVerdict verdict, const struct 
     pthread_mutex_unlock(&sending);
 }
 
-static void *open_library(int fd, int flags)
-{
-    char path[32];
-
-    snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
-    return dlopen(path, RTLD_NOW | RTLD_LOCAL | flags);
-}
-
 int role_load_code(int fd, void **library, struct error *err)
 {
-    *library = open_library(fd, 0);
+    *library = host_launch_open(fd, 0);
     return *library ? 0 : error_set(err, ERR_SYSTEM, "cannot load the code: %s", dlerror());
 }
 
@@ -96,6 +89,6 @@ void role_unload_code(int fd, void *library)
 {
     dlclose(library);
     /* The loader knows objects by path: one that stays loaded would answer for the next fd. */
-    if (!open_library(fd, RTLD_NOLOAD))
+    if (!host_launch_open(fd, RTLD_NOLOAD))
         close(fd);
 }

@@ -1,5 +1,4 @@
 /* The host back end: kernels are C functions, called on the clients' own memory. */
-#include <dlfcn.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -8,9 +7,9 @@
 #include "daemon/child/role.h"
 #include "daemon/exam/instruments.h"
 #include "daemon/executor/backup.h"
+#include "kernels/host_launch.h"
 #include "kernels/layout.h"
 
-#define WORKSPACE_ALIGN 256
 #define POPULATE_FROM_BYTES (16 << 20)
 
 /* The linker has resolved every symbol, so a failure to load is the machine's. */
@@ -56,36 +55,17 @@ static int copy(const struct ovd_operand *operand, void *to, const void *from, s
     return 0;
 }
 
-static int find_kernels(const struct execution *execution, ovd_host_kernel **kernels,
-                        struct error *err)
-{
-    for (uint32_t i = 0; i < execution->plan->launch_count; i++) {
-        const char *name = execution->plan->launches[i].kernel;
-        kernels[i] = execution->code ? (ovd_host_kernel *)dlsym(execution->code, name)
-                                     : execution->op->reference[BACKEND_HOST].host_kernel;
-        if (!kernels[i])
-            return error_set(err, ERR_DEVICE, "the code has no kernel named %s", name);
-    }
-    return 0;
-}
-
 static int call_kernels(const struct execution *execution, const struct plan_memory *memory,
                         double *kernel_us, Ovd__ChildVerdict *verdict, struct error *err)
 {
-    const struct ovd_plan *plan = execution->plan;
-    ovd_host_kernel *kernels[OVD_MAX_LAUNCHES] = {0};
-    uint32_t count = plan->launch_count;
+    ovd_host_kernel *kernels[OVD_MAX_LAUNCHES];
 
     *verdict = OVD__CHILD_VERDICT__CHILD_FAULT;
-    if (find_kernels(execution, kernels, err))
+    if (host_launch_prepare(execution->code, execution->op, execution->plan, kernels, err))
         return ERR_DEVICE;
 
     uint64_t started_ns = executor_mark(execution->phase);
-    for (uint32_t i = 0; i < count && kernels[i]; i++) {
-        union ovd_arg args[OVD_MAX_SLOTS];
-        plan_bind(&plan->launches[i], execution->problem, memory, args);
-        kernels[i](args);
-    }
+    host_launch(execution->plan, kernels, execution->problem, memory);
     *kernel_us = (double)(executor_mark(PHASE_OTHER) - started_ns) / 1000;
     return 0;
 }
@@ -98,7 +78,7 @@ static int run(const struct execution *execution, executor_launch *launch, doubl
 
     *verdict = OVD__CHILD_VERDICT__CHILD_REFUSED;
     if (workspace_bytes &&
-        posix_memalign(&memory.workspace, WORKSPACE_ALIGN, (size_t)workspace_bytes))
+        posix_memalign(&memory.workspace, PLAN_WORKSPACE_ALIGN, (size_t)workspace_bytes))
         return error_set(err, ERR_MEMORY, "no memory for a workspace of %lld bytes",
                          (long long)workspace_bytes);
     memcpy(memory.operands, execution->operands, sizeof memory.operands);

@@ -14,27 +14,14 @@
 
 static int describe_gpu(int ordinal, struct device *gpu, struct error *err)
 {
-    struct ovd_target *target = &gpu->target;
-    int major = 0, minor = 0;
-    const struct {
-        CUdevice_attribute name;
-        int *value;
-    } attributes[] = {
-        {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, &major},
-        {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, &minor},
-        {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, &target->multiprocessors},
-        {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, &target->max_shared_bytes},
-    };
     CUdevice device;
     CUresult result = cuda.cuDeviceGet(&device, ordinal);
 
     if (!result)
         result = cuda.cuDeviceGetName(gpu->model, sizeof gpu->model, device);
-    for (size_t i = 0; !result && i < sizeof attributes / sizeof *attributes; i++)
-        result = cuda.cuDeviceGetAttribute(attributes[i].value, attributes[i].name, device);
-    target->sm = major * 10 + minor;
-    return result ? cuda_check(result, "querying a GPU", err)
-                  : cuda_device_uuid(device, gpu->name, err);
+    if (cuda_check(result, "querying a GPU", err) || cuda_device_target(device, &gpu->target, err))
+        return err->code;
+    return cuda_device_uuid(device, gpu->name, err);
 }
 
 static int find_gpus(struct machine *machine, struct error *err)

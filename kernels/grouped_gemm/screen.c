@@ -3,7 +3,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/alloc.h"
 #include "kernels/dtype.h"
 #include "kernels/random.h"
 #include "ovd_half.h"
@@ -23,12 +22,11 @@ struct projection {
     double sum, squares;
 };
 
-/* Each row times the `sum`s of `weights`, in order of address. The caller frees the result. */
-static struct projection *project(struct block block, const struct projection *weights)
+/* Adds each row times the `sum`s of `weights` to `result`, in order of address. */
+static void project(struct block block, const struct projection *weights, struct projection *result)
 {
     int64_t rows = gemm_length(block.rows), columns = gemm_length(block.columns);
     int64_t corner = gemm_at(block.strides, block.group, block.rows.first, block.columns.first);
-    struct projection *result = alloc_zeroed((size_t)rows, sizeof *result);
     bool by_rows = block.strides.column <= block.strides.row;
 
     for (int64_t outer = 0; outer < (by_rows ? rows : columns); outer++) {
@@ -40,7 +38,6 @@ static struct projection *project(struct block block, const struct projection *w
             result[i].squares += value * value;
         }
     }
-    return result;
 }
 
 bool *screen_rows(const struct exact_inputs *inputs, const struct screen_output *out,
@@ -48,26 +45,33 @@ bool *screen_rows(const struct exact_inputs *inputs, const struct screen_output 
 {
     const struct gemm *gemm = inputs->gemm;
     int64_t rows = gemm_length(piece->rows), columns = gemm_length(piece->columns);
-    struct projection *signs = alloc_zeroed((size_t)columns, sizeof *signs);
-    bool *suspects = alloc_zeroed((size_t)rows, sizeof *suspects);
+    struct projection *signs =
+        calloc((size_t)(columns + 3 * rows + gemm_length(piece->depth)) + 1, sizeof *signs);
+    bool *suspects = signs ? calloc((size_t)rows + 1, sizeof *suspects) : NULL;
 
+    if (!suspects) {
+        free(signs);
+        return NULL;
+    }
     for (int64_t j = 0; j < columns; j++)
         signs[j].sum = copysign(1, random_uniform((uint64_t)piece->group + 1, (uint64_t)j));
 
+    struct projection *got = signs + columns, *old = got + rows, *ab = old + rows, *b = ab + rows;
     struct block result = {out->dtype,   out->now,    gemm->out,
                            piece->group, piece->rows, piece->columns};
-    struct projection *got = project(result, signs);
+    project(result, signs, got);
     result.data = out->before;
-    struct projection *old = out->before ? project(result, signs) : NULL;
-    struct projection *b = project((struct block){inputs->dtype, inputs->b, gemm->b, piece->group,
-                                                  piece->depth, piece->columns},
-                                   signs);
-    struct projection *ab = project(
+    if (out->before)
+        project(result, signs, old);
+    project((struct block){inputs->dtype, inputs->b, gemm->b, piece->group, piece->depth,
+                           piece->columns},
+            signs, b);
+    project(
         (struct block){inputs->dtype, inputs->a, gemm->a, piece->group, piece->rows, piece->depth},
-        b);
+        b, ab);
 
     for (int64_t i = 0; i < rows; i++) {
-        double expected = ab[i].sum + (old ? old[i].sum : 0);
+        double expected = ab[i].sum + old[i].sum;
         double allowed = THRESHOLD * dtype_tolerance(inputs->dtype) * sqrt(got[i].squares) +
                          THRESHOLD * dtype_floor(out->dtype) * sqrt((double)columns);
 
@@ -76,10 +80,6 @@ bool *screen_rows(const struct exact_inputs *inputs, const struct screen_output 
         else
             suspects[i] = isfinite(expected) || isfinite(got[i].sum);
     }
-    free(ab);
-    free(b);
-    free(old);
-    free(got);
     free(signs);
     return suspects;
 }

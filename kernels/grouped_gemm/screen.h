@@ -16,6 +16,6 @@ struct screen_output {
     const void *before; /* what it was added to, or NULL */
 };
 
-/* One flag for each of the piece's rows. The caller frees them. */
+/* One flag for each of the piece's rows. The caller frees them. NULL if memory is short. */
 bool *screen_rows(const struct exact_inputs *inputs, const struct screen_output *out,
                   const struct gemm_piece *piece);

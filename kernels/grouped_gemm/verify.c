@@ -98,11 +98,13 @@ static void check_suspects(struct check *check, const struct gemm_piece *piece)
     struct gemm_piece one = *piece;
 
     for (int64_t i = 0; i < gemm_length(piece->rows) && !check->result->failed; i++) {
+        bool suspect = !suspects || suspects[i];
+
         one.rows = (struct gemm_range){piece->rows.first + i, piece->rows.first + i + 1};
         if (check->flagged)
-            suspects[i] |= check->flagged[number_of(&check->gemm, piece->group, one.rows.first, 0) /
-                                          check->gemm.n];
-        if (suspects[i] && check->suspect_work < SUSPECT_BUDGET) {
+            suspect |= check->flagged[number_of(&check->gemm, piece->group, one.rows.first, 0) /
+                                      check->gemm.n];
+        if (suspect && check->suspect_work < SUSPECT_BUDGET) {
             check_tiles(check, &one, 1);
             check->suspect_work += work_of(&one);
         }

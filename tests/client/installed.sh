@@ -19,7 +19,7 @@ cd "$work"
 stray=$(nm -D --defined-only "$lib/libovd.so" | grep -v -e ' ovd_[a-z]' -e ' OVD_1$') &&
     fail "libovd exports more than its interface: $stray"
 stray=$(readelf -d "$lib/libovd.so" | grep NEEDED |
-    grep -Ev '\[(libc|libprotobuf-c|ld-linux[^.]*|lib[a-z]+san)\.so') &&
+    grep -Ev '\[(libc|libm|libprotobuf-c|ld-linux[^.]*|lib[a-z]+san)\.so') &&
     fail "libovd needs more than libc and protobuf-c: $stray"
 stray=$(nm -D --undefined-only "$lib/libovd.so" |
     grep -Ew 'abort|exit|stdout|stderr|puts|printf|sigaction|signal|pthread_create') &&

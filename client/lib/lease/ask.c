@@ -1,0 +1,246 @@
+#include "client/lib/lease/ask.h"
+
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "client/lib/exchange.h"
+#include "client/lib/lease/lessee.h"
+#include "client/lib/lease/modules.h"
+
+#define TROUBLE_RECHECK_MS 1000
+
+/* Points into a lease. */
+struct question {
+    Ovd__Request request;
+    Ovd__AskLease ask;
+    Ovd__Run run;
+    Ovd__Tensor tensors[OVD_MAX_OPERANDS], *tensor_list[OVD_MAX_OPERANDS];
+    Ovd__Scalar scalars[OVD_MAX_SCALARS], *scalar_list[OVD_MAX_SCALARS];
+    char *unwanted;
+    struct exchange_terms terms;
+    uint64_t generation; /* as it was just before the question went; 0 if it did not */
+};
+
+static void forget_reply(struct exchange_terms *terms)
+{
+    frame_free(terms->reply);
+    if (terms->reply_fd >= 0)
+        close(terms->reply_fd);
+    terms->reply = NULL;
+    terms->reply_fd = -1;
+}
+
+static int enrol(struct task *task, struct connection *connection)
+{
+    struct lessee *lessee = task->client->lessee;
+    Ovd__Enrol message = OVD__ENROL__INIT;
+    Ovd__Request request = OVD__REQUEST__INIT;
+    struct exchange_terms terms = {.request = &request, .request_fd = lessee->holdings.fd};
+
+    connection->token = &lessee->holdings.ledger->token;
+    *connection->token = message.token = connection->serial;
+    request.body_case = OVD__REQUEST__BODY_ENROL;
+    request.enrol = &message;
+
+    int rc = exchange_perform(task, connection, &terms);
+    if (!rc)
+        rc = presence_watch(&lessee->presence, &task->client->target, terms.reply_fd, &task->err);
+    forget_reply(&terms);
+    connection->enrolled = !rc;
+    /* It may be done only once on a connection, and the daemon may yet act on this try. */
+    if (rc)
+        connection_retire(connection);
+    pthread_cond_broadcast(&task->client->changed);
+    return rc;
+}
+
+int ask_enrol(struct task *task, struct connection *connection, void *unused)
+{
+    ovd_client *client = task->client;
+    struct holdings *holdings = &client->lessee->holdings;
+    int rc = holdings->ledger ? 0 : holdings_share(holdings, &task->err);
+
+    (void)unused;
+    /* Only a new enrolment brings the generation file. */
+    if (connection->enrolled && !client->lessee->presence.generation)
+        connection_retire(connection);
+    while (!rc) {
+        if (client->current != connection)
+            return CONNECTION_RETIRED;
+        if (connection->enrolled)
+            return 0;
+        rc = connection->token ? task_wait(task, &client->changed, "the daemon to enrol a client")
+                               : enrol(task, connection);
+    }
+    return rc;
+}
+
+static void encode(struct question *question, struct lease *lease, bool wait)
+{
+    struct form *form = &lease->form;
+    Ovd__Run *run = &question->run;
+
+    ovd__run__init(run);
+    run->op = form->op;
+    run->device = lease->site.device;
+    run->wait = wait;
+    run->tensors = question->tensor_list;
+    run->scalars = question->scalar_list;
+    for (int i = 0; i < form->tensor_count; i++) {
+        struct ovd_operand *given = &form->tensors[i];
+        Ovd__Tensor *tensor = run->tensors[run->n_tensors++] = &question->tensors[i];
+
+        ovd__tensor__init(tensor);
+        tensor->name = given->name;
+        tensor->offset = (uint64_t)given->align % OVD_MAX_ALIGN;
+        tensor->dtype = (Ovd__Dtype)given->dtype;
+        tensor->n_sizes = tensor->n_strides = (size_t)given->layout.rank;
+        tensor->sizes = (int64_t *)given->layout.size;
+        tensor->strides = (int64_t *)given->layout.stride;
+    }
+    for (int i = 0; i < form->scalar_count; i++) {
+        Ovd__Scalar *scalar = run->scalars[run->n_scalars++] = &question->scalars[i];
+
+        ovd__scalar__init(scalar);
+        scalar->name = form->scalars[i].name;
+        scalar->value = form->scalars[i].value;
+    }
+    ovd__ask_lease__init(&question->ask);
+    question->unwanted = form->unwanted;
+    question->ask.call = run;
+    question->ask.unwanted = &question->unwanted;
+    question->ask.n_unwanted = *form->unwanted != '\0';
+    ovd__request__init(&question->request);
+    question->request.body_case = OVD__REQUEST__BODY_ASK_LEASE;
+    question->request.ask_lease = &question->ask;
+    question->terms =
+        (struct exchange_terms){.request = &question->request, .request_fd = -1, .reply_fd = -1};
+}
+
+static int put(struct task *task, struct connection *connection, void *context)
+{
+    struct question *question = context;
+    ovd_client *client = task->client;
+    int rc = ask_enrol(task, connection, NULL);
+
+    if (rc)
+        return rc;
+    question->generation =
+        presence_generation(&client->lessee->presence, &client->target, clock_now_ns());
+    return exchange_perform(task, connection, &question->terms);
+}
+
+/* A long wait is a series of short ones, so that a frozen daemon is soon found out. */
+static int converse(struct task *task, struct question *question)
+{
+    uint64_t deadline_ns = task->deadline_ns;
+    int rc;
+
+    do {
+        uint64_t patience_ns = clock_after_ms(ASK_PATIENCE_MS);
+
+        forget_reply(&question->terms);
+        question->generation = 0;
+        task->deadline_ns = patience_ns < deadline_ns ? patience_ns : deadline_ns;
+        rc = client_perform(task, put, question);
+    } while (!rc && question->terms.reply->lease->waiting &&
+             clock_ms_until(deadline_ns) > ASK_LEAST_MS);
+    task->deadline_ns = deadline_ns;
+    return rc;
+}
+
+static bool is_allowed(ovd_client *client, const Ovd__Lease *message, const char **instead)
+{
+    *instead = NULL;
+    if (!*message->class_id || !message->outcome)
+        return true;
+    pthread_mutex_lock(&client->lock);
+    bool allowed = holdings_allow(&client->lessee->holdings, message, instead);
+    pthread_mutex_unlock(&client->lock);
+    return allowed;
+}
+
+static void decline_for_now(struct lease *lease, const char *detail)
+{
+    lease_decline(&lease->result, DECLINED_TROUBLE, detail);
+    lease->recheck_ns = clock_after_ms(TROUBLE_RECHECK_MS);
+}
+
+static void load_code(struct lease *lease, const struct exchange_terms *answer, bool capturing)
+{
+    struct module_source source = {answer->reply->lease->variant, answer->reply_fd,
+                                   .may_load = !capturing && answer->reply_fd >= 0};
+    struct error err;
+    int rc = modules_bind(lease, &source, &err);
+
+    if (rc == ERR_NOT_FOUND && capturing) {
+        lease_decline(&lease->result, DECLINED_CAPTURING, err.message);
+        lease->recheck_ns = 0;
+    } else if (rc) {
+        decline_for_now(lease, err.message);
+    }
+}
+
+static void store(ovd_client *client, struct lease *lease, const Ovd__Lease *message)
+{
+    struct holdings *holdings = &client->lessee->holdings;
+    const char *instead;
+
+    pthread_mutex_lock(&client->lock);
+    if (message && lease->result.route != OVD_DECLINED) {
+        if (!holdings_allow(holdings, message, &instead))
+            lease_decline(&lease->result, DECLINED_FROZEN, "no kernel served it at the freeze");
+        else if (!(lease->record = holdings_record(holdings, message)))
+            decline_for_now(lease, "graphs hold too many shape classes");
+    }
+    cache_insert(&client->lessee->cache, lease);
+    pthread_mutex_unlock(&client->lock);
+}
+
+/* These errors are about the call, and stand for as long as an answer would. */
+static bool take_refusal(struct lease *lease, const struct question *question,
+                         const struct error *err)
+{
+    if (!question->generation ||
+        (err->code != ERR_INVALID && err->code != ERR_NOT_FOUND && err->code != ERR_LIMIT))
+        return false;
+    lease->generation = question->generation;
+    if (err->code == ERR_LIMIT)
+        decline_for_now(lease, err->message);
+    else
+        lease_decline(&lease->result, err->code == ERR_INVALID ? DECLINED_INVALID : DECLINED_DEVICE,
+                      err->message);
+    return true;
+}
+
+int ask_for(struct task *task, struct lease *lease, struct ask_terms terms)
+{
+    ovd_client *client = task->client;
+    struct question question;
+    const char *instead = NULL;
+
+    encode(&question, lease, terms.wait);
+
+    int rc = converse(task, &question);
+    bool allowed = !rc && is_allowed(client, question.terms.reply->lease, &instead);
+    if (!allowed && instead) {
+        /*ONLY*/
+        rc = converse(task, &question);
+        allowed = !rc && is_allowed(client, question.terms.reply->lease, &instead);
+    }
+    if (rc && !take_refusal(lease, &question, &task->err)) {
+        pthread_mutex_lock(&client->lock);
+        presence_lose(&client->lessee->presence, &task->err);
+        pthread_mutex_unlock(&client->lock);
+        return rc;
+    }
+
+    const Ovd__Lease *message = rc ? NULL : question.terms.reply->lease;
+    if (message && lease_decode(lease, message, &task->err))
+        lease_decline(&lease->result, DECLINED_UNSUPPORTED, task->err.message);
+    if (message && allowed && lease->result.route == OVD_LEASED)
+        load_code(lease, &question.terms, terms.capturing);
+    store(client, lease, message);
+    forget_reply(&question.terms);
+    return 0;
+}

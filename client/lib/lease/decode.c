@@ -1,0 +1,87 @@
+/* The daemon's Lease message as a plan. A newer daemon may send one that this library cannot run.
+ */
+#include "base/clock.h"
+#include "base/text.h"
+#include "client/lib/lease/lease.h"
+#include "kernels/call.h"
+#include "kernels/layout.h"
+
+static int unusable(struct error *err, const char *what)
+{
+    return error_set(err, ERR_UNSUPPORTED, "libovd " OVD_VERSION " cannot use the lease's %s",
+                     what);
+}
+
+static int decode_operands(struct lease *lease, const Ovd__Lease *message, struct error *err)
+{
+    if (message->n_operands != (size_t)lease->form.tensor_count)
+        return unusable(err, "operands");
+    for (size_t i = 0; i < message->n_operands; i++) {
+        const Ovd__Operand *given = message->operands[i];
+        if (given->index >= OVD_MAX_OPERANDS)
+            return unusable(err, "operands");
+
+        struct ovd_operand *operand = &lease->problem.operands[given->index];
+        *operand = lease->form.tensors[i];
+        if (layout_check(&operand->layout, err))
+            return ERR_INVALID;
+        lease->tensors[i] = (struct lease_tensor){given->index, given->output, given->updated,
+                                                  call_operand_bytes(operand)};
+    }
+    return 0;
+}
+
+static int decode_launch(struct ovd_launch *launch, const Ovd__Launch *message, struct error *err)
+{
+    if (message->n_grid != 3 || message->n_block != 3 || message->n_slots > OVD_MAX_SLOTS ||
+        message->base.n_unknown_fields)
+        return unusable(err, "launches");
+    text_copy(launch->kernel, sizeof launch->kernel, message->kernel);
+    memcpy(launch->grid, message->grid, sizeof launch->grid);
+    memcpy(launch->block, message->block, sizeof launch->block);
+    launch->shared_bytes = message->shared_bytes;
+    launch->early_start = (uint32_t)message->early_start;
+    launch->slot_count = (uint32_t)message->n_slots;
+    for (size_t i = 0; i < message->n_slots; i++)
+        launch->slots[i] = (struct ovd_slot){message->slots[i]->kind, message->slots[i]->value};
+    return 0;
+}
+
+static int decode_plan(struct lease *lease, const Ovd__Lease *message, struct error *err)
+{
+    const struct op widest = {.operand_count = OVD_MAX_OPERANDS, .scalar_count = OVD_MAX_SCALARS};
+    struct ovd_plan *plan = &lease->plan;
+    int rc = 0;
+
+    if (message->n_scalars > OVD_MAX_SCALARS || message->n_launches > OVD_MAX_LAUNCHES)
+        return unusable(err, "plan");
+    for (size_t i = 0; i < message->n_scalars; i++)
+        lease->problem.scalars[i].value = message->scalars[i];
+    plan->workspace_bytes = (int64_t)message->workspace_bytes;
+    plan->launch_count = (uint32_t)message->n_launches;
+    for (size_t i = 0; !rc && i < message->n_launches; i++)
+        rc = decode_launch(&plan->launches[i], message->launches[i], err);
+    return rc ? rc : plan_check(plan, &widest, lease->site.kind->backend, err);
+}
+
+int lease_decode(struct lease *lease, const Ovd__Lease *message, struct error *err)
+{
+    struct ovd_call_result *result = &lease->result;
+    bool leased = strcmp(message->route, "leased") == 0;
+
+    lease->generation = message->generation;
+    lease->recheck_ns = message->recheck_ms ? clock_after_ms(message->recheck_ms) : CLOCK_NEVER;
+    lease->launch_timeout_ms = message->launch_timeout_ms;
+    if (!message->outcome)
+        return unusable(err, "outcome");
+    lease_decline(result, message->outcome->reason, message->outcome->detail);
+    if (strcmp(message->route, "declined") == 0)
+        return 0;
+    if (!leased && strcmp(message->route, "isolated") != 0)
+        return unusable(err, "route");
+    result->route = leased ? OVD_LEASED : OVD_ISOLATED;
+    text_copy(result->served_by, sizeof result->served_by, message->outcome->served_by);
+
+    int rc = decode_operands(lease, message, err);
+    return rc || !leased ? rc : decode_plan(lease, message, err);
+}

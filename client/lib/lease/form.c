@@ -1,0 +1,94 @@
+#include "client/lib/lease/form.h"
+
+#include "client/lib/argument.h"
+#include "kernels/layout.h"
+
+static uint64_t mix(uint64_t hash, uint64_t value)
+{
+    return ((hash << 26 | hash >> 38) ^ value) * UINT64_C(0x9e3779b97f4a7c15);
+}
+
+/* `out` is zeroed already. */
+static int copy_name(struct task *task, const char *what, const char *name, char *out, size_t size)
+{
+    if (!name)
+        return task_fail(task, ERR_INVALID, "%s has no name", what);
+    for (size_t i = 0; name[i]; i++) {
+        if (i == size - 1)
+            return task_fail(task, ERR_INVALID, "%s is named '%.80s': expected at most %zu bytes",
+                             what, name, size - 1);
+        out[i] = name[i];
+    }
+    return 0;
+}
+
+static int add_tensor(struct task *task, const struct ovd_view *view, struct ovd_operand *tensor,
+                      uint64_t *hash)
+{
+    struct ovd_layout *layout = &tensor->layout;
+
+    if (copy_name(task, "a tensor", view->name, tensor->name, sizeof tensor->name) ||
+        argument_check_sizes(task, view->name, view->rank, view->sizes))
+        return ERR_INVALID;
+    tensor->dtype = view->dtype;
+    tensor->align = INT64_C(1) << __builtin_ctzll((uintptr_t)view->data | OVD_MAX_ALIGN);
+    layout->rank = view->rank;
+    for (int i = 0; i < view->rank; i++) {
+        layout->size[i] = view->sizes[i];
+        layout->stride[i] = view->strides ? view->strides[i] : 0;
+        *hash = mix(*hash, (uint64_t)layout->size[i] ^ (uint64_t)layout->stride[i] << 32);
+    }
+    if (!view->strides)
+        *layout = layout_contiguous(layout->rank, layout->size);
+    *hash = mix(*hash, (uint64_t)tensor->dtype << 8 | (uint64_t)tensor->align);
+    return 0;
+}
+
+static int add_scalar(struct task *task, const struct ovd_scalar *given,
+                      struct ovd_parameter *scalar, uint64_t *hash)
+{
+    uint64_t bits;
+
+    scalar->value = given->value;
+    memcpy(&bits, &given->value, sizeof bits);
+    *hash = mix(*hash, bits);
+    return copy_name(task, "a scalar", given->name, scalar->name, sizeof scalar->name);
+}
+
+static size_t bytes_of(size_t tensor_count)
+{
+    return offsetof(struct form, tensors) + tensor_count * sizeof(struct ovd_operand);
+}
+
+int form_of_call(struct task *task, const struct ovd_call *call, uint64_t context,
+                 struct form *form)
+{
+    uint64_t hash = context;
+    int rc =
+        argument_check_array(task, "tensors", call->tensors, call->tensor_count, OVD_MAX_OPERANDS);
+
+    if (!rc)
+        rc = argument_check_array(task, "scalars", call->scalars, call->scalar_count,
+                                  OVD_MAX_SCALARS);
+    if (rc)
+        return rc;
+    memset(form, 0, bytes_of(call->tensor_count));
+    form->context = context;
+    form->tensor_count = (int16_t)call->tensor_count;
+    form->scalar_count = (int16_t)call->scalar_count;
+    rc = copy_name(task, "the op", call->op, form->op, sizeof form->op);
+    if (!rc && call->unwanted)
+        rc = copy_name(task, "the unwanted override", call->unwanted, form->unwanted,
+                       sizeof form->unwanted);
+    for (size_t i = 0; !rc && i < call->tensor_count; i++)
+        rc = add_tensor(task, &call->tensors[i], &form->tensors[i], &hash);
+    for (size_t i = 0; !rc && i < call->scalar_count; i++)
+        rc = add_scalar(task, &call->scalars[i], &form->scalars[i], &hash);
+    form->hash = mix(hash, 0);
+    return rc;
+}
+
+bool form_equal(const struct form *a, const struct form *b)
+{
+    return a->hash == b->hash && memcmp(a, b, bytes_of((size_t)a->tensor_count)) == 0;
+}

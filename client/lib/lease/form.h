@@ -1,0 +1,25 @@
+/* A call without its addresses: all that a lease depends on, in bytes that can be compared. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "client/lib/task.h"
+#include "ovd_override.h"
+
+/* Bytes past the last tensor are undefined. */
+struct form {
+    uint64_t hash;
+    uint64_t context; /* see site.h; 0 on the host */
+    char op[32];
+    char unwanted[64];
+    int32_t reference; /* it is for the reference, and the daemon has no say */
+    int16_t tensor_count, scalar_count;
+    struct ovd_parameter scalars[OVD_MAX_SCALARS];
+    struct ovd_operand tensors[OVD_MAX_OPERANDS]; /* in the call's order */
+};
+
+/* Checks only what it needs to. The op's contract is checked once for each new form. */
+int form_of_call(struct task *task, const struct ovd_call *call, uint64_t context,
+                 struct form *form);
+
+bool form_equal(const struct form *a, const struct form *b);

@@ -1,0 +1,84 @@
+#include "client/lib/lease/lessee.h"
+
+#include <stdlib.h>
+
+struct lessee *lessee_create(void)
+{
+    struct lessee *lessee = calloc(1, sizeof *lessee);
+
+    if (lessee) {
+        cache_init(&lessee->cache);
+        presence_init(&lessee->presence);
+    }
+    return lessee;
+}
+
+void lessee_destroy(struct lessee *lessee)
+{
+    if (!lessee)
+        return;
+    while (lessee->cache.count)
+        cache_remove(&lessee->cache, TAILQ_FIRST(&lessee->cache.by_age));
+    holdings_clear(&lessee->holdings);
+    presence_clear(&lessee->presence);
+    free(lessee);
+}
+
+void lessee_inherit(struct lessee *lessee)
+{
+    struct holdings *holdings = &lessee->holdings;
+    struct error ignored;
+
+    memset(lessee->spares, 0, sizeof lessee->spares);
+    presence_stop_knocking(&lessee->presence);
+    if (!holdings->ledger || holdings_share(holdings, &ignored))
+        return;
+
+    /* The parent has gone on meanwhile, so the copy's counts may not be those of this cache. */
+    for (size_t i = 0; i < holdings_size(holdings); i++) {
+        struct ledger_record *record = &holdings->ledger->records[i];
+        memset(&record->calls, 0, sizeof *record - offsetof(struct ledger_record, calls));
+    }
+    for (struct lease *each = TAILQ_FIRST(&lessee->cache.by_age), *next; each; each = next) {
+        next = TAILQ_NEXT(each, age_link);
+        holdings_count(each, 1);
+        /* Asking again makes the child known to the daemon, if there still is one. */
+        each->recheck_ns = 0;
+        if (each->form.context)
+            cache_remove(&lessee->cache, each);
+    }
+}
+
+int ovd_freeze(ovd_client *client)
+{
+    struct task task;
+
+    if (!client)
+        return task_end(&task, task_fail(&task, ERR_INVALID, "the client is NULL"));
+    pthread_mutex_lock(&client->lock);
+    holdings_freeze(&client->lessee->holdings);
+    pthread_mutex_unlock(&client->lock);
+    return 0;
+}
+
+size_t ovd_list_choices(ovd_client *client, char *text, size_t size)
+{
+    size_t length = 0;
+
+    if (size)
+        *text = '\0';
+    if (!client)
+        return 0;
+    pthread_mutex_lock(&client->lock);
+    const struct holdings *holdings = &client->lessee->holdings;
+    for (size_t i = 0; i < holdings_size(holdings); i++) {
+        const struct ledger_record *record = &holdings->ledger->records[i];
+        size_t room = length < size ? size - length : 0;
+
+        if (holdings_in_use(record))
+            length += (size_t)snprintf(room ? text + length : NULL, room, "%s %s %s\n",
+                                       record->override, record->variant, record->shape_class);
+    }
+    pthread_mutex_unlock(&client->lock);
+    return length;
+}

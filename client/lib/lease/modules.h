@@ -1,0 +1,23 @@
+/*
+ * The code that this process has loaded, for all its clients. None is ever unloaded: a graph may
+ * hold it, and to be sure that no stream does would take a wait for the whole GPU.
+ */
+#pragma once
+
+#include "client/lib/lease/lease.h"
+
+#define MODULES_FOR_VARIANTS 1024
+#define MODULES_LIMIT (MODULES_FOR_VARIANTS + 128)
+
+struct module_source {
+    const char *name; /* a variant's hash, or for a reference the op's name */
+    int fd;           /* the variant's code, which stays the caller's; negative for a reference */
+    const struct op *op; /* for a reference */
+    bool may_load;
+};
+
+/*
+ * Finds the kernels of the lease's plan, in the current context. ERR_NOT_FOUND if that would take
+ * a load that is not allowed. May block, so the client's lock must not be held.
+ */
+int modules_bind(struct lease *lease, const struct module_source *source, struct error *err);
