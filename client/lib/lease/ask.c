@@ -144,7 +144,7 @@ static int converse(struct task *task, struct question *question)
         task->deadline_ns = patience_ns < deadline_ns ? patience_ns : deadline_ns;
         rc = client_perform(task, put, question);
     } while (!rc && question->terms.reply->lease->waiting &&
-             clock_ms_until(deadline_ns) > ASK_LEAST_MS);
+             clock_ms_until(deadline_ns) > ASK_LEAST_WAIT_MS);
     task->deadline_ns = deadline_ns;
     return rc;
 }

@@ -7,8 +7,8 @@
 /* A daemon that says nothing for this long counts as frozen, however long the caller would wait. */
 #define ASK_PATIENCE_MS 2000
 
-/* With less time than this left, even a daemon in good health may seem frozen. */
-#define ASK_LEAST_MS 50
+/* No wait for a verdict starts with less time left, or a busy daemon would seem frozen. */
+#define ASK_LEAST_WAIT_MS 500
 
 struct ask_terms {
     bool wait;      /* for a verdict */

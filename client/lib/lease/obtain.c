@@ -136,7 +136,7 @@ static int ask_again(struct task *task, const struct lease *old, bool wait, bool
     const struct site_kind *kind = old->site.kind;
     struct lease *fresh = NULL;
 
-    if (clock_ms_until(task->deadline_ns) <= ASK_LEAST_MS) {
+    if (clock_ms_until(task->deadline_ns) <= (wait ? ASK_LEAST_WAIT_MS : 0)) {
         *pending = true;
         return 0;
     }

@@ -1,0 +1,19 @@
+"""ovd for PyTorch. Importing this starts no CUDA and no thread, and compiles nothing."""
+
+from ovd.torch._grouped_gemm import grouped_gemm
+from ovd.torch._hooks import disable, enable
+from ovd.torch._rms_norm import rms_norm
+from ovd.torch._session import choices, connect, fingerprint, freeze, stats, warm
+
+__all__ = [
+    "choices",
+    "connect",
+    "disable",
+    "enable",
+    "fingerprint",
+    "freeze",
+    "grouped_gemm",
+    "rms_norm",
+    "stats",
+    "warm",
+]

@@ -1,0 +1,102 @@
+"""libovd and the shim, loaded on first use."""
+
+import atexit
+import ctypes
+import os
+import subprocess
+import threading
+import warnings
+
+from ovd.torch import _build
+
+ERR_TIMEOUT = -7
+ERR_NO_DAEMON = -12
+
+
+class Native:
+    """The process's client. Its methods are those of ovd.h and of shim/session.cpp."""
+
+    def __init__(self) -> None:
+        self._lib = ctypes.CDLL(str(_build.LIBOVD))
+        self._lib.ovd_last_error.restype = ctypes.c_char_p
+        self._lib.ovd_list_choices.restype = ctypes.c_size_t
+        # PyDLL keeps the GIL, so that no two of these calls overlap.
+        self._shim = ctypes.PyDLL(str(_build.shim()))
+        self._shim.ovd_torch_connect.restype = ctypes.c_void_p
+        self._shim.ovd_torch_tallies.restype = ctypes.c_char_p
+        self.connect(None)
+        atexit.register(self._shim.ovd_torch_report_faults)
+        os.register_at_fork(after_in_child=self.reset_tallies)
+
+    def last_error(self) -> str:
+        return os.fsdecode(self._lib.ovd_last_error())
+
+    def connect(self, socket: str | os.PathLike[str] | None) -> None:
+        client = self._shim.ovd_torch_connect(None if socket is None else os.fsencode(socket))
+        if not client:
+            raise ValueError(self.last_error())
+        self._client = ctypes.c_void_p(client)
+
+    def set_hooks(self, enabled: bool) -> None:
+        self._shim.ovd_torch_set_hooks(enabled)
+
+    def tallies(self) -> list[list[str]]:
+        return [line.split("\t") for line in self._shim.ovd_torch_tallies().decode().splitlines()]
+
+    def reset_tallies(self) -> None:
+        self._shim.ovd_torch_reset_tallies()
+
+    def await_verdicts(self, timeout_ms: int) -> int:
+        return int(self._lib.ovd_await_verdicts(self._client, timeout_ms))
+
+    def freeze(self) -> None:
+        self._lib.ovd_freeze(self._client)
+
+    def choices(self) -> list[str]:
+        text = ctypes.create_string_buffer(1)
+        while (
+            length := self._lib.ovd_list_choices(self._client, text, ctypes.c_size_t(len(text)))
+        ) >= len(text):
+            text = ctypes.create_string_buffer(length + 1)
+        return text.value.decode().splitlines()
+
+
+_lock = threading.Lock()
+_native: Native | None = None
+_problem = ""
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+def loaded() -> Native | None:
+    return _native
+
+
+def load() -> Native | None:
+    """None, after one warning, if the shim cannot be had. The job then goes on without ovd."""
+    global _native, _problem
+    if _native or _problem:
+        return _native
+    with _lock:
+        if not _native and not _problem:
+            try:
+                _native = Native()
+            except (OSError, ValueError, subprocess.SubprocessError) as error:
+                _problem = (
+                    f"ovd cannot start its PyTorch shim: {error}\nIt needs a C++ compiler ($CXX, "
+                    "else c++) and a folder to write to ($OVD_CACHE, else ~/.cache/ovd)."
+                )
+                warnings.warn(_problem, stacklevel=3)
+    return _native
+
+
+def require() -> Native:
+    if native := load():
+        return native
+    raise RuntimeError(_problem)

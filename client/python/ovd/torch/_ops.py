@@ -1,0 +1,31 @@
+"""Defines the ops of torch.ops.ovd. The shim supplies their kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ovd.torch import _native
+
+library = torch.library.Library("ovd", "DEF")  # type: ignore[no-untyped-call]
+DEVICES = ("cpu", "cuda") if torch.version.cuda else ("cpu",)
+
+
+def define(name: str, schema: str, fake: Callable[..., Any], kernel: Any = None) -> Any:
+    """
+    Without `kernel`, the op has one that loads the shim, whose own then take over. So a graph can
+    be traced before anything has been compiled.
+    """
+    library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
+    op = getattr(torch.ops.ovd, name).default
+
+    def load_and_call(*args: Any) -> Any:
+        for arg in args:
+            if isinstance(arg, torch.Tensor) and arg.device.type not in DEVICES:
+                raise ValueError(f"ovd: {name}: a tensor is on {arg.device}: expected {DEVICES}")
+        _native.require()
+        return op(*args)
+
+    library.impl(name, kernel or load_and_call, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    torch.library.register_fake(op, fake, lib=library)
+    return op

@@ -1,0 +1,172 @@
+#include "call.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <c10/core/DeviceGuard.h>
+
+#ifdef OVD_TORCH_CUDA
+/* PyTorch's C interface, which needs none of CUDA's headers. */
+extern "C" int32_t aoti_torch_get_current_cuda_stream(int32_t device, void **stream);
+#endif
+
+namespace shim
+{
+
+/* Only `first_call: wait` takes this long: libovd gives up on a silent daemon within seconds. */
+constexpr int CALL_TIMEOUT_MS = 300000;
+
+static int dtype_of(at::ScalarType dtype)
+{
+    switch (dtype) {
+    case at::kFloat:
+        return OVD_F32;
+    case at::kHalf:
+        return OVD_F16;
+    case at::kBFloat16:
+        return OVD_BF16;
+    case at::kInt:
+        return OVD_I32;
+    case at::kFloat8_e4m3fn:
+        return OVD_E4M3;
+    default:
+        return 0;
+    }
+}
+
+void Call::add(const char *name, const void *data, at::ScalarType dtype, at::IntArrayRef sizes,
+               const int64_t *strides)
+{
+    int number = dtype_of(dtype);
+
+    TORCH_INTERNAL_ASSERT(view_count_ < MAX_TENSORS);
+    if (obstacle_.empty() && !number)
+        obstacle_ = c10::str("tensor '", name, "' has the dtype ", dtype, ", which ovd lacks");
+    if (obstacle_.empty() && sizes.size() > OVD_MAX_RANK)
+        obstacle_ = c10::str("tensor '", name, "' has over ", OVD_MAX_RANK, " dimensions");
+    outputs_[view_count_].tensor = nullptr;
+    views_[view_count_++] = {name,
+                             const_cast<void *>(data),
+                             static_cast<ovd_dtype>(number),
+                             static_cast<int>(sizes.size()),
+                             sizes.data(),
+                             strides};
+}
+
+void Call::add(const char *name, const at::Tensor &tensor, at::IntArrayRef sizes,
+               const int64_t *strides)
+{
+    if (tensor.device() != device_)
+        obstacle_ = c10::str("tensor '", name, "' is on ", tensor.device(), ": expected ", device_);
+    add(name, tensor.const_data_ptr(), tensor.scalar_type(), sizes, strides);
+}
+
+void Call::tensor(const char *name, const at::Tensor &tensor)
+{
+    add(name, tensor, tensor.sizes(), tensor.strides().data());
+}
+
+void Call::tensor(const char *name, const at::Tensor &tensor, at::IntArrayRef sizes)
+{
+    add(name, tensor, sizes, nullptr);
+}
+
+void Call::tensor(const char *name, const std::optional<at::Tensor> &tensor)
+{
+    if (is_given(tensor))
+        this->tensor(name, *tensor);
+}
+
+void Call::output(const char *name, at::Tensor &tensor, at::ScalarType dtype, at::IntArrayRef sizes,
+                  at::IntArrayRef seen, at::IntArrayRef strides)
+{
+    add(name, nullptr, dtype, seen, strides.empty() ? nullptr : strides.data());
+    outputs_[view_count_ - 1] = {&tensor, dtype, sizes, strides};
+}
+
+void Call::scalar(const char *name, double value)
+{
+    TORCH_INTERNAL_ASSERT(scalar_count_ < MAX_SCALARS);
+    scalars_[scalar_count_++] = {name, value};
+}
+
+void *Call::allocate(void *context, int index, uint64_t bytes) noexcept
+{
+    Call &call = *static_cast<Call *>(context);
+    at::TensorOptions options(call.device_);
+
+    try {
+        if (index == OVD_WORKSPACE) {
+            call.workspace_ = at::empty({static_cast<int64_t>(bytes)}, options.dtype(at::kByte));
+            return call.workspace_.mutable_data_ptr();
+        }
+
+        const Output &output = call.outputs_[index];
+        /* An empty tensor of the caller's has no address either. */
+        if (!output.tensor)
+            return nullptr;
+        options = options.dtype(output.dtype);
+        *output.tensor = output.strides.empty()
+                             ? at::empty(output.sizes, options)
+                             : at::empty_strided(output.sizes, output.strides, options);
+        return output.tensor->mutable_data_ptr();
+    } catch (...) {
+        call.thrown_ = std::current_exception();
+        return nullptr;
+    }
+}
+
+int Call::dispatch(uint64_t flags, const char *unwanted, ovd_call_result &result)
+{
+    ovd_call call = {sizeof call, tally_.op, views_,   view_count_, scalars_, scalar_count_,
+                     OVD_HOST,    nullptr,   allocate, this,        unwanted, flags};
+    c10::OptionalDeviceGuard guard;
+
+#ifdef OVD_TORCH_CUDA
+    if (device_.is_cuda()) {
+        guard.reset_device(device_);
+        call.gpu = device_.index();
+        TORCH_CHECK(!aoti_torch_get_current_cuda_stream(device_.index(), &call.stream));
+    }
+#endif
+    result.size = sizeof result;
+
+    int rc = ovd_dispatch(session_client(), &call, CALL_TIMEOUT_MS, &result);
+    if (thrown_)
+        std::rethrow_exception(thrown_);
+    if (!rc)
+        session_record(tally_, result);
+    return rc;
+}
+
+bool Call::offer(const char *unwanted)
+{
+    ovd_call_result result;
+
+    if (!obstacle_.empty()) {
+        tally_.count(OVD_DECLINED, "", "unsupported");
+        return false;
+    }
+    if (dispatch(0, unwanted, result)) {
+        session_record_error(tally_);
+        return false;
+    }
+    return result.route != OVD_DECLINED;
+}
+
+void Call::run()
+{
+    ovd_call_result result;
+
+    TORCH_CHECK_VALUE(obstacle_.empty(), "ovd: ", tally_.op, ": ", obstacle_);
+
+    int rc = dispatch(OVD_CALL_OR_REFERENCE, nullptr, result);
+    if (!rc)
+        return;
+
+    std::string message = c10::str("ovd: ", tally_.op, ": ", ovd_last_error());
+    TORCH_CHECK_VALUE(rc != OVD_ERR_INVALID && rc != OVD_ERR_LIMIT, message);
+    session_report_faults();
+    TORCH_CHECK(false, message);
+}
+
+} // namespace shim

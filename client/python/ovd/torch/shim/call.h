@@ -1,0 +1,75 @@
+/* One call of an op on PyTorch tensors, through libovd. */
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ovd.h>
+
+#include <exception>
+
+#include "session.h"
+
+namespace shim
+{
+
+/* Sizes and strides are borrowed, so they must last as long as the call. */
+class Call
+{
+  public:
+    /* It runs on the device of `first`, and on that device's current stream. */
+    Call(Tally &tally, const at::Tensor &first) : tally_(tally), device_(first.device())
+    {
+    }
+
+    /* An input, or an output that exists. With `sizes`, a contiguous tensor is seen with those. */
+    void tensor(const char *name, const at::Tensor &tensor);
+    void tensor(const char *name, const at::Tensor &tensor, at::IntArrayRef sizes);
+    void tensor(const char *name, const std::optional<at::Tensor> &tensor);
+
+    /*
+     * An output that is made, in `tensor`, only if the call is served. It is contiguous unless it
+     * has `strides`, and the op sees it with the sizes `seen`.
+     */
+    void output(const char *name, at::Tensor &tensor, at::ScalarType dtype, at::IntArrayRef sizes,
+                at::IntArrayRef seen, at::IntArrayRef strides = {});
+
+    void scalar(const char *name, double value);
+
+    /* False if ovd does not serve it, for whatever reason. */
+    bool offer(const char *unwanted = nullptr);
+
+    /* With the reference if need be. Throws if the call is wrong. */
+    void run();
+
+  private:
+    static constexpr size_t MAX_TENSORS = 8, MAX_SCALARS = 4;
+
+    struct Output {
+        at::Tensor *tensor;
+        at::ScalarType dtype;
+        at::IntArrayRef sizes, strides;
+    };
+
+    void add(const char *name, const void *data, at::ScalarType dtype, at::IntArrayRef sizes,
+             const int64_t *strides);
+    void add(const char *name, const at::Tensor &tensor, at::IntArrayRef sizes,
+             const int64_t *strides);
+    int dispatch(uint64_t flags, const char *unwanted, ovd_call_result &result);
+    static void *allocate(void *call, int index, uint64_t bytes) noexcept;
+
+    Tally &tally_;
+    at::Device device_;
+    ovd_view views_[MAX_TENSORS];
+    Output outputs_[MAX_TENSORS];
+    ovd_scalar scalars_[MAX_SCALARS];
+    size_t view_count_ = 0, scalar_count_ = 0;
+    std::string obstacle_; /* why libovd cannot be asked, if so */
+    at::Tensor workspace_;
+    std::exception_ptr thrown_; /* by an allocation, to be thrown again once libovd has returned */
+};
+
+inline bool is_given(const std::optional<at::Tensor> &tensor)
+{
+    return tensor && tensor->defined();
+}
+
+} // namespace shim

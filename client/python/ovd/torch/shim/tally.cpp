@@ -1,0 +1,62 @@
+#include <algorithm>
+#include <cstdio>
+#include <cstring>
+
+#include "session.h"
+
+namespace shim
+{
+
+Tally::Tally(const char *name) noexcept : op(name), next_(first_)
+{
+    first_ = this;
+}
+
+/* Two threads may each add the same outcome. Whoever reads the lines sums them. */
+void Tally::count(int64_t route, const char *served_by, const char *reason)
+{
+    for (size_t i = 0, used = std::min(used_.load(), MAX_OUTCOMES); i < used; i++) {
+        Outcome &outcome = outcomes_[i];
+
+        if (outcome.ready && outcome.route == route && !std::strcmp(outcome.reason, reason) &&
+            !std::strcmp(outcome.served_by, served_by)) {
+            outcome.calls.fetch_add(1, std::memory_order_relaxed);
+            return;
+        }
+    }
+
+    size_t at = used_++;
+    if (at >= MAX_OUTCOMES)
+        return;
+
+    Outcome &outcome = outcomes_[at];
+    outcome.route = route;
+    std::snprintf(outcome.served_by, sizeof outcome.served_by, "%s", served_by);
+    std::snprintf(outcome.reason, sizeof outcome.reason, "%s", reason);
+    outcome.calls = 1;
+    outcome.ready = true;
+}
+
+std::string Tally::describe_all()
+{
+    std::string text;
+
+    for (const Tally *tally = first_; tally; tally = tally->next_) {
+        for (const Outcome &outcome : tally->outcomes_) {
+            if (outcome.ready && outcome.calls)
+                text += c10::str(tally->op, '\t', outcome.route, '\t', &outcome.served_by[0], '\t',
+                                 &outcome.reason[0], '\t', outcome.calls.load(), '\n');
+        }
+    }
+    return text;
+}
+
+void Tally::reset_all()
+{
+    for (Tally *tally = first_; tally; tally = tally->next_) {
+        for (Outcome &outcome : tally->outcomes_)
+            outcome.calls = 0;
+    }
+}
+
+} // namespace shim
