@@ -53,7 +53,8 @@ int argument_check_array(struct task *task, const char *name, const void *array,
                          size_t limit)
 {
     if (count > limit)
-        return task_fail(task, ERR_LIMIT, "%zu %s: expected at most %zu", count, name, limit);
+        return task_fail(task, ERR_LIMIT, "%zu %s: expected at most %zu", count,
+                         strchr(name, '.') + 1, limit);
     if (count && !array)
         return task_fail(task, ERR_INVALID, "%s is NULL, with a count of %zu", name, count);
     return 0;

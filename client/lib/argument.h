@@ -10,6 +10,7 @@ int argument_check_flags(struct task *task, const char *name, uint64_t flags, ui
 /* Zeroes all but the size, so that fields from a newer header than this library's stay zero. */
 int argument_clear_result(struct task *task, const char *name, void *result, size_t known);
 
+/* `name` is as "request.tensors". */
 int argument_check_array(struct task *task, const char *name, const void *array, size_t count,
                          size_t limit);
 int argument_check_sizes(struct task *task, const char *tensor, int rank, const int64_t *sizes);

@@ -30,11 +30,11 @@ static int check_request(struct task *task, const struct ovd_request *request)
         return rc;
     if (!request->op)
         return task_fail(task, ERR_INVALID, "request.op is NULL");
-    rc = argument_check_array(task, "tensors", request->tensors, request->tensor_count,
+    rc = argument_check_array(task, "request.tensors", request->tensors, request->tensor_count,
                               RUN_MAX_TENSORS);
     if (rc)
         return rc;
-    return argument_check_array(task, "scalars", request->scalars, request->scalar_count,
+    return argument_check_array(task, "request.scalars", request->scalars, request->scalar_count,
                                 RUN_MAX_SCALARS);
 }
 

@@ -64,11 +64,11 @@ int form_of_call(struct task *task, const struct ovd_call *call, uint64_t contex
                  struct form *form)
 {
     uint64_t hash = context;
-    int rc =
-        argument_check_array(task, "tensors", call->tensors, call->tensor_count, OVD_MAX_OPERANDS);
+    int rc = argument_check_array(task, "call.tensors", call->tensors, call->tensor_count,
+                                  OVD_MAX_OPERANDS);
 
     if (!rc)
-        rc = argument_check_array(task, "scalars", call->scalars, call->scalar_count,
+        rc = argument_check_array(task, "call.scalars", call->scalars, call->scalar_count,
                                   OVD_MAX_SCALARS);
     if (rc)
         return rc;

@@ -6,6 +6,7 @@ import os
 import platform
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -29,7 +30,9 @@ def _flags() -> list[str]:
 
 
 def _name() -> str:
-    digest = hashlib.sha256(repr((torch.version.git_version, platform.machine(), _flags())).encode())
+    digest = hashlib.sha256(
+        repr((torch.version.git_version, platform.machine(), _flags())).encode()
+    )
     for path in [*sorted(SOURCES.iterdir()), PACKAGE / "include/ovd.h"]:
         digest.update(path.read_bytes())
     return f"torch-{torch.__version__}-{digest.hexdigest()[:16]}.so"
@@ -68,6 +71,8 @@ def shim() -> Path:
     with open(path.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not path.exists():
+            if os.isatty(2):
+                print(f"ovd: compiling for PyTorch {torch.__version__}, once", file=sys.stderr)
             # The compiler of a process that was killed may still be writing a draft of its own.
             draft = path.with_suffix(f".{os.getpid()}.draft")
             _compile(draft)
