@@ -11,6 +11,6 @@ rules:
     match: {op: rms_norm, backend: cuda}
     use: rms_norm.cuda  # to roll back: the old override, or reference
     audit: 100%         # then 1%, once `ovctl status` shows many audits and no mismatch; then 0%
-    # With no audits it still runs under the watchdog, at the cost of a round trip for each call. The
-    # last step gives that up: a leased kernel runs in its caller, and takes it along if it fails.
+    # With no audits it still runs under the watchdog, at the cost of a round trip for each call.
+    # The last step gives that up: a leased kernel runs in its caller, and its faults kill that.
     run: isolated       # then leased, once it has served at 0% for a while with no denial
