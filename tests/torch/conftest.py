@@ -37,7 +37,7 @@ def shared_options():
 
 @pytest.fixture
 def use(tmp_path):
-    """Points this process's shim at a daemon, or given None at none, and starts its counts again."""
+    """Points this process's shim at a daemon, or at none, and starts its counts again."""
 
     def point(daemon):
         ovd.torch.connect(daemon.socket if daemon else tmp_path / "none.sock")

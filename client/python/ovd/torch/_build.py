@@ -1,4 +1,4 @@
-"""Compiles the shim. PyTorch has no stable C++ ABI, so it is built for the one that is installed."""
+"""Compiles the shim. PyTorch has no stable C++ ABI, so it is built for the installed one."""
 
 import fcntl
 import hashlib

@@ -1,0 +1,149 @@
+"""
+The PyTorch shim beside stock PyTorch: the host's time for a call, aten's grouped GEMM, and a Llama.
+Run it with the build's python folder and tests on PYTHONPATH. Arguments name the parts to run.
+"""
+
+import contextlib
+import io
+import statistics
+import sys
+import time
+import warnings
+
+import torch
+import torch.nn.functional as F
+import transformers
+
+import ovd.torch
+from harness import built_with_cuda
+from harness.daemon import Daemon
+
+GPU = torch.cuda.is_available() and built_with_cuda()
+DEVICE = "cuda" if GPU else "cpu"
+sync = torch.cuda.synchronize if GPU else lambda: None
+
+
+def compare(work, switch_on, switch_off, rounds, calls=1, to_the_end=True):
+    """The median seconds a call, stock and with ovd, which take turns."""
+    times = {switch_off: [], switch_on: []}
+    for _ in range(rounds + 1):
+        for switch, seconds in times.items():
+            switch()
+            work()
+            sync()
+            start = time.perf_counter()
+            for _ in range(calls):
+                work()
+            if to_the_end:
+                sync()
+            seconds.append((time.perf_counter() - start) / calls)
+    return [statistics.median(seconds[1:]) for seconds in times.values()]
+
+
+def row(name, stock, ours, unit, op="rms_norm"):
+    stats = ovd.torch.stats(reset=True)[op]
+    routes = ", ".join(f"{key} {n}" for key, n in stats.items() if isinstance(n, int) and n)
+    print(f"{name:44} {stock / unit:9.2f} {ours / unit:9.2f} {ours / stock:7.2f}  {routes}")
+
+
+def heading(title):
+    print(f"\n{title:44} {'stock':>9} {'ovd':>9} {'ratio':>7}  calls")
+
+
+def calls(daemon):
+    heading("F.rms_norm, 64 x 4096, host time in us")
+    x = torch.randn(64, 4096, device=DEVICE, dtype=torch.bfloat16)
+    weight = torch.randn_like(x[0])
+
+    def measure(name):
+        # Few enough calls that the GPU's queue never fills.
+        times = compare(
+            lambda: F.rms_norm(x, (4096,), weight, 1e-6),
+            ovd.torch.enable,
+            ovd.torch.disable,
+            rounds=100 if GPU and name != "isolated" else 10,
+            calls=200 if GPU else 20,
+            to_the_end=False,
+        )
+        row(name, *times, 1e-6)
+
+    measure("leased")
+    daemon.change(run="isolated")
+    measure("isolated")
+    daemon.change(run="auto", use="reference")
+    measure("declined by the policy")
+    daemon.change(use="auto")
+    ovd.torch.connect(daemon.folder / "none.sock")
+    with warnings.catch_warnings(action="ignore"):
+        measure("no daemon")
+    ovd.torch.connect(daemon.socket)
+
+
+def grouped_mm(daemon):
+    if not GPU:
+        return
+    heading("torch._grouped_mm, time in us")
+    for dtype, groups, rows, n, k in [
+        (torch.bfloat16, 64, 16, 1024, 2048),
+        (torch.float16, 64, 16, 1024, 2048),
+        (torch.float16, 8, 16, 14336, 4096),
+        (torch.float16, 32, 256, 2048, 2048),
+        (torch.float16, 32, 480, 2048, 2048),
+        (torch.float16, 8, 4096, 4096, 2048),
+    ]:
+        a = torch.randn(groups * rows, k, device=DEVICE, dtype=dtype)
+        b = torch.randn(groups, n, k, device=DEVICE, dtype=dtype).mT
+        offs = rows * torch.arange(1, groups + 1, device=DEVICE, dtype=torch.int32)
+
+        def work(a=a, b=b, offs=offs):
+            return torch._grouped_mm(a, b, offs)
+
+        times = compare(work, ovd.torch.enable, ovd.torch.disable, rounds=9, calls=10)
+        row(f"{dtype}, {groups} x {rows}, n={n} k={k}", *times, 1e-6, "grouped_gemm")
+
+
+def llama(daemon):
+    width, layers, batch, tokens = (2048, 16, 4, 1024) if GPU else (256, 2, 2, 64)
+    heading(f"Llama, {layers} layers of {width}, time in ms")
+    config = transformers.LlamaConfig(
+        hidden_size=width,
+        intermediate_size=4 * width,
+        num_hidden_layers=layers,
+        num_attention_heads=width // 64,
+        num_key_value_heads=width // 256,
+    )
+    with torch.device(DEVICE):
+        model = transformers.LlamaForCausalLM(config).to(torch.bfloat16)
+        ids = torch.randint(config.vocab_size, (batch, tokens))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+    def step():
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def generate():
+        model.generate(ids[:1, :32], min_new_tokens=32, max_new_tokens=32, do_sample=False)
+
+    switches = (lambda: ovd.torch.patch(model), lambda: ovd.torch.unpatch(model))
+    row(f"a training step, {batch} x {tokens} tokens", *compare(step, *switches, 9), 1e-3)
+    model.eval()
+    row("generating, for each of 32 tokens", *compare(generate, *switches, 5), 32e-3)
+
+
+def main():
+    parts = {part.__name__: part for part in (calls, grouped_mm, llama)}
+    print(f"PyTorch {torch.__version__} on {torch.cuda.get_device_name() if GPU else 'the CPU'}")
+    transformers.logging.set_verbosity_error()
+    daemon = Daemon("cuda" if GPU else "host", first_call="wait").start()
+    try:
+        ovd.torch.connect(daemon.socket)
+        for name in sys.argv[1:] or parts:
+            parts[name](daemon)
+    finally:
+        with contextlib.redirect_stdout(io.StringIO()):
+            daemon.close()
+
+
+if __name__ == "__main__":
+    main()

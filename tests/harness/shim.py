@@ -1,0 +1,38 @@
+"""What the tests of the PyTorch shim share. Only that suite can import this."""
+
+import torch
+
+import ovd.torch
+
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 4e-3}
+
+
+def counts(op="rms_norm"):
+    """The routes that calls have taken since this was last asked, with the reasons under theirs."""
+    stats = ovd.torch.stats(reset=True)[op]
+    routes = {key: calls for key, calls in stats.items() if isinstance(calls, int) and calls}
+    return routes | stats["reasons"]
+
+
+def exact_norm(x, weight=None, eps=1e-6, dims=1):
+    x = x.double()
+    y = x * (x.square().mean(tuple(range(-dims, 0)), keepdim=True) + eps).rsqrt()
+    return y if weight is None else y * weight.double()
+
+
+def assert_near(got, exact, dtype=None, slack=1):
+    assert got.shape == exact.shape
+    error = (got.double() - exact.double()).norm()
+    assert error <= slack * TOLERANCE[dtype or got.dtype] * exact.double().norm()
+
+
+def assert_same_gradients(got, exact, inputs, slack=2):
+    dy = torch.randn_like(got)
+    wanted = torch.autograd.grad(exact, inputs, dy.to(exact.dtype))
+    for mine, theirs in zip(torch.autograd.grad(got, inputs, dy), wanted, strict=True):
+        assert mine.dtype == theirs.dtype
+        assert_near(mine, theirs, max(got.dtype, inputs[0].dtype, key=TOLERANCE.get), slack)
+
+
+def leaves(device, dtype, *shapes):
+    return [torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for shape in shapes]
