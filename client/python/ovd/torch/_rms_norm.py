@@ -147,7 +147,9 @@ def module_rms_norm(
     call = (x, weight, eps, weight_offset, round_before_weight, out_dtype)
     y: Tensor | None
     if torch.compiler.is_compiling():
-        y = None if torch.compiler.is_exporting() else _offer_or_stock(*call)[0]
+        # Releases that have this flag may trace is_exporting() as True under torch.compile too.
+        exports = getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting())
+        y = None if exports else _offer_or_stock(*call)[0]
         return y
     # Whatever transforms or watches the module's ops must see PyTorch's own.
     if (
