@@ -28,4 +28,5 @@ endfunction()
 
 ovd_pytest_suite(scenario)
 ovd_pytest_suite(gpu)
+ovd_pytest_suite(torch torch transformers expecttest)
 ovd_pytest_suite(package build pip scikit_build_core)

@@ -2,10 +2,12 @@
 
 from ovd.torch._grouped_gemm import grouped_gemm
 from ovd.torch._hooks import disable, enable
+from ovd.torch._patch import PatchReport, patch, unpatch
 from ovd.torch._rms_norm import rms_norm
 from ovd.torch._session import choices, connect, fingerprint, freeze, stats, warm
 
 __all__ = [
+    "PatchReport",
     "choices",
     "connect",
     "disable",
@@ -13,7 +15,9 @@ __all__ = [
     "fingerprint",
     "freeze",
     "grouped_gemm",
+    "patch",
     "rms_norm",
     "stats",
+    "unpatch",
     "warm",
 ]

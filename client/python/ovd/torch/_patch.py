@@ -1,0 +1,85 @@
+"""Makes the norm modules of a transformers model use ovd."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from ovd.torch import _native
+from ovd.torch._formula import Formula, Prober
+from ovd.torch._served import Served, change_class, runs_its_class, served_class
+
+_NORM_NAME = re.compile(r"rms_?norm|l2norm", re.IGNORECASE)
+# A probe cannot show what a class does only on some device or in some mode, so it confirms the
+# formula only of classes that are known to have no such branches.
+_FAMILIES = re.compile(
+    r"transformers\.models\.\w*(llama|mistral|ministral|mixtral|pixtral|voxtral|qwen|gemma)"
+)
+
+
+@dataclass
+class PatchReport:
+    """A model's norms, by their names in it: those that use ovd, and why each other does not."""
+
+    patched: list[str] = field(default_factory=list)
+    left: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        total = len(self.patched) + len(self.left)
+        if not total:
+            return "no RMSNorm modules"
+        parts = [f"patched {len(self.patched)} of {total} RMSNorm modules"]
+        for reason, count in Counter(self.left.values()).items():
+            first = next(name for name in self.left if self.left[name] == reason) or "the model"
+            others = f" and {count - 1} more" if count > 1 else ""
+            parts.append(f"left {first}{others}: {reason}")
+        return "; ".join(parts)
+
+
+def _examine(module: nn.Module, prober: Prober) -> Formula | str:
+    if isinstance(module, nn.RMSNorm):
+        return "torch.nn.RMSNorm is covered by the aten hook of enable()"
+    if not _FAMILIES.match(type(module).__module__):
+        return f"{type(module).__name__} is not of transformers' Llama, Mistral, Qwen or Gemma"
+    if not runs_its_class(module):
+        return "something else has replaced its forward"
+    return prober.formula(module)
+
+
+def _modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, expected a torch.nn.Module")
+    return list(model.named_modules())
+
+
+def patch(model: nn.Module) -> PatchReport:
+    """
+    Makes the model's Llama, Mistral, Qwen and Gemma norms use ovd, in place. Each keeps its
+    rounding and output dtype, and runs its own code whenever ovd does not serve a call.
+    """
+    modules, report, prober = _modules(model), PatchReport(), Prober()
+    loaded = _native.load() is not None
+    for name, module in modules:
+        if isinstance(module, Served):
+            report.patched.append(name)
+        elif isinstance(module, nn.RMSNorm) or _NORM_NAME.search(type(module).__name__):
+            found = _examine(module, prober) if loaded else "ovd's shim could not be loaded"
+            if isinstance(found, str):
+                report.left[name] = found
+            else:
+                stock: type = type(module)
+                change_class(module, served_class(stock, found))
+                report.patched.append(name)
+    return report
+
+
+def unpatch(model: nn.Module) -> list[str]:
+    """Gives the model's patched norms their own code back, and returns their names."""
+    restored = []
+    for name, module in _modules(model):
+        # Not a class that another library has derived from ours since: it would lose its changes.
+        if isinstance(module, Served) and Served in type(module).__bases__:
+            change_class(module, module.stock_class)
+            restored.append(name)
+    return restored

@@ -1,0 +1,69 @@
+"""
+The classes of patched modules. Only a module's class changes, so its parameters, hooks and other
+state stay its own, and a copy of it calls itself and not its original.
+"""
+
+import copy
+import copyreg
+import functools
+from types import MethodType
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from ovd.torch._formula import Formula
+from ovd.torch._rms_norm import module_rms_norm
+
+
+class Served(nn.Module):
+    stock_class: ClassVar[type[nn.Module]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles as the stock class, so that what is saved loads without ovd."""
+        rebuild = copyreg._reconstructor  # type: ignore[attr-defined]
+        return rebuild, (self.stock_class, object, None), self.__getstate__()  # type: ignore[no-untyped-call]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Served":
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(nn.Module.__getstate__(self), memo))  # type: ignore[no-untyped-call]
+        return twin
+
+
+@functools.cache
+def served_class(stock: type[nn.Module], formula: Formula) -> type[nn.Module]:
+    eps_name, weighted, weight_offset, round_before_weight = formula
+
+    def forward(self: Any, x: Any = None, **named: Any) -> Any:
+        if named:
+            return stock.forward(self, **named)
+        # Module.__getattr__ is slow. Wrappers such as DataParallel do move the weight elsewhere.
+        weight = self._parameters.get("weight")
+        if weight is None and weighted:
+            weight = self.weight
+        dtype = x.dtype
+        if round_before_weight and weight.dtype != dtype:
+            dtype = torch.promote_types(dtype, weight.dtype)
+        eps = getattr(self, eps_name)
+        y = module_rms_norm(x, weight, eps, weight_offset, round_before_weight, dtype)
+        return stock.forward(self, x) if y is None else y
+
+    # The same name, as transformers tells norms by it when it initialises weights.
+    return type(stock.__name__, (Served, stock), {"forward": forward, "stock_class": stock})
+
+
+def _entry(module: nn.Module) -> str:
+    """The attribute that leads to the module's maths. accelerate's wrappers call _old_forward."""
+    return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+
+
+def runs_its_class(module: nn.Module) -> bool:
+    return bool(getattr(module, _entry(module)) == MethodType(type(module).forward, module))
+
+
+def change_class(module: nn.Module, new: type[nn.Module]) -> None:
+    bound = MethodType(type(module).forward, module)
+    for name in ("forward", "_old_forward"):
+        if vars(module).get(name) == bound:
+            vars(module)[name] = MethodType(new.forward, module)
+    module.__class__ = new
