@@ -87,3 +87,15 @@ def test_nvrtc_is_found_beside_pytorch(installed, place):
     for library in toolkit.glob("libnvrtc*.so.*"):
         (folder / library.name).symlink_to(library)
     assert nvrtc_folders(installed) == {"libnvrtc": folder, "libnvrtc-builtins": folder}
+
+
+def test_pytorch_is_served_from_the_installation(installed, start_daemon, tmp_path):
+    torch = pytest.importorskip("torch.version")
+    (installed.site_packages / "torch.pth").write_text(str(Path(torch.__file__).parents[1]))
+    daemon = start_daemon(programs=installed.bin, first_call="wait", allow_slower=True)
+    script = tmp_path / "script.py"
+    script.write_text("import torch; print(torch.rms_norm(torch.full((2, 64), 3.0), [64]).sum())")
+    words = ("-m", "ovd.torch", "--stats", script)
+    done = installed.run("python", *words, OVD_SOCKET=daemon.socket, OVD_CACHE=tmp_path / "cache")
+    assert done.stdout.startswith("tensor(128.")
+    assert '"served_by": {"rms_norm.host": 1}' in done.stderr

@@ -1,0 +1,60 @@
+"""Patches each transformers model as it is built, without importing transformers."""
+
+import functools
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+from ovd.torch._patch import patch
+
+_MODULE = "transformers.modeling_utils"
+
+
+def _is_part_of_another(model: object, model_class: type) -> bool:
+    builders = (
+        frame.f_locals.get("self")
+        for frame, _ in traceback.walk_stack(sys._getframe())
+        if frame.f_code.co_name == "__init__"
+    )
+    return any(isinstance(each, model_class) and each is not model for each in builders)
+
+
+def _hook(module: ModuleType) -> None:
+    """Every model's constructor ends with post_init, however the model is made."""
+    model_class = module.PreTrainedModel
+    stock = model_class.post_init
+
+    @functools.wraps(stock)
+    def post_init(self: Any) -> None:
+        stock(self)
+        report = patch(self)
+        if not _is_part_of_another(self, model_class):
+            sys.stderr.write(f"ovd: {type(self).__name__}: {report}\n")
+
+    model_class.post_init = post_init
+
+
+class _Loader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        _hook(module)
+
+
+class _Finder:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target) if name == _MODULE else None
+        if spec and spec.origin:
+            spec.loader = _Loader(name, spec.origin)
+        return spec
+
+
+def patch_new_models() -> None:
+    if _MODULE in sys.modules:
+        _hook(sys.modules[_MODULE])
+    else:
+        sys.meta_path.insert(0, _Finder())
