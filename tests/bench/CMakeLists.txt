@@ -8,6 +8,9 @@ add_dependencies(ovd_bench_subject ovd)
 add_executable(bench_dispatch bench_dispatch.c bare.c)
 target_link_libraries(bench_dispatch PRIVATE ovd_bench_subject ovd_cuda_driver)
 
+add_executable(bench_lease bench_lease.c)
+target_link_libraries(bench_lease PRIVATE ovd_bench_subject ovd_cuda_driver)
+
 add_executable(bench_trial bench_trial.c)
 target_link_libraries(bench_trial PRIVATE ovd_bench_subject)
 

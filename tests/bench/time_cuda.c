@@ -1,5 +1,4 @@
 /* Replays a graph of calls between two events. The calls take turns among sets of tensors. */
-#include <dlfcn.h>
 #include <math.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -9,16 +8,13 @@
 #include "kernels/random.h"
 #include "tests/bench/measure.h"
 #include "tests/bench/timing.h"
+#include "tests/extra_cuda.h"
 
 #define CALLS 16
 /* A graph of slow calls has only as many as fit in this time, but two at least. */
 #define GRAPH_US 15000
 /* Sets are added until they hold this much, which is many times any L2 cache. */
 #define WORKING_SET_BYTES (UINT64_C(1) << 30)
-
-/* What the daemon has no use for, and so is not in its table. */
-#define EXTRA(function) ((__typeof__(function) *)extra(SYMBOL(function)))
-#define SYMBOL(expanded) #expanded
 
 static CUstream stream;
 static CUevent started, ended;
@@ -29,15 +25,6 @@ static void must(CUresult result)
 
     if (cuda_check(result, "CUDA", &err))
         measure_fail(err.message);
-}
-
-static void *extra(const char *name)
-{
-    void *function = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);
-
-    if (!function)
-        measure_fail(dlerror());
-    return function;
 }
 
 static void open_device(const char *uuid)
@@ -64,7 +51,7 @@ static double us_since_start(void)
 static void begin_capture(void)
 {
     must(cuda.cuStreamSynchronize(stream));
-    must(EXTRA(cuStreamBeginCapture)(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    must(EXTRA_CUDA(cuStreamBeginCapture)(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
 }
 
 static double replay_capture(int calls, int rest_ms)
@@ -73,9 +60,9 @@ static double replay_capture(int calls, int rest_ms)
     CUgraphExec replay;
     CUgraph graph;
 
-    must(EXTRA(cuStreamEndCapture)(stream, &graph));
-    must(EXTRA(cuGraphInstantiateWithFlags)(&replay, graph, 0));
-    __typeof__(cuGraphLaunch) *launch = EXTRA(cuGraphLaunch);
+    must(EXTRA_CUDA(cuStreamEndCapture)(stream, &graph));
+    must(EXTRA_CUDA(cuGraphInstantiateWithFlags)(&replay, graph, 0));
+    __typeof__(cuGraphLaunch) *launch = EXTRA_CUDA(cuGraphLaunch);
     must(launch(replay, stream));
     for (int i = 0; i < TIMING_REPEATS; i++) {
         if (rest_ms)
@@ -84,8 +71,8 @@ static double replay_capture(int calls, int rest_ms)
         must(launch(replay, stream));
         times[i] = us_since_start() / calls;
     }
-    must(EXTRA(cuGraphExecDestroy)(replay));
-    must(EXTRA(cuGraphDestroy)(graph));
+    must(EXTRA_CUDA(cuGraphExecDestroy)(replay));
+    must(EXTRA_CUDA(cuGraphDestroy)(graph));
     return measure_quantile(times, TIMING_REPEATS, 0.5);
 }
 
