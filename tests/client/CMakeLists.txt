@@ -3,8 +3,9 @@ target_link_libraries(client_fixture PUBLIC ovd::ovd ovd_proto PkgConfig::CMOCKA
 
 # The fixture finds these beside the test programs.
 set(faulty ${PROJECT_SOURCE_DIR}/tests/faulty)
-file(GLOB spin_files CONFIGURE_DEPENDS RELATIVE ${faulty} ${faulty}/spin.*/*)
-foreach(file IN LISTS spin_files)
+file(GLOB override_files CONFIGURE_DEPENDS RELATIVE ${faulty} ${faulty}/spin.*/* ${faulty}/fault.*/*
+     ${faulty}/gemm_fault.*/* ${faulty}/workspace.*/*)
+foreach(file IN LISTS override_files)
   configure_file(${faulty}/${file} ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/client_overrides/${file}
                  COPYONLY)
 endforeach()
@@ -19,8 +20,18 @@ endfunction()
 foreach(name buffers connect peer run settle threads)
   ovd_client_test(${name})
 endforeach()
+
+add_library(lease_fixture STATIC norm.c operator.c place.c)
+target_link_libraries(lease_fixture PUBLIC client_fixture ovd_cuda_driver)
+foreach(name)
+  ovd_client_test(lease_${name} lease_fixture)
+endforeach()
+
 if(OVD_HAVE_CUDA)
   ovd_client_test(gpu ovd_cuda_driver)
+  ovd_client_test(gpu_faults lease_fixture)
+  ovd_client_test(gpu_graphs lease_fixture)
+  ovd_client_test(gpu_streams lease_fixture)
 endif()
 
 # Built here too, so that the project's warnings and linters see it.

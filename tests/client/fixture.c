@@ -1,6 +1,7 @@
 #include "tests/client/fixture.h"
 
 #include <dirent.h>
+#include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,6 +12,7 @@
 
 #include "base/file.h"
 #include "proto/frame.h"
+#include "proto/ledger.h"
 #include "proto/socket_path.h"
 
 #define SPIN_LAUNCH_TIMEOUT "3s"
@@ -92,24 +94,29 @@ static int dial(const struct fixture *fixture)
     return -1;
 }
 
-static Ovd__Reply *ask_status(const struct fixture *fixture)
+Ovd__Reply *fixture_ask(const struct fixture *fixture, Ovd__Request *request)
 {
-    Ovd__Request request = OVD__REQUEST__INIT;
+    Ovd__Request greeting = OVD__REQUEST__INIT;
     Ovd__Hello hello = OVD__HELLO__INIT;
-    Ovd__Empty empty = OVD__EMPTY__INIT;
     int socket = dial(fixture);
 
     hello.version = WIRE_VERSION;
-    request.body_case = OVD__REQUEST__BODY_HELLO;
-    request.hello = &hello;
-    frame_free(ask(socket, &request));
-    request.body_case = OVD__REQUEST__BODY_STATUS;
-    request.status = &empty;
+    greeting.body_case = OVD__REQUEST__BODY_HELLO;
+    greeting.hello = &hello;
+    frame_free(ask(socket, &greeting));
 
-    Ovd__Reply *reply = ask(socket, &request);
+    Ovd__Reply *reply = ask(socket, request);
     close(socket);
-    assert_int_equal(reply->body_case, OVD__REPLY__BODY_STATUS);
+    if (reply->body_case == OVD__REPLY__BODY_ERROR)
+        fail_msg("the daemon refused: %s", reply->error->message);
     return reply;
+}
+
+static Ovd__Reply *ask_status(const struct fixture *fixture)
+{
+    Ovd__Empty empty = OVD__EMPTY__INIT;
+
+    return fixture_ask(fixture, FIXTURE_REQUEST(STATUS, status, &empty));
 }
 
 unsigned fixture_buffer_count(const struct fixture *fixture)
@@ -191,6 +198,13 @@ void fixture_kill(struct fixture *fixture)
     eventually(all_reaped());
 }
 
+void fixture_restart(struct fixture *fixture)
+{
+    assert_int_equal(kill(fixture->daemon, SIGTERM), 0);
+    assert_int_equal(waitpid(fixture->daemon, NULL, 0), fixture->daemon);
+    fixture_start(fixture);
+}
+
 void fixture_kill_executor(struct fixture *fixture)
 {
     Ovd__Reply *reply = ask_status(fixture);
@@ -205,8 +219,21 @@ void fixture_kill_executor(struct fixture *fixture)
 
 /* ---- Setup and teardown ---- */
 
-/* Sockets and memfds, which are all that the library opens on the host. */
-static int count_descriptors(void)
+static bool is_code(int fd)
+{
+    int seals = fcntl(fd, F_GET_SEALS);
+
+    return seals > 0 && seals & F_SEAL_WRITE;
+}
+
+/* Sockets, memfds and the generation file, which are all that the library opens on the host. */
+static bool is_of_library(const char *target)
+{
+    return strncmp(target, "socket:", 7) == 0 || strncmp(target, "/memfd:", 7) == 0 ||
+           strstr(target, GENERATION_SUFFIX);
+}
+
+int fixture_count_descriptors(bool code)
 {
     DIR *folder = opendir("/proc/self/fd");
     int count = 0;
@@ -216,7 +243,7 @@ static int count_descriptors(void)
         char target[PATH_MAX] = "";
 
         if (readlinkat(dirfd(folder), entry->d_name, target, sizeof target - 1) > 0)
-            count += strncmp(target, "socket:", 7) == 0 || strncmp(target, "/memfd:", 7) == 0;
+            count += is_of_library(target) && is_code(atoi(entry->d_name)) == code;
     }
     if (folder)
         closedir(folder);
@@ -227,8 +254,8 @@ int fixture_setup_folder(void **state)
 {
     static struct fixture fixture;
 
-    fixture =
-        (struct fixture){.folder = "/tmp/ovd-test-XXXXXX", .descriptors = count_descriptors()};
+    fixture = (struct fixture){.folder = "/tmp/ovd-test-XXXXXX",
+                               .descriptors = fixture_count_descriptors(false)};
     *state = &fixture;
     assert_int_equal(prctl(PR_SET_CHILD_SUBREAPER, 1), 0);
     assert_non_null(mkdtemp(fixture.folder));
@@ -279,6 +306,6 @@ int fixture_teardown(void **state)
         fixture_kill(fixture);
     file_remove_tree(fixture->folder);
     if (fixture->descriptors >= 0)
-        assert_int_equal(count_descriptors(), fixture->descriptors);
+        assert_int_equal(fixture_count_descriptors(false), fixture->descriptors);
     return 0;
 }

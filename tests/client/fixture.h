@@ -46,9 +46,20 @@ void fixture_thaw(struct fixture *fixture);
 void fixture_kill(struct fixture *fixture);
 void fixture_kill_executor(struct fixture *fixture);
 
+/* Stops the daemon in good order and starts another. The test may have other children. */
+void fixture_restart(struct fixture *fixture);
+
+#define FIXTURE_REQUEST(BODY, field, message)                            \
+    (&(Ovd__Request){PROTOBUF_C_MESSAGE_INIT(&ovd__request__descriptor), \
+                     .body_case = OVD__REQUEST__BODY_##BODY, .field = (message)})
+
 /* These ask on a connection of their own, so they do not move the library along. */
+Ovd__Reply *fixture_ask(const struct fixture *fixture, Ovd__Request *request); /* for frame_free */
 unsigned fixture_buffer_count(const struct fixture *fixture);
 bool fixture_is_busy(const struct fixture *fixture);
+
+/* The library's descriptors: those of loaded code, which outlast a client, or all the others. */
+int fixture_count_descriptors(bool code);
 
 /* A listening socket that nobody accepts from. */
 int fixture_listen(const char *path, int backlog);

@@ -2,50 +2,119 @@
 #include "client/lib/lease/ask.h"
 #include "client/lib/lease/lessee.h"
 
-/* A query of a context returns at once, so the lock may be held over it. */
-static size_t mark_suspects(struct lessee *lessee)
+static bool is_suspect(ovd_client *client, const struct lease *lease)
 {
-    struct lease *lease;
-    struct error ignored;
-    size_t count = 0;
+    const struct holdings *holdings = &client->lessee->holdings;
 
-    TAILQ_FOREACH (lease, &lessee->cache.by_age, age_link) {
+    return lease->result.route == OVD_LEASED && lease->record->calls &&
+           !holdings->reported[lease->record - holdings->ledger->records];
+}
+
+/* If all else fails, the daemon finds the marks when the client's connection ends. */
+static int mark_suspects(struct task *task)
+{
+    struct lease_list suspects;
+    struct error ignored;
+
+    if (lessee_select(task, is_suspect, &suspects))
+        return task->err.code;
+    for (size_t i = 0; i < suspects.count; i++) {
+        const struct lease *lease = suspects.leases[i];
         const struct site_kind *kind = lease->site.kind;
 
-        if (lease->result.route != OVD_LEASED || !lease->record->calls || lease->record->fault ||
-            kind->enter(&lease->site, &ignored))
+        if (lease->record->fault || kind->enter(&lease->site, &ignored))
             continue;
-        lease->record->fault = kind->fault(lease->may_assert);
+
+        uint32_t fault = kind->fault(lease->may_assert);
         kind->leave();
-        count += lease->record->fault != 0;
+        if (fault)
+            lease->record->fault = fault;
     }
+    lessee_drop_list(&suspects);
+    return 0;
+}
+
+static size_t count_marks(ovd_client *client)
+{
+    const struct holdings *holdings = &client->lessee->holdings;
+    size_t count = 0;
+
+    pthread_mutex_lock(&client->lock);
+    for (size_t i = 0; i < holdings_size(holdings); i++)
+        count += holdings->ledger->records[i].fault != 0;
+    pthread_mutex_unlock(&client->lock);
     return count;
 }
 
-/* The daemon reads the ledger when a connection ends. */
-static int hang_up(struct task *task, struct connection *connection, void *unused)
+static void copy_marks(ovd_client *client, ovd_client *courier)
 {
-    int rc = ask_enrol(task, connection, unused);
+    const struct ledger *from = client->lessee->holdings.ledger;
+    struct ledger *to = courier->lessee->holdings.ledger;
 
+    pthread_mutex_lock(&client->lock);
+    courier->target = client->target;
+    to->count = from->count;
+    for (size_t i = 0; i < from->count; i++) {
+        to->records[i].fault = from->records[i].fault;
+        if (to->records[i].fault)
+            memcpy(&to->records[i], &from->records[i], offsetof(struct ledger_record, calls));
+    }
+    pthread_mutex_unlock(&client->lock);
+}
+
+/* Or the client's own end would make again a report that an operator has cleared. */
+static void erase_marks(ovd_client *client, const struct ledger *delivered)
+{
+    struct holdings *holdings = &client->lessee->holdings;
+
+    pthread_mutex_lock(&client->lock);
+    for (size_t i = 0; i < delivered->count; i++) {
+        if (delivered->records[i].fault) {
+            holdings->ledger->records[i].fault = 0;
+            holdings->reported[i] = true;
+        }
+    }
+    pthread_mutex_unlock(&client->lock);
+}
+
+/*
+ * The daemon reads a ledger when its connection ends. The client's own connection will not do: it
+ * may be to a daemon that has since gone, and other threads' calls may keep it open.
+ */
+static int deliver(struct task *task)
+{
+    ovd_client *client = task->client, *courier;
+    int rc = ovd_open(NULL, &courier);
+
+    if (rc)
+        return task_fail(task, rc, "%s", ovd_last_error());
+    pthread_mutex_lock(&courier->lock);
+    rc = holdings_share(&courier->lessee->holdings, &task->err);
+    pthread_mutex_unlock(&courier->lock);
+    if (!rc) {
+        copy_marks(client, courier);
+        task->client = courier;
+        rc = client_perform(task, ask_enrol, NULL);
+        task->client = client;
+    }
     if (!rc)
-        connection_retire(connection);
+        erase_marks(client, courier->lessee->holdings.ledger);
+    ovd_close(courier);
     return rc;
 }
 
 int ovd_report_faults(ovd_client *client, int timeout_ms, size_t *count)
 {
     struct task task;
-    size_t marked = 0;
     int rc = task_begin(&task, client, timeout_ms);
 
-    if (!rc) {
-        pthread_mutex_lock(&client->lock);
-        marked = mark_suspects(client->lessee);
-        pthread_mutex_unlock(&client->lock);
-    }
-    if (marked)
-        rc = client_perform(&task, hang_up, NULL);
+    if (!rc)
+        rc = mark_suspects(&task);
+
+    size_t marks = rc ? 0 : count_marks(client);
+    if (marks)
+        rc = deliver(&task);
     if (count)
-        *count = marked;
+        *count = marks;
     return task_end(&task, rc);
 }

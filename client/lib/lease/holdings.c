@@ -74,6 +74,7 @@ struct ledger_record *holdings_record(struct holdings *holdings, const Ovd__Leas
     text_copy(record->variant, sizeof record->variant, message->variant);
     text_copy(record->shape_class, sizeof record->shape_class, message->shape_class);
     record->calls = 0;
+    holdings->reported[at] = false;
     if (at == ledger->count)
         ledger->count++;
     return record;

@@ -7,7 +7,8 @@ struct holdings {
     struct ledger *ledger; /* NULL until the first enrolment; its address then never changes */
     int fd;
     bool frozen;
-    bool kept[LEDGER_MAX_RECORDS]; /* the record was in use at the freeze */
+    bool kept[LEDGER_MAX_RECORDS];     /* the record was in use at the freeze */
+    bool reported[LEDGER_MAX_RECORDS]; /* the daemon has been told of its fault */
 };
 
 /* Gives the ledger memory of its own, which a daemon can read. It keeps its contents. */

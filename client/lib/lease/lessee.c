@@ -49,6 +49,31 @@ void lessee_inherit(struct lessee *lessee)
     }
 }
 
+int lessee_select(struct task *task, bool (*wanted)(ovd_client *client, const struct lease *lease),
+                  struct lease_list *list)
+{
+    ovd_client *client = task->client;
+    struct lease *each;
+
+    *list = (struct lease_list){calloc(CACHE_LIMIT_LEASES, sizeof(struct lease *))};
+    if (!list->leases)
+        return task_fail(task, ERR_MEMORY, "no memory for a list of leases");
+    pthread_mutex_lock(&client->lock);
+    TAILQ_FOREACH (each, &client->lessee->cache.by_age, age_link) {
+        if (wanted(client, each))
+            list->leases[list->count++] = lease_hold(each);
+    }
+    pthread_mutex_unlock(&client->lock);
+    return 0;
+}
+
+void lessee_drop_list(struct lease_list *list)
+{
+    for (size_t i = 0; i < list->count; i++)
+        lease_drop(list->leases[i]);
+    free(list->leases);
+}
+
 int ovd_freeze(ovd_client *client)
 {
     struct task task;

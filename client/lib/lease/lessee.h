@@ -20,3 +20,14 @@ void lessee_destroy(struct lessee *lessee); /* accepts NULL */
 
 /* For a forked child, which keeps its parent's host leases. */
 void lessee_inherit(struct lessee *lessee);
+
+/* Each lease is held, or NULL. */
+struct lease_list {
+    struct lease **leases;
+    size_t count;
+};
+
+/* The cached leases that `wanted` picks, to work on without the lock. Takes the lock itself. */
+int lessee_select(struct task *task, bool (*wanted)(ovd_client *client, const struct lease *lease),
+                  struct lease_list *list);
+void lessee_drop_list(struct lease_list *list);

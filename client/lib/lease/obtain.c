@@ -77,8 +77,11 @@ int obtain_lease(struct task *task, const struct ovd_call *call, const struct fo
     if (keep && !may_ask)
         return 0;
 
-    /* Any denial voids every lease, so one that is held is worth a question even in a capture. */
+    /* A capture could not load a better kernel, and would lose this one by asking. */
     terms.capturing = kind->is_capturing(call->stream);
+    if (terms.capturing && leased && keep)
+        return 0;
+    /* Any denial voids every lease, so one that is held is worth a question even in a capture. */
     if (terms.capturing && !leased) {
         lease_drop(held);
         *lease = NULL;
