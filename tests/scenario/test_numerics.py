@@ -48,11 +48,12 @@ def test_dtypes(client, run, dtype, weight):
 
 @each_dtype
 @pytest.mark.parametrize(
-    "n", [1, 7, 8, 24, 120, 896, 2880, 4097, 5120, 12288, 32768, 40000, 262144]
+    "n", [1, 7, 8, 24, 33, 120, 255, 896, 2880, 4097, 5120, 12288, 32768, 40000, 262144]
 )
 def test_awkward_row_lengths(client, run, dtype, n):
     row_bytes = n * (4 if dtype == "f32" else 2)
-    run(RmsNorm(client, (5, n), dtype), CUDA if row_bytes % 16 or row_bytes >= 65536 else ())
+    fits = n < 256 or (row_bytes % 16 == 0 and row_bytes < 65536)
+    run(RmsNorm(client, (5, n), dtype), () if fits else CUDA)
 
 
 @pytest.mark.parametrize("n", [1024, 4097])
@@ -194,6 +195,7 @@ def test_the_offset_is_added_in_fp32(client, run, offset):
         pytest.param(128, {"y": {"strides": (132, 1), "offset": 4}}, (), id="y-sliced"),
         pytest.param(128, {"y": {"offset": 1}}, CUDA, id="y-unaligned"),
         pytest.param(128, {"y": {"strides": (1, 5)}}, EITHER, id="y-transposed"),
+        pytest.param(77, {"x": {"offset": 1}}, (), id="short-odd-rows"),
     ],
 )
 def test_all_options_at_once(client, run, n, views, may_decline):

@@ -5,7 +5,7 @@ import torch
 
 import ovd.torch
 from harness import both_backends
-from harness.shim import assert_near, counts
+from harness.shim import counts
 
 # Gradients are sums that cancel, so each element gets an absolute allowance too.
 LOOSE = {
@@ -36,24 +36,14 @@ def test_samples(hooked, info, device, dtype):
     ovd.torch.disable()
     stock = [results(info, sample) for sample in samples]
     ovd.torch.enable()
-    leased = 0
+    assert samples
     for sample, expected in zip(samples, stock, strict=True):
         for got, wanted in zip(results(info, sample), expected, strict=True):
             assert got.dtype == wanted.dtype
             torch.testing.assert_close(got, wanted, **LOOSE[dtype])
-        calls = counts()
-        assert calls in ({"leased": 1}, {"stock": 1, "unsupported": 1}), sample
-        leased += calls.get("leased", 0)
-
-        # Those that the override declines reach ovd's reference this way.
-        shape, weight = [*sample.args, None][:2]
-        x = sample.input.flatten(-len(shape))
-        eps = sample.kwargs.get("eps") or torch.finfo(torch.float32).eps
-        y = ovd.torch.rms_norm(x, None if weight is None else weight.flatten(), eps)
-        assert_near(y, expected[0].flatten(-len(shape)), slack=2)
-        assert "stock" not in counts()
-    print(f"{leased} of {len(samples)} samples were leased")
-    assert leased
+        assert counts() == (
+            {"leased": 1} if sample.input.numel() else {"stock": 1, "unsupported": 1}
+        )
 
 
 @both_backends

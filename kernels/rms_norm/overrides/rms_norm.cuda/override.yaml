@@ -4,4 +4,4 @@ op: rms_norm
 backend: cuda
 priority: 100
 source: kernel.cu
-description: Reads each row once, into registers, with 16-byte accesses
+description: Reads each row once, into registers, with 16-byte accesses where rows allow

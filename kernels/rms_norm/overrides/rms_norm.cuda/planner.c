@@ -4,6 +4,7 @@
 #define MAX_ROW_PACKS (16 * BLOCK)
 #define WARP 32
 #define BLOCK 256
+#define SHORT_HELD 8
 
 /* How much of x to draw into L2 while the kernel before is ending. */
 #define PREFETCH_BYTES (8 << 20)
@@ -35,6 +36,25 @@ static const char *obstacle(const struct ovd_operand *operand, int depth)
     return NULL;
 }
 
+static int is_contiguous(const struct ovd_operand *operand)
+{
+    struct ovd_layout flat = ovd_collapse(&operand->layout, operand->layout.rank);
+
+    return flat.rank <= 1 && flat.stride[0] == flat.rank;
+}
+
+/* Whether the rows are not whole packs, but one warp can take them an element at a time. */
+static int is_short(const struct ovd_problem *problem)
+{
+    const struct ovd_operand *x = ovd_operand(problem, "x"),
+                             *weight = ovd_operand(problem, "weight");
+    int64_t n = ovd_columns(&x->layout);
+
+    return n * ovd_dtype_bytes(x->dtype) % PACK_BYTES && n < WARP * SHORT_HELD &&
+           is_contiguous(x) && is_contiguous(ovd_operand(problem, "y")) &&
+           (!weight || is_contiguous(weight));
+}
+
 static int declines(const struct ovd_problem *problem, struct ovd_plan *plan)
 {
     static const char *const NAMES[] = {"x", "y", "weight"};
@@ -45,6 +65,10 @@ static int declines(const struct ovd_problem *problem, struct ovd_plan *plan)
         ovd_decline(plan, "the tensors are empty");
     else if (ovd_rows(&x->layout) > INT32_MAX)
         ovd_decline(plan, "there are 2^31 rows or more");
+    else if (rstd && !is_contiguous(rstd))
+        ovd_decline(plan, "rstd is not contiguous");
+    else if (is_short(problem))
+        return 0;
     else if (row_bytes % PACK_BYTES)
         ovd_decline(plan, "a row of %lld bytes is not a multiple of 16", row_bytes);
     else if (row_bytes > MAX_ROW_PACKS * PACK_BYTES)
@@ -55,11 +79,6 @@ static int declines(const struct ovd_problem *problem, struct ovd_plan *plan)
         const char *why = operand ? obstacle(operand, operand == x ? 2 : 1) : NULL;
         if (why)
             ovd_decline(plan, "%s %s", NAMES[i], why);
-    }
-    if (rstd && !*plan->declined) {
-        struct ovd_layout flat = ovd_collapse(&rstd->layout, rstd->layout.rank);
-        if (flat.rank > 1 || flat.stride[0] > 1)
-            ovd_decline(plan, "rstd is not contiguous");
     }
     return *plan->declined;
 }
@@ -92,7 +111,9 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
     struct ovd_layout x_rows = rows_of(x), y_rows = rows_of(y);
     int64_t m = ovd_rows(&x->layout), n = ovd_columns(&x->layout);
     int64_t pack_values = PACK_BYTES / ovd_dtype_bytes(x->dtype);
-    int64_t lanes = choose_lanes(n / pack_values), teams = lanes < BLOCK ? BLOCK / lanes : 1;
+    int short_rows = is_short(problem);
+    int64_t lanes = choose_lanes(short_rows ? divide_up(2 * n, SHORT_HELD) : n / pack_values);
+    int64_t teams = lanes < BLOCK ? BLOCK / lanes : 1;
     int64_t prefetch_rows = PREFETCH_BYTES / (n * ovd_dtype_bytes(x->dtype));
     int inner = x_rows.rank == 2;
 
@@ -104,11 +125,12 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
     ovd_define(plan, "ROUND", ovd_scalar(problem, "round_before_weight") != 0);
     ovd_define(plan, "LANES", lanes);
     ovd_define(plan, "THREADS", lanes * teams);
+    ovd_define(plan, "SHORT", short_rows);
     ovd_define(plan, "SLICED", m > 1 && (inner || x_rows.stride[0] != n || y_rows.stride[0] != n));
 
     struct ovd_launch *launch =
-        ovd_launch(plan, "rms_norm", (uint32_t)divide_up(m, teams), (uint32_t)(lanes * teams));
-    launch->early_start = target->sm >= 90;
+        ovd_launch(plan, short_rows ? "rms_norm_short" : "rms_norm", (uint32_t)divide_up(m, teams),
+                   (uint32_t)(lanes * teams));
     ovd_pass_tensor(launch, x);
     ovd_pass_tensor(launch, weight);
     ovd_pass_tensor(launch, y);
@@ -116,6 +138,9 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
     ovd_pass_scalar(launch, problem, "eps");
     ovd_pass_scalar(launch, problem, "weight_offset");
     ovd_pass_integer(launch, m);
+    if (short_rows)
+        return;
+    launch->early_start = target->sm >= 90;
     ovd_pass_integer(launch, (prefetch_rows < m ? prefetch_rows : m) / (2 * teams));
     ovd_pass_integer(launch, inner ? x_rows.size[1] : m);
     ovd_pass_integer(launch, x_rows.stride[0] / pack_values);
