@@ -137,6 +137,7 @@ X, OFFS = torch.ones(4, 8), torch.tensor([4], dtype=torch.int32)
     [
         (lambda: ovd.torch.rms_norm(X.double()), "tensor 'x' has the dtype Double"),
         (lambda: ovd.torch.rms_norm(X.int()), "tensor 'x' is i32"),
+        (lambda: ovd.torch.rms_norm(X.to_sparse()), "sparse_coo"),
         (lambda: ovd.torch.rms_norm(X[0, 0]), "no dimensions"),
         (lambda: ovd.torch.rms_norm(X, torch.ones(7)), r"'weight' is f32 \[7\], and x is"),
         (lambda: ovd.torch.rms_norm(X, out_dtype=BF16), "tensor 'y' is bf16"),

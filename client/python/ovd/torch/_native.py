@@ -87,11 +87,14 @@ def load() -> Native | None:
         if not _native and not _problem:
             try:
                 _native = Native()
-            except (OSError, ValueError, subprocess.SubprocessError) as error:
+            except ValueError as error:
+                _problem = f"ovd cannot use $OVD_SOCKET: {error}"
+            except (OSError, subprocess.SubprocessError) as error:
                 _problem = (
                     f"ovd cannot start its PyTorch shim: {error}\nIt needs a C++ compiler ($CXX, "
                     "else c++) and a folder to write to ($OVD_CACHE, else ~/.cache/ovd)."
                 )
+            if _problem:
                 warnings.warn(_problem, stacklevel=3)
     return _native
 

@@ -21,8 +21,13 @@ def define(name: str, schema: str, fake: Callable[..., Any], kernel: Any = None)
 
     def load_and_call(*args: Any) -> Any:
         for arg in args:
-            if isinstance(arg, torch.Tensor) and arg.device.type not in DEVICES:
-                raise ValueError(f"ovd: {name}: a tensor is on {arg.device}: expected {DEVICES}")
+            if isinstance(arg, torch.Tensor) and (
+                arg.device.type not in DEVICES or arg.layout != torch.strided or arg.is_quantized
+            ):
+                raise ValueError(
+                    f"ovd: {name}: a tensor is {arg.layout}, of {arg.dtype}, on {arg.device}: "
+                    f"expected a plain one on {' or '.join(DEVICES)}"
+                )
         _native.require()
         return op(*args)
 

@@ -3,7 +3,6 @@
 
 #include <cstring>
 #include <exception>
-#include <utility>
 
 namespace shim
 {
@@ -13,20 +12,6 @@ constexpr int REPORT_TIMEOUT_MS = 1000;
 static ovd_client *client;
 static std::atomic<bool> warned;
 static std::terminate_handler next_terminate_handler;
-
-Hook::Hook(Install function) noexcept : install(function), next(first)
-{
-    first = this;
-}
-
-Kernels::Kernels(void (*install)(torch::Library &, at::DeviceType))
-    : ovd(torch::Library::IMPL, "ovd", std::nullopt, __FILE__, __LINE__)
-{
-    install(ovd, at::kCPU);
-#ifdef OVD_TORCH_CUDA
-    install(ovd, at::kCUDA);
-#endif
-}
 
 ovd_client *session_client()
 {
@@ -65,6 +50,23 @@ static void report_and_terminate()
     next_terminate_handler();
 }
 
+/* None is destroyed at exit, when other threads may still be in its kernels. */
+static torch::Library *new_library(const char *name)
+{
+    return new torch::Library(torch::Library::IMPL, name, std::nullopt, __FILE__, __LINE__);
+}
+
+static void start()
+{
+    static torch::Library *ovd = new_library("ovd");
+
+    next_terminate_handler = std::set_terminate(report_and_terminate);
+    Kernels::run_all(*ovd, at::kCPU);
+#ifdef OVD_TORCH_CUDA
+    Kernels::run_all(*ovd, at::kCUDA);
+#endif
+}
+
 /* Replacing aten's kernels is what the user asked for. */
 struct Silence : c10::WarningHandler {
     void process(const c10::Warning &) override
@@ -83,16 +85,16 @@ OVD_API ovd_client *ovd_torch_connect(const char *path)
 
     if (ovd_open(path, &fresh))
         return nullptr;
-    if (!shim::client)
-        shim::next_terminate_handler = std::set_terminate(shim::report_and_terminate);
-    ovd_close(std::exchange(shim::client, fresh));
+    if (ovd_client *old = std::exchange(shim::client, fresh))
+        ovd_close(old);
+    else
+        shim::start();
     shim::warned = false;
     return fresh;
 }
 
 OVD_API void ovd_torch_set_hooks(bool enabled)
 {
-    /* Never destroyed: at exit, other threads may still be in a hook. */
     static torch::Library *aten;
     shim::Silence silence;
     c10::WarningUtils::WarningHandlerGuard guard(&silence);
@@ -101,9 +103,8 @@ OVD_API void ovd_torch_set_hooks(bool enabled)
         delete std::exchange(aten, nullptr);
     if (!enabled || aten)
         return;
-    aten = new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
-    for (const shim::Hook *hook = shim::Hook::first; hook; hook = hook->next)
-        hook->install(*aten);
+    aten = shim::new_library("aten");
+    shim::Hook::run_all(*aten);
 }
 
 /* Valid until this thread calls it again. */

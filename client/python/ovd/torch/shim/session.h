@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <string>
+#include <utility>
 
 namespace shim
 {
@@ -40,23 +41,30 @@ class Tally
     Outcome outcomes_[MAX_OUTCOMES] = {};
 };
 
-/* Define one at file scope, and enable() has it put its kernels in aten's place. */
-struct Hook {
-    using Install = void (*)(torch::Library &aten);
+/* Define one at file scope, and its function is called when the time comes. */
+template <typename... Args> struct Installer {
+    explicit Installer(void (*function)(torch::Library &, Args...)) noexcept
+        : install(function), next(std::exchange(first, this))
+    {
+    }
 
-    explicit Hook(Install function) noexcept;
+    static void run_all(torch::Library &library, Args... args)
+    {
+        for (const Installer *each = first; each; each = each->next)
+            each->install(library, args...);
+    }
 
-    static inline Hook *first = nullptr;
-    Install install;
-    Hook *next;
+    static inline Installer *first = nullptr;
+    void (*install)(torch::Library &, Args...);
+    Installer *next;
 };
 
-/* Define one at file scope, to give the ops that Python defines their kernels on each device. */
-struct Kernels {
-    explicit Kernels(void (*install)(torch::Library &ovd, at::DeviceType device));
+/* Puts kernels in the place of aten's, at enable(). */
+using Hook = Installer<>;
 
-    torch::Library ovd;
-};
+/* Gives the ops that Python defines their kernels for one kind of device, once there is a client.
+ */
+using Kernels = Installer<at::DeviceType>;
 
 ovd_client *session_client();
 
