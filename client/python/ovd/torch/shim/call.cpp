@@ -124,7 +124,7 @@ int Call::dispatch(uint64_t flags, const char *unwanted, ovd_call_result &result
 #ifdef OVD_TORCH_CUDA
     if (device_.is_cuda()) {
         guard.reset_device(device_);
-        call.gpu = device_.index();
+        call.gpu = static_cast<unsigned char>(device_.index());
         TORCH_CHECK(!aoti_torch_get_current_cuda_stream(device_.index(), &call.stream));
     }
 #endif

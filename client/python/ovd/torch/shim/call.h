@@ -54,7 +54,7 @@ class Call
     void add(const char *name, const at::Tensor &tensor, at::IntArrayRef sizes,
              const int64_t *strides);
     int dispatch(uint64_t flags, const char *unwanted, ovd_call_result &result);
-    static void *allocate(void *call, int index, uint64_t bytes) noexcept;
+    static void *allocate(void *context, int index, uint64_t bytes) noexcept;
 
     Tally &tally_;
     at::Device device_;

@@ -1,12 +1,12 @@
 /* grouped_gemm: ovd's own ops, and the hook of aten::_grouped_mm. */
+#include "call.h"
+
 #include <ATen/ops/_grouped_mm_compositeexplicitautograd_dispatch.h>
 #include <ATen/ops/zeros.h>
 #ifdef OVD_TORCH_CUDA
 #include <ATen/ops/_grouped_mm_cuda_dispatch.h>
 #endif
 #include <dlfcn.h>
-
-#include "call.h"
 
 namespace shim::grouped_gemm
 {

@@ -1,12 +1,12 @@
 /* rms_norm: ovd's own ops, and the hook of aten::_fused_rms_norm. */
+#include "call.h"
+
 #include <ATen/ops/_fused_rms_norm_compositeimplicitautograd_dispatch.h>
 #ifdef OVD_TORCH_CUDA
 #include <ATen/ops/_fused_rms_norm_cuda_dispatch.h>
 #endif
 
 #include <limits>
-
-#include "call.h"
 
 namespace shim::rms_norm
 {

@@ -20,8 +20,9 @@ ovd_client *session_client()
 
 static void warn_once(const char *why)
 {
-    if (!warned.exchange(true))
-        TORCH_WARN("ovd serves no new shape for now: ", why);
+    if (warned.exchange(true))
+        return;
+    TORCH_WARN("ovd serves no new shape for now: ", why);
 }
 
 void session_record(Tally &tally, const ovd_call_result &result)
