@@ -2,10 +2,9 @@
 
 import functools
 
-import torch
 from torch import Tensor
 
-from ovd.torch import _native
+from ovd.torch import _native, _ops
 from ovd.torch._rms_norm import Gradients, plain_gradients
 
 
@@ -20,12 +19,12 @@ def _cpu_rms_norm_backward(
 
 
 @functools.cache
-def _supply_cpu_backward() -> torch.library.Library:
+def _supply_cpu_backward() -> object:
     """
     Once the forward op has a CPU kernel, autograd calls a backward op that has none. This one stays
     for good, since a graph may outlive disable().
     """
-    aten = torch.library.Library("aten", "IMPL")
+    aten = _ops.Library("aten", "IMPL")
     aten.impl("_fused_rms_norm_backward", _cpu_rms_norm_backward, "CPU")
     return aten
 

@@ -7,7 +7,8 @@ import torch
 
 from ovd.torch import _native
 
-library = torch.library.Library("ovd", "DEF")  # type: ignore[no-untyped-call]
+Library: Any = torch.library.Library
+library = Library("ovd", "DEF")
 DEVICES = ("cpu", "cuda") if torch.version.cuda else ("cpu",)
 
 
@@ -16,7 +17,7 @@ def define(name: str, schema: str, fake: Callable[..., Any], kernel: Any = None)
     Without `kernel`, the op has one that loads the shim, whose own then take over. So a graph can
     be traced before anything has been compiled.
     """
-    library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
+    library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.ovd, name).default
 
     def load_and_call(*args: Any) -> Any:
@@ -31,6 +32,6 @@ def define(name: str, schema: str, fake: Callable[..., Any], kernel: Any = None)
         _native.require()
         return op(*args)
 
-    library.impl(name, kernel or load_and_call, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    library.impl(name, kernel or load_and_call, "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake, lib=library)
     return op

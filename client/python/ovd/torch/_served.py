@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from ovd.torch._formula import Formula
-from ovd.torch._rms_norm import module_rms_norm
+from ovd.torch._module_norm import module_rms_norm
 
 
 class Served(nn.Module):

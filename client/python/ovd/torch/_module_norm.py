@@ -1,0 +1,95 @@
+"""The body of a patched norm module: ovd where it serves, and otherwise PyTorch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ovd.torch import _ops
+from ovd.torch._rms_norm import SCHEMA, backward, fake, plain_rstd, save
+
+
+def _offer_or_compute(
+    x: Tensor, weight: Tensor | None, eps: float, offset: float, rounds: bool, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    y, rstd = _offer(x, weight, eps, offset, rounds, dtype)
+    if y is None:
+        y = x.float()
+        rstd = plain_rstd(y, eps)
+        y = (y * rstd).to(x.dtype) if rounds else y * rstd
+        y = (y if weight is None else y * (weight.float() + offset)).to(dtype)
+    return y.contiguous(), rstd.contiguous()
+
+
+_offer = _ops.define("offer_rms_norm", SCHEMA, fake)
+_offer_or_stock = _ops.define("module_rms_norm", SCHEMA, fake, _offer_or_compute)
+_ops.library.impl("offer_rms_norm", torch.library.fallthrough_kernel, "Autograd")
+torch.library.register_autograd(_offer_or_stock, backward, setup_context=save, lib=_ops.library)
+
+
+class _Served(torch.autograd.Function):
+    """Gives an output that exists already its place in the graph."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, eps: float, offset: float, outputs: Any
+    ) -> Any:
+        ctx.eps, ctx.offset = eps, offset
+        ctx.save_for_backward(x, weight, outputs[1])
+        return outputs[0]
+
+    backward = staticmethod(backward)
+
+
+_attach: Callable[..., Tensor] = _Served.apply
+_PLAIN_WEIGHTS = (torch.nn.Parameter, Tensor, type(None))
+_SERVED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def module_rms_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    round_before_weight: bool,
+    out_dtype: torch.dtype,
+) -> Tensor | None:
+    """None if the module is to run its own code. The shim must have been loaded."""
+    if (
+        type(x) is not Tensor
+        or type(weight) not in _PLAIN_WEIGHTS
+        or x.dtype not in _SERVED_DTYPES
+        or out_dtype not in _SERVED_DTYPES
+        or not (x.is_cuda or x.is_cpu)
+    ):
+        return None
+    call = (x, weight, eps, weight_offset, round_before_weight, out_dtype)
+    y: Tensor | None
+    if torch.compiler.is_compiling():
+        # Releases that have this flag may trace is_exporting() as True under torch.compile too.
+        exports = getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting())
+        y = None if exports else _offer_or_stock(*call)[0]
+        return y
+    # Whatever transforms or watches the module's ops must see PyTorch's own.
+    if (
+        torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state()
+        or forward_ad._current_level >= 0
+    ):
+        return None
+    learns = torch.is_grad_enabled() and (
+        x.requires_grad or (weight is not None and weight.requires_grad)
+    )
+    # A checkpoint must save the same tensors when it runs again, even if a lease has come or gone.
+    if learns and torch._C._autograd._top_saved_tensors_default_hooks(False):
+        y = _offer_or_stock(*call)[0]
+        return y
+    outputs = _offer(*call)
+    y = outputs[0]
+    if learns and y is not None:
+        # In a tuple, y is not an input, which autograd would hand back as a view.
+        y = _attach(x, weight, eps, weight_offset, outputs)
+    return y
