@@ -24,6 +24,7 @@ static const char *const CUDA_SHAPES[] = {
     "m=8192 n=4096 weight_offset=yes",
     "m=8192 n=4096 round_before_weight=yes",
     "m=8192 n=4096 weight=f32 out_dtype=f32 round_before_weight=yes",
+    "m=262144 n=100",
     "m=4096 n=65536",
     "m=1024 n=262144",
     "m=8192 n=4099",

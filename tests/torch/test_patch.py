@@ -137,6 +137,20 @@ def test_a_family_trains_as_stock_does(serving, device, family):
 
 
 @both_backends
+@pytest.mark.parametrize("compiled", [False, True])
+def test_swapped_heads_and_tokens_keep_their_layout(serving, device, compiled):
+    stock = make_norm(*next(iter(NORMS.values()))).to(device)
+    module = patched_copy(stock)
+    if compiled:
+        module = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
+    x = torch.randn(2, 5, 3, WIDTH, device=device).transpose(1, 2)
+    y, expected = module(x), stock(x)
+    assert leased() == 1
+    assert y.stride() == expected.stride()
+    assert_close(y, expected)
+
+
+@both_backends
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize("dtypes", [(BF16, BF16), (BF16, F32)], ids=["bf16", "f32-weight"])
 def test_rounding_and_dtype_are_kept(serving, device, norm, dtypes):

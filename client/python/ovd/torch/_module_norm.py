@@ -48,6 +48,36 @@ _PLAIN_WEIGHTS = (torch.nn.Parameter, Tensor, type(None))
 _SERVED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
+def _is_observed() -> bool:
+    """Whether something transforms or watches the module's ops, and must find PyTorch's own."""
+    if torch.compiler.is_compiling():
+        # Releases that have this flag may trace is_exporting() as True under torch.compile too.
+        return bool(getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting()))
+    return bool(
+        torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state()
+        or forward_ad._current_level >= 0
+    )
+
+
+def _serve(x: Tensor, weight: Tensor | None, eps: float, offset: float, *rest: Any) -> Any:
+    learns = torch.is_grad_enabled() and (
+        x.requires_grad or (weight is not None and weight.requires_grad)
+    )
+    # A graph cannot branch on ovd's answer. A checkpoint must save the same tensors when it runs
+    # again, even if a lease has come or gone.
+    if torch.compiler.is_compiling() or (
+        learns and torch._C._autograd._top_saved_tensors_default_hooks(False)
+    ):
+        return _offer_or_stock(x, weight, eps, offset, *rest)[0]
+    outputs = _offer(x, weight, eps, offset, *rest)
+    if learns and outputs[0] is not None:
+        # In a tuple, y is not an input, which autograd would hand back as a view.
+        return _attach(x, weight, eps, offset, outputs)
+    return outputs[0]
+
+
 def module_rms_norm(
     x: Tensor,
     weight: Tensor | None,
@@ -63,33 +93,17 @@ def module_rms_norm(
         or x.dtype not in _SERVED_DTYPES
         or out_dtype not in _SERVED_DTYPES
         or not (x.is_cuda or x.is_cpu)
+        or _is_observed()
     ):
         return None
-    call = (x, weight, eps, weight_offset, round_before_weight, out_dtype)
-    y: Tensor | None
-    if torch.compiler.is_compiling():
-        # Releases that have this flag may trace is_exporting() as True under torch.compile too.
-        exports = getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting())
-        y = None if exports else _offer_or_stock(*call)[0]
-        return y
-    # Whatever transforms or watches the module's ops must see PyTorch's own.
-    if (
-        torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._get_tracing_state()
-        or forward_ad._current_level >= 0
-    ):
-        return None
-    learns = torch.is_grad_enabled() and (
-        x.requires_grad or (weight is not None and weight.requires_grad)
+    # Attention may have swapped heads and tokens. Swapped back, the rows are in order of address.
+    swapped = x.dim() == 4 and x.stride(1) < x.stride(2)
+    y: Tensor | None = _serve(
+        x.transpose(1, 2) if swapped else x,
+        weight,
+        eps,
+        weight_offset,
+        round_before_weight,
+        out_dtype,
     )
-    # A checkpoint must save the same tensors when it runs again, even if a lease has come or gone.
-    if learns and torch._C._autograd._top_saved_tensors_default_hooks(False):
-        y = _offer_or_stock(*call)[0]
-        return y
-    outputs = _offer(*call)
-    y = outputs[0]
-    if learns and y is not None:
-        # In a tuple, y is not an input, which autograd would hand back as a view.
-        y = _attach(x, weight, eps, weight_offset, outputs)
-    return y
+    return y.transpose(1, 2) if swapped and y is not None else y
