@@ -18,6 +18,12 @@ static bool is_unwanted(const struct attempt *attempt, const struct unwanted *un
     return false;
 }
 
+static bool is_shut_out(const struct attempt *attempt, const struct unwanted *unwanted)
+{
+    return unwanted && unwanted->all_but &&
+           strcmp(unwanted->all_but, attempt_override(attempt)->name) != 0;
+}
+
 static void gather(struct entry *entry, uint64_t request_started_ns,
                    const struct unwanted *unwanted, struct decision *decision)
 {
@@ -34,8 +40,11 @@ static void gather(struct entry *entry, uint64_t request_started_ns,
         struct candidate *candidate = &decision->candidates[i];
 
         *candidate = attempt_view(attempt, request_started_ns, &decision->details[i]);
-        if (settings->use_auto && attempt->variant && candidate->state != CANDIDATE_DENIED &&
-            is_unwanted(attempt, unwanted)) {
+        if (is_shut_out(attempt, unwanted)) {
+            candidate->state = CANDIDATE_UNSUPPORTED;
+            decision->details[i] = "the caller asked for another override alone";
+        } else if (settings->use_auto && attempt->variant && candidate->state != CANDIDATE_DENIED &&
+                   is_unwanted(attempt, unwanted)) {
             candidate->state = CANDIDATE_UNWANTED;
             decision->details[i] = "the caller prefers its own kernel, and the policy does not "
                                    "name this one in `use`";
@@ -104,7 +113,12 @@ static bool take_step(struct entry *entry, uint64_t request_started_ns,
 void decide_and_start(struct entry *entry, uint64_t request_started_ns, struct unwanted unwanted,
                       struct decision *decision)
 {
-    if (take_step(entry, request_started_ns, &unwanted, decision)) {
+    bool more = take_step(entry, request_started_ns, &unwanted, decision);
+
+    /* The pursuit is of the best candidate, of which such a request says nothing. */
+    if (unwanted.all_but)
+        return;
+    if (more) {
         for (struct attempt *attempt = entry->attempts; attempt; attempt = attempt->next)
             attempt->unwanted =
                 is_unwanted(attempt, &unwanted) && (attempt->unwanted || !entry->pursued_since_ns);

@@ -23,10 +23,11 @@ struct outcome {
     char denial[DENIAL_ID_BYTES];
 };
 
-/* Overrides that a caller's own kernel beats, by name. It counts only under `use: auto`. */
 struct unwanted {
-    char **names;
+    char *
+        *names; /* overrides that a caller's own kernel beats; they count only under `use: auto` */
     size_t count;
+    char *all_but; /* the one override that may serve, or NULL */
 };
 
 #define UNWANTED_NONE ((struct unwanted){0})

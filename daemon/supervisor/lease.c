@@ -162,6 +162,7 @@ static void release(struct request *request)
     for (size_t i = 0; i < asking->unwanted.count; i++)
         free(asking->unwanted.names[i]);
     free(asking->unwanted.names);
+    free(asking->unwanted.all_but);
     entry_release(asking->entry);
 }
 
@@ -188,7 +189,8 @@ static struct unwanted copy_unwanted(const Ovd__AskLease *message)
 
     for (size_t i = 0; i < message->n_unwanted; i++)
         names[i] = alloc_string(message->unwanted[i]);
-    return (struct unwanted){names, message->n_unwanted};
+    return (struct unwanted){names, message->n_unwanted,
+                             *message->only ? alloc_string(message->only) : NULL};
 }
 
 int lease_ask(struct incoming *in, struct error *err)

@@ -29,9 +29,9 @@ class Holder:
     def generation(self):
         return struct.unpack_from("=Q", self.mapping)[0]
 
-    def ask(self, call, unwanted=(), timeout=None, **fields):
+    def ask(self, call, unwanted=(), timeout=None, only="", **fields):
         """`call` has a `message`, as RmsNorm does. Its buffers need not be this client's."""
-        request = {"call": call.message(**fields), "unwanted": unwanted}
+        request = {"call": call.message(**fields), "unwanted": unwanted, "only": only}
         return self.client.call(ask_lease=request, timeout=timeout)
 
     def set_header(self, token=TOKEN, count=None):

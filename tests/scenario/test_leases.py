@@ -193,6 +193,27 @@ def test_unwanted_among_other_candidates(make_daemon):
     assert holder.client.counters()["compiles"] == 1
 
 
+def test_only_one_override_may_serve(make_daemon):
+    daemon = make_daemon(allow_slower=True, run="leased")
+    daemon.overrides.append(FAULTY / "fault.host")
+    holder, call = enrolled(daemon.start())
+    first, second, _ = (candidate.name for candidate in holder.client.explain().candidates)
+    assert route(holder.ask(call, only=second, wait=True)) == ("leased", second, "")
+    assert holder.client.counters()["compiles"] == 1
+    assert route(holder.ask(call, only="unheard.of")) == ("declined", "reference", "unsupported")
+
+    # Such requests leave alone the work that another has set going.
+    assert route(holder.ask(call)) == ("leased", second, "pending")
+
+    def proven():
+        assert route(holder.ask(call, only=second)) == ("leased", second, "")
+        return daemon.log().count("is proven") == 2
+
+    wait_until(proven, "the trial")
+    assert route(holder.ask(call)) == ("leased", first, "")
+    assert holder.ask(call, only=second).outcome.served_by == second
+
+
 def test_wrong_requests_for_a_lease(client):
     call = RmsNorm(client, (4, 64))
     with pytest.raises(WireError, match=r"ERROR_INVALID.*must enrol"):
