@@ -262,6 +262,14 @@ void buffer_inherit_all(ovd_client *client)
     }
 }
 
+void buffer_forget(ovd_buffer *buffer)
+{
+    if (!buffer)
+        return;
+    LIST_REMOVE(buffer, link);
+    destroy(buffer);
+}
+
 void buffer_destroy_all(ovd_client *client)
 {
     pthread_mutex_lock(&client->lock);

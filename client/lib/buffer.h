@@ -28,5 +28,8 @@ int buffer_identify(struct task *task, struct connection *connection, ovd_buffer
 /* For a forked child, which has neither the parent's threads nor its GPU mappings. */
 void buffer_inherit_all(ovd_client *client);
 
+/* For a forked child too: lets go of one that only its parent has a use for. Accepts NULL. */
+void buffer_forget(ovd_buffer *buffer);
+
 /* Tells the daemon nothing. Takes the lock itself. */
 void buffer_destroy_all(ovd_client *client);

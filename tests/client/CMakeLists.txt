@@ -4,7 +4,7 @@ target_link_libraries(client_fixture PUBLIC ovd::ovd ovd_proto PkgConfig::CMOCKA
 # The fixture finds these beside the test programs.
 set(faulty ${PROJECT_SOURCE_DIR}/tests/faulty)
 file(GLOB override_files CONFIGURE_DEPENDS RELATIVE ${faulty} ${faulty}/spin.*/* ${faulty}/fault.*/*
-     ${faulty}/gemm_fault.*/* ${faulty}/workspace.*/*)
+     ${faulty}/always_spin.*/* ${faulty}/gemm_fault.*/* ${faulty}/workspace.*/*)
 foreach(file IN LISTS override_files)
   configure_file(${faulty}/${file} ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/client_overrides/${file}
                  COPYONLY)
@@ -21,9 +21,10 @@ foreach(name buffers connect peer run settle threads)
   ovd_client_test(${name})
 endforeach()
 
-add_library(lease_fixture STATIC norm.c operator.c place.c)
+add_library(lease_fixture STATIC gemm.c norm.c operator.c place.c)
 target_link_libraries(lease_fixture PUBLIC client_fixture ovd_cuda_driver)
-foreach(name)
+foreach(name absence arguments cache fork freeze isolated reference revoking serving threads
+             verdicts)
   ovd_client_test(lease_${name} lease_fixture)
 endforeach()
 
@@ -34,9 +35,11 @@ if(OVD_HAVE_CUDA)
   ovd_client_test(gpu_streams lease_fixture)
 endif()
 
-# Built here too, so that the project's warnings and linters see it.
-add_executable(example_rms_norm ${PROJECT_SOURCE_DIR}/client/example/rms_norm.c)
-target_link_libraries(example_rms_norm PRIVATE ovd::ovd)
+# Built here too, so that the project's warnings and linters see them.
+foreach(name leased rms_norm)
+  add_executable(example_${name} ${PROJECT_SOURCE_DIR}/client/example/${name}.c)
+  target_link_libraries(example_${name} PRIVATE ovd::ovd)
+endforeach()
 
 add_test(NAME client.installed
          COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/installed.sh ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR}

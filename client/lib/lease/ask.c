@@ -9,6 +9,9 @@
 
 #define TROUBLE_RECHECK_MS 1000
 
+/* What the daemon gives as `recheck_ms` while a better candidate is pending. */
+#define PENDING_RECHECK_MS 100
+
 /* Points into a lease. */
 struct question {
     Ovd__Request request;
@@ -187,6 +190,7 @@ static void store(ovd_client *client, struct lease *lease, const Ovd__Lease *mes
     const char *instead;
 
     pthread_mutex_lock(&client->lock);
+    presence_regain(&client->lessee->presence);
     if (message && lease->result.route != OVD_DECLINED) {
         if (!holdings_allow(holdings, message, &instead))
             lease_decline(&lease->result, DECLINED_FROZEN, "no kernel served it at the freeze");
@@ -201,16 +205,45 @@ static void store(ovd_client *client, struct lease *lease, const Ovd__Lease *mes
 static bool take_refusal(struct lease *lease, const struct question *question,
                          const struct error *err)
 {
-    if (!question->generation ||
-        (err->code != ERR_INVALID && err->code != ERR_NOT_FOUND && err->code != ERR_LIMIT))
+    const struct op *op;
+    struct error ignored;
+
+    if (!question->generation)
         return false;
-    lease->generation = question->generation;
     if (err->code == ERR_LIMIT)
         decline_for_now(lease, err->message);
+    else if (err->code == ERR_NOT_FOUND && !op_find(lease->form.op, &op, &ignored))
+        lease_decline(&lease->result, DECLINED_DEVICE, err->message);
+    else if (err->code == ERR_NOT_FOUND || err->code == ERR_INVALID)
+        lease_decline(&lease->result, DECLINED_INVALID, err->message);
     else
-        lease_decline(&lease->result, err->code == ERR_INVALID ? DECLINED_INVALID : DECLINED_DEVICE,
-                      err->message);
+        return false;
+    lease->generation = question->generation;
     return true;
+}
+
+/* The reason tells only of the first candidate, which may be denied while the next is pending. */
+static bool is_pending(const Ovd__Lease *message, bool waited)
+{
+    if (message->waiting || (message->outcome && strcmp(message->outcome->reason, "pending") == 0))
+        return true;
+    return !waited && message->recheck_ms == PENDING_RECHECK_MS;
+}
+
+static void take_answer(struct lease *lease, const struct question *question, bool allowed,
+                        struct ask_terms terms)
+{
+    const Ovd__Lease *message = question->terms.reply->lease;
+    struct error err;
+
+    lease->pending = is_pending(message, terms.wait);
+    if (lease_decode(lease, message, &err))
+        lease_decline(&lease->result, DECLINED_UNSUPPORTED, err.message);
+    else if (*question->ask.only && lease->result.route == OVD_DECLINED &&
+             strcmp(lease->result.reason, DECLINED_UNSUPPORTED) == 0)
+        lease_decline(&lease->result, DECLINED_FROZEN, "its override may no longer serve it");
+    else if (allowed && lease->result.route == OVD_LEASED)
+        load_code(lease, &question->terms, terms.capturing);
 }
 
 int ask_for(struct task *task, struct lease *lease, struct ask_terms terms)
@@ -224,7 +257,8 @@ int ask_for(struct task *task, struct lease *lease, struct ask_terms terms)
     int rc = converse(task, &question);
     bool allowed = !rc && is_allowed(client, question.terms.reply->lease, &instead);
     if (!allowed && instead) {
-        /*ONLY*/
+        /* It is in a frozen record, which never changes. */
+        question.ask.only = (char *)instead;
         rc = converse(task, &question);
         allowed = !rc && is_allowed(client, question.terms.reply->lease, &instead);
     }
@@ -234,13 +268,9 @@ int ask_for(struct task *task, struct lease *lease, struct ask_terms terms)
         pthread_mutex_unlock(&client->lock);
         return rc;
     }
-
-    const Ovd__Lease *message = rc ? NULL : question.terms.reply->lease;
-    if (message && lease_decode(lease, message, &task->err))
-        lease_decline(&lease->result, DECLINED_UNSUPPORTED, task->err.message);
-    if (message && allowed && lease->result.route == OVD_LEASED)
-        load_code(lease, &question.terms, terms.capturing);
-    store(client, lease, message);
+    if (!rc)
+        take_answer(lease, &question, allowed, terms);
+    store(client, lease, rc ? NULL : question.terms.reply->lease);
     forget_reply(&question.terms);
     return 0;
 }

@@ -1,5 +1,4 @@
-/* The daemon's Lease message as a plan. A newer daemon may send one that this library cannot run.
- */
+/* A Lease message as a plan. A newer daemon may send one that this library cannot run. */
 #include "base/clock.h"
 #include "base/text.h"
 #include "client/lib/lease/lease.h"

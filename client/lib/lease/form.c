@@ -22,25 +22,36 @@ static int copy_name(struct task *task, const char *what, const char *name, char
     return 0;
 }
 
+/* Gives a hash. No strides mean what layout_contiguous gives, which is too slow to call here. */
+static uint64_t copy_layout(const struct ovd_view *view, struct ovd_layout *layout)
+{
+    const int64_t *sizes = view->sizes, *strides = view->strides;
+    uint64_t hash = 0;
+    int64_t dense = 1;
+
+    layout->rank = view->rank;
+    for (int i = view->rank - 1; i >= 0; i--) {
+        int64_t size = sizes[i], stride = strides ? strides[i] : dense;
+
+        layout->size[i] = size;
+        layout->stride[i] = stride;
+        hash = mix(hash, (uint64_t)size ^ (uint64_t)stride << 32);
+        if (__builtin_mul_overflow(dense, size, &dense) || (uint64_t)dense > LAYOUT_MAX_ELEMENTS)
+            dense = 0;
+    }
+    return hash;
+}
+
 static int add_tensor(struct task *task, const struct ovd_view *view, struct ovd_operand *tensor,
                       uint64_t *hash)
 {
-    struct ovd_layout *layout = &tensor->layout;
-
     if (copy_name(task, "a tensor", view->name, tensor->name, sizeof tensor->name) ||
         argument_check_sizes(task, view->name, view->rank, view->sizes))
         return ERR_INVALID;
     tensor->dtype = view->dtype;
     tensor->align = INT64_C(1) << __builtin_ctzll((uintptr_t)view->data | OVD_MAX_ALIGN);
-    layout->rank = view->rank;
-    for (int i = 0; i < view->rank; i++) {
-        layout->size[i] = view->sizes[i];
-        layout->stride[i] = view->strides ? view->strides[i] : 0;
-        *hash = mix(*hash, (uint64_t)layout->size[i] ^ (uint64_t)layout->stride[i] << 32);
-    }
-    if (!view->strides)
-        *layout = layout_contiguous(layout->rank, layout->size);
-    *hash = mix(*hash, (uint64_t)tensor->dtype << 8 | (uint64_t)tensor->align);
+    *hash = mix(*hash, copy_layout(view, &tensor->layout) ^ (uint64_t)tensor->dtype << 8 ^
+                           (uint64_t)tensor->align);
     return 0;
 }
 

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "client/lib/buffer.h"
+#include "client/lib/lease/addresses.h"
 #include "client/lib/lease/lessee.h"
 #include "kernels/layout.h"
 
@@ -18,8 +19,8 @@ struct staging {
     uint64_t offsets[OVD_MAX_OPERANDS];
 };
 
-bool isolated_can_run(struct task *task, const struct lease *lease, const struct ovd_call *call,
-                      struct ovd_call_result *result)
+static bool can_run(struct task *task, const struct lease *lease, const struct ovd_call *call,
+                    struct ovd_call_result *result)
 {
     ovd_client *client = task->client;
 
@@ -109,22 +110,42 @@ static int stage(ovd_client *client, const struct lease *lease, int timeout_ms,
     return rc ? rc : ovd_buffer_map(staging->buffer, (void **)&staging->address);
 }
 
-static int exchange(const struct lease *lease, const struct staging *staging,
-                    void *const *addresses, bool outward, void *stream, struct error *err)
+/* The wait for the caller's own stream is not the daemon's doing, so the deadline moves by it. */
+static int copy_in(struct task *task, const struct lease *lease, const struct ovd_call *call,
+                   const struct staging *staging)
 {
     const struct site_kind *kind = lease->site.kind;
+    uint64_t began_ns = clock_now_ns();
     int rc = 0;
 
-    for (int i = 0; !rc && i < lease->form.tensor_count; i++) {
+    for (size_t i = 0; !rc && i < call->tensor_count; i++) {
         const struct lease_tensor *tensor = &lease->tensors[i];
-        void *copy = staging->address + staging->offsets[i];
 
-        if (tensor->bytes && outward && tensor->output)
-            rc = kind->copy(addresses[i], copy, tensor->bytes, stream, err);
-        if (tensor->bytes && !outward && (!tensor->output || tensor->updated))
-            rc = kind->copy(copy, addresses[i], tensor->bytes, stream, err);
+        if (tensor->bytes && (!tensor->output || tensor->updated))
+            rc = kind->copy(staging->address + staging->offsets[i], call->tensors[i].data,
+                            tensor->bytes, call->stream, &task->err);
     }
-    return rc ? rc : kind->finish(stream, err);
+    if (!rc)
+        rc = kind->finish(call->stream, &task->err);
+    task->deadline_ns += clock_now_ns() - began_ns;
+    return rc;
+}
+
+static int copy_out(struct task *task, const struct lease *lease, const struct ovd_call *call,
+                    const struct staging *staging)
+{
+    const struct site_kind *kind = lease->site.kind;
+    void *addresses[OVD_MAX_OPERANDS];
+    int rc = addresses_gather(task, lease, call, addresses);
+
+    for (size_t i = 0; !rc && i < call->tensor_count; i++) {
+        const struct lease_tensor *tensor = &lease->tensors[i];
+
+        if (tensor->bytes && tensor->output)
+            rc = kind->copy(addresses[i], staging->address + staging->offsets[i], tensor->bytes,
+                            call->stream, &task->err);
+    }
+    return rc ? rc : kind->finish(call->stream, &task->err);
 }
 
 static int run(ovd_client *client, const struct lease *lease, const struct staging *staging,
@@ -175,35 +196,50 @@ static int patience_ms(const struct task *task, const struct lease *lease)
     return (int)(left_ms < ms ? left_ms + !left_ms : ms);
 }
 
-int isolated_run(struct task *task, const struct lease *lease, void *const *addresses, void *stream,
+/* The daemon chooses afresh for each run, and knows nothing of a freeze. */
+static void take_outcome(ovd_client *client, const struct ovd_result *outcome,
+                         struct ovd_call_result *result)
+{
+    pthread_mutex_lock(&client->lock);
+    bool frozen = client->lessee->holdings.frozen;
+    pthread_mutex_unlock(&client->lock);
+
+    if (frozen && strcmp(outcome->served_by, result->served_by) != 0) {
+        lease_decline(result, DECLINED_FROZEN, "the daemon ran another kernel than at the freeze");
+        return;
+    }
+    text_copy(result->served_by, sizeof result->served_by, outcome->served_by);
+    if (*outcome->reason) {
+        text_copy(result->reason, sizeof result->reason, outcome->reason);
+        text_copy(result->detail, sizeof result->detail, outcome->detail);
+    }
+}
+
+int isolated_run(struct task *task, const struct lease *lease, const struct ovd_call *call,
                  struct ovd_call_result *result)
 {
     ovd_client *client = task->client;
     struct ovd_result outcome = {sizeof outcome};
     struct staging staging = {0};
-    int rc = 0, refusal = stage(client, lease, patience_ms(task, lease), &staging);
 
-    if (!refusal) {
-        uint64_t began_ns = clock_now_ns();
+    if (!can_run(task, lease, call, result))
+        return 0;
 
-        rc = exchange(lease, &staging, addresses, false, stream, &task->err);
-        task->deadline_ns += clock_now_ns() - began_ns;
-    }
+    int refusal = stage(client, lease, patience_ms(task, lease), &staging);
+    int rc = refusal ? 0 : copy_in(task, lease, call, &staging);
     if (!refusal && !rc)
         refusal = run(client, lease, &staging, patience_ms(task, lease), &outcome);
     if (refusal)
         give_up(client, refusal, result);
     else if (!rc)
-        rc = exchange(lease, &staging, addresses, true, stream, &task->err);
-    if (refusal || rc) {
+        take_outcome(client, &outcome, result);
+    if (!rc && result->route != OVD_DECLINED)
+        rc = copy_out(task, lease, call, &staging);
+
+    /* After a failure, the daemon or the stream may still be using the buffer. */
+    if (refusal || rc)
         discard(staging.buffer);
-        return rc;
-    }
-    keep_spare(client, staging.buffer);
-    text_copy(result->served_by, sizeof result->served_by, outcome.served_by);
-    if (*outcome.reason) {
-        text_copy(result->reason, sizeof result->reason, outcome.reason);
-        text_copy(result->detail, sizeof result->detail, outcome.detail);
-    }
-    return 0;
+    else
+        keep_spare(client, staging.buffer);
+    return rc;
 }

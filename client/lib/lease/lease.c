@@ -78,6 +78,7 @@ int lease_take_reference(struct lease *lease, struct error *err)
         lease->tensors[i] =
             (struct lease_tensor){.index = (uint32_t)index,
                                   .output = call.op->operands[index].output,
+                                  .updated = op_updates(call.op, &call.problem, index),
                                   .bytes = call_operand_bytes(&call.problem.operands[index])};
     }
     call.op->reference[lease->site.kind->backend].plan(&call.problem, &lease->site.target,

@@ -31,6 +31,7 @@ struct lease {
 
     uint64_t generation; /* it is void under any other; 0 if the daemon did not give it */
     uint64_t recheck_ns; /* when to ask for something better */
+    bool pending;        /* waiting for a verdict may give something better */
     struct ovd_call_result result;
     struct ledger_record *record; /* if it is leased or isolated */
     struct site site;

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "client/lib/buffer.h"
+
 struct lessee *lessee_create(void)
 {
     struct lessee *lessee = calloc(1, sizeof *lessee);
@@ -24,15 +26,35 @@ void lessee_destroy(struct lessee *lessee)
     free(lessee);
 }
 
+/* Nothing may be written to a ledger that is still the parent's, so no lease is counted out. */
+static void disown(struct lessee *lessee)
+{
+    while (lessee->cache.count) {
+        struct lease *lease = TAILQ_FIRST(&lessee->cache.by_age);
+
+        lease->result.route = OVD_DECLINED;
+        cache_remove(&lessee->cache, lease);
+    }
+    holdings_clear(&lessee->holdings);
+    memset(lessee->holdings.kept, 0, sizeof lessee->holdings.kept);
+}
+
 void lessee_inherit(struct lessee *lessee)
 {
     struct holdings *holdings = &lessee->holdings;
     struct error ignored;
 
-    memset(lessee->spares, 0, sizeof lessee->spares);
+    for (int i = 0; i < LESSEE_SPARE_BUFFERS; i++) {
+        buffer_forget(lessee->spares[i]);
+        lessee->spares[i] = NULL;
+    }
     presence_stop_knocking(&lessee->presence);
-    if (!holdings->ledger || holdings_share(holdings, &ignored))
+    if (!holdings->ledger)
         return;
+    if (holdings_share(holdings, &ignored)) {
+        disown(lessee);
+        return;
+    }
 
     /* The parent has gone on meanwhile, so the copy's counts may not be those of this cache. */
     for (size_t i = 0; i < holdings_size(holdings); i++) {
@@ -47,6 +69,16 @@ void lessee_inherit(struct lessee *lessee)
         if (each->form.context)
             cache_remove(&lessee->cache, each);
     }
+}
+
+enum standing lessee_standing(ovd_client *client, const struct lease *lease, bool wait,
+                              uint64_t now_ns)
+{
+    uint64_t generation = presence_generation(&client->lessee->presence, &client->target, now_ns);
+
+    if (!lease || !generation || lease->generation != generation)
+        return STANDING_VOID;
+    return now_ns >= lease->recheck_ns || (wait && lease->pending) ? STANDING_DUE : STANDING_GOOD;
 }
 
 int lessee_select(struct task *task, bool (*wanted)(ovd_client *client, const struct lease *lease),

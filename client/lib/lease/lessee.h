@@ -21,7 +21,17 @@ void lessee_destroy(struct lessee *lessee); /* accepts NULL */
 /* For a forked child, which keeps its parent's host leases. */
 void lessee_inherit(struct lessee *lessee);
 
-/* Each lease is held, or NULL. */
+enum standing {
+    STANDING_VOID, /* it must not serve */
+    STANDING_DUE,  /* it may, but asking could give something better */
+    STANDING_GOOD,
+};
+
+/* `lease` may be NULL. `wait` is for a caller that would wait for a verdict. */
+enum standing lessee_standing(ovd_client *client, const struct lease *lease, bool wait,
+                              uint64_t now_ns);
+
+/* Each lease is held. */
 struct lease_list {
     struct lease **leases;
     size_t count;

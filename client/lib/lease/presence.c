@@ -68,8 +68,7 @@ static uint64_t read_generation(const struct presence *presence)
 uint64_t presence_generation(struct presence *presence, const struct dial_target *target,
                              uint64_t now_ns)
 {
-    /* If the socket's folder was removed, a new daemon has a new file, and nobody bumps this one.
-     */
+    /* If the socket's folder was removed, a new daemon bumps a new file, and not this one. */
     if (presence->generation && now_ns >= presence->next_look_ns) {
         ino_t inode = inode_beside(target);
 
@@ -90,6 +89,12 @@ void presence_lose(struct presence *presence, const struct error *why)
     text_copy(presence->why, sizeof presence->why, why->message);
 }
 
+void presence_regain(struct presence *presence)
+{
+    presence_stop_knocking(presence);
+    presence->state = PRESENCE_ANSWERING;
+}
+
 bool presence_may_ask(struct presence *presence, const struct dial_target *target, uint64_t now_ns)
 {
     if (presence->state == PRESENCE_ANSWERING)
@@ -106,7 +111,6 @@ bool presence_may_ask(struct presence *presence, const struct dial_target *targe
         if (knock < 0 ? knock != ERR_NO_DAEMON : poll(&(struct pollfd){knock, POLLIN, 0}, 1, 0) < 1)
             return false;
     }
-    presence_stop_knocking(presence);
-    presence->state = PRESENCE_ANSWERING;
+    presence_regain(presence);
     return true;
 }

@@ -39,6 +39,7 @@ bool presence_may_ask(struct presence *presence, const struct dial_target *targe
 
 /* Notes that a request failed for want of a daemon. */
 void presence_lose(struct presence *presence, const struct error *why);
+void presence_regain(struct presence *presence);
 
 /* A forked child must not take its parent's answer. */
 void presence_stop_knocking(struct presence *presence);

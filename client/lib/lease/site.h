@@ -38,6 +38,5 @@ struct site_kind {
 
 extern const struct site_kind site_host;
 
-/* Gives the kind, and a number for the current context that no other will ever have, and is not 0.
- */
+/* Gives the kind, and for the current context a number, not 0, that no other will ever have. */
 int site_find_gpu(int64_t gpu, const struct site_kind **kind, uint64_t *context, struct error *err);

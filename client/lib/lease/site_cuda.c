@@ -65,11 +65,17 @@ static int load(int fd, const struct op *op, void **code, bool *may_assert, stru
     return rc;
 }
 
+/* The driver may put off loading a kernel until it is looked up. */
 static int prepare(void *code, const struct op *op, const struct ovd_plan *plan, void **kernels,
                    struct error *err)
 {
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+
     (void)op;
-    return cuda_launch_prepare(code, plan, (CUfunction *)kernels, err);
+    cuda.cuThreadExchangeStreamCaptureMode(&mode);
+    int rc = cuda_launch_prepare(code, plan, (CUfunction *)kernels, err);
+    cuda.cuThreadExchangeStreamCaptureMode(&mode);
+    return rc;
 }
 
 static int launch(const struct ovd_plan *plan, void *const *kernels,
