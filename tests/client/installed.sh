@@ -20,7 +20,7 @@ stray=$(nm -D --defined-only "$lib/libovd.so" | grep -v -e ' ovd_[a-z]' -e ' OVD
     fail "libovd exports more than its interface: $stray"
 stray=$(readelf -d "$lib/libovd.so" | grep NEEDED |
     grep -Ev '\[(libc|libm|libprotobuf-c|ld-linux[^.]*|lib[a-z]+san)\.so') &&
-    fail "libovd needs more than libc and protobuf-c: $stray"
+    fail "libovd needs more than libc, libm and protobuf-c: $stray"
 stray=$(nm -D --undefined-only "$lib/libovd.so" |
     grep -Ew 'abort|exit|stdout|stderr|puts|printf|sigaction|signal|pthread_create') &&
     fail "libovd calls what a library must not: $stray"
@@ -34,6 +34,8 @@ $CC $CFLAGS -std=c11 -Wall -Wextra -Wpedantic -Werror -o with_pkg_config "$examp
 export OVD_SOCKET="$work/ovd.sock"
 ./with_pkg_config 2>error && fail "the example succeeded with no daemon"
 grep -qF "$OVD_SOCKET" error || fail "the error does not name the socket: $(cat error)"
+[ "$(with_cmake/leased)" = "31.999 from reference: no_daemon" ] ||
+    fail "the leased example needs a daemon"
 
 backend=${OVD_TEST_BACKEND:-host}
 XDG_CONFIG_HOME=$work/config "$prefix/bin/ovd" --state state --backend "$backend" &
@@ -48,3 +50,6 @@ served by rms_norm.$backend
 0.000 0.000 0.000 2.000
 END
 done
+
+[ "$backend" = cuda ] || [ "$(with_cmake/leased | tail -n 1)" = "31.999 from rms_norm.host" ] ||
+    fail "the leased example got no lease"
