@@ -14,19 +14,13 @@ static bool is_suspect(ovd_client *client, const struct lease *lease)
 static int mark_suspects(struct task *task)
 {
     struct lease_list suspects;
-    struct error ignored;
 
     if (lessee_select(task, is_suspect, &suspects))
         return task->err.code;
     for (size_t i = 0; i < suspects.count; i++) {
         const struct lease *lease = suspects.leases[i];
-        const struct site_kind *kind = lease->site.kind;
+        uint32_t fault = lease->site.kind->fault(&lease->site, lease->may_assert);
 
-        if (lease->record->fault || kind->enter(&lease->site, &ignored))
-            continue;
-
-        uint32_t fault = kind->fault(lease->may_assert);
-        kind->leave();
         if (fault)
             lease->record->fault = fault;
     }

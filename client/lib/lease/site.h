@@ -13,7 +13,7 @@ struct site {
     struct ovd_target target;
 };
 
-/* Each works in the current context. */
+/* Those that are given no site work in the current context. */
 struct site_kind {
     enum backend backend;
     int (*describe)(struct site *site, struct error *err);
@@ -32,8 +32,8 @@ struct site_kind {
     bool (*is_capturing)(void *stream);
     int (*copy)(void *to, const void *from, uint64_t bytes, void *stream, struct error *err);
     int (*finish)(void *stream, struct error *err);
-    /* The context's lasting error, if it is one that such a kernel can cause. Otherwise 0. */
-    uint32_t (*fault)(bool may_assert);
+    /* The lasting error of the site's own context, if such a kernel can cause it. Otherwise 0. */
+    uint32_t (*fault)(const struct site *site, bool may_assert);
 };
 
 extern const struct site_kind site_host;

@@ -10,7 +10,7 @@
 
 static int describe(struct site *site, struct error *err)
 {
-    CUdevice device;
+    CUdevice device = 0;
     CUresult result = cuda.cuCtxGetCurrent((CUcontext *)&site->context);
 
     if (!result)
@@ -106,10 +106,15 @@ static int finish(void *stream, struct error *err)
     return cuda_check(cuda.cuStreamSynchronize(stream), "waiting for the stream", err);
 }
 
-static uint32_t fault(bool may_assert)
+/* Any call may be the one that gives the error, even the push. */
+static uint32_t fault(const struct site *site, bool may_assert)
 {
-    CUresult result = cuda.cuStreamQuery(NULL);
+    CUresult result = cuda.cuCtxPushCurrent(site->context);
 
+    if (!result) {
+        result = cuda.cuStreamQuery(NULL);
+        leave();
+    }
     switch (result) {
     case CUDA_ERROR_ILLEGAL_ADDRESS:
     case CUDA_ERROR_LAUNCH_TIMEOUT:

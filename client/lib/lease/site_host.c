@@ -77,9 +77,9 @@ static int finish(void *stream, struct error *err)
     return 0;
 }
 
-static uint32_t fault(bool may_assert)
+static uint32_t fault(const struct site *site, bool may_assert)
 {
-    (void)may_assert;
+    (void)site, (void)may_assert;
     return 0;
 }
 
