@@ -4,6 +4,7 @@ Run it with the build's python folder and tests on PYTHONPATH. Arguments name th
 """
 
 import contextlib
+import copy
 import io
 import statistics
 import sys
@@ -102,7 +103,7 @@ def grouped_mm(daemon):
         row(f"{dtype}, {groups} x {rows}, n={n} k={k}", *times, 1e-6, "grouped_gemm")
 
 
-def llama(daemon):
+def make_llama():
     width, layers, batch, tokens = (2048, 16, 4, 1024) if GPU else (256, 2, 2, 64)
     heading(f"Llama, {layers} layers of {width}, time in ms")
     config = transformers.LlamaConfig(
@@ -115,6 +116,10 @@ def llama(daemon):
     with torch.device(DEVICE):
         model = transformers.LlamaForCausalLM(config).to(torch.bfloat16)
         ids = torch.randint(config.vocab_size, (batch, tokens))
+    return model, ids
+
+
+def trainer(model, ids):
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
     def step():
@@ -122,17 +127,38 @@ def llama(daemon):
         optimizer.step()
         optimizer.zero_grad()
 
+    return step
+
+
+def llama(daemon):
+    model, ids = make_llama()
+
     def generate():
         model.generate(ids[:1, :32], min_new_tokens=32, max_new_tokens=32, do_sample=False)
 
-    switches = (lambda: ovd.torch.patch(model), lambda: ovd.torch.unpatch(model))
-    row(f"a training step, {batch} x {tokens} tokens", *compare(step, *switches, 9), 1e-3)
+    turns = (lambda: ovd.torch.patch(model), lambda: ovd.torch.unpatch(model))
+    row(f"a training step on {ids.numel()} tokens", *compare(trainer(model, ids), *turns, 9), 1e-3)
     model.eval()
-    row("generating, for each of 32 tokens", *compare(generate, *switches, 5), 32e-3)
+    row("generating, for each of 32 tokens", *compare(generate, *turns, 5), 32e-3)
+
+
+def compiled(daemon):
+    """Each layer is compiled by itself, so that one graph serves them all."""
+    stock, ids = make_llama()
+    stock.config.use_cache = False
+    patched = copy.deepcopy(stock)
+    ovd.torch.patch(patched)
+    for layer in (*stock.model.layers, *patched.model.layers):
+        layer.compile(fullgraph=True)
+    steps, chosen = [trainer(stock, ids), trainer(patched, ids)], []
+    times = compare(
+        lambda: steps[chosen[-1]](), lambda: chosen.append(1), lambda: chosen.append(0), 9
+    )
+    row(f"a compiled training step on {ids.numel()} tokens", *times, 1e-3)
 
 
 def main():
-    parts = {part.__name__: part for part in (calls, grouped_mm, llama)}
+    parts = {part.__name__: part for part in (calls, grouped_mm, llama, compiled)}
     print(f"PyTorch {torch.__version__} on {torch.cuda.get_device_name() if GPU else 'the CPU'}")
     transformers.logging.set_verbosity_error()
     daemon = Daemon("cuda" if GPU else "host", first_call="wait").start()

@@ -75,8 +75,8 @@ def test_a_freeze_keeps_every_choice(daemon, device):
     assert ovd.torch.fingerprint() == frozen != nothing
 
     daemon.ovctl("deny", "add", daemon.shipped)
-    assert norm(device) == norm(device, rows=7) == {"stock": 1, "operator": 1}
     assert ovd.torch.fingerprint() == nothing
+    assert norm(device) == norm(device, rows=7) == {"stock": 1, "operator": 1}
 
 
 def test_a_better_override_does_not_displace_a_frozen_one(use, make_daemon):

@@ -69,6 +69,13 @@ def test_rms_norm_has_a_second_derivative(use, device):
     assert_same_gradients(penalty(ovd.torch.rms_norm(x, weight)), exact, (x, weight), slack=10)
 
 
+def test_a_forward_mode_derivative_is_refused(use):
+    x = torch.randn(2, 4, 4)
+    for function in (ovd.torch.rms_norm, lambda a: ovd.torch.grouped_gemm(a, x)):
+        with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+            torch.func.jvp(function, (x,), (x,))
+
+
 def exact_gemm(a, b, ends=None):
     a, b = a.double(), b.double()
     if ends is None:

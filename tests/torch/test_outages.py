@@ -41,6 +41,12 @@ def test_no_daemon_is_stock_and_one_warning(use, device, tmp_path):
     assert not ovd.torch.warm()
 
 
+def test_the_warning_is_no_error_even_where_others_are(use, capfd):
+    with warnings.catch_warnings(action="error"):
+        assert_near(ovd.torch.rms_norm(torch.ones(4), eps=0.0), torch.ones(4))
+    assert capfd.readouterr().err.count("ovd serves no new shape") == 1
+
+
 @both_backends
 @pytest.mark.parametrize("connected", [False, True])
 def test_a_frozen_daemon_costs_one_wait(use, start_daemon, device, connected):
@@ -139,7 +145,30 @@ def test_a_leased_fault_kills_the_job_once(run_script, start_daemon, device):
     daemon.restart()
     second = run_script(JOB, daemon, device, "none")
     assert (second.stdout, second.returncode) == ("a step\n2 isolated\n", 0), second.stderr
+    assert second.stderr.count("ovctl fault list") == 1
     assert [denial["reason"] for denial in daemon.ovctl.json("deny", "list")] == ["launch_fault"]
+
+
+@pytest.mark.gpu
+def test_a_forked_worker_reports_its_fault(run_script, start_daemon):
+    daemon = start_daemon(faulty="fault", first_call="wait", run="leased")
+    done = run_script(
+        """
+        import multiprocessing, torch, ovd.torch
+
+        def work():
+            torch.rms_norm(torch.full((4, 64), 1e6, device="cuda"), (64,)).sum().item()
+
+        ovd.torch.enable()
+        worker = multiprocessing.get_context("fork").Process(target=work)
+        worker.start()
+        worker.join()
+        print(worker.exitcode)
+        """,
+        daemon,
+    )
+    assert done.stdout == "1\n", done.stderr
+    assert [fault["override"] for fault in daemon.ovctl.json("fault", "list")] == [daemon.faulty]
 
 
 @pytest.mark.gpu

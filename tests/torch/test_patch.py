@@ -7,11 +7,13 @@ import pickle
 
 import pytest
 import torch
+import torch.utils.checkpoint
 import transformers
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import ovd.torch
 from harness import both_backends
+from harness.shim import assert_same_gradients
 
 WIDTH = 64
 SIZES = {
@@ -138,16 +140,60 @@ def test_a_family_trains_as_stock_does(serving, device, family):
 
 @both_backends
 @pytest.mark.parametrize("compiled", [False, True])
-def test_swapped_heads_and_tokens_keep_their_layout(serving, device, compiled):
+@pytest.mark.parametrize("order", [(0, 2, 1, 3), (2, 0, 1, 3)])
+def test_permuted_rows_keep_their_layout(serving, device, compiled, order):
     stock = make_norm(*next(iter(NORMS.values()))).to(device)
     module = patched_copy(stock)
     if compiled:
+        torch.compiler.reset()
         module = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
-    x = torch.randn(2, 5, 3, WIDTH, device=device).transpose(1, 2)
+    x = torch.randn(2, 5, 3, WIDTH, device=device).permute(order)
     y, expected = module(x), stock(x)
     assert leased() == 1
     assert y.stride() == expected.stride()
     assert_close(y, expected)
+
+
+def test_what_only_the_module_can_do_is_left_to_it(serving):
+    stock = make_norm(*next(iter(NORMS.values())))
+    module = patched_copy(stock)
+    with torch.inference_mode():
+        constant = torch.randn(4, WIDTH, dtype=BF16)
+    for x in (torch.tensor(2.0), torch.randn(WIDTH, 4).T, constant):
+        y, expected = module(x), stock(x)
+        assert_same_bits(y, expected)
+        assert y.stride() == expected.stride()
+    assert_same_bits(
+        torch.fx.symbolic_trace(torch.nn.Sequential(module))(constant), stock(constant)
+    )
+    assert leased() == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*no new shape")
+def test_with_no_daemon_the_compiler_gets_the_modules_own_code(use):
+    graphs = []
+    module = patched_copy(make_norm(*next(iter(NORMS.values()))))
+    torch.compiler.reset()
+    compiled = torch.compile(
+        module, fullgraph=True, backend=lambda g, _: graphs.append(g.code) or g
+    )
+    compiled(torch.randn(4, WIDTH))
+    assert "rsqrt" in graphs[0]
+    assert "ovd" not in graphs[0]
+
+
+@both_backends
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("weight_dtype", [BF16, F32], ids=["bf16", "f32-weight"])
+def test_a_declined_call_under_a_checkpoint(use, device, norm, weight_dtype):
+    stock = make_norm(*NORMS[norm]).to(device, weight_dtype)
+    x = torch.randn(64, WIDTH).to(device, BF16).requires_grad_()
+    with pytest.warns(UserWarning, match="no new shape"):
+        y = torch.utils.checkpoint.checkpoint(patched_copy(stock), x, use_reentrant=False)
+    expected = stock(x)
+    assert y.dtype == expected.dtype
+    assert (y != expected).float().mean() < 0.01
+    assert_same_gradients(y, expected, (x,), slack=3)
 
 
 @both_backends

@@ -61,6 +61,7 @@ def grouped_gemm(
     `out` stay as they were. `out_dtype` is a's or torch.float32. `accumulate` adds to a float32
     `out`. A call with `out` has no gradients. Where no override serves, ovd's reference does.
     """
+    _ops.refuse_tangents("grouped_gemm", a, b)
     if out is None:
         if accumulate:
             raise ValueError("ovd: grouped_gemm: accumulate needs `out`")

@@ -7,26 +7,17 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ovd.torch import _ops
-from ovd.torch._rms_norm import SCHEMA, backward, fake, plain_rstd, save
+from ovd.torch import _native, _ops
+from ovd.torch._rms_norm import SCHEMA, backward, fake, save
 
-
-def _offer_or_compute(
-    x: Tensor, weight: Tensor | None, eps: float, offset: float, rounds: bool, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    y, rstd = _offer(x, weight, eps, offset, rounds, dtype)
-    if y is None:
-        y = x.float()
-        rstd = plain_rstd(y, eps)
-        y = (y * rstd).to(x.dtype) if rounds else y * rstd
-        y = (y if weight is None else y * (weight.float() + offset)).to(dtype)
-    return y.contiguous(), rstd.contiguous()
-
-
-_offer = _ops.define("offer_rms_norm", SCHEMA, fake)
-_offer_or_stock = _ops.define("module_rms_norm", SCHEMA, fake, _offer_or_compute)
+_offer: Callable[..., tuple[Tensor | None, Tensor | None]] = _ops.define(
+    "offer_rms_norm", SCHEMA, fake
+)
+_offer_or_stock: Callable[..., tuple[Tensor, Tensor]] = _ops.define("module_rms_norm", SCHEMA, fake)
 _ops.library.impl("offer_rms_norm", torch.library.fallthrough_kernel, "Autograd")
-torch.library.register_autograd(_offer_or_stock, backward, setup_context=save, lib=_ops.library)
+torch.library.register_autograd(
+    "ovd::module_rms_norm", backward, setup_context=save, lib=_ops.library
+)
 
 
 class _Served(torch.autograd.Function):
@@ -61,15 +52,34 @@ def _is_observed() -> bool:
     )
 
 
-def _serve(x: Tensor, weight: Tensor | None, eps: float, offset: float, *rest: Any) -> Any:
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _has_daemon(for_gpu: bool) -> bool:
+    return _native.require().has_daemon("cuda" if for_gpu else "host")
+
+
+def _places(x: Tensor) -> list[int]:
+    """Each dimension's place in memory, from the outermost. The last one counts as innermost."""
+    strides = x.stride()[:-1]
+    places = [0] * len(strides)
+    for i in range(len(strides)):
+        for j in range(i):
+            places[j if strides[j] < strides[i] else i] += 1
+    return [*places, len(strides)]
+
+
+def _serve(
+    x: Tensor, weight: Tensor | None, eps: float, offset: float, *rest: Any
+) -> Tensor | None:
     learns = torch.is_grad_enabled() and (
         x.requires_grad or (weight is not None and weight.requires_grad)
     )
-    # A graph cannot branch on ovd's answer. A checkpoint must save the same tensors when it runs
-    # again, even if a lease has come or gone.
-    if torch.compiler.is_compiling() or (
-        learns and torch._C._autograd._top_saved_tensors_default_hooks(False)
-    ):
+    if torch.compiler.is_compiling():
+        # The compiler cannot fuse ovd's op, so with no daemon the module's own code is faster.
+        return _offer_or_stock(x, weight, eps, offset, *rest)[0] if _has_daemon(x.is_cuda) else None
+    if learns and x.is_inference():
+        return None
+    # A checkpoint must save the same tensors when it runs again, even if a lease has come or gone.
+    if learns and torch._C._autograd._top_saved_tensors_default_hooks(False):
         return _offer_or_stock(x, weight, eps, offset, *rest)[0]
     outputs = _offer(x, weight, eps, offset, *rest)
     if learns and outputs[0] is not None:
@@ -86,24 +96,22 @@ def module_rms_norm(
     round_before_weight: bool,
     out_dtype: torch.dtype,
 ) -> Tensor | None:
-    """None if the module is to run its own code. The shim must have been loaded."""
+    """None if the module is to run its own code. `x` is no subclass, and the shim is loaded."""
     if (
-        type(x) is not Tensor
-        or type(weight) not in _PLAIN_WEIGHTS
+        type(weight) not in _PLAIN_WEIGHTS
+        or x.dim() == 0
         or x.dtype not in _SERVED_DTYPES
         or out_dtype not in _SERVED_DTYPES
         or not (x.is_cuda or x.is_cpu)
         or _is_observed()
     ):
         return None
-    # Attention may have swapped heads and tokens. Swapped back, the rows are in order of address.
-    swapped = x.dim() == 4 and x.stride(1) < x.stride(2)
-    y: Tensor | None = _serve(
-        x.transpose(1, 2) if swapped else x,
-        weight,
-        eps,
-        weight_offset,
-        round_before_weight,
-        out_dtype,
-    )
-    return y.transpose(1, 2) if swapped and y is not None else y
+    options = (weight, eps, weight_offset, round_before_weight, out_dtype)
+    if x.is_contiguous():
+        return _serve(x, *options)
+    # The module's own output keeps x's order in memory, and views of it may rely on that.
+    if x.stride(-1) != 1 or any(stride == 0 for stride in x.stride()):
+        return None
+    places = _places(x)
+    y = _serve(x.permute([places.index(place) for place in range(x.dim())]), *options)
+    return None if y is None else y.permute(places)

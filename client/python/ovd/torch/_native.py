@@ -1,16 +1,34 @@
 """libovd and the shim, loaded on first use."""
 
-import atexit
 import ctypes
+import multiprocessing.util
 import os
 import subprocess
+import sys
 import threading
+import time
 import warnings
 
 from ovd.torch import _build
 
 ERR_TIMEOUT = -7
 ERR_NO_DAEMON = -12
+
+# A frozen daemon costs a wait, so a probe that finds none is not repeated for this long.
+_PROBE_REST_S = 60
+
+
+def _warn(message: str) -> None:
+    """Even where warnings are errors, trouble with ovd must not cost the job."""
+    try:
+        warnings.warn(message, stacklevel=3)
+    except Warning:
+        print(message, file=sys.stderr)
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_char_p)  # type: ignore[untyped-decorator]
+def _warn_from_shim(message: bytes) -> None:
+    _warn(message.decode(errors="replace"))
 
 
 class Native:
@@ -24,18 +42,34 @@ class Native:
         self._shim = ctypes.PyDLL(str(_build.shim()))
         self._shim.ovd_torch_connect.restype = ctypes.c_void_p
         self._shim.ovd_torch_tallies.restype = ctypes.c_char_p
+        self._shim.ovd_torch_probe.restype = ctypes.c_bool
         self.connect(None)
-        atexit.register(self._shim.ovd_torch_report_faults)
+        self._report_faults_at_exit()
+        multiprocessing.util.register_after_fork(self, Native._report_faults_at_exit)
         os.register_at_fork(after_in_child=self.reset_tallies)
+
+    def _report_faults_at_exit(self) -> None:
+        """Unlike atexit, this also runs in multiprocessing's forked workers."""
+        multiprocessing.util.Finalize(None, self._shim.ovd_torch_report_faults, exitpriority=0)
 
     def last_error(self) -> str:
         return os.fsdecode(self._lib.ovd_last_error())
 
     def connect(self, socket: str | os.PathLike[str] | None) -> None:
-        client = self._shim.ovd_torch_connect(None if socket is None else os.fsencode(socket))
+        path = None if socket is None else os.fsencode(os.path.abspath(socket))
+        client = self._shim.ovd_torch_connect(path, _warn_from_shim)
         if not client:
             raise ValueError(self.last_error())
-        self._client = ctypes.c_void_p(client)
+        self._client, self._path = ctypes.c_void_p(client), path
+        self._next_probes: dict[str, float] = {}
+
+    def has_daemon(self, backend: str) -> bool:
+        if time.monotonic() < self._next_probes.get(backend, 0):
+            return False
+        if self._shim.ovd_torch_probe(self._path, backend.encode()):
+            return True
+        self._next_probes[backend] = time.monotonic() + _PROBE_REST_S
+        return False
 
     def set_hooks(self, enabled: bool) -> None:
         self._shim.ovd_torch_set_hooks(enabled)
@@ -95,7 +129,7 @@ def load() -> Native | None:
                     "else c++) and a folder to write to ($OVD_CACHE, else ~/.cache/ovd)."
                 )
             if _problem:
-                warnings.warn(_problem, stacklevel=3)
+                _warn(_problem)
     return _native
 
 

@@ -4,18 +4,20 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from ovd.torch import _native
 
 Library: Any = torch.library.Library
+_unpack_dual: Any = forward_ad.unpack_dual
 library = Library("ovd", "DEF")
 DEVICES = ("cpu", "cuda") if torch.version.cuda else ("cpu",)
 
 
-def define(name: str, schema: str, fake: Callable[..., Any], kernel: Any = None) -> Any:
+def define(name: str, schema: str, fake: Callable[..., Any]) -> Any:
     """
-    Without `kernel`, the op has one that loads the shim, whose own then take over. So a graph can
-    be traced before anything has been compiled.
+    The op starts with a kernel that loads the shim, whose own then take over. So a graph can be
+    traced before anything has been compiled.
     """
     library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.ovd, name).default
@@ -32,6 +34,14 @@ def define(name: str, schema: str, fake: Callable[..., Any], kernel: Any = None)
         _native.require()
         return op(*args)
 
-    library.impl(name, kernel or load_and_call, "CompositeExplicitAutograd")
+    library.impl(name, load_and_call, "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake, lib=library)
     return op
+
+
+def refuse_tangents(name: str, *tensors: torch.Tensor | None) -> None:
+    """PyTorch would take an op with no forward-mode derivative to have one of zero."""
+    if forward_ad._current_level >= 0 and any(
+        each is not None and _unpack_dual(each).tangent is not None for each in tensors
+    ):
+        raise NotImplementedError(f"ovd: {name} has no forward-mode derivative")

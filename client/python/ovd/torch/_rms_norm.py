@@ -19,11 +19,18 @@ def fake(x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape, dtype=options[-1]), rstd
 
 
-def plain_rstd(x: Tensor, eps: float) -> Tensor:
+def _rstd(x: Tensor, eps: float) -> Tensor:
     return torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)
 
 
 _run = _ops.define("rms_norm", SCHEMA, fake)
+_aten_backward = torch.ops.aten._fused_rms_norm_backward.default
+_stock_backward = _ops.define(
+    "stock_rms_norm_backward",
+    "(Tensor dy, Tensor x, int[] shape, Tensor rstd, Tensor? weight, bool[2] wanted)"
+    " -> (Tensor, Tensor)",
+    lambda *args: _aten_backward(*args),
+)
 
 
 def plain_gradients(
@@ -58,15 +65,15 @@ def backward(ctx: Any, dy: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
         weight = weight.float() + ctx.offset
     if torch.is_grad_enabled():
         # For a second derivative, rstd must be seen to depend on x.
-        gradients = plain_gradients(dy, x, 1, plain_rstd(x.float(), ctx.eps), weight, wanted)
+        gradients = plain_gradients(dy, x, 1, _rstd(x.float(), ctx.eps), weight, wanted)
     elif not x.is_cuda or x.numel() == 0:
         gradients = plain_gradients(dy, x, 1, rstd, weight, wanted)
     else:
         if dy.dtype != x.dtype or (weight is not None and weight.dtype != x.dtype):
             dy, x, weight = dy.float(), x.float(), None if weight is None else weight.float()
-        gradients = torch.ops.aten._fused_rms_norm_backward.default(
-            dy.contiguous(), x.contiguous(), x.shape[-1:], rstd, weight, wanted
-        )
+        # A compiler can fuse aten's op. Run eagerly, that may reach an override of PyTorch's own.
+        fused = _stock_backward if type(dy) is Tensor else _aten_backward
+        gradients = fused(dy.contiguous(), x.contiguous(), x.shape[-1:], rstd, weight, wanted)
     return (*gradients, None, None, None, None)
 
 
@@ -88,5 +95,6 @@ def rms_norm(
     `round_before_weight` rounds to x's dtype before the weight is applied. `out_dtype` is x's or
     torch.float32. Where no override serves, ovd's reference does.
     """
+    _ops.refuse_tangents("rms_norm", x, weight)
     y: Tensor = _run(x, weight, eps, weight_offset, round_before_weight, out_dtype or x.dtype)[0]
     return y

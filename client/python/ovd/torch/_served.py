@@ -35,8 +35,8 @@ def served_class(stock: type[nn.Module], formula: Formula) -> type[nn.Module]:
     eps_name, weighted, weight_offset, round_before_weight = formula
 
     def forward(self: Any, x: Any = None, **named: Any) -> Any:
-        if named:
-            return stock.forward(self, **named)
+        if named or type(x) is not torch.Tensor:
+            return stock.forward(self, **named) if x is None else stock.forward(self, x, **named)
         # Module.__getattr__ is slow. Wrappers such as DataParallel do move the weight elsewhere.
         weight = self._parameters.get("weight")
         if weight is None and weighted:

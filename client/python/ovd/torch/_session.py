@@ -14,6 +14,8 @@ _ROUTES = ("stock", "leased", "isolated", "reference")
 # A wait is cut into these, so that Ctrl-C is heard.
 _SLICE_S = 2.0
 _PAUSE_S = 0.05
+# With no more time than this, libovd asks for each verdict and waits for none.
+_ASK_ONLY_MS = 500
 
 
 class OpStats(TypedDict):
@@ -86,7 +88,11 @@ def freeze() -> None:
 def choices() -> list[str]:
     """A sorted line for each shape class that an override serves: its name, variant and keys."""
     native = _native.loaded()
-    return sorted(set(native.choices())) if native else []
+    if not native:
+        return []
+    # A lease that has been revoked is listed until its shape is asked for again.
+    native.await_verdicts(_ASK_ONLY_MS)
+    return sorted(set(native.choices()))
 
 
 def fingerprint() -> str:

@@ -135,6 +135,10 @@ int Call::dispatch(uint64_t flags, const char *unwanted, ovd_call_result &result
         std::rethrow_exception(thrown_);
     if (!rc)
         session_record(tally_, result);
+    else
+        obstacle_ = ovd_last_error();
+    if (rc == OVD_ERR_DEVICE)
+        session_report_faults();
     return rc;
 }
 
@@ -147,7 +151,7 @@ bool Call::offer(const char *unwanted)
         return false;
     }
     if (dispatch(0, unwanted, result)) {
-        session_record_error(tally_);
+        session_record_error(tally_, obstacle_.c_str());
         return false;
     }
     return result.route != OVD_DECLINED;
@@ -163,9 +167,8 @@ void Call::run()
     if (!rc)
         return;
 
-    std::string message = c10::str("ovd: ", tally_.op, ": ", ovd_last_error());
+    std::string message = c10::str("ovd: ", tally_.op, ": ", obstacle_);
     TORCH_CHECK_VALUE(rc != OVD_ERR_INVALID && rc != OVD_ERR_LIMIT, message);
-    session_report_faults();
     TORCH_CHECK(false, message);
 }
 

@@ -62,7 +62,7 @@ class Call
     Output outputs_[MAX_TENSORS];
     ovd_scalar scalars_[MAX_SCALARS];
     size_t view_count_ = 0, scalar_count_ = 0;
-    std::string obstacle_; /* why libovd cannot be asked, if so */
+    std::string obstacle_; /* why libovd cannot be asked, or why it failed */
     at::Tensor workspace_;
     std::exception_ptr thrown_; /* by an allocation, to be thrown again once libovd has returned */
 };

@@ -3,6 +3,7 @@
 
 #include <ATen/ops/_fused_rms_norm_compositeimplicitautograd_dispatch.h>
 #ifdef OVD_TORCH_CUDA
+#include <ATen/ops/_fused_rms_norm_backward_cuda_dispatch.h>
 #include <ATen/ops/_fused_rms_norm_cuda_dispatch.h>
 #endif
 
@@ -84,6 +85,33 @@ static Outputs offer(const at::Tensor &x, const std::optional<at::Tensor> &weigh
         .value_or(Outputs());
 }
 
+/* Here and below, `STOCK` is aten's compiled kernel itself, whatever has been put in its place. */
+template <auto STOCK>
+static Outputs offer_or_stock(const at::Tensor &x, const std::optional<at::Tensor> &weight,
+                              double eps, double weight_offset, bool round_before_weight,
+                              at::ScalarType out_dtype)
+{
+    if (auto served = serve<false>(x, weight, eps, weight_offset, round_before_weight, out_dtype))
+        return *served;
+
+    at::Tensor wide = round_before_weight ? x : x.to(at::kFloat);
+    auto [y, rstd] = STOCK(wide.contiguous(), x.sizes().slice(x.dim() - 1), std::nullopt, eps);
+    if (is_given(weight) && weight_offset != 0)
+        y = y.mul(weight->to(at::kFloat).add(weight_offset));
+    else if (is_given(weight))
+        y = (out_dtype == at::kFloat ? y.to(at::kFloat) : y).mul(*weight);
+    return {y.to(out_dtype), rstd};
+}
+
+#ifdef OVD_TORCH_CUDA
+static Outputs stock_backward(const at::Tensor &dy, const at::Tensor &x, at::IntArrayRef shape,
+                              const at::Tensor &rstd, const std::optional<at::Tensor> &weight,
+                              std::array<bool, 2> wanted)
+{
+    return at::cuda::_fused_rms_norm_backward(dy, x, shape, rstd, weight, wanted);
+}
+#endif
+
 /* Whatever is not, aten either computes or refuses in its own words. */
 static bool is_ours(const at::Tensor &x, at::IntArrayRef shape,
                     const std::optional<at::Tensor> &weight)
@@ -97,7 +125,6 @@ static bool is_ours(const at::Tensor &x, at::IntArrayRef shape,
                                  (dims == 1 || weight->is_contiguous()));
 }
 
-/* `STOCK` is aten's compiled kernel itself, and not whatever else has been put in its place. */
 template <auto STOCK>
 static Outputs hook(const at::Tensor &x, at::IntArrayRef shape,
                     const std::optional<at::Tensor> &weight, std::optional<double> eps)
@@ -124,6 +151,15 @@ static Hook hooks([](torch::Library &aten) {
 static Kernels kernels([](torch::Library &ovd, at::DeviceType device) {
     ovd.impl("rms_norm", device, TORCH_FN(run));
     ovd.impl("offer_rms_norm", device, TORCH_FN(offer));
+    if (device == at::kCPU)
+        ovd.impl("module_rms_norm", device,
+                 TORCH_FN(offer_or_stock<at::compositeimplicitautograd::_fused_rms_norm>));
+#ifdef OVD_TORCH_CUDA
+    if (device == at::kCUDA) {
+        ovd.impl("module_rms_norm", device, TORCH_FN(offer_or_stock<at::cuda::_fused_rms_norm>));
+        ovd.impl("stock_rms_norm_backward", device, TORCH_FN(stock_backward));
+    }
+#endif
 });
 
 } // namespace shim::rms_norm

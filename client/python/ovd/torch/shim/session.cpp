@@ -7,10 +7,11 @@
 namespace shim
 {
 
-constexpr int REPORT_TIMEOUT_MS = 1000;
+constexpr int REPORT_TIMEOUT_MS = 1000, PROBE_TIMEOUT_MS = 2000;
 
 static ovd_client *client;
-static std::atomic<bool> warned;
+static void (*warn)(const char *message);
+static std::atomic<bool> told_of_absence, told_of_report, told_of_error;
 static std::terminate_handler next_terminate_handler;
 
 ovd_client *session_client()
@@ -18,25 +19,31 @@ ovd_client *session_client()
     return client;
 }
 
-static void warn_once(const char *why)
+static void warn_once(std::atomic<bool> &told, const char *what, const char *why)
 {
-    if (warned.exchange(true))
-        return;
-    TORCH_WARN("ovd serves no new shape for now: ", why);
+    if (!told.load(std::memory_order_relaxed) && !told.exchange(true))
+        warn(c10::str(what, why).c_str());
+}
+
+static void warn_of_absence(const char *why)
+{
+    warn_once(told_of_absence, "ovd serves no new shape for now: ", why);
 }
 
 void session_record(Tally &tally, const ovd_call_result &result)
 {
     tally.count(result.route, result.served_by, result.reason);
     if (*result.reason && !std::strcmp(result.reason, "no_daemon"))
-        warn_once(result.detail);
+        warn_of_absence(result.detail);
+    if (result.route == OVD_ISOLATED && std::strstr(result.detail, "fault report"))
+        warn_once(told_of_report,
+                  "ovd is slow until an operator sees to `ovctl fault list`: ", result.detail);
 }
 
-void session_record_error(Tally &tally)
+void session_record_error(Tally &tally, const char *why)
 {
     tally.count(OVD_DECLINED, "", "error");
-    warn_once(ovd_last_error());
-    session_report_faults();
+    warn_once(told_of_error, "ovd left a call to PyTorch: ", why);
 }
 
 void session_report_faults()
@@ -80,18 +87,32 @@ struct Silence : c10::WarningHandler {
 extern "C" {
 
 /* NULL if the path cannot be a socket's. The client before it is closed. */
-OVD_API ovd_client *ovd_torch_connect(const char *path)
+OVD_API ovd_client *ovd_torch_connect(const char *path, void (*warn)(const char *message))
 {
     ovd_client *fresh;
 
     if (ovd_open(path, &fresh))
         return nullptr;
+    shim::warn = warn;
+    shim::told_of_absence = shim::told_of_report = shim::told_of_error = false;
     if (ovd_client *old = std::exchange(shim::client, fresh))
         ovd_close(old);
     else
         shim::start();
-    shim::warned = false;
     return fresh;
+}
+
+/* Whether a daemon with this back end answers at `path`. */
+OVD_API bool ovd_torch_probe(const char *path, const char *backend)
+{
+    ovd_client *probe;
+    bool found = !ovd_connect(path, shim::PROBE_TIMEOUT_MS, &probe);
+
+    if (!found)
+        shim::warn_of_absence(ovd_last_error());
+    found = found && !std::strcmp(ovd_backend(probe), backend);
+    ovd_close(probe);
+    return found;
 }
 
 OVD_API void ovd_torch_set_hooks(bool enabled)

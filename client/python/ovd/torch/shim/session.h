@@ -68,9 +68,9 @@ using Kernels = Installer<at::DeviceType>;
 
 ovd_client *session_client();
 
-/* Each counts a call, and the first to find ovd out of reach warns. */
+/* Each counts a call, and warns of each kind of trouble once. */
 void session_record(Tally &tally, const ovd_call_result &result);
-void session_record_error(Tally &tally);
+void session_record_error(Tally &tally, const char *why);
 
 void session_report_faults();
 
