@@ -98,10 +98,11 @@ def test_a_lease_outlives_its_daemon(use, start_daemon, device):
 
 @both_backends
 @pytest.mark.parametrize(
-    ("faulty", "reason"), [("spin", "launch_timeout"), ("fault", "launch_fault")]
+    ("faulty", "reason", "timeout"),
+    [("spin", "launch_timeout", "1500ms"), ("fault", "launch_fault", "20s")],
 )
-def test_an_isolated_kernel_cannot_harm_the_job(use, start_daemon, device, faulty, reason):
-    use(start_daemon(faulty=faulty, first_call="wait", launch_timeout="1500ms"))
+def test_an_isolated_kernel_cannot_harm_the_job(use, start_daemon, device, faulty, reason, timeout):
+    use(start_daemon(faulty=faulty, first_call="wait", launch_timeout=timeout))
     ovd.torch.enable()
     x = torch.randn(4, 64, device=device)
     seen = []
