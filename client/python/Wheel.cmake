@@ -6,10 +6,15 @@ foreach(name IN LISTS names ITEMS version.txt)
   install(FILES ${package}/${name} DESTINATION ./${folder})
 endforeach()
 
-# libovd links nothing that these two do not. Each bundled library has its licence in notices/.
+# libovd links nothing that these two do not.
 install(TARGETS ovd ovctl RUNTIME_DEPENDENCIES
         PRE_INCLUDE_REGEXES "^lib(jansson|lmdb|protobuf-c|sodium|uv|yaml)[-.]"
         PRE_EXCLUDE_REGEXES ".")
+# The licence notices of the very builds that are bundled.
+foreach(library jansson lmdb protobuf-c sodium uv1 yaml)
+  install(FILES /usr/share/doc/lib${library}-dev/copyright DESTINATION notices RENAME ${library}.txt
+          OPTIONAL)
+endforeach()
 set_property(TARGET libovd PROPERTY INSTALL_RPATH $ORIGIN)
 set_property(TARGET ovctl PROPERTY INSTALL_RPATH $ORIGIN/../lib)
 

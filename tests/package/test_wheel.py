@@ -38,8 +38,8 @@ def test_all_but_glibc_is_bundled_with_its_licence(installed):
             if not GLIBC.match(name):
                 assert Path(path).resolve().parent == installed.package / "lib", listing
                 bundled.add(re.match(r"lib(.+?)(-\d)?\.so", name)[1])
-    notices = installed.site_packages.glob("ovd-*.dist-info/licenses/**/*.txt")
-    assert bundled == {notice.stem.removeprefix("lib") for notice in notices}
+    notices = installed.package.glob("notices/*.txt")
+    assert bundled == {notice.stem.removesuffix("1") for notice in notices}
 
 
 def test_the_command_becomes_the_daemon(installed, start_daemon):
