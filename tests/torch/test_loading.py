@@ -12,6 +12,7 @@ def test_importing_starts_and_compiles_nothing(run_script, tmp_path):
         threads = os.listdir("/proc/self/task")
         import ovd.torch
         assert os.listdir("/proc/self/task") == threads
+        assert "torch._dynamo" not in sys.modules
         assert not torch.cuda.is_initialized()
         assert "libovd" not in open("/proc/self/maps").read()
         assert ovd.torch.stats()["rms_norm"]["stock"] == 0

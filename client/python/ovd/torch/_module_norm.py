@@ -52,9 +52,12 @@ def _is_observed() -> bool:
     )
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _has_daemon(for_gpu: bool) -> bool:
     return _native.require().has_daemon("cuda" if for_gpu else "host")
+
+
+# As torch.compiler.assume_constant_result does, which takes seconds to import the compiler.
+vars(_has_daemon)["_dynamo_marked_constant"] = True
 
 
 def _places(x: Tensor) -> list[int]:

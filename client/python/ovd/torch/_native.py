@@ -45,6 +45,8 @@ class Native:
         self._shim.ovd_torch_probe.restype = ctypes.c_bool
         self.connect(None)
         self._report_faults_at_exit()
+        # A finalizer is for one process, and multiprocessing forgets those made during its fork.
+        os.register_at_fork(after_in_child=self._report_faults_at_exit)
         multiprocessing.util.register_after_fork(self, Native._report_faults_at_exit)
         os.register_at_fork(after_in_child=self.reset_tallies)
 

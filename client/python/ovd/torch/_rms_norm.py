@@ -40,11 +40,11 @@ def plain_gradients(
     dy, u = dy.to(rstd.dtype), x * rstd
     dx = dweight = None
     if wanted[0]:
-        g = dy if weight is None else dy * weight.conj()
-        mean = (g * u.conj()).mean(tuple(range(-dims, 0)), keepdim=True)
-        dx = rstd.conj() * (g - u.conj() * mean)
+        g = dy if weight is None else dy * weight
+        mean = (g * u).mean(tuple(range(-dims, 0)), keepdim=True)
+        dx = rstd * (g - u * mean)
     if wanted[1] and weight is not None:
-        dweight = (dy * u.conj()).sum_to_size(weight.shape)
+        dweight = (dy * u).sum_to_size(weight.shape)
     return dx, dweight
 
 
