@@ -190,17 +190,40 @@ int shape_example(const struct op *op, char *const *keys, size_t count, struct c
     return rc ? rc : call_check(call, err);
 }
 
+struct key_list {
+    char text[SHAPE_TEXT_BYTES], *keys[SHAPE_TEXT_BYTES / 2];
+    size_t count;
+};
+
+static int split_text(const char *text, struct key_list *list, struct error *err)
+{
+    char *rest = list->text;
+
+    if (strlen(text) >= sizeof list->text)
+        return error_set(err, ERR_LIMIT, "the keys are longer than %zu bytes",
+                         sizeof list->text - 1);
+    text_copy(list->text, sizeof list->text, text);
+    list->count = 0;
+    for (char *key; (key = strtok_r(rest, " ", &rest));)
+        list->keys[list->count++] = key;
+    return 0;
+}
+
 int shape_example_text(const struct op *op, const char *keys, struct call *call, struct error *err)
 {
-    char text[SHAPE_TEXT_BYTES], *rest = text, *list[SHAPE_TEXT_BYTES / 2];
-    size_t count = 0;
+    struct key_list list;
+    int rc = split_text(keys, &list, err);
 
-    if (strlen(keys) >= sizeof text)
-        return error_set(err, ERR_LIMIT, "the keys are longer than %zu bytes", sizeof text - 1);
-    text_copy(text, sizeof text, keys);
-    for (char *key; (key = strtok_r(rest, " ", &rest));)
-        list[count++] = key;
-    return shape_example(op, list, count, call, err);
+    return rc ? rc : shape_example(op, list.keys, list.count, call, err);
+}
+
+int shape_pattern_text(const struct op *op, const char *keys, struct shape *pattern,
+                       struct error *err)
+{
+    struct key_list list;
+    int rc = split_text(keys, &list, err);
+
+    return rc ? rc : shape_parse_pattern(op, list.keys, list.count, pattern, err);
 }
 
 struct shape shape_of(const struct call *call)

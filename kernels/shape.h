@@ -32,8 +32,10 @@ int shape_parse_keys(const struct op *op, char *const *keys, size_t count, struc
 int shape_example(const struct op *op, char *const *keys, size_t count, struct call *call,
                   struct error *err);
 
-/* The same from one string, with spaces between the keys. */
+/* shape_example and shape_parse_pattern from one string, with spaces between the keys. */
 int shape_example_text(const struct op *op, const char *keys, struct call *call, struct error *err);
+int shape_pattern_text(const struct op *op, const char *keys, struct shape *pattern,
+                       struct error *err);
 
 struct shape shape_of(const struct call *call);
 

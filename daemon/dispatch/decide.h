@@ -24,8 +24,8 @@ struct outcome {
 };
 
 struct unwanted {
-    char *
-        *names; /* overrides that a caller's own kernel beats; they count only under `use: auto` */
+    /* Overrides that a caller's own kernel beats. They count only under `use: auto`. */
+    char **names;
     size_t count;
     char *all_but; /* the one override that may serve, or NULL */
 };

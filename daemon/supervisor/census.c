@@ -40,18 +40,6 @@ void census_begin_holders(struct census *census, const struct daemon *daemon,
     census->pattern = *pattern;
 }
 
-static int parse_class(const struct op *op, const char *text, struct shape *class)
-{
-    char copy[SHAPE_TEXT_BYTES], *rest = copy, *keys[SHAPE_TEXT_BYTES / 2];
-    struct error ignored;
-    size_t count = 0;
-
-    text_copy(copy, sizeof copy, text);
-    for (char *key; (key = strtok_r(rest, " ", &rest));)
-        keys[count++] = key;
-    return shape_parse_pattern(op, keys, count, class, &ignored);
-}
-
 /* The class, and not the pattern, says which attribute counts tokens. */
 static bool reaches(const struct shape *pattern, const struct shape *class)
 {
@@ -71,10 +59,11 @@ static bool reaches(const struct shape *pattern, const struct shape *class)
 static bool is_covered(const struct census *census, const struct ledger_record *record)
 {
     struct shape class;
+    struct error ignored;
 
     if (strcmp(record->override, census->override->name) != 0)
         return false;
-    return parse_class(census->override->op, record->shape_class, &class) ||
+    return shape_pattern_text(census->override->op, record->shape_class, &class, &ignored) ||
            reaches(&census->pattern, &class);
 }
 
