@@ -32,9 +32,9 @@ struct ovd_layout {
 
 #define OVD_MAX_OPERANDS 8
 #define OVD_MAX_SCALARS 4
-#define OVD_MAX_DEFINES 16
+#define OVD_MAX_DEFINES 32
 #define OVD_MAX_LAUNCHES 4
-#define OVD_MAX_SLOTS 20
+#define OVD_MAX_SLOTS 32
 #define OVD_MAX_ALIGN 16
 
 /* ---- What a planner is given ---- */
