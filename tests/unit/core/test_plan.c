@@ -35,7 +35,7 @@ static void test_limits(void **state)
     (void)state;
     for (int i = 0; i <= OVD_MAX_SLOTS; i++)
         ovd_pass_integer(launch, i);
-    assert_refused("21 arguments is over the limit");
+    assert_refused("33 arguments is over the limit");
     for (int i = 0; i < OVD_MAX_LAUNCHES; i++)
         ovd_launch(&plan, "more", 1, 1);
     assert_refused("5 launches is over the limit");
