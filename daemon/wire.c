@@ -71,6 +71,8 @@ Ovd__Run *wire_call(struct wire_call *out, const struct op *op, const struct ovd
         ovd__tensor__init(tensor);
         tensor->name = (char *)operand->name;
         tensor->offset = (uint64_t)operand->align % OVD_MAX_ALIGN;
+        if (operand->in_place)
+            tensor->same_as = (char *)problem->operands[operand->in_place - 1].name;
         tensor->dtype = (Ovd__Dtype)operand->dtype;
         tensor->n_sizes = tensor->n_strides = (size_t)operand->layout.rank;
         tensor->sizes = memcpy(out->sizes[i], operand->layout.size, sizeof *out->sizes);

@@ -33,6 +33,10 @@ void call_from_problem(struct call *call, const struct op *op, const struct ovd_
     call->problem = *problem;
     for (int i = 0; i < op->operand_count; i++)
         call->places[i].offset = (uint64_t)problem->operands[i].align % OVD_MAX_ALIGN;
+    for (int i = 0; i < op->operand_count; i++) {
+        if (problem->operands[i].in_place && op->operands[i].may_replace)
+            call_put_in_place(call, i);
+    }
 }
 
 int call_set_tensor(struct call *call, const char *name, int dtype, const struct ovd_layout *layout,
@@ -73,6 +77,19 @@ int call_set_scalar(struct call *call, const char *name, double value, struct er
                          known);
     }
     call->problem.scalars[index].value = value;
+    return 0;
+}
+
+int call_set_same_as(struct call *call, const char *name, const char *other, struct error *err)
+{
+    int index = op_operand_index(call->op, name), source = op_operand_index(call->op, other);
+
+    assert(index >= 0);
+    if (source < 0 || !call->problem.operands[source].dtype)
+        return error_set(err, ERR_INVALID,
+                         "tensor '%s' is the same as '%.80s', which the call does not have", name,
+                         other);
+    call->places[index] = call->places[source];
     return 0;
 }
 
@@ -120,6 +137,36 @@ static bool overlap(const struct call *call, int a, int b)
            second->offset < first->offset + first_bytes;
 }
 
+static bool same_tensor(const struct call *call, int a, int b)
+{
+    const struct ovd_operand *first = &call->problem.operands[a];
+    const struct ovd_operand *second = &call->problem.operands[b];
+
+    return call->places[a].offset == call->places[b].offset && first->dtype == second->dtype &&
+           memcmp(&first->layout, &second->layout, sizeof first->layout) == 0;
+}
+
+/* A retry after a failed launch must find the inputs as they were, or else in a backup. */
+static int check_overlaps(struct call *call, int out, struct error *err)
+{
+    const struct op_operand *specs = call->op->operands;
+
+    for (int other = 0; other < call->op->operand_count; other++) {
+        if (other == out || !overlap(call, out, other))
+            continue;
+
+        bool replaces =
+            specs[out].may_replace && strcmp(specs[out].may_replace, specs[other].name) == 0;
+        if (!replaces || !same_tensor(call, out, other))
+            return error_set(err, ERR_INVALID, "output '%s' overlaps '%s' in their buffer%s",
+                             specs[out].name, specs[other].name,
+                             replaces ? ": in place, it needs the same address, dtype and layout"
+                                      : "");
+        call->problem.operands[out].in_place = other + 1;
+    }
+    return 0;
+}
+
 int call_check(struct call *call, struct error *err)
 {
     const struct op *op = call->op;
@@ -129,15 +176,29 @@ int call_check(struct call *call, struct error *err)
         if (rc)
             return error_set(err, rc, "tensor '%s' %s", op->operands[i].name, err->message);
     }
-    /* A retry after a failed launch must find the inputs as they were. */
-    for (int out = 0; out < op->operand_count; out++) {
-        for (int other = 0; op->operands[out].output && other < op->operand_count; other++) {
-            if (other != out && overlap(call, out, other))
-                return error_set(err, ERR_INVALID, "output '%s' overlaps '%s' in their buffer",
-                                 op->operands[out].name, op->operands[other].name);
-        }
+    for (int i = 0; i < op->operand_count; i++) {
+        call->problem.operands[i].in_place = 0;
+        if (op->operands[i].output && check_overlaps(call, i, err))
+            return ERR_INVALID;
     }
     return op->check(&call->problem, err);
+}
+
+int call_replaced_by(const struct ovd_problem *problem, int index)
+{
+    int output = OVD_MAX_OPERANDS - 1;
+
+    while (output >= 0 && problem->operands[output].in_place != index + 1)
+        output--;
+    return output;
+}
+
+void call_share_addresses(const struct ovd_problem *problem, void **addresses)
+{
+    for (int i = 0; i < OVD_MAX_OPERANDS; i++) {
+        if (problem->operands[i].in_place)
+            addresses[problem->operands[i].in_place - 1] = addresses[i];
+    }
 }
 
 int call_check_reach(const struct call *call, int index, uint64_t buffer_bytes, struct error *err)
@@ -161,6 +222,15 @@ int call_mismatch(const struct ovd_operand *operand, const struct ovd_operand *o
                      operand->name, dtype_name(operand->dtype),
                      layout_format(&operand->layout, sizes), other->name, dtype_name(other->dtype),
                      layout_format(&other->layout, other_sizes), expected);
+}
+
+void call_put_in_place(struct call *call, int output)
+{
+    int input = op_operand_index(call->op, call->op->operands[output].may_replace);
+
+    call->problem.operands[output].layout = call->problem.operands[input].layout;
+    call->problem.operands[output].in_place = input + 1;
+    call->places[output] = call->places[input];
 }
 
 int call_misalign(struct call *call, int index, const char *key, int64_t align, struct error *err)

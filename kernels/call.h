@@ -18,7 +18,10 @@ struct call {
 /* No operands, and every scalar at its default. Operand i is placed at the start of buffer i. */
 void call_init(struct call *call, const struct op *op);
 
-/* The call of a checked problem, with operand i in buffer i, as aligned as the problem says. */
+/*
+ * The call of a checked problem, with operand i in buffer i, as aligned as the problem says. An
+ * output that is in place lies in its input's.
+ */
 void call_from_problem(struct call *call, const struct op *op, const struct ovd_problem *problem);
 
 /* Both refuse a name that the op does not have. A tensor may be set once. */
@@ -26,11 +29,21 @@ int call_set_tensor(struct call *call, const char *name, int dtype, const struct
                     struct place place, struct error *err);
 int call_set_scalar(struct call *call, const char *name, double value, struct error *err);
 
+/* For a call that has no buffers: gives tensor `name` the address of tensor `other`. */
+int call_set_same_as(struct call *call, const char *name, const char *other, struct error *err);
+
 /*
- * Checks layouts, alignment, the op's contract, and that no output overlaps anything else, then
- * completes call->problem. Until it has passed, a call must not be described, planned or run.
+ * Checks layouts, alignment, the op's contract, and that no output overlaps anything else, unless
+ * it is the very input that it may replace. Then completes call->problem. Until it has passed, a
+ * call must not be described, planned or run.
  */
 int call_check(struct call *call, struct error *err);
+
+/* The output of a checked problem that is written over input `index`, or -1. */
+int call_replaced_by(const struct ovd_problem *problem, int index);
+
+/* `addresses` is by operand. Gives each input that is written over the address of its output. */
+void call_share_addresses(const struct ovd_problem *problem, void **addresses);
 
 /* The bytes from an operand's first element to the end of its last. 0 if absent or empty. */
 uint64_t call_operand_bytes(const struct ovd_operand *operand);
@@ -41,6 +54,9 @@ int call_check_reach(const struct call *call, int index, uint64_t buffer_bytes, 
 /* For an op's `check`: ERR_INVALID, with a message that shows both tensors. */
 int call_mismatch(const struct ovd_operand *operand, const struct ovd_operand *other,
                   const char *expected, struct error *err);
+
+/* For an op's `add_outputs`: lays an output over the input that it may replace. */
+void call_put_in_place(struct call *call, int output);
 
 /* For an op's `example`: places an operand so that it has just the alignment that `key` gave. */
 int call_misalign(struct call *call, int index, const char *key, int64_t align, struct error *err);

@@ -66,6 +66,8 @@ int op_attr_source(const struct op *op, int index)
 
 bool op_updates(const struct op *op, const struct ovd_problem *problem, int index)
 {
+    if (problem->operands[index].in_place)
+        return true;
     return op->updates && op->operands[index].output && problem->operands[index].dtype &&
            op->updates(problem, index);
 }

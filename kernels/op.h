@@ -24,7 +24,9 @@ struct op_operand {
     unsigned dtypes; /* a set of DTYPE_BIT */
     bool output;
     bool optional;
-    unsigned coarsened_by; /* for an output: the inputs, as bits, whose dtypes loosen its bound */
+    unsigned coarsened_by;   /* for an output: the inputs, as bits, whose dtypes loosen its bound */
+    const char *may_replace; /* for an output: the input that it may be written over, or NULL */
+    unsigned needed_by; /* for an input that not every output depends on: those that do, as bits */
 };
 
 struct op_scalar {
@@ -112,5 +114,8 @@ bool op_shape_fixes_scalar(const struct op *op, int index);
 /* The earlier attribute whose value attribute `index` takes by default, or -1. */
 int op_attr_source(const struct op *op, int index);
 
-/* Whether operand `index` of a checked problem is an output whose old contents matter. */
+/*
+ * Whether operand `index` of a checked problem is an output whose old contents matter: the op
+ * updates it, or it is written in place.
+ */
 bool op_updates(const struct op *op, const struct ovd_problem *problem, int index);

@@ -15,6 +15,9 @@ struct op_data {
 void op_data_generate(const struct op *op, const struct ovd_problem *problem,
                       const struct op_data *data, uint64_t seed);
 
+/* An input as the call found it. One that was written over is in its output's `before`. */
+const void *op_data_input(const struct ovd_problem *problem, const struct op_data *data, int index);
+
 /* Makes the `before` copies, which op_data_forget frees. */
 void op_data_remember(const struct op *op, const struct ovd_problem *problem, struct op_data *data);
 void op_data_forget(struct op_data *data);

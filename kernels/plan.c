@@ -2,6 +2,8 @@
 
 #include <inttypes.h>
 
+#include "kernels/layout.h"
+
 #define LETTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz_"
 
 /* Names reach a compiler's command line, so nothing but a C identifier may pass. */
@@ -77,6 +79,53 @@ int plan_check(const struct ovd_plan *plan, const struct op *op, enum backend ba
     for (uint32_t i = 0; !rc && i < plan->launch_count; i++)
         rc = check_launch(&plan->launches[i], plan, op, backend, err);
     return rc;
+}
+
+/* As bits. */
+static unsigned tensors_passed(const struct ovd_plan *plan)
+{
+    unsigned passed = 0;
+
+    for (uint32_t i = 0; i < plan->launch_count; i++) {
+        for (uint32_t j = 0; j < plan->launches[i].slot_count; j++) {
+            const struct ovd_slot *slot = &plan->launches[i].slots[j];
+            if (slot->kind == OVD_SLOT_TENSOR && slot->value >= 0)
+                passed |= 1U << slot->value;
+        }
+    }
+    return passed;
+}
+
+void plan_decline_if_partial(struct ovd_plan *plan, const struct op *op,
+                             const struct ovd_problem *problem)
+{
+    unsigned present = 0, empty = 0;
+
+    if (*plan->declined)
+        return;
+
+    unsigned passed = tensors_passed(plan);
+    for (int i = 0; i < op->operand_count; i++) {
+        const struct ovd_operand *operand = &problem->operands[i];
+        unsigned pair = operand->in_place ? 1U << i | 1U << (operand->in_place - 1) : 0;
+
+        if (operand->dtype)
+            present |= 1U << i;
+        if (operand->dtype && !layout_elements(&operand->layout))
+            empty |= 1U << i;
+        if (passed & pair)
+            passed |= pair;
+    }
+    for (int i = 0; i < op->operand_count; i++) {
+        const struct op_operand *spec = &op->operands[i];
+        /* Beside an empty tensor, the outputs are empty too, or sums of nothing. */
+        bool needed = spec->output || (!empty && (!spec->needed_by || spec->needed_by & present));
+
+        if (needed && (present & ~empty & ~passed) >> i & 1) {
+            ovd_decline(plan, "its plan passes '%s' to no kernel", spec->name);
+            return;
+        }
+    }
 }
 
 static union ovd_arg bind_slot(struct ovd_slot slot, const struct ovd_problem *problem,

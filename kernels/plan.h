@@ -16,6 +16,13 @@ struct plan_memory {
 int plan_check(const struct ovd_plan *plan, const struct op *op, enum backend backend,
                struct error *err);
 
+/*
+ * Makes a checked plan decline if no launch gets some tensor that the result depends on. Its
+ * planner may be older than that operand, and cannot be blamed for not knowing of it.
+ */
+void plan_decline_if_partial(struct ovd_plan *plan, const struct op *op,
+                             const struct ovd_problem *problem);
+
 /* A layout's argument points into *problem. */
 void plan_bind(const struct ovd_launch *launch, const struct ovd_problem *problem,
                const struct plan_memory *memory, union ovd_arg args[OVD_MAX_SLOTS]);

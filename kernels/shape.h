@@ -27,7 +27,8 @@ int shape_parse_keys(const struct op *op, char *const *keys, size_t count, struc
 
 /*
  * A checked call of the shape that `keys` describe, with defaults for what they leave out. Keys
- * may name scalars too. Operand i lies in buffer i, at the offset that gives it its alignment.
+ * may name scalars too. Operand i lies in buffer i, at the offset that gives it its alignment,
+ * unless it is in place.
  */
 int shape_example(const struct op *op, char *const *keys, size_t count, struct call *call,
                   struct error *err);

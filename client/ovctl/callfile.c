@@ -30,12 +30,13 @@ static int parse_tensor(json_t *tensor, size_t number, struct call *call, struct
 {
     json_t *sizes, *strides = NULL;
     long long size[OVD_MAX_RANK];
-    const char *name, *dtype;
+    const char *name, *dtype, *same_as = NULL;
     json_int_t offset = 0;
     json_error_t complaint;
 
-    if (json_unpack_ex(tensor, &complaint, JSON_STRICT, "{ss ss so s?o s?I}", "name", &name,
-                       "dtype", &dtype, "sizes", &sizes, "strides", &strides, "offset", &offset))
+    if (json_unpack_ex(tensor, &complaint, JSON_STRICT, "{ss ss so s?o s?I s?s}", "name", &name,
+                       "dtype", &dtype, "sizes", &sizes, "strides", &strides, "offset", &offset,
+                       "same_as", &same_as))
         return error_set(err, ERR_INVALID, "tensors[%zu]: %s", number, complaint.text);
     if (!dtype_parse(dtype))
         return error_set(err, ERR_INVALID, "tensor '%.80s': '%.80s' is not a dtype", name, dtype);
@@ -83,6 +84,11 @@ int callfile_parse(json_t *json, struct call *call, struct error *err)
         if (parse_tensor(item, i, call, err))
             return err->code;
     }
+    json_array_foreach (tensors, i, item) {
+        const char *same_as = view_string(item, "same_as", NULL);
+        if (same_as && call_set_same_as(call, view_string(item, "name", ""), same_as, err))
+            return err->code;
+    }
     json_object_foreach (scalars, name, item) {
         if (parse_scalar(name, item, call, err))
             return err->code;
@@ -120,10 +126,11 @@ void callfile_print(const json_t *json)
     json_array_foreach (json_object_get(json, "tensors"), i, tensor) {
         char *sizes = print_to_string(json_object_get(tensor, "sizes"));
         char *strides = print_to_string(json_object_get(tensor, "strides"));
+        const char *same_as = view_string(tensor, "same_as", "");
 
-        print_field(i ? "" : "tensors", "%s: %s [%s], strides [%s], offset %lld",
+        print_field(i ? "" : "tensors", "%s: %s [%s], strides [%s], offset %lld%s%s",
                     view_string(tensor, "name", ""), view_string(tensor, "dtype", ""), sizes,
-                    strides, view_integer(tensor, "offset"));
+                    strides, view_integer(tensor, "offset"), *same_as ? ", same as " : "", same_as);
         free(sizes);
         free(strides);
     }

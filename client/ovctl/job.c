@@ -45,8 +45,10 @@ static int check_memory(const struct call *call, struct error *err)
     uint64_t available = container < machine ? container : machine, needed = 0;
 
     /* An output that is updated is copied, by the daemon and for --check. */
-    for (int i = 0; i < call->op->operand_count; i++)
-        needed += buffer_bytes(call, i) * (op_updates(call->op, &call->problem, i) ? 3 : 1);
+    for (int i = 0; i < call->op->operand_count; i++) {
+        if (call_replaced_by(&call->problem, i) < 0)
+            needed += buffer_bytes(call, i) * (op_updates(call->op, &call->problem, i) ? 3 : 1);
+    }
     if (needed > available)
         return error_set(err, ERR_MEMORY,
                          "the tensors need %.1f GiB of memory, and %.1f GiB is available",
@@ -78,8 +80,13 @@ int job_prepare(struct job *job, const struct cli *cli, struct error *err)
     if (!rc)
         rc = remote_connect(cli, &job->client, err);
     for (int i = 0; !rc && i < job->call.op->operand_count; i++) {
-        if (job->call.problem.operands[i].dtype)
+        if (job->call.problem.operands[i].dtype && job->call.places[i].buffer == (uint64_t)i)
             rc = add_buffer(job, i, cli->timeout_ms, err);
+    }
+    /* An output that is in place has no buffer of its own. */
+    for (int i = 0; !rc && i < job->call.op->operand_count; i++) {
+        job->buffers[i] = job->buffers[job->call.places[i].buffer];
+        job->data.now[i] = job->data.now[job->call.places[i].buffer];
     }
     return rc;
 }

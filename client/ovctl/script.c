@@ -36,6 +36,7 @@ static bool chooses_something(const struct call *call, int attr, int64_t value)
     for (int i = 0; i < call->op->operand_count; i++) {
         if (call->op->operands[i].output)
             without.problem.operands[i].dtype = 0;
+        without.problem.operands[i].in_place = 0;
     }
 
     struct call with = without;

@@ -98,6 +98,8 @@ static json_t *adapt(const ProtobufCMessage *message, json_t *object)
         json_object_set_new(object, "dtype",
                             view_text(dtype_valid(dtype) ? dtype_name(dtype) : ""));
         json_object_del(object, "buffer");
+        if (!*((const Ovd__Tensor *)message)->same_as)
+            json_object_del(object, "same_as");
     } else if (type == &ovd__client__descriptor) {
         json_object_set_new(object, "user", view_user(((const Ovd__Client *)message)->uid));
     } else if (type == &ovd__holding__descriptor) {

@@ -22,6 +22,12 @@ bool rig_is_output(const struct rig *rig, int field)
            rig->execution->op->operands[field].output;
 }
 
+/* An input that is written over lies in its output's field, and is put back as that is. */
+static bool has_field(const struct rig *rig, int index)
+{
+    return operand_of(rig, index)->dtype && call_replaced_by(rig->execution->problem, index) < 0;
+}
+
 /* With no arena yet, this only counts. */
 static struct region take(struct rig *rig, uint64_t bytes)
 {
@@ -46,7 +52,7 @@ static void divide(struct rig *rig)
         uint64_t bytes = call_operand_bytes(operand_of(rig, i));
 
         rig->operand_bytes += bytes;
-        if (operand_of(rig, i)->dtype)
+        if (has_field(rig, i))
             rig->fields.each[i] = take_field(rig, bytes);
         if (!rig_is_output(rig, i))
             continue;
@@ -167,7 +173,7 @@ void rig_fill(struct rig *rig, unsigned round)
     rig->memory.workspace = workspace.at + GUARD_BYTES;
     rig->kit->set(workspace.at, poison_of(rig, RIG_WORKSPACE), workspace.bytes);
     for (int i = 0; i < execution->op->operand_count; i++) {
-        if (!operand_of(rig, i)->dtype)
+        if (!has_field(rig, i))
             continue;
         place_operand(rig, i);
         if (!rig_is_output(rig, i))
@@ -176,6 +182,8 @@ void rig_fill(struct rig *rig, unsigned round)
             rig->kit->move(rig->memory.operands[i], rig->source->operands[i],
                            call_operand_bytes(operand_of(rig, i)));
     }
+    call_share_addresses(execution->problem, rig->memory.operands);
+    call_share_addresses(execution->problem, rig->twins.operands);
     if (!rig->source)
         execution->op->generate(execution->problem, &painter, rig->order->terms.seed + round);
     for (int i = 0; i < execution->op->operand_count; i++) {

@@ -34,9 +34,10 @@ static int reserve(uint64_t bytes, struct error *err)
     return rc;
 }
 
+/* An input that is written over travels as its output. */
 static uint64_t staged_bytes(const struct execution *execution, int index)
 {
-    return execution->in_host_memory[index]
+    return execution->in_host_memory[index] && call_replaced_by(execution->problem, index) < 0
                ? call_operand_bytes(&execution->problem->operands[index])
                : 0;
 }
@@ -69,6 +70,7 @@ int staging_begin(const struct execution *execution, CUstream stream, struct pla
                 "copying an input", err);
         }
     }
+    call_share_addresses(execution->problem, memory->operands);
     if (!rc && copied)
         rc = cuda_check(cuda.cuStreamSynchronize(stream), "copying the inputs", err);
     return rc;

@@ -46,6 +46,8 @@ static int gather(const struct task *task, struct execution *execution, Ovd__Chi
             execution->in_host_memory[i] = holding->kind == LOAN_HOST_MEMORY;
         }
     }
+    /* Two buffers may be the same memory, mapped twice. */
+    call_share_addresses(&task->problem, execution->operands);
     if (!rc && task->backup) {
         rc = holdings_use(backend, task->backup, &holding, verdict, err);
         execution->backup = rc ? NULL : holding->address;

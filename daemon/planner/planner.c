@@ -34,6 +34,8 @@ static int read_plan(const struct planner *planner, const Ovd__ChildReply *reply
         return error_set(err, ERR_INVALID, "the planner sent no plan");
     if (plan_check(plan, planner->override->op, planner->override->backend, err))
         return error_set(err, ERR_INVALID, "the plan is invalid: %s", err->message);
+    if (planner->asked)
+        plan_decline_if_partial(plan, planner->override->op, planner->asked->problem);
     text_sanitize(plan->declined, false);
     return 0;
 }

@@ -61,7 +61,7 @@ static int check_buffers(struct decoded_run *run, struct error *err)
     return 0;
 }
 
-/* With no client, each tensor is taken to have memory of its own. */
+/* With no client, each tensor is taken to have memory of its own, unless it says otherwise. */
 static int decode(const struct machine *machine, struct client *client, const Ovd__Run *message,
                   struct decoded_run *run, struct error *err)
 {
@@ -77,6 +77,11 @@ static int decode(const struct machine *machine, struct client *client, const Ov
         rc = machine_find_device(machine, message->device, &run->device, err);
     for (size_t i = 0; !rc && i < message->n_tensors; i++)
         rc = decode_tensor(client, message->tensors[i], run, err);
+    for (size_t i = 0; !rc && !client && i < message->n_tensors; i++) {
+        const Ovd__Tensor *tensor = message->tensors[i];
+        if (*tensor->same_as)
+            rc = call_set_same_as(&run->call, tensor->name, tensor->same_as, err);
+    }
     for (size_t i = 0; !rc && i < message->n_scalars; i++)
         rc =
             call_set_scalar(&run->call, message->scalars[i]->name, message->scalars[i]->value, err);

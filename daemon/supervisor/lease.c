@@ -180,6 +180,7 @@ static void list_operands(struct asking *asking, const Ovd__Run *message)
         operand->index = (uint32_t)index;
         operand->output = op->operands[index].output;
         operand->updated = op_updates(op, &asking->entry->problem, index);
+        operand->in_place = (uint32_t)asking->entry->problem.operands[index].in_place;
     }
 }
 

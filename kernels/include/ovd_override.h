@@ -45,6 +45,8 @@ struct ovd_operand {
     int32_t dtype; /* enum ovd_dtype; 0 if the caller left the operand out */
     int64_t align; /* the largest power of two, up to OVD_MAX_ALIGN, that divides its address */
     struct ovd_layout layout;
+    /* For an output that has an input's address, dtype and layout: that input's index + 1. */
+    int64_t in_place;
 };
 
 struct ovd_parameter {

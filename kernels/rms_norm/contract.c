@@ -8,14 +8,33 @@
 #include "kernels/random.h"
 #include "kernels/rms_norm/rms_norm.h"
 
-enum { M, N, DTYPE, WEIGHT, RSTD, LAYOUT, ALIGN, OUT_DTYPE, WEIGHT_OFFSET, ROUND_BEFORE_WEIGHT };
+enum {
+    M,
+    N,
+    DTYPE,
+    WEIGHT,
+    RSTD,
+    LAYOUT,
+    ALIGN,
+    OUT_DTYPE,
+    WEIGHT_OFFSET,
+    ROUND_BEFORE_WEIGHT,
+    BIAS,
+    RESIDUAL,
+    IN_PLACE,
+};
+enum { REPLACES_NONE, REPLACES_ALL, REPLACES_X, REPLACES_RESIDUAL };
 enum { CONTIGUOUS, SLICED, STRIDED };
 
 static const struct op_operand OPERANDS[] = {
     [RMS_NORM_X] = {"x", DTYPE_FLOATS},
     [RMS_NORM_WEIGHT] = {"weight", DTYPE_FLOATS, .optional = true},
-    [RMS_NORM_Y] = {"y", DTYPE_FLOATS, .output = true},
+    [RMS_NORM_Y] = {"y", DTYPE_FLOATS, .output = true, .may_replace = "x"},
     [RMS_NORM_RSTD] = {"rstd", DTYPE_FLOATS, .output = true, .optional = true},
+    [RMS_NORM_BIAS] = {"bias", DTYPE_FLOATS, .optional = true},
+    [RMS_NORM_RESIDUAL] = {"residual", DTYPE_FLOATS, .optional = true},
+    [RMS_NORM_RESIDUAL_OUT] = {"residual_out", DTYPE_FLOATS, .output = true, .optional = true,
+                               .may_replace = "residual"},
 };
 
 static const struct op_scalar SCALARS[] = {
@@ -25,6 +44,7 @@ static const struct op_scalar SCALARS[] = {
 };
 
 static const char *const LAYOUTS[] = {"contiguous", "sliced", "strided", NULL};
+static const char *const REPLACED[] = {"no", "yes", "x", "residual", NULL};
 
 static const struct op_attr ATTRS[] = {
     [M] = {"m", "64", "rows"},
@@ -34,13 +54,18 @@ static const struct op_attr ATTRS[] = {
     [RSTD] = {"rstd", "yes", "whether rstd is written", op_flag_words},
     [LAYOUT] = {"layout", "contiguous", "gaps between rows (sliced) or within them (strided)",
                 LAYOUTS},
-    [ALIGN] = {"align", "16", "the alignment of x, weight and y, in bytes", .alignment = true},
+    [ALIGN] = {"align", "16", "the alignment of every tensor but rstd, in bytes",
+               .alignment = true},
     [OUT_DTYPE] = {"out_dtype", "dtype", "y's dtype, which is x's or f32", OP_FLOAT_WORDS,
                    .implied = true},
     [WEIGHT_OFFSET] = {"weight_offset", "no", "a number to add to the weight, or whether to add 1",
                        op_flag_words, .nonzero = true},
     [ROUND_BEFORE_WEIGHT] = {"round_before_weight", "no",
                              "whether x * rstd is rounded to x's dtype", op_flag_words},
+    [BIAS] = {"bias", "none", "the bias's dtype", op_float_or_none_words},
+    [RESIDUAL] = {"residual", "no", "whether a residual is added to x first", op_flag_words},
+    [IN_PLACE] = {"in_place", "no", "whether x and any residual are written over, or which one is",
+                  REPLACED},
 };
 
 static const char *const CUDA_SAMPLE_SHAPES[] = {
@@ -50,6 +75,8 @@ static const char *const CUDA_SAMPLE_SHAPES[] = {
     "m=128 n=16384 dtype=bf16 layout=sliced",
     "m=512 n=4096 dtype=bf16 weight=f32 out_dtype=f32 round_before_weight=yes",
     "m=512 n=2304 dtype=bf16 weight_offset=yes",
+    "m=512 n=1024 dtype=f16 bias=f32 residual=yes",
+    "m=512 n=4096 dtype=bf16 residual=yes in_place=yes",
     NULL,
 };
 
@@ -60,6 +87,8 @@ static const char *const HOST_SAMPLE_SHAPES[] = {
     "m=16 n=16384 dtype=bf16 layout=sliced",
     "m=64 n=4096 dtype=bf16 weight=f32 out_dtype=f32 round_before_weight=yes",
     "m=64 n=2304 dtype=bf16 weight_offset=yes",
+    "m=64 n=1024 dtype=f16 bias=f32 residual=yes",
+    "m=64 n=4096 dtype=bf16 residual=yes in_place=yes",
     NULL,
 };
 
@@ -80,20 +109,46 @@ static int check_scalars(const struct ovd_problem *problem, struct error *err)
     return 0;
 }
 
+/* The weight or the bias. */
+static int check_row(const struct ovd_operand *row, const struct ovd_operand *x, struct error *err)
+{
+    if (row->dtype && ((row->dtype != x->dtype && row->dtype != OVD_F32) || row->layout.rank != 1 ||
+                       row->layout.size[0] != ovd_columns(&x->layout)))
+        return call_mismatch(row, x, "one row of x, in its dtype or f32", err);
+    return 0;
+}
+
+static int check_residuals(const struct ovd_operand *operands, struct error *err)
+{
+    const struct ovd_operand *x = &operands[RMS_NORM_X];
+    const struct ovd_operand *pair[] = {&operands[RMS_NORM_RESIDUAL],
+                                        &operands[RMS_NORM_RESIDUAL_OUT]};
+
+    for (int i = 0; i < 2; i++) {
+        if (!pair[i]->dtype)
+            continue;
+        if (pair[i]->dtype != x->dtype || !layout_same_sizes(&pair[i]->layout, &x->layout))
+            return call_mismatch(pair[i], x, "x's dtype and sizes", err);
+        if (!pair[!i]->dtype)
+            return error_set(err, ERR_INVALID, "tensor '%s' is missing: it goes with '%s'",
+                             pair[!i]->name, pair[i]->name);
+    }
+    return 0;
+}
+
 static int check(const struct ovd_problem *problem, struct error *err)
 {
     const struct ovd_operand *x = &problem->operands[RMS_NORM_X];
-    const struct ovd_operand *weight = &problem->operands[RMS_NORM_WEIGHT];
     const struct ovd_operand *y = &problem->operands[RMS_NORM_Y];
     const struct ovd_operand *rstd = &problem->operands[RMS_NORM_RSTD];
     struct ovd_layout kept = x->layout, dropped = x->layout;
 
     if ((y->dtype != x->dtype && y->dtype != OVD_F32) || !layout_same_sizes(&y->layout, &x->layout))
         return call_mismatch(y, x, "x's sizes, in its dtype or f32", err);
-    if (weight->dtype &&
-        ((weight->dtype != x->dtype && weight->dtype != OVD_F32) || weight->layout.rank != 1 ||
-         weight->layout.size[0] != ovd_columns(&x->layout)))
-        return call_mismatch(weight, x, "one row of x, in its dtype or f32", err);
+    if (check_row(&problem->operands[RMS_NORM_WEIGHT], x, err) ||
+        check_row(&problem->operands[RMS_NORM_BIAS], x, err) ||
+        check_residuals(problem->operands, err))
+        return ERR_INVALID;
 
     kept.size[kept.rank - 1] = 1;
     dropped.rank--;
@@ -115,6 +170,16 @@ static int64_t layout_kind(const struct ovd_operand *operand)
     return ovd_columns(layout) == 1 || layout->stride[layout->rank - 1] == 1 ? SLICED : STRIDED;
 }
 
+/* Each pairing has a word of its own, so that a verdict on one does not cover another. */
+static int64_t replaced(const struct ovd_operand *operands)
+{
+    const struct ovd_operand *residual_out = &operands[RMS_NORM_RESIDUAL_OUT];
+
+    if (!operands[RMS_NORM_Y].in_place)
+        return residual_out->in_place ? REPLACES_RESIDUAL : REPLACES_NONE;
+    return residual_out->dtype && !residual_out->in_place ? REPLACES_X : REPLACES_ALL;
+}
+
 static void describe(const struct ovd_problem *problem, int64_t *values)
 {
     const struct ovd_operand *x = &problem->operands[RMS_NORM_X];
@@ -128,6 +193,9 @@ static void describe(const struct ovd_problem *problem, int64_t *values)
     values[OUT_DTYPE] = problem->operands[RMS_NORM_Y].dtype - OVD_F32;
     values[WEIGHT_OFFSET] = problem->scalars[RMS_NORM_WEIGHT_OFFSET].value != 0;
     values[ROUND_BEFORE_WEIGHT] = problem->scalars[RMS_NORM_ROUND_BEFORE_WEIGHT].value != 0;
+    values[BIAS] = problem->operands[RMS_NORM_BIAS].dtype;
+    values[RESIDUAL] = problem->operands[RMS_NORM_RESIDUAL].dtype != 0;
+    values[IN_PLACE] = replaced(problem->operands);
     values[LAYOUT] = CONTIGUOUS;
     for (int i = 0; i < (int)ARRAY_COUNT(OPERANDS); i++) {
         const struct ovd_operand *operand = &problem->operands[i];
@@ -154,7 +222,7 @@ static unsigned token_dims(const struct ovd_problem *problem, int operand)
 {
     long long leading = problem->operands[RMS_NORM_X].layout.rank - 1;
 
-    return operand == RMS_NORM_WEIGHT ? 0 : (1U << leading) - 1;
+    return operand == RMS_NORM_WEIGHT || operand == RMS_NORM_BIAS ? 0 : (1U << leading) - 1;
 }
 
 static void add_outputs(const int64_t *values, struct call *call)
@@ -172,6 +240,14 @@ static void add_outputs(const int64_t *values, struct call *call)
                                      ? operands[RMS_NORM_X].dtype
                                      : (int32_t)values[OUT_DTYPE] + OVD_F32;
     operands[RMS_NORM_Y].layout = layout_contiguous(x->rank, x->size);
+    if (values[IN_PLACE] == REPLACES_ALL || values[IN_PLACE] == REPLACES_X)
+        call_put_in_place(call, RMS_NORM_Y);
+    if (operands[RMS_NORM_RESIDUAL].dtype) {
+        operands[RMS_NORM_RESIDUAL_OUT].dtype = operands[RMS_NORM_X].dtype;
+        operands[RMS_NORM_RESIDUAL_OUT].layout = layout_contiguous(x->rank, x->size);
+        if (values[IN_PLACE] == REPLACES_ALL || values[IN_PLACE] == REPLACES_RESIDUAL)
+            call_put_in_place(call, RMS_NORM_RESIDUAL_OUT);
+    }
     if (!values[RSTD])
         return;
     operands[RMS_NORM_RSTD].dtype = OVD_F32;
@@ -199,6 +275,16 @@ static int example(const int64_t *values, struct call *call, struct error *err)
         operands[RMS_NORM_WEIGHT].dtype = (int32_t)values[WEIGHT];
         operands[RMS_NORM_WEIGHT].layout = layout_contiguous(1, &sizes[1]);
     }
+    if (values[BIAS]) {
+        operands[RMS_NORM_BIAS].dtype = (int32_t)values[BIAS];
+        operands[RMS_NORM_BIAS].layout = layout_contiguous(1, &sizes[1]);
+    }
+    if (values[RESIDUAL]) {
+        operands[RMS_NORM_RESIDUAL].dtype = x->dtype;
+        operands[RMS_NORM_RESIDUAL].layout = layout_contiguous(2, sizes);
+    } else if (values[IN_PLACE] == REPLACES_RESIDUAL) {
+        return error_set(err, ERR_INVALID, "in_place: 'residual' needs residual=yes");
+    }
     add_outputs(values, call);
     return 0;
 }
@@ -209,10 +295,13 @@ static void generate(const struct ovd_problem *problem, const struct painter *pa
 {
     /* A weight that gets an offset is stored about 1 lower, as Gemma's is. */
     int centre = !painter->awkward - (problem->scalars[RMS_NORM_WEIGHT_OFFSET].value != 0);
-
     /* The square of an extreme value overflows f16, and that of a tiny one is lost beside eps. */
-    random_fill(painter, &problem->operands[RMS_NORM_X], seed,
-                (struct random_range){.centre = 0, .radius = 8, .spread = 64, .extreme = 2048});
+    struct random_range rows = {.centre = 0, .radius = 8, .spread = 64, .extreme = 2048};
+
+    random_fill(painter, &problem->operands[RMS_NORM_X], seed, rows);
+    random_fill(painter, &problem->operands[RMS_NORM_RESIDUAL], seed, rows);
+    random_fill(painter, &problem->operands[RMS_NORM_BIAS], seed,
+                (struct random_range){.centre = 0, .radius = 1, .spread = 1});
     random_fill(painter, &problem->operands[RMS_NORM_WEIGHT], seed,
                 (struct random_range){.centre = (float)centre, .radius = 0.75F, .spread = 1});
 }

@@ -11,19 +11,31 @@
 #define PART_GRAIN 8192
 #define MAX_PARTS 4096
 
-static void pass_operands(struct ovd_launch *launch, const struct ovd_problem *problem)
+static void pass_tensors(struct ovd_launch *launch, const struct ovd_problem *problem, int first,
+                         int last)
 {
-    for (int i = RMS_NORM_X; i <= RMS_NORM_RSTD; i++) {
+    for (int i = first; i <= last; i++) {
         const struct ovd_operand *operand = &problem->operands[i];
         ovd_pass_tensor(launch, operand->dtype ? operand : NULL);
         ovd_pass_layout(launch, operand);
     }
+}
+
+static void pass_operands(struct ovd_launch *launch, const struct ovd_problem *problem)
+{
+    pass_tensors(launch, problem, RMS_NORM_X, RMS_NORM_RSTD);
     ovd_pass_integer(launch, problem->operands[RMS_NORM_X].dtype);
     ovd_pass_integer(launch, problem->operands[RMS_NORM_WEIGHT].dtype);
     ovd_pass_scalar(launch, problem, "eps");
     ovd_pass_integer(launch, problem->operands[RMS_NORM_Y].dtype);
     ovd_pass_scalar(launch, problem, "weight_offset");
     ovd_pass_integer(launch, problem->scalars[RMS_NORM_ROUND_BEFORE_WEIGHT].value != 0);
+}
+
+static void pass_addends(struct ovd_launch *launch, const struct ovd_problem *problem)
+{
+    pass_tensors(launch, problem, RMS_NORM_BIAS, RMS_NORM_RESIDUAL_OUT);
+    ovd_pass_integer(launch, problem->operands[RMS_NORM_BIAS].dtype);
 }
 
 /* The rows that have an output. */
@@ -38,8 +50,12 @@ void rms_norm_plan_host(const struct ovd_problem *problem, const struct ovd_targ
                         struct ovd_plan *plan)
 {
     (void)target;
-    if (rows_to_write(problem))
-        pass_operands(ovd_launch(plan, "rms_norm_host_reference", 1, 1), problem);
+    if (!rows_to_write(problem))
+        return;
+
+    struct ovd_launch *launch = ovd_launch(plan, "rms_norm_host_reference", 1, 1);
+    pass_operands(launch, problem);
+    pass_addends(launch, problem);
 }
 
 static int64_t divide_up(int64_t a, int64_t b)
@@ -50,7 +66,10 @@ static int64_t divide_up(int64_t a, int64_t b)
 void rms_norm_plan_cuda(const struct ovd_problem *problem, const struct ovd_target *target,
                         struct ovd_plan *plan)
 {
-    static const char *const KERNELS[] = {"rms_norm_sum_parts", "rms_norm_scale"};
+    static const char *const KERNELS[2][2] = {{"rms_norm_sum_parts", "rms_norm_scale"},
+                                              {"rms_norm_add_sum_parts", "rms_norm_add_scale"}};
+    bool adds =
+        problem->operands[RMS_NORM_BIAS].dtype || problem->operands[RMS_NORM_RESIDUAL].dtype;
     int64_t m = rows_to_write(problem), n = ovd_columns(&problem->operands[RMS_NORM_X].layout);
     int64_t part_size =
         n > ROW_LIMIT ? divide_up(n, MAX_PARTS * PART_GRAIN) * PART_GRAIN : ROW_LIMIT;
@@ -61,11 +80,13 @@ void rms_norm_plan_cuda(const struct ovd_problem *problem, const struct ovd_targ
     (void)target;
     plan->workspace_bytes = parts > 1 ? m * parts * (int64_t)sizeof(double) : 0;
     for (int i = parts > 1 ? 0 : 1; m && i < 2; i++) {
-        struct ovd_launch *launch = ovd_launch(plan, KERNELS[i], blocks, threads);
+        struct ovd_launch *launch = ovd_launch(plan, KERNELS[adds][i], blocks, threads);
         pass_operands(launch, problem);
         ovd_pass_integer(launch, m);
         ovd_pass_integer(launch, parts);
         ovd_pass_integer(launch, part_size);
         ovd_pass_workspace(launch, 0);
+        if (adds)
+            pass_addends(launch, problem);
     }
 }

@@ -8,13 +8,16 @@
 
 void sample_allocate(struct sample *sample, const struct op *op, const char *keys)
 {
+    const struct ovd_problem *problem = &sample->call.problem;
     struct error err;
 
     if (shape_example_text(op, keys, &sample->call, &err))
         measure_fail(err.message);
-    for (int i = 0; i < op->operand_count; i++)
-        sample->data.now[i] =
-            alloc_zeroed(call_operand_bytes(&sample->call.problem.operands[i]), 1);
+    for (int i = 0; i < op->operand_count; i++) {
+        if (call_replaced_by(problem, i) < 0)
+            sample->data.now[i] = alloc_zeroed(call_operand_bytes(&problem->operands[i]), 1);
+    }
+    call_share_addresses(problem, sample->data.now);
 }
 
 void sample_reset(struct sample *sample)
@@ -31,6 +34,8 @@ void sample_reset(struct sample *sample)
 void sample_free(struct sample *sample)
 {
     op_data_forget(&sample->data);
-    for (int i = 0; i < OVD_MAX_OPERANDS; i++)
-        free(sample->data.now[i]);
+    for (int i = 0; i < OVD_MAX_OPERANDS; i++) {
+        if (call_replaced_by(&sample->call.problem, i) < 0)
+            free(sample->data.now[i]);
+    }
 }

@@ -24,16 +24,33 @@ static const char *const CUDA_SHAPES[] = {
     "m=8192 n=4096 weight_offset=yes",
     "m=8192 n=4096 round_before_weight=yes",
     "m=8192 n=4096 weight=f32 out_dtype=f32 round_before_weight=yes",
+    "m=8192 n=4096 bias=bf16",
+    "m=8192 n=4096 in_place=yes",
+    "m=64 n=7168 residual=yes",
+    "m=262144 n=128 residual=yes",
+    "m=8192 n=4096 residual=yes",
+    "m=8192 n=4096 residual=yes in_place=yes",
+    "m=16384 n=7168 residual=yes",
+    "m=1024 n=131072 residual=yes",
     "m=262144 n=100",
     "m=4096 n=65536",
+    "m=2048 n=131072",
     "m=1024 n=262144",
+    "m=512 n=262144 dtype=f32",
+    "m=256 n=1048576",
     "m=8192 n=4099",
     "m=1 n=268435456",
     NULL,
 };
 
 static const char *const HOST_SHAPES[] = {
-    "m=65536 n=128", "m=2048 n=4096", "m=2048 n=4096 dtype=f16", "m=2048 n=4096 dtype=f32", NULL,
+    "m=65536 n=128",
+    "m=2048 n=4096",
+    "m=2048 n=4096 dtype=f16",
+    "m=2048 n=4096 dtype=f32",
+    "m=2048 n=4096 residual=yes",
+    "m=2048 n=4096 residual=yes in_place=yes",
+    NULL,
 };
 
 static double bytes_moved(const struct ovd_problem *problem)

@@ -133,12 +133,14 @@ static double time_plan(const struct subject *subject, void (*check)(const struc
     struct error err;
 
     for (int i = 0; i < OVD_MAX_OPERANDS; i++)
-        total += bytes[i] = call_operand_bytes(&problem->operands[i]);
+        total += bytes[i] =
+            call_replaced_by(problem, i) < 0 ? call_operand_bytes(&problem->operands[i]) : 0;
     int sets = subject->once ? 1 : sets_for(total);
     for (int set = 0; set < sets; set++) {
         memory[set].workspace = upload(NULL, (uint64_t)subject->plan->workspace_bytes);
         for (int i = 0; i < OVD_MAX_OPERANDS; i++)
             memory[set].operands[i] = upload(subject->data->now[i], bytes[i]);
+        call_share_addresses(problem, memory[set].operands);
     }
     if (cuda_launch_prepare(module, subject->plan, kernels, &err))
         measure_fail(err.message);
@@ -158,8 +160,10 @@ static double time_plan(const struct subject *subject, void (*check)(const struc
     }
     for (int set = 0; set < sets; set++) {
         cuda.cuMemFree((CUdeviceptr)memory[set].workspace);
-        for (int i = 0; i < OVD_MAX_OPERANDS; i++)
-            cuda.cuMemFree((CUdeviceptr)memory[set].operands[i]);
+        for (int i = 0; i < OVD_MAX_OPERANDS; i++) {
+            if (bytes[i])
+                cuda.cuMemFree((CUdeviceptr)memory[set].operands[i]);
+        }
     }
     cuda.cuModuleUnload(module);
     return us;

@@ -88,7 +88,7 @@ static void assert_checks_addresses(struct fixture *fixture, enum ovd_route rout
     assert_true(norm_fill(&norm, 1));
 
     char *y = norm.views[JOB_Y].data;
-    assert_refuses(&norm, views[JOB_Y].data, norm.memory, OVD_ERR_INVALID, "'y' overlaps 'x'");
+    assert_refuses(&norm, views[JOB_Y].data, norm.memory + 16, OVD_ERR_INVALID, "'y' overlaps 'x'");
     assert_refuses(&norm, views[JOB_Y].data, y + 16, OVD_ERR_INVALID, "'y' overlaps 'rstd'");
     assert_refuses(&norm, views[JOB_X].data, NULL, OVD_ERR_INVALID, "'x' has no data");
     norm.views[JOB_Y].data = NULL;

@@ -5,7 +5,7 @@ import threading
 import numpy as np
 
 from harness import MAGIC, stays_true, wait_until
-from harness.tensor import TOLERANCE, Tensor, assert_close
+from harness.tensor import TOLERANCE, Tensor, assert_close, rounded
 
 
 def exact(x, weight=None, eps=1e-6, weight_offset=0):
@@ -18,9 +18,10 @@ def exact(x, weight=None, eps=1e-6, weight_offset=0):
 
 class RmsNorm:
     """
-    One call with seeded inputs. `weight` is a dtype, "same" or None. `memory` is "memfd", "device"
-    or "vmm". `views` gives operands other strides, offsets or sizes: {"x": {"offset": 1}}. With
-    `magic`, x begins with MAGIC.
+    One call with seeded inputs. `weight` and `bias` are a dtype, "same" or None. `memory` is
+    "memfd", "device" or "vmm". `views` gives operands other strides, offsets or sizes:
+    {"x": {"offset": 1}}. With `magic`, x begins with MAGIC. `in_place` is a word of that attribute;
+    an input that is written over is stored again before each run.
     """
 
     def __init__(
@@ -37,6 +38,9 @@ class RmsNorm:
         out_dtype=None,
         weight_offset=0,
         round_before_weight=False,
+        bias=None,
+        residual=False,
+        in_place="no",
     ):
         self.client, self.eps = client, eps
         self.weight_offset, self.round_before_weight = weight_offset, round_before_weight
@@ -45,6 +49,13 @@ class RmsNorm:
         def tensor(name, dtype, sizes):
             return Tensor(allocate, name, dtype, **{"sizes": sizes, **(views or {}).get(name, {})})
 
+        def output(name, dtype, source):
+            if in_place not in ("yes", source.name):
+                return tensor(name, dtype, sizes)
+            self.replaced[name] = source
+            return source.alias(name)
+
+        self.replaced = {}
         random = np.random.default_rng(list(sizes))
         self.x = tensor("x", dtype, sizes)
         # Rows differ in scale, so that a kernel which mixes them up cannot pass.
@@ -56,15 +67,31 @@ class RmsNorm:
         if weight:
             self.weight = tensor("weight", dtype if weight == "same" else weight, sizes[-1:])
             self.weight.store(random.uniform(0.25, 1.75, sizes[-1]))
-        self.y = tensor("y", out_dtype or dtype, sizes)
+        self.bias = self.residual = self.residual_out = None
+        if bias:
+            self.bias = tensor("bias", dtype if bias == "same" else bias, sizes[-1:])
+            self.bias.store(random.uniform(-1, 1, sizes[-1]))
+        if residual:
+            self.residual = tensor("residual", dtype, sizes)
+            self.residual.store(random.standard_normal(sizes) * 3)
+            self.residual_out = output("residual_out", dtype, self.residual)
+        self.y = output("y", out_dtype or dtype, self.x)
         self.rstd = tensor("rstd", "f32", sizes[:-1] or (1,)) if rstd else None
-        self.inputs = [tensor for tensor in (self.x, self.weight) if tensor]
-        self.outputs = [tensor for tensor in (self.y, self.rstd) if tensor]
+        self.inputs = [
+            tensor for tensor in (self.x, self.weight, self.bias, self.residual) if tensor
+        ]
+        self.outputs = [tensor for tensor in (self.y, self.rstd, self.residual_out) if tensor]
 
     def plant_magic(self):
-        values = self.x.values()
+        values = self.x.stored_values()
         values.flat[0] = MAGIC
         self.x.store(values)
+
+    def copy_inputs(self, other, rows=slice(None)):
+        """Takes the inputs of a call with the same operands, or some of its rows."""
+        for mine, theirs in zip(self.inputs, other.inputs, strict=True):
+            bits = theirs.stored_bits()
+            mine.store_bits(bits[rows] if mine in (self.x, self.residual) else bits)
 
     def message(self, **fields):
         options = {
@@ -84,7 +111,8 @@ class RmsNorm:
     def send(self, timeout=None, **fields):
         """Clears the outputs and sends the request. Returns its id."""
         for tensor in self.outputs:
-            tensor.clear()
+            source = self.replaced.get(tensor.name)
+            tensor.store_bits(source and source.stored_bits())
         return self.client.send(run=self.message(**fields), timeout=timeout)
 
     def finish(self, request_id):
@@ -110,13 +138,22 @@ class RmsNorm:
         stays_true(lambda: np.array_equal(self.y.raw(), seen), "nothing writes to y")
 
     def check(self):
-        weight = self.weight and self.weight.values()
-        y, rstd = exact(self.x.values(), weight, self.eps, self.weight_offset)
+        h, weight = self.x.stored_values(), self.weight and self.weight.stored_values()
+        if self.residual:
+            h = np.float64(rounded(h + self.residual.stored_values(), self.x.dtype))
+            assert np.array_equal(self.residual_out.values(), h), "residual_out is wrong"
+        y, rstd = exact(h, weight, self.eps, self.weight_offset)
         bound = 2 * TOLERANCE[self.x.dtype] if self.round_before_weight else TOLERANCE[self.y.dtype]
-        assert_close(self.y.values(), y, bound, "y")
+        floor = 0
+        if self.bias:
+            # The bias may cancel the product, whose own error stays.
+            lost = bound if self.round_before_weight else TOLERANCE["f32"]
+            y, floor = y + self.bias.stored_values(), lost * np.linalg.norm(y, axis=-1)
+        assert_close(self.y.values(), y, bound, "y", floor)
         if self.rstd:
             assert_close(self.rstd.values().reshape(rstd.shape), rstd, TOLERANCE["f32"], "rstd")
-        assert all(tensor.untouched() for tensor in self.inputs), "an input changed"
+        kept = [tensor for tensor in self.inputs if tensor not in self.replaced.values()]
+        assert all(tensor.untouched() for tensor in kept), "an input changed"
         assert all(tensor.gaps_untouched() for tensor in self.outputs), "a write missed its tensor"
 
 

@@ -1,5 +1,6 @@
 """Tensors in a client's buffers, their bits, and comparing them with exact answers."""
 
+import copy
 import math
 
 import numpy as np
@@ -65,6 +66,12 @@ class Tensor:
         self.bytes = self.offset + (last + 1) * self.item_bytes + GUARD_BYTES
         self.buffer = allocate(self.bytes)
 
+    def alias(self, name):
+        """The same elements of the same buffer, under another name."""
+        other = copy.copy(self)
+        other.name = name
+        return other
+
     def message(self):
         return {
             "name": self.name,
@@ -93,6 +100,13 @@ class Tensor:
 
     def values(self):
         return from_bits(self.bits(), self.dtype)
+
+    def stored_bits(self):
+        """What was last stored, whatever has been written over it since."""
+        return self._view(self.stored).copy()
+
+    def stored_values(self):
+        return from_bits(self.stored_bits(), self.dtype)
 
     def store(self, values):
         self.store_bits(to_bits(values, self.dtype))

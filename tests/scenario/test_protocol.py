@@ -152,7 +152,7 @@ def test_wrong_run_is_refused(client):
     for change, error in [
         ({"op": "rms_nrom"}, "NOT_FOUND.*rms_nrom"),
         ({"tensors": [x]}, "INVALID.*'y' is missing"),
-        ({"tensors": [x, {**y, "buffer": x["buffer"]}]}, "INVALID.*overlaps"),
+        ({"tensors": [x, {**y, "buffer": x["buffer"], "offset": 4}]}, "INVALID.*overlaps"),
         ({"tensors": [x, y] * 100}, "INVALID"),
         ({"scalars": [{"name": "epsilon"}]}, "INVALID.*epsilon"),
     ]:
@@ -167,6 +167,7 @@ def test_output_may_not_overlap_an_input_through_a_second_registration(client):
     with memfd(4096) as fd:
         for tensor in message["tensors"]:
             tensor["buffer"] = client.call(add_buffer={"kind": "BUFFER_MEMFD"}, fds=[fd]).id
+    message["tensors"][1]["offset"] = 16
     with pytest.raises(WireError, match="overlaps"):
         client.call(run={**message, "reference": True})
 

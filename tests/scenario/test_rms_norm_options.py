@@ -1,4 +1,4 @@
-"""rms_norm's out_dtype, weight_offset and round_before_weight, as keys and in trials."""
+"""rms_norm's options and optional operands, as keys and in trials."""
 
 import numpy as np
 import pytest
@@ -13,6 +13,8 @@ OPTIONS = {
     "out_dtype": ("f32", "f32"),
     "weight_offset": ("yes", -0.5),
     "round_before_weight": ("yes", True),
+    "bias": ("f32", "f32"),
+    "residual": ("yes", True),
 }
 
 
@@ -46,6 +48,9 @@ def test_each_option_has_a_class_and_a_rule_of_its_own(start_daemon):
         ("out_dtype=f32 weight_offset=-0.3", 1e-5),
         ("weight=f32 out_dtype=f32 round_before_weight=yes", 8e-3),
         ("dtype=f16 round_before_weight=1 weight_offset=yes layout=sliced", 2e-3),
+        ("residual=yes bias=f32 in_place=yes", 4e-3),
+        ("residual=yes in_place=residual out_dtype=f32 bias=bf16 layout=sliced align=2", 4e-3),
+        ("dtype=f32 in_place=yes n=4097", 1e-5),
     ],
 )
 def test_keys_run_pass_the_check_and_paste_back(shared_daemon, keys, tolerance):
@@ -73,6 +78,8 @@ def test_keys_apply_to_a_file(shared_daemon, tmp_path):
         ({"weight_offset": float("nan")}, "'weight_offset' is nan: expected a finite number"),
         ({"round_before_weight": 0.5}, "'round_before_weight' is 0.5: expected 0 or 1"),
         ({"out_dtype": "bf16"}, "'y' is bf16.*in its dtype or f32"),
+        ({"bias": "f16"}, "'bias' is f16.*one row of x, in its dtype or f32"),
+        ({"residual": True, "views": {"residual_out": {"sizes": (2, 128)}}}, "x's dtype and sizes"),
     ],
 )
 def test_bad_options_are_refused(shared_daemon, options, words):
@@ -80,6 +87,24 @@ def test_bad_options_are_refused(shared_daemon, options, words):
     with pytest.raises(WireError, match=f"INVALID.*{words}"):
         call.run()
     assert call.y.untouched()
+
+
+@pytest.mark.parametrize("missing", ["residual", "residual_out"])
+def test_the_residuals_come_as_a_pair(shared_daemon, missing):
+    call = RmsNorm(shared_daemon.connect(), (4, 64), residual=True)
+    tensors = [tensor for tensor in call.message()["tensors"] if tensor["name"] != missing]
+    with pytest.raises(WireError, match=f"INVALID.*'{missing}' is missing: it goes with"):
+        call.run(tensors=tensors)
+
+
+@both_backends
+def test_an_override_that_knows_of_no_bias_or_residual_declines_them(start_daemon):
+    client = start_daemon(faulty="live_wrong", first_call="wait").connect()
+    for name, value in (("bias", "f32"), ("residual", True)):
+        outcome = RmsNorm(client, (4, 64), **{name: value}).run()
+        assert verdict(outcome) == ("reference", "unsupported")
+        assert f"passes '{name}' to no kernel" in outcome.detail
+    assert (client.counters()["compiles"], list(client.denials())) == (0, [])
 
 
 @pytest.mark.parametrize("option", ["weight_offset", "round_before_weight"])

@@ -30,7 +30,8 @@ int addresses_check(struct task *task, const struct lease *lease, const struct o
              start && start != end && lease->tensors[i].output && j < call->tensor_count; j++) {
             uintptr_t other = (uintptr_t)call->tensors[j].data, bytes = lease->tensors[j].bytes;
 
-            if (j != i && other && bytes && other < end && start < other + bytes)
+            if (j != i && other && bytes && other < end && start < other + bytes &&
+                (int)j != lease_replaced(lease, (int)i))
                 return task_fail(task, ERR_INVALID, "output '%s' overlaps '%s'", view->name,
                                  call->tensors[j].name);
         }

@@ -96,6 +96,8 @@ static void encode(struct question *question, struct lease *lease, bool wait)
         ovd__tensor__init(tensor);
         tensor->name = given->name;
         tensor->offset = (uint64_t)given->align % OVD_MAX_ALIGN;
+        if (given->in_place)
+            tensor->same_as = form->tensors[given->in_place - 1].name;
         tensor->dtype = (Ovd__Dtype)given->dtype;
         tensor->n_sizes = tensor->n_strides = (size_t)given->layout.rank;
         tensor->sizes = (int64_t *)given->layout.size;

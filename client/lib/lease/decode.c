@@ -25,7 +25,7 @@ static int decode_operands(struct lease *lease, const Ovd__Lease *message, struc
         if (layout_check(&operand->layout, err))
             return ERR_INVALID;
         lease->tensors[i] = (struct lease_tensor){given->index, given->output, given->updated,
-                                                  call_operand_bytes(operand)};
+                                                  given->in_place, call_operand_bytes(operand)};
     }
     return 0;
 }

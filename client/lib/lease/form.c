@@ -55,6 +55,21 @@ static int add_tensor(struct task *task, const struct ovd_view *view, struct ovd
     return 0;
 }
 
+/* Which is the output, and whether the op allows it, is for the contract to say. */
+static void note_shared_addresses(const struct ovd_call *call, struct form *form, uint64_t *hash)
+{
+    for (size_t i = 1; i < call->tensor_count; i++) {
+        size_t first = 0;
+
+        while (call->tensors[first].data != call->tensors[i].data)
+            first++;
+        if (first < i && call->tensors[i].data) {
+            form->tensors[i].in_place = (int64_t)first + 1;
+            *hash = mix(*hash, i << 8 | first);
+        }
+    }
+}
+
 static int add_scalar(struct task *task, const struct ovd_scalar *given,
                       struct ovd_parameter *scalar, uint64_t *hash)
 {
@@ -95,6 +110,7 @@ int form_of_call(struct task *task, const struct ovd_call *call, uint64_t contex
         rc = add_tensor(task, &call->tensors[i], &form->tensors[i], &hash);
     for (size_t i = 0; !rc && i < call->scalar_count; i++)
         rc = add_scalar(task, &call->scalars[i], &form->scalars[i], &hash);
+    note_shared_addresses(call, form, &hash);
     form->hash = mix(hash, 0);
     return rc;
 }

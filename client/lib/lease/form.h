@@ -15,7 +15,8 @@ struct form {
     int32_t reference; /* it is for the reference, and the daemon has no say */
     int16_t tensor_count, scalar_count;
     struct ovd_parameter scalars[OVD_MAX_SCALARS];
-    struct ovd_operand tensors[OVD_MAX_OPERANDS]; /* in the call's order */
+    /* In the call's order. Here `in_place` names, by that order, the first at the same address. */
+    struct ovd_operand tensors[OVD_MAX_OPERANDS];
 };
 
 /* Checks only what it needs to. The op's contract is checked once for each new form. */

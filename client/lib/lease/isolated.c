@@ -86,7 +86,7 @@ static void keep_spare(ovd_client *client, ovd_buffer *buffer)
     discard(buffer);
 }
 
-/* Each copy is as aligned as its original, so that the daemon sees the same shape. */
+/* Each copy is as aligned as its original, and in place if that is, so the shape is the same. */
 static int stage(ovd_client *client, const struct lease *lease, int timeout_ms,
                  struct staging *staging)
 {
@@ -96,7 +96,14 @@ static int stage(ovd_client *client, const struct lease *lease, int timeout_ms,
 
     for (int i = 0; i < lease->form.tensor_count; i++) {
         staging->offsets[i] = bytes + (uint64_t)lease->form.tensors[i].align % OVD_MAX_ALIGN;
-        bytes = ((staging->offsets[i] + lease->tensors[i].bytes) / TENSOR_ALIGN + 1) * TENSOR_ALIGN;
+        if (lease_replaced(lease, i) < 0)
+            bytes =
+                ((staging->offsets[i] + lease->tensors[i].bytes) / TENSOR_ALIGN + 1) * TENSOR_ALIGN;
+    }
+    for (int i = 0; i < lease->form.tensor_count; i++) {
+        int input = lease_replaced(lease, i);
+        if (input >= 0)
+            staging->offsets[i] = staging->offsets[input];
     }
     staging->buffer = take_spare(client, site);
     if (ovd_buffer_size(staging->buffer) < bytes) {
@@ -121,7 +128,7 @@ static int copy_in(struct task *task, const struct lease *lease, const struct ov
     for (size_t i = 0; !rc && i < call->tensor_count; i++) {
         const struct lease_tensor *tensor = &lease->tensors[i];
 
-        if (tensor->bytes && (!tensor->output || tensor->updated))
+        if (tensor->bytes && (!tensor->output || (tensor->updated && !tensor->in_place)))
             rc = kind->copy(staging->address + staging->offsets[i], call->tensors[i].data,
                             tensor->bytes, call->stream, &task->err);
     }

@@ -47,6 +47,15 @@ void lease_decline(struct ovd_call_result *result, const char *reason, const cha
     text_copy(result->detail, sizeof result->detail, detail);
 }
 
+int lease_replaced(const struct lease *lease, int tensor)
+{
+    int input = lease->tensors[tensor].in_place ? lease->form.tensor_count - 1 : -1;
+
+    while (input >= 0 && lease->tensors[input].index + 1 != lease->tensors[tensor].in_place)
+        input--;
+    return input;
+}
+
 static int check_contract(const struct form *form, struct call *call, struct error *err)
 {
     const struct op *op;
@@ -57,7 +66,8 @@ static int check_contract(const struct form *form, struct call *call, struct err
     call_init(call, op);
     for (int i = 0; !rc && i < form->tensor_count; i++) {
         const struct ovd_operand *tensor = &form->tensors[i];
-        struct place place = {(uint64_t)i, (uint64_t)tensor->align % OVD_MAX_ALIGN};
+        struct place place = {(uint64_t)(tensor->in_place ? tensor->in_place - 1 : i),
+                              (uint64_t)tensor->align % OVD_MAX_ALIGN};
         rc = call_set_tensor(call, tensor->name, tensor->dtype, &tensor->layout, place, err);
     }
     for (int i = 0; !rc && i < form->scalar_count; i++)
@@ -79,6 +89,7 @@ int lease_take_reference(struct lease *lease, struct error *err)
             (struct lease_tensor){.index = (uint32_t)index,
                                   .output = call.op->operands[index].output,
                                   .updated = op_updates(call.op, &call.problem, index),
+                                  .in_place = (uint32_t)call.problem.operands[index].in_place,
                                   .bytes = call_operand_bytes(&call.problem.operands[index])};
     }
     call.op->reference[lease->site.kind->backend].plan(&call.problem, &lease->site.target,

@@ -20,7 +20,8 @@
 struct lease_tensor {
     uint32_t index; /* in `problem` */
     bool output, updated;
-    uint64_t bytes; /* from its first element to the end of its last */
+    uint32_t in_place; /* as in `problem` */
+    uint64_t bytes;    /* from its first element to the end of its last */
 };
 
 /* Constant once it is in the cache, but for the links and `holds`. */
@@ -56,6 +57,9 @@ struct lease *lease_hold(struct lease *lease);
 void lease_drop(struct lease *lease); /* accepts NULL */
 
 void lease_decline(struct ovd_call_result *result, const char *reason, const char *detail);
+
+/* The input that an output is written over, or -1. Both are in the call's order. */
+int lease_replaced(const struct lease *lease, int tensor);
 
 /* Takes all but the code and the record from the daemon's answer. */
 int lease_decode(struct lease *lease, const Ovd__Lease *message, struct error *err);

@@ -10,7 +10,8 @@
 #define N 2000
 
 static float x[M][N], weight[N], y[M][N], rstd[M];
-static const struct op_data DATA = {{x, weight, y, rstd}};
+static float bias[N], residual[M][N], residual_out[M][N];
+static const struct op_data DATA = {{x, weight, y, rstd, bias, residual, residual_out}};
 static struct call call;
 
 static int generate(void **state)
@@ -23,7 +24,7 @@ static int generate(void **state)
 
 static void run_reference(void)
 {
-    struct plan_memory memory = {{x, weight, y, rstd}};
+    struct plan_memory memory = {{x, weight, y, rstd, bias, residual, residual_out}};
     union ovd_arg args[OVD_MAX_SLOTS];
     struct ovd_plan plan = {0};
 
@@ -129,6 +130,32 @@ static void test_rounding_to_f16_may_underflow_and_overflow(void **state)
     assert_string_equal(verify().first_wrong, "");
 }
 
+static void test_residual_out_is_checked_even_where_y_is_not(void **state)
+{
+    (void)state;
+    run_example("m=9 n=2000 dtype=f32 residual=yes");
+    x[8][0] = 1e30F;
+    run_reference();
+    assert_string_equal(verify().first_wrong, "");
+    residual_out[8][1999] = x[8][1999];
+    assert_contains(verify().first_wrong, "element 17999 of residual_out");
+}
+
+static void test_a_bias_may_cancel_the_product_but_not_be_left_out(void **state)
+{
+    (void)state;
+    run_example("m=1 n=2000 dtype=f32");
+    for (int i = 0; i < N; i++)
+        bias[i] = -y[0][i];
+    call = example("m=1 n=2000 dtype=f32 bias=f32");
+
+    /* A kernel that rounds the product first gets zeros, and the exact answers are not zero. */
+    memset(y[0], 0, sizeof y[0]);
+    assert_string_equal(verify().first_wrong, "");
+    y[0][7] = -bias[7];
+    assert_contains(verify().first_wrong, "element 7 of y");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -138,6 +165,8 @@ int main(void)
         cmocka_unit_test(test_only_round_before_weight_loosens_an_f32_output),
         cmocka_unit_test(test_two_roundings_pass),
         cmocka_unit_test(test_rounding_to_f16_may_underflow_and_overflow),
+        cmocka_unit_test(test_residual_out_is_checked_even_where_y_is_not),
+        cmocka_unit_test(test_a_bias_may_cancel_the_product_but_not_be_left_out),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

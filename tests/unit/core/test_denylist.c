@@ -153,9 +153,12 @@ static void test_a_class_names_only_the_options_in_use(void **state)
 {
     struct shape plain = example_shape("dtype=f32");
     struct shape full = example_shape("out_dtype=f32 weight_offset=0.5 round_before_weight=yes");
+    struct shape fused = example_shape("bias=f32 residual=yes in_place=yes");
     char text[SHAPE_TEXT_BYTES];
 
     (void)state;
+    assert_string_equal(denylist_class(&fused, text),
+                        "weight=bf16 bias=f32 residual=yes in_place=yes");
     assert_string_equal(denylist_class(&plain, text), "dtype=f32 weight=f32");
     assert_string_equal(denylist_class(&full, text),
                         "weight=bf16 out_dtype=f32 weight_offset=yes round_before_weight=yes");

@@ -82,6 +82,49 @@ static void test_binding(void **state)
     assert_ptr_equal(args[4].pointer, workspace + 8);
 }
 
+static void pass_all_but(const struct call *call, const char *name)
+{
+    begin_plan(NULL);
+    for (int i = 0; i < call->op->operand_count; i++) {
+        const struct ovd_operand *operand = &call->problem.operands[i];
+
+        ovd_pass_layout(launch, operand);
+        if (strcmp(operand->name, name) != 0)
+            ovd_pass_tensor(launch, ovd_operand(&call->problem, operand->name));
+    }
+    plan_decline_if_partial(&plan, call->op, &call->problem);
+}
+
+static void test_a_plan_that_leaves_out_a_tensor_declines(void **state)
+{
+    struct call call = example("bias=f32 residual=yes");
+
+    (void)state;
+    pass_all_but(&call, "");
+    assert_string_equal(plan.declined, "");
+    for (int i = 0; i < call.op->operand_count; i++) {
+        pass_all_but(&call, call.op->operands[i].name);
+        assert_contains(plan.declined, call.op->operands[i].name);
+    }
+}
+
+static void test_a_plan_need_not_pass_what_no_kernel_could_use(void **state)
+{
+    static const char *const CASES[][2] = {{"", "bias"},
+                                           {"in_place=yes", "x"},
+                                           {"in_place=yes", "y"},
+                                           {"m=0", "weight"},
+                                           {"m=0", "y"}};
+
+    (void)state;
+    for (size_t i = 0; i < sizeof CASES / sizeof *CASES; i++) {
+        struct call call = example(CASES[i][0]);
+
+        pass_all_but(&call, CASES[i][1]);
+        assert_string_equal(plan.declined, "");
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -89,6 +132,8 @@ int main(void)
         cmocka_unit_test_setup(test_limits, begin_plan),
         cmocka_unit_test_setup(test_slots_must_name_something, begin_plan),
         cmocka_unit_test_setup(test_binding, begin_plan),
+        cmocka_unit_test(test_a_plan_that_leaves_out_a_tensor_declines),
+        cmocka_unit_test(test_a_plan_need_not_pass_what_no_kernel_could_use),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

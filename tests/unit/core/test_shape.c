@@ -13,7 +13,8 @@ static void test_defaults(void **state)
 
     (void)state;
     assert_shape(&shape, "m=64 n=4096 dtype=f16 weight=f16 rstd=no layout=contiguous align=16 "
-                         "out_dtype=f16 weight_offset=no round_before_weight=no");
+                         "out_dtype=f16 weight_offset=no round_before_weight=no "
+                         "bias=none residual=no in_place=no");
 }
 
 static void test_every_class_can_be_pasted_back(void **state)
@@ -26,10 +27,30 @@ static void test_every_class_can_be_pasted_back(void **state)
     for (int i = 0; i < 3 * 3 * 4 * 2 * 8; i++) {
         snprintf(keys, sizeof keys,
                  "m=5 n=%d dtype=bf16 weight=%s rstd=yes layout=%s align=%d "
-                 "out_dtype=%s weight_offset=%s round_before_weight=%s",
+                 "out_dtype=%s weight_offset=%s round_before_weight=%s bias=none residual=no "
+                 "in_place=no",
                  i / 36 % 2 ? 64 : 7, WEIGHTS[i % 3], LAYOUTS[i / 3 % 3], 2 << i / 9 % 4,
                  i / 72 % 2 ? "f32" : "bf16", op_flag_words[i % 3 && i / 144 % 2],
                  op_flag_words[i / 288]);
+        struct shape shape = example_shape(keys);
+        assert_shape(&shape, keys);
+    }
+}
+
+static void test_each_way_of_writing_in_place_can_be_pasted_back(void **state)
+{
+    static const char *const ENDINGS[] = {
+        "bias=f32 residual=no in_place=yes", "bias=bf16 residual=yes in_place=no",
+        "bias=none residual=yes in_place=yes", "bias=none residual=yes in_place=x",
+        "bias=f32 residual=yes in_place=residual"};
+    char keys[SHAPE_TEXT_BYTES];
+
+    (void)state;
+    for (size_t i = 0; i < sizeof ENDINGS / sizeof *ENDINGS; i++) {
+        snprintf(keys, sizeof keys,
+                 "m=5 n=64 dtype=bf16 weight=f32 rstd=yes layout=sliced align=4 out_dtype=bf16 "
+                 "weight_offset=no round_before_weight=no %s",
+                 ENDINGS[i]);
         struct shape shape = example_shape(keys);
         assert_shape(&shape, keys);
     }
@@ -93,6 +114,9 @@ static void test_bad_keys_name_the_cause(void **state)
         {"weight_offset=some", "weight_offset: 'some' is not a number"},
         {"weight_offset=2 weight_offset=2", "given twice"},
         {"round_before_weight=2", "not one of no, yes"},
+        {"in_place=residual", "needs residual=yes"},
+        {"in_place=yes out_dtype=f32", "needs the same address, dtype and layout"},
+        {"bias=f16", "one row of x, in its dtype or f32"},
         {"eps=small", "not a number"},
         {"m=9223372036854775807 n=9223372036854775807 layout=strided", "2^48"},
     };
@@ -111,6 +135,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_defaults),
         cmocka_unit_test(test_every_class_can_be_pasted_back),
+        cmocka_unit_test(test_each_way_of_writing_in_place_can_be_pasted_back),
         cmocka_unit_test(test_an_offset_is_a_number_in_a_call_and_a_flag_in_a_pattern),
         cmocka_unit_test(test_class_rounds_only_the_rows),
         cmocka_unit_test(test_bad_keys_name_the_cause),

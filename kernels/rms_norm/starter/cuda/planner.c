@@ -14,6 +14,9 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
     const struct ovd_operand *x = ovd_operand(problem, "x"), *y = ovd_operand(problem, "y");
     const struct ovd_operand *weight = ovd_operand(problem, "weight");
     const struct ovd_operand *rstd = ovd_operand(problem, "rstd");
+    const struct ovd_operand *bias = ovd_operand(problem, "bias");
+    const struct ovd_operand *residual = ovd_operand(problem, "residual");
+    const struct ovd_operand *residual_out = ovd_operand(problem, "residual_out");
     int64_t rows = ovd_rows(&x->layout);
     int64_t n = ovd_columns(&x->layout);
 
@@ -23,11 +26,13 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
         ovd_decline(plan, "it takes 1 to 2^31 - 1 rows, of a multiple of 8 elements up to 32768");
         return;
     }
-    if (row_stride(x) < 0 || row_stride(y) < 0 || has_gaps(weight) || has_gaps(rstd)) {
-        ovd_decline(plan, "it takes only evenly spaced rows with no gaps in them");
+    if (row_stride(x) < 0 || row_stride(y) < 0 || has_gaps(weight) || has_gaps(rstd) ||
+        has_gaps(bias) || has_gaps(residual) || has_gaps(residual_out)) {
+        ovd_decline(plan, "it takes x and y as evenly spaced rows, and the rest with no gaps");
         return;
     }
-    if (is_misaligned(x) || is_misaligned(y) || is_misaligned(weight)) {
+    if (is_misaligned(x) || is_misaligned(y) || is_misaligned(weight) || is_misaligned(bias) ||
+        is_misaligned(residual) || is_misaligned(residual_out)) {
         ovd_decline(plan, "a row is not aligned to 16 bytes");
         return;
     }
@@ -37,6 +42,8 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
     ovd_define(plan, "WEIGHT", weight ? weight->dtype : 0);
     ovd_define(plan, "OUT_DTYPE", y->dtype);
     ovd_define(plan, "ROUND", ovd_scalar(problem, "round_before_weight") != 0);
+    ovd_define(plan, "BIAS", bias ? bias->dtype : 0);
+    ovd_define(plan, "RESIDUAL", residual != NULL);
 
     /* Long rows get large blocks, so that few are under way and the second read hits the cache. */
     uint32_t threads = n <= 512 ? 32 : n <= 2048 ? 128 : n <= 4096 ? 256 : 512;
@@ -52,4 +59,7 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
     ovd_pass_integer(launch, row_stride(y));
     ovd_pass_scalar(launch, problem, "eps");
     ovd_pass_scalar(launch, problem, "weight_offset");
+    ovd_pass_tensor(launch, bias);
+    ovd_pass_tensor(launch, residual);
+    ovd_pass_tensor(launch, residual_out);
 }

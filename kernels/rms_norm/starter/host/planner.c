@@ -7,6 +7,9 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
     const struct ovd_operand *x = ovd_operand(problem, "x"), *y = ovd_operand(problem, "y");
     const struct ovd_operand *weight = ovd_operand(problem, "weight");
     const struct ovd_operand *rstd = ovd_operand(problem, "rstd");
+    const struct ovd_operand *bias = ovd_operand(problem, "bias");
+    const struct ovd_operand *residual = ovd_operand(problem, "residual");
+    const struct ovd_operand *residual_out = ovd_operand(problem, "residual_out");
     int64_t rows = ovd_rows(&x->layout);
     int64_t n = ovd_columns(&x->layout);
 
@@ -16,8 +19,9 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
         ovd_decline(plan, "the tensors are empty");
         return;
     }
-    if (row_stride(x) < 0 || row_stride(y) < 0 || has_gaps(weight) || has_gaps(rstd)) {
-        ovd_decline(plan, "it takes only evenly spaced rows with no gaps in them");
+    if (row_stride(x) < 0 || row_stride(y) < 0 || has_gaps(weight) || has_gaps(rstd) ||
+        has_gaps(bias) || has_gaps(residual) || has_gaps(residual_out)) {
+        ovd_decline(plan, "it takes x and y as evenly spaced rows, and the rest with no gaps");
         return;
     }
 
@@ -26,6 +30,8 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
     ovd_define(plan, "WEIGHT", weight ? weight->dtype : 0);
     ovd_define(plan, "OUT_DTYPE", y->dtype);
     ovd_define(plan, "ROUND", ovd_scalar(problem, "round_before_weight") != 0);
+    ovd_define(plan, "BIAS", bias ? bias->dtype : 0);
+    ovd_define(plan, "RESIDUAL", residual != NULL);
 
     /* The kernel's arguments, in order. */
     struct ovd_launch *launch = ovd_launch(plan, "rms_norm", 1, 1);
@@ -39,4 +45,7 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
     ovd_pass_integer(launch, row_stride(y));
     ovd_pass_scalar(launch, problem, "eps");
     ovd_pass_scalar(launch, problem, "weight_offset");
+    ovd_pass_tensor(launch, bias);
+    ovd_pass_tensor(launch, residual);
+    ovd_pass_tensor(launch, residual_out);
 }
