@@ -20,8 +20,10 @@ foreach(folder IN LISTS OVD_OP_FOLDERS)
   file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE ${folder} ${folder}/overrides/*)
   foreach(file IN LISTS files)
     configure_file(${folder}/${file} ${PROJECT_BINARY_DIR}/share/ovd/${file} COPYONLY)
+    # The copy is installed, as overrides that share a file do so by a link.
+    cmake_path(GET file PARENT_PATH override)
+    install(FILES ${PROJECT_BINARY_DIR}/share/ovd/${file} DESTINATION share/ovd/${override})
   endforeach()
-  install(DIRECTORY ${folder}/overrides DESTINATION share/ovd OPTIONAL)
 endforeach()
 
 install(DIRECTORY include/ TYPE INCLUDE)

@@ -10,6 +10,19 @@ static CUresult allow_shared_bytes(CUfunction kernel, int bytes)
     return result || allowed >= bytes ? result : cuda.cuFuncSetAttribute(kernel, LIMIT, bytes);
 }
 
+/* A kernel declares its own cluster. One of over 8 blocks needs leave, which GPUs may refuse. */
+static CUresult allow_cluster(CUfunction kernel)
+{
+    enum { PORTABLE_CLUSTER = 8 };
+    int width;
+    CUresult result =
+        cuda.cuFuncGetAttribute(&width, CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH, kernel);
+
+    if (result || width <= PORTABLE_CLUSTER)
+        return result;
+    return cuda.cuFuncSetAttribute(kernel, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
+}
+
 int cuda_launch_prepare(CUmodule module, const struct ovd_plan *plan,
                         CUfunction kernels[OVD_MAX_LAUNCHES], struct error *err)
 {
@@ -19,6 +32,8 @@ int cuda_launch_prepare(CUmodule module, const struct ovd_plan *plan,
 
         if (!result && launch->shared_bytes)
             result = allow_shared_bytes(kernels[i], (int)launch->shared_bytes);
+        if (!result)
+            result = allow_cluster(kernels[i]);
         if (result)
             return cuda_check(result, launch->kernel, err);
     }

@@ -4,4 +4,4 @@ op: rms_norm
 backend: cuda
 priority: 100
 source: kernel.cu
-description: Reads each row once, into registers, with 16-byte accesses where rows allow
+description: Holds each row in the registers of a warp, a block or a cluster

@@ -7,7 +7,33 @@ struct alignas(16) Pack {
     unsigned word[4];
 };
 
-template <int TYPE> constexpr int PACK_VALUES = TYPE == OVD_F32 ? 4 : 8;
+template <int TYPE> constexpr int BYTES = TYPE == OVD_F32 ? 4 : 2;
+template <int TYPE> constexpr int PACK_VALUES = sizeof(Pack) / BYTES<TYPE>;
+
+// How far past a 16-byte boundary an address is.
+__device__ inline int shift_of(const void *address)
+{
+    return reinterpret_cast<unsigned long long>(address) % sizeof(Pack);
+}
+
+// The 16 bytes that start `shift` bytes into `low` and go on into `high`.
+__device__ inline Pack straddle(Pack low, Pack high, int shift)
+{
+    unsigned words[8];
+    Pack pack;
+
+    for (int i = 0; i < 4; i++) {
+        words[i] = low.word[i];
+        words[i + 4] = high.word[i];
+    }
+    for (int i = 0; i < 6; i++)
+        words[i] = shift & 8 ? words[i + 2] : words[i];
+    for (int i = 0; i < 5; i++)
+        words[i] = shift & 4 ? words[i + 1] : words[i];
+    for (int i = 0; i < 4; i++)
+        pack.word[i] = __funnelshift_r(words[i], words[i + 1], shift * 8);
+    return pack;
+}
 
 // Inputs are marked to leave L2 last, so that dirty output lines leave first, soon after they are
 // written. Memory takes writes in that order about 2% faster.

@@ -1,103 +1,89 @@
-#include <ovd_override.h>
+#include "cut.h"
 
-#define PACK_BYTES 16
-#define MAX_ROW_PACKS (16 * BLOCK)
-#define WARP 32
 #define BLOCK 256
-#define SHORT_HELD 8
+
+/* How many packs a block holds at most, and how many it loads at its best in each kind of cut. */
+#define MAX_BLOCK_PACKS 4096
+#define LONE_BLOCK_PACKS 2048
+#define CLUSTER_BLOCK_PACKS 1024
+#define TWO_PASS_BLOCK_PACKS 2048
 
 /* How much of x to draw into L2 while the kernel before is ending. */
 #define PREFETCH_BYTES (8 << 20)
 
-static int64_t divide_up(int64_t a, int64_t b)
+enum { X, RESIDUAL, RESIDUAL_OUT, Y };
+static const char *const ROW_NAMES[] = {"x", "residual", "residual_out", "y"};
+
+/* A thread takes two packs of a short row, four of a longer one, and then up to eight. */
+static int64_t choose_lanes(int64_t packs, int64_t inputs)
 {
-    return (a + b - 1) / b;
+    int64_t loaded = packs * inputs;
+
+    return loaded <= 2 * BLOCK   ? divide_up(loaded, 2)
+           : loaded <= 4 * BLOCK ? divide_up(loaded, 4)
+           : loaded <= 8 * BLOCK ? BLOCK
+                                 : 2 * BLOCK;
 }
 
-/* The dimensions in front of the row, merged as far as they go. */
-static struct ovd_layout rows_of(const struct ovd_operand *operand)
+/* The number of rows and where they lie play no part, so that neither changes a row's bits. */
+static struct cut choose_cut(const struct row_tensors *tensors, const struct ovd_target *target)
 {
-    return ovd_collapse(&operand->layout, operand->layout.rank - 1);
+    const struct ovd_operand *x = tensors->operands[X];
+    int64_t packs = packs_of(x), inputs = tensors->operands[RESIDUAL] ? 2 : 1;
+    int64_t staged_bytes = (width_of(tensors->operands[Y], x) + inputs - 1) * PACK_BYTES;
+    int64_t most = MAX_BLOCK_PACKS, parts = 1;
+
+    while (most * staged_bytes > target->max_shared_bytes - STATIC_SHARED_BYTES && most > BLOCK)
+        most /= 2;
+    /* A cluster of over 8 fits so badly that it leaves multiprocessors idle: it is a last resort.
+     */
+    if (packs * inputs > smaller(most, LONE_BLOCK_PACKS))
+        parts = larger(smaller(divide_up(packs * inputs, CLUSTER_BLOCK_PACKS), PORTABLE_CLUSTER),
+                       divide_up(packs * inputs, most));
+    parts = smaller(parts, cluster_limit(target));
+
+    int two_passes = packs > parts * most;
+    if (two_passes)
+        parts = divide_up(packs * inputs, smaller(most, TWO_PASS_BLOCK_PACKS));
+
+    struct cut cut = cut_row(packs, parts, choose_lanes(divide_up(packs, parts), inputs), BLOCK);
+    cut.two_passes = two_passes;
+    cut.cluster = !two_passes && cut.parts > 1;
+    return cut;
 }
 
-/* Why an operand cannot be read in packs, or NULL. `depth` is how many strides its rows may have.
- */
-static const char *obstacle(const struct ovd_operand *operand, int depth)
+/* How many blocks prefetch, each for itself and one more. */
+static int64_t eager_blocks(const struct ovd_operand *x, const struct cut *cut)
 {
-    struct ovd_layout rows = rows_of(operand);
+    int64_t row_bytes = ovd_columns(&x->layout) * ovd_dtype_bytes(x->dtype);
 
-    if (operand->layout.stride[operand->layout.rank - 1] != 1)
-        return "has gaps within a row";
-    if (rows.rank > depth)
-        return "has rows that are spaced too unevenly";
-    if (operand->align < PACK_BYTES ||
-        (rows.stride[0] | rows.stride[1]) * ovd_dtype_bytes(operand->dtype) % PACK_BYTES)
-        return "has rows that do not start on 16-byte boundaries";
-    return NULL;
+    return smaller(PREFETCH_BYTES, ovd_rows(&x->layout) * row_bytes) * cut->parts /
+           (2 * cut->teams * row_bytes);
 }
 
-static int is_contiguous(const struct ovd_operand *operand)
+static void launch_pass(const struct ovd_problem *problem, const struct ovd_target *target,
+                        const struct row_tensors *tensors, const struct cut *cut, enum pass pass,
+                        struct ovd_plan *plan)
 {
-    struct ovd_layout flat = ovd_collapse(&operand->layout, operand->layout.rank);
+    const struct ovd_operand *x = tensors->operands[X], *y = tensors->operands[Y];
+    int64_t m = ovd_rows(&x->layout);
+    struct ovd_launch *launch = launch_early(
+        plan, target, "rms_norm", divide_up(m, cut->teams) * cut->parts, cut->lanes * cut->teams);
 
-    return flat.rank <= 1 && flat.stride[0] == flat.rank;
-}
-
-/* Whether the rows are not whole packs, but one warp can take them an element at a time. */
-static int is_short(const struct ovd_problem *problem)
-{
-    const struct ovd_operand *x = ovd_operand(problem, "x"),
-                             *weight = ovd_operand(problem, "weight");
-    int64_t n = ovd_columns(&x->layout);
-
-    return n * ovd_dtype_bytes(x->dtype) % PACK_BYTES && n < WARP * SHORT_HELD &&
-           is_contiguous(x) && is_contiguous(ovd_operand(problem, "y")) &&
-           (!weight || is_contiguous(weight));
-}
-
-static int declines(const struct ovd_problem *problem, struct ovd_plan *plan)
-{
-    static const char *const NAMES[] = {"x", "y", "weight"};
-    const struct ovd_operand *x = ovd_operand(problem, "x"), *rstd = ovd_operand(problem, "rstd");
-    long long row_bytes = ovd_columns(&x->layout) * ovd_dtype_bytes(x->dtype);
-
-    if (ovd_rows(&x->layout) == 0 || row_bytes == 0)
-        ovd_decline(plan, "the tensors are empty");
-    else if (ovd_rows(&x->layout) > INT32_MAX)
-        ovd_decline(plan, "there are 2^31 rows or more");
-    else if (rstd && !is_contiguous(rstd))
-        ovd_decline(plan, "rstd is not contiguous");
-    else if (is_short(problem))
-        return 0;
-    else if (row_bytes % PACK_BYTES)
-        ovd_decline(plan, "a row of %lld bytes is not a multiple of 16", row_bytes);
-    else if (row_bytes > MAX_ROW_PACKS * PACK_BYTES)
-        ovd_decline(plan, "a row of %lld bytes is more than the 64 KiB that a block holds",
-                    row_bytes);
-    for (int i = 0; i < 3 && !*plan->declined; i++) {
-        const struct ovd_operand *operand = ovd_operand(problem, NAMES[i]);
-        const char *why = operand ? obstacle(operand, operand == x ? 2 : 1) : NULL;
-        if (why)
-            ovd_decline(plan, "%s %s", NAMES[i], why);
-    }
-    return *plan->declined;
-}
-
-/*
- * The threads that share a row: a power of two within a warp, or whole warps. Each takes two packs
- * of a short row, four of a longer one, and up to eight once the team is as large as pays.
- */
-static int64_t choose_lanes(int64_t packs)
-{
-    int64_t wanted = packs <= 2 * BLOCK   ? divide_up(packs, 2)
-                     : packs <= 4 * BLOCK ? divide_up(packs, 4)
-                     : packs <= 8 * BLOCK ? BLOCK
-                                          : 2 * BLOCK;
-    int64_t lanes = 1;
-
-    while (lanes < wanted && lanes < WARP)
-        lanes *= 2;
-    return divide_up(wanted, lanes) * lanes;
+    if (tensors->shifted || y->dtype != x->dtype)
+        launch->shared_bytes =
+            (uint32_t)(window_bytes(cut, width_of(y, x), tensors->shifted) +
+                       window_bytes(cut, tensors->operands[RESIDUAL] != NULL, tensors->shifted));
+    pass_rows(launch, tensors);
+    ovd_pass_tensor(launch, ovd_operand(problem, "weight"));
+    ovd_pass_tensor(launch, ovd_operand(problem, "bias"));
+    ovd_pass_tensor(launch, ovd_operand(problem, "rstd"));
+    ovd_pass_scalar(launch, problem, "eps");
+    ovd_pass_scalar(launch, problem, "weight_offset");
+    ovd_pass_integer(launch, m);
+    ovd_pass_integer(launch, pass == APPLY_PASS ? 0 : eager_blocks(x, cut));
+    ovd_pass_integer(launch, pass);
+    pass_sums(launch, cut, m);
 }
 
 void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *target,
@@ -106,44 +92,25 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
     if (declines(problem, plan))
         return;
 
-    const struct ovd_operand *x = ovd_operand(problem, "x"), *y = ovd_operand(problem, "y");
     const struct ovd_operand *weight = ovd_operand(problem, "weight");
-    struct ovd_layout x_rows = rows_of(x), y_rows = rows_of(y);
-    int64_t m = ovd_rows(&x->layout), n = ovd_columns(&x->layout);
-    int64_t pack_values = PACK_BYTES / ovd_dtype_bytes(x->dtype);
-    int short_rows = is_short(problem);
-    int64_t lanes = choose_lanes(short_rows ? divide_up(2 * n, SHORT_HELD) : n / pack_values);
-    int64_t teams = lanes < BLOCK ? BLOCK / lanes : 1;
-    int64_t prefetch_rows = PREFETCH_BYTES / (n * ovd_dtype_bytes(x->dtype));
-    int inner = x_rows.rank == 2;
+    const struct ovd_operand *bias = ovd_operand(problem, "bias");
+    struct row_tensors tensors = find_rows(problem, ROW_NAMES);
+    struct cut cut = choose_cut(&tensors, target);
+    int64_t m = ovd_rows(&tensors.operands[X]->layout);
 
-    ovd_define(plan, "N", n);
-    ovd_define(plan, "DTYPE", x->dtype);
-    ovd_define(plan, "WEIGHT", weight ? weight->dtype : 0);
-    ovd_define(plan, "OUT_DTYPE", y->dtype);
+    define_cut(plan, tensors.operands[X], &cut, &tensors);
+    ovd_define(plan, "OUT_DTYPE", tensors.operands[Y]->dtype);
+    ovd_define(plan, "WEIGHT", dtype_of(weight));
+    ovd_define(plan, "BIAS", dtype_of(bias));
+    ovd_define(plan, "SHIFTED_VECTORS", is_unaligned(weight) || is_unaligned(bias));
+    ovd_define(plan, "RESIDUAL", tensors.operands[RESIDUAL] != NULL);
     ovd_define(plan, "OFFSET", ovd_scalar(problem, "weight_offset") != 0);
     ovd_define(plan, "ROUND", ovd_scalar(problem, "round_before_weight") != 0);
-    ovd_define(plan, "LANES", lanes);
-    ovd_define(plan, "THREADS", lanes * teams);
-    ovd_define(plan, "SHORT", short_rows);
-    ovd_define(plan, "SLICED", m > 1 && (inner || x_rows.stride[0] != n || y_rows.stride[0] != n));
 
-    struct ovd_launch *launch =
-        ovd_launch(plan, short_rows ? "rms_norm_short" : "rms_norm", (uint32_t)divide_up(m, teams),
-                   (uint32_t)(lanes * teams));
-    ovd_pass_tensor(launch, x);
-    ovd_pass_tensor(launch, weight);
-    ovd_pass_tensor(launch, y);
-    ovd_pass_tensor(launch, ovd_operand(problem, "rstd"));
-    ovd_pass_scalar(launch, problem, "eps");
-    ovd_pass_scalar(launch, problem, "weight_offset");
-    ovd_pass_integer(launch, m);
-    if (short_rows)
-        return;
-    launch->early_start = target->sm >= 90;
-    ovd_pass_integer(launch, (prefetch_rows < m ? prefetch_rows : m) / (2 * teams));
-    ovd_pass_integer(launch, inner ? x_rows.size[1] : m);
-    ovd_pass_integer(launch, x_rows.stride[0] / pack_values);
-    ovd_pass_integer(launch, x_rows.stride[inner] / pack_values);
-    ovd_pass_integer(launch, y_rows.stride[0] * ovd_dtype_bytes(y->dtype) / PACK_BYTES);
+    plan->workspace_bytes = sums_bytes(&cut, m);
+    if (cut.two_passes) {
+        launch_pass(problem, target, &tensors, &cut, SUM_PASS, plan);
+        launch_totals(plan, target, &cut, m);
+    }
+    launch_pass(problem, target, &tensors, &cut, cut.two_passes ? APPLY_PASS : ONLY_PASS, plan);
 }
