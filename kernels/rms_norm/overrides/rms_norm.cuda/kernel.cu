@@ -150,6 +150,9 @@ class Share
 #pragma unroll
         for (int i = 0; i < HELD; i++) {
             float values[VALUES], factors[VALUES], terms[VALUES];
+            // Without a barrier, ptxas starts every load of this loop at once, and then spills.
+            if (HELD > 4 && (BIAS || (STAGED && i % 2 == 0)))
+                __syncwarp();
             if (!live || !seat.has(i))
                 continue;
             if (!WEIGHT_FIRST)

@@ -1,0 +1,7 @@
+version: 1
+name: rms_norm_backward.cuda
+op: rms_norm_backward
+backend: cuda
+priority: 100
+source: kernel.cu
+description: Streams x and dy through shared memory once, and sums dweight in registers
