@@ -26,7 +26,6 @@ struct op_operand {
     bool optional;
     unsigned coarsened_by;   /* for an output: the inputs, as bits, whose dtypes loosen its bound */
     const char *may_replace; /* for an output: the input that it may be written over, or NULL */
-    unsigned needed_by; /* for an input that not every output depends on: those that do, as bits */
 };
 
 struct op_scalar {

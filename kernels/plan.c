@@ -119,7 +119,7 @@ void plan_decline_if_partial(struct ovd_plan *plan, const struct op *op,
     for (int i = 0; i < op->operand_count; i++) {
         const struct op_operand *spec = &op->operands[i];
         /* Beside an empty tensor, the outputs are empty too, or sums of nothing. */
-        bool needed = spec->output || (!empty && (!spec->needed_by || spec->needed_by & present));
+        bool needed = spec->output || !empty;
 
         if (needed && (present & ~empty & ~passed) >> i & 1) {
             ovd_decline(plan, "its plan passes '%s' to no kernel", spec->name);

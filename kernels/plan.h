@@ -17,7 +17,7 @@ int plan_check(const struct ovd_plan *plan, const struct op *op, enum backend ba
                struct error *err);
 
 /*
- * Makes a checked plan decline if no launch gets some tensor that the result depends on. Its
+ * Makes a checked plan decline if no launch gets one of the call's tensors. Its
  * planner may be older than that operand, and cannot be blamed for not knowing of it.
  */
 void plan_decline_if_partial(struct ovd_plan *plan, const struct op *op,

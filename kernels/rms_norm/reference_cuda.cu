@@ -303,7 +303,9 @@ KERNEL rms_norm_add_sum_parts(PARAMETERS(LAYOUT), ADDEND_PARAMETERS)
     sum_parts(ARGUMENTS, Addends{bias, residual, residual_out, bs, ins, outs, bias_dtype});
 }
 
-KERNEL rms_norm_add_scale(PARAMETERS(LAYOUT), ADDEND_PARAMETERS)
+// Left to choose, the compiler fits four blocks on a multiprocessor by spilling.
+extern "C" __global__ void __launch_bounds__(256, 2)
+    rms_norm_add_scale(PARAMETERS(LAYOUT), ADDEND_PARAMETERS)
 {
     scale_parts(ARGUMENTS, Addends{bias, residual, residual_out, bs, ins, outs, bias_dtype});
 }
