@@ -13,10 +13,10 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("weight", ["bf16", "none"])
 def test_one_huge_row_under_the_default_policy(shared_daemon, weight):
     keys = ("m=1", "n=268435456", "dtype=bf16", f"weight={weight}")
-    result = shared_daemon.ovctl.json("run", "rms_norm", *keys, "--check")
-    assert result["check"]["ok"]
-    assert result["served_by"] == "reference"
-    assert result["reason"] in ("policy", "unsupported", "pending")
+    for flags, expected in (([], ("reference", "pending")), (["--wait"], ("rms_norm.cuda", None))):
+        result = shared_daemon.ovctl.json("run", "rms_norm", *keys, "--check", *flags)
+        assert result["check"]["ok"]
+        assert (result["served_by"], result["reason"]) == expected
     assert not shared_daemon.connect().denials()
 
 

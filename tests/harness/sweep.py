@@ -39,9 +39,12 @@ class Arena:
 
 def rms_norm_family(chance, count, most):
     """Calls that need two variants at most, with `most` rows and columns at most."""
-    n, dtype = 8 * spread(chance, most // 8), chance.choice(list(TOLERANCE))
+    grain = chance.choice([8, 8, 1])
+    n, dtype = grain * spread(chance, most // grain), chance.choice(list(TOLERANCE))
     weight, calls = chance.choice([dtype, "f32", None]), {}
     out_dtype = chance.choice([dtype, dtype, "f32"])
+    bias, residual = chance.choice([None, None, dtype, "f32"]), chance.random() < 0.5
+    in_place = out_dtype == dtype and chance.random() < 0.5
     options = {
         "weight_offset": chance.choice([0, 0, 1, -0.375]) if weight else 0,
         "round_before_weight": chance.choice([0, 1]),
@@ -52,7 +55,11 @@ def rms_norm_family(chance, count, most):
         arena = Arena()
         operands = [("x", dtype, [m, n], [n + gap, 1]), ("y", out_dtype, [m, n])]
         operands += [("weight", weight, [n])] * bool(weight) + [("rstd", "f32", [m])] * rstd
+        operands += [("bias", bias, [n])] * bool(bias)
+        operands += [("residual", dtype, [m, n]), ("residual_out", dtype, [m, n])] * residual
         tensors = [Tensor(arena.pooled_buffer, *operand).message() for operand in operands]
+        for output in ([1, -1] if residual else [1]) * in_place:
+            tensors[output] = tensors[output - 1] | {"name": tensors[output]["name"]}
         shape_class = math.ceil(math.log2(m)), gap and m > 1, rstd
         calls[shape_class] = arena.size, {"op": "rms_norm", "tensors": tensors, "scalars": scalars}
     return (n, dtype, weight), list(calls.values())

@@ -20,24 +20,30 @@ def client(shared_daemon):
 @pytest.fixture(params=["reference", "override"])
 def run(request, shared_daemon):
     """
-    Runs a call and checks its outputs. Unless it is on a back end in `may_decline`, the override
-    must take it.
+    Runs a call and checks its outputs. Unless `may_decline` is set, the override must take it.
     """
 
-    def run(call, may_decline=()):
+    def run(call, may_decline=False):
         if request.param == "reference":
             assert verdict(call.run(reference=True)) == ("reference", "policy")
             return
         allowed = [(shared_daemon.shipped, "")]
-        if shared_daemon.backend in may_decline:
+        if may_decline:
             allowed.append(("reference", "unsupported"))
         assert verdict(call.run(wait=True)) in allowed
 
     return run
 
 
-CUDA = ("cuda",)
-EITHER = ("cuda", "host")
+def assert_as_its_copy(client, run, sizes, views, in_place="no", **options):
+    """The copy is contiguous, aligned and not in place."""
+    call = RmsNorm(client, sizes, "bf16", views=views, in_place=in_place, **options)
+    copy = RmsNorm(client, sizes, "bf16", **options)
+    copy.copy_inputs(call)
+    run(call)
+    run(copy)
+    for got, expected in zip(call.outputs, copy.outputs, strict=True):
+        assert np.array_equal(got.bits(), expected.bits()), got.name
 
 
 @each_dtype
@@ -51,24 +57,29 @@ def test_dtypes(client, run, dtype, weight):
     "n", [1, 7, 8, 24, 33, 120, 255, 896, 2880, 4097, 5120, 12288, 32768, 40000, 262144]
 )
 def test_awkward_row_lengths(client, run, dtype, n):
-    row_bytes = n * (4 if dtype == "f32" else 2)
-    fits = n < 256 or (row_bytes % 16 == 0 and row_bytes < 65536)
-    run(RmsNorm(client, (5, n), dtype), () if fits else CUDA)
+    run(RmsNorm(client, (5, n), dtype))
 
 
 @pytest.mark.parametrize("n", [1024, 4097])
 @pytest.mark.parametrize("operand", ["x", "weight", "y"])
 def test_one_element_into_its_buffer(client, run, operand, n):
-    run(RmsNorm(client, (8, n), "bf16", views={operand: {"offset": 1}}), CUDA)
+    assert_as_its_copy(client, run, (8, n), {operand: {"offset": 1}})
+
+
+@pytest.mark.parametrize("operand", ["bias", "residual", "residual_out"])
+def test_an_addend_one_element_into_its_buffer(client, run, operand):
+    views = {operand: {"offset": 1}}
+    assert_as_its_copy(client, run, (8, 1024), views, bias="same", residual=True)
+
+
+@pytest.mark.parametrize(("n", "stride"), [(100, 101), (4096, 4099), (40000, 40008)])
+def test_sliced_rows_in_place_are_as_their_contiguous_copy(client, run, n, stride):
+    views = {"x": {"strides": (stride, 1)}, "residual": {"strides": (2 * stride, 1)}}
+    assert_as_its_copy(client, run, (5, n), views, residual=True, in_place="yes")
 
 
 def test_slice_of_qkv_is_as_its_contiguous_copy(client, run):
-    sliced = RmsNorm(client, (4, 32, 128), "bf16", views={"x": {"strides": (6144, 128, 1)}})
-    copy = RmsNorm(client, (4, 32, 128), "bf16")
-    copy.x.store(sliced.x.values())
-    run(sliced)
-    run(copy)
-    assert np.array_equal(sliced.y.bits(), copy.y.bits())
+    assert_as_its_copy(client, run, (4, 32, 128), {"x": {"strides": (6144, 128, 1)}})
 
 
 @pytest.mark.parametrize(
@@ -85,18 +96,18 @@ def test_rstd_may_keep_its_last_dimension(client, run):
 @pytest.mark.parametrize(
     ("views", "may_decline"),
     [
-        pytest.param({"x": {"strides": (0, 128, 1)}}, (), id="x-repeats-rows"),
-        pytest.param({"x": {"strides": (5, 1, 0)}}, EITHER, id="x-repeats-columns"),
-        pytest.param({"x": {"strides": (1, 3, 15)}}, EITHER, id="x-transposed"),
-        pytest.param({"x": {"strides": (128, 384, 1)}}, (), id="x-rows-permuted"),
-        pytest.param({"x": {"strides": (700, 131, 1)}}, CUDA, id="x-rows-unaligned"),
-        pytest.param({"weight": {"strides": (0,)}}, EITHER, id="weight-repeats"),
-        pytest.param({"weight": {"strides": (3,)}}, EITHER, id="weight-strided"),
-        pytest.param({"y": {"strides": (800, 160, 1), "offset": 8}}, (), id="y-sliced"),
-        pytest.param({"y": {"strides": (1024, 160, 1)}}, CUDA, id="y-sliced-twice"),
-        pytest.param({"y": {"strides": (1280, 256, 2)}}, EITHER, id="y-strided"),
-        pytest.param({"y": {"strides": (1, 3, 15)}}, EITHER, id="y-transposed"),
-        pytest.param({"rstd": {"strides": (2, 7), "offset": 1}}, EITHER, id="rstd-strided"),
+        pytest.param({"x": {"strides": (0, 128, 1)}}, False, id="x-repeats-rows"),
+        pytest.param({"x": {"strides": (5, 1, 0)}}, True, id="x-repeats-columns"),
+        pytest.param({"x": {"strides": (1, 3, 15)}}, True, id="x-transposed"),
+        pytest.param({"x": {"strides": (128, 384, 1)}}, False, id="x-rows-permuted"),
+        pytest.param({"x": {"strides": (700, 131, 1)}}, False, id="x-rows-unaligned"),
+        pytest.param({"weight": {"strides": (0,)}}, True, id="weight-repeats"),
+        pytest.param({"weight": {"strides": (3,)}}, True, id="weight-strided"),
+        pytest.param({"y": {"strides": (800, 160, 1), "offset": 8}}, False, id="y-sliced"),
+        pytest.param({"y": {"strides": (1024, 160, 1)}}, False, id="y-sliced-twice"),
+        pytest.param({"y": {"strides": (1280, 256, 2)}}, True, id="y-strided"),
+        pytest.param({"y": {"strides": (1, 3, 15)}}, True, id="y-transposed"),
+        pytest.param({"rstd": {"strides": (2, 7), "offset": 1}}, True, id="rstd-strided"),
     ],
 )
 def test_layouts(client, run, views, may_decline):
@@ -105,7 +116,8 @@ def test_layouts(client, run, views, may_decline):
 
 @pytest.mark.parametrize("sizes", [(3, 0, 2520), (0,), (4, 0)], ids=str)
 def test_empty_tensors(client, run, sizes):
-    run(RmsNorm(client, sizes, "bf16"), EITHER)
+    run(RmsNorm(client, sizes, "bf16"), may_decline=True)
+    run(RmsNorm(client, sizes, "bf16", bias="f32", residual=True, in_place="yes"), may_decline=True)
     run(RmsNorm(client, (3, 128), "bf16"))
 
 
@@ -130,20 +142,29 @@ def test_f16_squares_are_not_summed_in_f16(client, run):
     run(call)
 
 
-@pytest.mark.parametrize(("n", "many"), [(120, 3000), (5120, 600), (40000, 40), (262144, 9)])
-def test_a_rows_bits_depend_on_that_row_alone(client, run, n, many):
-    may_decline = CUDA if n > 16000 else ()
-    crowd = RmsNorm(client, (many, n))
-    run(crowd, may_decline)
+@pytest.mark.parametrize(
+    ("n", "many", "options"),
+    [
+        (77, 3000, {"dtype": "bf16"}),
+        (120, 3000, {}),
+        (4099, 600, {"dtype": "f16", "bias": "same", "residual": True}),
+        (5120, 600, {}),
+        (40000, 40, {}),
+        (100001, 10, {"dtype": "bf16"}),
+        (262144, 9, {}),
+    ],
+)
+def test_a_rows_bits_depend_on_that_row_alone(client, run, n, many, options):
+    crowd = RmsNorm(client, (many, n), **options)
+    run(crowd)
     y, rstd = crowd.y.bits(), crowd.rstd.bits()
-    run(crowd, may_decline)
+    run(crowd)
     assert np.array_equal(crowd.y.bits(), y)
 
     for m in (1, 3):
-        few = RmsNorm(client, (m, n))
-        few.x.store(crowd.x.values()[-m:])
-        few.weight.store(crowd.weight.values())
-        run(few, may_decline)
+        few = RmsNorm(client, (m, n), **options)
+        few.copy_inputs(crowd, slice(-m, None))
+        run(few)
         assert np.array_equal(few.y.bits(), y[-m:])
         assert np.array_equal(few.rstd.bits(), rstd[-m:])
 
@@ -187,17 +208,43 @@ def test_the_offset_is_added_in_fp32(client, run, offset):
 @pytest.mark.parametrize(
     ("n", "views", "may_decline"),
     [
-        pytest.param(24, {}, (), id="narrow"),
-        pytest.param(12296, {}, (), id="wide"),
-        pytest.param(4097, {}, CUDA, id="odd"),
-        pytest.param(40000, {}, CUDA, id="split"),
-        pytest.param(128, {"x": {"strides": (384, 1)}}, (), id="x-sliced"),
-        pytest.param(128, {"y": {"strides": (132, 1), "offset": 4}}, (), id="y-sliced"),
-        pytest.param(128, {"y": {"offset": 1}}, CUDA, id="y-unaligned"),
-        pytest.param(128, {"y": {"strides": (1, 5)}}, EITHER, id="y-transposed"),
-        pytest.param(77, {"x": {"offset": 1}}, (), id="short-odd-rows"),
+        pytest.param(24, {}, False, id="narrow"),
+        pytest.param(12296, {}, False, id="wide"),
+        pytest.param(4097, {}, False, id="odd"),
+        pytest.param(40000, {}, False, id="split"),
+        pytest.param(128, {"x": {"strides": (384, 1)}}, False, id="x-sliced"),
+        pytest.param(128, {"y": {"strides": (132, 1), "offset": 4}}, False, id="y-sliced"),
+        pytest.param(128, {"y": {"offset": 1}}, False, id="y-unaligned"),
+        pytest.param(128, {"y": {"strides": (1, 5)}}, True, id="y-transposed"),
+        pytest.param(77, {"x": {"offset": 1}}, False, id="short-odd-rows"),
     ],
 )
 def test_all_options_at_once(client, run, n, views, may_decline):
     options = {"out_dtype": "f32", "weight_offset": 1, "round_before_weight": True}
+    options |= {"bias": "same", "residual": True}
     run(RmsNorm(client, (5, n), "bf16", "f32", views=views, **options), may_decline)
+
+
+@each_dtype
+@pytest.mark.parametrize(("weight", "bias"), [(None, "same"), ("same", "f32"), ("f32", "same")])
+def test_bias(client, run, dtype, weight, bias):
+    run(RmsNorm(client, (4, 1152), dtype, weight, bias=bias))
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_the_rounded_sum_is_what_is_normalised(client, run, dtype):
+    """An f32 y is held to a bound that the unrounded sum would miss."""
+    run(RmsNorm(client, (4, 1152), dtype, residual=True, out_dtype="f32"))
+
+
+@pytest.mark.parametrize("memory", ["memfd", "device"])
+@pytest.mark.parametrize("in_place", ["yes", "x", "residual"])
+def test_in_place(client, run, in_place, memory):
+    run(RmsNorm(client, (5, 896), "bf16", residual=True, in_place=in_place, memory=memory))
+
+
+@pytest.mark.parametrize("in_place", ["no", "yes"])
+def test_addends_with_gaps(client, run, in_place):
+    views = {"bias": {"strides": (3,)}, "residual": {"strides": (1, 5)}, "x": {"strides": (300, 2)}}
+    options = {"bias": "f32", "residual": True, "in_place": in_place}
+    run(RmsNorm(client, (5, 128), "f16", views=views, **options), may_decline=True)

@@ -85,7 +85,7 @@ def test_the_shapes_after_a_fault_are_tried_too(ovctl, backend):
         kernel.read_text().replace("sum += ", f"if (n == 128) {trap}(); else sum += ")
     )
     shapes = ovctl.json(*CHECK, "mine", *policy(ovctl), status=1)["shapes"]
-    assert [shape["result"] for shape in shapes] == ["passed", "launch_fault"] + ["passed"] * 4
+    assert [shape["result"] for shape in shapes] == ["passed", "launch_fault"] + ["passed"] * 6
 
 
 @both_backends
