@@ -190,7 +190,7 @@ struct ovd_result {
 /*
  * Runs an op, and returns once its outputs are written. A fallback to the reference is a success.
  * `result` may be NULL. After an error the outputs may hold anything, even one that was only to be
- * added to.
+ * added to, or that is an input too.
  */
 OVD_API int ovd_run(ovd_client *client, const struct ovd_request *request, int timeout_ms,
                     struct ovd_result *result);
