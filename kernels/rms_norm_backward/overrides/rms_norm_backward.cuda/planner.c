@@ -81,6 +81,9 @@ static struct cut choose_cut(const struct job *job, const struct ovd_target *tar
         parts = divide_up(packs, held * BLOCK);
 
     struct cut cut = cut_row(packs, parts, smaller(divide_up(packs, parts * held), BLOCK), BLOCK);
+    /* The slack around each of many narrow windows can be more than a small GPU has room for. */
+    while (cut.teams > 1 && stages_that_fit(job, &cut, target) < 1)
+        cut.teams /= 2;
     cut.two_passes = sums_rows && apart;
     cut.cluster = sums_rows && !apart && cut.parts > 1;
     return cut;
@@ -116,7 +119,6 @@ static void launch_pass(const struct ovd_problem *problem, const struct ovd_targ
     const struct cut *cut = &job->cut;
     struct ovd_launch *launch = launch_early(plan, target, "rms_norm_backward",
                                              job->crews * cut->parts, cut->lanes * cut->teams);
-
     int64_t bytes = job->stages * stage_bytes(job, cut) + fixed_bytes(job, cut);
 
     /* Over half keeps a second block off the multiprocessor, where it would double the work. */
