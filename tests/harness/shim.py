@@ -7,17 +7,34 @@ import ovd.torch
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 4e-3}
 
 
-def counts(op="rms_norm"):
-    """The routes that calls have taken since this was last asked, with the reasons under theirs."""
-    stats = ovd.torch.stats(reset=True)[op]
+def _routes(stats):
     routes = {key: calls for key, calls in stats.items() if isinstance(calls, int) and calls}
     return routes | stats["reasons"]
+
+
+def counts(op="rms_norm"):
+    """The routes that calls have taken since this was last asked, with the reasons under theirs."""
+    return _routes(ovd.torch.stats(reset=True)[op])
+
+
+def norm_counts():
+    """counts() of the norm and of its backward pass."""
+    stats = ovd.torch.stats(reset=True)
+    return _routes(stats["rms_norm"]), _routes(stats["rms_norm_backward"])
 
 
 def exact_norm(x, weight=None, eps=1e-6, dims=1):
     x = x.double()
     y = x * (x.square().mean(tuple(range(-dims, 0)), keepdim=True) + eps).rsqrt()
     return y if weight is None else y * weight.double()
+
+
+def exact_add_norm(x, residual, weight=None, bias=None):
+    """y and the sum. That is rounded to x's dtype, but its gradient is not."""
+    h = x.double() + residual.double()
+    h = h + (h.to(x.dtype) - h).detach()
+    y = exact_norm(h, weight)
+    return y if bias is None else y + bias.double(), h
 
 
 def assert_near(got, exact, dtype=None, slack=1):

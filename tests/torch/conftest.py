@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -30,9 +31,12 @@ def device(backend):
 
 
 @pytest.fixture
-def shared_options():
+def shared_options(backend):
     """Whether a small kernel beats the reference depends on the machine's load."""
-    return {"first_call": "wait", "allow_slower": True}
+    options = {"first_call": "wait", "allow_slower": True}
+    if backend == "host":
+        options |= {"args": ["--overrides", Path(__file__).with_name("overrides")], "run": "leased"}
+    return options
 
 
 @pytest.fixture
@@ -55,6 +59,14 @@ def use(tmp_path):
 def serving(use, shared_daemon):
     """The file's daemon, which this process uses. A first call waits for its lease."""
     return use(shared_daemon)
+
+
+@pytest.fixture(params=["leased", "reference"])
+def route(request, use):
+    """With the file's daemon, and with none."""
+    if request.param == "leased":
+        request.getfixturevalue("serving")
+    return request.param
 
 
 @pytest.fixture

@@ -11,13 +11,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*no new shape")
 BF16, F32 = torch.bfloat16, torch.float32
 
 
-@pytest.fixture(params=["leased", "reference"])
-def route(request, use):
-    if request.param == "leased":
-        request.getfixturevalue("serving")
-    return request.param
-
-
 @both_backends
 @pytest.mark.parametrize(
     ("weight_dtype", "options"),

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import ovd.torch
-from harness.shim import assert_near, counts, exact_norm, leaves
+from harness.shim import assert_near, counts, exact_add_norm, exact_norm, leaves, norm_counts
 
 pytestmark = pytest.mark.gpu
 
@@ -26,7 +26,14 @@ def assert_replays_right(graph, x, y):
 
 
 @pytest.mark.parametrize(
-    "norm", [lambda x, w: F.rms_norm(x, (256,), w, 1e-6), ovd.torch.rms_norm], ids=["aten", "ovd"]
+    "norm",
+    [
+        pytest.param(lambda x, w: F.rms_norm(x, (256,), w, 1e-6), id="aten"),
+        pytest.param(ovd.torch.rms_norm, id="ovd"),
+        pytest.param(
+            lambda x, w: torch.mul(*ovd.torch.rms_norm(x, w, bias=w, residual=-2 * x)), id="fused"
+        ),
+    ],
 )
 def test_forward_and_backward_replay_with_a_new_dy(hooked, norm):
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -37,11 +44,26 @@ def test_forward_and_backward_replay_with_a_new_dy(hooked, norm):
 
         assert ovd.torch.warm(step)
     graph, gradients = capture(step)
-    assert counts() == {"leased": 2}
+    assert norm_counts() == ({"leased": 2}, {"leased": 2})
     for tensor in (x, dy):
         tensor.detach().normal_()
     graph.replay()
     assert all(map(torch.equal, gradients, step()))
+
+
+def test_in_place_replays_on_new_data(serving):
+    x, residual = torch.randn(2, 32, 256, device="cuda", dtype=torch.bfloat16)
+
+    def step():
+        return ovd.torch.rms_norm(x, residual=residual, inplace=True)
+
+    assert ovd.torch.warm(step)
+    graph, _ = capture(step)
+    assert counts() == {"leased": 2}
+    y, h = exact_add_norm(x.normal_(), residual.normal_())
+    graph.replay()
+    assert_near(x, y)
+    assert_near(residual, h)
 
 
 def test_a_miss_is_declined_and_the_graph_is_right(hooked):

@@ -20,6 +20,7 @@ def test_rms_norm_and_its_gradients(hooked, device, dtype, shape):
     assert y.dtype == dtype
     assert_near(y, exact)
     assert_same_gradients(y, exact, (x, weight))
+    assert counts("rms_norm_backward") == {"leased": 1}
 
 
 @both_backends
@@ -86,6 +87,7 @@ def test_a_graph_outlives_the_hooks(hooked):
     y = F.rms_norm(x, (64,), weight, 1e-6)
     ovd.torch.disable()
     assert_same_gradients(y, exact_norm(x, weight), (x, weight))
+    assert counts("rms_norm_backward") == {}
 
 
 def test_transforms_and_the_compiler_still_work(hooked):

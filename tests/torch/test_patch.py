@@ -135,7 +135,7 @@ def test_a_family_trains_as_stock_does(serving, device, family):
         model.get_submodule(name).register_forward_hook(lambda *_: calls.append(None))
 
     assert_close(step(model), step(stock))
-    assert leased() == len(calls) >= 5
+    assert ovd.torch.stats()["rms_norm_backward"]["leased"] == leased() == len(calls) >= 5
 
 
 @both_backends

@@ -8,12 +8,16 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ovd.torch import _native, _ops
-from ovd.torch._rms_norm import SCHEMA, backward, fake, save
+from ovd.torch._rms_norm import INPUTS, fake
+from ovd.torch._rms_norm_backward import backward, save
 
+_SCHEMA = f"({INPUTS}, ScalarType out_dtype) -> (Tensor, Tensor)"
 _offer: Callable[..., tuple[Tensor | None, Tensor | None]] = _ops.define(
-    "offer_rms_norm", SCHEMA, fake
+    "offer_rms_norm", _SCHEMA, fake
 )
-_offer_or_stock: Callable[..., tuple[Tensor, Tensor]] = _ops.define("module_rms_norm", SCHEMA, fake)
+_offer_or_stock: Callable[..., tuple[Tensor, Tensor]] = _ops.define(
+    "module_rms_norm", _SCHEMA, fake
+)
 _ops.library.impl("offer_rms_norm", torch.library.fallthrough_kernel, "Autograd")
 torch.library.register_autograd(
     "ovd::module_rms_norm", backward, setup_context=save, lib=_ops.library
@@ -27,7 +31,7 @@ class _Served(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor | None, eps: float, offset: float, outputs: Any
     ) -> Any:
-        ctx.eps, ctx.offset = eps, offset
+        ctx.eps, ctx.offset, ctx.bias_dtype = eps, offset, None
         ctx.save_for_backward(x, weight, outputs[1])
         return outputs[0]
 

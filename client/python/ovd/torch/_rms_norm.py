@@ -1,83 +1,97 @@
-"""rms_norm as a PyTorch op, with its gradients."""
+"""rms_norm as a PyTorch function, and the ops behind it."""
 
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor
 
 from ovd.torch import _ops
+from ovd.torch._rms_norm_backward import backward, save
 
-SCHEMA = (
-    "(Tensor x, Tensor? weight, float eps, float weight_offset, bool round_before_weight, "
-    "ScalarType out_dtype) -> (Tensor, Tensor)"
-)
-Gradients = tuple[Tensor | None, Tensor | None]
+INPUTS = "Tensor x, Tensor? weight, float eps, float weight_offset, bool round_before_weight"
 
 
 def fake(x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
     rstd = x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
-    return x.new_empty(x.shape, dtype=options[-1]), rstd
+    return x.new_empty(x.shape, dtype=options[4]), rstd
 
 
-def _rstd(x: Tensor, eps: float) -> Tensor:
-    return torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)
-
-
-_run = _ops.define("rms_norm", SCHEMA, fake)
-_aten_backward = torch.ops.aten._fused_rms_norm_backward.default
-_stock_backward = _ops.define(
-    "stock_rms_norm_backward",
-    "(Tensor dy, Tensor x, int[] shape, Tensor rstd, Tensor? weight, bool[2] wanted)"
-    " -> (Tensor, Tensor)",
-    lambda *args: _aten_backward(*args),
+_run = _ops.define(
+    "rms_norm", f"({INPUTS}, ScalarType out_dtype, Tensor? bias=None) -> (Tensor, Tensor)", fake
 )
-
-
-def plain_gradients(
-    dy: Tensor, x: Tensor, dims: int, rstd: Tensor, weight: Tensor | None, wanted: list[bool]
-) -> Gradients:
-    """In rstd's dtype, for a norm over the last `dims` dimensions."""
-    dy, u = dy.to(rstd.dtype), x * rstd
-    dx = dweight = None
-    if wanted[0]:
-        g = dy if weight is None else dy * weight
-        mean = (g * u).mean(tuple(range(-dims, 0)), keepdim=True)
-        dx = rstd * (g - u * mean)
-    if wanted[1] and weight is not None:
-        dweight = (dy * u).sum_to_size(weight.shape)
-    return dx, dweight
-
-
-def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, ctx.eps, ctx.offset = inputs[:4]
-    ctx.save_for_backward(x, weight, output[1])
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
-
-
-def backward(ctx: Any, dy: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    """Autograd casts each gradient to its input's dtype."""
-    if dy is None:
-        return (None,) * 6
-    x, weight, rstd = ctx.saved_tensors
-    wanted = [ctx.needs_input_grad[0], weight is not None and ctx.needs_input_grad[1]]
-    if ctx.offset:
-        weight = weight.float() + ctx.offset
-    if torch.is_grad_enabled():
-        # For a second derivative, rstd must be seen to depend on x.
-        gradients = plain_gradients(dy, x, 1, _rstd(x.float(), ctx.eps), weight, wanted)
-    elif not x.is_cuda or x.numel() == 0:
-        gradients = plain_gradients(dy, x, 1, rstd, weight, wanted)
-    else:
-        if dy.dtype != x.dtype or (weight is not None and weight.dtype != x.dtype):
-            dy, x, weight = dy.float(), x.float(), None if weight is None else weight.float()
-        # A compiler can fuse aten's op. Run eagerly, that may reach an override of PyTorch's own.
-        fused = _stock_backward if type(dy) is Tensor else _aten_backward
-        gradients = fused(dy.contiguous(), x.contiguous(), x.shape[-1:], rstd, weight, wanted)
-    return (*gradients, None, None, None, None)
-
-
+_add_and_run = _ops.define(
+    "add_rms_norm",
+    f"({INPUTS}, ScalarType out_dtype, Tensor? bias, Tensor residual) -> (Tensor, Tensor, Tensor)",
+    lambda x, *options: (*fake(x, *options), x.new_empty(x.shape)),
+)
+_run_in_place = _ops.define(
+    "rms_norm_in_place",
+    f"({INPUTS.replace('Tensor x', 'Tensor(a!) x')}, Tensor? bias, Tensor(b!)? residual) -> ()",
+    lambda *_: None,
+)
 torch.library.register_autograd(_run, backward, setup_context=save, lib=_ops.library)
+torch.library.register_autograd(_add_and_run, backward, setup_context=save, lib=_ops.library)
+
+
+def _refuse_leaf(name: str, tensor: Tensor) -> None:
+    base = tensor if tensor._base is None else tensor._base
+    if tensor.requires_grad and (tensor.is_leaf or base.is_leaf):
+        raise RuntimeError(
+            f"ovd: rms_norm: '{name}' is a leaf that requires grad, or a view of one, so it cannot "
+            "be changed in place"
+        )
+
+
+def _overwrite(
+    x: Tensor, options: tuple[Any, ...], bias: Tensor | None, residual: Tensor | None
+) -> None:
+    if residual is x:
+        raise ValueError("ovd: rms_norm: in place, 'x' and 'residual' must be two tensors")
+    if not torch.is_grad_enabled() or not any(
+        each is not None and each.requires_grad for each in (x, options[0], bias, residual)
+    ):
+        _run_in_place(x, *options, bias, residual)
+        return
+    # The backward pass needs what was normalised: x, which is about to go, or the sum, which the
+    # next layer overwrites. So it gets a copy, as with PyTorch's own in-place ops.
+    _refuse_leaf("x", x)
+    if residual is None:
+        x.copy_(_run(x.clone(), *options, x.dtype, bias)[0])
+        return
+    _refuse_leaf("residual", residual)
+    y, _, residual_out = _add_and_run(x, *options, x.dtype, bias, residual)
+    residual.copy_(residual_out)
+    x.copy_(y)
+
+
+@overload
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None = ...,
+    eps: float = ...,
+    *,
+    bias: Tensor | None = ...,
+    residual: None = ...,
+    weight_offset: float = ...,
+    round_before_weight: bool = ...,
+    out_dtype: torch.dtype | None = ...,
+    inplace: bool = ...,
+) -> Tensor: ...
+
+
+@overload
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None = ...,
+    eps: float = ...,
+    *,
+    bias: Tensor | None = ...,
+    residual: Tensor,
+    weight_offset: float = ...,
+    round_before_weight: bool = ...,
+    out_dtype: torch.dtype | None = ...,
+    inplace: bool = ...,
+) -> tuple[Tensor, Tensor]: ...
 
 
 def rms_norm(
@@ -85,16 +99,36 @@ def rms_norm(
     weight: Tensor | None = None,
     eps: float = 1e-6,
     *,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
     weight_offset: float = 0.0,
     round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
-) -> Tensor:
+    inplace: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
     """
-    x * rsqrt(mean(x * x) + eps) * (weight + weight_offset), over the last dimension.
+    y = h * rsqrt(mean(h * h) + eps) * (weight + weight_offset) + bias, over the last dimension.
 
-    `round_before_weight` rounds to x's dtype before the weight is applied. `out_dtype` is x's or
-    torch.float32. Where no override serves, ovd's reference does.
+    h is x. With a `residual` it is x + residual, and the result is (y, h). `round_before_weight`
+    rounds to x's dtype before the weight is applied. `out_dtype` is x's or torch.float32. `inplace`
+    writes y over x, and h over `residual`. Where no override serves, ovd's reference does.
     """
-    _ops.refuse_tangents("rms_norm", x, weight)
-    y: Tensor = _run(x, weight, eps, weight_offset, round_before_weight, out_dtype or x.dtype)[0]
-    return y
+    _ops.refuse_tangents("rms_norm", x, weight, bias, residual)
+    options = (weight, eps, weight_offset, round_before_weight)
+    y: Tensor
+    if inplace:
+        if out_dtype not in (None, x.dtype):
+            raise ValueError(
+                f"ovd: rms_norm: in place, out_dtype must be x's, {x.dtype}, and not {out_dtype}"
+            )
+        _overwrite(x, options, bias, residual)
+        y = x
+    elif residual is None:
+        y = _run(x, *options, out_dtype or x.dtype, bias)[0]
+    else:
+        # Under autocast a layer's output is narrower than the stream that it is added to.
+        if residual.dtype != x.dtype and torch.is_autocast_enabled(x.device.type):
+            dtype = torch.promote_types(x.dtype, residual.dtype)
+            x, residual = x.to(dtype), residual.to(dtype)
+        y, _, residual = _add_and_run(x, *options, out_dtype or x.dtype, bias, residual)
+    return y if residual is None else (y, residual)

@@ -70,7 +70,7 @@ void Call::tensor(const char *name, const at::Tensor &tensor, at::IntArrayRef si
     add(name, tensor, sizes, nullptr);
 }
 
-void Call::tensor(const char *name, const std::optional<at::Tensor> &tensor)
+void Call::tensor(const char *name, const Optional &tensor)
 {
     if (is_given(tensor))
         this->tensor(name, *tensor);

@@ -11,6 +11,8 @@
 namespace shim
 {
 
+using Optional = std::optional<at::Tensor>;
+
 /* Sizes and strides are borrowed, so they must last as long as the call. */
 class Call
 {
@@ -23,7 +25,7 @@ class Call
     /* An input, or an output that exists. With `sizes`, a contiguous tensor is seen with those. */
     void tensor(const char *name, const at::Tensor &tensor);
     void tensor(const char *name, const at::Tensor &tensor, at::IntArrayRef sizes);
-    void tensor(const char *name, const std::optional<at::Tensor> &tensor);
+    void tensor(const char *name, const Optional &tensor);
 
     /*
      * An output that is made, in `tensor`, only if the call is served. It is contiguous unless it
@@ -67,9 +69,17 @@ class Call
     std::exception_ptr thrown_; /* by an allocation, to be thrown again once libovd has returned */
 };
 
-inline bool is_given(const std::optional<at::Tensor> &tensor)
+inline bool is_given(const Optional &tensor)
 {
     return tensor && tensor->defined();
+}
+
+/* Before a call describes a tensor that it changes. Throws if PyTorch forbids the change. */
+inline void prepare_to_write(const at::Tensor &tensor)
+{
+    tensor.unsafeGetTensorImpl()->bump_version();
+    /* Asking for the address is what gives a copy-on-write tensor memory of its own. */
+    tensor.mutable_data_ptr();
 }
 
 } // namespace shim

@@ -12,7 +12,6 @@ namespace shim::grouped_gemm
 {
 
 using Sizes = c10::SmallVector<int64_t, 3>;
-using Optional = std::optional<at::Tensor>;
 
 /* aten takes only rows or columns that start on these boundaries, and pads its output to them. */
 constexpr int64_t ATEN_ALIGN_BYTES = 16;
@@ -50,14 +49,11 @@ static void run_into(at::Tensor &out, const at::Tensor &a, const at::Tensor &b,
 {
     Call call(tally, a);
 
-    /* Asking for the address is what gives a copy-on-write tensor memory of its own. */
-    out.mutable_data_ptr();
+    prepare_to_write(out);
     add_inputs(call, a, b, offs, counts);
     call.tensor("out", out);
     call.scalar("accumulate", accumulate);
     call.run();
-    if (!out.is_inference())
-        out.unsafeGetTensorImpl()->bump_version();
 }
 
 static at::Tensor run(const at::Tensor &a, const at::Tensor &b, const Optional &offs,

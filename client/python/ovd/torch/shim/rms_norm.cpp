@@ -1,9 +1,8 @@
 /* rms_norm: ovd's own ops, and the hook of aten::_fused_rms_norm. */
-#include "call.h"
+#include "rows.h"
 
 #include <ATen/ops/_fused_rms_norm_compositeimplicitautograd_dispatch.h>
 #ifdef OVD_TORCH_CUDA
-#include <ATen/ops/_fused_rms_norm_backward_cuda_dispatch.h>
 #include <ATen/ops/_fused_rms_norm_cuda_dispatch.h>
 #endif
 
@@ -19,33 +18,35 @@ static Tally tally("rms_norm");
 /* A call that normalises the last `dims` dimensions. More than one takes contiguous tensors. */
 struct Norm {
     Call call;
+    Rows rows;
     at::Tensor y, rstd;
-    c10::SmallVector<int64_t, OVD_MAX_RANK> rstd_sizes;
-    int64_t flat[2] = {1, 1};
 
-    Norm(const at::Tensor &x, int64_t dims, const std::optional<at::Tensor> &weight, double eps,
-         at::ScalarType out_dtype)
-        : call(tally, x), rstd_sizes(x.sizes().begin(), x.sizes().end())
+    Norm(const at::Tensor &x, int64_t dims, const Optional &weight, double eps,
+         const Optional &residual = std::nullopt)
+        : call(tally, x),
+          rows(call, x, dims,
+               x.is_contiguous() && (!is_given(residual) ||
+                                     (residual->is_contiguous() && residual->sizes() == x.sizes())))
     {
-        for (int64_t i = 0, lead = x.dim() - dims; i < x.dim(); i++) {
-            flat[i >= lead] *= rstd_sizes[i];
-            rstd_sizes[i] = i < lead ? rstd_sizes[i] : 1;
-        }
-
-        /* Seen flat, all ways to cut the same rows into batches share one lease. */
-        bool is_flat = x.is_contiguous();
-        at::IntArrayRef rows(flat, 1), row(flat + 1, 1);
-        if (is_flat)
-            call.tensor("x", x, flat);
-        else
-            call.tensor("x", x);
-        if (dims > 1 && is_given(weight))
-            call.tensor("weight", *weight, row);
-        else
-            call.tensor("weight", weight);
-        call.output("y", y, out_dtype, x.sizes(), is_flat ? flat : x.sizes());
-        call.output("rstd", rstd, at::kFloat, rstd_sizes, is_flat ? rows : rstd_sizes);
+        TORCH_CHECK_VALUE(x.dim() > 0, "ovd: rms_norm: tensor 'x' has no dimensions");
+        rows.like_x("x", x);
+        rows.like_row("weight", weight);
+        if (is_given(residual))
+            rows.like_x("residual", *residual);
         call.scalar("eps", eps);
+    }
+
+    void add_options(double weight_offset, bool round_before_weight, const Optional &bias)
+    {
+        rows.like_row("bias", bias);
+        call.scalar("weight_offset", weight_offset);
+        call.scalar("round_before_weight", round_before_weight);
+    }
+
+    void add_outputs(at::ScalarType out_dtype)
+    {
+        rows.like_x("y", y, out_dtype);
+        rows.like_rstd("rstd", rstd, at::kFloat);
     }
 
     Outputs outputs()
@@ -54,45 +55,68 @@ struct Norm {
     }
 };
 
-template <bool OR_REFERENCE>
-static std::optional<Outputs> serve(const at::Tensor &x, const std::optional<at::Tensor> &weight,
-                                    double eps, double weight_offset, bool round_before_weight,
-                                    at::ScalarType out_dtype)
+static Outputs run(const at::Tensor &x, const Optional &weight, double eps, double weight_offset,
+                   bool round_before_weight, at::ScalarType out_dtype, const Optional &bias)
 {
-    TORCH_CHECK_VALUE(x.dim() > 0, "ovd: rms_norm: tensor 'x' has no dimensions");
+    Norm norm(x, 1, weight, eps);
 
-    Norm norm(x, 1, weight, eps, out_dtype);
-    norm.call.scalar("weight_offset", weight_offset);
-    norm.call.scalar("round_before_weight", round_before_weight);
-    if (OR_REFERENCE)
-        norm.call.run();
-    else if (!norm.call.offer())
-        return std::nullopt;
+    norm.add_options(weight_offset, round_before_weight, bias);
+    norm.add_outputs(out_dtype);
+    norm.call.run();
     return norm.outputs();
 }
 
-static Outputs run(const at::Tensor &x, const std::optional<at::Tensor> &weight, double eps,
-                   double weight_offset, bool round_before_weight, at::ScalarType out_dtype)
+static std::tuple<at::Tensor, at::Tensor, at::Tensor>
+add_and_run(const at::Tensor &x, const Optional &weight, double eps, double weight_offset,
+            bool round_before_weight, at::ScalarType out_dtype, const Optional &bias,
+            const at::Tensor &residual)
 {
-    return *serve<true>(x, weight, eps, weight_offset, round_before_weight, out_dtype);
+    Norm norm(x, 1, weight, eps, residual);
+    at::Tensor sum;
+
+    norm.add_options(weight_offset, round_before_weight, bias);
+    norm.add_outputs(out_dtype);
+    norm.rows.like_x("residual_out", sum, x.scalar_type());
+    norm.call.run();
+    return {std::move(norm.y), std::move(norm.rstd), std::move(sum)};
+}
+
+static void run_in_place(at::Tensor &x, const Optional &weight, double eps, double weight_offset,
+                         bool round_before_weight, const Optional &bias, const Optional &residual)
+{
+    prepare_to_write(x);
+    if (is_given(residual))
+        prepare_to_write(*residual);
+
+    Norm norm(x, 1, weight, eps, residual);
+
+    norm.add_options(weight_offset, round_before_weight, bias);
+    norm.rows.like_x("y", x);
+    if (is_given(residual))
+        norm.rows.like_x("residual_out", *residual);
+    norm.call.run();
 }
 
 /* Gives two undefined tensors, which Python sees as None, if the call is declined. */
-static Outputs offer(const at::Tensor &x, const std::optional<at::Tensor> &weight, double eps,
-                     double weight_offset, bool round_before_weight, at::ScalarType out_dtype)
+static Outputs offer(const at::Tensor &x, const Optional &weight, double eps, double weight_offset,
+                     bool round_before_weight, at::ScalarType out_dtype)
 {
-    return serve<false>(x, weight, eps, weight_offset, round_before_weight, out_dtype)
-        .value_or(Outputs());
+    Norm norm(x, 1, weight, eps);
+
+    norm.add_options(weight_offset, round_before_weight, std::nullopt);
+    norm.add_outputs(out_dtype);
+    return norm.call.offer() ? norm.outputs() : Outputs();
 }
 
 /* Here and below, `STOCK` is aten's compiled kernel itself, whatever has been put in its place. */
 template <auto STOCK>
-static Outputs offer_or_stock(const at::Tensor &x, const std::optional<at::Tensor> &weight,
-                              double eps, double weight_offset, bool round_before_weight,
+static Outputs offer_or_stock(const at::Tensor &x, const Optional &weight, double eps,
+                              double weight_offset, bool round_before_weight,
                               at::ScalarType out_dtype)
 {
-    if (auto served = serve<false>(x, weight, eps, weight_offset, round_before_weight, out_dtype))
-        return *served;
+    Outputs served = offer(x, weight, eps, weight_offset, round_before_weight, out_dtype);
+    if (std::get<0>(served).defined())
+        return served;
 
     at::Tensor wide = round_before_weight ? x : x.to(at::kFloat);
     auto [y, rstd] = STOCK(wide.contiguous(), x.sizes().slice(x.dim() - 1), std::nullopt, eps);
@@ -103,35 +127,22 @@ static Outputs offer_or_stock(const at::Tensor &x, const std::optional<at::Tenso
     return {y.to(out_dtype), rstd};
 }
 
-#ifdef OVD_TORCH_CUDA
-static Outputs stock_backward(const at::Tensor &dy, const at::Tensor &x, at::IntArrayRef shape,
-                              const at::Tensor &rstd, const std::optional<at::Tensor> &weight,
-                              std::array<bool, 2> wanted)
+static bool is_ours(const at::Tensor &x, at::IntArrayRef shape, const Optional &weight)
 {
-    return at::cuda::_fused_rms_norm_backward(dy, x, shape, rstd, weight, wanted);
-}
-#endif
-
-/* Whatever is not, aten either computes or refuses in its own words. */
-static bool is_ours(const at::Tensor &x, at::IntArrayRef shape,
-                    const std::optional<at::Tensor> &weight)
-{
-    auto dims = static_cast<int64_t>(shape.size());
-
-    if (dims < 1 || dims > x.dim() || x.sizes().slice(x.dim() - dims) != shape ||
-        (dims > 1 && !x.is_contiguous()))
-        return false;
-    return !is_given(weight) || (weight->sizes() == shape && weight->dtype() == x.dtype() &&
-                                 (dims == 1 || weight->is_contiguous()));
+    return is_plain_norm(x, shape, weight) &&
+           (shape.size() == 1 ||
+            (x.is_contiguous() && (!is_given(weight) || weight->is_contiguous())));
 }
 
 template <auto STOCK>
-static Outputs hook(const at::Tensor &x, at::IntArrayRef shape,
-                    const std::optional<at::Tensor> &weight, std::optional<double> eps)
+static Outputs hook(const at::Tensor &x, at::IntArrayRef shape, const Optional &weight,
+                    std::optional<double> eps)
 {
     if (is_ours(x, shape, weight)) {
         Norm norm(x, static_cast<int64_t>(shape.size()), weight,
-                  eps.value_or(std::numeric_limits<float>::epsilon()), x.scalar_type());
+                  eps.value_or(std::numeric_limits<float>::epsilon()));
+
+        norm.add_outputs(x.scalar_type());
         if (norm.call.offer())
             return norm.outputs();
     } else {
@@ -150,15 +161,15 @@ static Hook hooks([](torch::Library &aten) {
 
 static Kernels kernels([](torch::Library &ovd, at::DeviceType device) {
     ovd.impl("rms_norm", device, TORCH_FN(run));
+    ovd.impl("add_rms_norm", device, TORCH_FN(add_and_run));
+    ovd.impl("rms_norm_in_place", device, TORCH_FN(run_in_place));
     ovd.impl("offer_rms_norm", device, TORCH_FN(offer));
     if (device == at::kCPU)
         ovd.impl("module_rms_norm", device,
                  TORCH_FN(offer_or_stock<at::compositeimplicitautograd::_fused_rms_norm>));
 #ifdef OVD_TORCH_CUDA
-    if (device == at::kCUDA) {
+    if (device == at::kCUDA)
         ovd.impl("module_rms_norm", device, TORCH_FN(offer_or_stock<at::cuda::_fused_rms_norm>));
-        ovd.impl("stock_rms_norm_backward", device, TORCH_FN(stock_backward));
-    }
 #endif
 });
 

@@ -59,14 +59,14 @@ static void report_and_terminate()
 }
 
 /* None is destroyed at exit, when other threads may still be in its kernels. */
-static torch::Library *new_library(const char *name)
+torch::Library *session_new_library(const char *name)
 {
     return new torch::Library(torch::Library::IMPL, name, std::nullopt, __FILE__, __LINE__);
 }
 
 static void start()
 {
-    static torch::Library *ovd = new_library("ovd");
+    static torch::Library *ovd = session_new_library("ovd");
 
     next_terminate_handler = std::set_terminate(report_and_terminate);
     Kernels::run_all(*ovd, at::kCPU);
@@ -125,7 +125,7 @@ OVD_API void ovd_torch_set_hooks(bool enabled)
         delete std::exchange(aten, nullptr);
     if (!enabled || aten)
         return;
-    aten = shim::new_library("aten");
+    aten = shim::session_new_library("aten");
     shim::Hook::run_all(*aten);
 }
 

@@ -68,6 +68,9 @@ using Kernels = Installer<at::DeviceType>;
 
 ovd_client *session_client();
 
+/* For kernels of the namespace `name`, which last until the caller deletes it. */
+torch::Library *session_new_library(const char *name);
+
 /* Each counts a call, and warns of each kind of trouble once. */
 void session_record(Tally &tally, const ovd_call_result &result);
 void session_record_error(Tally &tally, const char *why);
