@@ -45,7 +45,7 @@ def test_grouped_gemm_uses_no_local_memory(ovctl, arch, keys):
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])
-@pytest.mark.parametrize("op", ["rms_norm", "grouped_gemm"])
+@pytest.mark.parametrize("op", ["rms_norm", "rms_norm_backward", "grouped_gemm"])
 def test_starter_uses_no_local_memory(ovctl, op, arch):
     ovctl("override", "new", "mine", op, "--backend", "cuda")
     assert_no_local_memory(ovctl, "mine", arch)

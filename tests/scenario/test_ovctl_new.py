@@ -15,6 +15,9 @@ AWKWARD = [
     "rms_norm m=3 n=32768 dtype=f32 rstd=no",
     "rms_norm m=5 n=264 dtype=f16 out_dtype=f32 weight_offset=-0.3 round_before_weight=yes",
     "rms_norm m=7 n=520 bias=f32 residual=yes layout=sliced in_place=yes",
+    "rms_norm_backward m=1 n=8 weight=none dbias=f32",
+    "rms_norm_backward m=333 n=2056 dtype=f16 layout=sliced dresidual=yes weight_offset=-0.3",
+    "rms_norm_backward m=3 n=32768 dy_dtype=f32 dx=no dweight=f32",
     "grouped_gemm form=m groups=40 m=70 n=65 k=33 a_layout=column out_layout=strided align=2",
     "grouped_gemm form=k groups=5 m=65 n=7 k=300 dtype=f16 b_layout=column",
     "grouped_gemm form=n groups=3 m=1 n=130 k=95 accumulate=yes out_layout=column",
@@ -23,7 +26,7 @@ AWKWARD = [
 
 
 @both_backends
-@pytest.mark.parametrize("op", ["rms_norm", "grouped_gemm"])
+@pytest.mark.parametrize("op", ["rms_norm", "rms_norm_backward", "grouped_gemm"])
 def test_a_starter_passes_its_trial_on_every_sample_shape(ovctl, backend, op):
     ovctl("override", "new", "mine", op, "--backend", backend)
     shapes = ovctl.json("override", "check", "mine")["shapes"]
