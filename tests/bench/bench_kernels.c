@@ -17,7 +17,8 @@
 #include "tests/bench/suite.h"
 #include "tests/bench/timing.h"
 
-static const struct suite *const SUITES[] = {&suite_rms_norm, &suite_grouped_gemm, NULL};
+static const struct suite *const SUITES[] = {&suite_rms_norm, &suite_rms_norm_backward,
+                                             &suite_grouped_gemm, NULL};
 
 struct bench {
     struct registry registry;

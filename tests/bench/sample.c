@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/alloc.h"
+#include "kernels/layout.h"
 #include "kernels/shape.h"
 #include "tests/bench/measure.h"
 
@@ -18,6 +19,18 @@ void sample_allocate(struct sample *sample, const struct op *op, const char *key
             sample->data.now[i] = alloc_zeroed(call_operand_bytes(&problem->operands[i]), 1);
     }
     call_share_addresses(problem, sample->data.now);
+}
+
+void sample_generate(struct sample *sample, const struct op *op, const char *keys)
+{
+    sample_allocate(sample, op, keys);
+    op_data_generate(op, &sample->call.problem, &sample->data, 1);
+    for (int i = 0; i < op->operand_count; i++) {
+        const struct ovd_operand *operand = &sample->call.problem.operands[i];
+        if (operand->dtype)
+            sample->bytes +=
+                (double)layout_elements(&operand->layout) * ovd_dtype_bytes(operand->dtype);
+    }
 }
 
 void sample_reset(struct sample *sample)

@@ -15,6 +15,9 @@ struct sample {
 /* The call that these keys describe, with zeroed tensors. */
 void sample_allocate(struct sample *sample, const struct op *op, const char *keys);
 
+/* The same with generated inputs, for an op that must move each tensor once. */
+void sample_generate(struct sample *sample, const struct op *op, const char *keys);
+
 /* Puts the outputs back as they were before any run: NaN, unless the call updates them. */
 void sample_reset(struct sample *sample);
 void sample_free(struct sample *sample);

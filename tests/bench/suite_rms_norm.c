@@ -1,5 +1,4 @@
 /* rms_norm is bound by memory, so its yardstick is the copy rate. */
-#include "kernels/layout.h"
 #include "kernels/rms_norm/rms_norm.h"
 #include "tests/bench/suite.h"
 
@@ -53,23 +52,9 @@ static const char *const HOST_SHAPES[] = {
     NULL,
 };
 
-static double bytes_moved(const struct ovd_problem *problem)
-{
-    double bytes = 0;
-
-    for (int i = 0; i < rms_norm_op.operand_count; i++) {
-        const struct ovd_operand *operand = &problem->operands[i];
-        if (operand->dtype)
-            bytes += (double)layout_elements(&operand->layout) * ovd_dtype_bytes(operand->dtype);
-    }
-    return bytes;
-}
-
 static void make(const char *shape, struct sample *sample)
 {
-    sample_allocate(sample, &rms_norm_op, shape);
-    op_data_generate(&rms_norm_op, &sample->call.problem, &sample->data, 1);
-    sample->bytes = bytes_moved(&sample->call.problem);
+    sample_generate(sample, &rms_norm_op, shape);
 }
 
 const struct suite suite_rms_norm = {
