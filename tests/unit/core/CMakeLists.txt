@@ -1,4 +1,4 @@
-foreach(name accuracy call dtype gemm_check gemm_inputs ops plan resize shape)
+foreach(name accuracy backward_check call dtype gemm_check gemm_inputs ops plan resize shape)
   ovd_unit_test(${name} ovd_kernels)
 endforeach()
 ovd_unit_test(text ovd_base)
