@@ -2,7 +2,8 @@
 
 import pytest
 
-from harness.grouped_gemm import GroupedGemm, copy_portable
+from harness.grouped_gemm import PORTABLE, GroupedGemm
+from harness.retarget import retargeted
 
 pytestmark = pytest.mark.gpu
 
@@ -10,7 +11,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("shared_kib", [99, 163])
 def test_forms_are_right(start_daemon, tmp_path, shared_kib):
     # So few multiprocessors that even these sizes get the large tiles, several to a block.
-    folder = copy_portable(tmp_path, "cuda", f"80, 1, {shared_kib} << 10")
+    folder = retargeted(PORTABLE, tmp_path, "cuda", f"80, 1, {shared_kib} << 10")
     daemon = start_daemon(args=["--overrides", folder], use=[folder.name], allow_slower=True)
     client = daemon.connect()
     sizes = {"m": 700, "n": 900, "k": 333}

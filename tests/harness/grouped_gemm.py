@@ -1,12 +1,11 @@
 """grouped_gemm calls over a wire client, checked against numpy in float64."""
 
 import itertools
-import shutil
 
 import numpy as np
 import pytest
 
-from harness import ROOT, wait_until
+from harness import wait_until
 from harness.tensor import STORAGE, TOLERANCE, Tensor, assert_close, to_bits
 from harness.wire import verdict
 
@@ -263,25 +262,3 @@ def start_compiles(daemon, cases):
     with daemon.connect() as client:
         for options in cases:
             client.call(run=BlankGemm(client, **options).message())
-
-
-def copy_portable(parent, backend, target):
-    """The folder of a copy whose planner is told of `target`, the fields of an ovd_target."""
-    folder = shutil.copytree(ROOT / "kernels/grouped_gemm/overrides" / PORTABLE, parent / "copy")
-    (folder / "elsewhere.c").write_text(f"""
-#define ovd_make_plan make_shipped_plan
-#include "planner.c"
-#undef ovd_make_plan
-
-void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *target,
-                   struct ovd_plan *plan)
-{{
-    make_shipped_plan(problem, &(struct ovd_target){{{target}}}, plan);
-}}
-""")
-    source = "kernel.cu" if backend == "cuda" else "elsewhere.c"
-    (folder / "override.yaml").write_text(
-        f"{{version: 1, name: copy, op: grouped_gemm, backend: {backend}, source: {source}, "
-        "planner: elsewhere.c}"
-    )
-    return folder

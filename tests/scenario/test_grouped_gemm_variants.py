@@ -5,7 +5,8 @@ import itertools
 import pytest
 
 from harness import both_backends, wait_until
-from harness.grouped_gemm import TOKENS, BlankGemm, copy_portable
+from harness.grouped_gemm import PORTABLE, TOKENS, BlankGemm
+from harness.retarget import retargeted
 
 MAX_VARIANTS = 6
 MOST_TOKENS = 65536
@@ -21,7 +22,7 @@ def shared_options(backend, tmp_path):
     """
     if backend == "cuda":
         return {}
-    return {"args": ["--overrides", copy_portable(tmp_path, "host", "90, 132, 227 << 10")]}
+    return {"args": ["--overrides", retargeted(PORTABLE, tmp_path, "host", "90, 132, 227 << 10")]}
 
 
 @pytest.fixture

@@ -1,0 +1,28 @@
+"""A shipped override, made to plan for a GPU that is not here."""
+
+import shutil
+
+from harness import ROOT
+
+
+def retargeted(name, parent, backend, target):
+    """The folder of a copy whose planner is told of `target`, the fields of an ovd_target."""
+    op = name.partition(".")[0]
+    folder = shutil.copytree(ROOT / "kernels" / op / "overrides" / name, parent / "copy")
+    (folder / "elsewhere.c").write_text(f"""
+#define ovd_make_plan make_shipped_plan
+#include "planner.c"
+#undef ovd_make_plan
+
+void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *target,
+                   struct ovd_plan *plan)
+{{
+    make_shipped_plan(problem, &(struct ovd_target){{{target}}}, plan);
+}}
+""")
+    source = "kernel.cu" if backend == "cuda" else "elsewhere.c"
+    (folder / "override.yaml").write_text(
+        f"{{version: 1, name: copy, op: {op}, backend: {backend}, source: {source}, "
+        "planner: elsewhere.c}"
+    )
+    return folder
