@@ -141,11 +141,8 @@ def run(name, shapes, contenders, rate):
 def copy_rate():
     """In bytes a microsecond, counting reads and writes."""
     source, target = torch.randn(2, GIB // 4, device="cuda")
-    return (
-        2
-        * GIB
-        / statistics.median(microseconds(lambda: target.copy_(source)) for _ in range(REPLAYS))
-    )
+    times = [microseconds(lambda: target.copy_(source)) for _ in range(REPLAYS)]
+    return 2 * GIB / statistics.median(times)
 
 
 def main():

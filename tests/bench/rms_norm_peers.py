@@ -60,6 +60,13 @@ def liger(name):
         return None
     from liger_kernel.ops import fused_add_rms_norm, rms_norm, utils
 
+    def normalise(x, weight):
+        return rms_norm.rms_norm_forward(x, weight, EPS, 0.0, "llama", None)[:1]
+
+    def add_and_normalise(x, weight, added):
+        fused = fused_add_rms_norm.fused_add_rms_norm_forward
+        return fused(x, added, weight, EPS, 0.0, "llama")[:2]
+
     def differentiate(x, weight, dy, rstd):
         llama, in_place = 0, False
         settings = utils.calculate_settings(len(weight))
@@ -67,15 +74,7 @@ def liger(name):
             dy, x, weight, rstd.view(-1), 0.0, llama, *settings, in_place, None
         )
 
-    return {
-        "forward": lambda x, weight: rms_norm.rms_norm_forward(x, weight, EPS, 0.0, "llama", None)[
-            :1
-        ],
-        "residual": lambda x, weight, added: fused_add_rms_norm.fused_add_rms_norm_forward(
-            x, added, weight, EPS, 0.0, "llama"
-        )[:2],
-        "backward": differentiate,
-    }[name]
+    return {"forward": normalise, "residual": add_and_normalise, "backward": differentiate}[name]
 
 
 CONTENDERS = {"aten": aten, "torch.compile": compiled, "Liger": liger, "ovd": ours}

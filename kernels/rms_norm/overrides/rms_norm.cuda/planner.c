@@ -35,8 +35,7 @@ static struct cut choose_cut(const struct row_tensors *tensors, const struct ovd
 
     while (most * staged_bytes > target->max_shared_bytes - STATIC_SHARED_BYTES && most > BLOCK)
         most /= 2;
-    /* A cluster of over 8 fits so badly that it leaves multiprocessors idle: it is a last resort.
-     */
+    /* A cluster of over 8 leaves multiprocessors idle, so it is a last resort. */
     if (packs * inputs > smaller(most, LONE_BLOCK_PACKS))
         parts = larger(smaller(divide_up(packs * inputs, CLUSTER_BLOCK_PACKS), PORTABLE_CLUSTER),
                        divide_up(packs * inputs, most));
