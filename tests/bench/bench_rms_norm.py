@@ -24,9 +24,12 @@ DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 # Looser than the op's bounds, since some peers round twice.
 BOUNDS = {"bf16": 1e-2, "f16": 2e-3, "f32": 1e-4}
 
-WIDTHS = """262144x128 65536x896 32768x1024 16384x2880 8192x4096 32768x4096 8192x4099 8192x5120
-    16384x7168 8192x12288 16384x16384 4096x65536 1024x262144 8192x4096:f16 8192x16384:f16
-    32768x1024:f32 8192x4096:f32 4096x16384:f32""".split()
+WIDTHS = [
+    *("262144x128", "65536x896", "32768x1024", "16384x2880", "8192x4096", "32768x4096"),
+    *("8192x4099", "8192x5120", "16384x7168", "8192x12288", "16384x16384", "4096x65536"),
+    *("1024x262144", "8192x4096:f16", "8192x16384:f16"),
+    *("32768x1024:f32", "8192x4096:f32", "4096x16384:f32"),
+]
 SHAPES = {
     "forward": ["1x4096", "64x7168", *WIDTHS, "1x268435456"],
     "residual": ["32768x1024", "16384x2880", "8192x4096", "16384x7168", "8192x16384"],
@@ -113,7 +116,7 @@ def measure(name, shape, contenders):
     }
     op = "rms_norm_backward" if name == "backward" else "rms_norm"
     stats = ovd.torch.stats()[op]
-    assert set(stats["served_by"]) == {f"{op}.cuda"} and not stats["stock"], stats
+    assert (list(stats["served_by"]), stats["reasons"]) == ([f"{op}.cuda"], {}), stats
     return {"pass": name, "m": m, "n": n, "dtype": word, "bytes": moved, "us": times}
 
 

@@ -37,7 +37,7 @@ def test_a_row_is_cut_alike_wherever_it_lies(ovctl, n):
     plain = defines(ovctl, FORWARD, "sm_90", f"m=1 n={n}")
     moved = defines(ovctl, FORWARD, "sm_90", f"m=999 n={n} align=2 layout=sliced")
     changed = {name for name in plain if plain[name] != moved[name]}
-    assert changed == {"SLICED", "SHIFTED", "SHIFTED_VECTORS"}
+    assert changed == {"SLICED", "SHIFTED"}
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])
