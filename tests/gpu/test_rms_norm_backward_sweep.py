@@ -19,8 +19,8 @@ def case(sizes, dtype="bf16", **options):
     return {"sizes": sizes, "dtype": dtype, **options}
 
 
-def shifted(*names):
-    return {name: {"offset": 1} for name in names}
+def shifted(*names, by=1):
+    return {name: {"offset": by} for name in names}
 
 
 def spaced(**strides):
@@ -57,6 +57,9 @@ FAMILIES = {
         case((8, 1024), views=shifted("dy", "weight")),
         case((8, 1024), "f32", views=shifted("dx", "dweight")),
         case((8, 4097), **ALL, views=shifted(*OPERANDS)),
+        # Late in a cache line, and with teams to spare after the last row.
+        case((4225, 1001), dbias="f32", views=shifted("dy", "x", by=1001)),
+        case((7, 100), dbias="f32", views=shifted("dy", "x", by=8)),
     ],
     "sliced": [
         case((4, 32, 128), views=QKV),

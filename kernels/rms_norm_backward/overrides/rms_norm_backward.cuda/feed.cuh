@@ -101,13 +101,16 @@ template <Pass PASS> class Feed
     // Moves the next row, which is `row`, into registers, so that its stage can fill again at once.
     __device__ void take(unsigned row, Share &share)
     {
+        // As in fetch(): a window holds nothing before the place of the address that filled it.
+        unsigned source = row < inputs.m ? row : 0;
+
         await_fetches<STAGES - 1>();
 #pragma unroll
         for (int i = 0; i < HELD; i++) {
-            share.dy[i] = dy().get(inputs.dy.at(row, seat), seat, i);
-            share.x[i] = x().get(inputs.x.at(row, seat), seat, i);
+            share.dy[i] = dy().get(inputs.dy.at(source, seat), seat, i);
+            share.x[i] = x().get(inputs.x.at(source, seat), seat, i);
             if (ADDS)
-                share.dresidual[i] = dresidual().get(inputs.dresidual.at(row, seat), seat, i);
+                share.dresidual[i] = dresidual().get(inputs.dresidual.at(source, seat), seat, i);
         }
         share.rstd = numbers()[0];
         if (PASS == APPLY_PASS)

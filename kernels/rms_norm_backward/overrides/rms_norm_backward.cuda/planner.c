@@ -77,8 +77,10 @@ static struct cut choose_cut(const struct job *job, const struct ovd_target *tar
         parts *= 2;
 
     int apart = packs > parts * most * BLOCK, sums_rows = job->tensors.operands[DX] != NULL;
-    if (apart)
+    if (apart) {
+        held = smaller(held, 2); /* both passes are in one kernel, which leaves fewer registers */
         parts = divide_up(packs, held * BLOCK);
+    }
 
     struct cut cut = cut_row(packs, parts, smaller(divide_up(packs, parts * held), BLOCK), BLOCK);
     /* The slack around each of many narrow windows can be more than a small GPU has room for. */
