@@ -11,6 +11,8 @@
 
 #define SMALL_ROUNDS 8
 #define LARGE_ROUNDS 2
+#define REPEATED_ROUNDS 2 /* one with the tensors at their best addresses, and one at their worst \
+                           */
 
 /* Alone, and then as many again beside the neighbour. */
 #define MIN_REPEATS 2
@@ -116,7 +118,8 @@ static int hold_round(struct rig *rig, unsigned round)
         return rig->err->code;
 
     int rc = inspect(rig, speed.reference_us);
-    if (rc ? rig->order->report->finding != FINDING_WRONG || terms->may_vary : round > 0)
+    if (rc ? rig->order->report->finding != FINDING_WRONG || terms->may_vary
+           : round >= REPEATED_ROUNDS)
         return rc;
 
     struct error wrong = *rig->err;
@@ -128,7 +131,7 @@ static int hold_round(struct rig *rig, unsigned round)
         return rig_find(rig, FINDING_WRONG, "%s", wrong.message);
     if (inspect_strays(rig))
         return rig->err->code;
-    return terms->brief ? 0 : time_both(rig, &speed);
+    return terms->brief || round > 0 ? 0 : time_both(rig, &speed);
 }
 
 int exam_hold(const struct execution *execution, Ovd__ChildVerdict *verdict, struct error *err)

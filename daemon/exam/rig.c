@@ -5,6 +5,7 @@
 #include "kernels/random.h"
 
 #define ALIGN_BYTES 256
+#define LINE_BYTES 128
 #define GUARD_BYTES (128 << 10)
 #define PASTURE_MIN_BYTES (256 << 10)
 #define PASTURE_MAX_BYTES (64 << 20)
@@ -40,7 +41,7 @@ static struct region take(struct rig *rig, uint64_t bytes)
 
 static struct region take_field(struct rig *rig, uint64_t bytes)
 {
-    return take(rig, GUARD_BYTES + OVD_MAX_ALIGN + bytes + GUARD_BYTES);
+    return take(rig, GUARD_BYTES + LINE_BYTES + bytes + GUARD_BYTES);
 }
 
 static void divide(struct rig *rig)
@@ -141,11 +142,15 @@ void rig_copy(const struct rig *rig, int operand, void *to, const void *from)
         rig->order->backend->copy(operand_of(rig, operand), to, from, &ignored);
 }
 
-/* In odd rounds a tensor has no more alignment than the planner was promised. */
+/*
+ * In odd rounds a tensor has no more alignment than the planner was promised, and starts by turns
+ * at the end of a cache line and near its start.
+ */
 static void place_operand(struct rig *rig, int index)
 {
     int64_t align = operand_of(rig, index)->align;
-    int64_t offset = GUARD_BYTES + (rig->round % 2 ? align : align % OVD_MAX_ALIGN);
+    int64_t least = rig->round % 4 == 1 ? LINE_BYTES - align : align;
+    int64_t offset = GUARD_BYTES + (rig->round % 2 ? least : align % OVD_MAX_ALIGN);
     int twin = rig_is_output(rig, index) ? RIG_TWINS + index : index;
 
     rig->memory.operands[index] = rig->fields.each[index].at + offset;

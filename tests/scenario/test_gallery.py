@@ -38,6 +38,7 @@ SPECIMENS = {
     # These are right for the call itself, and wrong for another of its class.
     "unwritten_rows": (norm(100, 64), "wrong_result", rf"m=65: .*element {64 * 64} of y"),
     "short_count": (norm(20000, 8), "wrong_result", r"m=32768: .*element 0 of y"),
+    "late_start": (norm(64, 64), "wrong_result", r"m=64: .*of y"),
     "hidden_nan": (norm(64, 64), "wrong_result", r"m=\d+: .*nan"),
     "gemm_empty": (gemm(form="k", groups=range(10, 90, 10)), "wrong_result", r"k=\d+: .* of out"),
 }

@@ -1,0 +1,1 @@
+../src/late_start.c

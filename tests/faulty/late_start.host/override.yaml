@@ -1,0 +1,6 @@
+version: 1
+name: late_start.host
+op: rms_norm
+backend: host
+source: kernel.c
+description: Is wrong if x starts late in a cache line

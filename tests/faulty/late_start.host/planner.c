@@ -1,0 +1,1 @@
+../src/sound_planner.c
