@@ -162,6 +162,21 @@ def test_a_dweight_needs_no_weight(route, device):
     assert_near(dbias, dy.double().sum(0))
 
 
+@both_backends
+def test_an_f32_dweight_of_bf16_inputs_is_as_exact_as_f32(route, device):
+    x, dy = torch.randn(2, 15, 64, device=device, dtype=BF16)
+    _, rstd = torch.ops.ovd.rms_norm(x, None, 1e-6, 0.0, False, BF16)
+    _, dweight, _ = torch.ops.ovd.rms_norm_backward(dy, x, rstd, x[0], None, 0.0, True, F32, None)
+    assert_near(dweight, (dy * exact_norm(x)).sum(0), F32)
+
+
+@pytest.mark.parametrize(("weight", "offset"), [(None, 1.0), (torch.ones(8), float("inf"))])
+def test_a_bad_weight_offset_is_named(use, weight, offset):
+    x = torch.ones(4, 8)
+    with pytest.raises(ValueError, match=f"weight_offset is {offset:g}: expected"):
+        torch.ops.ovd.rms_norm_backward(x, x, x[:, 0], weight, None, offset, True, None, None)
+
+
 @pytest.mark.parametrize("name", ["dy", "rstd", "weight", "dresidual"])
 def test_a_tensor_of_the_wrong_size_is_named(use, name):
     x = torch.ones(4, 8)

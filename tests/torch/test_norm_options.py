@@ -198,6 +198,13 @@ def test_a_leaf_is_not_overwritten(use, name, view):
     assert tensors["residual"].eq(2).all()
 
 
+def test_one_tensor_is_not_overwritten_twice_while_autograd_records(use):
+    x = torch.ones(ROWS, requires_grad=True) * 2
+    with pytest.raises(ValueError, match="views of one tensor"):
+        ovd.torch.rms_norm(x, residual=x[:], inplace=True)
+    assert x.eq(2).all()
+
+
 def test_an_inference_tensor_is_not_overwritten(use):
     with torch.inference_mode():
         x = torch.full(ROWS, 2.0)

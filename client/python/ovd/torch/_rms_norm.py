@@ -33,9 +33,12 @@ torch.library.register_autograd(_run, backward, setup_context=save, lib=_ops.lib
 torch.library.register_autograd(_add_and_run, backward, setup_context=save, lib=_ops.library)
 
 
+def _base(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
 def _refuse_leaf(name: str, tensor: Tensor) -> None:
-    base = tensor if tensor._base is None else tensor._base
-    if tensor.requires_grad and (tensor.is_leaf or base.is_leaf):
+    if tensor.requires_grad and (tensor.is_leaf or _base(tensor).is_leaf):
         raise RuntimeError(
             f"ovd: rms_norm: '{name}' is a leaf that requires grad, or a view of one, so it cannot "
             "be changed in place"
@@ -59,6 +62,11 @@ def _overwrite(
         x.copy_(_run(x.clone(), *options, x.dtype, bias)[0])
         return
     _refuse_leaf("residual", residual)
+    if _base(residual) is _base(x):
+        raise ValueError(
+            "ovd: rms_norm: in place while autograd records, 'x' and 'residual' must not be views "
+            "of one tensor"
+        )
     y, _, residual_out = _add_and_run(x, *options, x.dtype, bias, residual)
     residual.copy_(residual_out)
     x.copy_(y)

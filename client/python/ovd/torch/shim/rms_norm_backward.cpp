@@ -5,6 +5,7 @@
 #include <ATen/ops/_fused_rms_norm_backward_cuda_dispatch.h>
 #endif
 #include <c10/util/accumulate.h>
+#include <cmath>
 
 namespace shim::rms_norm_backward
 {
@@ -138,8 +139,9 @@ static Pair stock_on_cpu(const at::Tensor &dy, const at::Tensor &x, at::IntArray
 }
 
 /* dx and dweight, in x's dtype or f32. */
-static Pair stock_gradients(Inputs in, Mask mask)
+static Pair stock_gradients(Inputs in, const Wanted &wanted)
 {
+    Mask mask = {wanted.dx, wanted.dweight.has_value()};
     at::IntArrayRef shape = in.x.sizes().slice(in.x.dim() - 1);
     bool weighted = is_given(in.weight);
 
@@ -148,8 +150,9 @@ static Pair stock_gradients(Inputs in, Mask mask)
 #ifdef OVD_TORCH_CUDA
     if (in.x.is_cuda() && in.x.numel() && (weighted || !mask[1])) {
         /* aten's kernel takes one dtype. */
-        bool mixed =
-            in.dy.dtype() != in.x.dtype() || (weighted && in.weight->dtype() != in.x.dtype());
+        bool mixed = in.dy.dtype() != in.x.dtype() ||
+                     (weighted && in.weight->dtype() != in.x.dtype()) ||
+                     (mask[1] && wanted.dweight != in.x.scalar_type());
         at::ScalarType dtype = mixed ? at::kFloat : in.x.scalar_type();
 
         return at::cuda::_fused_rms_norm_backward(
@@ -165,7 +168,7 @@ static Gradients stock(const Inputs &in, const Wanted &wanted)
     Gradients out;
 
     if (wanted.dx || wanted.dweight)
-        std::tie(out.dx, out.dweight) = stock_gradients(in, {wanted.dx, !!wanted.dweight});
+        std::tie(out.dx, out.dweight) = stock_gradients(in, wanted);
     if (wanted.dx && is_given(in.dresidual))
         out.dx.add_(*in.dresidual);
     if (wanted.dx)
@@ -199,6 +202,9 @@ offer_or_stock(const at::Tensor &dy, const at::Tensor &x, const at::Tensor &rstd
     TORCH_CHECK_VALUE(!is_given(weight) || weight->sizes() == x.sizes().slice(x.dim() - 1),
                       "ovd: rms_norm_backward: tensor 'weight' is ", weight->sizes(),
                       ": expected one row of x, which is ", x.sizes());
+    TORCH_CHECK_VALUE(is_given(weight) ? std::isfinite(weight_offset) : weight_offset == 0,
+                      "ovd: rms_norm_backward: weight_offset is ", weight_offset,
+                      ": expected a finite number, and 0 with no weight");
 
     Inputs in = {dy, x, rstd, weight, dresidual, 1, weight_offset};
     Wanted wanted = {dx, dweight, dbias};
