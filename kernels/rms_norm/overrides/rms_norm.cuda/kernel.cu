@@ -98,9 +98,10 @@ class Share
         Group<DTYPE> added[HELD];
 
         if (STAGED) {
-            window<DTYPE>(false).fetch(from, seat.columns, seat);
+            bool near_end = is_near_end(row, args.m);
+            window<DTYPE>(false).fetch(from, seat.columns, near_end, seat);
             if (ADD)
-                window<DTYPE>(true).fetch(residual, seat.columns, seat);
+                window<DTYPE>(true).fetch(residual, seat.columns, near_end, seat);
             commit_fetches();
             fetch_first_weights();
             await_fetches<0>();

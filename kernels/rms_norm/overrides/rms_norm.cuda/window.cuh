@@ -37,6 +37,12 @@ template <int PENDING> __device__ inline void await_fetches()
     team_sync();
 }
 
+// Whether the pack in which a row ends may reach past the tensor's end.
+__device__ inline bool is_near_end(unsigned row, unsigned m)
+{
+    return SHIFTED && m - row <= unsigned((VALUES - 1LL + N) / N);
+}
+
 template <int TYPE> struct Window {
     static constexpr int WIDTH = Group<TYPE>::PACKS;
     static constexpr int STEPS = HELD * WIDTH;
@@ -47,21 +53,29 @@ template <int TYPE> struct Window {
     // Starts to copy `columns` elements, and zeros after them. Nothing past them is read. Up to 14
     // bytes before them are, which lie in the same allocation since that starts on a boundary.
     // There is no cache hint: for some cuts ptxas 13.0 makes an illegal instruction of one.
-    __device__ void fetch(const char *from, int columns, const Seat &seat) const
+    __device__ void fetch(const char *from, int columns, bool near_end, const Seat &seat) const
     {
         int shift = frame_shift(from);
         int end = columns ? shift + columns * BYTES<TYPE> : 0;
+        // compute-sanitizer counts a cp.async of part of a pack as a read of all of it.
+        int tail = near_end && end % 16 ? end % 16 : -1;
 
 #pragma unroll
         for (int i = 0; i < STEPS + SHIFTED; i++) {
             int start = seat.pack(i) * sizeof(Pack);
             int bytes = SHIFTED ? min(max(end - start, 0), 16) : start < end ? 16 : 0;
+            if (SHIFTED && bytes == tail)
+                continue;
             if (i == STEPS ? seat.lane < SLACK : i > 0 || start + 16 > shift)
                 asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
                                  shared_address(packs + seat.pack(i))),
                              "l"(from - shift + start), "r"(bytes)
                              : "memory");
         }
+#pragma unroll 1
+        for (int at = end - tail + 2 * seat.lane; tail > 0 && at < end - tail + 16; at += 2 * LANES)
+            reinterpret_cast<short *>(packs)[at / 2] =
+                at < end ? *reinterpret_cast<const short *>(from - shift + at) : 0;
     }
 
     // The thread's `i`th group of what was fetched from `from`.

@@ -71,14 +71,14 @@ template <Pass PASS> class Feed
     // Fills the current stage, and goes on to the next.
     __device__ void fetch(unsigned row)
     {
-        bool live = row < inputs.m;
+        bool live = row < inputs.m, near_end = is_near_end(row, inputs.m);
         int columns = live ? seat.columns : 0;
 
         row = live ? row : 0;
-        dy().fetch(inputs.dy.at(row, seat), columns, seat);
-        x().fetch(inputs.x.at(row, seat), columns, seat);
+        dy().fetch(inputs.dy.at(row, seat), columns, near_end, seat);
+        x().fetch(inputs.x.at(row, seat), columns, near_end, seat);
         if (ADDS)
-            dresidual().fetch(inputs.dresidual.at(row, seat), columns, seat);
+            dresidual().fetch(inputs.dresidual.at(row, seat), columns, near_end, seat);
         if (seat.lane == 0) {
             fetch_number(numbers(), inputs.rstd + row, live);
             if (PASS == APPLY_PASS)
