@@ -51,6 +51,8 @@ def test_a_row_is_cut_alike_wherever_it_lies(ovctl, n):
         (BACKWARD, "n=16384 dresidual=yes weight_offset=yes"),
         (BACKWARD, "n=20000 align=2 layout=sliced weight=f32 dresidual=yes"),
         (BACKWARD, "n=262144 align=4 dy_dtype=f32"),
+        (BACKWARD, "n=25182 dtype=f16 weight_offset=yes"),
+        (BACKWARD, "n=49143 weight_offset=yes align=4 dresidual=yes"),
         (BACKWARD, "n=100001 dweight=none dbias=f32"),
         (BACKWARD, "n=16384 dx=no dy_dtype=f32 dbias=bf16"),
     ],

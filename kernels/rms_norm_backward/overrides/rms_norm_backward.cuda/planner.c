@@ -50,6 +50,16 @@ static int64_t row_registers(const struct job *job)
     return job->x->dtype == OVD_F32 ? 96 : 80;
 }
 
+/* Each pack of each input takes registers for its address too, and more in an awkward layout. */
+static int64_t most_addressed(const struct job *job)
+{
+    int adds = job->tensors.operands[DRESIDUAL] != NULL, sliced = job->tensors.sliced;
+
+    if (job->tensors.shifted)
+        return adds ? 2 : sliced || packs_of(job->x) > BLOCK_PACKS ? 3 : 4;
+    return !adds ? 8 : sliced ? 3 : 4;
+}
+
 /* The most packs of a row that a thread of a full block takes without spilling registers. */
 static int64_t most_held(const struct job *job, const struct ovd_target *target)
 {
@@ -59,8 +69,7 @@ static int64_t most_held(const struct job *job, const struct ovd_target *target)
     for (int i = DY; i <= DRESIDUAL; i++)
         registers += width_of(job->tensors.operands[i], job->x) * 4;
     cut.held = smaller(row_registers(job) / registers, MAX_HELD_COLUMNS / values);
-    if (job->tensors.operands[DRESIDUAL])
-        cut.held = smaller(cut.held, job->tensors.shifted || job->tensors.sliced ? 3 : 4);
+    cut.held = smaller(cut.held, most_addressed(job));
     while (cut.held > 1 && stages_that_fit(job, &cut, target) < 1)
         cut.held--;
     return cut.held;
