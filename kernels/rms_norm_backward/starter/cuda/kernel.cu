@@ -17,7 +17,7 @@ template <int TYPE> __device__ Eight<TYPE> load(const Number<TYPE> *first)
 // every run gives the same bits, which atomicAdd would not.
 __device__ float sum_every(unsigned step, float value)
 {
-    __shared__ float values[256];
+    __shared__ float values[512];
 
     __syncthreads();
     values[threadIdx.x] = value;

@@ -40,9 +40,12 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
         return;
     }
 
+    /* Large blocks keep few long rows in flight, so each is still in L2 for its second read. */
+    uint32_t threads = n <= 512 ? 32 : n <= 2048 ? 128 : n <= 4096 ? 256 : 512;
+
     define_dtypes(problem, plan);
     if (operands[AT_DX].dtype)
-        add_launch(problem, plan, "input_gradient", rows, n <= 512 ? 32 : n <= 2048 ? 128 : 256, 0);
+        add_launch(problem, plan, "input_gradient", rows, threads, 0);
     if (!operands[AT_DWEIGHT].dtype && !operands[AT_DBIAS].dtype)
         return;
 
