@@ -52,7 +52,8 @@ def test_the_reference_starts_from_the_original_inputs(
     make_daemon, ovctl, backend, reason, memory, in_place
 ):
     audit = "100%" if reason == "wrong_result" else "0%"
-    daemon = make_daemon(use=["mine"], allow_slower=True, audit=audit, launch_timeout="1s")
+    timeout = "1s" if reason == "launch_timeout" else "10s"
+    daemon = make_daemon(use=["mine"], allow_slower=True, audit=audit, launch_timeout=timeout)
     daemon.overrides.append(failing_starter(ovctl, backend, FAILURES[reason]))
     client = daemon.start().connect()
     options = {"bias": "f32", "residual": True, "views": {"x": {"strides": (96, 1)}}}
