@@ -40,12 +40,13 @@ def test_a_row_is_cut_alike_wherever_it_lies(ovctl, n):
     assert changed == {"SLICED", "SHIFTED"}
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100", "sm_120"])
 @pytest.mark.parametrize(
     ("override", "keys"),
     [
         (FORWARD, "n=100000 align=2 layout=sliced weight=f32 bias=f32 round_before_weight=yes"),
         (FORWARD, "n=600001 bias=f32 out_dtype=f32 residual=yes"),
+        (FORWARD, "n=122872 layout=sliced weight=f32 bias=f32 round_before_weight=yes"),
         (BACKWARD, "n=27 dresidual=yes"),
         (BACKWARD, "n=4099"),
         (BACKWARD, "n=16384 dresidual=yes weight_offset=yes"),

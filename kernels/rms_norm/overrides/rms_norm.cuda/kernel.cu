@@ -19,12 +19,15 @@ constexpr bool WEIGHT_FIRST = STAGED ? HELD * WEIGHT_WIDTH <= 4 : LOADED <= 2;
 // These are about the fewest registers that each form takes without spilling.
 constexpr bool PLAIN = WEIGHT_WIDTH == 1 && !BIAS && !SLICED;
 constexpr bool TWO_LARGE_BLOCKS_FIT = THREADS > 256 && PLAIN && (__CUDA_ARCH__ >= 900);
+constexpr int FOR_EIGHT = TWO_LARGE_BLOCKS_FIT                   ? 64
+                          : SLICED && BIAS && (WEIGHT_WIDTH > 1) ? 96
+                                                                 : 80;
 constexpr int REGISTERS = STAGED || SHIFTED_VECTORS ? (LOADED <= 2   ? 64
                                                        : LOADED <= 4 ? 96
                                                                      : 128)
                           : LOADED <= 2             ? (PLAIN ? 40 : 56)
                           : LOADED <= 4             ? 64
-                          : LOADED <= 8             ? (TWO_LARGE_BLOCKS_FIT ? 64 : 80)
+                          : LOADED <= 8             ? FOR_EIGHT
                                                     : 128;
 constexpr int RESIDENT_WARPS = 16384 / (32 * REGISTERS) * 4; // the register file is in quarters
 constexpr int RESIDENT = RESIDENT_WARPS / (THREADS / 32);

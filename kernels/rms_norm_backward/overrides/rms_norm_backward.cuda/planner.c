@@ -42,12 +42,17 @@ static int64_t stages_that_fit(const struct job *job, const struct cut *cut,
            stage_bytes(job, cut);
 }
 
-/* Of a thread's 128, those for its share of a row and its column sums. Others unpack and shift. */
-static int64_t row_registers(const struct job *job)
+/*
+ * Of a thread's 128, those for its share of a row and its column sums. The others unpack and shift,
+ * which takes a few more of them from sm_100 on.
+ */
+static int64_t row_registers(const struct job *job, const struct ovd_target *target)
 {
+    int64_t spare = target->sm >= 100 ? 8 : 0;
+
     if (job->tensors.shifted)
-        return width_of(job->weight, job->x) > 1 || job->dbias ? 56 : 64;
-    return job->x->dtype == OVD_F32 ? 96 : 80;
+        return width_of(job->weight, job->x) > 1 || job->dbias ? 56 : 64 - spare;
+    return (job->x->dtype == OVD_F32 ? 96 : 80) - spare;
 }
 
 /* Each pack of each input takes registers for its address too, and more in an awkward layout. */
@@ -68,7 +73,7 @@ static int64_t most_held(const struct job *job, const struct ovd_target *target)
 
     for (int i = DY; i <= DRESIDUAL; i++)
         registers += width_of(job->tensors.operands[i], job->x) * 4;
-    cut.held = smaller(row_registers(job) / registers, MAX_HELD_COLUMNS / values);
+    cut.held = smaller(row_registers(job, target) / registers, MAX_HELD_COLUMNS / values);
     cut.held = smaller(cut.held, most_addressed(job));
     while (cut.held > 1 && stages_that_fit(job, &cut, target) < 1)
         cut.held--;
