@@ -11,8 +11,7 @@
 
 #define SMALL_ROUNDS 8
 #define LARGE_ROUNDS 2
-#define REPEATED_ROUNDS 2 /* one with the tensors at their best addresses, and one at their worst \
-                           */
+#define REPEATED_ROUNDS 2 /* with the tensors at their best addresses, and at their worst */
 
 /* Alone, and then as many again beside the neighbour. */
 #define MIN_REPEATS 2
