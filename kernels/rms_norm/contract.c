@@ -7,6 +7,7 @@
 #include "kernels/layout.h"
 #include "kernels/random.h"
 #include "kernels/rms_norm/rms_norm.h"
+#include "kernels/row_layout.h"
 
 enum {
     M,
@@ -24,7 +25,6 @@ enum {
     IN_PLACE,
 };
 enum { REPLACES_NONE, REPLACES_ALL, REPLACES_X, REPLACES_RESIDUAL };
-enum { CONTIGUOUS, SLICED, STRIDED };
 
 static const struct op_operand OPERANDS[] = {
     [RMS_NORM_X] = {"x", DTYPE_FLOATS},
@@ -43,7 +43,6 @@ static const struct op_scalar SCALARS[] = {
     [RMS_NORM_ROUND_BEFORE_WEIGHT] = {"round_before_weight", 0},
 };
 
-static const char *const LAYOUTS[] = {"contiguous", "sliced", "strided", NULL};
 static const char *const REPLACED[] = {"no", "yes", "x", "residual", NULL};
 
 static const struct op_attr ATTRS[] = {
@@ -53,7 +52,7 @@ static const struct op_attr ATTRS[] = {
     [WEIGHT] = {"weight", "dtype", "the weight's dtype", op_float_or_none_words},
     [RSTD] = {"rstd", "yes", "whether rstd is written", op_flag_words},
     [LAYOUT] = {"layout", "contiguous", "gaps between rows (sliced) or within them (strided)",
-                LAYOUTS},
+                row_layout_words},
     [ALIGN] = {"align", "16", "the alignment of every tensor but rstd, in bytes",
                .alignment = true},
     [OUT_DTYPE] = {"out_dtype", "dtype", "y's dtype, which is x's or f32", OP_FLOAT_WORDS,
@@ -158,18 +157,6 @@ static int check(const struct ovd_problem *problem, struct error *err)
     return check_scalars(problem, err);
 }
 
-static int64_t layout_kind(const struct ovd_operand *operand)
-{
-    const struct ovd_layout *layout = &operand->layout;
-    struct ovd_layout flat = ovd_collapse(layout, layout->rank);
-
-    if (layout_elements(layout) <= 1 || (flat.rank == 1 && flat.stride[0] == 1))
-        return CONTIGUOUS;
-    if (operand->index == RMS_NORM_RSTD)
-        return STRIDED;
-    return ovd_columns(layout) == 1 || layout->stride[layout->rank - 1] == 1 ? SLICED : STRIDED;
-}
-
 /* Each pairing has a word of its own, so that a verdict on one does not cover another. */
 static int64_t replaced(const struct ovd_operand *operands)
 {
@@ -183,7 +170,7 @@ static int64_t replaced(const struct ovd_operand *operands)
 static void describe(const struct ovd_problem *problem, int64_t *values)
 {
     const struct ovd_operand *x = &problem->operands[RMS_NORM_X];
-    int64_t addresses = OVD_MAX_ALIGN;
+    struct row_layout rows = row_layout_of(problem, RMS_NORM_RSTD);
 
     values[M] = ovd_rows(&x->layout);
     values[N] = ovd_columns(&x->layout);
@@ -196,20 +183,8 @@ static void describe(const struct ovd_problem *problem, int64_t *values)
     values[BIAS] = problem->operands[RMS_NORM_BIAS].dtype;
     values[RESIDUAL] = problem->operands[RMS_NORM_RESIDUAL].dtype != 0;
     values[IN_PLACE] = replaced(problem->operands);
-    values[LAYOUT] = CONTIGUOUS;
-    for (int i = 0; i < (int)ARRAY_COUNT(OPERANDS); i++) {
-        const struct ovd_operand *operand = &problem->operands[i];
-        if (!operand->dtype)
-            continue;
-        int64_t kind = layout_kind(operand);
-        if (kind > values[LAYOUT])
-            values[LAYOUT] = kind;
-        if (i != RMS_NORM_RSTD)
-            addresses |= operand->align;
-        for (int d = 0; kind == SLICED && d + 1 < operand->layout.rank; d++)
-            addresses |= operand->layout.stride[d] * ovd_dtype_bytes(operand->dtype);
-    }
-    values[ALIGN] = addresses & -addresses;
+    values[LAYOUT] = rows.kind;
+    values[ALIGN] = rows.align;
 }
 
 static int token_attr(const int64_t *values)
@@ -264,12 +239,8 @@ static int example(const int64_t *values, struct call *call, struct error *err)
     if (call_misalign(call, RMS_NORM_X, "align", values[ALIGN], err))
         return ERR_INVALID;
 
-    /* layout_contiguous keeps strides under 2^48, so widening them cannot overflow. */
     x->layout = layout_contiguous(2, sizes);
-    if (values[LAYOUT] == SLICED)
-        x->layout.stride[0] = (x->layout.stride[0] / OVD_MAX_ALIGN + 2) * OVD_MAX_ALIGN;
-    for (int d = 0; values[LAYOUT] == STRIDED && d < 2; d++)
-        x->layout.stride[d] *= 2;
+    row_layout_spread(&x->layout, values[LAYOUT]);
 
     if (values[WEIGHT]) {
         operands[RMS_NORM_WEIGHT].dtype = (int32_t)values[WEIGHT];

@@ -7,9 +7,9 @@
 #include "kernels/layout.h"
 #include "kernels/random.h"
 #include "kernels/rms_norm_backward/rms_norm_backward.h"
+#include "kernels/row_layout.h"
 
 enum { M, N, DTYPE, WEIGHT, LAYOUT, ALIGN, DY_DTYPE, WEIGHT_OFFSET, DRESIDUAL, DX, DWEIGHT, DBIAS };
-enum { CONTIGUOUS, SLICED, STRIDED };
 
 static const struct op_operand OPERANDS[] = {
     [BACKWARD_DY] = {"dy", DTYPE_FLOATS},
@@ -24,15 +24,13 @@ static const struct op_operand OPERANDS[] = {
 
 static const struct op_scalar SCALARS[] = {[BACKWARD_WEIGHT_OFFSET] = {"weight_offset", 0}};
 
-static const char *const LAYOUTS[] = {"contiguous", "sliced", "strided", NULL};
-
 static const struct op_attr ATTRS[] = {
     [M] = {"m", "64", "rows"},
     [N] = {"n", "4096", "elements in a row"},
     [DTYPE] = {"dtype", "bf16", "x's dtype", OP_FLOAT_WORDS},
     [WEIGHT] = {"weight", "dtype", "the weight's dtype", op_float_or_none_words},
     [LAYOUT] = {"layout", "contiguous", "gaps between rows (sliced) or within them (strided)",
-                LAYOUTS},
+                row_layout_words},
     [ALIGN] = {"align", "16", "the alignment of every tensor but rstd, in bytes",
                .alignment = true},
     [DY_DTYPE] = {"dy_dtype", "dtype", "dy's dtype, which is x's or f32", OP_FLOAT_WORDS},
@@ -124,22 +122,10 @@ static int check(const struct ovd_problem *problem, struct error *err)
     return 0;
 }
 
-static int64_t layout_kind(const struct ovd_operand *operand)
-{
-    const struct ovd_layout *layout = &operand->layout;
-    struct ovd_layout flat = ovd_collapse(layout, layout->rank);
-
-    if (layout_elements(layout) <= 1 || (flat.rank == 1 && flat.stride[0] == 1))
-        return CONTIGUOUS;
-    if (operand->index == BACKWARD_RSTD)
-        return STRIDED;
-    return ovd_columns(layout) == 1 || layout->stride[layout->rank - 1] == 1 ? SLICED : STRIDED;
-}
-
 static void describe(const struct ovd_problem *problem, int64_t *values)
 {
     const struct ovd_operand *operands = problem->operands, *x = &operands[BACKWARD_X];
-    int64_t addresses = OVD_MAX_ALIGN;
+    struct row_layout rows = row_layout_of(problem, BACKWARD_RSTD);
 
     values[M] = ovd_rows(&x->layout);
     values[N] = ovd_columns(&x->layout);
@@ -151,20 +137,8 @@ static void describe(const struct ovd_problem *problem, int64_t *values)
     values[DX] = operands[BACKWARD_DX].dtype != 0;
     values[DWEIGHT] = operands[BACKWARD_DWEIGHT].dtype;
     values[DBIAS] = operands[BACKWARD_DBIAS].dtype;
-    values[LAYOUT] = CONTIGUOUS;
-    for (int i = 0; i < BACKWARD_OPERANDS; i++) {
-        const struct ovd_operand *operand = &operands[i];
-        if (!operand->dtype)
-            continue;
-        int64_t kind = layout_kind(operand);
-        if (kind > values[LAYOUT])
-            values[LAYOUT] = kind;
-        if (i != BACKWARD_RSTD)
-            addresses |= operand->align;
-        for (int d = 0; kind == SLICED && d + 1 < operand->layout.rank; d++)
-            addresses |= operand->layout.stride[d] * ovd_dtype_bytes(operand->dtype);
-    }
-    values[ALIGN] = addresses & -addresses;
+    values[LAYOUT] = rows.kind;
+    values[ALIGN] = rows.align;
 }
 
 static int token_attr(const int64_t *values)
@@ -220,11 +194,7 @@ static int example(const int64_t *values, struct call *call, struct error *err)
     set_operand(call, BACKWARD_WEIGHT, values[WEIGHT], 1, &sizes[1]);
     set_operand(call, BACKWARD_DRESIDUAL, values[DRESIDUAL] ? dtype : 0, 2, sizes);
 
-    /* layout_contiguous keeps strides under 2^48, so widening them cannot overflow. */
-    if (values[LAYOUT] == SLICED)
-        x->stride[0] = (x->stride[0] / OVD_MAX_ALIGN + 2) * OVD_MAX_ALIGN;
-    for (int d = 0; values[LAYOUT] == STRIDED && d < 2; d++)
-        x->stride[d] *= 2;
+    row_layout_spread(x, values[LAYOUT]);
     add_outputs(values, call);
     return call_misalign(call, BACKWARD_X, "align", values[ALIGN], err);
 }
