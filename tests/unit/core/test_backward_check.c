@@ -162,14 +162,14 @@ static void test_one_wrong_element_is_named(void **state)
 {
     static const struct {
         int operand;
-        int64_t at;
         float added;
+        int64_t at;
         const char *words;
     } CASES[] = {
-        {BACKWARD_DX, 1234567, 0.25F, "element 1234567 of dx"},
-        {BACKWARD_DX, 2000 * 1000 - 1, NAN, "element 1999999 of dx"},
-        {BACKWARD_DWEIGHT, 999, 8, "element 999 of dweight"},
-        {BACKWARD_DBIAS, 300, 0.1F, "element 300 of dbias"},
+        {BACKWARD_DX, 0.25F, 1234567, "element 1234567 of dx"},
+        {BACKWARD_DX, NAN, 2000 * 1000 - 1, "element 1999999 of dx"},
+        {BACKWARD_DWEIGHT, 8, 999, "element 999 of dweight"},
+        {BACKWARD_DBIAS, 0.1F, 300, "element 300 of dbias"},
     };
 
     (void)state;

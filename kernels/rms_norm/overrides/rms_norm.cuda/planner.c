@@ -11,7 +11,7 @@
 /* How much of x to draw into L2 while the kernel before is ending. */
 #define PREFETCH_BYTES (8 << 20)
 
-enum { X, RESIDUAL, RESIDUAL_OUT, Y };
+enum { ROWS_X, ROWS_RESIDUAL, ROWS_RESIDUAL_OUT, ROWS_Y };
 static const char *const ROW_NAMES[] = {"x", "residual", "residual_out", "y"};
 
 /* A thread takes two packs of a short row, four of a longer one, and then up to eight. */
@@ -28,9 +28,9 @@ static int64_t choose_lanes(int64_t packs, int64_t inputs)
 /* The number of rows and where they lie play no part, so that neither changes a row's bits. */
 static struct cut choose_cut(const struct row_tensors *tensors, const struct ovd_target *target)
 {
-    const struct ovd_operand *x = tensors->operands[X];
-    int64_t packs = packs_of(x), inputs = tensors->operands[RESIDUAL] ? 2 : 1;
-    int64_t staged_bytes = (width_of(tensors->operands[Y], x) + inputs - 1) * PACK_BYTES;
+    const struct ovd_operand *x = tensors->operands[ROWS_X];
+    int64_t packs = packs_of(x), inputs = tensors->operands[ROWS_RESIDUAL] ? 2 : 1;
+    int64_t staged_bytes = (width_of(tensors->operands[ROWS_Y], x) + inputs - 1) * PACK_BYTES;
     int64_t most = MAX_BLOCK_PACKS, parts = 1;
 
     while (most * staged_bytes > target->max_shared_bytes - STATIC_SHARED_BYTES && most > BLOCK)
@@ -64,7 +64,7 @@ static void launch_pass(const struct ovd_problem *problem, const struct ovd_targ
                         const struct row_tensors *tensors, const struct cut *cut, enum pass pass,
                         struct ovd_plan *plan)
 {
-    const struct ovd_operand *x = tensors->operands[X], *y = tensors->operands[Y];
+    const struct ovd_operand *x = tensors->operands[ROWS_X], *y = tensors->operands[ROWS_Y];
     int64_t m = ovd_rows(&x->layout);
     struct ovd_launch *launch = launch_early(
         plan, target, "rms_norm", divide_up(m, cut->teams) * cut->parts, cut->lanes * cut->teams);
@@ -72,7 +72,8 @@ static void launch_pass(const struct ovd_problem *problem, const struct ovd_targ
     if (tensors->shifted || y->dtype != x->dtype)
         launch->shared_bytes =
             (uint32_t)(window_bytes(cut, width_of(y, x), tensors->shifted) +
-                       window_bytes(cut, tensors->operands[RESIDUAL] != NULL, tensors->shifted));
+                       window_bytes(cut, tensors->operands[ROWS_RESIDUAL] != NULL,
+                                    tensors->shifted));
     pass_rows(launch, tensors);
     ovd_pass_tensor(launch, ovd_operand(problem, "weight"));
     ovd_pass_tensor(launch, ovd_operand(problem, "bias"));
@@ -95,14 +96,14 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
     const struct ovd_operand *bias = ovd_operand(problem, "bias");
     struct row_tensors tensors = find_rows(problem, ROW_NAMES);
     struct cut cut = choose_cut(&tensors, target);
-    int64_t m = ovd_rows(&tensors.operands[X]->layout);
+    int64_t m = ovd_rows(&tensors.operands[ROWS_X]->layout);
 
-    define_cut(plan, tensors.operands[X], &cut, &tensors);
-    ovd_define(plan, "OUT_DTYPE", tensors.operands[Y]->dtype);
+    define_cut(plan, tensors.operands[ROWS_X], &cut, &tensors);
+    ovd_define(plan, "OUT_DTYPE", tensors.operands[ROWS_Y]->dtype);
     ovd_define(plan, "WEIGHT", dtype_of(weight));
     ovd_define(plan, "BIAS", dtype_of(bias));
     ovd_define(plan, "SHIFTED_VECTORS", is_unaligned(weight) || is_unaligned(bias));
-    ovd_define(plan, "RESIDUAL", tensors.operands[RESIDUAL] != NULL);
+    ovd_define(plan, "RESIDUAL", tensors.operands[ROWS_RESIDUAL] != NULL);
     ovd_define(plan, "OFFSET", ovd_scalar(problem, "weight_offset") != 0);
     ovd_define(plan, "ROUND", ovd_scalar(problem, "round_before_weight") != 0);
 

@@ -20,12 +20,11 @@ struct job {
 
 static int64_t stage_bytes(const struct job *job, const struct cut *cut)
 {
-    int64_t bytes = 0;
+    const struct row_tensors *tensors = &job->tensors;
 
-    for (int i = DY; i <= DRESIDUAL; i++)
-        bytes +=
-            window_bytes(cut, width_of(job->tensors.operands[i], job->x), job->tensors.shifted);
-    return bytes;
+    return window_bytes(cut, 1, tensors->shifted) +
+           window_bytes(cut, width_of(tensors->operands[DY], job->x), tensors->shifted) +
+           window_bytes(cut, width_of(tensors->operands[DRESIDUAL], job->x), tensors->shifted);
 }
 
 /* The weights, and the windows on dx. */
@@ -68,11 +67,12 @@ static int64_t most_addressed(const struct job *job)
 /* The most packs of a row that a thread of a full block takes without spilling registers. */
 static int64_t most_held(const struct job *job, const struct ovd_target *target)
 {
-    int64_t values = PACK_BYTES / ovd_dtype_bytes(job->x->dtype), registers = job->sums * values;
+    int64_t values = PACK_BYTES / ovd_dtype_bytes(job->x->dtype);
+    int64_t packs = 1 + width_of(job->tensors.operands[DY], job->x) +
+                    width_of(job->tensors.operands[DRESIDUAL], job->x);
+    int64_t registers = packs * 4 + job->sums * values;
     struct cut cut = {.parts = 1, .lanes = BLOCK, .teams = 1};
 
-    for (int i = DY; i <= DRESIDUAL; i++)
-        registers += width_of(job->tensors.operands[i], job->x) * 4;
     cut.held = smaller(row_registers(job, target) / registers, MAX_HELD_COLUMNS / values);
     cut.held = smaller(cut.held, most_addressed(job));
     while (cut.held > 1 && stages_that_fit(job, &cut, target) < 1)
