@@ -14,13 +14,6 @@ void op_data_generate(const struct op *op, const struct ovd_problem *problem,
     op->generate(problem, &painter, seed);
 }
 
-const void *op_data_input(const struct ovd_problem *problem, const struct op_data *data, int index)
-{
-    int output = call_replaced_by(problem, index);
-
-    return output < 0 ? data->now[index] : data->before[output];
-}
-
 void op_data_remember(const struct op *op, const struct ovd_problem *problem, struct op_data *data)
 {
     for (int i = 0; i < op->operand_count; i++) {

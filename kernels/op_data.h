@@ -1,7 +1,7 @@
 /* The tensors of one call in this process's own memory, for checking a result. */
 #pragma once
 
-#include "kernels/op.h"
+#include "kernels/call.h"
 
 /* Starts as zeros. All are by operand, and the first two point at its first element. */
 struct op_data {
@@ -15,8 +15,17 @@ struct op_data {
 void op_data_generate(const struct op *op, const struct ovd_problem *problem,
                       const struct op_data *data, uint64_t seed);
 
-/* An input as the call found it. One that was written over is in its output's `before`. */
-const void *op_data_input(const struct ovd_problem *problem, const struct op_data *data, int index);
+/*
+ * An input as the call found it. One that was written over is in its output's `before`.
+ * Inline because libovd links the ops, and must not link op_data.c, whose allocation can abort.
+ */
+static inline const void *op_data_input(const struct ovd_problem *problem,
+                                        const struct op_data *data, int index)
+{
+    int output = call_replaced_by(problem, index);
+
+    return output < 0 ? data->now[index] : data->before[output];
+}
 
 /* Makes the `before` copies, which op_data_forget frees. */
 void op_data_remember(const struct op *op, const struct ovd_problem *problem, struct op_data *data);
