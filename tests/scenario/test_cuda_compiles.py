@@ -68,7 +68,7 @@ def test_local_memory_fails_a_check_unless_the_policy_allows_it(ovctl, name, fig
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
 def test_a_prebuilt_override_is_checked_for_the_architecture(ovctl):
     folder = Path(ovctl.json("override", "new", "mine", "rms_norm", "--backend", "cuda")["path"])
-    defines = ["-DDTYPE=3", "-DWEIGHT=3", "-DOUT_DTYPE=3", "-DROUND=0"]
+    defines = ["-DDTYPE=3", "-DWEIGHT=3", "-DOUT_DTYPE=3", "-DROUND=0", "-DBIAS=0", "-DRESIDUAL=0"]
     flags = ["-fatbin", "-arch=sm_80", *defines, f"-I{ROOT}/kernels/include"]
     subprocess.run(["nvcc", *flags, "kernel.cu"], cwd=folder, check=True)
     manifest = folder / "override.yaml"
