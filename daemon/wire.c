@@ -87,6 +87,20 @@ Ovd__Run *wire_call(struct wire_call *out, const struct op *op, const struct ovd
     return run;
 }
 
+static Ovd__TensorMap *fill_tensor_map(Ovd__TensorMap *message, const struct ovd_tensor_map *map)
+{
+    ovd__tensor_map__init(message);
+    message->operand = (uint32_t)map->operand;
+    message->offset = map->offset;
+    message->n_sizes = message->n_strides = message->n_box = (size_t)map->rank;
+    message->sizes = (int64_t *)map->size;
+    message->strides = (int64_t *)map->stride;
+    message->box = (int64_t *)map->box;
+    message->swizzle_bytes = (uint32_t)map->swizzle_bytes;
+    message->l2_promotion_bytes = (uint32_t)map->l2_promotion_bytes;
+    return message;
+}
+
 static Ovd__Launch *fill_launch(struct wire_launch *out, const struct ovd_launch *launch)
 {
     Ovd__Launch *message = &out->message;
@@ -105,6 +119,9 @@ static Ovd__Launch *fill_launch(struct wire_launch *out, const struct ovd_launch
         ovd__slot__init(slot);
         slot->kind = (uint32_t)launch->slots[i].kind;
         slot->value = launch->slots[i].value;
+        if (slot->kind == OVD_SLOT_TENSOR_MAP)
+            slot->tensor_map =
+                fill_tensor_map(&out->tensor_maps[slot->value], &launch->tensor_maps[slot->value]);
     }
     return message;
 }

@@ -29,6 +29,7 @@ Ovd__Run *wire_call(struct wire_call *out, const struct op *op, const struct ovd
 struct wire_launch {
     Ovd__Launch message;
     Ovd__Slot slots[OVD_MAX_SLOTS], *slot_list[OVD_MAX_SLOTS];
+    Ovd__TensorMap tensor_maps[OVD_MAX_TENSOR_MAPS];
 };
 
 struct wire_launches {

@@ -38,6 +38,7 @@ struct ovd_target;
     X(cuModuleGetFunction)               \
     X(cuFuncSetAttribute)                \
     X(cuLaunchKernelEx)                  \
+    X(cuTensorMapEncodeTiled)            \
     X(cuMemAlloc)                        \
     X(cuMemFree)                         \
     X(cuMemGetInfo)                      \

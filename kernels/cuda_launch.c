@@ -1,5 +1,7 @@
 #include "kernels/cuda_launch.h"
 
+#include "kernels/tensor_map.h"
+
 /* The limit is never lowered: a plan that was prepared earlier may need more of the same kernel. */
 static CUresult allow_shared_bytes(CUfunction kernel, int bytes)
 {
@@ -40,9 +42,12 @@ int cuda_launch_prepare(CUmodule module, const struct ovd_plan *plan,
     return 0;
 }
 
-static CUresult launch_one(const struct ovd_launch *launch, CUfunction kernel, union ovd_arg *args,
+static CUresult launch_one(const struct ovd_launch *launch, CUfunction kernel,
+                           const struct ovd_problem *problem, const struct plan_memory *memory,
                            CUstream stream)
 {
+    union ovd_arg args[OVD_MAX_SLOTS];
+    CUtensorMap maps[OVD_MAX_TENSOR_MAPS];
     void *parameters[OVD_MAX_SLOTS];
     CUlaunchAttribute early_start = {
         .id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
@@ -61,9 +66,21 @@ static CUresult launch_one(const struct ovd_launch *launch, CUfunction kernel, u
         .numAttrs = launch->early_start ? 1 : 0,
     };
 
+    for (uint32_t i = 0; i < launch->tensor_map_count; i++) {
+        const struct ovd_tensor_map *map = &launch->tensor_maps[i];
+        CUresult result = tensor_map_encode(map, problem->operands[map->operand].dtype,
+                                            memory->operands[map->operand], &maps[i]);
+        if (result)
+            return result;
+    }
+    plan_bind(launch, problem, memory, args);
     for (uint32_t i = 0; i < OVD_MAX_SLOTS; i++) {
-        bool by_value = i < launch->slot_count && launch->slots[i].kind == OVD_SLOT_LAYOUT;
-        parameters[i] = by_value ? (void *)args[i].layout : &args[i];
+        int64_t kind = i < launch->slot_count ? launch->slots[i].kind : OVD_SLOT_INTEGER;
+
+        if (kind == OVD_SLOT_TENSOR_MAP)
+            parameters[i] = &maps[args[i].integer];
+        else
+            parameters[i] = kind == OVD_SLOT_LAYOUT ? (void *)args[i].layout : &args[i];
     }
     return cuda.cuLaunchKernelEx(&config, kernel, parameters, NULL);
 }
@@ -72,12 +89,9 @@ CUresult cuda_launch(const struct ovd_plan *plan, const CUfunction kernels[OVD_M
                      const struct ovd_problem *problem, const struct plan_memory *memory,
                      CUstream stream)
 {
-    union ovd_arg args[OVD_MAX_SLOTS];
     CUresult result = CUDA_SUCCESS;
 
-    for (uint32_t i = 0; !result && i < plan->launch_count; i++) {
-        plan_bind(&plan->launches[i], problem, memory, args);
-        result = launch_one(&plan->launches[i], kernels[i], args, stream);
-    }
+    for (uint32_t i = 0; !result && i < plan->launch_count; i++)
+        result = launch_one(&plan->launches[i], kernels[i], problem, memory, stream);
     return result;
 }

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "kernels/layout.h"
+#include "kernels/tensor_map.h"
 
 #define LETTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz_"
 
@@ -15,15 +16,16 @@ static int check_name(const char *what, const char *name, size_t size, struct er
     return 0;
 }
 
-static int check_count(const char *what, uint32_t count, uint32_t limit, struct error *err)
+static int check_count(const char *what, uint64_t count, uint32_t limit, struct error *err)
 {
     if (count > limit)
-        return error_set(err, ERR_INVALID, "%u %s is over the limit of %u", count, what, limit);
+        return error_set(err, ERR_INVALID, "%" PRIu64 " %s is over the limit of %u", count, what,
+                         limit);
     return 0;
 }
 
-static bool slot_is_valid(const struct ovd_slot *slot, const struct ovd_plan *plan,
-                          const struct op *op)
+static bool slot_is_valid(const struct ovd_slot *slot, const struct ovd_launch *launch,
+                          const struct ovd_plan *plan, const struct op *op)
 {
     switch (slot->kind) {
     case OVD_SLOT_TENSOR:
@@ -33,6 +35,8 @@ static bool slot_is_valid(const struct ovd_slot *slot, const struct ovd_plan *pl
         return slot->value >= 0 && slot->value < op->scalar_count;
     case OVD_SLOT_WORKSPACE:
         return slot->value >= 0 && slot->value <= plan->workspace_bytes;
+    case OVD_SLOT_TENSOR_MAP:
+        return (uint64_t)slot->value < launch->tensor_map_count;
     default:
         return slot->kind == OVD_SLOT_INTEGER;
     }
@@ -42,10 +46,17 @@ static int check_launch(const struct ovd_launch *launch, const struct ovd_plan *
                         const struct op *op, enum backend backend, struct error *err)
 {
     if (check_name("kernel name", launch->kernel, sizeof launch->kernel, err) ||
-        check_count("arguments", launch->slot_count, OVD_MAX_SLOTS, err))
+        check_count("arguments", launch->slot_count, OVD_MAX_SLOTS, err) ||
+        check_count("tensor maps", launch->tensor_map_count,
+                    backend == BACKEND_CUDA ? OVD_MAX_TENSOR_MAPS : 0, err))
         return ERR_INVALID;
+    for (uint32_t i = 0; i < launch->tensor_map_count; i++) {
+        if (tensor_map_check(&launch->tensor_maps[i], op->operand_count, err))
+            return error_set(err, ERR_INVALID, "tensor map %u of %s: %s", i + 1, launch->kernel,
+                             err->message);
+    }
     for (uint32_t i = 0; i < launch->slot_count; i++) {
-        if (!slot_is_valid(&launch->slots[i], plan, op))
+        if (!slot_is_valid(&launch->slots[i], launch, plan, op))
             return error_set(err, ERR_INVALID,
                              "argument %u of %s names no operand, scalar or part of the workspace",
                              i + 1, launch->kernel);
@@ -91,6 +102,8 @@ static unsigned tensors_passed(const struct ovd_plan *plan)
             const struct ovd_slot *slot = &plan->launches[i].slots[j];
             if (slot->kind == OVD_SLOT_TENSOR && slot->value >= 0)
                 passed |= 1U << slot->value;
+            if (slot->kind == OVD_SLOT_TENSOR_MAP)
+                passed |= 1U << plan->launches[i].tensor_maps[slot->value].operand;
         }
     }
     return passed;

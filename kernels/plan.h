@@ -23,6 +23,6 @@ int plan_check(const struct ovd_plan *plan, const struct op *op, enum backend ba
 void plan_decline_if_partial(struct ovd_plan *plan, const struct op *op,
                              const struct ovd_problem *problem);
 
-/* A layout's argument points into *problem. */
+/* A layout's argument points into *problem. A tensor map's is only its number. */
 void plan_bind(const struct ovd_launch *launch, const struct ovd_problem *problem,
                const struct plan_memory *memory, union ovd_arg args[OVD_MAX_SLOTS]);

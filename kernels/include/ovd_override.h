@@ -3,7 +3,7 @@
  *
  * An override's planner defines ovd_make_plan(). The daemon compiles it against its own copy of
  * this header, so the interface is one of source: names and meanings last, sizes may grow.
- * Kernels may include the header too, for the dtypes, struct ovd_layout and union ovd_arg.
+ * Kernels may include the header too, for the dtypes, struct ovd_layout and their arguments' types.
  */
 #ifndef OVD_OVERRIDE_H
 #define OVD_OVERRIDE_H
@@ -23,7 +23,14 @@ struct ovd_layout {
     long long stride[OVD_MAX_RANK];
 };
 
-#ifndef __CUDACC__
+#ifdef __CUDACC__
+
+/* What ovd_pass_tensor_map passes. Declare the parameter `const __grid_constant__`. */
+struct alignas(64) ovd_encoded_map {
+    unsigned long long opaque[16];
+};
+
+#else
 
 #include <stdarg.h>
 #include <stdint.h>
@@ -36,6 +43,8 @@ struct ovd_layout {
 #define OVD_MAX_LAUNCHES 4
 #define OVD_MAX_SLOTS 32
 #define OVD_MAX_ALIGN 16
+#define OVD_MAX_TENSOR_MAPS 6
+#define OVD_MAX_MAP_RANK 5
 
 /* ---- What a planner is given ---- */
 
@@ -75,11 +84,28 @@ enum ovd_slot_kind {
     OVD_SLOT_SCALAR,     /* scalar `value`, as a float */
     OVD_SLOT_WORKSPACE,  /* the workspace's address plus `value` bytes */
     OVD_SLOT_INTEGER,    /* `value`, as a 64-bit integer */
+    OVD_SLOT_TENSOR_MAP, /* the launch's tensor map `value`, over its operand's address */
 };
 
 struct ovd_slot {
     int64_t kind;
     int64_t value;
+};
+
+/*
+ * A TMA descriptor (CUDA, sm_90 and later) of an operand, in that operand's dtype. Dimensions go
+ * from the innermost, whose stride is 1. What a box has outside the sizes is read as zero, and is
+ * not written.
+ */
+struct ovd_tensor_map {
+    int32_t operand;            /* its index */
+    int32_t rank;               /* 1 to OVD_MAX_MAP_RANK */
+    int32_t swizzle_bytes;      /* 0, 32, 64 or 128 */
+    int32_t l2_promotion_bytes; /* 0, 64, 128 or 256 */
+    int64_t offset;             /* in elements, from the operand's address; may be negative */
+    int64_t size[OVD_MAX_MAP_RANK];
+    int64_t stride[OVD_MAX_MAP_RANK]; /* in elements */
+    int64_t box[OVD_MAX_MAP_RANK];
 };
 
 struct ovd_launch {
@@ -93,6 +119,8 @@ struct ovd_launch {
     uint32_t early_start;
     uint32_t slot_count;
     struct ovd_slot slots[OVD_MAX_SLOTS];
+    uint64_t tensor_map_count;
+    struct ovd_tensor_map tensor_maps[OVD_MAX_TENSOR_MAPS];
 };
 
 struct ovd_define {
@@ -264,6 +292,12 @@ static inline void ovd_pass_workspace(struct ovd_launch *launch, int64_t offset_
 static inline void ovd_pass_integer(struct ovd_launch *launch, int64_t value)
 {
     ovd_pass(launch, OVD_SLOT_INTEGER, value);
+}
+
+static inline void ovd_pass_tensor_map(struct ovd_launch *launch, const struct ovd_tensor_map *map)
+{
+    ovd_pass(launch, OVD_SLOT_TENSOR_MAP, (int64_t)launch->tensor_map_count);
+    launch->tensor_maps[launch->tensor_map_count++ % OVD_MAX_TENSOR_MAPS] = *map;
 }
 
 #endif /* __CUDACC__ */

@@ -30,6 +30,29 @@ static int decode_operands(struct lease *lease, const Ovd__Lease *message, struc
     return 0;
 }
 
+static int decode_tensor_map(struct ovd_launch *launch, const Ovd__TensorMap *message,
+                             struct error *err)
+{
+    if (!message || message->base.n_unknown_fields || message->n_sizes > OVD_MAX_MAP_RANK ||
+        message->n_strides != message->n_sizes || message->n_box != message->n_sizes)
+        return unusable(err, "tensor maps");
+
+    struct ovd_tensor_map map = {
+        .operand = (int32_t)message->operand,
+        .rank = (int32_t)message->n_sizes,
+        .swizzle_bytes = (int32_t)message->swizzle_bytes,
+        .l2_promotion_bytes = (int32_t)message->l2_promotion_bytes,
+        .offset = message->offset,
+    };
+    for (int i = 0; i < map.rank; i++) {
+        map.size[i] = message->sizes[i];
+        map.stride[i] = message->strides[i];
+        map.box[i] = message->box[i];
+    }
+    ovd_pass_tensor_map(launch, &map);
+    return 0;
+}
+
 static int decode_launch(struct ovd_launch *launch, const Ovd__Launch *message, struct error *err)
 {
     if (message->n_grid != 3 || message->n_block != 3 || message->n_slots > OVD_MAX_SLOTS ||
@@ -40,9 +63,14 @@ static int decode_launch(struct ovd_launch *launch, const Ovd__Launch *message, 
     memcpy(launch->block, message->block, sizeof launch->block);
     launch->shared_bytes = message->shared_bytes;
     launch->early_start = (uint32_t)message->early_start;
-    launch->slot_count = (uint32_t)message->n_slots;
-    for (size_t i = 0; i < message->n_slots; i++)
-        launch->slots[i] = (struct ovd_slot){message->slots[i]->kind, message->slots[i]->value};
+    for (size_t i = 0; i < message->n_slots; i++) {
+        const Ovd__Slot *slot = message->slots[i];
+
+        if (slot->kind != OVD_SLOT_TENSOR_MAP)
+            ovd_pass(launch, slot->kind, slot->value);
+        else if (decode_tensor_map(launch, slot->tensor_map, err))
+            return err->code;
+    }
     return 0;
 }
 
