@@ -1,4 +1,4 @@
-"""What the tests of the PyTorch shim share. Only that suite can import this."""
+"""What the tests and benchmarks of the PyTorch shim share. Only they can import this."""
 
 import torch
 
@@ -53,3 +53,40 @@ def assert_same_gradients(got, exact, inputs, slack=2):
 
 def leaves(device, dtype, *shapes):
     return [torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for shape in shapes]
+
+
+def is_hopper():
+    return torch.cuda.get_device_capability() == (9, 0)
+
+
+def qwen3_moe(device, layers, **changes):
+    """A random model in bf16 with the layers of Qwen3-30B-A3B, and a small vocabulary."""
+    import transformers
+
+    sizes = {
+        "vocab_size": 4096,
+        "hidden_size": 2048,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    }
+    config = transformers.Qwen3MoeConfig(num_hidden_layers=layers, **sizes | changes)
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def train(model, ids, steps):
+    """The loss at each step."""
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    losses = []
+    for _ in range(steps):
+        loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses

@@ -13,6 +13,7 @@ def test_importing_starts_and_compiles_nothing(run_script, tmp_path):
         import ovd.torch
         assert os.listdir("/proc/self/task") == threads
         assert "torch._dynamo" not in sys.modules
+        assert "transformers" not in sys.modules
         assert not torch.cuda.is_initialized()
         assert "libovd" not in open("/proc/self/maps").read()
         assert ovd.torch.stats()["rms_norm"]["stock"] == 0

@@ -84,6 +84,25 @@ def test_each_way_of_building_a_model_patches_it(python, shared_daemon):
     assert norm_stats(done)[0]["leased"] == 9
 
 
+def test_experts_are_switched_or_can_be_chosen(python):
+    source = """
+        import torch
+        from transformers import AutoModelForCausalLM, MixtralConfig
+        for choice in ("ovd", None, "eager"):
+            config = MixtralConfig(
+                vocab_size=8, hidden_size=64, intermediate_size=8, num_hidden_layers=1
+            )
+            model = AutoModelForCausalLM.from_config(config, experts_implementation=choice)
+            model(torch.tensor([[1, 2]]))
+    """
+    done = python(*OVD, "--stats", "job/script.py", source=source)
+    *models, stats = said(done)
+    assert [line.split("; ")[1] for line in models] == [
+        f"patched {count} of 1 experts modules" for count in (1, 1, 0)
+    ]
+    assert json.loads(stats.removeprefix("ovd: stats: "))["grouped_gemm"]["stock"] == 4
+
+
 @pytest.mark.parametrize(
     ("options", "target"),
     [

@@ -8,7 +8,8 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from ovd.torch._patch import patch
+from ovd.torch._experts_choice import MOE_MODULE, register_experts
+from ovd.torch._patch import patch, patch_norms
 
 _MODULE = "transformers.modeling_utils"
 
@@ -30,11 +31,15 @@ def _hook(module: ModuleType) -> None:
     @functools.wraps(stock)
     def post_init(self: Any) -> None:
         stock(self)
-        report = patch(self)
-        if not _is_part_of_another(self, model_class):
-            sys.stderr.write(f"ovd: {type(self).__name__}: {report}\n")
+        if _is_part_of_another(self, model_class):
+            # Only the whole model's config tells whether its experts are about to be quantised.
+            patch_norms(self)
+        else:
+            sys.stderr.write(f"ovd: {type(self).__name__}: {patch(self)}\n")
 
     model_class.post_init = post_init
+    if MOE_MODULE in sys.modules:
+        register_experts()
 
 
 class _Loader(SourceFileLoader):

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ovd.torch import _native, _ops
 from ovd.torch._rms_norm import INPUTS, fake
@@ -41,19 +40,6 @@ class _Served(torch.autograd.Function):
 _attach: Callable[..., Tensor] = _Served.apply
 _PLAIN_WEIGHTS = (torch.nn.Parameter, Tensor, type(None))
 _SERVED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-
-def _is_observed() -> bool:
-    """Whether something transforms or watches the module's ops, and must find PyTorch's own."""
-    if torch.compiler.is_compiling():
-        # Releases that have this flag may trace is_exporting() as True under torch.compile too.
-        return bool(getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting()))
-    return bool(
-        torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._get_tracing_state()
-        or forward_ad._current_level >= 0
-    )
 
 
 def _has_daemon(for_gpu: bool) -> bool:
@@ -110,7 +96,7 @@ def module_rms_norm(
         or x.dtype not in _SERVED_DTYPES
         or out_dtype not in _SERVED_DTYPES
         or not (x.is_cuda or x.is_cpu)
-        or _is_observed()
+        or _ops.is_observed()
     ):
         return None
     options = (weight, eps, weight_offset, round_before_weight, out_dtype)

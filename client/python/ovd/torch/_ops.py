@@ -45,3 +45,16 @@ def refuse_tangents(name: str, *tensors: torch.Tensor | None) -> None:
         each is not None and _unpack_dual(each).tangent is not None for each in tensors
     ):
         raise NotImplementedError(f"ovd: {name} has no forward-mode derivative")
+
+
+def is_observed() -> bool:
+    """Whether something transforms or watches a module's ops, and must find PyTorch's own."""
+    if torch.compiler.is_compiling():
+        # Releases that have this flag may trace is_exporting() as True under torch.compile too.
+        return bool(getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting()))
+    return bool(
+        torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state()
+        or forward_ad._current_level >= 0
+    )

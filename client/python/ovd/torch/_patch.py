@@ -1,4 +1,4 @@
-"""Makes the norm modules of a transformers model use ovd."""
+"""Makes the norms and experts of a transformers model use ovd."""
 
 import re
 from collections import Counter
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from ovd.torch import _native
+from ovd.torch import _experts_choice, _native
 from ovd.torch._formula import Formula, Prober
 from ovd.torch._served import Served, change_class, runs_its_class, served_class
 
@@ -18,23 +18,35 @@ _FAMILIES = re.compile(
 )
 
 
+def _describe(kind: str, patched: list[str], left: dict[str, str]) -> str:
+    total = len(patched) + len(left)
+    if not total:
+        return f"no {kind} modules"
+    parts = [f"patched {len(patched)} of {total} {kind} modules"]
+    for reason, count in Counter(left.values()).items():
+        first = next(name for name in left if left[name] == reason) or "the model"
+        others = f" and {count - 1} more" if count > 1 else ""
+        parts.append(f"left {first}{others}: {reason}")
+    return "; ".join(parts)
+
+
 @dataclass
 class PatchReport:
-    """A model's norms, by their names in it: those that use ovd, and why each other does not."""
+    """
+    A model's norms, by their names in it: those that use ovd, and why each other does not. Then the
+    same for its experts modules.
+    """
 
     patched: list[str] = field(default_factory=list)
     left: dict[str, str] = field(default_factory=dict)
+    experts: list[str] = field(default_factory=list)
+    experts_left: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        total = len(self.patched) + len(self.left)
-        if not total:
-            return "no RMSNorm modules"
-        parts = [f"patched {len(self.patched)} of {total} RMSNorm modules"]
-        for reason, count in Counter(self.left.values()).items():
-            first = next(name for name in self.left if self.left[name] == reason) or "the model"
-            others = f" and {count - 1} more" if count > 1 else ""
-            parts.append(f"left {first}{others}: {reason}")
-        return "; ".join(parts)
+        text = _describe("RMSNorm", self.patched, self.left)
+        if self.experts or self.experts_left:
+            text += "; " + _describe("experts", self.experts, self.experts_left)
+        return text
 
 
 def _examine(module: nn.Module, prober: Prober) -> Formula | str:
@@ -53,11 +65,7 @@ def _modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     return list(model.named_modules())
 
 
-def patch(model: nn.Module) -> PatchReport:
-    """
-    Makes the model's Llama, Mistral, Qwen and Gemma norms use ovd, in place. Each keeps its
-    rounding and output dtype, and runs its own code whenever ovd does not serve a call.
-    """
+def patch_norms(model: nn.Module) -> PatchReport:
     modules, report, prober = _modules(model), PatchReport(), Prober()
     loaded = _native.load() is not None
     for name, module in modules:
@@ -74,12 +82,23 @@ def patch(model: nn.Module) -> PatchReport:
     return report
 
 
+def patch(model: nn.Module) -> PatchReport:
+    """
+    Makes the model's Llama, Mistral, Qwen and Gemma norms use ovd, in place. Each keeps its
+    rounding and output dtype, and runs its own code whenever ovd does not serve a call. Experts
+    that use transformers' "grouped_mm" implementation change to "ovd".
+    """
+    report = patch_norms(model)
+    report.experts, report.experts_left = _experts_choice.switch(_modules(model))
+    return report
+
+
 def unpatch(model: nn.Module) -> list[str]:
-    """Gives the model's patched norms their own code back, and returns their names."""
-    restored = []
-    for name, module in _modules(model):
+    """Gives the model's patched norms and experts their own code back, and returns their names."""
+    modules, restored = _modules(model), []
+    for name, module in modules:
         # Not a class that another library has derived from ours since: it would lose its changes.
         if isinstance(module, Served) and Served in type(module).__bases__:
             change_class(module, module.stock_class)
             restored.append(name)
-    return restored
+    return restored + _experts_choice.switch_back(modules)

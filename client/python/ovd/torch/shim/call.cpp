@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/DeviceGuard.h>
+#include <dlfcn.h>
 
 #ifdef OVD_TORCH_CUDA
 /* PyTorch's C interface, which needs none of CUDA's headers. */
@@ -140,6 +141,25 @@ int Call::dispatch(uint64_t flags, const char *unwanted, ovd_call_result &result
     if (rc == OVD_ERR_DEVICE)
         session_report_faults();
     return rc;
+}
+
+bool Call::is_captured() const
+{
+    int status = 0;
+
+#ifdef OVD_TORCH_CUDA
+    if (device_.is_cuda()) {
+        static const auto get_status = reinterpret_cast<int (*)(void *, int *)>(
+            dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuStreamIsCapturing"));
+        void *stream;
+
+        TORCH_CHECK(!aoti_torch_get_current_cuda_stream(device_.index(), &stream));
+        /* The default stream cannot be captured, and asking about it needs a current context. */
+        if (stream)
+            get_status(stream, &status);
+    }
+#endif
+    return status != 0;
 }
 
 bool Call::offer(const char *unwanted)

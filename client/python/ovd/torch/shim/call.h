@@ -36,6 +36,9 @@ class Call
 
     void scalar(const char *name, double value);
 
+    /* Whether its stream is being captured into a CUDA graph. */
+    bool is_captured() const;
+
     /* False if ovd does not serve it, for whatever reason. */
     bool offer(const char *unwanted = nullptr);
 

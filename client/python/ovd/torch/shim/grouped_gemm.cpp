@@ -2,6 +2,10 @@
 #include "call.h"
 
 #include <ATen/ops/_grouped_mm_compositeexplicitautograd_dispatch.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/bmm.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/searchsorted.h>
 #include <ATen/ops/zeros.h>
 #ifdef OVD_TORCH_CUDA
 #include <ATen/ops/_grouped_mm_cuda_dispatch.h>
@@ -100,16 +104,23 @@ static int major_of(at::Device device)
 }
 
 /* aten has one kernel for bf16 on sm_90 and sm_100. Otherwise it calls cuBLAS for each group. */
-static bool stock_is_fast(const at::Tensor &a, const at::Tensor &b, const Optional &offs)
+static bool stock_loops_on_gpu(const at::Tensor &a)
 {
-    if (!a.is_cuda() || !is_given(offs))
-        return true;
+    if (!a.is_cuda())
+        return false;
 
     int major = a.scalar_type() == at::kBFloat16 ? major_of(a.device()) : 0;
+    return major != 9 && major != 10;
+}
+
+/* The override that aten beats on this call, if any. */
+static const char *unwanted(const at::Tensor &a, const at::Tensor &b, const Optional &offs)
+{
     double flop =
         2.0 * static_cast<double>(a.size(-2) * a.size(-1)) * static_cast<double>(b.size(-1));
-    return major == 9 || major == 10 ||
-           flop >= LOOP_WINS_FROM_FLOP * static_cast<double>(offs->numel());
+    bool stock_is_fast = !is_given(offs) || !stock_loops_on_gpu(a) ||
+                         flop >= LOOP_WINS_FROM_FLOP * static_cast<double>(offs->numel());
+    return stock_is_fast ? "grouped_gemm.portable" : nullptr;
 }
 
 template <auto STOCK>
@@ -132,9 +143,64 @@ static at::Tensor hook(const at::Tensor &a, const at::Tensor &b, const Optional 
     add_inputs(call, a, b, offs, std::nullopt);
     call.output("out", out, a.scalar_type(), sizes, sizes,
                 {strides + 3 - sizes.size(), sizes.size()});
-    if (call.offer(stock_is_fast(a, b, offs) ? "grouped_gemm.portable" : nullptr))
+    if (call.offer(unwanted(a, b, offs)))
         return out;
     return STOCK(a, b, offs, bias, out_dtype);
+}
+
+/* Form m with a copy of its group's matrix for each row. Rows past the last offset are not zero. */
+static at::Tensor row_by_row(const at::Tensor &a, const at::Tensor &b, const at::Tensor &offs)
+{
+    at::Tensor groups = at::searchsorted(offs, at::arange(a.size(0), offs.options()), false, true)
+                            .clamp_max_(b.size(0) - 1);
+    at::Tensor matrices =
+        b.stride(-1) == 1 ? b.index_select(0, groups) : b.mT().index_select(0, groups).mT();
+    at::Tensor out = at::empty({a.size(0), b.size(-1)}, a.options());
+    at::Tensor rows = out.unsqueeze(1);
+
+    /* Autocast leaves a call with an output alone. */
+    at::bmm_out(rows, a.unsqueeze(1), matrices);
+    return out;
+}
+
+/* PyTorch's kernels, made to give what ovd's would: no padding, and zeros past the last offset. */
+template <auto STOCK>
+static at::Tensor stock_experts_mm(const at::Tensor &a, const at::Tensor &b, const at::Tensor &offs)
+{
+    at::AutoDispatchBelowADInplaceOrView guard;
+
+    if (b.dim() == 2)
+        return STOCK(a, b, offs, std::nullopt, std::nullopt).contiguous();
+
+    /* In decoding most groups are empty, and aten's loop would spend its time on those. */
+    at::Tensor out = a.size(0) <= b.size(0) && stock_loops_on_gpu(a)
+                         ? row_by_row(a, b, offs)
+                         : STOCK(a, b, offs, std::nullopt, std::nullopt).contiguous();
+    at::Tensor unused = at::arange(a.size(0), offs.options()).ge(offs.select(0, -1));
+    return out.masked_fill_(unused.unsqueeze(1), 0);
+}
+
+/* Form m or k, from an override or else from PyTorch, whether or not the hook is on. */
+template <auto STOCK>
+static at::Tensor experts_mm(const at::Tensor &a, const at::Tensor &b, const at::Tensor &offs)
+{
+    TORCH_CHECK_VALUE(a.dim() == 2, "ovd: experts_mm: a is ", a.sizes(), ": expected 2 dimensions");
+
+    Sizes sizes = out_sizes(a, b, offs);
+    if (!a.numel() || !b.numel())
+        return at::zeros(sizes, a.options());
+
+    Call call(tally, a);
+    at::Tensor out;
+
+    add_inputs(call, a, b, offs, std::nullopt);
+    call.output("out", out, a.scalar_type(), sizes, sizes);
+    /* aten's loop reads the offsets on the host, which a graph cannot do. */
+    if (stock_loops_on_gpu(a) && call.is_captured())
+        call.run();
+    else if (!call.offer(unwanted(a, b, offs)))
+        return stock_experts_mm<STOCK>(a, b, offs);
+    return out;
 }
 
 static Hook hooks([](torch::Library &aten) {
@@ -147,6 +213,13 @@ static Hook hooks([](torch::Library &aten) {
 static Kernels kernels([](torch::Library &ovd, at::DeviceType device) {
     ovd.impl("grouped_gemm", device, TORCH_FN(run));
     ovd.impl("grouped_gemm_into", device, TORCH_FN(run_into));
+    if (device == at::kCPU)
+        ovd.impl("experts_mm", device,
+                 TORCH_FN(experts_mm<at::compositeexplicitautograd::_grouped_mm>));
+#ifdef OVD_TORCH_CUDA
+    if (device == at::kCUDA)
+        ovd.impl("experts_mm", device, TORCH_FN(experts_mm<at::cuda::_grouped_mm>));
+#endif
 });
 
 } // namespace shim::grouped_gemm
