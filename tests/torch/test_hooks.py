@@ -1,12 +1,14 @@
 """aten's own ops, with the hooks on."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import ovd.torch
 from harness import both_backends
-from harness.shim import assert_near, assert_same_gradients, counts, exact_norm, leaves
+from harness.shim import assert_near, assert_same_gradients, counts, exact_norm, is_hopper, leaves
 
 
 @both_backends
@@ -135,26 +137,69 @@ def test_grouped_mm_with_no_override_is_atens(hooked):
 
 
 @pytest.mark.gpu
-def test_grouped_mm_is_served_where_aten_loops(hooked):
+def test_hopper_serves_all_three_products_of_a_step(use, start_daemon):
+    if not is_hopper():
+        pytest.skip("needs sm_90")
+    use(start_daemon(allow_slower=True))
+    ovd.torch.enable()
+    sizes, k, n = [162, 0, 2577, 446, 0, 83], 2048, 768
+    offs = torch.tensor(sizes, device="cuda").cumsum(0, dtype=torch.int32)
+
+    cases = []
+    for dtype, by_columns in itertools.product([torch.bfloat16, torch.float16], [False, True]):
+        a, b, dy = leaves("cuda", dtype, (sum(sizes), k), (len(sizes), k, n), (sum(sizes), n))
+        cases.append((a, b.mT.contiguous().mT if by_columns else b, dy.detach()))
+
+    def step(a, b, dy):
+        out = torch._grouped_mm(a, b, offs)
+        return out, *torch.autograd.grad(out, (a, b), dy)
+
+    # Together, so that their compiles overlap.
+    assert ovd.torch.warm(lambda: [step(*case) for case in cases])
+    for a, b, dy in cases:
+        ovd.torch.stats(reset=True)
+        out, da, db = step(a, b, dy)
+        assert ovd.torch.stats()["grouped_gemm"]["served_by"] == {"grouped_gemm.hopper": 3}
+        assert counts("grouped_gemm") == {"leased": 3}
+        exact = torch.cat([x @ w for x, w in zip(a.double().split(sizes), b.double(), strict=True)])
+        exact_da, exact_db = torch.autograd.grad(exact, (a, b), dy.double())
+        assert_near(out, exact)
+        assert_near(da, exact_da)
+        assert db.stride() == b.stride()
+        # One by one, so that an empty group's must be exactly zero.
+        for got, wanted in zip(db, exact_db, strict=True):
+            assert_near(got, wanted)
+
+
+@pytest.fixture
+def without_hopper(use, start_daemon):
+    daemon = use(start_daemon(first_call="wait", allow_slower=True))
+    daemon.ovctl.json("deny", "add", "grouped_gemm.hopper")
+    ovd.torch.enable()
+    return daemon
+
+
+@pytest.mark.gpu
+def test_portable_serves_where_aten_loops(without_hopper):
     a, b, offs, exact = experts("cuda", torch.float16)
     out = torch._grouped_mm(a, b, offs)
     assert_near(out, exact)
     assert_same_gradients(out, exact, (a, b))
-    assert counts("grouped_gemm") == {"leased": 3}
+    assert ovd.torch.stats()["grouped_gemm"]["served_by"] == {"grouped_gemm.portable": 3}
+    assert counts("grouped_gemm")["leased"] == 3
 
 
 @pytest.mark.gpu
-def test_grouped_mm_keeps_atens_fast_kernel_unless_the_policy_insists(use, start_daemon):
+def test_atens_fast_kernel_goes_before_portable_unless_the_policy_insists(without_hopper):
     if torch.cuda.get_device_capability()[0] not in (9, 10):
         pytest.skip("aten has no fast kernel for this GPU")
-    daemon = use(start_daemon(first_call="wait", allow_slower=True))
-    ovd.torch.enable()
     a, b, offs, exact = experts("cuda", torch.bfloat16)
     stock = torch._grouped_mm(a, b, offs)
-    assert counts("grouped_gemm") == {"stock": 1, "unwanted": 1}
-    assert daemon.connect().counters()["compiles"] == 0
+    # The reason is that of the first override that applies.
+    assert counts("grouped_gemm") == {"stock": 1, "operator" if is_hopper() else "unwanted": 1}
+    assert without_hopper.connect().counters()["compiles"] == 0
 
-    daemon.change(use=["grouped_gemm.portable"])
+    without_hopper.change(use=["grouped_gemm.portable"])
     served = torch._grouped_mm(a, b, offs)
     assert counts("grouped_gemm") == {"leased": 1}
     assert served.stride() == stock.stride()
