@@ -3,42 +3,21 @@ The PyTorch shim beside stock PyTorch: the host's time for a call, aten's groupe
 Run it with the build's python folder and tests on PYTHONPATH. Arguments name the parts to run.
 """
 
-import contextlib
 import copy
-import io
-import statistics
 import sys
-import time
 import warnings
 
 import torch
 import torch.nn.functional as F
 import transformers
+from torch_timing import DEVICE, GPU, medians, serving, trainer
 
 import ovd.torch
-from harness import built_with_cuda
-from harness.daemon import Daemon
-
-GPU = torch.cuda.is_available() and built_with_cuda()
-DEVICE = "cuda" if GPU else "cpu"
-sync = torch.cuda.synchronize if GPU else lambda: None
 
 
-def compare(work, switch_on, switch_off, rounds, calls=1, to_the_end=True):
-    """The median seconds a call, stock and with ovd, which take turns."""
-    times = {switch_off: [], switch_on: []}
-    for _ in range(rounds + 1):
-        for switch, seconds in times.items():
-            switch()
-            work()
-            sync()
-            start = time.perf_counter()
-            for _ in range(calls):
-                work()
-            if to_the_end:
-                sync()
-            seconds.append((time.perf_counter() - start) / calls)
-    return [statistics.median(seconds[1:]) for seconds in times.values()]
+def compare(work, switch_on, switch_off, rounds, **options):
+    """The median seconds a call, stock and with ovd."""
+    return medians(work, [switch_off, switch_on], rounds, **options)
 
 
 def row(name, stock, ours, unit, op="rms_norm"):
@@ -119,17 +98,6 @@ def make_llama():
     return model, ids
 
 
-def trainer(model, ids):
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-
-    def step():
-        model(ids, labels=ids).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
-
-
 def llama(daemon):
     model, ids = make_llama()
 
@@ -159,16 +127,9 @@ def compiled(daemon):
 
 def main():
     parts = {part.__name__: part for part in (calls, grouped_mm, llama, compiled)}
-    print(f"PyTorch {torch.__version__} on {torch.cuda.get_device_name() if GPU else 'the CPU'}")
-    transformers.logging.set_verbosity_error()
-    daemon = Daemon("cuda" if GPU else "host", first_call="wait").start()
-    try:
-        ovd.torch.connect(daemon.socket)
+    with serving(first_call="wait") as daemon:
         for name in sys.argv[1:] or parts:
             parts[name](daemon)
-    finally:
-        with contextlib.redirect_stdout(io.StringIO()):
-            daemon.close()
 
 
 if __name__ == "__main__":
