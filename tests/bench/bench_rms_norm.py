@@ -11,14 +11,13 @@ import statistics
 from pathlib import Path
 
 import torch
+from replay import GIB, REPLAYS, Graph, cells, lead, microseconds, sets_for
 from rms_norm_peers import CONTENDERS, EPS, FORMULAS
 
 import ovd.torch
 from harness import built_with_cuda
 from harness.daemon import Daemon
 
-GIB = 1 << 30
-REPLAYS, MAX_CALLS, GRAPH_US = 9, 16, 15000
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
 # Looser than the op's bounds, since some peers round twice.
@@ -67,27 +66,9 @@ def error(outputs, expected):
     return torch.stack([((a - b).norm(dim=-1) / b.norm(dim=-1)).max() for a, b in pairs]).max()
 
 
-def microseconds(work):
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    start.record()
-    work()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) * 1e3
-
-
 def time_call(function, sets):
-    calls = max(1, min(MAX_CALLS, int(GRAPH_US / microseconds(lambda: function(*sets[0])))))
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        # Keeping the outputs gives each call memory of its own to write.
-        outputs = [function(*sets[i % len(sets)]) for i in range(calls)]
-    times = []
-    for _ in range(REPLAYS):
-        # The GPU is still busy when the timed replay is queued, so no launch time counts.
-        torch.cuda._sleep(200_000)
-        times.append(microseconds(graph.replay) / len(outputs))
-    return statistics.median(times)
+    graph = Graph(function, sets)
+    return statistics.median(graph.time() for _ in range(REPLAYS))
 
 
 def contend(function, sets, expected, bound):
@@ -108,7 +89,7 @@ def measure(name, shape, contenders):
     word = word or "bf16"
     moved = least_bytes(name, m, n, DTYPES[word])
     weight = torch.randn(n, dtype=DTYPES[word], device="cuda")
-    sets = [draw(name, m, n, DTYPES[word], weight) for _ in range(min(MAX_CALLS, GIB // moved + 1))]
+    sets = [draw(name, m, n, DTYPES[word], weight) for _ in range(sets_for(moved))]
     expected = exact(name, sets[0])
     ovd.torch.stats(reset=True)
     times = {
@@ -120,22 +101,13 @@ def measure(name, shape, contenders):
     return {"pass": name, "m": m, "n": n, "dtype": word, "bytes": moved, "us": times}
 
 
-def lead(result):
-    """The best peer's time over ovd's."""
-    peers = [us for who, us in result["us"].items() if who != "ovd" and isinstance(us, float)]
-    return min(peers) / result["us"]["ovd"] if peers else float("nan")
-
-
 def run(name, shapes, contenders, rate):
     print(f"\n{name:24}", *(f"{who:>13}" for who in contenders), "  of copy    lead")
     results = []
     for shape in shapes or SHAPES[name]:
         result = measure(name, shape, contenders)
-        times = (
-            f"{us:13.1f}" if isinstance(us, float) else f"{us:>13}" for us in result["us"].values()
-        )
         share = result["bytes"] / rate / result["us"]["ovd"]
-        print(f"{shape:24}", *times, f"{share:9.1%} {lead(result):7.2f}", flush=True)
+        print(f"{shape:24}", *cells(result), f"{share:9.1%} {lead(result):7.2f}", flush=True)
         results.append(result)
     print(f"geometric mean of the lead: {statistics.geometric_mean(map(lead, results)):.2f}")
     return results

@@ -12,7 +12,7 @@
 
 #include <ovd_override.h>
 
-#include "terms.h"
+#include "groups.cuh"
 
 using i64 = long long;
 
@@ -36,14 +36,6 @@ struct Output {
     void *data;
     i64 group, row, column;
 };
-
-struct Groups {
-    const int *bounds; // offs or counts
-    i64 stride;
-    int count, m, n, k;
-};
-
-constexpr unsigned ALL_LANES = ~0u;
 
 // A copy must start on a 16-byte boundary, and a group need not. So a tile may start up to seven
 // rows or terms early, and skip those.

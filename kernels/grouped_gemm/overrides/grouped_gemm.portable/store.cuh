@@ -2,19 +2,7 @@
 #pragma once
 
 #include "multiply.cuh"
-
-constexpr int OUT_BYTES = OUT_DTYPE == OVD_F32 ? 4 : 2;
-
-__device__ inline unsigned round_pair(float low, float high)
-{
-    unsigned pair;
-
-    if (DTYPE == OVD_F16)
-        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    else
-        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
-}
+#include "round.cuh"
 
 // Four lanes each hold one pair from each of four blocks. Gives each lane one block's four pairs.
 __device__ inline void transpose_pairs(int lane, unsigned (&pairs)[4])

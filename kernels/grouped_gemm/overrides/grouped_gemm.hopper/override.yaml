@@ -1,0 +1,7 @@
+version: 1
+name: grouped_gemm.hopper
+op: grouped_gemm
+backend: cuda
+priority: 100
+source: kernel.cu
+description: wgmma fed by TMA, for aligned bf16 and f16 in every form, on sm_90

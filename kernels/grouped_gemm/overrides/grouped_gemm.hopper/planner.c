@@ -1,0 +1,139 @@
+#include "product.h"
+#include "tiles.h"
+
+/* The kernel counts rows and tiles in 32 bits, and a stride must be under WRAP_BYTES. */
+#define MAX_SIZE (1 << 30)
+#define MAX_TILES (1 << 30)
+#define MAX_STRIDE (INT64_C(1) << 36)
+
+#ifndef KNOB
+#define KNOB(name, value) (value)
+#endif
+
+struct tiling {
+    int cluster, most_rows;
+};
+
+/* Where no group divides out, it may as well be turned so that its rows are the dense ones. */
+static struct product oriented(struct product p)
+{
+    if ((p.division == BY_DEPTH || p.division == BY_BATCH) && !is_deep(p.out, p.m, p.n))
+        return (struct product){p.division, p.groups,          p.n,     p.m, p.k, p.b,
+                                p.a,        transposed(p.out), p.bounds};
+    return p;
+}
+
+/* TMA writes a row to the end of its last 16 bytes, and cannot leave out a panel's first rows. */
+static int is_out_mapped(const struct product *p)
+{
+    return is_deep(p->out, p->m, p->n) && is_aligned(p->out, p->m, p->n) &&
+           p->n * ovd_dtype_bytes(p->out.operand->dtype) % 16 == 0 &&
+           (p->division != BY_ROWS || is_deep(p->a, p->m, p->k)) && KNOB("MAPPED", 1);
+}
+
+static int64_t spans(const struct product *p, struct tiling tiling)
+{
+    return divide_up(p->n, (int64_t)tiling.cluster * TILE_COLUMNS);
+}
+
+/* A cluster's tiles count as one. No fewer than there are, whatever the groups' sizes. */
+static int64_t most_tiles(const struct product *p, struct tiling tiling)
+{
+    return most_strips(p, tiling.most_rows) * spans(p, tiling);
+}
+
+static struct tiling choose_tiling(const struct product *p, const struct ovd_target *target)
+{
+    (void)target;
+    return (struct tiling){KNOB("CLUSTER", p->n > TILE_COLUMNS ? 2 : 1), KNOB("ROWS", MOST_ROWS)};
+}
+
+/* As panel.cuh describes. */
+static void pass_map(struct ovd_launch *launch, struct matrix matrix, int64_t width, int64_t depth,
+                     int64_t box_lines)
+{
+    const struct ovd_operand *operand = matrix.operand;
+    int deep = is_deep(matrix, width, depth), bytes = ovd_dtype_bytes(operand->dtype);
+    int64_t line = deep ? matrix.wide : matrix.deep;
+    struct ovd_tensor_map map = {
+        .operand = operand->index,
+        .rank = 5,
+        .swizzle_bytes = LINE_BYTES,
+        .l2_promotion_bytes = KNOB("PROMOTE", 128),
+        .size = {deep ? depth : width, FENCE_LINES, (deep ? width : depth) + 1,
+                 operand->layout.rank == 3 ? operand->layout.size[0] : 1, FENCE_LINES + 1},
+        .stride = {1, line, line, matrix.group, WRAP_BYTES / bytes - line},
+        .box = {LINE_BYTES / bytes, box_lines, 1, 1, 1},
+    };
+
+    ovd_pass_tensor_map(launch, &map);
+}
+
+static void add_launch(const struct product *p, struct tiling tiling,
+                       const struct ovd_target *target, struct ovd_plan *plan)
+{
+    int64_t clusters = KNOB("SMS", target->multiprocessors) / tiling.cluster, tiles = most_tiles(p, tiling);
+    int64_t blocks = (tiles < clusters ? tiles : clusters) * tiling.cluster;
+    struct ovd_launch *launch = ovd_launch(plan, "grouped_gemm", (uint32_t)blocks, THREADS);
+
+    launch->shared_bytes = SHARED_BYTES;
+    launch->early_start = KNOB("EARLY", 1);
+    pass_map(launch, p->a, p->m, p->k, PANEL_LINES);
+    pass_map(launch, p->b, p->n, p->k, PANEL_LINES);
+    if (is_out_mapped(p))
+        pass_map(launch, p->out, p->m, p->n, LINE_BYTES / ovd_dtype_bytes(p->out.operand->dtype));
+    else
+        pass_matrix(launch, p->out);
+    pass_groups(launch, p);
+    ovd_pass_integer(launch, tiling.most_rows);
+}
+
+static int is_too_large(const struct product *p, struct tiling tiling)
+{
+    const struct matrix matrices[] = {p->a, p->b, p->out};
+
+    for (int i = 0; i < 3; i++) {
+        if ((matrices[i].group | matrices[i].wide | matrices[i].deep) >= MAX_STRIDE)
+            return 1;
+    }
+    return (p->m | p->n | p->k) >= MAX_SIZE || most_tiles(p, tiling) > MAX_TILES;
+}
+
+static const char *objection(const struct product *p, const struct ovd_target *target)
+{
+    int dtype = p->a.operand->dtype;
+
+    if (target->sm != 90)
+        return "the GPU is not sm_90";
+    if (dtype != OVD_BF16 && dtype != OVD_F16)
+        return "a and b are neither bf16 nor f16";
+    if (!p->groups || !p->m || !p->n || !p->k)
+        return "a tensor is empty";
+    if (!is_aligned(p->a, p->m, p->k) || !is_aligned(p->b, p->n, p->k))
+        return "a or b has no dense rows or columns that start on 16-byte boundaries";
+    if (p->division == BY_DEPTH && (is_deep(p->a, p->m, p->k) || is_deep(p->b, p->n, p->k)))
+        return "form k needs a column-major and b row-major";
+    return NULL;
+}
+
+void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *target,
+                   struct ovd_plan *plan)
+{
+    struct product p = oriented(product_of(problem));
+    const char *why = objection(&p, target);
+
+    if (why) {
+        ovd_decline(plan, "%s", why);
+        return;
+    }
+
+    struct tiling tiling = choose_tiling(&p, target);
+    if (is_too_large(&p, tiling)) {
+        ovd_decline(plan, "a size or the count of tiles reaches 2^30, or a stride 2^36");
+        return;
+    }
+    define_product(plan, problem, &p);
+    ovd_define(plan, "OUT_MAPPED", is_out_mapped(&p));
+    ovd_define(plan, "CLUSTER", tiling.cluster);
+    add_launch(&p, tiling, target, plan);
+}

@@ -1,0 +1,1 @@
+../grouped_gemm.portable/terms.h

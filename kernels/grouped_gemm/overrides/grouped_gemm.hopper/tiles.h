@@ -1,0 +1,23 @@
+/* The sizes that the planner and the kernel must agree on. */
+#pragma once
+
+/* A tile has any number of rows up to a limit. Each of two warpgroups has half of its columns. */
+#define MOST_ROWS 256
+#define TILE_COLUMNS 128
+#define TEAMS 2
+#define TEAM_THREADS 128
+#define THREADS ((TEAMS + 1) * TEAM_THREADS)
+
+/* TMA moves panels: 64 lines of 128 bytes. */
+#define LINE_BYTES 128
+#define PANEL_LINES 64
+#define PANEL_BYTES (PANEL_LINES * LINE_BYTES)
+
+/* See panel.cuh. The product of the two is 2^64, and strides must be under 2^40 bytes. */
+#define FENCE_LINES (1 << 25)
+#define WRAP_BYTES (1LL << 39)
+
+/* Shared memory holds the ring's stages, two panels of output for each team, and the barriers. */
+#define RING_PANELS 24
+#define MOST_STAGES 8
+#define SHARED_BYTES ((RING_PANELS + 2 * TEAMS) * PANEL_BYTES + 512)

@@ -1,0 +1,126 @@
+"""
+grouped_gemm beside aten and DeepGEMM. Run it with the build's python folder and tests on
+PYTHONPATH.
+"""
+
+import argparse
+import contextlib
+import io
+import statistics
+import time
+
+import torch
+from grouped_gemm_cases import Case
+from grouped_gemm_peers import CONTENDERS
+from replay import REPLAYS, Graph, cells, lead, sets_for
+
+import ovd.torch
+from harness import built_with_cuda
+from harness.daemon import Daemon
+
+REST_S = 0.03
+BOUNDS = {torch.bfloat16: 4e-3, torch.float16: 1e-3}
+
+FORWARD = ["4x8192 6144x7168", "8x4096 7168x3072", "8x4096 4096x2048", "128x256 1536x2048"]
+MASKED = ["128x4 1536x2048", "32x20 4096x4096", "32x192 4096x2048", "32x192 6144x7168"]
+GRADIENT = ["8x4096 4096x7168", "16x2048 7168x2048"]
+TABLES = {
+    "padded": [
+        *(f"m rounded {sizes}" for sizes in FORWARD),
+        *(f"masked drawn {sizes}" for sizes in MASKED),
+        *(
+            f"k {sizes}{mode}"
+            for sizes in ("equal 8x128 768x2048", *(f"rounded {sizes}" for sizes in GRADIENT))
+            for mode in ("", " accumulate")
+        ),
+    ],
+    "ragged": [
+        f"{form} {sizing} {sizes}"
+        for form, table in (("m", FORWARD), ("k", GRADIENT))
+        for sizes in table
+        for sizing in ("drawn", "skewed")
+    ],
+    "others": [
+        "m rounded 8x4096 4096x2048 b-row",
+        "m drawn 8x4096 4096x2048 f16",
+        "n rounded 8x4096 4096x2048",
+        "m drawn 128x1024 2048x768",
+        "m rounded 64x600 2880x2880",
+        "m drawn 8x100 1024x4096",
+        "m equal 8x1 1536x2048",
+        "masked drawn 64x64 2048x5120",
+        "k drawn 128x1024 1536x2048",
+    ],
+}
+
+
+def contend(function, case, sets):
+    """Its graph, or a word for why there is none."""
+    if isinstance(function, str):
+        return function
+    a, b, out = sets[0]
+    if not case.error(a, b, function(a, b, out.zero_())) <= BOUNDS[case.dtype]:
+        return "wrong"
+    for inputs in sets:
+        function(*inputs)
+    try:
+        return Graph(function, sets)
+    except RuntimeError:
+        return "no graph"
+
+
+def alternate(graphs, replays=REPLAYS):
+    """Power limits move the clock, so the contenders take turns, each after a rest."""
+    times = {who: [] for who, graph in graphs.items() if isinstance(graph, Graph)}
+    for _ in range(replays):
+        for who, own in times.items():
+            time.sleep(REST_S)
+            own.append(graphs[who].time())
+    return graphs | {who: statistics.median(own) for who, own in times.items()}
+
+
+def measure(text):
+    case = Case(text)
+    sets = [case.draw() for _ in range(sets_for(case.least_bytes()))]
+    ovd.torch.stats(reset=True)
+    graphs = {who: contend(make(case), case, sets) for who, make in CONTENDERS.items()}
+    served_by = ovd.torch.stats()["grouped_gemm"]["served_by"]
+    result = {"us": alternate(graphs)}
+    us = result["us"]["ovd"]
+    print(
+        f"{text:40}",
+        *cells(result),
+        f"{case.flop / us / 1e6:8.0f} {case.least_bytes() / us / 1e3:6.0f} {lead(result):6.3f}",
+        *served_by,
+        flush=True,
+    )
+    return result
+
+
+def run(name, cases):
+    print(f"\n{name:40}", *(f"{who:>13}" for who in CONTENDERS), " TFLOP/s   GB/s   lead")
+    leads = [lead(measure(text)) for text in cases]
+    print(f"geometric mean of the lead: {statistics.geometric_mean(leads):.3f}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=Case.__doc__)
+    args = parser.parse_args()
+    if not (torch.cuda.is_available() and built_with_cuda()):
+        print("grouped_gemm beside other libraries: skipped, as there is no GPU")
+        return
+
+    print(f"PyTorch {torch.__version__} on {torch.cuda.get_device_name()}. Times in us.")
+    daemon = Daemon("cuda", first_call="wait", trial_memory="16GiB").start()
+    try:
+        ovd.torch.connect(daemon.socket)
+        for name, cases in ({"": args.cases} if args.cases else TABLES).items():
+            run(name, cases)
+    finally:
+        with contextlib.redirect_stdout(io.StringIO()):
+            daemon.close()
+
+
+if __name__ == "__main__":
+    main()
