@@ -35,6 +35,7 @@ static int check_span(const char *field, int bytes, int least, struct error *err
 int tensor_map_check(const struct ovd_tensor_map *map, int operand_count, struct error *err)
 {
     if (check_range("operand", map->operand, 0, operand_count - 1, err) ||
+        check_range("offset", map->offset, 0, MAX_STRIDE, err) ||
         check_range("rank", map->rank, 1, OVD_MAX_MAP_RANK, err) ||
         check_span("swizzle_bytes", map->swizzle_bytes, LEAST_SWIZZLE_BYTES, err) ||
         check_span("l2_promotion_bytes", map->l2_promotion_bytes, LEAST_PROMOTION_BYTES, err))

@@ -102,7 +102,7 @@ struct ovd_tensor_map {
     int32_t rank;               /* 1 to OVD_MAX_MAP_RANK */
     int32_t swizzle_bytes;      /* 0, 32, 64 or 128 */
     int32_t l2_promotion_bytes; /* 0, 64, 128 or 256 */
-    int64_t offset;             /* in elements, from the operand's address; may be negative */
+    int64_t offset;             /* in elements, from the operand's address */
     int64_t size[OVD_MAX_MAP_RANK];
     int64_t stride[OVD_MAX_MAP_RANK]; /* in elements */
     int64_t box[OVD_MAX_MAP_RANK];

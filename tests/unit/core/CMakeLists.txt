@@ -1,8 +1,10 @@
-foreach(name accuracy backward_check call dtype gemm_check gemm_inputs ops plan resize shape)
+foreach(name accuracy backward_check call dtype gemm_check gemm_inputs ops plan resize shape
+             tensor_map)
   ovd_unit_test(${name} ovd_kernels)
 endforeach()
 ovd_unit_test(text ovd_base)
 ovd_unit_test(frame ovd_proto)
+ovd_unit_test(lease_plan ovd_daemon ovd_client)
 foreach(name choose denylist footprint ptxas_report screen speed)
   ovd_unit_test(${name} ovd_daemon)
 endforeach()
