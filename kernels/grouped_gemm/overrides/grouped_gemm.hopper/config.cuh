@@ -10,12 +10,20 @@
 #include <ovd_override.h>
 
 #include "groups.cuh"
+#include "round.cuh"
 #include "tiles.h"
 
 using i64 = long long;
 using u64 = unsigned long long;
 
 constexpr int TEAM_COLUMNS = TILE_COLUMNS / TEAMS;
+
+// wgmma multiplies a tile's rows in multiples of this.
+constexpr int HEIGHT_STEP = 16;
+
+// The output leaves in slabs: the rows of a team that fill one panel.
+constexpr int SLAB_ROWS = PANEL_BYTES / (TEAM_COLUMNS * OUT_BYTES), SLABS = MOST_ROWS / SLAB_ROWS;
+constexpr int LINE_COLUMNS = LINE_BYTES / OUT_BYTES;
 
 // A box must start on a 16-byte boundary, and a group need not. So a tile may start up to seven
 // rows early, and skip those.
@@ -56,9 +64,4 @@ __device__ inline int uniform(int value)
 __device__ inline unsigned rank_in_cluster()
 {
     return blockIdx.x % CLUSTER;
-}
-
-__device__ inline unsigned shared_address(const void *pointer)
-{
-    return __cvta_generic_to_shared(pointer);
 }

@@ -4,18 +4,27 @@
 #include "panel.cuh"
 #include "ring.cuh"
 #include "schedule.cuh"
+#include "tickets.cuh"
+
+constexpr int A_LINES = A_DEEP ? DEEP_A_LINES : PANEL_LINES;
+
+// Up to this height, a tile's time is that of reading b.
+constexpr int THIN_ROWS = 64;
+
+// How long before a tile's end the next one is drawn.
+constexpr int STEPS_TO_DRAW = 6;
 
 struct Inputs {
     const ovd_encoded_map *a, *b;
 };
 
 // One step of `width` rows of a or columns of b, from `first` on.
-template <bool DEEP>
-__device__ inline Panel panel_of(const ovd_encoded_map *map, int group, int first, int width,
-                                 int term, int terms)
+template <bool DEEP, int LINES = PANEL_LINES>
+__device__ inline Box<LINES> panel_of(const ovd_encoded_map *map, int group, int first, int width,
+                                      int term, int terms)
 {
-    return DEEP ? Panel(map, group, first, terms ? width : 0, term)
-                : Panel(map, group, term, terms, first);
+    return DEEP ? Box<LINES>(map, group, first, terms ? width : 0, term)
+                : Box<LINES>(map, group, term, terms, first);
 }
 
 // Compiles to a lone thread's code, where a test of the lane would make TMA's issue a loop.
@@ -35,7 +44,8 @@ __device__ inline void load_step(const Inputs &inputs, const Ring &ring, const T
     int b_group = DIVISION == BY_DEPTH ? 0 : tile.group;
     int term = tile.first_term + step * STEP, terms = tile.terms - step * STEP;
 
-    ring.expect((TEAMS + divide_up(tile.rows, PANEL_LINES)) * PANEL_BYTES);
+    expect_bytes(ring.full(),
+                 TEAMS * PANEL_BYTES + divide_up(tile.rows, A_LINES) * A_LINES * LINE_BYTES);
 #pragma unroll
     for (int team = 0; team < TEAMS; team++) {
         int column = tile.column + team * TEAM_COLUMNS;
@@ -43,24 +53,25 @@ __device__ inline void load_step(const Inputs &inputs, const Ring &ring, const T
              ring.b_panel(team), ring.full(), b_policy);
     }
 #pragma unroll
-    for (int turn = 0; turn < MOST_ROWS / PANEL_LINES; turn += CLUSTER) {
-        int index = turn + rank_in_cluster(), above = index * PANEL_LINES;
+    for (int turn = 0; turn < MOST_ROWS / A_LINES; turn += CLUSTER) {
+        int index = turn + rank_in_cluster(), above = index * A_LINES;
         if (above < tile.rows)
-            load_for_all(panel_of<A_DEEP>(inputs.a, a_group, tile.row + above, tile.rows - above,
-                                          term, terms),
-                         ring.a_panel(index), ring.full(), cache_policy(X_A_POLICY));
+            load_for_all(panel_of<A_DEEP, A_LINES>(inputs.a, a_group, tile.row + above,
+                                                   tile.rows - above, term, terms),
+                         ring.a_panel(0) + above * LINE_BYTES, ring.full(), cache_policy(true));
     }
 }
 
-__device__ inline void feed(const Inputs &inputs, const Groups &groups, int most_rows, Ring ring)
+__device__ inline void feed(const Inputs &inputs, const Groups &groups, int most_rows, Ring ring,
+                            Tickets tickets)
 {
     Scheduler scheduler(groups, most_rows);
     Tile tile;
 
     do {
-        tile = scheduler.next();
+        tile = scheduler.find(tickets.current());
 
-        u64 b_policy = cache_policy(tile.alone ? X_ALONE_POLICY : X_B_POLICY);
+        u64 b_policy = cache_policy(!tile.alone || tile.rows > THIN_ROWS);
         for (int step = 0; step < tile.steps(); step++) {
             ring.await_empty();
             if (is_elected()) {
@@ -69,9 +80,11 @@ __device__ inline void feed(const Inputs &inputs, const Groups &groups, int most
                 if (tile.rows)
                     load_step(inputs, ring, tile, groups.n, step, b_policy);
                 else
-                    ring.expect(0);
+                    expect_bytes(ring.full(), 0);
             }
             ring.advance();
+            if (tile.rows && step == max(tile.steps() - STEPS_TO_DRAW, 0))
+                tickets.draw();
         }
     } while (tile.rows);
 }

@@ -25,8 +25,7 @@ __device__ inline void consume(Ring ring, Writer writer, int team)
             if (step)
                 ring.release_previous();
             ring.advance();
-            if (step % X_PACE == 0)
-                writer.write_one();
+            writer.proceed(tile, step, steps);
         }
         await_sums(sums);
         ring.release_previous();
@@ -41,6 +40,17 @@ __device__ inline void meet_cluster()
     asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
+__device__ inline void await_earlier_kernel()
+{
+    asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+}
+
+extern "C" __global__ void clear_counter(unsigned *counter)
+{
+    await_earlier_kernel();
+    *counter = 0;
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER, 1, 1)
     grouped_gemm(const __grid_constant__ ovd_encoded_map a,
                  const __grid_constant__ ovd_encoded_map b,
@@ -50,7 +60,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
                  char *out, i64 out_group, i64 out_row, i64 out_column,
 #endif
                  const int *bounds, i64 bounds_stride, i64 count, i64 m, i64 n, i64 k,
-                 i64 most_rows)
+                 i64 most_rows, unsigned *counter)
 {
     extern __shared__ __align__(8 * LINE_BYTES) Shared shared[];
     int warp = uniform(threadIdx.x / 32), team = warp / (TEAM_THREADS / 32);
@@ -60,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
     Output output = {nullptr, out, out_group, out_row, out_column, int(n)};
 #endif
 
-    Ring::set_up(*shared);
+    set_up_barriers(*shared);
     if (threadIdx.x == 32) {
         prefetch_map(&a);
         prefetch_map(&b);
@@ -68,14 +78,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
             prefetch_map(output.map);
     }
     meet_cluster();
-    asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+    await_earlier_kernel();
 
     Ring ring(*shared, most_rows);
     if (team == TEAMS) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
         if (warp == TEAMS * TEAM_THREADS / 32)
             feed({&a, &b}, {bounds, bounds_stride, int(count), int(m), int(n), int(k)}, most_rows,
-                 ring);
+                 ring, Tickets(*shared, counter));
     } else {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
         consume(ring, Writer(output, shared->outgoing[team], team), team);

@@ -52,31 +52,35 @@ constexpr unsigned LAYOUT_BITS = 8 * LINE_BYTES / 16 | 1u << 30;
 #endif
 static_assert(OVD_F16 == 2);
 
-#define WGMMA(rows, slice, adds)                                                      \
-    "mad.lo.u32 low, " #slice ", %131, %128; mov.b64 b, {low, %133};\n"                \
-    "mad.lo.u32 low, " #slice ", %132, %129; mov.b64 a, {low, %133};\n"                \
-    "wgmma.mma_async.sync.aligned.m64n" #rows "k16" TYPES " {" SUMS_##rows "}, b, a, " adds \
-    ", 1, 1, %134, %135;\n"
+// clang-format off
+#define WGMMA(rows, slice, adds)                                                                  \
+    "mad.lo.u32 low, " #slice ", %131, %128; mov.b64 b, {low, %133};\n"                           \
+    "mad.lo.u32 low, " #slice ", %132, %129; mov.b64 a, {low, %133};\n"                           \
+    "wgmma.mma_async.sync.aligned.m64n" #rows "k16" TYPES                                         \
+    " {" SUMS_##rows "}, b, a, " adds ", 1, 1, %134, %135;\n"
 
-#define STEP_OF(rows)                                                                         \
-    if constexpr (ROWS == rows) \
-    asm volatile("{ .reg .pred adds; .reg .b32 low; .reg .b64 a, b;\n"                        \
-                 "setp.ne.u32 adds, %130, 0; wgmma.fence.sync.aligned;\n" WGMMA(rows, 0, "adds") \
-                     WGMMA(rows, 1, "1") WGMMA(rows, 2, "1")                                  \
-                         WGMMA(rows, 3, "1") "wgmma.commit_group.sync.aligned; }"             \
-                 : BIND_64(0), BIND_64(64)                                                    \
-                 : "r"(b), "r"(a), "r"(step), "n"(SLICE<B_DEEP>), "n"(SLICE<A_DEEP>),          \
-                   "n"(LAYOUT_BITS), "n"(int(!B_DEEP)), "n"(int(!A_DEEP))                     \
-                 : "memory");
+#define STEP_OF(rows)                                                                             \
+    if constexpr (ROWS == rows)                                                                   \
+        asm volatile("{ .reg .pred adds; .reg .b32 low; .reg .b64 a, b;\n"                        \
+                     "setp.ne.u32 adds, %130, 0; wgmma.fence.sync.aligned;\n"                     \
+                     WGMMA(rows, 0, "adds") WGMMA(rows, 1, "1")                                   \
+                     WGMMA(rows, 2, "1") WGMMA(rows, 3, "1")                                      \
+                     "wgmma.commit_group.sync.aligned; }"                                         \
+                     : BIND_64(0), BIND_64(64)                                                    \
+                     : "r"(b), "r"(a), "r"(step), "n"(SLICE<B_DEEP>), "n"(SLICE<A_DEEP>),         \
+                       "n"(LAYOUT_BITS), "n"(int(!B_DEEP)), "n"(int(!A_DEEP))                     \
+                     : "memory");
 
-#define EACH_HEIGHT(X) \
-    X(16) X(32) X(48) X(64) X(80) X(96) X(112) X(128) X(144) X(160) X(176) X(192) X(208) X(224) X(240) X(256)
+#define EACH_HEIGHT(X)                                                                            \
+    X(16) X(32) X(48) X(64) X(80) X(96) X(112) X(128)                                             \
+    X(144) X(160) X(176) X(192) X(208) X(224) X(240) X(256)
+// clang-format on
 
 // Picks the least height that holds the rows, from those above ROWS - SPAN and up to ROWS.
 template <int ROWS = MOST_ROWS, int SPAN = MOST_ROWS>
 __device__ inline void start_step(Sums &sums, unsigned a, unsigned b, int rows, int step)
 {
-    if constexpr (SPAN == X_GRAIN) {
+    if constexpr (SPAN == HEIGHT_STEP) {
         EACH_HEIGHT(STEP_OF)
     } else if (rows > ROWS - SPAN / 2) {
         start_step<ROWS, SPAN / 2>(sums, a, b, rows, step);

@@ -6,7 +6,8 @@
 //   fence   steps by a line, and has FENCE_LINES of them. A box starts so near its end that the
 //           unwanted lines fall outside, where TMA reads zeros and writes nothing
 //   end     steps by a line too, and is where the wanted lines end
-//   back    is always FENCE_LINES. Its stride makes the 64-bit sum wrap, and go back that many lines
+//   back    is always FENCE_LINES. Its stride makes the 64-bit sum wrap, and go back that many
+//   lines
 //
 // So no descriptor ever changes. An origin before the tensor cannot take the place of `back`: TMA
 // faults unless the origin is mapped.
@@ -26,24 +27,33 @@ template <int LINES> struct Box {
     }
 };
 
-using Panel = Box<PANEL_LINES>;
+// Of out, from that column of the tile on.
+__device__ inline Box<SLAB_ROWS> slab_box(const ovd_encoded_map *map, const Tile &tile, int slab,
+                                          int column)
+{
+    int above = slab * SLAB_ROWS;
+
+    return {map, DIVISION == BY_ROWS ? 0 : tile.group, tile.row + above, tile.rows - above,
+            tile.column + column};
+}
 
 #define BOX_OPERANDS(box) \
     "l"(box.map), "r"(box.start), "r"(box.fence), "r"(box.end), "r"(box.group), "r"(FENCE_LINES)
 #define BOX "[%0, {%1, %2, %3, %4, %5}]"
 #define LOAD "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define STORE "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group"
+#define ADD "cp.reduce.async.bulk.tensor.5d.global.shared::cta.add.bulk_group"
 
-// A hint of what L2 should give up first.
-__device__ inline u64 cache_policy(int kind)
+// A policy for L2, which then gives up first what nobody will read soon. There is no evict_last: it
+// would gain under 1% in most calls, and its lines would stay in the way of later kernels.
+__device__ inline u64 cache_policy(bool read_again)
 {
     u64 policy;
 
-    if (kind == 1)
-        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    else if (kind == 2)
-        asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(policy));
-    else
+    if (read_again)
         asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    else
+        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     return policy;
 }
 
@@ -52,7 +62,13 @@ __device__ inline void prefetch_map(const ovd_encoded_map *map)
     asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }
 
-__device__ inline void load(const Panel &panel, unsigned to, unsigned barrier, u64 policy)
+template <int LINES> __device__ inline void prefetch(const Box<LINES> &box)
+{
+    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global " BOX ";" ::BOX_OPERANDS(box));
+}
+
+template <int LINES>
+__device__ inline void load(const Box<LINES> &panel, unsigned to, unsigned barrier, u64 policy)
 {
     asm volatile(LOAD ".L2::cache_hint [%6], " BOX ", [%7], %8;" ::BOX_OPERANDS(panel), "r"(to),
                  "r"(barrier), "l"(policy)
@@ -60,13 +76,16 @@ __device__ inline void load(const Panel &panel, unsigned to, unsigned barrier, u
 }
 
 // To the same place in every block of the cluster, and counted on each one's barrier.
-__device__ inline void load_for_all(const Panel &panel, unsigned to, unsigned barrier, u64 policy)
+template <int LINES>
+__device__ inline void load_for_all(const Box<LINES> &panel, unsigned to, unsigned barrier,
+                                    u64 policy)
 {
     constexpr unsigned short ALL_BLOCKS = (1 << CLUSTER) - 1;
 
     if (CLUSTER == 1)
         return load(panel, to, barrier, policy);
-    asm volatile(LOAD ".multicast::cluster.L2::cache_hint [%6], " BOX ", [%7], %8, %9;" ::BOX_OPERANDS(panel),
+    asm volatile(LOAD ".multicast::cluster.L2::cache_hint [%6], " BOX
+                      ", [%7], %8, %9;" ::BOX_OPERANDS(panel),
                  "r"(to), "r"(barrier), "h"(ALL_BLOCKS), "l"(policy)
                  : "memory");
 }
@@ -75,15 +94,9 @@ __device__ inline void load_for_all(const Panel &panel, unsigned to, unsigned ba
 template <int LINES> __device__ inline void store(const Box<LINES> &box, unsigned from)
 {
     if (ACCUMULATE)
-        asm volatile("cp.reduce.async.bulk.tensor.5d.global.shared::cta.add.bulk_group.L2::cache_hint " BOX
-                     ", [%6], %7;" ::BOX_OPERANDS(box),
-                     "r"(from), "l"(cache_policy(X_OUT_POLICY))
-                     : "memory");
+        asm volatile(ADD " " BOX ", [%6];" ::BOX_OPERANDS(box), "r"(from) : "memory");
     else
-        asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint " BOX
-                     ", [%6], %7;" ::BOX_OPERANDS(box),
-                     "r"(from), "l"(cache_policy(X_OUT_POLICY))
-                     : "memory");
+        asm volatile(STORE " " BOX ", [%6];" ::BOX_OPERANDS(box), "r"(from) : "memory");
 }
 
 __device__ inline void commit_stores()

@@ -6,12 +6,12 @@
 #define MAX_TILES (1 << 30)
 #define MAX_STRIDE (INT64_C(1) << 36)
 
-#ifndef KNOB
-#define KNOB(name, value) (value)
-#endif
+/* Drawing tiles costs a launch, which pays once a multiprocessor has about 50 us of work. */
+#define LARGE_MULTIPLY_ADDS 1.5e8
 
 struct tiling {
     int cluster, most_rows;
+    int64_t clusters; /* that the GPU runs at one time */
 };
 
 /* Where no group divides out, it may as well be turned so that its rows are the dense ones. */
@@ -28,7 +28,7 @@ static int is_out_mapped(const struct product *p)
 {
     return is_deep(p->out, p->m, p->n) && is_aligned(p->out, p->m, p->n) &&
            p->n * ovd_dtype_bytes(p->out.operand->dtype) % 16 == 0 &&
-           (p->division != BY_ROWS || is_deep(p->a, p->m, p->k)) && KNOB("MAPPED", 1);
+           (p->division != BY_ROWS || is_deep(p->a, p->m, p->k));
 }
 
 static int64_t spans(const struct product *p, struct tiling tiling)
@@ -42,10 +42,28 @@ static int64_t most_tiles(const struct product *p, struct tiling tiling)
     return most_strips(p, tiling.most_rows) * spans(p, tiling);
 }
 
+/*
+ * Half the height makes more tiles and a longer ring. That pays if the GPU has room for them all,
+ * or if few groups would fill them. Only the mean size of a group is known here.
+ */
 static struct tiling choose_tiling(const struct product *p, const struct ovd_target *target)
 {
-    (void)target;
-    return (struct tiling){KNOB("CLUSTER", p->n > TILE_COLUMNS ? 2 : 1), KNOB("ROWS", MOST_ROWS)};
+    int cluster = p->n > TILE_COLUMNS && target->multiprocessors > 1 ? 2 : 1;
+    struct tiling tiling = {cluster, MOST_ROWS / 2, target->multiprocessors / cluster};
+    int64_t rows = p->division == BY_ROWS ? divide_up(p->m, p->groups) : p->m;
+    int64_t tiles = p->groups * divide_up(rows, tiling.most_rows) * spans(p, tiling);
+
+    if (tiles > tiling.clusters && rows > tiling.most_rows / 2)
+        tiling.most_rows = MOST_ROWS;
+    return tiling;
+}
+
+static int is_large(const struct product *p, const struct ovd_target *target)
+{
+    int64_t products = p->division == BY_ROWS || p->division == BY_DEPTH ? 1 : p->groups;
+
+    return (double)(products * p->m) * (double)(p->n * p->k) >=
+           LARGE_MULTIPLY_ADDS * target->multiprocessors;
 }
 
 /* As panel.cuh describes. */
@@ -59,7 +77,7 @@ static void pass_map(struct ovd_launch *launch, struct matrix matrix, int64_t wi
         .operand = operand->index,
         .rank = 5,
         .swizzle_bytes = LINE_BYTES,
-        .l2_promotion_bytes = KNOB("PROMOTE", 128),
+        .l2_promotion_bytes = LINE_BYTES,
         .size = {deep ? depth : width, FENCE_LINES, (deep ? width : depth) + 1,
                  operand->layout.rank == 3 ? operand->layout.size[0] : 1, FENCE_LINES + 1},
         .stride = {1, line, line, matrix.group, WRAP_BYTES / bytes - line},
@@ -69,16 +87,25 @@ static void pass_map(struct ovd_launch *launch, struct matrix matrix, int64_t wi
     ovd_pass_tensor_map(launch, &map);
 }
 
-static void add_launch(const struct product *p, struct tiling tiling,
-                       const struct ovd_target *target, struct ovd_plan *plan)
+/* See tickets.cuh. */
+static void add_counter(struct ovd_plan *plan)
 {
-    int64_t clusters = KNOB("SMS", target->multiprocessors) / tiling.cluster, tiles = most_tiles(p, tiling);
-    int64_t blocks = (tiles < clusters ? tiles : clusters) * tiling.cluster;
+    struct ovd_launch *launch = ovd_launch(plan, "clear_counter", 1, 1);
+
+    plan->workspace_bytes = sizeof(uint32_t);
+    launch->early_start = 1;
+    ovd_pass_workspace(launch, 0);
+}
+
+static void add_product(const struct product *p, struct tiling tiling, struct ovd_plan *plan)
+{
+    int64_t tiles = most_tiles(p, tiling);
+    int64_t blocks = (tiles < tiling.clusters ? tiles : tiling.clusters) * tiling.cluster;
     struct ovd_launch *launch = ovd_launch(plan, "grouped_gemm", (uint32_t)blocks, THREADS);
 
     launch->shared_bytes = SHARED_BYTES;
-    launch->early_start = KNOB("EARLY", 1);
-    pass_map(launch, p->a, p->m, p->k, PANEL_LINES);
+    launch->early_start = 1;
+    pass_map(launch, p->a, p->m, p->k, is_deep(p->a, p->m, p->k) ? DEEP_A_LINES : PANEL_LINES);
     pass_map(launch, p->b, p->n, p->k, PANEL_LINES);
     if (is_out_mapped(p))
         pass_map(launch, p->out, p->m, p->n, LINE_BYTES / ovd_dtype_bytes(p->out.operand->dtype));
@@ -86,9 +113,13 @@ static void add_launch(const struct product *p, struct tiling tiling,
         pass_matrix(launch, p->out);
     pass_groups(launch, p);
     ovd_pass_integer(launch, tiling.most_rows);
+    if (plan->workspace_bytes)
+        ovd_pass_workspace(launch, 0);
+    else
+        ovd_pass_tensor(launch, NULL);
 }
 
-static int is_too_large(const struct product *p, struct tiling tiling)
+static int is_too_large(const struct product *p)
 {
     const struct matrix matrices[] = {p->a, p->b, p->out};
 
@@ -96,7 +127,7 @@ static int is_too_large(const struct product *p, struct tiling tiling)
         if ((matrices[i].group | matrices[i].wide | matrices[i].deep) >= MAX_STRIDE)
             return 1;
     }
-    return (p->m | p->n | p->k) >= MAX_SIZE || most_tiles(p, tiling) > MAX_TILES;
+    return (p->m | p->n | p->k) >= MAX_SIZE;
 }
 
 static const char *objection(const struct product *p, const struct ovd_target *target)
@@ -113,6 +144,8 @@ static const char *objection(const struct product *p, const struct ovd_target *t
         return "a or b has no dense rows or columns that start on 16-byte boundaries";
     if (p->division == BY_DEPTH && (is_deep(p->a, p->m, p->k) || is_deep(p->b, p->n, p->k)))
         return "form k needs a column-major and b row-major";
+    if (is_too_large(p))
+        return "a size reaches 2^30, or a stride 2^36";
     return NULL;
 }
 
@@ -128,12 +161,14 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
     }
 
     struct tiling tiling = choose_tiling(&p, target);
-    if (is_too_large(&p, tiling)) {
-        ovd_decline(plan, "a size or the count of tiles reaches 2^30, or a stride 2^36");
+    if (most_tiles(&p, tiling) > MAX_TILES) {
+        ovd_decline(plan, "there are over 2^30 tiles");
         return;
     }
     define_product(plan, problem, &p);
     ovd_define(plan, "OUT_MAPPED", is_out_mapped(&p));
     ovd_define(plan, "CLUSTER", tiling.cluster);
-    add_launch(&p, tiling, target, plan);
+    if (is_large(&p, target) && most_tiles(&p, tiling) > tiling.clusters)
+        add_counter(plan);
+    add_product(&p, tiling, plan);
 }

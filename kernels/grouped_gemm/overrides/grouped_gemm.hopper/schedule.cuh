@@ -1,4 +1,4 @@
-// Hands a block its tiles. The clusters take turns, and stay until none is left.
+// Says which part of which group a block's tile is, from the number of its cluster's tile.
 #pragma once
 
 #include "config.cuh"
@@ -7,12 +7,12 @@
 class Scheduler
 {
   public:
-    __device__ Scheduler(const Groups &groups, int most_rows)
-        : groups(groups), most_rows(most_rows)
+    __device__ Scheduler(const Groups &groups, int most_rows) : groups(groups), most_rows(most_rows)
     {
     }
 
-    __device__ Tile next()
+    // The numbers must rise.
+    __device__ Tile find(unsigned index)
     {
         unsigned across = divide_up(groups.n, CLUSTER * TILE_COLUMNS);
         auto count_strips = [&](Share rows) {
@@ -23,22 +23,20 @@ class Scheduler
 
         if (window.find(groups, threadIdx.x % 32, index / across, count_strips, owner))
             tile = place(owner, index - owner.first_strip * across, across);
-        index += gridDim.x / CLUSTER;
         return tile;
     }
 
   private:
     // Tiles go down a band of up to this many strips before they go across, so that those in
     // progress at one time share their operands in L2.
-    static constexpr unsigned BAND = X_BAND;
+    static constexpr unsigned BAND = 8;
 
     // Strips are cut at multiples of this: what wgmma can skip, or whole lines of a.
-    static constexpr unsigned GRAIN = A_DEEP ? X_GRAIN : PANEL_LINES;
+    static constexpr unsigned GRAIN = A_DEEP ? HEIGHT_STEP : PANEL_LINES;
 
     const Groups groups;
     const int most_rows;
     GroupWindow window;
-    unsigned index = blockIdx.x / CLUSTER;
 
     __device__ static int first_row(Share rows)
     {
@@ -51,7 +49,7 @@ class Scheduler
         unsigned tallest = divide_up(owner.strips, divide_up(owner.strips, BAND));
         unsigned band = own / across / tallest, top = band * tallest;
         unsigned height = min(tallest, owner.strips - top), inner = own - top * across;
-        unsigned span = X_SNAKE && band % 2 ? across - 1 - inner / height : inner / height;
+        unsigned span = band % 2 ? across - 1 - inner / height : inner / height;
         Tile tile;
 
         tile.group = owner.group;

@@ -4,13 +4,11 @@
 
 #include "multiply.cuh"
 #include "panel.cuh"
-#include "round.cuh"
+#include "shared.cuh"
 
-constexpr int SLAB_ROWS = PANEL_BYTES / (TEAM_COLUMNS * OUT_BYTES), SLABS = MOST_ROWS / SLAB_ROWS;
-constexpr int LINE_COLUMNS = LINE_BYTES / OUT_BYTES;
-
-// There are registers for this many, so half of a full f32 tile is written at once.
-constexpr int HELD_SLABS = OUT_BYTES == 2 || OUT_MAPPED ? 4 : 2;
+// There are spare registers for four slabs, so an f32 tile's first half is written at once. Without
+// TMA, the addresses need those registers.
+constexpr int FIRST_HELD = OUT_BYTES == 2 ? 0 : OUT_MAPPED ? SLABS - 4 : SLABS;
 
 struct Output {
     const ovd_encoded_map *map; // with OUT_MAPPED; without it, the rest
@@ -72,20 +70,34 @@ __device__ inline void lay_out(const Slab &slab, char *panel)
     }
 }
 
+// Registers cannot be indexed at run time, so each slab has a branch. The empty statement keeps the
+// compiler from merging them, which would move the slabs to local memory.
+template <int FIRST, int END, typename Get>
+__device__ inline void lay_out_one(int index, Get get_slab, char *panel)
+{
+    if constexpr (FIRST < END) {
+        if (index != FIRST)
+            return lay_out_one<FIRST + 1, END>(index, get_slab, panel);
+        lay_out(get_slab(FIRST), panel);
+        asm volatile("" ::"n"(FIRST));
+    }
+}
+
 // For any layout of out. Neighbouring threads follow its shorter stride.
-__device__ inline void copy_elements(const Output &out, const Tile &part, const char *panel)
+__device__ inline void copy_elements(const Output &out, const Tile &part, int slab,
+                                     const char *panel)
 {
     constexpr int EACH = SLAB_ROWS * TEAM_COLUMNS / TEAM_THREADS;
     unsigned thread = threadIdx.x % TEAM_THREADS;
     bool down = out.row < out.column;
-    int row = down ? thread % SLAB_ROWS : thread / TEAM_COLUMNS * EACH;
+    int row = slab * SLAB_ROWS + (down ? thread % SLAB_ROWS : thread / TEAM_COLUMNS * EACH);
     int column = down ? thread / SLAB_ROWS * EACH : thread % TEAM_COLUMNS;
     char *to = out.data + OUT_BYTES * (part.group * out.group + (part.row + row) * out.row +
                                        (part.column + column) * out.column);
 
 #pragma unroll 4
     for (int i = 0; i < EACH; i++) {
-        const char *from = panel + offset_in_slab(row, column);
+        const char *from = panel + offset_in_slab(unsigned(row) % SLAB_ROWS, column);
 
         if (row >= part.skipped_rows && row < part.rows && part.column + column < out.n) {
             if (ACCUMULATE)
@@ -112,35 +124,33 @@ class Writer
     __device__ void take(const Tile &finished, const Sums &sums)
     {
         flush();
-        tile = finished;
-        tile.column += team * TEAM_COLUMNS;
+        tile = own_part(finished);
         written = 0;
 #pragma unroll
-        for (int i = 0; i < HELD_SLABS; i++)
+        for (int i = FIRST_HELD; i < SLABS; i++)
             held[i] = slab_of(sums, i);
 #pragma unroll 1
-        for (int index = HELD_SLABS; index < SLABS && index * SLAB_ROWS < tile.rows; index++) {
-#pragma unroll
-            for (int i = HELD_SLABS; i < SLABS; i++) {
-                if (i == index)
-                    lay_out(slab_of(sums, i), panels[turn]);
-            }
-            send(index);
+        while (written < FIRST_HELD && has_more()) {
+            lay_out_one<0, FIRST_HELD>(
+                written, [&](int i) { return slab_of(sums, i); }, panels[turn]);
+            send();
         }
     }
 
-    // False if no slab was held.
-    __device__ bool write_one()
+    // For each step of the next tile. All blocks finish tiles at about the same time, so the slabs
+    // are spread over the steps: in a burst they would hold up the loads.
+    __device__ void proceed(const Tile &next, int step, int steps)
     {
-        if (written * SLAB_ROWS >= min(tile.rows, HELD_SLABS * SLAB_ROWS))
-            return false;
+        constexpr int STEPS_TO_FETCH = 4, LONGEST_PAUSE = 8;
+
+        if (step == max(steps - STEPS_TO_FETCH, 0)) {
 #pragma unroll
-        for (int i = 0; i < HELD_SLABS; i++) {
-            if (i == written)
-                lay_out(held[i], panels[turn]);
+            for (int i = 0; i < SLABS_AHEAD; i++)
+                fetch(own_part(next), i);
         }
-        send(written++);
-        return true;
+        if (FIRST_HELD < SLABS && step >= (written - FIRST_HELD) * min(steps / 4, LONGEST_PAUSE) &&
+            has_more())
+            write_held();
     }
 
     __device__ void finish()
@@ -150,48 +160,71 @@ class Writer
     }
 
   private:
+    // Additions to out are slow if they miss L2. Fetching more than this ahead crowds it.
+    static constexpr int SLABS_AHEAD = 2;
+
     const Output &out;
     char (&panels)[2][PANEL_BYTES];
     const int team;
-    Slab held[HELD_SLABS];
+    Slab held[SLABS];
     Tile tile = {};
     int written = 0, turn = 0;
+
+    __device__ Tile own_part(Tile whole) const
+    {
+        whole.column += team * TEAM_COLUMNS;
+        return whole;
+    }
+
+    __device__ bool has_more() const
+    {
+        return written * SLAB_ROWS < tile.rows;
+    }
+
+    __device__ void write_held()
+    {
+        lay_out_one<FIRST_HELD, SLABS>(
+            written, [&](int i) { return held[i]; }, panels[turn]);
+        send();
+    }
 
     __device__ void flush()
     {
 #pragma unroll 1
-        while (write_one()) {
+        while (FIRST_HELD < SLABS && has_more())
+            write_held();
+    }
+
+    __device__ void fetch(const Tile &part, int slab) const
+    {
+        if (ACCUMULATE && OUT_MAPPED && threadIdx.x % TEAM_THREADS == 32 &&
+            slab * SLAB_ROWS < part.rows) {
+#pragma unroll
+            for (int column = 0; column < TEAM_COLUMNS; column += LINE_COLUMNS)
+                prefetch(slab_box(out.map, part, slab, column));
         }
     }
 
     // Past the barrier, this panel is whole and the other one is free.
-    __device__ void send(int index)
+    __device__ void send()
     {
-        Tile part = tile;
-
-        part.row += index * SLAB_ROWS;
-        part.rows -= index * SLAB_ROWS;
-        part.skipped_rows -= index * SLAB_ROWS;
+        fetch(tile, written + SLABS_AHEAD);
         if (OUT_MAPPED) {
             show_to_tma();
             await_stores();
         }
         asm volatile("bar.sync %0, %1;" ::"r"(1 + team), "n"(TEAM_THREADS) : "memory");
-        if (!OUT_MAPPED)
-            copy_elements(out, part, panels[turn]);
-        else if (threadIdx.x % TEAM_THREADS == 0)
-            store_boxes(part);
-        turn ^= 1;
-    }
-
-    __device__ void store_boxes(const Tile &part) const
-    {
+        if (!OUT_MAPPED) {
+            copy_elements(out, tile, written, panels[turn]);
+        } else if (threadIdx.x % TEAM_THREADS == 0) {
 #pragma unroll
-        for (int column = 0; column < TEAM_COLUMNS; column += LINE_COLUMNS) {
-            store(Box<SLAB_ROWS>(out.map, DIVISION == BY_ROWS ? 0 : part.group, part.row, part.rows,
-                                 part.column + column),
-                  shared_address(panels[turn] + offset_in_slab(0, column)));
+            for (int column = 0; column < TEAM_COLUMNS; column += LINE_COLUMNS) {
+                store(slab_box(out.map, tile, written, column),
+                      shared_address(panels[turn] + offset_in_slab(0, column)));
+            }
+            commit_stores();
         }
-        commit_stores();
+        written++;
+        turn ^= 1;
     }
 };

@@ -13,6 +13,9 @@
 #define PANEL_LINES 64
 #define PANEL_BYTES (PANEL_LINES * LINE_BYTES)
 
+/* Where a's lines are its rows, it comes in half panels, which a cluster shares out more evenly. */
+#define DEEP_A_LINES 32
+
 /* See panel.cuh. The product of the two is 2^64, and strides must be under 2^40 bytes. */
 #define FENCE_LINES (1 << 25)
 #define WRAP_BYTES (1LL << 39)
@@ -20,4 +23,4 @@
 /* Shared memory holds the ring's stages, two panels of output for each team, and the barriers. */
 #define RING_PANELS 24
 #define MOST_STAGES 8
-#define SHARED_BYTES ((RING_PANELS + 2 * TEAMS) * PANEL_BYTES + 512)
+#define SHARED_BYTES ((RING_PANELS + 2 * TEAMS) * PANEL_BYTES + 1024)

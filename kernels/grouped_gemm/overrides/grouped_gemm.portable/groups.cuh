@@ -46,8 +46,9 @@ class GroupWindow
         for (; window <= groups.count; window += 32) {
             Share share = read_share(groups, lane);
             bool empty = share.first == share.end;
-            bool idle =
-                DIVISION == BY_DEPTH ? window + lane >= groups.count || (ACCUMULATE && empty) : empty;
+            bool idle = DIVISION == BY_DEPTH
+                            ? window + lane >= groups.count || (ACCUMULATE && empty)
+                            : empty;
             unsigned strips = idle ? 0 : count_strips(rows_of(groups, share));
             unsigned through =
                 strips_before + scan(lane, strips, [](unsigned x, unsigned y) { return x + y; });

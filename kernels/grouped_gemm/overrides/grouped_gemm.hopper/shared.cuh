@@ -1,0 +1,65 @@
+// What a block keeps in shared memory, and the barriers that guard it.
+#pragma once
+
+#include "config.cuh"
+
+// The ring keeps a block from getting more than a tile for each stage ahead of the other.
+constexpr int MAILBOXES = 2 * MOST_STAGES;
+
+struct Shared {
+    char stages[RING_PANELS][PANEL_BYTES];
+    char outgoing[TEAMS][2][PANEL_BYTES];
+    u64 full[MOST_STAGES], empty[MOST_STAGES], posted[MAILBOXES];
+    Tile tiles[MOST_STAGES];
+    unsigned mailboxes[MAILBOXES];
+};
+
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+__device__ inline unsigned shared_address(const void *pointer)
+{
+    return __cvta_generic_to_shared(pointer);
+}
+
+// The same place in another block of the cluster.
+__device__ inline unsigned in_block(unsigned rank, unsigned address)
+{
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+    return address;
+}
+
+__device__ inline void set_up_barrier(u64 &barrier, int arrivals)
+{
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)),
+                 "r"(arrivals)
+                 : "memory");
+}
+
+// Loads go to every block, so a stage is empty only when the teams' warps have left it in all.
+__device__ inline void set_up_barriers(Shared &shared)
+{
+    if (threadIdx.x < MAILBOXES) {
+        if (threadIdx.x < MOST_STAGES) {
+            set_up_barrier(shared.full[threadIdx.x], 1);
+            set_up_barrier(shared.empty[threadIdx.x], CLUSTER * TEAMS * TEAM_THREADS / 32);
+        }
+        set_up_barrier(shared.posted[threadIdx.x], 1);
+        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    }
+}
+
+// Arrives. The phase then ends when that many bytes have come.
+__device__ inline void expect_bytes(unsigned barrier, unsigned bytes)
+{
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+                 : "memory");
+}
+
+__device__ inline void await_phase(unsigned barrier, unsigned parity)
+{
+    asm volatile("{ .reg .pred done;\n"
+                 "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+                 "@!done bra again; }" ::"r"(barrier),
+                 "r"(parity)
+                 : "memory");
+}
