@@ -1,13 +1,16 @@
 /*
- * bench_kernels [--once] [OP [SHAPE...]]
+ * bench_kernels [--once] [--override NAME] [OP [SHAPE...]]
  *
- * Checks each op's reference and shipped override against fp64, then times them. A SHAPE is one
- * argument, with spaces between its keys. --once runs each kernel only for the check, as suits a
- * sanitizer or profiler, and shows the time of that run.
+ * Checks each op's reference and a shipped override against fp64, then times them. The override is
+ * the first by priority that takes the shape, or the one that is named. A SHAPE is one argument,
+ * with spaces between its keys. --once runs each kernel only for the check, as suits a sanitizer or
+ * profiler, and shows the time of that run.
  */
+#include <getopt.h>
 #include <sodium.h>
 #include <stdlib.h>
 
+#include "base/alloc.h"
 #include "daemon/installed.h"
 #include "daemon/machine/machine.h"
 #include "daemon/offline/workshop.h"
@@ -25,9 +28,11 @@ struct bench {
     struct machine machine;
     const struct timing *timing;
     bool once;
+    const struct override *named; /* or NULL */
     double copy_bytes_per_us;
     const struct suite *suite;
-    struct workshop workshop; /* its override is NULL if the suite has none */
+    struct workshop *workshops; /* one for each override that the suite may time, by priority */
+    size_t workshop_count;
 };
 
 static void check(const struct subject *subject)
@@ -58,19 +63,21 @@ static void print_time(const struct sample *sample, double us)
         printf(" %8s", "");
 }
 
-static void time_override(struct bench *bench, struct sample *sample, double limit_us)
+/* False if it declines. */
+static bool time_override(const struct bench *bench, struct workshop *workshop,
+                          struct sample *sample, double limit_us)
 {
     struct product product;
 
-    workshop_build(&bench->workshop, &sample->call, &product);
+    workshop_build(workshop, &sample->call, &product);
     if (product.failed)
         measure_fail(product.failure.detail);
-    if (product.code_fd < 0) {
-        printf(" %10s", "declines");
-    } else {
+
+    bool takes = product.code_fd >= 0;
+    if (takes) {
         double us = time_plan(bench, sample, &product.plan, product.code_fd);
         print_time(sample, us);
-        printf(" %6.1f%%", 100 * limit_us / us);
+        printf(" %6.1f%% %s", 100 * limit_us / us, workshop->override->name);
         if (product.plan.launches[0].early_start) {
             product.plan.launches[0].early_start = 0;
             printf(" (%.1f%% with no early start)",
@@ -78,6 +85,17 @@ static void time_override(struct bench *bench, struct sample *sample, double lim
         }
     }
     workshop_discard(&product);
+    return takes;
+}
+
+static void time_first_taker(const struct bench *bench, struct sample *sample, double limit_us)
+{
+    for (size_t i = 0; i < bench->workshop_count; i++) {
+        if (time_override(bench, &bench->workshops[i], sample, limit_us))
+            return;
+    }
+    if (bench->workshop_count)
+        printf(" %10s", "declines");
 }
 
 static void time_shape(struct bench *bench, const char *shape, int width)
@@ -94,33 +112,49 @@ static void time_shape(struct bench *bench, const char *shape, int width)
     double limit_us = sample.bytes / bench->copy_bytes_per_us;
     printf("%-*s %9.2f", width, shape, limit_us);
     print_time(&sample, time_plan(bench, &sample, &plan, -1));
-    if (bench->workshop.override)
-        time_override(bench, &sample, limit_us);
+    time_first_taker(bench, &sample, limit_us);
     puts("");
     fflush(stdout);
     sample_free(&sample);
 }
 
+static void open_workshops(struct bench *bench)
+{
+    struct error err;
+
+    bench->workshops = alloc_zeroed(REGISTRY_MAX_OVERRIDES, sizeof *bench->workshops);
+    for (size_t i = 0; i < bench->registry.count; i++) {
+        const struct override *override = bench->registry.overrides[i];
+
+        if (override->op != bench->suite->op || override->backend != bench->machine.backend ||
+            (bench->named && override != bench->named))
+            continue;
+        if (workshop_open(&bench->workshops[bench->workshop_count++], override,
+                          bench->machine.devices[0].target, &err))
+            measure_fail(err.message);
+    }
+}
+
+static void close_workshops(struct bench *bench)
+{
+    while (bench->workshop_count)
+        workshop_close(&bench->workshops[--bench->workshop_count]);
+    free(bench->workshops);
+}
+
 static void time_suite(struct bench *bench, const struct suite *suite, const char *const *shapes)
 {
-    const char *name = suite->overrides[bench->machine.backend];
-    const struct override *override = name ? registry_find(&bench->registry, name) : NULL;
-    struct error err;
     int width = 0;
 
     bench->suite = suite;
-    bench->workshop = (struct workshop){0};
-    if (name && (!override ||
-                 workshop_open(&bench->workshop, override, bench->machine.devices[0].target, &err)))
-        measure_fail(override ? err.message : "the shipped override is missing");
+    open_workshops(bench);
     for (const char *const *shape = shapes; *shape; shape++)
         width = (int)strlen(*shape) > width ? (int)strlen(*shape) : width;
-    printf("\n%-*s %9s %10s %8s %10s %8s %7s\n", width, name ? name : suite->op->name, "at copy",
-           "reference", "TFLOP/s", "override", "TFLOP/s", "of copy");
+    printf("\n%-*s %9s %10s %8s %10s %8s %7s\n", width, suite->op->name, "at copy", "reference",
+           "TFLOP/s", "override", "TFLOP/s", "of copy");
     for (const char *const *shape = shapes; *shape; shape++)
         time_shape(bench, *shape, width);
-    if (name)
-        workshop_close(&bench->workshop);
+    close_workshops(bench);
 }
 
 static void open_device(struct bench *bench)
@@ -141,6 +175,35 @@ static void open_device(struct bench *bench)
            bench->copy_bytes_per_us / 1000);
 }
 
+/* Gives the override's name, or NULL. */
+static const char *parse_options(struct bench *bench, int argc, char **argv)
+{
+    static const struct option OPTIONS[] = {
+        {"once", no_argument, NULL, '1'}, {"override", required_argument, NULL, 'o'}, {0}};
+    const char *name = NULL;
+
+    for (int option; (option = getopt_long(argc, argv, "", OPTIONS, NULL)) != -1;) {
+        if (option == '1')
+            bench->once = true;
+        else if (option == 'o')
+            name = optarg;
+        else
+            measure_fail("usage: bench_kernels [--once] [--override NAME] [OP [SHAPE...]]");
+    }
+    return name;
+}
+
+/* `op` may be NULL. */
+static const struct override *find_override(const struct bench *bench, const char *name,
+                                            const struct op *op)
+{
+    const struct override *override = registry_find(&bench->registry, name);
+
+    if (!override || override->backend != bench->machine.backend || (op && override->op != op))
+        measure_fail(alloc_format("'%s' is no shipped override of this op and back end", name));
+    return override;
+}
+
 int main(int argc, char **argv)
 {
     static struct bench bench;
@@ -151,13 +214,18 @@ int main(int argc, char **argv)
         return 1;
     if (argc == 3 && strcmp(argv[1], "--role") == 0)
         return roles_play(argv[2]);
-    bench.once = argc > 1 && strcmp(argv[1], "--once") == 0;
-    argc -= bench.once;
-    argv += bench.once;
+
+    const char *name = parse_options(&bench, argc, argv);
+    argc -= optind - 1;
+    argv += optind - 1;
     if ((argc > 1 && op_find(argv[1], &only, &err)) ||
         installed_overrides(&bench.registry, NULL, 0, &err) ||
         machine_probe(uv_default_loop(), MACHINE_AUTO, NULL, &bench.machine, &err))
         measure_fail(err.message);
+    if (name) {
+        bench.named = find_override(&bench, name, only);
+        only = bench.named->op;
+    }
     open_device(&bench);
     for (size_t i = 0; SUITES[i]; i++) {
         if (!only || only == SUITES[i]->op)

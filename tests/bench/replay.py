@@ -26,7 +26,8 @@ def microseconds(work):
 class Graph:
     def __init__(self, function, sets):
         calls = max(1, min(MAX_CALLS, int(GRAPH_US / microseconds(lambda: function(*sets[0])))))
-        self.graph = torch.cuda.CUDAGraph()
+        # The function may own tensors that the graph reads.
+        self.function, self.graph = function, torch.cuda.CUDAGraph()
         with torch.cuda.graph(self.graph):
             # Keeping the outputs gives each call memory of its own to write.
             self.outputs = [function(*sets[i % len(sets)]) for i in range(calls)]

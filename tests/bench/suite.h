@@ -5,7 +5,6 @@
 
 struct suite {
     const struct op *op;
-    const char *overrides[BACKEND_COUNT];     /* NULL: only the reference is timed */
     const char *const *shapes[BACKEND_COUNT]; /* NULL-ended */
     int rest_ms;
     /* Fills *sample from one of `shapes`, or from the like on the command line. */

@@ -157,7 +157,6 @@ static void make(const char *shape, struct sample *sample)
 
 const struct suite suite_grouped_gemm = {
     &grouped_gemm_op,
-    .overrides = {[BACKEND_CUDA] = "grouped_gemm.portable"},
     .shapes = {[BACKEND_HOST] = HOST_SHAPES, [BACKEND_CUDA] = CUDA_SHAPES},
     .rest_ms = 30,
     .make = make,

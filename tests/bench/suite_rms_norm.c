@@ -59,7 +59,6 @@ static void make(const char *shape, struct sample *sample)
 
 const struct suite suite_rms_norm = {
     &rms_norm_op,
-    .overrides = {[BACKEND_HOST] = "rms_norm.host", [BACKEND_CUDA] = "rms_norm.cuda"},
     .shapes = {[BACKEND_HOST] = HOST_SHAPES, [BACKEND_CUDA] = CUDA_SHAPES},
     .make = make,
 };

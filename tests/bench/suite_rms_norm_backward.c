@@ -34,7 +34,6 @@ static void make(const char *shape, struct sample *sample)
 
 const struct suite suite_rms_norm_backward = {
     &rms_norm_backward_op,
-    .overrides = {[BACKEND_CUDA] = "rms_norm_backward.cuda"},
     .shapes = {[BACKEND_HOST] = HOST_SHAPES, [BACKEND_CUDA] = CUDA_SHAPES},
     .make = make,
 };
