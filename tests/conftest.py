@@ -8,7 +8,7 @@ pytest.register_assert_rewrite("harness")
 
 from harness import PATIENCE_S, built_with_cuda, cuda, processes  # noqa: E402
 from harness.daemon import Daemon, private_environment  # noqa: E402
-from harness.grouped_gemm import start_compiles  # noqa: E402
+from harness.grouped_gemm import override_of, start_compiles  # noqa: E402
 from harness.ovctl import Ovctl  # noqa: E402
 
 
@@ -17,11 +17,13 @@ def pytest_sessionstart():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
+    for mark in item.iter_markers("gpu"):
         if not cuda.has_gpu():
             pytest.skip("no GPU")
         if not built_with_cuda():
             pytest.skip("built without CUDA")
+        if mark.kwargs.get("sm") not in (None, cuda.sm()):
+            pytest.skip(f"the GPU is not sm_{mark.kwargs['sm']}")
 
 
 @pytest.fixture
@@ -65,36 +67,46 @@ def shared_options():
     return {}
 
 
+@contextlib.contextmanager
+def borrowed(module_daemons, key, backend, options):
+    """The file's daemon of that key, for one test."""
+    stack, daemons = module_daemons
+    if key not in daemons:
+        daemons[key] = stack.enter_context(contextlib.closing(Daemon(backend, **options))).start()
+    daemon = daemons[key]
+    known = len(daemon.log())
+    try:
+        yield daemon
+    finally:
+        while daemon.clients:
+            daemon.clients.pop().close()
+        print(daemon.log()[known:])
+
+
 @pytest.fixture
 def shared_daemon(module_daemons, backend, shared_options):
     """One daemon for all of a file's tests, which must not trip over each other's changes."""
-    stack, daemons = module_daemons
-    if backend not in daemons:
-        daemon = stack.enter_context(contextlib.closing(Daemon(backend, **shared_options)))
-        daemons[backend] = daemon.start()
-    daemon = daemons[backend]
-    known = len(daemon.log())
-    yield daemon
-    while daemon.clients:
-        daemon.clients.pop().close()
-    print(daemon.log()[known:])
+    with borrowed(module_daemons, backend, backend, shared_options) as daemon:
+        yield daemon
 
 
 @pytest.fixture
-def gemm_client(request, shared_daemon):
+def gemm_client(request, module_daemons, backend, shared_options, kernel):
     """
-    A client of shared_daemon. On a GPU, a file's first test starts the compiles for the `case`
-    parameter of each of its tests that will run, so that they do not wait for one after another.
+    A client of a daemon that may use only the test's `kernel`, so that no other can stand in for
+    it. The file's tests of that kernel share it. The first starts the compiles for the `case`
+    parameter of each that will run, so that they do not wait for one after another.
     """
-    client = shared_daemon.connect()
-    # A call can find the trials of the whole file ahead of its own.
-    client.socket.settimeout(4 * PATIENCE_S)
-    if shared_daemon.backend == "cuda" and not client.counters()["requests"]:
-        tests = [item for item in request.session.items if item.path == request.path]
-        given = [test.callspec.params for test in tests if hasattr(test, "callspec")]
-        cases = [p["case"] for p in given if "case" in p and p.get("kernel") != "reference"]
-        start_compiles(shared_daemon, cases)
-    return client
+    options = shared_options | {"use": override_of(kernel)}
+    with borrowed(module_daemons, (backend, kernel), backend, options) as daemon:
+        client = daemon.connect()
+        # A call can find the trials of the whole file ahead of its own.
+        client.socket.settimeout(8 * PATIENCE_S)
+        if kernel != "reference" and not client.counters()["requests"]:
+            tests = [item for item in request.session.items if item.path == request.path]
+            given = [test.callspec.params for test in tests if hasattr(test, "callspec")]
+            start_compiles(daemon, [p["case"] for p in given if p.get("kernel") == kernel])
+        yield client
 
 
 @pytest.fixture

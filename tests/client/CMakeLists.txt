@@ -32,6 +32,7 @@ if(OVD_HAVE_CUDA)
   ovd_client_test(gpu ovd_cuda_driver)
   ovd_client_test(gpu_faults lease_fixture)
   ovd_client_test(gpu_graphs lease_fixture)
+  ovd_client_test(gpu_hopper lease_fixture)
   ovd_client_test(gpu_streams lease_fixture)
 endif()
 

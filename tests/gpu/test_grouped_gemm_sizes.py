@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 
-from harness.grouped_gemm import BlankGemm, GroupedGemm, case
+from harness.grouped_gemm import OVERRIDES, BlankGemm, GroupedGemm, case
 from harness.tensor import TOLERANCE, assert_close, from_bits, to_bits
 
 pytestmark = pytest.mark.gpu
 
-KERNELS = ("portable", "reference")
 ROW, COLUMN = "row", "column"
 EXPERTS = np.cumsum([162, 0, 2577, 446, 0, 83])
 NAN = 0xFFFF
@@ -18,6 +17,18 @@ NAN = 0xFFFF
 def shared_options():
     """With 512 groups, fewer tokens make a trial no smaller."""
     return {"allow_slower": True, "rules": [{"match": {"groups": 512}, "trial_memory": "32GiB"}]}
+
+
+@pytest.fixture(scope="module", params=OVERRIDES)
+def kernel(request):
+    """Its scope puts one's tests before the other's: the GPU has no room for the trials of both."""
+    return request.param
+
+
+@pytest.fixture
+def kernels(kernel):
+    """The reference takes its turn beside the override that every GPU has."""
+    return (kernel, "reference") if kernel == "portable" else (kernel,)
 
 
 def cases(*values):
@@ -63,9 +74,10 @@ def write_random(tensor, index, count):
     return from_bits(bits, "bf16")
 
 
-def assert_rows(call, expected):
+def assert_rows(call, kernels, expected):
     """Runs each kernel. `expected` gives blocks of `out` by the index of their first row."""
-    for kernel in KERNELS:
+    assert not call.objection(kernels[0])
+    for kernel in kernels:
         for index, want in expected.items():
             write_nan(call.out, index, len(want))
         call.serve(kernel)
@@ -84,8 +96,8 @@ def assert_rows(call, expected):
     large("batched", COLUMN, COLUMN, out_dtype="f32"),
     large("masked", ROW, COLUMN),
 )
-def test_large_tiles(gemm_client, case):
-    GroupedGemm(gemm_client, **case).run_on("portable")
+def test_large_tiles(gemm_client, kernel, case):
+    GroupedGemm(gemm_client, **case).run_on(kernel)
 
 
 @cases(
@@ -99,20 +111,20 @@ def test_large_tiles(gemm_client, case):
         layouts=(COLUMN, ROW, ROW),
     )
 )
-def test_a_block_that_changes_group_gives_the_same_bits_100_times(gemm_client, case):
+def test_a_block_that_changes_group_gives_the_same_bits_100_times(gemm_client, kernel, case):
     call = GroupedGemm(gemm_client, **case)
-    call.run_on("portable")
+    call.run_on(kernel)
     first = call.out.raw()
     for _ in range(100):
-        call.serve("portable")
+        call.serve(kernel)
         assert np.array_equal(call.out.raw(), first)
 
 
 @cases(case("k", form="k", groups=[384, 640], m=1408, n=1408, k=640, layouts=(COLUMN, ROW, ROW)))
-def test_a_may_be_the_transpose_of_b(gemm_client, case):
+def test_a_may_be_the_transpose_of_b(gemm_client, kernels, case):
     call = GroupedGemm(gemm_client, **case)
     call.alias_a_to_b()
-    for kernel in KERNELS:
+    for kernel in kernels:
         call.run_on(kernel)
 
 
@@ -129,16 +141,16 @@ def test_a_may_be_the_transpose_of_b(gemm_client, case):
         layouts=(COLUMN, ROW, ROW),
     ),
 )
-def test_a_layer_with_empty_experts(gemm_client, case):
+def test_a_layer_with_empty_experts(gemm_client, kernels, case):
     call = GroupedGemm(gemm_client, **case)
-    for kernel in KERNELS:
+    for kernel in kernels:
         call.run_on(kernel)
         if call.form == "k":
             assert not call.out.values()[[1, 4]].any()
 
 
 @cases(case("masked", form="masked", groups=16, m=4096, n=3072, k=4096))
-def test_two_busy_experts_among_idle_ones(gemm_client, case):
+def test_two_busy_experts_among_idle_ones(gemm_client, kernels, case):
     call, counts, padding = BlankGemm(gemm_client, **case), (4001, 1425), 64
     call.bounds.store([*counts, *[0] * 14])
     expected = {}
@@ -151,7 +163,7 @@ def test_two_busy_experts_among_idle_ones(gemm_client, case):
         write_nan(call.a, index, padding)
         kept[index] = write_random(call.out, index, padding)
 
-    assert_rows(call, expected)
+    assert_rows(call, kernels, expected)
     for index, values in kept.items():
         assert np.array_equal(from_bits(read_rows(call.out, index, padding), "bf16"), values)
 
@@ -165,30 +177,31 @@ def bounds_of_used(tokens_each):
 
 
 @cases(case("m", groups=512, m=4 * 75, n=4096, k=2048))
-def test_b_past_two_to_the_31_elements(gemm_client, case):
+def test_b_past_two_to_the_31_elements(gemm_client, kernels, case):
     call = BlankGemm(gemm_client, **case)
     call.bounds.store(bounds_of_used(75))
     expected = {
         (75 * i,): write_random(call.a, (75 * i,), 75) @ write_random(call.b, (g, 0), case["k"])
         for i, g in enumerate(USED)
     }
-    assert_rows(call, expected)
+    assert_rows(call, kernels, expected)
 
 
-@cases(case("k", form="k", groups=512, m=2048, n=4096, k=4 * 10))
-def test_out_past_two_to_the_31_elements(gemm_client, case):
+@cases(case("k", form="k", groups=512, m=2048, n=4096, k=4 * 10, layouts=(COLUMN, ROW, ROW)))
+def test_out_past_two_to_the_31_elements(gemm_client, kernels, case):
     call, m = BlankGemm(gemm_client, **case), case["m"]
     call.bounds.store(bounds_of_used(10))
-    a, b = write_random(call.a, (0,), m)[-100:], write_random(call.b, (0,), case["k"])
+    call.a.store(np.random.default_rng(1).standard_normal(call.a.sizes))
+    a, b = call.a.stored_values()[-100:], write_random(call.b, (0,), case["k"])
     expected = {
         (g, m - 100): a[:, 10 * i : 10 * i + 10] @ b[10 * i : 10 * i + 10]
         for i, g in enumerate(USED)
     }
-    assert_rows(call, expected | {(510, 0): np.zeros((100, case["n"]))})
+    assert_rows(call, kernels, expected | {(510, 0): np.zeros((100, case["n"]))})
 
 
 @cases(case("m", groups=2, m=(1 << 22) + 300, n=512, k=512))
-def test_rows_past_two_to_the_31_elements(gemm_client, case):
+def test_rows_past_two_to_the_31_elements(gemm_client, kernels, case):
     call, m, k = BlankGemm(gemm_client, **case), case["m"], case["k"]
     call.bounds.store([m // 2 + 500, m - 100])
     b = [write_random(call.b, (g, 0), k) for g in range(2)]
@@ -197,4 +210,4 @@ def test_rows_past_two_to_the_31_elements(gemm_client, case):
         for g, row in ((0, 0), (0, m // 2 - 300), (1, m - 500))
     }
     write_nan(call.a, (m - 100,), 100)
-    assert_rows(call, expected | {(m - 100,): np.zeros((100, case["n"]))})
+    assert_rows(call, kernels, expected | {(m - 100,): np.zeros((100, case["n"]))})

@@ -5,12 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness.grouped_gemm import BlankGemm
+from harness import cuda
+from harness.grouped_gemm import HOPPER, PORTABLE, BlankGemm
 from harness.sweep import gemm_families, rms_norm_families, sweep
 
 pytestmark = pytest.mark.gpu
 
 TIMEOUT_S = 240
+# Otherwise, on sm_90, it would get only the calls that grouped_gemm.hopper declines.
+SHARE_FOR_PORTABLE = [
+    {"match": {"op": "grouped_gemm", "groups": {"multiple_of": 2}}, "use": PORTABLE}
+]
 
 
 @pytest.fixture(scope="module")
@@ -18,9 +23,16 @@ def families():
     return gemm_families(each=30) + rms_norm_families(20, each=16, most=8192)
 
 
-def test_alone(daemon, families, capsys):
+def sweep_every_override(daemons, families):
+    served = sweep(daemons, families, TIMEOUT_S)
+    assert PORTABLE in served
+    assert (HOPPER in served) == (cuda.sm() == 90)
+
+
+def test_alone(start_daemon, families, capsys):
+    daemon = start_daemon(rules=SHARE_FOR_PORTABLE)
     with capsys.disabled():
-        sweep([daemon], families, TIMEOUT_S)
+        sweep_every_override([daemon], families)
 
 
 def test_on_a_busy_gpu(start_daemon, families, capsys):
@@ -35,11 +47,11 @@ def test_on_a_busy_gpu(start_daemon, families, capsys):
         return calls
 
     # Each wait for a shared GPU costs a time slice, so several daemons wait side by side.
-    daemons = [start_daemon() for _ in range(8)]
+    daemons = [start_daemon(rules=SHARE_FOR_PORTABLE) for _ in range(8)]
     with ThreadPoolExecutor() as threads, capsys.disabled():
         load = threads.submit(keep_busy)
         try:
-            sweep(daemons, families, TIMEOUT_S)
+            sweep_every_override(daemons, families)
         finally:
             done.set()
         print(f"beside {load.result()} large products in another process")

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness import BUILD
-from harness.grouped_gemm import FORMS
+from harness.grouped_gemm import FORMS, HOPPER, PORTABLE
 
 pytestmark = [
     pytest.mark.gpu,
@@ -26,6 +26,8 @@ LAYOUTS = (
     f"{LARGE} a_layout=column out_layout=column",
     "groups=40 m=1035 n=1040 k=75 accumulate=yes",
 )
+# The layouts in which grouped_gemm.hopper takes each form, and has TMA store its output.
+FOR_TMA = {"k": "a_layout=column", "n": "b_layout=column out_layout=column"}
 
 # Each way to cut a row: part of a warp, warps, a cluster and two passes, whole packs or not.
 ROWS = ("m=70 n=3", "m=70 n=100", "m=70 n=128", "m=9 n=1025", "m=9 n=2880")
@@ -38,30 +40,51 @@ NORM_OPTIONS = {
 MANY_ROWS = ("m=1700 n=1025", "m=400 n=5120", "m=100 n=40001")
 
 
-def sanitize(tool, op, shapes):
+def sanitize(tool, override, shapes):
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"]
     command += ["--target-processes", "application-only"]
-    command += [BUILD / "tests/bench_kernels", "--once", op, *shapes]
+    command += [BUILD / "tests/bench_kernels", "--once", "--override", override]
+    command += [override.partition(".")[0], *shapes]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
     assert all(shape in done.stdout for shape in shapes)
-    assert "declines" not in done.stdout
+    assert done.stdout.count(override) == len(shapes), done.stdout
 
 
-def sanitize_side_by_side(tool, op, batches):
-    with ThreadPoolExecutor(len(FORMS)) as pool:
-        list(pool.map(lambda shapes: sanitize(tool, op, shapes), batches))
+def sanitize_side_by_side(tool, override, batches):
+    with ThreadPoolExecutor(len(batches)) as pool:
+        list(pool.map(lambda shapes: sanitize(tool, override, shapes), batches))
 
 
-def test_no_access_is_outside_a_tensor():
+def test_portable_stays_within_its_tensors():
     pairs = list(itertools.product(("", "garbage "), LAYOUTS))
     batches = [[f"{groups}form={form} {keys}" for groups, keys in pairs] for form in FORMS]
-    sanitize_side_by_side("memcheck", "grouped_gemm", batches)
+    sanitize_side_by_side("memcheck", PORTABLE, batches)
 
 
-def test_shared_memory_has_no_race():
+def hopper_shapes(form):
+    """TMA's store and its addition, the second with no cluster; then the store by elements."""
+    yield f"form={form} groups=9 m=152 n=136 k=131 {FOR_TMA.get(form, '')}".strip()
+    yield f"form={form} groups=9 m=120 n=104 k=200 accumulate=yes {FOR_TMA.get(form, '')}".strip()
+    yield f"form={form} {LARGE} a_layout=column dtype=f16"
+
+
+@pytest.mark.gpu(sm=90)
+def test_hopper_stays_within_its_tensors():
+    pairs = itertools.product(("", "garbage "), FORMS)
+    # Form batched has no bounds to spoil.
+    batches = [
+        [groups + shape for shape in hopper_shapes(form)]
+        for groups, form in pairs
+        if not (groups and form == "batched")
+    ]
+    drawn = ["form=m groups=9 m=5000 n=2056 k=2000"]
+    sanitize_side_by_side("memcheck", HOPPER, [*batches, drawn])
+
+
+def test_portable_has_no_race_in_shared_memory():
     batches = [[f"form={form} {keys}"] for form in ("m", "k") for keys in LAYOUTS[:2]]
-    sanitize_side_by_side("racecheck", "grouped_gemm", [*batches, [f"form=masked {LARGE}"]])
+    sanitize_side_by_side("racecheck", PORTABLE, [*batches, [f"form=masked {LARGE}"]])
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
@@ -72,4 +95,4 @@ def test_norms_are_clean(op, tool):
     ]
     if op == "rms_norm_backward":
         batches += [[rows] for rows in MANY_ROWS]
-    sanitize_side_by_side(tool, op, batches)
+    sanitize_side_by_side(tool, f"{op}.cuda", batches)

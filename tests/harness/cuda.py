@@ -10,6 +10,7 @@ POSIX_FILE_DESCRIPTOR = 1
 PINNED = 1
 ON_DEVICE = 1
 READ_WRITE = 3
+CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76
 
 
 class AllocationProp(ctypes.Structure):
@@ -40,6 +41,17 @@ def has_gpu():
     except OSError:
         return False
     return True
+
+
+@functools.cache
+def sm():
+    """Of the first GPU: 90 for sm_90."""
+    device, major, minor = c_int(), c_int(), c_int()
+    call("cuInit", 0)
+    call("cuDeviceGet", byref(device), 0)
+    call("cuDeviceGetAttribute", byref(major), CAPABILITY_MAJOR, device)
+    call("cuDeviceGetAttribute", byref(minor), CAPABILITY_MINOR, device)
+    return 10 * major.value + minor.value
 
 
 @functools.cache

@@ -5,11 +5,14 @@ import itertools
 import numpy as np
 import pytest
 
-from harness import wait_until
+from harness import hopper, wait_until
 from harness.tensor import STORAGE, TOLERANCE, Tensor, assert_close, to_bits
 from harness.wire import verdict
 
-PORTABLE = "grouped_gemm.portable"
+PORTABLE, HOPPER = "grouped_gemm.portable", "grouped_gemm.hopper"
+# Values for a test's `kernel` parameter, with the GPUs that they need.
+GPU_MARKS = {"portable": pytest.mark.gpu, "hopper": pytest.mark.gpu(sm=90)}
+OVERRIDES = [pytest.param(kernel, marks=mark) for kernel, mark in GPU_MARKS.items()]
 FORMS = ("m", "k", "n", "batched", "masked")
 # The dimension that grows with the number of tokens, and that `offs` or `counts` divides.
 TOKENS = {"m": "m", "k": "k", "n": "n", "batched": "m", "masked": "m"}
@@ -27,6 +30,11 @@ SMALL_BYTE = 0x3C
 LEAD_ELEMENTS = 64
 # What fp32 sums may lose, as a share of the operands' norms. It matters where a row cancels.
 CANCELLATION = 2.0**-22
+
+
+def override_of(kernel):
+    """What a policy calls it."""
+    return kernel if kernel == "reference" else f"grouped_gemm.{kernel}"
 
 
 def awkward_bounds(random, form, groups, size):
@@ -144,16 +152,28 @@ class BlankGemm:
             **fields,
         }
 
+    def objection(self, kernel):
+        """Words from the reason that this override should give for declining the call, or None."""
+        if kernel.startswith("hopper"):
+            return hopper.objection(self)
+        if self.a.dtype == "f32":
+            return "neither bf16 nor f16"
+        return "out is empty" if 0 in self.out.sizes else None
+
     def serve(self, kernel):
-        """Runs the call as it stands, and checks that "reference" or "portable" took it."""
+        """
+        Runs the call as it stands. `kernel` is "reference", or the only override that the daemon
+        may use, without its op. Checks that it took the call, or declined it just as it should.
+        """
         flag = "reference" if kernel == "reference" else "wait"
         outcome = self.client.call(run=self.message(**{flag: True}))
         if kernel == "reference":
             assert verdict(outcome) == ("reference", "policy")
-        elif self.a.dtype == "f32" or 0 in self.out.sizes:
-            assert verdict(outcome) == ("reference", "unsupported")
+        elif why := self.objection(kernel):
+            assert verdict(outcome) == ("reference", "unsupported"), outcome.detail
+            assert why in outcome.detail
         else:
-            assert verdict(outcome) == (PORTABLE, ""), outcome.detail
+            assert verdict(outcome) == (override_of(kernel), ""), outcome.detail
 
 
 class GroupedGemm(BlankGemm):
@@ -222,6 +242,10 @@ class GroupedGemm(BlankGemm):
         self.reset()
         self.serve(kernel)
         self.check()
+
+    def run_without_declining(self, kernel):
+        assert not self.objection(kernel)
+        self.run_on(kernel)
 
     def wait_until_spinning(self):
         """For tests/faulty's gemm_spin, where it writes straight to the client's memory."""

@@ -4,11 +4,22 @@ import shutil
 
 from harness import ROOT
 
+# The host back end refuses a plan that has tensor maps.
+MAPS_TO_POINTERS = """
+    for (struct ovd_launch *l = plan->launches; l < plan->launches + plan->launch_count; l++) {
+        for (struct ovd_slot *slot = l->slots; slot < l->slots + l->slot_count; slot++) {
+            if (slot->kind == OVD_SLOT_TENSOR_MAP)
+                *slot = (struct ovd_slot){OVD_SLOT_TENSOR, l->tensor_maps[slot->value].operand};
+        }
+        l->tensor_map_count = 0;
+    }
+"""
 
-def retargeted(name, parent, backend, target):
+
+def retargeted(name, parent, backend, target, copy="copy"):
     """The folder of a copy whose planner is told of `target`, the fields of an ovd_target."""
     op = name.partition(".")[0]
-    folder = shutil.copytree(ROOT / "kernels" / op / "overrides" / name, parent / "copy")
+    folder = shutil.copytree(ROOT / "kernels" / op / "overrides" / name, parent / copy)
     (folder / "elsewhere.c").write_text(f"""
 #define ovd_make_plan make_shipped_plan
 #include "planner.c"
@@ -18,11 +29,11 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
                    struct ovd_plan *plan)
 {{
     make_shipped_plan(problem, &(struct ovd_target){{{target}}}, plan);
-}}
+{MAPS_TO_POINTERS if backend == "host" else ""}}}
 """)
     source = "kernel.cu" if backend == "cuda" else "elsewhere.c"
     (folder / "override.yaml").write_text(
-        f"{{version: 1, name: copy, op: {op}, backend: {backend}, source: {source}, "
+        f"{{version: 1, name: {copy}, op: {op}, backend: {backend}, source: {source}, "
         "planner: elsewhere.c}"
     )
     return folder

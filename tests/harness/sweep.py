@@ -73,7 +73,7 @@ def rms_norm_families(families, each, most):
 
 
 def gemm_families(each):
-    """Each needs four variants at most."""
+    """Each needs four variants of an override at most."""
     chance = random.Random(2)
 
     def call(options):
@@ -88,7 +88,10 @@ def gemm_families(each):
 
 
 def sweep(daemons, families, timeout):
-    """Deals the families out to the daemons. Checks that each call had a trial, and passed it."""
+    """
+    Deals the families out to the daemons. Checks that each call had a trial, and passed it. Gives
+    the names of the overrides that served.
+    """
     start, clients, runs = time.monotonic(), [daemon.connect() for daemon in daemons], []
     for i, client in enumerate(clients):
         calls = [call for family in families[i :: len(clients)] for call in family]
@@ -116,3 +119,4 @@ def sweep(daemons, families, timeout):
     assert [f"{d.reason}: {d.detail}: {d.shape}" for c in clients for d in c.denials()] == []
     assert [outcome.detail for outcome in outcomes if outcome.served_by == "reference"] == []
     assert counts["trials"] >= len(runs)
+    return {outcome.served_by for outcome in outcomes}

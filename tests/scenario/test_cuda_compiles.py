@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import FAULTY, ROOT, built_with_cuda
+from harness import FAULTY, ROOT, built_with_cuda, hopper
+from harness.grouped_gemm import HOPPER
+from harness.retarget import retargeted
 
 pytestmark = pytest.mark.skipif(not built_with_cuda(), reason="built without CUDA")
 
@@ -20,6 +22,7 @@ def assert_no_local_memory(ovctl, override, arch, *keys):
     for kernel in report["kernels"]:
         assert kernel["registers"] > 0
         assert (kernel["stack_bytes"], kernel["spill_bytes"]) == (0, 0), kernel["shape"]
+    return report
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])
@@ -42,6 +45,36 @@ def test_rms_norm_uses_no_local_memory(ovctl, arch):
 )
 def test_grouped_gemm_uses_no_local_memory(ovctl, arch, keys):
     assert_no_local_memory(ovctl, "grouped_gemm.portable", arch, *keys.split())
+
+
+# Between them these take each branch of the kernel. An f32 out is shortest of registers.
+@pytest.mark.parametrize(
+    ("keys", "tma_stores", "cluster"),
+    [
+        ("form=m b_layout=column", 1, 2),
+        ("form=m a_layout=column dtype=f16 n=128", 0, 1),
+        ("form=masked out_dtype=f32 n=128", 1, 1),
+        ("form=n out_dtype=f32", 0, 2),
+        ("form=k a_layout=column accumulate=yes", 1, 2),
+        ("form=batched accumulate=yes out_layout=strided", 0, 2),
+    ],
+)
+def test_hopper_uses_no_local_memory(ovctl, keys, tma_stores, cluster):
+    (shape,) = assert_no_local_memory(ovctl, HOPPER, "sm_90", *keys.split())["shapes"]
+    assert {f"OUT_MAPPED={tma_stores}", f"CLUSTER={cluster}"} <= set(shape["defines"])
+
+
+def test_hopper_plans_for_fewer_multiprocessors_than_a_cluster_has_blocks(ovctl, tmp_path):
+    folder = retargeted(HOPPER, tmp_path, "cuda", "90, 1, 227 << 10")
+    assert_no_local_memory(ovctl, folder, "sm_90", "n=512")
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_100"])
+def test_hopper_declines_other_gpus(ovctl, arch):
+    report = ovctl.json("override", "check", HOPPER, "--arch", arch, "form=m", status=1)
+    (shape,) = report["shapes"]
+    assert shape["result"] == "unsupported"
+    assert hopper.NOT_SM_90 in shape["detail"]
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])

@@ -1,5 +1,5 @@
 """
-grouped_gemm against float64, from the references and from the portable override. Each new
+grouped_gemm against float64, from the references and from each shipped override. Each new
 combination of form, dtypes and operand layouts costs a compile, so most cases reuse one.
 """
 
@@ -8,16 +8,7 @@ import itertools
 import numpy as np
 import pytest
 
-from harness.grouped_gemm import FORMS, TOKENS, GroupedGemm, case, products
-
-pytestmark = pytest.mark.parametrize(
-    ("backend", "kernel"),
-    [
-        ("host", "reference"),
-        pytest.param("cuda", "reference", marks=pytest.mark.gpu),
-        pytest.param("cuda", "portable", marks=pytest.mark.gpu),
-    ],
-)
+from harness.grouped_gemm import FORMS, GPU_MARKS, TOKENS, GroupedGemm, case, products
 
 ROW, COLUMN, STRIDED = "row", "column", "strided"
 PAIRS = list(itertools.product((ROW, COLUMN), repeat=2))
@@ -25,8 +16,26 @@ DIVIDED = ("m", "k", "n", "masked")
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 
 
+def on_each_kernel(given):
+    (options,) = given.values
+
+    def on(backend, kernel, marks=(), suffix="", **changes):
+        name = f"{given.id}{suffix}-{backend}-{kernel}"
+        return pytest.param(backend, kernel, options | changes, marks=marks, id=name)
+
+    yield on("host", "reference")
+    yield on("cuda", "reference", pytest.mark.gpu)
+    for kernel, mark in GPU_MARKS.items():
+        yield on("cuda", kernel, mark)
+    # Hopper's kernel declines form k in the usual layouts, so it also gets the case in its own.
+    a, b, out = options.get("layouts", (ROW, ROW, ROW))
+    if (options["form"], a, b) == ("k", ROW, ROW) and options.get("aligned", True):
+        yield on("cuda", "hopper", GPU_MARKS["hopper"], "-turned", layouts=(COLUMN, ROW, out))
+
+
 def cases(*groups):
-    return pytest.mark.parametrize("case", list(itertools.chain(*groups)))
+    runs = [run for given in itertools.chain(*groups) for run in on_each_kernel(given)]
+    return pytest.mark.parametrize(("backend", "kernel", "case"), runs)
 
 
 def in_forms(name, forms=FORMS, tokens=None, **options):
@@ -59,7 +68,7 @@ def random_cases(count):
 
 @pytest.fixture
 def shared_options():
-    """Nobody would want the override for some of these shapes, but it must be right."""
+    """Nobody would want an override for some of these shapes, but it must be right."""
     return {"allow_slower": True}
 
 

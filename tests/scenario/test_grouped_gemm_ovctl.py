@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from harness import FAULTY, MAGIC_BOUND, both_backends
-from harness.grouped_gemm import DIMENSIONS, FORMS, PORTABLE, GroupedGemm, exact
+from harness import FAULTY, MAGIC_BOUND, both_backends, cuda
+from harness.grouped_gemm import DIMENSIONS, FORMS, HOPPER, PORTABLE, GroupedGemm, exact
 from harness.tensor import TOLERANCE, assert_close
 from harness.wire import attributes, verdict
 
@@ -55,7 +55,7 @@ def test_generated_inputs_pass_the_check(shared_daemon, form, keys):
 
 
 @pytest.mark.gpu
-def test_the_override_passes_the_check(shared_daemon):
+def test_the_first_override_that_applies_passes_the_check(shared_daemon):
     # The last is too large for every element to be checked exactly.
     shapes = [*(f"form={form} m=300 n=200 k=250" for form in FORMS), "m=8192 n=2048 k=1024"]
 
@@ -64,7 +64,9 @@ def test_the_override_passes_the_check(shared_daemon):
 
     with ThreadPoolExecutor(len(shapes)) as threads:
         for answer in threads.map(run, shapes):
-            assert answer["served_by"] == PORTABLE
+            # In form k, grouped_gemm.hopper declines a row-major a.
+            applies = cuda.sm() == 90 and answer["shape"]["form"] != "k"
+            assert answer["served_by"] == (HOPPER if applies else PORTABLE)
             assert_passed(answer)
 
 
