@@ -62,6 +62,13 @@ __device__ inline void load_step(const Inputs &inputs, const Ring &ring, const T
     }
 }
 
+// Whether b is worth its room in L2. In a large weight gradient, a's band makes better use of it.
+__device__ inline bool keeps_b(const Tile &tile, const Tickets &tickets)
+{
+    return !(tile.alone && tile.rows <= THIN_ROWS) &&
+           !(DIVISION == BY_DEPTH && tickets.are_drawn());
+}
+
 __device__ inline void feed(const Inputs &inputs, const Groups &groups, int most_rows, Ring ring,
                             Tickets tickets)
 {
@@ -71,7 +78,7 @@ __device__ inline void feed(const Inputs &inputs, const Groups &groups, int most
     do {
         tile = scheduler.find(tickets.current());
 
-        u64 b_policy = cache_policy(!tile.alone || tile.rows > THIN_ROWS);
+        u64 b_policy = cache_policy(keeps_b(tile, tickets));
         for (int step = 0; step < tile.steps(); step++) {
             ring.await_empty();
             if (is_elected()) {
@@ -87,4 +94,5 @@ __device__ inline void feed(const Inputs &inputs, const Groups &groups, int most
                 tickets.draw();
         }
     } while (tile.rows);
+    ring.drain();
 }

@@ -90,6 +90,4 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
         asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
         consume(ring, Writer(output, shared->outgoing[team], team), team);
     }
-    // No block may leave while another can still arrive on its barriers.
-    meet_cluster();
 }

@@ -44,13 +44,13 @@ __device__ inline Box<SLAB_ROWS> slab_box(const ovd_encoded_map *map, const Tile
 #define STORE "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group"
 #define ADD "cp.reduce.async.bulk.tensor.5d.global.shared::cta.add.bulk_group"
 
-// A policy for L2, which then gives up first what nobody will read soon. There is no evict_last: it
-// would gain under 1% in most calls, and its lines would stay in the way of later kernels.
-__device__ inline u64 cache_policy(bool read_again)
+// What is not kept leaves L2 first. There is no evict_last: it would gain about 1% at most, and its
+// lines would stay in the way of later kernels.
+__device__ inline u64 cache_policy(bool keep)
 {
     u64 policy;
 
-    if (read_again)
+    if (keep)
         asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
     else
         asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));

@@ -53,6 +53,16 @@ class Ring
         }
     }
 
+    // After the stage that says there are no more tiles, which nobody releases. A block may not
+    // leave while another can still arrive on its barriers.
+    __device__ void drain()
+    {
+        for (int i = 1; i < stages; i++) {
+            await_empty();
+            advance();
+        }
+    }
+
     // Gives up the stage before this one. One lane tells each block.
     __device__ void release_previous() const
     {
