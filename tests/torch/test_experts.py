@@ -178,6 +178,13 @@ def test_autocast(use, device, bias, x_dtype, weight_dtype):
     assert_right(results, module, given, BF16)
 
 
+def test_autocast_does_not_round_around_a_bias(use):
+    module, given = make("cpu", F32, bias=True), inputs("cpu", F32)[:3]
+    with torch.autocast("cpu", BF16):
+        out = module(*given)
+    assert torch.equal(out, module(*given))
+
+
 def test_second_derivatives(use):
     module, (x, index, weights, dy) = make("cpu", F32), inputs("cpu", F32, elsewhere=0.2)
 

@@ -35,6 +35,12 @@ def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
 
 
+def _add_bias(rows: Tensor, shares: Tensor, bias: Tensor) -> Tensor:
+    """As a product, whose gradient needs no atomics. Autocast would round the rows too."""
+    with torch.autocast(rows.device.type, enabled=False):
+        return torch.addmm(rows, _cast(shares, rows.dtype), _cast(bias, rows.dtype))
+
+
 def _activate(module: Any, rows: Tensor, scale: Tensor) -> Tensor:
     gate = module._apply_gate if module.has_gate else module.act_fn
     if getattr(gate, "__func__", None) is _USUAL_GATE and type(module.act_fn) in _SILU:
@@ -66,14 +72,13 @@ def experts_forward(
     rows = product(spread(_cast(hidden_states, dtype), order, top_k), w_in, offs)
     if module.has_bias:
         bias = module.gate_up_proj_bias if module.has_gate else module.up_proj_bias
-        # As a product, whose gradient needs no atomics.
-        rows = torch.addmm(rows, (chosen[:, None] == experts).to(dtype), _cast(bias, dtype))
+        rows = _add_bias(rows, chosen[:, None] == experts, bias)
 
     # The second product is linear, so the routing weights can go on its narrower side.
     weights = _cast(top_k_weights, dtype)
-    rows = _activate(module, _cast(rows, dtype), weights.reshape(-1, 1).index_select(0, order))
+    rows = _activate(module, rows, weights.reshape(-1, 1).index_select(0, order))
     out = collect(product(_cast(rows, dtype), w_out, offs), order, top_k)
     if module.has_bias:
         shares = ((top_k_index[..., None] == experts) * weights[..., None]).sum(1, dtype=dtype)
-        out = out + shares @ _cast(module.down_proj_bias, dtype)
+        out = _add_bias(out, shares, module.down_proj_bias)
     return _cast(out, hidden_states.dtype)

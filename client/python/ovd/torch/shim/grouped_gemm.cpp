@@ -23,6 +23,9 @@ constexpr int64_t ATEN_ALIGN_BYTES = 16;
 /* From this much work in the mean group, aten's loop over cuBLAS beats grouped_gemm.portable. */
 constexpr double LOOP_WINS_FROM_FLOP = 0x1p32;
 
+/* The most that row_by_row may copy. */
+constexpr int64_t ROW_COPY_MAX_BYTES = int64_t{1} << 30;
+
 static Tally tally("grouped_gemm");
 
 static bool is_matrices(const at::Tensor &tensor)
@@ -173,7 +176,9 @@ static at::Tensor stock_experts_mm(const at::Tensor &a, const at::Tensor &b, con
         return STOCK(a, b, offs, std::nullopt, std::nullopt).contiguous();
 
     /* In decoding most groups are empty, and aten's loop would spend its time on those. */
-    at::Tensor out = a.size(0) <= b.size(0) && stock_loops_on_gpu(a)
+    bool few_rows =
+        a.size(0) <= b.size(0) && a.numel() * b.size(-1) * b.element_size() <= ROW_COPY_MAX_BYTES;
+    at::Tensor out = few_rows && stock_loops_on_gpu(a)
                          ? row_by_row(a, b, offs)
                          : STOCK(a, b, offs, std::nullopt, std::nullopt).contiguous();
     at::Tensor unused = at::arange(a.size(0), offs.options()).ge(offs.select(0, -1));
