@@ -19,6 +19,7 @@ HEIGHTS = np.random.default_rng(1).permutation(
     [rows + step for rows in range(16, 257, 16) for step in (-1, 0, 1)]
 )
 FORWARD = {"form": "m", "n": 136, "layouts": (ROW, COLUMN, ROW)}
+MASKED = FORWARD | {"form": "masked"}
 GRADIENT = {"form": "k", "n": 264, "layouts": (COLUMN, ROW, ROW)}
 
 
@@ -72,7 +73,11 @@ def test_tiles_that_are_drawn_cover_the_output(gemm_client, kernel, case):
     every_height("bf16-by-elements", n=131),
     every_height("f32-by-elements", n=131, out_dtype="f32"),
     every_height("rows-start-early", layouts=(COLUMN, ROW, ROW)),
-    case("masked", **FORWARD | {"form": "masked"}, groups=HEIGHTS, m=512, k=75),
+    # The fullest group sets the number of stages.
+    *(
+        case(f"masked-{most}", **MASKED, groups=np.minimum(HEIGHTS, most), m=512, k=9 * STEP + 11)
+        for most in (0, 64, 65, 192, 257)
+    ),
 )
 def test_every_tile_height(gemm_client, kernel, case):
     GroupedGemm(gemm_client, **case).run_without_declining(kernel)

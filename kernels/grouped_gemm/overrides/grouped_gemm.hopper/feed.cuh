@@ -62,13 +62,6 @@ __device__ inline void load_step(const Inputs &inputs, const Ring &ring, const T
     }
 }
 
-// Whether b is worth its room in L2. In a large weight gradient, a's band makes better use of it.
-__device__ inline bool keeps_b(const Tile &tile, const Tickets &tickets)
-{
-    return !(tile.alone && tile.rows <= THIN_ROWS) &&
-           !(DIVISION == BY_DEPTH && tickets.are_drawn());
-}
-
 __device__ inline void feed(const Inputs &inputs, const Groups &groups, int most_rows, Ring ring,
                             Tickets tickets)
 {
@@ -78,7 +71,7 @@ __device__ inline void feed(const Inputs &inputs, const Groups &groups, int most
     do {
         tile = scheduler.find(tickets.current());
 
-        u64 b_policy = cache_policy(keeps_b(tile, tickets));
+        u64 b_policy = cache_policy(!tile.alone || tile.rows > THIN_ROWS);
         for (int step = 0; step < tile.steps(); step++) {
             ring.await_empty();
             if (is_elected()) {

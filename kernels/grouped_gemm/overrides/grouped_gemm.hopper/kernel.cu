@@ -60,7 +60,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
                  char *out, i64 out_group, i64 out_row, i64 out_column,
 #endif
                  const int *bounds, i64 bounds_stride, i64 count, i64 m, i64 n, i64 k,
-                 i64 most_rows, unsigned *counter)
+                 i64 row_limit, unsigned *counter)
 {
     extern __shared__ __align__(8 * LINE_BYTES) Shared shared[];
     int warp = uniform(threadIdx.x / 32), team = warp / (TEAM_THREADS / 32);
@@ -80,12 +80,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
     meet_cluster();
     await_earlier_kernel();
 
+    Groups groups = {bounds, bounds_stride, int(count), int(m), int(n), int(k)};
+    int most_rows = tallest_tile(groups, row_limit);
     Ring ring(*shared, most_rows);
+
     if (team == TEAMS) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
         if (warp == TEAMS * TEAM_THREADS / 32)
-            feed({&a, &b}, {bounds, bounds_stride, int(count), int(m), int(n), int(k)}, most_rows,
-                 ring, Tickets(*shared, counter));
+            feed({&a, &b}, groups, most_rows, ring, Tickets(*shared, counter));
     } else {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
         consume(ring, Writer(output, shared->outgoing[team], team), team);

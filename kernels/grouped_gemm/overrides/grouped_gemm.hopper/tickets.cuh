@@ -16,11 +16,6 @@ class Tickets
     {
     }
 
-    __device__ bool are_drawn() const
-    {
-        return counter;
-    }
-
     // A little before the block needs its next tile.
     __device__ void draw()
     {
