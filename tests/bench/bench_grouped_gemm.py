@@ -6,6 +6,7 @@ PYTHONPATH.
 import argparse
 import contextlib
 import io
+import math
 import statistics
 import time
 
@@ -100,7 +101,8 @@ def measure(text):
 def run(name, cases):
     print(f"\n{name:40}", *(f"{who:>13}" for who in CONTENDERS), " TFLOP/s   GB/s   lead")
     leads = [lead(measure(text)) for text in cases]
-    print(f"geometric mean of the lead: {statistics.geometric_mean(leads):.3f}")
+    if known := [each for each in leads if not math.isnan(each)]:
+        print(f"geometric mean of the lead: {statistics.geometric_mean(known):.3f}")
 
 
 def main():
