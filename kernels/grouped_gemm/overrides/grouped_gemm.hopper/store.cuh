@@ -83,6 +83,14 @@ __device__ inline void lay_out_one(int index, Get get_slab, char *panel)
     }
 }
 
+// Unlike +=, it does not wait for the old value. Each element gets only one, so the bits never
+// vary.
+__device__ inline void add_to(char *element, float value)
+{
+    asm volatile("red.global.add.f32 [%0], %1;" ::"l"(__cvta_generic_to_global(element)),
+                 "f"(value));
+}
+
 // For any layout of out. Neighbouring threads follow its shorter stride.
 __device__ inline void copy_elements(const Output &out, const Tile &part, int slab,
                                      const char *panel)
@@ -101,7 +109,7 @@ __device__ inline void copy_elements(const Output &out, const Tile &part, int sl
 
         if (row >= part.skipped_rows && row < part.rows && part.column + column < out.n) {
             if (ACCUMULATE)
-                *reinterpret_cast<float *>(to) += *reinterpret_cast<const float *>(from);
+                add_to(to, *reinterpret_cast<const float *>(from));
             else if (OUT_BYTES == 4)
                 *reinterpret_cast<float *>(to) = *reinterpret_cast<const float *>(from);
             else
