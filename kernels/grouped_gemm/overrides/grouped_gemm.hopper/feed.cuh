@@ -58,7 +58,7 @@ __device__ inline void load_step(const Inputs &inputs, const Ring &ring, const T
         if (above < tile.rows)
             load_for_all(panel_of<A_DEEP, A_LINES>(inputs.a, a_group, tile.row + above,
                                                    tile.rows - above, term, terms),
-                         ring.a_panel(0) + above * LINE_BYTES, ring.full(), cache_policy(true));
+                         ring.a_panels() + above * LINE_BYTES, ring.full(), cache_policy(true));
     }
 }
 

@@ -20,7 +20,7 @@ __device__ inline void consume(Ring ring, Writer writer, int team)
 #pragma unroll 1
         for (int step = 0; step < steps; step++) {
             ring.await_full();
-            multiply(sums, ring.a_panel(0), ring.b_panel(team), rows, step);
+            multiply(sums, ring.a_panels(), ring.b_panel(team), rows, step);
             await_earlier_steps();
             if (step)
                 ring.release_previous();
@@ -81,7 +81,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
     await_earlier_kernel();
 
     Groups groups = {bounds, bounds_stride, int(count), int(m), int(n), int(k)};
-    int most_rows = tallest_tile(groups, row_limit);
+    int most_rows = DIVISION == BY_COUNT ? tallest_tile(groups, row_limit) : int(row_limit);
     Ring ring(*shared, most_rows);
 
     if (team == TEAMS) {

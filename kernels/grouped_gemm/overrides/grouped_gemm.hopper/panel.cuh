@@ -6,8 +6,7 @@
 //   fence   steps by a line, and has FENCE_LINES of them. A box starts so near its end that the
 //           unwanted lines fall outside, where TMA reads zeros and writes nothing
 //   end     steps by a line too, and is where the wanted lines end
-//   back    is always FENCE_LINES. Its stride makes the 64-bit sum wrap, and go back that many
-//   lines
+//   back    is always FENCE_LINES. Its stride wraps the 64-bit sum, to go back that many lines
 //
 // So no descriptor ever changes. An origin before the tensor cannot take the place of `back`: TMA
 // faults unless the origin is mapped.

@@ -18,8 +18,7 @@ struct tiling {
 static struct product oriented(struct product p)
 {
     if ((p.division == BY_DEPTH || p.division == BY_BATCH) && !is_deep(p.out, p.m, p.n))
-        return (struct product){p.division, p.groups,          p.n,     p.m, p.k, p.b,
-                                p.a,        transposed(p.out), p.bounds};
+        return turned(p);
     return p;
 }
 

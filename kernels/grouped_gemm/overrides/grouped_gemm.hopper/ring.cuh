@@ -20,9 +20,9 @@ class Ring
         return shared_address(shared.stages[stage * panels + team]);
     }
 
-    __device__ unsigned a_panel(int index) const
+    __device__ unsigned a_panels() const
     {
-        return b_panel(TEAMS + index);
+        return b_panel(TEAMS);
     }
 
     __device__ unsigned full() const

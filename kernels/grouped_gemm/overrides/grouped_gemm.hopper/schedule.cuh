@@ -3,13 +3,11 @@
 
 #include "config.cuh"
 
-// For a whole warp. The planner sees only the room in masked groups, which may be nearly empty.
+// For a whole warp, with BY_COUNT. The planner sees only the room in groups that may be near empty.
 __device__ inline int tallest_tile(const Groups &groups, int limit)
 {
     int fullest = 1;
 
-    if (DIVISION != BY_COUNT)
-        return limit;
     for (int group = threadIdx.x % 32; group < groups.count; group += 32)
         fullest = max(fullest, min(groups.bounds[group * groups.stride], limit));
     return divide_up(__reduce_max_sync(ALL_LANES, fullest), PANEL_LINES) * PANEL_LINES;

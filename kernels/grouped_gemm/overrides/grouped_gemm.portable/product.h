@@ -36,6 +36,13 @@ static inline struct matrix transposed(struct matrix matrix)
     return (struct matrix){matrix.operand, matrix.group, matrix.deep, matrix.wide};
 }
 
+/* The same product, as the transpose of out from those of b and a. */
+static inline struct product turned(struct product p)
+{
+    return (struct product){p.division, p.groups,          p.n,     p.m, p.k, p.b,
+                            p.a,        transposed(p.out), p.bounds};
+}
+
 static inline struct product product_of(const struct ovd_problem *problem)
 {
     const struct ovd_operand *a = ovd_operand(problem, "a"), *b = ovd_operand(problem, "b");
@@ -56,10 +63,7 @@ static inline struct product product_of(const struct ovd_problem *problem)
         bounds,
     };
 
-    if (a->layout.rank > b->layout.rank)
-        return (struct product){BY_ROWS, p.groups,          p.n,   p.m, p.k, p.b,
-                                p.a,     transposed(p.out), bounds};
-    return p;
+    return a->layout.rank > b->layout.rank ? turned(p) : p;
 }
 
 /* A dimension of size 1 has stride 0, and may count as the one with no gaps. */
