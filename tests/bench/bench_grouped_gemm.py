@@ -4,8 +4,6 @@ PYTHONPATH.
 """
 
 import argparse
-import contextlib
-import io
 import math
 import statistics
 import time
@@ -14,10 +12,9 @@ import torch
 from grouped_gemm_cases import Case
 from grouped_gemm_peers import CONTENDERS
 from replay import REPLAYS, Graph, cells, lead, sets_for
+from torch_timing import GPU, serving
 
 import ovd.torch
-from harness import built_with_cuda
-from harness.daemon import Daemon
 
 REST_S = 0.03
 BOUNDS = {torch.bfloat16: 4e-3, torch.float16: 1e-3}
@@ -70,10 +67,10 @@ def contend(function, case, sets):
         return "no graph"
 
 
-def alternate(graphs, replays=REPLAYS):
+def alternate(graphs):
     """Power limits move the clock, so the contenders take turns, each after a rest."""
     times = {who: [] for who, graph in graphs.items() if isinstance(graph, Graph)}
-    for _ in range(replays):
+    for _ in range(REPLAYS):
         for who, own in times.items():
             time.sleep(REST_S)
             own.append(graphs[who].time())
@@ -109,19 +106,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=Case.__doc__)
     args = parser.parse_args()
-    if not (torch.cuda.is_available() and built_with_cuda()):
+    if not GPU:
         print("grouped_gemm beside other libraries: skipped, as there is no GPU")
         return
 
-    print(f"PyTorch {torch.__version__} on {torch.cuda.get_device_name()}. Times in us.")
-    daemon = Daemon("cuda", first_call="wait", trial_memory="16GiB").start()
-    try:
-        ovd.torch.connect(daemon.socket)
+    with serving(first_call="wait", trial_memory="16GiB"):
+        print("Times in us.")
         for name, cases in ({"": args.cases} if args.cases else TABLES).items():
             run(name, cases)
-    finally:
-        with contextlib.redirect_stdout(io.StringIO()):
-            daemon.close()
 
 
 if __name__ == "__main__":

@@ -4,8 +4,6 @@ folder and tests on PYTHONPATH.
 """
 
 import argparse
-import contextlib
-import io
 import json
 import statistics
 from pathlib import Path
@@ -13,10 +11,9 @@ from pathlib import Path
 import torch
 from replay import GIB, REPLAYS, Graph, cells, lead, microseconds, sets_for
 from rms_norm_peers import CONTENDERS, EPS, FORMULAS
+from torch_timing import GPU, serving
 
 import ovd.torch
-from harness import built_with_cuda
-from harness.daemon import Daemon
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
@@ -128,25 +125,18 @@ def main():
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
     parser.add_argument("--json", type=Path, help="a file for chart_rms_norm.py")
     args = parser.parse_args()
-    if not (torch.cuda.is_available() and built_with_cuda()):
+    if not GPU:
         print("rms_norm beside other libraries: skipped, as there is no GPU")
         return
 
     card, rate = torch.cuda.get_device_name(), copy_rate()
-    print(
-        f"PyTorch {torch.__version__} on {card}, which copies {rate / 1e3:.0f} GB/s. Times in us."
-    )
-    daemon = Daemon("cuda", first_call="wait").start()
-    try:
-        ovd.torch.connect(daemon.socket)
+    with serving(first_call="wait"):
+        print(f"It copies {rate / 1e3:.0f} GB/s. Times in us.")
         results = [
             result
             for name in args.passes
             for result in run(name, args.shapes, [*args.peers, "ovd"], rate)
         ]
-    finally:
-        with contextlib.redirect_stdout(io.StringIO()):
-            daemon.close()
     if args.json:
         args.json.write_text(json.dumps({"card": card, "rate": rate, "results": results}))
 

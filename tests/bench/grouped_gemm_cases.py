@@ -14,13 +14,11 @@ def group_sizes(sizing, groups, mean):
     draws = random.Random(groups * mean)
     drawn = [mean * draws.uniform(0.7, 1.3) for _ in range(groups)]
     falling = [1 / (group + 1) for group in range(groups)]
-    skewed = [round(groups * mean * share / sum(falling)) for share in falling]
     return {
         "equal": [mean] * groups,
         "drawn": [round(size) for size in drawn],
         "rounded": [math.ceil(size / ROUNDING) * ROUNDING for size in drawn],
-        "skewed": skewed,
-        "shuffled": draws.sample(skewed, groups),
+        "skewed": [round(groups * mean * share / sum(falling)) for share in falling],
     }[sizing]
 
 
