@@ -6,7 +6,7 @@ seldom get, and clusters. Cases share variants and shape classes where they can.
 import numpy as np
 import pytest
 
-from harness.grouped_gemm import GroupedGemm, case
+from harness.grouped_gemm import GroupedGemm, case, cases
 
 pytestmark = [pytest.mark.gpu(sm=90), pytest.mark.parametrize("kernel", ["hopper"])]
 
@@ -24,10 +24,6 @@ INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 @pytest.fixture
 def shared_options():
     return {"allow_slower": True}
-
-
-def cases(*values):
-    return pytest.mark.parametrize("case", values)
 
 
 @cases(

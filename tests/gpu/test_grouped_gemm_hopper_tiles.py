@@ -6,7 +6,7 @@ tiles, and a block takes many of them in turn.
 import numpy as np
 import pytest
 
-from harness.grouped_gemm import HOPPER, GroupedGemm, case, override_of
+from harness.grouped_gemm import HOPPER, GroupedGemm, case, cases, override_of
 from harness.retarget import retargeted
 
 pytestmark = pytest.mark.gpu(sm=90)
@@ -28,10 +28,6 @@ def shared_options(kernel, tmp_path):
     target = f"90, {MULTIPROCESSORS[kernel]}, 227 << 10"
     folder = retargeted(HOPPER, tmp_path, "cuda", target, override_of(kernel))
     return {"args": ["--overrides", folder], "allow_slower": True}
-
-
-def cases(*values):
-    return pytest.mark.parametrize("case", values)
 
 
 def every_height(name, **options):

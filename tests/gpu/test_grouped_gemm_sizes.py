@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness.grouped_gemm import OVERRIDES, BlankGemm, GroupedGemm, case
+from harness.grouped_gemm import OVERRIDES, BlankGemm, GroupedGemm, case, cases
 from harness.tensor import TOLERANCE, assert_close, from_bits, to_bits
 
 pytestmark = pytest.mark.gpu
@@ -29,10 +29,6 @@ def kernel(request):
 def kernels(kernel):
     """The reference takes its turn beside the override that every GPU has."""
     return (kernel, "reference") if kernel == "portable" else (kernel,)
-
-
-def cases(*values):
-    return pytest.mark.parametrize("case", values)
 
 
 def large(form, a, b, out=ROW, **options):

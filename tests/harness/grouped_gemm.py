@@ -281,6 +281,10 @@ def case(name, **options):
     return pytest.param(options, id=name)
 
 
+def cases(*values):
+    return pytest.mark.parametrize("case", values)
+
+
 def start_compiles(daemon, cases):
     """Has the daemon compile side by side what those keywords of BlankGemm will need."""
     with daemon.connect() as client:

@@ -259,10 +259,8 @@ def test_a_graph_replays_with_new_routing(request, use, dtype, route):
     assert_right(results, module, given, dtype)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(sm=90)
 def test_a_qwen3_moe_of_real_sizes_trains_as_stock_does(serving):
-    if not is_hopper():
-        pytest.skip("needs sm_90")
     stock = qwen3_moe("cuda", layers=2)
     model = copy.deepcopy(stock)
     ids = torch.randint(model.config.vocab_size, (2, 1024), device="cuda")

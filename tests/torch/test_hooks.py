@@ -136,10 +136,8 @@ def test_grouped_mm_with_no_override_is_atens(hooked):
     assert counts("grouped_gemm") == {"stock": 1, "unsupported": 1}
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(sm=90)
 def test_hopper_serves_all_three_products_of_a_step(use, start_daemon):
-    if not is_hopper():
-        pytest.skip("needs sm_90")
     use(start_daemon(allow_slower=True))
     ovd.torch.enable()
     sizes, k, n = [162, 0, 2577, 446, 0, 83], 2048, 768
