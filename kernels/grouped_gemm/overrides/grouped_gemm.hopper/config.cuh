@@ -16,6 +16,10 @@
 using i64 = long long;
 using u64 = unsigned long long;
 
+// A step is one line deep. A chunk is the elements in 16 bytes.
+constexpr int ELEMENT_BYTES = DTYPE == OVD_E4M3 ? 1 : 2;
+constexpr int STEP = LINE_BYTES / ELEMENT_BYTES, CHUNK = 16 / ELEMENT_BYTES;
+
 constexpr int TEAM_COLUMNS = TILE_COLUMNS / TEAMS;
 
 // wgmma multiplies a tile's rows in multiples of this.

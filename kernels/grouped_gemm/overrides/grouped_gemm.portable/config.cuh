@@ -13,6 +13,7 @@
 #include <ovd_override.h>
 
 #include "groups.cuh"
+#include "steps.h"
 
 using i64 = long long;
 

@@ -92,6 +92,8 @@ class GroupWindow
             end = DIVISION == BY_BATCH ? size : min(groups.bounds[group * groups.stride], size);
         if (DIVISION == BY_BATCH || DIVISION == BY_COUNT)
             return {0, max(end, 0)};
+        if (DIVISION == BY_DEPTH && SCALING == BLOCK_SCALED)
+            end &= -SCALE_BLOCK;
         end = scan(lane, max(end, end_before), [](int x, int y) { return max(x, y); });
         int first = __shfl_up_sync(ALL_LANES, end, 1);
         return {lane ? first : end_before, end};

@@ -1,4 +1,5 @@
 #include "product.h"
+#include "steps.h"
 
 /* The kernel counts rows and tiles in 32 bits. */
 #define MAX_SIZE INT32_MAX

@@ -16,6 +16,8 @@ struct product {
     int64_t groups, m, n, k;
     struct matrix a, b, out;
     const struct ovd_operand *bounds;
+    int scaling;
+    struct matrix scale_a, scale_b; /* `deep` is from block to block, and 0 with ROW_SCALED */
 };
 
 static inline int64_t divide_up(int64_t a, int64_t b)
@@ -39,8 +41,37 @@ static inline struct matrix transposed(struct matrix matrix)
 /* The same product, as the transpose of out from those of b and a. */
 static inline struct product turned(struct product p)
 {
-    return (struct product){p.division, p.groups,          p.n,     p.m, p.k, p.b,
-                            p.a,        transposed(p.out), p.bounds};
+    return (struct product){p.division,        p.groups, p.n,       p.m,       p.k,      p.b, p.a,
+                            transposed(p.out), p.bounds, p.scaling, p.scale_b, p.scale_a};
+}
+
+/* With one dimension, the groups share the scales, or with BY_DEPTH have `width` each in turn. */
+static inline struct matrix row_scales(const struct ovd_operand *operand, int division,
+                                       int64_t width)
+{
+    const long long *stride = operand->layout.stride;
+
+    if (operand->layout.rank == 2)
+        return (struct matrix){operand, stride[0], stride[1], 0};
+    return (struct matrix){operand, division == BY_DEPTH ? width * stride[0] : 0, stride[0], 0};
+}
+
+static inline void find_scales(const struct ovd_problem *problem, struct product *p)
+{
+    const struct ovd_operand *a = ovd_operand(problem, "scale_a");
+    const struct ovd_operand *b = ovd_operand(problem, "scale_b");
+
+    if (!a)
+        return;
+    if (a->layout.rank == p->a.operand->layout.rank) {
+        p->scaling = BLOCK_SCALED;
+        p->scale_a = matrix_of(a);
+        p->scale_b = transposed(matrix_of(b));
+    } else {
+        p->scaling = ROW_SCALED;
+        p->scale_a = row_scales(a, p->division, p->m);
+        p->scale_b = row_scales(b, p->division, p->n);
+    }
 }
 
 static inline struct product product_of(const struct ovd_problem *problem)
@@ -61,8 +92,10 @@ static inline struct product product_of(const struct ovd_problem *problem)
         transposed(matrix_of(b)),
         matrix_of(ovd_operand(problem, "out")),
         bounds,
+        .scaling = UNSCALED,
     };
 
+    find_scales(problem, &p);
     return a->layout.rank > b->layout.rank ? turned(p) : p;
 }
 
@@ -99,6 +132,7 @@ static inline void define_product(struct ovd_plan *plan, const struct ovd_proble
     ovd_define(plan, "OUT_DTYPE", p->out.operand->dtype);
     ovd_define(plan, "ACCUMULATE", ovd_scalar(problem, "accumulate") != 0);
     ovd_define(plan, "DIVISION", p->division);
+    ovd_define(plan, "SCALING", p->scaling);
     ovd_define(plan, "A_DEEP", is_deep(p->a, p->m, p->k));
     ovd_define(plan, "B_DEEP", is_deep(p->b, p->n, p->k));
 }

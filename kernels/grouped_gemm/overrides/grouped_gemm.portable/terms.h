@@ -1,4 +1,4 @@
-/* What the planner and the kernel must agree on. */
+/* What the planners and the kernels must agree on. */
 #pragma once
 
 /* What the groups divide. Form n is BY_ROWS on the transposed problem. */
@@ -7,8 +7,10 @@
 #define BY_BATCH 3
 #define BY_COUNT 4
 
-/* The depth of one step, and the elements in a 128-byte line of shared memory. */
-#define STEP 64
+/* How a and b are scaled. */
+#define UNSCALED 0
+#define ROW_SCALED 1
+#define BLOCK_SCALED 2
 
-/* The elements in 16 bytes. */
-#define CHUNK 8
+/* The terms that share a block's scale. So do as many columns of b, except with BY_DEPTH. */
+#define SCALE_BLOCK 128

@@ -1,0 +1,8 @@
+/* The sizes that the planner and the kernel must agree on. */
+#pragma once
+
+/* The depth of one step, and the elements in a 128-byte line of shared memory. */
+#define STEP 64
+
+/* The elements in 16 bytes. */
+#define CHUNK 8
