@@ -2,9 +2,10 @@
 //
 //   DTYPE, OUT_DTYPE, ACCUMULATE
 //   DIVISION          one of terms.h's BY_ values
+//   SCALING           one of terms.h's, and UNSCALED unless DTYPE is e4m3
 //   A_DEEP, B_DEEP    whether the operand's neighbours in memory lie along the depth
-//   ALIGNED           whether both operands can be copied 16 bytes at a time
-//   OVERHANG          whether, even so, one of them ends part of the way through 16 bytes
+//   ALIGNED           whether both operands can be copied a chunk at a time
+//   OVERHANG          whether, even so, one of them ends part of the way through a chunk
 //   TILE_M, TILE_N    a block's part of the output, shared by WARPS_M x WARPS_N warps
 //   STAGES            the steps that shared memory holds
 //   RESIDENT          the blocks that a multiprocessor should hold
@@ -19,16 +20,24 @@ using i64 = long long;
 
 constexpr int WARPS = WARPS_M * WARPS_N, THREADS = 32 * WARPS;
 constexpr int LINE_BYTES = 2 * STEP;
+constexpr int SWEEP = THREADS / 8; // the lines in which each thread has one chunk
 constexpr int A_BYTES = TILE_M * LINE_BYTES, STAGE_BYTES = (TILE_M + TILE_N) * LINE_BYTES;
 constexpr unsigned LAST_STAGE = (STAGES - 1) * STAGE_BYTES;
 
-static_assert(DTYPE == OVD_F16 || DTYPE == OVD_BF16);
-static_assert(OUT_DTYPE == OVD_F32 || (OUT_DTYPE == DTYPE && !ACCUMULATE));
+#if SCALING == UNSCALED
+using Element = unsigned short;
+#else
+using Element = unsigned char;
+#endif
+constexpr bool FP8 = sizeof(Element) == 1;
+
+static_assert(FP8 ? DTYPE == OVD_E4M3 : DTYPE == OVD_F16 || DTYPE == OVD_BF16);
+static_assert(OUT_DTYPE == OVD_F32 || (OUT_DTYPE == (FP8 ? OVD_BF16 : DTYPE) && !ACCUMULATE));
 static_assert(TILE_M % STEP == 0 && TILE_N % STEP == 0 && STAGES >= 2);
 
 // "Wide" is along the rows of a or the columns of b, and "deep" is along k. In elements.
 struct Operand {
-    const unsigned short *data;
+    const Element *data;
     i64 group, wide, deep;
     i64 span; // from its first element to the end of its last
 };
@@ -38,10 +47,11 @@ struct Output {
     i64 group, row, column;
 };
 
-// A copy must start on a 16-byte boundary, and a group need not. So a tile may start up to seven
+// A copy must start on a chunk's boundary, and a group need not. So a tile may start up to seven
 // rows or terms early, and skip those.
 constexpr bool ROWS_START_EARLY = DIVISION == BY_ROWS && ALIGNED && !A_DEEP;
-constexpr bool TERMS_START_EARLY = DIVISION == BY_DEPTH && ALIGNED && (A_DEEP || B_DEEP);
+constexpr bool TERMS_START_EARLY =
+    DIVISION == BY_DEPTH && SCALING != BLOCK_SCALED && ALIGNED && (A_DEEP || B_DEEP);
 
 struct Tile {
     int group;

@@ -5,35 +5,45 @@
 // zeros. Rows outside it may hold anything, since nothing that is stored depends on them.
 #pragma once
 
-#include "config.cuh"
+#include "widen.cuh"
+
+// Only a copy of 16 bytes can bypass L1. A step of e4m3 is half a cache line, so fetch the rest.
+#if SCALING == UNSCALED
+#define CACHING "cg.shared.global"
+#else
+#define CACHING "ca.shared.global.L2::128B"
+#endif
 
 // The part of an operand that a tile needs.
 struct Strip {
-    const unsigned short *corner;
+    const Element *corner;
     int width;
 };
 
-// Copies `bytes` of the 16, and fills the rest with zeros.
-__device__ inline void copy_chunk(const Operand &operand, unsigned to, const unsigned short *from,
+// Copies `bytes` of a chunk, and fills the rest with zeros.
+__device__ inline void copy_chunk(const Operand &operand, unsigned to, const Element *from,
                                   int bytes, bool wanted)
 {
-    // compute-sanitizer counts a cp.async of any bytes as a read of all 16.
+    constexpr int SIZE = sizeof(Element);
+
+    // compute-sanitizer counts a cp.async of any bytes as a read of the whole chunk.
     if (OVERHANG && from == operand.data + (operand.span & -CHUNK) && bytes && wanted) {
 #pragma unroll 1
-        for (int at = 0; at < 16; at += 2) {
-            unsigned short value = at < bytes ? __ldg(from + at / 2) : 0;
-            asm volatile("st.shared.b16 [%0], %1;" ::"r"(to + at), "h"(value) : "memory");
+        for (int at = 0; at < CHUNK * SIZE; at += SIZE) {
+            unsigned short value = at < bytes ? __ldg(from + at / SIZE) : 0;
+            asm volatile("st.shared.b%2 [%0], %1;" ::"r"(to + at), "h"(value), "n"(8 * SIZE)
+                         : "memory");
         }
         return;
     }
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0;\n"
-                 "@p cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::"r"(to),
-                 "l"(from), "r"(bytes), "r"(int(wanted))
+                 "@p cp.async." CACHING " [%0], [%1], %4, %2; }" ::"r"(to),
+                 "l"(from), "r"(bytes), "r"(int(wanted)), "n"(CHUNK * SIZE)
                  : "memory");
 }
 
 // With cp.async, for an aligned operand. Eight threads take a line, so the block takes a sweep of
-// lines at a time.
+// lines at a time. It leaves e4m3 for widen_stage.
 template <int WIDTH, bool DEEP> class ChunkCopier
 {
   public:
@@ -52,7 +62,7 @@ template <int WIDTH, bool DEEP> class ChunkCopier
                          int parts)
     {
         int line = thread.id / 8, chunk = thread.id % 8;
-        unsigned to = stage + chunk_offset(line, chunk);
+        unsigned to = stage + chunk_offset(line, chunk) + (FP8 ? narrow_offset(line) : 0);
 
 #pragma unroll
         for (int i = part * COUNT / parts; i < (part + 1) * COUNT / parts; i++) {
@@ -72,11 +82,11 @@ template <int WIDTH, bool DEEP> class ChunkCopier
     }
 
   private:
-    static constexpr int SWEEP = THREADS / 8, COUNT = WIDTH / SWEEP;
+    static constexpr int COUNT = WIDTH / SWEEP;
     static constexpr int PANELS = DEEP ? 1 : WIDTH / STEP;
     static_assert(SWEEP % 8 == 0 && STEP % SWEEP == 0);
 
-    const unsigned short *from;
+    const Element *from;
     int width_left;
 
     __device__ static i64 pitch(const Operand &operand)
@@ -86,11 +96,12 @@ template <int WIDTH, bool DEEP> class ChunkCopier
 
     __device__ static int bytes_in(int elements)
     {
-        return 2 * min(max(elements, 0), CHUNK);
+        return int(sizeof(Element)) * min(max(elements, 0), CHUNK);
     }
 };
 
-// Through registers, for any strides. A warp takes a line at a time, two elements to a lane.
+// Through registers, for any strides. A warp takes a line at a time, two elements to a lane. It
+// widens e4m3 on the way.
 template <int WIDTH, bool DEEP>
 __device__ inline void copy_elements(const Operand &operand, Strip strip, unsigned stage,
                                      int skipped_terms, int terms)
@@ -106,7 +117,7 @@ __device__ inline void copy_elements(const Operand &operand, Strip strip, unsign
 #pragma unroll 1
     for (unsigned start = 0; start < WIDTH; start += BATCH * WARPS) {
         int line = start % LINES + thread.warp(), along = start / LINES * STEP + 2 * thread.lane();
-        const unsigned short *from = strip.corner + line * pitch + along * gap;
+        const Element *from = strip.corner + line * pitch + along * gap;
         unsigned short values[BATCH][2];
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
@@ -123,9 +134,14 @@ __device__ inline void copy_elements(const Operand &operand, Strip strip, unsign
             unsigned to = stage +
                           chunk_offset(start + thread.warp() + i * WARPS, thread.lane() / 4) +
                           thread.lane() % 4 * 4;
-            asm volatile("st.shared.v2.b16 [%0], {%1, %2};" ::"r"(to), "h"(values[i][0]),
-                         "h"(values[i][1])
-                         : "memory");
+            if (FP8)
+                asm volatile("st.shared.b32 [%0], %1;" ::"r"(to),
+                             "r"(widen_pair(values[i][0] | values[i][1] << 8, 0))
+                             : "memory");
+            else
+                asm volatile("st.shared.v2.b16 [%0], {%1, %2};" ::"r"(to), "h"(values[i][0]),
+                             "h"(values[i][1])
+                             : "memory");
         }
     }
 }

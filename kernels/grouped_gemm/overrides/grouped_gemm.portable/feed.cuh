@@ -24,6 +24,7 @@ class Feed
         b_strip = strip_of(b, tile, tile.column, tile.columns);
         terms = tile.terms;
         stage = 0;
+        oldest_is_wide = ragged;
         a_copier.aim(a, a_strip, ragged);
         b_copier.aim(b, b_strip, ragged);
         if (ragged) {
@@ -51,10 +52,20 @@ class Feed
             end_step();
     }
 
-    // Until all but the last PENDING steps have arrived, for every thread.
-    template <int PENDING> __device__ static void wait()
+    // Until the oldest step on its way, which is in that stage, is ready for every thread.
+    __device__ void wait(Thread thread, unsigned oldest)
     {
-        asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+        asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
+        if (FP8 && ALIGNED && !oldest_is_wide)
+            widen_stage(thread, oldest);
+        oldest_is_wide = false;
+        __syncthreads();
+    }
+
+    // Until nobody is writing or reading any stage.
+    __device__ static void drain()
+    {
+        asm volatile("cp.async.wait_group 0;" ::: "memory");
         __syncthreads();
     }
 
@@ -66,6 +77,7 @@ class Feed
     ChunkCopier<TILE_N, B_DEEP> b_copier;
     int terms;      // still to copy
     unsigned stage; // the next to fill, in bytes
+    bool oldest_is_wide;
 
     __device__ static Strip strip_of(const Operand &operand, const Tile &tile, int row, int rows)
     {

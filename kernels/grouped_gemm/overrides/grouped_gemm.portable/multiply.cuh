@@ -2,30 +2,11 @@
 #pragma once
 
 #include "feed.cuh"
+#include "scale.cuh"
 
-// A warp has SLATS runs of 16 rows, by SPANS runs of 16 columns. The warps' slats alternate, so
-// that all of them save work on a tile that is short of rows.
-constexpr int SLATS = TILE_M / 16 / WARPS_M, SPANS = TILE_N / 16 / WARPS_N;
 constexpr int SLICES = STEP / 16;
 
-static_assert(SLATS * 16 * WARPS_M == TILE_M && SPANS * 16 * WARPS_N == TILE_N);
-static_assert(!(WARPS_M & (WARPS_M - 1)) && !(SPANS & (SPANS - 1)));
 static_assert(Feed::PARTS == SLICES - 1);
-
-// For each 16 x 8 block, a lane has two neighbouring columns of row lane / 4, then of 8 rows down.
-struct Sums {
-    float at[SLATS][2 * SPANS][4];
-};
-
-__device__ inline int slat_row(Thread thread, int slat)
-{
-    return (slat * WARPS_M + thread.warp() / WARPS_N) * 16;
-}
-
-__device__ inline int span_column(Thread thread, int span)
-{
-    return (thread.warp() % WARPS_N * SPANS + span) * 16;
-}
 
 // Loads 16 rows by 16 terms, as four 8 x 8 matrices. Of a, the second is 8 rows on from the first.
 // Of b, it is 8 terms on.
@@ -63,9 +44,9 @@ template <bool DEEP> class FragmentReader
     unsigned offset;
 };
 
-#if DTYPE == 2
+#if DTYPE == 2 || SCALING != UNSCALED
 #define MMA_TYPES ".f32.f16.f16.f32"
-static_assert(DTYPE == OVD_F16);
+static_assert(DTYPE == OVD_F16 || FP8);
 #else
 #define MMA_TYPES ".f32.bf16.bf16.f32"
 #endif
@@ -82,14 +63,15 @@ __device__ inline void mma(float (&sums)[4], const unsigned (&a)[4], unsigned b0
 // of b's as soon as it is spent. So a stage has been read in full by the barrier in its last slice,
 // and the next step may copy into it.
 template <int USED>
-__device__ inline void multiply_slats(Feed &feed, unsigned shared, int terms, Sums &sums)
+__device__ inline void multiply_slats(Feed &feed, unsigned shared, int terms, Scaler<USED> scaler,
+                                      Sums &sums)
 {
     Thread thread;
     FragmentReader<A_DEEP> a_reader(thread, true, slat_row(thread, 0));
     FragmentReader<B_DEEP> b_reader(thread, false, span_column(thread, 0));
     unsigned a[2][USED][4], b[SPANS][4], stage = shared;
 
-    Feed::wait<STAGES - 2>();
+    feed.wait(thread, stage);
 #pragma unroll
     for (int i = 0; i < USED; i++)
         a_reader.load(a[0][i], stage, i * 16 * WARPS_M, 0);
@@ -103,7 +85,7 @@ __device__ inline void multiply_slats(Feed &feed, unsigned shared, int terms, Su
             int next = (slice + 1) % SLICES;
 
             if (next == 0) {
-                Feed::wait<STAGES - 2>();
+                feed.wait(thread, shared + next_stage(stage - shared));
                 stage = shared + next_stage(stage - shared);
             }
 #pragma unroll
@@ -121,18 +103,23 @@ __device__ inline void multiply_slats(Feed &feed, unsigned shared, int terms, Su
                 b_reader.load(b[j], stage + A_BYTES, j * 16, next);
             }
         }
+        if constexpr (SCALING == BLOCK_SCALED)
+            scaler.end_step(terms - STEP, sums);
     }
+    if constexpr (FP8)
+        scaler.finish(sums);
 }
 
 // Leaves shared memory free for the next tile.
 template <int USED = SLATS>
-__device__ inline void multiply(Feed &feed, unsigned shared, const Tile &tile, Sums &sums)
+__device__ inline void multiply(Feed &feed, unsigned shared, const Scaling &scaling,
+                                const Tile &tile, Sums &sums)
 {
     // Only where groups divide the rows are short tiles common enough to earn loops of their own.
     if constexpr (USED > 1 && ALIGNED && (DIVISION == BY_ROWS || DIVISION == BY_COUNT)) {
         if (tile.rows <= (USED - 1) * 16 * WARPS_M)
-            return multiply<USED - 1>(feed, shared, tile, sums);
+            return multiply<USED - 1>(feed, shared, scaling, tile, sums);
     }
-    multiply_slats<USED>(feed, shared, tile.terms, sums);
-    Feed::wait<0>();
+    multiply_slats<USED>(feed, shared, tile.terms, {scaling, tile}, sums);
+    Feed::drain();
 }

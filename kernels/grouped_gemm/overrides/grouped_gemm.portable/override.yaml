@@ -4,4 +4,4 @@ op: grouped_gemm
 backend: cuda
 priority: 50
 source: kernel.cu
-description: mma.sync behind a cp.async pipeline, for bf16 and f16 in any layout, on sm_80 and later
+description: mma.sync behind a cp.async pipeline, for bf16, f16 and e4m3 in any layout, from sm_80

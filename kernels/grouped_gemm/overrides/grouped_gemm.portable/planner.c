@@ -46,7 +46,7 @@ static int64_t likely_tiles(const struct product *p, struct tiling tiling)
     return (strips > busy ? strips : busy) * divide_up(p->n, tiling.n);
 }
 
-/* One GPU uses three tilings, which is what bounds the variants of a sweep over token counts. */
+/* One GPU uses three tilings for a dtype, which bounds the variants of a sweep over tokens. */
 static struct tiling choose_tiling(const struct product *p, int aligned,
                                    const struct ovd_target *target)
 {
@@ -54,10 +54,16 @@ static struct tiling choose_tiling(const struct product *p, int aligned,
     /* The first that fits. The last fits every GPU. */
     static const struct tiling LARGE[] = {
         {128, 256, 2, 4, 4, 1}, {128, 256, 2, 4, 3, 1}, {128, 128, 2, 4, 3, 1}};
+    /* These leave registers for scales, and for a second set of sums. */
+    static const struct tiling SCALED_SMALL = {64, 128, 2, 2, 3, 2},
+                               SCALED_LARGE = {128, 128, 2, 4, 3, 1};
     int i = 0;
 
     if (!aligned)
         return UNALIGNED;
+    if (p->scaling != UNSCALED)
+        return likely_tiles(p, SCALED_LARGE) < target->multiprocessors ? SCALED_SMALL
+                                                                       : SCALED_LARGE;
     while (i < 2 && shared_bytes(LARGE[i]) > target->max_shared_bytes)
         i++;
     return likely_tiles(p, LARGE[i]) < target->multiprocessors ? SMALL : LARGE[i];
@@ -79,6 +85,8 @@ static void add_launch(const struct product *p, struct tiling tiling,
     pass_groups(launch, p);
     ovd_pass_integer(launch, span_of(p->a));
     ovd_pass_integer(launch, span_of(p->b));
+    pass_matrix(launch, p->scale_a);
+    pass_matrix(launch, p->scale_b);
 }
 
 void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *target,
@@ -89,8 +97,8 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
     int aligned = is_aligned(p.a, p.m, p.k) && is_aligned(p.b, p.n, p.k);
     struct tiling tiling = choose_tiling(&p, aligned, target);
 
-    if (dtype != OVD_BF16 && dtype != OVD_F16)
-        ovd_decline(plan, "a and b are neither bf16 nor f16");
+    if (dtype != OVD_BF16 && dtype != OVD_F16 && dtype != OVD_E4M3)
+        ovd_decline(plan, "a and b are neither bf16 nor f16 nor e4m3");
     else if (most_tiles(&p, tiling) == 0 || p.m == 0)
         ovd_decline(plan, "out is empty");
     else if (p.m > MAX_SIZE || p.n > MAX_SIZE || p.k > MAX_SIZE)

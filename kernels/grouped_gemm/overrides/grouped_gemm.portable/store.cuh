@@ -1,8 +1,8 @@
 // Writes a warp's sums to the output, straight from registers.
 #pragma once
 
-#include "multiply.cuh"
 #include "round.cuh"
+#include "sums.cuh"
 
 // Four lanes each hold one pair from each of four blocks. Gives each lane one block's four pairs.
 __device__ inline void transpose_pairs(int lane, unsigned (&pairs)[4])
