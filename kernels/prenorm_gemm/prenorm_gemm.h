@@ -1,0 +1,18 @@
+/* What the files of the prenorm_gemm op share. */
+#pragma once
+
+#include "kernels/op.h"
+
+enum { PRENORM_A, PRENORM_B, PRENORM_OUT, PRENORM_SQR_SUM, PRENORM_OPERANDS };
+
+extern const struct op prenorm_gemm_op;
+extern const char prenorm_gemm_cuda_image[];
+
+void prenorm_gemm_verify(const struct ovd_problem *problem, const struct op_data *data,
+                         struct accuracy *result);
+
+void prenorm_gemm_plan_host(const struct ovd_problem *problem, const struct ovd_target *target,
+                            struct ovd_plan *plan);
+void prenorm_gemm_plan_cuda(const struct ovd_problem *problem, const struct ovd_target *target,
+                            struct ovd_plan *plan);
+ovd_host_kernel prenorm_gemm_host_reference;

@@ -1,0 +1,1 @@
+../host/planner.c

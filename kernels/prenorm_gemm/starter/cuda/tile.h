@@ -1,0 +1,1 @@
+../host/tile.h

@@ -1,0 +1,7 @@
+version: 1
+name: starter
+op: prenorm_gemm
+backend: host
+source: kernel.c
+priority: 200  # above the shipped overrides, so that it serves with no change to the policy
+description: A row at a time
