@@ -22,11 +22,13 @@ AWKWARD = [
     "grouped_gemm form=k groups=5 m=65 n=7 k=300 dtype=f16 b_layout=column",
     "grouped_gemm form=n groups=3 m=1 n=130 k=95 accumulate=yes out_layout=column",
     "grouped_gemm form=masked groups=3 m=70 n=9 k=64 accumulate=yes b_layout=strided",
+    "prenorm_gemm m=1 n=1 k=8",
+    "prenorm_gemm m=67 n=21 k=1048 layout=sliced",
 ]
 
 
 @both_backends
-@pytest.mark.parametrize("op", ["rms_norm", "rms_norm_backward", "grouped_gemm"])
+@pytest.mark.parametrize("op", ["rms_norm", "rms_norm_backward", "grouped_gemm", "prenorm_gemm"])
 def test_a_starter_passes_its_trial_on_every_sample_shape(ovctl, backend, op):
     ovctl("override", "new", "mine", op, "--backend", backend)
     shapes = ovctl.json("override", "check", "mine")["shapes"]

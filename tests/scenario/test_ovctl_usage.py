@@ -31,7 +31,8 @@ def test_every_command_has_help(ovctl, command):
 
 @pytest.mark.parametrize("command", ["run", "explain"])
 @pytest.mark.parametrize(
-    ("op", "scalars"), [("rms_norm", ["eps"]), ("rms_norm_backward", []), ("grouped_gemm", [])]
+    ("op", "scalars"),
+    [("rms_norm", ["eps"]), ("rms_norm_backward", []), ("grouped_gemm", []), ("prenorm_gemm", [])],
 )
 def test_help_gives_the_defaults_that_apply(shared_daemon, command, op, scalars):
     ovctl = shared_daemon.ovctl
