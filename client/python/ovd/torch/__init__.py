@@ -4,6 +4,7 @@ from ovd.torch._experts_choice import register_experts
 from ovd.torch._grouped_gemm import grouped_gemm
 from ovd.torch._hooks import disable, enable
 from ovd.torch._patch import PatchReport, patch, unpatch
+from ovd.torch._prenorm_gemm import prenorm_gemm
 from ovd.torch._rms_norm import rms_norm
 from ovd.torch._session import choices, connect, fingerprint, freeze, stats, warm
 
@@ -17,6 +18,7 @@ __all__ = [
     "freeze",
     "grouped_gemm",
     "patch",
+    "prenorm_gemm",
     "register_experts",
     "rms_norm",
     "stats",

@@ -5,8 +5,9 @@ from ovd.torch import _native
 
 def enable() -> None:
     """
-    Offers each call of aten::_fused_rms_norm, its backward op and aten::_grouped_mm to ovd, and
-    leaves to PyTorch those that it declines. No other thread may be running those ops meanwhile.
+    Offers each call of aten::_fused_rms_norm, its backward op, aten::_grouped_mm and
+    aten::_scaled_grouped_mm to ovd, and leaves to PyTorch those that it declines. No other thread
+    may be running those ops meanwhile.
     """
     if native := _native.load():
         native.set_hooks(True)

@@ -8,7 +8,7 @@ from typing import TypedDict
 
 from ovd.torch import _native
 
-OPS = ("rms_norm", "rms_norm_backward", "grouped_gemm")
+OPS = ("rms_norm", "rms_norm_backward", "grouped_gemm", "prenorm_gemm")
 # In the order of enum ovd_route.
 _ROUTES = ("stock", "leased", "isolated", "reference")
 # A wait is cut into these, so that Ctrl-C is heard.

@@ -1,5 +1,5 @@
 /* grouped_gemm: ovd's own ops, and the hook of aten::_grouped_mm. */
-#include "call.h"
+#include "grouped_gemm.h"
 
 #include <ATen/ops/_grouped_mm_compositeexplicitautograd_dispatch.h>
 #include <ATen/ops/arange.h>
@@ -26,7 +26,7 @@ constexpr double LOOP_WINS_FROM_FLOP = 0x1p32;
 /* The most that row_by_row may copy. */
 constexpr int64_t ROW_COPY_MAX_BYTES = int64_t{1} << 30;
 
-static Tally tally("grouped_gemm");
+Tally tally("grouped_gemm");
 
 static bool is_matrices(const at::Tensor &tensor)
 {
@@ -51,26 +51,36 @@ static void add_inputs(Call &call, const at::Tensor &a, const at::Tensor &b, con
     call.tensor("counts", counts);
 }
 
+static void add_scales(Call &call, const Optional &scale_a, const Optional &scale_b)
+{
+    call.tensor("scale_a", scale_a);
+    call.tensor("scale_b", scale_b);
+}
+
 static void run_into(at::Tensor &out, const at::Tensor &a, const at::Tensor &b,
-                     const Optional &offs, const Optional &counts, bool accumulate)
+                     const Optional &offs, const Optional &counts, bool accumulate,
+                     const Optional &scale_a, const Optional &scale_b)
 {
     Call call(tally, a);
 
     prepare_to_write(out);
     add_inputs(call, a, b, offs, counts);
+    add_scales(call, scale_a, scale_b);
     call.tensor("out", out);
     call.scalar("accumulate", accumulate);
     call.run();
 }
 
 static at::Tensor run(const at::Tensor &a, const at::Tensor &b, const Optional &offs,
-                      const Optional &counts, at::ScalarType out_dtype)
+                      const Optional &counts, at::ScalarType out_dtype, const Optional &scale_a,
+                      const Optional &scale_b)
 {
     Sizes sizes = out_sizes(a, b, offs);
     Call call(tally, a);
     at::Tensor out;
 
     add_inputs(call, a, b, offs, counts);
+    add_scales(call, scale_a, scale_b);
     if (is_given(counts)) {
         out = at::zeros(sizes, a.options().dtype(out_dtype));
         call.tensor("out", out);
@@ -81,21 +91,21 @@ static at::Tensor run(const at::Tensor &a, const at::Tensor &b, const Optional &
     return out;
 }
 
-/* So that a program does not come to depend on the hook, it takes only what aten would. */
-static bool aten_takes(const at::Tensor &matrices)
+Order aten_order(const at::Tensor &matrices)
 {
-    if (!is_matrices(matrices))
-        return false;
+    if (!is_matrices(matrices) ||
+        reinterpret_cast<uintptr_t>(matrices.const_data_ptr()) % ATEN_ALIGN_BYTES)
+        return Order::REFUSED;
 
     int64_t rows = matrices.stride(-2), columns = matrices.stride(-1);
     bool by_columns = rows == 1 && columns >= std::max<int64_t>(1, matrices.size(-2));
     bool by_rows = columns == 1 && rows >= std::max<int64_t>(1, matrices.size(-1));
-    return (by_columns || by_rows) &&
-           (by_columns ? columns : rows) * matrices.element_size() % ATEN_ALIGN_BYTES == 0 &&
-           reinterpret_cast<uintptr_t>(matrices.const_data_ptr()) % ATEN_ALIGN_BYTES == 0;
+    if ((by_columns ? columns : rows) * matrices.element_size() % ATEN_ALIGN_BYTES)
+        return Order::REFUSED;
+    return by_columns ? Order::BY_COLUMNS : by_rows ? Order::BY_ROWS : Order::REFUSED;
 }
 
-static int major_of(at::Device device)
+int major_of(at::Device device)
 {
     constexpr int COMPUTE_CAPABILITY_MAJOR = 75;
     static const auto get_attribute = reinterpret_cast<int (*)(int *, int, int)>(
@@ -123,32 +133,36 @@ static const char *unwanted(const at::Tensor &a, const at::Tensor &b, const Opti
         2.0 * static_cast<double>(a.size(-2) * a.size(-1)) * static_cast<double>(b.size(-1));
     bool stock_is_fast = !is_given(offs) || !stock_loops_on_gpu(a) ||
                          flop >= LOOP_WINS_FROM_FLOP * static_cast<double>(offs->numel());
-    return stock_is_fast ? "grouped_gemm.portable" : nullptr;
+    return stock_is_fast ? PORTABLE : nullptr;
+}
+
+at::Tensor offer_as_aten(Call &call, const at::Tensor &a, const at::Tensor &b, const Optional &offs,
+                         at::ScalarType out_dtype, const char *unwanted)
+{
+    Sizes sizes = out_sizes(a, b, offs);
+    int64_t grain = ATEN_ALIGN_BYTES / static_cast<int64_t>(c10::elementSize(out_dtype));
+    int64_t row = (sizes.back() + grain - 1) / grain * grain;
+    int64_t strides[] = {a.size(-2) * row, row, 1};
+    at::Tensor out;
+
+    add_inputs(call, a, b, offs, std::nullopt);
+    call.output("out", out, out_dtype, sizes, sizes, {strides + 3 - sizes.size(), sizes.size()});
+    return call.offer(unwanted) ? out : at::Tensor();
 }
 
 template <auto STOCK>
 static at::Tensor hook(const at::Tensor &a, const at::Tensor &b, const Optional &offs,
                        const Optional &bias, std::optional<at::ScalarType> out_dtype)
 {
-    if (!aten_takes(a) || !aten_takes(b) || is_given(bias) ||
+    if (aten_order(a) == Order::REFUSED || aten_order(b) == Order::REFUSED || is_given(bias) ||
         out_dtype.value_or(a.scalar_type()) != a.scalar_type()) {
         tally.count(OVD_DECLINED, "", "unsupported");
         return STOCK(a, b, offs, bias, out_dtype);
     }
 
-    Sizes sizes = out_sizes(a, b, offs);
-    int64_t grain = ATEN_ALIGN_BYTES / a.element_size();
-    int64_t row = (sizes.back() + grain - 1) / grain * grain;
-    int64_t strides[] = {a.size(-2) * row, row, 1};
     Call call(tally, a);
-    at::Tensor out;
-
-    add_inputs(call, a, b, offs, std::nullopt);
-    call.output("out", out, a.scalar_type(), sizes, sizes,
-                {strides + 3 - sizes.size(), sizes.size()});
-    if (call.offer(unwanted(a, b, offs)))
-        return out;
-    return STOCK(a, b, offs, bias, out_dtype);
+    at::Tensor out = offer_as_aten(call, a, b, offs, a.scalar_type(), unwanted(a, b, offs));
+    return out.defined() ? out : STOCK(a, b, offs, bias, out_dtype);
 }
 
 /* Form m with a copy of its group's matrix for each row. Rows past the last offset are not zero. */
