@@ -79,6 +79,11 @@ struct op {
     int (*token_attr)(const int64_t *values);
     /* The dimensions of an operand, as bits, whose sizes multiply to that count. */
     unsigned (*token_dims)(const struct ovd_problem *problem, int operand);
+    /*
+     * How many tokens each index of that dimension stands for, where an operand has one for each
+     * whole block of them. May be NULL, for always 1.
+     */
+    int64_t (*token_block)(const struct ovd_problem *problem, int operand);
     /* Sets the operands of a call that has these attribute values. */
     int (*example)(const int64_t *values, struct call *call, struct error *err);
     /*

@@ -14,13 +14,14 @@ int64_t resize_tokens(const struct call *call)
 struct token_dims {
     struct ovd_layout layout;
     int place[OVD_MAX_RANK];
+    unsigned bits; /* all that count tokens, whatever their size */
 };
 
 static struct token_dims token_dims_of(const struct call *call, int index)
 {
     const struct ovd_operand *operand = &call->problem.operands[index];
     unsigned bits = operand->dtype ? call->op->token_dims(&call->problem, index) : 0;
-    struct token_dims dims = {0};
+    struct token_dims dims = {.bits = bits};
 
     for (int d = 0; d < operand->layout.rank; d++) {
         if (bits >> d & 1 && operand->layout.size[d] > 1) {
@@ -73,6 +74,18 @@ static bool stretch(struct ovd_layout *layout, int dim, int64_t size, int64_t gr
     return true;
 }
 
+/* A size of 0 or 1 has no stride to go by, so the operand is then laid out afresh. */
+static bool resize_blocks(struct ovd_layout *layout, int dim, int64_t blocks, int64_t grain)
+{
+    if (layout->size[dim] > 1)
+        return stretch(layout, dim, blocks, grain);
+    if (layout->size[dim] != blocks) {
+        layout->size[dim] = blocks;
+        *layout = layout_contiguous(layout->rank, layout->size);
+    }
+    return true;
+}
+
 static bool resize_operand(const struct call *call, int index, int64_t tokens, bool padded,
                            struct ovd_layout *layout)
 {
@@ -80,7 +93,10 @@ static bool resize_operand(const struct call *call, int index, int64_t tokens, b
     int64_t grain =
         padded ? OVD_MAX_ALIGN / ovd_dtype_bytes(call->problem.operands[index].dtype) : 1;
     int64_t own = resize_tokens(call), last = dims.layout.rank - 1;
+    int64_t block = call->op->token_block ? call->op->token_block(&call->problem, index) : 1;
 
+    if (dims.bits && block > 1)
+        return resize_blocks(layout, __builtin_ctz(dims.bits), tokens / block, grain);
     if (last < 0)
         return true;
     if (!tokens_are_evenly_spaced(call)) {

@@ -1,9 +1,11 @@
 // The kernels behind probes.h.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include "kernels/portable.h"
 
+// Only outputs are loaded, and none is e4m3.
 __device__ inline float ovd_load(int dtype, const void *data, long long index)
 {
     return dtype == OVD_F32   ? static_cast<const float *>(data)[index]
@@ -17,6 +19,9 @@ __device__ inline void ovd_store(int dtype, void *data, long long index, float v
         static_cast<float *>(data)[index] = value;
     else if (dtype == OVD_F16)
         static_cast<__half *>(data)[index] = value;
+    else if (dtype == OVD_E4M3)
+        static_cast<__nv_fp8_storage_t *>(data)[index] =
+            __nv_cvt_float_to_fp8(value, __NV_NOSAT, __NV_E4M3);
     else
         static_cast<__nv_bfloat16 *>(data)[index] = value;
 }

@@ -1,6 +1,7 @@
 /* The way between a call of grouped_gemm and its attributes, in both directions. */
 #include "kernels/call.h"
 #include "kernels/grouped_gemm/grouped_gemm.h"
+#include "kernels/grouped_gemm/scales.h"
 #include "kernels/layout.h"
 
 /* A dimension of size 1 has no stride of its own, so it counts as unit when the other is not. */
@@ -39,8 +40,8 @@ void gemm_describe(const struct ovd_problem *problem, int64_t *values)
     values[GEMM_ATTR_M] = gemm.m;
     values[GEMM_ATTR_N] = gemm.n;
     values[GEMM_ATTR_K] = gemm.k;
-    values[GEMM_ATTR_DTYPE] = a->dtype - OVD_F32;
-    values[GEMM_ATTR_SCALING] = 0;
+    values[GEMM_ATTR_DTYPE] = a->dtype == OVD_E4M3 ? GEMM_DTYPE_E4M3 : a->dtype - OVD_F32;
+    values[GEMM_ATTR_SCALING] = gemm.scaling;
     values[GEMM_ATTR_OUT_DTYPE] = out->dtype - OVD_F32;
     values[GEMM_ATTR_ACCUMULATE] = gemm_accumulates(problem);
     values[GEMM_ATTR_A_LAYOUT] = order_of(&a->layout);
@@ -64,17 +65,30 @@ static void set_output(const int64_t *values, struct call *call)
     if (values[GEMM_ATTR_OUT_DTYPE] != SHAPE_ANY)
         out->dtype = (int32_t)values[GEMM_ATTR_OUT_DTYPE] + OVD_F32;
     else
-        out->dtype = accumulate ? OVD_F32 : call->problem.operands[GEMM_A].dtype;
+        out->dtype = accumulate ? OVD_F32 : gemm_out_dtype(call->problem.operands[GEMM_A].dtype);
 }
 
-/* A file holds only row-major tensors, so there `column` means that it has the transpose. */
+static void transpose(struct ovd_layout *layout)
+{
+    if (layout->rank >= 2)
+        *layout = layout_transposed(layout);
+}
+
+/*
+ * A file holds only row-major tensors, so there `column` means that it has the transpose, and that
+ * of the block scales too, as checkpoints do.
+ */
 void gemm_add_outputs(const int64_t *values, struct call *call)
 {
+    struct ovd_operand *operands = call->problem.operands;
+    bool blocks = gemm_of(&call->problem).scaling == GEMM_BLOCK_SCALED;
+
     for (int i = GEMM_A; i <= GEMM_B; i++) {
-        struct ovd_layout *layout = &call->problem.operands[i].layout;
-        if (values[i == GEMM_A ? GEMM_ATTR_A_LAYOUT : GEMM_ATTR_B_LAYOUT] == GEMM_COLUMN_MAJOR &&
-            layout->rank >= 2)
-            *layout = layout_transposed(layout);
+        if (values[i == GEMM_A ? GEMM_ATTR_A_LAYOUT : GEMM_ATTR_B_LAYOUT] != GEMM_COLUMN_MAJOR)
+            continue;
+        transpose(&operands[i].layout);
+        if (blocks)
+            transpose(&operands[i == GEMM_A ? GEMM_SCALE_A : GEMM_SCALE_B].layout);
     }
     set_output(values, call);
 }
@@ -109,9 +123,33 @@ static void set_input(struct call *call, int index, int64_t dtype, bool grouped,
     call->problem.operands[index].layout = layout_contiguous(2 + grouped, sizes + !grouped);
 }
 
+/* `none` is the attribute's default, so with e4m3 it stands for the usual scaling. */
+static int set_scales(int scaling, struct call *call, struct error *err)
+{
+    struct ovd_operand *operands = call->problem.operands;
+    struct gemm gemm = gemm_of(&call->problem);
+
+    if (scaling && operands[GEMM_A].dtype != OVD_E4M3)
+        return error_set(err, ERR_INVALID, "scaling: %s needs dtype=e4m3",
+                         gemm_scaling_words[scaling]);
+    if (scaling == GEMM_BLOCK_SCALED && gemm.form == GEMM_FORM_N)
+        return error_set(err, ERR_INVALID, "scaling: form n takes row, and not block");
+    /* Too many groups are left for `check` to refuse. */
+    if (operands[GEMM_A].dtype != OVD_E4M3 || gemm.groups > GEMM_MAX_GROUPS)
+        return 0;
+    if (!scaling)
+        scaling = gemm.form == GEMM_FORM_N ? GEMM_ROW_SCALED : GEMM_BLOCK_SCALED;
+    for (int i = GEMM_SCALE_A; i <= GEMM_SCALE_B; i++) {
+        operands[i].dtype = OVD_F32;
+        operands[i].layout = gemm_scale_layout(&gemm, scaling, i);
+    }
+    return 0;
+}
+
 int gemm_example(const int64_t *values, struct call *call, struct error *err)
 {
-    int64_t form = values[GEMM_ATTR_FORM], dtype = values[GEMM_ATTR_DTYPE] + OVD_F32;
+    int64_t form = values[GEMM_ATTR_FORM], word = values[GEMM_ATTR_DTYPE];
+    int64_t dtype = word == GEMM_DTYPE_E4M3 ? OVD_E4M3 : word + OVD_F32;
     long long groups = values[GEMM_ATTR_GROUPS], k = values[GEMM_ATTR_K];
     int64_t align = values[GEMM_ATTR_ALIGN];
 
@@ -133,5 +171,5 @@ int gemm_example(const int64_t *values, struct call *call, struct error *err)
     if (!rc)
         rc = arrange(call, GEMM_OUT, values[GEMM_ATTR_OUT_LAYOUT], "out_align",
                      values[GEMM_ATTR_OUT_ALIGN], err);
-    return rc;
+    return rc ? rc : set_scales((int)values[GEMM_ATTR_SCALING], call, err);
 }

@@ -3,21 +3,25 @@
 #include "kernels/call.h"
 #include "kernels/dtype.h"
 #include "kernels/grouped_gemm/grouped_gemm.h"
+#include "kernels/grouped_gemm/scales.h"
 #include "kernels/layout.h"
 
 static const struct op_operand OPERANDS[] = {
-    [GEMM_A] = {"a", DTYPE_FLOATS},
-    [GEMM_B] = {"b", DTYPE_FLOATS},
+    [GEMM_A] = {"a", DTYPE_FLOATS | DTYPE_BIT(OVD_E4M3)},
+    [GEMM_B] = {"b", DTYPE_FLOATS | DTYPE_BIT(OVD_E4M3)},
     [GEMM_OFFS] = {"offs", DTYPE_BIT(OVD_I32), .optional = true},
     [GEMM_COUNTS] = {"counts", DTYPE_BIT(OVD_I32), .optional = true},
     [GEMM_OUT] = {"out", DTYPE_FLOATS, .output = true, .coarsened_by = 1U << GEMM_A},
+    [GEMM_SCALE_A] = {"scale_a", DTYPE_BIT(OVD_F32), .optional = true},
+    [GEMM_SCALE_B] = {"scale_b", DTYPE_BIT(OVD_F32), .optional = true},
 };
 
 static const struct op_scalar SCALARS[] = {[GEMM_ACCUMULATE] = {"accumulate", 0}};
 
 static const char *const FORMS[] = {"m", "k", "n", "batched", "masked", NULL};
-static const char *const SCALINGS[] = {"none", NULL};
+static const char *const DTYPES[] = {"f32", "f16", "bf16", [GEMM_DTYPE_E4M3] = "e4m3", NULL};
 static const char *const LAYOUTS[] = {"row", "column", "strided", NULL};
+const char *const gemm_scaling_words[] = {"none", "row", "block", NULL};
 
 static const struct op_attr ATTRS[] = {
     [GEMM_ATTR_FORM] = {"form", "m", "what the groups divide", FORMS},
@@ -25,9 +29,12 @@ static const struct op_attr ATTRS[] = {
     [GEMM_ATTR_M] = {"m", "1024", "rows of a and out"},
     [GEMM_ATTR_N] = {"n", "512", "columns of b and out"},
     [GEMM_ATTR_K] = {"k", "512", "columns of a, and rows of b"},
-    [GEMM_ATTR_DTYPE] = {"dtype", "bf16", "the dtype of a and b", OP_FLOAT_WORDS},
-    [GEMM_ATTR_SCALING] = {"scaling", "none", "how a and b are scaled", SCALINGS},
-    [GEMM_ATTR_OUT_DTYPE] = {"out_dtype", NULL, "as dtype, or f32 to accumulate", OP_FLOAT_WORDS},
+    [GEMM_ATTR_DTYPE] = {"dtype", "bf16", "the dtype of a and b", DTYPES},
+    [GEMM_ATTR_SCALING] = {"scaling", "none",
+                           "how e4m3 is scaled; by block unless given, or by row in form n",
+                           gemm_scaling_words},
+    [GEMM_ATTR_OUT_DTYPE] = {"out_dtype", NULL, "as dtype, bf16 for e4m3, or f32 to accumulate",
+                             OP_FLOAT_WORDS},
     [GEMM_ATTR_ACCUMULATE] = {"accumulate", "no", "whether out is added to", op_flag_words},
     [GEMM_ATTR_A_LAYOUT] = {"a_layout", "row", "a's order in memory", LAYOUTS},
     [GEMM_ATTR_B_LAYOUT] = {"b_layout", "row", "b's order in memory", LAYOUTS},
@@ -43,6 +50,8 @@ static const char *const CUDA_SAMPLE_SHAPES[] = {
     "form=n groups=4 m=100 n=300 k=77 dtype=f16 align=2",
     "form=batched groups=4 m=256 n=256 k=512 dtype=f16 out_dtype=f32",
     "form=masked groups=32 m=512 n=4096 k=2048 b_layout=column",
+    "form=m groups=8 m=16384 n=4096 k=2048 dtype=e4m3 scaling=block b_layout=column",
+    "form=k groups=8 m=4096 n=2048 k=8192 dtype=e4m3 scaling=row b_layout=column",
     NULL,
 };
 
@@ -52,6 +61,7 @@ static const char *const HOST_SAMPLE_SHAPES[] = {
     "form=n groups=4 m=100 n=300 k=77 dtype=f16 align=2",
     "form=batched groups=4 m=64 n=64 k=128 dtype=f32",
     "form=masked groups=8 m=50 n=128 k=128 b_layout=column",
+    "form=m groups=4 m=100 n=200 k=300 dtype=e4m3 scaling=block b_layout=column",
     NULL,
 };
 
@@ -62,9 +72,12 @@ struct gemm gemm_of(const struct ovd_problem *problem)
     int whole = operands[GEMM_COUNTS].dtype ? GEMM_FORM_MASKED : GEMM_FORM_BATCHED;
     int form = a->rank == 2 ? (b->rank == 2 ? GEMM_FORM_K : GEMM_FORM_M)
                             : (b->rank == 2 ? GEMM_FORM_N : whole);
+    struct gemm gemm = gemm_from_layouts(form, a, b, &operands[GEMM_OUT].layout,
+                                         &operands[gemm_bounds_index(problem)].layout);
 
-    return gemm_from_layouts(form, a, b, &operands[GEMM_OUT].layout,
-                             &operands[gemm_bounds_index(problem)].layout);
+    if (operands[GEMM_SCALE_A].dtype)
+        gemm_set_scales(&gemm, a, &operands[GEMM_SCALE_A].layout, &operands[GEMM_SCALE_B].layout);
+    return gemm;
 }
 
 struct ovd_layout gemm_out_layout(const struct gemm *gemm)
@@ -129,8 +142,9 @@ static int check_out(const struct ovd_problem *problem, const struct gemm *gemm,
 
     if (!layout_same_sizes(&out->layout, &expected))
         return call_mismatch(out, a, layout_format(&expected, sizes), err);
-    if (out->dtype != a->dtype && out->dtype != OVD_F32)
-        return call_mismatch(out, a, "a's dtype or f32", err);
+    if (out->dtype != gemm_out_dtype(a->dtype) && out->dtype != OVD_F32)
+        return call_mismatch(out, a, a->dtype == OVD_E4M3 ? "bf16 or f32" : "a's dtype or f32",
+                             err);
     if (accumulate != 0 && accumulate != 1)
         return error_set(err, ERR_INVALID, "scalar 'accumulate' is %g: expected 0 or 1",
                          accumulate);
@@ -154,6 +168,8 @@ static int check(const struct ovd_problem *problem, struct error *err)
         return call_mismatch(b, a, "as many rows as a has columns", err);
 
     int rc = check_groups(problem, &gemm, err);
+    if (!rc)
+        rc = gemm_check_scales(problem, &gemm, err);
     return rc ? rc : check_out(problem, &gemm, err);
 }
 
@@ -174,14 +190,23 @@ static unsigned token_dims(const struct ovd_problem *problem, int operand)
 {
     enum { FIRST = 1, SECOND = 2 };
     static const unsigned DIMS[][GEMM_OPERANDS] = {
-        [GEMM_FORM_M] = {[GEMM_A] = FIRST, [GEMM_OUT] = FIRST},
-        [GEMM_FORM_K] = {[GEMM_A] = SECOND, [GEMM_B] = FIRST},
-        [GEMM_FORM_N] = {[GEMM_B] = SECOND, [GEMM_OUT] = SECOND},
-        [GEMM_FORM_BATCHED] = {[GEMM_A] = SECOND, [GEMM_OUT] = SECOND},
-        [GEMM_FORM_MASKED] = {[GEMM_A] = SECOND, [GEMM_OUT] = SECOND},
+        [GEMM_FORM_M] = {[GEMM_A] = FIRST, [GEMM_OUT] = FIRST, [GEMM_SCALE_A] = FIRST},
+        [GEMM_FORM_K] =
+            {[GEMM_A] = SECOND, [GEMM_B] = FIRST, [GEMM_SCALE_A] = SECOND, [GEMM_SCALE_B] = FIRST},
+        [GEMM_FORM_N] = {[GEMM_B] = SECOND, [GEMM_OUT] = SECOND, [GEMM_SCALE_B] = FIRST},
+        [GEMM_FORM_BATCHED] = {[GEMM_A] = SECOND, [GEMM_OUT] = SECOND, [GEMM_SCALE_A] = SECOND},
+        [GEMM_FORM_MASKED] = {[GEMM_A] = SECOND, [GEMM_OUT] = SECOND, [GEMM_SCALE_A] = SECOND},
     };
+    struct gemm gemm = gemm_of(problem);
 
-    return DIMS[gemm_of(problem).form][operand];
+    if (operand >= GEMM_SCALE_A && gemm.form == GEMM_FORM_K && gemm.scaling == GEMM_ROW_SCALED)
+        return 0;
+    return DIMS[gemm.form][operand];
+}
+
+static int64_t token_block(const struct ovd_problem *problem, int operand)
+{
+    return operand >= GEMM_SCALE_A && gemm_of(problem).form == GEMM_FORM_K ? GEMM_SCALE_BLOCK : 1;
 }
 
 const struct op grouped_gemm_op = {
@@ -198,6 +223,7 @@ const struct op grouped_gemm_op = {
     .describe = gemm_describe,
     .token_attr = token_attr,
     .token_dims = token_dims,
+    .token_block = token_block,
     .example = gemm_example,
     .add_outputs = gemm_add_outputs,
     .generate = gemm_generate,

@@ -6,6 +6,8 @@
 
 #define DEPTH 64
 
+_Static_assert(GEMM_SCALE_BLOCK % DEPTH == 0, "a step's terms share their scales");
+
 static int64_t count_of(struct gemm_range range, int64_t size)
 {
     return (gemm_length(range) + size - 1) / size;
@@ -37,21 +39,25 @@ static void add_depth(const struct exact_inputs *in, struct gemm_range depth,
                       struct exact_tile *tile)
 {
     const struct gemm_piece *part = &tile->part;
-    double b[DEPTH][EXACT_COLUMNS] = {{0}};
+    double b[DEPTH][EXACT_COLUMNS] = {{0}}, b_scales[EXACT_COLUMNS];
 
+    for (int64_t j = 0; j < gemm_length(part->columns); j++)
+        b_scales[j] = exact_scale_b(in, part->group, depth.first, part->columns.first + j);
     for (int64_t k = 0; k < gemm_length(depth); k++) {
         for (int64_t j = 0; j < gemm_length(part->columns); j++) {
-            b[k][j] = ovd_load(
-                in->dtype, in->b,
-                gemm_at(in->gemm->b, part->group, depth.first + k, part->columns.first + j));
+            b[k][j] = b_scales[j] * ovd_load(in->dtype, in->b,
+                                             gemm_at(in->gemm->b, part->group, depth.first + k,
+                                                     part->columns.first + j));
             tile->b_squares[j] += b[k][j] * b[k][j];
         }
     }
     for (int64_t i = 0; i < gemm_length(part->rows); i++) {
+        double scale = exact_scale_a(in, part->group, part->rows.first + i, depth.first);
+
         for (int64_t k = 0; k < gemm_length(depth); k++) {
-            double a =
-                ovd_load(in->dtype, in->a,
-                         gemm_at(in->gemm->a, part->group, part->rows.first + i, depth.first + k));
+            double a = scale * ovd_load(in->dtype, in->a,
+                                        gemm_at(in->gemm->a, part->group, part->rows.first + i,
+                                                depth.first + k));
             tile->a_squares[i] += a * a;
             for (int j = 0; j < EXACT_COLUMNS; j++)
                 tile->sum[i][j] += a * b[k][j];

@@ -12,7 +12,21 @@ struct exact_inputs {
     const struct gemm *gemm;
     int dtype;
     const void *a, *b;
+    const float *scale_a, *scale_b; /* if gemm->scaling says so */
 };
+
+/* The scale of an element of a, and of one of b. */
+static inline double exact_scale_a(const struct exact_inputs *in, int64_t group, int64_t row,
+                                   int64_t depth)
+{
+    return in->gemm->scaling ? in->scale_a[gemm_scale_a_at(in->gemm, group, row, depth)] : 1;
+}
+
+static inline double exact_scale_b(const struct exact_inputs *in, int64_t group, int64_t depth,
+                                   int64_t column)
+{
+    return in->gemm->scaling ? in->scale_b[gemm_scale_b_at(in->gemm, group, depth, column)] : 1;
+}
 
 struct exact_tile {
     struct gemm_piece part;

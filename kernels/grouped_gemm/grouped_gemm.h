@@ -6,7 +6,16 @@
 
 #define GEMM_MAX_GROUPS 4096
 
-enum { GEMM_A, GEMM_B, GEMM_OFFS, GEMM_COUNTS, GEMM_OUT, GEMM_OPERANDS };
+enum {
+    GEMM_A,
+    GEMM_B,
+    GEMM_OFFS,
+    GEMM_COUNTS,
+    GEMM_OUT,
+    GEMM_SCALE_A,
+    GEMM_SCALE_B,
+    GEMM_OPERANDS
+};
 enum { GEMM_ACCUMULATE };
 
 /* The attributes, and the values of the three layouts. */
@@ -28,8 +37,12 @@ enum {
 };
 enum { GEMM_ROW_MAJOR, GEMM_COLUMN_MAJOR, GEMM_STRIDED };
 
+/* The value of `dtype` for e4m3. The others are as in OP_FLOAT_WORDS. */
+enum { GEMM_DTYPE_E4M3 = OVD_BF16 - OVD_F32 + 1 };
+
 extern const struct op grouped_gemm_op;
 extern const char grouped_gemm_cuda_image[];
+extern const char *const gemm_scaling_words[];
 
 /* GEMM_OFFS or GEMM_COUNTS. The operand is absent in the batched form. */
 static inline int gemm_bounds_index(const struct ovd_problem *problem)
@@ -42,13 +55,19 @@ static inline bool gemm_accumulates(const struct ovd_problem *problem)
     return problem->scalars[GEMM_ACCUMULATE].value != 0;
 }
 
+/* Unless f32 is asked for. */
+static inline int gemm_out_dtype(int dtype)
+{
+    return dtype == OVD_E4M3 ? OVD_BF16 : dtype;
+}
+
 /* Needs a and b to have 2 or 3 dimensions. */
 struct gemm gemm_of(const struct ovd_problem *problem);
 
 /* The sizes that `out` must have, contiguous. */
 struct ovd_layout gemm_out_layout(const struct gemm *gemm);
 
-/* What gemm_generate does before it draws the groups. */
+/* What gemm_generate does before it draws the groups: it fills all but offs and counts. */
 void gemm_fill_matrices(const struct ovd_problem *problem, const struct painter *painter,
                         uint64_t seed);
 

@@ -9,6 +9,10 @@
 /* The CUDA reference's block, which its plan must know too. */
 #define GEMM_CUDA_THREADS 256
 
+/* The terms that share a scale in block scaling. So do as many columns of b, except in form k. */
+#define GEMM_SCALE_BLOCK 128
+
+enum gemm_scaling { GEMM_UNSCALED, GEMM_ROW_SCALED, GEMM_BLOCK_SCALED };
 enum gemm_form { GEMM_FORM_M, GEMM_FORM_K, GEMM_FORM_N, GEMM_FORM_BATCHED, GEMM_FORM_MASKED };
 
 /* In elements. A tensor of two dimensions is shared by the groups, so `group` is 0. */
@@ -17,9 +21,10 @@ struct gemm_strides {
 };
 
 struct gemm {
-    int form;
+    int form, scaling;
     long long groups, m, n, k;
     struct gemm_strides a, b, out;
+    struct gemm_strides scale_a, scale_b; /* along the depth, from block to block, or else 0 */
     long long bounds_stride;
 };
 
@@ -45,9 +50,8 @@ PORTABLE struct gemm gemm_from_layouts(int form, const struct ovd_layout *a,
                                        const struct ovd_layout *b, const struct ovd_layout *out,
                                        const struct ovd_layout *bounds)
 {
-    struct gemm gemm;
+    struct gemm gemm = {form, GEMM_UNSCALED};
 
-    gemm.form = form;
     gemm.groups = bounds->rank ? bounds->size[0] : a->size[0];
     gemm.m = a->rank == 3 ? a->size[1] : a->size[0];
     gemm.k = a->rank == 3 ? a->size[2] : a->size[1];
@@ -63,6 +67,51 @@ PORTABLE long long gemm_at(struct gemm_strides strides, long long group, long lo
                            long long column)
 {
     return group * strides.group + row * strides.row + column * strides.column;
+}
+
+/* With one dimension, the groups share the scales, or in form k have `width` each in turn. */
+PORTABLE struct gemm_strides gemm_row_scale_strides(int form, const struct ovd_layout *layout,
+                                                    long long width)
+{
+    /* In a call that is yet to be checked, the width may be far more than there are scales. */
+    long long each = form == GEMM_FORM_K && width < layout->size[0] ? width : 0;
+    struct gemm_strides flat = {each * layout->stride[0], layout->stride[0], 0};
+    struct gemm_strides grouped = {layout->stride[0], layout->stride[1], 0};
+
+    return layout->rank == 2 ? grouped : flat;
+}
+
+PORTABLE void gemm_set_scales(struct gemm *gemm, const struct ovd_layout *a,
+                              const struct ovd_layout *scale_a, const struct ovd_layout *scale_b)
+{
+    if (scale_a->rank == a->rank) {
+        gemm->scaling = GEMM_BLOCK_SCALED;
+        gemm->scale_a = gemm_strides_of(scale_a);
+        gemm->scale_b = gemm_strides_of(scale_b);
+        return;
+    }
+
+    struct gemm_strides turned = gemm_row_scale_strides(gemm->form, scale_b, gemm->n);
+    struct gemm_strides of_b = {turned.group, 0, turned.row};
+    gemm->scaling = GEMM_ROW_SCALED;
+    gemm->scale_a = gemm_row_scale_strides(gemm->form, scale_a, gemm->m);
+    gemm->scale_b = of_b;
+}
+
+/* Where the scale of an element of a lies. */
+PORTABLE long long gemm_scale_a_at(const struct gemm *gemm, long long group, long long row,
+                                   long long depth)
+{
+    return gemm_at(gemm->scale_a, group, row, depth / GEMM_SCALE_BLOCK);
+}
+
+PORTABLE long long gemm_scale_b_at(const struct gemm *gemm, long long group, long long depth,
+                                   long long column)
+{
+    int square = gemm->scaling == GEMM_BLOCK_SCALED && gemm->form != GEMM_FORM_K;
+
+    return gemm_at(gemm->scale_b, group, depth / GEMM_SCALE_BLOCK,
+                   square ? column / GEMM_SCALE_BLOCK : column);
 }
 
 PORTABLE long long gemm_length(struct gemm_range range)
@@ -87,6 +136,12 @@ PORTABLE long long gemm_piece_count(const struct gemm *gemm)
     return gemm->groups + gemm_shares_out(gemm);
 }
 
+/* The size of the dimension that offs divides. */
+PORTABLE long long gemm_divided_size(const struct gemm *gemm)
+{
+    return gemm->form == GEMM_FORM_M ? gemm->m : gemm->form == GEMM_FORM_N ? gemm->n : gemm->k;
+}
+
 /* Ask for the pieces in order. *cursor starts at 0, and is where the last group ended. */
 PORTABLE struct gemm_piece gemm_next_piece(const struct gemm *gemm, const int *bounds,
                                            long long index, long long *cursor)
@@ -99,13 +154,13 @@ PORTABLE struct gemm_piece gemm_next_piece(const struct gemm *gemm, const int *b
     if (form == GEMM_FORM_MASKED || form == GEMM_FORM_BATCHED)
         return piece;
 
-    struct gemm_range share = {*cursor, form == GEMM_FORM_M   ? gemm->m
-                                        : form == GEMM_FORM_N ? gemm->n
-                                                              : gemm->k};
+    struct gemm_range share = {*cursor, gemm_divided_size(gemm)};
     if (index < gemm->groups)
         share.end = gemm_clamp(bounds[index * gemm->bounds_stride], share.first, share.end);
     else
         piece.group = piece.depth.end = 0;
+    if (form == GEMM_FORM_K && gemm->scaling == GEMM_BLOCK_SCALED)
+        share.end -= share.end % GEMM_SCALE_BLOCK;
     *cursor = share.end;
     if (form == GEMM_FORM_M)
         piece.rows = share;

@@ -2,6 +2,8 @@
 // all pieces in turn, and each thread sums 4 x 8 outputs.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
+#include <type_traits>
 
 #include "kernels/grouped_gemm/pieces.h"
 
@@ -14,8 +16,11 @@ constexpr int SIDE = 16; // the block is SIDE x SIDE threads, and a step is SIDE
 constexpr int ROWS = 4 * SIDE, COLUMNS = 8 * SIDE;
 static_assert(SIDE * SIDE == GEMM_CUDA_THREADS);
 
-// Sums move from fp32 to fp64 this often, so their error does not grow with the depth.
-constexpr int RUN = 32 * SIDE;
+template <typename T> constexpr bool SCALED = std::is_same_v<T, __nv_fp8_e4m3>;
+
+// Sums move from fp32 to fp64 this often, so their error does not grow with the depth. They are
+// scaled as they move.
+template <typename T> constexpr int RUN = SCALED<T> ? GEMM_SCALE_BLOCK : 32 * SIDE;
 
 // One step's worth of an operand: WIDTH rows of a, or columns of b. The padding spreads the stores
 // over the banks.
@@ -84,16 +89,28 @@ struct Tensors {
     const void *a, *b;
     void *out;
     bool out_f32, accumulate;
+    const float *scale_a, *scale_b;
 };
 
 template <typename T> __device__ void store(const Tensors &tensors, i64 at, double sum)
 {
+    using Narrow = std::conditional_t<SCALED<T>, __nv_bfloat16, T>;
     float *wide = static_cast<float *>(tensors.out);
 
     if (tensors.out_f32)
         wide[at] = float(tensors.accumulate ? wide[at] + sum : sum);
     else
-        static_cast<T *>(tensors.out)[at] = T(float(sum));
+        static_cast<Narrow *>(tensors.out)[at] = Narrow(float(sum));
+}
+
+// Rows and columns that are not the piece's take the scales of its last, and are not stored.
+__device__ double scale_of(const gemm &gemm, const Tensors &tensors, const gemm_piece &piece,
+                           i64 row, i64 column, i64 depth)
+{
+    i64 a = gemm_scale_a_at(&gemm, piece.group, min(row, piece.rows.end - 1), depth);
+    i64 b = gemm_scale_b_at(&gemm, piece.group, depth, min(column, piece.columns.end - 1));
+
+    return double(tensors.scale_a[a]) * tensors.scale_b[b];
 }
 
 template <typename T>
@@ -110,10 +127,10 @@ __device__ void do_tile(const gemm &gemm, const Tensors &tensors, const gemm_pie
 
     a.fetch(left);
     b.fetch(left);
-    while (left > 0) {
+    for (i64 depth = first; left > 0; depth += RUN<T>) {
         float sums[4][8] = {};
 #pragma unroll 1
-        for (int done = 0; done < RUN && left > 0; done += SIDE) {
+        for (int done = 0; done < RUN<T> && left > 0; done += SIDE) {
             __syncthreads();
             a.deliver(a_slab);
             b.deliver(b_slab);
@@ -123,8 +140,14 @@ __device__ void do_tile(const gemm &gemm, const Tensors &tensors, const gemm_pie
             b.fetch(left);
             add_step(sums);
         }
-        for (int i = 0; i < 4 * 8; i++)
-            totals[i / 8][i % 8] += sums[i / 8][i % 8];
+#pragma unroll
+        for (int i = 0; i < 4 * 8; i++) {
+            double sum = sums[i / 8][i % 8];
+            if constexpr (SCALED<T>)
+                sum *= scale_of(gemm, tensors, piece, row + own_row(i / 8),
+                                column + own_column(i % 8), depth);
+            totals[i / 8][i % 8] += sum;
+        }
     }
 #pragma unroll
     for (int i = 0; i < 4 * 8; i++) {
@@ -169,4 +192,19 @@ extern "C" __global__ void __launch_bounds__(GEMM_CUDA_THREADS)
         do_pieces<__half>(gemm, tensors, bounds);
     else
         do_pieces<__nv_bfloat16>(gemm, tensors, bounds);
+}
+
+// A kernel of its own, so that the registers that scales take cost the other dtypes nothing.
+extern "C" __global__ void __launch_bounds__(GEMM_CUDA_THREADS)
+    grouped_gemm_scaled(const void *a, ovd_layout a_layout, const void *b, ovd_layout b_layout,
+                        void *out, ovd_layout out_layout, const int *bounds,
+                        ovd_layout bounds_layout, i64 form, i64, i64 out_dtype, i64 accumulate,
+                        const float *scale_a, ovd_layout scale_a_layout, const float *scale_b,
+                        ovd_layout scale_b_layout)
+{
+    gemm gemm = gemm_from_layouts(int(form), &a_layout, &b_layout, &out_layout, &bounds_layout);
+    Tensors tensors = {a, b, out, out_dtype == OVD_F32, accumulate != 0, scale_a, scale_b};
+
+    gemm_set_scales(&gemm, &a_layout, &scale_a_layout, &scale_b_layout);
+    do_pieces<__nv_fp8_e4m3>(gemm, tensors, bounds);
 }

@@ -33,6 +33,11 @@ void gemm_host_reference(const union ovd_arg *args)
     struct exact_tile tile;
     long long cursor = 0;
 
+    if (inputs.dtype == OVD_E4M3) {
+        inputs.scale_a = args[12].pointer;
+        inputs.scale_b = args[14].pointer;
+        gemm_set_scales(&gemm, args[1].layout, args[13].layout, args[15].layout);
+    }
     for (int64_t index = 0; index < gemm_piece_count(&gemm); index++) {
         struct gemm_piece piece = gemm_next_piece(&gemm, args[6].pointer, index, &cursor);
         if (out.accumulate && gemm_length(piece.depth) == 0)

@@ -23,6 +23,10 @@ static void add_launch(const struct ovd_problem *problem, const char *kernel, ui
     ovd_pass_integer(launch, problem->operands[GEMM_A].dtype);
     ovd_pass_integer(launch, problem->operands[GEMM_OUT].dtype);
     ovd_pass_integer(launch, gemm_accumulates(problem));
+    for (int i = GEMM_SCALE_A; i <= GEMM_SCALE_B && problem->operands[i].dtype; i++) {
+        ovd_pass_tensor(launch, &problem->operands[i]);
+        ovd_pass_layout(launch, &problem->operands[i]);
+    }
 }
 
 void gemm_plan_host(const struct ovd_problem *problem, const struct ovd_target *target,
@@ -35,6 +39,6 @@ void gemm_plan_host(const struct ovd_problem *problem, const struct ovd_target *
 void gemm_plan_cuda(const struct ovd_problem *problem, const struct ovd_target *target,
                     struct ovd_plan *plan)
 {
-    add_launch(problem, "grouped_gemm",
+    add_launch(problem, gemm_of(problem).scaling ? "grouped_gemm_scaled" : "grouped_gemm",
                (uint32_t)target->multiprocessors * BLOCKS_PER_MULTIPROCESSOR, plan);
 }

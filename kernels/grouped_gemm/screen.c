@@ -16,6 +16,9 @@ struct block {
     struct gemm_strides strides;
     long long group;
     struct gemm_range rows, columns;
+    /* For a and b, if they are scaled: exact_scale_a or exact_scale_b, and what it takes. */
+    double (*scale)(const struct exact_inputs *, int64_t group, int64_t row, int64_t column);
+    const struct exact_inputs *inputs;
 };
 
 struct projection {
@@ -34,6 +37,9 @@ static void project(struct block block, const struct projection *weights, struct
             int64_t i = by_rows ? outer : inner, j = by_rows ? inner : outer;
             double value =
                 ovd_load(block.dtype, block.data, corner + gemm_at(block.strides, 0, i, j));
+            if (block.scale)
+                value *= block.scale(block.inputs, block.group, block.rows.first + i,
+                                     block.columns.first + j);
             result[i].sum += value * weights[j].sum;
             result[i].squares += value * value;
         }
@@ -64,11 +70,11 @@ bool *screen_rows(const struct exact_inputs *inputs, const struct screen_output 
     if (out->before)
         project(result, signs, old);
     project((struct block){inputs->dtype, inputs->b, gemm->b, piece->group, piece->depth,
-                           piece->columns},
+                           piece->columns, gemm->scaling ? exact_scale_b : NULL, inputs},
             signs, b);
-    project(
-        (struct block){inputs->dtype, inputs->a, gemm->a, piece->group, piece->rows, piece->depth},
-        b, ab);
+    project((struct block){inputs->dtype, inputs->a, gemm->a, piece->group, piece->rows,
+                           piece->depth, gemm->scaling ? exact_scale_a : NULL, inputs},
+            b, ab);
 
     for (int64_t i = 0; i < rows; i++) {
         double expected = ab[i].sum + old[i].sum;

@@ -7,6 +7,7 @@
 #include "kernels/dtype.h"
 #include "kernels/grouped_gemm/grouped_gemm.h"
 #include "kernels/grouped_gemm/screen.h"
+#include "kernels/grouped_gemm/truncation.h"
 #include "kernels/op_data.h"
 #include "kernels/random.h"
 #include "ovd_half.h"
@@ -39,6 +40,14 @@ static double drift(int dtype, int64_t depth)
     return FLT_EPSILON * (2 * sqrt((double)depth) + (dtype == OVD_F32 ? 0 : (double)depth / 16));
 }
 
+static bool would_pass(const struct accuracy_tile *compared)
+{
+    struct accuracy scratch = {0};
+
+    accuracy_add(&scratch, compared);
+    return !scratch.failed;
+}
+
 static void compare_row(const struct check *check, const struct exact_tile *tile, int64_t i)
 {
     const struct gemm_piece *part = &tile->part;
@@ -63,11 +72,19 @@ static void compare_row(const struct check *check, const struct exact_tile *tile
             exact[j] = got[j];
         doubts += doubt * doubt;
     }
-    accuracy_add(check->result,
-                 &(struct accuracy_tile){
-                     "out", check->out.dtype,
-                     number_of(&check->gemm, part->group, row, part->columns.first), count, got,
-                     exact, .doubt = sqrt(doubts), .coarsest = check->inputs.dtype});
+
+    struct accuracy_tile compared = {"out",
+                                     check->out.dtype,
+                                     number_of(&check->gemm, part->group, row, part->columns.first),
+                                     count,
+                                     got,
+                                     exact,
+                                     .doubt = sqrt(doubts),
+                                     .coarsest = check->inputs.dtype};
+    /* It is slow to work out, and few rows need it. */
+    if (check->inputs.dtype == OVD_E4M3 && !check->result->failed && !would_pass(&compared))
+        compared.doubt += truncation_doubt(&check->inputs, part, row);
+    accuracy_add(check->result, &compared);
 }
 
 /* Loading a tile of b costs about as much as 16 rows of products with it. */
@@ -148,7 +165,8 @@ void gemm_verify(const struct ovd_problem *problem, const struct op_data *data,
     const int *bounds = data->now[gemm_bounds_index(problem)];
     struct check check = {
         gemm_of(problem),
-        {&check.gemm, problem->operands[GEMM_A].dtype, data->now[GEMM_A], data->now[GEMM_B]},
+        {&check.gemm, problem->operands[GEMM_A].dtype, data->now[GEMM_A], data->now[GEMM_B],
+         data->now[GEMM_SCALE_A], data->now[GEMM_SCALE_B]},
         {problem->operands[GEMM_OUT].dtype, data->now[GEMM_OUT],
          gemm_accumulates(problem) ? data->before[GEMM_OUT] : NULL},
         result,

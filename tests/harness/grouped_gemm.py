@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from harness import hopper, wait_until
+from harness.scales import BLOCK, scale_parts, scale_sizes, scaled, usual_scaling
 from harness.tensor import STORAGE, TOLERANCE, Tensor, assert_close, to_bits
 from harness.wire import verdict
 
@@ -30,6 +31,8 @@ SMALL_BYTE = 0x3C
 LEAD_ELEMENTS = 64
 # What fp32 sums may lose, as a share of the operands' norms. It matters where a row cancels.
 CANCELLATION = 2.0**-22
+# The same for FP8 tensor cores, which keep 14 bits, as a share of what a row would usually come to.
+FP8_CANCELLATION = 2.0**-8
 
 
 def override_of(kernel):
@@ -48,7 +51,7 @@ def awkward_bounds(random, form, groups, size):
     return np.cumsum(random.permutation(sizes))
 
 
-def products(form, bounds, a_sizes, b_sizes):
+def products(form, bounds, a_sizes, b_sizes, scaling=None):
     """For each group, the indices of its parts of a, b and out. `bounds` is clamped here."""
     every = slice(None)
     if form in ("batched", "masked"):
@@ -58,6 +61,8 @@ def products(form, bounds, a_sizes, b_sizes):
         return
     size = {"m": a_sizes[0], "k": b_sizes[0], "n": b_sizes[-1]}[form]
     ends = np.minimum(np.maximum.accumulate([0, *bounds]), size)
+    if (form, scaling) == ("k", "block"):
+        ends -= ends % BLOCK
     for g, part in enumerate(itertools.starmap(slice, itertools.pairwise(ends))):
         yield {
             "m": ((part,), (g,), (part,)),
@@ -66,27 +71,32 @@ def products(form, bounds, a_sizes, b_sizes):
         }[form]
 
 
-def exact(form, a, b, bounds, out_sizes):
+def exact(form, a, b, bounds, out_sizes, scales=()):
     """
     The products in float64, with zeros elsewhere; which elements belong to a group; and the error
-    that each row is allowed for cancellation.
+    that each row is allowed for cancellation. `scales` are the values of scale_a and scale_b.
     """
     out, covered = np.zeros(out_sizes), np.zeros(out_sizes, bool)
     floor = np.zeros((*out_sizes[:-1], 1))
-    for in_a, in_b, in_out in products(form, bounds, a.shape, b.shape):
-        left, right = a[in_a], b[in_b]
+    scaling = scales and ("block" if scales[0].ndim == a.ndim else "row")
+    for g, (in_a, in_b, in_out) in enumerate(products(form, bounds, a.shape, b.shape, scaling)):
+        left, right, share = a[in_a], b[in_b], CANCELLATION
         with np.errstate(invalid="ignore"):
+            if scaling:
+                of_a, of_b = scale_parts(form, scaling, g, in_a, in_b, *out_sizes[-2:])
+                left, right = scaled(form, left, right, scales[0][of_a], scales[1][of_b])
+                share = FP8_CANCELLATION / max(len(right), 1) ** 0.5
             out[in_out] = left @ right
         covered[in_out] = True
         left, right = (np.where(np.isfinite(part), part, 0) for part in (left, right))
         rows = () if form == "n" else in_out
-        floor[rows] += np.linalg.norm(left, axis=-1, keepdims=True) * np.linalg.norm(right)
-    return out, covered, CANCELLATION * floor[..., 0]
+        floor[rows] += share * np.linalg.norm(left, axis=-1, keepdims=True) * np.linalg.norm(right)
+    return out, covered, floor[..., 0]
 
 
 def strides_of(sizes, layout, multiple):
     """Strides that are not 1 are padded to `multiple` elements."""
-    order = [-2, -1, -3] if layout == "column" else [-1, -2, -3]
+    order = [-2, -1, -3] if layout == "column" and len(sizes) > 1 else [-1, -2, -3]
     strides, step = [0] * len(sizes), 2 if layout == "strided" else 1
     for dimension in order[: len(sizes)]:
         strides[dimension] = step
@@ -100,7 +110,8 @@ class BlankGemm:
     The tensors of one call, with nothing stored in them. `groups` is their number, or the values
     of `offs` or `counts`. `layouts` gives "row", "column" or "strided" for a, b and out. Unless
     it is `aligned` to 16 bytes, a tensor starts at an odd element and has no padding. `memory` and
-    `views` are as for RmsNorm, and `memory` may also be "pooled".
+    `views` are as for RmsNorm, and `memory` may also be "pooled". With e4m3, `scaling` is "row"
+    or "block", by default as in ovctl, and `scale_layouts` are those of scale_a and scale_b.
     """
 
     def __init__(
@@ -118,6 +129,8 @@ class BlankGemm:
         aligned=True,
         memory="pooled",
         views=None,
+        scaling=None,
+        scale_layouts=("row", "row"),
     ):
         self.client, self.form, self.accumulate = client, form, accumulate
         self.given_bounds = None if isinstance(groups, int) else groups
@@ -125,8 +138,8 @@ class BlankGemm:
         self.sizes = {"g": count, "m": m, "n": n, "k": k}
         allocate = getattr(client, f"{memory}_buffer")
 
-        def tensor(name, dtype, canary, layout="row"):
-            sizes = [self.sizes[letter] for letter in DIMENSIONS[form][name]]
+        def tensor(name, dtype, canary, layout="row", sizes=None):
+            sizes = sizes or [self.sizes[letter] for letter in DIMENSIONS[form][name]]
             multiple = 16 // STORAGE[dtype]().itemsize if aligned else 1
             view = {
                 "strides": strides_of(sizes, layout, multiple),
@@ -140,9 +153,16 @@ class BlankGemm:
         self.bounds = None
         if form != "batched":
             self.bounds = tensor("counts" if form == "masked" else "offs", "i32", SMALL_BYTE)
-        out_dtype = out_dtype or ("f32" if accumulate else dtype)
+        out_dtype = out_dtype or ("f32" if accumulate else "bf16" if dtype == "e4m3" else dtype)
         self.out = tensor("out", out_dtype, SMALL_BYTE, layouts[2])
-        self.inputs = [tensor for tensor in (self.a, self.b, self.bounds) if tensor]
+        self.scaling, self.scales = None, []
+        if dtype == "e4m3":
+            self.scaling = scaling or usual_scaling(form)
+            of_a, of_b = scale_sizes(form, self.scaling, **self.sizes)
+            self.scale_a = tensor("scale_a", "f32", NAN_BYTE, scale_layouts[0], of_a)
+            self.scale_b = tensor("scale_b", "f32", NAN_BYTE, scale_layouts[1], of_b)
+            self.scales = [self.scale_a, self.scale_b]
+        self.inputs = [tensor for tensor in (self.a, self.b, self.bounds, *self.scales) if tensor]
 
     def message(self, **fields):
         return {
@@ -187,7 +207,14 @@ class GroupedGemm(BlankGemm):
         random = np.random.default_rng(list(self.sizes.values()))
 
         def sample(tensor):
+            if tensor in self.scales:
+                sizes = tensor.sizes
+                return 2.0 ** (
+                    random.integers(-1, 2, sizes) if whole else random.uniform(-6, -2, sizes)
+                )
             values = 2 * random.standard_normal(tensor.sizes, np.float32)
+            if tensor.dtype == "e4m3":
+                return np.rint(values) if whole else 16 * values
             return np.rint(4 * values) if whole else values
 
         bounds = self.given_bounds
@@ -197,11 +224,7 @@ class GroupedGemm(BlankGemm):
                 bounds = awkward_bounds(random, self.form, self.sizes["g"], tokens)
             self.bounds.store(bounds)
 
-        unread = [np.ones(tensor.sizes, bool) for tensor in (self.a, self.b)]
-        for in_a, in_b, _ in products(self.form, bounds, self.a.sizes, self.b.sizes):
-            if unread[0][in_a].size and unread[1][in_b].size:
-                unread[0][in_a] = unread[1][in_b] = False
-        for tensor, spare in zip((self.a, self.b), unread, strict=True):
+        for tensor, spare in self.unread(bounds).items():
             values = sample(tensor)
             if 0 not in tensor.strides:
                 values[spare] = np.nan
@@ -216,6 +239,20 @@ class GroupedGemm(BlankGemm):
         else:
             self.start = to_bits(np.nan, self.out.dtype)
         self.reset()
+
+    def unread(self, bounds):
+        """For a, b and their scales, which elements no group should read."""
+        unread = {tensor: np.ones(tensor.sizes, bool) for tensor in (self.a, self.b, *self.scales)}
+        parts = products(self.form, bounds, self.a.sizes, self.b.sizes, self.scaling)
+        for g, (in_a, in_b, _) in enumerate(parts):
+            if unread[self.a][in_a].size and unread[self.b][in_b].size:
+                read = [in_a, in_b]
+                if self.scaling:
+                    m, n = self.out.sizes[-2:]
+                    read += scale_parts(self.form, self.scaling, g, in_a, in_b, m, n)
+                for spare, part in zip(unread.values(), read, strict=True):
+                    spare[part] = False
+        return unread
 
     def alias_a_to_b(self):
         """Makes a column-major `a` the transpose of `b`, in the same memory."""
@@ -257,7 +294,8 @@ class GroupedGemm(BlankGemm):
         """What `exact` gives, after the call has been made that many times."""
         bounds = self.bounds and self.bounds.values()
         a, b = self.a.values(), self.b.values()
-        want, covered, floor = exact(self.form, a, b, bounds, self.out.sizes)
+        scales = [scale.values() for scale in self.scales]
+        want, covered, floor = exact(self.form, a, b, bounds, self.out.sizes, scales)
         if self.accumulate:
             want = times * want + self.start.view(np.float32)
         return want, covered, floor

@@ -5,11 +5,25 @@ import math
 
 import numpy as np
 
-STORAGE = {"f32": np.uint32, "f16": np.uint16, "bf16": np.uint16, "i32": np.int32}
-TOLERANCE = {"f32": 1e-5, "f16": 1e-3, "bf16": 4e-3}
+STORAGE = {"f32": np.uint32, "f16": np.uint16, "bf16": np.uint16, "i32": np.int32, "e4m3": np.uint8}
+TOLERANCE = {"f32": 1e-5, "f16": 1e-3, "bf16": 4e-3, "e4m3": 6e-3}
 # By default, fills every byte of a buffer that is not an element. It is finite in every dtype.
 CANARY = 0x5A
 GUARD_BYTES = 64
+
+
+def e4m3_tables():
+    """The value of each code; and the code for the first 12 bits of each f32, towards zero."""
+    exponent, fraction = np.divmod(np.arange(128), 8)
+    values = np.where(exponent, 8 + fraction, 2 * fraction) * 2.0 ** (exponent - 10)
+    floats = (np.arange(2048, dtype=np.uint32) << 20).view(np.float32)
+    with np.errstate(invalid="ignore"):
+        codes = np.searchsorted(values, floats, "right") - 1
+    values[-1] = np.nan
+    return np.concatenate([values, -values]), np.uint8(np.concatenate([codes, codes + 128]))
+
+
+E4M3_VALUES, E4M3_CODES = e4m3_tables()
 
 
 def to_bits(values, dtype):
@@ -19,12 +33,16 @@ def to_bits(values, dtype):
         return np.asarray(values, np.float16).view(np.uint16)
     bits = np.asarray(values, np.float32).view(np.uint32)
     # Truncating will do for inputs: exact answers are worked out from what was stored.
+    if dtype == "e4m3":
+        return E4M3_CODES[bits >> 20]
     return bits if dtype == "f32" else (bits >> 16).astype(np.uint16)
 
 
 def from_bits(bits, dtype):
     if dtype == "i32":
         return bits
+    if dtype == "e4m3":
+        return E4M3_VALUES[bits]
     if dtype == "bf16":
         bits = bits.astype(np.uint32) << 16
     with np.errstate(invalid="ignore"):

@@ -1,6 +1,7 @@
 """Which grouped_gemm calls are refused, and how the others are told apart."""
 
 import math
+import re
 
 import pytest
 
@@ -46,7 +47,7 @@ def assert_refused(call, message, error):
         ("m", "b", {"sizes": [1, 3, 32, 24]}, "b"),
         ("m", "b", {"sizes": [2, 32, 24]}, "b|offs"),
         ("m", "b", {"dtype": "DTYPE_F16"}, "b"),
-        ("m", "a", {"dtype": "DTYPE_E4M3"}, "a"),
+        ("m", "a", {"dtype": "DTYPE_E4M3"}, "b"),
         ("m", "a", {"dtype": "DTYPE_I32", "strides": [0, 1]}, "a"),
         ("m", "offs", {"sizes": [2]}, "b|offs"),
         ("m", "offs", {"sizes": [3, 1]}, "offs"),
@@ -84,14 +85,48 @@ def test_offs_and_counts_exclude_each_other(client, form, extra):
     assert_refused(call, message, "ERROR_INVALID.*'(offs|counts)'")
 
 
-def test_no_op_takes_e4m3_or_i32_values(client):
+@pytest.mark.parametrize(
+    ("form", "scaling", "name", "change", "error"),
+    [
+        ("m", "row", "scale_a", None, "'scale_a' is missing: e4m3 needs it"),
+        ("m", "block", "scale_b", None, "'scale_b' is missing: e4m3 needs it"),
+        ("m", "row", "scale_a", {"dtype": "DTYPE_BF16"}, "'scale_a' is bf16: expected f32"),
+        ("m", "row", "scale_a", {"sizes": [15]}, "[16] for row scaling or [16, 3] for block"),
+        ("m", "row", "scale_a", {"sizes": [1, 1, 16]}, "[16] for row scaling or"),
+        ("m", "row", "scale_b", {"sizes": [3, 3, 2]}, "expected [3, 130] for row scaling"),
+        ("m", "block", "scale_a", {"sizes": [16, 2]}, "[16, 3] for block scaling"),
+        ("m", "block", "scale_b", {"sizes": [3, 2, 3]}, "expected [3, 3, 2] for block scaling"),
+        ("k", "row", "scale_a", {"sizes": [3, 16]}, "[48] for row scaling or [16, 2] for block"),
+        ("k", "row", "scale_b", {"sizes": [3, 130]}, "expected [390] for row scaling"),
+        ("k", "block", "scale_b", {"sizes": [2, 2]}, "expected [2, 130] for block scaling"),
+        ("n", "row", "scale_a", {"sizes": [3, 16, 1]}, "form n takes only row scaling"),
+        ("n", "row", "scale_a", {"sizes": [16]}, "expected [3, 16] for row scaling"),
+        ("masked", "block", "scale_a", {"sizes": [2, 16, 3]}, "[3, 16, 3] for block scaling"),
+        ("m", "row", "out", {"dtype": "DTYPE_F16"}, "expected bf16 or f32"),
+    ],
+)
+def test_wrong_scales_are_refused_with_the_right_sizes(client, form, scaling, name, change, error):
+    sizes = SMALL | {"n": 130, "k": 300}
+    call = GroupedGemm(client, form=form, **sizes, dtype="e4m3", scaling=scaling)
+    assert_refused(call, changed(call, name, change), f"ERROR_INVALID.*{re.escape(error)}")
+
+
+@pytest.mark.parametrize("name", ["scale_a", "scale_b"])
+def test_only_e4m3_takes_scales(client, name):
+    call, scaled = GroupedGemm(client, **SMALL), GroupedGemm(client, **SMALL, dtype="e4m3")
+    message = call.message()
+    message["tensors"].append(getattr(scaled, name).message())
+    assert_refused(call, message, f"ERROR_INVALID.*'{name}' is only for e4m3, and a is bf16")
+
+
+def test_no_op_takes_i32_values_or_e4m3_without_scales(client):
     for call in (GroupedGemm(client, **SMALL, dtype="f32"), RmsNorm(client, (4, 64))):
         for dtype in ("DTYPE_E4M3", "DTYPE_I32"):
             message = call.message()
             for tensor in message["tensors"]:
                 if tensor["name"] in ("a", "b", "x", "weight", "y"):
                     tensor["dtype"] = dtype
-            with pytest.raises(WireError, match=r"ERROR_INVALID.*'(a|x)'"):
+            with pytest.raises(WireError, match=r"ERROR_INVALID.*'(a|x|scale_a)'"):
                 client.call(run=message)
 
 

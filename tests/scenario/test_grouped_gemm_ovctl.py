@@ -41,6 +41,10 @@ def assert_passed(answer):
         "m=70 n=45 k=51 dtype=f32 a_layout=column b_layout=strided out_layout=column",
         "m=70 n=45 k=51 dtype=f16 out_dtype=f32 align=2 out_align=4",
         "m=70 n=45 k=51 accumulate=yes out_layout=strided",
+        "m=70 n=145 k=700 dtype=e4m3 b_layout=column",
+        "m=70 n=145 k=151 dtype=e4m3 scaling=row accumulate=yes a_layout=column align=1",
+        "m=9 n=9 k=9 dtype=e4m3",
+        "m=9 n=9 k=0 dtype=e4m3 scaling=row",
         "m=1 n=1 k=1 groups=1",
         "m=3 n=3 k=3 groups=4096",
         "m=9 n=9 k=9 groups=0",
@@ -114,6 +118,9 @@ def test_defaults(shared_daemon):
     assert shown_shape(ovctl("explain", OP)) == DEFAULTS
     assert ovctl.json("explain", OP, "dtype=f16")["shape"]["out_dtype"] == "f16"
     assert ovctl.json("explain", OP, "accumulate=yes")["shape"]["out_dtype"] == "f32"
+    for form, scaling in (("m", "block"), ("n", "row")):
+        shape = ovctl.json("explain", OP, "dtype=float8_e4m3fn", f"form={form}")["shape"]
+        assert (shape["dtype"], shape["scaling"], shape["out_dtype"]) == ("e4m3", scaling, "bf16")
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -123,6 +130,8 @@ def test_defaults(shared_daemon):
         "a_layout=column out_layout=strided align=8 out_align=2",
         "dtype=f16 accumulate=yes b_layout=column out_layout=column align=2 out_align=8",
         "dtype=f32 a_layout=strided b_layout=strided align=4",
+        "dtype=e4m3 b_layout=column align=1",
+        "dtype=e4m3 scaling=row out_dtype=f32",
     ],
 )
 def test_the_shown_shape_pastes_back(shared_daemon, form, keys):
@@ -136,9 +145,12 @@ def test_the_shown_shape_pastes_back(shared_daemon, form, keys):
     ("keys", "status", "message"),
     [
         ("form=rows", 2, "'rows' is not one of"),
-        ("dtype=e4m3", 2, "'e4m3' is not one of"),
+        ("out_dtype=e4m3", 2, "'e4m3' is not one of"),
+        ("dtype=e4m3 out_dtype=f16", 2, "bf16 or f32"),
+        ("dtype=e4m3 form=n scaling=block", 2, "form n takes row"),
+        ("dtype=e4m3 form=k scaling=row groups=4097", 1, "4096"),
         ("dtype=i32", 2, "'i32' is not one of"),
-        ("scaling=row", 2, "'row' is not one of"),
+        ("scaling=row", 2, "row needs dtype=e4m3"),
         ("align=3", 2, "align"),
         ("weight=f32", 2, "no key 'weight'"),
         ("out_dtype=f16", 2, "'out'"),
@@ -215,6 +227,29 @@ def test_a_file_may_hold_a_transpose(shared_daemon, tmp_path, name):
     saved = tensors | {name: np.ascontiguousarray(tensors[name].swapaxes(-1, -2))}
     run_files(shared_daemon, tmp_path, saved, f"{name}_layout=column", "--check")
     assert_out(tmp_path, "m", tensors, np.zeros_like(out), np.float16)
+
+
+@pytest.mark.parametrize("scaling", ["row", "block"])
+@pytest.mark.parametrize("b_layout", ["row", "column"])
+def test_a_file_may_hold_e4m3_and_its_scales(shared_daemon, tmp_path, scaling, b_layout):
+    call = GroupedGemm(shared_daemon.connect(), dtype="e4m3", scaling=scaling, n=200, k=200)
+    header, data = {}, b""
+    for tensor in call.inputs:
+        bits = tensor.bits()
+        if b_layout == "column" and bits.ndim == 3:
+            bits = bits.swapaxes(1, 2)
+        span = [len(data), len(data := data + bits.tobytes())]
+        dtype = tensor.dtype.upper().replace("E4M3", "F8_E4M3")
+        header[tensor.name] = {"dtype": dtype, "shape": bits.shape, "data_offsets": span}
+    text = json.dumps(header).encode()
+    (tmp_path / "in").write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+    files = ("--in", tmp_path / "in", "--out", tmp_path / "out")
+    keys = (f"b_layout={b_layout}", "out_dtype=f32")
+    answer = shared_daemon.ovctl.json("run", OP, *keys, *files, "--check")
+    assert_passed(answer)
+    assert answer["shape"]["scaling"] == scaling
+    assert_close(load_file(tmp_path / "out")["out"], call.expected()[0], TOLERANCE["f32"], "out")
 
 
 def test_missing_offs_is_named_whatever_the_sizes(shared_daemon, tmp_path):
@@ -296,6 +331,8 @@ def test_policies_match_each_attribute(start_daemon):
         "n": ({"n": {"multiple_of": 7}}, {"n": 14}),
         "k": ({"k": {"max": 4}}, {"k": 4}),
         "dtype": ({"dtype": "float16", "scaling": "none"}, {"dtype": "f16"}),
+        "scaling": ({"scaling": "row"}, {"dtype": "e4m3", "scaling": "row"}),
+        "e4m3": ({"dtype": "e4m3"}, {"dtype": "e4m3"}),
         "accumulate": ({"accumulate": "yes"}, {"accumulate": True}),
         "out_dtype": ({"out_dtype": "f32"}, {"out_dtype": "f32"}),
         "a_layout": ({"a_layout": "column"}, {"layouts": ("column", "row", "row")}),

@@ -23,6 +23,10 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
     int64_t groups = (bounds ? bounds : a)->layout.size[0];
 
     /* Decline all that the kernel cannot do. The next override, or the reference, then serves. */
+    if (a->dtype == OVD_E4M3) {
+        ovd_decline(plan, "it does not take e4m3, which comes with scale_a and scale_b");
+        return;
+    }
     if (target->sm && a->dtype == OVD_F32) {
         ovd_decline(plan, "on a GPU it takes only bf16 and f16");
         return;
