@@ -14,8 +14,8 @@ target_link_libraries(bench_lease PRIVATE ovd_bench_subject ovd_cuda_driver)
 add_executable(bench_trial bench_trial.c)
 target_link_libraries(bench_trial PRIVATE ovd_bench_subject)
 
-add_executable(bench_kernels bench_kernels.c sample.c suite_grouped_gemm.c suite_rms_norm.c
-                             suite_rms_norm_backward.c time_host.c)
+add_executable(bench_kernels bench_kernels.c sample.c suite_grouped_gemm.c suite_prenorm_gemm.c
+                             suite_rms_norm.c suite_rms_norm_backward.c time_host.c)
 target_link_libraries(bench_kernels PRIVATE ovd_bench ovd_daemon)
 if(OVD_HAVE_CUDA)
   target_sources(bench_kernels PRIVATE time_cuda.c)

@@ -21,7 +21,7 @@
 #include "tests/bench/timing.h"
 
 static const struct suite *const SUITES[] = {&suite_rms_norm, &suite_rms_norm_backward,
-                                             &suite_grouped_gemm, NULL};
+                                             &suite_grouped_gemm, &suite_prenorm_gemm, NULL};
 
 struct bench {
     struct registry registry;

@@ -11,4 +11,5 @@ struct suite {
     void (*make)(const char *shape, struct sample *sample);
 };
 
-extern const struct suite suite_rms_norm, suite_rms_norm_backward, suite_grouped_gemm;
+extern const struct suite suite_rms_norm, suite_rms_norm_backward, suite_grouped_gemm,
+    suite_prenorm_gemm;
