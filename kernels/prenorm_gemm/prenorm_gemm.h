@@ -5,6 +5,9 @@
 
 enum { PRENORM_A, PRENORM_B, PRENORM_OUT, PRENORM_SQR_SUM, PRENORM_OPERANDS };
 
+/* It has as many bits as TF32, and so the same tolerance. */
+#define PRENORM_LIKE_TF32 OVD_F16
+
 extern const struct op prenorm_gemm_op;
 extern const char prenorm_gemm_cuda_image[];
 

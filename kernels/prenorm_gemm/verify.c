@@ -21,9 +21,6 @@
 /* In tolerances. Truncating to TF32 then makes about one right row in a million a suspect. */
 #define SCREEN_THRESHOLD 2
 
-/* It has as many bits as TF32, and so the same tolerance. */
-#define LIKE_TF32 OVD_F16
-
 struct check {
     struct prenorm_tensor a, b, out, sqr_sum;
     int64_t m, n, k;
@@ -54,13 +51,8 @@ static void compare_tile(const struct check *check, struct prenorm_tile tile)
     float got[PRENORM_TILE];
     struct accuracy strict = {.discreet = true};
     struct accuracy_tile compared = {
-        "out",
-        OVD_F32,
-        tile.row * check->n + tile.column,
-        tile.count,
-        got,
-        exact,
-        .coarsest = LIKE_TF32,
+        "out", OVD_F32, tile.row * check->n + tile.column, tile.count,
+        got,   exact,   .coarsest = PRENORM_LIKE_TF32,
     };
 
     prenorm_exact_products(check->a, check->b, tile, exact);
@@ -120,7 +112,8 @@ static bool fails_screen(const struct check *check, struct prenorm_tensor folded
     }
     if (!isfinite(expected) || !isfinite(got))
         return isfinite(expected) || isfinite(got);
-    return fabs(got - expected) > SCREEN_THRESHOLD * dtype_tolerance(LIKE_TF32) * sqrt(squares);
+    return fabs(got - expected) >
+           SCREEN_THRESHOLD * dtype_tolerance(PRENORM_LIKE_TF32) * sqrt(squares);
 }
 
 static void compare_some_rows(const struct check *check, double share, const uint8_t *flagged)
@@ -162,7 +155,7 @@ void prenorm_gemm_verify(const struct ovd_problem *problem, const struct op_data
     };
     double work = (double)check.m * (double)check.n * (double)check.k;
 
-    result->tolerance = dtype_tolerance(LIKE_TF32);
+    result->tolerance = dtype_tolerance(PRENORM_LIKE_TF32);
     result->sampled = work > WORK_BUDGET;
     if (result->sampled)
         compare_some_rows(&check, WORK_BUDGET / work, data->suspects[PRENORM_OUT]);

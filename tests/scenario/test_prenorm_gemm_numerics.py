@@ -64,7 +64,7 @@ def test_layouts_that_every_kernel_takes(client, kernel, views):
 
 @both_backends
 @pytest.mark.parametrize(
-    "sizes", [(5, 1, 1), (9, 24, 4099), (70, 129, 520), (4200, 3, 16391)], ids=str
+    "sizes", [(5, 1, 1), (9, 24, 4099), (70, 129, 520), (136, 250, 16391)], ids=str
 )
 def test_sizes_that_only_the_reference_takes(client, sizes):
     assert_reference_serves(Prenorm(client, *sizes, whole=True))
