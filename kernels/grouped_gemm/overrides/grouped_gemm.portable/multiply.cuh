@@ -63,8 +63,8 @@ __device__ inline void mma(float (&sums)[4], const unsigned (&a)[4], unsigned b0
 // of b's as soon as it is spent. So a stage has been read in full by the barrier in its last slice,
 // and the next step may copy into it.
 template <int USED>
-__device__ inline void multiply_slats(Feed &feed, unsigned shared, int terms, Scaler<USED> scaler,
-                                      Sums &sums)
+__device__ inline void multiply_slats(Feed &feed, unsigned shared, const Scaling &scaling,
+                                      const Tile &tile, int terms, Sums &totals)
 {
     Thread thread;
     FragmentReader<A_DEEP> a_reader(thread, true, slat_row(thread, 0));
@@ -78,36 +78,42 @@ __device__ inline void multiply_slats(Feed &feed, unsigned shared, int terms, Sc
 #pragma unroll
     for (int j = 0; j < SPANS; j++)
         b_reader.load(b[j], stage + A_BYTES, j * 16, 0);
+        // Once for each run of terms that share their scales.
 #pragma unroll 1
-    for (; terms > 0; terms -= STEP) {
-#pragma unroll
-        for (int slice = 0; slice < SLICES; slice++) {
-            int next = (slice + 1) % SLICES;
+    do {
+        int later = SCALING == BLOCK_SCALED ? max(terms - SCALE_BLOCK, 0) : 0;
+        Factors<USED> factors(scaling, tile, terms);
+        Sums unscaled = {}, &sums = FP8 ? unscaled : totals;
 
-            if (next == 0) {
-                feed.wait(thread, shared + next_stage(stage - shared));
-                stage = shared + next_stage(stage - shared);
-            }
+#pragma unroll 1
+        for (; terms > later; terms -= STEP) {
 #pragma unroll
-            for (int i = 0; i < USED; i++)
-                a_reader.load(a[next % 2][i], stage, i * 16 * WARPS_M, next);
-            if (next != 0)
-                feed.copy_part(thread, slice);
-#pragma unroll
-            for (int j = 0; j < SPANS; j++) {
-#pragma unroll
-                for (int i = 0; i < USED; i++) {
-                    mma(sums.at[i][2 * j], a[slice % 2][i], b[j][0], b[j][1]);
-                    mma(sums.at[i][2 * j + 1], a[slice % 2][i], b[j][2], b[j][3]);
+            for (int slice = 0; slice < SLICES; slice++) {
+                int next = (slice + 1) % SLICES;
+
+                if (next == 0) {
+                    feed.wait(thread, shared + next_stage(stage - shared));
+                    stage = shared + next_stage(stage - shared);
                 }
-                b_reader.load(b[j], stage + A_BYTES, j * 16, next);
+#pragma unroll
+                for (int i = 0; i < USED; i++)
+                    a_reader.load(a[next % 2][i], stage, i * 16 * WARPS_M, next);
+                if (next != 0)
+                    feed.copy_part(thread, slice);
+#pragma unroll
+                for (int j = 0; j < SPANS; j++) {
+#pragma unroll
+                    for (int i = 0; i < USED; i++) {
+                        mma(sums.at[i][2 * j], a[slice % 2][i], b[j][0], b[j][1]);
+                        mma(sums.at[i][2 * j + 1], a[slice % 2][i], b[j][2], b[j][3]);
+                    }
+                    b_reader.load(b[j], stage + A_BYTES, j * 16, next);
+                }
             }
         }
-        if constexpr (SCALING == BLOCK_SCALED)
-            scaler.end_step(terms - STEP, sums);
-    }
-    if constexpr (FP8)
-        scaler.finish(sums);
+        if constexpr (FP8)
+            factors.add(sums, totals);
+    } while (SCALING == BLOCK_SCALED && terms > 0);
 }
 
 // Leaves shared memory free for the next tile.
@@ -120,6 +126,6 @@ __device__ inline void multiply(Feed &feed, unsigned shared, const Scaling &scal
         if (tile.rows <= (USED - 1) * 16 * WARPS_M)
             return multiply<USED - 1>(feed, shared, scaling, tile, sums);
     }
-    multiply_slats<USED>(feed, shared, tile.terms, {scaling, tile}, sums);
+    multiply_slats<USED>(feed, shared, scaling, tile, tile.terms, sums);
     Feed::drain();
 }

@@ -17,51 +17,22 @@ constexpr bool COLUMNS_SHARE_SCALE = SCALING == BLOCK_SCALED && DIVISION != BY_D
 
 static_assert(SCALE_BLOCK % STEP == 0 && (!COLUMNS_SHARE_SCALE || SCALE_BLOCK % TILE_N == 0));
 
-// Scales the sums of each block of a tile's terms, and totals them. With ROW_SCALED, all its terms
-// are one block. To save registers, only one lane holds each scale until it is needed.
-template <int USED> class Scaler
+// The scales of a warp's rows and columns, for the run that starts `terms_left` from a tile's end.
+// To save registers, only one lane holds each until it is needed.
+template <int USED> class Factors
 {
   public:
-    // A tile with no terms reads no scale, so it stays zero whatever they hold.
-    __device__ Scaler(const Scaling &scaling, const Tile &tile) : scaling(scaling), tile(tile)
+    // A tile with no terms reads no scale, so it stays zero whatever they hold. Rows and columns
+    // past a tile's end take the scale of its last, and are never stored.
+    __device__ Factors(const Scaling &scaling, const Tile &tile, int terms_left)
     {
-        if (FP8 && tile.terms > 0)
-            load(tile.first_term);
-    }
+        if (!FP8 || terms_left == 0)
+            return;
 
-    // Starts the sums afresh if another block follows.
-    __device__ void end_step(int terms_left, Sums &sums)
-    {
-        unsigned done = unsigned(tile.terms) - terms_left;
-
-        if (terms_left > 0 && done % SCALE_BLOCK == 0) {
-            add(sums);
-            sums = {};
-            load(tile.first_term + done);
-        }
-    }
-
-    // Replaces the last block's sums with the totals.
-    __device__ void finish(Sums &sums)
-    {
-        add(sums);
-        sums = totals;
-    }
-
-  private:
-    static_assert(SPANS % 2 == 0);
-
-    const Scaling &scaling;
-    const Tile &tile;
-    float rows[(USED + 1) / 2] = {}, columns[SPANS / 2] = {};
-    Sums totals = {};
-
-    // Rows and columns past the tile's end take the scale of its last, and are never stored.
-    __device__ void load(unsigned term)
-    {
+        int term = SCALING == BLOCK_SCALED ? tile.first_term + (tile.terms - terms_left) : 0;
         auto read = [&](const Scales &scales, int at) {
             return __ldg(scales.data + tile.group * scales.group + at * scales.wide +
-                         (SCALING == BLOCK_SCALED ? term / SCALE_BLOCK * scales.deep : 0));
+                         term / SCALE_BLOCK * scales.deep);
         };
         Thread thread;
 
@@ -78,24 +49,32 @@ template <int USED> class Scaler
         }
     }
 
-    __device__ void add(const Sums &sums)
+    // A sum takes its two scales in turn. The compiler would work out their products ahead, and
+    // spill.
+    __device__ void add(const Sums &sums, Sums &totals) const
     {
         int lane = Thread().lane();
         float of_row[2 * USED];
 
 #pragma unroll
         for (int i = 0; i < 2 * USED; i++)
-            of_row[i] = __shfl_sync(ALL_LANES, rows[i / 4], i % 4 * 8 + lane / 4);
+            of_row[i] = __shfl_sync(ALL_LANES, rows[i / 4], i % 4 * 8 + lane / 4) *
+                        (COLUMNS_SHARE_SCALE ? columns[0] : 1);
 #pragma unroll
         for (int j = 0; j < 4 * SPANS; j++) {
             int from = j / 2 % 4 * 8 + lane % 4 * 2 + j % 2;
             float of_column =
-                COLUMNS_SHARE_SCALE ? columns[0] : __shfl_sync(ALL_LANES, columns[j / 8], from);
+                COLUMNS_SHARE_SCALE ? 1 : __shfl_sync(ALL_LANES, columns[j / 8], from);
 #pragma unroll
             for (int i = 0; i < 2 * USED; i++) {
                 int at = i % 2 * 2 + j % 2;
-                totals.at[i / 2][j / 2][at] += sums.at[i / 2][j / 2][at] * (of_row[i] * of_column);
+                totals.at[i / 2][j / 2][at] += sums.at[i / 2][j / 2][at] * of_column * of_row[i];
             }
         }
     }
+
+  private:
+    static_assert(SPANS % 2 == 0);
+
+    float rows[(USED + 1) / 2] = {}, columns[SPANS / 2] = {};
 };

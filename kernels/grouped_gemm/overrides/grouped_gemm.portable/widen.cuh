@@ -34,7 +34,8 @@ __device__ inline void widen_stage(Thread thread, unsigned stage)
     unsigned line = thread.id / 8, to = stage + chunk_offset(line, thread.id % 8);
     unsigned from = to + narrow_offset(line);
 
-#pragma unroll
+    // Unrolled, it would take as many registers as there are, and at times spill.
+#pragma unroll 1
     for (int first = 0; first < COUNT; first += BATCH) {
         unsigned bytes[BATCH][2];
 #pragma unroll
