@@ -6,13 +6,12 @@ tiles, and a block takes many of them in turn.
 import numpy as np
 import pytest
 
-from harness.grouped_gemm import HOPPER, GroupedGemm, case, cases, override_of
-from harness.retarget import retargeted
+from harness.grouped_gemm import GroupedGemm, case, cases
+from harness.retarget import hopper_on_few
 
 pytestmark = pytest.mark.gpu(sm=90)
 
 ROW, COLUMN = "row", "column"
-MULTIPROCESSORS = {f"hopper_on_{count}": count for count in (1, 2, 5)}
 STEP = 64
 # Each height that wgmma has, and a row either side. Shuffled, so that tall tiles follow short ones.
 HEIGHTS = np.random.default_rng(1).permutation(
@@ -25,9 +24,7 @@ GRADIENT = {"form": "k", "n": 264, "layouts": (COLUMN, ROW, ROW)}
 
 @pytest.fixture
 def shared_options(kernel, tmp_path):
-    target = f"90, {MULTIPROCESSORS[kernel]}, 227 << 10"
-    folder = retargeted(HOPPER, tmp_path, "cuda", target, override_of(kernel))
-    return {"args": ["--overrides", folder], "allow_slower": True}
+    return hopper_on_few(kernel, tmp_path)
 
 
 def every_height(name, **options):
@@ -40,7 +37,7 @@ def terms(*sizes):
     return {"groups": np.cumsum(sizes), "k": sum(sizes) + 3}
 
 
-@pytest.mark.parametrize("kernel", MULTIPROCESSORS)
+@pytest.mark.parametrize("kernel", ["hopper_on_1", "hopper_on_2", "hopper_on_5"])
 @cases(
     case("m", **FORWARD, groups=9, m=1500, k=3 * STEP + 5),
     case("m-no-cluster", **FORWARD | {"n": 120}, groups=9, m=1500, k=3 * STEP + 5),

@@ -1,12 +1,10 @@
 """The shipped overrides pass their trials on 500 random shapes, whoever else uses the GPU."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
 from harness import cuda
-from harness.grouped_gemm import HOPPER, PORTABLE, BlankGemm
+from harness.grouped_gemm import HOPPER, PORTABLE
+from harness.rival import busy_gpu
 from harness.sweep import gemm_families, rms_norm_families, sweep
 
 pytestmark = pytest.mark.gpu
@@ -20,7 +18,7 @@ SHARE_FOR_PORTABLE = [
 
 @pytest.fixture(scope="module")
 def families():
-    return gemm_families(each=30) + rms_norm_families(20, each=16, most=8192)
+    return gemm_families(each=20) + rms_norm_families(20, each=16, most=8192)
 
 
 def sweep_every_override(daemons, families):
@@ -36,22 +34,7 @@ def test_alone(start_daemon, families, capsys):
 
 
 def test_on_a_busy_gpu(start_daemon, families, capsys):
-    rival, done = start_daemon(use="reference").connect(), threading.Event()
-    product = BlankGemm(rival, form="batched", groups=4, m=4096, n=4096, k=2048).message()
-
-    def keep_busy():
-        calls = 0
-        while not done.is_set():
-            rival.call(run=product)
-            calls += 1
-        return calls
-
     # Each wait for a shared GPU costs a time slice, so several daemons wait side by side.
     daemons = [start_daemon(rules=SHARE_FOR_PORTABLE) for _ in range(8)]
-    with ThreadPoolExecutor() as threads, capsys.disabled():
-        load = threads.submit(keep_busy)
-        try:
-            sweep_every_override(daemons, families)
-        finally:
-            done.set()
-        print(f"beside {load.result()} large products in another process")
+    with capsys.disabled(), busy_gpu(start_daemon):
+        sweep_every_override(daemons, families)

@@ -26,6 +26,12 @@ LAYOUTS = (
     f"{LARGE} a_layout=column out_layout=column",
     "groups=40 m=1035 n=1040 k=75 accumulate=yes",
 )
+FP8 = "dtype=e4m3 groups=9 m=141 n=139 k=387"
+FP8_LAYOUTS = (
+    f"{FP8} b_layout=column",
+    f"{FP8} align=1 scaling=row",
+    "dtype=e4m3 groups=40 m=1035 n=1035 k=259 a_layout=column scaling=row",
+)
 # The layouts in which grouped_gemm.hopper takes each form, and has TMA store its output.
 FOR_TMA = {"k": "a_layout=column", "n": "b_layout=column out_layout=column"}
 
@@ -56,8 +62,9 @@ def sanitize_side_by_side(tool, override, batches):
         list(pool.map(lambda shapes: sanitize(tool, override, shapes), batches))
 
 
-def test_portable_stays_within_its_tensors():
-    pairs = list(itertools.product(("", "garbage "), LAYOUTS))
+@pytest.mark.parametrize("layouts", [LAYOUTS, FP8_LAYOUTS], ids=["16-bit", "fp8"])
+def test_portable_stays_within_its_tensors(layouts):
+    pairs = list(itertools.product(("", "garbage "), layouts))
     batches = [[f"{groups}form={form} {keys}" for groups, keys in pairs] for form in FORMS]
     sanitize_side_by_side("memcheck", PORTABLE, batches)
 
@@ -69,21 +76,36 @@ def hopper_shapes(form):
     yield f"form={form} {LARGE} a_layout=column dtype=f16"
 
 
+def hopper_fp8_shapes(form):
+    """The same three ways to store, with each scaling that the form takes."""
+    keys = f"dtype=e4m3 form={form} groups=9 b_layout=column"
+    out = " out_layout=column" if form == "n" else ""
+    yield f"{keys} m=152 n=136 k=387{out}"
+    yield f"{keys} m=120 n=104 k=256 accumulate=yes{out}"
+    yield f"{keys} m=141 n=139 k=387 scaling=row"
+
+
 @pytest.mark.gpu(sm=90)
-def test_hopper_stays_within_its_tensors():
+@pytest.mark.parametrize(
+    ("shapes", "keys"),
+    [(hopper_shapes, "dtype=bf16"), (hopper_fp8_shapes, "dtype=e4m3 b_layout=column")],
+    ids=["16-bit", "fp8"],
+)
+def test_hopper_stays_within_its_tensors(shapes, keys):
     pairs = itertools.product(("", "garbage "), FORMS)
     # Form batched has no bounds to spoil.
     batches = [
-        [groups + shape for shape in hopper_shapes(form)]
+        [groups + shape for shape in shapes(form)]
         for groups, form in pairs
         if not (groups and form == "batched")
     ]
-    drawn = ["form=m groups=9 m=5000 n=2056 k=2000"]
+    drawn = [f"form=m groups=9 m=5000 n=2056 k=2000 {keys}"]
     sanitize_side_by_side("memcheck", HOPPER, [*batches, drawn])
 
 
 def test_portable_has_no_race_in_shared_memory():
-    batches = [[f"form={form} {keys}"] for form in ("m", "k") for keys in LAYOUTS[:2]]
+    layouts = (*LAYOUTS[:2], f"{FP8} b_layout=column scaling=row")
+    batches = [[f"form={form} {keys}"] for form in ("m", "k") for keys in layouts]
     sanitize_side_by_side("racecheck", PORTABLE, [*batches, [f"form=masked {LARGE}"]])
 
 

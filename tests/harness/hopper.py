@@ -1,10 +1,11 @@
 """Which calls grouped_gemm.hopper should decline, worked out without asking its planner."""
 
 NOT_SM_90 = "the GPU is not sm_90"
-WRONG_DTYPE = "neither bf16 nor f16"
+WRONG_DTYPE = "not bf16, f16 or e4m3"
 EMPTY = "a tensor is empty"
 UNALIGNED = "16-byte boundaries"
 DIVIDED_LINES = "form k needs a column-major and b row-major"
+NOT_ALONG_K = "e4m3 needs a row-major and b column-major"
 TOO_LARGE = "2^30"
 
 
@@ -30,6 +31,8 @@ def objection(call):
         return EMPTY
     if not (lines_are_aligned(call.a, a) and lines_are_aligned(call.b, b)):
         return UNALIGNED
+    if call.a.dtype == "e4m3":
+        return None if (a, b) == (-1, -2) else NOT_ALONG_K
     if call.form == "k" and (a, b) != (-2, -1):
         return DIVIDED_LINES
     return None

@@ -3,6 +3,7 @@
 import shutil
 
 from harness import ROOT
+from harness.grouped_gemm import HOPPER, override_of
 
 # The host back end refuses a plan that has tensor maps.
 MAPS_TO_POINTERS = """
@@ -37,3 +38,10 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
         "planner: elsewhere.c}"
     )
     return folder
+
+
+def hopper_on_few(kernel, parent):
+    """A daemon's options for the `kernel` hopper_on_N, which plans for N multiprocessors."""
+    target = f"90, {kernel.removeprefix('hopper_on_')}, 227 << 10"
+    folder = retargeted(HOPPER, parent, "cuda", target, override_of(kernel))
+    return {"args": ["--overrides", folder], "allow_slower": True}

@@ -7,7 +7,7 @@ import time
 
 from harness import wait_until
 from harness.grouped_gemm import BlankGemm
-from harness.tensor import TOLERANCE, Tensor
+from harness.tensor import Tensor
 from harness.wire import Buffer
 
 ROW, COLUMN = "row", "column"
@@ -18,6 +18,9 @@ GEMM_FAMILIES = (
     {"form": "n", "dtype": "f16"},
     {"form": "batched", "layouts": (COLUMN, COLUMN, COLUMN), "out_dtype": "f32"},
     {"form": "masked", "layouts": (ROW, COLUMN, ROW)},
+    {"form": "m", "dtype": "e4m3", "layouts": (ROW, COLUMN, ROW)},
+    {"form": "k", "dtype": "e4m3", "layouts": (ROW, COLUMN, ROW), "accumulate": True},
+    {"form": "n", "dtype": "e4m3", "layouts": (ROW, COLUMN, ROW), "out_dtype": "f32"},
 )
 
 
@@ -40,7 +43,7 @@ class Arena:
 def rms_norm_family(chance, count, most):
     """Calls that need two variants at most, with `most` rows and columns at most."""
     grain = chance.choice([8, 8, 1])
-    n, dtype = grain * spread(chance, most // grain), chance.choice(list(TOLERANCE))
+    n, dtype = grain * spread(chance, most // grain), chance.choice(["f32", "f16", "bf16"])
     weight, calls = chance.choice([dtype, "f32", None]), {}
     out_dtype = chance.choice([dtype, dtype, "f32"])
     bias, residual = chance.choice([None, None, dtype, "f32"]), chance.random() < 0.5

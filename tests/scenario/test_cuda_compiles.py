@@ -30,8 +30,8 @@ def test_rms_norm_uses_no_local_memory(ovctl, arch):
     assert_no_local_memory(ovctl, "rms_norm.cuda", arch)
 
 
-# Each variant takes seconds. So sm_90 gets the sample shapes, and every other architecture one
-# shape of its own, with the largest tiles, which are shortest of registers.
+# Each variant takes seconds. So sm_90 gets the sample shapes, and each architecture a shape or
+# two of its own, of the kinds that are shortest of registers: the largest tiles, and block scaling.
 @pytest.mark.parametrize(
     ("arch", "keys"),
     [
@@ -41,6 +41,12 @@ def test_rms_norm_uses_no_local_memory(ovctl, arch):
         ("sm_89", "form=m m=16384 n=4096 align=2"),
         ("sm_100", "form=masked m=4096 n=4096 b_layout=column"),
         ("sm_120", "form=k m=4096 n=4096 b_layout=column"),
+        ("sm_80", "dtype=e4m3 form=k m=4096 n=4096 a_layout=column b_layout=column out_dtype=f32"),
+        ("sm_86", "dtype=e4m3 form=k m=4096 n=4096 b_layout=column scaling=row"),
+        ("sm_89", "dtype=e4m3 form=m m=16384 n=4099 a_layout=column accumulate=yes"),
+        ("sm_90", "dtype=e4m3 form=masked m=4096 n=4096 b_layout=column"),
+        ("sm_100", "dtype=e4m3 form=k m=64 n=128 k=4099"),
+        ("sm_120", "dtype=e4m3 form=k m=4096 n=4096 align=1"),
     ],
 )
 def test_grouped_gemm_uses_no_local_memory(ovctl, arch, keys):
@@ -57,6 +63,12 @@ def test_grouped_gemm_uses_no_local_memory(ovctl, arch, keys):
         ("form=n out_dtype=f32", 0, 2),
         ("form=k a_layout=column accumulate=yes", 1, 2),
         ("form=batched accumulate=yes out_layout=strided", 0, 2),
+        ("dtype=e4m3 b_layout=column form=m", 1, 2),
+        ("dtype=e4m3 b_layout=column form=masked out_dtype=f32 n=128", 1, 1),
+        ("dtype=e4m3 b_layout=column form=n", 0, 2),
+        ("dtype=e4m3 b_layout=column form=k accumulate=yes", 1, 2),
+        ("dtype=e4m3 b_layout=column form=k scaling=row out_dtype=f32", 1, 2),
+        ("dtype=e4m3 b_layout=column form=k accumulate=yes out_layout=strided", 0, 2),
     ],
 )
 def test_hopper_uses_no_local_memory(ovctl, keys, tma_stores, cluster):

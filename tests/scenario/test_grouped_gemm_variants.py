@@ -64,6 +64,11 @@ def variant(candidate):
     return variant
 
 
+def assert_a_handful(variant, form, **keys):
+    keys = {"form": form, "m": 2048, "n": 4096, "k": 2048, **keys}
+    assert len({variant(**keys | {TOKENS[form]: tokens}) for tokens in SWEEP}) <= MAX_VARIANTS
+
+
 def assert_declined(found, why):
     assert (found.state, found.variant) == ("unsupported", "")
     assert why in found.detail
@@ -76,15 +81,43 @@ def test_token_sweep_plans_a_handful(candidate, variant, kernel, form, a, b):
     if (kernel, form) == ("hopper", "k") and (a, b) != ("column", "row"):
         assert_declined(candidate(f"form=k a_layout={a} b_layout={b}"), hopper.DIVIDED_LINES)
         return
-    keys = {"form": form, "m": 2048, "n": 4096, "k": 2048, "a_layout": a, "b_layout": b}
-    variants = {variant(**keys | {TOKENS[form]: tokens}) for tokens in SWEEP}
-    assert len(variants) <= MAX_VARIANTS
+    assert_a_handful(variant, form, a_layout=a, b_layout=b)
 
 
 @planners("portable", "hopper")
-def test_sizes_matter_only_through_the_tile(variant):
+@pytest.mark.parametrize(
+    ("form", "scaling"),
+    [pair for pair in itertools.product(TOKENS, ("row", "block")) if pair != ("n", "block")],
+)
+def test_fp8_token_sweep_plans_a_handful(variant, form, scaling):
+    assert_a_handful(variant, form, dtype="e4m3", scaling=scaling, b_layout="column")
+
+
+@planners("portable", "hopper")
+@pytest.mark.parametrize("form", TOKENS)
+@pytest.mark.parametrize(
+    ("keys", "why"),
+    [
+        ("b_layout=row", hopper.NOT_ALONG_K),
+        ("a_layout=column b_layout=row", hopper.NOT_ALONG_K),
+        ("a_layout=column b_layout=column", hopper.NOT_ALONG_K),
+        ("a_layout=strided b_layout=column", hopper.UNALIGNED),
+        ("align=8 b_layout=column", hopper.UNALIGNED),
+    ],
+)
+def test_other_fp8_layouts_are_left_to_portable(candidate, kernel, form, keys, why):
+    found = candidate(f"dtype=e4m3 form={form} {keys}")
+    if kernel == "hopper":
+        assert_declined(found, why)
+    else:
+        assert found.variant, found.detail
+
+
+@planners("portable", "hopper")
+@pytest.mark.parametrize("keys", [{}, {"dtype": "e4m3", "b_layout": "column"}], ids=["bf16", "fp8"])
+def test_sizes_matter_only_through_the_tile(variant, keys):
     sizes = itertools.product((1, 8, 256), (4096, 7168, 9000), (128, 1000, 7168))
-    assert len({variant(m=65536, groups=groups, n=n, k=k) for groups, n, k in sizes}) == 1
+    assert len({variant(m=65536, groups=groups, n=n, k=k, **keys) for groups, n, k in sizes}) == 1
 
 
 @planners("hopper")
@@ -97,7 +130,7 @@ def test_only_large_calls_launch_a_second_kernel(variant):
 @pytest.mark.parametrize(
     ("keys", "why"),
     [
-        ("dtype=f32", "neither bf16 nor f16"),
+        ("dtype=f32", "neither bf16 nor f16 nor e4m3"),
         *((keys, "out is empty") for keys in ("m=0", "n=0", "form=k groups=0")),
         *((f"{key}={2**31}", "2^31") for key in "mnk"),
     ],
