@@ -1,6 +1,7 @@
 /* grouped_gemm: ovd's own ops, and the hook of aten::_grouped_mm. */
 #include "grouped_gemm.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/_grouped_mm_compositeexplicitautograd_dispatch.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/bmm.h>
