@@ -4,7 +4,8 @@ import torch
 
 import ovd.torch
 
-TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 4e-3}
+FP8, TF32 = torch.float8_e4m3fn, "tf32"
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, TF32: 1e-3, torch.bfloat16: 4e-3, FP8: 6e-3}
 
 
 def _routes(stats):
@@ -15,6 +16,11 @@ def _routes(stats):
 def counts(op="rms_norm"):
     """The routes that calls have taken since this was last asked, with the reasons under theirs."""
     return _routes(ovd.torch.stats(reset=True)[op])
+
+
+def served_by(op):
+    """The kernels that have served since the counts were last asked for."""
+    return ovd.torch.stats(reset=True)[op]["served_by"]
 
 
 def norm_counts():
@@ -37,10 +43,35 @@ def exact_add_norm(x, residual, weight=None, bias=None):
     return y if bias is None else y + bias.double(), h
 
 
+def exact_gemm(a, b, ends=None):
+    a, b = a.double(), b.double()
+    if ends is None:
+        return a @ b
+    spans = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+    if a.dim() == b.dim():
+        return torch.stack([a[:, span] @ b[span] for span in spans])
+    if a.dim() == 3:
+        return exact_gemm(b.mT, a.mT, ends).mT
+    rest = a.new_zeros(len(a) - ends[-1], b.shape[-1])
+    return torch.cat([*(a[span] @ b[g] for g, span in enumerate(spans)), rest])
+
+
+def exact_prenorm(a, b):
+    a = a.double()
+    return a @ b.double().T, a.square().sum(-1)
+
+
 def assert_near(got, exact, dtype=None, slack=1):
     assert got.shape == exact.shape
     error = (got.double() - exact.double()).norm()
     assert error <= slack * TOLERANCE[dtype or got.dtype] * exact.double().norm()
+
+
+def assert_prenorm_near(results, a, b):
+    (out, sqr_sum), (exact_out, exact_sqr_sum) = results, exact_prenorm(a, b)
+    assert out.dtype == sqr_sum.dtype == torch.float32
+    assert_near(out, exact_out, TF32)
+    assert_near(sqr_sum, exact_sqr_sum)
 
 
 def assert_same_gradients(got, exact, inputs, slack=2):
@@ -53,6 +84,13 @@ def assert_same_gradients(got, exact, inputs, slack=2):
 
 def leaves(device, dtype, *shapes):
     return [torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for shape in shapes]
+
+
+def capture(work):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = work()
+    return graph, outputs
 
 
 def is_hopper():

@@ -5,7 +5,7 @@ import torch
 
 import ovd.torch
 from harness import both_backends
-from harness.shim import assert_near, assert_same_gradients, counts, exact_norm, leaves
+from harness.shim import assert_near, assert_same_gradients, counts, exact_gemm, exact_norm, leaves
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no new shape")
 BF16, F32 = torch.bfloat16, torch.float32
@@ -67,19 +67,6 @@ def test_a_forward_mode_derivative_is_refused(use):
     for function in (ovd.torch.rms_norm, lambda a: ovd.torch.grouped_gemm(a, x)):
         with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
             torch.func.jvp(function, (x,), (x,))
-
-
-def exact_gemm(a, b, ends=None):
-    a, b = a.double(), b.double()
-    if ends is None:
-        return a @ b
-    spans = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
-    if a.dim() == b.dim():
-        return torch.stack([a[:, span] @ b[span] for span in spans])
-    if a.dim() == 3:
-        return exact_gemm(b.mT, a.mT, ends).mT
-    rest = a.new_zeros(len(a) - ends[-1], b.shape[-1])
-    return torch.cat([*(a[span] @ b[g] for g, span in enumerate(spans)), rest])
 
 
 @both_backends

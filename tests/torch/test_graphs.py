@@ -7,16 +7,17 @@ import torch
 import torch.nn.functional as F
 
 import ovd.torch
-from harness.shim import assert_near, counts, exact_add_norm, exact_norm, leaves, norm_counts
+from harness.shim import (
+    assert_near,
+    capture,
+    counts,
+    exact_add_norm,
+    exact_norm,
+    leaves,
+    norm_counts,
+)
 
 pytestmark = pytest.mark.gpu
-
-
-def capture(work):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        outputs = work()
-    return graph, outputs
 
 
 def assert_replays_right(graph, x, y):
