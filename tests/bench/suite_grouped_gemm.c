@@ -43,12 +43,17 @@ static const char *const CUDA_SHAPES[] = {
     "skewed:2048" GRADIENT "groups=16 m=7168 n=2048",
     "drawn:4096 form=n b_layout=column groups=8 m=4096 k=2048",
     "form=batched groups=8 m=4096 n=4096 k=2048",
+    "rounded:4096" FORWARD "groups=8 n=4096 k=2048 dtype=e4m3",
+    "drawn:4096" FORWARD "groups=8 n=4096 k=2048 dtype=e4m3 scaling=row",
+    "drawn:192" DECODE "groups=32 n=4096 k=2048 dtype=e4m3",
+    "rounded:2048 form=k b_layout=column groups=16 m=7168 n=2048 dtype=e4m3 accumulate=yes",
     NULL,
 };
 
 static const char *const HOST_SHAPES[] = {
     "drawn:64" FORWARD "groups=8 n=512 k=512",
     "drawn:64" GRADIENT "groups=8 m=512 n=512 accumulate=yes",
+    "drawn:64" FORWARD "groups=8 n=512 k=512 dtype=e4m3",
     NULL,
 };
 

@@ -45,6 +45,7 @@ def call(gemm_client, case):
     in_fp8("dense", m=256, n=256, k=512),
     in_fp8("out-column", ("m", "k", "n"), out=COLUMN),
     in_fp8("out-strided", ("m", "masked"), out=STRIDED),
+    in_fp8("memfd", ("m",), memory="memfd"),
     in_fp8("rows", ("m",), layouts=(ROW, ROW, ROW)),
     in_fp8("columns", ("k",), layouts=(COLUMN, ROW, ROW)),
     in_fp8("strided", ("masked",), ("block",), layouts=(STRIDED, STRIDED, ROW)),

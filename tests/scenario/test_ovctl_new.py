@@ -29,11 +29,13 @@ AWKWARD = [
 
 @both_backends
 @pytest.mark.parametrize("op", ["rms_norm", "rms_norm_backward", "grouped_gemm", "prenorm_gemm"])
-def test_a_starter_passes_its_trial_on_every_sample_shape(ovctl, backend, op):
+def test_a_starter_passes_its_trial_on_every_sample_shape_but_e4m3(ovctl, backend, op):
     ovctl("override", "new", "mine", op, "--backend", backend)
     shapes = ovctl.json("override", "check", "mine")["shapes"]
     assert len(shapes) > 1
-    assert {shape["result"] for shape in shapes} == {"passed"}
+    for shape in shapes:
+        declines = shape["shape"].get("dtype") == "e4m3"
+        assert shape["result"] == ("unsupported" if declines else "passed")
 
 
 @both_backends

@@ -5,8 +5,10 @@
 
 #include "base/alloc.h"
 #include "example.h"
+#include "kernels/accuracy.h"
 #include "kernels/grouped_gemm/grouped_gemm.h"
 #include "kernels/op_data.h"
+#include "kernels/plan.h"
 
 struct gemm_sample {
     struct call call;
@@ -22,6 +24,27 @@ static inline struct gemm_sample gemm_sample(const char *keys, uint64_t seed)
     op_data_generate(&grouped_gemm_op, &sample.call.problem, &sample.data, seed);
     op_data_remember(&grouped_gemm_op, &sample.call.problem, &sample.data);
     return sample;
+}
+
+/* On the host's reference. */
+static inline void gemm_sample_run(const struct gemm_sample *sample)
+{
+    struct plan_memory memory = {0};
+    union ovd_arg args[OVD_MAX_SLOTS];
+    struct ovd_plan plan = {0};
+
+    memcpy(memory.operands, sample->data.now, sizeof memory.operands);
+    gemm_plan_host(&sample->call.problem, &(struct ovd_target){0}, &plan);
+    plan_bind(&plan.launches[0], &sample->call.problem, &memory, args);
+    gemm_host_reference(args);
+}
+
+static inline struct accuracy gemm_sample_verify(const struct gemm_sample *sample)
+{
+    struct accuracy accuracy = {0};
+
+    gemm_verify(&sample->call.problem, &sample->data, &accuracy);
+    return accuracy;
 }
 
 static inline void gemm_sample_free(struct gemm_sample *sample)

@@ -60,6 +60,32 @@ static void test_bf16_rounds_to_nearest_even(void **state)
     check_format(OVD_BF16, 7, 0x7f80);
 }
 
+static double e4m3_value_of(int code)
+{
+    return code < 8 ? ldexp(code, -9) : ldexp(8 + code % 8, code / 8 - 10);
+}
+
+static void test_e4m3_rounds_to_nearest_even(void **state)
+{
+    (void)state;
+    for (int byte = 0; byte < 256; byte++) {
+        int code = byte & 0x7f;
+        double sign = byte & 0x80 ? -1 : 1;
+        float value = ovd_load(OVD_E4M3, &(uint8_t){(uint8_t)byte}, 0);
+        float tie = (float)(sign * (e4m3_value_of(code) + e4m3_value_of(code + 1)) / 2);
+
+        assert_int_equal(ovd_to_e4m3(value), byte);
+        assert_true(code == 0x7f ? isnan(value) : value == sign * e4m3_value_of(code));
+        if (code == 0x7f)
+            continue;
+        assert_int_equal(ovd_to_e4m3(nextafterf(tie, 0)), byte);
+        assert_int_equal(ovd_to_e4m3(tie), byte + (byte & 1));
+        assert_int_equal(ovd_to_e4m3(nextafterf(tie, 2 * tie)), byte + 1);
+    }
+    assert_true(isnan(ovd_round(OVD_E4M3, 1e30F)) && isnan(ovd_round(OVD_E4M3, -INFINITY)));
+    assert_true(dtype_max(OVD_E4M3) == ovd_from_e4m3(0x7e));
+}
+
 static void test_names(void **state)
 {
     (void)state;
@@ -75,6 +101,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_f16_rounds_to_nearest_even),
         cmocka_unit_test(test_bf16_rounds_to_nearest_even),
+        cmocka_unit_test(test_e4m3_rounds_to_nearest_even),
         cmocka_unit_test(test_names),
     };
 

@@ -2,29 +2,7 @@
 #include <math.h>
 
 #include "gemm_sample.h"
-#include "kernels/accuracy.h"
-#include "kernels/plan.h"
 #include "ovd_half.h"
-
-static void run_reference(const struct gemm_sample *sample)
-{
-    struct plan_memory memory = {0};
-    union ovd_arg args[OVD_MAX_SLOTS];
-    struct ovd_plan plan = {0};
-
-    memcpy(memory.operands, sample->data.now, sizeof memory.operands);
-    gemm_plan_host(&sample->call.problem, &(struct ovd_target){0}, &plan);
-    plan_bind(&plan.launches[0], &sample->call.problem, &memory, args);
-    gemm_host_reference(args);
-}
-
-static struct accuracy verify(const struct gemm_sample *sample)
-{
-    struct accuracy accuracy = {0};
-
-    gemm_verify(&sample->call.problem, &sample->data, &accuracy);
-    return accuracy;
-}
 
 /* Checks with one element of a contiguous out changed, and then puts it back. */
 static struct accuracy verify_with(const struct gemm_sample *sample, int64_t element, float added)
@@ -34,7 +12,7 @@ static struct accuracy verify_with(const struct gemm_sample *sample, int64_t ele
     float was = ovd_load(dtype, out, element);
 
     ovd_store(dtype, out, element, was + added);
-    struct accuracy accuracy = verify(sample);
+    struct accuracy accuracy = gemm_sample_verify(sample);
     ovd_store(dtype, out, element, was);
     return accuracy;
 }
@@ -51,8 +29,8 @@ static void test_one_wrong_element_is_named(void **state)
         const struct ovd_layout *out = &sample.call.problem.operands[GEMM_OUT].layout;
         int64_t last = ovd_rows(out) * ovd_columns(out) - 1;
 
-        run_reference(&sample);
-        assert_string_equal(verify(&sample).first_wrong, "");
+        gemm_sample_run(&sample);
+        assert_string_equal(gemm_sample_verify(&sample).first_wrong, "");
         for (int64_t element = 0; element <= last; element += last / 9) {
             snprintf(expected, sizeof expected, "element %d of out", (int)element);
             assert_contains(verify_with(&sample, element, 2).first_wrong, expected);
@@ -67,9 +45,9 @@ static void test_adding_twice_fails(void **state)
     struct gemm_sample sample = gemm_sample("m=40 n=40 k=40 accumulate=yes", 0);
 
     (void)state;
-    run_reference(&sample);
-    run_reference(&sample);
-    assert_true(verify(&sample).failed);
+    gemm_sample_run(&sample);
+    gemm_sample_run(&sample);
+    assert_true(gemm_sample_verify(&sample).failed);
     gemm_sample_free(&sample);
 }
 
@@ -78,8 +56,8 @@ static void test_padding_must_be_kept(void **state)
     struct gemm_sample sample = gemm_sample("form=masked groups=4 m=16 n=8 k=8", 0);
 
     (void)state;
-    run_reference(&sample);
-    assert_false(verify(&sample).failed);
+    gemm_sample_run(&sample);
+    assert_false(gemm_sample_verify(&sample).failed);
     assert_contains(verify_with(&sample, 2 * 16 * 8 - 1, 1).first_wrong, "row 15 of group 1");
     gemm_sample_free(&sample);
 }
@@ -96,7 +74,7 @@ static void test_no_row_hides_from_a_sampled_check(void **state)
         a[i * 4097] = ovd_to_bf16(1);
     memcpy(sample.data.now[GEMM_OUT], sample.data.now[GEMM_B], sizeof *a * 4096 * 4096);
 
-    struct accuracy right = verify(&sample);
+    struct accuracy right = gemm_sample_verify(&sample);
     assert_true(right.sampled && !right.failed);
     assert_contains(verify_with(&sample, 1234567, 2).first_wrong, "element 1234567 of out");
     assert_contains(verify_with(&sample, 7654321, NAN).first_wrong, "element 7654321 of out");
@@ -126,7 +104,7 @@ static void test_long_and_cancelling_sums_pass(void **state)
 
     (void)state;
     multiply_in_f32(&sample, ~0U);
-    assert_string_equal(verify(&sample).first_wrong, "");
+    assert_string_equal(gemm_sample_verify(&sample).first_wrong, "");
 
     /* The second half of each sum takes back all that the first has added. */
     for (int64_t i = 0; i < 4 * K / 2; i++) {
@@ -136,7 +114,7 @@ static void test_long_and_cancelling_sums_pass(void **state)
         b[i] = b[i + 4 * K / 2] = fabsf(b[i]);
     }
     multiply_in_f32(&sample, ~0U);
-    assert_string_equal(verify(&sample).first_wrong, "");
+    assert_string_equal(gemm_sample_verify(&sample).first_wrong, "");
     gemm_sample_free(&sample);
 }
 
@@ -146,7 +124,7 @@ static void test_tf32_does_not_pass_for_f32(void **state)
 
     (void)state;
     multiply_in_f32(&sample, ~0x1fffU);
-    assert_true(verify(&sample).failed);
+    assert_true(gemm_sample_verify(&sample).failed);
     gemm_sample_free(&sample);
 }
 

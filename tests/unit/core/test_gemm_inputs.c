@@ -1,5 +1,8 @@
 /* grouped_gemm's keys, and the groups that it generates. */
+#include <math.h>
+
 #include "gemm_sample.h"
+#include "kernels/layout.h"
 
 #define GROUPS 8
 #define TOKENS 1000
@@ -78,6 +81,41 @@ static void test_few_groups_still_do_most_of_the_work(void **state)
     }
 }
 
+static bool has_nan(const struct gemm_sample *sample, int operand)
+{
+    const float *values = sample->data.now[operand];
+    bool found = false;
+
+    for (int64_t i = 0; i < layout_span(&sample->call.problem.operands[operand].layout); i++)
+        found |= isnan(values[i]);
+    return found;
+}
+
+static void test_only_unread_scales_are_nan(void **state)
+{
+    static const struct {
+        const char *form;
+        bool nan_in_a, nan_in_b;
+    } CASES[] = {{"m", true, false},       {"m scaling=row", true, false},
+                 {"k", true, true},        {"k scaling=row", true, true},
+                 {"n", false, true},       {"masked", true, false},
+                 {"batched", false, false}};
+    char keys[SHAPE_TEXT_BYTES];
+
+    (void)state;
+    for (size_t i = 0; i < sizeof CASES / sizeof *CASES; i++) {
+        snprintf(keys, sizeof keys, "form=%s dtype=e4m3 m=40 n=48 k=2100 out_dtype=f32",
+                 CASES[i].form);
+        struct gemm_sample sample = gemm_sample(keys, 0);
+
+        gemm_sample_run(&sample);
+        assert_int_equal(has_nan(&sample, GEMM_SCALE_A), CASES[i].nan_in_a);
+        assert_int_equal(has_nan(&sample, GEMM_SCALE_B), CASES[i].nan_in_b);
+        assert_false(has_nan(&sample, GEMM_OUT));
+        gemm_sample_free(&sample);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -85,6 +123,7 @@ int main(void)
         cmocka_unit_test(test_class_rounds_what_the_groups_divide),
         cmocka_unit_test(test_every_seed_makes_awkward_groups),
         cmocka_unit_test(test_few_groups_still_do_most_of_the_work),
+        cmocka_unit_test(test_only_unread_scales_are_nan),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -61,6 +61,26 @@ static void test_an_outer_stride_moves_and_is_padded_only_for_alignment(void **s
     assert_int_equal(resized(call, 65).problem.operands[GEMM_A].layout.stride[1], 72);
 }
 
+static void test_scales_follow_the_tokens(void **state)
+{
+    static const char *const FORMS[] = {"m",      "m scaling=row",      "k", "k scaling=row", "n",
+                                        "masked", "batched scaling=row"};
+    static const int SIZES[] = {100, 128, 200, 300, 1000};
+    char keys[SHAPE_TEXT_BYTES];
+
+    (void)state;
+    for (int i = 0; i < 7 * 25; i++) {
+        int from = SIZES[i / 7 % 5], to = SIZES[i / 35] + 1;
+        snprintf(keys, sizeof keys, "form=%s dtype=e4m3 m=%d n=%d k=%d", FORMS[i % 7], from, from,
+                 from);
+        struct call other = resized(example_of(&grouped_gemm_op, keys), to);
+
+        assert_int_equal(resize_tokens(&other), to);
+        for (int operand = GEMM_SCALE_A; operand <= GEMM_SCALE_B; operand++)
+            assert_true(layout_is_unique(&other.problem.operands[operand].layout));
+    }
+}
+
 static void test_evenly_spaced_rows_reach_any_count(void **state)
 {
     struct call other = resized(heads(2, 5, 10, 640), 65);
@@ -95,6 +115,7 @@ int main(void)
         cmocka_unit_test(test_every_sample_shape_reaches_the_edges_of_its_class),
         cmocka_unit_test(test_gaps_and_alignment_are_kept),
         cmocka_unit_test(test_an_outer_stride_moves_and_is_padded_only_for_alignment),
+        cmocka_unit_test(test_scales_follow_the_tokens),
         cmocka_unit_test(test_evenly_spaced_rows_reach_any_count),
         cmocka_unit_test(test_unevenly_spaced_rows_round_into_the_class),
         cmocka_unit_test(test_one_token_or_none_cannot_be_resized),
