@@ -3,6 +3,7 @@
 
 #include "panel.cuh"
 #include "ring.cuh"
+#include "scales.cuh"
 #include "schedule.cuh"
 #include "tickets.cuh"
 
@@ -16,6 +17,7 @@ constexpr int STEPS_TO_DRAW = 6;
 
 struct Inputs {
     const ovd_encoded_map *a, *b;
+    Scales scale_a, scale_b;
 };
 
 // One step of `width` rows of a or columns of b, from `first` on.
@@ -42,7 +44,8 @@ __device__ inline void load_step(const Inputs &inputs, const Ring &ring, const T
 {
     int a_group = DIVISION == BY_BATCH || DIVISION == BY_COUNT ? tile.group : 0;
     int b_group = DIVISION == BY_DEPTH ? 0 : tile.group;
-    int term = tile.first_term + step * STEP, terms = tile.terms - step * STEP;
+    int first = TERMS_START_EARLY ? tile.first_term & -CHUNK : tile.first_term;
+    int term = first + step * STEP, terms = tile.early_terms() + tile.terms - step * STEP;
 
     expect_bytes(ring.full(),
                  TEAMS * PANEL_BYTES + divide_up(tile.rows, A_LINES) * A_LINES * LINE_BYTES);
@@ -74,6 +77,8 @@ __device__ inline void feed(const Inputs &inputs, const Groups &groups, int most
         u64 b_policy = cache_policy(!tile.alone || tile.rows > THIN_ROWS);
         for (int step = 0; step < tile.steps(); step++) {
             ring.await_empty();
+            if (FP8 && tile.rows)
+                load_scales(inputs.scale_a, inputs.scale_b, ring, tile, groups.n, step);
             if (is_elected()) {
                 if (step == 0)
                     ring.tile() = tile;

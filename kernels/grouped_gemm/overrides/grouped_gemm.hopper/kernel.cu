@@ -2,37 +2,15 @@
 // stages and two teams of four warps multiply and store. One thread sums each output in order of k,
 // so the bits never vary.
 #include "feed.cuh"
-#include "store.cuh"
 
-// The main loop. A stage is released a step late, so that the tensor cores always have one queued.
-__device__ inline void consume(Ring ring, Writer writer, int team)
-{
-    Sums sums = {};
+#if SCALING == UNSCALED
+#include "consume_16.cuh"
+#else
+#include "consume_8.cuh"
+#endif
 
-    for (;;) {
-        ring.await_full();
-
-        Tile tile = ring.tile();
-        int rows = uniform(tile.rows), steps = uniform(tile.steps());
-        if (!rows)
-            break;
-        tile.rows = rows;
-#pragma unroll 1
-        for (int step = 0; step < steps; step++) {
-            ring.await_full();
-            multiply(sums, ring.a_panels(), ring.b_panel(team), rows, step);
-            await_earlier_steps();
-            if (step)
-                ring.release_previous();
-            ring.advance();
-            writer.proceed(tile, step, steps);
-        }
-        await_sums(sums);
-        ring.release_previous();
-        writer.take(tile, sums);
-    }
-    writer.finish();
-}
+// All threads start with 168. FP8's producer needs more than the other's, for the scales.
+constexpr int FEED_REGISTERS = FP8 ? 56 : 40, TEAM_REGISTERS = (3 * 168 - FEED_REGISTERS) / TEAMS;
 
 // Not a fence: the barriers' set-up has its own, and nothing else is passed this way.
 __device__ inline void meet_cluster()
@@ -59,15 +37,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
 #else
                  char *out, i64 out_group, i64 out_row, i64 out_column,
 #endif
+#if SCALING != UNSCALED
+                 const float *sa, i64 sa_group, i64 sa_wide, i64 sa_deep, const float *sb,
+                 i64 sb_group, i64 sb_wide, i64 sb_deep,
+#endif
                  const int *bounds, i64 bounds_stride, i64 count, i64 m, i64 n, i64 k,
                  i64 row_limit, unsigned *counter)
 {
-    extern __shared__ __align__(8 * LINE_BYTES) Shared shared[];
+    Shared *shared = find_shared();
     int warp = uniform(threadIdx.x / 32), team = warp / (TEAM_THREADS / 32);
 #if OUT_MAPPED
     Output output = {&out};
 #else
     Output output = {nullptr, out, out_group, out_row, out_column, int(n)};
+#endif
+#if SCALING == UNSCALED
+    Inputs inputs = {&a, &b};
+#else
+    Inputs inputs = {&a, &b, {sa, sa_group, sa_wide, sa_deep}, {sb, sb_group, sb_wide, sb_deep}};
 #endif
 
     set_up_barriers(*shared);
@@ -85,11 +72,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
     Ring ring(*shared, most_rows);
 
     if (team == TEAMS) {
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(FEED_REGISTERS));
         if (warp == TEAMS * TEAM_THREADS / 32)
-            feed({&a, &b}, groups, most_rows, ring, Tickets(*shared, counter));
+            feed(inputs, groups, most_rows, ring, Tickets(*shared, counter));
     } else {
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-        consume(ring, Writer(output, shared->outgoing[team], team), team);
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(TEAM_REGISTERS));
+        consume(*shared, ring, output, team);
     }
 }

@@ -4,4 +4,4 @@ op: grouped_gemm
 backend: cuda
 priority: 100
 source: kernel.cu
-description: wgmma fed by TMA, for aligned bf16 and f16 in every form, on sm_90
+description: wgmma fed by TMA, for aligned bf16, f16 and e4m3 in every form, on sm_90

@@ -103,10 +103,10 @@ __device__ inline void commit_stores()
     asm volatile("cp.async.bulk.commit_group;");
 }
 
-// Until this thread's stores have read their shared memory.
-__device__ inline void await_stores()
+// Until this thread's stores, but for the last PENDING, have read their shared memory.
+template <int PENDING = 0> __device__ inline void await_stores()
 {
-    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 
 // Lets TMA see what this thread has written to shared memory.

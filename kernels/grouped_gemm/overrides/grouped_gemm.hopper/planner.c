@@ -14,12 +14,15 @@ struct tiling {
     int64_t clusters; /* that the GPU runs at one time */
 };
 
-/* Where no group divides out, it may as well be turned so that its rows are the dense ones. */
+/*
+ * Where no group divides out, it may as well be turned so that its rows are the dense ones. Not if
+ * b's columns share their scales, which a's rows do not.
+ */
 static struct product oriented(struct product p)
 {
-    if ((p.division == BY_DEPTH || p.division == BY_BATCH) && !is_deep(p.out, p.m, p.n))
-        return turned(p);
-    return p;
+    int may_turn = p.division == BY_DEPTH || (p.division == BY_BATCH && p.scaling != BLOCK_SCALED);
+
+    return may_turn && !is_deep(p.out, p.m, p.n) ? turned(p) : p;
 }
 
 /* TMA writes a row to the end of its last 16 bytes, and cannot leave out a panel's first rows. */
@@ -96,6 +99,13 @@ static void add_counter(struct ovd_plan *plan)
     ovd_pass_workspace(launch, 0);
 }
 
+/* As config.cuh has it. */
+static int slab_rows(const struct product *p)
+{
+    return p->scaling == UNSCALED ? LINE_BYTES / ovd_dtype_bytes(p->out.operand->dtype)
+                                  : PANEL_LINES;
+}
+
 static void add_product(const struct product *p, struct tiling tiling, struct ovd_plan *plan)
 {
     int64_t tiles = most_tiles(p, tiling);
@@ -107,9 +117,13 @@ static void add_product(const struct product *p, struct tiling tiling, struct ov
     pass_map(launch, p->a, p->m, p->k, is_deep(p->a, p->m, p->k) ? DEEP_A_LINES : PANEL_LINES);
     pass_map(launch, p->b, p->n, p->k, PANEL_LINES);
     if (is_out_mapped(p))
-        pass_map(launch, p->out, p->m, p->n, LINE_BYTES / ovd_dtype_bytes(p->out.operand->dtype));
+        pass_map(launch, p->out, p->m, p->n, slab_rows(p));
     else
         pass_matrix(launch, p->out);
+    if (p->scaling != UNSCALED) {
+        pass_matrix(launch, p->scale_a);
+        pass_matrix(launch, p->scale_b);
+    }
     pass_groups(launch, p);
     ovd_pass_integer(launch, tiling.most_rows);
     if (plan->workspace_bytes)
@@ -132,16 +146,19 @@ static int is_too_large(const struct product *p)
 static const char *objection(const struct product *p, const struct ovd_target *target)
 {
     int dtype = p->a.operand->dtype;
+    int a_deep = is_deep(p->a, p->m, p->k), b_deep = is_deep(p->b, p->n, p->k);
 
     if (target->sm != 90)
         return "the GPU is not sm_90";
-    if (dtype != OVD_BF16 && dtype != OVD_F16)
-        return "a and b are neither bf16 nor f16";
+    if (dtype == OVD_F32)
+        return "a and b are not bf16, f16 or e4m3";
     if (!p->groups || !p->m || !p->n || !p->k)
         return "a tensor is empty";
     if (!is_aligned(p->a, p->m, p->k) || !is_aligned(p->b, p->n, p->k))
         return "a or b has no dense rows or columns that start on 16-byte boundaries";
-    if (p->division == BY_DEPTH && (is_deep(p->a, p->m, p->k) || is_deep(p->b, p->n, p->k)))
+    if (dtype == OVD_E4M3 && !(a_deep && b_deep))
+        return "e4m3 needs a row-major and b column-major";
+    if (dtype != OVD_E4M3 && p->division == BY_DEPTH && (a_deep || b_deep))
         return "form k needs a column-major and b row-major";
     if (is_too_large(p))
         return "a size reaches 2^30, or a stride 2^36";

@@ -10,14 +10,14 @@ class Ring
   public:
     // Thinner tiles make more stages.
     __device__ Ring(Shared &shared, int most_rows)
-        : shared(shared), panels(TEAMS + divide_up(most_rows, PANEL_LINES)),
+        : shared(&shared), panels(TEAMS + divide_up(most_rows, PANEL_LINES)),
           stages(min(RING_PANELS / panels, MOST_STAGES))
     {
     }
 
     __device__ unsigned b_panel(int team) const
     {
-        return shared_address(shared.stages[stage * panels + team]);
+        return shared_address(panel(team));
     }
 
     __device__ unsigned a_panels() const
@@ -25,24 +25,41 @@ class Ring
         return b_panel(TEAMS);
     }
 
+    // Counted through b's, then a's.
+    __device__ char *panel(int index) const
+    {
+        return shared->stages[stage * panels + index];
+    }
+
+    // One for each line of those panels.
+    __device__ float *scales() const
+    {
+        return shared->scales + stage * panels * PANEL_LINES;
+    }
+
     __device__ unsigned full() const
     {
-        return shared_address(&shared.full[stage]);
+        return shared_address(&shared->full[stage]);
     }
 
     __device__ Tile &tile() const
     {
-        return shared.tiles[stage];
+        return shared->tiles[stage];
     }
 
     __device__ void await_empty() const
     {
-        await_phase(shared_address(&shared.empty[stage]), lap ^ 1);
+        await_phase(shared_address(&shared->empty[stage]), lap ^ 1);
     }
 
     __device__ void await_full() const
     {
         await_phase(full(), lap);
+    }
+
+    __device__ bool is_full() const
+    {
+        return has_phase_ended(full(), lap);
     }
 
     __device__ void advance()
@@ -63,20 +80,31 @@ class Ring
         }
     }
 
-    // Gives up the stage before this one. One lane tells each block.
-    __device__ void release_previous() const
+    __device__ int current() const
     {
-        unsigned barrier = shared_address(&shared.empty[(stage ? stage : stages) - 1]);
+        return stage;
+    }
 
-        if (threadIdx.x % 32 < CLUSTER)
-            asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(
-                             in_block(threadIdx.x % 32, barrier))
-                         : "memory");
+    __device__ int previous() const
+    {
+        return (stage ? stage : stages) - 1;
+    }
+
+    // Gives up a stage. One lane tells each block.
+    __device__ void release(int which, bool wanted = true) const
+    {
+        unsigned lane = threadIdx.x % 32, barrier = shared_address(&shared->empty[which]);
+
+        asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0;\n"
+                     "@p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(
+                         in_block(lane % CLUSTER, barrier)),
+                     "r"(unsigned(wanted && lane < CLUSTER))
+                     : "memory");
     }
 
   private:
-    Shared &shared;
-    const int panels, stages;
+    Shared *shared;
+    int panels, stages;
     int stage = 0;
     unsigned lap = 0;
 };

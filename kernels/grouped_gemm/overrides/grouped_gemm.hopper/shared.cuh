@@ -8,7 +8,8 @@ constexpr int MAILBOXES = 2 * MOST_STAGES;
 
 struct Shared {
     char stages[RING_PANELS][PANEL_BYTES];
-    char outgoing[TEAMS][2][PANEL_BYTES];
+    char outgoing[TEAMS][FP8 ? 1 : 2][PANEL_BYTES];
+    float scales[FP8 ? RING_PANELS * PANEL_LINES : 4]; // one for each line of a panel
     u64 full[MOST_STAGES], empty[MOST_STAGES], posted[MAILBOXES];
     Tile tiles[MOST_STAGES];
     unsigned mailboxes[MAILBOXES];
@@ -19,6 +20,18 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 __device__ inline unsigned shared_address(const void *pointer)
 {
     return __cvta_generic_to_shared(pointer);
+}
+
+// The compiler would read a slow special register to work out the address at each use. FP8 has no
+// step queued to hide that.
+__device__ inline Shared *find_shared()
+{
+    extern __shared__ __align__(8 * LINE_BYTES) Shared shared[];
+
+    if (!FP8)
+        return shared;
+    return static_cast<Shared *>(
+        __cvta_shared_to_generic(unsigned(uniform(shared_address(shared)))));
 }
 
 // The same place in another block of the cluster.
@@ -48,6 +61,11 @@ __device__ inline void set_up_barriers(Shared &shared)
     }
 }
 
+__device__ inline void meet_team(int team)
+{
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + team), "n"(TEAM_THREADS) : "memory");
+}
+
 // Arrives. The phase then ends when that many bytes have come.
 __device__ inline void expect_bytes(unsigned barrier, unsigned bytes)
 {
@@ -62,4 +80,17 @@ __device__ inline void await_phase(unsigned barrier, unsigned parity)
                  "@!done bra again; }" ::"r"(barrier),
                  "r"(parity)
                  : "memory");
+}
+
+// Does not wait.
+__device__ inline bool has_phase_ended(unsigned barrier, unsigned parity)
+{
+    unsigned ended;
+
+    asm volatile("{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
+                 "selp.u32 %0, 1, 0, done; }"
+                 : "=r"(ended)
+                 : "r"(barrier), "r"(parity)
+                 : "memory");
+    return ended;
 }

@@ -1,7 +1,7 @@
 /* The sizes that the planner and the kernel must agree on. */
 #pragma once
 
-/* A tile has any number of rows up to a limit. Each of two warpgroups has half of its columns. */
+/* A tile has any number of rows up to a limit. Two warpgroups share it. */
 #define MOST_ROWS 256
 #define TILE_COLUMNS 128
 #define TEAMS 2
@@ -20,7 +20,10 @@
 #define FENCE_LINES (1 << 25)
 #define WRAP_BYTES (1LL << 39)
 
-/* Shared memory holds the ring's stages, two panels of output for each team, and the barriers. */
+/*
+ * Shared memory holds the ring's stages, two panels of output for each team, and the barriers. In
+ * FP8 the scales take the place of one of those two.
+ */
 #define RING_PANELS 24
 #define MOST_STAGES 8
 #define SHARED_BYTES ((RING_PANELS + 2 * TEAMS) * PANEL_BYTES + 1024)
