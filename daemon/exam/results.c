@@ -12,7 +12,8 @@
 static double tolerance_of(const struct execution *execution, int output)
 {
     const struct ovd_operand *operands = execution->problem->operands;
-    double tolerance = dtype_tolerance(operands[output].dtype);
+    int coarsest = execution->op->operands[output].coarsest;
+    double tolerance = dtype_tolerance(coarsest ? coarsest : operands[output].dtype);
 
     for (int i = 0; i < execution->op->operand_count; i++) {
         if (execution->op->operands[output].coarsened_by >> i & 1 && operands[i].dtype)

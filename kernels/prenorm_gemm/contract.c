@@ -12,7 +12,7 @@ enum { M, N, K, LAYOUT, ALIGN };
 static const struct op_operand OPERANDS[] = {
     [PRENORM_A] = {"a", DTYPE_BIT(OVD_BF16)},
     [PRENORM_B] = {"b", DTYPE_BIT(OVD_F32)},
-    [PRENORM_OUT] = {"out", DTYPE_BIT(OVD_F32), .output = true, .coarsened_by = 1U << PRENORM_A},
+    [PRENORM_OUT] = {"out", DTYPE_BIT(OVD_F32), .output = true, .coarsest = PRENORM_LIKE_TF32},
     [PRENORM_SQR_SUM] = {"sqr_sum", DTYPE_BIT(OVD_F32), .output = true},
 };
 
