@@ -6,18 +6,17 @@ PYTHONPATH.
 import argparse
 import math
 import statistics
-import time
 
 import torch
 from grouped_gemm_cases import Case
 from grouped_gemm_peers import CONTENDERS
-from replay import REPLAYS, Graph, cells, lead, sets_for
+from replay import Graph, alternate, cells, lead, sets_for
 from torch_timing import GPU, serving
 
 import ovd.torch
 
-REST_S = 0.03
 BOUNDS = {torch.bfloat16: 4e-3, torch.float16: 1e-3}
+FP8_BOUND = 6e-3
 
 FORWARD = ["4x8192 6144x7168", "8x4096 7168x3072", "8x4096 4096x2048", "128x256 1536x2048"]
 MASKED = ["128x4 1536x2048", "32x20 4096x4096", "32x192 4096x2048", "32x192 6144x7168"]
@@ -49,6 +48,28 @@ TABLES = {
         "masked drawn 64x64 2048x5120",
         "k drawn 128x1024 1536x2048",
     ],
+    "block": [
+        *(f"m rounded {sizes} block" for sizes in FORWARD),
+        *(f"masked drawn {sizes} block" for sizes in MASKED),
+        "k equal 8x128 768x2048 block accumulate",
+        *(f"k rounded {sizes} block accumulate" for sizes in GRADIENT),
+    ],
+    "row": [
+        *(f"m rounded {sizes} row" for sizes in FORWARD),
+        *(f"masked drawn {sizes} row" for sizes in MASKED),
+        "k equal 8x128 768x2048 row",
+        *(f"k rounded {sizes} row" for sizes in GRADIENT),
+    ],
+    "fp8-others": [
+        "m rounded 16x2048 5120x4096 block",
+        "m rounded 64x600 2048x768 block",
+        "masked drawn 64x64 2048x5120 block",
+        "k rounded 32x512 3072x4096 block accumulate",
+        "m rounded 8x4096 4096x2048 block scale-row",
+        "m skewed 8x4096 4096x2048 row",
+        "m rounded 4x8192 6144x7168 row fast",
+        "m rounded 8x4096 4096x2048 row fast",
+    ],
 }
 
 
@@ -56,8 +77,9 @@ def contend(function, case, sets):
     """Its graph, or a word for why there is none."""
     if isinstance(function, str):
         return function
-    a, b, out = sets[0]
-    if not case.error(a, b, function(a, b, out.zero_())) <= BOUNDS[case.dtype]:
+    a, b, out, *scales = sets[0]
+    error = case.error(function(a, b, out.zero_(), *scales), a, b, *scales)
+    if not error <= (FP8_BOUND if scales else BOUNDS[case.dtype]) and not case.fast:
         return "wrong"
     for inputs in sets:
         function(*inputs)
@@ -65,16 +87,6 @@ def contend(function, case, sets):
         return Graph(function, sets)
     except RuntimeError:
         return "no graph"
-
-
-def alternate(graphs):
-    """Power limits move the clock, so the contenders take turns, each after a rest."""
-    times = {who: [] for who, graph in graphs.items() if isinstance(graph, Graph)}
-    for _ in range(REPLAYS):
-        for who, own in times.items():
-            time.sleep(REST_S)
-            own.append(graphs[who].time())
-    return graphs | {who: statistics.median(own) for who, own in times.items()}
 
 
 def measure(text):
@@ -86,7 +98,7 @@ def measure(text):
     result = {"us": alternate(graphs)}
     us = result["us"]["ovd"]
     print(
-        f"{text:40}",
+        f"{text:44}",
         *cells(result),
         f"{case.flop / us / 1e6:8.0f} {case.least_bytes() / us / 1e3:6.0f} {lead(result):6.3f}",
         *served_by,
@@ -96,7 +108,7 @@ def measure(text):
 
 
 def run(name, cases):
-    print(f"\n{name:40}", *(f"{who:>13}" for who in CONTENDERS), " TFLOP/s   GB/s   lead")
+    print(f"\n{name:44}", *(f"{who:>13}" for who in CONTENDERS), " TFLOP/s   GB/s   lead")
     leads = [lead(measure(text)) for text in cases]
     if known := [each for each in leads if not math.isnan(each)]:
         print(f"geometric mean of the lead: {statistics.geometric_mean(known):.3f}")
@@ -105,6 +117,7 @@ def run(name, cases):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=Case.__doc__)
+    parser.add_argument("--table", action="append", choices=TABLES, help="only this table")
     args = parser.parse_args()
     if not GPU:
         print("grouped_gemm beside other libraries: skipped, as there is no GPU")
@@ -112,8 +125,10 @@ def main():
 
     with serving(first_call="wait", trial_memory="16GiB"):
         print("Times in us.")
-        for name, cases in ({"": args.cases} if args.cases else TABLES).items():
-            run(name, cases)
+        if args.cases:
+            run("", args.cases)
+        for name in args.table or ([] if args.cases else TABLES):
+            run(name, TABLES[name])
 
 
 if __name__ == "__main__":

@@ -3,10 +3,14 @@ Times a function of PyTorch tensors by replaying a CUDA graph of its calls. A re
 contender's time under "us", or a word for why it has none.
 """
 
+import statistics
+import time
+
 import torch
 
 GIB = 1 << 30
 REPLAYS, MAX_CALLS, GRAPH_US = 9, 16, 15000
+REST_S = 0.03
 
 
 def sets_for(moved_bytes):
@@ -37,6 +41,16 @@ class Graph:
         # The GPU is still busy when the timed replay is queued, so no launch time counts.
         torch.cuda._sleep(200_000)
         return microseconds(self.graph.replay) / len(self.outputs)
+
+
+def alternate(graphs):
+    """Power limits move the clock, so the contenders take turns, each after a rest."""
+    times = {who: [] for who, graph in graphs.items() if isinstance(graph, Graph)}
+    for _ in range(REPLAYS):
+        for who, own in times.items():
+            time.sleep(REST_S)
+            own.append(graphs[who].time())
+    return graphs | {who: statistics.median(own) for who, own in times.items()}
 
 
 def lead(result):
