@@ -61,7 +61,7 @@ __device__ inline void mma(float (&sums)[4], const unsigned (&a)[4], unsigned b0
 
 // Fragments are loaded one slice ahead of their use: a's into a second set of registers, and each
 // of b's as soon as it is spent. So a stage has been read in full by the barrier in its last slice,
-// and the next step may copy into it.
+// and the next step may copy into it. The outer loop takes a run of terms that share their scales.
 template <int USED>
 __device__ inline void multiply_slats(Feed &feed, unsigned shared, const Scaling &scaling,
                                       const Tile &tile, int terms, Sums &totals)
@@ -78,7 +78,6 @@ __device__ inline void multiply_slats(Feed &feed, unsigned shared, const Scaling
 #pragma unroll
     for (int j = 0; j < SPANS; j++)
         b_reader.load(b[j], stage + A_BYTES, j * 16, 0);
-        // Once for each run of terms that share their scales.
 #pragma unroll 1
     do {
         int later = SCALING == BLOCK_SCALED ? max(terms - SCALE_BLOCK, 0) : 0;

@@ -19,8 +19,7 @@ __device__ inline unsigned widen_pair(unsigned bytes, int half)
     return pair;
 }
 
-// Where in its 16 bytes a chunk of e4m3 arrives. The halves alternate, so two lines cover all
-// banks.
+// Where in its 16 bytes a chunk of e4m3 arrives. The halves alternate, to use all banks.
 __device__ inline unsigned narrow_offset(unsigned line)
 {
     return line % 2 * CHUNK;
@@ -29,7 +28,7 @@ __device__ inline unsigned narrow_offset(unsigned line)
 // In place. A thread takes the chunks that it copied, so it need not wait for the others.
 __device__ inline void widen_stage(Thread thread, unsigned stage)
 {
-    constexpr int COUNT = (TILE_M + TILE_N) / SWEEP, BATCH = 4;
+    constexpr int COUNT = (TILE_M + TILE_N) / SWEEP, BATCH = 4, PITCH = SWEEP * LINE_BYTES;
     static_assert(COUNT % BATCH == 0);
     unsigned line = thread.id / 8, to = stage + chunk_offset(line, thread.id % 8);
     unsigned from = to + narrow_offset(line);
@@ -42,12 +41,11 @@ __device__ inline void widen_stage(Thread thread, unsigned stage)
         for (int i = 0; i < BATCH; i++)
             asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
                          : "=r"(bytes[i][0]), "=r"(bytes[i][1])
-                         : "r"(from + (first + i) * SWEEP * LINE_BYTES)
+                         : "r"(from + (first + i) * PITCH)
                          : "memory");
 #pragma unroll
         for (int i = 0; i < BATCH; i++)
-            asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to + (first + i) * SWEEP *
-                                                                                   LINE_BYTES),
+            asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to + (first + i) * PITCH),
                          "r"(widen_pair(bytes[i][0], 0)), "r"(widen_pair(bytes[i][0], 1)),
                          "r"(widen_pair(bytes[i][1], 0)), "r"(widen_pair(bytes[i][1], 1))
                          : "memory");
