@@ -1,11 +1,14 @@
 """prenorm_gemm.cuda on the sizes of models and on awkward ones, planned for this GPU and others."""
 
+import copy
+import itertools
+
 import numpy as np
 import pytest
 
+from harness.gemm_sizes import read_rows, write_nan, write_random
 from harness.prenorm_gemm import OP, SHIPPED, BlankPrenorm, Prenorm, assert_right, start_compiles
 from harness.retarget import retargeted
-from harness.tensor import from_bits, to_bits
 
 pytestmark = pytest.mark.gpu
 
@@ -65,16 +68,6 @@ def test_the_sizes_of_models(shared_daemon, m, k):
     assert (result["served_by"], result["check"]["ok"]) == (SHIPPED, True)
 
 
-def write_rows(tensor, first, bits):
-    tensor.buffer.memory.write(bits, tensor.buffer.start + first * bits[0].nbytes)
-
-
-def read_rows(tensor, first, count):
-    row_bytes = tensor.strides[0] * tensor.item_bytes
-    raw = tensor.buffer.memory.read(count * row_bytes, tensor.buffer.start + first * row_bytes)
-    return from_bits(raw.view(np.uint32), "f32").reshape(count, *tensor.sizes[1:])
-
-
 @pytest.mark.parametrize(
     ("m", "n", "k"), [(74950, 24, 28672), (2**24 + 50, 128, 8)], ids=["a", "out"]
 )
@@ -83,18 +76,14 @@ def test_past_two_to_the_31_elements(shared_daemon, m, n, k):
     random = np.random.default_rng(1)
     call.b.store(random.standard_normal((n, k)))
     # A 32-bit index wraps in the last rows, and a 32-bit count of bytes there or in the middle.
-    blocks = {
-        first: to_bits(random.standard_normal((edge, k), np.float32), "bf16")
-        for first in (0, (m - edge) // 2, m - edge)
-    }
-    for first, bits in blocks.items():
-        write_rows(call.a, first, bits)
+    blocks = {at: write_random(call.a, (at,), edge) for at in (0, (m - edge) // 2, m - edge)}
+    column = copy.copy(call.sqr_sum)
+    column.sizes, column.strides = [m, 1], [1, 1]
 
     for kernel in (SHIPPED, "reference"):
-        for first in blocks:
-            for output in call.outputs:
-                write_rows(output, first, np.full((edge, *output.sizes[1:]), np.nan, np.float32))
+        for first, output in itertools.product(blocks, (call.out, column)):
+            write_nan(output, (first,), edge)
         call.serve(kernel)
-        for first, bits in blocks.items():
-            got = [read_rows(output, first, edge) for output in call.outputs]
-            assert_right(from_bits(bits, "bf16"), call.b.values(), *got, tf32=kernel == SHIPPED)
+        for first, rows in blocks.items():
+            out, sqr_sum = (read_rows(output, (first,), edge) for output in (call.out, column))
+            assert_right(rows, call.b.values(), out, sqr_sum[:, 0], tf32=kernel == SHIPPED)

@@ -118,3 +118,13 @@ def test_norms_are_clean(op, tool):
     if op == "rms_norm_backward":
         batches += [[rows] for rows in MANY_ROWS]
     sanitize_side_by_side(tool, f"{op}.cuda", batches)
+
+
+def test_prenorm_gemm_stays_within_its_tensors():
+    batches = [
+        ["m=1 n=1 k=8", "m=13 n=24 k=7176"],
+        ["m=137 n=21 k=2056 layout=sliced", "m=129 n=24 k=8"],
+        ["m=17025 n=24 k=72"],
+        ["m=65 n=127 k=1000"],
+    ]
+    sanitize_side_by_side("memcheck", "prenorm_gemm.cuda", batches)

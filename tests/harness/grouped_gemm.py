@@ -177,7 +177,7 @@ class BlankGemm:
         if kernel.startswith("hopper"):
             return hopper.objection(self)
         if self.a.dtype == "f32":
-            return "neither bf16 nor f16"
+            return "not bf16, f16 or e4m3"
         return "out is empty" if 0 in self.out.sizes else None
 
     def serve(self, kernel):

@@ -10,19 +10,9 @@ import pytest
 from harness import FAULTY, ROOT, built_with_cuda, hopper
 from harness.grouped_gemm import HOPPER
 from harness.retarget import retargeted
+from harness.variants import assert_no_local_memory
 
 pytestmark = pytest.mark.skipif(not built_with_cuda(), reason="built without CUDA")
-
-
-def assert_no_local_memory(ovctl, override, arch, *keys):
-    report = ovctl.json("override", "check", override, "--arch", arch, *keys)
-    assert {shape["result"] for shape in report["shapes"]} == {"compiled"}
-    assert report["ok"]
-    assert report["kernels"]
-    for kernel in report["kernels"]:
-        assert kernel["registers"] > 0
-        assert (kernel["stack_bytes"], kernel["spill_bytes"]) == (0, 0), kernel["shape"]
-    return report
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])
@@ -90,10 +80,10 @@ def test_hopper_declines_other_gpus(ovctl, arch):
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])
-@pytest.mark.parametrize("op", ["rms_norm", "rms_norm_backward", "grouped_gemm"])
+@pytest.mark.parametrize("op", ["rms_norm", "rms_norm_backward", "grouped_gemm", "prenorm_gemm"])
 def test_starter_uses_no_local_memory(ovctl, op, arch):
     ovctl("override", "new", "mine", op, "--backend", "cuda")
-    assert_no_local_memory(ovctl, "mine", arch)
+    assert_no_local_memory(ovctl, "mine", arch, declines="e4m3")
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,7 @@ import pytest
 from harness import hopper, wait_until
 from harness.grouped_gemm import GPU_MARKS, OVERRIDES, TOKENS, BlankGemm, override_of
 from harness.retarget import retargeted
-
-MAX_VARIANTS = 6
-MOST_TOKENS = 65536
-NEAR_POWERS = {(1 << bits) + step for bits in range(1, 17) for step in (-1, 0, 1)}
-SWEEP = sorted({*NEAR_POWERS, 11, 100, 777, 3001, 12345, 50001} - {MOST_TOKENS + 1})
+from harness.variants import MAX_VARIANTS, MOST_TOKENS, SWEEP
 
 
 def planners(*kernels):
@@ -130,7 +126,7 @@ def test_only_large_calls_launch_a_second_kernel(variant):
 @pytest.mark.parametrize(
     ("keys", "why"),
     [
-        ("dtype=f32", "neither bf16 nor f16 nor e4m3"),
+        ("dtype=f32", "not bf16, f16 or e4m3"),
         *((keys, "out is empty") for keys in ("m=0", "n=0", "form=k groups=0")),
         *((f"{key}={2**31}", "2^31") for key in "mnk"),
     ],

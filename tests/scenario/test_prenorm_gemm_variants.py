@@ -1,12 +1,11 @@
 """What prenorm_gemm.cuda declines and compiles, as far as that shows without a GPU."""
 
 import pytest
-from test_cuda_compiles import assert_no_local_memory
-from test_grouped_gemm_variants import MAX_VARIANTS, SWEEP
 
 from harness import built_with_cuda, wait_until
 from harness.prenorm_gemm import OP, SHIPPED
 from harness.retarget import retargeted
+from harness.variants import MAX_VARIANTS, SWEEP, assert_no_local_memory
 
 needs_nvrtc = pytest.mark.skipif(not built_with_cuda(), reason="built without CUDA")
 
@@ -23,7 +22,7 @@ def planned(shared_daemon):
     client = shared_daemon.connect()
 
     def answer(keys):
-        (candidate,) = client.explain(keys, OP).candidates
+        (candidate,) = [each for each in client.explain(keys, OP).candidates if each.name == "copy"]
         return candidate.state != "pending" and candidate
 
     return lambda keys: wait_until(lambda: answer(keys), "the planner")
@@ -60,10 +59,3 @@ def test_no_local_memory_on_any_architecture(ovctl, arch):
 @pytest.mark.parametrize("keys", ["", "m=1 n=1 k=8", "m=1 n=128", "m=40 n=57"])
 def test_no_local_memory_in_other_variants(ovctl, keys):
     assert_no_local_memory(ovctl, SHIPPED, "sm_90", *keys.split())
-
-
-@needs_nvrtc
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])
-def test_the_starter_uses_no_local_memory(ovctl, arch):
-    ovctl("override", "new", "mine", OP, "--backend", "cuda")
-    assert_no_local_memory(ovctl, "mine", arch)

@@ -98,7 +98,7 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
     struct tiling tiling = choose_tiling(&p, aligned, target);
 
     if (dtype != OVD_BF16 && dtype != OVD_F16 && dtype != OVD_E4M3)
-        ovd_decline(plan, "a and b are neither bf16 nor f16 nor e4m3");
+        ovd_decline(plan, "a and b are not bf16, f16 or e4m3");
     else if (most_tiles(&p, tiling) == 0 || p.m == 0)
         ovd_decline(plan, "out is empty");
     else if (p.m > MAX_SIZE || p.n > MAX_SIZE || p.k > MAX_SIZE)
