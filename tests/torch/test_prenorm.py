@@ -70,6 +70,21 @@ def test_one_result_and_one_gradient_can_be_used_alone(use, device):
     assert_near(b.grad, a.double().sum(0).expand_as(b))
 
 
+def test_autocast_leaves_the_gradients_in_f32(use):
+    a, b = inputs("cpu")
+    seed = torch.randn(len(a), len(b))
+    with torch.autocast("cpu"):
+        ovd.torch.prenorm_gemm(a, b)[0].backward(seed)
+    assert_near(b.grad, seed.double().T @ a.double())
+
+
+def test_a_tensor_left_on_the_meta_device_is_refused(use):
+    a, b = inputs("cpu")
+    with pytest.raises(ValueError, match="some tensors are on the meta device"):
+        ovd.torch.prenorm_gemm(a, b.to("meta"))
+    assert ovd.torch.prenorm_gemm(a.to("meta"), b.to("meta"))[0].is_meta
+
+
 def test_has_a_second_derivative_but_no_forward_mode_one(use):
     a, b = inputs("cpu")
 

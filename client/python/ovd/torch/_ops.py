@@ -34,8 +34,14 @@ def define(name: str, schema: str, fake: Callable[..., Any]) -> Any:
         _native.require()
         return op(*args)
 
+    def checked_fake(*args: Any) -> Any:
+        # One meta tensor sends a call here, which would leave the others' result unwritten.
+        if len({arg.is_meta for arg in args if isinstance(arg, torch.Tensor)}) > 1:
+            raise ValueError(f"ovd: {name}: some tensors are on the meta device, and some are not")
+        return fake(*args)
+
     library.impl(name, load_and_call, "CompositeExplicitAutograd")
-    torch.library.register_fake(op, fake, lib=library)
+    torch.library.register_fake(op, checked_fake, lib=library)
     return op
 
 

@@ -25,8 +25,14 @@ def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: tuple[Tensor, Tensor]
 def _backward(ctx: Any, d_out: Tensor, d_sqr_sum: Tensor) -> tuple[Tensor | None, Tensor | None]:
     a, b = ctx.saved_tensors
     needs_da, needs_db = ctx.needs_input_grad
-    da = torch.addcmul(d_out @ b, a, d_sqr_sum[:, None], value=2).to(a.dtype) if needs_da else None
-    return da, d_out.mT @ a.float() if needs_db else None
+    da = db = None
+    # The meta device has no autocast to turn off.
+    with torch.autocast("cuda" if a.is_cuda else "cpu", enabled=False):
+        if needs_da:
+            da = torch.addcmul(d_out @ b, a, d_sqr_sum[:, None], value=2).to(a.dtype)
+        if needs_db:
+            db = d_out.mT @ a.float()
+    return da, db
 
 
 torch.library.register_autograd(_run, _backward, setup_context=_save, lib=_ops.library)
