@@ -14,6 +14,7 @@ __device__ inline void run_steps(Sums &sums, Ring &ring, Writer &writer, const T
 
 #pragma unroll 1
     for (int step = 0;; step++) {
+        Factors factors(ring);
         Ring next = ring;
         unsigned next_stage;
         bool ready;
@@ -26,15 +27,11 @@ __device__ inline void run_steps(Sums &sums, Ring &ring, Writer &writer, const T
         if (TERMS_START_EARLY && PANELS)
             trim_step(ring, tile, step, team, PANELS);
         if (PANELS == 2)
-            multiply(sums, partial, ring, stage, team, 0, [] {});
+            multiply(sums, partial, factors, stage, team, 0, [] {});
         if (PANELS)
-            multiply(sums, partial, ring, stage, team, PANELS - 1, look_ahead);
+            multiply(sums, partial, factors, stage, team, PANELS - 1, look_ahead);
         else
             look_ahead();
-        for (int i = PANELS; i < 2; i++) {
-            await_turn(team);
-            pass_turn(team);
-        }
         ring.release(ring.current(), step != last);
         if (step == pause || !ready) {
             if (step == pause)
@@ -52,8 +49,6 @@ __device__ inline void consume(Shared &shared, Ring ring, const Output &out, int
 {
     Writer writer(out, shared.outgoing[team][0], team);
 
-    if (team)
-        pass_turn(team);
     for (;; ring.advance()) {
         ring.await_full();
 
@@ -70,7 +65,7 @@ __device__ inline void consume(Shared &shared, Ring ring, const Output &out, int
         else
             run_steps<0>(sums, ring, writer, tile, team);
         if (SCALING == ROW_SCALED)
-            apply_row_scales(sums, ring, team, panels);
+            apply_row_scales(sums, Factors(ring), team, panels);
         writer.take(tile, sums, ring, panels);
     }
     writer.give_back(ring);

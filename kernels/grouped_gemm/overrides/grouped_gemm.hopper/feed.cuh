@@ -7,7 +7,7 @@
 #include "schedule.cuh"
 #include "tickets.cuh"
 
-constexpr int A_LINES = A_DEEP ? DEEP_A_LINES : PANEL_LINES;
+constexpr int A_LINES = A_BOX_LINES(A_DEEP), B_LINES = B_BOX_LINES(FP8);
 
 // Up to this height, a tile's time is that of reading b.
 constexpr int THIN_ROWS = 64;
@@ -17,11 +17,10 @@ constexpr int STEPS_TO_DRAW = 6;
 
 struct Inputs {
     const ovd_encoded_map *a, *b;
-    Scales scale_a, scale_b;
 };
 
 // One step of `width` rows of a or columns of b, from `first` on.
-template <bool DEEP, int LINES = PANEL_LINES>
+template <bool DEEP, int LINES>
 __device__ inline Box<LINES> panel_of(const ovd_encoded_map *map, int group, int first, int width,
                                       int term, int terms)
 {
@@ -50,10 +49,10 @@ __device__ inline void load_step(const Inputs &inputs, const Ring &ring, const T
     expect_bytes(ring.full(),
                  TEAMS * PANEL_BYTES + divide_up(tile.rows, A_LINES) * A_LINES * LINE_BYTES);
 #pragma unroll
-    for (int team = 0; team < TEAMS; team++) {
-        int column = tile.column + team * TEAM_COLUMNS;
-        load(panel_of<B_DEEP>(inputs.b, b_group, column, n - column, term, terms),
-             ring.b_panel(team), ring.full(), b_policy);
+    for (int before = 0; before < TILE_COLUMNS; before += B_LINES) {
+        int column = tile.column + before;
+        load(panel_of<B_DEEP, B_LINES>(inputs.b, b_group, column, n - column, term, terms),
+             ring.b_panel(0) + before * LINE_BYTES, ring.full(), b_policy);
     }
 #pragma unroll
     for (int turn = 0; turn < MOST_ROWS / A_LINES; turn += CLUSTER) {
@@ -77,8 +76,6 @@ __device__ inline void feed(const Inputs &inputs, const Groups &groups, int most
         u64 b_policy = cache_policy(!tile.alone || tile.rows > THIN_ROWS);
         for (int step = 0; step < tile.steps(); step++) {
             ring.await_empty();
-            if (FP8 && tile.rows)
-                load_scales(inputs.scale_a, inputs.scale_b, ring, tile, groups.n, step);
             if (is_elected()) {
                 if (step == 0)
                     ring.tile() = tile;
@@ -87,6 +84,8 @@ __device__ inline void feed(const Inputs &inputs, const Groups &groups, int most
                 else
                     expect_bytes(ring.full(), 0);
             }
+            if (FP8 && step == 0)
+                pass_tile();
             ring.advance();
             if (tile.rows && step == max(tile.steps() - STEPS_TO_DRAW, 0))
                 tickets.draw();

@@ -51,11 +51,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
 #else
     Output output = {nullptr, out, out_group, out_row, out_column, int(n)};
 #endif
-#if SCALING == UNSCALED
-    Inputs inputs = {&a, &b};
-#else
-    Inputs inputs = {&a, &b, {sa, sa_group, sa_wide, sa_deep}, {sb, sb_group, sb_wide, sb_deep}};
-#endif
 
     set_up_barriers(*shared);
     if (threadIdx.x == 32) {
@@ -74,7 +69,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
     if (team == TEAMS) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(FEED_REGISTERS));
         if (warp == TEAMS * TEAM_THREADS / 32)
-            feed(inputs, groups, most_rows, ring, Tickets(*shared, counter));
+            feed({&a, &b}, groups, most_rows, ring, Tickets(*shared, counter));
+#if SCALING != UNSCALED
+        else if (warp == TEAMS * TEAM_THREADS / 32 + 1)
+            feed_scales({sa, sa_group, sa_wide, sa_deep}, {sb, sb_group, sb_wide, sb_deep}, n,
+                        ring);
+#endif
     } else {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(TEAM_REGISTERS));
         consume(*shared, ring, output, team);

@@ -8,7 +8,7 @@
 // Of each 8 columns, a thread has four sums: two neighbouring columns in each of two rows, 8 apart.
 #pragma once
 
-#include "scales.cuh"
+#include "factors.cuh"
 #include "wgmma.cuh"
 
 constexpr int PANEL_SUMS = PANEL_LINES * TILE_COLUMNS / TEAM_THREADS;
@@ -51,69 +51,18 @@ __device__ inline void await_panel(Partial &sums)
     asm volatile("wgmma.wait_group.sync.aligned 0;" : BIND_64(0)::"memory");
 }
 
-// A thread's scales for one panel. What it reads when made, it reads while the tensor cores work.
-class Factors
-{
-  public:
-    __device__ Factors(const Ring &ring, int panel)
-        : columns(reinterpret_cast<const float4 *>(ring.scales()) + threadIdx.x % 4)
-    {
-        const float *row = ring.scales() + TILE_COLUMNS + panel * PANEL_LINES +
-                           threadIdx.x % TEAM_THREADS / 32 * 16 + threadIdx.x % 32 / 4;
-        float common = SCALE_EACH_COLUMN ? 1 : *ring.scales();
-
-        rows[0] = row[0] * common;
-        rows[1] = row[8] * common;
-#pragma unroll
-        for (int i = 0; SCALE_EACH_COLUMN && i < EARLY_RUNS; i++)
-            early[i] = columns[4 * i];
-    }
-
-    __device__ float of(int sum) const
-    {
-        if (!SCALE_EACH_COLUMN)
-            return rows[sum / 2 % 2];
-
-        float4 run = sum / 8 < EARLY_RUNS ? early[sum / 8] : columns[sum / 8 * 4];
-        float column[] = {run.x, run.y, run.z, run.w};
-        return rows[sum / 2 % 2] * column[sum / 4 % 2 * 2 + sum % 2];
-    }
-
-  private:
-    // The runs of 16 columns whose scales there are registers for.
-    static constexpr int EARLY_RUNS = 3;
-
-    const float4 *columns;
-    float4 early[EARLY_RUNS];
-    float rows[2];
-};
-
-constexpr bool ORDERED = false;
-__device__ inline void await_turn(int team)
-{
-    if (ORDERED)
-        asm volatile("bar.sync %0, 256;" ::"r"(3 + team) : "memory");
-}
-__device__ inline void pass_turn(int team)
-{
-    if (ORDERED)
-        asm volatile("bar.arrive %0, 256;" ::"r"(4 - team) : "memory");
-}
-
 // Adds one panel's step to its sums. `stage` describes b's panels, which a's follow. The team must
 // be back before the other has had its turn, so what can be is done `meanwhile`.
 template <typename Work>
-__device__ inline void multiply(Sums &sums, Partial &partial, const Ring &ring, unsigned stage,
+__device__ inline void multiply(Sums &sums, Partial &partial, Factors &factors, unsigned stage,
                                 int team, int own, Work meanwhile)
 {
     int panel = panel_of_team(team, own);
 
-    await_turn(team);
     start_panel(partial, stage + (TEAMS + panel) * (PANEL_BYTES / 16), stage);
-    pass_turn(team);
     meanwhile();
-
-    Factors factors(ring, panel);
+    if (SCALING == BLOCK_SCALED)
+        factors.read(panel, own == 0);
     await_panel(partial);
 #pragma unroll
     for (int i = 0; i < PANEL_SUMS; i++)
@@ -121,11 +70,11 @@ __device__ inline void multiply(Sums &sums, Partial &partial, const Ring &ring, 
 }
 
 // At a tile's last step.
-__device__ inline void apply_row_scales(Sums &sums, const Ring &ring, int team, int panels)
+__device__ inline void apply_row_scales(Sums &sums, Factors factors, int team, int panels)
 {
 #pragma unroll
     for (int own = 0; own < TEAM_PANELS && own < panels; own++) {
-        Factors factors(ring, panel_of_team(team, own));
+        factors.read(panel_of_team(team, own), own == 0);
 #pragma unroll
         for (int i = 0; i < PANEL_SUMS; i++)
             sums[own * PANEL_SUMS + i] *= factors.of(i);

@@ -99,28 +99,23 @@ static void add_counter(struct ovd_plan *plan)
     ovd_pass_workspace(launch, 0);
 }
 
-/* As config.cuh has it. */
-static int slab_rows(const struct product *p)
-{
-    return p->scaling == UNSCALED ? LINE_BYTES / ovd_dtype_bytes(p->out.operand->dtype)
-                                  : PANEL_LINES;
-}
-
 static void add_product(const struct product *p, struct tiling tiling, struct ovd_plan *plan)
 {
+    int fp8 = p->scaling != UNSCALED;
+    int slab_rows = fp8 ? PANEL_LINES : LINE_BYTES / ovd_dtype_bytes(p->out.operand->dtype);
     int64_t tiles = most_tiles(p, tiling);
     int64_t blocks = (tiles < tiling.clusters ? tiles : tiling.clusters) * tiling.cluster;
     struct ovd_launch *launch = ovd_launch(plan, "grouped_gemm", (uint32_t)blocks, THREADS);
 
     launch->shared_bytes = SHARED_BYTES;
     launch->early_start = 1;
-    pass_map(launch, p->a, p->m, p->k, is_deep(p->a, p->m, p->k) ? DEEP_A_LINES : PANEL_LINES);
-    pass_map(launch, p->b, p->n, p->k, PANEL_LINES);
+    pass_map(launch, p->a, p->m, p->k, A_BOX_LINES(is_deep(p->a, p->m, p->k)));
+    pass_map(launch, p->b, p->n, p->k, B_BOX_LINES(fp8));
     if (is_out_mapped(p))
-        pass_map(launch, p->out, p->m, p->n, slab_rows(p));
+        pass_map(launch, p->out, p->m, p->n, slab_rows);
     else
         pass_matrix(launch, p->out);
-    if (p->scaling != UNSCALED) {
+    if (fp8) {
         pass_matrix(launch, p->scale_a);
         pass_matrix(launch, p->scale_b);
     }

@@ -48,12 +48,13 @@ __device__ inline void set_up_barrier(u64 &barrier, int arrivals)
                  : "memory");
 }
 
+// A stage is full when the producer has arrived, and in FP8 the lanes that copy scales too.
 // Loads go to every block, so a stage is empty only when the teams' warps have left it in all.
 __device__ inline void set_up_barriers(Shared &shared)
 {
     if (threadIdx.x < MAILBOXES) {
         if (threadIdx.x < MOST_STAGES) {
-            set_up_barrier(shared.full[threadIdx.x], 1);
+            set_up_barrier(shared.full[threadIdx.x], FP8 ? 1 + 32 : 1);
             set_up_barrier(shared.empty[threadIdx.x], CLUSTER * TEAMS * TEAM_THREADS / 32);
         }
         set_up_barrier(shared.posted[threadIdx.x], 1);

@@ -40,7 +40,7 @@ class Writer
     // After the next tile's first step. Returns the step after which to call again, up to its last.
     __device__ int proceed(const Tile &next, const Ring &ring, int step, int last)
     {
-        constexpr int STEPS_TO_FETCH = 3;
+        constexpr int STEPS_TO_FETCH = 8;
         int fetch_step = ACCUMULATE ? max(last - STEPS_TO_FETCH, 0) : last;
 
         if (step == 0)
@@ -62,7 +62,7 @@ class Writer
 
   private:
     static constexpr int ACROSS = TILE_COLUMNS / SLAB_COLUMNS;
-    static constexpr int SLABS_AHEAD = 4;
+    static constexpr int SLABS_AHEAD = 2;
     static_assert(TEAM_PANELS == 2);
 
     const Output &out;

@@ -13,8 +13,12 @@
 #define PANEL_LINES 64
 #define PANEL_BYTES (PANEL_LINES * LINE_BYTES)
 
-/* Where a's lines are its rows, it comes in half panels, which a cluster shares out more evenly. */
-#define DEEP_A_LINES 32
+/*
+ * The lines that one load brings. Where a's lines are its rows, it comes in half panels, which a
+ * cluster shares out more evenly. In FP8 both teams read all of b, so it comes at once.
+ */
+#define A_BOX_LINES(deep) ((deep) ? PANEL_LINES / 2 : PANEL_LINES)
+#define B_BOX_LINES(fp8) ((fp8) ? TILE_COLUMNS : PANEL_LINES)
 
 /* See panel.cuh. The product of the two is 2^64, and strides must be under 2^40 bytes. */
 #define FENCE_LINES (1 << 25)
