@@ -56,6 +56,6 @@ def test_no_local_memory_on_any_architecture(ovctl, arch):
 
 
 @needs_nvrtc
-@pytest.mark.parametrize("keys", ["", "m=1 n=1 k=8", "m=1 n=128", "m=40 n=57"])
-def test_no_local_memory_in_other_variants(ovctl, keys):
-    assert_no_local_memory(ovctl, SHIPPED, "sm_90", *keys.split())
+@pytest.mark.parametrize("n", range(1, 128, 8))
+def test_no_local_memory_at_any_width(ovctl, n):
+    assert_no_local_memory(ovctl, SHIPPED, "sm_90", f"n={n}")

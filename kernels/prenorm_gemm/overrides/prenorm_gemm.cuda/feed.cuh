@@ -3,6 +3,8 @@
 
 #include "split.cuh"
 
+constexpr int A_BYTES = MOST_ROWS * STEP * 2, BOTH_BYTES = STAGE_BYTES(SPANS, STEP);
+
 // A lane reads 8 terms at a time: one 16-byte chunk of a, or two of b. In odd rows the chunks are
 // permuted, so that eight lanes over two rows cover all banks.
 template <int BYTES> __device__ inline unsigned chunk_offset(unsigned row, unsigned chunk)
@@ -53,31 +55,19 @@ template <int BYTES, int ROWS> class Copier
         return threadIdx.x % CHUNKS;
     }
 
+    // a is read once, so it leaves L2 first. b stays for the other tiles.
     __device__ static void copy(unsigned to, const char *from, int bytes)
     {
-        constexpr int HINT = 0;
-        unsigned long long policy;
-
-        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-        if (BYTES == 4 || HINT == 0)
+        if (BYTES == 2)
+            asm volatile(
+                "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
+                "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, policy; }" ::"r"(to),
+                "l"(from), "r"(bytes)
+                : "memory");
+        else
             asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                          "r"(bytes)
                          : "memory");
-        else if (HINT == 1)
-            asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to),
-                         "l"(from), "r"(bytes)
-                         : "memory");
-        else if (HINT == 2)
-            asm volatile(
-                "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
-                "l"(from), "r"(bytes), "l"(policy)
-                : "memory");
-        else
-            asm volatile(
-                "cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(
-                    to),
-                "l"(from), "r"(bytes), "l"(policy)
-                : "memory");
     }
 };
 
@@ -87,6 +77,22 @@ struct Inputs {
     const char *b;
     i64 b_stride;
 };
+
+// Asks L2 for the first steps of a. Unlike a load, it may come before the earlier kernel has ended.
+__device__ inline void prefetch_steps(const Inputs &in, const Split &split, unsigned tile,
+                                      unsigned first_step, unsigned steps)
+{
+#if __CUDA_ARCH__ >= 900
+    constexpr unsigned STEPS_AHEAD = 4;
+    int terms = min(int(min(steps, STEPS_AHEAD) * STEP), int(split.k - first_step * STEP));
+
+    if (threadIdx.x < split.rows_of(tile) && terms > 0)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
+                         in.a + 2 * ((tile * split.tile_rows + threadIdx.x) * in.a_stride +
+                                     first_step * STEP)),
+                     "r"(2 * terms));
+#endif
+}
 
 // Keeps STAGES - 1 of some steps of one tile on their way.
 class Feed
@@ -100,7 +106,7 @@ class Feed
           b(in.b + 4LL * first_step * STEP, in.b_stride, split.n, split.k - first_step * STEP),
           stages(stages), steps_left(steps)
     {
-#pragma unroll
+#pragma unroll 1
         for (int i = 0; i < STAGES - 1; i++)
             fill();
     }
@@ -111,7 +117,7 @@ class Feed
         asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
         __syncthreads();
         fill();
-        return stages + stage * STAGE_BYTES(SPANS);
+        return stages + stage * BOTH_BYTES;
     }
 
   private:
@@ -122,7 +128,7 @@ class Feed
 
     __device__ void fill()
     {
-        unsigned to = __cvta_generic_to_shared(stages) + stage * STAGE_BYTES(SPANS);
+        unsigned to = __cvta_generic_to_shared(stages) + stage * BOTH_BYTES;
 
         if (steps_left-- > 0) {
             a.copy_step(to);

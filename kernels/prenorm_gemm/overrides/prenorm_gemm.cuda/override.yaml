@@ -4,4 +4,4 @@ op: prenorm_gemm
 backend: cuda
 priority: 100
 source: kernel.cu
-description: one pass over a with TF32 mma.sync, split along k, for n up to 128 on sm_80 and later
+description: One pass over a with TF32 mma.sync, split along k; n up to 128, from sm_80

@@ -6,12 +6,10 @@
 /* The kernels count rows, terms and steps in 32 bits. */
 #define MAX_COUNT (1 << 30)
 
-#define MOST_STAGES 5
-#define RESERVED_SHARED_BYTES 1024
-/* With more sums than these, a multiprocessor has registers for only one block. */
-#define MOST_SPANS_FOR_TWO 8
-#define MOST_RESIDENT 2
-#define LEAST_SHARE 1
+/* More loads in flight than these make the memory slower. */
+#define MOST_STAGES 3
+#define LEAST_STEP 64
+#define LEAST_BUSY_PERCENT 75
 /* With this many tiles to a block, cutting them would even out too little to pay for a launch. */
 #define TILES_LEFT_WHOLE 8
 
@@ -22,7 +20,7 @@ struct split {
 };
 
 struct pipeline {
-    int spans, resident, stages;
+    int spans, crews, step, stages;
 };
 
 static int64_t divide_up(int64_t a, int64_t b)
@@ -30,30 +28,38 @@ static int64_t divide_up(int64_t a, int64_t b)
     return (a + b - 1) / b;
 }
 
-/* Two blocks on a multiprocessor cover each other's pauses, if each has room for three stages. */
+/* More crews give each warp more rows, and so more sums to hold. */
 static struct pipeline choose_pipeline(int64_t n, const struct ovd_target *target)
 {
-    int spans = (int)divide_up(n, SPAN_COLUMNS), resident = MOST_RESIDENT;
-    int stages = (target->max_shared_bytes / resident - RESERVED_SHARED_BYTES) / STAGE_BYTES(spans);
+    int spans = (int)divide_up(n, SPAN_COLUMNS), crews = spans <= 4 ? 4 : spans <= 8 ? 2 : 1;
+    int step = crews == 4 ? 2 * LEAST_STEP : LEAST_STEP;
+    int stages = target->max_shared_bytes / STAGE_BYTES(spans, step);
 
-    if (stages < 3 || spans > MOST_SPANS_FOR_TWO) {
-        resident = 1;
-        stages = target->max_shared_bytes / STAGE_BYTES(spans);
-    }
-    return (struct pipeline){spans, resident, stages < MOST_STAGES ? stages : MOST_STAGES};
+    return (struct pipeline){spans, crews, step, stages < MOST_STAGES ? stages : MOST_STAGES};
 }
 
-static struct split choose_split(int64_t m, int64_t n, int64_t k, int64_t blocks)
+/*
+ * A block's loads pause where its share enters another tile. So tiles are cut into whole shares if
+ * that uses most of the multiprocessors, which is enough to keep the memory busy.
+ */
+static struct split choose_split(int64_t m, int64_t n, int64_t k, int step, int64_t blocks)
 {
-    struct split split = {m, n, k, .tiles = divide_up(m, MOST_ROWS), .steps = divide_up(k, STEP)};
+    struct split split = {m, n, k, .tiles = divide_up(m, MOST_ROWS), .steps = divide_up(k, step)};
+    int64_t cuts = split.tiles >= TILES_LEFT_WHOLE * blocks ? 1 : blocks / split.tiles;
 
-    split.tile_rows = divide_up(m, split.tiles);
-    split.share = divide_up(split.tiles * split.steps, blocks);
-    if (split.share < LEAST_SHARE)
-        split.share = LEAST_SHARE;
-    if (split.share >= TILES_LEFT_WHOLE * split.steps)
-        split.share = split.steps;
+    split.tile_rows = divide_up(m, 4 * split.tiles) * 4;
+    if (100 * cuts * split.tiles >= LEAST_BUSY_PERCENT * blocks) {
+        split.share = divide_up(split.steps, cuts);
+        split.steps = divide_up(split.steps, split.share) * split.share;
+    } else {
+        split.share = divide_up(split.tiles * split.steps, blocks);
+    }
     return split;
+}
+
+static int64_t part_floats(const struct split *split)
+{
+    return PART_FLOATS(split->tile_rows, divide_up(split->n, SPAN_COLUMNS));
 }
 
 static struct ovd_launch *add_launch(const struct ovd_problem *problem,
@@ -78,6 +84,7 @@ static struct ovd_launch *add_launch(const struct ovd_problem *problem,
     ovd_pass_integer(launch, split->n);
     ovd_pass_integer(launch, split->k);
     ovd_pass_integer(launch, split->tile_rows);
+    ovd_pass_integer(launch, split->steps);
     ovd_pass_integer(launch, split->share);
     return launch;
 }
@@ -91,8 +98,7 @@ static void shape_adders(const struct split *split, struct ovd_launch *launch)
         ways *= 2;
     launch->block[0] = ADDER_THREADS;
     launch->grid[0] = (uint32_t)split->tiles;
-    launch->grid[1] =
-        (uint32_t)divide_up(PART_FLOATS(split->tile_rows, split->n) / 4 * ways, ADDER_THREADS);
+    launch->grid[1] = (uint32_t)divide_up(part_floats(split) / 4 * ways, ADDER_THREADS);
     ovd_pass_integer(launch, ways);
 }
 
@@ -119,7 +125,7 @@ static const char *objection(const struct ovd_operand *a, const struct ovd_opera
         return "k is not a multiple of 8";
     if (!is_aligned(a) || !is_aligned(b))
         return "a or b has no dense rows that start on 16-byte boundaries";
-    if ((m | k) >= MAX_COUNT || divide_up(m, MOST_ROWS) * divide_up(k, STEP) >= MAX_COUNT)
+    if ((m | k) >= MAX_COUNT || divide_up(m, MOST_ROWS) * divide_up(k, LEAST_STEP) >= MAX_COUNT)
         return "m or k reaches 2^30, or their product about 2^43";
     return NULL;
 }
@@ -137,19 +143,20 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
 
     struct pipeline pipeline = choose_pipeline(b->layout.size[0], target);
     struct split split = choose_split(a->layout.size[0], b->layout.size[0], a->layout.size[1],
-                                      (int64_t)target->multiprocessors * pipeline.resident);
+                                      pipeline.step, target->multiprocessors);
     int64_t blocks = divide_up(split.tiles * split.steps, split.share);
 
     ovd_define(plan, "SPANS", pipeline.spans);
     ovd_define(plan, "STAGES", pipeline.stages);
-    ovd_define(plan, "RESIDENT", pipeline.resident);
+    ovd_define(plan, "CREWS", pipeline.crews);
+    ovd_define(plan, "STEP", pipeline.step);
     if (split.share % split.steps)
-        plan->workspace_bytes = 2 * blocks * PART_FLOATS(split.tile_rows, split.n) * 4;
+        plan->workspace_bytes = 2 * blocks * part_floats(&split) * 4;
 
     struct ovd_launch *launch = add_launch(problem, target, &split, "prenorm_gemm", plan);
     launch->grid[0] = (uint32_t)blocks;
     launch->block[0] = THREADS;
-    launch->shared_bytes = (uint32_t)(pipeline.stages * STAGE_BYTES(pipeline.spans));
+    launch->shared_bytes = (uint32_t)(pipeline.stages * STAGE_BYTES(pipeline.spans, pipeline.step));
     ovd_pass_tensor(launch, a);
     ovd_pass_integer(launch, a->layout.stride[0]);
     ovd_pass_tensor(launch, b);

@@ -8,8 +8,7 @@
 
 using i64 = long long;
 
-// Where the results of some rows go.
-struct Destination {
+struct Outputs {
     float *out;
     i64 row, column;
     float *sqr_sum;
@@ -17,14 +16,12 @@ struct Destination {
 };
 
 struct Split {
-    Destination outputs;
+    Outputs outputs;
     float *workspace;
-    unsigned m, n, k, tile_rows, share;
-
-    __device__ unsigned steps() const
-    {
-        return (k + STEP - 1) / STEP;
-    }
+    unsigned m, n, k;
+    unsigned tile_rows; // a multiple of 4
+    unsigned steps;     // of a tile, some of which may lie past k
+    unsigned share;
 
     __device__ unsigned tiles() const
     {
@@ -36,19 +33,15 @@ struct Split {
         return min(tile_rows, m - tile * tile_rows);
     }
 
-    __device__ Destination outputs_of(unsigned tile) const
+    __device__ unsigned part_floats() const
     {
-        Destination to = outputs;
-
-        to.out += tile * tile_rows * to.row;
-        to.sqr_sum += tile * tile_rows * to.sqr_row;
-        return to;
+        return PART_FLOATS(tile_rows, SPANS);
     }
 
     // A block has at most one part that starts a tile, and one that does not.
     __device__ float *part_of(unsigned block, bool starts_tile) const
     {
-        return workspace + (2 * block + starts_tile) * PART_FLOATS(tile_rows, n);
+        return workspace + (2 * block + starts_tile) * part_floats();
     }
 };
 
