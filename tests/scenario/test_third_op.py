@@ -63,7 +63,7 @@ def run_axpy(client, n, dtype="f32", strides=(1, 1), magic=False, **fields):
 
 
 @both_backends
-@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
 def test_the_reference_serves_over_the_wire(shared_daemon, dtype):
     client = shared_daemon.connect()
     for n, strides in [(0, (1, 1)), (1, (1, 1)), (1000, (1, 1)), (257, (3, 2)), (9, (0, 5))]:
