@@ -25,8 +25,8 @@ struct op_operand {
     bool output;
     bool optional;
     unsigned coarsened_by;   /* for an output: the inputs, as bits, whose dtypes loosen its bound */
-    const char *may_replace; /* for an output: the input that it may be written over, or NULL */
     int coarsest;            /* for an output: a looser dtype whose bound it always has, or 0 */
+    const char *may_replace; /* for an output: the input that it may be written over, or NULL */
 };
 
 struct op_scalar {
