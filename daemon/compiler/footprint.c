@@ -10,7 +10,7 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "daemon/compiler/ptxas_report.h"
-#include "daemon/reason.h"
+#include "proto/reason.h"
 
 #define FORMAT "ovd footprint 1"
 

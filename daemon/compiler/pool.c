@@ -10,7 +10,7 @@
 #include "base/text.h"
 #include "base/units.h"
 #include "daemon/child/child.h"
-#include "daemon/reason.h"
+#include "proto/reason.h"
 
 #define MIN_WIDTH 2
 #define MAX_WIDTH 4

@@ -1,6 +1,6 @@
 #include "daemon/dispatch/choose.h"
 
-#include "daemon/reason.h"
+#include "proto/reason.h"
 
 const char *choose_reason(const struct candidate *candidate)
 {

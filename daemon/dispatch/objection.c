@@ -1,8 +1,8 @@
 #include "daemon/dispatch/objection.h"
 
 #include "daemon/dispatch/proving.h"
-#include "daemon/reason.h"
 #include "daemon/registry/binary.h"
+#include "proto/reason.h"
 
 static enum denylist_scope scope_of(const struct failure *objection)
 {

@@ -9,7 +9,7 @@
 #include "base/text.h"
 #include "base/units.h"
 #include "daemon/child/child.h"
-#include "daemon/reason.h"
+#include "proto/reason.h"
 
 #define START_TIMEOUT_MS 60000
 #define REAP_TIMEOUT_MS 10000

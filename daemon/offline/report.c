@@ -3,7 +3,7 @@
 #include <inttypes.h>
 
 #include "base/text.h"
-#include "daemon/reason.h"
+#include "proto/reason.h"
 
 /* Without a log from ptxas, a prebuilt cubin has its footprint, and host code only its plan. */
 static size_t read_resources(const struct product *product, enum backend backend,

@@ -4,8 +4,8 @@
 
 #include "base/text.h"
 #include "daemon/child/child.h"
-#include "daemon/reason.h"
 #include "kernels/plan.h"
+#include "proto/reason.h"
 
 static void pump(struct planner *planner);
 

@@ -5,9 +5,9 @@
 #include <string.h>
 
 #include "base/text.h"
-#include "daemon/reason.h"
 #include "daemon/registry/cubin.h"
 #include "daemon/registry/registry.h"
+#include "proto/reason.h"
 
 /* As with cubins, the layout is not published: this is what nvcc writes. */
 #define FATBIN_MAGIC "\x50\xed\x55\xba"

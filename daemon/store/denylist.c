@@ -6,9 +6,9 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "daemon/digest.h"
-#include "daemon/reason.h"
 #include "daemon/wire.h"
 #include "proto/frame.h"
+#include "proto/reason.h"
 
 /*
  * An id is two hashes: one of a family, then one of the family and a member. A family is a variant

@@ -3,10 +3,10 @@
 
 #include "base/alloc.h"
 #include "daemon/dispatch/route.h"
-#include "daemon/reason.h"
 #include "daemon/supervisor/decode.h"
 #include "daemon/supervisor/patience.h"
 #include "daemon/wire.h"
+#include "proto/reason.h"
 
 #define MAX_UNWANTED REGISTRY_MAX_OVERRIDES
 #define RECHECK_PENDING_MS 100

@@ -3,9 +3,9 @@
 #include "base/units.h"
 #include "daemon/dispatch/decide.h"
 #include "daemon/executor/backup.h"
-#include "daemon/reason.h"
 #include "daemon/supervisor/decode.h"
 #include "daemon/supervisor/patience.h"
+#include "proto/reason.h"
 
 /* Executors that may die under one request with no override to blame. */
 #define MAX_MISHAPS 4

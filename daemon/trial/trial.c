@@ -6,8 +6,8 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "daemon/compiler/pool.h"
-#include "daemon/reason.h"
 #include "kernels/resize.h"
+#include "proto/reason.h"
 
 #define EDGES (TRIAL_MAX_SIZES - 1)
 

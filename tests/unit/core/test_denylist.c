@@ -6,9 +6,9 @@
 
 #include "base/file.h"
 #include "base/text.h"
-#include "daemon/reason.h"
 #include "daemon/store/denylist.h"
 #include "example.h"
+#include "proto/reason.h"
 
 #define NOW 1000000
 #define HOUR DENYLIST_TIMEOUT_LIFE_S
