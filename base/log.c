@@ -11,6 +11,9 @@
 #define LOG_LINE_BYTES 2048
 #define LOG_PATIENCE_MS 50
 
+static log_observer *event_observer;
+static void *event_context;
+
 /* A log that nobody reads must not stop the watchdogs, so lines are dropped while it is full. */
 static bool has_room(void)
 {
@@ -39,4 +42,23 @@ void log_line(const char *level, const char *format, ...)
     strftime(stamp, sizeof stamp, "%FT%TZ", gmtime_r(&now, &(struct tm){0}));
     if (has_room())
         fprintf(stderr, "%s %s: %s\n", stamp, level, text_sanitize(message, false));
+}
+
+void log_event(const char *level, const char *kind, const char *subject, const char *format, ...)
+{
+    char message[LOG_LINE_BYTES];
+    va_list args;
+
+    va_start(args, format);
+    vsnprintf(message, sizeof message, format, args);
+    va_end(args);
+    log_line(level, "%s", message);
+    if (event_observer)
+        event_observer(event_context, kind, subject, message);
+}
+
+void log_observe(log_observer *observer, void *context)
+{
+    event_observer = observer;
+    event_context = context;
 }

@@ -6,3 +6,12 @@ void log_line(const char *level, const char *format, ...) __attribute__((format(
 #define log_info(...) log_line("info", __VA_ARGS__)
 #define log_warn(...) log_line("warning", __VA_ARGS__)
 #define log_error(...) log_line("error", __VA_ARGS__)
+
+/* A line that is also an event, which the observer hears of. For the loop's thread alone. */
+void log_event(const char *level, const char *kind, const char *subject, const char *format, ...)
+    __attribute__((format(printf, 4, 5)));
+
+typedef void log_observer(void *context, const char *kind, const char *subject, const char *line);
+
+/* There is one at most. NULL removes it. */
+void log_observe(log_observer *observer, void *context);

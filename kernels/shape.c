@@ -234,6 +234,15 @@ struct shape shape_of(const struct call *call)
     return shape;
 }
 
+bool shape_has_class(const struct shape *shape)
+{
+    for (int i = 0; i < shape->op->attr_count; i++) {
+        if (shape->values[i] == SHAPE_ANY)
+            return false;
+    }
+    return shape->values[shape->op->token_attr(shape->values)] <= INT64_C(1) << 62;
+}
+
 struct shape shape_class(const struct shape *shape)
 {
     struct shape rounded = *shape;

@@ -40,6 +40,9 @@ int shape_pattern_text(const struct op *op, const char *keys, struct shape *patt
 
 struct shape shape_of(const struct call *call);
 
+/* False for a pattern with gaps, or a count of tokens with no power of two to be rounded up to. */
+bool shape_has_class(const struct shape *shape);
+
 /* The shape with its token dimension rounded up to a power of two. */
 struct shape shape_class(const struct shape *shape);
 

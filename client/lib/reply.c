@@ -21,6 +21,11 @@ static const Ovd__Reply__BodyCase ANSWERS[] = {
     ANSWER(LIST_CLIENTS, CLIENTS),
     ANSWER(LIST_FAULTS, FAULTS),
     ANSWER(CLEAR_FAULTS, FAULTS),
+    ANSWER(LIST_ACTIVITY, ACTIVITY),
+    ANSWER(LIST_EVENTS, EVENTS),
+    ANSWER(METRICS, METRICS),
+    ANSWER(WARM, EXPLANATION),
+    ANSWER(IMPORT_ENTRIES, IMPORTED),
 };
 
 int reply_error(const Ovd__Error *error, struct error *err)

@@ -60,9 +60,17 @@ static enum candidate_state state_of(struct attempt *attempt, uint64_t started_n
     return code->state == VARIANT_ABSENT ? CANDIDATE_NEW : CANDIDATE_COMPILING;
 }
 
+static void note_use(struct variant *code, uint64_t time_ns)
+{
+    if (code && code->used_ns < time_ns)
+        code->used_ns = time_ns;
+}
+
 struct candidate attempt_view(struct attempt *attempt, uint64_t request_started_ns,
                               const char **detail)
 {
+    note_use(attempt->planning->code, request_started_ns);
+    note_use(attempt->variant, request_started_ns);
     attempt->objection.reason = NULL;
     *attempt->denial = '\0';
     if (is_denied(attempt)) {

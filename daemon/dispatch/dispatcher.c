@@ -88,7 +88,11 @@ void dispatcher_end_loan(struct dispatcher *dispatcher, struct loan *loan)
 struct verdict dispatcher_blame(struct dispatcher *dispatcher, const struct suspect *suspect,
                                 enum denylist_scope scope, const struct failure *failure)
 {
+    static const char *const REASONS[] = {REASONS_OF_DENIALS};
+
     dispatcher->counters.denials++;
+    for (size_t i = 0; i < COUNTERS_REASON_COUNT; i++)
+        dispatcher->counters.denials_by_reason[i] += strcmp(REASONS[i], failure->reason) == 0;
     archive_keep(&dispatcher->archive, suspect->override);
     dispatcher_wake(dispatcher);
     return denylist_blame(&dispatcher->denylist, suspect, scope, failure, time(NULL));

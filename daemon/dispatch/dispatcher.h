@@ -2,6 +2,8 @@
 #pragma once
 
 #include "daemon/compiler/pool.h"
+#include "daemon/dispatch/counters.h"
+#include "daemon/dispatch/eviction.h"
 #include "daemon/executor/executor.h"
 #include "daemon/planner/planner.h"
 #include "daemon/policy/live.h"
@@ -10,17 +12,6 @@
 #include "daemon/store/faults.h"
 
 #define DISPATCH_BUCKETS 1024
-
-#define CALL_COUNTERS(X) X(requests) X(overridden) X(fallbacks) X(errors) X(leases)
-#define CODE_COUNTERS(X) X(compiles) X(cache_hits) X(denials) X(trials)
-#define AUDIT_COUNTERS(X) X(audits) X(audit_mismatches) X(audits_skipped)
-#define COUNTER_TABLE(X) CALL_COUNTERS(X) CODE_COUNTERS(X) AUDIT_COUNTERS(X)
-
-struct counters {
-#define X(name) uint64_t name;
-    COUNTER_TABLE(X)
-#undef X
-};
 
 /* An override's planner: its code, and the process that runs it. */
 struct planning {
@@ -50,6 +41,7 @@ struct dispatcher {
 
     char *cache_folder;
     struct error cache_problem; /* the last write's */
+    struct eviction eviction;
     LIST_HEAD(, variant) variants;
 
     LIST_HEAD(, entry) buckets[DISPATCH_BUCKETS];

@@ -53,7 +53,7 @@ Ovd__Proof *proving_proof(struct attempt *attempt)
 
 void proving_forget(struct dispatcher *dispatcher, const char *id)
 {
-    store_remove(dispatcher->proofs, id);
+    store_remove(dispatcher->proofs, id, true);
     dispatcher->proof_serial++;
 }
 

@@ -75,6 +75,7 @@ static void settle(struct variant *variant, int code_fd)
     bool usable = code_fd >= 0 && footprint_read(code_fd, &variant->footprint);
 
     variant->state = usable ? VARIANT_READY : VARIANT_ABSENT;
+    variant->used_ns = clock_now_ns();
     if (usable)
         variant->code = loan_new(LOAN_CODE, code_fd, 0);
     else if (code_fd >= 0)
@@ -147,6 +148,7 @@ static void on_cache_written(uv_work_t *work, int status)
     if (transfer->error.code)
         log_warn("%s", transfer->error.message);
     transfer->variant->dispatcher->cache_problem = transfer->error;
+    eviction_start(transfer->variant->dispatcher);
     end_transfer(transfer);
 }
 

@@ -23,6 +23,7 @@ struct variant {
     enum variant_state state;
     struct loan code; /* once ready, like the next */
     struct footprint footprint;
+    uint64_t used_ns; /* when it became ready, or last had a part in a decision */
     struct setback setback;
     /* While compiling: the request to name in a denial. NULL means deny nothing. */
     struct entry *asker;

@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "base/units.h"
 #include "daemon/child/child.h"
+#include "daemon/event.h"
 #include "proto/reason.h"
 
 #define START_TIMEOUT_MS 60000
@@ -35,7 +36,8 @@ void executor_report_problem(struct executor *executor, const char *problem)
 {
     text_copy_clean(executor->problem, sizeof executor->problem, problem);
     if (!executor->settings.for_trials)
-        log_error("%s is unhealthy: %s", executor->device->name, executor->problem);
+        log_event("error", EVENT_DEVICE_UNHEALTHY, executor->device->name, "%s is unhealthy: %s",
+                  executor->device->name, executor->problem);
 }
 
 /* Each state but the last has a deadline, which on_overdue acts on. */
@@ -107,7 +109,8 @@ static void condemn(struct executor *executor, const char *reason, const char *d
     verdict->failure.evidence = verdict->error.message;
     error_format(&verdict->error, ERR_DEVICE, "%s", detail);
     if (!executor->settings.for_trials)
-        log_warn("the executor of %s is gone or going: %s", executor->device->name, detail);
+        log_event("warning", EVENT_EXECUTOR_RESTART, executor->device->name,
+                  "the executor of %s is gone or going: %s", executor->device->name, detail);
 }
 
 static const char *reason_for(const Ovd__ChildReply *reply, uint32_t finding)
@@ -137,6 +140,7 @@ static void on_task_reply(struct executor *executor, const Ovd__ChildReply *repl
         enter(executor, EXECUTOR_STOPPING);
         return;
     }
+    executor->progress_ns = clock_now_ns();
     enter(executor, EXECUTOR_IDLE);
     finish_job(executor, &result);
 }
@@ -397,6 +401,7 @@ static void dispatch(struct executor *executor, struct job *job)
     struct job *before = vault_make_room(&executor->vault, job);
     struct assignment assignment;
 
+    executor->round = job->round;
     if (before)
         job = before;
     else
@@ -432,14 +437,39 @@ static void pump(struct executor *executor)
         executor_warm(executor);
 }
 
+/* Each owner has one job in a round, so a long queue delays only the owner that made it. */
+static void take_turn(struct executor *executor, struct job *job)
+{
+    struct job *other = TAILQ_LAST(&executor->queue, job_queue);
+
+    while (other && other->owner != job->owner)
+        other = TAILQ_PREV(other, job_queue, link);
+    job->round = (other ? other->round : executor->round) + 1;
+    other = other ? other : TAILQ_FIRST(&executor->queue);
+    while (other && other->round <= job->round)
+        other = TAILQ_NEXT(other, link);
+    if (other)
+        TAILQ_INSERT_BEFORE(other, job, link);
+    else
+        TAILQ_INSERT_TAIL(&executor->queue, job, link);
+}
+
+uint64_t executor_waiting_ms(const struct executor *executor)
+{
+    return executor->job || executor->queued ? (clock_now_ns() - executor->progress_ns) / NS_PER_MS
+                                             : 0;
+}
+
 void executor_submit(struct executor *executor, struct job *job, bool retry)
 {
     assert(job->state == JOB_IDLE);
     job->state = JOB_QUEUED;
+    if (!retry && !executor->job && !executor->queued)
+        executor->progress_ns = clock_now_ns();
     if (retry)
         TAILQ_INSERT_HEAD(&executor->queue, job, link);
     else
-        TAILQ_INSERT_TAIL(&executor->queue, job, link);
+        take_turn(executor, job);
     executor->queued++;
     pump(executor);
 }

@@ -34,9 +34,11 @@ struct executor {
     bool shared;         /* it has run other such code too */
     bool recalled;       /* the next task must follow a recall, as it may need that memory */
     struct desk *desk;
-    uv_idle_t spin; /* polls the desk for the running job's result */
-    TAILQ_HEAD(, job) queue;
+    uv_idle_t spin;                   /* polls the desk for the running job's result */
+    TAILQ_HEAD(job_queue, job) queue; /* in order of round */
     unsigned queued;
+    uint64_t round;       /* of the last job to start */
+    uint64_t progress_ns; /* when it last answered for a job, or was given one when it had none */
     struct job *job;
     struct vault vault;
     uint64_t job_started_ns, launch_timeout_ms;
@@ -61,6 +63,9 @@ void executor_cancel(struct executor *executor, struct job *job);
 
 bool executor_holds(const struct executor *executor, const struct loan *loan);
 void executor_recall(struct executor *executor, struct loan *loan);
+
+/* For how long it has had work, and finished none. */
+uint64_t executor_waiting_ms(const struct executor *executor);
 
 void executor_report_problem(struct executor *executor, const char *problem);
 const char *executor_state_name(enum executor_state state);

@@ -37,6 +37,8 @@ struct job_result {
 struct job {
     TAILQ_ENTRY(job) link;
     enum { JOB_IDLE, JOB_QUEUED, JOB_RUNNING } state;
+    const void *owner; /* owners take turns, and each one's jobs keep their order */
+    uint64_t round;    /* the executor's: the round of turns in which it runs */
     /* Runs when the job's turn comes, so that it can use all that is known by then. */
     void (*prepare)(struct job *job, struct assignment *assignment);
     void (*finished)(struct job *job, const struct job_result *result);

@@ -12,6 +12,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "daemon/event.h"
 #include "daemon/policy/watch.h"
 #include "daemon/registry/versions.h"
 
@@ -172,16 +173,18 @@ static void apply_reading(struct live_policy *live)
         if (live->changed)
             live->changed(live->context);
         if (is_new)
-            log_info("policy reloaded from %s (rules: %zu)", live->path,
-                     policy_rule_count(live->policy));
+            log_event("info", EVENT_RELOAD, live->path, "policy reloaded from %s (rules: %zu)",
+                      live->path, policy_rule_count(live->policy));
     } else if (!reading->rc) {
         if (live->state.error == live->error)
-            log_info("policy error cleared: %s is as it was before", live->path);
+            log_event("info", EVENT_RELOAD, live->path,
+                      "policy error cleared: %s is as it was before", live->path);
         live->state.error = live->registry.stale;
     } else {
         text_sanitize(reading->err.message, false);
         if (live->state.error != live->error || strcmp(live->error, reading->err.message) != 0)
-            log_error("policy not reloaded, so the old one stays: %s", reading->err.message);
+            log_event("error", EVENT_RELOAD_FAILED, live->path,
+                      "policy not reloaded, so the old one stays: %s", reading->err.message);
         text_copy(live->error, sizeof live->error, reading->err.message);
         live->state.error = live->error;
     }

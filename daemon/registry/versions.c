@@ -5,6 +5,7 @@
 #include "base/alloc.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "daemon/event.h"
 
 static struct override *intern(struct versions *versions, struct override *override)
 {
@@ -53,8 +54,8 @@ static void log_change(const struct override *override, const char *change)
 {
     char path[PATH_MAX];
 
-    log_info("override %s %s: %s", override->name, change,
-             text_copy_clean(path, sizeof path, override->path));
+    log_event("info", EVENT_OVERRIDE, override->name, "override %s %s: %s", override->name, change,
+              text_copy_clean(path, sizeof path, override->path));
 }
 
 void versions_log_changes(const struct registry *old, const struct registry *new)

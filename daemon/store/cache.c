@@ -1,5 +1,7 @@
 #include "daemon/store/cache.h"
 
+#include <dirent.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -48,6 +50,8 @@ int cache_read(const char *folder, const char *hash, struct error *err)
 
     if (!rc)
         rc = open_entry(path, hash, entry, size, err);
+    if (rc >= 0)
+        utimensat(AT_FDCWD, path, NULL, 0);
     free(entry);
     free(path);
     return rc;
@@ -75,4 +79,72 @@ int cache_write(const char *folder, const char *hash, int code_fd, struct error 
     free(entry);
     free(path);
     return rc;
+}
+
+void cache_touch(const char *folder, const char *hash, struct timespec used)
+{
+    char *path = alloc_format("%s/%s", folder, hash);
+
+    utimensat(AT_FDCWD, path, (struct timespec[]){used, used}, 0);
+    free(path);
+}
+
+struct listed {
+    char hash[DIGEST_TEXT_BYTES];
+    struct timespec used;
+    uint64_t bytes;
+};
+
+static int oldest_first(const void *a, const void *b)
+{
+    struct timespec first = ((const struct listed *)a)->used;
+    struct timespec second = ((const struct listed *)b)->used;
+
+    if (first.tv_sec != second.tv_sec)
+        return first.tv_sec < second.tv_sec ? -1 : 1;
+    return (int)(first.tv_nsec - second.tv_nsec);
+}
+
+/* Leaves out what is being written, and anything that is not ours. The caller frees the list. */
+static struct listed *list_entries(DIR *folder, size_t *count)
+{
+    struct listed *list = alloc_zeroed(1, sizeof *list);
+    struct stat info;
+
+    for (struct dirent *file; (file = readdir(folder));) {
+        const char *name = file->d_name;
+
+        if (strspn(name, "0123456789abcdef") != DIGEST_TEXT_BYTES - 1 ||
+            name[DIGEST_TEXT_BYTES - 1] || fstatat(dirfd(folder), name, &info, 0))
+            continue;
+        list = alloc_resize(list, *count + 1, sizeof *list);
+        list[*count] = (struct listed){.used = info.st_mtim, .bytes = (uint64_t)info.st_size};
+        memcpy(list[(*count)++].hash, name, DIGEST_TEXT_BYTES);
+    }
+    return list;
+}
+
+uint64_t cache_trim(const char *folder, uint64_t limit_bytes, unsigned *removed)
+{
+    DIR *opened = opendir(folder);
+    uint64_t total_bytes = 0;
+    size_t count = 0;
+
+    *removed = 0;
+    if (!opened)
+        return 0;
+
+    struct listed *list = list_entries(opened, &count);
+    qsort(list, count, sizeof *list, oldest_first);
+    for (size_t i = 0; i < count; i++)
+        total_bytes += list[i].bytes;
+    for (size_t i = 0; i < count && total_bytes > limit_bytes; i++) {
+        if (unlinkat(dirfd(opened), list[i].hash, 0) == 0) {
+            total_bytes -= list[i].bytes;
+            ++*removed;
+        }
+    }
+    free(list);
+    closedir(opened);
+    return total_bytes;
 }

@@ -1,5 +1,8 @@
-/* Compiled code on disk, a file for each variant. Both calls block. */
+/* Compiled code on disk, a file for each variant. Every call blocks. */
 #pragma once
+
+#include <stdint.h>
+#include <time.h>
 
 #include "base/error.h"
 
@@ -12,3 +15,9 @@
 int cache_read(const char *folder, const char *hash, struct error *err);
 
 int cache_write(const char *folder, const char *hash, int code_fd, struct error *err);
+
+/* Records when an entry was last used, if there is one. Reading and writing count as uses. */
+void cache_touch(const char *folder, const char *hash, struct timespec used);
+
+/* Removes the least recently used until the rest fit. Gives their size, and the number removed. */
+uint64_t cache_trim(const char *folder, uint64_t limit_bytes, unsigned *removed);

@@ -31,6 +31,11 @@ static MDB_val text_value(const char *text)
     return (MDB_val){strlen(text), (void *)text};
 }
 
+bool database_is_id(const char *text)
+{
+    return strspn(text, "0123456789abcdef") == DENIAL_ID_BYTES - 1 && !text[DENIAL_ID_BYTES - 1];
+}
+
 /* LMDB maps its lock file, and touching a page that a full disk cannot back is a SIGBUS. */
 static int reserve_lock_file(const char *folder)
 {

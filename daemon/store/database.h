@@ -1,6 +1,6 @@
 /*
- * Denials, proofs or faults on disk, in LMDB. Format 1: the key "~format" holds "1", and every
- * other key is an id, with a Denial, Proof or Fault message of ovd.proto as its value.
+ * Messages of one type on disk, in LMDB. Format 1: the key "~format" holds "1", and every other
+ * key is an id, with a message of ovd.proto as its value.
  */
 #pragma once
 
@@ -22,6 +22,8 @@ struct record {
     uint8_t *packed;
     size_t size;
 };
+
+bool database_is_id(const char *text);
 
 /*
  * A database of a later format is refused untouched. ERR_LIMIT means that there is none yet, and no

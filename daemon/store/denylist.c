@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "daemon/digest.h"
+#include "daemon/event.h"
 #include "daemon/wire.h"
 #include "proto/frame.h"
 #include "proto/reason.h"
@@ -70,6 +71,17 @@ void denylist_id(const struct suspect *suspect, enum denylist_scope scope, char 
             scope == DENY_VARIANT ? "*" : denylist_class(suspect->shape, text), id);
 }
 
+void denylist_id_of(const Ovd__Denial *denial, const struct shape *shape, char id[DENIAL_ID_BYTES])
+{
+    char text[SHAPE_TEXT_BYTES];
+
+    if (strcmp(denial->reason, REASON_OPERATOR) == 0)
+        make_id(REASON_OPERATOR, denial->override, shape_format(shape, text), id);
+    else
+        make_id(denial->variant, denial->device_model,
+                strcmp(denial->scope, "class") == 0 ? denylist_class(shape, text) : "*", id);
+}
+
 static bool is_waivable(const char *reason)
 {
     return strcmp(reason, REASON_LOCAL_MEMORY) == 0 || strcmp(reason, REASON_NO_NATIVE_CODE) == 0 ||
@@ -131,16 +143,43 @@ bool denylist_find_operator(struct denylist *list, const struct override *overri
     return take_verdict(denial, now, verdict);
 }
 
-bool denylist_find(struct denylist *list, const struct suspect *suspect, int64_t now,
-                   struct verdict *verdict)
+const char *denylist_why_foreign(const Ovd__Denial *denial, const struct machine *machine)
+{
+    bool arch = false, model = false;
+
+    if (strcmp(denial->reason, REASON_OPERATOR) == 0)
+        return NULL;
+    for (int i = 0; i < machine->device_count; i++) {
+        arch |= strcmp(denial->arch, machine->devices[i].arch) == 0;
+        model |= strcmp(denial->device_model, machine->devices[i].model) == 0;
+    }
+    if (!arch || !model)
+        return arch ? "another model of device" : "another architecture";
+    if (strcmp(denial->compiler, machine->cc.version) != 0 &&
+        strcmp(denial->compiler, machine->nvrtc.version) != 0)
+        return "another compiler";
+    return NULL;
+}
+
+/* An id covers the machine too, but an imported denial's text may have been edited since. */
+static Ovd__Denial *get_own(struct denylist *list, const struct suspect *suspect,
+                            enum denylist_scope scope)
 {
     char id[DENIAL_ID_BYTES];
 
-    denylist_id(suspect, DENY_CLASS, id);
-    if (take_verdict(store_get(list->store, id), now, verdict))
-        return true;
-    denylist_id(suspect, DENY_VARIANT, id);
-    return take_verdict(store_get(list->store, id), now, verdict);
+    denylist_id(suspect, scope, id);
+    Ovd__Denial *denial = store_get(list->store, id);
+    if (denial && !denylist_why_foreign(denial, suspect->machine))
+        return denial;
+    frame_free(denial);
+    return NULL;
+}
+
+bool denylist_find(struct denylist *list, const struct suspect *suspect, int64_t now,
+                   struct verdict *verdict)
+{
+    return take_verdict(get_own(list, suspect, DENY_CLASS), now, verdict) ||
+           take_verdict(get_own(list, suspect, DENY_VARIANT), now, verdict);
 }
 
 bool denylist_has(struct denylist *list, const char *id, const char *reason)
@@ -174,8 +213,9 @@ static struct verdict put(struct denylist *list, Ovd__Denial denial,
     store_put(list->store, denial.id, &denial.base, true);
     note_change(list);
     shape_format(shape, text);
-    log_warn("denial %s of %s (%s), for %s%s%s", denial.id, override->name, denial.reason,
-             *text ? text : "every shape", *denial.detail ? ": " : "", denial.detail);
+    log_event("warning", EVENT_DENIAL, denial.id, "denial %s of %s (%s), for %s%s%s", denial.id,
+              override->name, denial.reason, *text ? text : "every shape",
+              *denial.detail ? ": " : "", denial.detail);
     return verdict_of(&denial);
 }
 
@@ -225,7 +265,7 @@ static void deny_variant_if_due(struct denylist *list, const struct suspect *sus
     family_of(suspect->variant, suspect->device->model, prefix, &digest);
     while ((denial = next_in_force(list, prefix, denial, now))) {
         if (strcmp(denial->scope, "class") == 0 && strcmp(denial->variant, suspect->variant) == 0 &&
-            !is_waivable(denial->reason)) {
+            !is_waivable(denial->reason) && !denylist_why_foreign(denial, suspect->machine)) {
             classes++;
             permanent += denial->expires == 0;
         }
@@ -242,11 +282,8 @@ static void deny_variant_if_due(struct denylist *list, const struct suspect *sus
 struct verdict denylist_blame(struct denylist *list, const struct suspect *suspect,
                               enum denylist_scope scope, const struct failure *failure, int64_t now)
 {
-    char id[DENIAL_ID_BYTES];
-
     /* An expired denial stays in the store, unseen, to tell a repeat from a first time. */
-    denylist_id(suspect, scope, id);
-    Ovd__Denial *earlier = store_get(list->store, id);
+    Ovd__Denial *earlier = get_own(list, suspect, scope);
     /* Two devices can meet one failure at once, and that is not a repeat. */
     bool repeat = earlier && !is_waivable(earlier->reason) &&
                   (earlier->expires == 0 || !in_force(earlier, now));
@@ -286,11 +323,38 @@ struct verdict denylist_add(struct denylist *list, const struct override *overri
     return verdict;
 }
 
+/* Whether `a` should give way to `b`. The order in which denials are merged must not matter. */
+static bool is_weaker(const Ovd__Denial *a, const Ovd__Denial *b, const struct machine *machine)
+{
+    if (!denylist_why_foreign(a, machine) != !denylist_why_foreign(b, machine))
+        return denylist_why_foreign(a, machine) != NULL;
+    if (is_waivable(a->reason) != is_waivable(b->reason))
+        return is_waivable(a->reason);
+    return a->expires && (!b->expires || b->expires > a->expires);
+}
+
+enum denylist_merged denylist_merge(struct denylist *list, Ovd__Denial *denial,
+                                    const struct machine *machine, int64_t now)
+{
+    if (!in_force(denial, now))
+        return MERGED_EXPIRED;
+
+    Ovd__Denial *earlier = store_get(list->store, denial->id);
+    bool wins = !in_force(earlier, now) || is_weaker(earlier, denial, machine);
+    if (wins) {
+        denial->hits = earlier ? earlier->hits : 0;
+        store_put(list->store, denial->id, &denial->base, true);
+        note_change(list);
+    }
+    frame_free(earlier);
+    return wins ? MERGED_ADDED : MERGED_KNOWN;
+}
+
 void denylist_remove(struct denylist *list, const char *id)
 {
-    store_remove(list->store, id);
+    store_remove(list->store, id, true);
     note_change(list);
-    log_info("denial %s removed", id);
+    log_event("info", EVENT_DENIAL_REMOVED, id, "denial %s removed", id);
 }
 
 void denylist_count_hit(struct denylist *list, const char *id)

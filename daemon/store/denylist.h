@@ -11,6 +11,7 @@
 #define DENYLIST_TIMEOUT_LIFE_S 3600
 #define DENYLIST_CLASSES_PER_VARIANT 3
 #define DENYLIST_EVIDENCE_LIMIT_BYTES 4096
+#define DENYLIST_NOTE_LIMIT_BYTES 1024
 #define DENYLIST_PAGE_DENIALS 200
 
 /* Times are seconds since 1970, and are passed in so that tests can move them. */
@@ -55,6 +56,12 @@ enum denylist_scope { DENY_CLASS, DENY_VARIANT };
 void denylist_id(const struct suspect *suspect, enum denylist_scope scope,
                  char id[DENIAL_ID_BYTES]);
 
+/* The same, for one that is written out. `shape` is its shape, or an operator's pattern. */
+void denylist_id_of(const Ovd__Denial *denial, const struct shape *shape, char id[DENIAL_ID_BYTES]);
+
+/* What a denial is for, if that keeps it from applying on this machine. Otherwise NULL. */
+const char *denylist_why_foreign(const Ovd__Denial *denial, const struct machine *machine);
+
 /* The shape's class, as its id is made from it. Returns `out`. */
 char *denylist_class(const struct shape *shape, char out[SHAPE_TEXT_BYTES]);
 
@@ -69,6 +76,12 @@ struct verdict denylist_blame(struct denylist *list, const struct suspect *suspe
 struct verdict denylist_add(struct denylist *list, const struct override *override,
                             const struct shape *pattern, const char *note, int64_t now,
                             int64_t expires);
+
+enum denylist_merged { MERGED_ADDED, MERGED_KNOWN, MERGED_EXPIRED };
+
+/* Stores a denial from elsewhere, unless one with its id holds for as long. Sets its hits. */
+enum denylist_merged denylist_merge(struct denylist *list, Ovd__Denial *denial,
+                                    const struct machine *machine, int64_t now);
 
 void denylist_remove(struct denylist *list, const char *id);
 void denylist_count_hit(struct denylist *list, const char *id);

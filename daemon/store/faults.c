@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "daemon/digest.h"
+#include "daemon/event.h"
 #include "proto/frame.h"
 
 /* Stored reports are found by these ids: to change how they are made is to change the format. */
@@ -54,14 +55,15 @@ void faults_add(struct faults *faults, Ovd__Fault fault)
     store_put(faults->store, id, &fault.base, true);
     faults->count++;
     generation_bump(faults->generation);
-    log_warn("fault report %s: %s now runs isolated for user %u, for %s: %s (pid %u: %s)", id,
-             fault.override, fault.uid, fault.shape_class, fault.detail, fault.pid, fault.command);
+    log_event("warning", EVENT_FAULT, id,
+              "fault report %s: %s now runs isolated for user %u, for %s: %s (pid %u: %s)", id,
+              fault.override, fault.uid, fault.shape_class, fault.detail, fault.pid, fault.command);
 }
 
 void faults_remove(struct faults *faults, const char *id)
 {
-    store_remove(faults->store, id);
+    store_remove(faults->store, id, true);
     faults->count--;
     generation_bump(faults->generation);
-    log_info("fault report %s cleared", id);
+    log_event("info", EVENT_FAULT_CLEARED, id, "fault report %s cleared", id);
 }

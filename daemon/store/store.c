@@ -15,6 +15,8 @@
 const struct store_kind store_denials = {"denials", &ovd__denial__descriptor};
 const struct store_kind store_proofs = {"proofs", &ovd__proof__descriptor};
 const struct store_kind store_faults = {"faults", &ovd__fault__descriptor};
+const struct store_kind store_events = {"events", &ovd__event__descriptor};
+const struct store_kind store_shapes = {"shapes", &ovd__known_shape__descriptor};
 
 struct change {
     struct record record;
@@ -95,21 +97,27 @@ static bool seek(struct store *store, const char *from, char id[DENIAL_ID_BYTES]
     return true;
 }
 
-void *store_next(struct store *store, const char *prefix, const char *after)
+bool store_next_id(struct store *store, char id[DENIAL_ID_BYTES])
 {
-    char id[DENIAL_ID_BYTES], from[DENIAL_ID_BYTES + 1];
-    void *message = NULL;
+    char from[DENIAL_ID_BYTES + 1];
 
     /* An id with a space after it sorts between that id and the next. */
-    text_copy(id, sizeof id, after);
     snprintf(from, sizeof from, "%s ", id);
-    if (strcmp(prefix, from) > 0)
-        text_copy(from, sizeof from, prefix);
-    while (!message && seek(store, from, id) && strncmp(id, prefix, strlen(prefix)) == 0) {
-        message = store_get(store, id);
-        snprintf(from, sizeof from, "%s ", id);
+    return seek(store, from, id);
+}
+
+void *store_next(struct store *store, const char *prefix, const char *after)
+{
+    char id[DENIAL_ID_BYTES];
+
+    text_copy(id, sizeof id, after);
+    bool found = strcmp(prefix, id) > 0 ? seek(store, prefix, id) : store_next_id(store, id);
+    for (; found && strncmp(id, prefix, strlen(prefix)) == 0; found = store_next_id(store, id)) {
+        void *message = store_get(store, id);
+        if (message)
+            return message;
     }
-    return message;
+    return NULL;
 }
 
 static void on_timer(uv_timer_t *timer)
@@ -146,6 +154,24 @@ static void forget_changes(struct store *store, uint64_t up_to_serial)
     store->change_count = kept;
 }
 
+static bool is_on_disk(const struct store *store, const char *id)
+{
+    char found[DENIAL_ID_BYTES];
+
+    return store->database && database_seek(store->database, id, found) && strcmp(found, id) == 0;
+}
+
+/* While the disk is full, what comes and goes again must leave nothing behind in memory. */
+static void forget_needless_removals(struct store *store)
+{
+    for (size_t i = 0; i < store->change_count; i++) {
+        const struct record *record = &store->changes[i].record;
+        if (!record->packed && !is_on_disk(store, record->id))
+            store->changes[i].serial = 0;
+    }
+    forget_changes(store, 0);
+}
+
 static void note_problem(struct store *store, const struct error *cause)
 {
     bool is_new = !store->problem.code;
@@ -167,6 +193,10 @@ static void on_batch_written(uv_work_t *work, int status)
     store->database = batch->database;
     if (batch->result.code) {
         note_problem(store, &batch->result);
+        forget_needless_removals(store);
+        /* With nothing left to write, no later batch would clear it. */
+        if (!store->change_count)
+            store->problem.code = 0;
     } else {
         if (store->problem.code)
             log_info("%s are on disk again", store->kind->name);
@@ -234,9 +264,9 @@ void store_put(struct store *store, const char *id, const ProtobufCMessage *mess
     change(store, id, packed, protobuf_c_message_pack(message, packed), urgent);
 }
 
-void store_remove(struct store *store, const char *id)
+void store_remove(struct store *store, const char *id, bool urgent)
 {
-    change(store, id, NULL, 0, true);
+    change(store, id, NULL, 0, urgent);
 }
 
 static uint64_t oldest_urgent_ns(const struct store *store)

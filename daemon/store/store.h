@@ -13,7 +13,8 @@ struct store_kind {
     const ProtobufCMessageDescriptor *type;
 };
 
-extern const struct store_kind store_denials, store_proofs, store_faults;
+extern const struct store_kind store_denials, store_proofs, store_faults, store_events,
+    store_shapes;
 
 struct store;
 
@@ -29,9 +30,12 @@ void store_close(struct store *store);
 void *store_get(struct store *store, const char *id);
 void *store_next(struct store *store, const char *prefix, const char *after);
 
+/* Steps from `id`, or from "", to the next. Its message may turn out to have been removed. */
+bool store_next_id(struct store *store, char id[DENIAL_ID_BYTES]);
+
 /* A change that is not urgent, such as a hit count, may wait some seconds. */
 void store_put(struct store *store, const char *id, const ProtobufCMessage *message, bool urgent);
-void store_remove(struct store *store, const char *id);
+void store_remove(struct store *store, const char *id, bool urgent);
 
 /*
  * While an urgent change awaits its first write, the time until which a reply should wait for it.

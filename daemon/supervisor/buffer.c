@@ -9,6 +9,7 @@
 #include "base/alloc.h"
 #include "base/clock.h"
 #include "base/file.h"
+#include "base/units.h"
 #include "daemon/supervisor/request.h"
 
 #define DEVICE_LIMIT_BYTES (UINT64_C(1) << 44)
@@ -84,6 +85,21 @@ static int check_size(uint64_t size, enum loan_kind kind, struct error *err)
                          "a buffer of %" PRIu64 " bytes is over the limit of %" PRIu64, size,
                          limit);
     return 0;
+}
+
+static int check_total(const struct client *client, uint64_t size, struct error *err)
+{
+    uint64_t limit = client->daemon->options->client_memory_bytes, held = 0;
+    char text[UNITS_TEXT_BYTES];
+
+    for (size_t slot = 0; slot < CLIENT_MAX_BUFFERS; slot++)
+        held += client->buffers[slot] ? client->buffers[slot]->memory.size : 0;
+    if (held + size <= limit)
+        return 0;
+    return error_set(err, ERR_LIMIT,
+                     "a client's buffers may hold %s (--client-memory): this one has %" PRIu64
+                     " bytes, and asks for %" PRIu64 " more",
+                     units_format_size(limit, text), held, size);
 }
 
 /* A file that could shrink, or that lives on huge pages, could SIGBUS the executor. */
@@ -203,7 +219,7 @@ static void ask_executor(const struct incoming *in, size_t slot, bool allocate)
     static const struct request_kind KIND = {sizeof(struct adding), resume};
     struct adding *adding = request_new(in, &KIND);
 
-    adding->job = (struct job){.prepare = prepare, .finished = finished};
+    adding->job = (struct job){.owner = in->client, .prepare = prepare, .finished = finished};
     adding->executor =
         &in->client->daemon->dispatcher.executors[in->client->buffers[slot]->device->index];
     adding->slot = slot;
@@ -225,6 +241,8 @@ int buffer_add(struct incoming *in, struct error *err)
         return error_set(err, ERR_LIMIT, "a client may have %d buffers", CLIENT_MAX_BUFFERS);
 
     int rc = describe(in, &buffer, err);
+    if (!rc)
+        rc = check_total(client, buffer.memory.size, err);
     if (rc)
         return rc;
     buffer.memory.fd = in->fd;

@@ -10,10 +10,6 @@
 #include "proto/frame.h"
 
 #define MAX_HOLDINGS 6144
-/* A turn of the loop ends with the ledger that takes it past this many. */
-#define TURN_RECORDS 1024
-/* A larger count of tokens has no power of two to be rounded up to. */
-#define MAX_ROUNDED (INT64_C(1) << 62)
 
 _Static_assert(MAX_HOLDINGS * sizeof(struct ledger_record) +
                        CLIENT_MAX_CLIENTS * 2 * (size_t)CLIENT_COMMAND_BYTES <
@@ -49,8 +45,8 @@ static bool reaches(const struct shape *pattern, const struct shape *class)
         if (pattern->values[i] != SHAPE_ANY && class->values[i] != SHAPE_ANY)
             example.values[i] = pattern->values[i];
     }
-    if (example.values[class->op->token_attr(example.values)] > MAX_ROUNDED)
-        return false;
+    if (!shape_has_class(&example))
+        return !shape_has_class(class);
     example = shape_class(&example);
     return memcmp(example.values, class->values, sizeof example.values) == 0;
 }
@@ -157,7 +153,7 @@ bool census_awaited(struct census *census, struct request *request)
         if (!asker->channel || client->serial > census->next_serial ||
             !is_counted(census, asker, client))
             continue;
-        if (records >= TURN_RECORDS) {
+        if (records >= RECORDS_PER_TURN) {
             request_wait(request, clock_now_ns());
             return true;
         }

@@ -37,16 +37,30 @@ static const struct route {
     [OVD__REQUEST__BODY_LIST_CLIENTS] = {roster_list, .sees_deaths = true},
     [OVD__REQUEST__BODY_LIST_FAULTS] = {fault_list, .sees_deaths = true},
     [OVD__REQUEST__BODY_CLEAR_FAULTS] = {fault_clear, "clear a fault report", .sees_deaths = true},
+    [OVD__REQUEST__BODY_LIST_ACTIVITY] = {monitor_activity},
+    [OVD__REQUEST__BODY_LIST_EVENTS] = {monitor_events, .sees_deaths = true},
+    [OVD__REQUEST__BODY_METRICS] = {monitor_metrics, .sees_deaths = true},
+    [OVD__REQUEST__BODY_WARM] = {explain_warm},
+    [OVD__REQUEST__BODY_IMPORT_ENTRIES] = {merge_begin, "import"},
 };
 
-static bool is_privileged(const struct client *client)
+bool client_is_privileged(const struct client *client)
 {
     return client->peer.uid == 0 || client->peer.uid == geteuid();
 }
 
+int client_check_privilege(const struct client *client, const char *deed, struct error *err)
+{
+    if (client_is_privileged(client))
+        return 0;
+    return error_set(err, ERR_PERMISSION,
+                     "only root and the daemon's user (%u) may %s, not user %u", geteuid(), deed,
+                     client->peer.uid);
+}
+
 bool client_may_see(const struct client *client, uid_t user)
 {
-    return is_privileged(client) || client->peer.uid == user;
+    return client_is_privileged(client) || client->peer.uid == user;
 }
 
 void client_reply(struct client *client, uint64_t id, Ovd__Reply *reply, int fd)
@@ -99,6 +113,7 @@ static void on_closed(uv_handle_t *timer)
     struct client *client = timer->data;
 
     free(client->buffers);
+    free(client->tallies);
     free(client);
 }
 
@@ -175,10 +190,8 @@ static int route(struct incoming *in, struct error *err)
         return error_set(err, ERR_UNSUPPORTED, "this daemon does not know that kind of request");
     if (in->fd == FRAME_FD_LOST)
         return error_set(err, ERR_LIMIT, "the daemon has too many open files to take another");
-    if (ROUTES[kind].privilege && !is_privileged(client))
-        return error_set(err, ERR_PERMISSION,
-                         "only root and the daemon's user (%u) may %s, not user %u", geteuid(),
-                         ROUTES[kind].privilege, client->peer.uid);
+    if (ROUTES[kind].privilege && client_check_privilege(client, ROUTES[kind].privilege, err))
+        return ERR_PERMISSION;
     if (client->unanswered >= CLIENT_MAX_REQUESTS && kind != OVD__REQUEST__BODY_RELEASE_BUFFER)
         return error_set(err, ERR_LIMIT, "a client may have %d requests in flight",
                          CLIENT_MAX_REQUESTS);
@@ -219,6 +232,26 @@ static void on_hello_overdue(uv_timer_t *timer)
         drop(client, &(struct error){ERR_PROTOCOL, "no hello came in time"});
 }
 
+/* Processes in other PID namespaces all show as 0, so only their users tell them apart. */
+static int check_room(const struct client *client, struct error *err)
+{
+    unsigned count = client->daemon->client_count, own = 0;
+    const struct client *other;
+
+    if (count <= CLIENT_OPEN_PLACES)
+        return 0;
+    if (count > CLIENT_MAX_CLIENTS)
+        return error_set(err, ERR_LIMIT, "the daemon has %d clients already", CLIENT_MAX_CLIENTS);
+    LIST_FOREACH (other, &client->daemon->clients, link)
+        own += other->peer.pid == client->peer.pid && other->peer.uid == client->peer.uid;
+    if (own <= CLIENT_FEW_CONNECTIONS)
+        return 0;
+    return error_set(err, ERR_LIMIT,
+                     "the daemon has %u clients already, %u of them this process's: past %d, a "
+                     "process may have %d",
+                     count - 1, own - 1, CLIENT_OPEN_PLACES, CLIENT_FEW_CONNECTIONS);
+}
+
 void client_accept(struct daemon *daemon, int socket)
 {
     static const struct channel_events EVENTS = {&ovd__request__descriptor,
@@ -243,9 +276,8 @@ void client_accept(struct daemon *daemon, int socket)
     client->hello_timer.data = client;
     uv_timer_start(&client->hello_timer, on_hello_overdue, CLIENT_HELLO_TIMEOUT_MS, 0);
     LIST_INSERT_HEAD(&daemon->clients, client, link);
-    if (++daemon->client_count > CLIENT_MAX_CLIENTS) {
-        error_format(&err, ERR_LIMIT, "the daemon has %d clients already", CLIENT_MAX_CLIENTS);
+    daemon->client_count++;
+    if (check_room(client, &err))
         drop(client, &err);
-    }
     command_read_missing(daemon);
 }

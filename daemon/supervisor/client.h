@@ -3,7 +3,11 @@
 
 #include "daemon/supervisor/daemon.h"
 
-#define CLIENT_MAX_CLIENTS 512
+/* The last places are kept for processes that have few, so that no one process can take them all.
+ */
+#define CLIENT_OPEN_PLACES 512
+#define CLIENT_MAX_CLIENTS (CLIENT_OPEN_PLACES + 64)
+#define CLIENT_FEW_CONNECTIONS 4
 #define CLIENT_MAX_BUFFERS 1024
 #define CLIENT_MAX_REQUESTS 256
 #define CLIENT_HELLO_TIMEOUT_MS 10000
@@ -22,13 +26,19 @@ struct client {
     bool unsettled; /* an executor that cannot be stopped may still write to its buffers */
     unsigned request_count, unanswered; /* a request lives a moment longer than its reply */
     struct buffer **buffers;            /* CLIENT_MAX_BUFFERS slots */
-    uint64_t token;                     /* 0 until it has enrolled */
-    int ledger;                         /* -1 until then, and again once it has gone */
+    struct tally *tallies;              /* by the ledger's records; see harvest.h */
+    size_t tally_count;
+    uint64_t token; /* 0 until it has enrolled */
+    int ledger;     /* -1 until then, and again once it has gone */
 };
 
 /* Takes the socket. */
 void client_accept(struct daemon *daemon, int socket);
 void client_drop_all(struct daemon *daemon);
+
+/* Root or the daemon's user. `deed` completes "may ..." in the error. */
+bool client_is_privileged(const struct client *client);
+int client_check_privilege(const struct client *client, const char *deed, struct error *err);
 
 /* Whether it may be told of this user's processes. */
 bool client_may_see(const struct client *client, uid_t user);

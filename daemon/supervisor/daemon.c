@@ -10,6 +10,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "daemon/child/child.h"
+#include "daemon/event.h"
 #include "daemon/installed.h"
 #include "daemon/supervisor/lock.h"
 #include "daemon/supervisor/request.h"
@@ -84,6 +85,27 @@ static void on_store_written(void *dispatcher)
     dispatcher_wake(dispatcher);
 }
 
+static int open_stores(struct daemon *daemon, struct error *err)
+{
+    struct dispatcher *dispatcher = &daemon->dispatcher;
+    const struct {
+        const struct store_kind *kind;
+        struct store **user;
+    } stores[ARRAY_COUNT(daemon->stores)] = {
+        {&store_denials, &dispatcher->denylist.store}, {&store_proofs, &dispatcher->proofs},
+        {&store_faults, &dispatcher->faults.store},    {&store_events, &daemon->journal.store},
+        {&store_shapes, &daemon->activity.store},
+    };
+
+    for (size_t i = 0; i < ARRAY_COUNT(stores); i++) {
+        if (store_open(dispatcher->loop, daemon->state_folder, stores[i].kind, on_store_written,
+                       dispatcher, &daemon->stores[i], err))
+            return err->code;
+        *stores[i].user = daemon->stores[i];
+    }
+    return 0;
+}
+
 static int open_state(struct daemon *daemon, struct error *err)
 {
     struct dispatcher *dispatcher = &daemon->dispatcher;
@@ -96,14 +118,7 @@ static int open_state(struct daemon *daemon, struct error *err)
         (struct archive){dispatcher->loop, alloc_format("%s/" ARCHIVE_FOLDER, daemon->state_folder),
                          on_store_written, dispatcher};
     if (!rc)
-        rc = store_open(dispatcher->loop, daemon->state_folder, &store_denials, on_store_written,
-                        dispatcher, &dispatcher->denylist.store, err);
-    if (!rc)
-        rc = store_open(dispatcher->loop, daemon->state_folder, &store_proofs, on_store_written,
-                        dispatcher, &dispatcher->proofs, err);
-    if (!rc)
-        rc = store_open(dispatcher->loop, daemon->state_folder, &store_faults, on_store_written,
-                        dispatcher, &dispatcher->faults.store, err);
+        rc = open_stores(daemon, err);
     if (!rc)
         file_remove_tree(daemon->scratch_folder);
     free(lock);
@@ -171,8 +186,9 @@ static void announce(const struct daemon *daemon)
     for (int i = 0; i < machine->device_count; i++)
         log_info("device %u: %s, %s, %s", machine->devices[i].number, machine->devices[i].name,
                  machine->devices[i].model, machine->devices[i].arch);
-    log_info("ovd " OVD_VERSION " is listening on %s (back end %s, state in %s)",
-             daemon->listener.path, backend_name(machine->backend), daemon->state_folder);
+    log_event("info", EVENT_START, "",
+              "ovd " OVD_VERSION " is listening on %s (back end %s, state in %s)",
+              daemon->listener.path, backend_name(machine->backend), daemon->state_folder);
 }
 
 /* What a typo can break comes first, so that a bad start changes as little as it can. */
@@ -194,9 +210,13 @@ static int start(struct daemon *daemon, const struct options *options, struct er
                         .spin_ns = options->spin_ns,
                         .reference_timeout_ms = options->reference_timeout_ms,
                     });
+    activity_init(&daemon->activity);
+    dispatcher->eviction.limit_bytes = options->cache_limit_bytes;
     catch_signals(daemon);
     if (generation_open(&dispatcher->generation, daemon->listener.path, daemon->listener.group))
         log_error("%s", dispatcher->generation.problem.message);
+    if (http_start(daemon, err))
+        return err->code;
     return listener_start(&daemon->listener, dispatcher->loop, err);
 }
 
@@ -213,6 +233,7 @@ static void stop(struct daemon *daemon)
 
     daemon->stopping = true;
     listener_stop(&daemon->listener);
+    http_stop(&daemon->http);
     client_drop_all(daemon);
     child_kill_all();
     uv_timer_init(loop, &patience);
@@ -221,15 +242,15 @@ static void stop(struct daemon *daemon)
         uv_run(loop, UV_RUN_ONCE);
     while (archive_busy_until_ns(&daemon->dispatcher.archive))
         uv_run(loop, UV_RUN_ONCE);
-    store_close(daemon->dispatcher.faults.store);
-    store_close(daemon->dispatcher.proofs);
-    store_close(daemon->dispatcher.denylist.store);
+    for (size_t i = ARRAY_COUNT(daemon->stores); i-- > 0;)
+        store_close(daemon->stores[i]);
 }
 
 int daemon_run(const struct options *options, struct error *err)
 {
     static struct daemon daemon;
 
+    daemon.options = options;
     daemon.dispatcher.loop = uv_default_loop();
     daemon.dispatcher.woken = on_woken;
     daemon.listener = (struct listener){.socket = -1, .accepted = on_accepted};
@@ -241,9 +262,11 @@ int daemon_run(const struct options *options, struct error *err)
 
     int rc = start(&daemon, options, err);
     if (!rc) {
+        journal_begin(&daemon.journal);
         announce(&daemon);
+        eviction_start(&daemon.dispatcher);
         uv_run(daemon.dispatcher.loop, UV_RUN_DEFAULT);
-        log_info("stopping");
+        journal_end();
     }
     stop(&daemon);
     return rc;

@@ -5,12 +5,20 @@
 
 #include "base/array.h"
 #include "daemon/dispatch/dispatcher.h"
+#include "daemon/store/journal.h"
+#include "daemon/supervisor/activity.h"
+#include "daemon/supervisor/http.h"
 #include "daemon/supervisor/listener.h"
 #include "daemon/supervisor/options.h"
 
 struct daemon {
+    const struct options *options;
     struct dispatcher dispatcher;
     struct listener listener;
+    struct http http;
+    struct journal journal;
+    struct activity activity;
+    struct store *stores[5]; /* all that are open, whoever uses them */
     char *state_folder, *scratch_folder;
     int64_t started;
 

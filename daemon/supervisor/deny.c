@@ -7,7 +7,6 @@
 #include "daemon/supervisor/census.h"
 #include "proto/frame.h"
 
-#define NOTE_LIMIT_BYTES 1024
 #define MAX_DURATION_MS (UINT64_C(86400000) * 36500)
 
 struct telling {
@@ -59,11 +58,16 @@ static int tell(const struct incoming *in, const Ovd__Denials *page, const struc
 int deny_list(struct incoming *in, struct error *err)
 {
     const Ovd__ListDenials *message = in->message->list_denials;
+    struct dispatcher *dispatcher = &in->client->daemon->dispatcher;
     Ovd__Denials page = OVD__DENIALS__INIT;
 
     (void)err;
-    denylist_page(&in->client->daemon->dispatcher.denylist, message->prefix, message->after,
-                  time(NULL), &page);
+    denylist_page(&dispatcher->denylist, message->prefix, message->after, time(NULL), &page);
+    for (size_t i = 0; i < page.n_denials; i++) {
+        const char *why = denylist_why_foreign(page.denials[i], &dispatcher->machine);
+        if (why)
+            page.denials[i]->foreign = alloc_string(why);
+    }
     return tell(in, &page, NULL, false);
 }
 
@@ -93,9 +97,9 @@ int deny_add(struct incoming *in, struct error *err)
     if (find_override(dispatcher_registry(dispatcher), message->override, &override, err) ||
         shape_parse_pattern(override->op, message->keys, message->n_keys, &pattern, err))
         return err->code;
-    if (strlen(message->note) > NOTE_LIMIT_BYTES)
+    if (strlen(message->note) > DENYLIST_NOTE_LIMIT_BYTES)
         return error_set(err, ERR_LIMIT, "the note has %zu bytes: the limit is %d",
-                         strlen(message->note), NOTE_LIMIT_BYTES);
+                         strlen(message->note), DENYLIST_NOTE_LIMIT_BYTES);
     if (message->duration_ms > MAX_DURATION_MS)
         return error_set(err, ERR_LIMIT, "the duration is over 100 years: leave it out for no end");
 

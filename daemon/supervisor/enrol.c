@@ -1,6 +1,6 @@
 /* Enrolling for leases: a client's ledger in exchange for the generation file. */
 #include "daemon/supervisor/command.h"
-#include "daemon/supervisor/records.h"
+#include "daemon/supervisor/harvest.h"
 
 /* A fault report names its client's command, which can be read only while the client lives. */
 static void resume(struct request *request)
@@ -32,6 +32,7 @@ int enrol_begin(struct incoming *in, struct error *err)
     client->token = in->message->enrol->token;
     client->ledger = in->fd;
     in->fd = -1;
+    harvest_begin(client);
     resume(request_new(in, &KIND));
     return 0;
 }

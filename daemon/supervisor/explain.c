@@ -1,13 +1,20 @@
-/* What would serve a shape, and why. Asks planners and the cache, but compiles and denies nothing.
+/*
+ * What would serve a shape, and why. Explaining asks planners and the cache, but compiles and
+ * denies nothing. Warming first does all that a call would, but run.
  */
+#include <stdlib.h>
+
 #include "daemon/dispatch/proving.h"
 #include "daemon/dispatch/route.h"
 #include "daemon/supervisor/request.h"
+#include "daemon/supervisor/suppose.h"
 #include "daemon/wire.h"
 
 struct explain {
     struct request request;
     struct entry *entry;
+    bool eventually, wait;
+    struct supposition *supposition; /* NULL for the policy in force */
 };
 
 static Ovd__Candidate describe_candidate(const struct decision *decision, size_t index)
@@ -38,18 +45,15 @@ static Ovd__Candidate describe_candidate(const struct decision *decision, size_t
     return message;
 }
 
-/* A request that would wait for a compile and a trial is served by that override, if all goes well.
- */
 static void assume_proven(struct decision *decision)
 {
-    if (decision->match.settings->first_call != FIRST_CALL_WAIT ||
-        decision->choice.advance == CHOICE_NONE)
+    if (decision->choice.advance == CHOICE_NONE)
         return;
     decision->candidates[decision->choice.advance].state = CANDIDATE_READY;
     decision->choice = choose(decision->candidates, decision->count, decision->reference_only);
 }
 
-static void reply(struct explain *explain, struct decision *decision)
+static void reply(struct explain *explain, struct decision *decision, bool as_if_proven)
 {
     Ovd__Candidate candidates[REGISTRY_MAX_OVERRIDES + 1], *list[REGISTRY_MAX_OVERRIDES + 1];
     Ovd__Explanation message = OVD__EXPLANATION__INIT;
@@ -61,7 +65,8 @@ static void reply(struct explain *explain, struct decision *decision)
         candidates[i] = describe_candidate(decision, i);
         list[i] = &candidates[i];
     }
-    assume_proven(decision);
+    if (as_if_proven)
+        assume_proven(decision);
     decide_outcome(decision, &outcome);
 
     Ovd__Outcome outcome_message = decide_message(&outcome, explain->entry->device);
@@ -84,29 +89,56 @@ static void resume(struct request *request)
     struct decision decision;
     bool waiting = false;
 
-    decide(explain->entry, request->started_ns, &decision);
+    suppose_decide(explain->supposition, explain->entry, request->started_ns, &decision);
     for (size_t i = 0; i < decision.count && clock_now_ns() < until_ns; i++) {
         if (decision.candidates[i].state == CANDIDATE_PREPARING) {
             attempt_prepare(decision.attempts[i], false);
             waiting = true;
         }
     }
+    /* A call that would wait for a compile and a trial gets that override, if all goes well. */
     if (waiting)
         request_wait(request, until_ns);
     else if (!request_awaits_store(request))
-        reply(explain, &decision);
+        reply(explain, &decision,
+              explain->eventually || decision.match.settings->first_call == FIRST_CALL_WAIT);
+}
+
+static void resume_warming(struct request *request)
+{
+    struct explain *explain = (struct explain *)request;
+    uint64_t until_ns = request->client->channel ? request_last_call_ns(request) : 0;
+    struct decision decision;
+    struct outcome outcome;
+
+    decide_and_start(explain->entry, request->started_ns, UNWANTED_NONE, &decision);
+    if (explain->wait && clock_now_ns() < until_ns &&
+        (decision.choice.prepare != CHOICE_NONE || decision.choice.advance != CHOICE_NONE)) {
+        request_wait(request, until_ns);
+    } else if (!request_awaits_store(request)) {
+        int serves = decision.choice.serves;
+
+        decide_outcome(&decision, &outcome);
+        activity_record(
+            &request->client->daemon->activity, &explain->entry->shape,
+            &(struct usage){outcome.served_by, outcome.reason,
+                            serves == CHOICE_NONE ? "" : decision.attempts[serves]->class_id});
+        reply(explain, &decision, false);
+    }
 }
 
 static void release(struct request *request)
 {
-    entry_release(((struct explain *)request)->entry);
+    struct explain *explain = (struct explain *)request;
+
+    entry_release(explain->entry);
+    free(explain->supposition);
 }
 
-int explain_begin(struct incoming *in, struct error *err)
+/* After success the caller must entry_release it. */
+static int find_entry(struct dispatcher *dispatcher, const Ovd__Explain *message,
+                      struct entry **entry, struct error *err)
 {
-    static const struct request_kind KIND = {sizeof(struct explain), resume, release};
-    struct dispatcher *dispatcher = &in->client->daemon->dispatcher;
-    const Ovd__Explain *message = in->message->explain;
     const struct device *device;
     const struct op *op;
     struct call call;
@@ -115,9 +147,50 @@ int explain_begin(struct incoming *in, struct error *err)
         shape_example(op, message->keys, message->n_keys, &call, err) ||
         machine_find_device(&dispatcher->machine, message->device, &device, err))
         return err->code;
+    *entry = entry_get(dispatcher, &call, device);
+    return 0;
+}
+
+int explain_begin(struct incoming *in, struct error *err)
+{
+    static const struct request_kind KIND = {sizeof(struct explain), resume, release};
+    struct dispatcher *dispatcher = &in->client->daemon->dispatcher;
+    const Ovd__Explain *message = in->message->explain;
+    struct supposition *supposition = NULL;
+    struct entry *entry = NULL;
+
+    /* It would run the planners of overrides that the policy keeps out. */
+    if (message->suppose &&
+        (client_check_privilege(in->client, "suppose another policy", err) ||
+         suppose_read(message->suppose, dispatcher_registry(dispatcher), &supposition, err)))
+        return err->code;
+    if (find_entry(dispatcher, message, &entry, err)) {
+        free(supposition);
+        return err->code;
+    }
 
     struct explain *explain = request_new(in, &KIND);
-    explain->entry = entry_get(dispatcher, &call, device);
+    explain->entry = entry;
+    explain->eventually = message->eventually;
+    explain->supposition = supposition;
     resume(&explain->request);
+    return 0;
+}
+
+int explain_warm(struct incoming *in, struct error *err)
+{
+    static const struct request_kind KIND = {sizeof(struct explain), resume_warming, release};
+    const Ovd__Warm *message = in->message->warm;
+    struct entry *entry = NULL;
+
+    if (!message->shape)
+        return error_set(err, ERR_INVALID, "the request to warm has no shape");
+    if (find_entry(&in->client->daemon->dispatcher, message->shape, &entry, err))
+        return err->code;
+
+    struct explain *explain = request_new(in, &KIND);
+    explain->entry = entry;
+    explain->wait = message->wait;
+    resume_warming(&explain->request);
     return 0;
 }

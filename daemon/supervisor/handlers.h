@@ -15,9 +15,11 @@ struct incoming {
 typedef int request_handler(struct incoming *in, struct error *err);
 
 request_handler buffer_add, buffer_release;
-request_handler run_begin, explain_begin;
+request_handler run_begin, explain_begin, explain_warm;
 request_handler enrol_begin, lease_ask;
 request_handler status_hello, status_report, status_list_overrides, status_reload_policy;
 request_handler deny_list, deny_add, deny_remove;
 request_handler fault_list, fault_clear;
 request_handler roster_list;
+request_handler monitor_activity, monitor_events, monitor_metrics;
+request_handler merge_begin;

@@ -60,6 +60,8 @@ static void send_lease(struct asking *asking, Ovd__Lease lease, struct outcome *
     lease.outcome = &message;
     lease.generation = atomic_load(dispatcher->generation.number);
     request_reply(&asking->request, REPLY(LEASE, lease, &lease), fd);
+    activity_record(&asking->request.client->daemon->activity, &asking->entry->shape,
+                    &(struct usage){outcome->served_by, outcome->reason, lease.class_id});
     if (*outcome->denial)
         denylist_count_hit(&dispatcher->denylist, outcome->denial);
 }

@@ -18,6 +18,10 @@ enum {
     IDLE_EXIT,
     REFERENCE_TIMEOUT,
     BUSY_POLL,
+    HTTP,
+    STALL_TIMEOUT,
+    CACHE_LIMIT,
+    CLIENT_MEMORY,
     HELP,
     VERSION
 };
@@ -41,6 +45,12 @@ static const struct flag {
                            "the deadline of a reference kernel"},
     [BUSY_POLL] = {"busy-poll", "WHEN", "auto",
                    "poll briefly after each call: on, off, or auto for 4 CPUs or more"},
+    [HTTP] = {"http", "ADDRESS:PORT", NULL, "serve /metrics and /healthz, as on 127.0.0.1:9464"},
+    [STALL_TIMEOUT] = {"stall-timeout", "TIME", "90s",
+                       "a device that finishes no work for this long is unhealthy"},
+    [CACHE_LIMIT] = {"cache-limit", "SIZE", "1GiB", "the most compiled code to keep on disk"},
+    [CLIENT_MEMORY] = {"client-memory", "SIZE", "1TiB",
+                       "the most that one client's buffers may hold"},
     [HELP] = {"help", NULL, NULL, "print this"},
     [VERSION] = {"version", NULL, NULL, "print the release"},
 };
@@ -90,6 +100,26 @@ static int parse_busy_poll(const char *text, uint64_t *spin_ns, struct error *er
     return 0;
 }
 
+/* Numbers only: looking a name up could hang, or give another address tomorrow. */
+static int parse_address(const char *text, struct sockaddr_storage *address, struct error *err)
+{
+    const char *colon = strrchr(text, ':');
+    bool bracketed = *text == '[' && colon && colon[-1] == ']';
+    char host[INET6_ADDRSTRLEN + 16];
+    int64_t port;
+
+    if (colon && !units_parse_count(colon + 1, &port, err) && port <= UINT16_MAX) {
+        snprintf(host, sizeof host, "%.*s", (int)(colon - text) - 2 * bracketed, text + bracketed);
+        if (!(bracketed ? uv_ip6_addr(host, (int)port, (struct sockaddr_in6 *)address)
+                        : uv_ip4_addr(host, (int)port, (struct sockaddr_in *)address)))
+            return 0;
+    }
+    return error_set(err, ERR_INVALID,
+                     "'%.80s' is not an IP address and a port, as in 127.0.0.1:9464, 0.0.0.0:9464 "
+                     "or [::1]:9464",
+                     text);
+}
+
 static int apply(struct options *options, int flag, char *value, struct error *err)
 {
     const char **texts[] = {[SOCKET] = &options->socket,
@@ -114,6 +144,14 @@ static int apply(struct options *options, int flag, char *value, struct error *e
         return units_parse_duration(value, &options->idle_exit_ms, err);
     case REFERENCE_TIMEOUT:
         return units_parse_duration(value, &options->reference_timeout_ms, err);
+    case STALL_TIMEOUT:
+        return units_parse_duration(value, &options->stall_timeout_ms, err);
+    case CACHE_LIMIT:
+        return units_parse_size(value, &options->cache_limit_bytes, err);
+    case CLIENT_MEMORY:
+        return units_parse_size(value, &options->client_memory_bytes, err);
+    case HTTP:
+        return parse_address(value, &options->http, err);
     default:
         *texts[flag] = value;
         return 0;

@@ -12,8 +12,10 @@ struct options {
     size_t override_folder_count;
     enum machine_choice backend;
     const char *devices, *group;
-    uint64_t idle_exit_ms, reference_timeout_ms, spin_ns;
-    bool answered; /* --help or --version was given, and has been printed */
+    uint64_t idle_exit_ms, reference_timeout_ms, stall_timeout_ms, spin_ns;
+    uint64_t cache_limit_bytes, client_memory_bytes;
+    struct sockaddr_storage http; /* AF_UNSPEC for none */
+    bool answered;                /* --help or --version was given, and has been printed */
 };
 
 int options_parse(int argc, char **argv, struct options *options, struct error *err);

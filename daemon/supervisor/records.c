@@ -45,3 +45,8 @@ struct records records_read(int fd)
     }
     return (struct records){head.token, count, list};
 }
+
+Ovd__Proof *records_proof(const struct ledger_record *record, struct store *proofs)
+{
+    return database_is_id(record->class_id) ? store_get(proofs, record->class_id) : NULL;
+}

@@ -1,8 +1,11 @@
 /* A copy of what a client's ledger holds. The client may write anything there, at any time. */
 #pragma once
 
-#include "base/error.h"
+#include "daemon/store/store.h"
 #include "proto/ledger.h"
+
+/* A turn of the loop ends with the ledger that takes it past this many. */
+#define RECORDS_PER_TURN 1024
 
 struct records {
     uint64_t token;
@@ -15,3 +18,9 @@ int records_check(int fd, struct error *err);
 
 /* For one that has passed the check. -1 has no records. */
 struct records records_read(int fd);
+
+/*
+ * Only a proven class can have been leased, so a record with no proof is one to ignore. The caller
+ * frees it with frame_free.
+ */
+Ovd__Proof *records_proof(const struct ledger_record *record, struct store *proofs);

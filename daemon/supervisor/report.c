@@ -5,20 +5,13 @@
 #include <unistd.h>
 
 #include "base/text.h"
-#include "daemon/supervisor/records.h"
+#include "daemon/supervisor/harvest.h"
 #include "proto/frame.h"
 
-static bool is_id(const char *text)
-{
-    return strspn(text, "0123456789abcdef") == DENIAL_ID_BYTES - 1 && !text[DENIAL_ID_BYTES - 1];
-}
-
-/* Only a proven class can have been leased, so a client cannot fill the store with others. */
 static void report(struct client *client, struct ledger_record *record)
 {
     struct dispatcher *dispatcher = &client->daemon->dispatcher;
-    Ovd__Proof *proof =
-        is_id(record->class_id) ? store_get(dispatcher->proofs, record->class_id) : NULL;
+    Ovd__Proof *proof = records_proof(record, dispatcher->proofs);
     Ovd__Fault fault = OVD__FAULT__INIT;
     char detail[80] = "the process died inside the kernel";
 
@@ -62,6 +55,7 @@ void report_collect(struct client *client)
         if (records.list[i].fault || (died && records.list[i].running))
             report(client, &records.list[i]);
     }
+    harvest_records(client, &records);
     free(records.list);
     close(client->ledger);
     client->ledger = -1;

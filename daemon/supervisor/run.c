@@ -43,6 +43,10 @@ static void tell(struct run *run)
     daemon_stay_awake(run->request.client->daemon);
     if (*run->outcome.denial)
         denylist_count_hit(&dispatcher->denylist, run->outcome.denial);
+    activity_record(&run->request.client->daemon->activity, &run->entry->shape,
+                    &(struct usage){run->outcome.served_by, reason,
+                                    run->attempt ? run->attempt->class_id : "", .calls = 1,
+                                    .kernel_us = run->kernel_us});
     if (run->attempt)
         dispatcher->counters.overridden++;
     else if (strcmp(reason, REASON_POLICY) != 0 && strcmp(reason, REASON_UNSUPPORTED) != 0)
@@ -245,7 +249,8 @@ int run_begin(struct incoming *in, struct error *err)
         return rc;
 
     struct run *run = request_new(in, &KIND);
-    run->job = (struct job){.prepare = prepare,
+    run->job = (struct job){.owner = in->client,
+                            .prepare = prepare,
                             .finished = finished,
                             .backup_bytes = backup_bytes(decoded.call.op, &decoded.call.problem)};
     run->decoded = decoded;

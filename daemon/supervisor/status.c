@@ -2,16 +2,16 @@
 #include <unistd.h>
 
 #include "base/array.h"
+#include "base/text.h"
 #include "daemon/child/child.h"
-#include "daemon/dispatch/proving.h"
+#include "daemon/supervisor/health.h"
 #include "daemon/supervisor/request.h"
 #include "daemon/wire.h"
 #include "proto/frame.h"
 
-#define MAX_PROBLEMS 32
-
 struct device_list {
     Ovd__Device devices[MACHINE_MAX_DEVICES], *list[MACHINE_MAX_DEVICES];
+    char problems[MACHINE_MAX_DEVICES][FAILURE_DETAIL_BYTES];
 };
 
 struct policy_report {
@@ -19,8 +19,10 @@ struct policy_report {
     char path[PATH_MAX], error[ERROR_MESSAGE_BYTES];
 };
 
-static size_t list_devices(struct dispatcher *dispatcher, struct device_list *out)
+static size_t list_devices(struct daemon *daemon, struct device_list *out)
 {
+    struct dispatcher *dispatcher = &daemon->dispatcher;
+
     for (int i = 0; i < dispatcher->machine.device_count; i++) {
         struct device *device = &dispatcher->machine.devices[i];
         Ovd__Device *message = out->list[i] = &out->devices[i];
@@ -30,7 +32,7 @@ static size_t list_devices(struct dispatcher *dispatcher, struct device_list *ou
         message->number = device->number;
         message->model = device->model;
         message->arch = device->arch;
-        message->problem = dispatcher->executors[i].problem;
+        message->problem = health_of_device(daemon, i, out->problems[i]);
     }
     return (size_t)dispatcher->machine.device_count;
 }
@@ -50,7 +52,7 @@ int status_hello(struct incoming *in, struct error *err)
     welcome.version = WIRE_VERSION;
     welcome.release = OVD_VERSION;
     welcome.backend = (char *)backend_name(dispatcher->machine.backend);
-    welcome.n_devices = list_devices(dispatcher, &devices);
+    welcome.n_devices = list_devices(in->client->daemon, &devices);
     welcome.devices = devices.list;
     client_reply(in->client, in->message->id, REPLY(WELCOME, welcome, &welcome), -1);
     return 0;
@@ -91,39 +93,6 @@ static size_t list_executors(const struct dispatcher *dispatcher, Ovd__Executor 
     return count;
 }
 
-static void add_problem(void *context, const char *problem)
-{
-    Ovd__Status *status = context;
-
-    for (size_t i = 0; problem && i < status->n_problems; i++) {
-        if (strcmp(status->problems[i], problem) == 0)
-            return;
-    }
-    if (problem && *problem && status->n_problems < MAX_PROBLEMS)
-        status->problems[status->n_problems++] = (char *)problem;
-}
-
-static void list_problems(const struct dispatcher *dispatcher, Ovd__Status *status)
-{
-    const struct registry *registry = dispatcher_registry(dispatcher);
-    const struct variant *variant;
-
-    add_problem(status, store_problem(dispatcher->denylist.store));
-    add_problem(status, store_problem(dispatcher->proofs));
-    add_problem(status, store_problem(dispatcher->faults.store));
-    add_problem(status, dispatcher->generation.problem.message);
-    add_problem(status, dispatcher->cache_problem.message);
-    add_problem(status, dispatcher->machine.cc.problem);
-    add_problem(status, dispatcher->machine.nvrtc.problem);
-    LIST_FOREACH (variant, &dispatcher->variants, link) {
-        if (variant->setback.count)
-            add_problem(status, variant->setback.detail);
-    }
-    for (size_t i = 0; i < registry->problem_count; i++)
-        add_problem(status, registry->problems[i]);
-    proving_list_problems(dispatcher, add_problem, status);
-}
-
 static uint64_t executor_starts(const struct dispatcher *dispatcher)
 {
     uint64_t starts = 0;
@@ -138,7 +107,7 @@ int status_report(struct incoming *in, struct error *err)
     struct daemon *daemon = in->client->daemon;
     struct dispatcher *dispatcher = &daemon->dispatcher;
 #define COUNTER(name, value) {PROTOBUF_C_MESSAGE_INIT(&ovd__counter__descriptor), #name, value},
-#define X(name) COUNTER(name, dispatcher->counters.name)
+#define X(name, help) COUNTER(name, dispatcher->counters.name)
     Ovd__Counter counters[] = {COUNTER_TABLE(X)
                                    COUNTER(executor_starts, executor_starts(dispatcher))};
 #undef X
@@ -146,7 +115,8 @@ int status_report(struct incoming *in, struct error *err)
     Ovd__Counter *counter_list[ARRAY_COUNT(counters)];
     Ovd__Executor executors[MACHINE_MAX_DEVICES], *executor_list[MACHINE_MAX_DEVICES];
     Ovd__Status status = OVD__STATUS__INIT;
-    char socket[PATH_MAX], state[PATH_MAX], *problems[MAX_PROBLEMS];
+    char socket[PATH_MAX], state[PATH_MAX];
+    struct problems problems = health_problems(daemon);
     struct policy_report policy;
     struct device_list devices;
 
@@ -161,14 +131,14 @@ int status_report(struct incoming *in, struct error *err)
     status.socket = text_copy_clean(socket, sizeof socket, daemon->listener.path);
     status.state = text_copy_clean(state, sizeof state, daemon->state_folder);
     status.policy = report_policy(dispatcher, &policy);
-    status.n_devices = list_devices(dispatcher, &devices);
+    status.n_devices = list_devices(in->client->daemon, &devices);
     status.devices = devices.list;
     status.n_executors = list_executors(dispatcher, executors, executor_list);
     status.executors = executor_list;
     status.n_counters = ARRAY_COUNT(counters);
     status.counters = counter_list;
-    status.problems = problems;
-    list_problems(dispatcher, &status);
+    status.n_problems = problems.count;
+    status.problems = problems.list;
     status.clients = daemon->client_count;
     status.buffers = daemon->buffer_count;
     status.compiling = dispatcher->pool.running + dispatcher->pool.queued;

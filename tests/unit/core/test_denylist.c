@@ -51,6 +51,7 @@ static int set_up(void **state)
     text_copy(state_folder, sizeof state_folder, P_tmpdir "/ovd-unit-XXXXXX");
     machine.devices[0] = (struct device){.model = "one model"};
     machine.devices[1] = (struct device){.model = "another"};
+    machine.device_count = 2;
     suspect = (struct suspect){&OVERRIDE, "variant", false, &machine, &machine.devices[0], &shape};
     if (!mkdtemp(state_folder))
         return 1;

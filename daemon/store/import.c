@@ -1,0 +1,131 @@
+#include "daemon/store/import.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/alloc.h"
+#include "base/array.h"
+#include "base/text.h"
+#include "proto/reason.h"
+
+static int check_text(const char *name, const char *text, size_t limit_bytes, bool multiline,
+                      struct error *err)
+{
+    char *clean = text_sanitize(alloc_string(text), multiline);
+    bool is_clean = strcmp(clean, text) == 0;
+
+    free(clean);
+    if (strlen(text) > limit_bytes)
+        return error_set(err, ERR_LIMIT, "`%s` has %zu bytes: the limit is %zu", name, strlen(text),
+                         limit_bytes);
+    return is_clean ? 0 : error_set(err, ERR_INVALID, "`%s` is not printable UTF-8", name);
+}
+
+/* Other clients' protobuf libraries would refuse a whole page for one bad string. */
+/* NOLINTNEXTLINE(misc-no-recursion): the schema has no recursive message. */
+static int check_strings(const ProtobufCMessage *message, struct error *err)
+{
+    int rc = 0;
+
+    for (unsigned i = 0; message && i < message->descriptor->n_fields; i++) {
+        const ProtobufCFieldDescriptor *field = &message->descriptor->fields[i];
+        void *const *values = (void *const *)((const char *)message + field->offset);
+        const void *quantifier = (const char *)message + field->quantifier_offset;
+        size_t count = 1;
+
+        if (field->label == PROTOBUF_C_LABEL_REPEATED) {
+            count = *(const size_t *)quantifier;
+            values = *values;
+        } else if (field->flags & PROTOBUF_C_FIELD_FLAG_ONEOF) {
+            count = *(const uint32_t *)quantifier == field->id;
+        }
+        for (size_t j = 0; !rc && j < count; j++) {
+            if (field->type == PROTOBUF_C_TYPE_STRING)
+                rc = check_text(field->name, values[j], DENYLIST_EVIDENCE_LIMIT_BYTES, true, err);
+            else if (field->type == PROTOBUF_C_TYPE_MESSAGE)
+                rc = check_strings(values[j], err);
+        }
+    }
+    return rc;
+}
+
+static int check_fields(const Ovd__Denial *denial, struct error *err)
+{
+    const char *const names[][2] = {
+        {"op", denial->op},           {"override", denial->override},
+        {"reason", denial->reason},   {"scope", denial->scope},
+        {"variant", denial->variant}, {"device_model", denial->device_model},
+        {"arch", denial->arch}};
+    size_t needed = strcmp(denial->reason, REASON_OPERATOR) == 0 ? 4 : ARRAY_COUNT(names);
+    size_t size = ovd__denial__get_packed_size(denial);
+
+    if (size > IMPORT_DENIAL_LIMIT_BYTES)
+        return error_set(err, ERR_LIMIT, "the denial has %zu bytes: the limit is %d", size,
+                         IMPORT_DENIAL_LIMIT_BYTES);
+    for (size_t i = 0; i < needed; i++) {
+        if (!*names[i][1])
+            return error_set(err, ERR_INVALID, "the denial has no `%s`", names[i][0]);
+        if (check_text(names[i][0], names[i][1], sizeof((struct device *)0)->model, false, err))
+            return err->code;
+    }
+    if (*denial->foreign)
+        return error_set(err, ERR_INVALID, "`foreign` is for each daemon to say");
+    if (check_text("detail", denial->detail, DENYLIST_NOTE_LIMIT_BYTES, true, err))
+        return err->code;
+    return check_strings(&denial->base, err);
+}
+
+/* Values must be spelt as the daemon does, since stored patterns are compared as text. */
+static int read_attribute(const Ovd__Attribute *attribute, struct shape *shape, struct error *err)
+{
+    int index = op_attr_index(shape->op, attribute->name);
+    bool is_word = attribute->value_case == OVD__ATTRIBUTE__VALUE_WORD;
+    char number[SHAPE_VALUE_BYTES], spelt[SHAPE_VALUE_BYTES];
+
+    if (index < 0)
+        return error_set(err, ERR_NOT_FOUND, "%s has no key '%.80s'", shape->op->name,
+                         attribute->name);
+    if (shape->values[index] != SHAPE_ANY)
+        return error_set(err, ERR_INVALID, "key '%s' is given twice", attribute->name);
+
+    const struct op_attr *attr = &shape->op->attrs[index];
+    snprintf(number, sizeof number, "%" PRId64, attribute->number);
+    if (shape_parse_value(attr, is_word ? attribute->word : number, &shape->values[index], err))
+        return is_word && attr->words ? ERR_NOT_FOUND : err->code;
+    shape_format_value(attr, shape->values[index], spelt);
+    if (is_word != (attr->words != NULL) || (is_word && strcmp(spelt, attribute->word) != 0))
+        return error_set(err, ERR_INVALID, attr->words ? "%s: write \"%s\"" : "%s: write %s",
+                         attr->name, spelt);
+    return 0;
+}
+
+/* ERR_NOT_FOUND for a name or a word that a later release may have. */
+static int read_shape(const Ovd__Denial *denial, struct shape *shape, struct error *err)
+{
+    const struct op *op;
+    int rc = op_find(denial->op, &op, err) ? ERR_NOT_FOUND : 0;
+
+    if (!rc)
+        rc = shape_parse_pattern(op, NULL, 0, shape, err);
+    for (size_t i = 0; !rc && i < denial->n_shape; i++)
+        rc = read_attribute(denial->shape[i], shape, err);
+    if (!rc && strcmp(denial->scope, "class") == 0 && !shape_has_class(shape))
+        return error_set(err, ERR_NOT_FOUND, "the shape is not a whole one");
+    return rc;
+}
+
+int import_check(const Ovd__Denial *denial, char id[DENIAL_ID_BYTES], struct error *err)
+{
+    struct shape shape;
+
+    if (check_fields(denial, err))
+        return err->code;
+
+    int rc = read_shape(denial, &shape, err);
+    if (!rc)
+        denylist_id_of(denial, &shape, id);
+    if (rc != ERR_NOT_FOUND || !database_is_id(denial->id))
+        return rc;
+    text_copy(id, DENIAL_ID_BYTES, denial->id);
+    return 0;
+}

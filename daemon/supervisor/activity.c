@@ -1,0 +1,162 @@
+#include "daemon/supervisor/activity.h"
+
+#include <stdlib.h>
+
+#include "base/alloc.h"
+#include "base/text.h"
+#include "daemon/store/denylist.h"
+#include "proto/frame.h"
+
+static size_t value_bytes(const struct shape *shape)
+{
+    return (size_t)shape->op->attr_count * sizeof *shape->values;
+}
+
+static size_t bucket_of(const struct shape *class)
+{
+    static const unsigned char KEY[crypto_shorthash_KEYBYTES];
+    uint64_t hash;
+
+    crypto_shorthash((unsigned char *)&hash, (const unsigned char *)class->values,
+                     value_bytes(class), KEY);
+    return hash % ACTIVITY_BUCKETS;
+}
+
+/* Stored shapes are found by these ids: to change how they are made is to change the format. */
+static char *make_id(const struct shape *shape, char id[DENIAL_ID_BYTES])
+{
+    char class[SHAPE_TEXT_BYTES], hash[DIGEST_TEXT_BYTES];
+    struct digest digest;
+
+    digest_begin(&digest);
+    digest_add_text(&digest, shape->op->name);
+    digest_add_text(&digest, denylist_class(shape, class));
+    digest_end(&digest, hash);
+    text_copy(id, DENIAL_ID_BYTES, hash);
+    return id;
+}
+
+struct activity_row *activity_find(struct activity *activity, const struct shape *shape)
+{
+    struct shape class = shape_class(shape);
+    struct activity_row *row;
+
+    LIST_FOREACH (row, &activity->buckets[bucket_of(&class)], bucket_link) {
+        if (row->class.op == class.op &&
+            memcmp(row->class.values, class.values, value_bytes(&class)) == 0)
+            break;
+    }
+    return row;
+}
+
+static void forget_oldest(struct activity *activity)
+{
+    struct activity_row *row = TAILQ_LAST(&activity->rows, activity_rows);
+    char id[DENIAL_ID_BYTES];
+
+    store_remove(activity->store, make_id(&row->example, id), false);
+    TAILQ_REMOVE(&activity->rows, row, link);
+    LIST_REMOVE(row, bucket_link);
+    activity->count--;
+    free(row);
+}
+
+static struct activity_row *insert(struct activity *activity, const struct shape *shape)
+{
+    struct activity_row *row = alloc_zeroed(1, sizeof *row);
+
+    if (activity->count == ACTIVITY_MAX_ROWS)
+        forget_oldest(activity);
+    row->class = shape_class(shape);
+    row->example = *shape;
+    LIST_INSERT_HEAD(&activity->buckets[bucket_of(&row->class)], row, bucket_link);
+    TAILQ_INSERT_HEAD(&activity->rows, row, link);
+    activity->count++;
+    return row;
+}
+
+static struct activity_row *insert_and_store(struct activity *activity, const struct shape *shape)
+{
+    char id[DENIAL_ID_BYTES], keys[SHAPE_TEXT_BYTES];
+    Ovd__KnownShape known = OVD__KNOWN_SHAPE__INIT;
+
+    known.op = (char *)shape->op->name;
+    known.keys = shape_format(shape, keys);
+    store_put(activity->store, make_id(shape, id), &known.base, false);
+    return insert(activity, shape);
+}
+
+bool activity_add(struct activity *activity, const struct shape *shape)
+{
+    return !activity_find(activity, shape) && insert_and_store(activity, shape);
+}
+
+static void add_usage(struct totals *totals, const struct usage *usage)
+{
+    totals->calls += usage->calls;
+    totals->overridden += *usage->class_id ? usage->calls : 0;
+    totals->leased += usage->leased ? usage->calls : 0;
+    totals->kernel_us += usage->kernel_us;
+}
+
+static size_t index_of(const struct op *op)
+{
+    size_t index = 0;
+
+    while (op_table[index] != op)
+        index++;
+    return index;
+}
+
+void activity_record(struct activity *activity, const struct shape *shape,
+                     const struct usage *usage)
+{
+    struct activity_row *row = activity_find(activity, shape);
+
+    if (!row)
+        row = insert_and_store(activity, shape);
+    TAILQ_REMOVE(&activity->rows, row, link);
+    TAILQ_INSERT_HEAD(&activity->rows, row, link);
+    add_usage(&row->totals, usage);
+    add_usage(&activity->by_op[index_of(shape->op)], usage);
+    row->seen = time(NULL);
+    /* Leased calls are heard of late, and must not hide a decision that has come since. */
+    if (usage->leased && *row->served_by)
+        return;
+    text_copy(row->served_by, sizeof row->served_by, usage->served_by);
+    text_copy(row->reason, sizeof row->reason, usage->reason);
+    text_copy(row->class_id, sizeof row->class_id, usage->class_id);
+}
+
+int activity_parse(const Ovd__KnownShape *known, struct shape *shape, struct error *err)
+{
+    const struct op *op;
+    struct call call;
+
+    if (op_find(known->op, &op, err) || shape_pattern_text(op, known->keys, shape, err))
+        return err->code;
+    if (shape_has_class(shape))
+        return 0;
+    if (shape_example_text(op, known->keys, &call, err))
+        return err->code;
+    *shape = shape_of(&call);
+    return shape_has_class(shape) ? 0 : error_set(err, ERR_LIMIT, "the shape has too many tokens");
+}
+
+void activity_init(struct activity *activity)
+{
+    char id[DENIAL_ID_BYTES] = "";
+    struct error ignored;
+    struct shape shape;
+
+    TAILQ_INIT(&activity->rows);
+    activity->by_op = alloc_zeroed(index_of(NULL), sizeof *activity->by_op);
+    while (store_next_id(activity->store, id)) {
+        Ovd__KnownShape *known = store_get(activity->store, id);
+
+        /* One that only a later release can read stays in the store for it. */
+        if (known && !activity_parse(known, &shape, &ignored) && !activity_find(activity, &shape))
+            insert(activity, &shape);
+        frame_free(known);
+    }
+}

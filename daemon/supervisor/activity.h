@@ -1,0 +1,59 @@
+/* The shape classes that the daemon has met, and what their calls came to. */
+#pragma once
+
+#include <sys/queue.h>
+
+#include "daemon/registry/registry.h"
+#include "daemon/store/store.h"
+#include "kernels/shape.h"
+
+/* Past this many, the least recently seen is forgotten. */
+#define ACTIVITY_MAX_ROWS 4096
+#define ACTIVITY_BUCKETS 2048
+
+struct totals {
+    uint64_t calls, overridden, leased;
+    double kernel_us;
+};
+
+struct activity_row {
+    LIST_ENTRY(activity_row) bucket_link;
+    TAILQ_ENTRY(activity_row) link;
+    struct shape class, example;
+    struct totals totals;
+    int64_t seen;
+    char served_by[OVERRIDE_NAME_BYTES], reason[32];
+    char class_id[DENIAL_ID_BYTES]; /* of the proof of `served_by`; empty for the reference */
+    const char *pending;            /* scratch, for whoever is making a report */
+};
+
+/* The classes outlive the daemon, in the store. Their counts do not. */
+struct activity {
+    struct store *store;
+    LIST_HEAD(, activity_row) buckets[ACTIVITY_BUCKETS];
+    TAILQ_HEAD(activity_rows, activity_row) rows; /* the most recently seen first */
+    size_t count;
+    struct totals *by_op; /* in the order of op_table; these forget nothing */
+};
+
+/* Some calls, or with none, only a decision. */
+struct usage {
+    const char *served_by, *reason, *class_id;
+    uint64_t calls;
+    bool leased;
+    double kernel_us;
+};
+
+/* For one whose store has just been opened. */
+void activity_init(struct activity *activity);
+
+/* Each takes a shape that has a class. NULL if the class is not known. */
+struct activity_row *activity_find(struct activity *activity, const struct shape *shape);
+void activity_record(struct activity *activity, const struct shape *shape,
+                     const struct usage *usage);
+
+/* Makes a class known, with no calls. False if it was already. */
+bool activity_add(struct activity *activity, const struct shape *shape);
+
+/* Reads a shape as an import gives it, and as the store does. Keys may be left out. */
+int activity_parse(const Ovd__KnownShape *known, struct shape *shape, struct error *err);

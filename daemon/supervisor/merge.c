@@ -1,0 +1,98 @@
+/* A request to import denials and shapes. The reply waits until the disk has the denials. */
+#include "base/log.h"
+#include "base/text.h"
+#include "daemon/event.h"
+#include "daemon/store/import.h"
+#include "daemon/supervisor/request.h"
+
+struct merging {
+    struct request request;
+    Ovd__Imported counts;
+};
+
+static void resume(struct request *request)
+{
+    Ovd__Imported *counts = &((struct merging *)request)->counts;
+    const char *problem = store_problem(request->client->daemon->dispatcher.denylist.store);
+
+    if (request_awaits_store(request))
+        return;
+    if (problem && counts->denials_added + counts->denials_known)
+        counts->warning = (char *)problem;
+    request_reply(request, REPLY(IMPORTED, imported, counts), -1);
+}
+
+static void merge_denial(struct dispatcher *dispatcher, Ovd__Denial denial, Ovd__Imported *counts)
+{
+    char id[DENIAL_ID_BYTES];
+    struct error ignored;
+
+    import_check(&denial, id, &ignored);
+    denial.id = id;
+
+    enum denylist_merged merged =
+        denylist_merge(&dispatcher->denylist, &denial, &dispatcher->machine, time(NULL));
+    counts->denials_added += merged == MERGED_ADDED;
+    counts->denials_foreign +=
+        merged == MERGED_ADDED && denylist_why_foreign(&denial, &dispatcher->machine);
+    counts->denials_known += merged == MERGED_KNOWN;
+    counts->denials_expired += merged == MERGED_EXPIRED;
+}
+
+/* Everything in it has been checked. */
+static void merge(struct daemon *daemon, const Ovd__Import *message, Ovd__Imported *counts)
+{
+    struct error ignored;
+    struct shape shape;
+
+    for (size_t i = 0; i < message->n_denials; i++)
+        merge_denial(&daemon->dispatcher, *message->denials[i], counts);
+    for (size_t i = 0; i < message->n_shapes; i++) {
+        if (!activity_parse(message->shapes[i], &shape, &ignored))
+            counts->shapes_added += activity_add(&daemon->activity, &shape);
+    }
+    counts->shapes_known = (uint32_t)message->n_shapes - counts->shapes_added;
+    if (counts->denials_added) {
+        log_event("info", EVENT_IMPORT, "", "denials imported: %u", counts->denials_added);
+        dispatcher_wake(&daemon->dispatcher);
+    }
+}
+
+/* A reply and not an error, so that the client can tell which of its lines it was. */
+static bool refuses_a_denial(const struct incoming *in)
+{
+    const Ovd__Import *message = in->message->import_entries;
+    Ovd__Imported refusal = OVD__IMPORTED__INIT;
+    char id[DENIAL_ID_BYTES];
+    struct error why;
+
+    for (; refusal.invalid_index < message->n_denials; refusal.invalid_index++) {
+        if (import_check(message->denials[refusal.invalid_index], id, &why)) {
+            refusal.invalid = text_sanitize(why.message, false);
+            client_reply(in->client, in->message->id, REPLY(IMPORTED, imported, &refusal), -1);
+            return true;
+        }
+    }
+    return false;
+}
+
+int merge_begin(struct incoming *in, struct error *err)
+{
+    static const struct request_kind KIND = {sizeof(struct merging), resume};
+    const Ovd__Import *message = in->message->import_entries;
+    struct shape shape;
+
+    for (size_t i = 0; i < message->n_shapes; i++) {
+        if (activity_parse(message->shapes[i], &shape, err))
+            return err->code;
+    }
+    if (refuses_a_denial(in))
+        return 0;
+
+    struct merging *merging = request_new(in, &KIND);
+    ovd__imported__init(&merging->counts);
+    if (!message->check_only)
+        merge(in->client->daemon, message, &merging->counts);
+    resume(&merging->request);
+    return 0;
+}
