@@ -45,7 +45,7 @@ static int split_arguments(int argc, char **argv, struct cli *cli, struct error 
             return error_set(err, ERR_USAGE, "--%s is empty: expected %s", cli_options[option].name,
                              cli_options[option].value);
         cli->options[option] = optarg ? optarg : "";
-        if (option == OPTION_OVERRIDES)
+        if (option == OPTION_OVERRIDES || option == OPTION_OVERRIDE)
             cli->folders[cli->folder_count++] = optarg;
     }
     while (optind < argc)
@@ -172,6 +172,13 @@ int cli_parse(int argc, char **argv, struct cli *cli, struct error *err)
         find_command(cli, &(struct error){0});
     if (rc || !cli->command || cli->options[OPTION_HELP] || cli->options[OPTION_VERSION])
         return rc;
+    /* In a command that takes --overrides, it is also short for that. */
+    if (cli->options[OPTION_OVERRIDE] && cli->command->options & OPTION(OVERRIDES)) {
+        cli->options[OPTION_OVERRIDES] = cli->options[OPTION_OVERRIDE];
+        cli->options[OPTION_OVERRIDE] = NULL;
+    }
+    if (!cli->options[OPTION_OVERRIDES])
+        cli->folder_count = 0;
 
     uint64_t ms = (uint64_t)cli->command->timeout_ms;
     rc = cli_duration(cli, OPTION_TIMEOUT, &ms, err);

@@ -35,10 +35,19 @@ enum cli_option {
     OPTION_CALL,
     OPTION_POLICY,
     OPTION_OVERRIDES,
+    OPTION_OP,
+    OPTION_OVERRIDE,
+    OPTION_REASON,
+    OPTION_NEWER,
+    OPTION_OLDER,
+    OPTION_FOLLOW,
+    OPTION_ONCE,
+    OPTION_INTERVAL,
     OPTION_COUNT
 };
 
 #define OPTION(name) (1U << OPTION_##name)
+_Static_assert(OPTION_COUNT <= 32, "a command's options are bits of an unsigned");
 #define GLOBAL_OPTIONS (OPTION(IN) - 1)
 #define CONTROL_TIMEOUT_MS 5000
 

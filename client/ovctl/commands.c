@@ -2,6 +2,7 @@
 #include "client/ovctl/commands.h"
 
 #define ANY SIZE_MAX
+#define REVIEW_TIMEOUT_MS (60 * 1000)
 #define LONG_TIMEOUT_MS (10 * 60 * 1000)
 
 const struct option_spec cli_options[OPTION_COUNT] = {
@@ -31,11 +32,31 @@ const struct option_spec cli_options[OPTION_COUNT] = {
     [OPTION_POLICY] = {"policy", "FILE", "take the limits and allowances from this policy"},
     [OPTION_OVERRIDES] = {"overrides", "DIR",
                           "an override's folder, or a folder of them; may be repeated"},
+    [OPTION_OP] = {"op", "OP", "only those of this op"},
+    [OPTION_OVERRIDE] = {"override", "NAME", "only those of this override"},
+    [OPTION_REASON] = {"reason", "REASON", "only those with this reason, such as launch_timeout"},
+    [OPTION_NEWER] = {"newer-than", "AGE", "only those made within this time, as in 1h"},
+    [OPTION_OLDER] = {"older-than", "AGE", "only those made longer ago than this, as in 7d"},
+    [OPTION_FOLLOW] = {"follow", NULL, "go on printing events as they come, through restarts"},
+    [OPTION_ONCE] = {"once", NULL, "print the table once, as when the output is not a terminal"},
+    [OPTION_INTERVAL] = {"interval", "DURATION", "the time between updates (default: 1s)"},
 };
 
 const struct command cli_commands[] = {
     {"status", "", 0, 0, "show the daemon's health, policy, devices and counters",
      "This is what `ovctl` does with no command.", status_get, status_print, 0, CONTROL_TIMEOUT_MS},
+    {"health", "", 0, 0, "check that the daemon answers, and that its devices make progress",
+     "It exits 1 if not, so it can serve as a probe.", health_get, health_print, 0,
+     CONTROL_TIMEOUT_MS},
+    {"top", "", 0, 0, "watch the calls of each op and shape class",
+     "Counts are since the daemon started, and include leased calls. Press q to leave.", top_show,
+     top_print, OPTION(ONCE) | OPTION(INTERVAL), CONTROL_TIMEOUT_MS},
+    {"events", "", 0, 0, "list the latest denials, restarts and reloads",
+     "With --json and --follow, each event is an object on a line of its own.", events_list,
+     events_print, OPTION(FOLLOW), CONTROL_TIMEOUT_MS},
+    {"metrics", "", 0, 0, "print the metrics, in Prometheus's format",
+     "`ovd --http` serves the same text at /metrics.", metrics_get, metrics_print, 0,
+     CONTROL_TIMEOUT_MS},
     {"run", "OP [KEY=VALUE...]", 1, ANY, "run an op once, and show what served it",
      "The keys give the shape of generated inputs, as in `ovctl run rms_norm m=8 n=4096`.\n"
      "With --in and --out, the file's tensors give the shape; keys set scalars and choose outputs.",
@@ -48,7 +69,9 @@ const struct command cli_commands[] = {
      CONTROL_TIMEOUT_MS, .lists_keys = true},
     {"deny list", "", 0, 0, "list the denials in force, oldest first",
      "A shape in the list can be pasted into run, explain and deny add.", deny_list,
-     deny_print_list, OPTION(STATE), CONTROL_TIMEOUT_MS},
+     deny_print_list,
+     OPTION(STATE) | OPTION(OP) | OPTION(OVERRIDE) | OPTION(REASON) | OPTION(NEWER) | OPTION(OLDER),
+     CONTROL_TIMEOUT_MS},
     {"deny show", "ID", 1, 1, "show one denial and its evidence",
      "The start of an id is enough, if no other begins the same way.", deny_show, deny_print_one,
      OPTION(STATE), CONTROL_TIMEOUT_MS},
@@ -79,8 +102,10 @@ const struct command cli_commands[] = {
      CONTROL_TIMEOUT_MS},
     {"policy check", "FILE", 1, 1, "check a policy file without applying it",
      "It needs no daemon. The policy may name the shipped overrides and those in --overrides;\n"
-     "without that option, those of a running daemon too.",
-     policy_check, policy_print_check, OPTION(OVERRIDES), CONTROL_TIMEOUT_MS},
+     "without that option, those of a running daemon too, and it then shows which of that "
+     "daemon's\n"
+     "recent shapes would change hands. It warns of rules that can never match.",
+     policy_check, policy_print_check, OPTION(OVERRIDES), REVIEW_TIMEOUT_MS},
     {"policy reload", "", 0, 0, "make the daemon read its policy and its overrides now",
      "An invalid policy or manifest is an error, and leaves its last good version in force.",
      policy_reload, policy_print_reload, 0, CONTROL_TIMEOUT_MS},
@@ -98,5 +123,20 @@ const struct command cli_commands[] = {
      override_check, override_print_check,
      OPTION(DEVICE) | OPTION(ARCH) | OPTION(CALL) | OPTION(POLICY) | OPTION(OVERRIDES),
      LONG_TIMEOUT_MS, .lists_keys = true},
+    {"shapes", "", 0, 0, "print the shapes that the daemon knows, as a list for warm",
+     "There is one for each shape class that it has served, warmed or imported.", shapes_list,
+     shapes_print, 0, CONTROL_TIMEOUT_MS},
+    {"warm", "FILE", 1, 1, "compile and try a list of shapes, ahead of any call",
+     "Each line of FILE is OP KEY=VALUE..., as `ovctl shapes` and `ovctl export` write them, and "
+     "-\n"
+     "is standard input. Without --device, it warms one device of each model.",
+     warm_file, warm_print, OPTION(DEVICE), LONG_TIMEOUT_MS, .lists_keys = true},
+    {"export", "FILE", 1, 1, "write the denials and shapes as text, for other nodes",
+     "Files from several nodes can be joined with cat or sort -u. - is standard output.",
+     export_file, export_print, 0, CONTROL_TIMEOUT_MS},
+    {"import", "FILE", 1, 1, "merge the denials and shapes of an exported file",
+     "If any line is invalid, nothing is merged. Denials for another device or compiler are kept,\n"
+     "but do not apply. - is standard input.",
+     import_file, import_print, 0, REVIEW_TIMEOUT_MS},
     {NULL},
 };

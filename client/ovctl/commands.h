@@ -6,8 +6,14 @@
 typedef int command_act(struct cli *cli, json_t **answer, struct error *err);
 typedef void command_print(const json_t *answer);
 
-command_act status_get;
-command_print status_print;
+command_act status_get, health_get, metrics_get;
+command_print status_print, health_print, metrics_print;
+
+command_act top_show;
+command_print top_print;
+
+command_act events_list;
+command_print events_print;
 
 command_act run_op;
 command_print run_print;
@@ -29,3 +35,6 @@ command_print policy_print_check, policy_print_reload;
 
 command_act override_list, override_new, override_check;
 command_print override_print_list, override_print_new, override_print_check;
+
+command_act shapes_list, warm_file, export_file, import_file;
+command_print shapes_print, warm_print, export_print, import_print;

@@ -1,66 +1,99 @@
 /* ovctl deny list, show, add and rm. */
+#include <strings.h>
+
+#include "base/array.h"
+#include "base/text.h"
 #include "client/ovctl/callfile.h"
 #include "client/ovctl/commands.h"
+#include "client/ovctl/denials.h"
 #include "client/ovctl/holdings.h"
-#include "client/ovctl/offline.h"
 #include "client/ovctl/print.h"
 #include "client/ovctl/remote.h"
 #include "client/ovctl/settings.h"
 #include "client/ovctl/view.h"
+#include "proto/reason.h"
 
-static int fetch_page(const struct cli *cli, Ovd__ListDenials *query, json_t **page,
-                      struct error *err)
+/* Each condition is NULL if it was not asked for. Times in UTC compare as text. */
+struct filter {
+    const char *op, *override, *reason;
+    json_t *earliest, *latest;
+    json_t *passed;
+};
+
+static int check_reason(const char *reason, struct error *err)
 {
-    if (cli->options[OPTION_STATE]) {
-        Ovd__OfflineRequest request = OVD__OFFLINE_REQUEST__INIT;
-        request.state = (char *)cli->options[OPTION_STATE];
-        request.body_case = OVD__OFFLINE_REQUEST__BODY_LIST_DENIALS;
-        request.list_denials = query;
-        return offline_ask(cli, &request, "denials", page, err);
-    }
+    static const char *const REASONS[] = {REASONS_OF_DENIALS};
+    char known[256] = "";
 
-    Ovd__Request request = OVD__REQUEST__INIT;
-    request.body_case = OVD__REQUEST__BODY_LIST_DENIALS;
-    request.list_denials = query;
-    return remote_ask(cli, &request, "denials", page, err);
+    for (size_t i = 0; i < ARRAY_COUNT(REASONS); i++) {
+        if (strcasecmp(reason, REASONS[i]) == 0)
+            return 0;
+        text_append_item(known, sizeof known, REASONS[i]);
+    }
+    return error_set(err, ERR_USAGE, "unknown reason '%.80s': expected %s", reason, known);
 }
 
-/* Adds every denial whose id begins with `prefix` to `denials`. */
-static int fetch(const struct cli *cli, char *prefix, json_t *denials, struct error *err)
+static int read_age(const struct cli *cli, enum cli_option option, json_t **then, struct error *err)
 {
-    Ovd__ListDenials query = OVD__LIST_DENIALS__INIT;
-    json_t *page = NULL;
-    int rc;
+    uint64_t ms = 0;
+    int rc = cli_duration(cli, option, &ms, err);
+    time_t seconds = time(NULL) - (time_t)(ms / 1000);
 
-    query.prefix = prefix;
-    do {
-        json_t *previous = page; /* it owns query.after */
-        page = NULL;
-        rc = fetch_page(cli, &query, &page, err);
-        json_decref(previous);
-        json_array_extend(denials, json_object_get(page, "denials"));
-        query.after = (char *)view_string(page, "next", NULL);
-    } while (query.after);
-    print_warning(page);
-    json_decref(page);
+    *then = ms ? view_time(seconds > 0 ? seconds : 1) : NULL;
     return rc;
+}
+
+static int read_filter(const struct cli *cli, struct filter *filter, struct error *err)
+{
+    const struct op *op;
+
+    filter->op = cli->options[OPTION_OP];
+    filter->override = cli->options[OPTION_OVERRIDE];
+    filter->reason = cli->options[OPTION_REASON];
+    if ((filter->op && op_find(filter->op, &op, err)) ||
+        (filter->reason && check_reason(filter->reason, err)) ||
+        read_age(cli, OPTION_NEWER, &filter->earliest, err) ||
+        read_age(cli, OPTION_OLDER, &filter->latest, err))
+        return ERR_USAGE;
+    return 0;
+}
+
+static bool has(const json_t *denial, const char *key, const char *wanted)
+{
+    return !wanted || strcasecmp(view_string(denial, key, ""), wanted) == 0;
+}
+
+static void sift(void *context, json_t *denial)
+{
+    const struct filter *filter = context;
+    const char *created = view_string(denial, "created", "");
+
+    if (has(denial, "op", filter->op) && has(denial, "override", filter->override) &&
+        has(denial, "reason", filter->reason) &&
+        (!filter->earliest || strcmp(created, json_string_value(filter->earliest)) >= 0) &&
+        (!filter->latest || strcmp(created, json_string_value(filter->latest)) < 0))
+        json_array_append(filter->passed, denial);
 }
 
 int deny_list(struct cli *cli, json_t **answer, struct error *err)
 {
-    json_t *denials = json_array();
-    int rc = fetch(cli, "", denials, err);
+    struct filter filter = {.passed = json_array()};
+    int rc = read_filter(cli, &filter, err);
 
     if (!rc)
-        *answer = view_oldest_first(denials);
-    json_decref(denials);
+        rc = denials_visit(cli, "", sift, &filter, err);
+    if (!rc)
+        *answer = view_oldest_first(filter.passed);
+    json_decref(filter.earliest);
+    json_decref(filter.latest);
+    json_decref(filter.passed);
     return rc;
 }
 
 int deny_show(struct cli *cli, json_t **answer, struct error *err)
 {
     json_t *denials = json_array();
-    int rc = fetch(cli, cli->args[0], denials, err);
+    int rc = denials_visit(cli, cli->args[0], sift, &(struct filter){.passed = denials}, err);
     size_t count = json_array_size(denials);
 
     if (!rc && count == 0)
@@ -150,6 +183,7 @@ void deny_print_list(const json_t *answer)
         {"HITS", "hits"},
         {"CREATED", "created"},
         {"EXPIRES", "expires", "never"},
+        {"ONLY FOR", "foreign"},
         {"SHAPE", "shape", "(any)"},
         {NULL},
     };
@@ -170,6 +204,7 @@ void deny_print_one(const json_t *answer)
         {"scope", "scope"},
         {"reason", "reason"},
         {"detail", "detail"},
+        {"only for", "foreign"},
         {"created", "created"},
         {"expires", "expires", "never"},
         {"hits", "hits"},

@@ -36,3 +36,17 @@ int keys_check_agreement(const struct shape *pattern, const struct call *call, s
     }
     return 0;
 }
+
+Ovd__Explain *keys_question(struct keys_question *out, const struct shape *shape,
+                            const char *device)
+{
+    Ovd__Explain *message = &out->message;
+
+    ovd__explain__init(message);
+    message->op = (char *)shape->op->name;
+    message->device = (char *)device;
+    message->keys = out->keys;
+    for (char *rest = shape_format(shape, out->text); rest;)
+        out->keys[message->n_keys++] = strsep(&rest, " ");
+    return message;
+}

@@ -3,6 +3,7 @@
 
 #include "client/ovctl/cli.h"
 #include "kernels/shape.h"
+#include "ovd.pb-c.h"
 
 /* The arguments are OP KEY=VALUE... Gives a checked call of that shape. */
 int keys_example(const struct cli *cli, struct call *call, struct error *err);
@@ -13,3 +14,13 @@ int keys_pattern(const struct cli *cli, struct shape *pattern, struct call *call
 
 /* Once that call has its tensors and has been checked: that they are as the keys said. */
 int keys_check_agreement(const struct shape *pattern, const struct call *call, struct error *err);
+
+/* A request to explain a shape, with what it points to. */
+struct keys_question {
+    Ovd__Explain message;
+    char text[SHAPE_TEXT_BYTES], *keys[OP_MAX_ATTRS];
+};
+
+/* It borrows `device`. */
+Ovd__Explain *keys_question(struct keys_question *out, const struct shape *shape,
+                            const char *device);

@@ -17,7 +17,6 @@
 #include "proto/frame.h"
 
 #define CHILD_SOCKET 3
-#define QUICK_ANSWER_MS 1000
 
 static int spawn(int socket, pid_t *pid, struct error *err)
 {
@@ -105,7 +104,7 @@ int offline_ask_like_daemon(const struct cli *cli, Ovd__OfflineRequest *request,
     json_t *listing = NULL, *override;
     size_t i;
 
-    borrowed.timeout_ms = QUICK_ANSWER_MS;
+    borrowed.timeout_ms = REMOTE_QUICK_ANSWER_MS;
     if (cli->folder_count || remote_list_overrides(&borrowed, &listing, err))
         return offline_ask(cli, request, body, answer, err);
 

@@ -28,27 +28,63 @@ int remote_unwrap(const ProtobufCMessage *reply, const char *body, json_t **answ
     return *answer ? 0 : error_set(err, ERR_PROTOCOL, "the reply holds no %s", body);
 }
 
+int remote_call(const struct cli *cli, ovd_client *client, Ovd__Request *request, const char *body,
+                json_t **answer, struct error *err)
+{
+    Ovd__Reply *reply = NULL;
+    int rc = remote_check(control_call(client, request, cli->timeout_ms, &reply), err);
+
+    if (!rc)
+        rc = remote_unwrap(&reply->base, body, answer, err);
+    frame_free(reply);
+    return rc;
+}
+
 int remote_ask(const struct cli *cli, Ovd__Request *request, const char *body, json_t **answer,
                struct error *err)
 {
     ovd_client *client = NULL;
-    Ovd__Reply *reply = NULL;
     int rc = remote_connect(cli, &client, err);
 
     if (!rc)
-        rc = remote_check(control_call(client, request, cli->timeout_ms, &reply), err);
-    if (!rc)
-        rc = remote_unwrap(&reply->base, body, answer, err);
-    frame_free(reply);
+        rc = remote_call(cli, client, request, body, answer, err);
     ovd_close(client);
     return rc;
 }
 
+int remote_status(const struct cli *cli, json_t **answer, struct error *err)
+{
+    return remote_ask(cli, REQUEST(STATUS, status, NOTHING), "status", answer, err);
+}
+
+int remote_activity(const struct cli *cli, json_t **shapes, struct error *err)
+{
+    json_t *activity = NULL;
+    int rc =
+        remote_ask(cli, REQUEST(LIST_ACTIVITY, list_activity, NOTHING), "activity", &activity, err);
+
+    *shapes = json_incref(json_object_get(activity, "shapes"));
+    json_decref(activity);
+    return rc;
+}
+
+json_t *remote_one_of_each_model(const json_t *status)
+{
+    json_t *devices = json_array(), *models = json_object(), *device;
+    size_t i;
+
+    json_array_foreach (json_object_get(status, "devices"), i, device) {
+        const char *model = view_string(device, "model", "");
+        if (!json_object_get(models, model))
+            json_array_append(devices, device);
+        json_object_set(models, model, device);
+    }
+    json_decref(models);
+    return devices;
+}
+
 int remote_list_overrides(const struct cli *cli, json_t **answer, struct error *err)
 {
-    Ovd__Request request = OVD__REQUEST__INIT;
-
-    request.body_case = OVD__REQUEST__BODY_LIST_OVERRIDES;
-    request.list_overrides = &(Ovd__Empty)OVD__EMPTY__INIT;
-    return remote_ask(cli, &request, "overrides", answer, err);
+    return remote_ask(cli, REQUEST(LIST_OVERRIDES, list_overrides, NOTHING), "overrides", answer,
+                      err);
 }

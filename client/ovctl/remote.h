@@ -4,6 +4,15 @@
 #include "client/lib/control.h"
 #include "client/ovctl/cli.h"
 
+/* For a daemon that the command can do without. */
+#define REMOTE_QUICK_ANSWER_MS 1000
+
+/* A request with one member of its body set, as in REQUEST(STATUS, status, NOTHING). */
+#define REQUEST(CASE, member, value)                                     \
+    (&(Ovd__Request){PROTOBUF_C_MESSAGE_INIT(&ovd__request__descriptor), \
+                     .body_case = OVD__REQUEST__BODY_##CASE, .member = (value)})
+#define NOTHING (&(Ovd__Empty)OVD__EMPTY__INIT)
+
 /* The caller closes *client. */
 int remote_connect(const struct cli *cli, ovd_client **client, struct error *err);
 
@@ -15,8 +24,19 @@ int remote_check(int rc, struct error *err);
 int remote_ask(const struct cli *cli, Ovd__Request *request, const char *body, json_t **answer,
                struct error *err);
 
+/* The same, on a connection that stays open. */
+int remote_call(const struct cli *cli, ovd_client *client, Ovd__Request *request, const char *body,
+                json_t **answer, struct error *err);
+
 /* Gives the member `body` of a reply as JSON, or an error if the reply holds something else. */
 int remote_unwrap(const ProtobufCMessage *reply, const char *body, json_t **answer,
                   struct error *err);
 
 int remote_list_overrides(const struct cli *cli, json_t **answer, struct error *err);
+int remote_status(const struct cli *cli, json_t **answer, struct error *err);
+
+/* The shape classes that the daemon knows, the most recently seen first. */
+int remote_activity(const struct cli *cli, json_t **shapes, struct error *err);
+
+/* The first of a status's devices of each model, as verdicts hold for a model. A new reference. */
+json_t *remote_one_of_each_model(const json_t *status);

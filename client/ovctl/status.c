@@ -21,11 +21,8 @@ static bool is_degraded(const json_t *status)
 
 int status_get(struct cli *cli, json_t **answer, struct error *err)
 {
-    Ovd__Request request = OVD__REQUEST__INIT;
+    int rc = remote_status(cli, answer, err);
 
-    request.body_case = OVD__REQUEST__BODY_STATUS;
-    request.status = &(Ovd__Empty)OVD__EMPTY__INIT;
-    int rc = remote_ask(cli, &request, "status", answer, err);
     if (!rc)
         json_object_set_new(*answer, "health",
                             json_string(is_degraded(*answer) ? "degraded" : "ok"));

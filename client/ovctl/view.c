@@ -28,9 +28,9 @@ json_t *view_real(double value)
     return isfinite(value) ? json_real(value) : json_null();
 }
 
-static bool is_time(const ProtobufCFieldDescriptor *field)
+bool view_is_time(const ProtobufCFieldDescriptor *field)
 {
-    static const char *const TIMES[] = {"created", "expires", "loaded", "started"};
+    static const char *const TIMES[] = {"created", "expires", "loaded", "seen", "started"};
 
     for (size_t i = 0; i < ARRAY_COUNT(TIMES); i++) {
         if (strcmp(field->name, TIMES[i]) == 0)
@@ -39,7 +39,7 @@ static bool is_time(const ProtobufCFieldDescriptor *field)
     return false;
 }
 
-static json_t *view_time(time_t seconds)
+json_t *view_time(time_t seconds)
 {
     struct tm utc;
     char text[40] = "";
@@ -111,6 +111,14 @@ static json_t *adapt(const ProtobufCMessage *message, json_t *object)
         json_object_set_new(object, "user", view_user(fault->uid));
         json_object_set_new(object, "shape", view_keys(fault->shape_class));
         json_object_del(object, "shape_class");
+    } else if (type == &ovd__shape_activity__descriptor) {
+        const Ovd__ShapeActivity *row = (const Ovd__ShapeActivity *)message;
+        json_object_set_new(object, "shape", view_keys(row->shape_class));
+        json_object_set_new(object, "example", view_keys(row->example));
+        json_object_set_new(object, "speedup", view_real(row->speedup > 0 ? row->speedup : NAN));
+        json_object_set_new(object, "share_overridden",
+                            view_real((double)row->overridden / (double)row->calls));
+        json_object_del(object, "shape_class");
     } else if (type == &ovd__run__descriptor) {
         return json_pack("{sO sO sO}", "op", json_object_get(object, "op"), "tensors",
                          json_object_get(object, "tensors"), "scalars",
@@ -139,7 +147,7 @@ static json_t *view_value(const ProtobufCFieldDescriptor *field, const void *val
     case PROTOBUF_C_TYPE_INT64:
     case PROTOBUF_C_TYPE_UINT64: {
         int64_t number = ((const int64_t *)values)[i];
-        return is_time(field) ? view_time(number) : json_integer(number);
+        return view_is_time(field) ? view_time(number) : json_integer(number);
     }
     default:
         return json_null();
@@ -163,16 +171,20 @@ static json_t *by_name(json_t *list)
     return object;
 }
 
+bool view_is_by_name(const ProtobufCFieldDescriptor *field)
+{
+    return field->descriptor == &ovd__attribute__descriptor ||
+           field->descriptor == &ovd__counter__descriptor ||
+           field->descriptor == &ovd__scalar__descriptor;
+}
+
 static json_t *view_list(const ProtobufCFieldDescriptor *field, const void *values, size_t count)
 {
-    bool named = field->descriptor == &ovd__attribute__descriptor ||
-                 field->descriptor == &ovd__counter__descriptor ||
-                 field->descriptor == &ovd__scalar__descriptor;
     json_t *list = json_array();
 
     for (size_t i = 0; i < count; i++)
         json_array_append_new(list, view_value(field, values, i));
-    return named ? by_name(list) : list;
+    return view_is_by_name(field) ? by_name(list) : list;
 }
 
 json_t *view_message(const ProtobufCMessage *message)
@@ -215,6 +227,35 @@ json_t *view_shape(const struct shape *shape)
     return object;
 }
 
+json_t *view_with_brief_shape(const json_t *object)
+{
+    const json_t *shape = json_object_get(object, "shape");
+    json_t *copy = json_copy((json_t *)object), *brief = json_copy((json_t *)shape);
+    struct error ignored;
+    const struct op *op;
+
+    json_object_set_new(copy, "shape", brief);
+    if (op_find(view_string(object, "op", ""), &op, &ignored))
+        return copy;
+    for (int i = 0; i < op->attr_count; i++) {
+        const struct op_attr *attr = &op->attrs[i];
+        const json_t *value = json_object_get(shape, attr->name);
+        int source = op_attr_source(op, i);
+
+        if (!(attr->words || attr->alignment) || !attr->fallback ||
+            strcmp(attr->name, "dtype") == 0)
+            continue;
+
+        json_t *usual = source >= 0   ? json_incref(json_object_get(shape, op->attrs[source].name))
+                        : attr->words ? json_string(attr->fallback)
+                                      : json_integer(strtol(attr->fallback, NULL, 10));
+        if (json_equal(value, usual))
+            json_object_del(brief, attr->name);
+        json_decref(usual);
+    }
+    return copy;
+}
+
 /* RFC 3339 times in UTC sort as text. */
 static int compare_age(const void *a, const void *b)
 {
@@ -226,12 +267,17 @@ static int compare_age(const void *a, const void *b)
 
 json_t *view_oldest_first(const json_t *list)
 {
+    return view_sorted(list, compare_age);
+}
+
+json_t *view_sorted(const json_t *list, int (*compare)(const void *a, const void *b))
+{
     size_t count = json_array_size(list);
     json_t **order = alloc_zeroed(count, sizeof(json_t *)), *sorted = json_array();
 
     for (size_t i = 0; i < count; i++)
         order[i] = json_array_get(list, i);
-    qsort(order, count, sizeof(json_t *), compare_age);
+    qsort(order, count, sizeof(json_t *), compare);
     for (size_t i = 0; i < count; i++)
         json_array_append(sorted, order[i]);
     free(order);

@@ -7,12 +7,11 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "base/text.h"
 #include "daemon/child/role.h"
 #include "daemon/installed.h"
 #include "daemon/offline/check.h"
 #include "daemon/offline/copy.h"
-#include "daemon/policy/policy.h"
+#include "daemon/offline/review.h"
 #include "daemon/store/denylist.h"
 #include "daemon/wire.h"
 #include "proto/frame.h"
@@ -40,19 +39,9 @@ static void send_folder(Ovd__Folder *folder)
     SEND(FOLDER, folder, folder);
 }
 
-static int check_policy(char *path, const struct registry *registry, struct error *err)
+static void send_policy(Ovd__PolicyReport *report)
 {
-    Ovd__PolicyStatus status = OVD__POLICY_STATUS__INIT;
-    struct policy *policy = NULL;
-    int rc = policy_load(path, registry, &policy, err);
-
-    if (!rc) {
-        status.path = text_sanitize(path, false);
-        status.rules = (uint32_t)policy_rule_count(policy);
-        SEND(POLICY, policy, &status);
-    }
-    policy_free(policy);
-    return rc;
+    SEND(POLICY, policy, report);
 }
 
 static int list_denials(const char *state, const Ovd__ListDenials *request, struct error *err)
@@ -77,7 +66,7 @@ static int answer_with(struct registry *registry, const Ovd__OfflineRequest *req
 
     switch (request->body_case) {
     case OVD__OFFLINE_REQUEST__BODY_CHECK_POLICY:
-        return check_policy(request->check_policy, registry, err);
+        return review_policy(registry, request->check_policy, send_policy, err);
     case OVD__OFFLINE_REQUEST__BODY_CHECK_OVERRIDE:
         return check_override(registry, request->check_override, send_report, err);
     case OVD__OFFLINE_REQUEST__BODY_LIST_OVERRIDES:

@@ -30,12 +30,12 @@ int64_t matcher_arch(const char *name)
     return strtol(number, NULL, 10);
 }
 
-static enum backend backend_of_arch(int64_t arch)
+enum backend matcher_backend_of_arch(int64_t arch)
 {
     return arch < (int64_t)ARRAY_COUNT(CPUS) ? BACKEND_HOST : BACKEND_CUDA;
 }
 
-static const struct op_filter *find_filter(const struct matcher *matcher, const struct op *op)
+const struct op_filter *matcher_filter(const struct matcher *matcher, const struct op *op)
 {
     for (size_t i = 0; i < matcher->filter_count; i++) {
         if (matcher->filters[i].op == op)
@@ -46,7 +46,7 @@ static const struct op_filter *find_filter(const struct matcher *matcher, const 
 
 static void add_filter(struct matcher *matcher, const struct op *op)
 {
-    if (find_filter(matcher, op))
+    if (matcher_filter(matcher, op))
         return;
     matcher->filters =
         alloc_resize(matcher->filters, matcher->filter_count + 1, sizeof *matcher->filters);
@@ -97,10 +97,10 @@ static int read_arch(const struct document *doc, const struct field *item, struc
                              "unknown arch '%.80s': expected sm_ and a number (as in sm_90)%s",
                              name, cpus);
     }
-    if (!values_accept(&matcher->backends, backend_of_arch(arch)))
+    if (!values_accept(&matcher->backends, matcher_backend_of_arch(arch)))
         return document_fail(doc, item->value,
                              "arch '%s' can never match: this rule's backend excludes %s", name,
-                             backend_name(backend_of_arch(arch)));
+                             backend_name(matcher_backend_of_arch(arch)));
     values_add(&matcher->archs, arch);
     return 0;
 }
@@ -219,13 +219,13 @@ void matcher_clear(struct matcher *matcher)
 
 bool matcher_takes_op(const struct matcher *matcher, const struct op *op)
 {
-    return find_filter(matcher, op) != NULL;
+    return matcher_filter(matcher, op) != NULL;
 }
 
 bool matcher_takes_backend(const struct matcher *matcher, enum backend backend)
 {
     for (size_t i = 0; i < matcher->archs.count; i++) {
-        if (backend_of_arch(matcher->archs.ranges[i].min) == backend)
+        if (matcher_backend_of_arch(matcher->archs.ranges[i].min) == backend)
             return true;
     }
     return matcher->archs.count == 0 && values_accept(&matcher->backends, backend);
@@ -234,7 +234,7 @@ bool matcher_takes_backend(const struct matcher *matcher, enum backend backend)
 bool matcher_takes(const struct matcher *matcher, const struct shape *shape, enum backend backend,
                    int64_t arch)
 {
-    const struct op_filter *filter = find_filter(matcher, shape->op);
+    const struct op_filter *filter = matcher_filter(matcher, shape->op);
 
     for (int i = 0; filter && i < shape->op->attr_count; i++) {
         if (!values_accept(&filter->attrs[i], shape->values[i]))

@@ -23,6 +23,10 @@ void matcher_clear(struct matcher *matcher);
 
 /* The number that stands for an architecture, or -1 if the name is unknown. */
 int64_t matcher_arch(const char *name);
+enum backend matcher_backend_of_arch(int64_t arch);
+
+/* NULL if it takes no call of that op. */
+const struct op_filter *matcher_filter(const struct matcher *matcher, const struct op *op);
 
 bool matcher_takes_op(const struct matcher *matcher, const struct op *op);
 bool matcher_takes_backend(const struct matcher *matcher, enum backend backend);

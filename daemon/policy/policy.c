@@ -7,23 +7,10 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "base/units.h"
-#include "daemon/policy/settings.h"
+#include "daemon/policy/rule.h"
 
 enum { TOP_VERSION, TOP_DEFAULTS, TOP_RULES, TOP_COUNT };
 enum { RULE_NAME, RULE_MATCH, RULE_SETTINGS, RULE_COUNT = RULE_SETTINGS + SETTINGS_KEY_COUNT };
-
-struct rule {
-    char name[POLICY_RULE_NAME_BYTES]; /* empty if it has none */
-    size_t line;
-    struct matcher matcher;
-    struct settings settings;
-};
-
-struct policy {
-    struct settings defaults;
-    struct rule *rules;
-    size_t rule_count;
-};
 
 struct parser {
     struct document doc;
@@ -62,8 +49,8 @@ static int read_name(struct parser *parser, const struct field *field, struct ru
     if (*first != rule)
         return document_fail(doc, field->value,
                              "duplicate rule name '%s': it is already on line %zu", name,
-                             (*first)->line);
-    rule->line = field->value->start_mark.line + 1;
+                             (*first)->name_line);
+    rule->name_line = field->value->start_mark.line + 1;
     return 0;
 }
 
@@ -73,6 +60,8 @@ static int read_rule(struct parser *parser, const yaml_node_t *node, struct rule
     struct field fields[RULE_COUNT] = {{"name"}, {"match"}};
     bool empty = true;
 
+    rule->line = node->start_mark.line + 1;
+    rule->column = node->start_mark.column + 1;
     settings_name_fields(&fields[RULE_SETTINGS]);
     if (fields_read(doc, &(struct field){"a rule", node, node}, fields, RULE_COUNT))
         return ERR_INVALID;

@@ -10,7 +10,7 @@
 
 enum { BOUND_MIN, BOUND_MAX, BOUND_MULTIPLE_OF, BOUND_COUNT };
 
-static void add_range(struct value_set *set, struct value_range range)
+void values_add_range(struct value_set *set, struct value_range range)
 {
     /* The array is full whenever its count is a power of two. */
     if ((set->count & (set->count - 1)) == 0)
@@ -20,7 +20,7 @@ static void add_range(struct value_set *set, struct value_range range)
 
 void values_add(struct value_set *set, int64_t value)
 {
-    add_range(set, (struct value_range){value, value, 1});
+    values_add_range(set, (struct value_range){value, value, 1});
 }
 
 void values_clear(struct value_set *set)
@@ -29,7 +29,7 @@ void values_clear(struct value_set *set)
     *set = (struct value_set){0};
 }
 
-static bool in_range(const struct value_range *range, int64_t value)
+bool values_in_range(const struct value_range *range, int64_t value)
 {
     return value >= range->min && value <= range->max && value % range->multiple_of == 0;
 }
@@ -37,7 +37,7 @@ static bool in_range(const struct value_range *range, int64_t value)
 bool values_accept(const struct value_set *set, int64_t value)
 {
     for (size_t i = 0; i < set->count; i++) {
-        if (in_range(&set->ranges[i], value))
+        if (values_in_range(&set->ranges[i], value))
             return true;
     }
     return set->count == 0;
@@ -46,9 +46,9 @@ bool values_accept(const struct value_set *set, int64_t value)
 static bool can_match(const struct value_range *range, const struct op_attr *attr)
 {
     if (!attr->alignment)
-        return in_range(range, range->max - range->max % range->multiple_of);
+        return values_in_range(range, range->max - range->max % range->multiple_of);
     for (int64_t align = 1; align <= OVD_MAX_ALIGN; align *= 2) {
-        if (in_range(range, align))
+        if (values_in_range(range, align))
             return true;
     }
     return false;
@@ -89,7 +89,7 @@ static int read_range(const struct document *doc, const struct field *item,
                              range.min > range.max ? "min is above max"
                              : attr->alignment     ? "no alignment is in that range"
                                                    : "no multiple is in that range");
-    add_range(set, range);
+    values_add_range(set, range);
     return 0;
 }
 

@@ -17,6 +17,8 @@ struct value_set {
 int values_read(const struct document *doc, const struct field *item, const struct op_attr *attr,
                 struct value_set *set);
 void values_add(struct value_set *set, int64_t value);
+void values_add_range(struct value_set *set, struct value_range range);
 void values_clear(struct value_set *set);
 
+bool values_in_range(const struct value_range *range, int64_t value);
 bool values_accept(const struct value_set *set, int64_t value);

@@ -1,0 +1,78 @@
+#include "daemon/offline/review.h"
+
+#include <stdlib.h>
+
+#include "base/alloc.h"
+#include "base/text.h"
+#include "daemon/policy/shadow.h"
+#include "daemon/wire.h"
+
+#define MAX_WARNINGS 200
+
+struct answer {
+    Ovd__Supposition message;
+    Ovd__Settings settings;
+    char *use[REGISTRY_MAX_OVERRIDES];
+};
+
+static void add_warning(void *context, const char *warning)
+{
+    Ovd__PolicyReport *report = context;
+
+    if (report->n_warnings < MAX_WARNINGS)
+        report->warnings[report->n_warnings++] = alloc_string(warning);
+}
+
+static int answer_question(const struct policy *policy, const struct registry *registry,
+                           const Ovd__PolicyQuestion *question, struct answer *out,
+                           struct error *err)
+{
+    enum backend backend =
+        strcmp(question->backend, backend_name(BACKEND_CUDA)) == 0 ? BACKEND_CUDA : BACKEND_HOST;
+    const struct override *candidates[REGISTRY_MAX_OVERRIDES];
+    const struct op *op;
+    struct shape shape;
+
+    if (op_find(question->op, &op, err) || shape_pattern_text(op, question->keys, &shape, err))
+        return err->code;
+
+    struct policy_match match = policy_match(policy, &shape, backend, question->arch);
+    ovd__supposition__init(&out->message);
+    out->settings = wire_settings(match.settings);
+    out->message.settings = &out->settings;
+    out->message.rule = (char *)(match.rule ? match.rule : "");
+    out->message.use = out->use;
+    out->message.n_use = policy_candidates(match.settings, registry, op, backend, candidates);
+    for (size_t i = 0; i < out->message.n_use; i++)
+        out->use[i] = (char *)candidates[i]->name;
+    return 0;
+}
+
+int review_policy(const struct registry *registry, const Ovd__CheckPolicy *request,
+                  void (*send)(Ovd__PolicyReport *report), struct error *err)
+{
+    struct answer *answers = alloc_zeroed(request->n_questions, sizeof *answers);
+    Ovd__PolicyReport report = OVD__POLICY_REPORT__INIT;
+    char *warnings[MAX_WARNINGS];
+    struct policy *policy = NULL;
+    int rc = policy_load(request->path, registry, &policy, err);
+
+    report.warnings = warnings;
+    report.answers = alloc_zeroed(request->n_questions, sizeof(Ovd__Supposition *));
+    for (size_t i = 0; !rc && i < request->n_questions; i++) {
+        report.answers[report.n_answers++] = &answers[i].message;
+        rc = answer_question(policy, registry, request->questions[i], &answers[i], err);
+    }
+    if (!rc) {
+        shadow_find(policy, request->path, add_warning, &report);
+        report.path = text_sanitize(request->path, false);
+        report.rules = (uint32_t)policy_rule_count(policy);
+        send(&report);
+    }
+    for (size_t i = 0; i < report.n_warnings; i++)
+        free(warnings[i]);
+    free(report.answers);
+    free(answers);
+    policy_free(policy);
+    return rc;
+}
