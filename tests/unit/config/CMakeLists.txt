@@ -2,7 +2,7 @@ add_library(config_fixture STATIC fixture.c)
 target_link_libraries(config_fixture PUBLIC ovd_policy PkgConfig::CMOCKA)
 target_include_directories(config_fixture PRIVATE ${PROJECT_SOURCE_DIR}/tests/unit)
 
-foreach(name binary document registry policy policy_ops live_policy)
+foreach(name binary document registry policy policy_ops live_policy shadow)
   ovd_unit_test(${name} config_fixture)
 endforeach()
 

@@ -1,0 +1,117 @@
+"""ovctl warm and ovctl shapes."""
+
+import pytest
+
+from harness import both_backends
+from harness.rms_norm import RmsNorm
+from harness.terminal import Terminal
+from harness.wire import verdict
+
+
+def listing(daemon, content):
+    path = daemon.folder / "shapes.txt"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+@both_backends
+def test_what_one_daemon_has_seen_warms_another(start_daemon):
+    shapes = [
+        {"sizes": (5, 256)},
+        {"sizes": (100, 1000), "dtype": "bf16", "weight": None, "rstd": False},
+        {"sizes": (3, 512), "dtype": "f16", "residual": True, "weight_offset": 0.5},
+    ]
+    seen = start_daemon()
+    for shape in [*shapes, {"sizes": (7, 256)}]:
+        RmsNorm(seen.connect(), **shape).run(reference=True)
+    text = seen.restart().ovctl("shapes").stdout
+
+    fresh = start_daemon(allow_slower=True)
+    answer = fresh.ovctl.json("warm", listing(fresh, text))
+    assert (answer["overridden"], answer["reference"], answer["pending"]) == (3, 0, 0)
+    client = fresh.restart().connect()
+    for shape in shapes:
+        assert verdict(RmsNorm(client, **shape).run()) == (fresh.shipped, "")
+    assert (client.counters()["compiles"], client.counters()["trials"]) == (0, 0)
+    assert fresh.ovctl("shapes").stdout == text
+
+
+@both_backends
+def test_a_bad_kernel_is_denied_ahead_of_any_call(start_daemon):
+    daemon = start_daemon(faulty="unwritten_tail")
+    path = listing(daemon, "rms_norm m=4 n=64 dtype=f32\nrms_norm m=4 n=66 dtype=f32\n")
+    good, bad = daemon.ovctl.json("warm", path)["shapes"]
+    assert (good["served_by"], bad["reason"], bad["line"]) == (daemon.faulty, "wrong_result", 2)
+    assert [denial.id for denial in daemon.connect().denials()] == [bad["denial"]]
+    assert bad["denial"] in daemon.ovctl("warm", path).stdout
+    assert daemon.connect().counters()["requests"] == 0
+
+
+def test_running_out_of_time_is_a_failure(start_daemon):
+    daemon = start_daemon(faulty="unroll", compile_timeout="60s")
+    path = listing(daemon, "rms_norm m=1 n=32768 dtype=f32")
+    assert daemon.ovctl.json("warm", path, "--timeout", "2s", status=1)["pending"] == 1
+
+
+def test_progress_bar_only_on_a_terminal(daemon):
+    path = listing(daemon, "".join(f"rms_norm_backward n={n}\n" for n in range(1, 41)))
+    with Terminal(daemon.ovctl, "warm", path) as terminal:
+        assert terminal.finish() == 0
+        assert f"\r[{'#' * 15:30}] 20/40 shapes" in terminal.shown
+    assert not daemon.ovctl("warm", path).stderr
+
+
+def test_one_device_of_each_model_unless_told(start_daemon):
+    daemon = start_daemon(args=["--devices", "0,1"])
+    path = listing(daemon, "rms_norm_backward")
+    for options, device in (((), "host0"), (("--device", 1), "host1")):
+        assert [row["device"] for row in daemon.ovctl.json("warm", path, *options)["shapes"]] == [
+            device
+        ]
+
+
+def test_a_file_as_people_save_it(shared_daemon):
+    text = "\ufeff# é\r\n\r\n  RMS_NORM_BACKWARD\tm=3  dtype=torch.float16 # why\r\nprenorm_gemm"
+    rows = shared_daemon.ovctl.json("warm", listing(shared_daemon, text))["shapes"]
+    assert [(row["line"], row["op"]) for row in rows] == [
+        (3, "rms_norm_backward"),
+        (4, "prenorm_gemm"),
+    ]
+    assert rows[0]["shape"]["dtype"] == "f16"
+    assert shared_daemon.ovctl.json("warm", listing(shared_daemon, ""))["shapes"] == []
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b"rms_nrm m=1", "unknown op 'rms_nrm'"),
+        (b"rms_norm rows=1", "no key 'rows'"),
+        (b"rms_norm m 1", "'m' is not KEY=VALUE"),
+        (b"version 2", "this release reads version 1"),
+        ("rms_norm".encode("utf-16"), "save the file as UTF-8"),
+        (b"#" * 40000, "limit of 32 KiB"),
+    ],
+    ids=["op", "key", "pair", "version", "utf-16", "long"],
+)
+def test_a_bad_line_is_named_and_nothing_starts(shared_daemon, line, message):
+    path = listing(shared_daemon, b"rms_norm n=12345\n" + line)
+    error = shared_daemon.ovctl("warm", path, status=1).stderr
+    assert error.startswith(f"{path}:2: ")
+    assert message in error
+    assert "n=12345" not in shared_daemon.ovctl("shapes").stdout
+
+
+def test_a_huge_file_is_refused_unread(ovctl, tmp_path):
+    with open(tmp_path / "huge", "wb") as file:
+        file.truncate((1 << 30) + 1)
+    assert "limit of 1 GiB" in ovctl("warm", "huge", status=1).stderr
+
+
+def test_the_least_recently_seen_shapes_are_forgotten(daemon, client):
+    RmsNorm(client, (1, 1)).run(reference=True)
+    for first in (2, 3000):
+        text = "".join(f"rms_norm m=1 n={n} dtype=f32\n" for n in range(first, first + 2998))
+        daemon.ovctl("import", listing(daemon, text))
+        RmsNorm(client, (1, 1)).run(reference=True)
+    widths = [row["shape"]["n"] for row in daemon.restart().ovctl.json("shapes")]
+    assert widths == [1, *range(5998 - 4095, 5998)]
