@@ -1,5 +1,6 @@
 """A greedy client leaves room for the others, and the cache stays within its limit."""
 
+import itertools
 import os
 import signal
 
@@ -85,3 +86,19 @@ def test_the_cache_drops_the_least_recently_used_and_never_a_denial(start_daemon
     assert (client.counters()["compiles"], client.counters()["trials"]) == (1, 0)
     assert [found.id for found in client.denials()] == [denial]
     daemon.ovctl("deny", "repro", denial, "again")
+
+
+def test_a_full_queue_of_compiles_costs_no_call_its_answer(start_daemon):
+    daemon = start_daemon(faulty="unroll", compile_timeout="10m")
+    client = daemon.connect()
+
+    def queue_is_full():
+        keys = ["m=1", f"n={next(widths)}", "dtype=f32"]
+        outcome = client.call(warm={"shape": {"op": "rms_norm", "keys": keys}}).outcome
+        return client.status().problems or outcome.reason != "pending"
+
+    widths = itertools.count(32768)
+    assert wait_until(queue_is_full, "the queue to fill") == ["256 compiles are waiting already"]
+    assert client.status().compiling <= 256 + 4
+    assert RmsNorm(client, (1, 64)).run().reason == "pending"
+    assert not client.denials()
