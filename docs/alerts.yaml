@@ -40,10 +40,10 @@ groups:
         expr: ovd_fault_reports > 0
         labels: {severity: warning}
         annotations: {summary: "A job failed while it held a lease. See ovctl fault list."}
-      - alert: OvdMostlyFallingBack
+      - alert: OvdMostlyUnused
         expr: >-
-          rate(ovd_fallbacks_total[10m])
-            > 0.5 * sum without (op, route) (rate(ovd_calls_total[10m]))
+          sum without (route) (rate(ovd_calls_total{route=~"reference|declined"}[10m]))
+            > 0.5 * sum without (route) (rate(ovd_calls_total[10m]))
         for: 15m
         labels: {severity: info}
-        annotations: {summary: "Most calls go to the reference. See ovctl top."}
+        annotations: {summary: "No override serves most of an op's calls. See ovctl top."}

@@ -13,19 +13,22 @@
 
 #define LEDGER_MAX_RECORDS 4096
 
-/* One shape class of one variant. The texts are those of a Lease, and end in a NUL. */
+/*
+ * One shape class of one variant. The texts are those of a Lease, and end in a NUL. A record whose
+ * override is "reference" counts a class's declined calls, and has the op's name for its variant.
+ */
 struct ledger_record {
     char class_id[24];
     char override[64];
     char variant[72];
     char shape_class[384];
-    _Atomic uint64_t calls;         /* leased */
+    _Atomic uint64_t calls;         /* leased, or declined */
     _Atomic uint32_t leased_shapes; /* exact shapes in the client's cache, by route */
     _Atomic uint32_t isolated_shapes;
     _Atomic uint32_t running;  /* threads that are inside its host kernel */
     _Atomic uint32_t captured; /* 1 once a graph has taken its kernel */
     _Atomic uint32_t fault;    /* a CUresult that its kernel may have caused, or 0 */
-    uint32_t unused;
+    _Atomic uint32_t declined_shapes;
 };
 
 /*

@@ -26,7 +26,9 @@ static int busiest_first(const void *a, const void *b)
     const json_t *first = *(json_t *const *)a, *second = *(json_t *const *)b;
     int order = compare_by(first, second, "recent_us");
 
-    return order ? order : compare_by(first, second, "kernel_us");
+    if (!order)
+        order = compare_by(first, second, "kernel_us");
+    return order ? order : compare_by(first, second, "calls");
 }
 
 static void sort_shapes(json_t *sample)
@@ -75,11 +77,11 @@ static json_t *describe(const json_t *shape)
 {
     json_t *row = view_with_brief_shape(shape);
 
-    if (view_integer(shape, "calls")) {
+    if (view_integer(shape, "calls"))
         json_object_set_new(row, "share",
                             json_sprintf("%.0f%%", 100 * view_number(shape, "share_overridden")));
+    if (view_number(shape, "kernel_us") > 0)
         json_object_set_new(row, "time", format_time(view_number(shape, "kernel_us")));
-    }
     if (view_number(shape, "speedup") > 0)
         json_object_set_new(row, "gain", json_sprintf("%.1fx", view_number(shape, "speedup")));
     if (view_string(shape, "pending", NULL))

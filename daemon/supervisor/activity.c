@@ -23,7 +23,7 @@ static size_t bucket_of(const struct shape *class)
 }
 
 /* Stored shapes are found by these ids: to change how they are made is to change the format. */
-static char *make_id(const struct shape *shape, char id[DENIAL_ID_BYTES])
+static void make_id(const struct shape *shape, char id[DENIAL_ID_BYTES])
 {
     char class[SHAPE_TEXT_BYTES], hash[DIGEST_TEXT_BYTES];
     struct digest digest;
@@ -33,7 +33,6 @@ static char *make_id(const struct shape *shape, char id[DENIAL_ID_BYTES])
     digest_add_text(&digest, denylist_class(shape, class));
     digest_end(&digest, hash);
     text_copy(id, DENIAL_ID_BYTES, hash);
-    return id;
 }
 
 struct activity_row *activity_find(struct activity *activity, const struct shape *shape)
@@ -52,9 +51,8 @@ struct activity_row *activity_find(struct activity *activity, const struct shape
 static void forget_oldest(struct activity *activity)
 {
     struct activity_row *row = TAILQ_LAST(&activity->rows, activity_rows);
-    char id[DENIAL_ID_BYTES];
 
-    store_remove(activity->store, make_id(&row->example, id), false);
+    store_remove(activity->store, row->id, false);
     TAILQ_REMOVE(&activity->rows, row, link);
     LIST_REMOVE(row, bucket_link);
     activity->count--;
@@ -67,6 +65,7 @@ static struct activity_row *insert(struct activity *activity, const struct shape
 
     if (activity->count == ACTIVITY_MAX_ROWS)
         forget_oldest(activity);
+    make_id(shape, row->id);
     row->class = shape_class(shape);
     row->example = *shape;
     LIST_INSERT_HEAD(&activity->buckets[bucket_of(&row->class)], row, bucket_link);
@@ -77,13 +76,14 @@ static struct activity_row *insert(struct activity *activity, const struct shape
 
 static struct activity_row *insert_and_store(struct activity *activity, const struct shape *shape)
 {
-    char id[DENIAL_ID_BYTES], keys[SHAPE_TEXT_BYTES];
+    struct activity_row *row = insert(activity, shape);
+    char keys[SHAPE_TEXT_BYTES];
     Ovd__KnownShape known = OVD__KNOWN_SHAPE__INIT;
 
     known.op = (char *)shape->op->name;
     known.keys = shape_format(shape, keys);
-    store_put(activity->store, make_id(shape, id), &known.base, false);
-    return insert(activity, shape);
+    store_put(activity->store, row->id, &known.base, false);
+    return row;
 }
 
 bool activity_add(struct activity *activity, const struct shape *shape)
@@ -95,7 +95,8 @@ static void add_usage(struct totals *totals, const struct usage *usage)
 {
     totals->calls += usage->calls;
     totals->overridden += *usage->class_id ? usage->calls : 0;
-    totals->leased += usage->leased ? usage->calls : 0;
+    if (usage->in_client)
+        *(*usage->class_id ? &totals->leased : &totals->declined) += usage->calls;
     totals->kernel_us += usage->kernel_us;
 }
 
@@ -108,8 +109,8 @@ static size_t index_of(const struct op *op)
     return index;
 }
 
-void activity_record(struct activity *activity, const struct shape *shape,
-                     const struct usage *usage)
+struct activity_row *activity_record(struct activity *activity, const struct shape *shape,
+                                     const struct usage *usage)
 {
     struct activity_row *row = activity_find(activity, shape);
 
@@ -120,12 +121,13 @@ void activity_record(struct activity *activity, const struct shape *shape,
     add_usage(&row->totals, usage);
     add_usage(&activity->by_op[index_of(shape->op)], usage);
     row->seen = time(NULL);
-    /* Leased calls are heard of late, and must not hide a decision that has come since. */
-    if (usage->leased && *row->served_by)
-        return;
+    /* A client's own calls are heard of late, and must not hide a decision that has come since. */
+    if (usage->in_client && *row->served_by)
+        return row;
     text_copy(row->served_by, sizeof row->served_by, usage->served_by);
     text_copy(row->reason, sizeof row->reason, usage->reason);
     text_copy(row->class_id, sizeof row->class_id, usage->class_id);
+    return row;
 }
 
 int activity_parse(const Ovd__KnownShape *known, struct shape *shape, struct error *err)

@@ -12,13 +12,14 @@
 #define ACTIVITY_BUCKETS 2048
 
 struct totals {
-    uint64_t calls, overridden, leased;
+    uint64_t calls, overridden, leased, declined;
     double kernel_us;
 };
 
 struct activity_row {
     LIST_ENTRY(activity_row) bucket_link;
     TAILQ_ENTRY(activity_row) link;
+    char id[DENIAL_ID_BYTES];
     struct shape class, example;
     struct totals totals;
     int64_t seen;
@@ -40,17 +41,17 @@ struct activity {
 struct usage {
     const char *served_by, *reason, *class_id;
     uint64_t calls;
-    bool leased;
+    bool in_client; /* leased, or declined if there is no class_id */
     double kernel_us;
 };
 
 /* For one whose store has just been opened. */
 void activity_init(struct activity *activity);
 
-/* Each takes a shape that has a class. NULL if the class is not known. */
+/* Each takes a shape that has a class, and gives its row. Only the first may give NULL. */
 struct activity_row *activity_find(struct activity *activity, const struct shape *shape);
-void activity_record(struct activity *activity, const struct shape *shape,
-                     const struct usage *usage);
+struct activity_row *activity_record(struct activity *activity, const struct shape *shape,
+                                     const struct usage *usage);
 
 /* Makes a class known, with no calls. False if it was already. */
 bool activity_add(struct activity *activity, const struct shape *shape);

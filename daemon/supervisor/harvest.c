@@ -5,20 +5,38 @@
 #include "base/alloc.h"
 #include "proto/frame.h"
 
-static void count(struct daemon *daemon, const struct ledger_record *record, uint64_t calls)
+static void count_class(struct daemon *daemon, const struct op *op,
+                        const struct ledger_record *record, const struct usage *usage)
+{
+    struct error ignored;
+    struct shape class;
+
+    if (!shape_pattern_text(op, record->shape_class, &class, &ignored) && shape_has_class(&class))
+        activity_record(&daemon->activity, &class, usage);
+}
+
+static void count_leased(struct daemon *daemon, const struct ledger_record *record, uint64_t calls)
 {
     Ovd__Proof *proof = records_proof(record, daemon->dispatcher.proofs);
     const struct override *override =
         proof ? registry_find(dispatcher_registry(&daemon->dispatcher), proof->override) : NULL;
-    struct error ignored;
-    struct shape class;
 
-    if (override && !shape_pattern_text(override->op, record->shape_class, &class, &ignored) &&
-        shape_has_class(&class))
-        activity_record(&daemon->activity, &class,
-                        &(struct usage){override->name, "", record->class_id, calls, true,
-                                        (double)calls * proof->kernel_us});
+    if (override)
+        count_class(daemon, override->op, record,
+                    &(struct usage){override->name, "", record->class_id, calls, true,
+                                    (double)calls * proof->kernel_us});
     frame_free(proof);
+}
+
+static void count(struct daemon *daemon, const struct ledger_record *record, uint64_t calls)
+{
+    struct error ignored;
+    const struct op *op;
+
+    if (strcmp(record->override, "reference") != 0)
+        count_leased(daemon, record, calls);
+    else if (!op_find(record->variant, &op, &ignored))
+        count_class(daemon, op, record, &(struct usage){"reference", "", "", calls, true});
 }
 
 /* Brings a record's tally up to date, and gives the calls since. A record may have been reused. */

@@ -1,4 +1,4 @@
-/* Counting leased calls. Clients count them in their ledgers, which are read only on demand. */
+/* Leased and declined calls. Clients count them in their ledgers, which are read on demand. */
 #pragma once
 
 #include "daemon/supervisor/client.h"

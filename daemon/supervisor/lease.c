@@ -56,12 +56,16 @@ static void send_lease(struct asking *asking, Ovd__Lease lease, struct outcome *
 {
     struct dispatcher *dispatcher = asking->entry->dispatcher;
     Ovd__Outcome message = decide_message(outcome, asking->entry->device);
+    struct activity_row *row =
+        activity_record(&asking->request.client->daemon->activity, &asking->entry->shape,
+                        &(struct usage){outcome->served_by, outcome->reason, lease.class_id});
+    char keys[SHAPE_TEXT_BYTES];
 
     lease.outcome = &message;
+    lease.shape_class = shape_format(&row->class, keys);
+    lease.decline_id = *lease.class_id ? "" : row->id;
     lease.generation = atomic_load(dispatcher->generation.number);
     request_reply(&asking->request, REPLY(LEASE, lease, &lease), fd);
-    activity_record(&asking->request.client->daemon->activity, &asking->entry->shape,
-                    &(struct usage){outcome->served_by, outcome->reason, lease.class_id});
     if (*outcome->denial)
         denylist_count_hit(&dispatcher->denylist, outcome->denial);
 }
@@ -99,11 +103,8 @@ static void serve(struct asking *asking, Ovd__Lease lease, struct outcome *outco
                   const struct decision *decision, const struct route *route)
 {
     struct attempt *attempt = decision->attempts[decision->choice.serves];
-    struct shape class = shape_class(&asking->entry->shape);
-    char keys[SHAPE_TEXT_BYTES];
 
     lease.class_id = attempt->class_id;
-    lease.shape_class = shape_format(&class, keys);
     lease.variant = attempt->variant->hash;
     lease.n_operands = asking->operand_count;
     lease.operands = asking->operand_list;

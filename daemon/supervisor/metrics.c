@@ -31,14 +31,15 @@ static void single(struct page *page, const char *name, const char *type, const 
 
 static void write_calls(struct page *page, const struct activity *activity)
 {
-    static const char *const ROUTES[] = {"leased", "isolated", "reference"};
+    static const char *const ROUTES[] = {"leased", "isolated", "reference", "declined"};
 
     begin(page, "calls_total", "counter",
-          "Calls served: by a leased override, by one in the daemon, or by the reference.");
+          "Calls served by a leased override, an isolated one, the reference, or the client.");
     for (size_t i = 0; op_table[i]; i++) {
         const struct totals *totals = &activity->by_op[i];
         uint64_t calls[] = {totals->leased, totals->overridden - totals->leased,
-                            totals->calls - totals->overridden};
+                            totals->calls - totals->overridden - totals->declined,
+                            totals->declined};
 
         for (size_t j = 0; j < ARRAY_COUNT(ROUTES); j++)
             fprintf(page->stream, "ovd_%s{op=\"%s\",route=\"%s\"} %" PRIu64 "\n", page->name,

@@ -97,6 +97,7 @@ static Ovd__ShapeActivity *describe(struct activity_row *row, struct store *proo
     message->calls = row->totals.calls;
     message->overridden = row->totals.overridden;
     message->leased = row->totals.leased;
+    message->declined = row->totals.declined;
     message->kernel_us = row->totals.kernel_us;
     message->speedup = speedup_of(row, proofs);
     message->seen = row->seen;

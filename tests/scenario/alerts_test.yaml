@@ -11,7 +11,6 @@ tests:
       - {series: 'ovd_denials_by_reason_total{instance="well", reason="slower"}', values: 0+1x30}
       - {series: 'ovd_audit_mismatches_total{instance="well"}', values: 0x30}
       - {series: 'ovd_fault_reports{instance="well"}', values: 0x30}
-      - {series: 'ovd_fallbacks_total{instance="well"}', values: 0+1x30}
       - {series: 'ovd_calls_total{instance="well", op="a", route="reference"}', values: 0+1x30}
       - {series: 'ovd_calls_total{instance="well", op="a", route="leased"}', values: 0+9x30}
       - {series: 'up{job="ovd", instance="ill"}', values: 0x30}
@@ -22,7 +21,6 @@ tests:
       - {series: 'ovd_denials_by_reason_total{instance="ill", reason="stray_write"}', values: 0x25 1x4}
       - {series: 'ovd_audit_mismatches_total{instance="ill"}', values: 0x25 1x4}
       - {series: 'ovd_fault_reports{instance="ill"}', values: 1x30}
-      - {series: 'ovd_fallbacks_total{instance="ill"}', values: 0+9x30}
       - {series: 'ovd_calls_total{instance="ill", op="a", route="reference"}', values: 0+9x30}
     promql_expr_test:
       - expr: count by (instance) (ALERTS{alertstate="firing"})

@@ -196,8 +196,10 @@ static void store(ovd_client *client, struct lease *lease, const Ovd__Lease *mes
     if (message && lease->result.route != OVD_DECLINED) {
         if (!holdings_allow(holdings, message, &instead))
             lease_decline(&lease->result, DECLINED_FROZEN, "no kernel served it at the freeze");
-        else if (!(lease->record = holdings_record(holdings, message)))
+        else if (!(lease->record = holdings_record(holdings, message, lease->form.op)))
             decline_for_now(lease, "graphs hold too many shape classes");
+    } else if (message && message->outcome && *message->decline_id) {
+        lease->record = holdings_record(holdings, message, lease->form.op);
     }
     cache_insert(&client->lessee->cache, lease);
     pthread_mutex_unlock(&client->lock);

@@ -69,6 +69,8 @@ static int serve_override(struct task *task, const struct ovd_call *call, const 
         result->size = size;
         if (result->route != OVD_DECLINED)
             rc = serve(task, lease, call, result);
+        else if (lease->record)
+            atomic_fetch_add_explicit(&lease->record->calls, 1, memory_order_relaxed);
     }
     lease_drop(lease);
     return rc;

@@ -48,19 +48,21 @@ static size_t find_vacancy(const struct holdings *holdings)
         return ledger->count;
     for (size_t i = 0; i < LEDGER_MAX_RECORDS; i++) {
         const struct ledger_record *record = &ledger->records[i];
-        if (!holdings_in_use(record) && !record->captured && !record->running && !record->fault &&
-            !holdings->kept[i])
+        if (!holdings_in_use(record) && !record->declined_shapes && !record->captured &&
+            !record->running && !record->fault && !holdings->kept[i])
             return i;
     }
     return LEDGER_MAX_RECORDS;
 }
 
-struct ledger_record *holdings_record(struct holdings *holdings, const Ovd__Lease *message)
+struct ledger_record *holdings_record(struct holdings *holdings, const Ovd__Lease *message,
+                                      const char *op)
 {
+    const char *id = *message->decline_id ? message->decline_id : message->class_id;
     struct ledger *ledger = holdings->ledger;
 
     for (size_t i = 0; i < ledger->count; i++) {
-        if (strcmp(ledger->records[i].class_id, message->class_id) == 0)
+        if (strcmp(ledger->records[i].class_id, id) == 0)
             return &ledger->records[i];
     }
 
@@ -69,9 +71,10 @@ struct ledger_record *holdings_record(struct holdings *holdings, const Ovd__Leas
         return NULL;
 
     struct ledger_record *record = &ledger->records[at];
-    text_copy(record->class_id, sizeof record->class_id, message->class_id);
+    text_copy(record->class_id, sizeof record->class_id, id);
     text_copy(record->override, sizeof record->override, message->outcome->served_by);
-    text_copy(record->variant, sizeof record->variant, message->variant);
+    text_copy(record->variant, sizeof record->variant,
+              *message->decline_id ? op : message->variant);
     text_copy(record->shape_class, sizeof record->shape_class, message->shape_class);
     record->calls = 0;
     holdings->reported[at] = false;
@@ -86,6 +89,8 @@ void holdings_count(const struct lease *lease, int change)
         lease->record->leased_shapes += (uint32_t)change;
     if (lease->result.route == OVD_ISOLATED)
         lease->record->isolated_shapes += (uint32_t)change;
+    if (lease->result.route == OVD_DECLINED && lease->record)
+        lease->record->declined_shapes += (uint32_t)change;
 }
 
 void holdings_freeze(struct holdings *holdings)

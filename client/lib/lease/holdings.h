@@ -16,7 +16,8 @@ int holdings_share(struct holdings *holdings, struct error *err);
 void holdings_clear(struct holdings *holdings);
 
 /* The record of the message's class, made if need be. NULL if the ledger is full. */
-struct ledger_record *holdings_record(struct holdings *holdings, const Ovd__Lease *message);
+struct ledger_record *holdings_record(struct holdings *holdings, const Ovd__Lease *message,
+                                      const char *op);
 
 /* Counts a lease into its record, with 1, or out of it, with -1. */
 void holdings_count(const struct lease *lease, int change);

@@ -34,7 +34,7 @@ struct lease {
     uint64_t recheck_ns; /* when to ask for something better */
     bool pending;        /* waiting for a verdict may give something better */
     struct ovd_call_result result;
-    struct ledger_record *record; /* if it is leased or isolated */
+    struct ledger_record *record; /* a declined one may lack it */
     struct site site;
 
     /* Unless it declines. */
