@@ -46,3 +46,6 @@ endif()
 
 install(DIRECTORY docs/ DESTINATION ${CMAKE_INSTALL_DOCDIR})
 install(DIRECTORY policies DESTINATION ${CMAKE_INSTALL_DATADIR}/ovd)
+if(NOT SKBUILD)
+  include(cmake/Package.cmake)
+endif()

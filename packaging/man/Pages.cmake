@@ -1,0 +1,35 @@
+# The manual pages are made from the pages under docs/, so the two cannot differ.
+
+add_custom_target(manual ALL)
+string(TIMESTAMP today %Y-%m-%d UTC)
+
+# The other arguments are Markdown files, which follow man/NAME.md.
+function(ovd_manual_page name section)
+  set(here ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
+  set(folder ${PROJECT_BINARY_DIR}/share/man/man${section})
+  set(page ${folder}/${name}.${section})
+  set(parts ${here}/${name}.md ${ARGN} ${here}/see-also.md)
+  file(MAKE_DIRECTORY ${folder})
+  add_custom_command(
+    OUTPUT ${page}
+    COMMAND awk -v name=${name} -v section=${section} -v release=${PROJECT_VERSION}
+            -v date=${today} -f ${here}/roff.awk ${parts} > ${page}
+    DEPENDS ${here}/roff.awk ${parts}
+    VERBATIM)
+  target_sources(manual PRIVATE ${page})
+  install(FILES ${page} DESTINATION ${CMAKE_INSTALL_MANDIR}/man${section})
+endfunction()
+
+set(reference "")
+if(NOT CMAKE_CROSSCOMPILING)
+  set(reference ${PROJECT_BINARY_DIR}/ovctl-reference.md)
+  add_custom_command(
+    OUTPUT ${reference}
+    COMMAND sh ${CMAKE_CURRENT_LIST_DIR}/reference.sh $<TARGET_FILE:ovctl> > ${reference}
+    DEPENDS ovctl ${CMAKE_CURRENT_LIST_DIR}/reference.sh
+    VERBATIM)
+endif()
+
+ovd_manual_page(ovd 8 ${PROJECT_SOURCE_DIR}/docs/daemon.md)
+ovd_manual_page(ovctl 1 ${PROJECT_SOURCE_DIR}/docs/ovctl.md ${reference})
+ovd_manual_page(ovd-policy 5 ${PROJECT_SOURCE_DIR}/docs/policy.md)
