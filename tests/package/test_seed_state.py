@@ -8,7 +8,8 @@ from system import run
 from harness import ROOT
 
 SEED = ROOT / "packaging/seed-state"
-KEPT = ("denials/data.mdb", "proofs/data.mdb", "cache/a", "cache/b", "sources/c/kernel.c")
+DATABASES = ("denials/data.mdb", "proofs/data.mdb", "shapes/data.mdb")
+KEPT = (*DATABASES, "cache/a", "cache/b", "sources/c/kernel.c")
 # Root reads everything, unless it gives up the right to.
 BOUND_BY_MODES = [] if os.geteuid() else ["setpriv", "--bounding-set=-all", "--inh-caps=-all"]
 
@@ -26,7 +27,8 @@ def contents(folder):
 
 @pytest.fixture
 def baked(tmp_path):
-    write(tmp_path / "baked", [*KEPT, "faults/data.mdb", "tmp/1/kernel.c", "lock"], "baked")
+    left = ("events/data.mdb", "faults/data.mdb", "tmp/1/kernel.c", "lock")
+    write(tmp_path / "baked", KEPT + left, "baked")
     run("chmod", "-R", "a=rX", tmp_path / "baked")
     yield tmp_path / "baked"
     run("chmod", "-R", "u+rwX", tmp_path / "baked")
