@@ -40,7 +40,8 @@ def test_every_piece_of_code_comes_through_unchanged(page, source):
 
 
 def test_every_option_of_the_daemon_has_an_entry():
-    entries = set(re.findall(r"^ +(--[\w-]+)", text_of("ovd.8"), re.MULTILINE))
+    tags = re.findall(r"^ +--.*", text_of("ovd.8"), re.MULTILINE)
+    entries = set(re.findall(r"--[\w-]+", " ".join(tags)))
     missing = usage.options("ovd") - entries - {"--help", "--version"}
     assert not missing, "add them to the table in docs/daemon.md"
 
