@@ -35,7 +35,7 @@ static const char *const FLAGS[] = {"--std=c++17", "--ptxas-options=-v"};
 
 static int load(struct error *err)
 {
-    char name[32];
+    char name[48];
 
     snprintf(name, sizeof name, "libnvrtc.so.%d", CUDA_VERSION / 1000);
     void *library = dlopen(name, RTLD_NOW);
@@ -46,6 +46,9 @@ static int load(struct error *err)
     if (!whole)
         return error_set(err, ERR_UNSUPPORTED, "cannot load NVRTC: %s", dlerror());
     nvrtc.nvrtcVersion(&nvrtc.major, &nvrtc.minor);
+    /* NVRTC loads this by name, and this program's RUNPATH does not apply to that search. */
+    snprintf(name, sizeof name, "libnvrtc-builtins.so.%d.%d", nvrtc.major, nvrtc.minor);
+    dlopen(name, RTLD_NOW);
     return 0;
 }
 
