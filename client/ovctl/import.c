@@ -22,6 +22,11 @@ struct importing {
     json_t *totals;
 };
 
+static void add_to_total(struct importing *job, const char *name, json_int_t count)
+{
+    json_object_set_new(job->totals, name, json_integer(view_integer(job->totals, name) + count));
+}
+
 /* `first` is the index of the message's first denial. */
 static int send_batch(struct importing *job, Ovd__Import *message, size_t first, struct error *err)
 {
@@ -39,9 +44,7 @@ static int send_batch(struct importing *job, Ovd__Import *message, size_t first,
     json_object_del(reply, "invalid_index");
     json_object_foreach (reply, name, value) {
         if (json_is_integer(value))
-            json_object_set_new(
-                job->totals, name,
-                json_integer(view_integer(job->totals, name) + json_integer_value(value)));
+            add_to_total(job, name, json_integer_value(value));
     }
     if (view_string(reply, "warning", NULL))
         json_object_set(job->totals, "warning", json_object_get(reply, "warning"));
@@ -57,6 +60,7 @@ static int send_denials(struct importing *job, struct error *err)
     int rc = 0;
 
     message.denials = list;
+    message.more = true;
     for (size_t first = 0; !rc && first < inventory->denial_count; first += message.n_denials) {
         size_t bytes = 0, count = 0;
 
@@ -75,7 +79,7 @@ static int send_denials(struct importing *job, struct error *err)
     return rc;
 }
 
-/* At least one request goes, so that even an empty file has its totals. */
+/* At least one request goes, which ends the import, and gives an empty file its totals. */
 static int send_shapes(struct importing *job, struct error *err)
 {
     Ovd__KnownShape shapes[BATCH_ENTRIES], *list[BATCH_ENTRIES];
@@ -97,6 +101,7 @@ static int send_shapes(struct importing *job, struct error *err)
             list[count]->keys = shape_format(shape, keys[count]);
         }
         message.n_shapes = count;
+        message.more = next < job->inventory.shape_count;
         rc = send_batch(job, &message, 0, err);
     } while (!rc && next < job->inventory.shape_count);
     return rc;
@@ -104,9 +109,9 @@ static int send_shapes(struct importing *job, struct error *err)
 
 static int send_all(struct importing *job, struct error *err)
 {
-    int rc = send_shapes(job, err);
+    int rc = send_denials(job, err);
 
-    return rc ? rc : send_denials(job, err);
+    return rc ? rc : send_shapes(job, err);
 }
 
 int import_file(struct cli *cli, json_t **answer, struct error *err)
@@ -123,6 +128,11 @@ int import_file(struct cli *cli, json_t **answer, struct error *err)
         error_format(err, rc, "%s; a part may have been merged, and importing again is safe",
                      err->message);
     if (!rc) {
+        if (job.inventory.strange_count)
+            print_diagnostic(
+                "ovctl: warning: skipped shapes that this release cannot take, first at %s:%s",
+                cli->args[0], job.inventory.first_strange.message);
+        add_to_total(&job, "shapes_skipped", (json_int_t)job.inventory.strange_count);
         print_warning(job.totals);
         *answer = json_incref(job.totals);
     }
@@ -138,8 +148,9 @@ void import_print(const json_t *answer)
                 view_integer(answer, "denials_added"), view_integer(answer, "denials_known"),
                 view_integer(answer, "denials_expired"));
     if (view_integer(answer, "denials_foreign"))
-        print_field("not applied", "%lld of those added, which are for another device or compiler",
+        print_field("not applied", "%lld of those added, as `ovctl deny list` explains",
                     view_integer(answer, "denials_foreign"));
-    print_field("shapes", "%lld added, %lld known already", view_integer(answer, "shapes_added"),
-                view_integer(answer, "shapes_known"));
+    print_field("shapes", "%lld added, %lld known already, %lld skipped",
+                view_integer(answer, "shapes_added"), view_integer(answer, "shapes_known"),
+                view_integer(answer, "shapes_skipped"));
 }

@@ -57,18 +57,24 @@ static int read_shape(const char *name, char *rest, size_t line, struct inventor
                       struct error *err)
 {
     char *keys[MAX_KEYS];
-    size_t count = 0;
+    size_t count = 0, pairs = 0;
     const struct op *op;
     struct call call;
 
-    if (op_find(name, &op, err))
-        return err->code;
     for (char *key; (key = strtok_r(rest, BLANKS, &rest)) && *key != '#'; keys[count++] = key) {
         if (count == MAX_KEYS)
-            return error_set(err, ERR_LIMIT, "there are more than %d keys", MAX_KEYS);
+            return op_find(name, &op, err)
+                       ? err->code
+                       : error_set(err, ERR_LIMIT, "there are more than %d keys", MAX_KEYS);
+        pairs += strchr(key, '=') != NULL;
     }
-    if (shape_example(op, keys, count, &call, err))
-        return err->code;
+    if (op_find(name, &op, err) || shape_example(op, keys, count, &call, err)) {
+        if (!pairs || pairs < count)
+            return err->code;
+        if (!inventory->strange_count++)
+            error_format(&inventory->first_strange, ERR_IN_FILE, "%zu: %s", line, err->message);
+        return 0;
+    }
     inventory->shapes =
         alloc_resize(inventory->shapes, inventory->shape_count + 1, sizeof *inventory->shapes);
     inventory->shapes[inventory->shape_count++] = (struct inventory_shape){line, shape_of(&call)};

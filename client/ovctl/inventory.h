@@ -27,6 +27,10 @@ struct inventory {
     struct inventory_shape *shapes;
     struct inventory_denial *denials;
     size_t shape_count, denial_count;
+    /* Lines that have a shape's form, but that this release cannot take, as a later one's may be.
+     */
+    size_t strange_count;
+    struct error first_strange; /* as ERR_IN_FILE would be, less the path */
 };
 
 /*

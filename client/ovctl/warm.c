@@ -119,6 +119,9 @@ int warm_file(struct cli *cli, json_t **answer, struct error *err)
     json_t *results = json_array();
     int rc = inventory_load(cli->args[0], &job.inventory, err);
 
+    if (!rc && job.inventory.strange_count)
+        rc =
+            error_set(err, ERR_IN_FILE, "%s:%s", cli->args[0], job.inventory.first_strange.message);
     if (!rc)
         rc = remote_connect(cli, &job.client, err);
     if (!rc)

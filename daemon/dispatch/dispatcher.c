@@ -85,6 +85,19 @@ void dispatcher_end_loan(struct dispatcher *dispatcher, struct loan *loan)
     loan_close(loan, dispatcher->loop);
 }
 
+const char *dispatcher_why_foreign(const struct dispatcher *dispatcher, const Ovd__Denial *denial)
+{
+    const struct override *override =
+        registry_find(dispatcher_registry(dispatcher), denial->override);
+    const char *why = denylist_why_foreign(denial, &dispatcher->machine);
+
+    if (why || !override)
+        return why ? why : "an override that is not installed";
+    if (*denial->override_hash && strcmp(denial->override_hash, override->hash) != 0)
+        return "another version of the override";
+    return NULL;
+}
+
 struct verdict dispatcher_blame(struct dispatcher *dispatcher, const struct suspect *suspect,
                                 enum denylist_scope scope, const struct failure *failure)
 {

@@ -71,6 +71,9 @@ struct planning *dispatcher_planning(struct dispatcher *dispatcher,
 /* Takes a loan back from every executor, and closes its descriptor. */
 void dispatcher_end_loan(struct dispatcher *dispatcher, struct loan *loan);
 
+/* What a denial is for, if that keeps it from applying to this daemon. Otherwise NULL. */
+const char *dispatcher_why_foreign(const struct dispatcher *dispatcher, const Ovd__Denial *denial);
+
 /* Denies for a failure that has a reason. */
 struct verdict dispatcher_blame(struct dispatcher *dispatcher, const struct suspect *suspect,
                                 enum denylist_scope scope, const struct failure *failure);

@@ -147,6 +147,8 @@ const char *denylist_why_foreign(const Ovd__Denial *denial, const struct machine
 {
     bool arch = false, model = false;
 
+    if (!wire_pattern_is_known(denial->shape, denial->n_shape, denial->op))
+        return "an op or key that this release lacks";
     if (strcmp(denial->reason, REASON_OPERATOR) == 0)
         return NULL;
     for (int i = 0; i < machine->device_count; i++) {
@@ -296,12 +298,35 @@ struct verdict denylist_blame(struct denylist *list, const struct suspect *suspe
     return verdict;
 }
 
+/*
+ * Thousands of patterns make equal ids likely. An operator's denials are found by their family, so
+ * one whose id is another's takes the next. Sets denial->id, and gives what is stored under it.
+ */
+static Ovd__Denial *claim_id(struct denylist *list, Ovd__Denial *denial)
+{
+    Ovd__Denial *earlier;
+
+    while ((earlier = store_get(list->store, denial->id)) &&
+           strcmp(denial->reason, REASON_OPERATOR) == 0 &&
+           (strcmp(earlier->reason, REASON_OPERATOR) != 0 ||
+            strcmp(earlier->override, denial->override) != 0 ||
+            !wire_same_pattern(earlier, denial))) {
+        char *member = denial->id + FAMILY_DIGITS;
+
+        snprintf(member, DENIAL_ID_BYTES - FAMILY_DIGITS, "%08x",
+                 (unsigned)strtoul(member, NULL, 16) + 1);
+        frame_free(earlier);
+    }
+    return earlier;
+}
+
 struct verdict denylist_add(struct denylist *list, const struct override *override,
                             const struct shape *pattern, const char *note, int64_t now,
                             int64_t expires)
 {
     char id[DENIAL_ID_BYTES], keys[SHAPE_TEXT_BYTES];
     Ovd__Denial denial = OVD__DENIAL__INIT;
+    struct wire_shape attributes;
 
     make_id(REASON_OPERATOR, override->name, shape_format(pattern, keys), id);
     denial.id = id;
@@ -309,8 +334,11 @@ struct verdict denylist_add(struct denylist *list, const struct override *overri
     denial.reason = REASON_OPERATOR;
     denial.detail = (char *)note;
     denial.expires = expires;
+    denial.override = (char *) override->name;
+    denial.n_shape = wire_shape(&attributes, pattern);
+    denial.shape = attributes.list;
 
-    Ovd__Denial *earlier = store_get(list->store, id);
+    Ovd__Denial *earlier = claim_id(list, &denial);
     if (in_force(earlier, now)) {
         if (expires && (!earlier->expires || earlier->expires > expires))
             denial.expires = earlier->expires;
@@ -339,10 +367,11 @@ enum denylist_merged denylist_merge(struct denylist *list, Ovd__Denial *denial,
     if (!in_force(denial, now))
         return MERGED_EXPIRED;
 
-    Ovd__Denial *earlier = store_get(list->store, denial->id);
+    Ovd__Denial *earlier = claim_id(list, denial);
     bool wins = !in_force(earlier, now) || is_weaker(earlier, denial, machine);
     if (wins) {
         denial->hits = earlier ? earlier->hits : 0;
+        denial->created = denial->created ? denial->created : now;
         store_put(list->store, denial->id, &denial->base, true);
         note_change(list);
     }

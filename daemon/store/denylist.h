@@ -79,7 +79,7 @@ struct verdict denylist_add(struct denylist *list, const struct override *overri
 
 enum denylist_merged { MERGED_ADDED, MERGED_KNOWN, MERGED_EXPIRED };
 
-/* Stores a denial from elsewhere, unless one with its id holds for as long. Sets its hits. */
+/* Stores a denial from elsewhere, unless one with its id holds for as long. May edit it. */
 enum denylist_merged denylist_merge(struct denylist *list, Ovd__Denial *denial,
                                     const struct machine *machine, int64_t now);
 

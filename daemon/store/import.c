@@ -49,6 +49,24 @@ static int check_strings(const ProtobufCMessage *message, struct error *err)
     return rc;
 }
 
+/* The scope says how the id is made, so a slip in it would deny something else. */
+static int check_scope(const Ovd__Denial *denial, struct error *err)
+{
+    const char *scope = denial->scope;
+
+    if (strcmp(denial->reason, REASON_OPERATOR) == 0) {
+        const char *right = denial->n_shape ? "pattern" : "override";
+        if (strcmp(scope, right) != 0)
+            return error_set(err, ERR_INVALID, "an operator's denial %s keys has the scope \"%s\"",
+                             denial->n_shape ? "with" : "without", right);
+    } else if (strcmp(scope, "class") != 0 && strcmp(scope, "variant") != 0 &&
+               strcmp(scope, "override") != 0) {
+        return error_set(err, ERR_INVALID,
+                         "unknown scope '%s': expected class, variant or override", scope);
+    }
+    return 0;
+}
+
 static int check_fields(const Ovd__Denial *denial, struct error *err)
 {
     const char *const names[][2] = {
@@ -118,7 +136,7 @@ int import_check(const Ovd__Denial *denial, char id[DENIAL_ID_BYTES], struct err
 {
     struct shape shape;
 
-    if (check_fields(denial, err))
+    if (check_fields(denial, err) || check_scope(denial, err))
         return err->code;
 
     int rc = read_shape(denial, &shape, err);

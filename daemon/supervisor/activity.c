@@ -59,7 +59,7 @@ static void forget_oldest(struct activity *activity)
     free(row);
 }
 
-static struct activity_row *insert(struct activity *activity, const struct shape *shape)
+static struct activity_row *append(struct activity *activity, const struct shape *shape)
 {
     struct activity_row *row = alloc_zeroed(1, sizeof *row);
 
@@ -69,26 +69,28 @@ static struct activity_row *insert(struct activity *activity, const struct shape
     row->class = shape_class(shape);
     row->example = *shape;
     LIST_INSERT_HEAD(&activity->buckets[bucket_of(&row->class)], row, bucket_link);
-    TAILQ_INSERT_HEAD(&activity->rows, row, link);
+    TAILQ_INSERT_TAIL(&activity->rows, row, link);
     activity->count++;
     return row;
 }
 
-static struct activity_row *insert_and_store(struct activity *activity, const struct shape *shape)
+static void save(struct activity *activity, const struct activity_row *row, int64_t seen)
 {
-    struct activity_row *row = insert(activity, shape);
-    char keys[SHAPE_TEXT_BYTES];
     Ovd__KnownShape known = OVD__KNOWN_SHAPE__INIT;
+    char keys[SHAPE_TEXT_BYTES];
 
-    known.op = (char *)shape->op->name;
-    known.keys = shape_format(shape, keys);
+    known.op = (char *)row->example.op->name;
+    known.keys = shape_format(&row->example, keys);
+    known.seen = seen;
     store_put(activity->store, row->id, &known.base, false);
-    return row;
 }
 
 bool activity_add(struct activity *activity, const struct shape *shape)
 {
-    return !activity_find(activity, shape) && insert_and_store(activity, shape);
+    if (activity->count == ACTIVITY_MAX_ROWS)
+        return false;
+    save(activity, append(activity, shape), 0);
+    return true;
 }
 
 static void add_usage(struct totals *totals, const struct usage *usage)
@@ -115,7 +117,9 @@ struct activity_row *activity_record(struct activity *activity, const struct sha
     struct activity_row *row = activity_find(activity, shape);
 
     if (!row)
-        row = insert_and_store(activity, shape);
+        row = append(activity, shape);
+    if (!row->seen)
+        save(activity, row, time(NULL));
     TAILQ_REMOVE(&activity->rows, row, link);
     TAILQ_INSERT_HEAD(&activity->rows, row, link);
     add_usage(&row->totals, usage);
@@ -145,20 +149,39 @@ int activity_parse(const Ovd__KnownShape *known, struct shape *shape, struct err
     return shape_has_class(shape) ? 0 : error_set(err, ERR_LIMIT, "the shape has too many tokens");
 }
 
+struct stored {
+    struct shape shape;
+    int64_t seen;
+};
+
+static int latest_first(const void *a, const void *b)
+{
+    int64_t first = ((const struct stored *)a)->seen, second = ((const struct stored *)b)->seen;
+
+    return (first < second) - (first > second);
+}
+
 void activity_init(struct activity *activity)
 {
+    struct stored *stored = alloc_zeroed(ACTIVITY_MAX_ROWS, sizeof *stored);
     char id[DENIAL_ID_BYTES] = "";
     struct error ignored;
-    struct shape shape;
+    size_t count = 0;
 
     TAILQ_INIT(&activity->rows);
     activity->by_op = alloc_zeroed(index_of(NULL), sizeof *activity->by_op);
-    while (store_next_id(activity->store, id)) {
+    while (count < ACTIVITY_MAX_ROWS && store_next_id(activity->store, id)) {
         Ovd__KnownShape *known = store_get(activity->store, id);
 
         /* One that only a later release can read stays in the store for it. */
-        if (known && !activity_parse(known, &shape, &ignored) && !activity_find(activity, &shape))
-            insert(activity, &shape);
+        if (known && !activity_parse(known, &stored[count].shape, &ignored))
+            stored[count++].seen = known->seen;
         frame_free(known);
     }
+    qsort(stored, count, sizeof *stored, latest_first);
+    for (size_t i = 0; i < count; i++) {
+        if (!activity_find(activity, &stored[i].shape))
+            append(activity, &stored[i].shape);
+    }
+    free(stored);
 }

@@ -53,7 +53,7 @@ struct activity_row *activity_find(struct activity *activity, const struct shape
 struct activity_row *activity_record(struct activity *activity, const struct shape *shape,
                                      const struct usage *usage);
 
-/* Makes a class known, with no calls. False if it was already. */
+/* Makes a new class known, as the least recently seen. False if there is no room. */
 bool activity_add(struct activity *activity, const struct shape *shape);
 
 /* Reads a shape as an import gives it, and as the store does. Keys may be left out. */

@@ -28,8 +28,9 @@ struct client {
     struct buffer **buffers;            /* CLIENT_MAX_BUFFERS slots */
     struct tally *tallies;              /* by the ledger's records; see harvest.h */
     size_t tally_count;
-    uint64_t token; /* 0 until it has enrolled */
-    int ledger;     /* -1 until then, and again once it has gone */
+    size_t imported; /* denials that no event has told of yet */
+    uint64_t token;  /* 0 until it has enrolled */
+    int ledger;      /* -1 until then, and again once it has gone */
 };
 
 /* Takes the socket. */

@@ -64,7 +64,7 @@ int deny_list(struct incoming *in, struct error *err)
     (void)err;
     denylist_page(&dispatcher->denylist, message->prefix, message->after, time(NULL), &page);
     for (size_t i = 0; i < page.n_denials; i++) {
-        const char *why = denylist_why_foreign(page.denials[i], &dispatcher->machine);
+        const char *why = dispatcher_why_foreign(dispatcher, page.denials[i]);
         if (why)
             page.denials[i]->foreign = alloc_string(why);
     }

@@ -15,16 +15,27 @@ static void count_class(struct daemon *daemon, const struct op *op,
         activity_record(&daemon->activity, &class, usage);
 }
 
+/* Since the calls, the override may have been removed, and its proof forgotten. */
+static const struct op *op_of(const struct dispatcher *dispatcher, const char *override)
+{
+    const struct planning *planning;
+
+    LIST_FOREACH (planning, &dispatcher->plannings, link) {
+        if (strcmp(planning->planner.override->name, override) == 0)
+            return planning->planner.override->op;
+    }
+    return NULL;
+}
+
 static void count_leased(struct daemon *daemon, const struct ledger_record *record, uint64_t calls)
 {
     Ovd__Proof *proof = records_proof(record, daemon->dispatcher.proofs);
-    const struct override *override =
-        proof ? registry_find(dispatcher_registry(&daemon->dispatcher), proof->override) : NULL;
+    const struct op *op = op_of(&daemon->dispatcher, record->override);
 
-    if (override)
-        count_class(daemon, override->op, record,
-                    &(struct usage){override->name, "", record->class_id, calls, true,
-                                    (double)calls * proof->kernel_us});
+    if (op && database_is_id(record->class_id))
+        count_class(daemon, op, record,
+                    &(struct usage){record->override, "", record->class_id, calls, true,
+                                    proof ? (double)calls * proof->kernel_us : 0});
     frame_free(proof);
 }
 

@@ -34,28 +34,54 @@ static void merge_denial(struct dispatcher *dispatcher, Ovd__Denial denial, Ovd_
         denylist_merge(&dispatcher->denylist, &denial, &dispatcher->machine, time(NULL));
     counts->denials_added += merged == MERGED_ADDED;
     counts->denials_foreign +=
-        merged == MERGED_ADDED && denylist_why_foreign(&denial, &dispatcher->machine);
+        merged == MERGED_ADDED && dispatcher_why_foreign(dispatcher, &denial);
     counts->denials_known += merged == MERGED_KNOWN;
     counts->denials_expired += merged == MERGED_EXPIRED;
 }
 
-/* Everything in it has been checked. */
-static void merge(struct daemon *daemon, const Ovd__Import *message, Ovd__Imported *counts)
+static void merge_shape(struct activity *activity, const Ovd__KnownShape *known,
+                        Ovd__Imported *counts)
 {
     struct error ignored;
     struct shape shape;
 
+    if (activity_parse(known, &shape, &ignored) || activity_find(activity, &shape))
+        counts->shapes_known++;
+    else if (activity_add(activity, &shape))
+        counts->shapes_added++;
+    else
+        counts->shapes_skipped++;
+}
+
+/* Everything in it has been checked. */
+static void merge(struct client *client, const Ovd__Import *message, Ovd__Imported *counts)
+{
+    struct daemon *daemon = client->daemon;
+
     for (size_t i = 0; i < message->n_denials; i++)
         merge_denial(&daemon->dispatcher, *message->denials[i], counts);
-    for (size_t i = 0; i < message->n_shapes; i++) {
-        if (!activity_parse(message->shapes[i], &shape, &ignored))
-            counts->shapes_added += activity_add(&daemon->activity, &shape);
+    for (size_t i = 0; i < message->n_shapes; i++)
+        merge_shape(&daemon->activity, message->shapes[i], counts);
+    dispatcher_wake(&daemon->dispatcher);
+    client->imported += counts->denials_added;
+    if (client->imported && !message->more) {
+        log_event("info", EVENT_IMPORT, "", "denials imported: %zu", client->imported);
+        client->imported = 0;
     }
-    counts->shapes_known = (uint32_t)message->n_shapes - counts->shapes_added;
-    if (counts->denials_added) {
-        log_event("info", EVENT_IMPORT, "", "denials imported: %u", counts->denials_added);
-        dispatcher_wake(&daemon->dispatcher);
-    }
+}
+
+static int check_denial(const struct registry *registry, const Ovd__Denial *denial,
+                        struct error *err)
+{
+    const struct override *override = registry_find(registry, denial->override);
+    char id[DENIAL_ID_BYTES];
+
+    if (import_check(denial, id, err))
+        return err->code;
+    if (override && strcmp(override->op->name, denial->op) != 0)
+        return error_set(err, ERR_INVALID, "%s is an override of %s, not of %s", override->name,
+                         override->op->name, denial->op);
+    return 0;
 }
 
 /* A reply and not an error, so that the client can tell which of its lines it was. */
@@ -63,11 +89,11 @@ static bool refuses_a_denial(const struct incoming *in)
 {
     const Ovd__Import *message = in->message->import_entries;
     Ovd__Imported refusal = OVD__IMPORTED__INIT;
-    char id[DENIAL_ID_BYTES];
+    const struct registry *registry = dispatcher_registry(&in->client->daemon->dispatcher);
     struct error why;
 
     for (; refusal.invalid_index < message->n_denials; refusal.invalid_index++) {
-        if (import_check(message->denials[refusal.invalid_index], id, &why)) {
+        if (check_denial(registry, message->denials[refusal.invalid_index], &why)) {
             refusal.invalid = text_sanitize(why.message, false);
             client_reply(in->client, in->message->id, REPLY(IMPORTED, imported, &refusal), -1);
             return true;
@@ -92,7 +118,7 @@ int merge_begin(struct incoming *in, struct error *err)
     struct merging *merging = request_new(in, &KIND);
     ovd__imported__init(&merging->counts);
     if (!message->check_only)
-        merge(in->client->daemon, message, &merging->counts);
+        merge(in->client, message, &merging->counts);
     resume(&merging->request);
     return 0;
 }

@@ -19,8 +19,5 @@ int records_check(int fd, struct error *err);
 /* For one that has passed the check. -1 has no records. */
 struct records records_read(int fd);
 
-/*
- * Only a proven class can have been leased, so a record with no proof is one to ignore. The caller
- * frees it with frame_free.
- */
+/* The proof of its class, or NULL. The caller frees it with frame_free. */
 Ovd__Proof *records_proof(const struct ledger_record *record, struct store *proofs);

@@ -8,6 +8,7 @@
 #include "daemon/supervisor/harvest.h"
 #include "proto/frame.h"
 
+/* Only a proven class can have been leased, so a client cannot fill the store with others. */
 static void report(struct client *client, struct ledger_record *record)
 {
     struct dispatcher *dispatcher = &client->daemon->dispatcher;

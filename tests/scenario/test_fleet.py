@@ -122,15 +122,45 @@ def test_a_ban_written_by_hand_is_the_one_that_deny_add_makes(daemon, client):
 
 
 def test_a_denial_of_a_later_release_is_carried_along(daemon):
-    denial = BAN | {"id": "a" * 16, "op": "attention", "shape": {"heads": 8, "mask": "causal"}}
-    merge(daemon, line(denial))
+    denial = BAN | {"id": "a" * 16, "op": "attention", "override": "flash", "created": stamp(0)}
+    denial["shape"] = {"heads": 8, "mask": "causal"}
+    warning = merge(daemon, "attention heads=8\n" + line(denial), status=0)
+    assert "fleet.txt:1: unknown op 'attention'" in warning
     assert denials_in(exported(daemon)) == [denial]
+
+
+@pytest.mark.parametrize(
+    ("slip", "why"),
+    [
+        ({"shape": {"n": 64, "dtpye": "f32"}}, "an op or key that this release lacks"),
+        ({"override": "rms_norm.hots"}, "an override that is not installed"),
+    ],
+    ids=["key", "override"],
+)
+def test_a_slip_in_an_edited_ban_shows_and_lifts_nothing(daemon, client, slip, why):
+    client.deny(daemon.shipped, "n=64 dtype=f32", duration_ms=3600_000)
+    (ban,) = denials_in(exported(daemon))
+    assert merge(daemon, line(ban, expires=None, **slip))["denials_foreign"] == 1
+    assert RmsNorm(client, (1, 64)).run().reason == "operator"
+    assert {denial.foreign for denial in client.denials()} == {"", why}
+
+
+def test_bans_whose_ids_collide_both_hold(daemon, client):
+    assert (
+        merge(daemon, line(shape={"n": 119015}) + line(shape={"n": 146692}))["denials_added"] == 2
+    )
+    client.deny(daemon.shipped, "n=146692")
+    assert len(daemon.ovctl.json("deny", "list", "--newer-than", "1h")) == 2
+    for n in (119015, 146692):
+        assert client.explain(f"n={n}").outcome.reason == "operator"
 
 
 def test_thousands(daemon):
     text = "".join(line(shape={"n": n}, evidence="e" * (n % 7 * 600)) for n in range(3000))
     assert merge(daemon, text)["denials_added"] == 3000
     assert len(denials_in(exported(daemon))) == 3000
+    (_, event) = daemon.ovctl.json("events")
+    assert event["message"] == "denials imported: 3000"
 
 
 @pytest.mark.parametrize(
@@ -144,11 +174,15 @@ def test_thousands(daemon):
         (line(shape={"width": 3}), "no key 'width'"),
         (line(shape={"dtype": "bfloat16"}), 'write "bf16"'),
         (line(shape={"n": "64"}), "write 64"),
+        (line(), 'without keys has the scope "override"'),
+        (line(reason="r", variant="v", device_model="d", arch="a"), "unknown scope 'pattern'"),
+        (line(op="grouped_gemm", shape={"n": 1}), "is an override of rms_norm"),
+        (line().replace("denial", "denail"), "unknown op 'denail'"),
         (line(shape=[1]), "shape: expected an object"),
         (line(detail="\x1b"), "`detail` is not printable"),
         (line(detail="d" * 1025), "the limit is 1024"),
     ],
-    ids=lambda value: "" if value.startswith("denial") else value,
+    ids=lambda value: "" if value.endswith("\n") or "{" in value else value,
 )
 def test_a_bad_line_is_named_and_nothing_is_merged(shared_daemon, bad, message):
     good = "rms_norm m=1\n" + "".join(line(shape={"n": n}) for n in range(300))
@@ -178,8 +212,10 @@ def test_filters(start_daemon):
     fail_once(daemon)
     merge(
         daemon,
-        line(detail="old", created=stamp(-3 * 86400))
-        + line(op="grouped_gemm", override="other", detail="gemm", created=stamp(-7200)),
+        line(detail="old", shape={"n": 1}, created=stamp(-3 * 86400))
+        + line(
+            op="grouped_gemm", override="other", shape={"n": 1}, detail="gemm", created=stamp(-7200)
+        ),
     )
 
     def found(*options):

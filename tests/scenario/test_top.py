@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 
 from harness import both_backends, wait_until
@@ -57,10 +58,21 @@ def test_leased_calls_count_once_and_outlast_their_client(daemon):
     assert classes(daemon)[0]["leased"] == metrics(daemon)[LEASED] == 1500
 
 
-def test_a_ledger_cannot_make_up_classes(daemon):
+def test_leased_calls_outlast_their_override(start_daemon):
+    daemon = start_daemon(faulty="workspace", run="leased")
+    folder = daemon.copy_faulty()
+    holder, call = enrolled(daemon.restart())
+    holder.record(holder.ask(call, wait=True), calls=7)
+    shutil.rmtree(folder)
+    daemon.change(use="auto")
+    assert classes(daemon)[0]["leased"] == 7
+
+
+def test_nonsense_in_a_ledger_is_not_counted(daemon):
     holder, call = enrolled(daemon)
     lease = holder.ask(call, wait=True)
-    holder.record(lease, calls=5, class_id=b"0123456789abcdef")
+    holder.record(lease, calls=5, class_id=b"")
+    holder.record(lease, calls=5, override=b"another")
     for text in (b"m=8", b"\xff", lease.shape_class.replace("m=8", f"m={2**63 - 1}").encode()):
         holder.record(lease, calls=5, shape_class=text)
     for _ in range(2000):

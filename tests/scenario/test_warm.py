@@ -107,11 +107,14 @@ def test_a_huge_file_is_refused_unread(ovctl, tmp_path):
     assert "limit of 1 GiB" in ovctl("warm", "huge", status=1).stderr
 
 
-def test_the_least_recently_seen_shapes_are_forgotten(daemon, client):
+def test_calls_push_out_old_shapes_and_imports_push_out_none(daemon, client):
     RmsNorm(client, (1, 1)).run(reference=True)
-    for first in (2, 3000):
-        text = "".join(f"rms_norm m=1 n={n} dtype=f32\n" for n in range(first, first + 2998))
-        daemon.ovctl("import", listing(daemon, text))
-        RmsNorm(client, (1, 1)).run(reference=True)
+    path = listing(daemon, "".join(f"rms_norm m=1 n={n} dtype=f32\n" for n in range(2, 5002)))
+    for added in (4095, 0):
+        answer = daemon.ovctl.json("import", path)
+        assert (answer["shapes_added"], answer["shapes_skipped"]) == (added, 905)
+    RmsNorm(client, (1, 9999)).run(reference=True)
     widths = [row["shape"]["n"] for row in daemon.restart().ovctl.json("shapes")]
-    assert widths == [1, *range(5998 - 4095, 5998)]
+    assert widths == [*range(1, 4096), 9999]
+    latest = daemon.connect().call(list_activity={}).shapes[:2]
+    assert {row.example.split()[1] for row in latest} == {"n=1", "n=9999"}
