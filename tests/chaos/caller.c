@@ -1,0 +1,187 @@
+#include "tests/chaos/caller.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/array.h"
+#include "tests/client/place.h"
+
+#define LONGEST_PAUSE_US 120000
+#define BACK_OFF_US 100000
+#define SETTLE_MS 100
+
+/* The shortest runs out in any hitch, and the longest outlasts them all. */
+static const int TIMEOUTS_MS[] = {20, 100, 1000, 1000, 10000, 10000, 10000, 10000};
+
+static bool one_in(struct caller *caller, int count)
+{
+    return rand_r(&caller->seed) % count == 0;
+}
+
+static void report_failure(const struct caller *caller, const char *what, const char *detail)
+{
+    const struct sample *sample = &caller->sample;
+
+    printf("failure %s (%s): %s of m=%" PRId64 " n=%" PRId64 "%s\n", what, detail,
+           caller->buffer ? "ovd_run" : "ovd_dispatch", sample->sizes[0], sample->sizes[1],
+           sample->kind->in_place ? " in place" : "");
+}
+
+static void check_time(struct caller *caller, uint64_t began_ns, int timeout_ms)
+{
+    struct crowd *crowd = caller->crowd;
+    uint64_t due_ns = began_ns + (uint64_t)timeout_ms * NS_PER_MS, now_ns = clock_now_ns();
+    uint64_t overrun_us = now_ns > due_ns ? (now_ns - due_ns) / 1000 : 0;
+    uint64_t worst_us = crowd->worst_overrun_us;
+    char detail[64];
+
+    while (overrun_us > worst_us &&
+           !atomic_compare_exchange_weak(&crowd->worst_overrun_us, &worst_us, overrun_us))
+        ;
+    if (overrun_us > crowd->allowance_ms * 1000) {
+        snprintf(detail, sizeof detail, "%" PRIu64 " ms after one of %d ms", overrun_us / 1000,
+                 timeout_ms);
+        report_failure(caller, "past its deadline", detail);
+    }
+}
+
+static void check_answer(struct caller *caller, const char *block, const char *served_by)
+{
+    const char *fault = sample_find_fault(&caller->sample, block);
+
+    if (fault)
+        report_failure(caller, fault, served_by);
+    caller->crowd->checked++;
+    caller->crowd->overridden += strcmp(served_by, "reference") != 0;
+    caller->crowd->in_place += caller->sample.kind->in_place;
+}
+
+static void count_error(struct caller *caller, int rc)
+{
+    struct crowd *crowd = caller->crowd;
+
+    if (rc == OVD_ERR_NO_DAEMON || rc == OVD_ERR_DISCONNECTED)
+        crowd->no_daemon++;
+    else if (rc == OVD_ERR_TIMEOUT)
+        crowd->timeouts++;
+    else if (rc == OVD_ERR_UNSETTLED)
+        crowd->unsettled++;
+    else if (rc == OVD_ERR_DEVICE)
+        crowd->device_errors++;
+    else
+        report_failure(caller, "an error that no outage explains", ovd_last_error());
+}
+
+/* Once a failed call is settled, its memory is the caller's again. */
+static void recover(struct caller *caller, int rc)
+{
+    const struct sample *sample = &caller->sample;
+    uint64_t limit_ns = clock_after_ms(PATIENT_MS);
+
+    count_error(caller, rc);
+    while (rc == OVD_ERR_UNSETTLED && clock_now_ns() < limit_ns) {
+        uint64_t began_ns = clock_now_ns();
+        rc = ovd_settle(caller->client, SETTLE_MS) ? OVD_ERR_UNSETTLED : 0;
+        check_time(caller, began_ns, SETTLE_MS);
+    }
+    if (rc == OVD_ERR_UNSETTLED)
+        report_failure(caller, "never settled", ovd_last_error());
+    memcpy(caller->memory, sample->before, sample->bytes);
+    usleep(BACK_OFF_US);
+    if (memcmp(caller->memory, sample->before, sample->bytes) != 0)
+        report_failure(caller, "written to after it was settled", ovd_strerror(rc));
+}
+
+static void run(struct caller *caller, int timeout_ms)
+{
+    struct sample *sample = &caller->sample;
+    struct ovd_request request = {sizeof request, "rms_norm",   sample->tensors,
+                                  SAMPLE_TENSORS, &sample->eps, 1};
+    struct ovd_result result = {sizeof result};
+
+    request.flags = one_in(caller, 50) ? OVD_RUN_WAIT : 0;
+    for (int i = 0; i < SAMPLE_TENSORS; i++)
+        sample->tensors[i].buffer = caller->buffer;
+    memcpy(caller->memory, sample->before, sample->bytes);
+
+    uint64_t began_ns = clock_now_ns();
+    int rc = ovd_run(caller->client, &request, timeout_ms, &result);
+    check_time(caller, began_ns, timeout_ms);
+    if (rc) {
+        recover(caller, rc);
+        return;
+    }
+    if (*result.denial)
+        printf("denial %s %" PRIu64 " %" PRIu64 "\n", result.denial, began_ns, clock_now_ns());
+    check_answer(caller, caller->memory, result.served_by);
+}
+
+static int call_dispatch(struct caller *caller, int timeout_ms, struct ovd_call_result *result)
+{
+    const struct sample *sample = &caller->sample;
+    struct ovd_view views[SAMPLE_TENSORS];
+    struct ovd_call call = {sizeof call,  "rms_norm", views,       SAMPLE_TENSORS,
+                            &sample->eps, 1,          place_gpu(), caller->stream};
+
+    call.flags = one_in(caller, 2) ? OVD_CALL_OR_REFERENCE : 0;
+    for (int i = 0; i < SAMPLE_TENSORS; i++) {
+        const struct ovd_tensor *tensor = &sample->tensors[i];
+        views[i] = (struct ovd_view){tensor->name, caller->memory + tensor->offset, tensor->dtype,
+                                     tensor->rank, tensor->sizes};
+    }
+    *result = (struct ovd_call_result){sizeof *result};
+    return ovd_dispatch(caller->client, &call, timeout_ms, result);
+}
+
+static void dispatch(struct caller *caller, int timeout_ms)
+{
+    const struct sample *sample = &caller->sample;
+    struct ovd_call_result result;
+    bool put = place_put(caller->memory, sample->before, sample->bytes, caller->stream);
+    uint64_t began_ns = clock_now_ns();
+    int rc = call_dispatch(caller, timeout_ms, &result);
+
+    check_time(caller, began_ns, timeout_ms);
+    if (rc) {
+        report_failure(caller, "an error in place of a decline", ovd_last_error());
+    } else if (!put || !place_get(caller->after, caller->memory, sample->bytes, caller->stream)) {
+        report_failure(caller, "the caller's own GPU context is broken", result.served_by);
+    } else if (result.route == OVD_DECLINED) {
+        caller->crowd->declined++;
+        if (memcmp(caller->after, sample->before, sample->bytes) != 0)
+            report_failure(caller, "written to though declined", result.reason);
+    } else {
+        caller->crowd->leased += result.route == OVD_LEASED;
+        caller->crowd->copied += result.route == OVD_ISOLATED;
+        check_answer(caller, caller->after, result.served_by);
+    }
+}
+
+void *caller_work(void *context)
+{
+    struct caller *caller = context;
+    struct crowd *crowd = caller->crowd;
+
+    /* It gives the thread a GPU context, which its own copies need. */
+    if (!caller->buffer && place_is_gpu()) {
+        sample_draw(&caller->sample, crowd->kinds, &caller->seed);
+        call_dispatch(caller, 1000, &(struct ovd_call_result){0});
+    }
+    while (!crowd->stop) {
+        int timeout_ms = TIMEOUTS_MS[(size_t)rand_r(&caller->seed) % ARRAY_COUNT(TIMEOUTS_MS)];
+        size_t kind = (size_t)rand_r(&caller->seed) % crowd->kind_count;
+
+        sample_draw(&caller->sample, &crowd->kinds[kind], &caller->seed);
+        if (caller->buffer)
+            run(caller, timeout_ms);
+        else
+            dispatch(caller, timeout_ms);
+        crowd->calls++;
+        /* Calls come in bursts, and leave the compilers a share of the processors. */
+        if (one_in(caller, 2))
+            usleep((unsigned)rand_r(&caller->seed) % LONGEST_PAUSE_US);
+    }
+    return NULL;
+}

@@ -1,0 +1,168 @@
+"""The things that are done to a daemon. Each gives whether it really happened."""
+
+import contextlib
+import os
+import shutil
+import signal
+import time
+from functools import partial
+
+from chaos import mix
+from chaos.crowd import ALLOWANCE_S
+from harness import processes, wait_until
+
+HUNT_S = 2
+VOLLEY_S = 1
+UNUSED_N = 10_000  # no client has rows this long
+
+
+def _victims(stage, role):
+    found = stage.daemon.children(f"ovd-{role}")
+    if role == "compiler":
+        found += [child for parent in found for child in processes.descendants(parent.pid)]
+    return [process for process in found if process.state not in "TZ"]
+
+
+def _send(pidfd, number):
+    with contextlib.suppress(ProcessLookupError):
+        signal.pidfd_send_signal(pidfd, number)
+        return True
+    return False
+
+
+def _resume(pidfd):
+    _send(pidfd, signal.SIGCONT)
+    os.close(pidfd)
+
+
+def _signal(stage, pid, number, resume_after_s):
+    try:
+        pidfd = os.pidfd_open(pid)
+    except ProcessLookupError:
+        return False
+    # The pid may have passed to a stranger before it was pinned.
+    if pid not in {child.pid for child in stage.daemon.children()}:
+        os.close(pidfd)
+        return False
+    stage.later(resume_after_s, partial(_resume, pidfd))
+    landed = _send(pidfd, number)
+    stage.signals += landed
+    return landed
+
+
+def strike(role, number, stage):
+    """Compilers, planners and trials come and go, so one may have to be given work first."""
+    if role != "executor" and not _victims(stage, role):
+        stage.make_work()
+    deadline = time.monotonic() + HUNT_S
+    while not (victims := _victims(stage, role)):
+        if time.monotonic() > deadline:
+            return False
+        stage.idle(0.005)
+    # Some die as they start, and some in the thick of their work.
+    stage.idle(stage.random.choice([0, 0, 0.03]))
+    victim = stage.random.choice(_victims(stage, role) or victims)
+    # The longest stop outlasts a planner's deadline and a launch's.
+    return _signal(stage, victim.pid, number, stage.random.choice([0.05, 0.5, 2.5]))
+
+
+def volley(stage):
+    """Signals in quick succession, so that some fall in the recovery from others."""
+    stage.make_work()
+    landed, end = 0, time.monotonic() + VOLLEY_S
+    while time.monotonic() < end:
+        if children := stage.daemon.children():
+            victim = stage.random.choice(children)
+            number = stage.random.choice([signal.SIGKILL, signal.SIGSTOP])
+            landed += _signal(stage, victim.pid, number, stage.random.uniform(0, 0.4))
+        stage.idle(stage.random.uniform(0, 0.05))
+    return landed > 1
+
+
+def kill_supervisor(stage):
+    # It dies just after an acknowledgement, when that is the most at risk.
+    stage.audit()
+    deny(stage)
+    stage.daemon.kill()
+    if stage.random.random() < 0.25:
+        shutil.rmtree(stage.state / "cache", ignore_errors=True)
+    stage.start()
+    return True
+
+
+def stop_supervisor(stage):
+    """The first stop is so long that a call which waited it out would be seen to be late."""
+    first = not stage.done["stop supervisor"]
+    stage.daemon.freeze()
+    time.sleep(ALLOWANCE_S[stage.daemon.backend] + 0.5 if first else stage.random.uniform(0, 1.2))
+    stage.daemon.thaw()
+    return True
+
+
+def _await_policy(stage, valid):
+    wait_until(lambda: bool(stage.client.status().policy.error) != valid, "the policy to be read")
+    return True
+
+
+def write_valid_policy(stage):
+    stage.write_policy(stage.random.choice(mix.MOODS))
+    return _await_policy(stage, valid=True)
+
+
+def write_invalid_policy(stage):
+    stage.daemon.write_policy(stage.random.choice(mix.INVALID_POLICIES))
+    return _await_policy(stage, valid=False)
+
+
+def deny(stage, note=""):
+    """Some denials take a lease from a client. Gives the reply's warning."""
+    in_use = stage.random.random() < 0.2
+    keys = [
+        f"m={stage.random.randint(1, 8)}",
+        f"n={64 if in_use else UNUSED_N + next(stage.serial)}",
+    ]
+    request = {"override": stage.daemon.shipped, "keys": keys, "note": note}
+    reply = stage.client.call(add_denial=request)
+    stage.ledger.note_added(reply)
+    return reply.warning
+
+
+def add_denial(stage):
+    return not deny(stage)
+
+
+def remove_denials(stage):
+    return stage.forgive(lambda _: stage.random.random() < 0.5)
+
+
+def fill_disk(stage):
+    """It counts once the daemon has felt it, which the database's free pages can put off."""
+    stage.ledger.begin_doubt()
+    stage.volume.fill()
+    felt = any(deny(stage, "x" * 1000) for _ in range(100))
+    # With a little room, a compile gets further before it fails.
+    stage.volume.give_back(stage.random.randrange(24) * 4096)
+    stage.make_work()
+    stage.later(stage.random.uniform(0.3, 2), stage.volume.free)
+    return felt
+
+
+def deck(restarts, disk):
+    cards = {
+        f"{verb} {role}": partial(strike, role, number)
+        for role in ("compiler", "planner", "executor", "trial")
+        for verb, number in (("kill", signal.SIGKILL), ("stop", signal.SIGSTOP))
+    }
+    cards |= {
+        "volley": volley,
+        "stop supervisor": stop_supervisor,
+        "valid policy": write_valid_policy,
+        "invalid policy": write_invalid_policy,
+        "add denial": add_denial,
+        "remove denials": remove_denials,
+    }
+    if restarts:
+        cards["kill supervisor"] = kill_supervisor
+    if disk:
+        cards["fill disk"] = fill_disk
+    return cards

@@ -1,0 +1,99 @@
+"""Checked calls from 64 clients while the daemon is maltreated: see docs/chaos.md."""
+
+import contextlib
+import os
+import random
+import time
+import warnings
+
+import pytest
+
+from chaos import mayhem, mix
+from chaos.crowd import Crowd
+from chaos.stage import Stage
+from harness import both_backends, wait_until
+from harness.rms_norm import RmsNorm
+
+LONG = os.environ.get("OVD_CHAOS") == "long"
+STORM_CALLS = 100_000 if LONG else 2000
+STEADY_ACTS = [20_000] * 5 if LONG else [2000]
+# Under 7 bytes a call, so that one leaked allocation a call, of any size, is over it.
+GROWTH_LIMIT_KIB = 512
+
+
+@pytest.fixture
+def stage(make_daemon):
+    seed = int(os.environ.get("OVD_CHAOS_SEED") or random.getrandbits(31))
+    print(f"OVD_CHAOS_SEED={seed}")
+    with contextlib.closing(Stage(make_daemon(), seed)) as made:
+        made.start()
+        yield made
+
+
+def assert_descriptors_kept(stage, most):
+    """The last of them close a moment after their owners have gone."""
+    wait_until(lambda: stage.daemon.descriptor_count() <= most, f"at most {most} descriptors")
+    return stage.daemon.descriptor_count()
+
+
+@both_backends
+def test_chaos(stage):
+    if not stage.volume.path:
+        warnings.warn("no tmpfs can be mounted here, so the disk never fills", stacklevel=1)
+    began = time.monotonic()
+    stage.act(STORM_CALLS, stormy=True)
+    stage.recover()
+    rests = [stage.at_rest()]
+    for calls in STEADY_ACTS:
+        stage.act(calls, stormy=False)
+        stage.recover()
+        _, memory = stage.at_rest()
+        rests.append((assert_descriptors_kept(stage, rests[0][0]), memory))
+    mayhem.kill_supervisor(stage)
+
+    tally, ledger = stage.tally, stage.ledger
+    descriptors, memory = zip(*rests, strict=True)
+    print(f"calls: {dict(tally)}\nmayhem: {dict(sorted(stage.done.items()))}")
+    print(f"denials: {len(ledger.true)} true, {len(ledger.passing)} false but passing, ", end="")
+    print(f"{len(ledger.verified)} acknowledged and found after a SIGKILL")
+    print(f"signals to children: {stage.signals}\ndescriptors at rest: {descriptors}")
+    if LONG:
+        print(f"private KiB at rest: {memory}\nseconds: {time.monotonic() - began:.0f}")
+        # The first steady act fills the caches.
+        assert memory[-1] - memory[1] < GROWTH_LIMIT_KIB
+        assert {reason for _, reason in ledger.true} == {kind.earns for kind in stage.kinds} - {
+            None
+        }
+
+    assert set(stage.done) == set(mayhem.deck(restarts=True, disk=stage.volume.path))
+    assert tally["checked"] >= STORM_CALLS + sum(STEADY_ACTS)
+    assert tally["checked"] > tally["calls"] / 2
+    assert all(
+        tally[name] for name in ("overridden", "leased", "in_place", "no_daemon", "unsettled")
+    )
+    assert ledger.true
+    assert ledger.verified
+
+
+def test_crowd_sees_a_wrong_answer(start_daemon):
+    daemon = start_daemon(faulty="live_wrong")
+    with Crowd(daemon, [mix.Kind(64, magic=True)], seed=1) as crowd:
+        wait_until(lambda: crowd.read() or crowd.failures, "a wrong answer")
+    assert all(f"y is wrong ({daemon.faulty})" in failure for failure in crowd.failures)
+
+
+def test_ledger_sees_a_lost_denial(stage):
+    assert mayhem.add_denial(stage)
+    stage.daemon.kill()
+    (stage.state / "denials/data.mdb").unlink()
+    with pytest.raises(AssertionError, match="acknowledged denials are lost"):
+        stage.start()
+
+
+def test_ledger_sees_a_false_denial(stage):
+    sound = stage.daemon.folder / "workspace.host"
+    (sound / "kernel.c").write_text("#error planted\n")
+    assert not stage.client.call(reload_policy={}).error
+    assert RmsNorm(stage.client, (2, 80)).run(wait=True).reason == "compile_error"
+    with pytest.raises(AssertionError, match="a false denial is permanent"):
+        stage.audit()
