@@ -22,7 +22,7 @@ static void start_daemon(struct subject *subject, const char *policy)
 {
     char *program = file_beside_program("../bin/ovd");
     char *socket = alloc_format("%s/socket", subject->folder);
-    uint64_t deadline_ns = clock_after_ms(TIMEOUT_MS);
+    uint64_t started_ns = clock_now_ns(), deadline_ns = clock_after_ms(TIMEOUT_MS);
 
     subject->pid = fork();
     if (subject->pid == 0) {
@@ -35,8 +35,9 @@ static void start_daemon(struct subject *subject, const char *policy)
     while (ovd_connect(socket, TIMEOUT_MS, &subject->client)) {
         if (clock_now_ns() > deadline_ns || waitpid(subject->pid, NULL, WNOHANG))
             measure_fail("the daemon did not start");
-        usleep(10000);
+        usleep(1000);
     }
+    subject->start_ms = (double)(clock_now_ns() - started_ns) / NS_PER_MS;
     free(socket);
     free(program);
 }
@@ -68,7 +69,8 @@ void subject_start(struct subject *subject, const char *defaults)
     }
 
     char *policy = alloc_format("%s/policy.yaml", subject->folder);
-    char *text = alloc_format("version: 1\ndefaults: {%s}\n", defaults);
+    char *text = alloc_format("version: 1\ndefaults: {%s}\nrules:\n%s", defaults,
+                              subject->rules ? subject->rules : "");
     if (file_replace(policy, text, strlen(text), &err))
         measure_fail(err.message);
     start_daemon(subject, policy);

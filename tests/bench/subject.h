@@ -5,11 +5,13 @@
 
 #include "ovd.h"
 
-/* Starts as zeros, but for the sizes. It points into itself. */
+/* Starts as zeros, but for the sizes and any rules. It points into itself. */
 struct subject {
     int64_t sizes[2];
+    const char *rules; /* the lines of a YAML list, or NULL */
     char folder[32];
     pid_t pid;
+    double start_ms; /* from its last fork until it answered */
     ovd_client *client;
     struct ovd_tensor tensors[4];
 };

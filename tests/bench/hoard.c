@@ -1,0 +1,164 @@
+#include "tests/bench/hoard.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/alloc.h"
+#include "client/lib/control.h"
+#include "daemon/store/denylist.h"
+#include "daemon/wire.h"
+#include "tests/bench/measure.h"
+
+#define RULE_BYTES 160
+#define AUTOMATIC (HOARD_DENIALS - HOARD_OPERATORS)
+#define BATCH 9990
+#define TIMEOUT_MS 60000
+
+char *hoard_rules(void)
+{
+    char *text = alloc_zeroed(HOARD_RULES, RULE_BYTES), *end = text;
+
+    for (int i = 0; i < HOARD_RULES; i++)
+        end += snprintf(end, RULE_BYTES,
+                        "  - {name: rule-%d, match: {op: rms_norm, dtype: [bf16, f16], "
+                        "m: {max: 4096}, n: %d}, launch_timeout: %dms}\n",
+                        i, 1000 + i, 100 + i);
+    return text;
+}
+
+void hoard_deny(const struct subject *subject, const char *override)
+{
+    Ovd__Request request = OVD__REQUEST__INIT;
+    Ovd__AddDenial body = OVD__ADD_DENIAL__INIT;
+    char key[32], *keys[] = {key};
+    Ovd__Reply *reply;
+
+    request.body_case = OVD__REQUEST__BODY_ADD_DENIAL;
+    request.add_denial = &body;
+    body.override = (char *) override;
+    body.keys = keys;
+    body.n_keys = 1;
+    for (int i = 0; i < HOARD_OPERATORS; i++) {
+        snprintf(key, sizeof key, "n=%d", 1000 + i);
+        if (control_call(subject->client, &request, TIMEOUT_MS, &reply))
+            measure_fail(ovd_last_error());
+        frame_free(reply);
+    }
+}
+
+struct item {
+    char id[DENIAL_ID_BYTES];
+    int number;
+};
+
+/* A variant has two denied classes, as a third would deny it whole. */
+struct failed_class {
+    struct call call;
+    struct shape shape;
+};
+
+static const struct device DEVICE = {.model = "NVIDIA H100 80GB HBM3", .arch = "sm_90"};
+
+static char *variant_of(int number, char hash[DIGEST_TEXT_BYTES])
+{
+    snprintf(hash, DIGEST_TEXT_BYTES, "%032x", number / 2);
+    return hash;
+}
+
+static struct record pack(const struct item *item, const struct failed_class *class,
+                          const char *override)
+{
+    Ovd__Denial denial = OVD__DENIAL__INIT;
+    Ovd__Settings settings = wire_settings(&policy_builtin_settings);
+    char hash[DIGEST_TEXT_BYTES];
+    struct wire_shape shape;
+    struct wire_call call;
+    struct record record;
+
+    memcpy(record.id, item->id, sizeof record.id);
+    denial.id = record.id;
+    denial.op = (char *)class->call.op->name;
+    denial.override = (char *) override;
+    denial.n_shape = wire_shape(&shape, &class->shape);
+    denial.shape = shape.list;
+    denial.scope = "class";
+    denial.reason = "wrong_result";
+    denial.detail = denial.evidence = "element 0 of y is 0.328706384, and should be -0.671293622";
+    denial.created = time(NULL);
+    denial.variant = denial.override_hash = variant_of(item->number, hash);
+    denial.device_model = (char *)DEVICE.model;
+    denial.arch = (char *)DEVICE.arch;
+    denial.release = OVD_VERSION;
+    denial.call = wire_call(&call, class->call.op, &class->call.problem);
+    denial.settings = &settings;
+    record.packed = alloc_zeroed(ovd__denial__get_packed_size(&denial), 1);
+    record.size = ovd__denial__pack(&denial, record.packed);
+    return record;
+}
+
+static int compare_ids(const void *a, const void *b)
+{
+    return strcmp(((const struct item *)a)->id, ((const struct item *)b)->id);
+}
+
+/* In order of id, or each batch would rewrite the whole tree. */
+static struct item *list_items(const struct failed_class classes[2])
+{
+    struct item *items = alloc_zeroed(AUTOMATIC, sizeof *items);
+    char hash[DIGEST_TEXT_BYTES];
+
+    for (int i = 0; i < AUTOMATIC; i++) {
+        struct suspect suspect = {
+            .variant = variant_of(i, hash), .device = &DEVICE, .shape = &classes[i % 2].shape};
+        denylist_id(&suspect, DENY_CLASS, items[i].id);
+        items[i].number = i;
+    }
+    qsort(items, AUTOMATIC, sizeof *items, compare_ids);
+    return items;
+}
+
+void hoard_fill(const struct subject *subject, const char *override)
+{
+    static struct record records[BATCH];
+    static struct failed_class classes[2];
+    char *folder = alloc_format("%s/%s", subject->folder, store_denials.name);
+    struct database *database;
+    const struct op *op;
+    struct error err;
+
+    if (op_find("rms_norm", &op, &err) || shape_example_text(op, "m=16", &classes[0].call, &err) ||
+        shape_example_text(op, "m=512", &classes[1].call, &err) ||
+        database_open(folder, true, &database, &err))
+        measure_fail(err.message);
+    for (int i = 0; i < 2; i++)
+        classes[i].shape = shape_of(&classes[i].call);
+
+    struct item *items = list_items(classes);
+    _Static_assert(AUTOMATIC % BATCH == 0, "whole batches");
+    for (const struct item *next = items; next < items + AUTOMATIC;) {
+        for (int i = 0; i < BATCH; i++, next++)
+            records[i] = pack(next, &classes[next->number % 2], override);
+        if (database_write(database, records, BATCH, &err))
+            measure_fail(err.message);
+        for (int i = 0; i < BATCH; i++)
+            free(records[i].packed);
+    }
+    database_close(database);
+    free(items);
+    free(folder);
+}
+
+uint64_t hoard_chill(const struct subject *subject)
+{
+    char *path = alloc_format("%s/%s/data.mdb", subject->folder, store_denials.name);
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+
+    if (fd < 0 || posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED))
+        measure_fail("cannot drop the denials from the page cache");
+
+    off_t size = lseek(fd, 0, SEEK_END);
+    close(fd);
+    free(path);
+    return (uint64_t)size;
+}
