@@ -13,6 +13,7 @@ from harness import processes, wait_until
 
 HUNT_S = 2
 VOLLEY_S = 1
+AMBUSHES = 6
 UNUSED_N = 10_000  # no client has rows this long
 
 
@@ -35,14 +36,20 @@ def _resume(pidfd):
     os.close(pidfd)
 
 
-def _signal(stage, pid, number, resume_after_s):
+def _pin(stage, pid):
+    """A pidfd, or None if the pid is no longer that of one of the daemon's descendants."""
     try:
         pidfd = os.pidfd_open(pid)
     except ProcessLookupError:
-        return False
-    # The pid may have passed to a stranger before it was pinned.
-    if pid not in {child.pid for child in stage.daemon.children()}:
-        os.close(pidfd)
+        return None
+    if pid in {child.pid for child in stage.daemon.children()}:
+        return pidfd
+    os.close(pidfd)
+    return None
+
+
+def _signal(stage, pid, number, resume_after_s):
+    if (pidfd := _pin(stage, pid)) is None:
         return False
     stage.later(resume_after_s, partial(_resume, pidfd))
     landed = _send(pidfd, number)
@@ -79,6 +86,23 @@ def volley(stage):
     return landed > 1
 
 
+def ambush(stage):
+    """An executor is mostly idle. This lets calls pile up, and kills it as it works them off."""
+    landed = 0
+    for _ in range(AMBUSHES):
+        stage.idle(0.05)
+        for victim in _victims(stage, "executor"):
+            if (pidfd := _pin(stage, victim.pid)) is not None:
+                _send(pidfd, signal.SIGSTOP)
+                time.sleep(0.05)
+                _send(pidfd, signal.SIGCONT)
+                time.sleep(stage.random.uniform(0, 0.002))
+                landed += _send(pidfd, signal.SIGKILL)
+                os.close(pidfd)
+    stage.signals += landed
+    return landed > 0
+
+
 def kill_supervisor(stage):
     # It dies just after an acknowledgement, when that is the most at risk.
     stage.audit()
@@ -86,6 +110,12 @@ def kill_supervisor(stage):
     stage.daemon.kill()
     if stage.random.random() < 0.25:
         shutil.rmtree(stage.state / "cache", ignore_errors=True)
+    if stage.random.random() < 0.5:
+        # Its successor dies while it opens the state.
+        stage.write_policy()
+        stage.daemon.spawn()
+        time.sleep(stage.random.uniform(0, 0.05))
+        stage.daemon.kill()
     stage.start()
     return True
 
@@ -154,6 +184,7 @@ def deck(restarts, disk):
         for verb, number in (("kill", signal.SIGKILL), ("stop", signal.SIGSTOP))
     }
     cards |= {
+        "ambush": ambush,
         "volley": volley,
         "stop supervisor": stop_supervisor,
         "valid policy": write_valid_policy,

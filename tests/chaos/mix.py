@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+LONG_ROW = 4096  # from which compile_error does not compile
+
 
 class Kind(NamedTuple):
     """Calls with rows of length n. `override` is in tests/faulty; with None, the shipped serves."""
@@ -29,7 +31,7 @@ OTHERS = [
     Kind(96, in_place=True, override="fault", earns="launch_fault", magic=True),
     Kind(104, override="spin", earns="launch_timeout", magic=True),
     Kind(112, override="wrong_row", earns="wrong_result"),
-    Kind(4096, override="compile_error", earns="compile_error"),
+    Kind(LONG_ROW, override="compile_error", earns="compile_error"),
 ]
 HOST_ONLY = [Kind(120, override="planner_crash", earns="planner_fault")]
 
@@ -52,7 +54,7 @@ def policy(backend, mood=None):
     """A rule gives each override its own row length, so that nothing else can stand in for it."""
     rules = {
         kind.n: {
-            "match": {"op": "rms_norm", "n": kind.n},
+            "match": {"op": "rms_norm", "n": {"min": LONG_ROW} if kind.n == LONG_ROW else kind.n},
             "use": f"{kind.override}.{backend}",
             "allow_slower": True,
             **({"launch_timeout": "300ms"} if kind.override == "spin" else {}),
