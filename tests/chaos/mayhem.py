@@ -7,9 +7,9 @@ import signal
 import time
 from functools import partial
 
-from chaos import mix
+from chaos import family, mix
 from chaos.crowd import ALLOWANCE_S
-from harness import processes, wait_until
+from harness import wait_until
 
 HUNT_S = 2
 VOLLEY_S = 1
@@ -18,10 +18,9 @@ UNUSED_N = 10_000  # no client has rows this long
 
 
 def _victims(stage, role):
-    found = stage.daemon.children(f"ovd-{role}")
-    if role == "compiler":
-        found += [child for parent in found for child in processes.descendants(parent.pid)]
-    return [process for process in found if process.state not in "TZ"]
+    """A compiler's own children count as compilers."""
+    found = [child for child in family.of(stage.daemon.pid) if child.name == f"ovd-{role}"]
+    return found + [child for parent in found for child in family.of(parent.pid)]
 
 
 def _send(pidfd, number):
@@ -36,20 +35,8 @@ def _resume(pidfd):
     os.close(pidfd)
 
 
-def _pin(stage, pid):
-    """A pidfd, or None if the pid is no longer that of one of the daemon's descendants."""
-    try:
-        pidfd = os.pidfd_open(pid)
-    except ProcessLookupError:
-        return None
-    if pid in {child.pid for child in stage.daemon.children()}:
-        return pidfd
-    os.close(pidfd)
-    return None
-
-
 def _signal(stage, pid, number, resume_after_s):
-    if (pidfd := _pin(stage, pid)) is None:
+    if (pidfd := family.pin(stage.daemon.pid, pid)) is None:
         return False
     stage.later(resume_after_s, partial(_resume, pidfd))
     landed = _send(pidfd, number)
@@ -78,7 +65,7 @@ def volley(stage):
     stage.make_work()
     landed, end = 0, time.monotonic() + VOLLEY_S
     while time.monotonic() < end:
-        if children := stage.daemon.children():
+        if children := family.of(stage.daemon.pid):
             victim = stage.random.choice(children)
             number = stage.random.choice([signal.SIGKILL, signal.SIGSTOP])
             landed += _signal(stage, victim.pid, number, stage.random.uniform(0, 0.4))
@@ -92,7 +79,7 @@ def ambush(stage):
     for _ in range(AMBUSHES):
         stage.idle(0.05)
         for victim in _victims(stage, "executor"):
-            if (pidfd := _pin(stage, victim.pid)) is not None:
+            if (pidfd := family.pin(stage.daemon.pid, victim.pid)) is not None:
                 _send(pidfd, signal.SIGSTOP)
                 time.sleep(0.05)
                 _send(pidfd, signal.SIGCONT)

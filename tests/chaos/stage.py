@@ -1,7 +1,6 @@
 """A daemon, its crowd and the books that are kept on both, through the acts of a chaos run."""
 
 import collections
-import contextlib
 import itertools
 import math
 import random
@@ -16,7 +15,7 @@ from chaos.ledger import Ledger
 from chaos.volume import Volume
 from harness import FAULTY, PATIENCE_S, wait_until
 from harness.rms_norm import RmsNorm
-from harness.wire import Client, WireError
+from harness.wire import Client
 
 # Work that the machine has held up is tried again after at most 64 s.
 RECOVERY_S = 64 + PATIENCE_S
@@ -108,8 +107,8 @@ class Stage:
         else:
             self.forgive(lambda denial: denial.reason == "wrong_result")
             # A new variant has no back-off to wait out, and one that fails leaves no code behind.
-            with Client(self.daemon.socket) as client, contextlib.suppress(WireError):
-                RmsNorm(client, (1, mix.LONG_ROW + 1 + next(self.serial))).run()
+            with Client(self.daemon.socket) as client:
+                RmsNorm(client, (1, mix.LONG_ROW + 1 + next(self.serial))).send()
 
     def _play_deck(self):
         cards = list(mayhem.deck(self.stormy, self.volume.path).items())
