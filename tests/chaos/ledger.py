@@ -9,7 +9,7 @@ class Ledger:
 
     def __init__(self, earned):
         self.earned = earned  # pairs of an override and a reason
-        self.owed = set()
+        self.owed, self.warnings = set(), 0
         self.removed_at = {}
         self.doubts = []  # the spans in which the disk may have refused a write
         self.verified, self.true, self.passing = set(), set(), set()
@@ -26,7 +26,9 @@ class Ledger:
         self.doubts[-1][1] = time.monotonic_ns()
 
     def note_added(self, reply):
-        if not reply.warning:
+        if reply.warning:
+            self.warnings += 1
+        else:
             self.owed.add(reply.denials[0].id)
 
     def note_told(self, denial_id, began, ended):

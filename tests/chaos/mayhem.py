@@ -153,15 +153,17 @@ def remove_denials(stage):
 
 
 def fill_disk(stage):
-    """It counts once the daemon has felt it, which the database's free pages can put off."""
+    """Denials use up the database's free pages. It counts once the disk has ever refused one."""
     stage.ledger.begin_doubt()
     stage.volume.fill()
-    felt = any(deny(stage, "x" * 1000) for _ in range(100))
+    for _ in range(100):
+        if deny(stage, "x" * 1000):
+            break
     # With a little room, a compile gets further before it fails.
     stage.volume.give_back(stage.random.randrange(24) * 4096)
     stage.make_work()
     stage.later(stage.random.uniform(0.3, 2), stage.volume.free)
-    return felt
+    return stage.ledger.warnings > 0
 
 
 def deck(restarts, disk):

@@ -92,8 +92,9 @@ class Stage:
 
     def forgive(self, chosen):
         ids = [denial.id for denial in self.audit() if chosen(denial)]
-        for first in range(0, len(ids), 200):
-            self.client.call(remove_denials={"ids": ids[first : first + 200]})
+        # A large transaction would leave so many free pages that a full disk went unfelt.
+        for first in range(0, len(ids), 4):
+            self.client.call(remove_denials={"ids": ids[first : first + 4]})
         self.ledger.note_removed(ids)
         return bool(ids)
 

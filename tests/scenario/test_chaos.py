@@ -55,7 +55,8 @@ def test_chaos(stage):
     descriptors, memory = zip(*rests, strict=True)
     print(f"calls: {dict(tally)}\nmayhem: {dict(sorted(stage.done.items()))}")
     print(f"denials: {len(ledger.true)} true, {len(ledger.passing)} false but passing, ", end="")
-    print(f"{len(ledger.verified)} acknowledged and found after a SIGKILL")
+    print(f"{len(ledger.verified)} acknowledged and found after a SIGKILL, ", end="")
+    print(f"{ledger.warnings} held in memory only")
     print(f"signals to children: {stage.signals}\ndescriptors at rest: {descriptors}")
     if LONG:
         print(f"private KiB at rest: {memory}\nseconds: {time.monotonic() - began:.0f}")
