@@ -20,6 +20,7 @@ from harness.wire import Client
 # Work that the machine has held up is tried again after at most 64 s.
 RECOVERY_S = 64 + PATIENCE_S
 MAX_MISSES = 20
+REMEMBERED_SHAPES = 1024
 
 
 class Stage:
@@ -161,6 +162,9 @@ class Stage:
         """Left alone, each sound override must serve again. All code is then loaded."""
         self._reload()
         self.forgive(lambda _: True)
+        # A remembered shape's size depends on its history. Like ones make rests comparable.
+        for eps in range(1, REMEMBERED_SHAPES + 1):
+            self.client.explain(f"m=2 n=64 dtype=f32 eps={eps}")
         with Client(self.daemon.socket) as client:
             client.socket.settimeout(RECOVERY_S)
             for kind in self.kinds:

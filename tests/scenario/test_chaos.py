@@ -17,8 +17,8 @@ from harness.rms_norm import RmsNorm
 LONG = os.environ.get("OVD_CHAOS") == "long"
 STORM_CALLS = 100_000 if LONG else 2000
 STEADY_ACTS = [20_000] * 5 if LONG else [2000]
-# Under 7 bytes a call, so that one leaked allocation a call, of any size, is over it.
-GROWTH_LIMIT_KIB = 512
+# Room for fragmentation, but at most 20 bytes a call, which is less than the smallest allocation.
+GROWTH_LIMIT_KIB = 1536
 
 
 @pytest.fixture
