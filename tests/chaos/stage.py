@@ -174,13 +174,13 @@ class Stage:
                     assert served or outcome.reason == kind.earns, outcome
         self.audit()
 
-    def at_rest(self):
-        """The supervisor's descriptors and its private memory in KiB, once all have left it."""
-
+    def rest(self):
         def is_alone():
             status = self.client.status()
             return status.clients == 1 and not status.buffers and not self.daemon.children()
 
         wait_until(is_alone, "the clients and children to leave")
+
+    def private_kib(self):
         status = Path(f"/proc/{self.daemon.pid}/status").read_text()
-        return self.daemon.descriptor_count(), int(re.search(r"RssAnon:\s*(\d+)", status)[1])
+        return int(re.search(r"RssAnon:\s*(\d+)", status)[1])

@@ -30,10 +30,9 @@ def stage(make_daemon):
         yield made
 
 
-def assert_descriptors_kept(stage, most):
+def assert_descriptors_kept(daemon, most):
     """The last of them close a moment after their owners have gone."""
-    wait_until(lambda: stage.daemon.descriptor_count() <= most, f"at most {most} descriptors")
-    return stage.daemon.descriptor_count()
+    wait_until(lambda: daemon.descriptor_count() <= most, f"at most {most} descriptors")
 
 
 @both_backends
@@ -41,18 +40,19 @@ def test_chaos(stage):
     if not stage.volume.path:
         warnings.warn("no tmpfs can be mounted here, so the disk never fills", stacklevel=1)
     began = time.monotonic()
-    stage.act(STORM_CALLS, stormy=True)
-    stage.recover()
-    rests = [stage.at_rest()]
-    for calls in STEADY_ACTS:
-        stage.act(calls, stormy=False)
+    descriptors, memory = [], []
+    for calls, stormy in [(STORM_CALLS, True), *((calls, False) for calls in STEADY_ACTS)]:
+        stage.act(calls, stormy)
         stage.recover()
-        _, memory = stage.at_rest()
-        rests.append((assert_descriptors_kept(stage, rests[0][0]), memory))
+        stage.rest()
+        if not stormy:
+            assert_descriptors_kept(stage.daemon, descriptors[0])
+        descriptors.append(stage.daemon.descriptor_count())
+        if LONG:
+            memory.append(stage.private_kib())
     mayhem.kill_supervisor(stage)
 
     tally, ledger = stage.tally, stage.ledger
-    descriptors, memory = zip(*rests, strict=True)
     print(f"calls: {dict(tally)}\nmayhem: {dict(sorted(stage.done.items()))}")
     print(f"denials: {len(ledger.true)} true, {len(ledger.passing)} false but passing, ", end="")
     print(f"{len(ledger.verified)} acknowledged and found after a SIGKILL, ", end="")
