@@ -20,7 +20,7 @@ class Kind(NamedTuple):
         return ",".join([str(self.n), self.dtype, *flags])
 
     def row_counts(self):
-        """As sample.c draws them."""
+        """All that sample.c may draw."""
         return range(1, min(8, 8192 // self.n) + 1)
 
 
@@ -28,7 +28,7 @@ SHIPPED = [Kind(64), Kind(64, in_place=True), Kind(1000, "bf16"), Kind(1000, "bf
 OTHERS = [
     Kind(80, override="workspace"),
     Kind(96, override="fault", earns="launch_fault", magic=True),
-    Kind(96, in_place=True, override="fault", earns="launch_fault", magic=True),
+    Kind(88, in_place=True, override="fault", earns="launch_fault", magic=True),
     Kind(104, override="spin", earns="launch_timeout", magic=True),
     Kind(112, override="wrong_row", earns="wrong_result"),
     Kind(LONG_ROW, override="compile_error", earns="compile_error"),

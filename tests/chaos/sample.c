@@ -62,6 +62,10 @@ void sample_draw(struct sample *sample, const struct sample_kind *kind, unsigned
 {
     int64_t n = kind->columns, most_rows = SAMPLE_MAX_ELEMENTS / n;
 
+    /* In place, the first row would write over the magic value before the last row looked for it.
+     */
+    if (kind->in_place && kind->magic)
+        most_rows = 1;
     sample->kind = kind;
     sample->sizes[0] =
         1 + rand_r(seed) % (most_rows < SAMPLE_MAX_ROWS ? most_rows : SAMPLE_MAX_ROWS);
