@@ -35,6 +35,9 @@ VARYING = {
 IGNORED = {"Proof": {"slower"}, "Denial": {"hits"}}
 # Lists of named things, which may gain members.
 GROWING = {"shape", "counters", "overrides", "candidates"}
+# Fields that later releases set in more replies than version 1 did, and where its clients do not
+# read them. Any other that was empty must stay so, since an empty `reason` means something too.
+SET_MORE_OFTEN = {("lease", "shape_class")}
 
 _pool = descriptor_pool.DescriptorPool()
 _pool.Add(SCHEMA)
@@ -68,7 +71,11 @@ def _plain_value(value, exact):
 def without_gains(value, recorded, key=None):
     """Drops what a later release may add: members of lists, and attributes in a class's keys."""
     if isinstance(value, dict) and isinstance(recorded, dict):
-        return {name: without_gains(item, recorded.get(name), name) for name, item in value.items()}
+        return {
+            name: without_gains(item, recorded.get(name), name)
+            for name, item in value.items()
+            if name in recorded or (key, name) not in SET_MORE_OFTEN
+        }
     if isinstance(value, list) and isinstance(recorded, list):
         if key in GROWING:
             value = [item for item in value if item["name"] in {old["name"] for old in recorded}]
