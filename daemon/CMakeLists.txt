@@ -17,8 +17,8 @@ add_library(
   executor/loan.c executor/vault.c
   machine/machine.c machine/probe_role.c
   planner/planner.c planner/planner_role.c
-  store/archive.c store/cache.c store/database.c store/denylist.c store/faults.c store/generation.c
-  store/import.c store/journal.c store/store.c
+  store/archive.c store/cache.c store/database.c store/denial_id.c store/denylist.c store/faults.c
+  store/generation.c store/import.c store/journal.c store/store.c
   supervisor/activity.c supervisor/buffer.c supervisor/census.c supervisor/client.c
   supervisor/command.c supervisor/daemon.c supervisor/decode.c supervisor/deny.c supervisor/enrol.c
   supervisor/explain.c supervisor/fault.c supervisor/harvest.c supervisor/health.c supervisor/http.c

@@ -34,9 +34,9 @@ static Ovd__Proof *stored_proof(struct attempt *attempt)
     frame_free(attempt->proof);
     attempt->proof = store_get(dispatcher->proofs, attempt->class_id);
     /* Ids are short. One that two classes share must not let either serve on the other's proof. */
-    if (attempt->proof &&
-        (strcmp(attempt->proof->variant, attempt->variant->hash) != 0 ||
-         strcmp(attempt->proof->shape_class, denylist_class(&attempt->entry->shape, class)) != 0)) {
+    if (attempt->proof && (strcmp(attempt->proof->variant, attempt->variant->hash) != 0 ||
+                           strcmp(attempt->proof->shape_class,
+                                  denial_id_class(&attempt->entry->shape, class)) != 0)) {
         frame_free(attempt->proof);
         attempt->proof = NULL;
     }
@@ -145,7 +145,7 @@ static void keep_proof(struct proving *proving)
     proof.override = (char *)attempt_override(attempt)->name;
     proof.variant = attempt->variant->hash;
     proof.device_model = (char *)entry->device->model;
-    proof.shape_class = denylist_class(&entry->shape, class);
+    proof.shape_class = denial_id_class(&entry->shape, class);
     proof.trial_memory_bytes = proving->trial.order.memory_bytes;
     proof.created = time(NULL);
     proof.release = OVD_VERSION;
@@ -169,7 +169,7 @@ static void on_finished(struct trial *trial, const struct failure *failure)
         dispatcher_blame(entry->dispatcher, &suspect, DENY_CLASS, failure);
     } else {
         snprintf(proving->problem, sizeof proving->problem, "%s is pending for %s: %s",
-                 suspect.override->name, denylist_class(&entry->shape, class), failure->detail);
+                 suspect.override->name, denial_id_class(&entry->shape, class), failure->detail);
         log_warn("%s", proving->problem);
     }
     leave_queue(proving, failure && !failure->reason ? failure : NULL);

@@ -5,70 +5,17 @@
 #include "base/alloc.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "daemon/digest.h"
 #include "daemon/event.h"
 #include "daemon/wire.h"
 #include "proto/frame.h"
 #include "proto/reason.h"
 
-/*
- * An id is two hashes: one of a family, then one of the family and a member. A family is a variant
- * on a model of device, or an operator's denials of an override, so each is one range of the store.
- * Stored denials are found by these ids: to change how they are made is to change the format.
- */
-#define FAMILY_DIGITS 8
-
-static void family_of(const char *first, const char *second, char prefix[FAMILY_DIGITS + 1],
-                      struct digest *digest)
-{
-    char hash[DIGEST_TEXT_BYTES];
-
-    digest_begin(digest);
-    digest_add_text(digest, first);
-    digest_add_text(digest, second);
-    struct digest copy = *digest;
-    digest_end(&copy, hash);
-    text_copy(prefix, FAMILY_DIGITS + 1, hash);
-}
-
-static void make_id(const char *first, const char *second, const char *member,
-                    char id[DENIAL_ID_BYTES])
-{
-    char hash[DIGEST_TEXT_BYTES];
-    struct digest digest;
-
-    family_of(first, second, id, &digest);
-    digest_add_text(&digest, member);
-    digest_end(&digest, hash);
-    text_copy(id + FAMILY_DIGITS, DENIAL_ID_BYTES - FAMILY_DIGITS, hash);
-}
-
-char *denylist_class(const struct shape *shape, char out[SHAPE_TEXT_BYTES])
-{
-    char value[SHAPE_VALUE_BYTES], copied[SHAPE_VALUE_BYTES];
-    struct shape class = shape_class(shape);
-
-    /* Defaults are left out, so that an id survives the op's gaining an attribute. */
-    for (int i = 0; i < class.op->attr_count; i++) {
-        const struct op_attr *attr = &class.op->attrs[i];
-        const char *usual = attr->fallback;
-
-        if (attr->implied) {
-            int source = op_attr_source(class.op, i);
-            usual = shape_format_value(&class.op->attrs[source], shape->values[source], copied);
-        }
-        if (usual && strcmp(shape_format_value(attr, class.values[i], value), usual) == 0)
-            class.values[i] = SHAPE_ANY;
-    }
-    return shape_format(&class, out);
-}
-
 void denylist_id(const struct suspect *suspect, enum denylist_scope scope, char id[DENIAL_ID_BYTES])
 {
     char text[SHAPE_TEXT_BYTES];
 
-    make_id(suspect->variant, suspect->device->model,
-            scope == DENY_VARIANT ? "*" : denylist_class(suspect->shape, text), id);
+    denial_id_make(suspect->variant, suspect->device->model,
+                   scope == DENY_VARIANT ? "*" : denial_id_class(suspect->shape, text), id);
 }
 
 void denylist_id_of(const Ovd__Denial *denial, const struct shape *shape, char id[DENIAL_ID_BYTES])
@@ -76,10 +23,11 @@ void denylist_id_of(const Ovd__Denial *denial, const struct shape *shape, char i
     char text[SHAPE_TEXT_BYTES];
 
     if (strcmp(denial->reason, REASON_OPERATOR) == 0)
-        make_id(REASON_OPERATOR, denial->override, shape_format(shape, text), id);
+        denial_id_make(REASON_OPERATOR, denial->override, shape_format(shape, text), id);
     else
-        make_id(denial->variant, denial->device_model,
-                strcmp(denial->scope, "class") == 0 ? denylist_class(shape, text) : "*", id);
+        denial_id_make(denial->variant, denial->device_model,
+                       strcmp(denial->scope, "class") == 0 ? denial_id_class(shape, text) : "*",
+                       id);
 }
 
 static bool is_waivable(const char *reason)
@@ -129,11 +77,10 @@ static bool take_verdict(Ovd__Denial *denial, int64_t now, struct verdict *verdi
 bool denylist_find_operator(struct denylist *list, const struct override *override,
                             const struct shape *shape, int64_t now, struct verdict *verdict)
 {
-    char prefix[FAMILY_DIGITS + 1];
-    struct digest digest;
+    char prefix[DENIAL_FAMILY_DIGITS + 1];
     Ovd__Denial *denial = NULL;
 
-    family_of(REASON_OPERATOR, override->name, prefix, &digest);
+    denial_id_family(REASON_OPERATOR, override->name, prefix);
     while ((denial = next_in_force(list, prefix, denial, now))) {
         if (strcmp(denial->reason, REASON_OPERATOR) == 0 &&
             strcmp(denial->override, override->name) == 0 &&
@@ -258,13 +205,12 @@ static struct verdict put_failure(struct denylist *list, const struct suspect *s
 static void deny_variant_if_due(struct denylist *list, const struct suspect *suspect,
                                 const struct failure *last, int64_t now)
 {
-    char prefix[FAMILY_DIGITS + 1];
-    struct digest digest;
+    char prefix[DENIAL_FAMILY_DIGITS + 1];
     struct failure failure;
     Ovd__Denial *denial = NULL;
     int classes = 0, permanent = 0;
 
-    family_of(suspect->variant, suspect->device->model, prefix, &digest);
+    denial_id_family(suspect->variant, suspect->device->model, prefix);
     while ((denial = next_in_force(list, prefix, denial, now))) {
         if (strcmp(denial->scope, "class") == 0 && strcmp(denial->variant, suspect->variant) == 0 &&
             !is_waivable(denial->reason) && !denylist_why_foreign(denial, suspect->machine)) {
@@ -311,10 +257,7 @@ static Ovd__Denial *claim_id(struct denylist *list, Ovd__Denial *denial)
            (strcmp(earlier->reason, REASON_OPERATOR) != 0 ||
             strcmp(earlier->override, denial->override) != 0 ||
             !wire_same_pattern(earlier, denial))) {
-        char *member = denial->id + FAMILY_DIGITS;
-
-        snprintf(member, DENIAL_ID_BYTES - FAMILY_DIGITS, "%08x",
-                 (unsigned)strtoul(member, NULL, 16) + 1);
+        denial_id_next(denial->id);
         frame_free(earlier);
     }
     return earlier;
@@ -328,7 +271,7 @@ struct verdict denylist_add(struct denylist *list, const struct override *overri
     Ovd__Denial denial = OVD__DENIAL__INIT;
     struct wire_shape attributes;
 
-    make_id(REASON_OPERATOR, override->name, shape_format(pattern, keys), id);
+    denial_id_make(REASON_OPERATOR, override->name, shape_format(pattern, keys), id);
     denial.id = id;
     denial.scope = *keys ? "pattern" : "override";
     denial.reason = REASON_OPERATOR;

@@ -4,6 +4,7 @@
 #include "daemon/failure.h"
 #include "daemon/machine/machine.h"
 #include "daemon/policy/policy.h"
+#include "daemon/store/denial_id.h"
 #include "daemon/store/generation.h"
 #include "daemon/store/store.h"
 #include "kernels/shape.h"
@@ -61,9 +62,6 @@ void denylist_id_of(const Ovd__Denial *denial, const struct shape *shape, char i
 
 /* What a denial is for, if that keeps it from applying on this machine. Otherwise NULL. */
 const char *denylist_why_foreign(const Ovd__Denial *denial, const struct machine *machine);
-
-/* The shape's class, as its id is made from it. Returns `out`. */
-char *denylist_class(const struct shape *shape, char out[SHAPE_TEXT_BYTES]);
 
 bool denylist_has(struct denylist *list, const char *id, const char *reason);
 

@@ -4,7 +4,7 @@
 
 #include "base/alloc.h"
 #include "base/text.h"
-#include "daemon/store/denylist.h"
+#include "daemon/store/denial_id.h"
 #include "proto/frame.h"
 
 static size_t value_bytes(const struct shape *shape)
@@ -30,7 +30,7 @@ static void make_id(const struct shape *shape, char id[DENIAL_ID_BYTES])
 
     digest_begin(&digest);
     digest_add_text(&digest, shape->op->name);
-    digest_add_text(&digest, denylist_class(shape, class));
+    digest_add_text(&digest, denial_id_class(shape, class));
     digest_end(&digest, hash);
     text_copy(id, DENIAL_ID_BYTES, hash);
 }

@@ -158,10 +158,10 @@ static void test_a_class_names_only_the_options_in_use(void **state)
     char text[SHAPE_TEXT_BYTES];
 
     (void)state;
-    assert_string_equal(denylist_class(&fused, text),
+    assert_string_equal(denial_id_class(&fused, text),
                         "weight=bf16 bias=f32 residual=yes in_place=yes");
-    assert_string_equal(denylist_class(&plain, text), "dtype=f32 weight=f32");
-    assert_string_equal(denylist_class(&full, text),
+    assert_string_equal(denial_id_class(&plain, text), "dtype=f32 weight=f32");
+    assert_string_equal(denial_id_class(&full, text),
                         "weight=bf16 out_dtype=f32 weight_offset=yes round_before_weight=yes");
 }
 

@@ -1,0 +1,62 @@
+#include "daemon/store/denial_id.h"
+
+#include <stdlib.h>
+
+#include "base/text.h"
+#include "daemon/digest.h"
+
+/* `member` is NULL for the family's own hash. */
+static void hash_into(char *out, const char *first, const char *second, const char *member)
+{
+    char hash[DIGEST_TEXT_BYTES];
+    struct digest digest;
+
+    digest_begin(&digest);
+    digest_add_text(&digest, first);
+    digest_add_text(&digest, second);
+    if (member)
+        digest_add_text(&digest, member);
+    digest_end(&digest, hash);
+    text_copy(out, member ? DENIAL_ID_BYTES - DENIAL_FAMILY_DIGITS : DENIAL_FAMILY_DIGITS + 1,
+              hash);
+}
+
+void denial_id_family(const char *first, const char *second, char prefix[DENIAL_FAMILY_DIGITS + 1])
+{
+    hash_into(prefix, first, second, NULL);
+}
+
+void denial_id_make(const char *first, const char *second, const char *member,
+                    char id[DENIAL_ID_BYTES])
+{
+    hash_into(id, first, second, NULL);
+    hash_into(id + DENIAL_FAMILY_DIGITS, first, second, member);
+}
+
+void denial_id_next(char id[DENIAL_ID_BYTES])
+{
+    char *member = id + DENIAL_FAMILY_DIGITS;
+
+    snprintf(member, DENIAL_ID_BYTES - DENIAL_FAMILY_DIGITS, "%08x",
+             (unsigned)strtoul(member, NULL, 16) + 1);
+}
+
+char *denial_id_class(const struct shape *shape, char out[SHAPE_TEXT_BYTES])
+{
+    char value[SHAPE_VALUE_BYTES], copied[SHAPE_VALUE_BYTES];
+    struct shape class = shape_class(shape);
+
+    /* Defaults are left out, so that an id survives the op's gaining an attribute. */
+    for (int i = 0; i < class.op->attr_count; i++) {
+        const struct op_attr *attr = &class.op->attrs[i];
+        const char *usual = attr->fallback;
+
+        if (attr->implied) {
+            int source = op_attr_source(class.op, i);
+            usual = shape_format_value(&class.op->attrs[source], shape->values[source], copied);
+        }
+        if (usual && strcmp(shape_format_value(attr, class.values[i], value), usual) == 0)
+            class.values[i] = SHAPE_ANY;
+    }
+    return shape_format(&class, out);
+}
