@@ -1,6 +1,7 @@
 #include "daemon/child/child.h"
 
 #include <fcntl.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/queue.h>
@@ -28,20 +29,20 @@ struct child {
     const struct child_events *events;
     void *owner;
     uint64_t allowed_ms, due_ns;
-    sig_atomic_t continued_before;
+    unsigned continued_before;
     bool excused, killed, has_replied;
     struct child_end end; /* filled early where we know better than the exit status */
 };
 
 static LIST_HEAD(, child) children;
 static bool shutting_down;
-static volatile sig_atomic_t continued;
+static atomic_uint continued; /* the signal may come to any thread */
 
 /* A plain handler: libuv would report the signal only after it has run the timers. */
 static void on_continue(int number)
 {
     (void)number;
-    continued = (continued + 1) & 0xffff;
+    continued++;
 }
 
 static void kill_because(struct child *child, bool outside, const char *how)
