@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/array.h"
 #include "daemon/child/role.h"
@@ -23,7 +24,8 @@ int roles_play(const char *name)
     for (size_t i = 0; i < ARRAY_COUNT(ROLES); i++) {
         if (strcmp(name, ROLES[i].name) == 0) {
             role_begin(name);
-            return ROLES[i].main();
+            /* It may be killed as soon as it has replied, so exit handlers could only half run. */
+            _exit(ROLES[i].main());
         }
     }
     fputs("ovd: --role is for the daemon's own use\n", stderr);
