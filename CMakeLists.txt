@@ -10,6 +10,7 @@ include(cmake/Cuda.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Embed.cmake)
 include(cmake/Ops.cmake)
+include(cmake/Sanitize.cmake)
 include(cmake/Starters.cmake)
 
 if(NOT CMAKE_BUILD_TYPE)

@@ -6,14 +6,29 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import PATIENCE_S, built_with_cuda, cuda, processes  # noqa: E402
+from harness import PATIENCE_S, built_with_cuda, cuda, processes, sanitizers  # noqa: E402
 from harness.daemon import Daemon, private_environment  # noqa: E402
 from harness.grouped_gemm import override_of, start_compiles  # noqa: E402
 from harness.ovctl import Ovctl  # noqa: E402
 
+REPORTS = pytest.StashKey()
 
-def pytest_sessionstart():
+
+def pytest_sessionstart(session):
     processes.adopt_orphans()
+    stack = contextlib.ExitStack()
+    session.config.add_cleanup(stack.close)
+    session.stash[REPORTS] = stack.enter_context(sanitizers.report_folder())
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item):
+    """Looks once the fixtures have ended, as a daemon's leaks show only when it exits."""
+    try:
+        return (yield)
+    finally:
+        if reports := sanitizers.take_reports(item.session.stash[REPORTS]):
+            pytest.fail(f"a sanitizer reported:\n{reports}", pytrace=False)
 
 
 def pytest_runtest_setup(item):
@@ -24,6 +39,12 @@ def pytest_runtest_setup(item):
             pytest.skip("built without CUDA")
         if mark.kwargs.get("sm") not in (None, cuda.sm()):
             pytest.skip(f"the GPU is not sm_{mark.kwargs['sm']}")
+
+
+@pytest.fixture
+def take_reports(request):
+    """For a test that provokes a sanitizer: a report that it has taken does not fail it."""
+    return lambda: sanitizers.take_reports(request.session.stash[REPORTS])
 
 
 @pytest.fixture

@@ -14,7 +14,11 @@ function(ovd_client_test name)
   add_executable(test_client_${name} test_${name}.c)
   target_link_libraries(test_client_${name} PRIVATE client_fixture ${ARGN})
   add_test(NAME client.${name} COMMAND test_client_${name})
-  set_tests_properties(client.${name} PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77)
+  # Faulty overrides must die of their own signal. A report fails the test even if it comes from a
+  # process whose status is lost, as the daemon's is.
+  set_tests_properties(client.${name} PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77
+                       ENVIRONMENT TSAN_OPTIONS=handle_segv=0
+                       FAIL_REGULAR_EXPRESSION ThreadSanitizer)
 endfunction()
 
 foreach(name buffers connect peer run settle threads)

@@ -165,9 +165,13 @@ class Daemon:
     def descriptor_count(self):
         return len(os.listdir(f"/proc/{self.pid}/fd"))
 
+    def _is_frozen(self):
+        process = processes.find(self.pid)
+        return process is not None and process.state == "T"
+
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
-        wait_until(lambda: processes.find(self.pid).state == "T", "the daemon to stop")
+        wait_until(self._is_frozen, "the daemon to stop")
 
     def thaw(self):
         self.process.send_signal(signal.SIGCONT)
@@ -192,8 +196,11 @@ class Daemon:
         return status
 
     def stop(self, how=signal.SIGTERM):
+        frozen = self._is_frozen()
         self.process.send_signal(how)
-        self.thaw()
+        # LeakSanitizer stops an exiting process's threads, and hangs if a SIGCONT undoes that.
+        if frozen:
+            self.thaw()
         assert self.wait() == 0, "the daemon did not exit cleanly"
 
     def kill(self):

@@ -11,6 +11,7 @@ import pytest
 
 from harness import FAULTY, wait_until
 from harness.rms_norm import RmsNorm
+from harness.sanitizers import built_with_asan
 from harness.wire import WireError, verdict
 
 MANIFEST = "version: 1\nname: mine\nop: rms_norm\nbackend: host\nsource: kernel.c\n"
@@ -40,7 +41,7 @@ def test_source_that_quotes_the_machines_troubles_is_still_denied(make_daemon):
     assert RmsNorm(daemon.start().connect(), (4, 64)).run(wait=True).reason == "compile_error"
 
 
-def test_workspace_overrun_is_the_kernels_fault(make_daemon):
+def test_workspace_overrun_is_the_kernels_fault(make_daemon, take_reports):
     daemon = make_daemon(use=["mine"], allow_slower=True)
     install(
         daemon,
@@ -50,6 +51,8 @@ def test_workspace_overrun_is_the_kernels_fault(make_daemon):
     )
     call = RmsNorm(daemon.start().connect(), (4, 64), magic=True)
     assert call.run(wait=True).reason == "launch_fault"
+    # ASan checks the kernel's memset. That shows, too, that a child's report reaches the suite.
+    assert ("WRITE of size 4160" in take_reports()) == built_with_asan()
 
 
 def test_kernel_that_spoils_the_process_gets_no_other_denied(make_daemon):
