@@ -6,6 +6,8 @@ foreach(name binary document registry policy policy_ops live_policy shadow)
   ovd_unit_test(${name} config_fixture)
 endforeach()
 
+ovd_unit_test(policy_properties config_fixture)
+
 foreach(example allowlist development rollout serving)
   ovd_embed(test_policy ${example}_policy ${PROJECT_SOURCE_DIR}/policies/${example}.yaml)
 endforeach()
