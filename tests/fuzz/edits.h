@@ -1,0 +1,13 @@
+/* Bytes as edits to a Run message. Most random messages would fail the very first check. */
+#pragma once
+
+#include "daemon/wire.h"
+#include "tests/fuzz/fuzz.h"
+
+#define EDITS_BUFFER_COUNT (OVD_MAX_OPERANDS + 2)
+
+/*
+ * Takes four bytes for each: what to change, in which tensor and dimension, how, and by what.
+ * Buffers are numbered from 1 to EDITS_BUFFER_COUNT, and an edit may name one beyond those.
+ */
+void edits_apply(struct wire_call *call, struct bytes edits);

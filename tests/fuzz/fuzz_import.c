@@ -1,0 +1,115 @@
+/*
+ * The reader of the files that `import` and `warm` take, and the daemon's check of their denials.
+ * An input is such a file. It is also taken as a packed denial, as any client can send those.
+ */
+#include "client/ovctl/cli.h"
+#include "client/ovctl/inventory.h"
+#include "client/ovctl/view.h"
+#include "daemon/store/import.h"
+#include "tests/fuzz/fuzz.h"
+
+#define PATH "fleet.txt"
+
+static int read_bytes(struct bytes bytes, struct inventory *inventory, struct error *err)
+{
+    FILE *stream = fmemopen((void *)bytes.data, bytes.size, "r");
+    int rc = inventory_read(stream, PATH, inventory, err);
+
+    fclose(stream);
+    return rc;
+}
+
+/* Writes as `export` does, and reads that back. */
+static struct inventory exported(void (*write)(FILE *, const json_t *), json_t *entry)
+{
+    struct inventory inventory;
+    struct error err;
+    char *text;
+    size_t size;
+    FILE *stream = open_memstream(&text, &size);
+
+    write(stream, entry);
+    fclose(stream);
+
+    int rc = read_bytes((struct bytes){(uint8_t *)text, size}, &inventory, &err);
+    assert(!rc);
+    free(text);
+    json_decref(entry);
+    return inventory;
+}
+
+/* A shape that keys cannot give is written as a comment, but none may come back as another. */
+static void check_shape(const struct shape *shape)
+{
+    struct inventory again =
+        exported(inventory_write_shapes,
+                 json_pack("[{ss so}]", "op", shape->op->name, "shape", view_shape(shape)));
+
+    assert(shape_has_class(shape) && again.shape_count <= 1);
+    if (again.shape_count)
+        assert(memcmp(&again.shapes[0].shape, shape, sizeof *shape) == 0);
+    inventory_clear(&again);
+}
+
+static bool is_accepted(const Ovd__Denial *denial, char id[DENIAL_ID_BYTES])
+{
+    struct error err;
+    int rc = import_check(denial, id, &err);
+
+    if (rc) {
+        assert(rc < 0 && *err.message);
+        return false;
+    }
+    assert(database_is_id(id) && *denial->override && fuzz_is_printable(denial->override));
+    assert(ovd__denial__get_packed_size(denial) <= IMPORT_DENIAL_LIMIT_BYTES);
+    return true;
+}
+
+/* What one node has taken must pass from it to the next, and be the same denial there. */
+static void check_denial(const Ovd__Denial *read)
+{
+    char id[DENIAL_ID_BYTES], id_again[DENIAL_ID_BYTES];
+    Ovd__Denial stored = *read;
+
+    if (!is_accepted(read, id))
+        return;
+    stored.id = id;
+
+    struct inventory again = exported(inventory_write_denial, view_message(&stored.base));
+    assert(again.denial_count == 1 && is_accepted(again.denials[0].denial, id_again));
+    assert(strcmp(id, id_again) == 0 && again.denials[0].denial->expires == stored.expires);
+    inventory_clear(&again);
+}
+
+static void check_packed(const uint8_t *data, size_t size)
+{
+    Ovd__Denial *denial = ovd__denial__unpack(NULL, size, data);
+    char id[DENIAL_ID_BYTES];
+
+    if (denial && is_accepted(denial, id)) {
+        json_t *listed = view_message(&denial->base);
+        assert(json_is_object(listed));
+        json_decref(listed);
+    }
+    frame_free(denial);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    struct inventory inventory;
+    struct error err;
+    int rc = read_bytes((struct bytes){data, size}, &inventory, &err);
+
+    if (rc) {
+        fuzz_check_refusal(rc, &err, PATH ":");
+        assert(rc == ERR_IN_FILE);
+        assert(strtoul(err.message + strlen(PATH ":"), NULL, 10) - 1 < size);
+    }
+    for (size_t i = 0; !rc && i < inventory.shape_count; i++)
+        check_shape(&inventory.shapes[i].shape);
+    for (size_t i = 0; !rc && i < inventory.denial_count; i++)
+        check_denial(inventory.denials[i].denial);
+    inventory_clear(&inventory);
+    check_packed(data, size);
+    return 0;
+}
