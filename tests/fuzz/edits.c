@@ -33,7 +33,7 @@ static int64_t changed(int64_t old, uint8_t how, uint8_t by)
     case 0:
         return by;
     case 1:
-        return (int64_t)((uint64_t)old + (uint64_t)(by - 128));
+        return (int64_t)((uint64_t)old + (uint64_t)(by % 17 - 8));
     case 2:
         return (int64_t)((uint64_t)old << by % 64);
     default:
@@ -101,7 +101,8 @@ static void apply(const struct op *op, Ovd__Run *run, const uint8_t edit[EDIT_BY
     static char *const DEVICES[] = {"", "0", "1", "2", "host0", "HOST1", "-1"};
     size_t index = edit[1] % run->n_tensors;
     Ovd__Tensor *tensor = run->tensors[index];
-    int dim = edit[1] / 32 % OVD_MAX_RANK;
+    bool has_rank = tensor->n_sizes >= 1 && tensor->n_sizes <= OVD_MAX_RANK;
+    int dim = edit[1] / 32 % (has_rank ? (int)tensor->n_sizes : OVD_MAX_RANK);
     uint8_t how = edit[2], by = edit[3];
 
     switch (edit[0] % WHAT_COUNT) {

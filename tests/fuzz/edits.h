@@ -9,5 +9,7 @@
 /*
  * Takes four bytes for each: what to change, in which tensor and dimension, how, and by what.
  * Buffers are numbered from 1 to EDITS_BUFFER_COUNT, and an edit may name one beyond those.
+ * The seeds have "paaL" and "saaL", which add 0 to a size and to an offset: one byte from either
+ * are the calls that are only just wrong.
  */
 void edits_apply(struct wire_call *call, struct bytes edits);
