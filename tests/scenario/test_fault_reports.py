@@ -212,7 +212,10 @@ def test_ovctl_lists_explains_and_clears(daemon):
 
 
 def test_report_that_is_not_on_disk_holds_in_memory(daemon):
-    holder, call = enrolled(daemon)
+    # One that is on disk, as clearing only the other would leave nothing to write.
+    report(daemon, (5, 32))
+    wait_until(daemon.connect().faults, "the first report")
+    holder, call = enrolled(daemon.restart())
     holder.ask(call, wait=True)
     resource.prlimit(daemon.pid, resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
     report(daemon)

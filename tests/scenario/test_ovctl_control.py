@@ -114,12 +114,13 @@ def test_deny_add_tells_bad_keys_from_an_unknown_override(shared_daemon):
 
 
 def test_a_change_that_is_not_on_disk_comes_with_a_warning(daemon):
+    stored = daemon.ovctl.json("deny", "add", "rms_norm.host", "n=1")
     resource.prlimit(daemon.pid, resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
     done = daemon.ovctl("deny", "add", "rms_norm.host", "--json")
     added = json.loads(done.stdout)
     assert done.stderr == f"ovctl: warning: {added['warning']}\n"
     assert re.search(r"^health +degraded$", daemon.ovctl("status").stdout, re.MULTILINE)
-    assert "warning: " in daemon.ovctl("deny", "rm", added["id"]).stderr
+    assert "warning: " in daemon.ovctl("deny", "rm", stored["id"]).stderr
 
 
 def test_a_note_stays_text(daemon):
@@ -162,6 +163,7 @@ def test_a_mistyped_state_folder_is_not_an_empty_list(ovctl, tmp_path):
 def test_policy_check(ovctl, tmp_path):
     (tmp_path / "good.yaml").write_text("version: 1\nrules:\n  - {match: {n: 1}, use: reference}\n")
     good = {"ok": True, "path": "good.yaml", "error": None, "rules": 1}
+    good |= {"warnings": [], "compared": 0, "changes": None}
     assert ovctl.json("policy", "check", "good.yaml") == good
 
     (tmp_path / "bad.yaml").write_text(MISSPELT)
