@@ -14,11 +14,12 @@ from harness.metrics import fetch, http_port, metrics, samples
 from harness.rms_norm import RmsNorm
 
 HTTP = ["--http", "127.0.0.1:0"]
-needs_promtool = pytest.mark.skipif(not shutil.which("promtool"), reason="no promtool")
+PROMTOOL = shutil.which("promtool") or shutil.which(ROOT / ".venv/bin/promtool")
+needs_promtool = pytest.mark.skipif(not PROMTOOL, reason="no promtool")
 
 
 def promtool(*args, text=""):
-    done = subprocess.run(["promtool", *args], input=text, text=True, capture_output=True)
+    done = subprocess.run([PROMTOOL, *args], input=text, text=True, capture_output=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
