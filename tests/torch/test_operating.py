@@ -35,6 +35,9 @@ def test_a_job_is_counted_and_its_shapes_warm_another_node(start_daemon, shared_
     assert sum(row["declined"] for row in rows) == counted["stock"] > 0
     assert metrics(cold)['ovd_calls_total{op="rms_norm",route="declined"}'] == counted["stock"]
 
+    # A backward call is made only once its forward one is served.
+    cold.change(first_call="wait")
+    train(cold, device)
     warm = start_daemon(**options)
     cold.ovctl("export", warm.folder / "node.txt")
     warm.ovctl("warm", "node.txt")
