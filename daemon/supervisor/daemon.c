@@ -91,7 +91,7 @@ static int open_stores(struct daemon *daemon, struct error *err)
     const struct {
         const struct store_kind *kind;
         struct store **user;
-    } stores[ARRAY_COUNT(daemon->stores)] = {
+    } stores[DAEMON_STORES] = {
         {&store_denials, &dispatcher->denylist.store}, {&store_proofs, &dispatcher->proofs},
         {&store_faults, &dispatcher->faults.store},    {&store_events, &daemon->journal.store},
         {&store_shapes, &daemon->activity.store},
@@ -242,7 +242,7 @@ static void stop(struct daemon *daemon)
         uv_run(loop, UV_RUN_ONCE);
     while (archive_busy_until_ns(&daemon->dispatcher.archive))
         uv_run(loop, UV_RUN_ONCE);
-    for (size_t i = ARRAY_COUNT(daemon->stores); i-- > 0;)
+    for (size_t i = DAEMON_STORES; i-- > 0;)
         store_close(daemon->stores[i]);
 }
 

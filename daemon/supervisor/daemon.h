@@ -11,6 +11,8 @@
 #include "daemon/supervisor/listener.h"
 #include "daemon/supervisor/options.h"
 
+#define DAEMON_STORES 5
+
 struct daemon {
     const struct options *options;
     struct dispatcher dispatcher;
@@ -18,7 +20,7 @@ struct daemon {
     struct http http;
     struct journal journal;
     struct activity activity;
-    struct store *stores[5]; /* all that are open, whoever uses them */
+    struct store *stores[DAEMON_STORES]; /* all that are open, whoever uses them */
     char *state_folder, *scratch_folder;
     int64_t started;
 

@@ -33,7 +33,7 @@ struct problems health_problems(const struct daemon *daemon)
     const struct variant *variant;
     struct problems problems = {0};
 
-    for (size_t i = 0; i < ARRAY_COUNT(daemon->stores); i++)
+    for (size_t i = 0; i < DAEMON_STORES; i++)
         add_problem(&problems, store_problem(daemon->stores[i]));
     add_problem(&problems, dispatcher->generation.problem.message);
     add_problem(&problems, dispatcher->cache_problem.message);
