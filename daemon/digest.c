@@ -3,6 +3,8 @@
 #include <endian.h>
 #include <string.h>
 
+#include "base/text.h"
+
 #define DIGEST_BYTES (DIGEST_TEXT_BYTES / 2)
 
 void digest_begin(struct digest *digest)
@@ -29,4 +31,16 @@ void digest_end(struct digest *digest, char out[DIGEST_TEXT_BYTES])
 
     crypto_generichash_final(&digest->state, bytes, sizeof bytes);
     sodium_bin2hex(out, DIGEST_TEXT_BYTES, bytes, sizeof bytes);
+}
+
+void digest_texts(const char *const *texts, char *out, size_t size)
+{
+    char hash[DIGEST_TEXT_BYTES];
+    struct digest digest;
+
+    digest_begin(&digest);
+    for (; *texts; texts++)
+        digest_add_text(&digest, *texts);
+    digest_end(&digest, hash);
+    text_copy(out, size, hash);
 }

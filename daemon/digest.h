@@ -15,3 +15,6 @@ void digest_add_text(struct digest *digest, const char *text);
 
 /* Writes 32 hex digits and a NUL. */
 void digest_end(struct digest *digest, char out[DIGEST_TEXT_BYTES]);
+
+/* The digest of a list of texts that ends in NULL, cut to fit `size`. */
+void digest_texts(const char *const *texts, char *out, size_t size);

@@ -2,35 +2,19 @@
 
 #include <stdlib.h>
 
-#include "base/text.h"
 #include "daemon/digest.h"
-
-/* `member` is NULL for the family's own hash. */
-static void hash_into(char *out, const char *first, const char *second, const char *member)
-{
-    char hash[DIGEST_TEXT_BYTES];
-    struct digest digest;
-
-    digest_begin(&digest);
-    digest_add_text(&digest, first);
-    digest_add_text(&digest, second);
-    if (member)
-        digest_add_text(&digest, member);
-    digest_end(&digest, hash);
-    text_copy(out, member ? DENIAL_ID_BYTES - DENIAL_FAMILY_DIGITS : DENIAL_FAMILY_DIGITS + 1,
-              hash);
-}
 
 void denial_id_family(const char *first, const char *second, char prefix[DENIAL_FAMILY_DIGITS + 1])
 {
-    hash_into(prefix, first, second, NULL);
+    digest_texts((const char *[]){first, second, NULL}, prefix, DENIAL_FAMILY_DIGITS + 1);
 }
 
 void denial_id_make(const char *first, const char *second, const char *member,
                     char id[DENIAL_ID_BYTES])
 {
-    hash_into(id, first, second, NULL);
-    hash_into(id + DENIAL_FAMILY_DIGITS, first, second, member);
+    denial_id_family(first, second, id);
+    digest_texts((const char *[]){first, second, member, NULL}, id + DENIAL_FAMILY_DIGITS,
+                 DENIAL_ID_BYTES - DENIAL_FAMILY_DIGITS);
 }
 
 void denial_id_next(char id[DENIAL_ID_BYTES])

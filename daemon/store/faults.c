@@ -11,15 +11,10 @@
 /* Stored reports are found by these ids: to change how they are made is to change the format. */
 static void make_id(uid_t uid, const char *class_id, char id[DENIAL_ID_BYTES])
 {
-    char user[16], hash[DIGEST_TEXT_BYTES];
-    struct digest digest;
+    char user[16];
 
     snprintf(user, sizeof user, "%u", uid);
-    digest_begin(&digest);
-    digest_add_text(&digest, user);
-    digest_add_text(&digest, class_id);
-    digest_end(&digest, hash);
-    text_copy(id, DENIAL_ID_BYTES, hash);
+    digest_texts((const char *[]){user, class_id, NULL}, id, DENIAL_ID_BYTES);
 }
 
 void faults_init(struct faults *faults, struct generation *generation)

@@ -25,14 +25,10 @@ static size_t bucket_of(const struct shape *class)
 /* Stored shapes are found by these ids: to change how they are made is to change the format. */
 static void make_id(const struct shape *shape, char id[DENIAL_ID_BYTES])
 {
-    char class[SHAPE_TEXT_BYTES], hash[DIGEST_TEXT_BYTES];
-    struct digest digest;
+    char class[SHAPE_TEXT_BYTES];
 
-    digest_begin(&digest);
-    digest_add_text(&digest, shape->op->name);
-    digest_add_text(&digest, denial_id_class(shape, class));
-    digest_end(&digest, hash);
-    text_copy(id, DENIAL_ID_BYTES, hash);
+    digest_texts((const char *[]){shape->op->name, denial_id_class(shape, class), NULL}, id,
+                 DENIAL_ID_BYTES);
 }
 
 struct activity_row *activity_find(struct activity *activity, const struct shape *shape)
@@ -97,8 +93,8 @@ static void add_usage(struct totals *totals, const struct usage *usage)
 {
     totals->calls += usage->calls;
     totals->overridden += *usage->class_id ? usage->calls : 0;
-    if (usage->in_client)
-        *(*usage->class_id ? &totals->leased : &totals->declined) += usage->calls;
+    totals->leased += usage->in_client && *usage->class_id ? usage->calls : 0;
+    totals->declined += usage->in_client && !*usage->class_id ? usage->calls : 0;
     totals->kernel_us += usage->kernel_us;
 }
 
