@@ -60,15 +60,14 @@ static int read_shape(const char *name, char *rest, size_t line, struct inventor
     size_t count = 0, pairs = 0;
     const struct op *op;
     struct call call;
+    int rc = op_find(name, &op, err);
 
     for (char *key; (key = strtok_r(rest, BLANKS, &rest)) && *key != '#'; keys[count++] = key) {
         if (count == MAX_KEYS)
-            return op_find(name, &op, err)
-                       ? err->code
-                       : error_set(err, ERR_LIMIT, "there are more than %d keys", MAX_KEYS);
+            return rc ? rc : error_set(err, ERR_LIMIT, "there are more than %d keys", MAX_KEYS);
         pairs += strchr(key, '=') != NULL;
     }
-    if (op_find(name, &op, err) || shape_example(op, keys, count, &call, err)) {
+    if (rc || shape_example(op, keys, count, &call, err)) {
         if (!pairs || pairs < count)
             return err->code;
         if (!inventory->strange_count++)
