@@ -8,18 +8,14 @@ from harness import processes
 _strangers = set()
 
 
-def _below(pid, table):
-    children = [process for process in table if process.parent == pid]
-    return children + [heir for child in children for heir in _below(child.pid, table)]
-
-
 def of(pid):
     """Those that are neither stopped nor dead."""
     alive = {int(name) for name in os.listdir("/proc") if name.isdigit()}
     table = list(filter(None, map(processes.find, alive - _strangers)))
+    ours = {process.pid for process in processes.descendants(os.getpid(), table)}
     _strangers.clear()
-    _strangers.update(alive - {process.pid for process in _below(os.getpid(), table)})
-    return [process for process in _below(pid, table) if process.state not in "TZ"]
+    _strangers.update(alive - ours)
+    return [process for process in processes.descendants(pid, table) if process.state not in "TZ"]
 
 
 def pin(ancestor, pid):

@@ -10,6 +10,7 @@
 #include "child.pb-c.h"
 #include "proto/frame.h"
 #include "tests/fuzz/fuzz.h"
+#include "tests/unit/dice.h"
 
 /* Small, so that inputs fall on both sides of it. */
 #define LIMIT_BYTES 1024
@@ -19,14 +20,8 @@ struct link {
     int sockets[2];
     struct frame_reader reader;
     struct bytes unsent;
-    uint32_t dice; /* chooses the cuts, and which pieces carry a descriptor */
+    struct dice dice; /* chooses the cuts, and which pieces carry a descriptor */
 };
-
-static uint32_t roll(struct link *link, uint32_t sides)
-{
-    link->dice = link->dice * 1664525 + 1013904223;
-    return (link->dice >> 16) % sides;
-}
 
 static void send_piece(struct link *link, size_t size, bool with_fd)
 {
@@ -45,8 +40,8 @@ static int send_in_pieces(struct link *link, size_t size)
 
     for (int piece = 1; size; piece++) {
         size_t most = piece == 1 && size > FRAME_HEADER_BYTES ? FRAME_HEADER_BYTES : size;
-        size_t part = piece == MAX_PIECES ? size : 1 + roll(link, (uint32_t)most);
-        bool with_fd = roll(link, 16) == 0;
+        size_t part = piece == MAX_PIECES ? size : 1 + (size_t)dice_roll(&link->dice, (int)most);
+        bool with_fd = dice_one_in(&link->dice, 16);
 
         send_piece(link, part, with_fd);
         descriptors += with_fd;
@@ -138,7 +133,7 @@ static void pass_stream(const ProtobufCMessageDescriptor *type, struct bytes str
     assert(!rc);
     find_free_descriptors(before);
     for (size_t i = 0; i < stream.size; i++)
-        link.dice = link.dice * 31 + stream.data[i];
+        link.dice.state = link.dice.state * 31 + stream.data[i];
     frame_reader_init(&link.reader, type, LIMIT_BYTES);
     while (pass_frame(&link))
         continue;

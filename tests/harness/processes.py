@@ -31,8 +31,10 @@ def everything():
     return [process for pid in os.listdir("/proc") if pid.isdigit() and (process := find(pid))]
 
 
-def descendants(pid):
-    table, found, parents = everything(), [], {pid}
+def descendants(pid, table=None):
+    """Of the processes in `table`, or else of all."""
+    table = everything() if table is None else table
+    found, parents = [], {pid}
     while generation := [process for process in table if process.parent in parents]:
         found += generation
         parents = {process.pid for process in generation}

@@ -2,13 +2,13 @@
 
 import os
 import shutil
-import subprocess
 import sys
 import sysconfig
 import venv
 from pathlib import Path
 
 import pytest
+import system
 
 from harness import ROOT, built_with_cuda
 
@@ -19,11 +19,7 @@ SITE_PACKAGES = Path(sysconfig.get_path("purelib"))
 
 
 def run(*command, status=0, cwd="/", **env):
-    done = subprocess.run(
-        command, cwd=cwd, env={**os.environ, **env}, capture_output=True, text=True, timeout=900
-    )
-    assert done.returncode == status, f"{command}:\n{done.stdout}{done.stderr}"
-    return done
+    return system.run(*command, status=status, cwd=cwd, env={**os.environ, **env}, timeout=900)
 
 
 class Environment:

@@ -22,9 +22,9 @@ mount --rbind /dev root/dev && echo ready && exec cat
 """
 
 
-def run(*command, status=0, **options):
+def run(*command, status=0, timeout=300, **options):
     done = subprocess.run(
-        [str(word) for word in command], capture_output=True, text=True, timeout=300, **options
+        [str(word) for word in command], capture_output=True, text=True, timeout=timeout, **options
     )
     assert done.returncode == status, f"{command}:\n{done.stdout}{done.stderr}"
     return done

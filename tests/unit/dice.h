@@ -1,4 +1,4 @@
-/* Chance for the property tests, which gives the same cases on every run and every machine. */
+/* Chance for property tests and fuzzers, with the same cases on every run and every machine. */
 #pragma once
 
 #include <assert.h>
