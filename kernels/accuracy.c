@@ -5,9 +5,24 @@
 
 #include "kernels/dtype.h"
 
-/* Non-finite matches non-finite, and so does a value so large that rounding may overflow. */
-static double difference(double got, double exact, double overflow)
+bool accuracy_wants(const struct accuracy *accuracy, const char *operand, int64_t first,
+                    int64_t count)
 {
+    for (const struct accuracy_part *part = accuracy->parts; part && part->output; part++) {
+        const struct ovd_layout *layout = &part->output->layout;
+
+        if (count && strcmp(part->output->name, operand) == 0)
+            return offset_range_meets(part->range, ovd_offset(layout, layout->rank, first),
+                                      ovd_offset(layout, layout->rank, first + count - 1));
+    }
+    return !accuracy->parts;
+}
+
+/* Non-finite matches non-finite, and so does a value so large that rounding may overflow. */
+static double difference(const struct accuracy_tile *tile, int64_t i, double overflow)
+{
+    double got = tile->got[i], exact = tile->exact[i];
+
     if (isfinite(got) && isfinite(exact))
         return fabs(got - exact);
     return !isfinite(got) && !(fabs(exact) < overflow) ? 0 : INFINITY;
@@ -34,7 +49,7 @@ static int64_t first_wrong(const struct accuracy_tile *tile, double overflow, do
     int64_t worst_at = 0;
 
     for (int64_t i = 0; i < tile->count; i++) {
-        double error = difference(tile->got[i], tile->exact[i], overflow);
+        double error = difference(tile, i, overflow);
         if (error > fmax(relative * fabs(tile->exact[i]), allowed / sqrt((double)tile->count)))
             return i;
         if (error > worst) {
@@ -45,14 +60,14 @@ static int64_t first_wrong(const struct accuracy_tile *tile, double overflow, do
     return worst_at;
 }
 
-void accuracy_add(struct accuracy *accuracy, const struct accuracy_tile *tile)
+static void add_whole(struct accuracy *accuracy, const struct accuracy_tile *tile)
 {
     double tolerance = dtype_tolerance(tile->coarsest ? tile->coarsest : tile->dtype);
     double overflow = dtype_max(tile->dtype) * (1 - tolerance);
     double errors = 0, exacts = 0;
 
     for (int64_t i = 0; i < tile->count; i++) {
-        double error = difference(tile->got[i], tile->exact[i], overflow);
+        double error = difference(tile, i, overflow);
         errors += error * error;
         if (isfinite(tile->got[i]) && isfinite(tile->exact[i]))
             exacts += tile->exact[i] * tile->exact[i];
@@ -73,6 +88,29 @@ void accuracy_add(struct accuracy *accuracy, const struct accuracy_tile *tile)
     else
         accuracy_fail(accuracy, "element %" PRId64 " of %s is %.9g, and should be %.9g",
                       tile->first + at, tile->operand, tile->got[at], tile->exact[at]);
+}
+
+/* A tile that the caller's part cuts is judged on what is left, but with the whole's allowance. */
+void accuracy_add(struct accuracy *accuracy, const struct accuracy_tile *tile)
+{
+    struct accuracy_tile rest = *tile;
+    int64_t first = 0, end = tile->count;
+    double tolerance = dtype_tolerance(tile->coarsest ? tile->coarsest : tile->dtype), lost = 0;
+
+    if (accuracy->parts && !accuracy_wants(accuracy, tile->operand, tile->first, tile->count))
+        return;
+    while (accuracy->parts && first < end &&
+           !accuracy_wants(accuracy, tile->operand, tile->first + first, 1))
+        lost += finite_square(tile->exact[first++]);
+    while (accuracy->parts && first < end &&
+           !accuracy_wants(accuracy, tile->operand, tile->first + end - 1, 1))
+        lost += finite_square(tile->exact[--end]);
+    rest.first += first;
+    rest.count = end - first;
+    rest.got += first;
+    rest.exact += first;
+    rest.doubt += (tolerance + tile->slack) * sqrt(lost);
+    add_whole(accuracy, &rest);
 }
 
 double accuracy_error(const struct accuracy *accuracy)

@@ -1,8 +1,16 @@
 /* Compares outputs with exact values, a tile at a time, so that no bad part hides in a whole. */
 #pragma once
 
+#include <math.h>
 #include <stdbool.h>
 #include <stdint.h>
+
+#include "kernels/portable.h"
+
+struct accuracy_part {
+    const struct ovd_operand *output; /* NULL past the last part */
+    struct offset_range range;
+};
 
 /* Starts as zeros. */
 struct accuracy {
@@ -11,6 +19,11 @@ struct accuracy {
     bool sampled;     /* only part of the output was compared element by element */
     bool discreet;    /* the caller's to set: the values are a client's, so none is quoted */
     bool failed;
+    /*
+     * The caller's to set, or NULL. Only these parts of the outputs hold results, and the caller
+     * has screened them all. So a check that would sample need look only at the suspects.
+     */
+    const struct accuracy_part *parts;
     char first_wrong[160]; /* when failed: the first wrong element of the first bad tile */
 };
 
@@ -26,7 +39,19 @@ struct accuracy_tile {
     int coarsest; /* a looser dtype that the values came from, or 0 */
 };
 
+/*
+ * Whether any of these elements of one row, by their row-major numbers, is in the caller's parts.
+ * accuracy_add ignores those that are not, so this only saves the work of computing them.
+ */
+bool accuracy_wants(const struct accuracy *accuracy, const char *operand, int64_t first,
+                    int64_t count);
+
 void accuracy_add(struct accuracy *accuracy, const struct accuracy_tile *tile);
+
+static inline double finite_square(double value)
+{
+    return isfinite(value) ? value * value : 0;
+}
 
 /* For a fault that is no matter of rounding. Only the first is kept. */
 void accuracy_fail(struct accuracy *accuracy, const char *format, ...)

@@ -16,6 +16,7 @@
 
 struct accuracy;
 struct call;
+struct offset_range;
 struct op_data;
 struct painter;
 
@@ -59,6 +60,11 @@ struct op_reference {
     void (*plan)(const struct ovd_problem *, const struct ovd_target *, struct ovd_plan *);
     ovd_host_kernel *host_kernel; /* runs each launch on the host back end */
     const char *cuda_image;       /* a fatbin with every kernel that the plan names */
+    /*
+     * Edits a plan so that it need write only this part of the op's one output. A trial runs the
+     * reference for each slice of a large output, so this is for slow ones. May be NULL.
+     */
+    void (*narrow)(struct ovd_plan *plan, struct offset_range part);
 };
 
 struct op {

@@ -3,6 +3,11 @@
 
 #include "ovd_override.h"
 
+/* Part of a tensor: the elements that lie from `first` up to `end` elements after its address. */
+struct offset_range {
+    long long first, end;
+};
+
 #ifdef __CUDACC__
 #define PORTABLE __device__ inline
 
@@ -22,3 +27,14 @@ PORTABLE long long ovd_offset(const struct ovd_layout *layout, long long rank, l
 
 #define PORTABLE static inline
 #endif
+
+/* Whether it has any of the offsets from `low` to `high`, which are both included. */
+PORTABLE int offset_range_meets(struct offset_range range, long long low, long long high)
+{
+    return high >= range.first && low < range.end && range.first < range.end;
+}
+
+PORTABLE int offset_range_has(struct offset_range range, long long offset)
+{
+    return offset >= range.first && offset < range.end;
+}

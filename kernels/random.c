@@ -11,8 +11,10 @@ void random_paint_here(const struct stroke *stroke, void *data)
     for (int64_t number = 0; number < stroke->rows; number++) {
         struct stroke_row row = stroke_row_of(stroke, number);
         int64_t start = ovd_offset(layout, layout->rank - 1, number);
-        for (int64_t i = 0; i < columns; i++)
-            ovd_store(stroke->dtype, data, start + i * stride, stroke_value(stroke, &row, i));
+        for (int64_t i = 0; i < columns; i++) {
+            if (!offset_range_has(stroke->skipped, start + i * stride))
+                ovd_store(stroke->dtype, data, start + i * stride, stroke_value(stroke, &row, i));
+        }
     }
 }
 
@@ -27,10 +29,14 @@ struct painter random_painter(void *const *data)
 }
 
 static void paint(const struct painter *painter, const struct ovd_operand *operand, int64_t first,
-                  uint64_t seed, struct random_range range)
+                  uint64_t seed, struct random_range range, struct offset_range skipped)
 {
-    struct stroke stroke = {operand->layout, .dtype = operand->dtype,
-                            seed * OVD_MAX_OPERANDS + (uint64_t)operand->index, seed, range};
+    struct stroke stroke = {operand->layout,
+                            .dtype = operand->dtype,
+                            seed * OVD_MAX_OPERANDS + (uint64_t)operand->index,
+                            seed,
+                            range,
+                            {skipped.first - first, skipped.end - first}};
 
     if (!operand->dtype || !layout_elements(&operand->layout))
         return;
@@ -45,14 +51,24 @@ static void paint(const struct painter *painter, const struct ovd_operand *opera
 void random_fill(const struct painter *painter, const struct ovd_operand *operand, uint64_t seed,
                  struct random_range range)
 {
-    if (!painter->awkward)
-        range.extreme = 0;
-    paint(painter, operand, 0, seed, range);
+    struct repetition repetition = painter->repetitions[operand->index];
+    struct offset_range repeats = {repetition.part.first + repetition.period, repetition.part.end};
+    struct random_range ordinary = {range.centre, range.radius, range.spread};
+
+    /* What is a gap in one period holds an element in another. */
+    if (repetition.period && !layout_is_dense(&operand->layout)) {
+        struct ovd_operand span = *operand;
+
+        span.layout = layout_contiguous(1, (long long[]){layout_span(&operand->layout)});
+        paint(painter, &span, 0, seed, ordinary, repeats);
+    }
+    paint(painter, operand, 0, seed, painter->awkward ? range : ordinary, repeats);
 }
 
 void random_fill_nan(const struct painter *painter, const struct ovd_operand *view, int64_t first)
 {
-    paint(painter, view, first, 0, (struct random_range){.centre = NAN, .spread = 1});
+    paint(painter, view, first, 0, (struct random_range){.centre = NAN, .spread = 1},
+          painter->repetitions[view->index].part);
 }
 
 void random_store(const struct painter *painter, const struct ovd_operand *operand,

@@ -18,6 +18,7 @@ struct stroke {
     int dtype;
     uint64_t seed, turn; /* `turn` moves the awkward kinds along the rows */
     struct random_range range;
+    struct offset_range skipped; /* these elements are left alone */
 };
 
 struct stroke_row {

@@ -1,6 +1,7 @@
 #include "daemon/exam/cuda_instruments.h"
 
 #include "daemon/exam/neighbour.h"
+#include "kernels/cuda_vmm.h"
 
 #define THREADS 512
 #define BLOCKS_PER_MULTIPROCESSOR 8
@@ -17,6 +18,7 @@ struct readings {
 };
 
 static CUfunction kernels[KERNEL_COUNT];
+static CUmemLocation location;
 static CUstream main_stream, side_stream;
 static struct readings *readings;
 static int multiprocessors, shared_bytes;
@@ -63,6 +65,47 @@ static void release(char *address, uint64_t bytes)
 {
     (void)bytes;
     cuda.cuMemFree((CUdeviceptr)address);
+}
+
+static struct pages create(uint64_t bytes)
+{
+    CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED, .location = location};
+    CUmemGenericAllocationHandle handle;
+
+    return cuda.cuMemCreate(&handle, bytes, &properties, 0) ? (struct pages){0}
+                                                            : (struct pages){handle, bytes};
+}
+
+static void drop(struct pages pages)
+{
+    if (pages.bytes)
+        cuda.cuMemRelease(pages.handle);
+}
+
+static char *reserve(uint64_t bytes)
+{
+    CUdeviceptr address;
+
+    return cuda.cuMemAddressReserve(&address, bytes, 0, 0, 0) ? NULL : cuda_pointer(address);
+}
+
+/* A range that is partly mapped cannot be unmapped, so a failure here ends the process. */
+static bool map(char *address, struct pages pages, uint64_t repeats)
+{
+    CUmemAccessDesc access = {location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+
+    for (uint64_t i = 0; i < repeats; i++)
+        note(
+            cuda.cuMemMap((CUdeviceptr)address + i * pages.bytes, pages.bytes, 0, pages.handle, 0));
+    note(cuda.cuMemSetAccess((CUdeviceptr)address, repeats * pages.bytes, &access, 1));
+    return !first_failure;
+}
+
+/* Unlike cuMemFree, unmapping does not wait for the kernels that use the memory. */
+static void unreserve(char *address, uint64_t bytes)
+{
+    note(cuda.cuStreamSynchronize(main_stream));
+    cuda_vmm_unmap((CUdeviceptr)address, bytes);
 }
 
 static void set(void *to, int byte, uint64_t bytes)
@@ -137,6 +180,7 @@ int cuda_instruments_open(CUdevice device, CUstream stream, struct error *err)
     CUmodule probes = NULL, neighbour = NULL;
     CUdeviceptr address = 0;
 
+    location = (CUmemLocation){.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device};
     main_stream = stream;
     note(cuda.cuStreamCreate(&side_stream, CU_STREAM_NON_BLOCKING));
     note(cuda.cuDeviceGetAttribute(&multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
@@ -158,6 +202,6 @@ int cuda_instruments_open(CUdevice device, CUstream stream, struct error *err)
     return trouble(err);
 }
 
-const struct instruments instruments_cuda = {256 << 20, free_bytes, allocate, release,
-                                             set,       move,       paint,    digest,
-                                             screen,    crowd,      disperse, trouble};
+const struct instruments instruments_cuda = {
+    256 << 20, free_bytes, allocate, release, create, drop,  reserve,  map,    unreserve,
+    set,       move,       paint,    digest,  screen, crowd, disperse, trouble};

@@ -22,6 +22,9 @@
 #define NEIGHBOUR_MIN_LIFE_US 10e3
 #define NEIGHBOUR_MAX_LIFE_US (CROWDED_ALLOWANCE_MS * 500.0)
 
+/* A brief exam checks no more of its slices than this, from the first to the last. */
+#define BRIEF_SLICES 16
+
 #define AUDIT_TRIES 4
 
 static const int LITTER[] = {0xff, 0, 0x7f};
@@ -37,7 +40,8 @@ static int run_crowded(const struct rig *rig, unsigned turn, double alone_us)
     double us;
 
     rig_reset(rig, LITTER[turn % 3]);
-    rig->kit->crowd(rig->pasture, MIN(NEIGHBOUR_MIN_LIFE_US + 2 * alone_us, NEIGHBOUR_MAX_LIFE_US));
+    rig->kit->crowd(rig->arena.pasture,
+                    MIN(NEIGHBOUR_MIN_LIFE_US + 2 * alone_us, NEIGHBOUR_MAX_LIFE_US));
 
     int rc = rig_launch(rig, PHASE_CROWDED, &us);
     if (!rig->kit->disperse() && !rc)
@@ -93,7 +97,7 @@ static int time_both(const struct rig *rig, struct speed *speed)
 
     for (; speed_needs_more(speed); speed->pairs++) {
         if (run_alone(rig, 0, &speed->kernel_us[speed->pairs]) ||
-            rig_run_reference(rig, &speed->reference_us[speed->pairs]))
+            rig_run_reference(rig, true, &speed->reference_us[speed->pairs]))
             return rig->err->code;
     }
     *timing = speed_judge(speed);
@@ -106,41 +110,54 @@ static int time_both(const struct rig *rig, struct speed *speed)
 }
 
 /* A race often shows first as a wrong result. Repeats tell it from a plain mistake. */
-static int hold_round(struct rig *rig, unsigned round)
+static int check_slice(struct rig *rig, bool repeated, struct speed *speed)
 {
-    const struct exam_terms *terms = &rig->order->terms;
-    struct speed speed = {.pairs = 1};
     struct digests first;
 
-    rig_fill(rig, round);
-    if (run_alone(rig, round, speed.kernel_us))
+    if (run_alone(rig, rig->round, speed->kernel_us))
         return rig->err->code;
 
-    int rc = inspect(rig, speed.reference_us);
-    if (rc ? rig->order->report->finding != FINDING_WRONG || terms->may_vary
-           : round >= REPEATED_ROUNDS)
+    int rc = inspect(rig, speed->reference_us);
+    if (rc ? rig->order->report->finding != FINDING_WRONG || rig->order->terms.may_vary : !repeated)
         return rc;
 
     struct error wrong = *rig->err;
     rig->order->report->finding = FINDING_NONE;
     rig_digest(rig, true, &first);
-    if (repeat(rig, &first, *speed.kernel_us, false) || repeat(rig, &first, *speed.kernel_us, true))
+    if (repeat(rig, &first, *speed->kernel_us, false) ||
+        repeat(rig, &first, *speed->kernel_us, true))
         return rig->err->code;
-    if (rc)
-        return rig_find(rig, FINDING_WRONG, "%s", wrong.message);
-    if (inspect_strays(rig))
-        return rig->err->code;
-    return terms->brief || round > 0 ? 0 : time_both(rig, &speed);
+    return rc ? rig_find(rig, FINDING_WRONG, "%s", wrong.message) : inspect_strays(rig);
+}
+
+/* The first slice of a round is the one that is repeated, so odd rounds begin with the last. */
+static int hold_round(struct rig *rig, unsigned round)
+{
+    bool brief = rig->order->terms.brief;
+    int64_t count = rig->arena.slicing.count, visits = brief ? MIN(count, BRIEF_SLICES) : count;
+    /* The reference's time for a slice is not that of the call. */
+    struct speed speed = {.pairs = count == 1, .is_rough = rig->arena.is_aliased};
+
+    rig_fill(rig, round);
+    for (int64_t visit = 0; visit < visits; visit++) {
+        int64_t slice = visit * (count - 1) / MAX(visits - 1, 1);
+
+        rig_select(rig, round % 2 ? count - 1 - slice : slice, visit == 0);
+        if (check_slice(rig, visit == 0 && round < REPEATED_ROUNDS, &speed))
+            return rig->err->code;
+    }
+    return brief || round > 0 ? 0 : time_both(rig, &speed);
 }
 
 int exam_hold(const struct execution *execution, Ovd__ChildVerdict *verdict, struct error *err)
 {
     struct rig rig;
-    int rc = rig_open(&rig, execution, verdict, err);
-    bool many = !rig.order->terms.brief && rig.operand_bytes <= rig.kit->small_bytes;
+    int rc = rig_open(&rig, execution, NULL, verdict, err);
+    bool many = !rig.order->terms.brief && !rig.arena.is_aliased &&
+                rig.arena.operand_bytes <= rig.kit->small_bytes;
 
     if (!rc)
-        rig.kit->set(rig.pasture.at, PASTURE_BYTE, rig.pasture.bytes);
+        rig.kit->set(rig.arena.pasture.at, PASTURE_BYTE, rig.arena.pasture.bytes);
     for (unsigned round = 0; !rc && round < (many ? SMALL_ROUNDS : LARGE_ROUNDS); round++)
         rc = hold_round(&rig, round);
     return rig_close(&rig, rc);
@@ -152,6 +169,7 @@ static int audit_once(struct rig *rig, unsigned round, double *kernel_us)
 
     rig->order->report->finding = FINDING_NONE;
     rig_fill(rig, round);
+    rig_select(rig, 0, true);
     return run_alone(rig, round, kernel_us) ? rig->err->code : inspect(rig, &reference_us);
 }
 
@@ -176,10 +194,9 @@ int exam_audit(const struct execution *execution, const struct plan_memory *memo
                double *kernel_us, Ovd__ChildVerdict *verdict, struct error *err)
 {
     struct rig rig;
-    int rc = rig_open(&rig, execution, verdict, err);
+    int rc = rig_open(&rig, execution, memory, verdict, err);
 
     /* An odd round, as its poison and its addresses show the most. */
-    rig.source = memory;
     if (!rc)
         rc = audit_once(&rig, 1, kernel_us);
     if (rc && rig.order->report->finding)

@@ -10,6 +10,7 @@
 
 struct exam_order {
     const struct executor_backend *backend;
+    const struct op_reference *reference;
     const struct ovd_plan *reference_plan;
     struct exam_terms terms;
     struct exam_report *report;

@@ -2,8 +2,10 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
+#include <unistd.h>
 #include <uv.h>
 
+#include "base/file.h"
 #include "daemon/exam/instruments.h"
 #include "daemon/exam/neighbour.h"
 #include "kernels/random.h"
@@ -47,6 +49,39 @@ static void release(char *address, uint64_t bytes)
     munmap(address, bytes);
 }
 
+static struct pages create(uint64_t bytes)
+{
+    struct error ignored;
+    int fd = file_of_zeros(bytes, &ignored);
+
+    return fd < 0 ? (struct pages){0} : (struct pages){(uint64_t)fd, bytes};
+}
+
+static void drop(struct pages pages)
+{
+    if (pages.bytes)
+        close((int)pages.handle);
+}
+
+/* Where nothing is mapped over them, they read as zeros and take memory only once written. */
+static char *reserve(uint64_t bytes)
+{
+    char *address = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
+                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+
+    return address == MAP_FAILED ? NULL : address;
+}
+
+static bool map(char *address, struct pages pages, uint64_t repeats)
+{
+    for (uint64_t i = 0; i < repeats; i++) {
+        if (mmap(address + i * pages.bytes, pages.bytes, PROT_READ | PROT_WRITE,
+                 MAP_SHARED | MAP_FIXED, (int)pages.handle, 0) == MAP_FAILED)
+            return false;
+    }
+    return true;
+}
+
 static void set(void *to, int byte, uint64_t bytes)
 {
     memset(to, byte, bytes);
@@ -69,7 +104,7 @@ static bool screen(const struct screening *screening)
 {
     bool doubted = false;
 
-    for (long long row = 0; row < screening->rows; row++) {
+    for (long long row = screening->first_row; row < screening->end_row; row++) {
         for (long long tile = 0; tile < screen_tiles_per_row(screening); tile++) {
             screening->flags[row] |= (uint8_t)screen_doubts(screening, row, tile);
             doubted |= screening->flags[row];
@@ -118,5 +153,6 @@ static int trouble(struct error *err)
 }
 
 const struct instruments instruments_host = {
-    256 << 10,         free_bytes, allocate, release, set,      random_move_here,
-    random_paint_here, digest,     screen,   crowd,   disperse, trouble};
+    256 << 10, free_bytes, allocate, release,  create,           drop,
+    reserve,   map,        release,  set,      random_move_here, random_paint_here,
+    digest,    screen,     crowd,    disperse, trouble};

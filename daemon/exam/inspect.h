@@ -6,5 +6,5 @@
 /* That it changed nothing but its outputs' elements and its workspace. */
 int inspect_strays(struct rig *rig);
 
-/* That its outputs are right. Runs the reference, and gives its time. */
+/* That its outputs are right. Runs the reference, and gives its time for the slice. */
 int inspect_results(const struct rig *rig, double *reference_us);

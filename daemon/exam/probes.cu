@@ -33,16 +33,23 @@ extern "C" __global__ void paint(const __grid_constant__ stroke stroke, void *da
 {
     constexpr long long PIECE = 1024;
     long long last = stroke.layout.rank - 1, columns = stroke.layout.size[last];
+    long long stride = stroke.layout.stride[last];
     long long pieces = (columns + PIECE - 1) / PIECE, warps = gridDim.x * blockDim.x / 32;
 
     for (long long i = (blockIdx.x * blockDim.x + threadIdx.x) / 32; i < stroke.rows * pieces;
          i += warps) {
-        stroke_row row = stroke_row_of(&stroke, i / pieces);
-        long long start = ovd_offset(&stroke.layout, last, row.number), first = i % pieces * PIECE;
+        long long start = ovd_offset(&stroke.layout, last, i / pieces);
+        long long first = i % pieces * PIECE, end = min(columns, first + PIECE);
 
-        for (long long at = first + threadIdx.x % 32; at < min(columns, first + PIECE); at += 32)
-            ovd_store(stroke.dtype, data, start + at * stroke.layout.stride[last],
-                      stroke_value(&stroke, &row, at));
+        if (offset_range_has(stroke.skipped, start + first * stride) &&
+            offset_range_has(stroke.skipped, start + (end - 1) * stride))
+            continue;
+
+        stroke_row row = stroke_row_of(&stroke, i / pieces);
+        for (long long at = first + threadIdx.x % 32; at < end; at += 32) {
+            if (!offset_range_has(stroke.skipped, start + at * stride))
+                ovd_store(stroke.dtype, data, start + at * stride, stroke_value(&stroke, &row, at));
+        }
     }
 }
 
@@ -68,8 +75,8 @@ extern "C" __global__ void screen(const __grid_constant__ screening screening, i
 {
     long long tiles = screen_tiles_per_row(&screening);
 
-    for (long long i = blockIdx.x * blockDim.x + threadIdx.x; i < screening.rows * tiles;
-         i += gridDim.x * blockDim.x) {
+    for (long long i = screening.first_row * tiles + blockIdx.x * blockDim.x + threadIdx.x;
+         i < screening.end_row * tiles; i += gridDim.x * blockDim.x) {
         if (screen_doubts(&screening, i / tiles, i % tiles))
             *doubted = screening.flags[i / tiles] = 1;
     }

@@ -36,7 +36,8 @@ PORTABLE uint64_t digest_term(const struct region *region, uint64_t word)
 /* An output, and the reference's in the same layout. */
 struct screening {
     struct ovd_layout layout;
-    long long rows;
+    long long first_row, end_row;
+    struct offset_range part; /* the elements to compare, which all lie in those rows */
     int dtype;
     double tolerance, rounding, floor;
     const void *got, *expected;
@@ -58,10 +59,13 @@ PORTABLE int screen_doubts(const struct screening *screening, long long row, lon
 
     for (long long i = tile * SCREEN_COLUMNS; i < layout->size[last] && count < SCREEN_COLUMNS;
          i++, count++) {
-        double got = ovd_load(screening->dtype, screening->got, start + i * layout->stride[last]);
-        double expected =
-            ovd_load(screening->dtype, screening->expected, start + i * layout->stride[last]);
+        long long at = start + i * layout->stride[last];
 
+        if (!offset_range_has(screening->part, at))
+            continue;
+
+        double got = ovd_load(screening->dtype, screening->got, at);
+        double expected = ovd_load(screening->dtype, screening->expected, at);
         if (!isfinite(got) && !isfinite(expected))
             continue;
         if (!isfinite(got - expected))

@@ -7,8 +7,9 @@
 struct exam_terms {
     uint64_t memory_bytes;
     uint64_t seed;
-    bool brief;    /* few rounds and repeats, and no timing */
-    bool may_vary; /* the override is declared nondeterministic */
+    bool gpu_bound; /* memory_bytes is what --gpu-memory leaves, and not the policy's limit */
+    bool brief;     /* few rounds and repeats, and no timing */
+    bool may_vary;  /* the override is declared nondeterministic */
 };
 
 enum finding { FINDING_NONE, FINDING_WRONG, FINDING_STRAY, FINDING_UNSTEADY, FINDING_COUNT };

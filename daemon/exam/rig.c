@@ -2,15 +2,8 @@
 
 #include <sys/param.h>
 
+#include "kernels/layout.h"
 #include "kernels/random.h"
-
-#define ALIGN_BYTES 256
-#define LINE_BYTES 128
-#define GUARD_BYTES (128 << 10)
-#define PASTURE_MIN_BYTES (256 << 10)
-#define PASTURE_MAX_BYTES (64 << 20)
-
-_Static_assert(RIG_TWINS + OVD_MAX_OPERANDS == DIGEST_MAX_REGIONS, "one digest takes every field");
 
 static const struct ovd_operand *operand_of(const struct rig *rig, int index)
 {
@@ -29,66 +22,19 @@ static bool has_field(const struct rig *rig, int index)
     return operand_of(rig, index)->dtype && call_replaced_by(rig->execution->problem, index) < 0;
 }
 
-/* With no arena yet, this only counts. */
-static struct region take(struct rig *rig, uint64_t bytes)
-{
-    struct region region = {rig->arena.at ? rig->arena.at + rig->arena.bytes : NULL,
-                            roundup(bytes, ALIGN_BYTES)};
-
-    rig->arena.bytes += region.bytes;
-    return region;
-}
-
-static struct region take_field(struct rig *rig, uint64_t bytes)
-{
-    return take(rig, GUARD_BYTES + LINE_BYTES + bytes + GUARD_BYTES);
-}
-
-static void divide(struct rig *rig)
-{
-    const struct execution *execution = rig->execution;
-
-    rig->arena.bytes = rig->operand_bytes = 0;
-    for (int i = 0; i < execution->op->operand_count; i++) {
-        uint64_t bytes = call_operand_bytes(operand_of(rig, i));
-
-        rig->operand_bytes += bytes;
-        if (has_field(rig, i))
-            rig->fields.each[i] = take_field(rig, bytes);
-        if (!rig_is_output(rig, i))
-            continue;
-        rig->fields.each[RIG_TWINS + i] = take_field(rig, bytes);
-        rig->flags[i] =
-            (uint8_t *)take(rig, bytes ? (uint64_t)ovd_rows(&operand_of(rig, i)->layout) : 0).at;
-        if (op_updates(execution->op, execution->problem, i))
-            rig->before[i] = take(rig, bytes).at;
-    }
-    rig->fields.each[RIG_WORKSPACE] = take_field(rig, (uint64_t)execution->plan->workspace_bytes);
-    rig->twins.workspace = take(rig, (uint64_t)rig->order->reference_plan->workspace_bytes).at;
-    rig->pasture =
-        take(rig, MIN(MAX(rig->operand_bytes / 4, PASTURE_MIN_BYTES), PASTURE_MAX_BYTES));
-}
-
-int rig_open(struct rig *rig, const struct execution *execution, Ovd__ChildVerdict *verdict,
-             struct error *err)
+int rig_open(struct rig *rig, const struct execution *execution, const struct plan_memory *source,
+             Ovd__ChildVerdict *verdict, struct error *err)
 {
     const struct exam_order *order = execution->exam;
 
-    *rig = (struct rig){execution, order, order->backend->instruments, verdict, err};
-    divide(rig);
-
-    uint64_t half_free = rig->kit->free_bytes() / 2;
-    uint64_t room = MIN(order->terms.memory_bytes, half_free);
-    rig->arena.at = rig->arena.bytes <= room ? rig->kit->allocate(rig->arena.bytes) : NULL;
-    if (!rig->arena.at) {
+    *rig =
+        (struct rig){execution, order, order->backend->instruments, verdict, err, .source = source};
+    if (arena_open(&rig->arena, execution, !source, err)) {
         order->report->no_room = true;
         *verdict = OVD__CHILD_VERDICT__CHILD_REFUSED;
-        return error_set(err, ERR_LIMIT, "it needs %.1f MiB, and %s %.1f MiB",
-                         (double)rig->arena.bytes / 0x1p20,
-                         room == half_free ? "half of the free memory is" : "trial_memory is",
-                         (double)room / 0x1p20);
+        return err->code;
     }
-    divide(rig);
+    rig->twins.workspace = rig->arena.reference_workspace;
     return 0;
 }
 
@@ -106,10 +52,10 @@ static int check_instruments(const struct rig *rig)
 int rig_close(struct rig *rig, int rc)
 {
     /* After a launch has failed, so does all else, and the launch is to blame. */
-    if ((!rc || rig->order->report->finding) && check_instruments(rig))
+    if ((!rc || rig->order->report->finding || rig->order->report->no_room) &&
+        check_instruments(rig))
         rc = rig->err->code;
-    if (rig->arena.at)
-        rig->kit->release(rig->arena.at, rig->arena.bytes);
+    arena_close(&rig->arena, rig->kit);
     return rc;
 }
 
@@ -121,14 +67,14 @@ static int poison_of(const struct rig *rig, int field)
 {
     static const int POISONS[2][2] = {{0x7f, 0xff}, {0xff, 0x3c}};
 
-    return POISONS[field >= RIG_WORKSPACE || rig_is_output(rig, field)][rig->round % 2];
+    return POISONS[field >= FIELD_WORKSPACE || rig_is_output(rig, field)][rig->round % 2];
 }
 
 void rig_poison(const struct rig *rig, int field)
 {
-    struct region region = rig->fields.each[field];
+    struct region region = rig->arena.fields.each[field];
 
-    if (field == RIG_WORKSPACE)
+    if (field == FIELD_WORKSPACE)
         region =
             (struct region){rig->memory.workspace, (uint64_t)rig->execution->plan->workspace_bytes};
     rig->kit->set(region.at, poison_of(rig, field), region.bytes);
@@ -136,65 +82,121 @@ void rig_poison(const struct rig *rig, int field)
 
 void rig_copy(const struct rig *rig, int operand, void *to, const void *from)
 {
+    const struct ovd_operand *tensor = operand_of(rig, operand);
+    struct region field = rig->arena.fields.each[operand];
+    int64_t bytes = (int64_t)call_operand_bytes(tensor);
+    int64_t start = field.at - (char *)rig->memory.operands[operand];
+    int64_t first = MAX(start, 0), end = MIN(start + (int64_t)field.bytes, bytes);
     struct error ignored; /* a copy fails only when the device has, which the instruments see */
 
-    if (call_operand_bytes(operand_of(rig, operand)))
-        rig->order->backend->copy(operand_of(rig, operand), to, from, &ignored);
+    if (end - first < bytes && layout_is_dense(&tensor->layout))
+        rig->kit->move((char *)to + first, (const char *)from + first, (uint64_t)(end - first));
+    else if (bytes)
+        rig->order->backend->copy(tensor, to, from, &ignored);
 }
 
 /*
- * In odd rounds a tensor has no more alignment than the planner was promised, and starts by turns
- * at the end of a cache line and near its start.
+ * Where in its field a tensor starts. In odd rounds it has no more alignment than the planner was
+ * promised, and starts by turns at the end of a cache line and near its start.
  */
-static void place_operand(struct rig *rig, int index)
+static int64_t start_in_field(const struct rig *rig, int index)
 {
     int64_t align = operand_of(rig, index)->align;
-    int64_t least = rig->round % 4 == 1 ? LINE_BYTES - align : align;
-    int64_t offset = GUARD_BYTES + (rig->round % 2 ? least : align % OVD_MAX_ALIGN);
-    int twin = rig_is_output(rig, index) ? RIG_TWINS + index : index;
+    int64_t least = rig->round % 4 == 1 ? ARENA_LINE_BYTES - align : align;
 
-    rig->memory.operands[index] = rig->fields.each[index].at + offset;
-    rig->twins.operands[index] = rig->fields.each[twin].at + offset;
+    return ARENA_GUARD_BYTES + (rig->round % 2 ? least : align % OVD_MAX_ALIGN);
+}
+
+/* A window stays where it is, and the tensor moves so that the slice lies in it. */
+void rig_select(struct rig *rig, int64_t slice, bool with_whole)
+{
+    const struct arena *arena = &rig->arena;
+
+    for (int i = 0; i < OVD_MAX_OPERANDS; i++) {
+        if (!rig_is_output(rig, i))
+            continue;
+
+        struct offset_range part = slicing_range(&arena->slicing, i, slice);
+        int64_t skipped = part.first * ovd_dtype_bytes(operand_of(rig, i)->dtype);
+        int64_t start = start_in_field(rig, i);
+
+        if (arena->aliases[i].own.at)
+            start -= skipped - skipped % ARENA_ALIGN_BYTES;
+        rig->memory.operands[i] = arena->fields.each[i].at + start;
+        rig->twins.operands[i] = arena->fields.each[FIELD_TWINS + i].at + start;
+        rig->parts[i] = with_whole || arena->slicing.is_cut[i] ? part : (struct offset_range){0};
+    }
+    call_share_addresses(rig->execution->problem, rig->memory.operands);
+    call_share_addresses(rig->execution->problem, rig->twins.operands);
+}
+
+/* The whole words within the part that is checked. What lies outside may differ from run to run. */
+static struct region part_of(const struct rig *rig, int output)
+{
+    char *start = rig->memory.operands[output];
+    int bytes = ovd_dtype_bytes(operand_of(rig, output)->dtype);
+    char *first = start + rig->parts[output].first * bytes;
+    char *end = start + rig->parts[output].end * bytes;
+
+    first += -(uintptr_t)first % 8;
+    return (struct region){first, end > first ? (uint64_t)(end - first) / 8 * 8 : 0};
 }
 
 void rig_digest(const struct rig *rig, bool outputs, struct digests *digests)
 {
     struct regions chosen = {0};
 
-    for (int i = 0; i <= RIG_WORKSPACE; i++) {
+    for (int i = 0; i <= FIELD_WORKSPACE; i++) {
         if (rig_is_output(rig, i) == outputs)
-            chosen.each[i] = rig->fields.each[i];
+            chosen.each[i] = outputs && rig->arena.slicing.count > 1 ? part_of(rig, i)
+                                                                     : rig->arena.fields.each[i];
     }
     rig->kit->digest(&chosen, digests);
+}
+
+/* Of a tensor that starts this many bytes into an alias. */
+static struct repetition repetition_of(const struct rig *rig, int index, const struct alias *alias,
+                                       int64_t start)
+{
+    int64_t bytes = ovd_dtype_bytes(operand_of(rig, index)->dtype);
+    int64_t first = ((int64_t)alias->head - start) / bytes, period = (int64_t)alias->period / bytes;
+
+    return (struct repetition){{first, first + period * (int64_t)alias->repeats}, period};
 }
 
 void rig_fill(struct rig *rig, unsigned round)
 {
     const struct execution *execution = rig->execution;
-    struct region workspace = rig->fields.each[RIG_WORKSPACE];
-    struct painter painter = {rig->memory.operands, round > 0, rig->kit->paint, rig->kit->move};
+    const struct arena *arena = &rig->arena;
+    struct region workspace = arena->fields.each[FIELD_WORKSPACE];
+    void *data[OVD_MAX_OPERANDS] = {0};
+    struct painter painter = {data, round > 0, rig->kit->paint, rig->kit->move};
 
     rig->round = round;
-    rig->memory.workspace = workspace.at + GUARD_BYTES;
-    rig->kit->set(workspace.at, poison_of(rig, RIG_WORKSPACE), workspace.bytes);
+    rig->memory.workspace = workspace.at + ARENA_GUARD_BYTES;
+    rig->kit->set(workspace.at, poison_of(rig, FIELD_WORKSPACE), workspace.bytes);
     for (int i = 0; i < execution->op->operand_count; i++) {
-        if (!has_field(rig, i))
-            continue;
-        place_operand(rig, i);
-        if (!rig_is_output(rig, i))
+        const struct alias *alias = &arena->aliases[i];
+        int64_t start = start_in_field(rig, i);
+
+        if (arena->before[i]) {
+            data[i] = arena->before[i];
+            painter.repetitions[i] = repetition_of(rig, i, &arena->before_aliases[i], 0);
+        } else if (has_field(rig, i) && !rig_is_output(rig, i)) {
+            data[i] = (alias->whole ? alias->whole : arena->fields.each[i].at) + start;
+            rig->memory.operands[i] = rig->twins.operands[i] = data[i];
+            painter.repetitions[i] = repetition_of(rig, i, alias, start);
             rig_poison(rig, i);
-        if (rig->source && (!rig_is_output(rig, i) || rig->before[i]))
-            rig->kit->move(rig->memory.operands[i], rig->source->operands[i],
+        }
+        if (rig->source && data[i])
+            rig->kit->move(data[i], rig->source->operands[i],
                            call_operand_bytes(operand_of(rig, i)));
+        if (operand_of(rig, i)->in_place)
+            painter.repetitions[operand_of(rig, i)->in_place - 1] = painter.repetitions[i];
     }
-    call_share_addresses(execution->problem, rig->memory.operands);
-    call_share_addresses(execution->problem, rig->twins.operands);
+    call_share_addresses(execution->problem, data);
     if (!rig->source)
         execution->op->generate(execution->problem, &painter, rig->order->terms.seed + round);
-    for (int i = 0; i < execution->op->operand_count; i++) {
-        if (rig->before[i])
-            rig_copy(rig, i, rig->before[i], rig->memory.operands[i]);
-    }
     rig_digest(rig, false, &rig->seal);
 }
 
@@ -203,8 +205,8 @@ static void reset_outputs(const struct rig *rig, int first_field, const struct p
     for (int i = 0; i < OVD_MAX_OPERANDS; i++) {
         if (rig_is_output(rig, i))
             rig_poison(rig, first_field + i);
-        if (rig->before[i])
-            rig_copy(rig, i, memory->operands[i], rig->before[i]);
+        if (rig->arena.before[i])
+            rig_copy(rig, i, memory->operands[i], rig->arena.before[i]);
     }
 }
 
@@ -225,12 +227,18 @@ int rig_launch(const struct rig *rig, enum phase phase, double *us)
                : rig->order->backend->launch(&execution, &rig->memory, us, rig->verdict, rig->err);
 }
 
-int rig_run_reference(const struct rig *rig, double *us)
+int rig_run_reference(const struct rig *rig, bool timed, double *us)
 {
-    struct execution reference = {rig->execution->op, rig->execution->problem,
-                                  rig->order->reference_plan, .gpu_clock = true};
+    const struct op_reference *kernels = rig->order->reference;
+    struct ovd_plan plan = *rig->order->reference_plan;
+    struct execution reference = {rig->execution->op, rig->execution->problem, &plan,
+                                  .gpu_clock = true};
 
-    reset_outputs(rig, RIG_TWINS, &rig->twins);
+    for (int i = 0; !timed && kernels->narrow && i < OVD_MAX_OPERANDS; i++) {
+        if (rig->arena.slicing.is_cut[i])
+            kernels->narrow(&plan, rig->parts[i]);
+    }
+    reset_outputs(rig, FIELD_TWINS, &rig->twins);
     if (check_instruments(rig))
         return rig->err->code;
     if (!rig->order->backend->launch(&reference, &rig->twins, us, rig->verdict, rig->err))

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #define SLOWER_FACTOR 1.25
+#define ROUGHLY_SLOWER_FACTOR 3
 #define SLOWER_MARGIN_US 10
 
 #define USUAL_PAIRS 5
@@ -28,9 +29,10 @@ struct exam_timing speed_judge(const struct speed *speed)
 {
     double best_us = ranked(speed->kernel_us, speed->pairs, 0);
     double good_us = ranked(speed->reference_us, speed->pairs, (speed->pairs - 1) / 4);
+    double factor = speed->is_rough ? ROUGHLY_SLOWER_FACTOR : SLOWER_FACTOR;
 
     return (struct exam_timing){best_us, ranked(speed->reference_us, speed->pairs, 0),
-                                .slower = best_us > SLOWER_FACTOR * good_us + SLOWER_MARGIN_US};
+                                .slower = best_us > factor * good_us + SLOWER_MARGIN_US};
 }
 
 bool speed_needs_more(const struct speed *speed)

@@ -9,6 +9,7 @@
 struct speed {
     double kernel_us[SPEED_MAX_PAIRS], reference_us[SPEED_MAX_PAIRS];
     int pairs;
+    bool is_rough; /* the tensors were aliases, which a cache holds better than real ones */
 };
 
 /* Leaves `bytes` at 0. There must be a pair. */

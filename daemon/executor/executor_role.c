@@ -79,7 +79,8 @@ static int examine(const struct task *task, struct execution execution, struct e
     struct ovd_plan reference_plan;
 
     plan_reference(&execution, &reference_plan);
-    execution.exam = &(struct exam_order){backend, &reference_plan, task->terms, report};
+    execution.exam = &(struct exam_order){backend, &execution.op->reference[backend_kind],
+                                          &reference_plan, task->terms, report};
     return task->kind == TASK_EXAM ? exam_hold(&execution, verdict, err)
                                    : backend->run(&execution, exam_audit, kernel_us, verdict, err);
 }

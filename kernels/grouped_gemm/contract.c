@@ -227,8 +227,10 @@ const struct op grouped_gemm_op = {
     .add_outputs = gemm_add_outputs,
     .generate = gemm_generate,
     .verify = gemm_verify,
-    .reference[BACKEND_HOST] = {gemm_plan_host, .host_kernel = gemm_host_reference},
+    .reference[BACKEND_HOST] = {gemm_plan_host, .host_kernel = gemm_host_reference,
+                                .narrow = gemm_narrow},
 #if OVD_HAVE_CUDA
-    .reference[BACKEND_CUDA] = {gemm_plan_cuda, .cuda_image = grouped_gemm_cuda_image},
+    .reference[BACKEND_CUDA] = {gemm_plan_cuda, .cuda_image = grouped_gemm_cuda_image,
+                                .narrow = gemm_narrow},
 #endif
 };

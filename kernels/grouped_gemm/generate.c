@@ -1,5 +1,6 @@
 /* Inputs for grouped_gemm, with the group sizes that kernels get wrong. */
 #include <math.h>
+#include <sys/param.h>
 
 #include "base/array.h"
 #include "kernels/grouped_gemm/grouped_gemm.h"
@@ -8,6 +9,10 @@
 
 #define TINY_LIMIT 7
 #define LARGE_WEIGHT 6
+
+/* Past the last offset. It is several tiles, and lies within the end of an input whose data repeat.
+ */
+#define MAX_UNUSED 600
 
 enum kind { ORDINARY, EMPTY, LARGE, TINY };
 
@@ -53,7 +58,7 @@ static void fill_counts(const struct gemm *gemm, int *counts, uint64_t seed)
 /* An even seed leaves some of `size` past the last offset. */
 static void fill_offs(const struct gemm *gemm, int64_t size, int *offs, uint64_t seed)
 {
-    int64_t used = gemm_clamp(seed % 2 ? size : size - size / 16, 0, INT32_MAX);
+    int64_t used = gemm_clamp(seed % 2 ? size : size - MIN(size / 16, MAX_UNUSED), 0, INT32_MAX);
     int64_t rest = used, tiny = 0;
     double weights = 0, so_far = 0;
 

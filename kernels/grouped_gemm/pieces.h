@@ -114,6 +114,15 @@ PORTABLE long long gemm_scale_b_at(const struct gemm *gemm, long long group, lon
                    square ? column / GEMM_SCALE_BLOCK : column);
 }
 
+/* Whether a piece, which must have rows and columns, may have an element in that part of out. */
+PORTABLE int gemm_piece_meets(const struct gemm *gemm, const struct gemm_piece *piece,
+                              struct offset_range part)
+{
+    return offset_range_meets(
+        part, gemm_at(gemm->out, piece->group, piece->rows.first, piece->columns.first),
+        gemm_at(gemm->out, piece->group, piece->rows.end - 1, piece->columns.end - 1));
+}
+
 PORTABLE long long gemm_length(struct gemm_range range)
 {
     return range.end - range.first;

@@ -89,6 +89,7 @@ struct Tensors {
     const void *a, *b;
     void *out;
     bool out_f32, accumulate;
+    offset_range part; // of out: tiles that lie wholly outside it are left out
     const float *scale_a, *scale_b;
 };
 
@@ -169,9 +170,14 @@ __device__ void do_pieces(const gemm &gemm, const Tensors &tensors, const int *b
 
         if (tensors.accumulate && gemm_length(piece.depth) == 0)
             continue;
-        for (; tile < tiles; tile += gridDim.x)
-            do_tile<T>(gemm, tensors, piece, piece.rows.first + tile / across * ROWS,
-                       piece.columns.first + tile % across * COLUMNS);
+        for (; tile < tiles; tile += gridDim.x) {
+            i64 row = piece.rows.first + tile / across * ROWS;
+            i64 column = piece.columns.first + tile % across * COLUMNS;
+            gemm_piece whole = {piece.group, {row, row + ROWS}, {column, column + COLUMNS}};
+
+            if (gemm_piece_meets(&gemm, &whole, tensors.part))
+                do_tile<T>(gemm, tensors, piece, row, column);
+        }
         tile -= tiles;
     }
 }
@@ -181,10 +187,10 @@ __device__ void do_pieces(const gemm &gemm, const Tensors &tensors, const int *b
 extern "C" __global__ void __launch_bounds__(GEMM_CUDA_THREADS)
     grouped_gemm(const void *a, ovd_layout a_layout, const void *b, ovd_layout b_layout, void *out,
                  ovd_layout out_layout, const int *bounds, ovd_layout bounds_layout, i64 form,
-                 i64 dtype, i64 out_dtype, i64 accumulate)
+                 i64 dtype, i64 out_dtype, i64 accumulate, i64 first, i64 end)
 {
     gemm gemm = gemm_from_layouts(int(form), &a_layout, &b_layout, &out_layout, &bounds_layout);
-    Tensors tensors = {a, b, out, out_dtype == OVD_F32, accumulate != 0};
+    Tensors tensors = {a, b, out, out_dtype == OVD_F32, accumulate != 0, {first, end}};
 
     if (dtype == OVD_F32)
         do_pieces<float>(gemm, tensors, bounds);
@@ -199,11 +205,12 @@ extern "C" __global__ void __launch_bounds__(GEMM_CUDA_THREADS)
     grouped_gemm_scaled(const void *a, ovd_layout a_layout, const void *b, ovd_layout b_layout,
                         void *out, ovd_layout out_layout, const int *bounds,
                         ovd_layout bounds_layout, i64 form, i64, i64 out_dtype, i64 accumulate,
-                        const float *scale_a, ovd_layout scale_a_layout, const float *scale_b,
-                        ovd_layout scale_b_layout)
+                        i64 first, i64 end, const float *scale_a, ovd_layout scale_a_layout,
+                        const float *scale_b, ovd_layout scale_b_layout)
 {
     gemm gemm = gemm_from_layouts(int(form), &a_layout, &b_layout, &out_layout, &bounds_layout);
-    Tensors tensors = {a, b, out, out_dtype == OVD_F32, accumulate != 0, scale_a, scale_b};
+    Tensors tensors = {a,       b,      out, out_dtype == OVD_F32, accumulate != 0, {first, end},
+                       scale_a, scale_b};
 
     gemm_set_scales(&gemm, &a_layout, &scale_a_layout, &scale_b_layout);
     do_pieces<__nv_fp8_e4m3>(gemm, tensors, bounds);

@@ -30,20 +30,25 @@ void gemm_host_reference(const union ovd_arg *args)
                                          args[5].layout, args[7].layout);
     struct exact_inputs inputs = {&gemm, (int)args[9].integer, args[0].pointer, args[2].pointer};
     struct output out = {args[4].pointer, gemm.out, (int)args[10].integer, args[11].integer != 0};
+    struct offset_range wanted = {args[12].integer, args[13].integer};
     struct exact_tile tile;
     long long cursor = 0;
 
     if (inputs.dtype == OVD_E4M3) {
-        inputs.scale_a = args[12].pointer;
-        inputs.scale_b = args[14].pointer;
-        gemm_set_scales(&gemm, args[1].layout, args[13].layout, args[15].layout);
+        inputs.scale_a = args[14].pointer;
+        inputs.scale_b = args[16].pointer;
+        gemm_set_scales(&gemm, args[1].layout, args[15].layout, args[17].layout);
     }
     for (int64_t index = 0; index < gemm_piece_count(&gemm); index++) {
         struct gemm_piece piece = gemm_next_piece(&gemm, args[6].pointer, index, &cursor);
         if (out.accumulate && gemm_length(piece.depth) == 0)
             continue;
         for (int64_t i = 0; i < exact_tile_count(&piece); i++) {
-            exact_compute(&inputs, exact_tile_part(&piece, i), &tile);
+            struct gemm_piece part = exact_tile_part(&piece, i);
+
+            if (!gemm_piece_meets(&gemm, &part, wanted))
+                continue;
+            exact_compute(&inputs, part, &tile);
             store(&out, &tile);
         }
     }

@@ -5,6 +5,9 @@
 /* Each block walks all the groups, so there are only enough blocks to even out their work. */
 #define BLOCKS_PER_MULTIPROCESSOR 4
 
+/* The first of the two arguments that give the part of out to write. */
+#define PART_SLOT 12
+
 static void add_launch(const struct ovd_problem *problem, const char *kernel, uint32_t blocks,
                        struct ovd_plan *plan)
 {
@@ -23,10 +26,18 @@ static void add_launch(const struct ovd_problem *problem, const char *kernel, ui
     ovd_pass_integer(launch, problem->operands[GEMM_A].dtype);
     ovd_pass_integer(launch, problem->operands[GEMM_OUT].dtype);
     ovd_pass_integer(launch, gemm_accumulates(problem));
+    ovd_pass_integer(launch, 0);
+    ovd_pass_integer(launch, INT64_MAX);
     for (int i = GEMM_SCALE_A; i <= GEMM_SCALE_B && problem->operands[i].dtype; i++) {
         ovd_pass_tensor(launch, &problem->operands[i]);
         ovd_pass_layout(launch, &problem->operands[i]);
     }
+}
+
+void gemm_narrow(struct ovd_plan *plan, struct offset_range part)
+{
+    plan->launches[0].slots[PART_SLOT].value = part.first;
+    plan->launches[0].slots[PART_SLOT + 1].value = part.end;
 }
 
 void gemm_plan_host(const struct ovd_problem *problem, const struct ovd_target *target,

@@ -15,6 +15,7 @@
 /* About a second's multiply-adds. Past this, tiles are sampled and rows are screened. */
 #define WORK_BUDGET 0x1p31
 #define SUSPECT_BUDGET (8 * WORK_BUDGET)
+#define PART_BUDGET (2 * WORK_BUDGET) /* for the suspects in one of many parts of out */
 
 struct check {
     struct gemm gemm;
@@ -111,22 +112,28 @@ static void check_tiles(const struct check *check, const struct gemm_piece *piec
 
 static void check_suspects(struct check *check, const struct gemm_piece *piece)
 {
-    bool *suspects = screen_rows(&check->inputs, &check->out, piece);
+    bool screened = check->result->parts != NULL;
+    bool *suspects = screened ? NULL : screen_rows(&check->inputs, &check->out, piece);
     struct gemm_piece one = *piece;
 
     for (int64_t i = 0; i < gemm_length(piece->rows) && !check->result->failed; i++) {
-        bool suspect = !suspects || suspects[i];
+        bool suspect = suspects ? suspects[i] : !screened;
 
         one.rows = (struct gemm_range){piece->rows.first + i, piece->rows.first + i + 1};
         if (check->flagged)
             suspect |= check->flagged[number_of(&check->gemm, piece->group, one.rows.first, 0) /
                                       check->gemm.n];
-        if (suspect && check->suspect_work < SUSPECT_BUDGET) {
+        if (suspect && check->suspect_work < (screened ? PART_BUDGET : SUSPECT_BUDGET)) {
             check_tiles(check, &one, 1);
             check->suspect_work += work_of(&one);
         }
     }
     free(suspects);
+}
+
+static bool is_wanted(const struct check *check, int64_t group, int64_t row, int64_t column)
+{
+    return accuracy_wants(check->result, "out", number_of(&check->gemm, group, row, column), 1);
 }
 
 static void check_padding(const struct check *check, const struct gemm_piece *piece,
@@ -139,7 +146,9 @@ static void check_padding(const struct check *check, const struct gemm_piece *pi
     for (int64_t row = piece->rows.end; row < gemm->m && !check->result->failed; row++) {
         for (int64_t column = 0; column < gemm->n; column += run) {
             int64_t at = gemm_at(gemm->out, piece->group, row, column) * bytes;
-            if (memcmp((const char *)check->out.now + at, before + at, (size_t)(run * bytes)) != 0)
+            if (is_wanted(check, piece->group, row, column) &&
+                is_wanted(check, piece->group, row, column + run - 1) &&
+                memcmp((const char *)check->out.now + at, before + at, (size_t)(run * bytes)) != 0)
                 accuracy_fail(check->result,
                               "row %lld of group %lld of out has changed, and is past the count",
                               (long long)row, piece->group);
@@ -175,12 +184,13 @@ void gemm_verify(const struct ovd_problem *problem, const struct op_data *data,
     double share = WORK_BUDGET / count_work(&check.gemm, bounds);
     long long cursor = 0;
 
-    result->sampled = share < 1;
+    result->sampled = share < 1 || result->parts;
     result->tolerance = dtype_tolerance(check.inputs.dtype);
     for (int64_t index = 0; index < gemm_piece_count(&check.gemm); index++) {
         struct gemm_piece piece = gemm_next_piece(&check.gemm, bounds, index, &cursor);
 
-        check_tiles(&check, &piece, share);
+        if (!result->parts)
+            check_tiles(&check, &piece, share);
         if (result->sampled && exact_tile_count(&piece))
             check_suspects(&check, &piece);
         if (check.gemm.form == GEMM_FORM_MASKED && check.gemm.n)

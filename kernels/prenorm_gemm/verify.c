@@ -123,6 +123,8 @@ static void compare_some_rows(const struct check *check, double share, const uin
     double suspect_work = 0;
 
     for (int64_t row = 0; row < check->m; row++) {
+        if (!accuracy_wants(check->result, "out", row * check->n, check->n))
+            continue;
         if (row == check->m - 1 || fabsf(random_uniform(2, (uint64_t)row)) < share) {
             compare_row(check, row);
         } else if (!check->result->failed && suspect_work < SUSPECT_BUDGET &&

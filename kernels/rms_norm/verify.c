@@ -33,11 +33,6 @@ static void load_tile(const struct rms_norm_row *row, int64_t column, int64_t co
     dtype_load(row->dtype, row->data, row->first + column * row->step, row->step, count, values);
 }
 
-static double finite_square(double value)
-{
-    return isfinite(value) ? value * value : 0;
-}
-
 static void verify_residual_out(const struct row *row, struct accuracy *result)
 {
     float got[TILE];
@@ -105,6 +100,11 @@ void rms_norm_verify(const struct ovd_problem *problem, const struct op_data *da
     int64_t n = ovd_columns(&x->layout), m = n || rstd->dtype ? ovd_rows(&x->layout) : 0;
 
     for (int64_t number = 0; number < m; number++) {
+        if (!accuracy_wants(result, "y", number * n, n) &&
+            !accuracy_wants(result, "residual_out", number * n, n) &&
+            !accuracy_wants(result, "rstd", number, 1))
+            continue;
+
         const struct row row = {
             .problem = problem,
             .n = n,

@@ -166,6 +166,12 @@ static void exact_columns(const struct backward_call *call, struct backward_tile
     }
 }
 
+static bool is_wanted(const struct backward_call *call, int operand, int64_t first, int64_t count)
+{
+    return !call->check ||
+           accuracy_wants(call->check, rms_norm_backward_op.operands[operand].name, first, count);
+}
+
 void backward_exact(const struct backward_call *call, backward_sink *sink, void *context)
 {
     const struct backward_tensor *tensors = call->tensors;
@@ -174,8 +180,13 @@ void backward_exact(const struct backward_call *call, backward_sink *sink, void 
     bool sums = tensors[BACKWARD_DWEIGHT].dtype || tensors[BACKWARD_DBIAS].dtype;
     struct backward_tile tile = {BACKWARD_DWEIGHT};
 
-    for (int64_t row = 0; row < rows; row++)
-        exact_row(call, row, sink, context);
-    for (int64_t column = 0; sums && place(call, &tile, column); column += BACKWARD_TILE)
-        exact_columns(call, &tile, sink, context);
+    for (int64_t row = 0; row < rows; row++) {
+        if (is_wanted(call, BACKWARD_DX, row * ovd_columns(x), ovd_columns(x)))
+            exact_row(call, row, sink, context);
+    }
+    for (int64_t column = 0; sums && place(call, &tile, column); column += BACKWARD_TILE) {
+        if (is_wanted(call, BACKWARD_DWEIGHT, column, tile.count) ||
+            is_wanted(call, BACKWARD_DBIAS, column, tile.count))
+            exact_columns(call, &tile, sink, context);
+    }
 }

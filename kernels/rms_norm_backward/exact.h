@@ -2,6 +2,7 @@
  */
 #pragma once
 
+#include "kernels/accuracy.h"
 #include "kernels/rms_norm_backward/rms_norm_backward.h"
 
 #define BACKWARD_TILE 256
@@ -15,6 +16,7 @@ struct backward_tensor {
 struct backward_call {
     struct backward_tensor tensors[BACKWARD_OPERANDS];
     float weight_offset;
+    const struct accuracy *check; /* if not NULL, the tiles that it does not want may be left out */
 };
 
 /* Neighbours in one row of one output. */

@@ -9,7 +9,7 @@ static void store(const struct backward_call *call, struct backward_tile *tile, 
 
 void rms_norm_backward_host_reference(const union ovd_arg *args)
 {
-    struct backward_call call;
+    struct backward_call call = {0};
 
     for (int i = 0; i < BACKWARD_OPERANDS; i++, args += 3)
         call.tensors[i] =

@@ -33,8 +33,8 @@ static void judge(const struct backward_call *call, struct backward_tile *tile, 
 void rms_norm_backward_verify(const struct ovd_problem *problem, const struct op_data *data,
                               struct accuracy *result)
 {
-    struct backward_call call = {.weight_offset =
-                                     (float)problem->scalars[BACKWARD_WEIGHT_OFFSET].value};
+    struct backward_call call = {
+        .weight_offset = (float)problem->scalars[BACKWARD_WEIGHT_OFFSET].value, .check = result};
 
     for (int i = 0; i < BACKWARD_OPERANDS; i++) {
         const struct ovd_operand *operand = &problem->operands[i];

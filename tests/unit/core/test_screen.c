@@ -24,8 +24,17 @@ static int doubted_rows(void)
     uint8_t flags[ROWS] = {0};
     double tolerance = dtype_tolerance(OVD_BF16);
     bool any = instruments_host.screen(
-        &(struct screening){layout_contiguous(2, (long long[]){ROWS, COLUMNS}), ROWS, OVD_BF16,
-                            tolerance, tolerance, dtype_floor(OVD_BF16), got, expected, flags});
+        &(struct screening){layout_contiguous(2, (long long[]){ROWS, COLUMNS}),
+                            0,
+                            ROWS,
+                            {0, INT64_MAX},
+                            OVD_BF16,
+                            tolerance,
+                            tolerance,
+                            dtype_floor(OVD_BF16),
+                            got,
+                            expected,
+                            flags});
     int rows = flags[0] | flags[1] << 1 | flags[2] << 2;
 
     assert_int_equal(any, rows != 0);
