@@ -20,11 +20,14 @@ __device__ inline void meet_cluster()
 
 __device__ inline void await_earlier_kernel()
 {
-    asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
+// Lets grouped_gemm start early. That is the plan's last launch, so it must not do the same: the
+// caller's next kernel may be allowed to start early too, and yet never wait for our results.
 extern "C" __global__ void clear_counter(unsigned *counter)
 {
+    asm volatile("griddepcontrol.launch_dependents;");
     await_earlier_kernel();
     *counter = 0;
 }

@@ -31,6 +31,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     unsigned tile = start / split.steps, first = start % split.steps;
 
     prefetch_steps(inputs, split, tile, first, left);
+    if (workspace) // add_parts follows
+        launch_dependents();
     await_earlier_kernel();
     for (; left; tile++, first = 0) {
         unsigned count = min(left, split.steps - first);

@@ -45,10 +45,19 @@ struct Split {
     }
 };
 
+// Lets the plan's next launch start early. The last launch must not call this: the caller's next
+// kernel may be allowed to start early too, and yet never wait for our results.
+__device__ inline void launch_dependents()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // A launch may start early, and work out its addresses meanwhile.
 __device__ inline void await_earlier_kernel()
 {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }

@@ -224,6 +224,8 @@ template <Pass PASS> __device__ inline void normalise(const Arguments &args)
     RowSum row_sum;
     constexpr bool ADD = RESIDUAL && PASS != APPLY_PASS;
 
+    if (PASS == SUM_PASS)
+        launch_dependents();
     await_earlier_kernel();
     share.read<ADD>(RESIDUAL && !ADD ? args.residual_out : args.x);
 

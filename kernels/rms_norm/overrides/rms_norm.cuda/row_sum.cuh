@@ -47,12 +47,13 @@ struct RowSum {
 #endif
 
 #if TWO_PASSES
-// A block for each row.
+// A block for each row. The second pass always follows.
 extern "C" __global__ void __launch_bounds__(THREADS) row_totals(const float *sums, float *totals)
 {
     Seat seat(0);
     float total = 0;
 
+    launch_dependents();
     await_earlier_kernel();
 #pragma unroll 16
     for (int part = seat.lane; part < PARTS; part += LANES)

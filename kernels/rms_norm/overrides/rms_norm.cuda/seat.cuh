@@ -98,11 +98,20 @@ __device__ inline void prefetch(const char *from, unsigned packs)
 #endif
 }
 
-// A launch may start while the kernel before it is ending. Only prefetch() may precede this.
-__device__ inline void await_earlier_kernel()
+// Lets the plan's next launch start early. The last launch must not call this: the caller's next
+// kernel may be allowed to start early too, and yet never wait for our results.
+__device__ inline void launch_dependents()
 {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// A launch may start while the kernel before it is ending. Only prefetch() may touch global memory
+// before this.
+__device__ inline void await_earlier_kernel()
+{
+#if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }

@@ -113,6 +113,8 @@ template <Pass PASS> __device__ inline void differentiate(const Arguments &args)
     ColumnSums dweight, dbias;
 
     prefetch_row(args.inputs, seat.crew * TEAMS + seat.team, seat);
+    if (PASS == SUM_PASS || DWEIGHT || DBIAS) // row_totals or add_crews follows
+        launch_dependents();
     await_earlier_kernel();
     Feed<PASS> feed(args.inputs, seat, seat.crew * TEAMS + seat.team, step);
     keep_weights(args.weight, seat);
