@@ -90,16 +90,25 @@ class Ring
         return (stage ? stage : stages) - 1;
     }
 
-    // Gives up a stage. One lane tells each block.
+    // Gives up a stage. This block's producer overwrites the tile and the scales, which plain loads
+    // have read, so the arrival here is a release. The other block's overwrites only a's panels,
+    // and the caller has waited for whatever read those.
     __device__ void release(int which, bool wanted = true) const
     {
-        unsigned lane = threadIdx.x % 32, barrier = shared_address(&shared->empty[which]);
+        unsigned barrier = shared_address(&shared->empty[which]);
+        unsigned arrives = wanted && threadIdx.x % 32 == 0;
 
+        static_assert(CLUSTER <= 2);
         asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0;\n"
-                     "@p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(
-                         in_block(lane % CLUSTER, barrier)),
-                     "r"(unsigned(wanted && lane < CLUSTER))
+                     "@p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier),
+                     "r"(arrives)
                      : "memory");
+        if constexpr (CLUSTER > 1)
+            asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0;\n"
+                         "@p mbarrier.arrive" CLUSTER_ARRIVE
+                         ".shared::cluster.b64 _, [%0]; }" ::"r"(in_other_block(barrier)),
+                         "r"(arrives)
+                         : "memory");
     }
 
   private:

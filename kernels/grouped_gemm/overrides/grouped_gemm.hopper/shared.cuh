@@ -1,6 +1,7 @@
 // What a block keeps in shared memory, and the barriers that guard it.
 #pragma once
 
+#include "cluster_scope.cuh"
 #include "config.cuh"
 
 // The ring keeps a block from getting more than a tile for each stage ahead of the other.
@@ -41,6 +42,15 @@ __device__ inline unsigned in_block(unsigned rank, unsigned address)
     return address;
 }
 
+// In a cluster of two. The rank comes from the address, as blockIdx is a slow special register.
+__device__ inline unsigned in_other_block(unsigned address)
+{
+    unsigned rank;
+
+    asm("getctarank.shared::cluster.u32 %0, %1;" : "=r"(rank) : "r"(address));
+    return in_block(rank ^ 1, address);
+}
+
 __device__ inline void set_up_barrier(u64 &barrier, int arrivals)
 {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)),
@@ -74,11 +84,21 @@ __device__ inline void expect_bytes(unsigned barrier, unsigned bytes)
                  : "memory");
 }
 
+// In a cluster, the other block signals every barrier: `full` by multicast, `empty` by arriving,
+// and `posted` by st.async.
+#if CLUSTER > 1
+#define WAIT_SCOPE CLUSTER_WAIT
+#define ACQUIRE CLUSTER_ACQUIRE
+#else
+#define WAIT_SCOPE ""
+#define ACQUIRE ""
+#endif
+
 __device__ inline void await_phase(unsigned barrier, unsigned parity)
 {
     asm volatile("{ .reg .pred done;\n"
-                 "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-                 "@!done bra again; }" ::"r"(barrier),
+                 "again: mbarrier.try_wait.parity" WAIT_SCOPE ".shared::cta.b64 done, [%0], %1;\n"
+                 "@!done bra again; }" ACQUIRE ::"r"(barrier),
                  "r"(parity)
                  : "memory");
 }
@@ -88,8 +108,9 @@ __device__ inline bool has_phase_ended(unsigned barrier, unsigned parity)
 {
     unsigned ended;
 
-    asm volatile("{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
-                 "selp.u32 %0, 1, 0, done; }"
+    asm volatile("{ .reg .pred done;\n"
+                 "mbarrier.test_wait.parity" WAIT_SCOPE ".shared::cta.b64 done, [%1], %2;\n"
+                 "selp.u32 %0, 1, 0, done; }" ACQUIRE
                  : "=r"(ended)
                  : "r"(barrier), "r"(parity)
                  : "memory");

@@ -1,9 +1,12 @@
 // A sum over a cluster of PARTS blocks, through distributed shared memory.
 //
-// Each warp sends its sum to every block, whose barrier counts the bytes that arrive. That needs no
-// fence, so no thread waits for its global loads and stores. A block cannot end before all that is
-// sent to it has come. Turns alternate between two mailboxes: a warp is at most one turn ahead.
+// Each warp sends its sum to every block, whose barrier counts the bytes that arrive. A sender
+// needs no fence, so no thread waits for its global loads and stores. A block cannot end before all
+// that is sent to it has come. Turns alternate between two mailboxes: a warp is at most one turn
+// ahead.
 #pragma once
+
+#include "cluster_scope.cuh"
 
 class RowSum
 {
@@ -64,12 +67,14 @@ class RowSum
                 : "memory");
         do {
             asm volatile("{ .reg .pred done;"
-                         "  mbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2;"
+                         "  mbarrier.try_wait.parity" CLUSTER_WAIT
+                         ".shared::cta.b64 done, [%1], %2;"
                          "  selp.u32 %0, 1, 0, done; }"
                          : "=r"(arrived)
                          : "r"(barrier), "r"(turn / 2 % 2)
                          : "memory");
         } while (!arrived);
+        asm volatile(CLUSTER_ACQUIRE ::: "memory");
         turn++;
         value = 0;
 #pragma unroll

@@ -1,0 +1,1 @@
+../../../rms_norm/overrides/rms_norm.cuda/cluster_scope.cuh
