@@ -48,6 +48,5 @@ if(OVD_HAVE_CUDA)
     ovd_embed(ovd_daemon ${name}_image ${image})
   endforeach()
   # For NVRTC, where the toolkit is not on the loader's own path.
-  set_target_properties(ovd PROPERTIES BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR}
-                                       INSTALL_RPATH ${CUDAToolkit_LIBRARY_DIR})
+  set_target_properties(ovd PROPERTIES INSTALL_RPATH ${CUDAToolkit_LIBRARY_DIR})
 endif()
