@@ -4,11 +4,19 @@
 add_library(ovd_cuda_headers INTERFACE)
 set(OVD_HAVE_CUDA OFF)
 if(OVD_CUDA)
-  find_package(CUDAToolkit 12.0 QUIET)
+  find_package(CUDAToolkit QUIET)
 endif()
 if(NOT CUDAToolkit_FOUND)
   message(STATUS "No CUDA toolkit in use: building the host back end only")
   return()
+endif()
+
+# Not left to find_package, which would take an older toolkit for none.
+set(oldest_cuda 12.6)
+if(CUDAToolkit_VERSION VERSION_LESS oldest_cuda)
+  message(FATAL_ERROR "ovd needs CUDA ${oldest_cuda} or later, but ${CUDAToolkit_NVCC_EXECUTABLE} is "
+                      "CUDA ${CUDAToolkit_VERSION}. Name a later toolkit with -DCUDAToolkit_ROOT=FOLDER "
+                      "in a new build folder, or build the host back end only with -DOVD_CUDA=OFF.")
 endif()
 
 set(OVD_HAVE_CUDA ON)
