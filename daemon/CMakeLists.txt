@@ -22,7 +22,8 @@ add_library(
   supervisor/activity.c supervisor/buffer.c supervisor/census.c supervisor/client.c
   supervisor/command.c supervisor/daemon.c supervisor/decode.c supervisor/deny.c supervisor/enrol.c
   supervisor/explain.c supervisor/fault.c supervisor/harvest.c supervisor/health.c supervisor/http.c
-  supervisor/lease.c supervisor/listener.c supervisor/lock.c supervisor/merge.c supervisor/metrics.c
+  supervisor/lease.c supervisor/lease_check.c supervisor/listener.c supervisor/lock.c
+  supervisor/merge.c supervisor/metrics.c
   supervisor/monitor.c supervisor/options.c supervisor/patience.c supervisor/records.c
   supervisor/report.c supervisor/request.c supervisor/roster.c supervisor/run.c supervisor/status.c
   supervisor/suppose.c
@@ -40,7 +41,7 @@ target_link_libraries(ovd PRIVATE ovd_daemon)
 install(TARGETS ovd)
 
 if(OVD_HAVE_CUDA)
-  target_sources(ovd_daemon PRIVATE executor/cuda.c executor/cuda_staging.c)
+  target_sources(ovd_daemon PRIVATE executor/cuda.c executor/cuda_blame.c executor/cuda_staging.c)
   foreach(path executor/cuda_copy exam/probes exam/neighbour)
     string(REPLACE / _ name ${path})
     set(image ${CMAKE_CURRENT_BINARY_DIR}/${name}.fatbin)

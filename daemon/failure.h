@@ -10,6 +10,7 @@ struct failure {
     bool timeout;       /* a busy machine could have caused it */
     char detail[FAILURE_DETAIL_BYTES];
     const char *evidence; /* borrowed; may be NULL */
+    bool lasting;         /* for the machine's trouble: a try soon after would fail too */
 };
 
 void failure_set(struct failure *failure, const char *reason, const char *format, ...)

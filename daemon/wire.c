@@ -186,7 +186,7 @@ Ovd__Settings wire_settings(const struct policy_settings *settings)
     message.compile_timeout_ms = settings->compile_timeout_ms;
     message.compile_memory_bytes = settings->compile_memory_bytes;
     message.launch_timeout_ms = settings->launch_timeout_ms;
-    message.first_call = settings->first_call == FIRST_CALL_WAIT ? "wait" : "reference";
+    message.first_call = (char *)policy_first_call_words[settings->first_call];
     message.trial_memory_bytes = settings->trial_memory_bytes;
     message.max_local_bytes = settings->max_local_bytes;
     message.audit_ppm = (uint32_t)settings->audit_ppm;

@@ -68,7 +68,7 @@ int cuda_check(CUresult result, const char *what, struct error *err)
 int cuda_device_uuid(CUdevice device, char out[CUDA_UUID_BYTES], struct error *err)
 {
     CUuuid uuid;
-    int rc = cuda_check(cuda.cuDeviceGetUuid(&uuid, device), "cuDeviceGetUuid", err);
+    int rc = cuda_check(cuda.cuDeviceGetUuid_v2(&uuid, device), "cuDeviceGetUuid", err);
 
     if (rc)
         return rc;
@@ -114,6 +114,27 @@ int cuda_device_target(CUdevice device, struct ovd_target *target, struct error 
         result = cuda.cuDeviceGetAttribute(attributes[i].value, attributes[i].name, device);
     target->sm = major * 10 + minor;
     return cuda_check(result, "querying a GPU", err);
+}
+
+static int attribute_of(CUdevice device, CUdevice_attribute name)
+{
+    int value = 0;
+
+    cuda.cuDeviceGetAttribute(&value, name, device);
+    return value;
+}
+
+bool cuda_device_is_under_mps(CUdevice device)
+{
+    return attribute_of(device, CU_DEVICE_ATTRIBUTE_MPS_ENABLED);
+}
+
+/* MPS is usually run in this mode, and its server then holds the one context for everybody. */
+bool cuda_device_is_exclusive(CUdevice device)
+{
+    return attribute_of(device, CU_DEVICE_ATTRIBUTE_COMPUTE_MODE) ==
+               CU_COMPUTEMODE_EXCLUSIVE_PROCESS &&
+           !cuda_device_is_under_mps(device);
 }
 
 int cuda_open_context(const char *uuid, CUdevice *device, CUstream *stream, struct error *err)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cuda.h>
+#include <stdbool.h>
 
 #include "base/error.h"
 
@@ -57,7 +58,8 @@ struct ovd_target;
     X(cuMemMap)                          \
     X(cuMemUnmap)                        \
     X(cuMemSetAccess)                    \
-    X(cuDeviceGetUuid)
+    X(cuCtxSetLimit)                     \
+    X(cuDeviceGetUuid_v2)
 
 struct cuda_driver {
 #define X(name) __typeof__(name) *(name);
@@ -76,11 +78,17 @@ int cuda_check(CUresult result, const char *what, struct error *err);
 
 #define CUDA_UUID_BYTES 41
 
-/* "GPU-xxxxxxxx-xxxx-...", as nvidia-smi prints it. */
+/* "GPU-xxxxxxxx-xxxx-...", as nvidia-smi prints it. A MIG instance has its own UUID there. */
 int cuda_device_uuid(CUdevice device, char out[CUDA_UUID_BYTES], struct error *err);
 int cuda_find_device(const char *uuid, CUdevice *device, struct error *err);
 
 int cuda_device_target(CUdevice device, struct ovd_target *target, struct error *err);
+
+/* Whether this process would share one context's faults with other processes. */
+bool cuda_device_is_under_mps(CUdevice device);
+
+/* Whether a context of this process would keep every other process off the GPU. */
+bool cuda_device_is_exclusive(CUdevice device);
 
 /* Loads the driver, makes the GPU's primary context current, and creates a stream in it. */
 int cuda_open_context(const char *uuid, CUdevice *device, CUstream *stream, struct error *err);

@@ -8,7 +8,7 @@
 #include "base/error.h"
 
 #define WIRE_VERSION 1
-#define WIRE_MAX_DEVICES 16
+#define WIRE_MAX_DEVICES 64
 #define FRAME_HEADER_BYTES 4
 #define FRAME_REQUEST_LIMIT_BYTES (64 << 10)
 #define FRAME_REPLY_LIMIT_BYTES (4 << 20)

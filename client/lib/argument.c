@@ -16,11 +16,12 @@ static int check_size(struct task *task, const char *name, const size_t *size, s
                      *size, name);
 }
 
-int argument_check_struct(struct task *task, const char *name, const void *given, size_t known)
+int argument_check_struct(struct task *task, const char *name, const void *given, size_t least,
+                          size_t known)
 {
     const size_t *size = given;
 
-    if (check_size(task, name, size, known))
+    if (check_size(task, name, size, least))
         return ERR_INVALID;
     /* A program built against a newer header may use this library if it asks for nothing new. */
     for (size_t i = known; i < *size; i++)
@@ -39,11 +40,11 @@ int argument_check_flags(struct task *task, const char *name, uint64_t flags, ui
                      flags, known);
 }
 
-int argument_clear_result(struct task *task, const char *name, void *result, size_t known)
+int argument_clear_result(struct task *task, const char *name, void *result, size_t least)
 {
     size_t *size = result;
 
-    if (check_size(task, name, size, known))
+    if (check_size(task, name, size, least))
         return ERR_INVALID;
     memset(size + 1, 0, *size - sizeof *size);
     return 0;

@@ -218,8 +218,13 @@ struct ovd_view {
 };
 
 enum ovd_call_flag {
-    OVD_CALL_WAIT = 1,        /* wait for a compile and a trial, as `first_call: wait` does */
-    OVD_CALL_OR_REFERENCE = 2 /* never decline: run the reference in this process instead */
+    OVD_CALL_WAIT = 1,         /* wait for a compile and a trial, as `first_call: wait` does */
+    OVD_CALL_OR_REFERENCE = 2, /* never decline: run the reference in this process instead */
+    OVD_CALL_CHECKED = 4,      /* a call that breaks the op's contract is an error, not declined */
+    OVD_CALL_WAIT_BRIEFLY =
+        8, /* under `first_call: auto`, wait up to 4 s for a class that is new */
+    /* Wait, and choose among the shipped overrides in a way that no measured time affects. */
+    OVD_CALL_REPEATABLE = 16
 };
 
 /* Set `size` in these two as well. */
@@ -247,6 +252,19 @@ struct ovd_call {
     /* An override that your own kernel beats, or NULL. It serves only if the policy names it. */
     const char *unwanted;
     uint64_t flags;
+    /*
+     * 0 for the best kernel there is now. Otherwise a number that grows from one step of your job
+     * to the next. Equal calls in one step get one kernel, or are all declined, even once later
+     * steps have another. So a step can be computed again with the same bits. Only a denial changes
+     * that.
+     */
+    uint64_t step;
+    /*
+     * Loading a kernel on a GPU waits for every stream of the context. If this is not NULL, it is
+     * asked first, with `context`, and if it gives 0 the call is declined as "pending". It is not
+     * asked in a call that waits for its verdict.
+     */
+    int (*may_load)(void *context);
 };
 
 enum ovd_route {
@@ -262,6 +280,7 @@ struct ovd_call_result {
     char served_by[64]; /* empty if declined */
     char reason[32];    /* why not the first override that applies; never empty if declined */
     char detail[256];
+    int64_t changed; /* 1 if an equal call in this step may have had another kernel */
 };
 
 /*
@@ -277,7 +296,8 @@ OVD_API int ovd_dispatch(ovd_client *client, const struct ovd_call *call, int ti
 
 /*
  * Waits until the daemon has a verdict on each shape that ovd_dispatch has met, and takes the
- * leases. OVD_ERR_TIMEOUT if some are still pending, and OVD_ERR_NO_DAEMON if it cannot be asked.
+ * leases. It does not wait for a shape whose trial cannot be held, as for want of memory.
+ * OVD_ERR_TIMEOUT if some are still pending, and OVD_ERR_NO_DAEMON if it cannot be asked.
  * Not while a graph is being captured.
  */
 OVD_API int ovd_await_verdicts(ovd_client *client, int timeout_ms);

@@ -26,6 +26,7 @@ static const Ovd__Reply__BodyCase ANSWERS[] = {
     ANSWER(METRICS, METRICS),
     ANSWER(WARM, EXPLANATION),
     ANSWER(IMPORT_ENTRIES, IMPORTED),
+    ANSWER(CHECK_LEASE, LEASE_CHECKED),
 };
 
 int reply_error(const Ovd__Error *error, struct error *err)

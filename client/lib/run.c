@@ -1,4 +1,6 @@
 /* ovd_run: the caller's structs to a request, and the reply to a result. */
+#include "client/lib/run.h"
+
 #include "base/text.h"
 #include "client/lib/argument.h"
 #include "client/lib/buffer.h"
@@ -22,7 +24,7 @@ struct encoding {
 
 static int check_request(struct task *task, const struct ovd_request *request)
 {
-    int rc = argument_check_struct(task, "request", request, sizeof *request);
+    int rc = argument_check_struct(task, "request", request, sizeof *request, sizeof *request);
 
     if (!rc)
         rc = argument_check_flags(task, "request", request->flags, RUN_KNOWN_FLAGS);
@@ -136,8 +138,8 @@ static void decode(const Ovd__Outcome *outcome, struct ovd_result *result)
     result->kernel_us = outcome->kernel_us;
 }
 
-int ovd_run(ovd_client *client, const struct ovd_request *request, int timeout_ms,
-            struct ovd_result *result)
+int run_with_only(ovd_client *client, const struct ovd_request *request, const char *only,
+                  int timeout_ms, struct ovd_result *result)
 {
     struct encoding encoding;
     struct task task;
@@ -149,6 +151,8 @@ int ovd_run(ovd_client *client, const struct ovd_request *request, int timeout_m
         rc = check_request(&task, request);
     if (!rc)
         rc = encode(&task, &encoding, request);
+    if (!rc && only)
+        encoding.run.only = (char *)only;
     if (!rc && request->flags & OVD_RUN_SYNC_STREAM)
         rc = gpu_await_stream(&task, request->stream);
     if (!rc)
@@ -159,4 +163,10 @@ int ovd_run(ovd_client *client, const struct ovd_request *request, int timeout_m
         decode(encoding.terms.reply->outcome, result);
     frame_free(encoding.terms.reply);
     return 0;
+}
+
+int ovd_run(ovd_client *client, const struct ovd_request *request, int timeout_ms,
+            struct ovd_result *result)
+{
+    return run_with_only(client, request, NULL, timeout_ms, result);
 }

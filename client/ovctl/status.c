@@ -80,8 +80,9 @@ static void print_counters(json_t *counters)
 
 void status_print(const json_t *answer)
 {
-    static const struct column HEAD[] = {
-        {"health", "health"}, {"socket", "socket"}, {"state", "state"}, {NULL}};
+    static const struct column HEAD[] = {{"driver", "driver"}, {"compiler", "compiler"},
+                                         {"health", "health"}, {"socket", "socket"},
+                                         {"state", "state"},   {NULL}};
     static const struct column LOAD[] = {{"clients", "clients"},     {"buffers", "buffers"},
                                          {"compiling", "compiling"}, {"on trial", "on_trial"},
                                          {"faults", "faults"},       {NULL}};

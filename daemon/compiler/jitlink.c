@@ -74,7 +74,7 @@ int toolchain_compile_ptx(const Ovd__Compile *job, const char *ptx, struct toolc
     if (load(err))
         return err->code;
     snprintf(arch, sizeof arch, "-arch=sm_%d%s", job->sm, toolchain_arch_suffix(job->sm));
-    if (jit.Create(&linker, ARRAY_COUNT(options) - (CUDA_VERSION < 12040), options))
+    if (jit.Create(&linker, ARRAY_COUNT(options), options))
         return error_set(err, ERR_SYSTEM, "nvJitLink cannot compile for sm_%d", job->sm);
 
     bool failed = jit.AddData(linker, NVJITLINK_INPUT_PTX, ptx, strlen(ptx) + 1, job->source) ||

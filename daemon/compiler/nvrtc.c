@@ -31,6 +31,8 @@ static struct {
     int major, minor;
 } nvrtc;
 
+#define OLDEST_CUDA_VERSION 12060
+
 static const char *const FLAGS[] = {"--std=c++17", "--ptxas-options=-v"};
 
 static int load(struct error *err)
@@ -64,6 +66,10 @@ void toolchain_identify_nvrtc(struct compiler_info *info)
         return;
     }
     snprintf(info->version, sizeof info->version, "NVRTC %d.%d", nvrtc.major, nvrtc.minor);
+    info->cuda_version = 1000 * nvrtc.major + 10 * nvrtc.minor;
+    if (info->cuda_version < OLDEST_CUDA_VERSION)
+        snprintf(info->problem, sizeof info->problem,
+                 "%s is too old for the shipped overrides, which require 12.6", info->version);
     /* NVRTC does not tell its patch level, so the library's size stands in for that. */
     if (dladdr(nvrtc.nvrtcVersion, &library))
         stat(library.dli_fname, &file);

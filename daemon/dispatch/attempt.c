@@ -47,7 +47,7 @@ static enum candidate_state state_of(struct attempt *attempt, uint64_t started_n
         code->state == VARIANT_READY ? &attempt->setback : &code->setback;
     if (setback_holds(setback, started_ns)) {
         *detail = setback->detail;
-        return CANDIDATE_STALLED;
+        return setback_state(setback);
     }
     if (!attempt->plan || code->state < VARIANT_ABSENT) {
         *detail = attempt->plan ? "its code is being loaded" : "its planner has not answered yet";

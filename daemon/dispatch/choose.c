@@ -24,7 +24,6 @@ struct choice choose(const struct candidate *candidates, size_t count, bool refe
 
     for (int i = 0; i < (int)count && choice.serves == CHOICE_NONE; i++) {
         enum candidate_state state = candidates[i].state;
-        bool unproven = state >= CANDIDATE_NEW && state <= CANDIDATE_ON_TRIAL;
 
         if (state == CANDIDATE_READY)
             choice.serves = i;
@@ -33,7 +32,8 @@ struct choice choose(const struct candidate *candidates, size_t count, bool refe
         if (state == CANDIDATE_PREPARING && choice.prepare == CHOICE_NONE)
             choice.prepare = i;
         /* Nothing is compiled or tried while something better may still turn out to serve. */
-        if (unproven && choice.prepare == CHOICE_NONE && choice.advance == CHOICE_NONE)
+        if (choose_is_unproven(state) && choice.prepare == CHOICE_NONE &&
+            choice.advance == CHOICE_NONE)
             choice.advance = i;
         if (state == CANDIDATE_UNWANTED)
             break;

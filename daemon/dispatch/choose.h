@@ -14,8 +14,15 @@ enum candidate_state {
     CANDIDATE_UNTRIED, /* it is compiled, and has to be proven */
     CANDIDATE_ON_TRIAL,
     CANDIDATE_STALLED, /* held up by the machine's trouble, and not due for another try */
+    CANDIDATE_BLOCKED, /* the same, and the next try is not likely to do better */
     CANDIDATE_READY,
 };
+
+/* Whether it is on its way through a compile and a trial. */
+static inline bool choose_is_unproven(enum candidate_state state)
+{
+    return state >= CANDIDATE_NEW && state <= CANDIDATE_ON_TRIAL;
+}
 
 struct candidate {
     enum candidate_state state;

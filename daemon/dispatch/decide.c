@@ -2,30 +2,38 @@
 
 #include "daemon/dispatch/objection.h"
 #include "daemon/dispatch/proving.h"
+#include "proto/reason.h"
 
 /* Past this many, a shape that is being compiled needs another request to start its trial. */
 #define MAX_PURSUED 256
 
 /* With no request's list to go by, it is as the requests that the entry is pursued for said. */
-static bool is_unwanted(const struct attempt *attempt, const struct unwanted *unwanted)
+static bool is_unwanted(const struct attempt *attempt, const struct preferences *preferences)
 {
-    if (!unwanted)
+    if (!preferences)
         return attempt->unwanted;
-    for (size_t i = 0; i < unwanted->count; i++) {
-        if (strcmp(unwanted->names[i], attempt_override(attempt)->name) == 0)
+    for (size_t i = 0; i < preferences->unwanted_count; i++) {
+        if (strcmp(preferences->unwanted[i], attempt_override(attempt)->name) == 0)
             return true;
     }
     return false;
 }
 
-static bool is_shut_out(const struct attempt *attempt, const struct unwanted *unwanted)
+static bool is_shut_out(const struct attempt *attempt, const struct preferences *preferences)
 {
-    return unwanted && unwanted->all_but &&
-           strcmp(unwanted->all_but, attempt_override(attempt)->name) != 0;
+    return preferences && preferences->only &&
+           strcmp(preferences->only, attempt_override(attempt)->name) != 0;
+}
+
+static bool is_shipped_but_slower(const struct attempt *attempt)
+{
+    const char *reason = attempt->objection.reason;
+
+    return reason && strcmp(reason, REASON_SLOWER) == 0 && attempt_override(attempt)->shipped;
 }
 
 static void gather(struct entry *entry, uint64_t request_started_ns,
-                   const struct unwanted *unwanted, struct decision *decision)
+                   const struct preferences *preferences, struct decision *decision)
 {
     const struct dispatcher *dispatcher = entry->dispatcher;
     const struct override *overrides[REGISTRY_MAX_OVERRIDES];
@@ -40,14 +48,20 @@ static void gather(struct entry *entry, uint64_t request_started_ns,
         struct candidate *candidate = &decision->candidates[i];
 
         *candidate = attempt_view(attempt, request_started_ns, &decision->details[i]);
-        if (is_shut_out(attempt, unwanted)) {
+        if (preferences && preferences->repeatable && is_shipped_but_slower(attempt))
+            *candidate = (struct candidate){CANDIDATE_READY};
+        if (is_shut_out(attempt, preferences)) {
             candidate->state = CANDIDATE_UNSUPPORTED;
             decision->details[i] = "the caller asked for another override alone";
         } else if (settings->use_auto && attempt->variant && candidate->state != CANDIDATE_DENIED &&
-                   is_unwanted(attempt, unwanted)) {
+                   is_unwanted(attempt, preferences)) {
             candidate->state = CANDIDATE_UNWANTED;
             decision->details[i] = "the caller prefers its own kernel, and the policy does not "
                                    "name this one in `use`";
+        } else if (preferences && preferences->holds_context && entry->device->is_exclusive &&
+                   choose_is_unproven(candidate->state)) {
+            candidate->state = CANDIDATE_BLOCKED;
+            decision->details[i] = MACHINE_WHY_EXCLUSIVE;
         }
     }
     decision->choice = choose(decision->candidates, decision->count, decision->reference_only);
@@ -55,7 +69,7 @@ static void gather(struct entry *entry, uint64_t request_started_ns,
 
 void decide(struct entry *entry, uint64_t request_started_ns, struct decision *decision)
 {
-    gather(entry, request_started_ns, &UNWANTED_NONE, decision);
+    gather(entry, request_started_ns, &PREFERENCES_NONE, decision);
 }
 
 static void set_pursued(struct entry *entry, uint64_t since_ns)
@@ -86,15 +100,16 @@ static void advance(struct attempt *attempt, enum candidate_state state)
         return;
     variant_compile(attempt->variant, limits, entry);
     /* A GPU context takes about as long to make as a kernel does to compile. */
-    if (entry->dispatcher->machine.backend == BACKEND_CUDA && !proving_proof(attempt))
+    if (entry->dispatcher->machine.backend == BACKEND_CUDA && !entry->device->is_exclusive &&
+        !proving_proof(attempt))
         executor_warm(&entry->dispatcher->trial_executors[entry->device->index]);
 }
 
 /* True if the entry should be pursued, as more steps will follow. */
 static bool take_step(struct entry *entry, uint64_t request_started_ns,
-                      const struct unwanted *unwanted, struct decision *decision)
+                      const struct preferences *preferences, struct decision *decision)
 {
-    gather(entry, request_started_ns, unwanted, decision);
+    gather(entry, request_started_ns, preferences, decision);
 
     struct choice choice = decision->choice;
     if (choice.prepare != CHOICE_NONE)
@@ -102,7 +117,7 @@ static bool take_step(struct entry *entry, uint64_t request_started_ns,
     if (choice.advance != CHOICE_NONE)
         advance(decision->attempts[choice.advance], decision->candidates[choice.advance].state);
     if (choice.prepare != CHOICE_NONE || choice.advance != CHOICE_NONE)
-        gather(entry, request_started_ns, unwanted, decision);
+        gather(entry, request_started_ns, preferences, decision);
     for (int i = 0; i < (int)decision->count && i != decision->choice.serves; i++)
         objection_record(decision->attempts[i]);
 
@@ -110,20 +125,20 @@ static bool take_step(struct entry *entry, uint64_t request_started_ns,
     return choice.prepare != CHOICE_NONE || (choice.advance != CHOICE_NONE && has_room);
 }
 
-void decide_and_start(struct entry *entry, uint64_t request_started_ns, struct unwanted unwanted,
-                      struct decision *decision)
+void decide_and_start(struct entry *entry, uint64_t request_started_ns,
+                      struct preferences preferences, struct decision *decision)
 {
-    bool more = take_step(entry, request_started_ns, &unwanted, decision);
+    bool more = take_step(entry, request_started_ns, &preferences, decision);
 
     /* The pursuit is of the best candidate, of which such a request says nothing. */
-    if (unwanted.all_but)
+    if (preferences.only)
         return;
     if (more) {
         for (struct attempt *attempt = entry->attempts; attempt; attempt = attempt->next)
-            attempt->unwanted =
-                is_unwanted(attempt, &unwanted) && (attempt->unwanted || !entry->pursued_since_ns);
+            attempt->unwanted = is_unwanted(attempt, &preferences) &&
+                                (attempt->unwanted || !entry->pursued_since_ns);
         set_pursued(entry, request_started_ns);
-    } else if (!unwanted.count) {
+    } else if (!preferences.unwanted_count) {
         /* Otherwise the entry may be pursued for a request that wants more than this one. */
         set_pursued(entry, 0);
     }

@@ -23,21 +23,24 @@ struct outcome {
     char denial[DENIAL_ID_BYTES];
 };
 
-struct unwanted {
+/* What one request adds to the policy. */
+struct preferences {
     /* Overrides that a caller's own kernel beats. They count only under `use: auto`. */
-    char **names;
-    size_t count;
-    char *all_but; /* the one override that may serve, or NULL */
+    char **unwanted;
+    size_t unwanted_count;
+    char *only;         /* the one override that may serve, or NULL */
+    bool repeatable;    /* the choice among shipped overrides must not depend on measured times */
+    bool holds_context; /* the caller has a context of its own on the device */
 };
 
-#define UNWANTED_NONE ((struct unwanted){0})
+#define PREFERENCES_NONE ((struct preferences){0})
 
 /* Starts nothing. */
 void decide(struct entry *entry, uint64_t request_started_ns, struct decision *decision);
 
 /* The same, for a call to be served: starts planning, compiling and trials, in the background. */
-void decide_and_start(struct entry *entry, uint64_t request_started_ns, struct unwanted unwanted,
-                      struct decision *decision);
+void decide_and_start(struct entry *entry, uint64_t request_started_ns,
+                      struct preferences preferences, struct decision *decision);
 
 /* Takes the next step for entries whose requests may have stopped waiting. */
 void decide_pursue(struct dispatcher *dispatcher);

@@ -35,6 +35,10 @@ void dispatcher_init(struct dispatcher *dispatcher, const char *scratch,
     for (int i = 0; i < machine->device_count; i++) {
         executor_init(&dispatcher->executors[i], settings, &machine->devices[i]);
         executor_init(&dispatcher->trial_executors[i], &for_trials, &machine->devices[i]);
+        if (machine->backend == BACKEND_CUDA) {
+            dispatcher->executors[i].peer = &dispatcher->trial_executors[i];
+            dispatcher->trial_executors[i].peer = &dispatcher->executors[i];
+        }
     }
     dispatcher->idle_exit_ms = settings->idle_exit_ms;
 }

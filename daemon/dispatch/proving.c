@@ -92,7 +92,7 @@ enum candidate_state proving_state(struct attempt *attempt, uint64_t request_sta
     if (proving && !is_stale(attempt->entry->dispatcher, proving) &&
         setback_holds(&proving->setback, request_started_ns)) {
         *detail = proving->setback.detail;
-        return CANDIDATE_STALLED;
+        return setback_state(&proving->setback);
     }
     *detail = "it has not had its trial yet";
     return CANDIDATE_UNTRIED;

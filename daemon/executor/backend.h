@@ -38,7 +38,7 @@ struct executor_backend {
     executor_copy *copy;
     const struct instruments *instruments;
     int (*allocate)(uint64_t *size, int *fd, struct error *err);
-    int (*open)(const char *device, struct error *err);
+    int (*open)(const Ovd__StartExecutor *request, bool *is_exclusive, struct error *err);
     int (*map)(int fd, uint64_t size, void **address, struct error *err);
     void (*unmap)(void *address, uint64_t size);
 };

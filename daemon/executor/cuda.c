@@ -4,20 +4,26 @@
 #include <unistd.h>
 
 #include "base/alloc.h"
+#include "base/text.h"
+#include "daemon/compiler/footprint.h"
 #include "daemon/exam/cuda_instruments.h"
 #include "daemon/executor/backup.h"
+#include "daemon/executor/cuda_blame.h"
 #include "daemon/executor/cuda_staging.h"
+#include "daemon/machine/machine.h"
 #include "kernels/cuda_launch.h"
 #include "kernels/cuda_vmm.h"
 #include "kernels/layout.h"
 
 #define COPY_BLOCKS 1024
 #define COPY_THREADS 256
+#define DEFAULT_STACK_BYTES 1024
 
 static CUdevice device;
 static CUstream stream;
 static CUevent started, ended;
 static CUfunction copy_kernel;
+static char old_driver[MACHINE_OLD_DRIVER_BYTES];
 static CUmodule *references; /* in the order of op_table */
 
 extern const char executor_cuda_copy_image[];
@@ -32,11 +38,29 @@ static int load_copy_kernel(struct error *err)
     return cuda_check(result, "loading the copy kernel", err);
 }
 
-static int open_device(const char *uuid, struct error *err)
+/* MPS and the compute mode may have changed since the daemon started, so each process looks. */
+static int open_context(const Ovd__StartExecutor *request, bool *is_exclusive, struct error *err)
 {
-    int rc = cuda_open_context(uuid, &device, &stream, err);
+    if (cuda_load(err) || cuda_find_device(request->device, &device, err))
+        return err->code;
+    if (request->for_trials && cuda_device_is_under_mps(device))
+        return error_set(err, ERR_UNSUPPORTED, MACHINE_WHY_MPS);
+    *is_exclusive = cuda_device_is_exclusive(device);
+    if (cuda_open_context(request->device, &device, &stream, err))
+        return err->code;
+    /*
+     * Half of a new context is a stack for every thread that the GPU can run. The driver makes one
+     * again for a kernel whose need it knows.
+     */
+    return cuda_check(cuda.cuCtxSetLimit(CU_LIMIT_STACK_SIZE, 0), "giving up the stack", err);
+}
+
+static int open_device(const Ovd__StartExecutor *request, bool *is_exclusive, struct error *err)
+{
+    int rc = open_context(request, is_exclusive, err);
     size_t ops = 0;
 
+    text_copy(old_driver, sizeof old_driver, request->old_driver);
     while (op_table[ops])
         ops++;
     references = alloc_zeroed(ops, sizeof(CUmodule));
@@ -85,25 +109,18 @@ static int allocate(uint64_t *size, int *fd, struct error *err)
     return cuda_check(result, "clearing the buffer", err);
 }
 
-/* Who is to blame for an error that came while the given code was in use. */
-static Ovd__ChildVerdict verdict_for(CUresult result)
+/* Such a driver takes most code from a newer compiler, and what it refuses may well be right. */
+static int blame_old_driver(int rc, Ovd__ChildVerdict *verdict, struct error *err)
 {
-    switch (result) {
-    case CUDA_ERROR_OUT_OF_MEMORY:
-        return OVD__CHILD_VERDICT__CHILD_REFUSED;
-    case CUDA_ERROR_ECC_UNCORRECTABLE:
-    case CUDA_ERROR_NVLINK_UNCORRECTABLE:
-    case CUDA_ERROR_DEVICE_UNAVAILABLE:
-    case CUDA_ERROR_NO_DEVICE:
-    case CUDA_ERROR_OPERATING_SYSTEM:
-        return OVD__CHILD_VERDICT__CHILD_BROKEN;
-    default:
-        return OVD__CHILD_VERDICT__CHILD_FAULT;
-    }
+    if (rc != ERR_DEVICE || !*old_driver)
+        return rc;
+    *verdict = OVD__CHILD_VERDICT__CHILD_BROKEN;
+    return error_set(err, ERR_UNSUPPORTED, "%s: %s", old_driver, err->message);
 }
 
 static int load(int fd, void **code, Ovd__ChildVerdict *verdict, struct error *err)
 {
+    struct footprint footprint;
     struct stat info;
     void *image = fstat(fd, &info)
                       ? MAP_FAILED
@@ -114,9 +131,13 @@ static int load(int fd, void **code, Ovd__ChildVerdict *verdict, struct error *e
         return error_set(err, ERR_SYSTEM, "cannot map the code: %m");
 
     CUresult result = cuda.cuModuleLoadData((CUmodule *)code, image);
+    /* Recursion needs more than the driver can know of, so such code gets what a job would give it.
+     */
+    if (!result && footprint_read(fd, &footprint) && footprint.stack_bytes)
+        cuda.cuCtxSetLimit(CU_LIMIT_STACK_SIZE, DEFAULT_STACK_BYTES);
     munmap(image, (size_t)info.st_size);
-    *verdict = verdict_for(result);
-    return cuda_check(result, "loading the code", err);
+    *verdict = cuda_blame(result);
+    return blame_old_driver(cuda_check(result, "loading the code", err), verdict, err);
 }
 
 static void unload(int fd, void *code)
@@ -142,7 +163,7 @@ static int launch_and_wait(const struct execution *execution, const struct plan_
     int rc = cuda_launch_prepare(module_of(execution), execution->plan, kernels, err);
 
     if (rc) {
-        *verdict = verdict_for(rc == ERR_MEMORY ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_ERROR_NOT_FOUND);
+        *verdict = cuda_blame(rc == ERR_MEMORY ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_ERROR_NOT_FOUND);
         return rc;
     }
 
@@ -159,7 +180,7 @@ static int launch_and_wait(const struct execution *execution, const struct plan_
     result = waited ? waited : result;
     if (!result && execution->gpu_clock && !cuda.cuEventElapsedTime(&ms, started, ended))
         *kernel_us = ms * 1000.0;
-    *verdict = verdict_for(result);
+    *verdict = cuda_blame(result);
     return cuda_check(result, "the kernel failed", err);
 }
 

@@ -18,6 +18,17 @@
     500 /* loading an override's code may take this much longer than running it */
 #define MAX_FAILED_STARTS 3
 
+/* Enough for the next step of a trial, and less than a job takes to start. */
+#define EXCLUSIVE_IDLE_MS 50
+
+/*
+ * Of a GPU's memory. An H100's context takes 262 MiB once it has given up its stack. The executor
+ * also keeps some to copy tensors through, and a job loads kernels and keeps a buffer.
+ */
+#define CONTEXT_BYTES (UINT64_C(288) << 20)
+#define EXECUTOR_BYTES (CONTEXT_BYTES + (UINT64_C(96) << 20))
+#define JOB_BYTES (UINT64_C(96) << 20)
+
 static void pump(struct executor *executor);
 
 const char *executor_state_name(enum executor_state state)
@@ -48,7 +59,8 @@ static void enter(struct executor *executor, enum executor_state state)
     if (state == EXECUTOR_STARTING)
         child_watch(executor->child, START_TIMEOUT_MS);
     if (state == EXECUTOR_IDLE)
-        child_watch(executor->child, executor->settings.idle_exit_ms);
+        child_watch(executor->child,
+                    executor->is_exclusive ? EXCLUSIVE_IDLE_MS : executor->settings.idle_exit_ms);
     if (state == EXECUTOR_BUSY)
         child_watch(executor->child, executor->launch_timeout_ms
                                          ? executor->launch_timeout_ms
@@ -57,6 +69,13 @@ static void enter(struct executor *executor, enum executor_state state)
         child_kill(executor->child);
         child_watch(executor->child, REAP_TIMEOUT_MS);
     }
+}
+
+/* For when an executor has finished starting, or has no process any more. */
+static void let_peer_start(struct executor *executor)
+{
+    if (executor->peer && executor->peer->awaits_peer)
+        executor_warm(executor->peer);
 }
 
 static void finish_job(struct executor *executor, const struct job_result *result)
@@ -96,6 +115,7 @@ static void give_up_starting(struct executor *executor, int code, const char *wh
 {
     executor->failed_starts = 0;
     executor_report_problem(executor, why);
+    let_peer_start(executor);
     fail_queue(executor, code);
 }
 
@@ -158,7 +178,9 @@ static void on_reply(void *owner, const Ovd__ChildReply *reply, int fd)
         on_task_reply(executor, reply, fd);
     } else if (executor->state == EXECUTOR_STARTING && done) {
         executor->failed_starts = 0;
+        executor->is_exclusive = reply->exclusive;
         enter(executor, EXECUTOR_IDLE);
+        let_peer_start(executor);
     } else {
         bool starting = executor->state == EXECUTOR_STARTING;
         enter(executor, EXECUTOR_STOPPING);
@@ -209,6 +231,7 @@ static void declare_stuck(struct executor *executor)
 {
     enter(executor, EXECUTOR_STUCK);
     executor_report_problem(executor, "its executor has outlived SIGKILL");
+    let_peer_start(executor);
     executor->verdict.end = JOB_LOST;
     error_format(&executor->verdict.error, ERR_UNSETTLED,
                  "%s, and its executor cannot be stopped: it may still write",
@@ -261,8 +284,11 @@ static void on_ended(void *owner, const struct child_end *end)
     munmap(executor->desk, sizeof *executor->desk);
     if (last == EXECUTOR_STARTING && ++executor->failed_starts == MAX_FAILED_STARTS)
         give_up_starting(executor, ERR_DEVICE, detail);
+    if (executor->settings.for_trials)
+        let_peer_start(executor);
     finish_job(executor, &executor->verdict);
     pump(executor);
+    let_peer_start(executor);
 }
 
 /* Returns the desk's descriptor. */
@@ -299,6 +325,8 @@ static int start(struct executor *executor, struct error *err)
         munmap(executor->desk, sizeof *executor->desk);
     } else {
         body.cuda = executor->settings.backend == BACKEND_CUDA;
+        body.old_driver = (char *)executor->device->old_driver;
+        body.for_trials = executor->settings.for_trials;
         body.spin_ns = executor->settings.spin_ns;
         body.device = (char *)executor->device->name;
         body.target = CHILD_BYTES(&executor->device->target);
@@ -314,12 +342,40 @@ static int start(struct executor *executor, struct error *err)
     return rc;
 }
 
+/* Stops a trial process that is in the way. */
+static bool must_await_peer(const struct executor *executor)
+{
+    struct executor *peer = executor->peer;
+
+    if (!peer || executor->settings.for_trials)
+        return peer && (peer->state == EXECUTOR_STARTING || peer->awaits_peer);
+    if (peer->state != EXECUTOR_OFF && peer->state < EXECUTOR_STOPPING) {
+        condemn(peer, NULL, "the trial process gave way to the executor");
+        peer->verdict.gave_way = true;
+        enter(peer, EXECUTOR_STOPPING);
+    }
+    return peer->state == EXECUTOR_STOPPING;
+}
+
 void executor_warm(struct executor *executor)
 {
     struct error err;
 
-    if (executor->state == EXECUTOR_OFF && start(executor, &err))
+    if (executor->state != EXECUTOR_OFF)
+        return;
+    executor->awaits_peer = must_await_peer(executor);
+    if (!executor->awaits_peer && start(executor, &err))
         give_up_starting(executor, err.code, err.message);
+}
+
+uint64_t executor_trial_bytes(const struct executor *executor)
+{
+    if (!executor->peer)
+        return UINT64_MAX;
+
+    uint64_t taken = JOB_BYTES + CONTEXT_BYTES + (executor->peer->child ? EXECUTOR_BYTES : 0);
+    return executor->settings.gpu_memory_bytes > taken ? executor->settings.gpu_memory_bytes - taken
+                                                       : 0;
 }
 
 bool executor_holds(const struct executor *executor, const struct loan *loan)

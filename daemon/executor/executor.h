@@ -21,17 +21,26 @@ struct executor_settings {
     uint64_t idle_exit_ms;
     uint64_t spin_ns;
     uint64_t reference_timeout_ms; /* also bounds starting, mapping and copying */
+    uint64_t gpu_memory_bytes;     /* for it and its peer together */
 };
 
 struct executor {
     struct executor_settings settings;
     const struct device *device;
+    /*
+     * On a GPU, the trial process of an executor, or the other way round; else NULL. A context
+     * takes twice its size while it is being made, so the two never start at once, and a trial
+     * gives way.
+     */
+    struct executor *peer;
+    bool awaits_peer;
     enum executor_state state;
     struct child *child;
     uint32_t life; /* counts its processes */
     unsigned failed_starts;
     uint64_t first_code; /* the first override's code that this process has run, or 0 */
     bool shared;         /* it has run other such code too */
+    bool is_exclusive;   /* its process keeps all others off the device */
     bool recalled;       /* the next task must follow a recall, as it may need that memory */
     struct desk *desk;
     uv_idle_t spin;                   /* polls the desk for the running job's result */
@@ -63,6 +72,9 @@ void executor_cancel(struct executor *executor, struct job *job);
 
 bool executor_holds(const struct executor *executor, const struct loan *loan);
 void executor_recall(struct executor *executor, struct loan *loan);
+
+/* The memory that a trial may take now, besides the contexts. UINT64_MAX if it has no peer. */
+uint64_t executor_trial_bytes(const struct executor *executor);
 
 /* For how long it has had work, and finished none. */
 uint64_t executor_waiting_ms(const struct executor *executor);

@@ -151,7 +151,9 @@ static bool start(const Ovd__StartExecutor *request, int fd)
         backend_kind = BACKEND_CUDA;
     }
 #endif
-    int rc = backend->open ? backend->open(request->device, &err) : 0;
+    bool is_exclusive = false;
+    int rc = backend->open ? backend->open(request, &is_exclusive, &err) : 0;
+    reply.exclusive = is_exclusive;
     role_reply(&reply, rc ? OVD__CHILD_VERDICT__CHILD_BROKEN : OVD__CHILD_VERDICT__CHILD_DONE, &err,
                -1);
     return true;

@@ -31,6 +31,7 @@ struct job_result {
     int fd; /* the callee's: allocated memory, or -1 */
     uint64_t size;
     struct exam_report report;
+    bool gave_way; /* with JOB_INTERRUPTED: it was stopped so that the executor could start */
 };
 
 /* The submitter's memory. Unless it is cancelled, `finished` runs once for each submission. */

@@ -11,6 +11,8 @@
 /* A job needs much of it if it needs half, give or take a GPU's rounding. */
 #define VAULT_SLACK_BYTES (2 << 20)
 
+#define VAULT_SMALL_BYTES (32 << 20)
+
 /* An executor that dies while allocating counts one. A refusal counts as all of them. */
 #define MAX_FAILURES 2
 
@@ -30,15 +32,25 @@ static void release(struct vault *vault)
     vault->memory = (struct loan){0};
 }
 
-static void on_unused(uv_timer_t *timer)
+static void give_back(struct vault *vault)
 {
-    struct vault *vault = CONTAINER_OF(timer, struct vault, unused);
     const struct executor *executor = vault->executor;
     const struct job *job = executor->job ? executor->job : TAILQ_FIRST(&executor->queue);
 
     vault->stale = true;
     if (!job || !job->backup_bytes)
         release(vault);
+}
+
+static void on_unused(uv_timer_t *timer)
+{
+    give_back(CONTAINER_OF(timer, struct vault, unused));
+}
+
+void vault_trim(struct vault *vault)
+{
+    if (vault->memory.size > VAULT_SMALL_BYTES)
+        give_back(vault);
 }
 
 static void keep(struct vault *vault)

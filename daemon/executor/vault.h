@@ -20,6 +20,9 @@ struct vault {
 
 void vault_init(struct vault *vault, struct executor *executor);
 
+/* Gives the memory back as soon as no job depends on it, unless there is little. */
+void vault_trim(struct vault *vault);
+
 /* A job that must run before this one, to make room for it. NULL if there is no need. */
 struct job *vault_make_room(struct vault *vault, const struct job *job);
 

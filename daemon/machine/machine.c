@@ -27,12 +27,26 @@ static void copy_compiler(struct compiler_info *to, const Ovd__Compiler *from)
     text_copy_clean(to->version, sizeof to->version, from->version);
     text_copy_clean(to->identity, sizeof to->identity, from->identity);
     text_copy_clean(to->problem, sizeof to->problem, from->problem);
+    to->cuda_version = from->cuda_version;
+}
+
+void machine_describe_old_driver(int driver_version, int nvrtc_version,
+                                 char out[MACHINE_OLD_DRIVER_BYTES])
+{
+    *out = '\0';
+    if (driver_version < nvrtc_version)
+        snprintf(out, MACHINE_OLD_DRIVER_BYTES, "the driver is for CUDA %d.%d, and NVRTC is %d.%d",
+                 driver_version / 1000, driver_version % 1000 / 10, nvrtc_version / 1000,
+                 nvrtc_version % 1000 / 10);
 }
 
 static void add_gpu(struct probe *probe, const Ovd__ProbedDevice *gpu, unsigned number)
 {
     struct machine *machine = probe->machine;
-    struct device device = {.index = machine->device_count, .number = number};
+    struct device device = {.index = machine->device_count,
+                            .number = number,
+                            .is_exclusive = gpu->exclusive,
+                            .is_under_mps = gpu->mps};
 
     if (!child_unpack(gpu->target, &device.target, sizeof device.target) ||
         machine->device_count == MACHINE_MAX_DEVICES)
@@ -40,6 +54,8 @@ static void add_gpu(struct probe *probe, const Ovd__ProbedDevice *gpu, unsigned 
     text_copy_clean(device.name, sizeof device.name, gpu->uuid);
     text_copy_clean(device.model, sizeof device.model, gpu->model);
     snprintf(device.arch, sizeof device.arch, "sm_%d", device.target.sm);
+    machine_describe_old_driver(machine->driver_version, machine->nvrtc.cuda_version,
+                                device.old_driver);
     if (device.target.sm >= MACHINE_MIN_SM)
         machine->devices[machine->device_count++] = device;
     else
@@ -60,6 +76,7 @@ static void on_reply(void *owner, const Ovd__ChildReply *reply, int fd)
     probe->answered = true;
     text_copy_clean(probe->cpu_model, sizeof probe->cpu_model, found->cpu_model);
     text_copy_clean(probe->machine->driver, sizeof probe->machine->driver, found->driver);
+    probe->machine->driver_version = found->driver_version;
     copy_compiler(&probe->machine->cc, found->cc);
     copy_compiler(&probe->machine->nvrtc, found->nvrtc);
     error_format(&probe->failure, ERR_UNSUPPORTED, "%s",
@@ -125,7 +142,7 @@ static int keep_devices(struct machine *machine, const char *list, struct error 
 {
     struct machine all = *machine;
     char *names = alloc_string(list), *rest = names;
-    uint32_t kept = 0;
+    uint64_t kept = 0;
     int rc = 0;
 
     machine->device_count = 0;
@@ -135,7 +152,7 @@ static int keep_devices(struct machine *machine, const char *list, struct error 
         if (!rc && kept >> device->index & 1)
             rc = error_set(err, ERR_INVALID, "device '%s' is listed twice", name);
         if (!rc) {
-            kept |= 1U << device->index;
+            kept |= UINT64_C(1) << device->index;
             machine->devices[machine->device_count] = *device;
             machine->devices[machine->device_count].index = machine->device_count;
             machine->device_count++;
@@ -171,6 +188,15 @@ int machine_probe(uv_loop_t *loop, enum machine_choice choice, const char *devic
     return devices ? keep_devices(machine, devices, err) : 0;
 }
 
+/* nvidia-smi writes a MIG instance's UUID with "MIG-" in place of "GPU-". */
+static bool is_named(const struct device *device, const char *name)
+{
+    size_t skipped =
+        strncasecmp(name, "MIG-", 4) == 0 && strncmp(device->name, "GPU-", 4) == 0 ? 4 : 0;
+
+    return strcasecmp(name + skipped, device->name + skipped) == 0;
+}
+
 int machine_find_device(const struct machine *machine, const char *name,
                         const struct device **device, struct error *err)
 {
@@ -181,7 +207,7 @@ int machine_find_device(const struct machine *machine, const char *name,
         units_parse_count(name, &number, err);
     for (int i = 0; i < machine->device_count; i++) {
         *device = &machine->devices[i];
-        if (!*name || number == (*device)->number || strcasecmp(name, (*device)->name) == 0)
+        if (!*name || number == (*device)->number || is_named(*device, name))
             return 0;
         text_append(known, sizeof known, "%s%u (%s)", i ? ", " : "", (*device)->number,
                     (*device)->name);

@@ -21,6 +21,8 @@ static int describe_gpu(int ordinal, struct device *gpu, struct error *err)
         result = cuda.cuDeviceGetName(gpu->model, sizeof gpu->model, device);
     if (cuda_check(result, "querying a GPU", err) || cuda_device_target(device, &gpu->target, err))
         return err->code;
+    gpu->is_exclusive = cuda_device_is_exclusive(device);
+    gpu->is_under_mps = cuda_device_is_under_mps(device);
     return cuda_device_uuid(device, gpu->name, err);
 }
 
@@ -34,6 +36,7 @@ static int find_gpus(struct machine *machine, struct error *err)
     if (rc)
         return rc;
     cuda.cuDriverGetVersion(&version);
+    machine->driver_version = version;
     if (version / 1000 < CUDA_VERSION / 1000)
         return error_set(err, ERR_UNSUPPORTED, "the driver is for CUDA %d, and this build needs %d",
                          version / 1000, CUDA_VERSION / 1000);
@@ -73,6 +76,7 @@ static Ovd__Compiler compiler_message(struct compiler_info *info)
     message.version = info->version;
     message.identity = info->identity;
     message.problem = info->problem;
+    message.cuda_version = info->cuda_version;
     return message;
 }
 
@@ -100,6 +104,8 @@ int role_probe(void)
         ovd__probed_device__init(&gpus[i]);
         gpus[i].uuid = machine.devices[i].name;
         gpus[i].model = machine.devices[i].model;
+        gpus[i].exclusive = machine.devices[i].is_exclusive;
+        gpus[i].mps = machine.devices[i].is_under_mps;
         gpus[i].target = CHILD_BYTES(&machine.devices[i].target);
     }
     Ovd__Compiler cc = compiler_message(&machine.cc), nvrtc = compiler_message(&machine.nvrtc);
@@ -107,6 +113,7 @@ int role_probe(void)
     found.cc = &cc;
     found.nvrtc = &nvrtc;
     found.driver = machine.driver;
+    found.driver_version = machine.driver_version;
     found.gpus = list;
     found.n_gpus = (size_t)machine.device_count;
     reply.probed = &found;

@@ -8,7 +8,8 @@
 #define POLICY_LIMIT_BYTES (4 << 20)
 #define POLICY_RULE_NAME_BYTES 64
 
-enum first_call { FIRST_CALL_REFERENCE, FIRST_CALL_WAIT };
+enum first_call { FIRST_CALL_AUTO, FIRST_CALL_REFERENCE, FIRST_CALL_WAIT, FIRST_CALL_COUNT };
+extern const char *const policy_first_call_words[FIRST_CALL_COUNT];
 enum run_mode { RUN_AUTO, RUN_ISOLATED, RUN_LEASED, RUN_MODE_COUNT };
 
 extern const char *const policy_run_words[RUN_MODE_COUNT];

@@ -13,7 +13,7 @@ const struct policy_settings policy_builtin_settings = {
     .compile_memory_bytes = UINT64_C(4) << 30,
     .launch_timeout_ms = 2000,
     .trial_memory_bytes = UINT64_C(4) << 30,
-    .first_call = FIRST_CALL_REFERENCE,
+    .first_call = FIRST_CALL_AUTO,
     .run = RUN_AUTO,
     .use_auto = true,
 };
@@ -71,15 +71,14 @@ static int read_flag(const struct reader *reader, const struct setting *setting,
                        (bool *)((char *)&reader->settings->values + setting->offset));
 }
 
+const char *const policy_first_call_words[] = {
+    [FIRST_CALL_AUTO] = "auto", [FIRST_CALL_REFERENCE] = "reference", [FIRST_CALL_WAIT] = "wait"};
+
 static int read_first_call(const struct reader *reader, const struct setting *setting,
                            const struct field *field)
 {
-    static const char *const WORDS[] = {
-        [FIRST_CALL_REFERENCE] = "reference",
-        [FIRST_CALL_WAIT] = "wait",
-    };
     size_t index;
-    int rc = fields_word(reader->doc, field, WORDS, ARRAY_COUNT(WORDS), &index);
+    int rc = fields_word(reader->doc, field, policy_first_call_words, FIRST_CALL_COUNT, &index);
 
     (void)setting;
     if (!rc)

@@ -23,6 +23,7 @@ struct activity_row {
     struct shape class, example;
     struct totals totals;
     int64_t seen;
+    uint64_t first_lease_ns; /* when a lease was first asked for; 0 if none has been */
     char served_by[OVERRIDE_NAME_BYTES], reason[32];
     char class_id[DENIAL_ID_BYTES]; /* of the proof of `served_by`; empty for the reference */
     const char *pending;            /* scratch, for whoever is making a report */

@@ -66,6 +66,9 @@ int buffer_release(struct incoming *in, struct error *err)
 
     if (rc)
         return rc;
+    /* A job gives up a large buffer after each isolated call, and may need that memory next. */
+    if (buffer->memory.kind == LOAN_DEVICE_MEMORY)
+        vault_trim(&in->client->daemon->dispatcher.executors[buffer->device->index].vault);
     empty_slot(in->client, id % CLIENT_MAX_BUFFERS);
     buffer_put(buffer);
     client_reply(in->client, in->message->id, REPLY(DONE, done, &done), -1);

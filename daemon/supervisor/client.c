@@ -42,6 +42,7 @@ static const struct route {
     [OVD__REQUEST__BODY_METRICS] = {monitor_metrics, .sees_deaths = true},
     [OVD__REQUEST__BODY_WARM] = {explain_warm},
     [OVD__REQUEST__BODY_IMPORT_ENTRIES] = {merge_begin, "import"},
+    [OVD__REQUEST__BODY_CHECK_LEASE] = {lease_check},
 };
 
 bool client_is_privileged(const struct client *client)

@@ -209,6 +209,7 @@ static int start(struct daemon *daemon, const struct options *options, struct er
                         .idle_exit_ms = options->idle_exit_ms,
                         .spin_ns = options->spin_ns,
                         .reference_timeout_ms = options->reference_timeout_ms,
+                        .gpu_memory_bytes = options->gpu_memory_bytes,
                     });
     activity_init(&daemon->activity);
     dispatcher->eviction.limit_bytes = options->cache_limit_bytes;

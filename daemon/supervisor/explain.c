@@ -24,7 +24,7 @@ static Ovd__Candidate describe_candidate(const struct decision *decision, size_t
         [CANDIDATE_DENIED] = "denied",       [CANDIDATE_NEW] = "new",
         [CANDIDATE_COMPILING] = "compiling", [CANDIDATE_STALLED] = "pending",
         [CANDIDATE_UNTRIED] = "untried",     [CANDIDATE_ON_TRIAL] = "trial",
-        [CANDIDATE_READY] = "ready",
+        [CANDIDATE_READY] = "ready",         [CANDIDATE_BLOCKED] = "pending",
     };
     Ovd__Candidate message = OVD__CANDIDATE__INIT;
 
@@ -111,7 +111,7 @@ static void resume_warming(struct request *request)
     struct decision decision;
     struct outcome outcome;
 
-    decide_and_start(explain->entry, request->started_ns, UNWANTED_NONE, &decision);
+    decide_and_start(explain->entry, request->started_ns, PREFERENCES_NONE, &decision);
     if (explain->wait && clock_now_ns() < until_ns &&
         (decision.choice.prepare != CHOICE_NONE || decision.choice.advance != CHOICE_NONE)) {
         request_wait(request, until_ns);

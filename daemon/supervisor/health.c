@@ -39,6 +39,11 @@ struct problems health_problems(const struct daemon *daemon)
     add_problem(&problems, dispatcher->cache_problem.message);
     add_problem(&problems, dispatcher->machine.cc.problem);
     add_problem(&problems, dispatcher->machine.nvrtc.problem);
+    for (int i = 0; i < dispatcher->machine.device_count; i++) {
+        if (dispatcher->machine.devices[i].is_under_mps)
+            add_problem(&problems,
+                        "no trial is held, and only stored proofs serve: " MACHINE_WHY_MPS);
+    }
     LIST_FOREACH (variant, &dispatcher->variants, link) {
         if (variant->setback.count)
             add_problem(&problems, variant->setback.detail);

@@ -1,5 +1,6 @@
 /* A request for a lease: what is to serve one exact call, how it is to run, and with what code. */
 #include <stdlib.h>
+#include <sys/param.h>
 
 #include "base/alloc.h"
 #include "daemon/dispatch/route.h"
@@ -11,11 +12,15 @@
 #define MAX_UNWANTED REGISTRY_MAX_OVERRIDES
 #define RECHECK_PENDING_MS 100
 
+/* Counted from a class's first request, so that its later calls and other ranks add nothing. */
+#define BRIEF_WAIT_MS 4000
+
 struct asking {
     struct request request;
     struct entry *entry;
-    struct unwanted unwanted;
+    struct preferences preferences;
     bool wait;
+    uint64_t brief_until_ns; /* 0 unless it asked to wait briefly */
     Ovd__Operand operands[OVD_MAX_OPERANDS], *operand_list[OVD_MAX_OPERANDS];
     size_t operand_count;
 };
@@ -61,6 +66,8 @@ static void send_lease(struct asking *asking, Ovd__Lease lease, struct outcome *
                         &(struct usage){outcome->served_by, outcome->reason, lease.class_id});
     char keys[SHAPE_TEXT_BYTES];
 
+    if (!row->first_lease_ns)
+        row->first_lease_ns = asking->request.started_ns;
     lease.outcome = &message;
     lease.shape_class = shape_format(&row->class, keys);
     lease.decline_id = *lease.class_id ? "" : row->id;
@@ -125,6 +132,31 @@ static void decline_as_asked(struct asking *asking)
     send_lease(asking, lease, &outcome, -1);
 }
 
+/* Whether a candidate that is ahead of the one that serves, if any does, has this state. */
+static bool is_held_by(const struct decision *decision, enum candidate_state state)
+{
+    for (int i = 0; i < (int)decision->count && i != decision->choice.serves; i++) {
+        if (decision->candidates[i].state == state)
+            return true;
+    }
+    return false;
+}
+
+/* An executor could not start beside the caller, and each call would pay for finding that out. */
+static struct route route_for(const struct asking *asking, const struct decision *decision,
+                              struct outcome *outcome)
+{
+    struct route route = route_of(decision, asking->request.client->peer.uid);
+
+    decide_outcome(decision, outcome);
+    if (route.kind != ROUTE_ISOLATED || !asking->entry->device->is_exclusive)
+        return route;
+    decide_fall_back(outcome, attempt_override(decision->attempts[decision->choice.serves]),
+                     REASON_UNSUPPORTED,
+                     "it must run isolated, and the GPU is in exclusive-process mode", "");
+    return (struct route){ROUTE_DECLINED, "declined"};
+}
+
 /* It decides afresh each time, so that an answer and its generation are of the same moment. */
 static void resume(struct request *request)
 {
@@ -137,20 +169,29 @@ static void resume(struct request *request)
         request_fail_late(request);
         return;
     }
-    decide_and_start(asking->entry, request->started_ns, asking->unwanted, &decision);
+    decide_and_start(asking->entry, request->started_ns, asking->preferences, &decision);
 
-    struct patience patience = patience_of(request, &decision, asking->wait);
+    struct patience patience =
+        patience_of(request, &decision, asking->wait, asking->brief_until_ns);
+    bool is_idle = decision.choice.prepare == CHOICE_NONE && decision.choice.advance == CHOICE_NONE;
+    bool is_stalled = is_held_by(&decision, CANDIDATE_STALLED);
+
+    /* The client asks again, and that sets off the next try. */
+    if (is_idle && is_stalled && asking->wait)
+        patience = (struct patience){MIN(request_last_call_ns(request),
+                                         request->started_ns + RECHECK_PENDING_MS * NS_PER_MS),
+                                     true};
     if (clock_now_ns() < patience.until_ns) {
         request_wait(request, patience.until_ns);
         return;
     }
 
-    struct route route = route_of(&decision, request->client->peer.uid);
-    decide_outcome(&decision, &outcome);
+    struct route route = route_for(asking, &decision, &outcome);
     if ((*outcome.denial || route.reported) && request_awaits_store(request))
         return;
     lease.route = route.name;
     lease.waiting = patience.for_verdict;
+    lease.blocked = is_idle && !is_stalled && is_held_by(&decision, CANDIDATE_BLOCKED);
     lease.recheck_ms = recheck_ms(&decision);
     if (route.kind == ROUTE_DECLINED)
         send_lease(asking, lease, &outcome, -1);
@@ -162,10 +203,10 @@ static void release(struct request *request)
 {
     struct asking *asking = (struct asking *)request;
 
-    for (size_t i = 0; i < asking->unwanted.count; i++)
-        free(asking->unwanted.names[i]);
-    free(asking->unwanted.names);
-    free(asking->unwanted.all_but);
+    for (size_t i = 0; i < asking->preferences.unwanted_count; i++)
+        free(asking->preferences.unwanted[i]);
+    free(asking->preferences.unwanted);
+    free(asking->preferences.only);
     entry_release(asking->entry);
 }
 
@@ -187,14 +228,24 @@ static void list_operands(struct asking *asking, const Ovd__Run *message)
     }
 }
 
-static struct unwanted copy_unwanted(const Ovd__AskLease *message)
+static struct preferences preferences_of(const Ovd__AskLease *message)
 {
     char **names = alloc_zeroed(message->n_unwanted, sizeof *names);
 
     for (size_t i = 0; i < message->n_unwanted; i++)
         names[i] = alloc_string(message->unwanted[i]);
-    return (struct unwanted){names, message->n_unwanted,
-                             *message->only ? alloc_string(message->only) : NULL};
+    return (struct preferences){names, message->n_unwanted,
+                                *message->only ? alloc_string(message->only) : NULL,
+                                message->repeatable, .holds_context = true};
+}
+
+static uint64_t brief_until_ns(const struct asking *asking)
+{
+    const struct activity_row *row =
+        activity_find(&asking->request.client->daemon->activity, &asking->entry->shape);
+
+    return (row && row->first_lease_ns ? row->first_lease_ns : asking->request.started_ns) +
+           BRIEF_WAIT_MS * NS_PER_MS;
 }
 
 int lease_ask(struct incoming *in, struct error *err)
@@ -216,7 +267,8 @@ int lease_ask(struct incoming *in, struct error *err)
 
     struct asking *asking = request_new(in, &KIND);
     asking->entry = entry_get(dispatcher, &decoded.call, decoded.device);
-    asking->unwanted = copy_unwanted(message);
+    asking->preferences = preferences_of(message);
+    asking->brief_until_ns = message->wait_briefly ? brief_until_ns(asking) : 0;
     asking->wait = message->call->wait;
     list_operands(asking, message->call);
     if (message->call->reference)

@@ -22,6 +22,7 @@ enum {
     STALL_TIMEOUT,
     CACHE_LIMIT,
     CLIENT_MEMORY,
+    GPU_MEMORY,
     HELP,
     VERSION
 };
@@ -51,6 +52,8 @@ static const struct flag {
     [CACHE_LIMIT] = {"cache-limit", "SIZE", "1GiB", "the most compiled code to keep on disk"},
     [CLIENT_MEMORY] = {"client-memory", "SIZE", "1TiB",
                        "the most that one client's buffers may hold"},
+    [GPU_MEMORY] = {"gpu-memory", "SIZE", "1GiB",
+                    "the most that ovd's contexts and trials take of each GPU"},
     [HELP] = {"help", NULL, NULL, "print this"},
     [VERSION] = {"version", NULL, NULL, "print the release"},
 };
@@ -150,6 +153,8 @@ static int apply(struct options *options, int flag, char *value, struct error *e
         return units_parse_size(value, &options->cache_limit_bytes, err);
     case CLIENT_MEMORY:
         return units_parse_size(value, &options->client_memory_bytes, err);
+    case GPU_MEMORY:
+        return units_parse_size(value, &options->gpu_memory_bytes, err);
     case HTTP:
         return parse_address(value, &options->http, err);
     default:

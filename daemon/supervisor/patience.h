@@ -9,6 +9,6 @@ struct patience {
     bool for_verdict;  /* and not only for planning and the cache */
 };
 
-/* `wait` is the call's own flag. */
+/* `wait` is the call's own flag. Under `first_call: auto` it waits until `brief_until_ns`. */
 struct patience patience_of(const struct request *request, const struct decision *decision,
-                            bool wait);
+                            bool wait, uint64_t brief_until_ns);

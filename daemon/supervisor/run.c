@@ -1,4 +1,7 @@
 /* A request to run an op: deciding, executing, falling back, and telling the client. */
+#include <stdlib.h>
+
+#include "base/alloc.h"
 #include "base/log.h"
 #include "base/units.h"
 #include "daemon/dispatch/decide.h"
@@ -19,6 +22,7 @@ struct run {
     struct decoded_run decoded;
     struct entry *entry;
     struct executor *executor;
+    struct preferences preferences;
     bool wait, gpu_clock;
     bool reference_only;     /* the outcome is final, and the reference serves */
     struct attempt *attempt; /* what the executor has; NULL for the reference */
@@ -58,7 +62,7 @@ static void choose_code(struct run *run, struct assignment *assignment)
 {
     struct decision decision;
 
-    decide_and_start(run->entry, run->request.started_ns, UNWANTED_NONE, &decision);
+    decide_and_start(run->entry, run->request.started_ns, run->preferences, &decision);
     decide_outcome(&decision, &run->outcome);
     if (decision.choice.serves == CHOICE_NONE)
         return;
@@ -199,8 +203,8 @@ static uint64_t wait_until_ns(struct run *run)
 {
     struct decision decision;
 
-    decide_and_start(run->entry, run->request.started_ns, UNWANTED_NONE, &decision);
-    return patience_of(&run->request, &decision, run->wait).until_ns;
+    decide_and_start(run->entry, run->request.started_ns, run->preferences, &decision);
+    return patience_of(&run->request, &decision, run->wait, 0).until_ns;
 }
 
 static void wait_or_submit(struct run *run)
@@ -231,6 +235,7 @@ static void release(struct request *request)
     struct run *run = (struct run *)request;
 
     run->entry->dispatcher->counters.errors += run->phase != RUN_TELLING;
+    free(run->preferences.only);
     decode_release(&run->decoded);
     entry_release(run->entry);
 }
@@ -256,6 +261,7 @@ int run_begin(struct incoming *in, struct error *err)
     run->decoded = decoded;
     run->entry = entry_get(dispatcher, &decoded.call, decoded.device);
     run->executor = &dispatcher->executors[decoded.device->index];
+    run->preferences.only = *message->only ? alloc_string(message->only) : NULL;
     run->wait = message->wait;
     run->gpu_clock = message->gpu_clock;
     if (message->reference)

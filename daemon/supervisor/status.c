@@ -119,6 +119,7 @@ int status_report(struct incoming *in, struct error *err)
     struct problems problems = health_problems(daemon);
     struct policy_report policy;
     struct device_list devices;
+    bool is_cuda = dispatcher->machine.backend == BACKEND_CUDA;
 
     (void)err;
     for (size_t i = 0; i < ARRAY_COUNT(counters); i++)
@@ -128,6 +129,8 @@ int status_report(struct incoming *in, struct error *err)
     status.started = daemon->started;
     status.backend = (char *)backend_name(dispatcher->machine.backend);
     status.backend_reason = dispatcher->machine.why_host;
+    status.driver = is_cuda ? dispatcher->machine.driver : "";
+    status.compiler = is_cuda ? dispatcher->machine.nvrtc.version : dispatcher->machine.cc.version;
     status.socket = text_copy_clean(socket, sizeof socket, daemon->listener.path);
     status.state = text_copy_clean(state, sizeof state, daemon->state_folder);
     status.policy = report_policy(dispatcher, &policy);

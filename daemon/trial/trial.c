@@ -1,6 +1,7 @@
 #include "daemon/trial/trial.h"
 
 #include <inttypes.h>
+#include <sys/param.h>
 
 #include "base/array.h"
 #include "base/clock.h"
@@ -31,6 +32,7 @@ static void fail(struct trial *trial, const struct failure *cause)
                 cause->reason ? "on trial" : "its trial cannot be held", shape.op->attrs[attr].name,
                 shape.values[attr], cause->detail);
     failure.timeout = cause->timeout;
+    failure.lasting = cause->lasting;
     failure.evidence = cause->evidence;
     trial->finished(trial, &failure);
 }
@@ -137,14 +139,16 @@ static void prepare(struct job *job, struct assignment *assignment)
     struct task *task = &assignment->task;
     int64_t tokens = resize_tokens(&trial->call);
     int64_t first = trial->record.size_count ? trial->record.tokens[0] : tokens;
+    uint64_t spare_bytes = executor_trial_bytes(trial->order.executor);
 
     task->kind = TASK_EXAM;
     task->deadline_ns = CLOCK_NEVER;
     task->loan = trial->order.code->id;
     text_copy(task->op, sizeof task->op, trial->call.op->name);
-    task->terms =
-        (struct exam_terms){trial->order.memory_bytes, (uint64_t)tokens, .brief = tokens != first,
-                            .may_vary = trial->order.planner->override->nondeterministic};
+    task->terms = (struct exam_terms){MIN(trial->order.memory_bytes, spare_bytes), (uint64_t)tokens,
+                                      .gpu_bound = spare_bytes < trial->order.memory_bytes,
+                                      .brief = tokens != first,
+                                      .may_vary = trial->order.planner->override->nondeterministic};
     task->problem = trial->call.problem;
     task->plan = trial->plan;
     assignment->loans[assignment->loan_count++] = trial->order.code;
@@ -170,12 +174,14 @@ static void on_examined(struct job *job, const struct job_result *result)
         failure_set(&trial->too_large, NULL, "its trial does not fit in %s: at its smallest %s",
                     result->failure.timeout ? "--reference-timeout" : "memory",
                     result->error.message);
+        trial->too_large.lasting = true;
         pass_over(trial);
-    } else if (result->end == JOB_INTERRUPTED && !trial->interrupted) {
-        trial->interrupted = true;
+    } else if (result->end == JOB_INTERRUPTED && (result->gave_way || !trial->interrupted)) {
+        trial->interrupted |= !result->gave_way;
         executor_submit(trial->order.executor, job, true);
     } else {
         failure_set(&trouble, NULL, "%s", result->error.message);
+        trouble.lasting = result->error.code == ERR_UNSUPPORTED;
         fail(trial, &trouble);
     }
 }

@@ -9,7 +9,7 @@ data:
     # An edit takes effect with no restart. Check it first with `ovctl policy check`.
     version: 1
     defaults:
-      first_call: reference
+      first_call: auto
       run: auto
       use: auto
     rules:

@@ -78,7 +78,7 @@ void decider_decide(struct decider *decider, bool afresh)
         entry->policy_serial = 0;
         dispatcher->denylist.serial++;
     }
-    decide_and_start(entry, clock_now_ns(), UNWANTED_NONE, &decision);
+    decide_and_start(entry, clock_now_ns(), PREFERENCES_NONE, &decision);
     decide_outcome(&decision, &decider->outcome);
     entry_release(entry);
 }

@@ -6,6 +6,7 @@
 #include "client/lib/exchange.h"
 #include "client/lib/lease/lessee.h"
 #include "client/lib/lease/modules.h"
+#include "proto/reason.h"
 
 #define TROUBLE_RECHECK_MS 1000
 
@@ -78,7 +79,7 @@ int ask_enrol(struct task *task, struct connection *connection, void *unused)
     return rc;
 }
 
-static void encode(struct question *question, struct lease *lease, bool wait)
+static void encode(struct question *question, struct lease *lease, uint64_t flags)
 {
     struct form *form = &lease->form;
     Ovd__Run *run = &question->run;
@@ -86,7 +87,7 @@ static void encode(struct question *question, struct lease *lease, bool wait)
     ovd__run__init(run);
     run->op = form->op;
     run->device = lease->site.device;
-    run->wait = wait;
+    run->wait = (flags & OVD_CALL_WAIT) != 0;
     run->tensors = question->tensor_list;
     run->scalars = question->scalar_list;
     for (int i = 0; i < form->tensor_count; i++) {
@@ -115,6 +116,8 @@ static void encode(struct question *question, struct lease *lease, bool wait)
     question->ask.call = run;
     question->ask.unwanted = &question->unwanted;
     question->ask.n_unwanted = *form->unwanted != '\0';
+    question->ask.wait_briefly = (flags & OVD_CALL_WAIT_BRIEFLY) != 0;
+    question->ask.repeatable = (flags & OVD_CALL_REPEATABLE) != 0;
     ovd__request__init(&question->request);
     question->request.body_case = OVD__REQUEST__BODY_ASK_LEASE;
     question->request.ask_lease = &question->ask;
@@ -148,7 +151,8 @@ static int converse(struct task *task, struct question *question)
         question->generation = 0;
         task->deadline_ns = patience_ns < deadline_ns ? patience_ns : deadline_ns;
         rc = client_perform(task, put, question);
-    } while (!rc && question->terms.reply->lease->waiting &&
+    } while (!rc && question->terms.reply->body_case == OVD__REPLY__BODY_LEASE &&
+             question->terms.reply->lease->waiting &&
              clock_ms_until(deadline_ns) > ASK_LEAST_WAIT_MS);
     task->deadline_ns = deadline_ns;
     return rc;
@@ -171,19 +175,31 @@ static void decline_for_now(struct lease *lease, const char *detail)
     lease->recheck_ns = clock_after_ms(TROUBLE_RECHECK_MS);
 }
 
-static void load_code(struct lease *lease, const struct exchange_terms *answer, bool capturing)
+static void load_code(struct lease *lease, const struct exchange_terms *answer,
+                      struct ask_terms terms)
 {
-    struct module_source source = {answer->reply->lease->variant, answer->reply_fd,
-                                   .may_load = !capturing && answer->reply_fd >= 0};
+    const struct ovd_call *call = terms.call;
+    struct module_source source = {answer->reply->lease->variant, answer->reply_fd};
     struct error err;
     int rc = modules_bind(lease, &source, &err);
 
-    if (rc == ERR_NOT_FOUND && capturing) {
+    if (rc == ERR_NOT_FOUND && terms.capturing) {
         lease_decline(&lease->result, DECLINED_CAPTURING, err.message);
         lease->recheck_ns = 0;
-    } else if (rc) {
-        decline_for_now(lease, err.message);
+        return;
     }
+    if (rc == ERR_NOT_FOUND && call && call->may_load && !call->may_load(call->context)) {
+        lease_decline(&lease->result, REASON_PENDING,
+                      "loading its code would wait for another stream");
+        lease->recheck_ns = clock_after_ms(PENDING_RECHECK_MS);
+        lease->pending = true;
+        return;
+    }
+    source.may_load = answer->reply_fd >= 0;
+    if (rc == ERR_NOT_FOUND)
+        rc = modules_bind(lease, &source, &err);
+    if (rc)
+        decline_for_now(lease, err.message);
 }
 
 static void store(ovd_client *client, struct lease *lease, const Ovd__Lease *message)
@@ -229,7 +245,10 @@ static bool take_refusal(struct lease *lease, const struct question *question,
 /* The reason tells only of the first candidate, which may be denied while the next is pending. */
 static bool is_pending(const Ovd__Lease *message, bool waited)
 {
-    if (message->waiting || (message->outcome && strcmp(message->outcome->reason, "pending") == 0))
+    if (message->blocked)
+        return false;
+    if (message->waiting ||
+        (message->outcome && strcmp(message->outcome->reason, REASON_PENDING) == 0))
         return true;
     return !waited && message->recheck_ms == PENDING_RECHECK_MS;
 }
@@ -240,14 +259,14 @@ static void take_answer(struct lease *lease, const struct question *question, bo
     const Ovd__Lease *message = question->terms.reply->lease;
     struct error err;
 
-    lease->pending = is_pending(message, terms.wait);
+    lease->pending = is_pending(message, question->run.wait);
     if (lease_decode(lease, message, &err))
         lease_decline(&lease->result, DECLINED_UNSUPPORTED, err.message);
     else if (*question->ask.only && lease->result.route == OVD_DECLINED &&
              strcmp(lease->result.reason, DECLINED_UNSUPPORTED) == 0)
         lease_decline(&lease->result, DECLINED_FROZEN, "its override may no longer serve it");
     else if (allowed && lease->result.route == OVD_LEASED)
-        load_code(lease, &question->terms, terms.capturing);
+        load_code(lease, &question->terms, terms);
 }
 
 int ask_for(struct task *task, struct lease *lease, struct ask_terms terms)
@@ -256,7 +275,8 @@ int ask_for(struct task *task, struct lease *lease, struct ask_terms terms)
     struct question question;
     const char *instead = NULL;
 
-    encode(&question, lease, terms.wait);
+    encode(&question, lease, terms.flags);
+    lease->repeatable = question.ask.repeatable;
 
     int rc = converse(task, &question);
     bool allowed = !rc && is_allowed(client, question.terms.reply->lease, &instead);
@@ -277,4 +297,29 @@ int ask_for(struct task *task, struct lease *lease, struct ask_terms terms)
     store(client, lease, rc ? NULL : question.terms.reply->lease);
     forget_reply(&question.terms);
     return 0;
+}
+
+bool ask_if_allowed(struct task *task, struct lease *lease, uint64_t *generation)
+{
+    ovd_client *client = task->client;
+    Ovd__CheckLease check = OVD__CHECK_LEASE__INIT;
+    struct question question;
+
+    pthread_mutex_lock(&client->lock);
+    bool present = client->lessee->presence.state == PRESENCE_ANSWERING;
+    pthread_mutex_unlock(&client->lock);
+
+    encode(&question, lease, 0);
+    check.call = &question.run;
+    check.override = lease->result.served_by;
+    check.variant = lease->variant;
+    question.request.body_case = OVD__REQUEST__BODY_CHECK_LEASE;
+    question.request.check_lease = &check;
+
+    bool allowed =
+        present && !converse(task, &question) && question.terms.reply->lease_checked->allowed;
+    if (allowed)
+        *generation = question.terms.reply->lease_checked->generation;
+    forget_reply(&question.terms);
+    return allowed;
 }

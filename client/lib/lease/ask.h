@@ -11,8 +11,9 @@
 #define ASK_LEAST_WAIT_MS 500
 
 struct ask_terms {
-    bool wait;      /* for a verdict */
-    bool capturing; /* so no code may be loaded */
+    uint64_t flags;              /* enum ovd_call_flag */
+    bool capturing;              /* so no code may be loaded */
+    const struct ovd_call *call; /* whose `may_load` is to be asked, or NULL */
 };
 
 /* Shows the daemon the ledger, unless this connection has. A client_attempt. */
@@ -23,3 +24,9 @@ int ask_enrol(struct task *task, struct connection *connection, void *unused);
  * lease as it was, only for want of a daemon. The lock must not be held.
  */
 int ask_for(struct task *task, struct lease *lease, struct ask_terms terms);
+
+/*
+ * Whether the daemon says that a lease's kernel is not denied. If so, sets the generation that this
+ * holds for. The lock must not be held.
+ */
+bool ask_if_allowed(struct task *task, struct lease *lease, uint64_t *generation);

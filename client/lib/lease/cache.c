@@ -1,6 +1,7 @@
 #include "client/lib/lease/cache.h"
 
 #include "client/lib/lease/holdings.h"
+#include "client/lib/lease/pins.h"
 
 static size_t bucket_of(const struct form *form)
 {
@@ -32,6 +33,8 @@ void cache_remove(struct cache *cache, struct lease *lease)
     TAILQ_REMOVE(&cache->by_age, lease, age_link);
     cache->count--;
     holdings_count(lease, -1);
+    pins_destroy(lease->pins);
+    lease->pins = NULL;
     lease_drop(lease);
 }
 
@@ -39,6 +42,10 @@ void cache_insert(struct cache *cache, struct lease *lease)
 {
     struct lease *old = cache_find(cache, &lease->form);
 
+    if (old) {
+        lease->pins = old->pins;
+        old->pins = NULL;
+    }
     if (!old && cache->count == CACHE_LIMIT_LEASES)
         old = TAILQ_FIRST(&cache->by_age);
     holdings_count(lease_hold(lease), 1);

@@ -108,6 +108,7 @@ int lease_decode(struct lease *lease, const Ovd__Lease *message, struct error *e
         return unusable(err, "route");
     result->route = leased ? OVD_LEASED : OVD_ISOLATED;
     text_copy(result->served_by, sizeof result->served_by, message->outcome->served_by);
+    text_copy(lease->variant, sizeof lease->variant, message->variant);
 
     int rc = decode_operands(lease, message, err);
     return rc || !leased ? rc : decode_plan(lease, message, err);

@@ -1,10 +1,19 @@
 /* ovd_dispatch: from a call to its lease, and from the lease to a launch. */
+#include <sys/param.h>
+
 #include "client/lib/argument.h"
 #include "client/lib/lease/addresses.h"
 #include "client/lib/lease/isolated.h"
 #include "client/lib/lease/obtain.h"
+#include "client/lib/lease/step.h"
 
-#define KNOWN_FLAGS (OVD_CALL_WAIT | OVD_CALL_OR_REFERENCE)
+#define KNOWN_FLAGS                                                                     \
+    (OVD_CALL_WAIT | OVD_CALL_OR_REFERENCE | OVD_CALL_CHECKED | OVD_CALL_WAIT_BRIEFLY | \
+     OVD_CALL_REPEATABLE)
+
+/* The sizes of the structs in programs that were built before they had these fields. */
+#define LEAST_CALL_BYTES offsetof(struct ovd_call, step)
+#define LEAST_RESULT_BYTES offsetof(struct ovd_call_result, changed)
 
 static int launch(struct task *task, const struct lease *lease, const struct ovd_call *call)
 {
@@ -60,13 +69,14 @@ static int serve_override(struct task *task, const struct ovd_call *call, const 
                           const struct site_kind *kind, struct ovd_call_result *result)
 {
     struct lease *lease;
-    int rc = obtain_lease(task, call, form, kind, &lease, result);
+    int rc =
+        (call->step ? step_obtain_lease : obtain_lease)(task, call, form, kind, &lease, result);
 
     if (!rc && lease) {
-        size_t size = result->size;
+        int64_t changed = result->changed;
 
         *result = lease->result;
-        result->size = size;
+        result->changed = changed;
         if (result->route != OVD_DECLINED)
             rc = serve(task, lease, call, result);
         else if (lease->record)
@@ -76,14 +86,19 @@ static int serve_override(struct task *task, const struct ovd_call *call, const 
     return rc;
 }
 
-/* The result keeps its reason. */
-static int serve_reference(struct task *task, const struct ovd_call *call, struct form *form,
-                           const struct site_kind *kind, struct ovd_call_result *result)
+/* For a call that no override serves. The result keeps its reason. */
+static int check_or_serve_reference(struct task *task, const struct ovd_call *call,
+                                    struct form *form, const struct site_kind *kind,
+                                    struct ovd_call_result *result)
 {
     struct lease *lease;
-    int rc = obtain_reference(task, form, kind, &lease);
 
-    if (!rc) {
+    form->purpose = call->flags & OVD_CALL_OR_REFERENCE ? FORM_FOR_REFERENCE : FORM_FOR_CHECK;
+
+    int rc = obtain_reference(task, form, kind, &lease);
+    if (!rc && form->purpose == FORM_FOR_CHECK) {
+        rc = addresses_check(task, lease, call);
+    } else if (!rc) {
         result->route = OVD_REFERENCE;
         memcpy(result->served_by, lease->result.served_by, sizeof result->served_by);
         rc = serve(task, lease, call, result);
@@ -98,24 +113,35 @@ static int dispatch(struct task *task, const struct ovd_call *call, struct ovd_c
     uint64_t context = 0;
     struct form form;
 
-    if (argument_clear_result(task, "call_result", result, sizeof *result) ||
-        argument_check_struct(task, "call", call, sizeof *call) ||
-        argument_check_flags(task, "call", call->flags, KNOWN_FLAGS) ||
+    if (argument_check_flags(task, "call", call->flags, KNOWN_FLAGS) ||
         (call->gpu != OVD_HOST && site_find_gpu(call->gpu, &kind, &context, &task->err)) ||
         form_of_call(task, call, context, &form))
         return task->err.code;
 
     int rc = serve_override(task, call, &form, kind, result);
-    if (!rc && result->route == OVD_DECLINED && call->flags & OVD_CALL_OR_REFERENCE)
-        rc = serve_reference(task, call, &form, kind, result);
+    if (!rc && result->route == OVD_DECLINED &&
+        call->flags & (OVD_CALL_OR_REFERENCE | OVD_CALL_CHECKED))
+        rc = check_or_serve_reference(task, call, &form, kind, result);
     return rc;
 }
 
 int ovd_dispatch(ovd_client *client, const struct ovd_call *call, int timeout_ms,
                  struct ovd_call_result *result)
 {
+    struct ovd_call whole_call = {0};
+    struct ovd_call_result whole_result = {0};
     struct task task;
-    int rc = task_begin(&task, client, timeout_ms);
 
-    return task_end(&task, rc ? rc : dispatch(&task, call, result));
+    if (task_begin(&task, client, timeout_ms) ||
+        argument_clear_result(&task, "call_result", result, LEAST_RESULT_BYTES) ||
+        argument_check_struct(&task, "call", call, LEAST_CALL_BYTES, sizeof *call))
+        return task_end(&task, task.err.code);
+    memcpy(&whole_call, call, MIN(call->size, sizeof *call));
+    if (whole_call.flags & OVD_CALL_REPEATABLE)
+        whole_call.flags |= OVD_CALL_WAIT;
+
+    int rc = dispatch(&task, &whole_call, &whole_result);
+    whole_result.size = result->size;
+    memcpy(result, &whole_result, MIN(result->size, sizeof *result));
+    return task_end(&task, rc);
 }

@@ -6,13 +6,16 @@
 #include "client/lib/task.h"
 #include "ovd_override.h"
 
+/* The daemon has a say only in the first. */
+enum form_purpose { FORM_FOR_OVERRIDE, FORM_FOR_REFERENCE, FORM_FOR_CHECK };
+
 /* Bytes past the last tensor are undefined. */
 struct form {
     uint64_t hash;
     uint64_t context; /* see site.h; 0 on the host */
     char op[32];
     char unwanted[64];
-    int32_t reference; /* it is for the reference, and the daemon has no say */
+    int32_t purpose; /* enum form_purpose */
     int16_t tensor_count, scalar_count;
     struct ovd_parameter scalars[OVD_MAX_SCALARS];
     /* In the call's order. Here `in_place` names, by that order, the first at the same address. */

@@ -5,10 +5,14 @@
 #include "client/lib/buffer.h"
 #include "client/lib/lease/addresses.h"
 #include "client/lib/lease/lessee.h"
+#include "client/lib/run.h"
 #include "kernels/layout.h"
 
 #define TENSOR_ALIGN 256
 #define LEAST_BUFFER_BYTES (2 << 20)
+
+/* The job may need a GPU's memory before its next call, so no more than this is kept on one. */
+#define GPU_SPARE_LIMIT_BYTES (32 << 20)
 
 /* Beyond the launch's deadline: for the queue, a new executor and the reference. */
 #define GRACE_MS 5000
@@ -41,6 +45,7 @@ static bool can_run(struct task *task, const struct lease *lease, const struct o
     bool present = presence_may_ask(&client->lessee->presence, &client->target, task->began_ns);
     if (!present)
         lease_decline(result, DECLINED_NO_DAEMON, client->lessee->presence.why);
+    result->changed |= call->step && !present;
     pthread_mutex_unlock(&client->lock);
     return present;
 }
@@ -71,12 +76,22 @@ static void discard(ovd_buffer *buffer)
     ovd_buffer_release(buffer, 1);
 }
 
-static void keep_spare(ovd_client *client, ovd_buffer *buffer)
+static bool may_keep(ovd_buffer *const *spares, const ovd_buffer *buffer, const struct site *site)
+{
+    uint64_t bytes = ovd_buffer_size(buffer);
+
+    for (int i = 0; i < LESSEE_SPARE_BUFFERS; i++)
+        bytes += spares[i] && suits(spares[i], site) ? ovd_buffer_size(spares[i]) : 0;
+    return site->kind == &site_host || bytes <= GPU_SPARE_LIMIT_BYTES;
+}
+
+static void keep_spare(ovd_client *client, ovd_buffer *buffer, const struct site *site)
 {
     ovd_buffer **spares = client->lessee->spares;
 
     pthread_mutex_lock(&client->lock);
-    for (int i = 0; buffer && i < LESSEE_SPARE_BUFFERS; i++) {
+    bool keep = may_keep(spares, buffer, site);
+    for (int i = 0; keep && buffer && i < LESSEE_SPARE_BUFFERS; i++) {
         if (!spares[i]) {
             spares[i] = buffer;
             buffer = NULL;
@@ -108,7 +123,8 @@ static int stage(ovd_client *client, const struct lease *lease, int timeout_ms,
     staging->buffer = take_spare(client, site);
     if (ovd_buffer_size(staging->buffer) < bytes) {
         discard(staging->buffer);
-        bytes += bytes / 4 + LEAST_BUFFER_BYTES;
+        if (site->kind == &site_host || bytes < GPU_SPARE_LIMIT_BYTES / 2)
+            bytes += bytes / 4 + LEAST_BUFFER_BYTES;
         rc = site->kind == &site_host
                  ? ovd_buffer_create_host(client, bytes, timeout_ms, &staging->buffer)
                  : ovd_buffer_create_device(client, site->device, bytes, timeout_ms,
@@ -156,7 +172,7 @@ static int copy_out(struct task *task, const struct lease *lease, const struct o
 }
 
 static int run(ovd_client *client, const struct lease *lease, const struct staging *staging,
-               int timeout_ms, struct ovd_result *outcome)
+               const char *only, int timeout_ms, struct ovd_result *outcome)
 {
     const struct form *form = &lease->form;
     struct ovd_tensor tensors[OVD_MAX_OPERANDS];
@@ -178,7 +194,7 @@ static int run(ovd_client *client, const struct lease *lease, const struct stagi
     }
     for (int i = 0; i < form->scalar_count; i++)
         scalars[i] = (struct ovd_scalar){form->scalars[i].name, form->scalars[i].value};
-    return ovd_run(client, &request, timeout_ms, outcome);
+    return run_with_only(client, &request, only, timeout_ms, outcome);
 }
 
 static void give_up(ovd_client *client, int rc, struct ovd_call_result *result)
@@ -235,11 +251,13 @@ int isolated_run(struct task *task, const struct lease *lease, const struct ovd_
     int refusal = stage(client, lease, patience_ms(task, lease), &staging);
     int rc = refusal ? 0 : copy_in(task, lease, call, &staging);
     if (!refusal && !rc)
-        refusal = run(client, lease, &staging, patience_ms(task, lease), &outcome);
+        refusal = run(client, lease, &staging, call->step ? lease->result.served_by : NULL,
+                      patience_ms(task, lease), &outcome);
     if (refusal)
         give_up(client, refusal, result);
     else if (!rc)
         take_outcome(client, &outcome, result);
+    result->changed |= call->step && strcmp(result->served_by, lease->result.served_by) != 0;
     if (!rc && result->route != OVD_DECLINED)
         rc = copy_out(task, lease, call, &staging);
 
@@ -247,6 +265,6 @@ int isolated_run(struct task *task, const struct lease *lease, const struct ovd_
     if (refusal || rc)
         discard(staging.buffer);
     else
-        keep_spare(client, staging.buffer);
+        keep_spare(client, staging.buffer, &lease->site);
     return rc;
 }

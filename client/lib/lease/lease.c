@@ -47,6 +47,14 @@ void lease_decline(struct ovd_call_result *result, const char *reason, const cha
     text_copy(result->detail, sizeof result->detail, detail);
 }
 
+bool lease_has_same_kernel(const struct lease *a, const struct lease *b)
+{
+    bool declines = a->result.route == OVD_DECLINED;
+
+    return declines == (b->result.route == OVD_DECLINED) &&
+           (declines || a == b || strcmp(a->variant, b->variant) == 0);
+}
+
 int lease_replaced(const struct lease *lease, int tensor)
 {
     int input = lease->tensors[tensor].in_place ? lease->form.tensor_count - 1 : -1;
@@ -92,6 +100,8 @@ int lease_take_reference(struct lease *lease, struct error *err)
                                   .in_place = (uint32_t)call.problem.operands[index].in_place,
                                   .bytes = call_operand_bytes(&call.problem.operands[index])};
     }
+    if (lease->form.purpose == FORM_FOR_CHECK)
+        return 0;
     call.op->reference[lease->site.kind->backend].plan(&call.problem, &lease->site.target,
                                                        &lease->plan);
     lease->result.route = OVD_REFERENCE;

@@ -24,20 +24,23 @@ struct lease_tensor {
     uint64_t bytes;    /* from its first element to the end of its last */
 };
 
-/* Constant once it is in the cache, but for the links and `holds`. */
+/* Constant once it is in the cache, but for the links, `holds` and `pins`. */
 struct lease {
     LIST_ENTRY(lease) bucket_link;
     TAILQ_ENTRY(lease) age_link;
     atomic_uint holds;
+    struct pins *pins; /* the cache's, which hands them on to the form's next lease; may be NULL */
 
     uint64_t generation; /* it is void under any other; 0 if the daemon did not give it */
     uint64_t recheck_ns; /* when to ask for something better */
     bool pending;        /* waiting for a verdict may give something better */
+    bool repeatable;     /* it was asked for with OVD_CALL_REPEATABLE */
     struct ovd_call_result result;
     struct ledger_record *record; /* a declined one may lack it */
     struct site site;
 
     /* Unless it declines. */
+    char variant[sizeof((struct ledger_record *)0)->variant];
     struct lease_tensor tensors[OVD_MAX_OPERANDS];
     uint64_t launch_timeout_ms;
     void *kernels[OVD_MAX_LAUNCHES];
@@ -58,11 +61,14 @@ void lease_drop(struct lease *lease); /* accepts NULL */
 
 void lease_decline(struct ovd_call_result *result, const char *reason, const char *detail);
 
+/* Whether two leases of one form give the same bits, by whatever route. */
+bool lease_has_same_kernel(const struct lease *a, const struct lease *b);
+
 /* The input that an output is written over, or -1. Both are in the call's order. */
 int lease_replaced(const struct lease *lease, int tensor);
 
 /* Takes all but the code and the record from the daemon's answer. */
 int lease_decode(struct lease *lease, const Ovd__Lease *message, struct error *err);
 
-/* Checks the form against the op's contract, and readies the op's reference. */
+/* Checks the form against the op's contract and, if it is for that, readies the op's reference. */
 int lease_take_reference(struct lease *lease, struct error *err);

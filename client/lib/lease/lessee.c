@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "client/lib/buffer.h"
+#include "client/lib/lease/pins.h"
 
 struct lessee *lessee_create(void)
 {
@@ -66,19 +67,25 @@ void lessee_inherit(struct lessee *lessee)
         holdings_count(each, 1);
         /* Asking again makes the child known to the daemon, if there still is one. */
         each->recheck_ns = 0;
+        pins_destroy(each->pins);
+        each->pins = NULL;
         if (each->form.context)
             cache_remove(&lessee->cache, each);
     }
 }
 
-enum standing lessee_standing(ovd_client *client, const struct lease *lease, bool wait,
+enum standing lessee_standing(ovd_client *client, const struct lease *lease, uint64_t flags,
                               uint64_t now_ns)
 {
     uint64_t generation = presence_generation(&client->lessee->presence, &client->target, now_ns);
 
     if (!lease || !generation || lease->generation != generation)
         return STANDING_VOID;
-    return now_ns >= lease->recheck_ns || (wait && lease->pending) ? STANDING_DUE : STANDING_GOOD;
+    if (flags & OVD_CALL_WAIT && lease->pending)
+        return STANDING_DUE;
+    if (flags & OVD_CALL_REPEATABLE && !lease->repeatable && *lease->result.reason)
+        return STANDING_DUE;
+    return now_ns >= lease->recheck_ns ? STANDING_DUE : STANDING_GOOD;
 }
 
 int lessee_select(struct task *task, bool (*wanted)(ovd_client *client, const struct lease *lease),

@@ -27,8 +27,8 @@ enum standing {
     STANDING_GOOD,
 };
 
-/* `lease` may be NULL. `wait` is for a caller that would wait for a verdict. */
-enum standing lessee_standing(ovd_client *client, const struct lease *lease, bool wait,
+/* `lease` may be NULL. `flags` are the call's. */
+enum standing lessee_standing(ovd_client *client, const struct lease *lease, uint64_t flags,
                               uint64_t now_ns);
 
 /* Each lease is held. */

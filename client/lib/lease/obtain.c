@@ -37,11 +37,11 @@ int obtain_lease(struct task *task, const struct ovd_call *call, const struct fo
                  const struct site_kind *kind, struct lease **lease, struct ovd_call_result *result)
 {
     ovd_client *client = task->client;
-    struct ask_terms terms = {.wait = call->flags & OVD_CALL_WAIT};
+    struct ask_terms terms = {call->flags, .call = call->flags & OVD_CALL_WAIT ? NULL : call};
 
     pthread_mutex_lock(&client->lock);
     struct lease *held = cache_find(&client->lessee->cache, form);
-    enum standing standing = lessee_standing(client, held, terms.wait, task->began_ns);
+    enum standing standing = lessee_standing(client, held, call->flags, task->began_ns);
     bool may_ask = standing != STANDING_GOOD &&
                    presence_may_ask(&client->lessee->presence, &client->target, task->began_ns);
     *lease = held ? lease_hold(held) : NULL;
@@ -69,12 +69,11 @@ int obtain_lease(struct task *task, const struct ovd_call *call, const struct fo
     return renew(task, form, kind, may_ask ? &terms : NULL, keep && leased, lease);
 }
 
-int obtain_reference(struct task *task, struct form *form, const struct site_kind *kind,
+int obtain_reference(struct task *task, const struct form *form, const struct site_kind *kind,
                      struct lease **lease)
 {
     ovd_client *client = task->client;
 
-    form->reference = true;
     pthread_mutex_lock(&client->lock);
     struct lease *held = cache_find(&client->lessee->cache, form);
     *lease = held ? lease_hold(held) : NULL;

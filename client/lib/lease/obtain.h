@@ -11,5 +11,6 @@ int obtain_lease(struct task *task, const struct ovd_call *call, const struct fo
                  const struct site_kind *kind, struct lease **lease,
                  struct ovd_call_result *result);
 
-int obtain_reference(struct task *task, struct form *form, const struct site_kind *kind,
+/* For a form that is for the reference, or only for a check of the contract. */
+int obtain_reference(struct task *task, const struct form *form, const struct site_kind *kind,
                      struct lease **lease);

@@ -5,8 +5,8 @@
 
 static bool is_unsettled(ovd_client *client, const struct lease *lease)
 {
-    return !lease->form.reference &&
-           lessee_standing(client, lease, true, clock_now_ns()) != STANDING_GOOD;
+    return lease->form.purpose == FORM_FOR_OVERRIDE &&
+           lessee_standing(client, lease, OVD_CALL_WAIT, clock_now_ns()) != STANDING_GOOD;
 }
 
 /* The caller has chosen to wait, so even a daemon that was silent is asked. */
@@ -19,7 +19,8 @@ static int ask_again(struct task *task, const struct lease *old, bool wait, bool
         return task->err.code;
 
     int rc = lease_create(task, &old->form, kind, &fresh);
-    if (!rc && ask_for(task, fresh, (struct ask_terms){.wait = wait}))
+    uint64_t flags = (wait ? OVD_CALL_WAIT : 0) | (old->repeatable ? OVD_CALL_REPEATABLE : 0);
+    if (!rc && ask_for(task, fresh, (struct ask_terms){flags}))
         rc = ERR_NO_DAEMON;
     *pending = rc || fresh->pending;
     kind->leave();

@@ -312,7 +312,7 @@ static void test_bad_rules(void **state)
         {"audit: 0.00001%", "'0.00001%' is out of range"},
         {"allow_ptx: 1", "p:3:14: allow_ptx: '1' is not one of no, yes, false, true"},
         {"allow_slower:", "p:3:3: 'allow_slower' has no value"},
-        {"first_call: block", "p:3:15: first_call: 'block' is not one of reference, wait"},
+        {"first_call: block", "p:3:15: first_call: 'block' is not one of auto, reference, wait"},
         {"run: inline", "p:3:8: run: 'inline' is not one of auto, isolated, leased"},
         {"use:", "p:3:3: 'use' has no value"},
         {"use: []", "p:3:8: use: '[]' is an empty list"},

@@ -74,7 +74,8 @@ def grouped_gemm(
 
     With `counts`, only the first counts[g] rows of each a[g] are computed: the rest are zero, or in
     `out` stay as they were. `out_dtype` is a's or torch.float32. `accumulate` adds to a float32
-    `out`. A call with `out` has no gradients. Where no override serves, ovd's reference does.
+    `out`. A call with `out` has no gradients. Where no override serves, PyTorch does if it has
+    such an op, and otherwise ovd's reference.
 
     float8_e4m3fn operands need float32 scales, which multiply them. A `scale_a` with as many
     dimensions as `a` means block scaling, and one with fewer the row scaling of

@@ -60,6 +60,15 @@ def _places(x: Tensor) -> list[int]:
     return [*places, len(strides)]
 
 
+def _may_recompute() -> bool:
+    """Whether this may be a checkpoint's first run or its second. shim/steps.cpp has the reasons."""
+    return bool(
+        torch._C._current_graph_task_id() >= 0
+        or (not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled())
+        or torch._C._autograd._top_saved_tensors_default_hooks(False)
+    )
+
+
 def _serve(
     x: Tensor, weight: Tensor | None, eps: float, offset: float, *rest: Any
 ) -> Tensor | None:
@@ -71,8 +80,9 @@ def _serve(
         return _offer_or_stock(x, weight, eps, offset, *rest)[0] if _has_daemon(x.is_cuda) else None
     if learns and x.is_inference():
         return None
-    # A checkpoint must save the same tensors when it runs again, even if a lease has come or gone.
-    if learns and torch._C._autograd._top_saved_tensors_default_hooks(False):
+    # A checkpoint must save the same tensors when it runs again, even after a denial. And a declined
+    # call must round in one way in both runs, of which only one may be recording.
+    if _may_recompute():
         return _offer_or_stock(x, weight, eps, offset, *rest)[0]
     outputs = _offer(x, weight, eps, offset, *rest)
     if learns and outputs[0] is not None:

@@ -9,6 +9,8 @@ import threading
 import time
 import warnings
 
+import torch
+
 from ovd.torch import _build
 
 ERR_TIMEOUT = -7
@@ -16,6 +18,7 @@ ERR_NO_DAEMON = -12
 
 # A frozen daemon costs a wait, so a probe that finds none is not repeated for this long.
 _PROBE_REST_S = 60
+_YEAR_S = 365 * 24 * 3600
 
 
 def _warn(message: str) -> None:
@@ -43,6 +46,7 @@ class Native:
         self._shim.ovd_torch_connect.restype = ctypes.c_void_p
         self._shim.ovd_torch_tallies.restype = ctypes.c_char_p
         self._shim.ovd_torch_probe.restype = ctypes.c_bool
+        self._shim.ovd_torch_end_warming.restype = ctypes.c_int64
         self.connect(None)
         self._report_faults_at_exit()
         # A finalizer is for one process, and multiprocessing forgets those made during its fork.
@@ -64,14 +68,17 @@ class Native:
             raise ValueError(self.last_error())
         self._client, self._path = ctypes.c_void_p(client), path
         self._next_probes: dict[str, float] = {}
+        self._found: dict[str, bool] = {}
 
     def has_daemon(self, backend: str) -> bool:
-        if time.monotonic() < self._next_probes.get(backend, 0):
-            return False
-        if self._shim.ovd_torch_probe(self._path, backend.encode()):
-            return True
-        self._next_probes[backend] = time.monotonic() + _PROBE_REST_S
-        return False
+        """A recomputation may be traced anew, so in a backward pass the last answer stands."""
+        if backend in self._found and torch._C._current_graph_task_id() >= 0:
+            return self._found[backend]
+        if time.monotonic() >= self._next_probes.get(backend, 0):
+            self._found[backend] = self._shim.ovd_torch_probe(self._path, backend.encode())
+            if not self._found[backend]:
+                self._next_probes[backend] = time.monotonic() + _PROBE_REST_S
+        return self._found[backend]
 
     def set_hooks(self, enabled: bool) -> None:
         self._shim.ovd_torch_set_hooks(enabled)
@@ -81,6 +88,14 @@ class Native:
 
     def reset_tallies(self) -> None:
         self._shim.ovd_torch_reset_tallies()
+
+    def begin_warming(self, timeout_s: float) -> None:
+        self._shim.ovd_torch_begin_warming(ctypes.c_int64(round(min(timeout_s, _YEAR_S) * 1e6)))
+
+    def end_warming(self) -> tuple[float, bool]:
+        """The time that is left, and whether each call since begin_warming had its verdict."""
+        settled = ctypes.c_bool()
+        return self._shim.ovd_torch_end_warming(ctypes.byref(settled)) / 1e6, settled.value
 
     def await_verdicts(self, timeout_ms: int) -> int:
         return int(self._lib.ovd_await_verdicts(self._client, timeout_ms))

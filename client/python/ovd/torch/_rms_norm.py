@@ -119,7 +119,8 @@ def rms_norm(
 
     h is x. With a `residual` it is x + residual, and the result is (y, h). `round_before_weight`
     rounds to x's dtype before the weight is applied. `out_dtype` is x's or torch.float32. `inplace`
-    writes y over x, and h over `residual`. Where no override serves, ovd's reference does.
+    writes y over x, and h over `residual`. Where no override serves, PyTorch does if it has such an
+    op, and otherwise ovd's reference.
     """
     _ops.refuse_tangents("rms_norm", x, weight, bias, residual)
     options = (weight, eps, weight_offset, round_before_weight)

@@ -36,16 +36,8 @@ def connect(socket: str | os.PathLike[str] | None = None) -> None:
         native.connect(socket)
 
 
-def warm(work: Callable[[], object] | None = None, timeout: float = 120.0) -> bool:
-    """
-    Runs `work`, then waits up to `timeout` seconds for the verdict on each shape met so far, and
-    takes the leases. False if the time ran out, or if there is no daemon.
-    """
-    native = _native.load()
-    if work:
-        work()
-    deadline = time.monotonic() + timeout
-    while native:
+def _await_verdicts(native: _native.Native, deadline: float) -> bool:
+    while True:
         left = deadline - time.monotonic()
         status = native.await_verdicts(max(1, round(min(left, _SLICE_S) * 1000)))
         if status not in (0, _native.ERR_TIMEOUT, _native.ERR_NO_DAEMON):
@@ -53,7 +45,26 @@ def warm(work: Callable[[], object] | None = None, timeout: float = 120.0) -> bo
         if status != _native.ERR_TIMEOUT or deadline - time.monotonic() < 2 * _PAUSE_S:
             return status == 0
         time.sleep(_PAUSE_S)
-    return False
+
+
+def warm(work: Callable[[], object] | None = None, timeout: float = 120.0) -> bool:
+    """
+    Runs `work`, whose calls wait for their verdicts, and then waits for those of the other shapes
+    met so far whose trials can be held. The waits take up to `timeout` seconds in all. False if that
+    ran out, if there is no daemon, or if a call of `work` got no verdict.
+    """
+    native = _native.load()
+    if not native:
+        if work:
+            work()
+        return False
+    native.begin_warming(timeout)
+    try:
+        if work:
+            work()
+    finally:
+        left, settled = native.end_warming()
+    return _await_verdicts(native, time.monotonic() + left) and settled
 
 
 def stats(reset: bool = False) -> dict[str, OpStats]:

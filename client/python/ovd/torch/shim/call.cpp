@@ -1,20 +1,23 @@
 #include "call.h"
 
+#include <ATen/Context.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/DeviceGuard.h>
-#include <dlfcn.h>
 
-#ifdef OVD_TORCH_CUDA
-/* PyTorch's C interface, which needs none of CUDA's headers. */
-extern "C" int32_t aoti_torch_get_current_cuda_stream(int32_t device, void **stream);
-#endif
+#include <chrono>
+
+#include "steps.h"
+#include "streams.h"
 
 namespace shim
 {
 
-/* Only `first_call: wait` takes this long: libovd gives up on a silent daemon within seconds. */
-constexpr int CALL_TIMEOUT_MS = 300000;
+/* Only a wait for a verdict takes this long: libovd gives up on a silent daemon within seconds. */
+constexpr int CALL_TIMEOUT_MS = 1800000;
+
+/* With no more time than this left, libovd stops waiting for a verdict. */
+constexpr int LEAST_TIMEOUT_MS = 500;
 
 static int dtype_of(at::ScalarType dtype)
 {
@@ -116,26 +119,65 @@ void *Call::allocate(void *context, int index, uint64_t bytes) noexcept
     }
 }
 
+int Call::may_load(void *context) noexcept
+{
+    at::Device device = static_cast<Call *>(context)->device_;
+
+    try {
+        return !device.is_cuda() || streams::are_others_idle(device);
+    } catch (const std::exception &) {
+        return 0;
+    }
+}
+
+/* Under warm() a call waits for its verdict, so that the backward pass is that of a served call. */
+static int dispatch_while_warming(ovd_call &call, int64_t left_ms, ovd_call_result &result)
+{
+    auto start = std::chrono::steady_clock::now();
+
+    call.flags |= OVD_CALL_WAIT;
+
+    int timeout_ms = static_cast<int>(std::min<int64_t>(left_ms, CALL_TIMEOUT_MS));
+    int rc = ovd_dispatch(session_client(), &call, timeout_ms + LEAST_TIMEOUT_MS, &result);
+    session_warming().left_us -=
+        (std::chrono::steady_clock::now() - start) / std::chrono::microseconds(1);
+    return rc;
+}
+
 int Call::dispatch(uint64_t flags, const char *unwanted, ovd_call_result &result)
 {
-    ovd_call call = {sizeof call, tally_.op, views_,   view_count_, scalars_, scalar_count_,
-                     OVD_HOST,    nullptr,   allocate, this,        unwanted, flags};
+    bool deterministic = at::globalContext().deterministicAlgorithms();
+    ovd_call call = {sizeof call,
+                     tally_.op,
+                     views_,
+                     view_count_,
+                     scalars_,
+                     scalar_count_,
+                     OVD_HOST,
+                     nullptr,
+                     allocate,
+                     this,
+                     unwanted,
+                     flags,
+                     steps::of_call(deterministic),
+                     may_load};
+    int64_t warming_ms = session_warming().left_us.load(std::memory_order_relaxed) / 1000;
     c10::OptionalDeviceGuard guard;
 
-#ifdef OVD_TORCH_CUDA
     if (device_.is_cuda()) {
         guard.reset_device(device_);
         call.gpu = static_cast<unsigned char>(device_.index());
-        TORCH_CHECK(!aoti_torch_get_current_cuda_stream(device_.index(), &call.stream));
+        call.stream = streams::current(device_);
     }
-#endif
+    /* A lease that comes too late for a step's first call is of no use before the next step. */
+    call.flags |= deterministic ? OVD_CALL_REPEATABLE : call.step ? OVD_CALL_WAIT_BRIEFLY : 0;
     result.size = sizeof result;
 
-    int rc = ovd_dispatch(session_client(), &call, CALL_TIMEOUT_MS, &result);
-    if (thrown_)
-        std::rethrow_exception(thrown_);
+    int rc = warming_ms > 0 && !deterministic
+                 ? dispatch_while_warming(call, warming_ms, result)
+                 : ovd_dispatch(session_client(), &call, CALL_TIMEOUT_MS, &result);
     if (!rc)
-        session_record(tally_, result);
+        session_record(tally_, result, deterministic);
     else
         obstacle_ = ovd_last_error();
     if (rc == OVD_ERR_DEVICE)
@@ -143,23 +185,16 @@ int Call::dispatch(uint64_t flags, const char *unwanted, ovd_call_result &result
     return rc;
 }
 
-bool Call::is_captured() const
+/* PyTorch's own kernel may need no workspace. If it too runs out of memory, it will say so. */
+bool Call::leave_after_error()
 {
-    int status = 0;
-
-#ifdef OVD_TORCH_CUDA
-    if (device_.is_cuda()) {
-        static const auto get_status = reinterpret_cast<int (*)(void *, int *)>(
-            dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuStreamIsCapturing"));
-        void *stream;
-
-        TORCH_CHECK(!aoti_torch_get_current_cuda_stream(device_.index(), &stream));
-        /* The default stream cannot be captured, and asking about it needs a current context. */
-        if (stream)
-            get_status(stream, &status);
+    session_record_error(tally_, obstacle_.c_str());
+    workspace_.reset();
+    for (size_t i = 0; i < view_count_; i++) {
+        if (outputs_[i].tensor)
+            outputs_[i].tensor->reset();
     }
-#endif
-    return status != 0;
+    return false;
 }
 
 bool Call::offer(const char *unwanted)
@@ -170,11 +205,19 @@ bool Call::offer(const char *unwanted)
         tally_.count(OVD_DECLINED, "", "unsupported");
         return false;
     }
-    if (dispatch(0, unwanted, result)) {
-        session_record_error(tally_, obstacle_.c_str());
-        return false;
-    }
-    return result.route != OVD_DECLINED;
+    return dispatch(0, unwanted, result) ? leave_after_error() : result.route != OVD_DECLINED;
+}
+
+bool Call::offer_checked(const char *unwanted)
+{
+    ovd_call_result result;
+
+    TORCH_CHECK_VALUE(obstacle_.empty(), "ovd: ", tally_.op, ": ", obstacle_);
+
+    int rc = dispatch(OVD_CALL_CHECKED, unwanted, result);
+    TORCH_CHECK_VALUE(rc != OVD_ERR_INVALID && rc != OVD_ERR_LIMIT, "ovd: ", tally_.op, ": ",
+                      obstacle_);
+    return rc ? leave_after_error() : result.route != OVD_DECLINED;
 }
 
 void Call::run()
@@ -184,6 +227,8 @@ void Call::run()
     TORCH_CHECK_VALUE(obstacle_.empty(), "ovd: ", tally_.op, ": ", obstacle_);
 
     int rc = dispatch(OVD_CALL_OR_REFERENCE, nullptr, result);
+    if (thrown_)
+        std::rethrow_exception(thrown_);
     if (!rc)
         return;
 

@@ -36,11 +36,11 @@ class Call
 
     void scalar(const char *name, double value);
 
-    /* Whether its stream is being captured into a CUDA graph. */
-    bool is_captured() const;
-
     /* False if ovd does not serve it, for whatever reason. */
     bool offer(const char *unwanted = nullptr);
+
+    /* The same, but it throws if the call is wrong. */
+    bool offer_checked(const char *unwanted = nullptr);
 
     /* With the reference if need be. Throws if the call is wrong. */
     void run();
@@ -60,6 +60,8 @@ class Call
              const int64_t *strides);
     int dispatch(uint64_t flags, const char *unwanted, ovd_call_result &result);
     static void *allocate(void *context, int index, uint64_t bytes) noexcept;
+    static int may_load(void *context) noexcept;
+    bool leave_after_error();
 
     Tally &tally_;
     at::Device device_;

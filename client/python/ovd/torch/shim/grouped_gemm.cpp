@@ -3,29 +3,17 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/_grouped_mm_compositeexplicitautograd_dispatch.h>
-#include <ATen/ops/arange.h>
-#include <ATen/ops/bmm.h>
-#include <ATen/ops/empty.h>
-#include <ATen/ops/searchsorted.h>
 #include <ATen/ops/zeros.h>
 #ifdef OVD_TORCH_CUDA
 #include <ATen/ops/_grouped_mm_cuda_dispatch.h>
 #endif
-#include <dlfcn.h>
+
+#include "streams.h"
 
 namespace shim::grouped_gemm
 {
 
 using Sizes = c10::SmallVector<int64_t, 3>;
-
-/* aten takes only rows or columns that start on these boundaries, and pads its output to them. */
-constexpr int64_t ATEN_ALIGN_BYTES = 16;
-
-/* From this much work in the mean group, aten's loop over cuBLAS beats grouped_gemm.portable. */
-constexpr double LOOP_WINS_FROM_FLOP = 0x1p32;
-
-/* The most that row_by_row may copy. */
-constexpr int64_t ROW_COPY_MAX_BYTES = int64_t{1} << 30;
 
 Tally tally("grouped_gemm");
 
@@ -58,18 +46,45 @@ static void add_scales(Call &call, const Optional &scale_a, const Optional &scal
     call.tensor("scale_b", scale_b);
 }
 
+/* Undefined if ovd has served the call, with an override or, where aten has no such op, the
+ * reference. */
+static at::Tensor serve_or_leave(Call &call, const Product &product, bool is_plain)
+{
+    Stock stock = is_plain ? stock_for(product) : Stock::NONE;
+
+    if (stock == Stock::NONE)
+        call.run();
+    else if (!call.offer_checked(product.a.is_cuda() ? unwanted(product.a, product.b, product.offs,
+                                                                stock == Stock::LOOP)
+                                                     : nullptr))
+        return stock_product(product, stock);
+    return {};
+}
+
 static void run_into(at::Tensor &out, const at::Tensor &a, const at::Tensor &b,
                      const Optional &offs, const Optional &counts, bool accumulate,
                      const Optional &scale_a, const Optional &scale_b)
 {
     Call call(tally, a);
+    at::Tensor stock;
 
     prepare_to_write(out);
     add_inputs(call, a, b, offs, counts);
     add_scales(call, scale_a, scale_b);
     call.tensor("out", out);
     call.scalar("accumulate", accumulate);
-    call.run();
+    try {
+        stock = serve_or_leave(call, {a, b, offs, scale_a, scale_b, out.scalar_type()},
+                               !accumulate && !is_given(counts));
+    } catch (const c10::OutOfMemoryError &) {
+        /* aten needs room for a second output, and the reference does not. */
+        call.run();
+    }
+    if (stock.defined()) {
+        at::AutoDispatchBelowADInplaceOrView guard;
+
+        out.copy_(stock);
+    }
 }
 
 static at::Tensor run(const at::Tensor &a, const at::Tensor &b, const Optional &offs,
@@ -88,53 +103,10 @@ static at::Tensor run(const at::Tensor &a, const at::Tensor &b, const Optional &
     } else {
         call.output("out", out, out_dtype, sizes, sizes);
     }
-    call.run();
-    return out;
-}
 
-Order aten_order(const at::Tensor &matrices)
-{
-    if (!is_matrices(matrices) ||
-        reinterpret_cast<uintptr_t>(matrices.const_data_ptr()) % ATEN_ALIGN_BYTES)
-        return Order::REFUSED;
-
-    int64_t rows = matrices.stride(-2), columns = matrices.stride(-1);
-    bool by_columns = rows == 1 && columns >= std::max<int64_t>(1, matrices.size(-2));
-    bool by_rows = columns == 1 && rows >= std::max<int64_t>(1, matrices.size(-1));
-    if ((by_columns ? columns : rows) * matrices.element_size() % ATEN_ALIGN_BYTES)
-        return Order::REFUSED;
-    return by_columns ? Order::BY_COLUMNS : by_rows ? Order::BY_ROWS : Order::REFUSED;
-}
-
-int major_of(at::Device device)
-{
-    constexpr int COMPUTE_CAPABILITY_MAJOR = 75;
-    static const auto get_attribute = reinterpret_cast<int (*)(int *, int, int)>(
-        dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuDeviceGetAttribute"));
-    int major = 0;
-
-    get_attribute(&major, COMPUTE_CAPABILITY_MAJOR, device.index());
-    return major;
-}
-
-/* aten has one kernel for bf16 on sm_90 and sm_100. Otherwise it calls cuBLAS for each group. */
-static bool stock_loops_on_gpu(const at::Tensor &a)
-{
-    if (!a.is_cuda())
-        return false;
-
-    int major = a.scalar_type() == at::kBFloat16 ? major_of(a.device()) : 0;
-    return major != 9 && major != 10;
-}
-
-/* The override that aten beats on this call, if any. */
-static const char *unwanted(const at::Tensor &a, const at::Tensor &b, const Optional &offs)
-{
-    double flop =
-        2.0 * static_cast<double>(a.size(-2) * a.size(-1)) * static_cast<double>(b.size(-1));
-    bool stock_is_fast = !is_given(offs) || !stock_loops_on_gpu(a) ||
-                         flop >= LOOP_WINS_FROM_FLOP * static_cast<double>(offs->numel());
-    return stock_is_fast ? PORTABLE : nullptr;
+    at::Tensor stock =
+        serve_or_leave(call, {a, b, offs, scale_a, scale_b, out_dtype}, !is_given(counts));
+    return stock.defined() ? stock : out;
 }
 
 at::Tensor offer_as_aten(Call &call, const at::Tensor &a, const at::Tensor &b, const Optional &offs,
@@ -162,46 +134,12 @@ static at::Tensor hook(const at::Tensor &a, const at::Tensor &b, const Optional 
     }
 
     Call call(tally, a);
-    at::Tensor out = offer_as_aten(call, a, b, offs, a.scalar_type(), unwanted(a, b, offs));
+    at::Tensor out = offer_as_aten(call, a, b, offs, a.scalar_type(),
+                                   unwanted(a, b, offs, stock_loops_on_gpu(a)));
     return out.defined() ? out : STOCK(a, b, offs, bias, out_dtype);
 }
 
-/* Form m with a copy of its group's matrix for each row. Rows past the last offset are not zero. */
-static at::Tensor row_by_row(const at::Tensor &a, const at::Tensor &b, const at::Tensor &offs)
-{
-    at::Tensor groups = at::searchsorted(offs, at::arange(a.size(0), offs.options()), false, true)
-                            .clamp_max_(b.size(0) - 1);
-    at::Tensor matrices =
-        b.stride(-1) == 1 ? b.index_select(0, groups) : b.mT().index_select(0, groups).mT();
-    at::Tensor out = at::empty({a.size(0), b.size(-1)}, a.options());
-    at::Tensor rows = out.unsqueeze(1);
-
-    /* Autocast leaves a call with an output alone. */
-    at::bmm_out(rows, a.unsqueeze(1), matrices);
-    return out;
-}
-
-/* PyTorch's kernels, made to give what ovd's would: no padding, and zeros past the last offset. */
-template <auto STOCK>
-static at::Tensor stock_experts_mm(const at::Tensor &a, const at::Tensor &b, const at::Tensor &offs)
-{
-    at::AutoDispatchBelowADInplaceOrView guard;
-
-    if (b.dim() == 2)
-        return STOCK(a, b, offs, std::nullopt, std::nullopt).contiguous();
-
-    /* In decoding most groups are empty, and aten's loop would spend its time on those. */
-    bool few_rows =
-        a.size(0) <= b.size(0) && a.numel() * b.size(-1) * b.element_size() <= ROW_COPY_MAX_BYTES;
-    at::Tensor out = few_rows && stock_loops_on_gpu(a)
-                         ? row_by_row(a, b, offs)
-                         : STOCK(a, b, offs, std::nullopt, std::nullopt).contiguous();
-    at::Tensor unused = at::arange(a.size(0), offs.options()).ge(offs.select(0, -1));
-    return out.masked_fill_(unused.unsqueeze(1), 0);
-}
-
 /* Form m or k, from an override or else from PyTorch, whether or not the hook is on. */
-template <auto STOCK>
 static at::Tensor experts_mm(const at::Tensor &a, const at::Tensor &b, const at::Tensor &offs)
 {
     TORCH_CHECK_VALUE(a.dim() == 2, "ovd: experts_mm: a is ", a.sizes(), ": expected 2 dimensions");
@@ -216,10 +154,10 @@ static at::Tensor experts_mm(const at::Tensor &a, const at::Tensor &b, const at:
     add_inputs(call, a, b, offs, std::nullopt);
     call.output("out", out, a.scalar_type(), sizes, sizes);
     /* aten's loop reads the offsets on the host, which a graph cannot do. */
-    if (stock_loops_on_gpu(a) && call.is_captured())
+    if (stock_loops_on_gpu(a) && streams::is_captured(a.device()))
         call.run();
-    else if (!call.offer(unwanted(a, b, offs)))
-        return stock_experts_mm<STOCK>(a, b, offs);
+    else if (!call.offer(unwanted(a, b, offs, stock_loops_on_gpu(a))))
+        return stock_experts_mm(a, b, offs);
     return out;
 }
 
@@ -233,13 +171,7 @@ static Hook hooks([](torch::Library &aten) {
 static Kernels kernels([](torch::Library &ovd, at::DeviceType device) {
     ovd.impl("grouped_gemm", device, TORCH_FN(run));
     ovd.impl("grouped_gemm_into", device, TORCH_FN(run_into));
-    if (device == at::kCPU)
-        ovd.impl("experts_mm", device,
-                 TORCH_FN(experts_mm<at::compositeexplicitautograd::_grouped_mm>));
-#ifdef OVD_TORCH_CUDA
-    if (device == at::kCUDA)
-        ovd.impl("experts_mm", device, TORCH_FN(experts_mm<at::cuda::_grouped_mm>));
-#endif
+    ovd.impl("experts_mm", device, TORCH_FN(experts_mm));
 });
 
 } // namespace shim::grouped_gemm

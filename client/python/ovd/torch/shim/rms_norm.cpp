@@ -49,11 +49,39 @@ struct Norm {
         rows.like_rstd("rstd", rstd, at::kFloat);
     }
 
+    /* False if it is left to aten. ovd's reference stands in only where aten has no such op. */
+    bool serve(bool aten_has_it)
+    {
+        if (!aten_has_it)
+            call.run();
+        return !aten_has_it || call.offer_checked();
+    }
+
     Outputs outputs()
     {
         return {std::move(y), std::move(rstd)};
     }
 };
+
+static bool aten_has(const at::Tensor &x, const Optional &weight, double weight_offset,
+                     bool round_before_weight, at::ScalarType out_dtype, const Optional &bias)
+{
+    return x.numel() && out_dtype == x.scalar_type() && !is_given(bias) &&
+           (!is_given(weight) ||
+            (weight->dtype() == x.dtype() && weight_offset == 0 && !round_before_weight));
+}
+
+/* aten's compiled kernel itself, whatever has been put in its place. The results are contiguous. */
+static Outputs stock(const at::Tensor &x, const Optional &weight, double eps)
+{
+    at::IntArrayRef shape = x.sizes().slice(x.dim() - 1);
+
+#ifdef OVD_TORCH_CUDA
+    if (x.is_cuda())
+        return at::cuda::_fused_rms_norm(x.contiguous(), shape, weight, eps);
+#endif
+    return at::compositeimplicitautograd::_fused_rms_norm(x.contiguous(), shape, weight, eps);
+}
 
 static Outputs run(const at::Tensor &x, const Optional &weight, double eps, double weight_offset,
                    bool round_before_weight, at::ScalarType out_dtype, const Optional &bias)
@@ -62,8 +90,9 @@ static Outputs run(const at::Tensor &x, const Optional &weight, double eps, doub
 
     norm.add_options(weight_offset, round_before_weight, bias);
     norm.add_outputs(out_dtype);
-    norm.call.run();
-    return norm.outputs();
+    if (norm.serve(aten_has(x, weight, weight_offset, round_before_weight, out_dtype, bias)))
+        return norm.outputs();
+    return stock(x, weight, eps);
 }
 
 static std::tuple<at::Tensor, at::Tensor, at::Tensor>
@@ -77,7 +106,10 @@ add_and_run(const at::Tensor &x, const Optional &weight, double eps, double weig
     norm.add_options(weight_offset, round_before_weight, bias);
     norm.add_outputs(out_dtype);
     norm.rows.like_x("residual_out", sum, x.scalar_type());
-    norm.call.run();
+    if (!norm.serve(aten_has(x, weight, weight_offset, round_before_weight, out_dtype, bias))) {
+        sum = x.add(residual).contiguous();
+        std::tie(norm.y, norm.rstd) = stock(sum, weight, eps);
+    }
     return {std::move(norm.y), std::move(norm.rstd), std::move(sum)};
 }
 
@@ -108,8 +140,6 @@ static Outputs offer(const at::Tensor &x, const Optional &weight, double eps, do
     return norm.call.offer() ? norm.outputs() : Outputs();
 }
 
-/* Here and below, `STOCK` is aten's compiled kernel itself, whatever has been put in its place. */
-template <auto STOCK>
 static Outputs offer_or_stock(const at::Tensor &x, const Optional &weight, double eps,
                               double weight_offset, bool round_before_weight,
                               at::ScalarType out_dtype)
@@ -119,7 +149,7 @@ static Outputs offer_or_stock(const at::Tensor &x, const Optional &weight, doubl
         return served;
 
     at::Tensor wide = round_before_weight ? x : x.to(at::kFloat);
-    auto [y, rstd] = STOCK(wide.contiguous(), x.sizes().slice(x.dim() - 1), std::nullopt, eps);
+    auto [y, rstd] = stock(wide, std::nullopt, eps);
     if (is_given(weight) && weight_offset != 0)
         y = y.mul(weight->to(at::kFloat).add(weight_offset));
     else if (is_given(weight))
@@ -134,6 +164,7 @@ static bool is_ours(const at::Tensor &x, at::IntArrayRef shape, const Optional &
             (x.is_contiguous() && (!is_given(weight) || weight->is_contiguous())));
 }
 
+/* `STOCK` is aten's compiled kernel itself. */
 template <auto STOCK>
 static Outputs hook(const at::Tensor &x, at::IntArrayRef shape, const Optional &weight,
                     std::optional<double> eps)
@@ -164,13 +195,7 @@ static Kernels kernels([](torch::Library &ovd, at::DeviceType device) {
     ovd.impl("add_rms_norm", device, TORCH_FN(add_and_run));
     ovd.impl("rms_norm_in_place", device, TORCH_FN(run_in_place));
     ovd.impl("offer_rms_norm", device, TORCH_FN(offer));
-    if (device == at::kCPU)
-        ovd.impl("module_rms_norm", device,
-                 TORCH_FN(offer_or_stock<at::compositeimplicitautograd::_fused_rms_norm>));
-#ifdef OVD_TORCH_CUDA
-    if (device == at::kCUDA)
-        ovd.impl("module_rms_norm", device, TORCH_FN(offer_or_stock<at::cuda::_fused_rms_norm>));
-#endif
+    ovd.impl("module_rms_norm", device, TORCH_FN(offer_or_stock));
 });
 
 } // namespace shim::rms_norm

@@ -13,18 +13,6 @@ namespace shim::grouped_gemm::scaled
 /* use_fast_accum lets aten sum less exactly. ovd has no such mode, and gives its usual result. */
 constexpr bool SERVE_FAST_ACCUM = true;
 
-/* aten's kernel for row scaling is Hopper's alone, and has these limits. */
-constexpr int ATEN_MAJOR = 9;
-constexpr int64_t ATEN_SIZE_GRAIN = 16, ATEN_MAX_GROUPS = 1023;
-
-static bool aten_takes(const at::Tensor &matrices, Order order, const at::Tensor &scale)
-{
-    return aten_order(matrices) == order && matrices.scalar_type() == at::kFloat8_e4m3fn &&
-           matrices.numel() && matrices.size(-1) % ATEN_SIZE_GRAIN == 0 &&
-           scale.dim() == matrices.dim() - 1 &&
-           (scale.dim() == 1 ? scale.is_contiguous() : scale.stride(1) == 1);
-}
-
 static at::Tensor decline(const char *reason)
 {
     tally.count(OVD_DECLINED, "", reason);
@@ -36,10 +24,8 @@ static at::Tensor offer(const at::Tensor &a, const at::Tensor &b, const at::Tens
                         const at::Tensor &scale_b, const Optional &offs,
                         std::optional<at::ScalarType> out_dtype, bool use_fast_accum)
 {
-    if (!aten_takes(a, Order::BY_ROWS, scale_a) || !aten_takes(b, Order::BY_COLUMNS, scale_b) ||
-        (is_given(offs) ? offs->numel() : a.size(0)) > ATEN_MAX_GROUPS ||
-        out_dtype.value_or(at::kBFloat16) != at::kBFloat16 || !a.is_cuda() ||
-        major_of(a.device()) != ATEN_MAJOR)
+    if (!aten_takes_scaled(a, b, scale_a, scale_b, offs) ||
+        out_dtype.value_or(at::kBFloat16) != at::kBFloat16)
         return decline("unsupported");
     if (use_fast_accum && !SERVE_FAST_ACCUM)
         return decline("unwanted");

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <exception>
 
+#include "steps.h"
+
 namespace shim
 {
 
@@ -11,12 +13,19 @@ constexpr int REPORT_TIMEOUT_MS = 1000, PROBE_TIMEOUT_MS = 2000;
 
 static ovd_client *client;
 static void (*warn)(const char *message);
-static std::atomic<bool> told_of_absence, told_of_report, told_of_error;
+static std::atomic<bool> told_of_absence, told_of_report, told_of_error, told_of_change,
+    told_of_chance;
+static Warming warming;
 static std::terminate_handler next_terminate_handler;
 
 ovd_client *session_client()
 {
     return client;
+}
+
+Warming &session_warming()
+{
+    return warming;
 }
 
 static void warn_once(std::atomic<bool> &told, const char *what, const char *why)
@@ -30,11 +39,33 @@ static void warn_of_absence(const char *why)
     warn_once(told_of_absence, "ovd serves no new shape for now: ", why);
 }
 
-void session_record(Tally &tally, const ovd_call_result &result)
+/* Whether the call had no override for want of a verdict, and not because of one. */
+static bool is_unsettled(const ovd_call_result &result)
+{
+    std::string_view reason = result.reason;
+
+    return (result.route == OVD_DECLINED || result.route == OVD_REFERENCE) &&
+           (reason == "pending" || reason == "no_daemon" || reason == "trouble");
+}
+
+void session_record(Tally &tally, const ovd_call_result &result, bool deterministic)
 {
     tally.count(result.route, result.served_by, result.reason);
-    if (*result.reason && !std::strcmp(result.reason, "no_daemon"))
-        warn_of_absence(result.detail);
+    if (*result.reason && is_unsettled(result)) {
+        warming.missed.store(true, std::memory_order_relaxed);
+        if (!std::strcmp(result.reason, "no_daemon"))
+            warn_of_absence(result.detail);
+        else if (deterministic)
+            warn_once(told_of_chance,
+                      "ovd leaves a shape to PyTorch that another run or rank may serve: ",
+                      result.detail);
+    }
+    if (result.changed)
+        warn_once(told_of_change,
+                  "ovd has had to change a kernel that was in use, so a recomputation or a "
+                  "deterministic run "
+                  "may not give the same bits: ",
+                  result.detail);
     if (result.route == OVD_ISOLATED && std::strstr(result.detail, "fault report"))
         warn_once(told_of_report,
                   "ovd is slow until an operator sees to `ovctl fault list`: ", result.detail);
@@ -95,6 +126,7 @@ OVD_API ovd_client *ovd_torch_connect(const char *path, void (*warn)(const char 
         return nullptr;
     shim::warn = warn;
     shim::told_of_absence = shim::told_of_report = shim::told_of_error = false;
+    shim::told_of_change = shim::told_of_chance = false;
     if (ovd_client *old = std::exchange(shim::client, fresh))
         ovd_close(old);
     else
@@ -127,6 +159,22 @@ OVD_API void ovd_torch_set_hooks(bool enabled)
         return;
     aten = shim::session_new_library("aten");
     shim::Hook::run_all(*aten);
+}
+
+/* Until warming ends, calls wait for their verdicts: for this long in all. */
+OVD_API void ovd_torch_begin_warming(int64_t timeout_us)
+{
+    shim::steps::begin_next();
+    shim::warming.missed = false;
+    shim::warming.left_us = timeout_us;
+}
+
+/* Gives the time that is left, and whether each call meanwhile had its verdict. */
+OVD_API int64_t ovd_torch_end_warming(bool *settled)
+{
+    shim::steps::begin_next();
+    *settled = !shim::warming.missed;
+    return shim::warming.left_us.exchange(0);
 }
 
 /* Valid until this thread calls it again. */

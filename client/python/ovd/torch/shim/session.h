@@ -68,11 +68,19 @@ using Kernels = Installer<at::DeviceType>;
 
 ovd_client *session_client();
 
+/* While warm() runs its work. */
+struct Warming {
+    std::atomic<int64_t> left_us{0}; /* that calls may yet spend waiting for verdicts */
+    std::atomic<bool> missed{false}; /* a call was declined that another might not be */
+};
+
+Warming &session_warming();
+
 /* For kernels of the namespace `name`, which last until the caller deletes it. */
 torch::Library *session_new_library(const char *name);
 
 /* Each counts a call, and warns of each kind of trouble once. */
-void session_record(Tally &tally, const ovd_call_result &result);
+void session_record(Tally &tally, const ovd_call_result &result, bool deterministic);
 void session_record_error(Tally &tally, const char *why);
 
 void session_report_faults();
