@@ -123,7 +123,7 @@ def main():
         print("grouped_gemm beside other libraries: skipped, as there is no GPU")
         return
 
-    with serving(first_call="wait", trial_memory="16GiB"):
+    with serving(first_call="wait"):
         print("Times in us.")
         if args.cases:
             run("", args.cases)

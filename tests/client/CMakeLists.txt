@@ -28,7 +28,7 @@ endforeach()
 add_library(lease_fixture STATIC gemm.c norm.c operator.c place.c)
 target_link_libraries(lease_fixture PUBLIC client_fixture ovd_cuda_driver)
 foreach(name absence arguments backward cache fork freeze in_place isolated reference revoking
-             serving threads verdicts)
+             serving steps threads verdicts)
   ovd_client_test(lease_${name} lease_fixture)
 endforeach()
 

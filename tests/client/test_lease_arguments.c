@@ -23,7 +23,7 @@ static void test_malformed_calls(void **state)
     assert_refuses(&norm, job.client, NULL, OVD_ERR_INVALID, "client");
     assert_refuses(&norm, call.size, 8, OVD_ERR_INVALID, "call.size");
     assert_refuses(&norm, result.size, 0, OVD_ERR_INVALID, "call_result.size");
-    assert_refuses(&norm, call.flags, 4, OVD_ERR_UNSUPPORTED, "flags");
+    assert_refuses(&norm, call.flags, 1 << 30, OVD_ERR_UNSUPPORTED, "flags");
     assert_refuses(&norm, call.op, NULL, OVD_ERR_INVALID, "no name");
     assert_refuses(&norm, call.tensors, NULL, OVD_ERR_INVALID, "call.tensors");
     assert_refuses(&norm, call.tensor_count, 9, OVD_ERR_LIMIT, "at most 8");

@@ -13,6 +13,7 @@ OVERRIDES = [V1 / "override", FAULTY / UNBUILDABLE]
 SETTINGS = {
     "use": "frozen.host",
     "run": "leased",
+    "first_call": "reference",
     "allow_slower": True,
     "launch_timeout": "30s",
     "rules": [

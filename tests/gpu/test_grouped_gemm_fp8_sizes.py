@@ -5,7 +5,6 @@ import pytest
 
 from harness.gemm_sizes import (
     ONE_KERNEL_AFTER_ANOTHER,
-    ROOM_FOR_TRIALS,
     assert_far_experts,
     assert_same_bits_100_times,
     assert_two_busy_experts,
@@ -23,7 +22,7 @@ ONE_BLOCK_EACH = case("k", **FP8, form="k", groups=range(128, 1025, 128), m=768,
 
 @pytest.fixture
 def shared_options():
-    return ROOM_FOR_TRIALS
+    return {"allow_slower": True}
 
 
 @cases(

@@ -5,7 +5,6 @@ import pytest
 
 from harness.gemm_sizes import (
     ONE_KERNEL_AFTER_ANOTHER,
-    ROOM_FOR_TRIALS,
     USED,
     assert_far_experts,
     assert_rows,
@@ -27,7 +26,7 @@ EXPERTS = np.cumsum([162, 0, 2577, 446, 0, 83])
 
 @pytest.fixture
 def shared_options():
-    return ROOM_FOR_TRIALS
+    return {"allow_slower": True}
 
 
 @cases(

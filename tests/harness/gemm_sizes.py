@@ -9,13 +9,8 @@ from harness.grouped_gemm import OVERRIDES, case
 from harness.scales import scaled
 from harness.tensor import STORAGE, TOLERANCE, assert_close, from_bits, to_bits
 
-# The scope puts one's tests before the other's: the GPU has no room for the trials of both.
+# The scope puts one's tests before the other's: their daemons would compete for the GPU.
 ONE_KERNEL_AFTER_ANOTHER = pytest.mark.parametrize("kernel", OVERRIDES, scope="module")
-# A daemon's options. With 512 groups, fewer tokens make a trial no smaller.
-ROOM_FOR_TRIALS = {
-    "allow_slower": True,
-    "rules": [{"match": {"groups": 512}, "trial_memory": "32GiB"}],
-}
 # A 32-bit index wraps at expert 256, and an offset in bytes of bf16 also at 128.
 USED = (0, 128, 256, 511)
 

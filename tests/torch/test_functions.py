@@ -23,7 +23,7 @@ BF16, F32 = torch.bfloat16, torch.float32
 def test_rms_norm(route, device, weight_dtype, options):
     (x,), (weight,) = leaves(device, BF16, (3, 7, 64)), leaves(device, weight_dtype, (64,))
     y = ovd.torch.rms_norm(x, weight, 1e-5, **options)
-    assert counts()[route] == 1
+    assert counts()[route if options or route == "leased" else "stock"] == 1
     exact = exact_norm(x, weight.double() + options.get("weight_offset", 0), 1e-5)
     assert y.dtype == options.get("out_dtype", BF16)
     assert_near(y, exact, BF16)

@@ -70,7 +70,7 @@ def test_in_place_replays_on_new_data(serving):
 def test_a_miss_is_declined_and_the_graph_is_right(hooked):
     x = torch.randn(5, 128, device="cuda")
     graph, (y, z) = capture(lambda: (F.rms_norm(x, (128,), eps=1e-6), ovd.torch.rms_norm(x)))
-    assert counts() == {"stock": 1, "reference": 1, "capturing": 2}
+    assert counts() == {"stock": 2, "capturing": 2}
     assert_replays_right(graph, x, y)
     assert_replays_right(graph, x, z)
 
@@ -98,7 +98,7 @@ def test_a_graph_keeps_a_kernel_that_is_denied(use, start_daemon):
     holders = daemon.ovctl.json("deny", "add", "rms_norm.cuda", "n=128")["holders"]
     assert [holder["pid"] for holder in holders] == [os.getpid()]
     ovd.torch.rms_norm(x)
-    assert counts() == {"reference": 1, "operator": 1}
+    assert counts() == {"stock": 1, "operator": 1}
     assert_replays_right(graph, x, y)
     use(None)
     assert_replays_right(graph, x, y)

@@ -4,33 +4,26 @@
 #include "unit.h"
 
 static const char LETTERS[] = {
-    [CANDIDATE_PREPARING] = 'p',
-    [CANDIDATE_UNSUPPORTED] = 'u',
-    [CANDIDATE_DENIED] = 'd',
-    [CANDIDATE_NEW] = 'n',
-    [CANDIDATE_COMPILING] = 'c',
-    [CANDIDATE_STALLED] = 's',
-    [CANDIDATE_UNTRIED] = 'y',
-    [CANDIDATE_ON_TRIAL] = 't',
-    [CANDIDATE_UNWANTED] = 'w',
-    [CANDIDATE_READY] = 'r',
-    0,
+    [CANDIDATE_PREPARING] = 'p', [CANDIDATE_UNSUPPORTED] = 'u', [CANDIDATE_DENIED] = 'd',
+    [CANDIDATE_NEW] = 'n',       [CANDIDATE_COMPILING] = 'c',   [CANDIDATE_STALLED] = 's',
+    [CANDIDATE_BLOCKED] = 'b',   [CANDIDATE_UNTRIED] = 'y',     [CANDIDATE_ON_TRIAL] = 't',
+    [CANDIDATE_UNWANTED] = 'w',  [CANDIDATE_READY] = 'r',       0,
 };
 
 static const struct {
     const char *candidates;
     struct choice choice; /* serves, reason, passed_over, prepare, advance */
 } CASES[] = {
-    {"", {-1, "unsupported", -1, -1, -1}},   {"uu", {-1, "unsupported", 0, -1, -1}},
-    {"ur", {1, NULL, -1, -1, -1}},           {"rnp", {0, NULL, -1, -1, -1}},
-    {"udr", {2, "launch_fault", 1, -1, -1}}, {"dn", {-1, "launch_fault", 0, -1, 1}},
-    {"nn", {-1, "pending", 0, -1, 0}},       {"cr", {1, "pending", 0, -1, 0}},
-    {"cp", {-1, "pending", 0, 1, 0}},        {"pn", {-1, "pending", 0, 0, -1}},
-    {"yn", {-1, "pending", 0, -1, 0}},       {"tr", {1, "pending", 0, -1, 0}},
-    {"dt", {-1, "launch_fault", 0, -1, 1}},  {"sn", {-1, "pending", 0, -1, 1}},
-    {"uwr", {-1, "unwanted", 1, -1, -1}},    {"wnp", {-1, "unwanted", 0, -1, -1}},
-    {"nwr", {-1, "pending", 0, -1, 0}},      {"dwn", {-1, "launch_fault", 0, -1, -1}},
-    {"rw", {0, NULL, -1, -1, -1}},
+    {"", {-1, "unsupported", -1, -1, -1}},    {"uu", {-1, "unsupported", 0, -1, -1}},
+    {"bn", {-1, "pending", 0, -1, 1}},        {"ur", {1, NULL, -1, -1, -1}},
+    {"rnp", {0, NULL, -1, -1, -1}},           {"udr", {2, "launch_fault", 1, -1, -1}},
+    {"dn", {-1, "launch_fault", 0, -1, 1}},   {"nn", {-1, "pending", 0, -1, 0}},
+    {"cr", {1, "pending", 0, -1, 0}},         {"cp", {-1, "pending", 0, 1, 0}},
+    {"pn", {-1, "pending", 0, 0, -1}},        {"yn", {-1, "pending", 0, -1, 0}},
+    {"tr", {1, "pending", 0, -1, 0}},         {"dt", {-1, "launch_fault", 0, -1, 1}},
+    {"sn", {-1, "pending", 0, -1, 1}},        {"uwr", {-1, "unwanted", 1, -1, -1}},
+    {"wnp", {-1, "unwanted", 0, -1, -1}},     {"nwr", {-1, "pending", 0, -1, 0}},
+    {"dwn", {-1, "launch_fault", 0, -1, -1}}, {"rw", {0, NULL, -1, -1, -1}},
 };
 
 static const char *describe(const char *letters, struct choice choice, char out[96])

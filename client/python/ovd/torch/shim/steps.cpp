@@ -163,14 +163,14 @@ static void note_end(GraphEnd graph)
 }
 
 /* The callback has the modes of whoever began the pass, which may itself be inside a checkpoint. */
-static std::shared_ptr<std::atomic<bool>> watch_pass(uint64_t thread)
+static std::shared_ptr<std::atomic<bool>> watch_pass(const torch::autograd::Node &running)
 {
     auto has_ended = std::make_shared<std::atomic<bool>>(false);
-    GraphEnd graph = {thread, 0};
+    GraphEnd graph = {running.thread_id(), running.sequence_nr() + 1};
 
-    /* A leaf's node has the highest number, which this wraps to 0. */
+    /* These leave out the root. A leaf's node has the highest number, which wraps to 0. */
     for (const auto &node : *torch::autograd::get_current_graph_task_nodes_in_graph()) {
-        if (node->thread_id() == thread)
+        if (node->thread_id() == graph.thread)
             graph.end_node = std::max(graph.end_node, node->sequence_nr() + 1);
     }
     torch::autograd::Engine::get_default_engine().queue_callback([has_ended, graph] {
@@ -199,7 +199,7 @@ static uint64_t of_backward_call()
         if (outer_has_ended && !*outer_has_ended && node->thread_id() == thread)
             return backward.step;
         backward.task = task;
-        backward.has_ended = watch_pass(node->thread_id());
+        backward.has_ended = watch_pass(*node);
     }
     return backward.step = step_of(*node);
 }

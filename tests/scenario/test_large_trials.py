@@ -1,0 +1,131 @@
+"""Trials of tensors that do not fit in memory still run their full size, and check all of it."""
+
+import pytest
+
+from harness import both_backends
+from harness.wire import verdict
+
+# An input then has some 20 MiB, and an output a window of 40.
+TRIAL_MEMORY = "136MiB"
+ROWS = "m=5120 n=4096 dtype=f32"
+
+
+def warm(daemon, op, keys):
+    """The explanation, once the shape has its verdict."""
+    client = daemon.connect()
+    client.socket.settimeout(300)
+    return client.call(warm={"shape": {"op": op, "keys": keys.split()}, "wait": True})
+
+
+def assert_proven_whole(answer, tokens):
+    assert answer.outcome.served_by != "reference", answer.outcome.detail
+    (proof,) = [each.proof for each in answer.candidates if each.name == answer.outcome.served_by]
+    assert (proof.tokens[0], proof.shrunk) == (tokens, False)
+
+
+def with_row_code(daemon, code):
+    """Starts it with its faulty override's do_row replaced."""
+    (kernel,) = daemon.copy_faulty().glob("kernel.c*")
+    kernel.write_text(
+        f'#include "kernel.h"\nFUNCTION void do_row(const struct job *job, long long row) {{{code}}}'
+    )
+    return daemon.start()
+
+
+@both_backends
+@pytest.mark.parametrize(
+    ("keys", "tokens", "memory"),
+    [
+        ("m=4096 n=4096 dtype=f32 layout=sliced", 4096, TRIAL_MEMORY),
+        ("m=1 n=20000000 dtype=f32 weight=none", 1, TRIAL_MEMORY),
+        ("m=8192 n=4099 in_place=yes", 8192, TRIAL_MEMORY),
+        ("m=8192 n=4096 residual=yes", 8192, "250MiB"),
+    ],
+)
+def test_a_right_norm_is_proven_at_its_full_size(start_daemon, keys, tokens, memory):
+    daemon = start_daemon(trial_memory=memory, allow_slower=True)
+    assert_proven_whole(warm(daemon, "rms_norm", keys), tokens)
+
+
+@both_backends
+@pytest.mark.parametrize(
+    ("op", "keys", "tokens"),
+    [
+        ("grouped_gemm", "form=k groups=9 m=2048 n=1024 k=16 a_layout=column out_dtype=f32", 16),
+        ("grouped_gemm", "form=k groups=7 m=2048 n=1024 k=8 a_layout=column accumulate=yes", 8),
+        ("grouped_gemm", "form=m groups=96 m=16 n=1024 k=1024 b_layout=column", 16),
+        ("grouped_gemm", "form=masked groups=8 m=2048 n=2048 k=8 out_layout=column", 2048),
+        ("rms_norm_backward", "m=4096 n=4096 dtype=f32", 4096),
+        ("prenorm_gemm", "m=16384 n=2 k=4096", 16384),
+    ],
+)
+def test_so_are_the_other_ops(make_daemon, backend, op, keys, tokens):
+    daemon = make_daemon(trial_memory="160MiB", allow_slower=True, launch_timeout="30s")
+    if backend == "host":
+        daemon.ovctl("override", "new", "starter", op, "--backend", backend)
+        daemon.overrides.append(daemon.folder / "starter")
+    assert_proven_whole(warm(daemon.start(), op, keys), tokens)
+
+
+WRAPPED = "struct job own = *job; own.{0} -= row * N >> 24 << 24; normalise_row(&own, row);"
+
+
+@both_backends
+@pytest.mark.parametrize(
+    ("code", "reason", "words"),
+    [
+        pytest.param(
+            "scale_row(job, row, sum_squares(job, row, 0, row == 3000 ? N / 2 : N));",
+            "wrong_result",
+            f"element {3000 * 4096} of y",
+            id="one-row",
+        ),
+        pytest.param(
+            "normalise_row(job, row); if (row == 4000) job->rstd[row] *= 2;",
+            "wrong_result",
+            "element 4000 of rstd",
+            id="one-rstd",
+        ),
+        pytest.param(WRAPPED.format("x"), "wrong_result", f"{1 << 24} of y", id="reads-wrap"),
+        pytest.param(WRAPPED.format("y"), "wrong_result", "of y", id="writes-wrap"),
+        pytest.param(
+            "normalise_row(job, row); if (!row) job->y[job->m * N] = 0;",
+            "stray_write",
+            f"past the end of y, first at byte {5120 * 4096 * 4} ",
+            id="overrun",
+        ),
+        pytest.param(
+            "normalise_row(job, row); if (!row) job->y[-1] = 0;",
+            "stray_write",
+            "before the start of y",
+            id="underrun",
+        ),
+        pytest.param(
+            "normalise_row(job, row); if (!row) ((float *)job->x)[job->m * N - 1] = 0.25F;",
+            "stray_write",
+            f"to its input x, first at byte {5120 * 4096 * 4 - 4} ",
+            id="input",
+        ),
+    ],
+)
+def test_a_fault_anywhere_is_caught(make_daemon, code, reason, words):
+    daemon = with_row_code(make_daemon(faulty="wrong_row", trial_memory=TRIAL_MEMORY), code)
+    outcome = warm(daemon, "rms_norm", ROWS).outcome
+    assert verdict(outcome) == ("reference", reason)
+    assert "m=5120" in outcome.detail
+    assert words in outcome.detail
+
+
+@pytest.mark.gpu
+def test_an_offset_that_wraps_at_32_bits_is_caught_under_the_defaults(make_daemon):
+    daemon = with_row_code(make_daemon(faulty="wrong_row"), WRAPPED.format("x").replace("24", "30"))
+    outcome = warm(daemon, "rms_norm", "m=300000 n=4096 dtype=f32").outcome
+    assert verdict(outcome) == ("reference", "wrong_result")
+    assert f"element {1 << 30} of y" in outcome.detail
+
+
+@pytest.mark.gpu
+def test_the_limit_of_gpu_memory_is_named(start_daemon):
+    outcome = warm(start_daemon(args=["--gpu-memory", "100MiB"]), "rms_norm", ROWS).outcome
+    assert verdict(outcome) == ("reference", "pending")
+    assert "--gpu-memory" in outcome.detail
