@@ -22,6 +22,14 @@ EXPERTS = {"qwen3-235b": (128, 3072, 4096), "deepseek-v3": (256, 4096, 7168)}
 TOKENS = 32768
 
 
+@pytest.fixture(autouse=True)
+def _give_memory_back():
+    """Before each test too, as an earlier one may have left its peak in PyTorch's cache."""
+    torch.cuda.empty_cache()
+    yield
+    torch.cuda.empty_cache()
+
+
 def free_bytes():
     return torch.cuda.mem_get_info()[0]
 
@@ -44,7 +52,6 @@ def leaving_free(spare_bytes):
         done.set()
         watcher.join()
         del ballast
-        torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize(
@@ -75,8 +82,6 @@ def test_real_experts_are_proven_with_both_gradients_in_under_1_gib(use, daemon,
     assert seen[0] - min(seen) < GIB
     for mine, stock in zip(got, wanted, strict=True):
         assert_near(mine[-1], stock)
-    del x, weights, dy, got
-    torch.cuda.empty_cache()
 
 
 def test_an_executor_beside_the_trials_stays_within_it_too(use, start_daemon):
@@ -98,7 +103,6 @@ def test_an_executor_beside_the_trials_stays_within_it_too(use, start_daemon):
 
 
 def test_an_unchanged_script_trains_a_checkpointed_moe_on_a_full_gpu(use, daemon):
-    torch.cuda.empty_cache()
     script = Path(__file__).with_name("scripts") / "train_moe.py"
 
     def train(*launcher):
@@ -111,8 +115,8 @@ def test_an_unchanged_script_trains_a_checkpointed_moe_on_a_full_gpu(use, daemon
 
     (stock, _), (ours, log) = train(), train("-m", "ovd.torch", "--stats")
     assert max(stock["least_free"], ours["least_free"]) < 2 * GIB
-    assert ours["losses"] == pytest.approx(stock["losses"], abs=0.02)
-    assert ours["losses"][-1] < ours["losses"][0] - 1
+    assert ours["losses"] == pytest.approx(stock["losses"], abs=0.01)
+    assert ours["losses"][-1] < ours["losses"][0] - 0.5
     stats = json.loads(log.split("ovd: stats: ")[1])
     for override in ("rms_norm.cuda", "rms_norm_backward.cuda", "grouped_gemm.hopper"):
         calls = stats[override.split(".")[0]]

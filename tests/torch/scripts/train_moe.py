@@ -1,4 +1,4 @@
-"""Trains four checkpointed layers of Qwen3-30B-A3B on a GPU that it all but fills. It knows no ovd."""
+"""Trains four checkpointed layers of Qwen3-30B-A3B on a GPU that it all but fills."""
 
 import json
 import time
@@ -34,7 +34,7 @@ with torch.device("cuda"):
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 model.gradient_checkpointing_enable()
 model.train()
-optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5, fused=True)
 ids = torch.randint(config.vocab_size, (4, 4096), device="cuda")
 
 losses, seconds, free = [], [], []
