@@ -82,6 +82,29 @@ def grouped_mm(daemon):
         row(f"{dtype}, {groups} x {rows}, n={n} k={k}", *times, 1e-6, "grouped_gemm")
 
 
+def declined(daemon):
+    """The weight gradient of Qwen3-235B's experts, when no override may serve it."""
+    if not GPU:
+        return
+    heading("ovd.torch.grouped_gemm, declined, time in us")
+    groups, rows = 128, 256
+    a = torch.randn(groups * rows, 3072, device=DEVICE, dtype=torch.bfloat16).mT
+    b = torch.randn(groups * rows, 4096, device=DEVICE, dtype=torch.bfloat16)
+    offs = rows * torch.arange(1, groups + 1, device=DEVICE, dtype=torch.int32)
+    chosen = []
+    ovd.torch.disable()
+    daemon.change(use="reference")
+    times = compare(
+        lambda: chosen[-1](a, b, offs),
+        lambda: chosen.append(ovd.torch.grouped_gemm),
+        lambda: chosen.append(torch._grouped_mm),
+        rounds=9,
+        calls=10,
+    )
+    row(f"form k, {groups} x {rows}, m=3072 n=4096", *times, 1e-6, "grouped_gemm")
+    daemon.change(use="auto")
+
+
 def make_llama():
     width, layers, batch, tokens = (2048, 16, 4, 1024) if GPU else (256, 2, 2, 64)
     heading(f"Llama, {layers} layers of {width}, time in ms")
@@ -126,7 +149,7 @@ def compiled(daemon):
 
 
 def main():
-    parts = {part.__name__: part for part in (calls, grouped_mm, llama, compiled)}
+    parts = {part.__name__: part for part in (calls, grouped_mm, declined, llama, compiled)}
     with serving(first_call="wait") as daemon:
         for name in sys.argv[1:] or parts:
             parts[name](daemon)

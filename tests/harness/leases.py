@@ -34,6 +34,14 @@ class Holder:
         request = {"call": call.message(**fields), "unwanted": unwanted, "only": only}
         return self.client.call(ask_lease=request, timeout=timeout)
 
+    def check(self, call, lease):
+        request = {
+            "call": call.message(),
+            "override": lease.outcome.served_by,
+            "variant": lease.variant,
+        }
+        return self.client.call(check_lease=request)
+
     def set_header(self, token=TOKEN, count=None):
         HEADER.pack_into(self.ledger, 0, token, self.count if count is None else count)
 

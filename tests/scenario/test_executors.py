@@ -11,6 +11,17 @@ def executors(client):
     return {executor.device: executor for executor in client.status().executors}
 
 
+def test_as_many_devices_as_eight_gpus_have_mig_instances(start_daemon):
+    client = start_daemon(args=["--devices", ",".join(map(str, range(56)))]).connect()
+    names = [f"host{number}" for number in range(56)]
+    assert [device.name for device in client.welcome.devices] == names
+    call = RmsNorm(client, (3, 64))
+    for name in names:
+        outcome = call.run(wait=True, device=name)
+        assert (outcome.served_by, outcome.device) == ("rms_norm.host", name)
+    assert sorted(executors(client)) == sorted(names)
+
+
 def test_hang_on_one_device_stalls_no_other(start_daemon):
     daemon = start_daemon(faulty="spin", launch_timeout="3s", args=["--devices", "0,1"])
     client = daemon.connect()

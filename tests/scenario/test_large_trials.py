@@ -26,9 +26,8 @@ def assert_proven_whole(answer, tokens):
 def with_row_code(daemon, code):
     """Starts it with its faulty override's do_row replaced."""
     (kernel,) = daemon.copy_faulty().glob("kernel.c*")
-    kernel.write_text(
-        f'#include "kernel.h"\nFUNCTION void do_row(const struct job *job, long long row) {{{code}}}'
-    )
+    signature = "FUNCTION void do_row(const struct job *job, long long row)"
+    kernel.write_text(f'#include "kernel.h"\n{signature} {{{code}}}')
     return daemon.start()
 
 

@@ -138,6 +138,31 @@ def test_denial_is_counted_and_rechecked_when_it_expires(daemon):
     assert holder.ask(call).recheck_ms == 2**32 - 1
 
 
+def test_held_lease_stays_allowed_until_a_denial_covers_it(start_daemon):
+    daemon = start_daemon(use="auto")
+    holder, call = enrolled(daemon)
+    lease = holder.ask(call, wait=True)
+    daemon.change(use="reference")
+    holder.client.deny(daemon.shipped, "n=65")
+    checked = holder.check(call, lease)
+    assert (checked.allowed, checked.generation) == (True, holder.generation)
+
+    holder.client.deny(daemon.shipped, "n=64")
+    assert not holder.check(call, lease).allowed
+
+
+def test_wrong_checks_of_a_lease(client):
+    call = RmsNorm(client, (4, 64))
+    with pytest.raises(WireError, match=r"ERROR_INVALID.*must enrol"):
+        client.call(check_lease={"call": call.message()})
+    Holder(client)
+    with pytest.raises(WireError, match=r"ERROR_INVALID.*no call"):
+        client.call(check_lease={})
+    for override in ("", "missing.host", "grouped_gemm.portable"):
+        request = {"call": call.message(), "override": override, "variant": "0" * 5000}
+        assert not client.call(check_lease=request).allowed
+
+
 def test_offsets_give_only_alignment(daemon):
     holder, call = enrolled(daemon)
     classes = []

@@ -27,6 +27,8 @@ def test_status(daemon):
     status = daemon.ovctl.json("status")
     assert (status["backend"], status["pid"], status["health"]) == ("host", daemon.pid, "ok")
     assert (status["policy"]["path"], status["policy"]["error"]) == (None, None)
+    assert status["driver"] is None
+    assert re.search(r"\d+\.\d+", status["compiler"])
     assert status["counters"].items() >= {"requests": 1, "fallbacks": 0, "compiles": 1}.items()
     assert abs(seconds(status["started"]) - time.time()) < 600
     (executor,) = status["executors"]

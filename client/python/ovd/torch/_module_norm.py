@@ -61,7 +61,7 @@ def _places(x: Tensor) -> list[int]:
 
 
 def _may_recompute() -> bool:
-    """Whether this may be a checkpoint's first run or its second. shim/steps.cpp has the reasons."""
+    """Whether this may be a checkpoint's first or second run. shim/steps.cpp has the reasons."""
     return bool(
         torch._C._current_graph_task_id() >= 0
         or (not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled())
@@ -80,8 +80,8 @@ def _serve(
         return _offer_or_stock(x, weight, eps, offset, *rest)[0] if _has_daemon(x.is_cuda) else None
     if learns and x.is_inference():
         return None
-    # A checkpoint must save the same tensors when it runs again, even after a denial. And a declined
-    # call must round in one way in both runs, of which only one may be recording.
+    # A checkpoint must save the same tensors when it runs again, even after a denial. And a
+    # declined call must round in one way in both runs, of which only one may be recording.
     if _may_recompute():
         return _offer_or_stock(x, weight, eps, offset, *rest)[0]
     outputs = _offer(x, weight, eps, offset, *rest)

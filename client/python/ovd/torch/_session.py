@@ -50,8 +50,8 @@ def _await_verdicts(native: _native.Native, deadline: float) -> bool:
 def warm(work: Callable[[], object] | None = None, timeout: float = 120.0) -> bool:
     """
     Runs `work`, whose calls wait for their verdicts, and then waits for those of the other shapes
-    met so far whose trials can be held. The waits take up to `timeout` seconds in all. False if that
-    ran out, if there is no daemon, or if a call of `work` got no verdict.
+    met so far whose trials can be held. The waits take up to `timeout` seconds in all. False if
+    that ran out, if there is no daemon, or if a call of `work` got no verdict.
     """
     native = _native.load()
     if not native:
