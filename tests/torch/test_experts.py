@@ -3,24 +3,39 @@
 import copy
 import itertools
 import warnings
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.utils.checkpoint
-from torch import nn
-from transformers.activations import ACT2FN
-from transformers.integrations.moe import use_experts_implementation
 
 import ovd.torch
 from harness import both_backends
 from harness.shim import TOLERANCE, assert_near, counts, is_hopper, qwen3_moe, train
+from harness.shim_experts import (
+    BF16,
+    F16,
+    F32,
+    INNER,
+    TOKENS,
+    TOP_K,
+    WIDTH,
+    assert_right,
+    inputs,
+    make,
+    skip_unless_compiled_by_ovd,
+    step,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no new shape")
 
-EXPERTS, TOP_K, WIDTH, INNER, TOKENS = 6, 3, 64, 32, 37
-BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 GATES = ("silu", "gelu", "own", "none")
+# The gate, bias, transposition and inner width of a module for each order of ovd's steps.
+FORMS = [
+    ("silu", False, False, INNER),
+    ("silu", False, False, 3 * INNER),
+    ("gelu", False, False, INNER),
+    ("own", True, True, INNER),
+]
 
 
 @pytest.fixture
@@ -32,68 +47,6 @@ def shared_options():
 @pytest.fixture(autouse=True)
 def _registered():
     ovd.torch.register_experts()
-
-
-def make(device, dtype, gate="silu", bias=False, transposed=False):
-    has_gate = gate != "none"
-    first = "gate_up_proj" if has_gate else "up_proj"
-    shapes = {first: (INNER * (1 + has_gate), WIDTH), "down_proj": (WIDTH, INNER)}
-
-    @use_experts_implementation(has_gate=has_gate, has_bias=bias, is_transposed=transposed)
-    class Experts(nn.Module):
-        def __init__(self, config):
-            super().__init__()
-            self.num_experts, self.act_fn = EXPERTS, ACT2FN["silu" if gate == "silu" else "gelu"]
-            for name, (n, k) in shapes.items():
-                weight = torch.randn(EXPERTS, *((k, n) if transposed else (n, k))) / k**0.5
-                setattr(self, name, nn.Parameter(weight))
-                if bias:
-                    setattr(self, f"{name}_bias", nn.Parameter(torch.randn(EXPERTS, n)))
-
-        def linear(self, name, expert, x):
-            weight = getattr(self, name)[expert]
-            y = x @ (weight if transposed else weight.T)
-            return y + getattr(self, f"{name}_bias")[expert] if bias else y
-
-        def forward(self, x, index, weights):
-            out = 0
-            for expert in range(EXPERTS):
-                inner = self.linear(first, expert, x)
-                inner = self._apply_gate(inner) if has_gate else self.act_fn(inner)
-                share = (weights * (index == expert)).sum(1, keepdim=True)
-                out = out + share * self.linear("down_proj", expert, inner)
-            return out
-
-    if gate == "own":
-        # It is not zero at zero.
-        Experts._apply_gate = lambda _, rows: rows[:, ::2].sigmoid() * (rows[:, 1::2] + 1)
-    return Experts(SimpleNamespace(_experts_implementation="ovd")).to(device, dtype)
-
-
-def inputs(device, dtype, tokens=TOKENS, elsewhere=0.0):
-    """Expert 2 gets no token. That share of the slots is for another rank."""
-    scores = torch.rand(tokens, EXPERTS, device=device)
-    scores[:, 2] = 0
-    weights, index = scores.topk(TOP_K)
-    index = index.masked_fill(torch.rand_like(weights) < elsewhere, EXPERTS)
-    x, dy = torch.randn(2, tokens, WIDTH, device=device, dtype=dtype)
-    return x.clone().requires_grad_(), index, weights.to(dtype).requires_grad_(), dy
-
-
-def step(module, x, index, weights, dy):
-    out = module(x, index, weights)
-    return out, *torch.autograd.grad(out, (x, weights, *module.parameters()), dy)
-
-
-def exact_step(module, x, index, weights, dy):
-    module = copy.deepcopy(module).to(F64)
-    module.config._experts_implementation = "eager"
-    return step(module, x.double(), index, weights.double(), dy.double())
-
-
-def assert_right(results, module, given, dtype):
-    for got, exact in zip(results, exact_step(module, *given), strict=True):
-        assert_near(got, exact, dtype, slack=3)
 
 
 def warm(work):
@@ -148,6 +101,35 @@ def test_with_no_daemon_pytorch_computes_it(use, empty_is_nan, device, dtype, to
     assert counts("grouped_gemm") == {"stock": 6, "no_daemon": 6}
 
 
+@both_backends
+@pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
+@pytest.mark.parametrize("tokens", [TOKENS, 400])
+@pytest.mark.parametrize("options", FORMS, ids=str)
+def test_the_forward_bits_do_not_depend_on_what_has_gradients(use, device, dtype, tokens, options):
+    """Reentrant checkpointing runs without gradients, and then with them."""
+    module, given = make(device, dtype, *options), inputs(device, dtype, tokens, elsewhere=0.2)
+    results = step(module, *given)
+    assert_right(results, module, given, dtype)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert torch.equal(module(*given[:3]), results[0])
+
+    x, index, weights, dy = given
+    leaves = (x, weights, *module.parameters())
+    for learner, wanted in zip(leaves, results[1:], strict=True):
+        for leaf in leaves:
+            leaf.requires_grad_(leaf is learner)
+        out = module(x, index, weights)
+        assert torch.equal(out, results[0])
+        assert torch.equal(torch.autograd.grad(out, learner, dy)[0], wanted)
+
+
+def test_a_hook_on_the_activation_runs(use):
+    module, given = make("cpu", F32), inputs("cpu", F32)
+    module.act_fn.register_forward_hook(lambda _module, _inputs, out: out * 2)
+    assert_right(step(module, *given), module, given, F32)
+
+
 def test_a_declined_product_is_not_offered_again_by_the_hook(hooked):
     step(make("cpu", F32), *inputs("cpu", F32))
     assert counts("grouped_gemm") == {"stock": 6, "unsupported": 6}
@@ -185,8 +167,12 @@ def test_autocast_does_not_round_around_a_bias(use):
     assert torch.equal(out, module(*given))
 
 
-def test_second_derivatives(use):
-    module, (x, index, weights, dy) = make("cpu", F32), inputs("cpu", F32, elsewhere=0.2)
+@pytest.mark.parametrize("dtype", [F32, F16], ids=str)
+@pytest.mark.parametrize("options", FORMS, ids=str)
+def test_second_derivatives(use, dtype, options):
+    module = make("cpu", dtype, *options)
+    x, index, weights, dy = inputs("cpu", dtype, elsewhere=0.2)
+    dy = dy / 16
 
     def second():
         wrt = (x, weights, *module.parameters())
@@ -196,7 +182,7 @@ def test_second_derivatives(use):
     ours = second()
     module.config._experts_implementation = "eager"
     for got, wanted in zip(ours, second(), strict=True):
-        assert_near(got, wanted)
+        assert_near(got, wanted, slack=4)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -209,6 +195,7 @@ def test_checkpointing(use, reentrant):
     assert_right((out, *gradients), module, given, F32)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="transformers cannot export on the CPU")
 def test_an_exported_graph_does_not_need_ovd(use):
     module, given = make("cpu", BF16), inputs("cpu", BF16)[:3]
     exported = torch.export.export(module, given)
@@ -217,21 +204,26 @@ def test_an_exported_graph_does_not_need_ovd(use):
 
 
 @both_backends
-@pytest.mark.parametrize("options", [("silu", False, False), ("own", True, True)], ids=str)
-def test_compiles_whole_with_any_token_count(serving, device, options):
+@pytest.mark.parametrize(
+    ("dtype", "options"), [(BF16, FORMS[0]), (BF16, FORMS[3]), (F16, FORMS[1])], ids=str
+)
+def test_compiles_whole_with_any_token_count(serving, device, dtype, options):
+    skip_unless_compiled_by_ovd(device)
     torch.compiler.reset()
-    module = make(device, BF16, *options)
+    module = make(device, dtype, *options)
     compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
     for tokens, stance in [(TOKENS, "default"), (TOKENS + 2, "fail_on_recompile")]:
-        given = inputs(device, BF16, tokens, elsewhere=0.2)
+        given = inputs(device, dtype, tokens, elsewhere=0.2)
         warm(lambda given=given: step(module, *given))
         with torch.compiler.set_stance(stance):
             results = step(compiled, *given)
         assert_products(device, 6)
-        assert_right(results, module, given, BF16)
+        assert_right(results, module, given, dtype)
 
 
+@pytest.mark.slow
 def test_inductor_compiles_it(use):
+    skip_unless_compiled_by_ovd("cpu")
     module, given = make("cpu", F32), inputs("cpu", F32, elsewhere=0.2)
     assert_right(step(torch.compile(module, fullgraph=True), *given), module, given, F32)
 
@@ -257,6 +249,18 @@ def test_a_graph_replays_with_new_routing(request, use, dtype, route):
         old.detach().copy_(new.detach())
     graph.replay()
     assert_right(results, module, given, dtype)
+
+
+@pytest.mark.gpu(sm=90)
+@pytest.mark.parametrize("options", FORMS, ids=str)
+def test_nothing_waits_for_the_gpu(use, options):
+    module, given = make("cuda", BF16, *options), inputs("cuda", BF16, 400, elsewhere=0.2)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = step(module, *given)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_right(results, module, given, BF16)
 
 
 @pytest.mark.gpu(sm=90)

@@ -6,11 +6,16 @@ import pickle
 import pytest
 import torch
 import transformers
-from transformers.integrations.moe import ExpertsInterface, use_experts_implementation
+from transformers.integrations.moe import (
+    ALL_EXPERTS_FUNCTIONS,
+    ExpertsInterface,
+    use_experts_implementation,
+)
 
 import ovd.torch
 from harness import both_backends
 from harness.shim import counts
+from harness.shim_experts import DEFAULT, skip_unless_compiled_by_ovd
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no new shape")
 
@@ -84,7 +89,7 @@ def test_patching_can_be_repeated_and_undone(use):
     twin = copy.deepcopy(model)
 
     assert ovd.torch.unpatch(model) == report.patched + NAMES
-    assert model.get_experts_implementation() == {"": "grouped_mm"}
+    assert model.get_experts_implementation() == {"": DEFAULT}
     assert products(lambda: model(IDS)) == 0
     assert products(lambda: twin(IDS)) == 4
     assert ovd.torch.unpatch(twin) == report.patched + NAMES
@@ -103,6 +108,30 @@ def test_the_users_choice_is_kept(use, choice):
     assert model.get_experts_implementation() == {"": choice}
 
 
+@pytest.mark.parametrize("before", sorted({DEFAULT, "grouped_mm"}))
+def test_a_model_goes_back_to_what_it_had(use, monkeypatch, before):
+    model = make_model(experts_implementation=before)
+    assert ovd.torch.patch(model).experts == NAMES
+    assert pickle.loads(pickle.dumps(model)).get_experts_implementation() == {"": before}
+
+    stock, calls = ALL_EXPERTS_FUNCTIONS[before], []
+
+    def counted(module, x, *routing):
+        calls.append(type(x))
+        return stock(module, x, *routing)
+
+    class Subclass(torch.Tensor):
+        pass
+
+    monkeypatch.setitem(ExpertsInterface._global_mapping, before, counted)
+    x, index = torch.randn(2, 64).as_subclass(Subclass), torch.tensor([[0, 1], [2, 3]])
+    model.get_submodule(NAMES[0])(x, index, torch.rand(2, 2))
+    assert calls.count(Subclass) == 1
+
+    ovd.torch.unpatch(model)
+    assert model.get_experts_implementation() == {"": before}
+
+
 def test_a_choice_made_after_patching_is_kept(use):
     model = make_model()
     ovd.torch.patch(model)
@@ -118,7 +147,7 @@ def test_experts_within_a_larger_model(use):
     model = transformers.Qwen3VLMoeForConditionalGeneration(config)
     before = model.get_experts_implementation()
     assert len(ovd.torch.patch(model).experts) == 2
-    assert "grouped_mm" not in model.get_experts_implementation().values()
+    assert DEFAULT not in model.get_experts_implementation().values()
     assert products(lambda: model(IDS)) == 4
     ovd.torch.unpatch(model)
     assert model.get_experts_implementation() == before
@@ -128,7 +157,7 @@ def test_a_quantised_model_is_left(use):
     model = make_model()
     model.config.quantization_config = {"quant_method": "fp8"}
     assert ovd.torch.patch(model).experts_left == dict.fromkeys(NAMES, "the model is quantised")
-    assert model.get_experts_implementation() == {"": "grouped_mm"}
+    assert model.get_experts_implementation() == {"": DEFAULT}
 
 
 def test_a_class_with_its_own_table_is_left(use):
@@ -154,8 +183,8 @@ def test_what_is_saved_loads_without_ovd(use, tmp_path):
     assert b"ovd" not in pickled
     load = transformers.AutoModelForCausalLM.from_pretrained
     for loaded, choice in [
-        (pickle.loads(pickled), "grouped_mm"),
-        (load(tmp_path), "grouped_mm"),
+        (pickle.loads(pickled), DEFAULT),
+        (load(tmp_path), DEFAULT),
         (load(tmp_path, experts_implementation="ovd"), "ovd"),
     ]:
         assert loaded.get_experts_implementation() == {"": choice}
@@ -163,6 +192,7 @@ def test_what_is_saved_loads_without_ovd(use, tmp_path):
 
 
 def test_a_patched_model_compiles_as_one_graph(use):
+    skip_unless_compiled_by_ovd("cpu")
     model = make_model()
     wanted = step(model)
     ovd.torch.patch(model)
@@ -171,6 +201,7 @@ def test_a_patched_model_compiles_as_one_graph(use):
     assert counts("grouped_gemm")["stock"] == 12
 
 
+@pytest.mark.slow
 def test_without_a_shim_the_name_stands_for_the_default(run_script, tmp_path):
     source = """
         import torch, transformers, ovd.torch

@@ -103,6 +103,37 @@ def test_experts_are_switched_or_can_be_chosen(python):
     assert json.loads(stats.removeprefix("ovd: stats: "))["grouped_gemm"]["stock"] == 4
 
 
+def test_experts_are_probed_before_their_weights_are_loaded(python):
+    source = """
+        import torch
+        from transformers import MixtralConfig, MixtralForCausalLM
+        from transformers.models.mixtral import modeling_mixtral as mixtral
+        from transformers.integrations.moe import use_experts_implementation
+
+        torch.manual_seed(0)
+        config = MixtralConfig(
+            vocab_size=8, hidden_size=64, intermediate_size=8, num_hidden_layers=1
+        )
+        MixtralForCausalLM(config).save_pretrained("saved")
+        MixtralForCausalLM.from_pretrained("saved")
+        stock = mixtral.MixtralExperts
+
+        @use_experts_implementation
+        class Doubled(stock):
+            def forward(self, *inputs):
+                return 2 * stock.forward.__wrapped__(self, *inputs)
+
+        mixtral.MixtralExperts = Doubled
+        model = MixtralForCausalLM.from_pretrained("saved")
+        print(model(torch.tensor([[1, 2]])).logits.tolist(), torch.rand(1).item())
+    """
+    done = python(*OVD, "job/script.py", source=source)
+    assert done.stdout == python("job/script.py", source=source).stdout
+    *_, plain, doubled = said(done)
+    assert plain.endswith("patched 1 of 1 experts modules")
+    assert doubled.endswith("its own code gives other results than ovd's")
+
+
 @pytest.mark.parametrize(
     ("options", "target"),
     [

@@ -284,6 +284,7 @@ def test_only_a_module_can_be_patched():
         ovd.torch.patch("llama")
 
 
+@pytest.mark.slow
 def test_without_a_shim_everything_is_left(run_script, tmp_path):
     source = """
         import ovd.torch

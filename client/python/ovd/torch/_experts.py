@@ -1,84 +1,139 @@
-"""The forward pass of transformers' experts modules. Importing this imports transformers."""
+"""
+The "ovd" experts implementation: it gives each call to ovd's layer, or else to transformers' code.
+Importing this imports transformers.
+"""
 
+import functools
+import threading
+import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import ACT2FN
+from torch._dynamo.comptime import comptime
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource
 from transformers.integrations import moe
 
-from ovd.torch import _ops
-from ovd.torch._experts_ops import collect, product, scaled_swiglu, spread
+from ovd.torch import _native, _ops
+from ovd.torch._experts_choice import Patched, choice_of, default_choice
+from ovd.torch._experts_layer import compute, projections
+from ovd.torch._experts_probe import dispatchers
+from ovd.torch._experts_verdicts import verdict
+
+_Forward = Callable[..., Tensor]
 
 _PLAIN = (nn.Parameter, Tensor)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_SILU = (nn.SiLU, type(ACT2FN["silu"]))
-_USUAL_GATE = getattr(moe, "_default_apply_gate", NotImplemented)
-# Before that, aten's CPU kernel refuses weights that are mapped from a file at an odd address.
-_TAKES_CPU = torch.__version__ >= "2.11"
+# aten's grouped product takes only rows that start on these boundaries.
+_ALIGN_BYTES = 16
+# Before that, its CPU kernel also refuses weights that are mapped from a file at an odd address.
+_CPU_TAKES_ANY_ADDRESS = torch.__version__ >= "2.11"
 
 
-def _takes(x: Tensor, w_in: Tensor, w_out: Tensor) -> bool:
-    return (
-        type(x) in _PLAIN
-        and type(w_in) in _PLAIN
-        and type(w_out) in _PLAIN
-        and w_in.dtype in _DTYPES
-        and w_out.dtype == w_in.dtype
-        and (x.is_cuda or (x.is_cpu and _TAKES_CPU))
-        and not _ops.is_observed()
+def _cpu_takes(w_in: Tensor, w_out: Tensor) -> bool:
+    return _CPU_TAKES_ANY_ADDRESS or not (
+        torch.compiler.is_compiling() or (w_in.data_ptr() | w_out.data_ptr()) % _ALIGN_BYTES
     )
 
 
-def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Decoding is bound by the host, where even a cast that does nothing shows."""
-    return x if x.dtype == dtype else x.to(dtype)
+def _takes(x: Tensor, w_in: Tensor, w_out: Tensor) -> bool:
+    if not (type(x) in _PLAIN and type(w_in) in _PLAIN and type(w_out) in _PLAIN):
+        return False
+    dtype, (_, rows, columns) = w_in.dtype, w_out.shape
+    return (
+        dtype in _DTYPES
+        and w_out.dtype == dtype
+        and not _ops.is_observed()
+        and (x.is_cuda or (x.is_cpu and _cpu_takes(w_in, w_out)))
+        and rows * dtype.itemsize % _ALIGN_BYTES == 0
+        and columns * dtype.itemsize % _ALIGN_BYTES == 0
+    )
 
 
-def _add_bias(rows: Tensor, shares: Tensor, bias: Tensor) -> Tensor:
-    """As a product, whose gradient needs no atomics. Autocast would round the rows too."""
-    with torch.autocast(rows.device.type, enabled=False):
-        return torch.addmm(rows, _cast(shares, rows.dtype), _cast(bias, rows.dtype))
+@functools.cache
+def _warn_once(class_name: str, reason: str) -> None:
+    _native._warn(f"ovd leaves {class_name} to transformers: {reason}")
 
 
-def _activate(module: Any, rows: Tensor, scale: Tensor) -> Tensor:
-    gate = module._apply_gate if module.has_gate else module.act_fn
-    if getattr(gate, "__func__", None) is _USUAL_GATE and type(module.act_fn) in _SILU:
-        return scaled_swiglu(rows, scale)
-    return torch.mul(gate(rows), scale)
+class _EagerConfig:
+    _experts_implementation = "eager"
+
+    def __init__(self, config: object) -> None:
+        self._config = config
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._config, name)
+
+
+def _inherited_own_code(module: Any, *args: Tensor, **named: Any) -> Tensor:
+    """If a class and its base both look their implementation up, both must find "eager"."""
+    view = object.__new__(type(module))
+    vars(view).update(vars(module), config=_EagerConfig(module.config))
+    out: Tensor = dispatchers(type(module))[0](view, *args, **named)
+    return out
+
+
+def _fallback(module: Any) -> _Forward:
+    """
+    What computes the calls that ovd does not: what patch() has replaced. If "ovd" was chosen by
+    name, it is transformers' default if that gives the class's own numbers, and else its own code.
+    """
+    choice, found = choice_of(module.config), verdict(module)
+    if found.reason and not isinstance(choice, Patched):
+        _warn_once(type(module).__name__, found.reason)
+        if not found.default_agrees and (methods := dispatchers(type(module))):
+            own: _Forward = methods[0].__wrapped__
+            return own if len(methods) == 1 else _inherited_own_code
+    name = choice.previous() if isinstance(choice, Patched) else default_choice()
+    stock: _Forward = moe.ALL_EXPERTS_FUNCTIONS[name]
+    return stock
+
+
+# The compiler takes no function as a constant, so it is given the name of an attribute of this.
+_fallbacks = types.SimpleNamespace()
+_traced = threading.local()
+
+
+def _decision(module: nn.Module) -> tuple[bool, str]:
+    """Whether the module has passed its probe, and its fallback's name in _fallbacks."""
+    fallback = _fallback(module)
+    name = f"at_{id(fallback)}"
+    setattr(_fallbacks, name, fallback)
+    return verdict(module).reason is None, name
+
+
+def _decide_while_tracing(context: Any) -> None:
+    """
+    The compiler calls this in place of tracing it, so it can probe the real module. One graph may
+    serve many modules, and settings may change, so the graph is guarded on a property that decides
+    again.
+    """
+    variable = context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    module = variable.value
+    if not hasattr(type(module), "_ovd_decision"):
+        type(module)._ovd_decision = property(lambda each: repr(_decision(each)))
+    source = AttrSource(variable.source, "_ovd_decision")
+    install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+    _traced.decision = _decision(module)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _traced_decision(part: int) -> Any:
+    return _traced.decision[part]
 
 
 def experts_forward(
-    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **others: Any
 ) -> Tensor:
-    """
-    An index past the last expert marks a slot that another rank computes. Such slots sort past the
-    last offset, where products give zeros, and match no expert's bias. So nothing needs a mask.
-    """
-    w_in, w_out = module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
-    if not _takes(hidden_states, w_in, w_out):
-        stock = moe.ALL_EXPERTS_FUNCTIONS["grouped_mm"]
-        out: Tensor = stock(module, hidden_states, top_k_index, top_k_weights)
-        return out
-    if not module.is_transposed:
-        w_in, w_out = w_in.mT, w_out.mT
-    dtype, top_k = w_in.dtype, top_k_index.shape[-1]
-
-    # Stable, since the order of the rows is that of the sum in a weight's gradient.
-    chosen, order = top_k_index.reshape(-1).sort(stable=True)
-    experts = torch.arange(w_in.shape[0], dtype=chosen.dtype, device=chosen.device)
-    offs = torch.searchsorted(chosen, experts, right=True, out_int32=True)
-
-    rows = product(spread(_cast(hidden_states, dtype), order, top_k), w_in, offs)
-    if module.has_bias:
-        bias = module.gate_up_proj_bias if module.has_gate else module.up_proj_bias
-        rows = _add_bias(rows, chosen[:, None] == experts, bias)
-
-    # The second product is linear, so the routing weights can go on its narrower side.
-    weights = _cast(top_k_weights, dtype)
-    rows = _activate(module, rows, weights.reshape(-1, 1).index_select(0, order))
-    out = collect(product(_cast(rows, dtype), w_out, offs), order, top_k)
-    if module.has_bias:
-        shares = ((top_k_index[..., None] == experts) * weights[..., None]).sum(1, dtype=dtype)
-        out = _add_bias(out, shares, module.down_proj_bias)
-    return _cast(out, hidden_states.dtype)
+    """ovd knows no further arguments, so a call that has any is transformers' to compute."""
+    tracing = torch.compiler.is_dynamo_compiling()
+    if tracing:
+        comptime(_decide_while_tracing)
+    if (_traced_decision(0) if tracing else verdict(module).reason is None) and not others:
+        w_in, w_out = projections(module)
+        if _takes(hidden_states, w_in, w_out):
+            return compute(module, hidden_states, top_k_index, top_k_weights, w_in, w_out)
+    stock: _Forward = getattr(_fallbacks, _traced_decision(1)) if tracing else _fallback(module)
+    return stock(module, hidden_states, top_k_index, top_k_weights, **others)

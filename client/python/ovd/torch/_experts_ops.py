@@ -17,7 +17,14 @@ from ovd.torch import _ops
 
 # Up to here launches cost more than bytes. A scatter is one launch, but moves rows more slowly than
 # a gather, which first needs the inverse of the order.
-_SCATTER_MAX_ROWS = 1024
+_FEW_ROWS = 1024
+# The most elements of a weighted sum's terms that are held in f32 at once.
+_PIECE_MAX_ELEMENTS = 1 << 24
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Decoding is bound by the host, where even a cast that does nothing shows."""
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 def _fake(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
@@ -59,20 +66,86 @@ def product(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     return run(a, b, offs)
 
 
+def _scale_rows(scale: Tensor, a: Tensor, factor: Tensor | None, dtype: torch.dtype) -> Tensor:
+    scaled = a * scale
+    return cast(scaled if factor is None else scaled.mul_(factor), dtype)
+
+
+class _ScaledProduct(torch.autograd.Function):
+    """
+    Autograd would scale a's gradient after the product, which could overflow first. This scales
+    before the product in both directions.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, scale: Tensor, a: Tensor, factor: Tensor | None, b: Tensor, offs: Tensor
+    ) -> Tensor:
+        needs_db = ctx.needs_input_grad[3]
+        rows = _scale_rows(scale, a, factor, b.dtype)
+        # The rows are computed again if their factors must be kept anyway.
+        if any(ctx.needs_input_grad[1:3]) and (needs_db or factor is not None):
+            ctx.save_for_backward(scale, a, factor, None, b, offs)
+        else:
+            ctx.save_for_backward(scale, None, None, rows if needs_db else None, b, offs)
+        return _mm(rows, b, offs)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        scale, a, factor, rows, b, offs = ctx.saved_tensors
+        dy = dy.contiguous()
+        da = dfactor = db = None
+        if ctx.needs_input_grad[3]:
+            rows = _scale_rows(scale, a, factor, b.dtype) if rows is None else rows
+            flipped = b.stride(-1) != 1
+            db = product(dy.mT, rows, offs).mT if flipped else product(rows.mT, dy, offs)
+            del rows
+        if any(ctx.needs_input_grad[1:3]):
+            da = product(dy * scale, b.mT, offs)
+            if factor is not None:
+                dfactor = da * a
+                da = da * factor if torch.is_grad_enabled() else da.mul_(factor)
+        return None, da, dfactor, db, None
+
+
+def scaled_product(
+    scale: Tensor, a: Tensor, factor: Tensor | None, b: Tensor, offs: Tensor
+) -> Tensor:
+    """product(a * scale * factor, b, offs) of form m. `scale` is a column, and has no gradient."""
+    if torch.is_grad_enabled():
+        run: Callable[..., Tensor] = _ScaledProduct.apply
+        return run(scale, a, factor, b, offs)
+    return _mm(_scale_rows(scale, a, factor, b.dtype), b, offs)
+
+
 def _spread(x: Tensor, order: Tensor, top_k: int) -> Tensor:
     return x.index_select(0, torch.floor_divide(order, top_k))
 
 
+def _unsort(rows: Tensor, order: Tensor) -> Tensor:
+    count = rows.shape[0]
+    # Compiled, the gather becomes part of the sum that follows.
+    if not torch.compiler.is_compiling() and count <= _FEW_ROWS:
+        return torch.empty_like(rows).index_copy_(0, order, rows)
+    places = torch.arange(count, device=order.device)
+    return rows.index_select(0, torch.empty_like(order).scatter_(0, order, places))
+
+
 def _collect(rows: Tensor, order: Tensor, top_k: int) -> Tensor:
     count, width = rows.shape
-    # Compiled, the gather becomes part of the sum.
-    if not torch.compiler.is_compiling() and count <= _SCATTER_MAX_ROWS:
-        slots = torch.empty_like(rows).index_copy_(0, order, rows)
-    else:
-        places = torch.arange(count, device=order.device)
-        slots = rows.index_select(0, torch.empty_like(order).scatter_(0, order, places))
     # It adds in f32 and rounds once. Naming the dtype keeps autocast from widening the result.
-    return slots.view(count // top_k, top_k, width).sum(1, dtype=rows.dtype)
+    return _unsort(rows, order).view(count // top_k, top_k, width).sum(1, dtype=rows.dtype)
+
+
+class _Unsort(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor) -> Tensor:
+        ctx.save_for_backward(order)
+        return _unsort(rows, order)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return dy.index_select(0, ctx.saved_tensors[0]), None
 
 
 class _Spread(torch.autograd.Function):
@@ -113,41 +186,53 @@ def collect(rows: Tensor, order: Tensor, top_k: int) -> Tensor:
     return run(rows, order, top_k)
 
 
-def _factors(gate_up: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-    gate, up = gate_up.chunk(2, 1)
-    return F.silu(gate), up * scale
+def unsort(rows: Tensor, order: Tensor) -> Tensor:
+    """The rows in the order of their slots."""
+    run: Callable[..., Tensor] = _Unsort.apply if torch.is_grad_enabled() else _unsort
+    return run(rows, order)
 
 
-class _ScaledSwiGLU(torch.autograd.Function):
-    """Writes the two halves of its gradient side by side, where autograd would join them."""
+def weighted_sum(slots: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
+    """For each token, the sum of its slots times their weights, computed in the weights' dtype."""
+
+    def add(terms: Tensor, factors: Tensor) -> Tensor:
+        return cast((terms * factors).sum(1, dtype=factors.dtype), dtype)
+
+    terms, factors = slots.view(*weights.shape, slots.shape[1]), weights.unsqueeze(2)
+    if weights.dtype == slots.dtype or torch.compiler.is_compiling() or len(slots) <= _FEW_ROWS:
+        return add(terms, factors)
+    # In eight pieces or more, the wider terms and their gradients take less room than the slots.
+    pieces = max(8, slots.numel() // _PIECE_MAX_ELEMENTS)
+    return torch.cat(list(map(add, terms.chunk(pieces), factors.chunk(pieces))))
+
+
+def _bias_rows(bias: Tensor, chosen: Tensor) -> Tensor:
+    return F.pad(bias, (0, 0, 0, 1)).index_select(0, chosen.clamp(max=bias.shape[0]))
+
+
+class _BiasRows(torch.autograd.Function):
+    """Sums each expert's rows with a product, where autograd's gradient would add atomically."""
 
     @staticmethod
-    def forward(ctx: Any, gate_up: Tensor, scale: Tensor) -> Tensor:
-        active, scaled = _factors(gate_up, scale)
-        ctx.save_for_backward(gate_up, scale, active, scaled)
-        return active * scaled
+    def forward(ctx: Any, bias: Tensor, chosen: Tensor) -> Tensor:
+        ctx.save_for_backward(chosen)
+        ctx.experts = bias.shape[0]
+        return _bias_rows(bias, chosen)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        gate_up, scale, active, scaled = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            # create_graph is set, and neither the saved factors nor `out` have derivatives.
-            inputs = [
-                x if x.requires_grad else x.detach().requires_grad_() for x in (gate_up, scale)
-            ]
-            return torch.autograd.grad(torch.mul(*_factors(*inputs)), inputs, dy, create_graph=True)
-        d_gate_up = torch.empty_like(gate_up)
-        (gate, up), (d_gate, d_up) = gate_up.chunk(2, 1), d_gate_up.chunk(2, 1)
-        torch.ops.aten.silu_backward.grad_input(dy * scaled, gate, grad_input=d_gate)
-        d_scaled = dy * active
-        torch.mul(d_scaled, scale, out=d_up)
-        d_scale = d_scaled.mul_(up).sum(1, keepdim=True) if ctx.needs_input_grad[1] else None
-        return d_gate_up, d_scale
+        (chosen,) = ctx.saved_tensors
+        members = (torch.arange(ctx.experts, device=dy.device)[:, None] == chosen).to(dy.dtype)
+        # Zero times NaN is NaN, so a product would carry one row's NaN to every expert. Elements
+        # that are not finite are left out of the sum, and counted in a second product.
+        with torch.autocast(dy.device.type, enabled=False):
+            finite = dy.nan_to_num(0.0, 0.0, 0.0)
+            sums = members @ finite
+            left_out = members @ finite.detach().ne_(dy.detach())
+        return sums.masked_fill(left_out > 0, torch.nan), None
 
 
-def scaled_swiglu(gate_up: Tensor, scale: Tensor) -> Tensor:
-    """silu(gate) * up * scale, for rows that hold gate and then up, and a column of scales."""
-    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        run: Callable[..., Tensor] = _ScaledSwiGLU.apply
-        return run(gate_up, scale)
-    return torch.mul(*_factors(gate_up, scale))
+def bias_rows(bias: Tensor, chosen: Tensor) -> Tensor:
+    """For each row, the bias of its expert, or zeros if that is past the last."""
+    run: Callable[..., Tensor] = _BiasRows.apply if torch.is_grad_enabled() else _bias_rows
+    return run(bias, chosen)

@@ -86,7 +86,8 @@ def patch(model: nn.Module) -> PatchReport:
     """
     Makes the model's Llama, Mistral, Qwen and Gemma norms use ovd, in place. Each keeps its
     rounding and output dtype, and runs its own code whenever ovd does not serve a call. Experts
-    that use transformers' "grouped_mm" implementation change to "ovd".
+    that use transformers' "auto" or "grouped_mm" implementation change to "ovd", if a probe shows
+    that it agrees with their own code.
     """
     report = patch_norms(model)
     report.experts, report.experts_left = _experts_choice.switch(_modules(model))
