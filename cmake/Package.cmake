@@ -11,7 +11,7 @@ endforeach()
 
 set(CPACK_GENERATOR DEB)
 set(CPACK_SOURCE_GENERATOR TGZ)
-set(CPACK_SOURCE_IGNORE_FILES "^${PROJECT_SOURCE_DIR}/(build[^/]*|dist|\\.git|\\.venv)(/|$)"
+set(CPACK_SOURCE_IGNORE_FILES "^${PROJECT_SOURCE_DIR}/(build[^/]*|dist|\\.git|\\.venv[^/]*)(/|$)"
                               "/(__pycache__|\\.[a-z]+_cache)/")
 set(CPACK_VERBATIM_VARIABLES ON)
 set(CPACK_STRIP_FILES ON)

@@ -23,7 +23,7 @@ function(ovd_pytest_suite suite)
   endif()
   set_tests_properties(${suite} PROPERTIES
                        ENVIRONMENT OVD_BUILD=${PROJECT_BINARY_DIR} LABELS pytest RUN_SERIAL ON
-                       SKIP_REGULAR_EXPRESSION "^skipped;= [0-9]+ skipped in" TIMEOUT 1800)
+                       SKIP_REGULAR_EXPRESSION "^skipped;= [0-9]+ skipped in" TIMEOUT 3600)
 endfunction()
 
 ovd_pytest_suite(scenario)

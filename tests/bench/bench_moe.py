@@ -20,7 +20,7 @@ LAYERS, LOSS_STEPS, PROMPT_TOKENS, NEW_TOKENS = 4, 4, 16, 16
 def switch(model, contender):
     ovd.torch.disable()
     ovd.torch.unpatch(model)
-    model.set_experts_implementation("ovd" if contender == EXPERTS else "grouped_mm")
+    model.set_experts_implementation("ovd" if contender == EXPERTS else None)
     if contender in (HOOKS, ALL):
         ovd.torch.enable()
     if contender == ALL:
