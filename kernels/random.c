@@ -1,7 +1,11 @@
 #include "kernels/random.h"
 
+#include <sys/param.h>
+
 #include "kernels/layout.h"
 #include "ovd_half.h"
+
+#define MAX_ROW_DRAWS 65536
 
 void random_paint_here(const struct stroke *stroke, void *data)
 {
@@ -28,6 +32,27 @@ struct painter random_painter(void *const *data)
     return (struct painter){data, .paint = random_paint_here, .move = random_move_here};
 }
 
+/*
+ * A tensor has one NaN and one infinity at most, and one of few rows often none: they hide the
+ * rest. Where elements are skipped, the row is drawn again until its odd element lies past them.
+ */
+static long long pick_odd_row(const struct stroke *stroke, long long draw)
+{
+    const struct ovd_layout *layout = &stroke->layout;
+
+    if (stroke->skipped.first >= stroke->skipped.end)
+        return stroke_pick(stroke, draw, MAX(stroke->rows, STROKE_ROW_KINDS));
+    for (long long tries = 1; tries <= MAX_ROW_DRAWS; tries++) {
+        long long row = stroke_pick(stroke, draw - 2 * tries, stroke->rows);
+
+        if (ovd_offset(layout, layout->rank - 1, row) +
+                stroke_odd_column(stroke, row) * layout->stride[layout->rank - 1] >=
+            stroke->skipped.end)
+            return row;
+    }
+    return stroke->rows - 1;
+}
+
 static void paint(const struct painter *painter, const struct ovd_operand *operand, int64_t first,
                   uint64_t seed, struct random_range range, struct offset_range skipped)
 {
@@ -44,6 +69,10 @@ static void paint(const struct painter *painter, const struct ovd_operand *opera
     if (!layout_is_unique(&operand->layout))
         stroke.layout = layout_contiguous(1, (long long[]){layout_span(&operand->layout)});
     stroke.rows = ovd_rows(&stroke.layout);
+    if (range.extreme != 0) {
+        stroke.nan_row = pick_odd_row(&stroke, 0);
+        stroke.infinity_row = pick_odd_row(&stroke, 1);
+    }
     painter->paint(&stroke,
                    (char *)painter->data[operand->index] + first * ovd_dtype_bytes(operand->dtype));
 }

@@ -6,6 +6,8 @@
 
 #include "kernels/portable.h"
 
+#define STROKE_ROW_KINDS 7
+
 /* Each row is uniform in centre ± its own radius, which lies between radius/spread and radius. */
 struct random_range {
     float centre, radius, spread;
@@ -18,7 +20,8 @@ struct stroke {
     int dtype;
     uint64_t seed, turn; /* `turn` moves the awkward kinds along the rows */
     struct random_range range;
-    struct offset_range skipped; /* these elements are left alone */
+    struct offset_range skipped;     /* these elements are left alone */
+    long long nan_row, infinity_row; /* for awkward values; each may be past the last row */
 };
 
 struct stroke_row {
@@ -47,13 +50,16 @@ PORTABLE long long stroke_pick(const struct stroke *stroke, long long draw, long
     return (long long)((random_bits(stroke->seed + 1, ~(uint64_t)draw) >> 16) % (uint64_t)count);
 }
 
-/*
- * No kind of row is hard on a sum in fp32, as equal terms would be, since such sums are allowed. A
- * tensor has one NaN and one infinity at most, and one of few rows often none: they hide the rest.
- */
+/* Where a row has its lone element, its NaN or its infinity. */
+PORTABLE long long stroke_odd_column(const struct stroke *stroke, long long row)
+{
+    return stroke_pick(stroke, row + 2, stroke->layout.size[stroke->layout.rank - 1]);
+}
+
+/* No kind of row is hard on a sum in fp32, as equal terms would be, since such sums are allowed. */
 PORTABLE struct stroke_row stroke_row_of(const struct stroke *stroke, long long number)
 {
-    enum { LARGE = 1, ZERO, TINY, ONE_SIGNED, LONE, KINDS = 7 };
+    enum { LARGE = 1, ZERO, TINY, ONE_SIGNED, LONE };
     struct random_range range = stroke->range;
     float shrink = powf(range.spread, fabsf(random_uniform(~stroke->seed, (uint64_t)number)));
     struct stroke_row row = {number, range.radius / shrink, 0, -1, -1, -1};
@@ -61,10 +67,8 @@ PORTABLE struct stroke_row stroke_row_of(const struct stroke *stroke, long long 
     if (range.extreme == 0)
         return row;
 
-    long long columns = stroke->layout.size[stroke->layout.rank - 1];
-    long long lots = stroke->rows < KINDS ? (long long)KINDS : stroke->rows;
-    long long column = stroke_pick(stroke, number + 2, columns);
-    uint64_t kind = ((uint64_t)number + stroke->turn) % KINDS;
+    long long column = stroke_odd_column(stroke, number);
+    uint64_t kind = ((uint64_t)number + stroke->turn) % STROKE_ROW_KINDS;
 
     if (kind == LARGE)
         row.radius = range.radius * range.extreme;
@@ -72,8 +76,8 @@ PORTABLE struct stroke_row stroke_row_of(const struct stroke *stroke, long long 
         row.radius = kind == ZERO ? 0 : range.radius / range.extreme / range.extreme;
     row.one_signed = kind == ONE_SIGNED;
     row.lone = kind == LONE ? column : -1;
-    row.nan = number == stroke_pick(stroke, 0, lots) ? column : -1;
-    row.infinity = number == stroke_pick(stroke, 1, lots) ? column : -1;
+    row.nan = number == stroke->nan_row ? column : -1;
+    row.infinity = number == stroke->infinity_row ? column : -1;
     return row;
 }
 

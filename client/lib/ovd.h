@@ -221,10 +221,9 @@ enum ovd_call_flag {
     OVD_CALL_WAIT = 1,         /* wait for a compile and a trial, as `first_call: wait` does */
     OVD_CALL_OR_REFERENCE = 2, /* never decline: run the reference in this process instead */
     OVD_CALL_CHECKED = 4,      /* a call that breaks the op's contract is an error, not declined */
-    OVD_CALL_WAIT_BRIEFLY =
-        8, /* under `first_call: auto`, wait up to 4 s for a class that is new */
-    /* Wait, and choose among the shipped overrides in a way that no measured time affects. */
-    OVD_CALL_REPEATABLE = 16
+    OVD_CALL_WAIT_BRIEFLY = 8, /* under `first_call: auto`, wait up to 4 s for a new class */
+    OVD_CALL_REPEATABLE = 16,  /* wait, and let no measured time rule out a shipped override */
+    OVD_CALL_RECOMPUTED = 32   /* decline it if its step declined the same call in another layout */
 };
 
 /* Set `size` in these two as well. */
@@ -265,6 +264,8 @@ struct ovd_call {
      * asked in a call that waits for its verdict.
      */
     int (*may_load)(void *context);
+    /* May be NULL. A wait for a verdict asks it every 2 s, and ends if it gives other than 0. */
+    int (*is_interrupted)(void *context);
 };
 
 enum ovd_route {
@@ -274,13 +275,19 @@ enum ovd_route {
     OVD_REFERENCE /* as OVD_LEASED, but the reference */
 };
 
+enum ovd_call_result_flag {
+    OVD_RESULT_NO_VERDICT = 1, /* an override that might have served is neither proven nor denied */
+    OVD_RESULT_OUTDATED = 2,   /* a later step might get another kernel */
+    OVD_RESULT_CHANGED = 4     /* an equal call in this step may have had another kernel */
+};
+
 struct ovd_call_result {
     size_t size;
     int64_t route;      /* enum ovd_route */
     char served_by[64]; /* empty if declined */
     char reason[32];    /* why not the first override that applies; never empty if declined */
     char detail[256];
-    int64_t changed; /* 1 if an equal call in this step may have had another kernel */
+    uint64_t flags; /* enum ovd_call_result_flag */
 };
 
 /*

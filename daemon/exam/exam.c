@@ -130,6 +130,39 @@ static int check_slice(struct rig *rig, bool repeated, struct speed *speed)
     return rc ? rig_find(rig, FINDING_WRONG, "%s", wrong.message) : inspect_strays(rig);
 }
 
+/*
+ * After a finding in a sliced exam. The whole outputs of a kernel that reads back what it wrote to
+ * a cut one depend on which slice is kept. It may be right, and only a smaller size can tell.
+ */
+static int doubt_slicing(struct rig *rig)
+{
+    const struct slicing *slicing = &rig->arena.slicing;
+    struct exam_report *report = rig->order->report;
+    enum finding finding = report->finding;
+    struct error found = *rig->err;
+    struct digests ends[2];
+    double us;
+
+    if (finding != FINDING_WRONG && finding != FINDING_UNSTEADY)
+        return found.code;
+    report->finding = FINDING_NONE;
+    for (int end = 0; end < 2; end++) {
+        rig_select(rig, end ? slicing->count - 1 : 0, true);
+        if (run_alone(rig, 0, &us))
+            return rig->err->code;
+        rig_digest(rig, true, &ends[end]);
+    }
+    for (int i = 0; i < OVD_MAX_OPERANDS; i++) {
+        if (rig_is_output(rig, i) && !slicing->is_cut[i] &&
+            memcmp(ends[0].of[i], ends[1].of[i], sizeof *ends[0].of) != 0) {
+            report->no_room = true;
+            *rig->verdict = OVD__CHILD_VERDICT__CHILD_REFUSED;
+            return error_set(rig->err, ERR_LIMIT, "it reads back an output that does not fit");
+        }
+    }
+    return rig_find(rig, finding, "%s", found.message);
+}
+
 /* The first slice of a round is the one that is repeated, so odd rounds begin with the last. */
 static int hold_round(struct rig *rig, unsigned round)
 {
@@ -144,7 +177,7 @@ static int hold_round(struct rig *rig, unsigned round)
 
         rig_select(rig, round % 2 ? count - 1 - slice : slice, visit == 0);
         if (check_slice(rig, visit == 0 && round < REPEATED_ROUNDS, &speed))
-            return rig->err->code;
+            return count > 1 ? doubt_slicing(rig) : rig->err->code;
     }
     return brief || round > 0 ? 0 : time_both(rig, &speed);
 }

@@ -109,7 +109,7 @@ static int allocate(uint64_t *size, int *fd, struct error *err)
     return cuda_check(result, "clearing the buffer", err);
 }
 
-/* Such a driver takes most code from a newer compiler, and what it refuses may well be right. */
+/* A driver that is older than NVRTC takes most of its code, and may refuse code that is right. */
 static int blame_old_driver(int rc, Ovd__ChildVerdict *verdict, struct error *err)
 {
     if (rc != ERR_DEVICE || !*old_driver)
@@ -131,8 +131,7 @@ static int load(int fd, void **code, Ovd__ChildVerdict *verdict, struct error *e
         return error_set(err, ERR_SYSTEM, "cannot map the code: %m");
 
     CUresult result = cuda.cuModuleLoadData((CUmodule *)code, image);
-    /* Recursion needs more than the driver can know of, so such code gets what a job would give it.
-     */
+    /* The driver cannot know how deep code recurses, so any with a frame gets a job's stack. */
     if (!result && footprint_read(fd, &footprint) && footprint.stack_bytes)
         cuda.cuCtxSetLimit(CU_LIMIT_STACK_SIZE, DEFAULT_STACK_BYTES);
     munmap(image, (size_t)info.st_size);

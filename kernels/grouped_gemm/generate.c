@@ -10,7 +10,9 @@
 #define TINY_LIMIT 7
 #define LARGE_WEIGHT 6
 
-/* Past the last offset. It is several tiles, and lies within the end of an input whose data repeat.
+/*
+ * The rows past the last offset, which are filled with NaN. They are several tiles, but few enough
+ * to lie in the tail of an aliased input, whose memory no other row shares.
  */
 #define MAX_UNUSED 600
 

@@ -26,7 +26,7 @@ static void test_a_step_keeps_its_kernel(void **state)
     fixture_restart(fixture);
     norm.call.step = 25;
     assert_served(&norm, OVD_LEASED, "spin");
-    assert_int_equal(norm.result.changed, 0);
+    assert_int_equal(norm.result.flags, OVD_RESULT_OUTDATED);
     norm.call.step = 1;
     assert_declined(&norm, "policy");
 }
@@ -43,11 +43,11 @@ static void test_a_denial_takes_it_and_says_so(void **state)
     operator_deny(fixture, "spin.*", NULL, 0);
     for (int i = 0; i < 2; i++) {
         assert_declined(&norm, "operator");
-        assert_int_equal(norm.result.changed, 1);
+        assert_true(norm.result.flags & OVD_RESULT_CHANGED);
     }
     norm.call.step = 2;
     assert_declined(&norm, "operator");
-    assert_int_equal(norm.result.changed, 0);
+    assert_int_equal(norm.result.flags, 0);
 }
 
 static int refuse(void *context)
@@ -91,14 +91,14 @@ static void test_the_structs_may_end_before_these_fields(void **state)
 
     norm_init(&norm, fixture->client);
     norm.call.size = offsetof(struct ovd_call, step);
-    norm.result.size = offsetof(struct ovd_call_result, changed);
+    norm.result.size = offsetof(struct ovd_call_result, flags);
     norm.call.step = 1;
-    norm.result.changed = 7;
+    norm.result.flags = 7;
     operator_set_policy(fixture, "use: reference");
     assert_declined(&norm, "policy");
     operator_set_policy(fixture, "use: auto");
     assert_comes_to_serve(&norm, OVD_LEASED, "rms_norm");
-    assert_int_equal(norm.result.changed, 7);
+    assert_int_equal(norm.result.flags, 7);
 }
 
 int main(void)

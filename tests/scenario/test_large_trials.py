@@ -115,6 +115,51 @@ def test_a_fault_anywhere_is_caught(make_daemon, code, reason, words):
     assert words in outcome.detail
 
 
+def with_backward_edits(make_daemon, edits):
+    """Starts a daemon whose one rms_norm_backward is the starter, with pieces replaced."""
+    daemon = make_daemon(trial_memory=TRIAL_MEMORY, allow_slower=True, launch_timeout="30s")
+    daemon.ovctl("override", "new", "starter", "rms_norm_backward", "--backend", "host")
+    daemon.overrides.append(daemon.folder / "starter")
+    kernel = daemon.folder / "starter/kernel.c"
+    for old, new in edits.items():
+        assert old in kernel.read_text()
+        kernel.write_text(kernel.read_text().replace(old, new))
+    return daemon.start()
+
+
+@pytest.mark.parametrize("m", [9000, 12000, 16384])
+def test_repeating_inputs_still_have_a_nan_and_an_infinity(make_daemon, m):
+    dx = "rstd[row] * (g - u * mean) + added"
+    daemon = with_backward_edits(make_daemon, {dx: f"__builtin_fmaxf({dx}, -3e38F)"})
+    outcome = warm(daemon, "rms_norm_backward", f"m={m} n=2048 dtype=f32").outcome
+    assert verdict(outcome) == ("reference", "wrong_result")
+
+
+def test_a_sum_that_is_wrong_only_at_full_size_is_caught(make_daemon):
+    term = "weight_sums[i] += gradient * u;"
+    daemon = with_backward_edits(make_daemon, {term: f"if (row < 8000) {term}"})
+    outcome = warm(daemon, "rms_norm_backward", "m=8192 n=2048 dtype=f32").outcome
+    assert verdict(outcome) == ("reference", "wrong_result")
+    assert "dweight" in outcome.detail
+
+
+def test_a_kernel_that_uses_an_output_as_scratch_is_proven_at_a_size_that_fits(make_daemon):
+    loop = "    for (int64_t row = 0; row < rows; row++) {\n        double dot"
+    each = "for (int64_t row = 0; row < rows; row++) for (int64_t i = 0; i < n; i++)"
+    scratch = "((float *)dx)[row * dx_stride + i]"
+    u = "(ovd_load(X_DTYPE, x, row * x_stride + i) * rstd[row])"
+    sums = f"""
+        {each} {scratch} = ovd_load(DY_DTYPE, dy, row * dy_stride + i) * {u};
+        {each} weight_sums[i] += {scratch};
+    """
+    edits = {"weight_sums[i] += gradient * u;": "", loop: sums + loop}
+    answer = warm(
+        with_backward_edits(make_daemon, edits), "rms_norm_backward", "m=8192 n=2048 dtype=f32"
+    )
+    assert answer.outcome.served_by != "reference", answer.outcome.detail
+    assert answer.candidates[0].proof.shrunk
+
+
 @pytest.mark.gpu
 def test_an_offset_that_wraps_at_32_bits_is_caught_under_the_defaults(make_daemon):
     daemon = with_row_code(make_daemon(faulty="wrong_row"), WRAPPED.format("x").replace("24", "30"))

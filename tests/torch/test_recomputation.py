@@ -167,6 +167,133 @@ def test_a_job_that_only_trains_takes_its_lease_at_a_later_step(use, start_daemo
     wait_until(step_is_served, "a step to be served")
 
 
+class Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return ovd.torch.rms_norm(x)
+
+
+@both_backends
+@pytest.mark.parametrize("job", ["inference in a Function", "compiled", "offloaded"])
+def test_so_does_one_whose_backward_pass_makes_no_call(use, start_daemon, device, job):
+    use(start_daemon(first_call="reference", allow_slower=True))
+    x, head = torch.randn(ROWS, N, device=device), torch.ones(N, device=device, requires_grad=True)
+    layer = times_ones(ovd.torch.rms_norm)
+    graph = compiled(layer)
+
+    def step_is_served():
+        if job == "compiled":
+            graph(x, head).sum().backward()
+        elif job == "offloaded":
+            with torch.autograd.graph.save_on_cpu():
+                out = layer(x, head)
+            out.sum().backward()
+        else:
+            Norm.apply(x)
+        return "leased" in counts()
+
+    assert not step_is_served()
+    wait_until(step_is_served, "a step to be served")
+
+
+@both_backends
+@both_kinds
+def test_a_lease_for_the_backward_pass_alone_is_taken_too(use, start_daemon, device, kind):
+    rule = {"match": {"op": "grouped_gemm", "form": "k"}, "use": "reference"}
+    daemon = use(start_daemon(rules=[rule], first_call="wait"))
+    a = torch.randn(16, 16, device=device, dtype=torch.bfloat16)
+    b = torch.randn(2, 16, 32, device=device, dtype=torch.bfloat16, requires_grad=True)
+    offs = torch.tensor([8, 16], device=device, dtype=torch.int32)
+
+    def is_refused():
+        CHECKPOINTS[kind](ovd.torch.grouped_gemm)(a, b, offs).mul(2).sum().backward()
+        return "policy" in ovd.torch.stats(reset=True)["grouped_gemm"]["reasons"]
+
+    assert is_refused()
+    daemon.change(rules=[])
+    wait_until(lambda: not is_refused(), "the gradient to follow the policy")
+
+
+@both_backends
+@both_kinds
+def test_compiling_within_a_checkpoint_does_not_end_its_step(withheld, device, kind):
+    double = compiled(lambda x: 2 * x)
+
+    def layer(x, ones):
+        first = hooked_norm(x)
+        withheld.change(use="auto", first_call="wait")
+        return (first + double(hooked_norm(x)) + hooked_norm(x)) * ones
+
+    try:
+        assert Pass(CHECKPOINTS[kind](layer), device).repeats()
+    finally:
+        withheld.change(first_call="reference")
+    assert counts() == {"stock": 6, "policy": 6}
+
+
+@both_backends
+def test_nor_does_another_threads_backward_pass(withheld, device):
+    def train_apart():
+        ovd.torch.rms_norm(torch.ones(4, 32, device=device, requires_grad=True)).sum().backward()
+
+    def layer(x, ones):
+        first = hooked_norm(x)
+        if not torch.is_grad_enabled():
+            withheld.change(use="auto")
+            assert ovd.torch.warm()
+            thread = threading.Thread(target=train_apart)
+            thread.start()
+            thread.join()
+        return (first + hooked_norm(x)) * ones
+
+    assert Pass(reentrant(layer), device).repeats()
+
+
+@both_backends
+def test_nor_does_a_pass_over_one_of_its_two_outputs(withheld, device):
+    def layer(x, *factors):
+        y = hooked_norm(x)
+        return [y * ones for ones in factors]
+
+    x = torch.randn(ROWS, N, device=device)
+    factors = [torch.ones_like(x, requires_grad=True) for _ in range(2)]
+    outputs = with_hooks(layer)(x, *factors)
+    for out, ones in zip(outputs, factors, strict=True):
+        out.backward(torch.ones_like(out))
+        assert torch.equal(ones.grad, out)
+        withheld.change(use="auto")
+        layer = with_hooks(times_ones(hooked_norm))
+        wait_until(lambda run=layer: Pass(run, device) and "leased" in counts(), "a served step")
+
+
+@both_backends
+@both_kinds
+def test_a_part_in_inference_mode_repeats(withheld, device, kind):
+    def layer(x, ones):
+        with torch.inference_mode():
+            y = hooked_norm(x)
+        return y.clone() * ones
+
+    def bring_lease():
+        withheld.change(use="auto")
+        assert ovd.torch.warm()
+
+    torch.manual_seed(0)
+    assert_old_pass_repeats(CHECKPOINTS[kind](layer), device, bring_lease)
+
+
+@both_backends
+def test_an_input_that_comes_back_in_another_layout_repeats(withheld, device):
+    x = torch.randn(8, 8, N, device=device).transpose(0, 1)
+    ones = torch.ones(8, 8, N, device=device, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda saved: saved):
+        out = with_hooks(times_ones(ovd.torch.rms_norm))(x, ones)
+    withheld.change(use="auto")
+    assert ovd.torch.warm(lambda: ovd.torch.rms_norm(x.contiguous()))
+    out.backward(torch.ones_like(out))
+    assert torch.equal(ones.grad, out)
+
+
 @both_backends
 @both_kinds
 def test_passes_that_overlap_as_in_a_pipeline_each_repeat(granting, device, kind):

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import ovd.torch
-from harness import both_backends, wait_until, within
+from harness import FAULTY, both_backends, wait_until, within
 from harness.shim import counts, norm_counts
 
 # The faulty override `unroll` compiles for minutes at this width.
@@ -114,7 +114,29 @@ def test_warm_does_not_wait_for_a_trial_that_cannot_fit(use, start_daemon, devic
     assert counts() == {"stock": 1, "pending": 1, "leased": 1}
 
 
-def test_nor_for_a_compiler_that_is_missing(use, start_daemon):
+def test_nor_is_it_true_if_one_override_is_denied_and_the_next_cannot_fit(use, make_daemon):
+    daemon = make_daemon(
+        allow_slower=True, trial_memory="4KiB", use=["fault.host", "rms_norm.host"]
+    )
+    daemon.overrides.append(FAULTY / "fault.host")
+    use(daemon.start()).ovctl("deny", "add", "fault.host")
+    assert not ovd.torch.warm(lambda: ovd.torch.rms_norm(torch.ones(8, 64)))
+
+
+def test_ctrl_c_ends_a_wait(run_script, start_daemon):
+    source = f"""
+        import signal, threading, torch, ovd.torch
+
+        ovd.torch.enable()
+        threading.Timer(1, signal.raise_signal, [signal.SIGINT]).start()
+        ovd.torch.warm(lambda: ovd.torch.rms_norm(torch.ones(8, {SLOW_N})), timeout=600)
+    """
+    daemon = start_daemon(faulty="unroll", compile_timeout="10m")
+    assert "KeyboardInterrupt" in run_script(source, daemon).stderr
+    assert daemon.connect().status().compiling
+
+
+def test_warm_does_not_wait_for_a_compiler_that_is_missing(use, start_daemon):
     use(start_daemon(env={"OVD_CC": "/nonexistent/cc"}))
     with within(30):
         assert not ovd.torch.warm(lambda: ovd.torch.rms_norm(torch.ones(8, 64)), timeout=600)

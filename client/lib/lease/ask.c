@@ -139,7 +139,7 @@ static int put(struct task *task, struct connection *connection, void *context)
 }
 
 /* A long wait is a series of short ones, so that a frozen daemon is soon found out. */
-static int converse(struct task *task, struct question *question)
+static int converse(struct task *task, struct question *question, const struct ovd_call *call)
 {
     uint64_t deadline_ns = task->deadline_ns;
     int rc;
@@ -153,7 +153,8 @@ static int converse(struct task *task, struct question *question)
         rc = client_perform(task, put, question);
     } while (!rc && question->terms.reply->body_case == OVD__REPLY__BODY_LEASE &&
              question->terms.reply->lease->waiting &&
-             clock_ms_until(deadline_ns) > ASK_LEAST_WAIT_MS);
+             clock_ms_until(deadline_ns) > ASK_LEAST_WAIT_MS &&
+             !(call && call->is_interrupted && call->is_interrupted(call->context)));
     task->deadline_ns = deadline_ns;
     return rc;
 }
@@ -188,7 +189,8 @@ static void load_code(struct lease *lease, const struct exchange_terms *answer,
         lease->recheck_ns = 0;
         return;
     }
-    if (rc == ERR_NOT_FOUND && call && call->may_load && !call->may_load(call->context)) {
+    if (rc == ERR_NOT_FOUND && call && call->may_load && !(terms.flags & OVD_CALL_WAIT) &&
+        !call->may_load(call->context)) {
         lease_decline(&lease->result, REASON_PENDING,
                       "loading its code would wait for another stream");
         lease->recheck_ns = clock_after_ms(PENDING_RECHECK_MS);
@@ -267,6 +269,8 @@ static void take_answer(struct lease *lease, const struct question *question, bo
         lease_decline(&lease->result, DECLINED_FROZEN, "its override may no longer serve it");
     else if (allowed && lease->result.route == OVD_LEASED)
         load_code(lease, &question->terms, terms);
+    if (lease->pending || message->blocked)
+        lease->result.flags |= OVD_RESULT_NO_VERDICT;
 }
 
 int ask_for(struct task *task, struct lease *lease, struct ask_terms terms)
@@ -278,12 +282,12 @@ int ask_for(struct task *task, struct lease *lease, struct ask_terms terms)
     encode(&question, lease, terms.flags);
     lease->repeatable = question.ask.repeatable;
 
-    int rc = converse(task, &question);
+    int rc = converse(task, &question, terms.call);
     bool allowed = !rc && is_allowed(client, question.terms.reply->lease, &instead);
     if (!allowed && instead) {
         /* It is in a frozen record, which never changes. */
         question.ask.only = (char *)instead;
-        rc = converse(task, &question);
+        rc = converse(task, &question, terms.call);
         allowed = !rc && is_allowed(client, question.terms.reply->lease, &instead);
     }
     if (rc && !take_refusal(lease, &question, &task->err)) {
@@ -317,7 +321,7 @@ bool ask_if_allowed(struct task *task, struct lease *lease, uint64_t *generation
     question.request.check_lease = &check;
 
     bool allowed =
-        present && !converse(task, &question) && question.terms.reply->lease_checked->allowed;
+        present && !converse(task, &question, NULL) && question.terms.reply->lease_checked->allowed;
     if (allowed)
         *generation = question.terms.reply->lease_checked->generation;
     forget_reply(&question.terms);

@@ -13,7 +13,7 @@
 struct ask_terms {
     uint64_t flags;              /* enum ovd_call_flag */
     bool capturing;              /* so no code may be loaded */
-    const struct ovd_call *call; /* whose `may_load` is to be asked, or NULL */
+    const struct ovd_call *call; /* whose callbacks are to be asked, or NULL */
 };
 
 /* Shows the daemon the ledger, unless this connection has. A client_attempt. */

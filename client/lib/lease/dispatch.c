@@ -9,11 +9,11 @@
 
 #define KNOWN_FLAGS                                                                     \
     (OVD_CALL_WAIT | OVD_CALL_OR_REFERENCE | OVD_CALL_CHECKED | OVD_CALL_WAIT_BRIEFLY | \
-     OVD_CALL_REPEATABLE)
+     OVD_CALL_REPEATABLE | OVD_CALL_RECOMPUTED)
 
 /* The sizes of the structs in programs that were built before they had these fields. */
 #define LEAST_CALL_BYTES offsetof(struct ovd_call, step)
-#define LEAST_RESULT_BYTES offsetof(struct ovd_call_result, changed)
+#define LEAST_RESULT_BYTES offsetof(struct ovd_call_result, flags)
 
 static int launch(struct task *task, const struct lease *lease, const struct ovd_call *call)
 {
@@ -73,10 +73,10 @@ static int serve_override(struct task *task, const struct ovd_call *call, const 
         (call->step ? step_obtain_lease : obtain_lease)(task, call, form, kind, &lease, result);
 
     if (!rc && lease) {
-        int64_t changed = result->changed;
+        uint64_t flags = result->flags;
 
         *result = lease->result;
-        result->changed = changed;
+        result->flags |= flags;
         if (result->route != OVD_DECLINED)
             rc = serve(task, lease, call, result);
         else if (lease->record)

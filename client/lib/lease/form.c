@@ -119,3 +119,29 @@ bool form_equal(const struct form *a, const struct form *b)
 {
     return a->hash == b->hash && memcmp(a, b, bytes_of((size_t)a->tensor_count)) == 0;
 }
+
+/* It may wrap, since a form's sizes have not been checked. */
+static uint64_t count_elements(const struct ovd_layout *layout)
+{
+    uint64_t count = 1;
+
+    for (int i = 0; i < layout->rank; i++)
+        count *= (uint64_t)layout->size[i];
+    return count;
+}
+
+bool form_equal_but_for_layout(const struct form *a, const struct form *b)
+{
+    size_t first = offsetof(struct form, context);
+
+    if (memcmp((const char *)a + first, (const char *)b + first, bytes_of(0) - first) != 0)
+        return false;
+    for (int i = 0; i < a->tensor_count; i++) {
+        const struct ovd_operand *one = &a->tensors[i], *other = &b->tensors[i];
+
+        if (strcmp(one->name, other->name) != 0 || one->dtype != other->dtype ||
+            count_elements(&one->layout) != count_elements(&other->layout))
+            return false;
+    }
+    return true;
+}

@@ -27,3 +27,6 @@ int form_of_call(struct task *task, const struct ovd_call *call, uint64_t contex
                  struct form *form);
 
 bool form_equal(const struct form *a, const struct form *b);
+
+/* Of each tensor, it compares only the name, the dtype and the number of elements. */
+bool form_equal_but_for_layout(const struct form *a, const struct form *b);

@@ -45,7 +45,8 @@ static bool can_run(struct task *task, const struct lease *lease, const struct o
     bool present = presence_may_ask(&client->lessee->presence, &client->target, task->began_ns);
     if (!present)
         lease_decline(result, DECLINED_NO_DAEMON, client->lessee->presence.why);
-    result->changed |= call->step && !present;
+    if (call->step && !present)
+        result->flags |= OVD_RESULT_CHANGED;
     pthread_mutex_unlock(&client->lock);
     return present;
 }
@@ -257,7 +258,8 @@ int isolated_run(struct task *task, const struct lease *lease, const struct ovd_
         give_up(client, refusal, result);
     else if (!rc)
         take_outcome(client, &outcome, result);
-    result->changed |= call->step && strcmp(result->served_by, lease->result.served_by) != 0;
+    if (call->step && strcmp(result->served_by, lease->result.served_by) != 0)
+        result->flags |= OVD_RESULT_CHANGED;
     if (!rc && result->route != OVD_DECLINED)
         rc = copy_out(task, lease, call, &staging);
 

@@ -37,7 +37,7 @@ int obtain_lease(struct task *task, const struct ovd_call *call, const struct fo
                  const struct site_kind *kind, struct lease **lease, struct ovd_call_result *result)
 {
     ovd_client *client = task->client;
-    struct ask_terms terms = {call->flags, .call = call->flags & OVD_CALL_WAIT ? NULL : call};
+    struct ask_terms terms = {call->flags, .call = call};
 
     pthread_mutex_lock(&client->lock);
     struct lease *held = cache_find(&client->lessee->cache, form);

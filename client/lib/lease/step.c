@@ -8,12 +8,29 @@
 /* With the lock held. */
 static struct lease *take(const struct pin *pin, uint64_t step, struct ovd_call_result *result)
 {
-    result->changed = step <= pin->changed_until;
+    if (step <= pin->changed_until)
+        result->flags |= OVD_RESULT_CHANGED;
     return lease_hold(pin->lease);
 }
 
+/* A tensor that was offloaded meanwhile may come back with other strides. With the lock held. */
+static struct pin *find_declined_in_any_layout(struct cache *cache, const struct form *form,
+                                               uint64_t step)
+{
+    struct lease *each;
+
+    TAILQ_FOREACH (each, &cache->by_age, age_link) {
+        struct pin *pin = pins_find(each->pins, step);
+
+        if (pin && pin->lease->result.route == OVD_DECLINED &&
+            form_equal_but_for_layout(form, &each->form))
+            return pin;
+    }
+    return NULL;
+}
+
 /* The step's lease, or NULL. Unless *is_current, it may have been denied since. */
-static struct lease *find(struct task *task, const struct form *form, uint64_t step,
+static struct lease *find(struct task *task, const struct ovd_call *call, const struct form *form,
                           bool *is_current, struct ovd_call_result *result)
 {
     ovd_client *client = task->client;
@@ -21,9 +38,14 @@ static struct lease *find(struct task *task, const struct form *form, uint64_t s
 
     pthread_mutex_lock(&client->lock);
     struct lease *cached = cache_find(&client->lessee->cache, form);
-    struct pin *pin = cached ? pins_find(cached->pins, step) : NULL;
+    struct pin *pin = cached ? pins_find(cached->pins, call->step) : NULL;
+    if (pin && (lessee_standing(client, cached, 0, task->began_ns) != STANDING_GOOD ||
+                !lease_has_same_kernel(cached, pin->lease)))
+        result->flags |= OVD_RESULT_OUTDATED;
+    if (!pin && call->flags & OVD_CALL_RECOMPUTED)
+        pin = find_declined_in_any_layout(&client->lessee->cache, form, call->step);
     if (pin) {
-        lease = take(pin, step, result);
+        lease = take(pin, call->step, result);
         *is_current = lease->result.route == OVD_DECLINED ||
                       pin->generation == presence_generation(&client->lessee->presence,
                                                              &client->target, task->began_ns);
@@ -62,7 +84,7 @@ int step_obtain_lease(struct task *task, const struct ovd_call *call, const stru
                       struct ovd_call_result *result)
 {
     bool is_current = false;
-    struct lease *known = find(task, form, call->step, &is_current, result);
+    struct lease *known = find(task, call, form, &is_current, result);
 
     *lease = known;
     if (is_current)
@@ -77,8 +99,8 @@ int step_obtain_lease(struct task *task, const struct ovd_call *call, const stru
     }
     if (!rc && *lease)
         *lease = settle(task->client, call->step, known, *lease, generation, result);
-    else
-        result->changed = known != NULL;
+    else if (known)
+        result->flags |= OVD_RESULT_CHANGED;
     lease_drop(known);
     return rc;
 }

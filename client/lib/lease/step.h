@@ -3,7 +3,7 @@
 
 #include "client/lib/lease/lease.h"
 
-/* As obtain_lease. Sets result->changed if the step has lost the kernel that it began with. */
+/* As obtain_lease. Sets OVD_RESULT_OUTDATED and OVD_RESULT_CHANGED in result->flags. */
 int step_obtain_lease(struct task *task, const struct ovd_call *call, const struct form *form,
                       const struct site_kind *kind, struct lease **lease,
                       struct ovd_call_result *result);

@@ -62,9 +62,9 @@ def _places(x: Tensor) -> list[int]:
 
 def _may_recompute() -> bool:
     """Whether this may be a checkpoint's first or second run. shim/steps.cpp has the reasons."""
-    return bool(
+    return not torch.is_inference_mode_enabled() and bool(
         torch._C._current_graph_task_id() >= 0
-        or (not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled())
+        or not torch._C._is_fwd_grad_enabled()
         or torch._C._autograd._top_saved_tensors_default_hooks(False)
     )
 

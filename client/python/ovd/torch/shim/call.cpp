@@ -4,11 +4,20 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/DeviceGuard.h>
+#include <unistd.h>
 
 #include <chrono>
 
 #include "steps.h"
 #include "streams.h"
+
+/* Python's stable C interface, whose headers need not be installed. */
+extern "C" {
+int PyGILState_Ensure();
+void PyGILState_Release(int state);
+int PyOS_InterruptOccurred();
+void PyErr_SetInterrupt();
+}
 
 namespace shim
 {
@@ -130,6 +139,20 @@ int Call::may_load(void *context) noexcept
     }
 }
 
+/* Ctrl-C ends a wait. Asking clears the signal, so it is set again for Python to raise. */
+static int is_interrupted(void *) noexcept
+{
+    /* Only the main thread hears signals. */
+    if (gettid() != getpid())
+        return 0;
+
+    int state = PyGILState_Ensure(), interrupted = PyOS_InterruptOccurred();
+    if (interrupted)
+        PyErr_SetInterrupt();
+    PyGILState_Release(state);
+    return interrupted;
+}
+
 /* Under warm() a call waits for its verdict, so that the backward pass is that of a served call. */
 static int dispatch_while_warming(ovd_call &call, int64_t left_ms, ovd_call_result &result)
 {
@@ -147,20 +170,13 @@ static int dispatch_while_warming(ovd_call &call, int64_t left_ms, ovd_call_resu
 int Call::dispatch(uint64_t flags, const char *unwanted, ovd_call_result &result)
 {
     bool deterministic = at::globalContext().deterministicAlgorithms();
-    ovd_call call = {sizeof call,
-                     tally_.op,
-                     views_,
-                     view_count_,
-                     scalars_,
-                     scalar_count_,
-                     OVD_HOST,
-                     nullptr,
-                     allocate,
-                     this,
-                     unwanted,
-                     flags,
-                     steps::of_call(deterministic),
-                     may_load};
+    steps::Place place = steps::of_call(deterministic);
+    ovd_call call = {
+        sizeof call, tally_.op, views_,
+        view_count_, scalars_,  scalar_count_,
+        OVD_HOST,    nullptr,   allocate,
+        this,        unwanted,  flags | place.flags | (deterministic ? OVD_CALL_REPEATABLE : 0),
+        place.step,  may_load,  is_interrupted};
     int64_t warming_ms = session_warming().left_us.load(std::memory_order_relaxed) / 1000;
     c10::OptionalDeviceGuard guard;
 
@@ -169,8 +185,6 @@ int Call::dispatch(uint64_t flags, const char *unwanted, ovd_call_result &result
         call.gpu = static_cast<unsigned char>(device_.index());
         call.stream = streams::current(device_);
     }
-    /* A lease that comes too late for a step's first call is of no use before the next step. */
-    call.flags |= deterministic ? OVD_CALL_REPEATABLE : call.step ? OVD_CALL_WAIT_BRIEFLY : 0;
     result.size = sizeof result;
 
     int rc = warming_ms > 0 && !deterministic
@@ -180,6 +194,8 @@ int Call::dispatch(uint64_t flags, const char *unwanted, ovd_call_result &result
         session_record(tally_, result, deterministic);
     else
         obstacle_ = ovd_last_error();
+    if (!rc && call.step && !deterministic)
+        steps::after_call(result.flags & OVD_RESULT_OUTDATED);
     if (rc == OVD_ERR_DEVICE)
         session_report_faults();
     return rc;

@@ -46,9 +46,8 @@ static void add_scales(Call &call, const Optional &scale_a, const Optional &scal
     call.tensor("scale_b", scale_b);
 }
 
-/* Undefined if ovd has served the call, with an override or, where aten has no such op, the
- * reference. */
-static at::Tensor serve_or_leave(Call &call, const Product &product, bool is_plain)
+/* Gives aten's result, or none if an override or the reference has written the call's output. */
+static Optional serve_or_leave(Call &call, const Product &product, bool is_plain)
 {
     Stock stock = is_plain ? stock_for(product) : Stock::NONE;
 
@@ -58,7 +57,7 @@ static at::Tensor serve_or_leave(Call &call, const Product &product, bool is_pla
                                                                 stock == Stock::LOOP)
                                                      : nullptr))
         return stock_product(product, stock);
-    return {};
+    return std::nullopt;
 }
 
 static void run_into(at::Tensor &out, const at::Tensor &a, const at::Tensor &b,
@@ -66,7 +65,7 @@ static void run_into(at::Tensor &out, const at::Tensor &a, const at::Tensor &b,
                      const Optional &scale_a, const Optional &scale_b)
 {
     Call call(tally, a);
-    at::Tensor stock;
+    Optional stock;
 
     prepare_to_write(out);
     add_inputs(call, a, b, offs, counts);
@@ -80,10 +79,10 @@ static void run_into(at::Tensor &out, const at::Tensor &a, const at::Tensor &b,
         /* aten needs room for a second output, and the reference does not. */
         call.run();
     }
-    if (stock.defined()) {
+    if (stock) {
         at::AutoDispatchBelowADInplaceOrView guard;
 
-        out.copy_(stock);
+        out.copy_(*stock);
     }
 }
 
@@ -104,9 +103,9 @@ static at::Tensor run(const at::Tensor &a, const at::Tensor &b, const Optional &
         call.output("out", out, out_dtype, sizes, sizes);
     }
 
-    at::Tensor stock =
+    Optional stock =
         serve_or_leave(call, {a, b, offs, scale_a, scale_b, out_dtype}, !is_given(counts));
-    return stock.defined() ? stock : out;
+    return stock.value_or(out);
 }
 
 at::Tensor offer_as_aten(Call &call, const at::Tensor &a, const at::Tensor &b, const Optional &offs,

@@ -1,5 +1,6 @@
 #include "grouped_gemm_stock.h"
 
+#include <ATen/Context.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/_grouped_mm_compositeexplicitautograd_dispatch.h>
 #include <ATen/ops/arange.h>
@@ -125,8 +126,7 @@ static at::Tensor zero_unused(const at::Tensor &out, int64_t dim, const at::Tens
     return out;
 }
 
-/* With offsets that aten takes. Its compiled kernels are called, whatever has been put in their
- * place. */
+/* Calls aten's compiled kernels, and not a hook. The offsets must be ones that aten takes. */
 static at::Tensor multiply(const Product &product, [[maybe_unused]] Stock stock)
 {
     const auto &[a, b, offs, scale_a, scale_b, out_dtype] = product;
@@ -156,6 +156,8 @@ at::Tensor stock_product(const Product &product, Stock stock)
     at::AutoDispatchBelowADInplaceOrView guard;
     int64_t divided = a.dim() == 3 ? b.size(-1) : a.size(b.dim() == 3 ? 0 : 1);
     Optional ordered;
+    /* ovd's function multiplies f32 in f32, whatever the job has allowed aten. */
+    at::NoTF32Guard no_tf32;
 
     if (is_given(offs))
         ordered = std::get<0>(offs->clamp(0, std::min<int64_t>(divided, INT32_MAX)).cummax(0));

@@ -45,7 +45,8 @@ static bool is_unsettled(const ovd_call_result &result)
     std::string_view reason = result.reason;
 
     return (result.route == OVD_DECLINED || result.route == OVD_REFERENCE) &&
-           (reason == "pending" || reason == "no_daemon" || reason == "trouble");
+           (result.flags & OVD_RESULT_NO_VERDICT || reason == "pending" || reason == "no_daemon" ||
+            reason == "trouble");
 }
 
 void session_record(Tally &tally, const ovd_call_result &result, bool deterministic)
@@ -60,11 +61,10 @@ void session_record(Tally &tally, const ovd_call_result &result, bool determinis
                       "ovd leaves a shape to PyTorch that another run or rank may serve: ",
                       result.detail);
     }
-    if (result.changed)
+    if (result.flags & OVD_RESULT_CHANGED)
         warn_once(told_of_change,
                   "ovd has had to change a kernel that was in use, so a recomputation or a "
-                  "deterministic run "
-                  "may not give the same bits: ",
+                  "deterministic run may not give the same bits: ",
                   result.detail);
     if (result.route == OVD_ISOLATED && std::strstr(result.detail, "fault report"))
         warn_once(told_of_report,

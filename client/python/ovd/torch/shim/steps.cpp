@@ -2,42 +2,46 @@
  * Autograd numbers the nodes that each thread makes. A step is a run of those numbers, and a call
  * in a backward pass belongs to the step of the node that is running. That is the step of the
  * forward pass that it recomputes, provided that no step begins inside a checkpoint. So one begins
- * only at a call that is outside any, or where a backward pass shows that a graph ended.
+ * only when its thread is seen to be outside any.
  */
 #include "steps.h"
 
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/SequenceNumber.h>
+#include <ATen/record_function.h>
 #include <c10/core/AutogradState.h>
 #include <pthread.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include <chrono>
 #include <deque>
 #include <mutex>
+
+#include "ovd.h"
 
 namespace shim::steps
 {
 
-/* A graph that is older than this many steps is taken to be of the latest. */
+using Clock = std::chrono::steady_clock;
+
+/* The starts of steps that are remembered. */
 constexpr size_t MAX_STARTS = 1 << 16;
+
+/* An observer slows PyTorch's ops, and a step with no daemon is always outdated. */
+constexpr std::chrono::milliseconds OBSERVER_REST(100);
 
 struct Start {
     uint64_t thread, first_node, step;
-};
-
-/* Of the nodes in a backward pass that one thread made. */
-struct GraphEnd {
-    uint64_t thread, end_node;
 };
 
 /* What threads share. It is never destroyed, as they may outlive the exit handlers. */
 struct Shared {
     std::mutex lock;
     std::deque<Start> starts;
-    GraphEnd last_graph = {};
-    std::atomic<uint64_t> passes{0};    /* that have ended */
     std::atomic<uint64_t> latest{1};    /* step */
     std::atomic<uint64_t> last_used{0}; /* the latest step that a call has had */
+    std::atomic<uint64_t> outdated{0};  /* the latest step that a call has found outdated */
+    std::atomic<bool> recomputes_inference{false};
 };
 
 static Shared &shared = *new Shared; // NOLINT(cert-err58-cpp)
@@ -48,10 +52,11 @@ static Shared &shared = *new Shared; // NOLINT(cert-err58-cpp)
 /* A thread's forward passes. */
 static thread_local struct {
     uint64_t step = 0;
-    uint64_t passes = 0;        /* as many had ended at its last call */
     uint64_t next_node = 0;     /* at its last call */
     bool had_hooks = false;     /* likewise */
     bool deterministic = false; /* when its step began */
+    at::CallbackHandle observer = 0;
+    Clock::time_point next_observer;
 } forward;
 
 /* The outermost backward pass that a thread has made a call in. */
@@ -61,21 +66,23 @@ static thread_local struct {
     uint64_t step = 0; /* of the last such call */
 } backward;
 
-/* Checkpoints that are not reentrant set these. */
+/* A checkpoint that is not reentrant runs under hooks for saved tensors. */
 static bool has_hooks()
 {
     return !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
 }
 
 /*
- * A reentrant checkpoint is an autograd.Function, and so is a compiled graph. Only those turn off
- * forward-mode gradients, apart from inference mode.
+ * A reentrant checkpoint is an autograd.Function, and so is a compiled graph. A Function turns off
+ * forward-mode gradients. So does inference mode, which is taken to be outside any Function until
+ * the job has shown otherwise.
  */
 static bool may_be_in_checkpoint()
 {
     const c10::AutogradState &state = c10::AutogradState::get_tls_state();
 
-    return has_hooks() || (!state.get_fw_grad_mode() && !state.get_inference_mode());
+    return has_hooks() || (!state.get_fw_grad_mode() &&
+                           (!state.get_inference_mode() || shared.recomputes_inference));
 }
 
 static bool is_in_backward()
@@ -85,12 +92,15 @@ static bool is_in_backward()
 
 static void begin(uint64_t first_node, uint64_t step, bool deterministic)
 {
+    Start start = {at::RecordFunction::currentThreadId(), forward.step ? first_node : 0, step};
     std::lock_guard guard(shared.lock);
 
+    if (!shared.starts.empty() && shared.starts.back().thread == start.thread &&
+        shared.starts.back().first_node == start.first_node)
+        shared.starts.pop_back();
     if (shared.starts.size() == MAX_STARTS)
         shared.starts.pop_front();
-    shared.starts.push_back(
-        {at::RecordFunction::currentThreadId(), forward.step ? first_node : 0, step});
+    shared.starts.push_back(start);
     forward.step = step;
     forward.deterministic = deterministic;
 }
@@ -102,47 +112,64 @@ void begin_next()
               at::globalContext().deterministicAlgorithms());
 }
 
-/*
- * After a backward pass, the checkpoint of the thread's last call has ended. A Function's one node
- * is older than its calls. With hooks a checkpoint has later nodes too, and where those end is
- * known only if the pass was over that very graph: in a pipeline it may have been over an older
- * one.
- */
-static void begin_after_pass(bool deterministic)
+/* Autograd's threads get copies of an observer, and PyTorch may put back an older list of them. */
+static bool is_observing()
 {
-    uint64_t first_node = forward.next_node;
+    return std::ranges::count(at::get_record_function_tls_().sorted_tls_callbacks_,
+                              forward.observer, &at::RecordFunctionCallbacksEntry::handle_);
+}
 
-    if (forward.had_hooks) {
-        std::lock_guard guard(shared.lock);
+/*
+ * PyTorch calls this as each op or Function starts. The compiler turns forward-mode gradients on
+ * for some ops of its own, so only the start of a Function shows that the last one has ended.
+ */
+static std::unique_ptr<at::ObserverContext> observe(const at::RecordFunction &starting)
+{
+    if (may_be_in_checkpoint() || is_in_backward() || !is_observing() ||
+        (!forward.had_hooks && starting.operator_name()))
+        return nullptr;
+    at::removeCallback(forward.observer);
+    if (!forward.deterministic)
+        begin(starting.seqNr() >= 0 ? starting.seqNr() : at::sequence_number::peek(),
+              ++shared.latest, false);
+    return nullptr;
+}
 
-        if (shared.last_graph.thread != at::RecordFunction::currentThreadId() ||
-            shared.last_graph.end_node < first_node)
-            return;
-        first_node = shared.last_graph.end_node;
-    }
-    begin(first_node, ++shared.latest, deterministic);
+/* A job may make all its calls inside checkpoints, so other ops must show when it is outside. */
+void after_call(bool is_outdated)
+{
+    if (is_outdated)
+        shared.outdated = shared.latest.load();
+    if (shared.outdated.load(std::memory_order_relaxed) < forward.step || is_in_backward() ||
+        !may_be_in_checkpoint() || Clock::now() < forward.next_observer || is_observing())
+        return;
+    forward.next_observer = Clock::now() + OBSERVER_REST;
+    forward.observer = at::addThreadLocalCallback(
+        at::RecordFunctionCallback(observe).scopes({at::RecordScope::FUNCTION}));
 }
 
 /* In deterministic mode a step never ends by itself, since when a lease comes is chance. */
-static uint64_t of_forward_call(bool deterministic)
+static Place of_forward_call(bool deterministic)
 {
     bool is_outside = !may_be_in_checkpoint(), may_end = !deterministic || !forward.deterministic;
-    uint64_t passes = shared.passes.load(std::memory_order_acquire), before = forward.step;
+    bool is_inference = c10::AutogradState::get_tls_state().get_inference_mode();
     uint64_t next_node = at::sequence_number::peek();
 
+    /* Inference mode may hide a Function, whose node was made since the last call. */
     if (!forward.step)
         begin(0, deterministic ? shared.latest.load() : ++shared.latest, deterministic);
-    else if (may_end && passes != forward.passes)
-        begin_after_pass(deterministic);
-    if (may_end && is_outside && forward.step == before &&
-        (deterministic || forward.step <= shared.last_used.load(std::memory_order_relaxed)))
-        begin(next_node, ++shared.latest, deterministic);
-    forward.passes = passes;
+    else if (may_end && is_outside &&
+             (deterministic || forward.step <= shared.last_used.load(std::memory_order_relaxed)))
+        begin(is_inference && !forward.had_hooks ? forward.next_node : next_node, ++shared.latest,
+              deterministic);
     forward.next_node = next_node;
     forward.had_hooks = has_hooks();
-    return is_outside && !deterministic ? 0 : forward.step;
+    if (is_outside)
+        return {deterministic || is_inference ? forward.step : 0};
+    return {forward.step, OVD_CALL_WAIT_BRIEFLY};
 }
 
+/* 0 if its thread has made no call, which leaves nothing to recompute. */
 static uint64_t step_of(const torch::autograd::Node &node)
 {
     std::lock_guard guard(shared.lock);
@@ -151,66 +178,58 @@ static uint64_t step_of(const torch::autograd::Node &node)
         if (start->thread == node.thread_id() && start->first_node <= node.sequence_nr())
             return start->step;
     }
-    return shared.latest;
+    return 0;
 }
 
-static void note_end(GraphEnd graph)
-{
-    std::lock_guard guard(shared.lock);
-
-    shared.last_graph = graph;
-    shared.passes++;
-}
-
-/* The callback has the modes of whoever began the pass, which may itself be inside a checkpoint. */
-static std::shared_ptr<std::atomic<bool>> watch_pass(const torch::autograd::Node &running)
+/* The pass holds the flag, so one that ends in an exception drops it. */
+static std::shared_ptr<std::atomic<bool>> watch_pass()
 {
     auto has_ended = std::make_shared<std::atomic<bool>>(false);
-    GraphEnd graph = {running.thread_id(), running.sequence_nr() + 1};
 
-    /* These leave out the root. A leaf's node has the highest number, which wraps to 0. */
-    for (const auto &node : *torch::autograd::get_current_graph_task_nodes_in_graph()) {
-        if (node->thread_id() == graph.thread)
-            graph.end_node = std::max(graph.end_node, node->sequence_nr() + 1);
-    }
-    torch::autograd::Engine::get_default_engine().queue_callback([has_ended, graph] {
-        *has_ended = true;
-        if (!may_be_in_checkpoint())
-            note_end(graph);
-    });
+    torch::autograd::Engine::get_default_engine().queue_callback(
+        [has_ended] { *has_ended = true; });
     return has_ended;
 }
 
-static uint64_t of_backward_call()
+static uint64_t step_in_backward()
 {
     int task = torch::autograd::get_current_graph_task_id();
-    uint64_t thread = at::RecordFunction::currentThreadId();
     auto node = torch::autograd::get_current_node();
 
     /* Compiled autograd runs a whole pass with no nodes, on the thread that asked for it. */
-    if (!node) {
-        note_end({thread, at::sequence_number::peek()});
-        return forward.step ? forward.step : shared.latest.load();
-    }
+    if (!node)
+        return forward.step;
     if (task != backward.task) {
         auto outer_has_ended = backward.has_ended.lock();
 
         /* A reentrant checkpoint runs a pass of its own, over the nodes that it has just made. */
-        if (outer_has_ended && !*outer_has_ended && node->thread_id() == thread)
+        if (outer_has_ended && !*outer_has_ended &&
+            node->thread_id() == at::RecordFunction::currentThreadId())
             return backward.step;
         backward.task = task;
-        backward.has_ended = watch_pass(*node);
+        backward.has_ended = watch_pass();
     }
     return backward.step = step_of(*node);
 }
 
-uint64_t of_call(bool deterministic)
+static Place of_backward_call(bool deterministic)
 {
-    uint64_t step = is_in_backward() ? of_backward_call() : of_forward_call(deterministic);
+    uint64_t step = step_in_backward();
 
-    if (step > shared.last_used.load(std::memory_order_relaxed))
-        shared.last_used = step;
-    return step;
+    if (c10::AutogradState::get_tls_state().get_inference_mode())
+        shared.recomputes_inference = true;
+    return {step || !deterministic ? step : shared.latest.load(),
+            OVD_CALL_WAIT_BRIEFLY | OVD_CALL_RECOMPUTED};
+}
+
+Place of_call(bool deterministic)
+{
+    Place place =
+        is_in_backward() ? of_backward_call(deterministic) : of_forward_call(deterministic);
+
+    if (place.step > shared.last_used.load(std::memory_order_relaxed))
+        shared.last_used = place.step;
+    return place;
 }
 
 } // namespace shim::steps

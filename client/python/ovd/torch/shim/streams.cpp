@@ -48,7 +48,8 @@ void *current([[maybe_unused]] c10::Device device)
     return stream;
 }
 
-/* The question fails for the default stream while one that it would wait for is being captured. */
+/* The driver refuses this for the default stream while one that it would wait for is being
+ * captured. */
 static bool is_capturing(void *stream)
 {
     static const auto get_status = driver<void *, int *>("cuStreamIsCapturing");
@@ -74,7 +75,7 @@ static bool is_busy(void *stream)
     return !is_capturing(stream) && query(stream) == NOT_READY;
 }
 
-/* Meanwhile this thread's questions spoil no other thread's capture. */
+/* Meanwhile this thread's queries of streams spoil no other thread's capture. */
 class RelaxedCapture
 {
   public:
@@ -96,11 +97,14 @@ class RelaxedCapture
         exchange_mode(&mode_);
     }
 
-    int mode_ = 2;
+    static constexpr int CAPTURE_MODE_RELAXED = 2;
+    int mode_ = CAPTURE_MODE_RELAXED;
 };
 
-/* A pool hands its streams out in turn. The driver's own question about a whole context spoils any
- * capture. */
+/*
+ * Querying a whole context would spoil any capture, so each stream is queried. A pool hands its
+ * streams out in turn, which lists them.
+ */
 static std::vector<void *> list_streams(c10::Device device)
 {
     c10::impl::VirtualGuardImpl pools(device.type());
