@@ -26,7 +26,7 @@ def deep_gemm(splits):
         return "absent"
     import deep_gemm as library
 
-    # ovd's kernels start early too.
+    # Its calls may then overlap, which is its best case.
     library.set_pdl(True)
     outer = (splits,) if splits else ()
 

@@ -62,7 +62,7 @@ def deep_gemm(case):
         return "needs padding"
     import deep_gemm as library
 
-    # ovd's kernel starts early too.
+    # Its calls may then overlap, which is its best case.
     library.set_pdl(True)
     owners = torch.arange(len(case.sizes), device="cuda").repeat_interleave(case.counts).int()
 

@@ -125,23 +125,37 @@ static int dispatch(struct task *task, const struct ovd_call *call, struct ovd_c
     return rc;
 }
 
-int ovd_dispatch(ovd_client *client, const struct ovd_call *call, int timeout_ms,
-                 struct ovd_call_result *result)
+/* For a caller whose structs end early, and for flags that imply others. */
+static int dispatch_copies(struct task *task, const struct ovd_call *call,
+                           struct ovd_call_result *result)
 {
     struct ovd_call whole_call = {0};
     struct ovd_call_result whole_result = {0};
+
+    memcpy(&whole_call, call, MIN(call->size, sizeof *call));
+    if (whole_call.flags & OVD_CALL_REPEATABLE)
+        whole_call.flags |= OVD_CALL_WAIT;
+
+    int rc = dispatch(task, &whole_call, &whole_result);
+    memcpy(result, &whole_result, MIN(result->size, sizeof *result));
+    return rc;
+}
+
+int ovd_dispatch(ovd_client *client, const struct ovd_call *call, int timeout_ms,
+                 struct ovd_call_result *result)
+{
     struct task task;
 
     if (task_begin(&task, client, timeout_ms) ||
         argument_clear_result(&task, "call_result", result, LEAST_RESULT_BYTES) ||
         argument_check_struct(&task, "call", call, LEAST_CALL_BYTES, sizeof *call))
         return task_end(&task, task.err.code);
-    memcpy(&whole_call, call, MIN(call->size, sizeof *call));
-    if (whole_call.flags & OVD_CALL_REPEATABLE)
-        whole_call.flags |= OVD_CALL_WAIT;
 
-    int rc = dispatch(&task, &whole_call, &whole_result);
-    whole_result.size = result->size;
-    memcpy(result, &whole_result, MIN(result->size, sizeof *result));
+    size_t result_bytes = result->size;
+    bool is_whole = call->size >= sizeof *call && result_bytes >= sizeof *result &&
+                    !(call->flags & OVD_CALL_REPEATABLE);
+    int rc = (is_whole ? dispatch : dispatch_copies)(&task, call, result);
+
+    result->size = result_bytes;
     return task_end(&task, rc);
 }
