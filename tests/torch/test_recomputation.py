@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import time
 import warnings
 
 import pytest
@@ -222,6 +223,8 @@ def test_compiling_within_a_checkpoint_does_not_end_its_step(withheld, device, k
     def layer(x, ones):
         first = hooked_norm(x)
         withheld.change(use="auto", first_call="wait")
+        # The shim looks for the end of a step only so often.
+        time.sleep(0.2)
         return (first + double(hooked_norm(x)) + hooked_norm(x)) * ones
 
     try:

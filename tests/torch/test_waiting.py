@@ -128,6 +128,7 @@ def test_ctrl_c_ends_a_wait(run_script, start_daemon):
         import signal, threading, torch, ovd.torch
 
         ovd.torch.enable()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(1, signal.raise_signal, [signal.SIGINT]).start()
         ovd.torch.warm(lambda: ovd.torch.rms_norm(torch.ones(8, {SLOW_N})), timeout=600)
     """

@@ -125,13 +125,14 @@ static bool is_observing()
  */
 static std::unique_ptr<at::ObserverContext> observe(const at::RecordFunction &starting)
 {
+    bool is_function = starting.seqNr() >= 0 && !starting.operator_name();
+
     if (may_be_in_checkpoint() || is_in_backward() || !is_observing() ||
-        (!forward.had_hooks && starting.operator_name()))
+        !(is_function || forward.had_hooks))
         return nullptr;
     at::removeCallback(forward.observer);
     if (!forward.deterministic)
-        begin(starting.seqNr() >= 0 ? starting.seqNr() : at::sequence_number::peek(),
-              ++shared.latest, false);
+        begin(is_function ? starting.seqNr() : at::sequence_number::peek(), ++shared.latest, false);
     return nullptr;
 }
 
