@@ -115,7 +115,6 @@ static void give_up_starting(struct executor *executor, int code, const char *wh
 {
     executor->failed_starts = 0;
     executor_report_problem(executor, why);
-    let_peer_start(executor);
     fail_queue(executor, code);
 }
 
@@ -361,11 +360,14 @@ void executor_warm(struct executor *executor)
 {
     struct error err;
 
-    if (executor->state != EXECUTOR_OFF)
-        return;
-    executor->awaits_peer = must_await_peer(executor);
-    if (!executor->awaits_peer && start(executor, &err))
+    /* One that cannot start leaves the turn to a peer that was waiting for it. */
+    while (executor && executor->state == EXECUTOR_OFF) {
+        executor->awaits_peer = must_await_peer(executor);
+        if (executor->awaits_peer || !start(executor, &err))
+            return;
         give_up_starting(executor, err.code, err.message);
+        executor = executor->peer && executor->peer->awaits_peer ? executor->peer : NULL;
+    }
 }
 
 uint64_t executor_trial_bytes(const struct executor *executor)

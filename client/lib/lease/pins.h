@@ -25,8 +25,8 @@ struct pins {
 /* NULL if the step is later than any that has had the form. `pins` may be NULL. */
 struct pin *pins_find(struct pins *pins, uint64_t step);
 
-/* For such a step. Makes *pins if need be, and gives NULL if there is no memory for that. */
-struct pin *pins_add(struct pins **pins, uint64_t step, struct lease *lease);
+/* For such a step. Makes *place if need be, and gives NULL if there is no memory for that. */
+struct pin *pins_add(struct pins **place, uint64_t step, struct lease *lease);
 
 /* Has a pin's steps use another lease. */
 void pins_replace(const struct pins *pins, struct pin *pin, struct lease *lease);

@@ -13,6 +13,7 @@
 #include <pthread.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include <algorithm>
 #include <chrono>
 #include <deque>
 #include <mutex>
@@ -115,8 +116,10 @@ void begin_next()
 /* Autograd's threads get copies of an observer, and PyTorch may put back an older list of them. */
 static bool is_observing()
 {
-    return std::ranges::count(at::get_record_function_tls_().sorted_tls_callbacks_,
-                              forward.observer, &at::RecordFunctionCallbacksEntry::handle_);
+    const auto &callbacks = at::get_record_function_tls_().sorted_tls_callbacks_;
+
+    return std::any_of(callbacks.begin(), callbacks.end(),
+                       [](const auto &each) { return each.handle_ == forward.observer; });
 }
 
 /*
@@ -166,7 +169,7 @@ static Place of_forward_call(bool deterministic)
     forward.next_node = next_node;
     forward.had_hooks = has_hooks();
     if (is_outside)
-        return {deterministic || is_inference ? forward.step : 0};
+        return {deterministic || is_inference ? forward.step : 0, 0};
     return {forward.step, OVD_CALL_WAIT_BRIEFLY};
 }
 

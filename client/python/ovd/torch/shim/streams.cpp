@@ -114,7 +114,7 @@ static std::vector<void *> list_streams(c10::Device device)
         for (;;) {
             c10::StreamGuard guard(pools.getNewStream(device, priority));
 
-            if (std::ranges::count(streams, current(device)))
+            if (std::count(streams.begin(), streams.end(), current(device)))
                 break;
             streams.push_back(current(device));
         }
@@ -143,8 +143,8 @@ bool are_others_idle(c10::Device device)
     Clock::time_point start = Clock::now(), own_busy_until = start;
     bool may_wait = start >= gpu.next_wait;
     guard.unlock();
-    while (std::ranges::any_of(gpu.streams,
-                               [&](void *each) { return each != own && is_busy(each); })) {
+    while (std::any_of(gpu.streams.begin(), gpu.streams.end(),
+                       [&](void *each) { return each != own && is_busy(each); })) {
         if (!may_wait)
             return false;
         if (Clock::now() < start + MAX_DRAIN && is_busy(own))
