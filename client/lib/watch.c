@@ -7,7 +7,7 @@ static void forget(struct watch *watch, uint32_t device)
 {
     if (watch->held >> device & 1)
         close(watch->pidfds[device]);
-    watch->held &= ~(1U << device);
+    watch->held &= ~(UINT64_C(1) << device);
 }
 
 void watch_clear(struct watch *watch)
@@ -24,7 +24,7 @@ void watch_update(struct watch *watch, const Ovd__Reply *reply, int *fd)
         *fd < 0)
         return;
     forget(watch, reply->watch->device);
-    watch->held |= 1U << reply->watch->device;
+    watch->held |= UINT64_C(1) << reply->watch->device;
     watch->pidfds[reply->watch->device] = *fd;
     *fd = -1;
 }

@@ -7,9 +7,11 @@
 #include "ovd.pb-c.h"
 #include "proto/frame.h"
 
+_Static_assert(WIRE_MAX_DEVICES <= 64, "a set of devices is the bits of a uint64_t");
+
 /* Starts as zeros. */
 struct watch {
-    uint32_t held; /* a bit for each entry of `pidfds` in use */
+    uint64_t held; /* a bit for each entry of `pidfds` in use */
     int pidfds[WIRE_MAX_DEVICES];
 };
 
