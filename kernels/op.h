@@ -61,10 +61,10 @@ struct op_reference {
     ovd_host_kernel *host_kernel; /* runs each launch on the host back end */
     const char *cuda_image;       /* a fatbin with every kernel that the plan names */
     /*
-     * Edits a plan so that it need write only this part of the op's one output. A trial runs the
-     * reference for each slice of a large output, so this is for slow ones. May be NULL.
+     * Edits a plan so that it need write only parts[i] of each output i. A trial runs the reference
+     * for each slice of a large output, so this is for slow ones. May be NULL.
      */
-    void (*narrow)(struct ovd_plan *plan, struct offset_range part);
+    void (*narrow)(const struct ovd_problem *, const struct offset_range *parts, struct ovd_plan *);
 };
 
 struct op {

@@ -234,10 +234,8 @@ int rig_run_reference(const struct rig *rig, bool timed, double *us)
     struct execution reference = {rig->execution->op, rig->execution->problem, &plan,
                                   .gpu_clock = true};
 
-    for (int i = 0; !timed && kernels->narrow && i < OVD_MAX_OPERANDS; i++) {
-        if (rig->arena.slicing.is_cut[i])
-            kernels->narrow(&plan, rig->parts[i]);
-    }
+    if (!timed && kernels->narrow && rig->arena.slicing.count > 1)
+        kernels->narrow(reference.problem, rig->parts, &plan);
     reset_outputs(rig, FIELD_TWINS, &rig->twins);
     if (check_instruments(rig))
         return rig->err->code;

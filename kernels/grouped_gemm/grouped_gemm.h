@@ -82,5 +82,6 @@ void gemm_plan_host(const struct ovd_problem *problem, const struct ovd_target *
                     struct ovd_plan *plan);
 void gemm_plan_cuda(const struct ovd_problem *problem, const struct ovd_target *target,
                     struct ovd_plan *plan);
-void gemm_narrow(struct ovd_plan *plan, struct offset_range part);
+void gemm_narrow(const struct ovd_problem *problem, const struct offset_range *parts,
+                 struct ovd_plan *plan);
 ovd_host_kernel gemm_host_reference;

@@ -34,10 +34,12 @@ static void add_launch(const struct ovd_problem *problem, const char *kernel, ui
     }
 }
 
-void gemm_narrow(struct ovd_plan *plan, struct offset_range part)
+void gemm_narrow(const struct ovd_problem *problem, const struct offset_range *parts,
+                 struct ovd_plan *plan)
 {
-    plan->launches[0].slots[PART_SLOT].value = part.first;
-    plan->launches[0].slots[PART_SLOT + 1].value = part.end;
+    (void)problem;
+    plan->launches[0].slots[PART_SLOT].value = parts[GEMM_OUT].first;
+    plan->launches[0].slots[PART_SLOT + 1].value = parts[GEMM_OUT].end;
 }
 
 void gemm_plan_host(const struct ovd_problem *problem, const struct ovd_target *target,

@@ -146,8 +146,10 @@ const struct op prenorm_gemm_op = {
     .add_outputs = add_outputs,
     .generate = generate,
     .verify = prenorm_gemm_verify,
-    .reference[BACKEND_HOST] = {prenorm_gemm_plan_host, .host_kernel = prenorm_gemm_host_reference},
+    .reference[BACKEND_HOST] = {prenorm_gemm_plan_host, .host_kernel = prenorm_gemm_host_reference,
+                                .narrow = prenorm_gemm_narrow},
 #if OVD_HAVE_CUDA
-    .reference[BACKEND_CUDA] = {prenorm_gemm_plan_cuda, .cuda_image = prenorm_gemm_cuda_image},
+    .reference[BACKEND_CUDA] = {prenorm_gemm_plan_cuda, .cuda_image = prenorm_gemm_cuda_image,
+                                .narrow = prenorm_gemm_narrow},
 #endif
 };

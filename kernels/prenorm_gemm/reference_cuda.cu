@@ -47,6 +47,16 @@ struct Tile {
     }
 };
 
+// The numbers of the tiles that cover some rows.
+struct TileRange {
+    i64 first, end;
+
+    __device__ TileRange(i64 first_row, i64 end_row, i64 across)
+        : first(first_row / ROWS * across), end((end_row + ROWS - 1) / ROWS * across)
+    {
+    }
+};
+
 // Thread i, if it is below SUMS, gets the block's total of sum i.
 __device__ double block_totals(const float (&sums)[SUMS])
 {
@@ -109,12 +119,14 @@ __device__ void store(const Tensor<float> &out, const Tensor<float> &sqr_sum, Ti
 #define KERNEL(name)                                                                        \
     extern "C" __global__ void __launch_bounds__(THREADS)                                   \
         name(OPERAND(const __nv_bfloat16, a), OPERAND(const float, b), OPERAND(float, out), \
-             OPERAND(float, sqr_sum), i64 tiles, i64 across, i64 parts, i64 part_size,      \
-             double *workspace)
+             OPERAND(float, sqr_sum), i64 first_row, i64 end_row, i64 across, i64 parts,    \
+             i64 part_size, double *workspace)
 
 KERNEL(prenorm_gemm_parts)
 {
-    for (i64 item = blockIdx.x; item < tiles * parts; item += gridDim.x) {
+    TileRange tiles(first_row, end_row, across);
+
+    for (i64 item = tiles.first * parts + blockIdx.x; item < tiles.end * parts; item += gridDim.x) {
         Tile tile(item / parts, across);
         i64 start = item % parts * part_size, end = min(start + part_size, a_layout.size[1]);
         double sum = 0;
@@ -131,7 +143,10 @@ KERNEL(prenorm_gemm_parts)
 
 KERNEL(prenorm_gemm_totals)
 {
-    for (i64 index = blockIdx.x; index < tiles && threadIdx.x < SUMS; index += gridDim.x) {
+    TileRange tiles(first_row, end_row, across);
+
+    for (i64 index = tiles.first + blockIdx.x; index < tiles.end && threadIdx.x < SUMS;
+         index += gridDim.x) {
         double sum = 0;
 
         for (i64 part = 0; part < parts; part++)

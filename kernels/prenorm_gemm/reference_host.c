@@ -12,10 +12,11 @@ void prenorm_gemm_host_reference(const union ovd_arg *args)
     struct prenorm_tensor a = tensor_of(args, PRENORM_A), b = tensor_of(args, PRENORM_B);
     struct prenorm_tensor out = tensor_of(args, PRENORM_OUT);
     struct prenorm_tensor sqr_sum = tensor_of(args, PRENORM_SQR_SUM);
-    int64_t m = a.layout->size[0], n = b.layout->size[0];
+    const union ovd_arg *rows = args + PRENORM_ROWS_SLOT;
+    int64_t n = b.layout->size[0];
     double sums[PRENORM_TILE];
 
-    for (int64_t row = 0; row < m; row++) {
+    for (int64_t row = rows[0].integer; row < rows[1].integer; row++) {
         ovd_store(OVD_F32, sqr_sum.data, prenorm_at(sqr_sum, row, 0),
                   (float)prenorm_exact_squares(a, row));
         for (int64_t column = 0; column < n; column += PRENORM_TILE) {

@@ -1,6 +1,7 @@
 /* The plans of prenorm_gemm's references. How work is divided depends on the sizes alone. */
 #include <sys/param.h>
 
+#include "kernels/portable.h"
 #include "kernels/prenorm_gemm/prenorm_gemm.h"
 #include "kernels/prenorm_gemm/reference_cuda.h"
 
@@ -20,7 +21,39 @@ static struct ovd_launch *add_launch(struct ovd_plan *plan, const struct ovd_pro
         ovd_pass_tensor(launch, &problem->operands[i]);
         ovd_pass_layout(launch, &problem->operands[i]);
     }
+    ovd_pass_integer(launch, 0);
+    ovd_pass_integer(launch, problem->operands[PRENORM_A].layout.size[0]);
     return launch;
+}
+
+/* A range of rows that holds every element of an output within this part. */
+static struct offset_range rows_of(const struct ovd_layout *layout, struct offset_range part)
+{
+    int64_t stride = layout->stride[0], m = layout->size[0];
+    int64_t last_in_row = layout->rank == 2 ? (layout->size[1] - 1) * layout->stride[1] : 0;
+
+    if (m == 1)
+        return (struct offset_range){0, m};
+    return (struct offset_range){MAX(0, part.first - last_in_row) / stride,
+                                 MIN(m, howmany(part.end, stride))};
+}
+
+void prenorm_gemm_narrow(const struct ovd_problem *problem, const struct offset_range *parts,
+                         struct ovd_plan *plan)
+{
+    struct offset_range rows = {problem->operands[PRENORM_A].layout.size[0], 0};
+
+    for (int i = PRENORM_OUT; i <= PRENORM_SQR_SUM; i++) {
+        if (parts[i].first == parts[i].end)
+            continue;
+
+        struct offset_range own = rows_of(&problem->operands[i].layout, parts[i]);
+        rows = (struct offset_range){MIN(rows.first, own.first), MAX(rows.end, own.end)};
+    }
+    for (uint32_t i = 0; i < plan->launch_count; i++) {
+        plan->launches[i].slots[PRENORM_ROWS_SLOT].value = rows.first;
+        plan->launches[i].slots[PRENORM_ROWS_SLOT + 1].value = rows.end;
+    }
 }
 
 void prenorm_gemm_plan_host(const struct ovd_problem *problem, const struct ovd_target *target,
@@ -31,12 +64,11 @@ void prenorm_gemm_plan_host(const struct ovd_problem *problem, const struct ovd_
 }
 
 struct division {
-    int64_t tiles, across, parts, part_size;
+    int64_t across, parts, part_size;
 };
 
 static void pass_division(struct ovd_launch *launch, struct division division)
 {
-    ovd_pass_integer(launch, division.tiles);
     ovd_pass_integer(launch, division.across);
     ovd_pass_integer(launch, division.parts);
     ovd_pass_integer(launch, division.part_size);
@@ -57,7 +89,7 @@ void prenorm_gemm_plan_cuda(const struct ovd_problem *problem, const struct ovd_
     int64_t across = MAX(1, howmany(n, PRENORM_COLUMNS)), grains = MAX(1, howmany(k, PART_GRAIN));
     int64_t tiles = howmany(m, PRENORM_ROWS) * across, most_parts = MAX(1, BUSY_BLOCKS / tiles);
     int64_t each = howmany(grains, most_parts);
-    struct division division = {tiles, across, howmany(grains, each), each * PART_GRAIN};
+    struct division division = {across, howmany(grains, each), each * PART_GRAIN};
     int64_t items = tiles * division.parts;
 
     pass_division(add_launch(plan, problem, "prenorm_gemm_parts", items), division);

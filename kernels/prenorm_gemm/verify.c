@@ -123,8 +123,6 @@ static void compare_some_rows(const struct check *check, double share, const uin
     double suspect_work = 0;
 
     for (int64_t row = 0; row < check->m; row++) {
-        if (!accuracy_wants(check->result, "out", row * check->n, check->n))
-            continue;
         if (row == check->m - 1 || fabsf(random_uniform(2, (uint64_t)row)) < share) {
             compare_row(check, row);
         } else if (!check->result->failed && suspect_work < SUSPECT_BUDGET &&
@@ -135,6 +133,22 @@ static void compare_some_rows(const struct check *check, double share, const uin
         }
     }
     free(folded.data);
+}
+
+/* Where the caller has screened both outputs. It has one flag for all of sqr_sum. */
+static void compare_suspects(const struct check *check, const struct op_data *data)
+{
+    const uint8_t *out = data->suspects[PRENORM_OUT], *sqr_sum = data->suspects[PRENORM_SQR_SUM];
+    double work = 0;
+
+    for (int64_t row = 0; row < check->m && !check->result->failed; row++) {
+        if (out && out[row] && work < SUSPECT_BUDGET) {
+            compare_row(check, row);
+            work += (double)check->n * (double)check->k;
+        }
+        if (*sqr_sum && accuracy_wants(check->result, "sqr_sum", row, 1))
+            compare_squares(check, row);
+    }
 }
 
 void prenorm_gemm_verify(const struct ovd_problem *problem, const struct op_data *data,
@@ -159,6 +173,10 @@ void prenorm_gemm_verify(const struct ovd_problem *problem, const struct op_data
 
     result->tolerance = dtype_tolerance(PRENORM_LIKE_TF32);
     result->sampled = work > WORK_BUDGET;
+    if (result->parts) {
+        compare_suspects(&check, data);
+        return;
+    }
     if (result->sampled)
         compare_some_rows(&check, WORK_BUDGET / work, data->suspects[PRENORM_OUT]);
     for (int64_t row = 0; row < check.m; row++) {

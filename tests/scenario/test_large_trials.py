@@ -56,6 +56,7 @@ def test_a_right_norm_is_proven_at_its_full_size(start_daemon, keys, tokens, mem
         ("grouped_gemm", "form=masked groups=8 m=2048 n=2048 k=8 out_layout=column", 2048),
         ("rms_norm_backward", "m=4096 n=4096 dtype=f32", 4096),
         ("prenorm_gemm", "m=16384 n=2 k=4096", 16384),
+        ("prenorm_gemm", "m=262144 n=128 k=8", 262144),
     ],
 )
 def test_so_are_the_other_ops(make_daemon, backend, op, keys, tokens):
@@ -115,10 +116,10 @@ def test_a_fault_anywhere_is_caught(make_daemon, code, reason, words):
     assert words in outcome.detail
 
 
-def with_backward_edits(make_daemon, edits):
-    """Starts a daemon whose one rms_norm_backward is the starter, with pieces replaced."""
+def with_edits(make_daemon, edits, op="rms_norm_backward"):
+    """Starts a daemon whose one override of the op is the starter, with pieces replaced."""
     daemon = make_daemon(trial_memory=TRIAL_MEMORY, allow_slower=True, launch_timeout="30s")
-    daemon.ovctl("override", "new", "starter", "rms_norm_backward", "--backend", "host")
+    daemon.ovctl("override", "new", "starter", op, "--backend", "host")
     daemon.overrides.append(daemon.folder / "starter")
     kernel = daemon.folder / "starter/kernel.c"
     for old, new in edits.items():
@@ -130,17 +131,29 @@ def with_backward_edits(make_daemon, edits):
 @pytest.mark.parametrize("m", [9000, 12000, 16384])
 def test_repeating_inputs_still_have_a_nan_and_an_infinity(make_daemon, m):
     dx = "rstd[row] * (g - u * mean) + added"
-    daemon = with_backward_edits(make_daemon, {dx: f"__builtin_fmaxf({dx}, -3e38F)"})
+    daemon = with_edits(make_daemon, {dx: f"__builtin_fmaxf({dx}, -3e38F)"})
     outcome = warm(daemon, "rms_norm_backward", f"m={m} n=2048 dtype=f32").outcome
     assert verdict(outcome) == ("reference", "wrong_result")
 
 
 def test_a_sum_that_is_wrong_only_at_full_size_is_caught(make_daemon):
     term = "weight_sums[i] += gradient * u;"
-    daemon = with_backward_edits(make_daemon, {term: f"if (row < 8000) {term}"})
+    daemon = with_edits(make_daemon, {term: f"if (row < 8000) {term}"})
     outcome = warm(daemon, "rms_norm_backward", "m=8192 n=2048 dtype=f32").outcome
     assert verdict(outcome) == ("reference", "wrong_result")
     assert "dweight" in outcome.detail
+
+
+@pytest.mark.parametrize(
+    ("output", "words"),
+    [("sqr_sum[i]", "element 150001 of sqr_sum"), ("out[i * n + j]", f"{150001 * 128} of out")],
+)
+def test_one_wrong_row_of_a_sliced_prenorm_gemm_is_caught(make_daemon, output, words):
+    edits = {f"{output} = ": f"{output} = (i == 150001 ? 1e9F : 0) + "}
+    daemon = with_edits(make_daemon, edits, "prenorm_gemm")
+    outcome = warm(daemon, "prenorm_gemm", "m=262144 n=128 k=8").outcome
+    assert verdict(outcome) == ("reference", "wrong_result")
+    assert words in outcome.detail
 
 
 def test_a_kernel_that_uses_an_output_as_scratch_is_proven_at_a_size_that_fits(make_daemon):
@@ -154,7 +167,7 @@ def test_a_kernel_that_uses_an_output_as_scratch_is_proven_at_a_size_that_fits(m
     """
     edits = {"weight_sums[i] += gradient * u;": "", loop: sums + loop}
     answer = warm(
-        with_backward_edits(make_daemon, edits), "rms_norm_backward", "m=8192 n=2048 dtype=f32"
+        with_edits(make_daemon, edits), "rms_norm_backward", "m=8192 n=2048 dtype=f32"
     )
     assert answer.outcome.served_by != "reference", answer.outcome.detail
     assert answer.candidates[0].proof.shrunk

@@ -201,6 +201,32 @@ static void test_a_sampled_check_finds_any_bad_row(void **state)
     sample_free(&s);
 }
 
+static void test_a_narrowed_reference_writes_its_parts_and_few_other_rows(void **state)
+{
+    const struct op_reference *reference = &prenorm_gemm_op.reference[BACKEND_HOST];
+    struct sample s = sample_of("m=100 n=24 k=64", 1, false);
+    const struct offset_range parts[PRENORM_OPERANDS] = {
+        [PRENORM_OUT] = {40 * 24 + 23, 50 * 24 + 1}, [PRENORM_SQR_SUM] = {45, 55}};
+    struct ovd_plan plan = {0};
+    union ovd_arg args[PRENORM_ROWS_SLOT + 2];
+
+    (void)state;
+    reference->plan(&s.call.problem, NULL, &plan);
+    reference->narrow(&s.call.problem, parts, &plan);
+    for (ptrdiff_t i = 0; i < PRENORM_OPERANDS; i++) {
+        args[2 * i].pointer = s.data.now[i];
+        args[2 * i + 1].layout = &s.call.problem.operands[i].layout;
+    }
+    for (int i = PRENORM_ROWS_SLOT; i < PRENORM_ROWS_SLOT + 2; i++)
+        args[i].integer = plan.launches[0].slots[i].value;
+    reference->host_kernel(args);
+    for (int64_t row = 0; row < s.m; row++) {
+        assert_int_equal(s.sqr_sum[row] != 0, row >= 40 && row < 55);
+        assert_int_equal(s.out[row * s.n + 23] != 0, row >= 40 && row < 55);
+    }
+    sample_free(&s);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -210,6 +236,7 @@ int main(void)
         cmocka_unit_test(test_b_in_bf16_fails),
         cmocka_unit_test(test_a_few_lost_terms_of_a_long_sum_fail),
         cmocka_unit_test(test_a_sampled_check_finds_any_bad_row),
+        cmocka_unit_test(test_a_narrowed_reference_writes_its_parts_and_few_other_rows),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
