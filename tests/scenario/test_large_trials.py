@@ -166,9 +166,7 @@ def test_a_kernel_that_uses_an_output_as_scratch_is_proven_at_a_size_that_fits(m
         {each} weight_sums[i] += {scratch};
     """
     edits = {"weight_sums[i] += gradient * u;": "", loop: sums + loop}
-    answer = warm(
-        with_edits(make_daemon, edits), "rms_norm_backward", "m=8192 n=2048 dtype=f32"
-    )
+    answer = warm(with_edits(make_daemon, edits), "rms_norm_backward", "m=8192 n=2048 dtype=f32")
     assert answer.outcome.served_by != "reference", answer.outcome.detail
     assert answer.candidates[0].proof.shrunk
 
