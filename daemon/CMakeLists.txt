@@ -7,27 +7,13 @@ add_subdirectory(policy)
 add_subdirectory(registry)
 
 # All of the daemon but main(), so that tests and the benchmark can link it.
+file(GLOB sources CONFIGURE_DEPENDS child/*.c dispatch/*.c machine/*.c planner/*.c store/*.c
+     supervisor/*.c trial/*.c)
 add_library(
   ovd_daemon STATIC
-  installed.c roles.c wire.c
-  child/channel.c child/child.c child/role.c
-  dispatch/attempt.c dispatch/choose.c dispatch/decide.c dispatch/dispatcher.c dispatch/entry.c
-  dispatch/eviction.c dispatch/objection.c dispatch/proving.c dispatch/route.c dispatch/variant.c
+  installed.c roles.c wire.c ${sources}
   executor/backup.c executor/executor.c executor/executor_role.c executor/holdings.c executor/host.c
-  executor/loan.c executor/vault.c
-  machine/machine.c machine/probe_role.c
-  planner/planner.c planner/planner_role.c
-  store/archive.c store/cache.c store/database.c store/denial_id.c store/denylist.c store/faults.c
-  store/generation.c store/import.c store/journal.c store/store.c
-  supervisor/activity.c supervisor/buffer.c supervisor/census.c supervisor/client.c
-  supervisor/command.c supervisor/daemon.c supervisor/decode.c supervisor/deny.c supervisor/enrol.c
-  supervisor/explain.c supervisor/fault.c supervisor/harvest.c supervisor/health.c supervisor/http.c
-  supervisor/lease.c supervisor/lease_check.c supervisor/listener.c supervisor/lock.c
-  supervisor/merge.c supervisor/metrics.c
-  supervisor/monitor.c supervisor/options.c supervisor/patience.c supervisor/records.c
-  supervisor/report.c supervisor/request.c supervisor/roster.c supervisor/run.c supervisor/status.c
-  supervisor/suppose.c
-  trial/trial.c)
+  executor/loan.c executor/vault.c)
 add_subdirectory(compiler)
 add_subdirectory(exam)
 add_subdirectory(offline)

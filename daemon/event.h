@@ -6,6 +6,7 @@
 #define EVENT_CRASH "crash"
 #define EVENT_DENIAL "denial"
 #define EVENT_DENIAL_REMOVED "denial_removed"
+#define EVENT_DENIAL_EXPIRED "denial_expired"
 #define EVENT_IMPORT "import"
 #define EVENT_FAULT "fault"
 #define EVENT_FAULT_CLEARED "fault_cleared"
@@ -14,3 +15,5 @@
 #define EVENT_RELOAD "reload"
 #define EVENT_RELOAD_FAILED "reload_failed"
 #define EVENT_OVERRIDE "override"
+#define EVENT_STATE "state"
+#define EVENT_SOCKET "socket"

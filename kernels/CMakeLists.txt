@@ -7,8 +7,8 @@ else()
 endif()
 
 add_library(ovd_kernels STATIC accuracy.c call.c dtype.c host_launch.c layout.c op.c
-                               op_data.c plan.c random.c resize.c row_layout.c shape.c
-                               tensor_map.c)
+                               op_data.c plan.c random.c range.c resize.c row_layout.c
+                               shape.c tensor_map.c)
 target_link_libraries(ovd_kernels PUBLIC ovd_base ovd_cuda_driver m ${CMAKE_DL_LIBS})
 if(OVD_HAVE_CUDA)
   target_sources(ovd_kernels PRIVATE cuda_launch.c)

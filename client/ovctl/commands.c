@@ -53,7 +53,7 @@ const struct command cli_commands[] = {
      top_print, OPTION(ONCE) | OPTION(INTERVAL), CONTROL_TIMEOUT_MS},
     {"events", "", 0, 0, "list the latest denials, restarts and reloads",
      "With --json and --follow, each event is an object on a line of its own.", events_list,
-     events_print, OPTION(FOLLOW), CONTROL_TIMEOUT_MS},
+     events_print, OPTION(FOLLOW) | OPTION(STATE), CONTROL_TIMEOUT_MS},
     {"metrics", "", 0, 0, "print the metrics, in Prometheus's format",
      "`ovd --http` serves the same text at /metrics.", metrics_get, metrics_print, 0,
      CONTROL_TIMEOUT_MS},
@@ -133,7 +133,7 @@ const struct command cli_commands[] = {
      warm_file, warm_print, OPTION(DEVICE), LONG_TIMEOUT_MS, .lists_keys = true},
     {"export", "FILE", 1, 1, "write the denials and shapes as text, for other nodes",
      "Files from several nodes can be joined with cat or sort -u. - is standard output.",
-     export_file, export_print, 0, CONTROL_TIMEOUT_MS},
+     export_file, export_print, OPTION(STATE), CONTROL_TIMEOUT_MS},
     {"import", "FILE", 1, 1, "merge the denials and shapes of an exported file",
      "If any line is invalid, nothing is merged. Denials for another device or compiler are kept,\n"
      "but do not apply. - is standard input.",

@@ -22,7 +22,7 @@ static const struct value_range *find_range(struct search *search, const struct 
                                             int64_t value)
 {
     for (size_t i = 0; i < set->count && --search->steps_left > 0; i++) {
-        if (values_in_range(&set->ranges[i], value))
+        if (range_has(&set->ranges[i], value))
             return &set->ranges[i];
     }
     return NULL;

@@ -29,15 +29,10 @@ void values_clear(struct value_set *set)
     *set = (struct value_set){0};
 }
 
-bool values_in_range(const struct value_range *range, int64_t value)
-{
-    return value >= range->min && value <= range->max && value % range->multiple_of == 0;
-}
-
 bool values_accept(const struct value_set *set, int64_t value)
 {
     for (size_t i = 0; i < set->count; i++) {
-        if (values_in_range(&set->ranges[i], value))
+        if (range_has(&set->ranges[i], value))
             return true;
     }
     return set->count == 0;
@@ -46,9 +41,9 @@ bool values_accept(const struct value_set *set, int64_t value)
 static bool can_match(const struct value_range *range, const struct op_attr *attr)
 {
     if (!attr->alignment)
-        return values_in_range(range, range->max - range->max % range->multiple_of);
+        return range_has(range, range_last(range));
     for (int64_t align = 1; align <= OVD_MAX_ALIGN; align *= 2) {
-        if (values_in_range(range, align))
+        if (range_has(range, align))
             return true;
     }
     return false;

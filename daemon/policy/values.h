@@ -2,10 +2,7 @@
 #pragma once
 
 #include "daemon/registry/fields.h"
-
-struct value_range {
-    int64_t min, max, multiple_of;
-};
+#include "kernels/range.h"
 
 /* A set with no ranges stands for a key that is absent, and accepts anything. */
 struct value_set {
@@ -20,5 +17,4 @@ void values_add(struct value_set *set, int64_t value);
 void values_add_range(struct value_set *set, struct value_range range);
 void values_clear(struct value_set *set);
 
-bool values_in_range(const struct value_range *range, int64_t value);
 bool values_accept(const struct value_set *set, int64_t value);

@@ -120,6 +120,21 @@ void *store_next(struct store *store, const char *prefix, const char *after)
     return NULL;
 }
 
+void store_visit(struct store *store, store_visitor *visit, void *context)
+{
+    char id[DENIAL_ID_BYTES] = "";
+
+    while (store_next_id(store, id)) {
+        ProtobufCMessage *message = store_get(store, id);
+        if (!message)
+            continue;
+        uint8_t *packed = alloc_zeroed(protobuf_c_message_get_packed_size(message), 1);
+        visit(context, id, packed, protobuf_c_message_pack(message, packed));
+        free(packed);
+        protobuf_c_message_free_unpacked(message, NULL);
+    }
+}
+
 static void on_timer(uv_timer_t *timer)
 {
     start_batch(timer->data);

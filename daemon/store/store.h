@@ -33,6 +33,10 @@ void *store_next(struct store *store, const char *prefix, const char *after);
 /* Steps from `id`, or from "", to the next. Its message may turn out to have been removed. */
 bool store_next_id(struct store *store, char id[DENIAL_ID_BYTES]);
 
+/* Gives every message as it is packed, in no set order. `visit` must not use the store. */
+typedef void store_visitor(void *context, const char *id, const uint8_t *packed, size_t size);
+void store_visit(struct store *store, store_visitor *visit, void *context);
+
 /* A change that is not urgent, such as a hit count, may wait some seconds. */
 void store_put(struct store *store, const char *id, const ProtobufCMessage *message, bool urgent);
 void store_remove(struct store *store, const char *id, bool urgent);

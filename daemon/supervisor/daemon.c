@@ -12,8 +12,8 @@
 #include "daemon/child/child.h"
 #include "daemon/event.h"
 #include "daemon/installed.h"
-#include "daemon/supervisor/lock.h"
 #include "daemon/supervisor/request.h"
+#include "daemon/supervisor/state.h"
 
 #define SHUTDOWN_TIMEOUT_MS 10000
 
@@ -77,51 +77,6 @@ static int find_state(struct daemon *daemon, const char *given, struct error *er
         rc = daemon->state_folder ? 0 : error_set(err, ERR_SYSTEM, "%s: %m", folder);
     }
     free(usual);
-    return rc;
-}
-
-static void on_store_written(void *dispatcher)
-{
-    dispatcher_wake(dispatcher);
-}
-
-static int open_stores(struct daemon *daemon, struct error *err)
-{
-    struct dispatcher *dispatcher = &daemon->dispatcher;
-    const struct {
-        const struct store_kind *kind;
-        struct store **user;
-    } stores[DAEMON_STORES] = {
-        {&store_denials, &dispatcher->denylist.store}, {&store_proofs, &dispatcher->proofs},
-        {&store_faults, &dispatcher->faults.store},    {&store_events, &daemon->journal.store},
-        {&store_shapes, &daemon->activity.store},
-    };
-
-    for (size_t i = 0; i < ARRAY_COUNT(stores); i++) {
-        if (store_open(dispatcher->loop, daemon->state_folder, stores[i].kind, on_store_written,
-                       dispatcher, &daemon->stores[i], err))
-            return err->code;
-        *stores[i].user = daemon->stores[i];
-    }
-    return 0;
-}
-
-static int open_state(struct daemon *daemon, struct error *err)
-{
-    struct dispatcher *dispatcher = &daemon->dispatcher;
-    char *lock = alloc_format("%s/lock", daemon->state_folder);
-    int rc = lock_take(lock, daemon->state_folder, err);
-
-    daemon->scratch_folder = alloc_format("%s/tmp", daemon->state_folder);
-    dispatcher->cache_folder = alloc_format("%s/cache", daemon->state_folder);
-    dispatcher->archive =
-        (struct archive){dispatcher->loop, alloc_format("%s/" ARCHIVE_FOLDER, daemon->state_folder),
-                         on_store_written, dispatcher};
-    if (!rc)
-        rc = open_stores(daemon, err);
-    if (!rc)
-        file_remove_tree(daemon->scratch_folder);
-    free(lock);
     return rc;
 }
 
@@ -198,7 +153,7 @@ static int start(struct daemon *daemon, const struct options *options, struct er
 
     if (open_policy(dispatcher, options, err) ||
         listener_claim(&daemon->listener, options->socket, options->group, err) ||
-        find_state(daemon, options->state, err) || open_state(daemon, err) ||
+        find_state(daemon, options->state, err) || state_open(daemon, err) ||
         machine_probe(dispatcher->loop, options->backend, options->devices, &dispatcher->machine,
                       err))
         return err->code;
@@ -241,10 +196,7 @@ static void stop(struct daemon *daemon)
     uv_timer_start(&patience, on_patience_gone, SHUTDOWN_TIMEOUT_MS, 0);
     while (child_any_alive() && uv_is_active((uv_handle_t *)&patience))
         uv_run(loop, UV_RUN_ONCE);
-    while (archive_busy_until_ns(&daemon->dispatcher.archive))
-        uv_run(loop, UV_RUN_ONCE);
-    for (size_t i = DAEMON_STORES; i-- > 0;)
-        store_close(daemon->stores[i]);
+    state_close(daemon);
 }
 
 int daemon_run(const struct options *options, struct error *err)

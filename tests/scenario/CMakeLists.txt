@@ -8,3 +8,9 @@ add_custom_command(
 add_custom_target(scenario_files ALL DEPENDS ${descriptors})
 file(GENERATE OUTPUT ${PROJECT_BINARY_DIR}/tests/backends.txt
      CONTENT "host$<$<BOOL:${OVD_HAVE_CUDA}>: cuda>\n")
+
+# Preloaded by harness/clock.py. It is not instrumented, as children that it is passed on to are not.
+add_library(stepped_clock MODULE stepped_clock.c)
+set_target_properties(stepped_clock PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+target_compile_options(stepped_clock PRIVATE -fno-sanitize=all)
+target_link_options(stepped_clock PRIVATE -fno-sanitize=all)

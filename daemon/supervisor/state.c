@@ -1,0 +1,60 @@
+#include "daemon/supervisor/state.h"
+
+#include <stdlib.h>
+
+#include "base/alloc.h"
+#include "base/file.h"
+#include "daemon/supervisor/lock.h"
+
+static void on_store_written(void *dispatcher)
+{
+    dispatcher_wake(dispatcher);
+}
+
+static int open_stores(struct daemon *daemon, struct error *err)
+{
+    struct dispatcher *dispatcher = &daemon->dispatcher;
+    const struct {
+        const struct store_kind *kind;
+        struct store **user;
+    } stores[DAEMON_STORES] = {
+        {&store_denials, &dispatcher->denylist.store}, {&store_proofs, &dispatcher->proofs},
+        {&store_faults, &dispatcher->faults.store},    {&store_events, &daemon->journal.store},
+        {&store_shapes, &daemon->activity.store},
+    };
+
+    for (size_t i = 0; i < ARRAY_COUNT(stores); i++) {
+        if (store_open(dispatcher->loop, daemon->state_folder, stores[i].kind, on_store_written,
+                       dispatcher, &daemon->stores[i], err))
+            return err->code;
+        *stores[i].user = daemon->stores[i];
+    }
+    return 0;
+}
+
+int state_open(struct daemon *daemon, struct error *err)
+{
+    struct dispatcher *dispatcher = &daemon->dispatcher;
+    char *lock = alloc_format("%s/lock", daemon->state_folder);
+    int rc = lock_take(lock, daemon->state_folder, err);
+
+    daemon->scratch_folder = alloc_format("%s/tmp", daemon->state_folder);
+    dispatcher->cache_folder = alloc_format("%s/cache", daemon->state_folder);
+    dispatcher->archive =
+        (struct archive){dispatcher->loop, alloc_format("%s/" ARCHIVE_FOLDER, daemon->state_folder),
+                         on_store_written, dispatcher};
+    if (!rc)
+        rc = open_stores(daemon, err);
+    if (!rc)
+        file_remove_tree(daemon->scratch_folder);
+    free(lock);
+    return rc;
+}
+
+void state_close(struct daemon *daemon)
+{
+    while (archive_busy_until_ns(&daemon->dispatcher.archive))
+        uv_run(daemon->dispatcher.loop, UV_RUN_ONCE);
+    for (size_t i = DAEMON_STORES; i-- > 0;)
+        store_close(daemon->stores[i]);
+}
