@@ -62,3 +62,12 @@ int64_t range_last(const struct value_range *range)
 {
     return range->max - range->max % range->multiple_of;
 }
+
+int64_t range_representative(const struct value_range *range)
+{
+    int64_t below = range->min ? range->min - 1 : 0;
+
+    if (range->max != INT64_MAX)
+        return range_last(range);
+    return below - below % range->multiple_of + range->multiple_of;
+}

@@ -23,3 +23,6 @@ bool range_has(const struct value_range *range, int64_t value);
 
 /* The largest multiple up to `max`, which is in the range unless that is empty. */
 int64_t range_last(const struct value_range *range);
+
+/* The number that stands for it: its largest, or if it has no end, its smallest above 0. */
+int64_t range_representative(const struct value_range *range);

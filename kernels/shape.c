@@ -1,6 +1,7 @@
 #include "kernels/shape.h"
 
 #include <assert.h>
+#include <ctype.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <strings.h>
@@ -62,6 +63,71 @@ const char *shape_format_value(const struct op_attr *attr, int64_t value,
     else
         snprintf(out, SHAPE_VALUE_BYTES, "%" PRId64, value);
     return out;
+}
+
+int shape_parse_item(const struct op_attr *attr, const char **list, struct value_range *item,
+                     struct error *err)
+{
+    size_t length = strcspn(*list, ",");
+    char text[RANGE_TEXT_BYTES], number[SHAPE_VALUE_BYTES];
+    int64_t value = 0;
+
+    if (length >= sizeof text)
+        return error_set(err, ERR_INVALID, "%s: '%.80s' is too long", attr->name, *list);
+    text_copy(text, length + 1, *list);
+    *list = (*list)[length] ? *list + length + 1 : NULL;
+    if (attr->words || !strstr(text, "..")) {
+        int rc = shape_parse_value(attr, text, &value, err);
+        *item = (struct value_range){value, value, 1};
+        return rc;
+    }
+    if (range_parse(text, item, err))
+        return error_set(err, ERR_INVALID, "%s: %s", attr->name, err->message);
+    if (!attr->alignment)
+        return 0;
+    /* The representative of a range of alignments must be one itself. */
+    for (value = OVD_MAX_ALIGN; value > 1 && !range_has(item, value);)
+        value /= 2;
+    if (range_has(item, value))
+        item->max = value;
+    return shape_parse_value(attr, shape_format_value(attr, range_representative(item), number),
+                             &value, err);
+}
+
+static bool is_list(const char *text)
+{
+    return strchr(text, ',') || strstr(text, "..");
+}
+
+const char *shape_find_list(const struct op_attr *attr, char *const *keys, size_t count)
+{
+    size_t length = strlen(attr->name);
+
+    for (size_t i = 0; i < count; i++) {
+        if (strncasecmp(keys[i], attr->name, length) == 0 && keys[i][length] == '=' &&
+            is_list(keys[i]))
+            return keys[i] + length + 1;
+    }
+    return NULL;
+}
+
+static int parse_list(const struct op_attr *attr, const char *list, int64_t *value,
+                      struct error *err)
+{
+    for (struct value_range item; list;) {
+        /* As a list, 4,096 would be two small numbers, and not the one that was meant. */
+        if (*value != SHAPE_ANY && list[0] == '0' && isdigit((unsigned char)list[1]))
+            return error_set(err, ERR_INVALID,
+                             "%s: '%.80s' starts with a zero: write numbers as 4096 or 4_096",
+                             attr->name, list);
+
+        int rc = shape_parse_item(attr, &list, &item, err);
+        if (rc)
+            return rc;
+        if (*value == SHAPE_ANY)
+            *value = range_representative(&item);
+    }
+    return 0;
 }
 
 static int split_key(const char *key, char name[KEY_NAME_BYTES], const char **value,
@@ -131,6 +197,8 @@ static int parse_key(const char *key, struct shape *shape, struct call *call, st
         return unknown_key(op, name, call != NULL, err);
     if (shape->values[index] != SHAPE_ANY)
         return error_set(err, ERR_INVALID, "key '%s' is given twice", name);
+    if (call && is_list(text))
+        return parse_list(&op->attrs[index], text, &shape->values[index], err);
     if (call && op->attrs[index].nonzero)
         return parse_nonzero(&op->attrs[index], text, call, &shape->values[index], err);
     return shape_parse_value(&op->attrs[index], text, &shape->values[index], err);
@@ -175,19 +243,33 @@ static int apply_default(struct shape *shape, int index, struct error *err)
     return shape_parse_value(&attrs[index], text, &shape->values[index], err);
 }
 
+int shape_fill_defaults(struct shape *shape, struct error *err)
+{
+    int rc = 0;
+
+    for (int i = 0; !rc && i < shape->op->attr_count; i++) {
+        if (shape->values[i] == SHAPE_ANY && shape->op->attrs[i].fallback)
+            rc = apply_default(shape, i, err);
+    }
+    return rc;
+}
+
+int shape_make_call(const struct shape *shape, struct call *call, struct error *err)
+{
+    int rc = shape->op->example(shape->values, call, err);
+
+    return rc ? rc : call_check(call, err);
+}
+
 int shape_example(const struct op *op, char *const *keys, size_t count, struct call *call,
                   struct error *err)
 {
     struct shape shape;
     int rc = shape_parse_keys(op, keys, count, &shape, call, err);
 
-    for (int i = 0; !rc && i < op->attr_count; i++) {
-        if (shape.values[i] == SHAPE_ANY && op->attrs[i].fallback)
-            rc = apply_default(&shape, i, err);
-    }
     if (!rc)
-        rc = op->example(shape.values, call, err);
-    return rc ? rc : call_check(call, err);
+        rc = shape_fill_defaults(&shape, err);
+    return rc ? rc : shape_make_call(&shape, call, err);
 }
 
 struct key_list {
@@ -240,7 +322,7 @@ bool shape_has_class(const struct shape *shape)
         if (shape->values[i] == SHAPE_ANY)
             return false;
     }
-    return shape->values[shape->op->token_attr(shape->values)] <= INT64_C(1) << 62;
+    return shape->values[shape->op->token_attr(shape->values)] <= SHAPE_MAX_TOKENS;
 }
 
 struct shape shape_class(const struct shape *shape)
@@ -253,8 +335,17 @@ struct shape shape_class(const struct shape *shape)
     return rounded;
 }
 
-char *shape_format(const struct shape *shape, char out[SHAPE_TEXT_BYTES])
+struct value_range shape_class_counts(const struct shape *shape)
 {
+    int64_t top = shape_class(shape).values[shape->op->token_attr(shape->values)];
+
+    return (struct value_range){top ? top / 2 + 1 : 0, top, 1};
+}
+
+/* `counts`, unless it is NULL, takes the place of the token count. */
+static char *format_keys(const struct shape *shape, const char *counts, char out[SHAPE_TEXT_BYTES])
+{
+    int tokens = counts ? shape->op->token_attr(shape->values) : -1;
     char value[SHAPE_VALUE_BYTES];
 
     *out = '\0';
@@ -262,7 +353,48 @@ char *shape_format(const struct shape *shape, char out[SHAPE_TEXT_BYTES])
         const struct op_attr *attr = &shape->op->attrs[i];
         if (shape->values[i] != SHAPE_ANY)
             text_append(out, SHAPE_TEXT_BYTES, "%s%s=%s", *out ? " " : "", attr->name,
-                        shape_format_value(attr, shape->values[i], value));
+                        i == tokens ? counts : shape_format_value(attr, shape->values[i], value));
     }
     return out;
+}
+
+char *shape_format(const struct shape *shape, char out[SHAPE_TEXT_BYTES])
+{
+    return format_keys(shape, NULL, out);
+}
+
+char *shape_format_class(const struct shape *shape, char out[SHAPE_TEXT_BYTES])
+{
+    char range[RANGE_TEXT_BYTES];
+
+    if (!shape_has_class(shape))
+        return shape_format(shape, out);
+
+    struct value_range counts = shape_class_counts(shape);
+    return format_keys(shape, range_format(&counts, range), out);
+}
+
+char *shape_format_with_class(const struct shape *shape, char out[SHAPE_TEXT_BYTES])
+{
+    char range[RANGE_TEXT_BYTES], list[SHAPE_VALUE_BYTES + RANGE_TEXT_BYTES];
+
+    if (!shape_has_class(shape))
+        return shape_format(shape, out);
+
+    struct value_range counts = shape_class_counts(shape);
+    int64_t own = shape->values[shape->op->token_attr(shape->values)];
+    snprintf(list, sizeof list, "%" PRId64 ",%s", own, range_format(&counts, range));
+    return format_keys(shape, own == counts.max ? range : list, out);
+}
+
+char *shape_format_class_text(const char *keys, char out[SHAPE_TEXT_BYTES])
+{
+    struct error ignored;
+    struct shape class;
+
+    for (const struct op *const *op = op_table; *op; op++) {
+        if (!shape_pattern_text(*op, keys, &class, &ignored) && shape_has_class(&class))
+            return shape_format_class(&class, out);
+    }
+    return text_copy_clean(out, SHAPE_TEXT_BYTES, keys);
 }

@@ -76,7 +76,7 @@ static void print_holdings(const json_t *clients)
         {"OVERRIDE", "override"},
         {"SHAPES", "shapes"},
         {"CALLS", "calls"},
-        {"CLASS", "shape"},
+        {"CLASS", "keys"},
         {NULL},
     };
     json_t *rows = json_array(), *client;

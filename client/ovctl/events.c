@@ -1,9 +1,12 @@
 /* ovctl events. */
 #include <poll.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <unistd.h>
 
+#include "base/alloc.h"
 #include "client/ovctl/commands.h"
+#include "client/ovctl/offline.h"
 #include "client/ovctl/print.h"
 #include "client/ovctl/remote.h"
 #include "client/ovctl/view.h"
@@ -27,8 +30,11 @@ static int fetch(const struct cli *cli, ovd_client *client, Ovd__ListEvents *que
 
 static void print_event(const json_t *event)
 {
-    print_line("%s  %-16s  %s", view_string(event, "created", ""), view_string(event, "kind", ""),
-               view_string(event, "message", ""));
+    char *lead = alloc_format("%s  %-16s  ", view_string(event, "created", ""),
+                              view_string(event, "kind", ""));
+
+    print_item(lead, "%s", view_string(event, "message", ""));
+    free(lead);
 }
 
 static void print_as_they_come(const struct cli *cli, const json_t *events)
@@ -68,8 +74,28 @@ static int follow(const struct cli *cli, ovd_client *client, struct error *err)
     return 0;
 }
 
+static int read_folder(const struct cli *cli, json_t **events, struct error *err)
+{
+    Ovd__OfflineRequest request = OVD__OFFLINE_REQUEST__INIT;
+    json_t *reply = NULL;
+
+    if (cli->options[OPTION_FOLLOW])
+        return error_set(err, ERR_USAGE, "--follow needs a daemon, so not with --state");
+    request.state = (char *)cli->options[OPTION_STATE];
+    request.body_case = OVD__OFFLINE_REQUEST__BODY_LIST_EVENTS;
+    request.list_events = NOTHING;
+
+    int rc = offline_ask(cli, &request, "events", &reply, err);
+    *events = json_incref(json_object_get(reply, "events"));
+    json_decref(reply);
+    return rc;
+}
+
 int events_list(struct cli *cli, json_t **answer, struct error *err)
 {
+    if (cli->options[OPTION_STATE])
+        return read_folder(cli, answer, err);
+
     ovd_client *client = NULL;
     int rc = remote_connect(cli, &client, err);
 

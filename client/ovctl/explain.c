@@ -1,5 +1,6 @@
 /* ovctl explain. */
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "client/ovctl/commands.h"
@@ -7,7 +8,26 @@
 #include "client/ovctl/print.h"
 #include "client/ovctl/remote.h"
 #include "client/ovctl/settings.h"
+#include "client/ovctl/traffic.h"
 #include "client/ovctl/view.h"
+
+/* The shape's keys, with the ranges and lists that were given in place of their representatives. */
+static json_t *describe_keys(const struct cli *cli, const struct op *op, const json_t *shape)
+{
+    json_t *keys = json_copy((json_t *)shape);
+
+    for (int i = 0; i < op->attr_count; i++) {
+        const char *list = shape_find_list(&op->attrs[i], cli->args + 1, cli->arg_count - 1);
+        if (list)
+            json_object_set_new(keys, op->attrs[i].name, view_text(list));
+    }
+
+    char *text = print_to_string(keys);
+    json_t *value = view_text(text);
+    free(text);
+    json_decref(keys);
+    return value;
+}
 
 int explain_shape(struct cli *cli, json_t **answer, struct error *err)
 {
@@ -34,7 +54,14 @@ int explain_shape(struct cli *cli, json_t **answer, struct error *err)
     json_object_update_new(*answer, explanation);
     json_object_del(*answer, "outcome");
     json_object_del(*answer, "kernel_us");
-    return 0;
+    json_object_set_new(*answer, "keys",
+                        describe_keys(cli, call.op, json_object_get(*answer, "shape")));
+    rc = traffic_explain(cli, call.op, *answer, err);
+    if (rc) {
+        json_decref(*answer);
+        *answer = NULL;
+    }
+    return rc;
 }
 
 static void print_candidates(const json_t *candidates)
@@ -80,16 +107,27 @@ static void print_route(const json_t *answer)
         print_field("route", "%s%s%s", route, why ? ", because " : "", why ? why : "");
 }
 
+static void print_shape(const json_t *answer)
+{
+    char *exact = print_to_string(json_object_get(answer, "shape"));
+    const char *keys = view_string(answer, "keys", "");
+
+    print_field("op", "%s", view_string(answer, "op", ""));
+    print_field("shape", "%s", keys);
+    if (strcmp(keys, exact) != 0)
+        print_field("taken as", "%s", exact);
+    free(exact);
+}
+
 void explain_print(const json_t *answer)
 {
     static const struct column FIELDS[] = {
-        {"op", "op"},
-        {"shape", "shape"},
         {"device", "device"},
         {"rule", "rule", "none, so the policy's defaults apply"},
         {NULL},
     };
 
+    print_shape(answer);
     print_fields(answer, FIELDS);
     settings_print(json_object_get(answer, "settings"));
     putchar('\n');
@@ -98,4 +136,5 @@ void explain_print(const json_t *answer)
     print_proofs(json_object_get(answer, "candidates"));
     print_outcome("would serve", answer);
     print_route(answer);
+    traffic_print(answer);
 }

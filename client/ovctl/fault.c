@@ -58,7 +58,7 @@ int fault_clear(struct cli *cli, json_t **answer, struct error *err)
 void fault_print_list(const json_t *answer)
 {
     static const struct column FIELDS[] = {
-        {"id", "id"},     {"override", "override"}, {"class", "shape"},
+        {"id", "id"},     {"override", "override"}, {"class", "keys"},
         {"user", "user"}, {"created", "created"},   {"detail", "detail"},
         {"pid", "pid"},   {"command", "command"},   {NULL},
     };

@@ -90,11 +90,12 @@ static int compare(const struct cli *cli, ovd_client *client, const struct hando
     if (!rc)
         rc = find_holder(cli, client, item, NULL, &before, err);
     if (!rc && (differ(before, after, "served_by") || differ(before, after, "route")))
-        json_array_append_new(changes, json_pack("{ss so sO sO sO sO}", "op", item->shape.op->name,
-                                                 "shape", view_shape(&item->shape), "device",
-                                                 json_object_get(item->device, "name"), "calls",
-                                                 json_object_get(item->activity, "calls"), "from",
-                                                 before, "to", after));
+        json_array_append_new(
+            changes,
+            json_pack("{ss so so sO sO sO sO}", "op", item->shape.op->name, "shape",
+                      view_shape(&item->shape), "keys", view_with_class(&item->shape), "device",
+                      json_object_get(item->device, "name"), "calls",
+                      json_object_get(item->activity, "calls"), "from", before, "to", after));
     json_decref(before);
     json_decref(after);
     frame_free(suppose);

@@ -1,14 +1,39 @@
 #include "client/ovctl/help.h"
 
 #include <ctype.h>
-#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
+#include "base/alloc.h"
+#include "base/text.h"
 #include "base/units.h"
+#include "client/ovctl/print.h"
+#include "client/ovctl/wrap.h"
 #include "kernels/op.h"
 
 #define TERM_BYTES 96
+#define TEXT_BYTES 512
 
-static void print_options(const char *heading, unsigned options)
+/* The text's own line breaks suit a wide page. A terminal gets others. */
+static void print_paragraph(const char *text)
+{
+    char *copy = alloc_string(text);
+
+    for (char *end = copy; wrap_limit(stdout) != WRAP_UNLIMITED && (end = strchr(end, '\n'));)
+        *end = ' ';
+    wrap_write(stdout, wrap_limit(stdout), "", copy);
+    free(copy);
+}
+
+static void print_term(int width, const char *term, const char *meaning)
+{
+    char *lead = alloc_format("  %-*s ", width - 1, term);
+
+    print_item(lead, "%s", meaning);
+    free(lead);
+}
+
+static void print_options(const char *heading, uint64_t options)
 {
     if (options)
         printf("\n%s:\n", heading);
@@ -18,59 +43,62 @@ static void print_options(const char *heading, unsigned options)
 
         snprintf(term, sizeof term, "--%s %s", spec->name, spec->value ? spec->value : "");
         if (options >> i & 1)
-            printf("  %-20s%s\n", term, spec->help);
+            print_term(20, term, spec->help);
     }
 }
 
 static void print_attribute(const struct op *op, int index)
 {
     const struct op_attr *attr = &op->attrs[index];
-    char term[TERM_BYTES];
+    char term[TERM_BYTES], meaning[TEXT_BYTES];
 
     snprintf(term, sizeof term, op_attr_source(op, index) >= 0 ? "%s=(as %s)" : "%s=%s", attr->name,
              attr->fallback ? attr->fallback : "(chosen)");
-    printf("  %-24s%s", term, attr->help);
+    text_copy(meaning, sizeof meaning, attr->help);
     for (int i = 0; attr->words && attr->words[i]; i++)
-        printf("%s%s", i ? ", " : ": ", attr->words[i]);
-    putchar('\n');
+        text_append(meaning, sizeof meaning, "%s%s", i ? ", " : ": ", attr->words[i]);
+    print_term(24, term, meaning);
 }
 
-static void print_tensors(const struct op *op, bool outputs)
+static char *list_tensors(const struct op *op, bool outputs, char list[TEXT_BYTES])
 {
-    const char *separator = outputs ? "; outputs: " : "  Inputs: ";
-
+    *list = '\0';
     for (int i = 0; i < op->operand_count; i++) {
         const struct op_operand *operand = &op->operands[i];
-        if (operand->output == outputs) {
-            printf("%s%s%s", separator, operand->name, operand->optional ? " (optional)" : "");
-            separator = ", ";
-        }
+        if (operand->output == outputs)
+            text_append(list, TEXT_BYTES, "%s%s%s", *list ? ", " : "", operand->name,
+                        operand->optional ? " (optional)" : "");
     }
+    return list;
 }
 
 static void print_op(const struct op *op)
 {
-    printf("\nKeys of %s, with their defaults:\n", op->name);
+    char inputs[TEXT_BYTES], outputs[TEXT_BYTES];
+
+    putchar('\n');
+    print_line("Keys of %s, with their defaults:", op->name);
     for (int i = 0; i < op->attr_count; i++)
         print_attribute(op, i);
     for (int i = 0; i < op->scalar_count; i++) {
         char term[TERM_BYTES];
         snprintf(term, sizeof term, "%s=%g", op->scalars[i].name, op->scalars[i].fallback);
         if (op_attr_index(op, op->scalars[i].name) < 0)
-            printf("  %-24sa scalar\n", term);
+            print_term(24, term, "a scalar");
     }
-    print_tensors(op, false);
-    print_tensors(op, true);
-    puts(".");
+    print_item("  ", "Inputs: %s; outputs: %s.", list_tensors(op, false, inputs),
+               list_tensors(op, true, outputs));
 }
 
 static void print_command(const struct command *command)
 {
     char timeout[UNITS_TEXT_BYTES];
 
-    printf("Usage: ovctl %s%s%s [OPTION...]\n\n", command->name, *command->arguments ? " " : "",
-           command->arguments);
-    printf("%c%s.\n%s\n", toupper(*command->summary), command->summary + 1, command->details);
+    print_item("Usage: ", "ovctl %s%s%s [OPTION...]", command->name, *command->arguments ? " " : "",
+               command->arguments);
+    putchar('\n');
+    print_line("%c%s.", toupper(*command->summary), command->summary + 1);
+    print_paragraph(command->details);
     print_options("Options", command->options);
     print_options("Global options", GLOBAL_OPTIONS);
     printf("\nThe default --timeout is %s.\n",
@@ -86,11 +114,12 @@ static void print_overview(const char *group)
         char term[TERM_BYTES];
         snprintf(term, sizeof term, "%s %s", row->name, row->arguments);
         if (!group || cli_in_group(row, group))
-            printf("  %-40s%s\n", term, row->summary);
+            print_term(40, term, row->summary);
     }
     print_options("Global options", GLOBAL_OPTIONS);
-    puts("\nExit status: 0 done, 1 refused or failed, 2 wrong usage, 3 no daemon.\n"
-         "`ovctl help COMMAND` has a command's own options.");
+    putchar('\n');
+    print_line("Exit status: 0 done, 1 refused or failed, 2 wrong usage, 3 no daemon.");
+    print_line("`ovctl help COMMAND` has a command's own options.");
 }
 
 void help_print(const struct cli *cli)

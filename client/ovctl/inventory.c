@@ -7,17 +7,19 @@
 #include "base/alloc.h"
 #include "base/units.h"
 #include "client/ovctl/cli.h"
+#include "client/ovctl/expand.h"
 #include "client/ovctl/print.h"
 #include "client/ovctl/unview.h"
 #include "client/ovctl/view.h"
+#include "client/ovctl/wrap.h"
 #include "proto/frame.h"
 
 #define BLANKS " \t"
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
 #define MAX_KEYS (OP_MAX_ATTRS + OVD_MAX_SCALARS)
 
-/* These are one daemon's own, so equal denials make equal lines without them. */
-static const char *const LOCAL_FIELDS[] = {"hits", "foreign", NULL};
+/* These are one daemon's own, or repeat others. Equal denials make equal lines without them. */
+static const char *const LOCAL_FIELDS[] = {"hits", "foreign", "keys", NULL};
 
 static int read_version(char *rest, struct error *err)
 {
@@ -53,13 +55,26 @@ static int read_denial(const char *text, size_t line, struct inventory *inventor
     return rc;
 }
 
+static int add_shapes(const struct shape *shapes, size_t count, size_t line,
+                      struct inventory *inventory, struct error *err)
+{
+    if (inventory->shape_count + count > line + INVENTORY_MAX_EXPANSION)
+        return error_set(err, ERR_LIMIT, "the ranges and lists stand for over %d shapes",
+                         INVENTORY_MAX_EXPANSION);
+    inventory->shapes =
+        alloc_resize(inventory->shapes, inventory->shape_count + count, sizeof *inventory->shapes);
+    for (size_t i = 0; i < count; i++)
+        inventory->shapes[inventory->shape_count++] = (struct inventory_shape){line, shapes[i]};
+    return 0;
+}
+
 static int read_shape(const char *name, char *rest, size_t line, struct inventory *inventory,
                       struct error *err)
 {
     char *keys[MAX_KEYS];
-    size_t count = 0, pairs = 0;
+    size_t count = 0, pairs = 0, shape_count = 0;
+    struct shape *shapes = NULL;
     const struct op *op;
-    struct call call;
     int rc = op_find(name, &op, err);
 
     for (char *key; (key = strtok_r(rest, BLANKS, &rest)) && *key != '#'; keys[count++] = key) {
@@ -67,17 +82,17 @@ static int read_shape(const char *name, char *rest, size_t line, struct inventor
             return rc ? rc : error_set(err, ERR_LIMIT, "there are more than %d keys", MAX_KEYS);
         pairs += strchr(key, '=') != NULL;
     }
-    if (rc || shape_example(op, keys, count, &call, err)) {
-        if (!pairs || pairs < count)
-            return err->code;
+    if (!rc)
+        rc = expand_keys(op, keys, count, &shapes, &shape_count, err);
+    if (!rc) {
+        rc = add_shapes(shapes, shape_count, line, inventory, err);
+    } else if (pairs && pairs == count) {
         if (!inventory->strange_count++)
             error_format(&inventory->first_strange, ERR_IN_FILE, "%zu: %s", line, err->message);
-        return 0;
+        rc = 0;
     }
-    inventory->shapes =
-        alloc_resize(inventory->shapes, inventory->shape_count + 1, sizeof *inventory->shapes);
-    inventory->shapes[inventory->shape_count++] = (struct inventory_shape){line, shape_of(&call)};
-    return 0;
+    free(shapes);
+    return rc;
 }
 
 static int read_entry(char *text, size_t line, struct inventory *inventory, struct error *err)
@@ -96,9 +111,10 @@ static int read_entry(char *text, size_t line, struct inventory *inventory, stru
 }
 
 /* Gives the bytes that it took, which are 0 at the end, or a negative code. */
-static int read_line(FILE *stream, char text[INVENTORY_LINE_LIMIT_BYTES + 1], struct error *err)
+static int read_line(FILE *stream, char text[INVENTORY_LINE_LIMIT_BYTES + 1], int start,
+                     struct error *err)
 {
-    int length = 0, byte;
+    int length = start, byte;
 
     while ((byte = getc(stream)) != EOF && byte != '\n' && byte != '\r') {
         if (byte == '\0')
@@ -113,7 +129,26 @@ static int read_line(FILE *stream, char text[INVENTORY_LINE_LIMIT_BYTES + 1], st
         ungetc(byte, stream);
     if (ferror(stream))
         return error_set(err, ERR_SYSTEM, "%m");
-    return length + (byte != EOF);
+    return length - start + (byte != EOF);
+}
+
+/* The same, but joins the lines of a shape that a terminal has shown wrapped, and counts them. */
+static int read_joined_lines(FILE *stream, char text[INVENTORY_LINE_LIMIT_BYTES + 1], size_t *lines,
+                             struct error *err)
+{
+    for (int start = 0, total = 0;;) {
+        int taken = read_line(stream, text, start, err);
+        int end = start + (int)strnlen(text + start, taken > 0 ? (size_t)taken : 0);
+
+        ++*lines;
+        if (taken < 0)
+            return taken;
+        total += taken;
+        if (end == start || text[end - 1] != '\\' || strchr(text + start, '#') ||
+            total > INVENTORY_LINE_LIMIT_BYTES)
+            return total;
+        start = end - 1;
+    }
 }
 
 static int too_large(const char *path, struct error *err)
@@ -125,11 +160,12 @@ static int too_large(const char *path, struct error *err)
 int inventory_read(FILE *stream, const char *path, struct inventory *inventory, struct error *err)
 {
     char text[INVENTORY_LINE_LIMIT_BYTES + 1];
-    size_t total_bytes = 0;
+    size_t total_bytes = 0, lines = 0;
 
     *inventory = (struct inventory){0};
-    for (size_t line = 1; total_bytes <= INVENTORY_LIMIT_BYTES; line++) {
-        int taken = read_line(stream, text, err);
+    while (total_bytes <= INVENTORY_LIMIT_BYTES) {
+        size_t line = lines + 1;
+        int taken = read_joined_lines(stream, text, &lines, err);
 
         if (taken == 0)
             return 0;
@@ -188,7 +224,13 @@ static void write_shape(FILE *stream, const json_t *item)
     struct shape shape;
 
     /* A line that could not be read again would spoil the file. */
-    fprintf(stream, "%s%s %s\n", inventory_takes(op, keys, &shape) ? "" : "# ", op, text);
+    if (inventory_takes(op, keys, &shape)) {
+        char *line = alloc_format("%s %s", op, text);
+        wrap_write(stream, wrap_limit(stream), "", line);
+        free(line);
+    } else {
+        fprintf(stream, "# %s %s\n", op, text);
+    }
     free(text);
     json_decref(brief);
 }

@@ -11,6 +11,8 @@
 #define INVENTORY_VERSION 1
 #define INVENTORY_LIMIT_BYTES (1 << 30)
 #define INVENTORY_LINE_LIMIT_BYTES (32 << 10)
+/* How many more shapes than lines a file may have. */
+#define INVENTORY_MAX_EXPANSION 65536
 
 struct inventory_shape {
     size_t line;
@@ -44,6 +46,6 @@ void inventory_clear(struct inventory *inventory);
 /* Whether a shape from the daemon can be given as keys. If so, it is in *shape. */
 bool inventory_takes(const char *op, const json_t *keys, struct shape *shape);
 
-/* Begins a file, with its version and a list of objects that each have an `op` and a `shape`. */
+/* Begins a file, with its version and objects that each have `op`, `shape` and perhaps `keys`. */
 void inventory_write_shapes(FILE *stream, const json_t *shapes);
 void inventory_write_denial(FILE *stream, const json_t *denial);

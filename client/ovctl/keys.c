@@ -21,17 +21,36 @@ int keys_pattern(const struct cli *cli, struct shape *pattern, struct call *call
     return rc ? ERR_USAGE : 0;
 }
 
-int keys_check_agreement(const struct shape *pattern, const struct call *call, struct error *err)
+bool keys_allow(const struct cli *cli, const struct shape *pattern, const struct shape *shape,
+                int index)
+{
+    const struct op_attr *attr = &shape->op->attrs[index];
+    const char *list = shape_find_list(attr, cli->args + 1, cli->arg_count - 1);
+    bool allowed =
+        pattern->values[index] == SHAPE_ANY || pattern->values[index] == shape->values[index];
+    struct value_range item;
+    struct error ignored;
+
+    while (!allowed && list && !shape_parse_item(attr, &list, &item, &ignored))
+        allowed = range_has(&item, shape->values[index]);
+    return allowed;
+}
+
+int keys_check_agreement(const struct cli *cli, const struct shape *pattern,
+                         const struct call *call, struct error *err)
 {
     char given[SHAPE_VALUE_BYTES], found[SHAPE_VALUE_BYTES];
     struct shape shape = shape_of(call);
 
     for (int i = 0; i < call->op->attr_count; i++) {
         const struct op_attr *attr = &call->op->attrs[i];
-        if (pattern->values[i] != SHAPE_ANY && pattern->values[i] != shape.values[i])
+        const char *list = shape_find_list(attr, cli->args + 1, cli->arg_count - 1);
+
+        if (!keys_allow(cli, pattern, &shape, i))
             return error_set(err, ERR_USAGE,
-                             "%s=%s: with --in, the tensors give the shape, and they have %s=%s",
-                             attr->name, shape_format_value(attr, pattern->values[i], given),
+                             "%s=%.80s: with --in, the tensors give the shape, and they have %s=%s",
+                             attr->name,
+                             list ? list : shape_format_value(attr, pattern->values[i], given),
                              attr->name, shape_format_value(attr, shape.values[i], found));
     }
     return 0;

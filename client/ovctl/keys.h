@@ -12,8 +12,13 @@ int keys_example(const struct cli *cli, struct call *call, struct error *err);
 int keys_pattern(const struct cli *cli, struct shape *pattern, struct call *call,
                  struct error *err);
 
+/* Whether the keys that gave `pattern` allow the shape's value of attribute `index`. */
+bool keys_allow(const struct cli *cli, const struct shape *pattern, const struct shape *shape,
+                int index);
+
 /* Once that call has its tensors and has been checked: that they are as the keys said. */
-int keys_check_agreement(const struct shape *pattern, const struct call *call, struct error *err);
+int keys_check_agreement(const struct cli *cli, const struct shape *pattern,
+                         const struct call *call, struct error *err);
 
 /* A request to explain a shape, with what it points to. */
 struct keys_question {

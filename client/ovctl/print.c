@@ -5,23 +5,72 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <wchar.h>
 
 #include "base/alloc.h"
 #include "base/text.h"
+#include "client/ovctl/table.h"
 #include "client/ovctl/view.h"
+#include "client/ovctl/wrap.h"
 
 #define LABEL_WIDTH 12
-#define COLUMN_GAP 2
 
-static __attribute__((format(printf, 2, 0))) void finish_line(FILE *stream, const char *format,
-                                                              va_list args)
-{
+/* Of standard output. Negative for no limit. */
+static int lines_left = -1;
+
+/* Lines for standard output that are shown together or not at all. */
+struct block {
+    FILE *stream;
     char *text;
+    size_t size;
+};
+
+void print_limit_lines(int count)
+{
+    lines_left = count;
+}
+
+static FILE *begin_block(struct block *block)
+{
+    block->stream = open_memstream(&block->text, &block->size);
+    assert(block->stream);
+    return block->stream;
+}
+
+static void end_block(struct block *block)
+{
+    int lines = 0;
+
+    fclose(block->stream);
+    for (size_t i = 0; i < block->size; i++)
+        lines += block->text[i] == '\n';
+    if (lines_left < 0 || lines <= lines_left)
+        fputs(block->text, stdout);
+    if (lines_left > 0)
+        lines_left = lines < lines_left ? lines_left - lines : 0;
+    free(block->text);
+}
+
+static void show(const char *lead, const char *text)
+{
+    struct block block;
+
+    wrap_write(begin_block(&block), wrap_limit(stdout), lead, text);
+    end_block(&block);
+}
+
+static __attribute__((format(printf, 3, 0))) void finish_line(FILE *stream, const char *lead,
+                                                              const char *format, va_list args)
+{
+    char *text, *clean_lead = text_sanitize(alloc_string(lead), false);
 
     if (vasprintf(&text, format, args) < 0)
         abort();
-    fprintf(stream, "%s\n", text_sanitize(text, false));
+    text_sanitize(text, false);
+    if (stream == stdout)
+        show(clean_lead, text);
+    else
+        wrap_write(stream, wrap_limit(stream), clean_lead, text);
+    free(clean_lead);
     free(text);
 }
 
@@ -30,7 +79,7 @@ void print_line(const char *format, ...)
     va_list args;
 
     va_start(args, format);
-    finish_line(stdout, format, args);
+    finish_line(stdout, "", format, args);
     va_end(args);
 }
 
@@ -39,7 +88,16 @@ void print_diagnostic(const char *format, ...)
     va_list args;
 
     va_start(args, format);
-    finish_line(stderr, format, args);
+    finish_line(stderr, "", format, args);
+    va_end(args);
+}
+
+void print_item(const char *lead, const char *format, ...)
+{
+    va_list args;
+
+    va_start(args, format);
+    finish_line(stdout, lead, format, args);
     va_end(args);
 }
 
@@ -53,12 +111,13 @@ void print_warning(const json_t *reply)
 
 void print_field(const char *label, const char *format, ...)
 {
+    char *lead = alloc_format("%-*s ", LABEL_WIDTH, label);
     va_list args;
 
-    printf("%-*s ", LABEL_WIDTH, label);
     va_start(args, format);
-    finish_line(stdout, format, args);
+    finish_line(stdout, lead, format, args);
     va_end(args);
+    free(lead);
 }
 
 static void write_scalar(FILE *stream, const json_t *value)
@@ -116,64 +175,52 @@ void print_fields(const json_t *object, const struct column *fields)
     }
 }
 
-static int text_width(const char *text)
-{
-    size_t count = strlen(text) + 1;
-    wchar_t *letters = alloc_zeroed(count, sizeof *letters);
-
-    mbstowcs(letters, text, count);
-    int width = wcswidth(letters, count);
-    free(letters);
-    return width < 0 ? (int)count - 1 : width;
-}
-
 /* 0 if no row has anything to show. */
 static int column_width(const json_t *rows, const struct column *column)
 {
-    int widest = 0, heading = text_width(column->label);
+    int widest = 0, heading = wrap_width(column->label);
 
     for (size_t i = 0; i < json_array_size(rows); i++) {
         char *text = cell_text(json_array_get(rows, i), column);
-        int width = text_width(text);
+        int width = wrap_width(text);
         widest = width > widest ? width : widest;
         free(text);
     }
     return widest && widest < heading ? heading : widest;
 }
 
-/* The headings if `row` is NULL. Padding waits for the next cell, so no line ends in spaces. */
-static void print_row(const json_t *row, const struct column *columns, const int *widths)
+/* The headings if `row` is NULL. */
+static void print_row(const json_t *row, const struct column *columns,
+                      const struct table_column *layout, size_t count, int limit)
 {
-    int padding = 0;
+    char **cells = alloc_zeroed(count, sizeof *cells);
+    struct block block;
 
-    for (size_t i = 0; columns[i].label; i++) {
-        if (!widths[i])
-            continue;
-        char *text = row ? cell_text(row, &columns[i]) : alloc_string(columns[i].label);
-        if (*text) {
-            printf("%*s%s", padding, "", text);
-            padding = 0;
-        }
-        padding += widths[i] - text_width(text) + COLUMN_GAP;
-        free(text);
-    }
-    putchar('\n');
+    for (size_t i = 0; row && i < count; i++)
+        cells[i] = cell_text(row, &columns[i]);
+    table_write_row(begin_block(&block), limit, layout, count, row ? cells : NULL);
+    end_block(&block);
+    for (size_t i = 0; i < count; i++)
+        free(cells[i]);
+    free(cells);
 }
 
 void print_table(const json_t *rows, const struct column *columns)
 {
+    int limit = wrap_limit(stdout);
     size_t count = 0;
 
     while (columns[count].label)
         count++;
 
-    int *widths = alloc_zeroed(count, sizeof *widths);
+    struct table_column *layout = alloc_zeroed(count, sizeof *layout);
     for (size_t i = 0; i < count; i++)
-        widths[i] = column_width(rows, &columns[i]);
-    print_row(NULL, columns, widths);
+        layout[i] = (struct table_column){columns[i].label, column_width(rows, &columns[i])};
+    table_fit(layout, count, limit);
+    print_row(NULL, columns, layout, count, limit);
     for (size_t i = 0; i < json_array_size(rows); i++)
-        print_row(json_array_get(rows, i), columns, widths);
-    free(widths);
+        print_row(json_array_get(rows, i), columns, layout, count, limit);
+    free(layout);
 }
 
 bool print_evidence(const json_t *failure)
@@ -184,10 +231,13 @@ bool print_evidence(const json_t *failure)
         return false;
 
     char *copy = text_sanitize(alloc_string(text), true);
+    /* How wide a tab is depends on where a line is broken. */
+    for (char *tab = copy; wrap_limit(stdout) != WRAP_UNLIMITED && (tab = strchr(tab, '\t'));)
+        *tab = ' ';
     puts("\nEvidence:");
     for (char *rest = copy; rest && *rest;) {
         const char *line = strsep(&rest, "\n");
-        printf("%s%s\n", *line ? "  " : "", line);
+        show(*line ? "  " : "", line);
     }
     free(copy);
     return true;

@@ -1,4 +1,7 @@
-/* Answers as text for people. Everything that passes through here is made safe for a terminal. */
+/*
+ * Answers as text for people. Everything that passes through here is made safe for a terminal, and
+ * on one is laid out to fit its width. Nothing is cut short.
+ */
 #pragma once
 
 #include <jansson.h>
@@ -14,6 +17,12 @@ struct column {
 /* One line, on stdout and on stderr. */
 void print_line(const char *format, ...) __attribute__((format(printf, 1, 2)));
 void print_diagnostic(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* A line that begins with `lead`, as a term of a list does. If it wraps, it keeps clear of that. */
+void print_item(const char *lead, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* Standard output has room for this many more lines. It stops at the first row that needs more. */
+void print_limit_lines(int count);
 
 /* A reply's `warning`, if it has one, on stderr. */
 void print_warning(const json_t *reply);

@@ -64,8 +64,8 @@ static int refuse_unread_outputs(const struct call *call, const struct safetenso
     return 0;
 }
 
-static int describe_file(const struct shape *pattern, const struct safetensors_file *file,
-                         struct call *call, struct error *err)
+static int describe_file(const struct cli *cli, const struct shape *pattern,
+                         const struct safetensors_file *file, struct call *call, struct error *err)
 {
     int rc = add_tensors(call, file, false, err);
 
@@ -79,7 +79,7 @@ static int describe_file(const struct shape *pattern, const struct safetensors_f
         rc = refuse_unread_outputs(call, file, err);
     if (rc)
         return error_set(err, rc, "%s: %s", file->path, err->message);
-    return keys_check_agreement(pattern, call, err);
+    return keys_check_agreement(cli, pattern, call, err);
 }
 
 static int prepare_from_file(struct job *job, const struct cli *cli, struct error *err)
@@ -92,7 +92,7 @@ static int prepare_from_file(struct job *job, const struct cli *cli, struct erro
         return rc;
     rc = safetensors_open(cli->options[OPTION_IN], &file, err);
     if (!rc)
-        rc = describe_file(&pattern, &file, &job->call, err);
+        rc = describe_file(cli, &pattern, &file, &job->call, err);
     if (!rc)
         rc = job_prepare(job, cli, err);
     for (size_t i = 0; !rc && i < file.count; i++) {

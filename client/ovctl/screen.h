@@ -4,7 +4,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* screen_close puts the terminal back as it was. In between, long lines are cut short. */
+/* screen_close puts the terminal back as it was. */
 void screen_open(void);
 void screen_close(void);
 

@@ -4,6 +4,7 @@
 
 #include "client/ovctl/commands.h"
 #include "client/ovctl/inventory.h"
+#include "client/ovctl/offline.h"
 #include "client/ovctl/print.h"
 #include "client/ovctl/remote.h"
 #include "client/ovctl/view.h"
@@ -23,15 +24,47 @@ static int by_op_and_keys(const void *a, const void *b)
     return order;
 }
 
+static int fetch(const struct cli *cli, json_t **known, struct error *err)
+{
+    Ovd__OfflineRequest request = OVD__OFFLINE_REQUEST__INIT;
+    json_t *activity = NULL;
+
+    if (!cli->options[OPTION_STATE])
+        return remote_activity(cli, known, err);
+    request.state = (char *)cli->options[OPTION_STATE];
+    request.body_case = OVD__OFFLINE_REQUEST__BODY_LIST_SHAPES;
+    request.list_shapes = NOTHING;
+
+    int rc = offline_ask(cli, &request, "activity", &activity, err);
+    *known = json_incref(json_object_get(activity, "shapes"));
+    json_decref(activity);
+    return rc;
+}
+
+static json_t *describe(const json_t *row)
+{
+    json_t *example = json_object_get(row, "example");
+    char *keys = print_to_string(example);
+    struct error ignored;
+    const struct op *op;
+    struct shape shape;
+    bool known = !op_find(view_string(row, "op", ""), &op, &ignored) &&
+                 !shape_pattern_text(op, keys, &shape, &ignored);
+    json_t *item = json_pack("{sO sO so}", "op", json_object_get(row, "op"), "shape", example,
+                             "keys", known ? view_with_class(&shape) : view_text(keys));
+
+    free(keys);
+    return item;
+}
+
 int shapes_list(struct cli *cli, json_t **answer, struct error *err)
 {
     json_t *known, *shapes = json_array(), *row;
     size_t i;
-    int rc = remote_activity(cli, &known, err);
+    int rc = fetch(cli, &known, err);
 
     json_array_foreach (known, i, row)
-        json_array_append_new(shapes, json_pack("{sO sO}", "op", json_object_get(row, "op"),
-                                                "shape", json_object_get(row, "example")));
+        json_array_append_new(shapes, describe(row));
     if (!rc)
         *answer = view_sorted(shapes, by_op_and_keys);
     json_decref(shapes);

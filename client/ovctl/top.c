@@ -114,7 +114,7 @@ static void print_sample(const json_t *sample, size_t max_rows)
         view_integer(sample, "compiling"), view_integer(sample, "on_trial"));
     for (size_t i = 0; i < json_array_size(shapes) && i < max_rows; i++)
         json_array_append_new(rows, describe(json_array_get(shapes, i)));
-    putchar('\n');
+    print_line("%s", "");
     if (json_array_size(shapes))
         print_table(rows, COLUMNS);
     else
@@ -163,6 +163,7 @@ static void watch(const struct cli *cli, json_t *sample, uint64_t interval_ms)
         int lines = screen_clear();
         uint64_t now_ns = clock_now_ns();
 
+        print_limit_lines(lines);
         if (sample) {
             earlier = add_rates(sample, earlier, (double)(now_ns - earlier_ns) / 1e9);
             earlier_ns = now_ns;

@@ -9,6 +9,7 @@
 #include "base/array.h"
 #include "base/text.h"
 #include "base/units.h"
+#include "client/ovctl/print.h"
 #include "kernels/dtype.h"
 #include "ovd.pb-c.h"
 
@@ -75,6 +76,29 @@ static json_t *view_keys(const char *keys)
     return object;
 }
 
+static json_t *view_class_keys(const char *class)
+{
+    char keys[SHAPE_TEXT_BYTES];
+
+    return view_text(shape_format_class_text(class, keys));
+}
+
+/* A denial of one class reaches beyond the shape that failed. */
+static json_t *view_denial_keys(const json_t *denial)
+{
+    char *text = print_to_string(json_object_get(denial, "shape")), keys[SHAPE_TEXT_BYTES];
+    struct error ignored;
+    const struct op *op;
+    struct shape shape;
+    bool is_class = strcmp(view_string(denial, "scope", ""), "class") == 0 &&
+                    !op_find(view_string(denial, "op", ""), &op, &ignored) &&
+                    !shape_pattern_text(op, text, &shape, &ignored);
+    json_t *value = view_text(is_class ? shape_format_with_class(&shape, keys) : text);
+
+    free(text);
+    return value;
+}
+
 static json_t *view_user(uid_t uid)
 {
     const struct passwd *user = getpwuid(uid);
@@ -102,7 +126,11 @@ static json_t *adapt(const ProtobufCMessage *message, json_t *object)
             json_object_del(object, "same_as");
     } else if (type == &ovd__client__descriptor) {
         json_object_set_new(object, "user", view_user(((const Ovd__Client *)message)->uid));
+    } else if (type == &ovd__denial__descriptor) {
+        json_object_set_new(object, "keys", view_denial_keys(object));
     } else if (type == &ovd__holding__descriptor) {
+        json_object_set_new(object, "keys",
+                            view_class_keys(((const Ovd__Holding *)message)->shape_class));
         json_object_set_new(object, "shape",
                             view_keys(((const Ovd__Holding *)message)->shape_class));
         json_object_del(object, "shape_class");
@@ -110,10 +138,12 @@ static json_t *adapt(const ProtobufCMessage *message, json_t *object)
         const Ovd__Fault *fault = (const Ovd__Fault *)message;
         json_object_set_new(object, "user", view_user(fault->uid));
         json_object_set_new(object, "shape", view_keys(fault->shape_class));
+        json_object_set_new(object, "keys", view_class_keys(fault->shape_class));
         json_object_del(object, "shape_class");
     } else if (type == &ovd__shape_activity__descriptor) {
         const Ovd__ShapeActivity *row = (const Ovd__ShapeActivity *)message;
         json_object_set_new(object, "shape", view_keys(row->shape_class));
+        json_object_set_new(object, "keys", view_class_keys(row->shape_class));
         json_object_set_new(object, "example", view_keys(row->example));
         json_object_set_new(object, "speedup", view_real(row->speedup > 0 ? row->speedup : NAN));
         json_object_set_new(object, "share_overridden",
@@ -227,10 +257,19 @@ json_t *view_shape(const struct shape *shape)
     return object;
 }
 
+json_t *view_with_class(const struct shape *shape)
+{
+    char keys[SHAPE_TEXT_BYTES];
+
+    return json_string(shape_format_with_class(shape, keys));
+}
+
 json_t *view_with_brief_shape(const json_t *object)
 {
     const json_t *shape = json_object_get(object, "shape");
-    json_t *copy = json_copy((json_t *)object), *brief = json_copy((json_t *)shape);
+    const char *keys = view_string(object, "keys", NULL);
+    json_t *copy = json_copy((json_t *)object);
+    json_t *brief = keys ? view_keys(keys) : json_copy((json_t *)shape);
     struct error ignored;
     const struct op *op;
 

@@ -11,7 +11,8 @@
  * An object with a member for each field. Times become RFC 3339 text, or null for 0, and lists of
  * attributes, counters and scalars become objects. A proof gains its bandwidth, a client and a
  * fault their user's name, and a call takes the form that callfile.h reads. A `shape_class` becomes
- * a `shape`. Like every function here that gives JSON, it returns a new reference.
+ * a `shape`, and it and a denial gain `keys`, the text that `deny add` takes. Like every function
+ * here that gives JSON, it returns a new reference.
  */
 json_t *view_message(const ProtobufCMessage *message);
 
@@ -26,7 +27,13 @@ json_t *view_time(time_t seconds);
 
 json_t *view_shape(const struct shape *shape);
 
-/* A copy of an object with an `op`. Its `shape` has the sizes, the dtype, and what is not usual. */
+/* The `keys` of a shape that stands for its class. */
+json_t *view_with_class(const struct shape *shape);
+
+/*
+ * A copy of an object with an `op`. Its `shape` has the sizes, the dtype, and what is not usual,
+ * with any ranges that its `keys` have.
+ */
 json_t *view_with_brief_shape(const json_t *object);
 
 /* Whether view_message shows a field as a time, and a list as an object. */

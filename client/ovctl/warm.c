@@ -8,6 +8,7 @@
 #include "client/ovctl/print.h"
 #include "client/ovctl/remote.h"
 #include "client/ovctl/view.h"
+#include "client/ovctl/wrap.h"
 #include "proto/reason.h"
 
 /* Shapes begun ahead of the one awaited: enough to keep every compiler busy. */
@@ -24,9 +25,10 @@ struct warming {
 
 static void show_progress(size_t done, size_t total)
 {
-    int width = (int)strlen(BAR);
+    int room = wrap_limit(stderr) - snprintf(NULL, 0, "[] %zu/%zu shapes ", total, total);
+    int width = room < (int)strlen(BAR) ? room : (int)strlen(BAR);
 
-    if (!isatty(STDERR_FILENO))
+    if (!isatty(STDERR_FILENO) || width < 0)
         return;
     fprintf(stderr, "\r[%-*.*s] %zu/%zu shapes", width, (int)(done * (size_t)width / total), BAR,
             done, total);
@@ -53,8 +55,9 @@ static int take_step(const struct warming *job, size_t step, json_t *results, st
     int rc = remote_call(job->cli, job->client, REQUEST(WARM, warm, &message), "explanation",
                          &reply, err);
     if (!rc && results) {
-        json_t *result = json_pack("{sI ss so}", "line", (json_int_t)entry->line, "op",
-                                   entry->shape.op->name, "shape", view_shape(&entry->shape));
+        json_t *result =
+            json_pack("{sI ss so so}", "line", (json_int_t)entry->line, "op", entry->shape.op->name,
+                      "shape", view_shape(&entry->shape), "keys", view_with_class(&entry->shape));
         json_object_update(result, json_object_get(reply, "outcome"));
         json_object_del(result, "kernel_us");
         json_array_append_new(results, result);

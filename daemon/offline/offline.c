@@ -6,6 +6,7 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
+#include "base/alloc.h"
 #include "base/clock.h"
 #include "daemon/child/role.h"
 #include "daemon/installed.h"
@@ -13,6 +14,8 @@
 #include "daemon/offline/copy.h"
 #include "daemon/offline/review.h"
 #include "daemon/store/denylist.h"
+#include "daemon/store/journal.h"
+#include "daemon/supervisor/activity.h"
 #include "daemon/wire.h"
 #include "proto/frame.h"
 
@@ -59,6 +62,53 @@ static int list_denials(const char *state, const Ovd__ListDenials *request, stru
     return rc;
 }
 
+static int list_events(const char *state, struct error *err)
+{
+    Ovd__Event *list[JOURNAL_MAX_EVENTS], *event;
+    Ovd__Events message = OVD__EVENTS__INIT;
+    struct journal journal = {0};
+    uint64_t after = 0;
+    int rc = store_open(NULL, state, &store_events, NULL, NULL, &journal.store, err);
+
+    if (rc)
+        return rc;
+    message.events = list;
+    while (message.n_events < JOURNAL_MAX_EVENTS && (event = journal_next(&journal, after))) {
+        after = event->serial;
+        list[message.n_events++] = event;
+    }
+    SEND(EVENTS, events, &message);
+    for (size_t i = 0; i < message.n_events; i++)
+        frame_free(list[i]);
+    store_close(journal.store);
+    return 0;
+}
+
+static int list_shapes(const char *state, struct error *err)
+{
+    Ovd__Activity message = OVD__ACTIVITY__INIT;
+    struct activity activity = {0};
+    struct activity_row *row;
+    int rc = store_open(NULL, state, &store_shapes, NULL, NULL, &activity.store, err);
+
+    if (rc)
+        return rc;
+    activity_init(&activity);
+
+    struct activity_description *described = alloc_zeroed(activity.count, sizeof *described);
+    message.shapes = alloc_zeroed(activity.count, sizeof(Ovd__ShapeActivity *));
+    TAILQ_FOREACH (row, &activity.rows, link) {
+        size_t at = message.n_shapes++;
+        message.shapes[at] = activity_describe(row, &described[at]);
+    }
+    SEND(ACTIVITY, activity, &message);
+    free(message.shapes);
+    free(described);
+    activity_clear(&activity);
+    store_close(activity.store);
+    return 0;
+}
+
 static int answer_with(struct registry *registry, const Ovd__OfflineRequest *request,
                        struct error *err)
 {
@@ -87,6 +137,10 @@ static int answer(const Ovd__OfflineRequest *request, struct error *err)
 
     if (request->body_case == OVD__OFFLINE_REQUEST__BODY_LIST_DENIALS)
         return list_denials(request->state, request->list_denials, err);
+    if (request->body_case == OVD__OFFLINE_REQUEST__BODY_LIST_EVENTS)
+        return list_events(request->state, err);
+    if (request->body_case == OVD__OFFLINE_REQUEST__BODY_LIST_SHAPES)
+        return list_shapes(request->state, err);
 
     int rc =
         installed_overrides(&registry, request->override_folders, request->n_override_folders, err);

@@ -130,6 +130,26 @@ struct activity_row *activity_record(struct activity *activity, const struct sha
     return row;
 }
 
+Ovd__ShapeActivity *activity_describe(struct activity_row *row, struct activity_description *out)
+{
+    Ovd__ShapeActivity *message = &out->message;
+
+    ovd__shape_activity__init(message);
+    message->op = (char *)row->class.op->name;
+    message->shape_class = shape_format(&row->class, out->class);
+    message->example = shape_format(&row->example, out->example);
+    message->served_by = row->served_by;
+    message->reason = row->reason;
+    message->pending = (char *)(row->pending ? row->pending : "");
+    message->calls = row->totals.calls;
+    message->overridden = row->totals.overridden;
+    message->leased = row->totals.leased;
+    message->declined = row->totals.declined;
+    message->kernel_us = row->totals.kernel_us;
+    message->seen = row->seen;
+    return message;
+}
+
 int activity_parse(const Ovd__KnownShape *known, struct shape *shape, struct error *err)
 {
     const struct op *op;
@@ -180,4 +200,13 @@ void activity_init(struct activity *activity)
             append(activity, &stored[i].shape);
     }
     free(stored);
+}
+
+void activity_clear(struct activity *activity)
+{
+    for (struct activity_row *row = TAILQ_FIRST(&activity->rows), *next; row; row = next) {
+        next = TAILQ_NEXT(row, link);
+        free(row);
+    }
+    free(activity->by_op);
 }

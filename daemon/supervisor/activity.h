@@ -49,6 +49,9 @@ struct usage {
 /* For one whose store has just been opened. */
 void activity_init(struct activity *activity);
 
+/* Frees what it holds, but not its store. */
+void activity_clear(struct activity *activity);
+
 /* Each takes a shape that has a class, and gives its row. Only the first may give NULL. */
 struct activity_row *activity_find(struct activity *activity, const struct shape *shape);
 struct activity_row *activity_record(struct activity *activity, const struct shape *shape,
@@ -59,3 +62,11 @@ bool activity_add(struct activity *activity, const struct shape *shape);
 
 /* Reads a shape as an import gives it, and as the store does. Keys may be left out. */
 int activity_parse(const Ovd__KnownShape *known, struct shape *shape, struct error *err);
+
+struct activity_description {
+    Ovd__ShapeActivity message;
+    char class[SHAPE_TEXT_BYTES], example[SHAPE_TEXT_BYTES];
+};
+
+/* All but `speedup`, which is in a proof. The message points into the row and into `out`. */
+Ovd__ShapeActivity *activity_describe(struct activity_row *row, struct activity_description *out);

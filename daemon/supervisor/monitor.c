@@ -9,11 +9,6 @@
 #include "daemon/supervisor/request.h"
 #include "proto/frame.h"
 
-struct described {
-    Ovd__ShapeActivity message;
-    char class[SHAPE_TEXT_BYTES], example[SHAPE_TEXT_BYTES];
-};
-
 _Static_assert(ACTIVITY_MAX_ROWS *(2 * SHAPE_TEXT_BYTES + 250) < FRAME_REPLY_LIMIT_BYTES &&
                    JOURNAL_MAX_EVENTS * (2 * JOURNAL_TEXT_BYTES + 100) < FRAME_REPLY_LIMIT_BYTES,
                "each list fits in one reply");
@@ -82,31 +77,10 @@ static double speedup_of(const struct activity_row *row, struct store *proofs)
     return speedup;
 }
 
-static Ovd__ShapeActivity *describe(struct activity_row *row, struct store *proofs,
-                                    struct described *out)
-{
-    Ovd__ShapeActivity *message = &out->message;
-
-    ovd__shape_activity__init(message);
-    message->op = (char *)row->class.op->name;
-    message->shape_class = shape_format(&row->class, out->class);
-    message->example = shape_format(&row->example, out->example);
-    message->served_by = row->served_by;
-    message->reason = row->reason;
-    message->pending = (char *)(row->pending ? row->pending : "");
-    message->calls = row->totals.calls;
-    message->overridden = row->totals.overridden;
-    message->leased = row->totals.leased;
-    message->declined = row->totals.declined;
-    message->kernel_us = row->totals.kernel_us;
-    message->speedup = speedup_of(row, proofs);
-    message->seen = row->seen;
-    return message;
-}
-
 static void reply_activity(struct request *request, struct daemon *daemon)
 {
-    struct described *described = alloc_zeroed(daemon->activity.count, sizeof *described);
+    struct activity_description *described =
+        alloc_zeroed(daemon->activity.count, sizeof *described);
     Ovd__Activity message = OVD__ACTIVITY__INIT;
     struct activity_row *row;
 
@@ -114,7 +88,8 @@ static void reply_activity(struct request *request, struct daemon *daemon)
     message.shapes = alloc_zeroed(daemon->activity.count, sizeof(Ovd__ShapeActivity *));
     TAILQ_FOREACH (row, &daemon->activity.rows, link) {
         size_t at = message.n_shapes++;
-        message.shapes[at] = describe(row, daemon->dispatcher.proofs, &described[at]);
+        message.shapes[at] = activity_describe(row, &described[at]);
+        message.shapes[at]->speedup = speedup_of(row, daemon->dispatcher.proofs);
     }
     request_reply(request, REPLY(ACTIVITY, activity, &message), -1);
     free(message.shapes);

@@ -1,5 +1,6 @@
 """Runs ovctl on a pseudo-terminal."""
 
+import codecs
 import contextlib
 import os
 import pty
@@ -11,10 +12,11 @@ from harness import PATIENCE_S, wait_until
 
 
 class Terminal:
-    def __init__(self, ovctl, *args, lines=24):
+    def __init__(self, ovctl, *args, lines=24, columns=200):
         self.near, self.far = pty.openpty()
-        termios.tcsetwinsize(self.far, (lines, 200))
+        termios.tcsetwinsize(self.far, (lines, columns))
         self.shown = ""
+        self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.process = subprocess.Popen(
             [ovctl.programs / "ovctl", *map(str, args)],
             env=ovctl.env,
@@ -27,7 +29,7 @@ class Terminal:
     def read(self):
         """All that has been shown so far."""
         while select.select([self.near], [], [], 0)[0]:
-            self.shown += os.read(self.near, 1 << 16).decode(errors="replace")
+            self.shown += self.decoder.decode(os.read(self.near, 1 << 16))
         return self.shown
 
     def wait_for(self, text):

@@ -31,15 +31,16 @@ def test_leases_and_captured_kernels(daemon):
     assert (first["buffers"], first["omitted"]) == (8, 0)
     assert (second["buffers"], second["leases"], second["captured"]) == (0, [], [])
     shape = ovctl.json("explain", "rms_norm", *small.shape_class.split())["shape"]
-    held = {"override": daemon.shipped, "variant": small.variant}
+    keys = small.shape_class.replace("m=8", "m=5..8"), large.shape_class.replace("m=16", "m=9..16")
+    held = {"override": daemon.shipped, "variant": small.variant, "keys": keys[0]}
     assert first["leases"] == [{**held, "shape": shape, "shapes": 3, "calls": 1 << 40}]
-    held["variant"] = large.variant
+    held |= {"variant": large.variant, "keys": keys[1]}
     assert first["captured"] == [{**held, "shape": {**shape, "m": 16}, "shapes": 0, "calls": 2}]
 
     text = ovctl("clients").stdout
     assert re.search(rf"^{os.getpid()} +\S+ +8 +1 +1 +.*pytest", text, re.MULTILINE)
-    assert re.search(rf" leased +{daemon.shipped} +3 +{1 << 40} +{small.shape_class}$", text, re.M)
-    assert re.search(rf" captured +{daemon.shipped} +0 +2 +{large.shape_class}$", text, re.M)
+    assert re.search(rf" leased +{daemon.shipped} +3 +{1 << 40} +{keys[0]}$", text, re.M)
+    assert re.search(rf" captured +{daemon.shipped} +0 +2 +{keys[1]}$", text, re.M)
 
     holder.client.close()
     assert ovctl.json("clients") == [second]

@@ -99,3 +99,39 @@ def test_fault_reports_are_not_shown_to_other_users(make_daemon):
     with acting_as(NOBODY, NOBODY):
         guest = daemon.connect()
     assert [event.kind for event in guest.call(list_events={}).events] == ["start"]
+
+
+def test_a_state_folder_is_read_with_no_daemon(daemon, client, ovctl):
+    client.deny(daemon.shipped, "n=77", note="drifts")
+    RmsNorm(client, (100, 64)).run(reference=True)
+    events, exported = daemon.ovctl.json("events"), daemon.ovctl("export", "-").stdout
+    assert "rms_norm m=100 n=64" in exported
+    assert "drifts" in exported
+    daemon.stop()
+
+    *earlier, last = ovctl.json("events", "--state", daemon.state)
+    assert (earlier, last["kind"]) == (events, "stop")
+    assert "drifts" in ovctl("events", "--state", daemon.state).stdout
+    answer = ovctl.json("export", "saved.txt", "--state", daemon.state)
+    assert (answer["denials"], answer["shapes"]) == (1, 1)
+    assert (ovctl.cwd / "saved.txt").read_text() == exported
+
+
+def test_denials_are_exported_from_a_folder_whose_shapes_are_damaged(daemon, client, ovctl):
+    client.deny(daemon.shipped, note="drifts")
+    RmsNorm(client, (100, 64)).run(reference=True)
+    daemon.stop()
+    stored = daemon.state / "shapes/data.mdb"
+    stored.write_bytes(b"\xa5" * stored.stat().st_size)
+    done = ovctl("export", "-", "--state", daemon.state)
+    assert "drifts" in done.stdout
+    assert "no shapes were exported" in done.stderr
+
+
+def test_a_folder_that_holds_no_state_is_refused(ovctl, tmp_path):
+    (tmp_path / "saved.txt").write_text("kept")
+    for command in (["events"], ["export", "saved.txt"]):
+        assert "nowhere" in ovctl(*command, "--state", "nowhere", status=1).stderr
+    assert (tmp_path / "saved.txt").read_text() == "kept"
+    assert not (tmp_path / "nowhere").exists()
+    assert "not with --state" in ovctl("events", "--follow", "--state", ".", status=2).stderr

@@ -189,7 +189,8 @@ def test_ovctl_lists_explains_and_clears(daemon):
     assert " ".join(f"{key}={value}" for key, value in fault["shape"].items()) == keys
     assert (fault["shape"]["m"], fault["user"]) == (8, pwd.getpwuid(os.geteuid()).pw_name)
     text = ovctl("fault", "list").stdout
-    assert all(part in text for part in (fault["id"], keys, DIED, fault["command"]))
+    assert all(part in text for part in (fault["id"], fault["keys"], DIED, fault["command"]))
+    assert fault["keys"] == keys.replace("m=8", "m=5..8")
     assert re.search(r"^faults +1$", ovctl("status").stdout, re.MULTILINE)
     assert ovctl.json("status")["health"] == "ok"
     explain = ("explain", "rms_norm", *keys.split())

@@ -146,8 +146,10 @@ def test_keys_may_agree_with_the_file_or_choose_the_outputs(shared_daemon, tmp_p
     source, target = tmp_path / "in", tmp_path / "out"
     save_file({"x": sample(4, 16)}, source)
     assert "m=4" in run_files(shared_daemon, source, target, "m=5", status=2).stderr
+    assert "m=1,5..8: " in run_files(shared_daemon, source, target, "m=1,5..8", status=2).stderr
     assert not target.exists()
 
+    run_files(shared_daemon, source, target, "m=1,3..8")
     run_files(shared_daemon, source, target, "m=4", "dtype=float32", "weight=none")
     assert_outputs(target, sample(4, 16))
     run_files(shared_daemon, source, target, "rstd=no", "--check")

@@ -37,7 +37,7 @@ def test_calls_are_counted_by_class(daemon, client):
     assert (rows[16]["speedup"], rows[16]["reason"]) == (None, "policy")
 
     line = next(line for line in daemon.ovctl("top").stdout.splitlines() if " 80% " in line)
-    keys = re.findall(r"\w+=\w+", line)
+    keys = re.findall(r"\w+=\S+", line)
     assert daemon.ovctl.json("explain", "rms_norm", *keys)["shape"] == rows[8]["shape"]
 
 

@@ -70,6 +70,57 @@ def test_one_device_of_each_model_unless_told(start_daemon):
         ]
 
 
+@pytest.mark.parametrize(
+    ("line", "key", "values"),
+    [
+        ("rms_norm_backward m=1..100", "m", [1, 2, 4, 8, 16, 32, 64, 100]),
+        ("rms_norm_backward m=..4", "m", [1, 2, 4]),
+        ("rms_norm_backward m=0", "m", [0]),
+        ("rms_norm_backward m=100,65..256", "m", [100, 256]),
+        ("rms_norm_backward m=4096..", "m", [4096]),
+        ("rms_norm_backward m=1..100/24", "m", [24, 48, 96]),
+        ("rms_norm_backward n=8..64,100", "n", [64, 100]),
+        ("rms_norm_backward dtype=f16,f32", "weight", ["f16", "f32"]),
+        ("grouped_gemm form=k m=9..64 k=9..64", "k", [16, 32, 64]),
+        ("grouped_gemm form=m,n n=9..32", "n", [32, 16, 32]),
+    ],
+)
+def test_a_line_stands_for_each_item_and_each_class_of_a_range(shared_daemon, line, key, values):
+    rows = shared_daemon.ovctl.json("warm", listing(shared_daemon, line))["shapes"]
+    assert [row["shape"][key] for row in rows] == values
+
+
+def test_a_list_copied_from_a_narrow_terminal(daemon):
+    path = listing(daemon, "# c:\\\ngrouped_gemm m=100 a_layout=column\nprenorm_gemm m=3")
+    shapes = [row["shape"] for row in daemon.ovctl.json("warm", path)["shapes"]]
+    with Terminal(daemon.ovctl, "shapes", columns=40) as terminal:
+        assert terminal.finish() == 0
+    lines = terminal.shown.splitlines()
+    rows = daemon.ovctl.json("warm", listing(daemon, terminal.shown))["shapes"]
+    assert [row["shape"] for row in rows] == shapes
+    assert [row["line"] for row in rows] == [2, len(lines)]
+    assert len(lines) > 3
+
+
+def test_explain_lists_the_known_classes_that_its_keys_leave_open(daemon):
+    text = (
+        "rms_norm_backward m=100,300 n=64 dweight=none\nrms_norm_backward n=32\nprenorm_gemm n=64"
+    )
+    daemon.ovctl("warm", listing(daemon, text))
+
+    def counts(*keys):
+        answer = daemon.ovctl.json("explain", "rms_norm_backward", "n=64", *keys)
+        return [row["shape"]["m"] for row in answer["classes"]]
+
+    assert counts() == [300, 100]
+    assert counts("m=70") == [70]
+    assert counts("m=1..80,500..") == [512, 80]
+    assert counts("dweight=bf16") == counts("m=64") == []
+    shown = daemon.ovctl("explain", "rms_norm_backward", "n=64").stdout
+    assert "m=65..128 n=64 dtype=bf16 dweight=none" in shown
+    assert "has met" not in daemon.ovctl("explain", "rms_norm_backward", "n=32").stdout
+
+
 def test_a_file_as_people_save_it(shared_daemon):
     text = "\ufeff# é\r\n\r\n  RMS_NORM_BACKWARD\tm=3  dtype=torch.float16 # why\r\nprenorm_gemm"
     rows = shared_daemon.ovctl.json("warm", listing(shared_daemon, text))["shapes"]
@@ -87,11 +138,15 @@ def test_a_file_as_people_save_it(shared_daemon):
         (b"rms_nrm m=1", "unknown op 'rms_nrm'"),
         (b"rms_norm rows=1", "no key 'rows'"),
         (b"rms_norm m 1", "'m' is not KEY=VALUE"),
+        (b"rms_norm m=9..3", "its start is above its end"),
+        (b"rms_norm m=1,,2", "m: '' is not a whole number"),
+        (b"rms_norm m=1..4000000000000000000", "2^48"),
+        (b"rms_norm m=1..99999 n=" + b"8," * 99 + b"8", "more than 1024 shapes"),
         (b"version 2", "this release reads version 1"),
         ("rms_norm".encode("utf-16"), "save the file as UTF-8"),
         (b"#" * 40000, "limit of 32 KiB"),
     ],
-    ids=["op", "key", "pair", "version", "utf-16", "long"],
+    ids=["op", "key", "pair", "range", "list", "huge", "many", "version", "utf-16", "long"],
 )
 def test_a_bad_line_is_named_and_nothing_starts(shared_daemon, line, message):
     path = listing(shared_daemon, b"rms_norm n=12345\n" + line)

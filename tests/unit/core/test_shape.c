@@ -96,6 +96,41 @@ static void test_class_rounds_only_the_rows(void **state)
     }
 }
 
+static void test_a_range_or_a_list_gives_its_representative(void **state)
+{
+    static const char *const CASES[][2] = {
+        {"m=65..128", "m=128"},     {"m=4096..", "m=4096"},    {"m=..64", "m=64"},
+        {"m=500../128", "m=512"},   {"m=1..100/24", "m=96"},   {"m=0..", "m=1"},
+        {"m=100,65..128", "m=100"}, {"align=..12", "align=8"}, {"dtype=f16,f32", "dtype=f16"},
+    };
+
+    (void)state;
+    for (size_t i = 0; i < sizeof CASES / sizeof *CASES; i++) {
+        struct shape got = example_shape(CASES[i][0]), expected = example_shape(CASES[i][1]);
+        assert_memory_equal(got.values, expected.values, sizeof got.values);
+    }
+}
+
+static void test_a_class_is_written_with_its_token_counts(void **state)
+{
+    static const char *const CASES[][3] = {
+        {"m=0", "m=0 n", "m=0 n"},
+        {"m=1", "m=1 n", "m=1 n"},
+        {"m=2", "m=2 n", "m=2 n"},
+        {"m=3", "m=3..4 n", "m=3,3..4 n"},
+        {"m=128", "m=65..128 n", "m=65..128 n"},
+    };
+    char text[SHAPE_TEXT_BYTES];
+
+    (void)state;
+    for (size_t i = 0; i < sizeof CASES / sizeof *CASES; i++) {
+        struct shape shape = example_shape(CASES[i][0]);
+        assert_contains(shape_format_class(&shape, text), CASES[i][1]);
+        assert_contains(shape_format_with_class(&shape, text), CASES[i][2]);
+    }
+    assert_string_equal(shape_format_class_text("m=8 n=2", text), "m=8 n=2");
+}
+
 static void test_bad_keys_name_the_cause(void **state)
 {
     static const char *const CASES[][2] = {
@@ -103,6 +138,12 @@ static void test_bad_keys_name_the_cause(void **state)
         {"m=1 M=2", "given twice"},
         {"m", "not KEY=VALUE"},
         {"n=-1", "n: '-1' is not a whole number"},
+        {"m=9..3", "m: '9..3' can never match"},
+        {"m=8,", "m: '' is not a whole number"},
+        {"n=4,096", "write numbers as 4096"},
+        {"m=1..8 m=2", "given twice"},
+        {"dtype=f16,int8", "not one of f32, f16, bf16"},
+        {"align=5..7", "power of two"},
         {"dtype=int8", "not one of f32, f16, bf16"},
         {"align=12", "power of two"},
         {"dtype=f32 align=2", "less than one f32 element"},
@@ -138,6 +179,8 @@ int main(void)
         cmocka_unit_test(test_each_way_of_writing_in_place_can_be_pasted_back),
         cmocka_unit_test(test_an_offset_is_a_number_in_a_call_and_a_flag_in_a_pattern),
         cmocka_unit_test(test_class_rounds_only_the_rows),
+        cmocka_unit_test(test_a_range_or_a_list_gives_its_representative),
+        cmocka_unit_test(test_a_class_is_written_with_its_token_counts),
         cmocka_unit_test(test_bad_keys_name_the_cause),
     };
 
