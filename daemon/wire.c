@@ -1,7 +1,5 @@
 #include "daemon/wire.h"
 
-#include <strings.h>
-
 #include "base/array.h"
 #include "base/text.h"
 
@@ -32,72 +30,6 @@ size_t wire_shape(struct wire_shape *out, const struct shape *shape)
         out->list[count++] = attribute;
     }
     return count;
-}
-
-static bool attribute_matches(const Ovd__Attribute *attribute, const struct shape *shape)
-{
-    int index = op_attr_index(shape->op, attribute->name);
-
-    if (index < 0)
-        return false;
-
-    const char *const *words = shape->op->attrs[index].words;
-    if (attribute->value_case == OVD__ATTRIBUTE__VALUE_WORD)
-        return words && strcmp(words[shape->values[index]], attribute->word) == 0;
-    return !words && shape->values[index] == attribute->number;
-}
-
-static bool attribute_is_known(const Ovd__Attribute *attribute, const struct op *op)
-{
-    int index = op_attr_index(op, attribute->name);
-
-    if (index < 0 || attribute->value_case != OVD__ATTRIBUTE__VALUE_WORD)
-        return index >= 0;
-    for (const char *const *word = op->attrs[index].words; word && *word; word++) {
-        if (strcmp(*word, attribute->word) == 0)
-            return true;
-    }
-    return false;
-}
-
-bool wire_pattern_is_known(Ovd__Attribute *const *pattern, size_t count, const char *op_name)
-{
-    struct error ignored;
-    const struct op *op;
-    bool known = !op_find(op_name, &op, &ignored);
-
-    for (size_t i = 0; known && i < count; i++)
-        known = attribute_is_known(pattern[i], op);
-    return known;
-}
-
-static bool same_attribute(const Ovd__Attribute *a, const Ovd__Attribute *b)
-{
-    if (strcasecmp(a->name, b->name) != 0 || a->value_case != b->value_case)
-        return false;
-    return a->value_case == OVD__ATTRIBUTE__VALUE_WORD ? strcmp(a->word, b->word) == 0
-                                                       : a->number == b->number;
-}
-
-bool wire_same_pattern(const Ovd__Denial *a, const Ovd__Denial *b)
-{
-    bool same = a->n_shape == b->n_shape;
-
-    for (size_t i = 0; same && i < a->n_shape; i++) {
-        same = false;
-        for (size_t j = 0; !same && j < b->n_shape; j++)
-            same = same_attribute(a->shape[i], b->shape[j]);
-    }
-    return same;
-}
-
-bool wire_pattern_matches(Ovd__Attribute *const *pattern, size_t count, const struct shape *shape)
-{
-    for (size_t i = 0; i < count; i++) {
-        if (!attribute_matches(pattern[i], shape))
-            return false;
-    }
-    return true;
 }
 
 Ovd__Run *wire_call(struct wire_call *out, const struct op *op, const struct ovd_problem *problem)

@@ -13,15 +13,6 @@ struct wire_shape {
 /* Leaves out what is SHAPE_ANY, and gives the count. */
 size_t wire_shape(struct wire_shape *out, const struct shape *shape);
 
-/* Compares by name, so that a stored pattern outlives changes to an op's table. */
-bool wire_pattern_matches(Ovd__Attribute *const *pattern, size_t count, const struct shape *shape);
-
-/* Whether this release has the op, and each of the pattern's keys and words. */
-bool wire_pattern_is_known(Ovd__Attribute *const *pattern, size_t count, const char *op_name);
-
-/* Their keys may be in any order. */
-bool wire_same_pattern(const Ovd__Denial *a, const Ovd__Denial *b);
-
 struct wire_call {
     Ovd__Run message;
     Ovd__Tensor tensors[OVD_MAX_OPERANDS], *tensor_list[OVD_MAX_OPERANDS];

@@ -43,6 +43,8 @@ enum cli_option {
     OPTION_FOLLOW,
     OPTION_ONCE,
     OPTION_INTERVAL,
+    OPTION_DRY_RUN,
+    OPTION_USER,
     OPTION_COUNT
 };
 

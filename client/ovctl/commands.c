@@ -23,7 +23,7 @@ const struct option_spec cli_options[OPTION_COUNT] = {
     [OPTION_STATE] = {"state", "DIR", "read this state folder, with no daemon"},
     [OPTION_FOR] = {"for", "DURATION",
                     "let the denial expire, as in 30m, 1h or 7d (default: never)"},
-    [OPTION_NOTE] = {"note", "TEXT", "why; `deny show` prints it as the detail"},
+    [OPTION_NOTE] = {"note", "TEXT", "why, for the record"},
     [OPTION_ALL] = {"all", NULL, "clear every report, of every user"},
     [OPTION_BACKEND] = {"backend", "NAME",
                         "cuda or host (default: the one that ovd would use here)"},
@@ -40,6 +40,8 @@ const struct option_spec cli_options[OPTION_COUNT] = {
     [OPTION_FOLLOW] = {"follow", NULL, "go on printing events as they come, through restarts"},
     [OPTION_ONCE] = {"once", NULL, "print the table once, as when the output is not a terminal"},
     [OPTION_INTERVAL] = {"interval", "DURATION", "the time between updates (default: 1s)"},
+    [OPTION_DRY_RUN] = {"dry-run", NULL, "change nothing, and show what it would affect"},
+    [OPTION_USER] = {"user", "USER", "as for a call of this user, by name or uid (default: you)"},
 };
 
 const struct command cli_commands[] = {
@@ -65,7 +67,7 @@ const struct command cli_commands[] = {
          OPTION(SEED),
      LONG_TIMEOUT_MS, .lists_keys = true},
     {"explain", "OP [KEY=VALUE...]", 1, ANY, "show what would serve a shape, and why",
-     "It runs and compiles no kernel.", explain_shape, explain_print, OPTION(DEVICE),
+     "It runs and compiles no kernel.", explain_shape, explain_print, OPTION(DEVICE) | OPTION(USER),
      CONTROL_TIMEOUT_MS, .lists_keys = true},
     {"deny list", "", 0, 0, "list the denials in force, oldest first",
      "A shape in the list can be pasted into run, explain and deny add.", deny_list,
@@ -77,12 +79,15 @@ const struct command cli_commands[] = {
      OPTION(STATE), CONTROL_TIMEOUT_MS},
     {"deny add", "OVERRIDE [KEY=VALUE...]", 1, ANY, "ban an override, for some shapes or all",
      "A key that is left out matches anything, so no keys bans the whole override.\n"
+     "A value may be a range or a list: m=65..128, n=4096.., k=512../128, dtype=bf16,f16.\n"
      "`ovctl help explain` lists the keys.",
-     deny_add, deny_print_one, OPTION(FOR) | OPTION(NOTE), CONTROL_TIMEOUT_MS},
-    {"deny rm", "ID...", 1, ANY, "remove denials, so that the override is tried again",
+     deny_add, deny_print_added, OPTION(FOR) | OPTION(NOTE) | OPTION(DRY_RUN), CONTROL_TIMEOUT_MS},
+    {"deny rm", "ID...|--override NAME", 0, ANY,
+     "remove denials, so that the override is tried again",
      "The first four digits of an id are enough, if no other begins the same way.\n"
-     "If any id is unknown, nothing is removed.",
-     deny_remove, deny_print_removed, 0, CONTROL_TIMEOUT_MS},
+     "If any id is unknown, nothing is removed. The policy's bans are removed by editing it.",
+     deny_remove, deny_print_removed,
+     OPTION(OVERRIDE) | OPTION(REASON) | OPTION(NOTE) | OPTION(DRY_RUN), CONTROL_TIMEOUT_MS},
     {"deny repro", "ID DIR", 2, 2, "write what is needed to see a denial's failure again",
      "DIR must be new or empty. It gets the override's files as they were, the settings, the "
      "exact\n"
@@ -106,6 +111,9 @@ const struct command cli_commands[] = {
      "daemon's\n"
      "recent shapes would change hands. It warns of rules that can never match.",
      policy_check, policy_print_check, OPTION(OVERRIDES), REVIEW_TIMEOUT_MS},
+    {"policy show", "", 0, 0, "print the policy that is in force",
+     "That is not the file's text while an edit is refused. `ovctl status` shows its SHA-256.",
+     policy_show, policy_print_text, 0, CONTROL_TIMEOUT_MS},
     {"policy reload", "", 0, 0, "make the daemon read its policy and its overrides now",
      "An invalid policy or manifest is an error, and leaves its last good version in force.",
      policy_reload, policy_print_reload, 0, CONTROL_TIMEOUT_MS},
@@ -130,7 +138,7 @@ const struct command cli_commands[] = {
      "Each line of FILE is OP KEY=VALUE..., as `ovctl shapes` and `ovctl export` write them, and "
      "-\n"
      "is standard input. Without --device, it warms one device of each model.",
-     warm_file, warm_print, OPTION(DEVICE), LONG_TIMEOUT_MS, .lists_keys = true},
+     warm_file, warm_print, OPTION(DEVICE) | OPTION(USER), LONG_TIMEOUT_MS, .lists_keys = true},
     {"export", "FILE", 1, 1, "write the denials and shapes as text, for other nodes",
      "Files from several nodes can be joined with cat or sort -u. - is standard output.",
      export_file, export_print, OPTION(STATE), CONTROL_TIMEOUT_MS},

@@ -22,7 +22,8 @@ command_act explain_shape;
 command_print explain_print;
 
 command_act deny_list, deny_show, deny_add, deny_remove, deny_repro;
-command_print deny_print_list, deny_print_one, deny_print_removed, deny_print_repro;
+command_print deny_print_list, deny_print_one, deny_print_added, deny_print_removed,
+    deny_print_repro;
 
 command_act fault_list, fault_clear;
 command_print fault_print_list, fault_print_cleared;
@@ -30,8 +31,12 @@ command_print fault_print_list, fault_print_cleared;
 command_act clients_list;
 command_print clients_print;
 
-command_act policy_check, policy_reload;
-command_print policy_print_check, policy_print_reload;
+command_act policy_check, policy_show, policy_reload;
+command_print policy_print_check, policy_print_text, policy_print_reload;
+
+/* "3 rules, 1 ban", for a policy's status. Returns `out`. */
+#define POLICY_COUNTS_BYTES 80
+char *policy_count_entries(const json_t *policy, char out[POLICY_COUNTS_BYTES]);
 
 command_act override_list, override_new, override_check;
 command_print override_print_list, override_print_new, override_print_check;

@@ -1,4 +1,4 @@
-/* ovctl deny list, show, add and rm. */
+/* ovctl deny list and show. */
 #include <strings.h>
 
 #include "base/array.h"
@@ -6,9 +6,7 @@
 #include "client/ovctl/callfile.h"
 #include "client/ovctl/commands.h"
 #include "client/ovctl/denials.h"
-#include "client/ovctl/holdings.h"
 #include "client/ovctl/print.h"
-#include "client/ovctl/remote.h"
 #include "client/ovctl/settings.h"
 #include "client/ovctl/view.h"
 #include "proto/reason.h"
@@ -107,72 +105,6 @@ int deny_show(struct cli *cli, json_t **answer, struct error *err)
     return rc;
 }
 
-static void warn_of_holders(const json_t *holders)
-{
-    json_t *client;
-    size_t i;
-
-    if (json_array_size(holders))
-        print_diagnostic("ovctl: warning: these clients' graphs hold a kernel that the denial "
-                         "covers, and keep it until they capture again:");
-    json_array_foreach (holders, i, client)
-        print_diagnostic("  pid %lld, user %s: %s", view_integer(client, "pid"),
-                         view_string(client, "user", ""), view_string(client, "command", "?"));
-}
-
-int deny_add(struct cli *cli, json_t **answer, struct error *err)
-{
-    Ovd__Request request = OVD__REQUEST__INIT;
-    Ovd__AddDenial add = OVD__ADD_DENIAL__INIT;
-    json_t *reply;
-
-    add.override = cli->args[0];
-    add.keys = cli->args + 1;
-    add.n_keys = cli->arg_count - 1;
-    add.note = cli_text(cli, OPTION_NOTE);
-    request.body_case = OVD__REQUEST__BODY_ADD_DENIAL;
-    request.add_denial = &add;
-
-    int rc = cli_duration(cli, OPTION_FOR, &add.duration_ms, err);
-    if (!rc)
-        rc = remote_ask(cli, &request, "denials", &reply, err);
-    /* Only the daemon knows the override's op, so it is the judge of the keys. */
-    if (rc)
-        return rc == ERR_INVALID ? ERR_USAGE : rc;
-
-    print_warning(reply);
-    *answer = json_object();
-    json_object_update(*answer, json_array_get(json_object_get(reply, "denials"), 0));
-    json_object_set(*answer, "warning", json_object_get(reply, "warning"));
-
-    json_t *holders = holdings_view(json_object_get(reply, "holders"));
-    warn_of_holders(holders);
-    json_object_set_new(*answer, "holders", holders);
-    json_decref(reply);
-    return 0;
-}
-
-int deny_remove(struct cli *cli, json_t **answer, struct error *err)
-{
-    Ovd__Request request = OVD__REQUEST__INIT;
-    Ovd__RemoveDenials removal = OVD__REMOVE_DENIALS__INIT;
-    json_t *reply;
-
-    removal.ids = cli->args;
-    removal.n_ids = cli->arg_count;
-    request.body_case = OVD__REQUEST__BODY_REMOVE_DENIALS;
-    request.remove_denials = &removal;
-    int rc = remote_ask(cli, &request, "denials", &reply, err);
-    if (rc)
-        return rc;
-
-    print_warning(reply);
-    *answer = json_pack("{sO sO}", "removed", json_object_get(reply, "denials"), "warning",
-                        json_object_get(reply, "warning"));
-    json_decref(reply);
-    return 0;
-}
-
 void deny_print_list(const json_t *answer)
 {
     static const struct column COLUMNS[] = {
@@ -183,6 +115,8 @@ void deny_print_list(const json_t *answer)
         {"HITS", "hits"},
         {"CREATED", "created"},
         {"EXPIRES", "expires", "never"},
+        {"BY", "added_by"},
+        {"ONLY WITH", "conditions"},
         {"ONLY FOR", "foreign"},
         {"SHAPE", "shape", "(any)"},
         {NULL},
@@ -201,11 +135,13 @@ void deny_print_one(const json_t *answer)
         {"override", "override"},
         {"op", "op"},
         {"shape", "shape", "(any)"},
+        {"only with", "conditions"},
         {"scope", "scope"},
         {"reason", "reason"},
         {"detail", "detail"},
         {"only for", "foreign"},
         {"created", "created"},
+        {"by", "added_by"},
         {"expires", "expires", "never"},
         {"hits", "hits"},
         {"files' hash", "override_hash"},
@@ -224,14 +160,4 @@ void deny_print_one(const json_t *answer)
     settings_print(json_object_get(answer, "settings"));
     callfile_print(json_object_get(answer, "call"));
     print_evidence(answer);
-}
-
-void deny_print_removed(const json_t *answer)
-{
-    json_t *denial;
-    size_t i;
-
-    json_array_foreach (json_object_get(answer, "removed"), i, denial)
-        print_line("Removed %s (%s, %s).", view_string(denial, "id", ""),
-                   view_string(denial, "override", ""), view_string(denial, "reason", ""));
 }

@@ -32,10 +32,15 @@ int status_get(struct cli *cli, json_t **answer, struct error *err)
 static void print_policy(const json_t *policy)
 {
     const char *error = view_string(policy, "error", NULL);
-    long long rules = view_integer(policy, "rules");
+    char counts[POLICY_COUNTS_BYTES];
+    json_t *warning;
+    size_t i;
 
-    print_field("policy", "%s (%lld rule%s, loaded %s)", view_string(policy, "path", "shipped"),
-                rules, rules == 1 ? "" : "s", view_string(policy, "loaded", "never"));
+    print_field("policy", "%s (%s, loaded %s)", view_string(policy, "path", "shipped"),
+                policy_count_entries(policy, counts), view_string(policy, "loaded", "never"));
+    print_field("policy hash", "%s", view_string(policy, "hash", "unknown"));
+    json_array_foreach (json_object_get(policy, "warnings"), i, warning)
+        print_field("", "%s", json_string_value(warning));
     if (error)
         print_field("problem", "an edit is not in force: %s", error);
 }

@@ -1,4 +1,5 @@
 #include "daemon/dispatch/attempt.h"
+#include "daemon/dispatch/denials.h"
 
 #include "base/alloc.h"
 #include "daemon/dispatch/objection.h"
@@ -9,26 +10,27 @@ const struct override *attempt_override(const struct attempt *attempt)
     return attempt->planning->planner.override;
 }
 
-static bool code_is_denied(struct attempt *attempt, const struct variant *code, int64_t now)
+static bool code_is_denied(struct attempt *attempt, struct denylist *denylist,
+                           const struct variant *code)
 {
-    struct entry *entry = attempt->entry;
-    struct suspect suspect = entry_suspect(entry, code);
+    struct suspect suspect = entry_suspect(attempt->entry, code);
 
-    return denylist_find(&entry->dispatcher->denylist, &suspect, now, &attempt->verdict);
+    return denylist_find(denylist, &suspect, &attempt->verdict);
 }
 
 static bool is_denied(struct attempt *attempt)
 {
-    struct denylist *denylist = &attempt->entry->dispatcher->denylist;
-    int64_t now = time(NULL);
-    bool expired = attempt->denied && attempt->verdict.expires && attempt->verdict.expires <= now;
+    struct entry *entry = attempt->entry;
+    struct denylist *denylist = &entry->dispatcher->denylist;
 
-    if (expired || attempt->checked_serial != denylist->serial + 1) {
-        attempt->checked_serial = denylist->serial + 1;
-        attempt->denied = denylist_find_operator(denylist, attempt_override(attempt),
-                                                 &attempt->entry->shape, now, &attempt->verdict) ||
-                          code_is_denied(attempt, attempt->planning->code, now) ||
-                          (attempt->variant && code_is_denied(attempt, attempt->variant, now));
+    if (entry->supposed || attempt->checked_serial != denylist->serial + 1) {
+        struct origin origin = dispatcher_origin(entry->dispatcher, entry->device, entry->user);
+
+        attempt->checked_serial = entry->supposed ? 0 : denylist->serial + 1;
+        attempt->denied = denylist_find_ban(denylist, attempt_override(attempt), &entry->shape,
+                                            entry->supposed ? NULL : &origin, &attempt->verdict) ||
+                          code_is_denied(attempt, denylist, attempt->planning->code) ||
+                          (attempt->variant && code_is_denied(attempt, denylist, attempt->variant));
     }
     return attempt->denied;
 }
@@ -111,7 +113,7 @@ static void on_answer(struct question *question, const struct ovd_plan *plan,
     if (plan)
         keep_plan(attempt, plan);
     else if (failure && failure->reason && attempt->may_blame)
-        dispatcher_blame(entry->dispatcher, &suspect, DENY_CLASS, failure);
+        denials_blame(entry->dispatcher, &suspect, DENY_CLASS, failure);
     else if (failure)
         setback_record(&attempt->setback, failure);
     attempt->asking = false;

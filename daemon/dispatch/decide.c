@@ -1,5 +1,6 @@
 #include "daemon/dispatch/decide.h"
 
+#include "daemon/dispatch/denials.h"
 #include "daemon/dispatch/objection.h"
 #include "daemon/dispatch/proving.h"
 #include "proto/reason.h"
@@ -32,17 +33,39 @@ static bool is_shipped_but_slower(const struct attempt *attempt)
     return reason && strcmp(reason, REASON_SLOWER) == 0 && attempt_override(attempt)->shipped;
 }
 
+static const char *why_no_candidate(const struct entry *entry, const struct decision *decision)
+{
+    const struct registry *registry = dispatcher_registry(entry->dispatcher);
+    bool of_op = false, usable = false;
+
+    for (size_t i = 0; i < registry->count; i++) {
+        const struct override *override = registry->overrides[i];
+
+        of_op |= override->op == entry->shape.op;
+        usable |= override->op == entry->shape.op &&
+                  override->backend == entry->dispatcher->machine.backend;
+    }
+    if (decision->reference_only)
+        return "the policy says `use: reference`";
+    if (usable)
+        return "the policy's `use` names no override of this op on this back end";
+    return of_op ? "no override of this op is installed for this back end"
+                 : "no override of this op is installed";
+}
+
 static void gather(struct entry *entry, uint64_t request_started_ns,
                    const struct preferences *preferences, struct decision *decision)
 {
     const struct dispatcher *dispatcher = entry->dispatcher;
     const struct override *overrides[REGISTRY_MAX_OVERRIDES];
 
+    denials_now(entry->dispatcher);
     decision->match = entry_match(entry);
     const struct policy_settings *settings = decision->match.settings;
     decision->reference_only = !settings->use_auto && settings->use_count == 0;
     decision->count = policy_candidates(settings, dispatcher_registry(dispatcher), entry->shape.op,
                                         dispatcher->machine.backend, overrides);
+    decision->why_none = decision->count ? "" : why_no_candidate(entry, decision);
     for (size_t i = 0; i < decision->count; i++) {
         struct attempt *attempt = decision->attempts[i] = entry_attempt(entry, overrides[i]);
         struct candidate *candidate = &decision->candidates[i];
@@ -187,11 +210,7 @@ void decide_outcome(const struct decision *decision, struct outcome *outcome)
         set_reason(outcome, attempt_override(attempt), choice.reason,
                    decision->details[choice.passed_over], attempt->denial);
     } else if (choice.reason) {
-        set_reason(outcome, NULL, choice.reason,
-                   decision->reference_only
-                       ? "the policy says `use: reference`"
-                       : "the policy allows no override of this op on this back end",
-                   "");
+        set_reason(outcome, NULL, choice.reason, decision->why_none, "");
     }
 }
 

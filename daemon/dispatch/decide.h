@@ -11,6 +11,7 @@ struct decision {
     struct candidate candidates[REGISTRY_MAX_OVERRIDES];
     const char *details[REGISTRY_MAX_OVERRIDES];
     bool reference_only;
+    const char *why_none; /* in words, if there is no candidate */
     struct choice choice;
 };
 

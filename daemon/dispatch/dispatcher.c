@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 #include "daemon/dispatch/decide.h"
+#include "daemon/dispatch/denials.h"
 #include "daemon/dispatch/proving.h"
 
 /* Trials come in bursts, and a new process costs more than most of them. */
@@ -11,7 +12,8 @@ static void on_policy_changed(void *context)
 {
     struct dispatcher *dispatcher = context;
 
-    generation_bump(&dispatcher->generation);
+    /* This also voids every lease. */
+    denials_follow_policy(dispatcher);
     dispatcher_wake(dispatcher);
 }
 
@@ -28,7 +30,7 @@ void dispatcher_init(struct dispatcher *dispatcher, const char *scratch,
     TAILQ_INIT(&dispatcher->provings);
     uv_idle_init(dispatcher->loop, &dispatcher->wake);
     dispatcher->wake.data = dispatcher;
-    dispatcher->denylist.generation = &dispatcher->generation;
+    denials_init(dispatcher);
     faults_init(&dispatcher->faults, &dispatcher->generation);
     live_policy_observe(dispatcher->policy, on_policy_changed, dispatcher);
     pool_init(&dispatcher->pool, dispatcher->loop, scratch);
@@ -46,6 +48,17 @@ void dispatcher_init(struct dispatcher *dispatcher, const char *scratch,
 const struct registry *dispatcher_registry(const struct dispatcher *dispatcher)
 {
     return live_policy_state(dispatcher->policy)->registry;
+}
+
+struct origin dispatcher_origin(const struct dispatcher *dispatcher, const struct device *device,
+                                uid_t user)
+{
+    return (struct origin){dispatcher->machine.backend,
+                           device->arch,
+                           device->name,
+                           device->model,
+                           device->number,
+                           user};
 }
 
 struct planning *dispatcher_planning(struct dispatcher *dispatcher, const struct override *override)
@@ -87,30 +100,4 @@ void dispatcher_end_loan(struct dispatcher *dispatcher, struct loan *loan)
         executor_recall(&dispatcher->trial_executors[i], loan);
     }
     loan_close(loan, dispatcher->loop);
-}
-
-const char *dispatcher_why_foreign(const struct dispatcher *dispatcher, const Ovd__Denial *denial)
-{
-    const struct override *override =
-        registry_find(dispatcher_registry(dispatcher), denial->override);
-    const char *why = denylist_why_foreign(denial, &dispatcher->machine);
-
-    if (why || !override)
-        return why ? why : "an override that is not installed";
-    if (*denial->override_hash && strcmp(denial->override_hash, override->hash) != 0)
-        return "another version of the override";
-    return NULL;
-}
-
-struct verdict dispatcher_blame(struct dispatcher *dispatcher, const struct suspect *suspect,
-                                enum denylist_scope scope, const struct failure *failure)
-{
-    static const char *const REASONS[] = {REASONS_OF_DENIALS};
-
-    dispatcher->counters.denials++;
-    for (size_t i = 0; i < COUNTERS_REASON_COUNT; i++)
-        dispatcher->counters.denials_by_reason[i] += strcmp(REASONS[i], failure->reason) == 0;
-    archive_keep(&dispatcher->archive, suspect->override);
-    dispatcher_wake(dispatcher);
-    return denylist_blame(&dispatcher->denylist, suspect, scope, failure, time(NULL));
 }

@@ -24,7 +24,8 @@ struct dispatcher {
     uv_loop_t *loop;
     struct machine machine;
     struct live_policy *policy;
-    struct denylist denylist;
+    struct denylist denylist; /* see denials.h */
+    uv_timer_t clock_check;
     struct faults faults;
     struct generation generation;
     struct archive archive;
@@ -64,16 +65,13 @@ void dispatcher_wake(struct dispatcher *dispatcher);
 /* Lasts until control returns to the loop. The overrides in it last for good. */
 const struct registry *dispatcher_registry(const struct dispatcher *dispatcher);
 
+/* Borrows from the device. */
+struct origin dispatcher_origin(const struct dispatcher *dispatcher, const struct device *device,
+                                uid_t user);
+
 /* Made on first use, and never freed. */
 struct planning *dispatcher_planning(struct dispatcher *dispatcher,
                                      const struct override *override);
 
 /* Takes a loan back from every executor, and closes its descriptor. */
 void dispatcher_end_loan(struct dispatcher *dispatcher, struct loan *loan);
-
-/* What a denial is for, if that keeps it from applying to this daemon. Otherwise NULL. */
-const char *dispatcher_why_foreign(const struct dispatcher *dispatcher, const Ovd__Denial *denial);
-
-/* Denies for a failure that has a reason. */
-struct verdict dispatcher_blame(struct dispatcher *dispatcher, const struct suspect *suspect,
-                                enum denylist_scope scope, const struct failure *failure);

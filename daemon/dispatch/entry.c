@@ -24,13 +24,13 @@ static bool same_problem(const void *a, const void *b)
 }
 
 struct entry *entry_get(struct dispatcher *dispatcher, const struct call *call,
-                        const struct device *device)
+                        const struct device *device, uid_t user)
 {
     size_t bucket = bucket_of(call);
     struct entry *entry;
 
     LIST_FOREACH (entry, &dispatcher->buckets[bucket], bucket_link) {
-        if (entry->device == device && entry->shape.op == call->op &&
+        if (entry->device == device && entry->user == user && entry->shape.op == call->op &&
             same_problem(&entry->problem, &call->problem)) {
             entry_hold(entry);
             return entry;
@@ -40,6 +40,7 @@ struct entry *entry_get(struct dispatcher *dispatcher, const struct call *call,
     entry->dispatcher = dispatcher;
     entry->references = 1;
     entry->device = device;
+    entry->user = user;
     entry->problem = call->problem;
     entry->shape = shape_of(call);
     LIST_INSERT_HEAD(&dispatcher->buckets[bucket], entry, bucket_link);
@@ -86,9 +87,10 @@ struct policy_match entry_match(struct entry *entry)
     const struct live_policy_state *live = live_policy_state(entry->dispatcher->policy);
 
     if (entry->policy_serial != live->serial + 1) {
+        struct origin origin = dispatcher_origin(entry->dispatcher, entry->device, entry->user);
+
         entry->policy_serial = live->serial + 1;
-        entry->match = policy_match(live->policy, &entry->shape, entry->dispatcher->machine.backend,
-                                    entry->device->arch);
+        entry->match = policy_match(live->policy, &entry->shape, &origin);
     }
     return entry->match;
 }
@@ -97,7 +99,8 @@ struct suspect entry_suspect(struct entry *entry, const struct variant *code)
 {
     return (struct suspect){
         code->recipe.override, code->hash,    code->recipe.planner, &entry->dispatcher->machine,
-        entry->device,         &entry->shape, &entry->problem,      entry_match(entry).settings};
+        entry->device,         &entry->shape, &entry->problem,      entry_match(entry).settings,
+        code->plan_hash};
 }
 
 struct attempt *entry_attempt(struct entry *entry, const struct override *override)

@@ -1,4 +1,5 @@
-/* What is known of each exact problem on each device, kept so that a repeat costs no planning. */
+/* What is known of each exact problem on each device for each user, kept so that a repeat costs no
+ * planning. */
 #pragma once
 
 #include "daemon/dispatch/variant.h"
@@ -37,17 +38,20 @@ struct entry {
     struct dispatcher *dispatcher;
     unsigned references;
     const struct device *device;
+    uid_t user;
     struct ovd_problem problem;
     struct shape shape;
     uint64_t policy_serial; /* the policy's serial, plus 1, when `match` was set */
     struct policy_match match;
+    bool
+        supposed; /* for the moment `match` is another policy's, and this one's bans do not count */
     struct attempt *attempts;
     uint64_t pursued_since_ns; /* 0 unless it is in dispatcher->pursued */
 };
 
 /* Finds or makes the entry of a checked call. Each call needs an entry_release. */
 struct entry *entry_get(struct dispatcher *dispatcher, const struct call *call,
-                        const struct device *device);
+                        const struct device *device, uid_t user);
 void entry_hold(struct entry *entry);
 void entry_release(struct entry *entry);
 

@@ -1,4 +1,5 @@
 #include "daemon/dispatch/objection.h"
+#include "daemon/dispatch/denials.h"
 
 #include "daemon/dispatch/proving.h"
 #include "daemon/registry/binary.h"
@@ -43,6 +44,6 @@ void objection_record(struct attempt *attempt)
 
     struct suspect suspect = entry_suspect(attempt->entry, attempt->variant);
     struct verdict verdict =
-        dispatcher_blame(attempt->entry->dispatcher, &suspect, scope_of(objection), objection);
+        denials_blame(attempt->entry->dispatcher, &suspect, scope_of(objection), objection);
     memcpy(attempt->denial, verdict.id, sizeof attempt->denial);
 }

@@ -1,4 +1,5 @@
 #include "daemon/dispatch/proving.h"
+#include "daemon/dispatch/denials.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -166,7 +167,7 @@ static void on_finished(struct trial *trial, const struct failure *failure)
     if (!failure) {
         keep_proof(proving);
     } else if (failure->reason) {
-        dispatcher_blame(entry->dispatcher, &suspect, DENY_CLASS, failure);
+        denials_blame(entry->dispatcher, &suspect, DENY_CLASS, failure);
     } else {
         snprintf(proving->problem, sizeof proving->problem, "%s is pending for %s: %s",
                  suspect.override->name, denial_id_class(&entry->shape, class), failure->detail);

@@ -1,4 +1,5 @@
 #include "daemon/dispatch/variant.h"
+#include "daemon/dispatch/denials.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -18,6 +19,27 @@ struct transfer {
     struct error error;
 };
 
+static void add_plan(struct digest *digest, const struct recipe *recipe)
+{
+    for (uint32_t i = 0; i < recipe->define_count; i++) {
+        digest_add_text(digest, recipe->defines[i].name);
+        digest_add(digest, &recipe->defines[i].value, sizeof recipe->defines[i].value);
+    }
+    /* A proof is of a variant, and says nothing of the kernels that its trial did not launch. */
+    for (int i = 0; i < OVD_MAX_LAUNCHES; i++)
+        digest_add_text(digest, recipe->kernels[i]);
+}
+
+/* Denials store it, so to change how it is made is to change the store's format. */
+static void hash_plan(const struct recipe *recipe, char hash[DIGEST_TEXT_BYTES])
+{
+    struct digest digest;
+
+    digest_begin(&digest);
+    add_plan(&digest, recipe);
+    digest_end(&digest, hash);
+}
+
 static void hash_recipe(const struct machine *machine, const struct recipe *recipe,
                         char hash[DIGEST_TEXT_BYTES])
 {
@@ -30,13 +52,7 @@ static void hash_recipe(const struct machine *machine, const struct recipe *reci
     digest_add(&digest, &recipe->sm, sizeof recipe->sm);
     for (int i = 0; i < PUBLIC_HEADER_COUNT; i++)
         digest_add_text(&digest, public_headers[i].text);
-    for (uint32_t i = 0; i < recipe->define_count; i++) {
-        digest_add_text(&digest, recipe->defines[i].name);
-        digest_add(&digest, &recipe->defines[i].value, sizeof recipe->defines[i].value);
-    }
-    /* A proof is of a variant, and says nothing of the kernels that its trial did not launch. */
-    for (int i = 0; i < OVD_MAX_LAUNCHES; i++)
-        digest_add_text(&digest, recipe->kernels[i]);
+    add_plan(&digest, recipe);
     digest_end(&digest, hash);
 }
 
@@ -54,6 +70,7 @@ struct variant *variant_get(struct dispatcher *dispatcher, const struct recipe *
         variant = alloc_zeroed(1, sizeof *variant);
         *variant = (struct variant){.dispatcher = dispatcher, .recipe = *recipe, .code.fd = -1};
         memcpy(variant->hash, hash, sizeof hash);
+        hash_plan(recipe, variant->plan_hash);
         LIST_INSERT_HEAD(&dispatcher->variants, variant, link);
     }
     variant->references++;
@@ -156,7 +173,7 @@ static void compile_failed(struct variant *variant, const struct failure *failur
 {
     if (failure->reason && variant->asker) {
         struct suspect suspect = entry_suspect(variant->asker, variant);
-        dispatcher_blame(variant->dispatcher, &suspect, DENY_VARIANT, failure);
+        denials_blame(variant->dispatcher, &suspect, DENY_VARIANT, failure);
     } else {
         log_warn("%s is held up: %s", variant->recipe.override->name, failure->detail);
         setback_record(&variant->setback, failure);

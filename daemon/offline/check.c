@@ -114,10 +114,13 @@ static int read_policy(struct check *check, const struct registry *registry, str
 static struct policy_match match_call(const struct check *check, const struct call *call)
 {
     struct shape shape = shape_of(call);
+    const struct device *device = &check->device;
+    struct origin origin = {
+        check->override->backend, device->arch, *device->name ? device->name : NULL, device->model,
+        device->number,           getuid()};
 
-    return check->policy
-               ? policy_match(check->policy, &shape, check->override->backend, check->device.arch)
-               : (struct policy_match){NULL, &policy_builtin_settings};
+    return check->policy ? policy_match(check->policy, &shape, &origin)
+                         : (struct policy_match){NULL, &policy_builtin_settings};
 }
 
 static Ovd__ShapeReport *check_call(struct check *check, size_t index)

@@ -47,11 +47,11 @@ static void send_policy(Ovd__PolicyReport *report)
 static int list_denials(const char *state, const Ovd__ListDenials *request, struct error *err)
 {
     Ovd__Denials page = OVD__DENIALS__INIT;
-    struct denylist denylist = {0};
+    struct denylist denylist = {.now = moment_now()};
     int rc = store_open(NULL, state, &store_denials, NULL, NULL, &denylist.store, err);
 
     if (!rc) {
-        denylist_page(&denylist, request->prefix, request->after, time(NULL), &page);
+        denylist_page(&denylist, request->prefix, request->after, &page);
         SEND(DENIALS, denials, &page);
     }
     denylist_free_page(&page);

@@ -1,6 +1,7 @@
 #include "daemon/offline/review.h"
 
 #include <stdlib.h>
+#include <time.h>
 
 #include "base/alloc.h"
 #include "base/text.h"
@@ -36,15 +37,19 @@ static int answer_question(const struct policy *policy, const struct registry *r
     if (op_find(question->op, &op, err) || shape_pattern_text(op, question->keys, &shape, err))
         return err->code;
 
-    struct policy_match match = policy_match(policy, &shape, backend, question->arch);
+    struct origin origin = {backend,         question->arch,          question->device,
+                            question->model, question->device_number, question->uid};
+    struct policy_match match = policy_match(policy, &shape, &origin);
+    size_t count = policy_candidates(match.settings, registry, op, backend, candidates);
     ovd__supposition__init(&out->message);
     out->settings = wire_settings(match.settings);
     out->message.settings = &out->settings;
     out->message.rule = (char *)(match.rule ? match.rule : "");
     out->message.use = out->use;
-    out->message.n_use = policy_candidates(match.settings, registry, op, backend, candidates);
-    for (size_t i = 0; i < out->message.n_use; i++)
-        out->use[i] = (char *)candidates[i]->name;
+    for (size_t i = 0; i < count; i++) {
+        if (!policy_find_ban(policy, candidates[i]->name, &shape, &origin, time(NULL)))
+            out->use[out->message.n_use++] = (char *)candidates[i]->name;
+    }
     return 0;
 }
 
@@ -64,9 +69,14 @@ int review_policy(const struct registry *registry, const Ovd__CheckPolicy *reque
         rc = answer_question(policy, registry, request->questions[i], &answers[i], err);
     }
     if (!rc) {
+        for (char *const *warning = policy_warnings(policy); *warning; warning++)
+            add_warning(&report, *warning);
         shadow_find(policy, request->path, add_warning, &report);
         report.path = text_sanitize(request->path, false);
         report.rules = (uint32_t)policy_rule_count(policy);
+        report.hash = (char *)policy_hash(policy);
+        report.bans = (uint32_t)policy_deny_list(policy)->count;
+        report.lifts = (uint32_t)policy_lift_list(policy)->count;
         send(&report);
     }
     for (size_t i = 0; i < report.n_warnings; i++)

@@ -108,7 +108,9 @@ static int scan_and_parse(struct live_policy *live)
     versions_take(&live->versions, &reading->registry);
     if (rc)
         return rc;
-    if (!first && same_text(live) && !versions_differ(&live->registry, &reading->registry))
+    /* A user whom a warning names may have been made since. */
+    if (!first && same_text(live) && !versions_differ(&live->registry, &reading->registry) &&
+        !*policy_warnings(live->policy))
         return 0;
     if (reading->text)
         return policy_parse(live->path, reading->text, reading->size, &reading->registry,
@@ -154,11 +156,14 @@ static void adopt_reading(struct live_policy *live)
     live->state = (struct live_policy_state){
         .policy = live->policy,
         .registry = &live->registry,
+        .text = live->text ? live->text : policy_shipped_text,
         .path = live->text ? live->path : NULL,
         .error = live->registry.stale,
         .loaded = time(NULL),
         .serial = live->state.serial + 1,
     };
+    for (char *const *warning = policy_warnings(live->policy); *warning; warning++)
+        log_warn("%s", *warning);
 }
 
 static void apply_reading(struct live_policy *live)
@@ -170,11 +175,12 @@ static void apply_reading(struct live_policy *live)
 
         versions_log_changes(&live->registry, &reading->registry);
         adopt_reading(live);
+        if (is_new)
+            log_event("info", EVENT_RELOAD, live->path,
+                      "policy reloaded from %s (rules: %zu), with the hash %.12s", live->path,
+                      policy_rule_count(live->policy), policy_hash(live->policy));
         if (live->changed)
             live->changed(live->context);
-        if (is_new)
-            log_event("info", EVENT_RELOAD, live->path, "policy reloaded from %s (rules: %zu)",
-                      live->path, policy_rule_count(live->policy));
     } else if (!reading->rc) {
         if (live->state.error == live->error)
             log_event("info", EVENT_RELOAD, live->path,

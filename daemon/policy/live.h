@@ -15,6 +15,7 @@ struct live_policy;
 struct live_policy_state {
     const struct policy *policy;
     const struct registry *registry;
+    const char *text;  /* that `policy` was read from */
     const char *path;  /* absolute; NULL while the shipped policy applies */
     const char *error; /* why the file, or an edit to an override, is not in force; or NULL */
     int64_t loaded;    /* seconds since 1970 */

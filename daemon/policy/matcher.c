@@ -7,8 +7,11 @@
 #include "base/alloc.h"
 #include "base/array.h"
 #include "base/text.h"
+#include "daemon/policy/names.h"
 
-enum { KEY_OP, KEY_BACKEND, KEY_ARCH, KEY_FIRST_ATTR };
+enum { KEY_OP, KEY_BACKEND, KEY_ARCH, KEY_USER, KEY_DEVICE, KEY_FIRST_ATTR };
+
+#define CONDITIONS_TEXT_BYTES 2048
 
 /* A CPU's number is its index here, and a GPU's is that of its name, so 10 or more. */
 static const char *const CPUS[] = {"x86_64",  "aarch64", "ppc64le",
@@ -53,10 +56,15 @@ static void add_filter(struct matcher *matcher, const struct op *op)
     matcher->filters[matcher->filter_count++] = (struct op_filter){.op = op};
 }
 
-static void remove_filter(struct matcher *matcher, size_t index)
+void matcher_clear_filter(struct op_filter *filter)
 {
     for (int i = 0; i < OP_MAX_ATTRS; i++)
-        values_clear(&matcher->filters[index].attrs[i]);
+        values_clear(&filter->attrs[i]);
+}
+
+static void remove_filter(struct matcher *matcher, size_t index)
+{
+    matcher_clear_filter(&matcher->filters[index]);
     matcher->filters[index] = matcher->filters[--matcher->filter_count];
 }
 
@@ -103,6 +111,49 @@ static int read_arch(const struct document *doc, const struct field *item, struc
                              backend_name(matcher_backend_of_arch(arch)));
     values_add(&matcher->archs, arch);
     return 0;
+}
+
+static int read_user(const struct document *doc, const struct field *item, struct matcher *matcher)
+{
+    const char *name;
+
+    if (fields_text(doc, item, &name))
+        return ERR_INVALID;
+
+    int64_t user = names_user(name);
+    if (!names_is_uid(user) && !matcher->unknown_user)
+        matcher->unknown_user = alloc_string(name);
+    values_add(&matcher->users, user);
+    return 0;
+}
+
+static int read_device(const struct document *doc, const struct field *item,
+                       struct matcher *matcher)
+{
+    const char *name;
+    int rc = fields_text(doc, item, &name);
+
+    if (!rc)
+        values_add(&matcher->devices, names_device(name));
+    return rc;
+}
+
+/* Of fields that have been read. */
+static char *describe_conditions(const struct document *doc, const struct field *fields)
+{
+    char text[CONDITIONS_TEXT_BYTES];
+
+    *text = '\0';
+    for (const struct field *list = &fields[KEY_BACKEND]; list < &fields[KEY_FIRST_ATTR]; list++) {
+        size_t count = 0;
+
+        if (list->value && !fields_count_items(doc, list, &count))
+            text_append(text, sizeof text, "%s%s=", *text ? " " : "", list->name);
+        for (size_t i = 0; i < count; i++)
+            text_append(text, sizeof text, "%s%s", i ? "," : "",
+                        (const char *)fields_item(doc, list, i).value->data.scalar.value);
+    }
+    return *text ? text_sanitize(alloc_string(text), false) : NULL;
 }
 
 /* Ops may differ in the words that they take, so a value need only suit one of them. */
@@ -184,7 +235,7 @@ static size_t list_keys(struct field fields[FIELDS_MAX_KEYS])
 
 int matcher_read(const struct document *doc, const struct field *match, struct matcher *matcher)
 {
-    struct field fields[FIELDS_MAX_KEYS] = {{"op"}, {"backend"}, {"arch"}};
+    struct field fields[FIELDS_MAX_KEYS] = {{"op"}, {"backend"}, {"arch"}, {"user"}, {"device"}};
     size_t count = list_keys(fields);
 
     *matcher = (struct matcher){0};
@@ -195,8 +246,11 @@ int matcher_read(const struct document *doc, const struct field *match, struct m
     if (fields_read(doc, match, fields, count) ||
         read_items(doc, &fields[KEY_OP], matcher, read_op) ||
         read_items(doc, &fields[KEY_BACKEND], matcher, read_backend) ||
-        read_items(doc, &fields[KEY_ARCH], matcher, read_arch))
+        read_items(doc, &fields[KEY_ARCH], matcher, read_arch) ||
+        read_items(doc, &fields[KEY_USER], matcher, read_user) ||
+        read_items(doc, &fields[KEY_DEVICE], matcher, read_device))
         return ERR_INVALID;
+    matcher->conditions = describe_conditions(doc, fields);
 
     bool ops_named = matcher->filter_count > 0;
     for (const struct op *const *op = op_table; !ops_named && *op; op++)
@@ -215,6 +269,10 @@ void matcher_clear(struct matcher *matcher)
     free(matcher->filters);
     values_clear(&matcher->backends);
     values_clear(&matcher->archs);
+    values_clear(&matcher->users);
+    values_clear(&matcher->devices);
+    free(matcher->conditions);
+    free(matcher->unknown_user);
 }
 
 bool matcher_takes_op(const struct matcher *matcher, const struct op *op)
@@ -231,15 +289,42 @@ bool matcher_takes_backend(const struct matcher *matcher, enum backend backend)
     return matcher->archs.count == 0 && values_accept(&matcher->backends, backend);
 }
 
-bool matcher_takes(const struct matcher *matcher, const struct shape *shape, enum backend backend,
-                   int64_t arch)
+bool matcher_filter_takes(const struct op_filter *filter, const struct shape *shape)
 {
-    const struct op_filter *filter = matcher_filter(matcher, shape->op);
+    bool takes = filter && filter->op == shape->op;
 
-    for (int i = 0; filter && i < shape->op->attr_count; i++) {
-        if (!values_accept(&filter->attrs[i], shape->values[i]))
-            return false;
+    for (int i = 0; takes && i < shape->op->attr_count; i++)
+        takes = values_accept(&filter->attrs[i], shape->values[i]);
+    return takes;
+}
+
+struct origin_values matcher_number_origin(const struct origin *origin)
+{
+    struct origin_values values = {
+        origin->backend, matcher_arch(origin->arch), origin->user, {-1, -1, -1}};
+
+    if (origin->device) {
+        values.device[0] = origin->device_number;
+        values.device[1] = names_device(origin->device);
+        values.device[2] = names_device(origin->model);
     }
-    return filter && values_accept(&matcher->backends, backend) &&
-           values_accept(&matcher->archs, arch);
+    return values;
+}
+
+bool matcher_takes_origin(const struct matcher *matcher, const struct origin_values *origin)
+{
+    bool device = false;
+
+    for (size_t i = 0; !device && i < ARRAY_COUNT(origin->device); i++)
+        device = values_accept(&matcher->devices, origin->device[i]);
+    return device && values_accept(&matcher->users, origin->user) &&
+           values_accept(&matcher->backends, origin->backend) &&
+           values_accept(&matcher->archs, origin->arch);
+}
+
+bool matcher_takes(const struct matcher *matcher, const struct shape *shape,
+                   const struct origin_values *origin)
+{
+    return matcher_filter_takes(matcher_filter(matcher, shape->op), shape) &&
+           matcher_takes_origin(matcher, origin);
 }

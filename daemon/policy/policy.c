@@ -9,7 +9,7 @@
 #include "base/units.h"
 #include "daemon/policy/rule.h"
 
-enum { TOP_VERSION, TOP_DEFAULTS, TOP_RULES, TOP_COUNT };
+enum { TOP_VERSION, TOP_DEFAULTS, TOP_RULES, TOP_DENY, TOP_LIFT, TOP_COUNT };
 enum { RULE_NAME, RULE_MATCH, RULE_SETTINGS, RULE_COUNT = RULE_SETTINGS + SETTINGS_KEY_COUNT };
 
 struct parser {
@@ -17,6 +17,7 @@ struct parser {
     const struct registry *registry;
     struct policy *policy;
     void *named_rules; /* a tsearch tree */
+    size_t warning_count;
 };
 
 static int by_name(const void *a, const void *b)
@@ -104,16 +105,56 @@ static int read_rules(struct parser *parser, const yaml_node_t *list)
 static int read_policy(struct parser *parser)
 {
     const struct document *doc = &parser->doc;
-    struct field top[TOP_COUNT] = {{"version"}, {"defaults"}, {"rules"}};
+    struct field top[TOP_COUNT] = {{"version"}, {"defaults"}, {"rules"}, {"deny"}, {"lift"}};
     struct field defaults[SETTINGS_KEY_COUNT];
 
     settings_name_fields(defaults);
     parser->policy->defaults.values = policy_builtin_settings;
     if (fields_read_root(doc, "the policy", POLICY_VERSION, top, TOP_COUNT) ||
         fields_read(doc, &top[TOP_DEFAULTS], defaults, SETTINGS_KEY_COUNT) ||
-        settings_read(doc, defaults, parser->registry, NULL, &parser->policy->defaults))
+        settings_read(doc, defaults, parser->registry, NULL, &parser->policy->defaults) ||
+        read_rules(parser, top[TOP_RULES].value) ||
+        bans_read_deny(doc, &top[TOP_DENY], parser->registry, &parser->policy->deny))
         return ERR_INVALID;
-    return read_rules(parser, top[TOP_RULES].value);
+    return bans_read_lift(doc, &top[TOP_LIFT], parser->registry, &parser->policy->lift);
+}
+
+/* One file may serve nodes that differ, so a name that this one lacks is no error. */
+static void warn_of_name(struct parser *parser, size_t line, size_t column, const char *kind,
+                         const char *name)
+{
+    if (name && parser->warning_count < POLICY_MAX_WARNINGS)
+        parser->policy->warnings[parser->warning_count++] = text_sanitize(
+            alloc_format("%s:%zu:%zu: warning: there is no %s '%.80s' here, so that name matches "
+                         "nothing",
+                         parser->doc.path, line, column, kind, name),
+            false);
+}
+
+static void warn_of_names(struct parser *parser)
+{
+    const struct policy *policy = parser->policy;
+
+    for (size_t i = 0; i < policy->deny.count + policy->lift.count; i++) {
+        const struct ban *ban = i < policy->deny.count
+                                    ? &policy->deny.entries[i]
+                                    : &policy->lift.entries[i - policy->deny.count];
+
+        warn_of_name(parser, ban->line, ban->column, "override", ban->op ? NULL : ban->override);
+        warn_of_name(parser, ban->line, ban->column, "user", ban->matcher.unknown_user);
+    }
+    for (size_t i = 0; i < policy->rule_count; i++) {
+        const struct rule *rule = &policy->rules[i];
+        warn_of_name(parser, rule->line, rule->column, "user", rule->matcher.unknown_user);
+    }
+}
+
+static void hash_text(const char *text, size_t size, char hash[POLICY_HASH_BYTES])
+{
+    unsigned char bytes[crypto_hash_sha256_BYTES];
+
+    crypto_hash_sha256(bytes, (const unsigned char *)text, size);
+    sodium_bin2hex(hash, POLICY_HASH_BYTES, bytes, sizeof bytes);
 }
 
 int policy_parse(const char *path, const char *text, size_t size, const struct registry *registry,
@@ -129,6 +170,10 @@ int policy_parse(const char *path, const char *text, size_t size, const struct r
     int rc = document_open(&parser.doc, path, text, size, err);
     if (!rc)
         rc = read_policy(&parser);
+    if (!rc) {
+        warn_of_names(&parser);
+        hash_text(text, size, parser.policy->hash);
+    }
     document_close(&parser.doc);
     tdestroy(parser.named_rules, keep_rule);
     if (rc)
@@ -159,6 +204,10 @@ void policy_free(struct policy *policy)
         matcher_clear(&policy->rules[i].matcher);
         free(policy->rules[i].settings.own_use);
     }
+    for (char **warning = policy->warnings; *warning; warning++)
+        free(*warning);
+    bans_clear(&policy->deny);
+    bans_clear(&policy->lift);
     free(policy->rules);
     free(policy->defaults.own_use);
     free(policy);
@@ -169,14 +218,50 @@ size_t policy_rule_count(const struct policy *policy)
     return policy->rule_count;
 }
 
-struct policy_match policy_match(const struct policy *policy, const struct shape *shape,
-                                 enum backend backend, const char *arch)
+const struct ban_list *policy_deny_list(const struct policy *policy)
 {
-    int64_t arch_number = matcher_arch(arch);
+    return &policy->deny;
+}
+
+const struct ban_list *policy_lift_list(const struct policy *policy)
+{
+    return &policy->lift;
+}
+
+const char *policy_hash(const struct policy *policy)
+{
+    return policy->hash;
+}
+
+char *const *policy_warnings(const struct policy *policy)
+{
+    return policy->warnings;
+}
+
+const struct ban *policy_find_ban(const struct policy *policy, const char *override,
+                                  const struct shape *shape, const struct origin *origin,
+                                  int64_t now)
+{
+    struct origin_values values = matcher_number_origin(origin);
+
+    for (size_t i = 0; i < policy->deny.count; i++) {
+        const struct ban *ban = &policy->deny.entries[i];
+
+        if ((!ban->expires || ban->expires > now) && strcmp(ban->override, override) == 0 &&
+            matcher_takes(&ban->matcher, shape, &values))
+            return ban;
+    }
+    return NULL;
+}
+
+struct policy_match policy_match(const struct policy *policy, const struct shape *shape,
+                                 const struct origin *origin)
+{
+    struct origin_values values = matcher_number_origin(origin);
 
     for (size_t i = 0; i < policy->rule_count; i++) {
         const struct rule *rule = &policy->rules[i];
-        if (matcher_takes(&rule->matcher, shape, backend, arch_number))
+        if (matcher_takes(&rule->matcher, shape, &values))
             return (struct policy_match){*rule->name ? rule->name : NULL, &rule->settings.values};
     }
     return (struct policy_match){NULL, &policy->defaults.values};

@@ -1,12 +1,13 @@
 /* A parsed policy, and the pure function that finds the rule for a shape. */
 #pragma once
 
-#include "daemon/registry/registry.h"
-#include "kernels/shape.h"
+#include "daemon/policy/bans.h"
 
 #define POLICY_VERSION 1
 #define POLICY_LIMIT_BYTES (4 << 20)
 #define POLICY_RULE_NAME_BYTES 64
+#define POLICY_HASH_BYTES 65
+#define POLICY_MAX_WARNINGS 20
 
 enum first_call { FIRST_CALL_AUTO, FIRST_CALL_REFERENCE, FIRST_CALL_WAIT, FIRST_CALL_COUNT };
 extern const char *const policy_first_call_words[FIRST_CALL_COUNT];
@@ -51,6 +52,14 @@ int policy_load(const char *path, const struct registry *registry, struct policy
 void policy_free(struct policy *policy);
 
 size_t policy_rule_count(const struct policy *policy);
+const struct ban_list *policy_deny_list(const struct policy *policy);
+const struct ban_list *policy_lift_list(const struct policy *policy);
+
+/* The SHA-256 of its text, in hex. */
+const char *policy_hash(const struct policy *policy);
+
+/* Of overrides and users that it names and this machine lacks. The list ends in NULL. */
+char *const *policy_warnings(const struct policy *policy);
 
 /* Both members belong to the policy. */
 struct policy_match {
@@ -58,9 +67,13 @@ struct policy_match {
     const struct policy_settings *settings;
 };
 
-/* `arch` is the device's: "sm_90", or the CPU's as uname -m prints it. */
 struct policy_match policy_match(const struct policy *policy, const struct shape *shape,
-                                 enum backend backend, const char *arch);
+                                 const struct origin *origin);
+
+/* The first entry of `deny` that covers the call and has not expired at `now`, or NULL. */
+const struct ban *policy_find_ban(const struct policy *policy, const char *override,
+                                  const struct shape *shape, const struct origin *origin,
+                                  int64_t now);
 
 /* Why these settings keep an override from being leased. NULL if they do not. */
 const char *policy_why_isolated(const struct policy_settings *settings,

@@ -15,4 +15,7 @@ struct policy {
     struct settings defaults;
     struct rule *rules;
     size_t rule_count;
+    struct ban_list deny, lift;
+    char hash[POLICY_HASH_BYTES];
+    char *warnings[POLICY_MAX_WARNINGS + 1];
 };

@@ -75,6 +75,9 @@ static bool is_within(struct search *search, const struct op_attr *attr,
 static bool takes_all_devices(struct search *search, const struct matcher *earlier,
                               const struct matcher *later, enum backend backend)
 {
+    if (!values_include(&earlier->users, &later->users) ||
+        !values_include(&earlier->devices, &later->devices))
+        return false;
     if (!matcher_takes_backend(earlier, backend) || (earlier->archs.count && !later->archs.count))
         return false;
     for (size_t i = 0; earlier->archs.count && i < later->archs.count; i++) {

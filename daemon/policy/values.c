@@ -3,6 +3,7 @@
 #include <ctype.h>
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/alloc.h"
 #include "base/text.h"
@@ -27,6 +28,41 @@ void values_clear(struct value_set *set)
 {
     free(set->ranges);
     *set = (struct value_set){0};
+}
+
+bool values_meet(const struct value_set *set, int64_t min, int64_t max)
+{
+    for (size_t i = 0; i < set->count; i++) {
+        struct value_range part = set->ranges[i];
+
+        part.min = part.min > min ? part.min : min;
+        part.max = part.max < max ? part.max : max;
+        if (range_has(&part, range_last(&part)))
+            return true;
+    }
+    return set->count == 0;
+}
+
+static bool holds_range(const struct value_set *set, const struct value_range *inner)
+{
+    for (size_t i = 0; i < set->count; i++) {
+        const struct value_range *outer = &set->ranges[i];
+
+        if (inner->min == inner->max ? range_has(outer, inner->min)
+                                     : outer->min <= inner->min && inner->max <= outer->max &&
+                                           inner->multiple_of % outer->multiple_of == 0)
+            return true;
+    }
+    return false;
+}
+
+bool values_include(const struct value_set *set, const struct value_set *inner)
+{
+    bool all = inner->count > 0;
+
+    for (size_t i = 0; all && i < inner->count; i++)
+        all = holds_range(set, &inner->ranges[i]);
+    return all || set->count == 0;
 }
 
 bool values_accept(const struct value_set *set, int64_t value)
@@ -88,11 +124,30 @@ static int read_range(const struct document *doc, const struct field *item,
     return 0;
 }
 
+int values_parse(const struct op_attr *attr, const char *text, struct value_set *set,
+                 struct error *err)
+{
+    struct value_range range = {.multiple_of = 1};
+
+    if (attr->words || !strstr(text, "..")) {
+        if (shape_parse_value(attr, text, &range.min, err))
+            return err->code;
+        range.max = range.min;
+    } else if (range_parse(text, &range, err)) {
+        return error_set(err, err->code, "%s: %s", attr->name, err->message);
+    } else if (!can_match(&range, attr)) {
+        return error_set(err, ERR_INVALID,
+                         "%s: '%s' can never match: no alignment is in that range", attr->name,
+                         text);
+    }
+    values_add_range(set, range);
+    return 0;
+}
+
 int values_read(const struct document *doc, const struct field *item, const struct op_attr *attr,
                 struct value_set *set)
 {
     const char *text;
-    int64_t value;
 
     if (item->value->type == YAML_MAPPING_NODE)
         return read_range(doc, item, attr, set);
@@ -104,8 +159,7 @@ int values_read(const struct document *doc, const struct field *item, const stru
             doc, item->value,
             "%s: '%.80s' starts with a zero: write numbers as 1048576 or 1_048_576", attr->name,
             text);
-    if (shape_parse_value(attr, text, &value, doc->err))
+    if (values_parse(attr, text, set, doc->err))
         return document_fail(doc, item->value, "%s", doc->err->message);
-    values_add(set, value);
     return 0;
 }

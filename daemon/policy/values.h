@@ -10,7 +10,11 @@ struct value_set {
     size_t count;
 };
 
-/* Adds one value of an attribute, or a mapping of min, max and multiple_of. */
+/* Adds one value of an attribute, or a range such as 65..128. */
+int values_parse(const struct op_attr *attr, const char *text, struct value_set *set,
+                 struct error *err);
+
+/* The same from a document, where a range may also be a mapping of min, max and multiple_of. */
 int values_read(const struct document *doc, const struct field *item, const struct op_attr *attr,
                 struct value_set *set);
 void values_add(struct value_set *set, int64_t value);
@@ -18,3 +22,9 @@ void values_add_range(struct value_set *set, struct value_range range);
 void values_clear(struct value_set *set);
 
 bool values_accept(const struct value_set *set, int64_t value);
+
+/* Whether it accepts any value from `min` to `max`. */
+bool values_meet(const struct value_set *set, int64_t min, int64_t max);
+
+/* Whether each of `inner`'s ranges lies within one of the set's. */
+bool values_include(const struct value_set *set, const struct value_set *inner);

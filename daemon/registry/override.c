@@ -7,6 +7,7 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "base/units.h"
+#include "daemon/registry/code_hash.h"
 #include "daemon/registry/folder.h"
 #include "daemon/registry/manifest.h"
 
@@ -80,6 +81,7 @@ static int hash_files(struct override *override, struct error *err)
         digest_add(&digest, file->data, file->size);
     }
     digest_end(&digest, override->hash);
+    code_hash_make(override, override->code_hash);
     return 0;
 }
 

@@ -28,7 +28,8 @@ struct override {
     /* Compiles use this snapshot, so what is built is always what was hashed. Sorted by name. */
     struct override_file *files;
     size_t file_count;
-    char hash[DIGEST_TEXT_BYTES]; /* hex, over the files' names and contents */
+    char hash[DIGEST_TEXT_BYTES];      /* hex, over the files' names and contents */
+    char code_hash[DIGEST_TEXT_BYTES]; /* see code_hash.h */
     bool shipped;
     bool nondeterministic; /* by its own account */
 };

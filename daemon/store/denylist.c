@@ -6,9 +6,60 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "daemon/event.h"
-#include "daemon/wire.h"
 #include "proto/frame.h"
 #include "proto/reason.h"
+
+static void index_packed(void *context, const char *id, const uint8_t *packed, size_t size)
+{
+    struct denylist *list = context;
+
+    (void)id;
+    denial_index_add_packed(&list->index, packed, size, &list->now);
+}
+
+void denylist_open(struct denylist *list, struct moment now)
+{
+    list->now = now;
+    store_visit(list->store, index_packed, list);
+}
+
+void denylist_close(struct denylist *list)
+{
+    denial_index_clear(&list->index);
+    policy_bans_clear(&list->policy_bans);
+    list->policy = NULL;
+}
+
+static void note_change(struct denylist *list)
+{
+    list->serial++;
+    generation_bump(list->generation);
+}
+
+static void tell_of_timing(void *context, const struct indexed_denial *denial)
+{
+    const struct denylist *list = context;
+    const struct denial_tally *of = &list->index.tallies[denial->tally];
+
+    log_event("info", denial->in_force ? EVENT_DENIAL : EVENT_DENIAL_EXPIRED, denial->id,
+              "denial %s of %s (%s) %s", denial->id, of->override, of->reason,
+              denial->in_force ? "is in force again, as the date has been set back"
+                               : "has expired");
+}
+
+void denylist_follow_clock(struct denylist *list, struct moment now)
+{
+    list->now = now;
+    if (denial_index_follow_clock(&list->index, &now, tell_of_timing, list))
+        note_change(list);
+}
+
+void denylist_follow_policy(struct denylist *list, const struct policy *policy)
+{
+    policy_bans_replace(&list->policy_bans, policy, !list->policy, &list->index, &list->now);
+    list->policy = policy;
+    note_change(list);
+}
 
 void denylist_id(const struct suspect *suspect, enum denylist_scope scope, char id[DENIAL_ID_BYTES])
 {
@@ -18,44 +69,20 @@ void denylist_id(const struct suspect *suspect, enum denylist_scope scope, char 
                    scope == DENY_VARIANT ? "*" : denial_id_class(suspect->shape, text), id);
 }
 
-void denylist_id_of(const Ovd__Denial *denial, const struct shape *shape, char id[DENIAL_ID_BYTES])
-{
-    char text[SHAPE_TEXT_BYTES];
-
-    if (strcmp(denial->reason, REASON_OPERATOR) == 0)
-        denial_id_make(REASON_OPERATOR, denial->override, shape_format(shape, text), id);
-    else
-        denial_id_make(denial->variant, denial->device_model,
-                       strcmp(denial->scope, "class") == 0 ? denial_id_class(shape, text) : "*",
-                       id);
-}
-
-static bool is_waivable(const char *reason)
-{
-    return strcmp(reason, REASON_LOCAL_MEMORY) == 0 || strcmp(reason, REASON_NO_NATIVE_CODE) == 0 ||
-           strcmp(reason, REASON_SLOWER) == 0;
-}
-
-static bool in_force(const Ovd__Denial *denial, int64_t now)
-{
-    return denial && (denial->expires == 0 || denial->expires > now);
-}
-
-/* Frees `previous`. */
-static Ovd__Denial *next_in_force(struct denylist *list, const char *prefix, Ovd__Denial *previous,
-                                  int64_t now)
+Ovd__Denial *denylist_next_in_force(struct denylist *list, const char *prefix,
+                                    Ovd__Denial *previous)
 {
     do {
         Ovd__Denial *next = store_next(list->store, prefix, previous ? previous->id : "");
         frame_free(previous);
         previous = next;
-    } while (previous && !in_force(previous, now));
+    } while (previous && !denial_in_force(previous, &list->now));
     return previous;
 }
 
-static struct verdict verdict_of(const Ovd__Denial *denial)
+static struct verdict verdict_of(const struct denylist *list, const Ovd__Denial *denial)
 {
-    struct verdict verdict = {.expires = denial->expires};
+    struct verdict verdict = {.expires = denial_end(denial, &list->now)};
 
     text_copy(verdict.id, sizeof verdict.id, denial->id);
     text_copy(verdict.reason, sizeof verdict.reason, denial->reason);
@@ -64,71 +91,102 @@ static struct verdict verdict_of(const Ovd__Denial *denial)
 }
 
 /* Frees `denial`, which may be NULL. */
-static bool take_verdict(Ovd__Denial *denial, int64_t now, struct verdict *verdict)
+static bool take_verdict(struct denylist *list, Ovd__Denial *denial, struct verdict *verdict)
 {
-    bool found = in_force(denial, now) && !is_waivable(denial->reason);
+    bool found = denial_in_force(denial, &list->now) && !denial_is_waivable(denial->reason);
 
     if (found)
-        *verdict = verdict_of(denial);
+        *verdict = verdict_of(list, denial);
     frame_free(denial);
     return found;
 }
 
-bool denylist_find_operator(struct denylist *list, const struct override *override,
-                            const struct shape *shape, int64_t now, struct verdict *verdict)
+static bool ban_covers(const Ovd__Denial *denial, const struct override *override,
+                       const struct shape *shape)
 {
+    struct op_filter pattern = {0};
+    struct error ignored;
+    bool covers = denial_is_ban(denial) && strcmp(denial->override, override->name) == 0 &&
+                  (!denial->n_shape || (!denial_pattern(denial, &pattern, &ignored) &&
+                                        matcher_filter_takes(&pattern, shape)));
+
+    matcher_clear_filter(&pattern);
+    return covers;
+}
+
+bool denylist_find_ban(struct denylist *list, const struct override *override,
+                       const struct shape *shape, const struct origin *origin,
+                       struct verdict *verdict)
+{
+    const struct ban *ban = list->policy && origin ? policy_find_ban(list->policy, override->name,
+                                                                     shape, origin, list->now.date)
+                                                   : NULL;
     char prefix[DENIAL_FAMILY_DIGITS + 1];
     Ovd__Denial *denial = NULL;
 
+    if (ban) {
+        *verdict = verdict_of(
+            list, list->policy_bans.by_entry[ban - policy_deny_list(list->policy)->entries]);
+        return true;
+    }
     denial_id_family(REASON_OPERATOR, override->name, prefix);
-    while ((denial = next_in_force(list, prefix, denial, now))) {
-        if (strcmp(denial->reason, REASON_OPERATOR) == 0 &&
-            strcmp(denial->override, override->name) == 0 &&
-            wire_pattern_matches(denial->shape, denial->n_shape, shape))
-            break;
-    }
-    return take_verdict(denial, now, verdict);
-}
-
-const char *denylist_why_foreign(const Ovd__Denial *denial, const struct machine *machine)
-{
-    bool arch = false, model = false;
-
-    if (!wire_pattern_is_known(denial->shape, denial->n_shape, denial->op))
-        return "an op or key that this release lacks";
-    if (strcmp(denial->reason, REASON_OPERATOR) == 0)
-        return NULL;
-    for (int i = 0; i < machine->device_count; i++) {
-        arch |= strcmp(denial->arch, machine->devices[i].arch) == 0;
-        model |= strcmp(denial->device_model, machine->devices[i].model) == 0;
-    }
-    if (!arch || !model)
-        return arch ? "another model of device" : "another architecture";
-    if (strcmp(denial->compiler, machine->cc.version) != 0 &&
-        strcmp(denial->compiler, machine->nvrtc.version) != 0)
-        return "another compiler";
-    return NULL;
+    do
+        denial = denylist_next_in_force(list, prefix, denial);
+    while (denial && !ban_covers(denial, override, shape));
+    return take_verdict(list, denial, verdict);
 }
 
 /* An id covers the machine too, but an imported denial's text may have been edited since. */
-static Ovd__Denial *get_own(struct denylist *list, const struct suspect *suspect,
-                            enum denylist_scope scope)
+static Ovd__Denial *get_own(struct denylist *list, const char *id, const struct machine *machine)
 {
-    char id[DENIAL_ID_BYTES];
-
-    denylist_id(suspect, scope, id);
     Ovd__Denial *denial = store_get(list->store, id);
-    if (denial && !denylist_why_foreign(denial, suspect->machine))
+
+    if (denial && !denial_why_foreign(denial, machine))
         return denial;
     frame_free(denial);
     return NULL;
 }
 
-bool denylist_find(struct denylist *list, const struct suspect *suspect, int64_t now,
-                   struct verdict *verdict)
+Ovd__Denial *denylist_get(struct denylist *list, const struct suspect *suspect,
+                          enum denylist_scope scope)
 {
-    return take_verdict(get_own(list, suspect, DENY_CLASS), now, verdict) ||
-           take_verdict(get_own(list, suspect, DENY_VARIANT), now, verdict);
+    char id[DENIAL_ID_BYTES];
+
+    denylist_id(suspect, scope, id);
+    return get_own(list, id, suspect->machine);
+}
+
+/*
+ * A new variant has a new trial, which finds again what a trial found before. It would not find a
+ * failure on live data, so such a denial goes by the code and the plan, whatever the variant.
+ */
+static bool find_by_code(struct denylist *list, const struct suspect *suspect,
+                         enum denylist_scope scope, struct verdict *verdict)
+{
+    const struct indexed_denial *entry;
+    char key[DIGEST_TEXT_BYTES];
+
+    if (suspect->planner || LIST_EMPTY(&list->index.live) ||
+        (scope == DENY_VARIANT && !suspect->plan_hash))
+        return false;
+    denial_index_code_key(suspect->override->code_hash, suspect->device->model,
+                          scope == DENY_CLASS ? suspect->shape : NULL, key);
+    LIST_FOREACH (entry, &list->index.live, live_link) {
+        if (strcmp(entry->code_key, key) == 0 &&
+            (!*entry->plan_hash || !suspect->plan_hash ||
+             strcmp(entry->plan_hash, suspect->plan_hash) == 0) &&
+            take_verdict(list, get_own(list, entry->id, suspect->machine), verdict))
+            return true;
+    }
+    return false;
+}
+
+bool denylist_find(struct denylist *list, const struct suspect *suspect, struct verdict *verdict)
+{
+    return take_verdict(list, denylist_get(list, suspect, DENY_CLASS), verdict) ||
+           take_verdict(list, denylist_get(list, suspect, DENY_VARIANT), verdict) ||
+           find_by_code(list, suspect, DENY_CLASS, verdict) ||
+           find_by_code(list, suspect, DENY_VARIANT, verdict);
 }
 
 bool denylist_has(struct denylist *list, const char *id, const char *reason)
@@ -140,108 +198,50 @@ bool denylist_has(struct denylist *list, const char *id, const char *reason)
     return found;
 }
 
-static void note_change(struct denylist *list)
+/* Gives its tally. */
+static struct denial_tally *put(struct denylist *list, const Ovd__Denial *denial)
 {
-    list->serial++;
-    generation_bump(list->generation);
-}
+    Ovd__Denial *earlier = store_get(list->store, denial->id);
 
-/* Fills in what every denial has, and stores it. */
-static struct verdict put(struct denylist *list, Ovd__Denial denial,
-                          const struct override *override, const struct shape *shape, int64_t now)
-{
-    char text[SHAPE_TEXT_BYTES];
-    struct wire_shape attributes;
-
-    denial.op = (char *) override->op->name;
-    denial.override = (char *) override->name;
-    denial.n_shape = wire_shape(&attributes, shape);
-    denial.shape = attributes.list;
-    denial.created = now;
-    denial.release = OVD_VERSION;
-    store_put(list->store, denial.id, &denial.base, true);
-    note_change(list);
-    shape_format(shape, text);
-    log_event("warning", EVENT_DENIAL, denial.id, "denial %s of %s (%s), for %s%s%s", denial.id,
-              override->name, denial.reason, *text ? text : "every shape",
-              *denial.detail ? ": " : "", denial.detail);
-    return verdict_of(&denial);
-}
-
-static struct verdict put_failure(struct denylist *list, const struct suspect *suspect,
-                                  enum denylist_scope scope, const struct failure *failure,
-                                  int64_t now, int64_t expires)
-{
-    bool is_c = suspect->planner || suspect->override->backend == BACKEND_HOST;
-    char id[DENIAL_ID_BYTES], evidence[DENYLIST_EVIDENCE_LIMIT_BYTES];
-    Ovd__Denial denial = OVD__DENIAL__INIT;
-    Ovd__Settings settings;
-    struct wire_call call;
-
-    denylist_id(suspect, scope, id);
-    text_copy(evidence, sizeof evidence, failure->evidence ? failure->evidence : "");
-    denial.id = id;
-    denial.scope = scope == DENY_CLASS ? "class" : suspect->planner ? "override" : "variant";
-    denial.reason = (char *)failure->reason;
-    denial.detail = (char *)failure->detail;
-    denial.evidence = text_sanitize(evidence, true);
-    denial.expires = expires;
-    denial.variant = (char *)suspect->variant;
-    denial.device_model = (char *)suspect->device->model;
-    denial.arch = (char *)suspect->device->arch;
-    denial.compiler = (char *)(is_c ? suspect->machine->cc : suspect->machine->nvrtc).version;
-    denial.driver = (char *)suspect->machine->driver;
-    denial.override_hash = (char *)suspect->override->hash;
-    denial.live = suspect->live;
-    if (suspect->problem) {
-        settings = wire_settings(suspect->settings);
-        denial.settings = &settings;
-        denial.call = wire_call(&call, suspect->override->op, suspect->problem);
-    }
-    return put(list, denial, suspect->override, suspect->shape, now);
-}
-
-/* The variant's denial is permanent only if enough of its classes' are. */
-static void deny_variant_if_due(struct denylist *list, const struct suspect *suspect,
-                                const struct failure *last, int64_t now)
-{
-    char prefix[DENIAL_FAMILY_DIGITS + 1];
-    struct failure failure;
-    Ovd__Denial *denial = NULL;
-    int classes = 0, permanent = 0;
-
-    denial_id_family(suspect->variant, suspect->device->model, prefix);
-    while ((denial = next_in_force(list, prefix, denial, now))) {
-        if (strcmp(denial->scope, "class") == 0 && strcmp(denial->variant, suspect->variant) == 0 &&
-            !is_waivable(denial->reason) && !denylist_why_foreign(denial, suspect->machine)) {
-            classes++;
-            permanent += denial->expires == 0;
-        }
-    }
-    if (classes < DENYLIST_CLASSES_PER_VARIANT)
-        return;
-    failure_set(&failure, last->reason, "it has failed on %d shape classes; on the last, %s",
-                classes, last->detail);
-    failure.evidence = last->evidence;
-    put_failure(list, suspect, DENY_VARIANT, &failure, now,
-                permanent < DENYLIST_CLASSES_PER_VARIANT ? now + DENYLIST_TIMEOUT_LIFE_S : 0);
-}
-
-struct verdict denylist_blame(struct denylist *list, const struct suspect *suspect,
-                              enum denylist_scope scope, const struct failure *failure, int64_t now)
-{
-    /* An expired denial stays in the store, unseen, to tell a repeat from a first time. */
-    Ovd__Denial *earlier = get_own(list, suspect, scope);
-    /* Two devices can meet one failure at once, and that is not a repeat. */
-    bool repeat = earlier && !is_waivable(earlier->reason) &&
-                  (earlier->expires == 0 || !in_force(earlier, now));
+    denial_index_remove(&list->index, earlier);
     frame_free(earlier);
+    store_put(list->store, denial->id, &denial->base, true);
+    note_change(list);
+    return denial_index_add(&list->index, denial, &list->now);
+}
 
-    int64_t expires = failure->timeout && !repeat ? now + DENYLIST_TIMEOUT_LIFE_S : 0;
-    struct verdict verdict = put_failure(list, suspect, scope, failure, now, expires);
-    if (scope == DENY_CLASS && !is_waivable(failure->reason))
-        deny_variant_if_due(list, suspect, failure, now);
-    return verdict;
+void denylist_update(struct denylist *list, const Ovd__Denial *denial)
+{
+    put(list, denial);
+}
+
+/* For a denial that ends at a date. The two clocks' seconds do not turn together, so it is a second
+ * short, and it is the date that ends the denial unless that has been set. */
+static Ovd__DenialTerms terms_of(const struct denylist *list, const Ovd__Denial *denial)
+{
+    Ovd__DenialTerms terms = OVD__DENIAL_TERMS__INIT;
+
+    if (denial->expires) {
+        terms.boot_id = (char *)list->now.boot_id;
+        terms.uptime_end = list->now.uptime + (denial->expires - list->now.date) - 1;
+    }
+    return terms;
+}
+
+struct verdict denylist_put_new(struct denylist *list, Ovd__Denial denial)
+{
+    const struct ban *lift = list->policy ? denial_find_lift(&denial, list->policy) : NULL;
+    Ovd__DenialTerms terms = terms_of(list, &denial);
+    char *text = denial_describe(&denial);
+
+    terms.outlives = lift ? lift->before : 0;
+    denial.terms = denial.expires || lift ? &terms : NULL;
+    put(list, &denial)->made++;
+    log_event("warning", EVENT_DENIAL, denial.id, "%s%s%s%s%s", text,
+              *denial.added_by ? ", by " : "", denial.added_by, *denial.detail ? ": " : "",
+              denial.detail);
+    free(text);
+    return verdict_of(list, &denial);
 }
 
 /*
@@ -252,87 +252,107 @@ static Ovd__Denial *claim_id(struct denylist *list, Ovd__Denial *denial)
 {
     Ovd__Denial *earlier;
 
-    while ((earlier = store_get(list->store, denial->id)) &&
-           strcmp(denial->reason, REASON_OPERATOR) == 0 &&
-           (strcmp(earlier->reason, REASON_OPERATOR) != 0 ||
-            strcmp(earlier->override, denial->override) != 0 ||
-            !wire_same_pattern(earlier, denial))) {
+    while ((earlier = store_get(list->store, denial->id)) && denial_is_ban(denial) &&
+           (!denial_is_ban(earlier) || strcmp(earlier->override, denial->override) != 0 ||
+            !denial_same_pattern(earlier, denial))) {
         denial_id_next(denial->id);
         frame_free(earlier);
     }
     return earlier;
 }
 
-struct verdict denylist_add(struct denylist *list, const struct override *override,
-                            const struct shape *pattern, const char *note, int64_t now,
-                            int64_t expires)
+bool denylist_prepare_ban(struct denylist *list, Ovd__Denial *ban, int64_t duration_s)
 {
-    char id[DENIAL_ID_BYTES], keys[SHAPE_TEXT_BYTES];
-    Ovd__Denial denial = OVD__DENIAL__INIT;
-    struct wire_shape attributes;
+    Ovd__Denial *earlier = claim_id(list, ban);
+    int64_t wanted = duration_s ? list->now.date + duration_s : 0;
 
-    denial_id_make(REASON_OPERATOR, override->name, shape_format(pattern, keys), id);
-    denial.id = id;
-    denial.scope = *keys ? "pattern" : "override";
-    denial.reason = REASON_OPERATOR;
-    denial.detail = (char *)note;
-    denial.expires = expires;
-    denial.override = (char *) override->name;
-    denial.n_shape = wire_shape(&attributes, pattern);
-    denial.shape = attributes.list;
+    ban->created = list->now.date;
+    ban->expires = wanted;
+    if (denial_in_force(earlier, &list->now)) {
+        int64_t end = denial_end(earlier, &list->now);
 
-    Ovd__Denial *earlier = claim_id(list, &denial);
-    if (in_force(earlier, now)) {
-        if (expires && (!earlier->expires || earlier->expires > expires))
-            denial.expires = earlier->expires;
-        denial.detail = *note ? denial.detail : earlier->detail;
-        denial.hits = earlier->hits;
+        if (wanted && (!end || end > wanted))
+            ban->expires = end;
+        if (!*ban->detail) {
+            free(ban->detail);
+            ban->detail = alloc_string(earlier->detail);
+        }
+        ban->hits = earlier->hits;
     }
-
-    struct verdict verdict = put(list, denial, override, pattern, now);
     frame_free(earlier);
-    return verdict;
+    return ban->expires == wanted;
+}
+
+bool denylist_add_ban(struct denylist *list, Ovd__Denial *ban, int64_t duration_s)
+{
+    bool as_asked = denylist_prepare_ban(list, ban, duration_s);
+
+    denylist_put_new(list, *ban);
+    return as_asked;
 }
 
 /* Whether `a` should give way to `b`. The order in which denials are merged must not matter. */
-static bool is_weaker(const Ovd__Denial *a, const Ovd__Denial *b, const struct machine *machine)
+static bool is_weaker(const struct denylist *list, const Ovd__Denial *a, const Ovd__Denial *b,
+                      const struct machine *machine)
 {
-    if (!denylist_why_foreign(a, machine) != !denylist_why_foreign(b, machine))
-        return denylist_why_foreign(a, machine) != NULL;
-    if (is_waivable(a->reason) != is_waivable(b->reason))
-        return is_waivable(a->reason);
-    return a->expires && (!b->expires || b->expires > a->expires);
+    int64_t a_end = denial_end(a, &list->now), b_end = denial_end(b, &list->now);
+
+    if (!denial_why_foreign(a, machine) != !denial_why_foreign(b, machine))
+        return denial_why_foreign(a, machine) != NULL;
+    if (denial_is_waivable(a->reason) != denial_is_waivable(b->reason))
+        return denial_is_waivable(a->reason);
+    if (a_end == b_end)
+        return !*a->code_hash && *b->code_hash;
+    return a_end && (!b_end || b_end > a_end);
 }
 
 enum denylist_merged denylist_merge(struct denylist *list, Ovd__Denial *denial,
-                                    const struct machine *machine, int64_t now)
+                                    const struct machine *machine)
 {
-    if (!in_force(denial, now))
+    if (!denial_in_force(denial, &list->now))
         return MERGED_EXPIRED;
+    denial->created = denial->created ? denial->created : list->now.date;
+    if (list->policy && denial_find_lift(denial, list->policy))
+        return MERGED_LIFTED;
 
     Ovd__Denial *earlier = claim_id(list, denial);
-    bool wins = !in_force(earlier, now) || is_weaker(earlier, denial, machine);
+    bool wins = !denial_in_force(earlier, &list->now) || is_weaker(list, earlier, denial, machine);
     if (wins) {
+        Ovd__DenialTerms terms = terms_of(list, denial);
+
+        denial->terms = denial->expires ? &terms : NULL;
         denial->hits = earlier ? earlier->hits : 0;
-        denial->created = denial->created ? denial->created : now;
-        store_put(list->store, denial->id, &denial->base, true);
-        note_change(list);
+        put(list, denial);
+        denial->terms = NULL;
     }
     frame_free(earlier);
     return wins ? MERGED_ADDED : MERGED_KNOWN;
 }
 
-void denylist_remove(struct denylist *list, const char *id)
+void denylist_remove(struct denylist *list, const char *id, const char *by, const char *note)
 {
+    Ovd__Denial *denial = store_get(list->store, id);
+
+    if (!denial)
+        return;
+
+    char *text = denial_describe(denial);
+    denial_index_remove(&list->index, denial);
     store_remove(list->store, id, true);
     note_change(list);
-    log_event("info", EVENT_DENIAL_REMOVED, id, "denial %s removed", id);
+    log_event("info", EVENT_DENIAL_REMOVED, id, "%s, removed by %s%s%s", text, by,
+              *note ? ": " : "", note);
+    free(text);
+    frame_free(denial);
 }
 
 void denylist_count_hit(struct denylist *list, const char *id)
 {
-    Ovd__Denial *denial = store_get(list->store, id);
+    Ovd__Denial *ban = policy_bans_get(&list->policy_bans, id);
+    Ovd__Denial *denial = ban ? NULL : store_get(list->store, id);
 
+    if (ban)
+        ban->hits++;
     if (denial) {
         denial->hits++;
         store_put(list->store, id, &denial->base, false);
@@ -340,23 +360,42 @@ void denylist_count_hit(struct denylist *list, const char *id)
     frame_free(denial);
 }
 
-void denylist_page(struct denylist *list, const char *prefix, const char *after, int64_t now,
-                   Ovd__Denials *page)
+void denylist_append(Ovd__Denials *page, Ovd__Denial *denial)
 {
-    Ovd__Denial *denial = store_next(list->store, prefix, after);
+    page->denials = alloc_resize(page->denials, page->n_denials + 1, sizeof(Ovd__Denial *));
+    page->denials[page->n_denials++] = denial;
+}
 
-    for (int count = 1; denial; count++) {
-        if (!in_force(denial, now))
-            denial = next_in_force(list, prefix, denial, now);
-        if (!denial)
-            break;
-        page->denials = alloc_resize(page->denials, page->n_denials + 1, sizeof(Ovd__Denial *));
-        page->denials[page->n_denials++] = denial;
-        if (count == DENYLIST_PAGE_DENIALS) {
-            page->next = denial->id;
-            break;
+/* The caller frees it. */
+static Ovd__Denial *next_of_either(struct denylist *list, const char *prefix, const char *after)
+{
+    const Ovd__Denial *ban = policy_bans_next(&list->policy_bans, prefix, after);
+    Ovd__Denial *stored = store_next(list->store, prefix, after);
+
+    if (!ban || (stored && strcmp(stored->id, ban->id) < 0))
+        return stored;
+    frame_free(stored);
+    return denial_copy(ban);
+}
+
+void denylist_page(struct denylist *list, const char *prefix, const char *after, Ovd__Denials *page)
+{
+    char last[DENIAL_ID_BYTES];
+    Ovd__Denial *denial;
+    int count = 0;
+
+    for (; !*page->next && (denial = next_of_either(list, prefix, after)); after = last) {
+        text_copy(last, sizeof last, denial->id);
+        if (!denial_in_force(denial, &list->now)) {
+            frame_free(denial);
+            continue;
         }
-        denial = store_next(list->store, prefix, denial->id);
+        denial->expires = denial_end(denial, &list->now);
+        frame_free(denial->terms);
+        denial->terms = NULL;
+        denylist_append(page, denial);
+        if (++count == DENYLIST_PAGE_DENIALS)
+            page->next = denial->id;
     }
 }
 

@@ -1,25 +1,25 @@
-/* What denials mean: which one covers a shape, when one is made, and when it ends. */
+/* The denials of the store and of the policy: which covers a call, and how they come and go. */
 #pragma once
 
 #include "daemon/failure.h"
-#include "daemon/machine/machine.h"
-#include "daemon/policy/policy.h"
-#include "daemon/store/denial_id.h"
 #include "daemon/store/generation.h"
+#include "daemon/store/policy_bans.h"
 #include "daemon/store/store.h"
-#include "kernels/shape.h"
 
-#define DENYLIST_TIMEOUT_LIFE_S 3600
-#define DENYLIST_CLASSES_PER_VARIANT 3
 #define DENYLIST_EVIDENCE_LIMIT_BYTES 4096
 #define DENYLIST_NOTE_LIMIT_BYTES 1024
 #define DENYLIST_PAGE_DENIALS 200
 
-/* Times are seconds since 1970, and are passed in so that tests can move them. */
+/* To be listed, it needs only `store` and `now`. For all else, see denylist_open. */
 struct denylist {
     struct store *store;
+    /* Every answer is as of this moment, so that what is listed is what binds. */
+    struct moment now;
     uint64_t serial;               /* changes whenever a denial comes or goes */
     struct generation *generation; /* bumped with the serial; may be NULL */
+    const struct policy *policy;   /* may be NULL */
+    struct policy_bans policy_bans;
+    struct denial_index index;
 };
 
 /* A piece of an override's compiled code, on a device and a shape. */
@@ -33,7 +33,8 @@ struct suspect {
     /* For seeing a failure again. Both may be NULL. */
     const struct ovd_problem *problem;
     const struct policy_settings *settings;
-    bool live; /* it ran on a client's data */
+    const char *plan_hash; /* of a kernel's defines and entry points; NULL if they are not known */
+    bool live;             /* it ran on a client's data */
 };
 
 /* What a decision needs of a denial. */
@@ -44,12 +45,24 @@ struct verdict {
     int64_t expires;
 };
 
-bool denylist_find_operator(struct denylist *list, const struct override *override,
-                            const struct shape *shape, int64_t now, struct verdict *verdict);
+/* Indexes a store that has just been opened. Closing leaves the store open. */
+void denylist_open(struct denylist *list, struct moment now);
+void denylist_close(struct denylist *list);
+
+/* Ends the denials that have run out, and restores those that a step of the date had ended. */
+void denylist_follow_clock(struct denylist *list, struct moment now);
+
+/* Takes the policy's bans. It must last until the next call. Its lifts are the caller's to apply.
+ */
+void denylist_follow_policy(struct denylist *list, const struct policy *policy);
+
+/* An operator's denial. With no `origin`, the policy's are left out. */
+bool denylist_find_ban(struct denylist *list, const struct override *override,
+                       const struct shape *shape, const struct origin *origin,
+                       struct verdict *verdict);
 
 /* Leaves out the denials that a policy may waive, as those are only records of what it did. */
-bool denylist_find(struct denylist *list, const struct suspect *suspect, int64_t now,
-                   struct verdict *verdict);
+bool denylist_find(struct denylist *list, const struct suspect *suspect, struct verdict *verdict);
 
 enum denylist_scope { DENY_CLASS, DENY_VARIANT };
 
@@ -57,34 +70,45 @@ enum denylist_scope { DENY_CLASS, DENY_VARIANT };
 void denylist_id(const struct suspect *suspect, enum denylist_scope scope,
                  char id[DENIAL_ID_BYTES]);
 
-/* The same, for one that is written out. `shape` is its shape, or an operator's pattern. */
-void denylist_id_of(const Ovd__Denial *denial, const struct shape *shape, char id[DENIAL_ID_BYTES]);
-
-/* What a denial is for, if that keeps it from applying on this machine. Otherwise NULL. */
-const char *denylist_why_foreign(const Ovd__Denial *denial, const struct machine *machine);
-
 bool denylist_has(struct denylist *list, const char *id, const char *reason);
 
-/* Records a failure that has a reason, and gives the denial for it. */
-struct verdict denylist_blame(struct denylist *list, const struct suspect *suspect,
-                              enum denylist_scope scope, const struct failure *failure,
-                              int64_t now);
+/* The stored denial of this very variant, expired or not. The caller frees it. May be NULL. */
+Ovd__Denial *denylist_get(struct denylist *list, const struct suspect *suspect,
+                          enum denylist_scope scope);
 
-/* An operator's denial. One with the same pattern is extended, never shortened. 0: no end. */
-struct verdict denylist_add(struct denylist *list, const struct override *override,
-                            const struct shape *pattern, const char *note, int64_t now,
-                            int64_t expires);
+/* Steps through the stored denials in force, from NULL to NULL. Frees `previous`. */
+Ovd__Denial *denylist_next_in_force(struct denylist *list, const char *prefix,
+                                    Ovd__Denial *previous);
 
-enum denylist_merged { MERGED_ADDED, MERGED_KNOWN, MERGED_EXPIRED };
+/* Stores a denial that is made here and now, and tells of it. */
+struct verdict denylist_put_new(struct denylist *list, Ovd__Denial denial);
+
+/*
+ * Completes a ban from denial_new_ban, as it would be listed. One with the same pattern is
+ * extended, never shortened: false if that one lasts longer. A duration of 0 has no end.
+ */
+bool denylist_prepare_ban(struct denylist *list, Ovd__Denial *ban, int64_t duration_s);
+
+/* The same, and stores it. */
+bool denylist_add_ban(struct denylist *list, Ovd__Denial *ban, int64_t duration_s);
+
+enum denylist_merged { MERGED_ADDED, MERGED_KNOWN, MERGED_EXPIRED, MERGED_LIFTED };
 
 /* Stores a denial from elsewhere, unless one with its id holds for as long. May edit it. */
 enum denylist_merged denylist_merge(struct denylist *list, Ovd__Denial *denial,
-                                    const struct machine *machine, int64_t now);
+                                    const struct machine *machine);
 
-void denylist_remove(struct denylist *list, const char *id);
+/* Replaces a stored denial with an edited copy. */
+void denylist_update(struct denylist *list, const Ovd__Denial *denial);
+
+/* Of a stored denial. `by` and `note` are for the event. */
+void denylist_remove(struct denylist *list, const char *id, const char *by, const char *note);
 void denylist_count_hit(struct denylist *list, const char *id);
 
 /* Appends a page of the denials in force. Free with denylist_free_page. */
-void denylist_page(struct denylist *list, const char *prefix, const char *after, int64_t now,
+void denylist_page(struct denylist *list, const char *prefix, const char *after,
                    Ovd__Denials *page);
+
+/* Takes the denial. */
+void denylist_append(Ovd__Denials *page, Ovd__Denial *denial);
 void denylist_free_page(Ovd__Denials *page);

@@ -1,6 +1,5 @@
 #include "daemon/store/import.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
 #include "base/alloc.h"
@@ -86,62 +85,54 @@ static int check_fields(const Ovd__Denial *denial, struct error *err)
         if (check_text(names[i][0], names[i][1], sizeof((struct device *)0)->model, false, err))
             return err->code;
     }
-    if (*denial->foreign)
-        return error_set(err, ERR_INVALID, "`foreign` is for each daemon to say");
+    if (*denial->foreign || denial->terms)
+        return error_set(err, ERR_INVALID, "`%s` is for each daemon to say",
+                         denial->terms ? "terms" : "foreign");
+    if (*denial->source || *denial->conditions)
+        return error_set(err, ERR_INVALID,
+                         "a ban with a `source` or `conditions` belongs under `deny` in a policy");
     if (check_text("detail", denial->detail, DENYLIST_NOTE_LIMIT_BYTES, true, err))
         return err->code;
     return check_strings(&denial->base, err);
 }
 
 /* Values must be spelt as the daemon does, since stored patterns are compared as text. */
-static int read_attribute(const Ovd__Attribute *attribute, struct shape *shape, struct error *err)
+static int check_spelling(const Ovd__Denial *denial, const struct op_filter *pattern,
+                          struct error *err)
 {
-    int index = op_attr_index(shape->op, attribute->name);
-    bool is_word = attribute->value_case == OVD__ATTRIBUTE__VALUE_WORD;
-    char number[SHAPE_VALUE_BYTES], spelt[SHAPE_VALUE_BYTES];
+    int rc = 0;
 
-    if (index < 0)
-        return error_set(err, ERR_NOT_FOUND, "%s has no key '%.80s'", shape->op->name,
-                         attribute->name);
-    if (shape->values[index] != SHAPE_ANY)
-        return error_set(err, ERR_INVALID, "key '%s' is given twice", attribute->name);
+    for (size_t i = 0; !rc && i < denial->n_shape; i++) {
+        const Ovd__Attribute *attribute = denial->shape[i];
+        int index = op_attr_index(pattern->op, attribute->name);
+        char *spelt = pattern_format_values(pattern, index);
+        bool is_set = strpbrk(spelt, ".,"), is_word = is_set || pattern->op->attrs[index].words;
 
-    const struct op_attr *attr = &shape->op->attrs[index];
-    snprintf(number, sizeof number, "%" PRId64, attribute->number);
-    if (shape_parse_value(attr, is_word ? attribute->word : number, &shape->values[index], err))
-        return is_word && attr->words ? ERR_NOT_FOUND : err->code;
-    shape_format_value(attr, shape->values[index], spelt);
-    if (is_word != (attr->words != NULL) || (is_word && strcmp(spelt, attribute->word) != 0))
-        return error_set(err, ERR_INVALID, attr->words ? "%s: write \"%s\"" : "%s: write %s",
-                         attr->name, spelt);
-    return 0;
-}
-
-/* ERR_NOT_FOUND for a name or a word that a later release may have. */
-static int read_shape(const Ovd__Denial *denial, struct shape *shape, struct error *err)
-{
-    const struct op *op;
-    int rc = op_find(denial->op, &op, err) ? ERR_NOT_FOUND : 0;
-
-    if (!rc)
-        rc = shape_parse_pattern(op, NULL, 0, shape, err);
-    for (size_t i = 0; !rc && i < denial->n_shape; i++)
-        rc = read_attribute(denial->shape[i], shape, err);
-    if (!rc && strcmp(denial->scope, "class") == 0 && !shape_has_class(shape))
-        return error_set(err, ERR_NOT_FOUND, "the shape is not a whole one");
-    return rc;
+        if (is_set && !denial_is_ban(denial))
+            rc = error_set(err, ERR_INVALID, "%s: only an operator's denial has ranges and lists",
+                           attribute->name);
+        else if (is_word != (attribute->value_case == OVD__ATTRIBUTE__VALUE_WORD) ||
+                 (is_word && strcmp(spelt, attribute->word) != 0))
+            rc = error_set(err, ERR_INVALID, is_word ? "%s: write \"%s\"" : "%s: write %s",
+                           pattern->op->attrs[index].name, spelt);
+        free(spelt);
+    }
+    return rc ? rc : pattern_check_size(pattern, err);
 }
 
 int import_check(const Ovd__Denial *denial, char id[DENIAL_ID_BYTES], struct error *err)
 {
-    struct shape shape;
+    struct op_filter pattern;
 
     if (check_fields(denial, err) || check_scope(denial, err))
         return err->code;
 
-    int rc = read_shape(denial, &shape, err);
+    int rc = denial_pattern(denial, &pattern, err);
     if (!rc)
-        denylist_id_of(denial, &shape, id);
+        rc = check_spelling(denial, &pattern, err);
+    matcher_clear_filter(&pattern);
+    if (!rc && !denial_make_id(denial, id))
+        rc = error_set(err, ERR_NOT_FOUND, "the shape is not a whole one");
     if (rc != ERR_NOT_FOUND || !database_is_id(denial->id))
         return rc;
     text_copy(id, DENIAL_ID_BYTES, denial->id);

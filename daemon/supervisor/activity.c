@@ -52,6 +52,7 @@ static void forget_oldest(struct activity *activity)
     TAILQ_REMOVE(&activity->rows, row, link);
     LIST_REMOVE(row, bucket_link);
     activity->count--;
+    free(row->servers);
     free(row);
 }
 
@@ -98,6 +99,31 @@ static void add_usage(struct totals *totals, const struct usage *usage)
     totals->kernel_us += usage->kernel_us;
 }
 
+struct activity_server *activity_find_server(const struct activity_row *row, const char *name)
+{
+    for (size_t i = 0; i < row->server_count; i++) {
+        if (strcmp(row->servers[i].name, name) == 0)
+            return &row->servers[i];
+    }
+    return NULL;
+}
+
+/* A client's ledger can name anything, so the count is bounded. */
+static void credit_server(struct activity_row *row, const struct usage *usage)
+{
+    struct activity_server *server = activity_find_server(row, usage->served_by);
+
+    if (!server && row->server_count < ACTIVITY_MAX_SERVERS) {
+        row->servers = alloc_resize(row->servers, row->server_count + 1, sizeof *server);
+        server = memset(&row->servers[row->server_count++], 0, sizeof *server);
+        text_copy(server->name, sizeof server->name, usage->served_by);
+    }
+    if (server) {
+        server->calls += usage->calls;
+        server->seen = row->seen;
+    }
+}
+
 static size_t index_of(const struct op *op)
 {
     size_t index = 0;
@@ -121,6 +147,8 @@ struct activity_row *activity_record(struct activity *activity, const struct sha
     add_usage(&row->totals, usage);
     add_usage(&activity->by_op[index_of(shape->op)], usage);
     row->seen = time(NULL);
+    if (*usage->class_id)
+        credit_server(row, usage);
     /* A client's own calls are heard of late, and must not hide a decision that has come since. */
     if (usage->in_client && *row->served_by)
         return row;

@@ -9,11 +9,19 @@
 
 /* Past this many, the least recently seen is forgotten. */
 #define ACTIVITY_MAX_ROWS 4096
+#define ACTIVITY_MAX_SERVERS 32
 #define ACTIVITY_BUCKETS 2048
 
 struct totals {
     uint64_t calls, overridden, leased, declined;
     double kernel_us;
+};
+
+/* An override that has served a class, or been chosen to. */
+struct activity_server {
+    char name[OVERRIDE_NAME_BYTES];
+    uint64_t calls;
+    int64_t seen;
 };
 
 struct activity_row {
@@ -22,6 +30,8 @@ struct activity_row {
     char id[DENIAL_ID_BYTES];
     struct shape class, example;
     struct totals totals;
+    struct activity_server *servers;
+    size_t server_count;
     int64_t seen;
     uint64_t first_lease_ns; /* when a lease was first asked for; 0 if none has been */
     char served_by[OVERRIDE_NAME_BYTES], reason[32];
@@ -53,6 +63,9 @@ void activity_init(struct activity *activity);
 struct activity_row *activity_find(struct activity *activity, const struct shape *shape);
 struct activity_row *activity_record(struct activity *activity, const struct shape *shape,
                                      const struct usage *usage);
+
+/* NULL if that override is not one of the row's. */
+struct activity_server *activity_find_server(const struct activity_row *row, const char *name);
 
 /* Makes a new class known, as the least recently seen. False if there is no room. */
 bool activity_add(struct activity *activity, const struct shape *shape);

@@ -29,26 +29,11 @@ void census_begin(struct census *census, const struct daemon *daemon)
 }
 
 void census_begin_holders(struct census *census, const struct daemon *daemon,
-                          const struct override *override, const struct shape *pattern)
+                          const struct override *override, const struct op_filter *pattern)
 {
     census_begin(census, daemon);
     census->override = override;
-    census->pattern = *pattern;
-}
-
-/* The class, and not the pattern, says which attribute counts tokens. */
-static bool reaches(const struct shape *pattern, const struct shape *class)
-{
-    struct shape example = *class;
-
-    for (int i = 0; i < class->op->attr_count; i++) {
-        if (pattern->values[i] != SHAPE_ANY && class->values[i] != SHAPE_ANY)
-            example.values[i] = pattern->values[i];
-    }
-    if (!shape_has_class(&example))
-        return !shape_has_class(class);
-    example = shape_class(&example);
-    return memcmp(example.values, class->values, sizeof example.values) == 0;
+    census->pattern = pattern;
 }
 
 /* A class that cannot be read counts as covered: to name too many is the lesser harm. */
@@ -60,7 +45,7 @@ static bool is_covered(const struct census *census, const struct ledger_record *
     if (strcmp(record->override, census->override->name) != 0)
         return false;
     return shape_pattern_text(census->override->op, record->shape_class, &class, &ignored) ||
-           reaches(&census->pattern, &class);
+           !shape_has_class(&class) || pattern_covers(census->pattern, &class) != COVERS_NONE;
 }
 
 static bool is_wanted(const struct census *census, const struct ledger_record *record)

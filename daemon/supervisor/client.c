@@ -43,6 +43,8 @@ static const struct route {
     [OVD__REQUEST__BODY_WARM] = {explain_warm},
     [OVD__REQUEST__BODY_IMPORT_ENTRIES] = {merge_begin, "import"},
     [OVD__REQUEST__BODY_CHECK_LEASE] = {lease_check},
+    [OVD__REQUEST__BODY_PREVIEW_DENIAL] = {deny_preview, "add a denial", .sees_deaths = true},
+    [OVD__REQUEST__BODY_SHOW_POLICY] = {status_show_policy, "read the policy"},
 };
 
 bool client_is_privileged(const struct client *client)

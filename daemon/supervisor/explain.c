@@ -70,7 +70,7 @@ static void reply(struct explain *explain, struct decision *decision, bool as_if
     decide_outcome(decision, &outcome);
 
     Ovd__Outcome outcome_message = decide_message(&outcome, explain->entry->device);
-    struct route route = route_of(decision, explain->request.client->peer.uid);
+    struct route route = route_of(decision, explain->entry->user);
     message.outcome = &outcome_message;
     message.route = route.name;
     message.route_detail = route.why;
@@ -136,18 +136,21 @@ static void release(struct request *request)
 }
 
 /* After success the caller must entry_release it. */
-static int find_entry(struct dispatcher *dispatcher, const Ovd__Explain *message,
-                      struct entry **entry, struct error *err)
+static int find_entry(const struct client *asker, const Ovd__Explain *message, struct entry **entry,
+                      struct error *err)
 {
+    struct dispatcher *dispatcher = &asker->daemon->dispatcher;
+    uid_t user = message->user_case ? message->uid : asker->peer.uid;
     const struct device *device;
     const struct op *op;
     struct call call;
 
-    if (op_find(message->op, &op, err) ||
+    if ((user != asker->peer.uid && client_check_privilege(asker, "ask for another user", err)) ||
+        op_find(message->op, &op, err) ||
         shape_example(op, message->keys, message->n_keys, &call, err) ||
         machine_find_device(&dispatcher->machine, message->device, &device, err))
         return err->code;
-    *entry = entry_get(dispatcher, &call, device);
+    *entry = entry_get(dispatcher, &call, device, user);
     return 0;
 }
 
@@ -164,7 +167,7 @@ int explain_begin(struct incoming *in, struct error *err)
         (client_check_privilege(in->client, "suppose another policy", err) ||
          suppose_read(message->suppose, dispatcher_registry(dispatcher), &supposition, err)))
         return err->code;
-    if (find_entry(dispatcher, message, &entry, err)) {
+    if (find_entry(in->client, message, &entry, err)) {
         free(supposition);
         return err->code;
     }
@@ -185,7 +188,7 @@ int explain_warm(struct incoming *in, struct error *err)
 
     if (!message->shape)
         return error_set(err, ERR_INVALID, "the request to warm has no shape");
-    if (find_entry(&in->client->daemon->dispatcher, message->shape, &entry, err))
+    if (find_entry(in->client, message->shape, &entry, err))
         return err->code;
 
     struct explain *explain = request_new(in, &KIND);

@@ -266,7 +266,7 @@ int lease_ask(struct incoming *in, struct error *err)
         return err->code;
 
     struct asking *asking = request_new(in, &KIND);
-    asking->entry = entry_get(dispatcher, &decoded.call, decoded.device);
+    asking->entry = entry_get(dispatcher, &decoded.call, decoded.device, in->client->peer.uid);
     asking->preferences = preferences_of(message);
     asking->brief_until_ns = message->wait_briefly ? brief_until_ns(asking) : 0;
     asking->wait = message->call->wait;

@@ -1,9 +1,10 @@
 /* A client asks whether it may go on using a kernel that the daemon would no longer choose. */
+#include "daemon/dispatch/denials.h"
 #include "daemon/supervisor/decode.h"
 #include "daemon/supervisor/handlers.h"
 #include "daemon/wire.h"
 
-static bool is_allowed(struct dispatcher *dispatcher, const Ovd__CheckLease *message,
+static bool is_allowed(struct dispatcher *dispatcher, uid_t user, const Ovd__CheckLease *message,
                        const struct decoded_run *decoded)
 {
     const struct override *override =
@@ -12,11 +13,12 @@ static bool is_allowed(struct dispatcher *dispatcher, const Ovd__CheckLease *mes
     struct suspect suspect = {override, message->variant, .machine = &dispatcher->machine,
                               decoded->device, &shape};
     struct verdict verdict;
-    int64_t now = time(NULL);
+    struct origin origin = dispatcher_origin(dispatcher, decoded->device, user);
+    struct denylist *denylist = denials_now(dispatcher);
 
     return override && override->op == shape.op &&
-           !denylist_find_operator(&dispatcher->denylist, override, &shape, now, &verdict) &&
-           !denylist_find(&dispatcher->denylist, &suspect, now, &verdict);
+           !denylist_find_ban(denylist, override, &shape, &origin, &verdict) &&
+           !denylist_find(denylist, &suspect, &verdict);
 }
 
 int lease_check(struct incoming *in, struct error *err)
@@ -32,7 +34,7 @@ int lease_check(struct incoming *in, struct error *err)
         return error_set(err, ERR_INVALID, "the request to check a lease has no call");
     if (decode_without_buffers(&dispatcher->machine, message->call, &decoded, err))
         return err->code;
-    checked.allowed = is_allowed(dispatcher, message, &decoded);
+    checked.allowed = is_allowed(dispatcher, in->client->peer.uid, message, &decoded);
     checked.generation = atomic_load(dispatcher->generation.number);
     client_reply(in->client, in->message->id, REPLY(LEASE_CHECKED, lease_checked, &checked), -1);
     return 0;

@@ -1,8 +1,10 @@
 /* A request to import denials and shapes. The reply waits until the disk has the denials. */
 #include "base/log.h"
 #include "base/text.h"
+#include "daemon/dispatch/denials.h"
 #include "daemon/event.h"
 #include "daemon/store/import.h"
+#include "daemon/supervisor/author.h"
 #include "daemon/supervisor/request.h"
 
 struct merging {
@@ -22,21 +24,24 @@ static void resume(struct request *request)
     request_reply(request, REPLY(IMPORTED, imported, counts), -1);
 }
 
-static void merge_denial(struct dispatcher *dispatcher, Ovd__Denial denial, Ovd__Imported *counts)
+static void merge_denial(struct dispatcher *dispatcher, Ovd__Denial denial, char *author,
+                         Ovd__Imported *counts)
 {
     char id[DENIAL_ID_BYTES];
     struct error ignored;
 
     import_check(&denial, id, &ignored);
     denial.id = id;
+    if (denial_is_ban(&denial) && !*denial.added_by)
+        denial.added_by = author;
 
     enum denylist_merged merged =
-        denylist_merge(&dispatcher->denylist, &denial, &dispatcher->machine, time(NULL));
+        denylist_merge(denials_now(dispatcher), &denial, &dispatcher->machine);
     counts->denials_added += merged == MERGED_ADDED;
-    counts->denials_foreign +=
-        merged == MERGED_ADDED && dispatcher_why_foreign(dispatcher, &denial);
+    counts->denials_foreign += merged == MERGED_ADDED && denials_why_foreign(dispatcher, &denial);
     counts->denials_known += merged == MERGED_KNOWN;
     counts->denials_expired += merged == MERGED_EXPIRED;
+    counts->denials_lifted += merged == MERGED_LIFTED;
 }
 
 static void merge_shape(struct activity *activity, const Ovd__KnownShape *known,
@@ -57,15 +62,19 @@ static void merge_shape(struct activity *activity, const Ovd__KnownShape *known,
 static void merge(struct client *client, const Ovd__Import *message, Ovd__Imported *counts)
 {
     struct daemon *daemon = client->daemon;
+    char author[AUTHOR_BYTES];
 
+    author_describe(client, message->by, author);
     for (size_t i = 0; i < message->n_denials; i++)
-        merge_denial(&daemon->dispatcher, *message->denials[i], counts);
+        merge_denial(&daemon->dispatcher, *message->denials[i], author, counts);
     for (size_t i = 0; i < message->n_shapes; i++)
         merge_shape(&daemon->activity, message->shapes[i], counts);
     dispatcher_wake(&daemon->dispatcher);
     client->imported += counts->denials_added;
     if (client->imported && !message->more) {
-        log_event("info", EVENT_IMPORT, "", "denials imported: %zu", client->imported);
+        denials_link_to_code(&daemon->dispatcher);
+        log_event("info", EVENT_IMPORT, "", "denials imported: %zu, by %s", client->imported,
+                  author);
         client->imported = 0;
     }
 }

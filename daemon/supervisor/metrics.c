@@ -3,6 +3,7 @@
 #include <assert.h>
 #include <inttypes.h>
 
+#include "base/text.h"
 #include "daemon/supervisor/health.h"
 
 /* Where samples go, and the metric that they belong to. */
@@ -65,6 +66,38 @@ static void write_counters(struct page *page, const struct counters *counters)
     }
 }
 
+/* An imported denial can name any override and any reason. */
+static void write_label(FILE *stream, const char *before, const char *name, const char *value)
+{
+    char clean[OVERRIDE_NAME_BYTES];
+
+    fprintf(stream, "%s%s=\"", before, name);
+    for (const char *at = text_copy_clean(clean, sizeof clean, value); *at; at++)
+        fprintf(stream, "%s%c", strchr("\"\\", *at) ? "\\" : "", *at);
+    fputc('"', stream);
+}
+
+static void write_tallies(const struct page *page, const struct denial_index *index, bool in_force)
+{
+    for (size_t i = 0; i < index->tally_count; i++) {
+        const struct denial_tally *tally = &index->tallies[i];
+
+        fprintf(page->stream, "ovd_%s", page->name);
+        write_label(page->stream, "{", "override", tally->override);
+        write_label(page->stream, ",", "reason", tally->reason);
+        write_label(page->stream, ",", "source", tally->from_policy ? "policy" : "state");
+        fprintf(page->stream, "} %" PRIu64 "\n", in_force ? tally->in_force : tally->made);
+    }
+}
+
+static void write_denials(struct page *page, const struct denial_index *index)
+{
+    begin(page, "denials_in_force", "gauge", "The denials that `ovctl deny list` shows.");
+    write_tallies(page, index, true);
+    begin(page, "denials_by_override_total", "counter", "Denials made here, operators' bans too.");
+    write_tallies(page, index, false);
+}
+
 static void write_devices(struct page *page, const struct daemon *daemon)
 {
     static const char *const METRICS[][3] = {
@@ -123,10 +156,13 @@ char *metrics_text(const struct daemon *daemon)
     begin(&page, "build_info", "gauge", "The release and the back end.");
     fprintf(page.stream, "ovd_build_info{release=\"" OVD_VERSION "\",backend=\"%s\"} 1\n",
             backend_name(daemon->dispatcher.machine.backend));
+    begin(&page, "policy_info", "gauge", "The SHA-256 of the policy in force.");
+    sample(&page, "hash", policy_hash(live_policy_state(daemon->dispatcher.policy)->policy), 1);
     write_gauges(&page, daemon);
     write_devices(&page, daemon);
     write_calls(&page, &daemon->activity);
     write_counters(&page, &daemon->dispatcher.counters);
+    write_denials(&page, &daemon->dispatcher.denylist.index);
     fclose(page.stream);
     return text;
 }

@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "base/units.h"
 #include "daemon/dispatch/decide.h"
+#include "daemon/dispatch/denials.h"
 #include "daemon/executor/backup.h"
 #include "daemon/supervisor/decode.h"
 #include "daemon/supervisor/patience.h"
@@ -136,7 +137,7 @@ static bool override_failed(struct run *run, const struct job_result *result)
         struct suspect suspect = entry_suspect(entry, run->attempt->variant);
         suspect.live = true;
         struct verdict verdict =
-            dispatcher_blame(entry->dispatcher, &suspect, DENY_CLASS, &result->failure);
+            denials_blame(entry->dispatcher, &suspect, DENY_CLASS, &result->failure);
         fall_back(run, verdict.reason, verdict.detail, verdict.id);
     } else if (result->end == JOB_REFUSED || run->mishaps++) {
         fall_back(run, REASON_PENDING, result->error.message, "");
@@ -259,7 +260,7 @@ int run_begin(struct incoming *in, struct error *err)
                             .finished = finished,
                             .backup_bytes = backup_bytes(decoded.call.op, &decoded.call.problem)};
     run->decoded = decoded;
-    run->entry = entry_get(dispatcher, &decoded.call, decoded.device);
+    run->entry = entry_get(dispatcher, &decoded.call, decoded.device, in->client->peer.uid);
     run->executor = &dispatcher->executors[decoded.device->index];
     run->preferences.only = *message->only ? alloc_string(message->only) : NULL;
     run->wait = message->wait;

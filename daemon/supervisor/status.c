@@ -9,6 +9,8 @@
 #include "daemon/wire.h"
 #include "proto/frame.h"
 
+#define POLICY_PART_BYTES (1 << 20)
+
 struct device_list {
     Ovd__Device devices[MACHINE_MAX_DEVICES], *list[MACHINE_MAX_DEVICES];
     char problems[MACHINE_MAX_DEVICES][FAILURE_DETAIL_BYTES];
@@ -70,6 +72,12 @@ static Ovd__PolicyStatus *report_policy(const struct dispatcher *dispatcher,
         text_copy_clean(out->error, sizeof out->error, state->error ? state->error : "");
     out->message.rules = (uint32_t)policy_rule_count(state->policy);
     out->message.loaded = state->loaded;
+    out->message.hash = (char *)policy_hash(state->policy);
+    out->message.bans = (uint32_t)policy_deny_list(state->policy)->count;
+    out->message.lifts = (uint32_t)policy_lift_list(state->policy)->count;
+    out->message.warnings = (char **)policy_warnings(state->policy);
+    while (out->message.warnings[out->message.n_warnings])
+        out->message.n_warnings++;
     return &out->message;
 }
 
@@ -159,6 +167,21 @@ int status_list_overrides(struct incoming *in, struct error *err)
     (void)err;
     client_reply(in->client, in->message->id,
                  REPLY(OVERRIDES, overrides, wire_overrides(&list, registry)), -1);
+    return 0;
+}
+
+int status_show_policy(struct incoming *in, struct error *err)
+{
+    const struct dispatcher *dispatcher = &in->client->daemon->dispatcher;
+    const char *text = live_policy_state(dispatcher->policy)->text;
+    Ovd__PolicyText part = OVD__POLICY_TEXT__INIT;
+    struct policy_report policy;
+
+    (void)err;
+    text += strnlen(text, in->message->show_policy->offset);
+    part.policy = report_policy(dispatcher, &policy);
+    part.text = (ProtobufCBinaryData){strnlen(text, POLICY_PART_BYTES), (uint8_t *)text};
+    client_reply(in->client, in->message->id, REPLY(POLICY_TEXT, policy_text, &part), -1);
     return 0;
 }
 

@@ -58,6 +58,8 @@ void suppose_decide(const struct supposition *supposition, struct entry *entry,
 
     if (supposition)
         entry->match = (struct policy_match){supposition->rule, &supposition->settings};
+    entry->supposed = supposition != NULL;
     decide(entry, request_started_ns, decision);
+    entry->supposed = false;
     entry->match = real;
 }

@@ -71,7 +71,7 @@ void decider_open(struct decider *decider, const struct subject *subject)
 void decider_decide(struct decider *decider, bool afresh)
 {
     struct dispatcher *dispatcher = &decider->dispatcher;
-    struct entry *entry = entry_get(dispatcher, &decider->call, dispatcher->machine.devices);
+    struct entry *entry = entry_get(dispatcher, &decider->call, dispatcher->machine.devices, 0);
     struct decision decision;
 
     if (afresh) {

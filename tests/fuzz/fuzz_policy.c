@@ -38,7 +38,7 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
 static void check_match(const struct policy *policy, const struct shape *shape,
                         enum backend backend, const char *arch)
 {
-    struct policy_match match = policy_match(policy, shape, backend, arch);
+    struct policy_match match = policy_match(policy, shape, &(struct origin){backend, arch});
     const struct policy_settings *settings = match.settings;
     const struct override *candidates[REGISTRY_MAX_OVERRIDES];
     size_t count = policy_candidates(settings, &registry, shape->op, backend, candidates);

@@ -47,7 +47,8 @@ static uint64_t default_timeout_ms(const struct policy *policy)
 {
     struct shape shape = {.op = &rms_norm_op};
 
-    return policy_match(policy, &shape, BACKEND_HOST, "x86_64").settings->launch_timeout_ms;
+    return policy_match(policy, &shape, &(struct origin){BACKEND_HOST, "x86_64"})
+        .settings->launch_timeout_ms;
 }
 
 static void test_files_as_people_save_them(void **state)

@@ -26,7 +26,8 @@ static struct policy_match match(const struct policy *policy, const char *key, c
     assert_int_equal(shape_example(&rms_norm_op, keys, 1, &call, &err), 0);
 
     struct shape shape = shape_of(&call);
-    return policy_match(policy, &shape, strstr(arch, "sm_") ? BACKEND_CUDA : BACKEND_HOST, arch);
+    return policy_match(policy, &shape,
+                        &(struct origin){strstr(arch, "sm_") ? BACKEND_CUDA : BACKEND_HOST, arch});
 }
 
 static const char *candidates(const struct policy_settings *settings, enum backend backend)

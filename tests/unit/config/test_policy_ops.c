@@ -32,8 +32,12 @@ static void test_attributes_choose_the_ops(void **state)
     for (size_t i = 0; i < ARRAY_COUNT(CASES); i++) {
         const struct policy *policy = fixture_parse(CASES[i].text);
 
-        assert_int_equal(!!policy_match(policy, &NORM_SHAPE, BACKEND_HOST, "").rule, CASES[i].norm);
-        assert_int_equal(!!policy_match(policy, &GEMM_SHAPE, BACKEND_HOST, "").rule, CASES[i].gemm);
+        assert_int_equal(
+            !!policy_match(policy, &NORM_SHAPE, &(struct origin){BACKEND_HOST, ""}).rule,
+            CASES[i].norm);
+        assert_int_equal(
+            !!policy_match(policy, &GEMM_SHAPE, &(struct origin){BACKEND_HOST, ""}).rule,
+            CASES[i].gemm);
     }
 }
 

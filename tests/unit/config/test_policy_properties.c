@@ -243,7 +243,8 @@ static struct probe some_probe(struct dice *dice)
 static void check_match(const char *text, const struct policy *policy, const struct probe *probe,
                         const struct rule *rule, int index)
 {
-    struct policy_match match = policy_match(policy, &probe->shape, probe->backend, probe->arch);
+    struct policy_match match =
+        policy_match(policy, &probe->shape, &(struct origin){probe->backend, probe->arch});
     int got = match.rule ? atoi(match.rule) : ABSENT;
     char shape[SHAPE_TEXT_BYTES];
 

@@ -95,7 +95,8 @@ static void test_no_shape_reaches_a_rule_that_is_reported(void **state)
         for (int i = 0; i < 400; i++) {
             shape.values[op_attr_index(shape.op, "m")] = i / 20;
             shape.values[op_attr_index(shape.op, "n")] = i % 20;
-            const char *rule = policy_match(policy, &shape, BACKEND_HOST, "x86_64").rule;
+            const char *rule =
+                policy_match(policy, &shape, &(struct origin){BACKEND_HOST, "x86_64"}).rule;
             snprintf(claim, sizeof claim, "'%s' can never", rule ? rule : "");
             assert_null(strstr(warnings, claim));
         }

@@ -6,12 +6,13 @@
 
 #include "base/file.h"
 #include "base/text.h"
-#include "daemon/store/denylist.h"
+#include "daemon/store/blame.h"
 #include "example.h"
+#include "proto/frame.h"
 #include "proto/reason.h"
 
 #define NOW 1000000
-#define HOUR DENYLIST_TIMEOUT_LIFE_S
+#define HOUR ((int64_t)BLAME_TIMEOUT_LIFE_S)
 
 static const struct override OVERRIDE = {.name = "fast", .op = &rms_norm_op};
 static const struct failure TIMEOUT = {REASON_LAUNCH_TIMEOUT, true, "slow"};
@@ -28,11 +29,22 @@ static void on_written(void *context)
     (void)context;
 }
 
+/* A moment at which the date has never been set. */
+static struct moment at(int64_t date)
+{
+    return (struct moment){date, date - NOW + 100, "a boot"};
+}
+
 static int open_store(struct error *err)
 {
     list.store = NULL;
-    return store_open(uv_default_loop(), state_folder, &store_denials, on_written, NULL,
-                      &list.store, err);
+    denylist_close(&list);
+
+    int rc = store_open(uv_default_loop(), state_folder, &store_denials, on_written, NULL,
+                        &list.store, err);
+    if (!rc)
+        denylist_open(&list, at(NOW));
+    return rc;
 }
 
 static void restart(void)
@@ -70,15 +82,38 @@ static int tear_down(void **state)
 static struct verdict blame(const char *keys, const struct failure *failure, int64_t now)
 {
     shape = example_shape(keys);
-    return denylist_blame(&list, &suspect, DENY_CLASS, failure, now);
+    denylist_follow_clock(&list, at(now));
+    return blame_record(&list, &suspect, DENY_CLASS, failure);
 }
 
-static bool is_denied(const char *keys, int64_t now)
+static struct verdict ban(char *key, const char *note)
+{
+    struct op_filter pattern;
+    struct verdict verdict;
+    struct error err;
+
+    assert_int_equal(pattern_parse(&rms_norm_op, &key, 1, &pattern, &err), 0);
+
+    Ovd__Denial *denial = denial_new_ban(OVERRIDE.name, &pattern, note, "");
+    denylist_add_ban(&list, denial, 0);
+    text_copy(verdict.id, sizeof verdict.id, denial->id);
+    matcher_clear_filter(&pattern);
+    frame_free(denial);
+    return verdict;
+}
+
+static bool is_denied_at(const char *keys, struct moment now)
 {
     struct verdict verdict;
 
     shape = example_shape(keys);
-    return denylist_find(&list, &suspect, now, &verdict);
+    denylist_follow_clock(&list, now);
+    return denylist_find(&list, &suspect, &verdict);
+}
+
+static bool is_denied(const char *keys, int64_t now)
+{
+    return is_denied_at(keys, at(now));
 }
 
 static void test_a_denial_covers_one_class_variant_and_model(void **state)
@@ -107,8 +142,30 @@ static void test_first_timeout_expires_and_a_repeat_does_not(void **state)
 
     struct verdict repeat = blame("m=6", &TIMEOUT, NOW + HOUR);
     assert_int_equal(repeat.expires, 0);
-    denylist_remove(&list, repeat.id);
+    denylist_remove(&list, repeat.id, "", "");
     assert_int_not_equal(blame("m=6", &TIMEOUT, NOW + HOUR).expires, 0);
+}
+
+static void test_a_timed_denial_lasts_by_whichever_clock_gives_it_longer(void **state)
+{
+    struct moment ahead = at(NOW + 60), behind = at(NOW + 2 * HOUR);
+
+    (void)state;
+    blame("m=5", &TIMEOUT, NOW);
+    restart();
+    ahead.date += 2 * HOUR;
+    assert_true(is_denied_at("m=5", ahead));
+    assert_int_equal(list.index.tallies[0].in_force, 1);
+
+    uint64_t serial = list.serial;
+    assert_false(is_denied("m=5", NOW + 2 * HOUR));
+    assert_int_equal(list.index.tallies[0].in_force, 0);
+    behind.date = NOW;
+    assert_true(is_denied_at("m=5", behind));
+    assert_int_equal(list.serial, serial + 2);
+
+    ahead.boot_id = "the next boot";
+    assert_false(is_denied_at("m=5", ahead));
 }
 
 static void test_three_classes_deny_the_variant(void **state)
@@ -140,14 +197,9 @@ static void test_what_a_policy_may_waive_is_only_a_record(void **state)
 /* Stored denials are found by these, so they are part of the store's format. */
 static void test_ids_never_change(void **state)
 {
-    struct shape pattern;
-    struct error err;
-
     (void)state;
     assert_string_equal(blame("m=5 n=128 dtype=f16", &FAULT, NOW).id, "88599cba1d4ac97a");
-    assert_int_equal(shape_parse_pattern(&rms_norm_op, (char *[]){"n=128"}, 1, &pattern, &err), 0);
-    assert_string_equal(denylist_add(&list, &OVERRIDE, &pattern, "", NOW, 0).id,
-                        "1e400b9956765bdf");
+    assert_string_equal(ban("n=128", "").id, "1e400b9956765bdf");
 }
 
 static void test_a_class_names_only_the_options_in_use(void **state)
@@ -179,10 +231,11 @@ static void test_pages_merge_disk_and_memory(void **state)
         if (i == total / 2)
             restart();
     }
-    denylist_remove(&list, first.id);
+    denylist_remove(&list, first.id, "", "");
+    denylist_follow_clock(&list, at(NOW + HOUR));
     do {
         Ovd__Denials page = OVD__DENIALS__INIT;
-        denylist_page(&list, "", after, NOW + HOUR, &page);
+        denylist_page(&list, "", after, &page);
         for (size_t i = 0; i < page.n_denials; i++, listed++) {
             assert_true(strcmp(last, page.denials[i]->id) < 0);
             assert_string_equal(page.denials[i]->evidence, "evidence ?");
@@ -202,15 +255,15 @@ static void test_store_opens_after_removals(void **state)
     memset(note, 'x', sizeof note - 1);
     for (int count = 6; count < 40; count++) {
         assert_false(tear_down(state) || set_up(state));
-        shape = example_shape("");
         for (int i = 0; i < count; i++) {
-            shape.values[0] = count * 100 + i;
-            memcpy(ids[i], denylist_add(&list, &OVERRIDE, &shape, note, NOW, 0).id,
-                   DENIAL_ID_BYTES);
+            char key[32];
+
+            snprintf(key, sizeof key, "m=%d", count * 100 + i);
+            memcpy(ids[i], ban(key, note).id, DENIAL_ID_BYTES);
             restart();
         }
         for (int i = count % 4; i < count; i++)
-            denylist_remove(&list, ids[i]);
+            denylist_remove(&list, ids[i], "", "");
         restart();
         assert_null(store_get(list.store, ids[count - 1]));
     }
@@ -274,6 +327,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         store_test(test_a_denial_covers_one_class_variant_and_model),
         store_test(test_first_timeout_expires_and_a_repeat_does_not),
+        store_test(test_a_timed_denial_lasts_by_whichever_clock_gives_it_longer),
         store_test(test_three_classes_deny_the_variant),
         store_test(test_what_a_policy_may_waive_is_only_a_record),
         store_test(test_ids_never_change),

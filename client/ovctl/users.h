@@ -1,0 +1,12 @@
+/* Users' names, which ovctl looks up because the daemon must not wait for a directory service. */
+#pragma once
+
+#include "client/ovctl/cli.h"
+#include "ovd.pb-c.h"
+
+/* The name of whoever runs ovctl, or ran sudo to. It may be empty, and lasts until the next call.
+ */
+char *users_operator(void);
+
+/* Sets the question's user from --user, if that was given. */
+int users_ask_as(const struct cli *cli, Ovd__Explain *question, struct error *err);

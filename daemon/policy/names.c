@@ -1,0 +1,55 @@
+#include "daemon/policy/names.h"
+
+#include <ctype.h>
+#include <pwd.h>
+#include <sodium.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/text.h"
+#include "base/units.h"
+#include "daemon/registry/document.h"
+
+#define FIRST_HASH (INT64_C(1) << 62)
+#define PASSWD_ENTRY_BYTES 16384
+
+static int64_t number_or_hash(const char *text)
+{
+    static const unsigned char KEY[crypto_shorthash_KEYBYTES];
+    char lower[DOCUMENT_SCALAR_BYTES + 1];
+    struct error ignored;
+    uint64_t hash;
+    int64_t number;
+
+    if (!units_parse_count(text, &number, &ignored))
+        return number;
+    text_copy(lower, sizeof lower, text);
+    for (char *at = lower; *at; at++)
+        *at = (char)tolower((unsigned char)*at);
+    crypto_shorthash((unsigned char *)&hash, (const unsigned char *)lower, strlen(lower), KEY);
+    return FIRST_HASH + (int64_t)(hash >> 3);
+}
+
+bool names_is_uid(int64_t user)
+{
+    return user < (uid_t)-1;
+}
+
+int64_t names_user(const char *text)
+{
+    int64_t number = number_or_hash(text);
+    char strings[PASSWD_ENTRY_BYTES];
+    struct passwd entry, *found = NULL;
+
+    if (!names_is_uid(number))
+        getpwnam_r(text, &entry, strings, sizeof strings, &found);
+    return found ? found->pw_uid : number;
+}
+
+/* nvidia-smi writes a MIG instance's UUID with "MIG-" in place of "GPU-". */
+int64_t names_device(const char *text)
+{
+    bool is_uuid = strncasecmp(text, "GPU-", 4) == 0 || strncasecmp(text, "MIG-", 4) == 0;
+
+    return number_or_hash(is_uuid ? text + 3 : text);
+}
