@@ -26,12 +26,17 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "An edit is invalid, so the old policy runs. See ovctl status."}
+      - alert: OvdPolicyLags
+        expr: ovd_policy_info unless on (hash) topk(1, count by (hash) (ovd_policy_info))
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "This node's policy is not that of most others. See ovctl policy show."}
       - alert: OvdKernelMisbehaved
         expr: >-
-          increase(ovd_denials_by_reason_total{
+          increase(ovd_denials_by_override_total{
             reason=~"wrong_result|stray_write|nondeterministic|launch_fault|launch_timeout"}[15m]) > 0
         labels: {severity: warning}
-        annotations: {summary: "An override was denied. See ovctl deny list --newer-than 1h."}
+        annotations: {summary: "{{ $labels.override }} was denied. See ovctl deny list --newer-than 1h."}
       - alert: OvdWrongAnswerInService
         expr: increase(ovd_audit_mismatches_total[15m]) > 0
         labels: {severity: critical}

@@ -27,6 +27,8 @@ static const Ovd__Reply__BodyCase ANSWERS[] = {
     ANSWER(WARM, EXPLANATION),
     ANSWER(IMPORT_ENTRIES, IMPORTED),
     ANSWER(CHECK_LEASE, LEASE_CHECKED),
+    ANSWER(PREVIEW_DENIAL, DENIALS),
+    ANSWER(SHOW_POLICY, POLICY_TEXT),
 };
 
 int reply_error(const Ovd__Error *error, struct error *err)

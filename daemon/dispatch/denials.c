@@ -139,9 +139,22 @@ void denials_link_to_code(struct dispatcher *dispatcher)
     link_to_code(dispatcher, false);
 }
 
+static void take_policy(struct dispatcher *dispatcher)
+{
+    const struct live_policy_state *live = live_policy_state(dispatcher->policy);
+
+    for (size_t i = 0; i < live->registry->count; i++) {
+        const struct override *override = live->registry->overrides[i];
+
+        if (override->backend == dispatcher->machine.backend)
+            denial_index_expect(&dispatcher->denylist.index, override->name);
+    }
+    denylist_follow_policy(denials_now(dispatcher), live->policy);
+}
+
 void denials_follow_policy(struct dispatcher *dispatcher)
 {
-    denylist_follow_policy(denials_now(dispatcher), live_policy_state(dispatcher->policy)->policy);
+    take_policy(dispatcher);
     apply_lifts(dispatcher);
     link_to_code(dispatcher, false);
 }
@@ -167,7 +180,7 @@ void denials_init(struct dispatcher *dispatcher)
     struct denylist *list = &dispatcher->denylist;
 
     denylist_open(list, moment_now());
-    denylist_follow_policy(list, live_policy_state(dispatcher->policy)->policy);
+    take_policy(dispatcher);
     link_to_code(dispatcher, true);
     list->generation = &dispatcher->generation;
     uv_timer_init(dispatcher->loop, &dispatcher->clock_check);

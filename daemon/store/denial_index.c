@@ -4,8 +4,10 @@
 #include <stdlib.h>
 
 #include "base/alloc.h"
+#include "base/array.h"
 #include "base/text.h"
 #include "proto/frame.h"
+#include "proto/reason.h"
 
 enum { FIELD_OVERRIDE = 3, FIELD_REASON = 6, FIELD_EXPIRES = 10, FIELD_LIVE = 21 };
 
@@ -92,6 +94,20 @@ static size_t tally_of(struct denial_index *index, const Ovd__Denial *denial)
     text_copy(key.override, sizeof key.override, denial->override);
     text_copy(key.reason, sizeof key.reason, denial->reason);
     return find_tally(index, &key);
+}
+
+void denial_index_expect(struct denial_index *index, const char *override)
+{
+    static const char *const REASONS[] = {REASONS_OF_DENIALS};
+    struct denial_tally key = {.reason = REASON_OPERATOR, .from_policy = true};
+
+    text_copy(key.override, sizeof key.override, override);
+    find_tally(index, &key);
+    key.from_policy = false;
+    for (size_t i = 0; i < ARRAY_COUNT(REASONS); i++) {
+        text_copy(key.reason, sizeof key.reason, REASONS[i]);
+        find_tally(index, &key);
+    }
 }
 
 void denial_index_code_key(const char *code_hash, const char *model, const struct shape *shape,

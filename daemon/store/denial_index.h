@@ -9,7 +9,7 @@
 #include "daemon/store/denial.h"
 
 /* Past this many, further overrides and reasons are counted together under DENIAL_TALLY_REST. */
-#define DENIAL_INDEX_MAX_TALLIES 2048
+#define DENIAL_INDEX_MAX_TALLIES 8192
 #define DENIAL_TALLY_REST "(other)"
 
 struct denial_tally {
@@ -47,6 +47,9 @@ void denial_index_add_packed(struct denial_index *index, const uint8_t *packed, 
 /* Gives its tally, which lasts until the next call. */
 struct denial_tally *denial_index_add(struct denial_index *index, const Ovd__Denial *denial,
                                       const struct moment *now);
+
+/* Starts an override's tallies at 0, so that a monitor sees the first denial as an increase. */
+void denial_index_expect(struct denial_index *index, const char *override);
 
 /* Of one that has been added. Accepts NULL. */
 void denial_index_remove(struct denial_index *index, const Ovd__Denial *denial);

@@ -1,0 +1,110 @@
+"""A failure on live data is one that no trial finds again, so only new code lifts its denial."""
+
+import json
+import shutil
+
+import pytest
+
+from harness import BUILD, ROOT
+from harness.rms_norm import RmsNorm
+from harness.wire import verdict
+
+DENIED = ("reference", "wrong_result")
+
+
+@pytest.fixture
+def burnt(make_daemon):
+    """Its override has been caught by an audit, and audits are off again."""
+    daemon = make_daemon(faulty="live_wrong", audit="100%", first_call="wait")
+    daemon.copy_faulty()
+    assert run(daemon.start(), magic=True) == DENIED
+    daemon.change(audit="0%")
+    return daemon
+
+
+def run(daemon, sizes=(4, 32), **options):
+    return verdict(RmsNorm(daemon.connect(), sizes, **options).run())
+
+
+def edit(daemon, name, change):
+    path = daemon.overrides[0] / name
+    path.write_text(change(path.read_text() if path.exists() else ""))
+    daemon.ovctl("policy", "reload")
+
+
+def test_edits_that_leave_the_code_alone_lift_nothing(burnt):
+    for name, change in [
+        ("NOTES.md", lambda _: "see kernel.c"),
+        ("unused.h", lambda _: "int unused;"),
+        ("override.yaml", lambda text: text.replace("Gets", "Got") + "priority: 3\n"),
+        ("kernel.c", lambda text: f'// do not include "unused.h"\n{text} /* to do */'),
+        ("kernel.h", lambda text: text.replace("    ", "\t").replace("\n", "\r\n")),
+        ("planner.c", lambda text: "\ufeff" + text.replace(", ", ",")),
+    ]:
+        edit(burnt, name, change)
+        assert run(burnt, magic=True) == DENIED, name
+    (denial,) = burnt.restart().ovctl.json("deny", "list")
+    assert (run(burnt, magic=True), denial["foreign"]) == (DENIED, None)
+    assert run(burnt, (40, 32)) == run(burnt, (4, 64)) == (burnt.faulty, "")
+
+    burnt.ovctl("deny", "rm", denial["id"])
+    assert run(burnt) == (burnt.faulty, "")
+
+
+def test_another_name_lifts_nothing(burnt):
+    burnt.change(use="auto")
+    edit(burnt, "override.yaml", lambda text: text.replace("live_wrong", "new") + "priority: 900")
+    burnt.change(use="new.host")
+    assert run(burnt, magic=True) == DENIED
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("kernel.c", "squares / 2", "squares * 1"),
+        ("kernel.h", "== 1e6F", "== 2e6F"),
+        ("plan.h", 'ovd_define(plan, "N"', 'ovd_define(plan, "NEW", 1), ovd_define(plan, "N"'),
+    ],
+)
+def test_a_change_to_the_code_or_the_plan_starts_clean(burnt, name, old, new):
+    edit(burnt, name, lambda text: text.replace(old, new))
+    assert run(burnt) == (burnt.faulty, "")
+    assert burnt.ovctl.json("deny", "list")[0]["foreign"] == "another version of the override"
+    edit(burnt, name, lambda text: f"/* undone */ {text.replace(new, old)}")
+    assert run(burnt, magic=True) == DENIED
+
+
+def test_an_upgrade_that_changes_the_headers_lifts_nothing(burnt):
+    """The upgrade is a copy of ovd with a letter of its built-in header's first comment changed."""
+    before = burnt.connect().explain("m=4 n=32 dtype=f32").candidates[0].variant
+    burnt.stop()
+    header = (ROOT / "kernels/include/ovd_override.h").read_bytes()
+    burnt.programs = shutil.copytree(BUILD / "bin", burnt.folder / "upgrade/bin")
+    (burnt.folder / "upgrade/share").symlink_to(BUILD / "share")
+    program = burnt.programs / "ovd"
+    program.write_bytes(program.read_bytes().replace(header, header.replace(b"e", b"E", 1)))
+
+    assert run(burnt.start(), magic=True) == DENIED
+    assert burnt.connect().explain("m=4 n=32 dtype=f32").candidates[0].variant not in ("", before)
+
+
+def test_a_denial_of_the_whole_variant_stays_with_that_plan(burnt):
+    burnt.change(audit="100%")
+    assert run(burnt, (8, 32), magic=True) == run(burnt, (16, 32), magic=True) == DENIED
+    edit(burnt, "NOTES.md", lambda _: "three classes")
+    assert (run(burnt, (100, 32)), run(burnt, (100, 64))) == (DENIED, (burnt.faulty, ""))
+
+
+@pytest.mark.parametrize("code_is_in", ["the override", "the archive"])
+def test_a_denial_as_format_1_had_it_finds_its_code(burnt, code_is_in):
+    (denial,) = burnt.ovctl.json("deny", "list")
+    burnt.ovctl("deny", "rm", denial["id"])
+    old = {key: value for key, value in denial.items() if key not in ("code_hash", "plan_hash")}
+    (burnt.folder / "old.txt").write_text(f"denial {json.dumps(old)}\n")
+    if code_is_in == "the archive":
+        edit(burnt, "NOTES.md", lambda _: "before")
+    burnt.ovctl("import", "old.txt")
+    if code_is_in == "the archive":
+        burnt.restart()
+    edit(burnt, "NOTES.md", lambda _: "after")
+    assert run(burnt, magic=True) == DENIED
