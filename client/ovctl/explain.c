@@ -9,6 +9,7 @@
 #include "client/ovctl/remote.h"
 #include "client/ovctl/settings.h"
 #include "client/ovctl/traffic.h"
+#include "client/ovctl/users.h"
 #include "client/ovctl/view.h"
 
 /* The shape's keys, with the ranges and lists that were given in place of their representatives. */
@@ -37,6 +38,8 @@ int explain_shape(struct cli *cli, json_t **answer, struct error *err)
     struct call call;
     int rc = keys_example(cli, &call, err);
 
+    if (!rc)
+        rc = users_ask_as(cli, &explain, err);
     if (rc)
         return rc;
     explain.op = (char *)call.op->name;

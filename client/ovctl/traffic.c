@@ -4,6 +4,7 @@
 #include "client/ovctl/keys.h"
 #include "client/ovctl/print.h"
 #include "client/ovctl/remote.h"
+#include "client/ovctl/users.h"
 #include "client/ovctl/view.h"
 
 /* Each may keep the daemon waiting for a planner. */
@@ -39,8 +40,10 @@ static int explain_class(const struct cli *cli, const json_t *known, const struc
     struct keys_question question;
     Ovd__Explain *message = keys_question(&question, shape, cli_text(cli, OPTION_DEVICE));
     json_t *reply = NULL;
-    int rc = remote_ask(cli, REQUEST(EXPLAIN, explain, message), "explanation", &reply, err);
+    int rc = users_ask_as(cli, message, err);
 
+    if (!rc)
+        rc = remote_ask(cli, REQUEST(EXPLAIN, explain, message), "explanation", &reply, err);
     if (!rc) {
         json_t *row =
             json_pack("{ss so sO sO}", "op", shape->op->name, "shape", view_shape(shape), "keys",

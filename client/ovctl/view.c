@@ -76,11 +76,13 @@ static json_t *view_keys(const char *keys)
     return object;
 }
 
-static json_t *view_class_keys(const char *class)
+static void set_class(json_t *object, const char *class)
 {
     char keys[SHAPE_TEXT_BYTES];
 
-    return view_text(shape_format_class_text(class, keys));
+    json_object_set_new(object, "shape", view_keys(class));
+    json_object_set_new(object, "keys", view_text(shape_format_class_text(class, keys)));
+    json_object_del(object, "shape_class");
 }
 
 /* A denial of one class reaches beyond the shape that failed. */
@@ -128,27 +130,22 @@ static json_t *adapt(const ProtobufCMessage *message, json_t *object)
         json_object_set_new(object, "user", view_user(((const Ovd__Client *)message)->uid));
     } else if (type == &ovd__denial__descriptor) {
         json_object_set_new(object, "keys", view_denial_keys(object));
+        json_object_del(object, "terms");
     } else if (type == &ovd__holding__descriptor) {
-        json_object_set_new(object, "keys",
-                            view_class_keys(((const Ovd__Holding *)message)->shape_class));
-        json_object_set_new(object, "shape",
-                            view_keys(((const Ovd__Holding *)message)->shape_class));
-        json_object_del(object, "shape_class");
+        set_class(object, ((const Ovd__Holding *)message)->shape_class);
+    } else if (type == &ovd__traffic__descriptor) {
+        set_class(object, ((const Ovd__Traffic *)message)->shape_class);
     } else if (type == &ovd__fault__descriptor) {
         const Ovd__Fault *fault = (const Ovd__Fault *)message;
         json_object_set_new(object, "user", view_user(fault->uid));
-        json_object_set_new(object, "shape", view_keys(fault->shape_class));
-        json_object_set_new(object, "keys", view_class_keys(fault->shape_class));
-        json_object_del(object, "shape_class");
+        set_class(object, fault->shape_class);
     } else if (type == &ovd__shape_activity__descriptor) {
         const Ovd__ShapeActivity *row = (const Ovd__ShapeActivity *)message;
-        json_object_set_new(object, "shape", view_keys(row->shape_class));
-        json_object_set_new(object, "keys", view_class_keys(row->shape_class));
+        set_class(object, row->shape_class);
         json_object_set_new(object, "example", view_keys(row->example));
         json_object_set_new(object, "speedup", view_real(row->speedup > 0 ? row->speedup : NAN));
         json_object_set_new(object, "share_overridden",
                             view_real((double)row->overridden / (double)row->calls));
-        json_object_del(object, "shape_class");
     } else if (type == &ovd__run__descriptor) {
         return json_pack("{sO sO sO}", "op", json_object_get(object, "op"), "tensors",
                          json_object_get(object, "tensors"), "scalars",

@@ -7,6 +7,7 @@
 #include "client/ovctl/keys.h"
 #include "client/ovctl/print.h"
 #include "client/ovctl/remote.h"
+#include "client/ovctl/users.h"
 #include "client/ovctl/view.h"
 #include "client/ovctl/wrap.h"
 #include "proto/reason.h"
@@ -52,7 +53,10 @@ static int take_step(const struct warming *job, size_t step, json_t *results, st
 
     message.shape = keys_question(&question, &entry->shape, view_string(device, "name", ""));
     message.wait = results != NULL;
-    int rc = remote_call(job->cli, job->client, REQUEST(WARM, warm, &message), "explanation",
+
+    int rc = users_ask_as(job->cli, message.shape, err);
+    if (!rc)
+        rc = remote_call(job->cli, job->client, REQUEST(WARM, warm, &message), "explanation",
                          &reply, err);
     if (!rc && results) {
         json_t *result =

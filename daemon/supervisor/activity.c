@@ -234,6 +234,7 @@ void activity_clear(struct activity *activity)
 {
     for (struct activity_row *row = TAILQ_FIRST(&activity->rows), *next; row; row = next) {
         next = TAILQ_NEXT(row, link);
+        free(row->servers);
         free(row);
     }
     free(activity->by_op);

@@ -21,6 +21,7 @@ COMMANDS = [
     "clients",
     "fault list",
     "deny list",
+    "deny add {override} --dry-run",
     "deny show {ban}",
     "deny show {failure}",
     "explain rms_norm",
@@ -60,7 +61,7 @@ def test_every_command_fits_and_loses_nothing(start_daemon):
     (daemon.folder / "other.yaml").write_text("version: 1\ndefaults: {use: [rms_norm.host]}")
 
     for command in COMMANDS:
-        args = command.format(ban=ban, failure=failure).split()
+        args = command.format(ban=ban, failure=failure, override=daemon.faulty).split()
         piped = daemon.ovctl(*args, status=None)
         for columns in WIDTHS:
             text = shown(daemon, columns, *args)
