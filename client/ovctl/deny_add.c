@@ -48,9 +48,10 @@ int deny_add(struct cli *cli, json_t **answer, struct error *err)
     *answer = json_object();
     json_object_update(*answer, json_array_get(json_object_get(reply, "denials"), 0));
     json_object_set(*answer, "warning", json_object_get(reply, "warning"));
-    json_object_set_new(*answer, "dry_run", json_boolean(dry_run));
-    if (dry_run)
+    if (dry_run) {
+        json_object_set_new(*answer, "dry_run", json_true());
         json_object_set(*answer, "traffic", json_object_get(reply, "traffic"));
+    }
 
     json_t *holders = holdings_view(json_object_get(reply, "holders"));
     warn_of_holders(holders);

@@ -24,16 +24,13 @@ static void resume(struct request *request)
     request_reply(request, REPLY(IMPORTED, imported, counts), -1);
 }
 
-static void merge_denial(struct dispatcher *dispatcher, Ovd__Denial denial, char *author,
-                         Ovd__Imported *counts)
+static void merge_denial(struct dispatcher *dispatcher, Ovd__Denial denial, Ovd__Imported *counts)
 {
     char id[DENIAL_ID_BYTES];
     struct error ignored;
 
     import_check(&denial, id, &ignored);
     denial.id = id;
-    if (denial_is_ban(&denial) && !*denial.added_by)
-        denial.added_by = author;
 
     enum denylist_merged merged =
         denylist_merge(denials_now(dispatcher), &denial, &dispatcher->machine);
@@ -64,9 +61,8 @@ static void merge(struct client *client, const Ovd__Import *message, Ovd__Import
     struct daemon *daemon = client->daemon;
     char author[AUTHOR_BYTES];
 
-    author_describe(client, message->by, author);
     for (size_t i = 0; i < message->n_denials; i++)
-        merge_denial(&daemon->dispatcher, *message->denials[i], author, counts);
+        merge_denial(&daemon->dispatcher, *message->denials[i], counts);
     for (size_t i = 0; i < message->n_shapes; i++)
         merge_shape(&daemon->activity, message->shapes[i], counts);
     dispatcher_wake(&daemon->dispatcher);
@@ -74,7 +70,7 @@ static void merge(struct client *client, const Ovd__Import *message, Ovd__Import
     if (client->imported && !message->more) {
         denials_link_to_code(&daemon->dispatcher);
         log_event("info", EVENT_IMPORT, "", "denials imported: %zu, by %s", client->imported,
-                  author);
+                  author_describe(client, message->by, author));
         client->imported = 0;
     }
 }

@@ -61,7 +61,7 @@ def test_only_the_latest_are_kept(daemon, client):
             client.result(request)
     events = daemon.restart().ovctl.json("events")
     assert len(events) == 1024
-    assert events[0]["message"].endswith("for n=79")
+    assert "for n=79," in events[0]["message"]
 
 
 def test_a_note_stays_one_line_of_text(daemon, client):

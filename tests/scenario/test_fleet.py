@@ -81,6 +81,8 @@ def test_a_foreign_denial_is_kept_and_does_not_apply(start_daemon, change, why):
     daemon = start_daemon(faulty="fault")
     fail_once(daemon)
     (own,) = denials_in(exported(daemon))
+    # As if a trial had made it, since a denial from live data holds under any compiler.
+    del own["live"], own["code_hash"], own["plan_hash"]
     merge(daemon, line(own, **change))
     assert RmsNorm(daemon.connect(), (3, 64)).run().reason == "launch_fault"
 
@@ -160,7 +162,7 @@ def test_thousands(daemon):
     assert merge(daemon, text)["denials_added"] == 3000
     assert len(denials_in(exported(daemon))) == 3000
     (_, event) = daemon.ovctl.json("events")
-    assert event["message"] == "denials imported: 3000"
+    assert event["message"].startswith("denials imported: 3000, by ")
 
 
 @pytest.mark.parametrize(

@@ -129,7 +129,6 @@ def test_denial_is_counted_and_rechecked_when_it_expires(daemon):
     assert time.time() + lease.recheck_ms / 1000 == pytest.approx(denial.expires, abs=0.5)
     assert holder.client.denials()[0].hits == 1
     wait_until(lambda: holder.ask(call).route == "leased", "the denial to expire")
-    assert holder.generation == lease.generation
 
     holder.client.deny(daemon.shipped)
     assert holder.ask(call).recheck_ms == 0

@@ -88,6 +88,15 @@ def test_an_upgrade_that_changes_the_headers_lifts_nothing(burnt):
     assert burnt.connect().explain("m=4 n=32 dtype=f32").candidates[0].variant not in ("", before)
 
 
+def test_it_holds_on_a_node_with_another_compiler(burnt, start_daemon):
+    (denial,) = burnt.ovctl.json("deny", "list")
+    other = start_daemon(faulty="live_wrong", first_call="wait")
+    theirs = denial | {"compiler": "cc 1.0", "variant": "f" * 32, "override_hash": "e" * 32}
+    (other.folder / "theirs.txt").write_text(f"denial {json.dumps(theirs)}\n")
+    assert other.ovctl.json("import", "theirs.txt")["denials_foreign"] == 0
+    assert run(other, magic=True) == DENIED
+
+
 def test_a_denial_of_the_whole_variant_stays_with_that_plan(burnt):
     burnt.change(audit="100%")
     assert run(burnt, (8, 32), magic=True) == run(burnt, (16, 32), magic=True) == DENIED

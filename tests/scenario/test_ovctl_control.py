@@ -1,5 +1,6 @@
 """ovctl's status, explain, deny, policy and override list commands."""
 
+import hashlib
 import json
 import platform
 import re
@@ -165,7 +166,8 @@ def test_a_mistyped_state_folder_is_not_an_empty_list(ovctl, tmp_path):
 def test_policy_check(ovctl, tmp_path):
     (tmp_path / "good.yaml").write_text("version: 1\nrules:\n  - {match: {n: 1}, use: reference}\n")
     good = {"ok": True, "path": "good.yaml", "error": None, "rules": 1}
-    good |= {"warnings": [], "compared": 0, "changes": None}
+    good |= {"warnings": [], "compared": 0, "changes": None, "bans": 0, "lifts": 0}
+    good["hash"] = hashlib.sha256((tmp_path / "good.yaml").read_bytes()).hexdigest()
     assert ovctl.json("policy", "check", "good.yaml") == good
 
     (tmp_path / "bad.yaml").write_text(MISSPELT)
