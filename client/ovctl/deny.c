@@ -118,7 +118,7 @@ void deny_print_list(const json_t *answer)
         {"BY", "added_by"},
         {"ONLY WITH", "conditions"},
         {"ONLY FOR", "foreign"},
-        {"SHAPE", "shape", "(any)"},
+        {"SHAPE", "keys", "(any)"},
         {NULL},
     };
 
@@ -134,7 +134,7 @@ void deny_print_one(const json_t *answer)
         {"id", "id"},
         {"override", "override"},
         {"op", "op"},
-        {"shape", "shape", "(any)"},
+        {"shape", "keys", "(any)"},
         {"only with", "conditions"},
         {"scope", "scope"},
         {"reason", "reason"},

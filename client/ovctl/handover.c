@@ -1,6 +1,7 @@
 #include "client/ovctl/handover.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "base/alloc.h"
 #include "client/ovctl/inventory.h"
@@ -27,6 +28,10 @@ static void add_case(struct handover *handover, const json_t *activity, const js
     question->keys = shape_format(&item->shape, item->keys);
     question->backend = (char *)view_string(handover->status, "backend", "");
     question->arch = (char *)view_string(device, "arch", "");
+    question->device = (char *)view_string(device, "name", "");
+    question->model = (char *)view_string(device, "model", "");
+    question->device_number = (uint32_t)view_integer(device, "number");
+    question->uid = geteuid();
     handover->questions[handover->count++] = question;
 }
 

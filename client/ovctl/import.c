@@ -5,6 +5,7 @@
 #include "client/ovctl/inventory.h"
 #include "client/ovctl/print.h"
 #include "client/ovctl/remote.h"
+#include "client/ovctl/users.h"
 #include "client/ovctl/view.h"
 #include "proto/frame.h"
 
@@ -34,6 +35,7 @@ static int send_batch(struct importing *job, Ovd__Import *message, size_t first,
     const char *name;
 
     message->check_only = job->check_only;
+    message->by = users_operator();
     int rc = remote_call(job->cli, job->client, REQUEST(IMPORT_ENTRIES, import_entries, message),
                          "imported", &reply, err);
     size_t index = (size_t)view_integer(reply, "invalid_index");
@@ -147,6 +149,9 @@ void import_print(const json_t *answer)
     print_field("denials", "%lld added, %lld known already, %lld expired",
                 view_integer(answer, "denials_added"), view_integer(answer, "denials_known"),
                 view_integer(answer, "denials_expired"));
+    if (view_integer(answer, "denials_lifted"))
+        print_field("skipped", "%lld that the policy lifts",
+                    view_integer(answer, "denials_lifted"));
     if (view_integer(answer, "denials_foreign"))
         print_field("not applied", "%lld of those added, as `ovctl deny list` explains",
                     view_integer(answer, "denials_foreign"));

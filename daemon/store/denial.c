@@ -256,11 +256,14 @@ const struct ban *denial_find_lift(const Ovd__Denial *denial, const struct polic
 char *denial_describe(const Ovd__Denial *denial)
 {
     char keys[PATTERN_LIMIT_BYTES], number[SHAPE_VALUE_BYTES];
+    struct shape shape;
 
     *keys = '\0';
     for (size_t i = 0; i < denial->n_shape; i++)
         text_append(keys, sizeof keys, "%s%s=%s", i ? " " : "", denial->shape[i]->name,
                     value_text(denial->shape[i], number));
+    if (strcmp(denial->scope, "class") == 0 && denial_shape(denial, &shape))
+        shape_format_with_class(&shape, keys);
     return alloc_format("denial %s of %s (%s), for %s%s%s", denial->id, denial->override,
                         denial->reason, *keys ? keys : "every shape",
                         *denial->conditions ? " with " : "", denial->conditions);

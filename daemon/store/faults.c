@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "daemon/digest.h"
 #include "daemon/event.h"
+#include "kernels/shape.h"
 #include "proto/frame.h"
 
 /* Stored reports are found by these ids: to change how they are made is to change the format. */
@@ -50,9 +51,12 @@ void faults_add(struct faults *faults, Ovd__Fault fault)
     store_put(faults->store, id, &fault.base, true);
     faults->count++;
     generation_bump(faults->generation);
+
+    char keys[SHAPE_TEXT_BYTES];
     log_event("warning", EVENT_FAULT, id,
               "fault report %s: %s now runs isolated for user %u, for %s: %s (pid %u: %s)", id,
-              fault.override, fault.uid, fault.shape_class, fault.detail, fault.pid, fault.command);
+              fault.override, fault.uid, shape_format_class_text(fault.shape_class, keys),
+              fault.detail, fault.pid, fault.command);
 }
 
 void faults_remove(struct faults *faults, const char *id)
