@@ -1,6 +1,7 @@
 /* Rules that can never match. */
 #include <stdlib.h>
 
+#include "base/array.h"
 #include "base/text.h"
 #include "daemon/policy/shadow.h"
 #include "fixture.h"
@@ -103,6 +104,50 @@ static void test_no_shape_reaches_a_rule_that_is_reported(void **state)
     assert_true(reported > 100);
 }
 
+static void count(void *context, const char *warning)
+{
+    assert_non_null(strstr(warning, "can never match"));
+    ++*(size_t *)context;
+}
+
+/* Comparing each rule with each would use up the search's steps on any of these. */
+static void test_many_rules_of_each_sort(void **state)
+{
+    static const struct {
+        const char *head, *rule;
+        size_t hidden;
+    } SORTS[] = {
+        {"", "- match: {op: rms_norm, n: 1@}\n", 0},
+        {"", "- match: {m: {max: 1@}}\n", 0},
+        {"", "- match: {op: rms_norm, n: [1, 2@, 9999999]}\n", 0},
+        {"- match: {n: {max: 9}}\n- match: {n: {min: 10}}\n", "- match: {op: rms_norm, m: 1@}\n",
+         25000},
+    };
+    char head[128];
+
+    (void)state;
+    for (size_t i = 0; i < ARRAY_COUNT(SORTS); i++) {
+        size_t hidden = 0;
+
+        snprintf(head, sizeof head, "version: 1\nrules:\n%s", SORTS[i].head);
+        char *text = fixture_repeat(head, SORTS[i].rule, 25000, "");
+        shadow_find(fixture_parse(text), "p", count, &hidden);
+        assert_int_equal(hidden, SORTS[i].hidden);
+        free(text);
+    }
+}
+
+static void test_the_first_rule_that_hides_is_named(void **state)
+{
+    char *text = fixture_repeat("version: 1\nrules:\n", "- match: {n: {max: 1@}}\n", 500,
+                                "- match: {n: [7, 1250]}\n");
+
+    (void)state;
+    assert_string_equal(warnings_of(text), "p:503:3: warning: this rule can never match: the "
+                                           "rule on line 253 takes all of its calls\n");
+    free(text);
+}
+
 static void test_a_large_policy_is_searched_to_its_end(void **state)
 {
     char *text = fixture_repeat("version: 1\nrules:\n", "- match: {op: rms_norm, n: 1@}\n", 10000,
@@ -120,6 +165,8 @@ int main(void)
         fixture_test(test_one_rule_hides_another),
         fixture_test(test_several_hide_it_between_them),
         fixture_test(test_no_shape_reaches_a_rule_that_is_reported),
+        fixture_test(test_many_rules_of_each_sort),
+        fixture_test(test_the_first_rule_that_hides_is_named),
         fixture_test(test_a_large_policy_is_searched_to_its_end),
     };
 

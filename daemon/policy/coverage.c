@@ -1,0 +1,410 @@
+/*
+ * Each key of a `match` is a dimension. A rule is one or more boxes, each with one range in every
+ * dimension, and each box is a point of a k-d tree. A rule that takes all of another's calls has a
+ * box that holds any one of those calls, and its lists span the other's. The tree finds such boxes,
+ * and their rules are then checked in full.
+ */
+#include "daemon/policy/coverage.h"
+
+#include <stdlib.h>
+#include <sys/param.h>
+
+#include "base/alloc.h"
+#include "base/array.h"
+#include "daemon/policy/kdtree.h"
+#include "daemon/policy/range_list.h"
+
+/* The keys that are no attribute of an op, apart from `backend`. Their values are 0 or more. */
+static const size_t CONDITIONS[] = {
+    offsetof(struct matcher, archs),
+};
+
+/* Keys are numbered: the backend, then CONDITIONS, then the op's attributes. */
+#define KEY_BACKEND 0
+#define KEY_FIRST_ATTR (1 + (int)ARRAY_COUNT(CONDITIONS))
+#define MAX_KEYS (KEY_FIRST_ATTR + OP_MAX_ATTRS)
+#define NO_DIMENSION (-1)
+
+/* A rule has up to this many boxes for each range in its lists. */
+#define BOXES_PER_RANGE 4
+
+/* A box's coordinates in one dimension. The tree bounds from above, so NOT_ ones are complements.
+ */
+enum { BOX_MIN, BOX_NOT_MAX, BOX_STEP, BOX_NOT_STEP, LIST_MIN, LIST_NOT_MAX, PER_DIMENSION };
+
+struct dimension {
+    int key;
+    int64_t *starts; /* of every rule's ranges, sorted */
+    size_t start_count;
+    struct range_list *wanted; /* the values of the selected calls */
+    int64_t sample;            /* one of them */
+};
+
+/* One rule's values in one dimension. */
+struct extent {
+    struct range_list *list;
+    size_t
+        stride; /* the range changes every so many boxes; with 0, each box spans the whole list */
+};
+
+struct member {
+    const struct rule *rule;
+    struct extent *extents;
+    size_t first_box, box_count;
+    uint64_t checked_in; /* the search for which the next was worked out */
+    bool takes_all;
+};
+
+struct coverage {
+    const struct policy *policy;
+    const struct op *op;
+    int64_t *steps_left;
+    struct dimension dimensions[MAX_KEYS];
+    int dimension_count;
+    struct member *members, **owners; /* the rules that take the op; and the one of each box */
+    size_t member_count, enabled_count;
+    struct kdtree *tree; /* NULL until it is needed */
+    uint64_t search;
+    /* The dimension in which a search wants only a range with `value`, as for range_finder. */
+    int gap;
+    int64_t value, step;
+};
+
+struct list_search {
+    const struct range_list *list;
+    int64_t *steps_left;
+};
+
+static const struct value_set *set_of(const struct coverage *coverage, const struct rule *rule,
+                                      int key)
+{
+    if (key >= KEY_FIRST_ATTR)
+        return &matcher_filter(&rule->matcher, coverage->op)->attrs[key - KEY_FIRST_ATTR];
+    if (key == KEY_BACKEND)
+        return &rule->matcher.backends;
+    return (const struct value_set *)((const char *)&rule->matcher + CONDITIONS[key - 1]);
+}
+
+static int64_t last_of(const struct range_list *list)
+{
+    return list->entries[list->count - 1].reach;
+}
+
+/* The last coordinate is the box's number, which follows the order of the rules. */
+static int64_t box_coordinate(const void *context, size_t box, int which)
+{
+    const struct coverage *coverage = context;
+    const struct member *member = coverage->owners[box];
+
+    if (which == coverage->dimension_count * PER_DIMENSION)
+        return (int64_t)box;
+
+    const struct extent *extent = &member->extents[which / PER_DIMENSION];
+    const struct range_list *list = extent->list;
+    struct value_range range = {list->entries[0].range.min, last_of(list), 1};
+    which %= PER_DIMENSION;
+    if (which < LIST_MIN && list->count == 1)
+        range = list->entries[0].range;
+    else if (which < LIST_MIN && extent->stride)
+        range = list->entries[(box - member->first_box) / extent->stride % list->count].range;
+    /* Open ranges end at their last multiples, which must not tell them apart. */
+    if (range.max > INT64_MAX - range.multiple_of)
+        range.max = INT64_MAX;
+    return (int64_t[]){range.min,          ~range.max, range.multiple_of,
+                       ~range.multiple_of, range.min,  ~range.max}[which];
+}
+
+static int by_value(const void *a, const void *b)
+{
+    return (*(const int64_t *)a > *(const int64_t *)b) -
+           (*(const int64_t *)a < *(const int64_t *)b);
+}
+
+static size_t count_starts_up_to(const struct dimension *dimension, int64_t value)
+{
+    size_t low = 0, high = dimension->start_count;
+
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        if (dimension->starts[middle] <= value)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+/* The range that begins where the fewest of the policy's do, which best tells its rule apart. */
+static const struct value_range *find_rarest(const struct dimension *dimension,
+                                             const struct range_list *list, size_t *alike)
+{
+    const struct value_range *rarest = &list->entries[0].range;
+
+    *alike = SIZE_MAX;
+    for (size_t i = 0; list->count > 1 && i < list->count; i++) {
+        const struct value_range *range = &list->entries[i].range;
+        size_t count = count_starts_up_to(dimension, range->min) -
+                       count_starts_up_to(dimension, range->min - 1);
+        if (count < *alike) {
+            *alike = count;
+            rarest = range;
+        }
+    }
+    return rarest;
+}
+
+/* A key that no rule has needs no dimension. */
+static void add_dimension(struct coverage *coverage, int key)
+{
+    struct dimension dimension = {key};
+    size_t ranges = 0;
+
+    for (size_t i = 0; i < coverage->member_count; i++)
+        ranges += set_of(coverage, coverage->members[i].rule, key)->count;
+    if (!ranges)
+        return;
+    dimension.starts = alloc_zeroed(ranges + coverage->member_count, sizeof *dimension.starts);
+    for (size_t i = 0; i < coverage->member_count; i++) {
+        struct member *member = &coverage->members[i];
+        struct range_list *list = range_list_new(set_of(coverage, member->rule, key));
+
+        member->extents = alloc_resize(member->extents, (size_t)coverage->dimension_count + 1,
+                                       sizeof *member->extents);
+        member->extents[coverage->dimension_count] = (struct extent){list};
+        for (size_t j = 0; j < list->count; j++)
+            dimension.starts[dimension.start_count++] = list->entries[j].range.min;
+    }
+    qsort(dimension.starts, dimension.start_count, sizeof *dimension.starts, by_value);
+    coverage->dimensions[coverage->dimension_count++] = dimension;
+}
+
+/* Boxes multiply with each list that is split, so the lists with the rarest ranges go first. */
+static void split_into_boxes(const struct coverage *coverage, struct member *member)
+{
+    size_t alike[MAX_KEYS], most_boxes = 0;
+
+    for (int i = 0; i < coverage->dimension_count; i++) {
+        find_rarest(&coverage->dimensions[i], member->extents[i].list, &alike[i]);
+        most_boxes += alike[i] == SIZE_MAX ? 0 : BOXES_PER_RANGE * member->extents[i].list->count;
+    }
+    member->box_count = 1;
+    for (int turn = 0; turn < coverage->dimension_count; turn++) {
+        int next = 0;
+        for (int i = 1; i < coverage->dimension_count; i++)
+            next = alike[i] < alike[next] ? i : next;
+
+        struct extent *extent = &member->extents[next];
+        if (alike[next] != SIZE_MAX && member->box_count * extent->list->count <= most_boxes) {
+            extent->stride = member->box_count;
+            member->box_count *= extent->list->count;
+        }
+        alike[next] = SIZE_MAX;
+    }
+}
+
+static void build(struct coverage *coverage)
+{
+    const struct policy *policy = coverage->policy;
+    size_t boxes = 0;
+
+    coverage->members = alloc_zeroed(policy->rule_count, sizeof *coverage->members);
+    for (size_t i = 0; i < policy->rule_count; i++) {
+        if (matcher_takes_op(&policy->rules[i].matcher, coverage->op))
+            coverage->members[coverage->member_count++].rule = &policy->rules[i];
+    }
+    for (int key = 0; key < KEY_FIRST_ATTR + coverage->op->attr_count; key++)
+        add_dimension(coverage, key);
+    for (size_t i = 0; i < coverage->member_count; i++) {
+        coverage->members[i].first_box = boxes;
+        split_into_boxes(coverage, &coverage->members[i]);
+        boxes += coverage->members[i].box_count;
+    }
+    coverage->owners = alloc_zeroed(boxes, sizeof(struct member *));
+    for (size_t i = 0; i < coverage->member_count; i++) {
+        for (size_t box = 0; box < coverage->members[i].box_count; box++)
+            coverage->owners[coverage->members[i].first_box + box] = &coverage->members[i];
+    }
+
+    struct kdtree_points points = {boxes, coverage->dimension_count * PER_DIMENSION + 1,
+                                   box_coordinate, coverage};
+    for (int i = 0; i < points.coordinates; i++)
+        points.splits_last[i] = i % PER_DIMENSION >= LIST_MIN || i == points.coordinates - 1;
+    coverage->tree = kdtree_new(&points);
+}
+
+struct coverage *coverage_new(const struct policy *policy, const struct op *op, int64_t *steps_left)
+{
+    struct coverage *coverage = alloc_zeroed(1, sizeof *coverage);
+
+    coverage->policy = policy;
+    coverage->op = op;
+    coverage->steps_left = steps_left;
+    return coverage;
+}
+
+void coverage_free(struct coverage *coverage)
+{
+    for (size_t i = 0; i < coverage->member_count; i++) {
+        for (int j = 0; j < coverage->dimension_count; j++)
+            free(coverage->members[i].extents[j].list);
+        free(coverage->members[i].extents);
+    }
+    for (int i = 0; i < coverage->dimension_count; i++) {
+        free(coverage->dimensions[i].starts);
+        free(coverage->dimensions[i].wanted);
+    }
+    kdtree_free(coverage->tree);
+    free(coverage->members);
+    free(coverage->owners);
+    free(coverage);
+}
+
+/* The values of a key that the rule's calls on this back end can have. */
+static struct range_list *list_wanted(const struct coverage *coverage, const struct rule *rule,
+                                      enum backend backend, int key)
+{
+    const struct op_attr *attr =
+        key >= KEY_FIRST_ATTR ? &coverage->op->attrs[key - KEY_FIRST_ATTR] : NULL;
+    const struct value_set *set = set_of(coverage, rule, key);
+    struct value_set possible = {0};
+
+    if (key == KEY_BACKEND)
+        values_add(&possible, backend);
+    for (size_t i = 0; set == &rule->matcher.archs && i < set->count; i++) {
+        if (matcher_backend_of_arch(set->ranges[i].min) == backend)
+            values_add(&possible, set->ranges[i].min);
+    }
+    for (int64_t word = 0; attr && attr->words && attr->words[word]; word++) {
+        if (values_accept(set, word))
+            values_add(&possible, word);
+    }
+    for (int64_t align = 1; attr && attr->alignment && align <= OVD_MAX_ALIGN; align *= 2) {
+        if (values_accept(set, align))
+            values_add(&possible, align);
+    }
+
+    struct range_list *list = range_list_new(possible.count ? &possible : set);
+    values_clear(&possible);
+    return list;
+}
+
+void coverage_select(struct coverage *coverage, const struct rule *rule, enum backend backend)
+{
+    if (!coverage->tree)
+        build(coverage);
+    for (; coverage->members[coverage->enabled_count].rule < rule; coverage->enabled_count++) {
+        const struct member *member = &coverage->members[coverage->enabled_count];
+        for (size_t box = 0; box < member->box_count; box++)
+            kdtree_enable(coverage->tree, member->first_box + box);
+    }
+    for (int i = 0; i < coverage->dimension_count; i++) {
+        struct dimension *dimension = &coverage->dimensions[i];
+        size_t alike;
+
+        free(dimension->wanted);
+        dimension->wanted = list_wanted(coverage, rule, backend, dimension->key);
+
+        /* Not 0, which is a multiple of everything. */
+        const struct value_range *range = find_rarest(dimension, dimension->wanted, &alike);
+        dimension->sample = range->min ? range->min : MIN(range->multiple_of, range->max);
+    }
+}
+
+static bool may_hold(void *context, const int64_t *corner)
+{
+    const struct coverage *coverage = context;
+
+    for (int i = 0; i < coverage->dimension_count; i++, corner += PER_DIMENSION) {
+        const struct dimension *dimension = &coverage->dimensions[i];
+        bool is_gap = i == coverage->gap;
+        int64_t value = is_gap ? coverage->value : dimension->sample;
+        int64_t step = is_gap ? coverage->step : value;
+
+        if (value < corner[BOX_MIN] || value > ~corner[BOX_NOT_MAX])
+            return false;
+        if (!is_gap && (dimension->wanted->entries[0].range.min < corner[LIST_MIN] ||
+                        last_of(dimension->wanted) > ~corner[LIST_NOT_MAX]))
+            return false;
+        /* No number from the least multiple_of to the greatest divides the step. */
+        if (step && corner[BOX_STEP] > 1 &&
+            (step - 1) / ~corner[BOX_NOT_STEP] >= step / corner[BOX_STEP])
+            return false;
+    }
+    return --*coverage->steps_left > 0;
+}
+
+static const struct value_range *find_in_list(void *context, int64_t value, int64_t step)
+{
+    const struct list_search *search = context;
+
+    return range_list_find(search->list, value, step, search->steps_left);
+}
+
+static const struct value_range *find_in_gap(const struct coverage *coverage, size_t box)
+{
+    return range_list_find(coverage->owners[box]->extents[coverage->gap].list, coverage->value,
+                           coverage->step, coverage->steps_left);
+}
+
+static bool accepts(void *context, size_t box)
+{
+    struct coverage *coverage = context;
+    struct member *member = coverage->owners[box];
+
+    if (member->checked_in != coverage->search) {
+        member->checked_in = coverage->search;
+        member->takes_all = true;
+        for (int i = 0; member->takes_all && i < coverage->dimension_count; i++)
+            member->takes_all = i == coverage->gap ||
+                                range_list_is_held(coverage->dimensions[i].wanted, find_in_list,
+                                                   &(struct list_search){member->extents[i].list,
+                                                                         coverage->steps_left});
+    }
+    return member->takes_all && (coverage->gap == NO_DIMENSION || find_in_gap(coverage, box));
+}
+
+static size_t find_box(struct coverage *coverage, int objective)
+{
+    return kdtree_find(coverage->tree,
+                       &(struct kdtree_query){objective, may_hold, accepts, coverage});
+}
+
+static void begin_search(struct coverage *coverage, int gap)
+{
+    coverage->search++;
+    coverage->gap = gap;
+}
+
+const struct rule *coverage_find_rule(struct coverage *coverage)
+{
+    begin_search(coverage, NO_DIMENSION);
+
+    size_t box = find_box(coverage, coverage->dimension_count * PER_DIMENSION);
+    return box == KDTREE_NONE ? NULL : coverage->owners[box]->rule;
+}
+
+static const struct value_range *find_in_rules(void *context, int64_t value, int64_t step)
+{
+    struct coverage *coverage = context;
+
+    coverage->value = value;
+    coverage->step = step;
+
+    size_t box = find_box(coverage, coverage->gap * PER_DIMENSION + BOX_MIN);
+    return box == KDTREE_NONE ? NULL : find_in_gap(coverage, box);
+}
+
+bool coverage_is_shared_out(struct coverage *coverage)
+{
+    for (int i = 0; i < coverage->dimension_count; i++) {
+        const struct dimension *dimension = &coverage->dimensions[i];
+
+        begin_search(coverage, i);
+        /* The sample goes first, as the value that is most likely to be left over. */
+        if (dimension->key >= KEY_FIRST_ATTR &&
+            find_in_rules(coverage, dimension->sample, dimension->sample) &&
+            range_list_is_held(dimension->wanted, find_in_rules, coverage))
+            return true;
+    }
+    return false;
+}
