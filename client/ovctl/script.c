@@ -5,12 +5,36 @@
 
 #include "base/alloc.h"
 #include "base/file.h"
+#include "base/text.h"
 #include "kernels/shape.h"
 
 #define PLAIN_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_+-./"
 
+static bool is_printable(const char *text)
+{
+    char *shown = text_sanitize(alloc_string(text), false);
+    bool same = strcmp(shown, text) == 0;
+
+    free(shown);
+    return same;
+}
+
+/* Such a word survives a terminal and JSON. The shell would drop a newline at its very end. */
+static char *quote_in_octal(const char *text)
+{
+    char *word = alloc_zeroed(4 * strlen(text) + 32, 1), *end = stpcpy(word, "\"$(printf -- '");
+
+    for (; *text; text++)
+        end +=
+            sprintf(end, strchr(PLAIN_CHARACTERS, *text) ? "%c" : "\\%03o", (unsigned char)*text);
+    stpcpy(end, "')\"");
+    return word;
+}
+
 char *script_quote(const char *text)
 {
+    if (!is_printable(text))
+        return quote_in_octal(text);
     if (*text && !text[strspn(text, PLAIN_CHARACTERS)])
         return alloc_string(text);
 
@@ -67,7 +91,8 @@ static void write_keys(FILE *script, const struct call *call)
 
 static const char ON_GENERATED_DATA[] =
     "# Options are passed on: with --arch sm_90, it only compiles, and needs no GPU.\n"
-    "exec ovctl override check \"$here/" SCRIPT_OVERRIDE "\" --call \"$here/" SCRIPT_CALL "\" \\\n"
+    "exec \"${programs}ovctl\" override check \"$here/" SCRIPT_OVERRIDE
+    "\" --call \"$here/" SCRIPT_CALL "\" \\\n"
     "    --policy \"$here/" SCRIPT_POLICY "\" \"$@\"\n";
 
 static const char START_A_DAEMON[] =
@@ -76,9 +101,10 @@ static const char START_A_DAEMON[] =
     "    echo \"usage: $0 INPUTS.safetensors [OPTION...]\" >&2\n"
     "    exit 2\n"
     "fi\n"
-    "work=$(mktemp -d)\n"
+    "work=$(realpath -- \"$(mktemp -d)\")\n"
     "export OVD_SOCKET=\"$work/socket\"\n"
-    "ovd --state \"$work/state\" --policy \"$here/" SCRIPT_POLICY "\" --backend %s \\\n"
+    "\"${programs}ovd\" --state \"$work/state\" --policy \"$here/" SCRIPT_POLICY
+    "\" --backend %s \\\n"
     "    --overrides \"$here/" SCRIPT_OVERRIDE "\" 2>\"$work/log\" &\n"
     "daemon=$!\n"
     "trap 'kill $daemon 2>/dev/null && wait $daemon; rm -rf \"$work\"' EXIT\n"
@@ -99,15 +125,18 @@ char *script_make(const struct call *call, enum backend backend, bool live)
             "#!/bin/sh\n"
             "# Replays the failure in denial.json, and exits with 1 if it happens again.\n"
             "set -eu\n"
-            "here=$(dirname \"$(realpath -- \"$0\")\")\n"
-            "PATH=%s:$PATH\n\n",
+            "here=$(realpath -- \"$0\")\n"
+            "here=${here%%/*}\n"
+            "programs=%s\n"
+            "# On another machine, they are looked for in PATH.\n"
+            "[ -x \"${programs}ovctl\" ] || programs=\n\n",
             quoted);
     if (live) {
         fprintf(script, START_A_DAEMON, backend_name(backend));
-        fprintf(script, "ovctl run %s", call->op->name);
+        fprintf(script, "\"${programs}ovctl\" run %s", call->op->name);
         write_keys(script, call);
         fputs(" --wait --out \"$work/out\" --in \"$@\"\n"
-              "[ \"$(ovctl --json deny list)\" = '[]' ]\n",
+              "[ \"$(\"${programs}ovctl\" --json deny list)\" = '[]' ]\n",
               script);
     } else {
         fputs(ON_GENERATED_DATA, script);

@@ -13,5 +13,6 @@
 /* With `live`, it takes a file of tensors as its argument. The caller frees the text. */
 char *script_make(const struct call *call, enum backend backend, bool live);
 
-/* `text` as one word for a shell, whatever it holds. The caller frees it. */
+/* `text` as one word for a shell, in printable text. It must not end in a newline. The caller frees
+ * it. */
 char *script_quote(const char *text);

@@ -1,5 +1,6 @@
 /* Builds planners and host kernels into shared objects with the system's C compiler. */
 #include <errno.h>
+#include <fcntl.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdlib.h>
@@ -18,6 +19,7 @@
 
 #define MAX_ARGUMENTS (32 + OVD_MAX_DEFINES)
 #define OUTPUT "../code.so"
+#define INPUT "./.source.c"
 
 static const char *const FLAGS[] = {
     "-std=gnu11",
@@ -95,11 +97,27 @@ static int run(const char *const *extra, size_t count, char *log, struct error *
 static int write_file(const char *folder, const char *name, const void *data, size_t size,
                       struct error *err)
 {
-    char *path = alloc_format("%s/%s", folder, name);
-    int rc = file_make_folders(folder, 0700, err) || file_replace(path, data, size, err);
+    if (file_make_folders(folder, 0700, err))
+        return error_set(err, ERR_SYSTEM, "cannot write a source: %s", err->message);
 
+    char *path = alloc_format("%s/%s", folder, name);
+    int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600), rc = 0;
+    if (fd < 0 || file_write_all(fd, data, size))
+        rc = error_set(err, ERR_SYSTEM, "cannot write a source: %s: %m", path);
+    if (fd >= 0)
+        close(fd);
     free(path);
-    return rc ? error_set(err, ERR_SYSTEM, "cannot write a source: %s", err->message) : 0;
+    return rc;
+}
+
+static int write_input(const Ovd__SourceFile *file, struct error *err)
+{
+    size_t size;
+    char *text = toolchain_copy_source(file, "./", &size);
+    int rc = write_file("source", INPUT, text, size, err);
+
+    free(text);
+    return rc;
 }
 
 /* Leaves the process in the sources' folder, so that logs show their plain names. */
@@ -112,9 +130,13 @@ static int lay_out(const Ovd__Compile *job, struct error *err)
     for (int i = 0; !rc && i < PUBLIC_HEADER_COUNT; i++)
         rc = write_file("include", public_headers[i].name, public_headers[i].text,
                         strlen(public_headers[i].text), err);
-    for (size_t i = 0; !rc && i < job->n_files; i++)
-        rc = write_file("source", job->files[i]->name, job->files[i]->data.data,
-                        job->files[i]->data.len, err);
+    for (size_t i = 0; !rc && i < job->n_files; i++) {
+        const Ovd__SourceFile *file = job->files[i];
+
+        rc = write_file("source", file->name, file->data.data, file->data.len, err);
+        if (!rc && strcmp(file->name, job->source) == 0)
+            rc = write_input(file, err);
+    }
     if (!rc && chdir("source"))
         rc = error_set(err, ERR_SYSTEM, "cannot use %s: %m", job->folder);
     setenv("TMPDIR", "..", 1);
@@ -122,36 +144,36 @@ static int lay_out(const Ovd__Compile *job, struct error *err)
 }
 
 /* A diagnostic of the source, or a line of it quoted, may hold any words at all. */
-static bool is_about_source(const char *line, size_t length)
+static bool is_about_source(const Ovd__Compile *job, const char *line)
 {
-    static const char FATAL[] = "fatal error";
-
     return *line == ' ' || *line == '\t' ||
-           (*line == '.' && !memmem(line, length, FATAL, strlen(FATAL)));
+           (*line == '.' && !toolchain_find_words(job, line, "fatal error"));
 }
 
-static const char *find_trouble(const char *log)
+static const char *find_trouble(const Ovd__Compile *job, const char *log)
 {
-    for (size_t length; *log; log += length + (log[length] == '\n')) {
-        length = strcspn(log, "\n");
-        for (size_t i = 0; !is_about_source(log, length) && i < ARRAY_COUNT(MACHINE_TROUBLES);
-             i++) {
-            if (memmem(log, length, MACHINE_TROUBLES[i], strlen(MACHINE_TROUBLES[i])))
-                return MACHINE_TROUBLES[i] + strspn(MACHINE_TROUBLES[i], ": ");
+    char *lines = alloc_string(log), *rest = lines;
+    const char *trouble = NULL;
+
+    for (const char *line; !trouble && (line = strsep(&rest, "\n"));) {
+        for (size_t i = 0; !trouble && i < ARRAY_COUNT(MACHINE_TROUBLES); i++) {
+            if (toolchain_find_words(job, line, MACHINE_TROUBLES[i]) && !is_about_source(job, line))
+                trouble = MACHINE_TROUBLES[i] + strspn(MACHINE_TROUBLES[i], ": ");
         }
     }
-    return NULL;
+    free(lines);
+    return trouble;
 }
 
-static int explain_failure(int status, const char *log, struct error *err)
+static int explain_failure(const Ovd__Compile *job, int status, const char *log, struct error *err)
 {
-    const char *trouble = find_trouble(log);
+    const char *trouble = find_trouble(job, log);
 
     if (WIFSIGNALED(status) && (WTERMSIG(status) == SIGKILL || WTERMSIG(status) == SIGTERM))
         return error_set(err, ERR_SYSTEM, "the C compiler was killed from outside");
     if (trouble)
         return error_set(err, ERR_SYSTEM, "the C compiler could not work (%s)", trouble);
-    return toolchain_blame_source(log, err);
+    return toolchain_blame_source(job, log, err);
 }
 
 static int collect(struct toolchain_output *output, struct error *err)
@@ -170,16 +192,12 @@ int toolchain_compile_c(const Ovd__Compile *job, struct toolchain_output *output
     if (rc)
         return rc;
 
-    /* "./" keeps a file's name from being read as an option. */
-    char *source = alloc_format("./%s", job->source);
-    const char *extra[6 + OVD_MAX_DEFINES] = {source, "-shared", "-Wl,-z,defs",
-                                              "-lm",  "-o",      OUTPUT};
+    const char *extra[6 + OVD_MAX_DEFINES] = {INPUT, "-shared", "-Wl,-z,defs", "-lm", "-o", OUTPUT};
     for (size_t i = 0; i < job->n_defines; i++)
         extra[6 + i] = job->defines[i];
     int status = run(extra, 6 + job->n_defines, output->log, err);
-    free(source);
     if (status)
-        return status < 0 ? status : explain_failure(status, output->log, err);
+        return status < 0 ? status : explain_failure(job, status, output->log, err);
     return collect(output, err);
 }
 

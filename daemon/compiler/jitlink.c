@@ -85,5 +85,5 @@ int toolchain_compile_ptx(const Ovd__Compile *job, const char *ptx, struct toolc
     }
     copy_logs(linker, output);
     jit.Destroy(&linker);
-    return failed ? toolchain_blame_source(output->log, err) : 0;
+    return failed ? toolchain_blame_source(job, output->log, err) : 0;
 }

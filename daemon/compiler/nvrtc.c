@@ -32,6 +32,7 @@ static struct {
 } nvrtc;
 
 #define OLDEST_CUDA_VERSION 12060
+#define INPUT ".source.cu"
 
 static const char *const FLAGS[] = {"--std=c++17", "--ptxas-options=-v"};
 
@@ -94,17 +95,17 @@ static nvrtcResult create(const Ovd__Compile *job, nvrtcProgram *program)
     }
     for (size_t i = 0; i < job->n_files; i++) {
         const Ovd__SourceFile *file = job->files[i];
-        char *text = alloc_format("%.*s", (int)file->data.len,
-                                  file->data.len ? (const char *)file->data.data : "");
+
         if (!source && strcmp(file->name, job->source) == 0) {
-            source = text;
+            source = toolchain_copy_source(file, "", &(size_t){0});
         } else {
             names[headers] = file->name;
-            texts[headers++] = text;
+            texts[headers++] = alloc_format("%.*s", (int)file->data.len,
+                                            file->data.len ? (const char *)file->data.data : "");
         }
     }
 
-    nvrtcResult result = nvrtc.nvrtcCreateProgram(program, source, job->source, headers,
+    nvrtcResult result = nvrtc.nvrtcCreateProgram(program, source, INPUT, headers,
                                                   (const char *const *)texts, names);
     while (headers)
         free(texts[--headers]);
@@ -169,7 +170,7 @@ int toolchain_compile_cuda(const Ovd__Compile *job, struct toolchain_output *out
     if (!result)
         rc = collect(program, output, err);
     else if (result == NVRTC_ERROR_COMPILATION)
-        rc = toolchain_blame_source(output->log, err);
+        rc = toolchain_blame_source(job, output->log, err);
     else
         rc = error_set(err, ERR_SYSTEM, "NVRTC %d.%d cannot compile for sm_%d: %s: %.*s",
                        nvrtc.major, nvrtc.minor, job->sm, nvrtc.nvrtcGetErrorString(result),

@@ -31,5 +31,15 @@ static inline const char *toolchain_arch_suffix(int sm)
 void toolchain_identify_cc(struct compiler_info *info);
 void toolchain_identify_nvrtc(struct compiler_info *info);
 
+/*
+ * Compilers read an input's name that begins with '-' or '@' as options, even in a folder. So they
+ * get a copy of the source under a hidden name, which no file of an override has. This is its text,
+ * in which diagnostics name the original, after `prefix`. The caller frees it.
+ */
+char *toolchain_copy_source(const Ovd__SourceFile *file, const char *prefix, size_t *size);
+
+/* As strstr on a compiler's log, but it passes over words that are only part of a file's name. */
+const char *toolchain_find_words(const Ovd__Compile *job, const char *log, const char *words);
+
 /* Fails with ERR_INVALID, quoting the first error in a compiler's log. */
-int toolchain_blame_source(const char *log, struct error *err);
+int toolchain_blame_source(const Ovd__Compile *job, const char *log, struct error *err);

@@ -1,4 +1,5 @@
 /* One override: a snapshot of its folder, and the hash of that snapshot. */
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -105,18 +106,24 @@ int override_load(const char *folder, struct override **override, struct error *
     return 0;
 }
 
+/* By way of a hidden file, as the name may be too long to take a suffix. */
 int override_write(const struct override *override, const char *folder, struct error *err)
 {
+    char *draft = alloc_format("%s/.draft", folder);
     int rc = 0;
 
     for (size_t i = 0; !rc && i < override->file_count; i++) {
         const struct override_file *file = &override->files[i];
         char *path = alloc_format("%s/%s", folder, file->name);
 
-        if (access(path, F_OK))
-            rc = file_replace(path, file->data, file->size, err);
+        if (access(path, F_OK)) {
+            rc = file_replace(draft, file->data, file->size, err);
+            if (!rc && rename(draft, path))
+                rc = error_set(err, ERR_SYSTEM, "%s: %m", path);
+        }
         free(path);
     }
+    free(draft);
     return rc;
 }
 

@@ -92,7 +92,7 @@ def test_it_works_from_the_state_folder_with_the_denials_settings(
 
 
 def test_paths_stay_text(start_daemon, tmp_path):
-    odd = '-it\'s $(touch made) `touch made` "é" a=b; *'
+    odd = '-it\'s $(touch made) `touch made` "é" a=b; *:%s\\\n'
     programs = tmp_path / odd / "bin"
     shutil.copytree(BUILD / "bin", programs)
     (programs.parent / "share").symlink_to(BUILD / "share")
