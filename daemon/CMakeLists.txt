@@ -13,7 +13,7 @@ add_library(
   ovd_daemon STATIC
   installed.c roles.c wire.c ${sources}
   executor/backup.c executor/executor.c executor/executor_role.c executor/holdings.c executor/host.c
-  executor/loan.c executor/vault.c)
+  executor/loan.c executor/restore.c executor/vault.c)
 add_subdirectory(compiler)
 add_subdirectory(exam)
 add_subdirectory(offline)

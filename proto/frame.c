@@ -184,6 +184,10 @@ ssize_t frame_write(int socket, const uint8_t *data, size_t size, int fd, struct
         return sent;
     if (errno == EPIPE || errno == ECONNRESET)
         return error_set(err, ERR_DISCONNECTED, "the other end closed the connection");
+    if (errno == ETOOMANYREFS)
+        return error_set(
+            err, ERR_LIMIT,
+            "the sender's user has more descriptors unread in sockets than RLIMIT_NOFILE allows");
     return errno == EAGAIN || errno == EINTR ? 0 : error_set(err, ERR_SYSTEM, "sendmsg: %m");
 }
 

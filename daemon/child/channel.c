@@ -1,7 +1,9 @@
 #include "daemon/child/channel.h"
 
 #include <fcntl.h>
+#include <linux/sockios.h>
 #include <stdlib.h>
+#include <sys/ioctl.h>
 #include <sys/queue.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -26,6 +28,7 @@ struct channel {
     struct frame_reader reader;
     STAILQ_HEAD(, outgoing) backlog;
     size_t backlog_bytes;
+    unsigned descriptors_sent; /* since the peer was last seen to have read everything */
     bool ended;
     struct error send_failure;
 };
@@ -86,6 +89,17 @@ static void end(struct channel *channel, const struct error *why)
                            channel->send_failure.code ? &channel->send_failure : why);
 }
 
+static void keep_partly_read(struct channel *channel)
+{
+    struct error ignored;
+
+    if (channel->reader.fd < 0 || !channel->events->keep)
+        return;
+
+    int kept = channel->events->keep(channel->reader.fd, &ignored);
+    channel->reader.fd = kept < 0 ? FRAME_FD_LOST : kept;
+}
+
 /* True if a frame was delivered. */
 static bool read_one(struct channel *channel)
 {
@@ -97,8 +111,10 @@ static bool read_one(struct channel *channel)
         return false;
     if (frame_read(&channel->reader, channel->socket, &message, &fd, &err))
         end(channel, &err);
-    if (!message)
+    if (!message) {
+        keep_partly_read(channel);
         return false;
+    }
     channel->events->message(channel->owner, message, fd);
     frame_free(message);
     return true;
@@ -168,46 +184,78 @@ bool channel_is_flushed(const struct channel *channel)
     return STAILQ_EMPTY(&channel->backlog);
 }
 
-/* Takes the frame. */
+unsigned channel_unread_descriptors(struct channel *channel)
+{
+    int unread_bytes;
+
+    if (channel->descriptors_sent && channel_is_flushed(channel) &&
+        ioctl(channel->socket, SIOCOUTQ, &unread_bytes) == 0 && unread_bytes == 0)
+        channel->descriptors_sent = 0;
+    return channel->descriptors_sent;
+}
+
+static int copy_descriptor(const struct channel *channel, int fd, struct error *err)
+{
+    int copy = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+
+    if (copy < 0)
+        return error_set(err, ERR_LIMIT, "cannot queue a descriptor: %m");
+    return channel->events->keep ? channel->events->keep(copy, err) : copy;
+}
+
+/* Takes the frame, unless it fails. */
 static int enqueue(struct channel *channel, struct outgoing rest, struct error *err)
 {
-    struct outgoing *out = alloc_zeroed(1, sizeof *out);
+    if (rest.fd >= 0 && (rest.fd = copy_descriptor(channel, rest.fd, err)) < 0)
+        return ERR_LIMIT;
 
+    struct outgoing *out = alloc_zeroed(1, sizeof *out);
     *out = rest;
-    out->fd = rest.fd >= 0 ? fcntl(rest.fd, F_DUPFD_CLOEXEC, 0) : -1;
     out->cost_bytes = sizeof *out + out->size + (rest.fd >= 0 ? DESCRIPTOR_COST_BYTES : 0);
     STAILQ_INSERT_TAIL(&channel->backlog, out, link);
     channel->backlog_bytes += out->cost_bytes;
-    if (rest.fd >= 0 && out->fd < 0)
-        return error_set(err, ERR_LIMIT, "cannot queue a descriptor: %m");
-    if (channel->backlog_bytes > CHANNEL_BACKLOG_LIMIT_BYTES)
-        return error_set(err, ERR_LIMIT, "more than %d MiB of frames went unread",
-                         CHANNEL_BACKLOG_LIMIT_BYTES >> 20);
+    if (channel->backlog_bytes > CHANNEL_BACKLOG_LIMIT_BYTES) {
+        error_format(err, ERR_LIMIT, "more than %d MiB of frames went unread",
+                     CHANNEL_BACKLOG_LIMIT_BYTES >> 20);
+        fail_sending(channel, err);
+    }
+    update_interest(channel);
+    return 0;
+}
+
+int channel_try_send(struct channel *channel, const ProtobufCMessage *message, int fd,
+                     struct error *err)
+{
+    size_t size = 0;
+
+    if (channel->send_failure.code)
+        return 0;
+
+    uint8_t *frame = frame_pack(message, &size);
+    ssize_t sent = frame ? 0 : error_set(err, ERR_MEMORY, "no memory for a frame");
+    if (frame && STAILQ_EMPTY(&channel->backlog))
+        sent = frame_write(channel->socket, frame, size, fd, err);
+
+    int rc = sent < 0 ? (int)sent : 0;
+    if (!rc && (size_t)sent < size)
+        rc = enqueue(channel,
+                     (struct outgoing){
+                         .frame = frame, .size = size, .sent = (size_t)sent, .fd = sent ? -1 : fd},
+                     err);
+    if (rc || (size_t)sent == size)
+        free(frame);
+    if (rc == ERR_LIMIT)
+        return rc;
+    if (rc)
+        fail_sending(channel, err);
+    channel->descriptors_sent += fd >= 0;
     return 0;
 }
 
 void channel_send(struct channel *channel, const ProtobufCMessage *message, int fd)
 {
-    struct error err = {ERR_MEMORY, "no memory for a frame"};
-    size_t size = 0;
+    struct error err;
 
-    if (channel->send_failure.code)
-        return;
-
-    uint8_t *frame = frame_pack(message, &size);
-    ssize_t sent = frame ? 0 : ERR_MEMORY;
-    if (frame && STAILQ_EMPTY(&channel->backlog))
-        sent = frame_write(channel->socket, frame, size, fd, &err);
-    if (sent < 0)
+    if (channel_try_send(channel, message, fd, &err))
         fail_sending(channel, &err);
-    if (sent < 0 || (size_t)sent == size) {
-        free(frame);
-        return;
-    }
-
-    struct outgoing rest = {
-        .frame = frame, .size = size, .sent = (size_t)sent, .fd = sent ? -1 : fd};
-    if (enqueue(channel, rest, &err))
-        fail_sending(channel, &err);
-    update_interest(channel);
 }

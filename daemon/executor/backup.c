@@ -3,7 +3,7 @@
 #define ALIGN_BYTES 256
 
 /* A copy has its tensor's layout, gaps included. */
-static uint64_t room_for(const struct op *op, const struct ovd_problem *problem, int index)
+uint64_t backup_operand_bytes(const struct op *op, const struct ovd_problem *problem, int index)
 {
     uint64_t bytes =
         op_updates(op, problem, index) ? call_operand_bytes(&problem->operands[index]) : 0;
@@ -16,7 +16,7 @@ uint64_t backup_bytes(const struct op *op, const struct ovd_problem *problem)
     uint64_t bytes = 0;
 
     for (int i = 0; i < op->operand_count; i++)
-        bytes += room_for(op, problem, i);
+        bytes += backup_operand_bytes(op, problem, i);
     return bytes;
 }
 
@@ -27,7 +27,7 @@ int backup_exchange(const struct execution *execution, const struct plan_memory 
 
     for (int i = 0; saved && i < execution->op->operand_count; i++) {
         const struct ovd_operand *operand = &execution->problem->operands[i];
-        uint64_t room = room_for(execution->op, execution->problem, i);
+        uint64_t room = backup_operand_bytes(execution->op, execution->problem, i);
         int rc = 0;
 
         if (room && execution->restore)

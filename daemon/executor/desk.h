@@ -29,7 +29,7 @@ struct tray {
 struct desk {
     struct tray tasks; /* the executor's */
     struct task task;
-    struct tray results; /* the supervisor's; only for a TASK_RUN or TASK_AUDIT that succeeded */
+    struct tray results; /* the supervisor's; only for a run, audit or restore that succeeded */
     double kernel_us;
     _Atomic uint64_t progress; /* the time in ns, with the phase in its two low bits */
     /* DESK_UNTOUCHED, from the supervisor, until the executor may write the task's outputs. */

@@ -132,6 +132,14 @@ static void condemn(struct executor *executor, const char *reason, const char *d
                   "the executor of %s is gone or going: %s", executor->device->name, detail);
 }
 
+void executor_interrupt(struct executor *executor, const char *why)
+{
+    if (executor->state != EXECUTOR_BUSY)
+        return;
+    condemn(executor, NULL, why);
+    enter(executor, EXECUTOR_STOPPING);
+}
+
 static const char *reason_for(const Ovd__ChildReply *reply, uint32_t finding)
 {
     static const char *const REASONS[FINDING_COUNT] = {REASON_LAUNCH_FAULT, REASON_WRONG_RESULT,
@@ -148,7 +156,8 @@ static void on_task_reply(struct executor *executor, const Ovd__ChildReply *repl
 
     child_unpack(reply->report, &result.report, sizeof result.report);
     if (reply->verdict == OVD__CHILD_VERDICT__CHILD_DONE) {
-        *executor->problem = '\0';
+        if (!executor->is_restoring)
+            *executor->problem = '\0';
     } else if (reply->verdict == OVD__CHILD_VERDICT__CHILD_REFUSED) {
         result.end = JOB_REFUSED;
         error_format(&result.error, -(int)reply->error->code, "%s", reply->error->message);
@@ -476,6 +485,7 @@ static void dispatch(struct executor *executor, struct job *job)
         executor->shared |= executor->first_code != assignment.task.loan;
     }
     executor->job = job;
+    executor->is_restoring = assignment.task.kind == TASK_RESTORE;
     executor->job_started_ns = clock_now_ns();
     executor->launch_timeout_ms = assignment.launch_timeout_ms;
     enter(executor, EXECUTOR_BUSY);

@@ -41,6 +41,7 @@ struct executor {
     uint64_t first_code; /* the first override's code that this process has run, or 0 */
     bool shared;         /* it has run other such code too */
     bool is_exclusive;   /* its process keeps all others off the device */
+    bool is_restoring;   /* the running job is a TASK_RESTORE, which says nothing of its health */
     bool recalled;       /* the next task must follow a recall, as it may need that memory */
     struct desk *desk;
     uv_idle_t spin;                   /* polls the desk for the running job's result */
@@ -69,6 +70,9 @@ void executor_submit(struct executor *executor, struct job *job, bool retry);
 
 /* For a job that is JOB_QUEUED. */
 void executor_cancel(struct executor *executor, struct job *job);
+
+/* Kills the process under the running job, which ends as JOB_INTERRUPTED unless it had failed. */
+void executor_interrupt(struct executor *executor, const char *why);
 
 bool executor_holds(const struct executor *executor, const struct loan *loan);
 void executor_recall(struct executor *executor, struct loan *loan);

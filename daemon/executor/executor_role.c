@@ -85,6 +85,27 @@ static int examine(const struct task *task, struct execution execution, struct e
                                    : backend->run(&execution, exam_audit, kernel_us, verdict, err);
 }
 
+static int launch_nothing(const struct execution *execution, const struct plan_memory *memory,
+                          double *kernel_us, Ovd__ChildVerdict *verdict, struct error *err)
+{
+    (void)execution;
+    (void)memory;
+    (void)err;
+    *kernel_us = 0;
+    *verdict = OVD__CHILD_VERDICT__CHILD_DONE;
+    return 0;
+}
+
+static int restore(struct execution execution, double *kernel_us, Ovd__ChildVerdict *verdict,
+                   struct error *err)
+{
+    /* A GPU's back end would copy these to the GPU, or fill them from there with stale bytes. */
+    for (int i = 0; i < execution.op->operand_count; i++)
+        execution.in_host_memory[i] &= op_updates(execution.op, execution.problem, i);
+    execution.phase = PHASE_OTHER;
+    return backend->run(&execution, launch_nothing, kernel_us, verdict, err);
+}
+
 static int run(struct task *task, struct exam_report *report, double *kernel_us,
                Ovd__ChildVerdict *verdict, struct error *err)
 {
@@ -95,6 +116,8 @@ static int run(struct task *task, struct exam_report *report, double *kernel_us,
                                   .restore = task->restore};
     int rc = gather(task, &execution, verdict, err);
 
+    if (!rc && task->kind == TASK_RESTORE)
+        return restore(execution, kernel_us, verdict, err);
     if (!rc)
         rc = check_deadline(task, verdict, err);
     if (rc)

@@ -17,5 +17,8 @@ struct loan {
 
 struct loan loan_new(enum loan_kind kind, int fd, uint64_t size);
 
+/* The loans of LOAN_CODE that are open. */
+unsigned loan_code_count(void);
+
 /* After executor_recall on every executor that may hold it. Leaves `fd` at -1. */
 void loan_close(struct loan *loan, uv_loop_t *loop);

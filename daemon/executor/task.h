@@ -13,8 +13,11 @@ enum loan_kind {
     LOAN_CLIENT_SOCKET,
 };
 
-/* An audit is a run that is checked. An exam is one on generated data, so it has no places. */
-enum task_kind { TASK_RUN = 1, TASK_AUDIT, TASK_EXAM, TASK_ALLOCATE, TASK_MAP };
+/*
+ * An audit is a run that is checked. An exam is one on generated data, so it has no places. A
+ * restore is a run that only puts the backup back.
+ */
+enum task_kind { TASK_RUN = 1, TASK_AUDIT, TASK_RESTORE, TASK_EXAM, TASK_ALLOCATE, TASK_MAP };
 
 struct task {
     enum task_kind kind;

@@ -149,7 +149,9 @@ static int describe(struct incoming *in, struct buffer *buffer, struct error *er
     if (on_gpu)
         return 0;
     in->fd = file_of_zeros(add->size, err);
-    return in->fd < 0 ? ERR_SYSTEM : 0;
+    if (in->fd >= 0)
+        in->fd = client_keep_descriptor(in->fd, err);
+    return in->fd < 0 ? err->code : 0;
 }
 
 static Ovd__Buffer hand_over(struct client *client, size_t slot)
@@ -195,6 +197,7 @@ static void finished(struct job *job, const struct job_result *result)
     struct adding *adding = CONTAINER_OF(job, struct adding, job);
     struct client *client = adding->request.client;
     struct loan *memory = &client->buffers[adding->slot]->memory;
+    struct error err;
 
     if (result->end == JOB_INTERRUPTED && ++adding->interruptions < MAX_INTERRUPTIONS) {
         executor_submit(adding->executor, job, true);
@@ -202,18 +205,17 @@ static void finished(struct job *job, const struct job_result *result)
     } else if (result->end != JOB_DONE) {
         empty_slot(client, adding->slot);
         request_fail(&adding->request, &result->error);
-    } else if (adding->allocate && result->fd < 0) {
+    } else if (adding->allocate && (memory->fd = client_keep_descriptor(result->fd, &err)) < 0) {
         empty_slot(client, adding->slot);
-        request_fail(&adding->request,
-                     &(struct error){ERR_LIMIT, "the daemon has too many open files"});
+        request_fail(&adding->request, &err);
     } else {
-        if (adding->allocate) {
-            memory->fd = result->fd;
+        if (adding->allocate)
             memory->size = result->size;
-        }
+
         Ovd__Buffer message = hand_over(client, adding->slot);
-        request_reply(&adding->request, REPLY(BUFFER, buffer, &message),
-                      adding->allocate ? memory->fd : -1);
+        if (!request_reply(&adding->request, REPLY(BUFFER, buffer, &message),
+                           adding->allocate ? memory->fd : -1))
+            empty_slot(client, adding->slot);
     }
 }
 
@@ -256,8 +258,9 @@ int buffer_add(struct incoming *in, struct error *err)
         ask_executor(in, slot, allocate);
     } else {
         Ovd__Buffer message = hand_over(client, slot);
-        client_reply(client, in->message->id, REPLY(BUFFER, buffer, &message),
-                     allocate ? buffer.memory.fd : -1);
+        if (!client_reply(client, in->message->id, REPLY(BUFFER, buffer, &message),
+                          allocate ? buffer.memory.fd : -1))
+            empty_slot(client, slot);
     }
     return 0;
 }

@@ -10,6 +10,7 @@
 #include "base/log.h"
 #include "daemon/child/channel.h"
 #include "daemon/child/child.h"
+#include "daemon/supervisor/admission.h"
 #include "daemon/supervisor/buffer.h"
 #include "daemon/supervisor/command.h"
 #include "daemon/supervisor/report.h"
@@ -64,28 +65,63 @@ bool client_may_see(const struct client *client, uid_t user)
     return client_is_privileged(client) || client->peer.uid == user;
 }
 
-void client_reply(struct client *client, uint64_t id, Ovd__Reply *reply, int fd)
+/*
+ * The kernel lets a user have only RLIMIT_NOFILE descriptors in sockets, and the daemon must still
+ * be able to send some to its children. A client that has read all of its own can always get one.
+ */
+static int check_unread(const struct client *client, struct error *err)
 {
+    const struct client *other;
+    unsigned unread = 0;
+
+    if (!channel_unread_descriptors(client->channel))
+        return 0;
+    LIST_FOREACH (other, &client->daemon->clients, link)
+        unread += channel_unread_descriptors(other->channel);
+    if (unread < descriptors_shares().unread)
+        return 0;
+    return error_set(err, ERR_LIMIT,
+                     "clients have left %u descriptors unread, which is half of the daemon's "
+                     "RLIMIT_NOFILE: read the earlier replies first",
+                     unread);
+}
+
+bool client_reply(struct client *client, uint64_t id, Ovd__Reply *reply, int fd)
+{
+    struct error err;
+
     reply->id = id;
-    if (client->channel)
+    if (!client->channel)
+        return true;
+    if (fd < 0) {
         channel_send(client->channel, &reply->base, fd);
+        return true;
+    }
+    if (!check_unread(client, &err) && !channel_try_send(client->channel, &reply->base, fd, &err))
+        return true;
+    client_refuse(client, id, &err);
+    return false;
 }
 
 void client_refuse(struct client *client, uint64_t id, const struct error *why)
 {
     struct error copy = *why;
     Ovd__Error error = wire_error(&copy);
+    Ovd__Reply *reply = REPLY(ERROR, error, &error);
 
     client->unsettled |= why->code == ERR_UNSETTLED;
-    client_reply(client, id, REPLY(ERROR, error, &error), -1);
+    reply->id = id;
+    if (client->channel)
+        channel_send(client->channel, &reply->base, -1);
 }
 
 /* A killed executor closes its copy of the socket before the driver has stopped its kernel. */
 void client_introduce(struct client *client, const struct executor *executor)
 {
     Ovd__Watch watch = OVD__WATCH__INIT;
+    struct error err;
 
-    if (!client->watches || executor_holds(executor, &client->socket))
+    if (!client->channel || !client->watches || executor_holds(executor, &client->socket))
         return;
 
     int pidfd = (int)syscall(SYS_pidfd_open, child_pid(executor->child), 0);
@@ -94,7 +130,9 @@ void client_introduce(struct client *client, const struct executor *executor)
         return;
     }
     watch.device = (uint32_t)executor->device->index;
-    client_reply(client, 0, REPLY(WATCH, watch, &watch), pidfd);
+    if (channel_try_send(client->channel, &REPLY(WATCH, watch, &watch)->base, pidfd, &err))
+        log_warn("cannot let the client with pid %d watch its executor: %s", client->peer.pid,
+                 err.message);
     close(pidfd);
 }
 
@@ -182,15 +220,43 @@ static int check_protocol(const struct incoming *in, struct error *err)
     return 0;
 }
 
+int client_keep_descriptor(int fd, struct error *err)
+{
+    return descriptors_keep(fd, descriptors_shares().first_buffer, err);
+}
+
+/* Ledgers have some room of their own, so that a job can get leases however many buffers are held.
+ */
+static int make_room(struct incoming *in, struct error *err)
+{
+    struct client *client = in->client;
+    Ovd__Request__BodyCase kind = in->message->body_case;
+
+    if (kind != OVD__REQUEST__BODY_ADD_BUFFER && kind != OVD__REQUEST__BODY_ENROL &&
+        kind != OVD__REQUEST__BODY_RUN)
+        return 0;
+    client->wants_client_place = true;
+    if (client->in_operator_place && admission_check_client(client, err))
+        return ERR_LIMIT;
+    client->in_operator_place = false;
+    if (in->fd == -1)
+        return 0;
+    in->fd = kind == OVD__REQUEST__BODY_ENROL
+                 ? descriptors_keep(in->fd, descriptors_shares().first_ledger, err)
+                 : client_keep_descriptor(in->fd, err);
+    return in->fd < 0 ? ERR_LIMIT : 0;
+}
+
 static int route(struct incoming *in, struct error *err)
 {
-    const struct client *client = in->client;
+    struct client *client = in->client;
     size_t kind = in->message->body_case;
 
     if (kind >= ARRAY_COUNT(ROUTES) || !ROUTES[kind].handle)
         return error_set(err, ERR_UNSUPPORTED, "this daemon does not know that kind of request");
-    if (in->fd == FRAME_FD_LOST)
-        return error_set(err, ERR_LIMIT, "the daemon has too many open files to take another");
+    client->heard_ns = clock_now_ns();
+    if (make_room(in, err))
+        return ERR_LIMIT;
     if (ROUTES[kind].privilege && client_check_privilege(client, ROUTES[kind].privilege, err))
         return ERR_PERMISSION;
     if (client->unanswered >= CLIENT_MAX_REQUESTS && kind != OVD__REQUEST__BODY_RELEASE_BUFFER)
@@ -198,7 +264,7 @@ static int route(struct incoming *in, struct error *err)
                          CLIENT_MAX_REQUESTS);
     /* A late release is still wanted, and a late hello must not leave the client half greeted. */
     if (kind != OVD__REQUEST__BODY_RELEASE_BUFFER && kind != OVD__REQUEST__BODY_HELLO &&
-        clock_now_ns() >= request_deadline_ns(in->message))
+        client->heard_ns >= request_deadline_ns(in->message))
         return error_set(err, ERR_TIMEOUT, REQUEST_TOO_LATE);
     if (ROUTES[kind].sees_deaths)
         report_catch_up(client->daemon);
@@ -233,32 +299,32 @@ static void on_hello_overdue(uv_timer_t *timer)
         drop(client, &(struct error){ERR_PROTOCOL, "no hello came in time"});
 }
 
-/* Processes in other PID namespaces all show as 0, so only their users tell them apart. */
-static int check_room(const struct client *client, struct error *err)
+static void admit(struct client *client)
 {
-    unsigned count = client->daemon->client_count, own = 0;
-    const struct client *other;
+    struct error err;
 
-    if (count <= CLIENT_OPEN_PLACES)
-        return 0;
-    if (count > CLIENT_MAX_CLIENTS)
-        return error_set(err, ERR_LIMIT, "the daemon has %d clients already", CLIENT_MAX_CLIENTS);
-    LIST_FOREACH (other, &client->daemon->clients, link)
-        own += other->peer.pid == client->peer.pid && other->peer.uid == client->peer.uid;
-    if (own <= CLIENT_FEW_CONNECTIONS)
-        return 0;
-    return error_set(err, ERR_LIMIT,
-                     "the daemon has %u clients already, %u of them this process's: past %d, a "
-                     "process may have %d",
-                     count - 1, own - 1, CLIENT_OPEN_PLACES, CLIENT_FEW_CONNECTIONS);
+    if (!admission_check_client(client, &err))
+        return;
+    if (!admission_allows_operator(client)) {
+        drop(client, &err);
+        return;
+    }
+    client->in_operator_place = true;
+
+    struct client *evicted = admission_choose_evicted(client);
+    if (evicted) {
+        error_format(&err, ERR_LIMIT, "%s, and a newer connection needs this one's place",
+                     err.message);
+        drop(evicted, &err);
+    }
 }
 
 void client_accept(struct daemon *daemon, int socket)
 {
     static const struct channel_events EVENTS = {&ovd__request__descriptor,
-                                                 FRAME_REQUEST_LIMIT_BYTES, on_message, on_ended};
+                                                 FRAME_REQUEST_LIMIT_BYTES, on_message, on_ended,
+                                                 client_keep_descriptor};
     struct client *client = alloc_zeroed(1, sizeof *client);
-    struct error err;
 
     if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &client->peer,
                    &(socklen_t){sizeof client->peer}) == 0)
@@ -271,6 +337,7 @@ void client_accept(struct daemon *daemon, int socket)
     client->daemon = daemon;
     client->serial = ++daemon->client_serial;
     client->ledger = -1;
+    client->heard_ns = clock_now_ns();
     client->socket = loan_new(LOAN_CLIENT_SOCKET, socket, 0);
     client->buffers = alloc_zeroed(CLIENT_MAX_BUFFERS, sizeof(struct buffer *));
     uv_timer_init(daemon->dispatcher.loop, &client->hello_timer);
@@ -278,7 +345,6 @@ void client_accept(struct daemon *daemon, int socket)
     uv_timer_start(&client->hello_timer, on_hello_overdue, CLIENT_HELLO_TIMEOUT_MS, 0);
     LIST_INSERT_HEAD(&daemon->clients, client, link);
     daemon->client_count++;
-    if (check_room(client, &err))
-        drop(client, &err);
+    admit(client);
     command_read_missing(daemon);
 }

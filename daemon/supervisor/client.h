@@ -1,13 +1,10 @@
 /* A connection: its handshake, its rights, and what it owns. */
 #pragma once
 
+#include "daemon/child/descriptors.h"
 #include "daemon/supervisor/daemon.h"
 
-/* The last places are kept for processes that have few, so that no one process can take them all.
- */
-#define CLIENT_OPEN_PLACES 512
-#define CLIENT_MAX_CLIENTS (CLIENT_OPEN_PLACES + 64)
-#define CLIENT_FEW_CONNECTIONS 4
+#define CLIENT_MAX_CLIENTS DESCRIPTORS_MAX_CLIENTS
 #define CLIENT_MAX_BUFFERS 1024
 #define CLIENT_MAX_REQUESTS 256
 #define CLIENT_HELLO_TIMEOUT_MS 10000
@@ -23,7 +20,10 @@ struct client {
     struct ucred peer;
     char command[CLIENT_COMMAND_BYTES]; /* empty until it has been read, or if it cannot be */
     bool greeted, watches, has_command;
-    bool unsettled; /* an executor that cannot be stopped may still write to its buffers */
+    bool in_operator_place;  /* see admission.h */
+    bool wants_client_place; /* it has asked for what only a client may hold */
+    uint64_t heard_ns;       /* when it connected, or last sent a request */
+    bool unsettled;          /* an executor that cannot be stopped may still write to its buffers */
     unsigned request_count, unanswered; /* a request lives a moment longer than its reply */
     struct buffer **buffers;            /* CLIENT_MAX_BUFFERS slots */
     struct tally *tallies;              /* by the ledger's records; see harvest.h */
@@ -44,9 +44,15 @@ int client_check_privilege(const struct client *client, const char *deed, struct
 /* Whether it may be told of this user's processes. */
 bool client_may_see(const struct client *client, uid_t user);
 
-/* Each does nothing if the client has gone. The caller keeps `fd`, which may be -1. */
-void client_reply(struct client *client, uint64_t id, Ovd__Reply *reply, int fd);
+/*
+ * Each does nothing if the client has gone. The caller keeps `fd`, which may be -1. If there is no
+ * room to send that, the client gets ERROR_LIMIT in place of the reply, and the result is false.
+ */
+bool client_reply(struct client *client, uint64_t id, Ovd__Reply *reply, int fd);
 void client_refuse(struct client *client, uint64_t id, const struct error *why);
+
+/* Takes a descriptor to hold for a client. Returns the one to hold in its place, or ERR_LIMIT. */
+int client_keep_descriptor(int fd, struct error *err);
 
 /* Before an executor gets a run of this client's: lets the client see when that process is gone. */
 void client_introduce(struct client *client, const struct executor *executor);

@@ -5,6 +5,7 @@
 #include "base/alloc.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "daemon/child/descriptors.h"
 #include "daemon/supervisor/harvest.h"
 #include "daemon/supervisor/health.h"
 #include "daemon/supervisor/metrics.h"
@@ -20,6 +21,7 @@ struct visit {
     uv_write_t write;
     char request[HTTP_REQUEST_LIMIT_BYTES + 1], *response;
     size_t received_bytes;
+    bool has_asked;
 };
 
 static void on_closed(uv_handle_t *handle)
@@ -135,6 +137,7 @@ static void on_read(uv_stream_t *socket, ssize_t size, const uv_buf_t *room)
     if (!whole && visit->received_bytes < HTTP_REQUEST_LIMIT_BYTES)
         return;
     uv_read_stop(socket);
+    visit->has_asked = true;
     if (whole)
         route(visit);
     else
@@ -146,6 +149,18 @@ static void on_deadline(uv_timer_t *deadline)
     end_visit(deadline->data);
 }
 
+/* The oldest that has sent no whole request, or else the oldest. */
+static struct visit *choose_evicted(const struct http *http)
+{
+    struct visit *visit;
+
+    TAILQ_FOREACH (visit, &http->visits, link) {
+        if (!visit->has_asked)
+            return visit;
+    }
+    return TAILQ_FIRST(&http->visits);
+}
+
 static void on_connection(uv_stream_t *server, int status)
 {
     struct daemon *daemon = server->data;
@@ -153,8 +168,8 @@ static void on_connection(uv_stream_t *server, int status)
 
     if (status < 0)
         return;
-    if (http->visit_count == HTTP_MAX_VISITS)
-        end_visit(TAILQ_FIRST(&http->visits));
+    while (http->visit_count >= descriptors_shares().http)
+        end_visit(choose_evicted(http));
 
     struct visit *visit = alloc_zeroed(1, sizeof *visit);
     visit->daemon = daemon;

@@ -7,8 +7,6 @@
 
 #include "base/error.h"
 
-/* Past this many, the oldest connection is closed. */
-#define HTTP_MAX_VISITS 32
 #define HTTP_REQUEST_LIMIT_BYTES 8192
 #define HTTP_VISIT_TIMEOUT_MS 10000
 

@@ -20,7 +20,6 @@ void *request_new(const struct incoming *in, const struct request_kind *kind)
     struct daemon *daemon = in->client->daemon;
 
     request->kind = kind;
-    request->too_late = REQUEST_TOO_LATE;
     request->client = in->client;
     request->id = in->message->id;
     request->started_ns = clock_now_ns();
@@ -52,10 +51,12 @@ static void end(struct request *request)
     uv_close((uv_handle_t *)&request->timer, on_closed);
 }
 
-void request_reply(struct request *request, Ovd__Reply *reply, int fd)
+bool request_reply(struct request *request, Ovd__Reply *reply, int fd)
 {
-    client_reply(request->client, request->id, reply, fd);
+    bool sent = client_reply(request->client, request->id, reply, fd);
+
     end(request);
+    return sent;
 }
 
 void request_fail(struct request *request, const struct error *why)
@@ -97,10 +98,7 @@ bool request_is_abandoned(const struct request *request)
 
 void request_fail_late(struct request *request)
 {
-    struct error err;
-
-    error_format(&err, ERR_TIMEOUT, "%s", request->too_late);
-    request_fail(request, &err);
+    request_fail(request, &(struct error){ERR_TIMEOUT, REQUEST_TOO_LATE});
 }
 
 void request_watch_job(struct request *request, struct executor *executor, struct job *job)
@@ -127,6 +125,17 @@ bool request_awaits_store(struct request *request)
     if (until_ns)
         uv_timer_start(&request->timer, on_timer, clock_ms_until(until_ns) + 1, 0);
     return until_ns != 0;
+}
+
+bool request_any_delays_shutdown(const struct daemon *daemon)
+{
+    const struct request *request;
+
+    TAILQ_FOREACH (request, &daemon->requests, link) {
+        if (request->delays_shutdown && !request->answered)
+            return true;
+    }
+    return false;
 }
 
 void request_resume_all(struct daemon *daemon, const struct client *client)

@@ -21,8 +21,8 @@ struct request {
     struct client *client;
     uint64_t id, started_ns, deadline_ns;
     uv_timer_t timer;
-    const char *too_late; /* what to say if the deadline passes */
     bool answered;
+    bool delays_shutdown; /* it may need an executor to put its client's data back */
 };
 
 uint64_t request_deadline_ns(const Ovd__Request *message);
@@ -30,8 +30,8 @@ uint64_t request_deadline_ns(const Ovd__Request *message);
 /* Zeroed beyond the struct request. It is freed some time after its reply. */
 void *request_new(const struct incoming *in, const struct request_kind *kind);
 
-/* One of these two, once, ends a request. */
-void request_reply(struct request *request, Ovd__Reply *reply, int fd);
+/* One of these two, once, ends a request. The result is that of client_reply. */
+bool request_reply(struct request *request, Ovd__Reply *reply, int fd);
 void request_fail(struct request *request, const struct error *why);
 
 /* Has it resumed at this time or at its deadline, whichever is first. */
@@ -49,6 +49,8 @@ void request_watch_job(struct request *request, struct executor *executor, struc
 
 /* True if a denial or a fault report is on its way to the disk, and a reply should wait for it. */
 bool request_awaits_store(struct request *request);
+
+bool request_any_delays_shutdown(const struct daemon *daemon);
 
 /* Those of one client, or of all if that is NULL. */
 void request_resume_all(struct daemon *daemon, const struct client *client);

@@ -6,6 +6,7 @@
 #include "base/units.h"
 #include "daemon/dispatch/decide.h"
 #include "daemon/executor/backup.h"
+#include "daemon/executor/restore.h"
 #include "daemon/supervisor/decode.h"
 #include "daemon/supervisor/patience.h"
 #include "proto/reason.h"
@@ -13,7 +14,11 @@
 /* Executors that may die under one request with no override to blame. */
 #define MAX_MISHAPS 4
 
-enum run_phase { RUN_DECIDING, RUN_EXECUTING, RUN_TELLING };
+#define MAX_RESTORE_TRIES 2
+
+/* A run that has failed for good is RUN_RESTORING while it puts back the outputs that it updates.
+ */
+enum run_phase { RUN_DECIDING, RUN_EXECUTING, RUN_RESTORING, RUN_TELLING };
 
 struct run {
     struct request request;
@@ -29,6 +34,9 @@ struct run {
     bool audited;
     int mishaps;
     bool reference_faulted;
+    bool is_retry;
+    int restore_tries;
+    struct error failure; /* what to reply once the outputs are back */
     struct outcome outcome;
     double kernel_us;
 };
@@ -86,7 +94,7 @@ static void prepare(struct job *job, struct assignment *assignment)
     const struct call *call = &run->decoded.call;
     struct task *task = &assignment->task;
 
-    task->kind = TASK_RUN;
+    task->kind = run->phase == RUN_RESTORING ? TASK_RESTORE : TASK_RUN;
     task->deadline_ns = run->request.deadline_ns;
     text_copy(task->op, sizeof task->op, call->op->name);
     task->problem = call->problem;
@@ -101,23 +109,78 @@ static void prepare(struct job *job, struct assignment *assignment)
         }
     }
     run->attempt = NULL;
-    if (!run->reference_only)
+    if (task->kind == TASK_RUN && !run->reference_only)
         choose_code(run, assignment);
     daemon_stay_awake(run->request.client->daemon);
+}
+
+static void restore_without_executor(struct run *run)
+{
+    const struct loan *buffers[OVD_MAX_OPERANDS] = {0};
+    struct error err;
+
+    for (int i = 0; i < OVD_MAX_OPERANDS; i++)
+        buffers[i] = run->decoded.buffers[i] ? &run->decoded.buffers[i]->memory : NULL;
+    if (restore_in_supervisor(&run->decoded.call, buffers, &run->executor->vault.memory, &err))
+        error_format(&run->failure, run->failure.code,
+                     "%s; the outputs that the call updates could not be put back: %s",
+                     run->failure.message, err.message);
+}
+
+/*
+ * Ends the run with run->failure, once the outputs that it updates are as the caller gave them.
+ * Neither the deadline nor the client's going stops that.
+ */
+static void fail(struct run *run, bool has_executor)
+{
+    bool can_restore = run->job.touched &&
+                       run->job.backup_bytes <= run->executor->vault.memory.size &&
+                       run->failure.code != ERR_UNSETTLED;
+
+    if (can_restore && has_executor && run->restore_tries++ < MAX_RESTORE_TRIES) {
+        run->phase = RUN_RESTORING;
+        executor_submit(run->executor, &run->job, true);
+        return;
+    }
+    if (can_restore)
+        restore_without_executor(run);
+    request_fail(&run->request, &run->failure);
+}
+
+static void fail_late(struct run *run)
+{
+    error_format(&run->failure, ERR_TIMEOUT, "%s",
+                 run->is_retry
+                     ? "the deadline passed before the request could run again after a failure"
+                     : REQUEST_TOO_LATE);
+    fail(run, true);
+}
+
+/* The client is cut off at shutdown, so it could not learn that a running call had succeeded. */
+static void watch_job(struct run *run)
+{
+    if (run->job.state == JOB_QUEUED && request_is_abandoned(&run->request)) {
+        executor_cancel(run->executor, &run->job);
+        fail_late(run);
+    } else if (run->job.state == JOB_QUEUED) {
+        request_wait(&run->request, CLOCK_NEVER);
+    } else if (run->job.state == JOB_RUNNING && run->job.backup_bytes &&
+               run->request.client->daemon->stopping) {
+        executor_interrupt(run->executor, "the daemon is shutting down");
+    }
 }
 
 static void submit(struct run *run, bool retry)
 {
     run->phase = RUN_EXECUTING;
-    if (retry)
-        run->request.too_late = "the deadline passed before the request could run again after a "
-                                "failure, which may have spoilt its outputs";
+    run->is_retry = retry;
     if (request_is_abandoned(&run->request)) {
-        request_fail_late(&run->request);
+        fail_late(run);
         return;
     }
     executor_submit(run->executor, &run->job, retry);
-    request_watch_job(&run->request, run->executor, &run->job);
+    if (run->phase == RUN_EXECUTING)
+        watch_job(run);
 }
 
 static void fall_back(struct run *run, const char *reason, const char *detail, const char *denial)
@@ -178,6 +241,15 @@ static void finished(struct job *job, const struct job_result *result)
 {
     struct run *run = CONTAINER_OF(job, struct run, job);
 
+    if (run->phase == RUN_RESTORING) {
+        if (result->error.code == ERR_UNSETTLED)
+            run->failure = result->error;
+        if (result->end == JOB_DONE)
+            request_fail(&run->request, &run->failure);
+        else
+            fail(run, result->end != JOB_LOST);
+        return;
+    }
     if (run->audited)
         count_audit(run, result);
     if (result->end == JOB_DONE) {
@@ -187,15 +259,17 @@ static void finished(struct job *job, const struct job_result *result)
         return;
     }
 
-    struct error err = result->error;
-    bool again = run->attempt ? override_failed(run, result) : reference_failed(run, result, &err);
+    run->failure = result->error;
+
+    bool again =
+        run->attempt ? override_failed(run, result) : reference_failed(run, result, &run->failure);
     run->attempt = NULL;
     if (again)
         submit(run, true);
-    else if (err.code == ERR_TIMEOUT)
-        request_fail_late(&run->request);
+    else if (run->failure.code == ERR_TIMEOUT)
+        fail_late(run);
     else
-        request_fail(&run->request, &err);
+        fail(run, result->end != JOB_LOST);
 }
 
 /* Until when the request should wait for something better to serve it. 0 if it should not. */
@@ -225,8 +299,8 @@ static void resume(struct request *request)
     if (run->phase == RUN_DECIDING)
         wait_or_submit(run);
     else if (run->phase == RUN_EXECUTING)
-        request_watch_job(request, run->executor, &run->job);
-    else
+        watch_job(run);
+    else if (run->phase == RUN_TELLING)
         tell(run);
 }
 
@@ -258,6 +332,7 @@ int run_begin(struct incoming *in, struct error *err)
                             .prepare = prepare,
                             .finished = finished,
                             .backup_bytes = backup_bytes(decoded.call.op, &decoded.call.problem)};
+    run->request.delays_shutdown = run->job.backup_bytes != 0;
     run->decoded = decoded;
     run->entry = entry_get(dispatcher, &decoded.call, decoded.device);
     run->executor = &dispatcher->executors[decoded.device->index];

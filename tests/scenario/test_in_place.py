@@ -1,14 +1,18 @@
 """Outputs that are written over their inputs: what is allowed, and what a failure leaves."""
 
 import json
+import os
+import resource
 import shutil
+import signal
+import socket
 import subprocess
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from harness import FAULTY, MAGIC, both_backends
+from harness import FAULTY, MAGIC, both_backends, wait_until
 from harness.leases import Holder, route
 from harness.rms_norm import RmsNorm, exact
 from harness.tensor import TOLERANCE, assert_close
@@ -67,6 +71,64 @@ def test_the_reference_starts_from_the_original_inputs(
     assert verdict(call.run()) == ("reference", reason)
     apart = RmsNorm(client, (8, 64), "bf16", **options)
     assert verdict(apart.run(wait=True)) == ("mine", "")
+
+
+class HangingCall:
+    """A call in place, whose kernel has written over both inputs and now hangs."""
+
+    def __init__(self, make_daemon, ovctl, backend, launch_timeout, memory="device", timeout=None):
+        self.daemon = make_daemon(use=["mine"], allow_slower=True, launch_timeout=launch_timeout)
+        self.daemon.overrides.append(failing_starter(ovctl, backend, FAILURES["launch_timeout"]))
+        self.client = self.daemon.start().connect(watch=True)
+        options = {"bias": "f32", "residual": True, "views": {"x": {"strides": (96, 1)}}}
+        self.call = RmsNorm(self.client, (8, 64), memory=memory, in_place="yes", **options)
+        assert verdict(self.call.run(wait=True)) == ("mine", "")
+        self.call.bias.store([MAGIC, *self.call.bias.values()[1:]])
+        self.id = self.call.send(timeout=timeout)
+        if memory == "device":
+            wait_until(lambda: not self.inputs_are_intact(), "the kernel to write")
+
+    def inputs_are_intact(self):
+        return all(tensor.untouched() for tensor in self.call.inputs)
+
+
+@both_backends
+@pytest.mark.parametrize("memory", ["device", "memfd"])
+def test_inputs_are_put_back_when_the_deadline_forbids_a_retry(make_daemon, ovctl, backend, memory):
+    hung = HangingCall(make_daemon, ovctl, backend, "1s", memory, timeout=0.9)
+    with pytest.raises(WireError, match=r"ERROR_TIMEOUT.*after a failure$"):
+        hung.client.result(hung.id)
+    assert hung.inputs_are_intact()
+    assert hung.call.rstd.gaps_untouched()
+    assert verdict(hung.call.run()) == ("reference", "launch_timeout")
+
+
+@both_backends
+def test_inputs_are_put_back_for_a_client_that_has_hung_up(make_daemon, ovctl, backend):
+    hung = HangingCall(make_daemon, ovctl, backend, "1s")
+    hung.client.socket.shutdown(socket.SHUT_WR)
+    hung.client.until_settled()
+    assert hung.inputs_are_intact()
+
+
+@both_backends
+def test_inputs_are_put_back_at_shutdown(make_daemon, ovctl, backend):
+    hung = HangingCall(make_daemon, ovctl, backend, "1m")
+    hung.daemon.stop()
+    assert hung.inputs_are_intact()
+    assert not hung.daemon.start().connect().denials()
+
+
+def test_inputs_are_put_back_when_no_executor_can_start(make_daemon, ovctl):
+    hung = HangingCall(make_daemon, ovctl, "host", "1m")
+    pid, executor = hung.daemon.pid, hung.daemon.child("ovd-executor")
+    limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    os.kill(executor.pid, signal.SIGKILL)
+    with pytest.raises(WireError, match="is unusable"):
+        hung.client.result(hung.id)
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+    assert hung.inputs_are_intact()
 
 
 def test_a_kernel_that_reads_what_it_wrote_is_denied_only_in_place(make_daemon, ovctl):

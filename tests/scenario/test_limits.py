@@ -85,14 +85,13 @@ def test_silent_connection_is_closed_and_an_idle_client_is_not(daemon, client):
 def test_daemon_out_of_descriptors_recovers(daemon, client):
     call = RmsNorm(client, (4, 64))
     call.run(wait=True)
-    room = daemon.descriptor_count() + 20
-    resource.prlimit(daemon.pid, resource.RLIMIT_NOFILE, (room, room))
-    crowd = [daemon.connect(hello=False) for _ in range(40)]
-    wait_until(lambda: daemon.descriptor_count() >= room - 1, "the table to fill")
+    limits = resource.prlimit(daemon.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(daemon.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    waiting = daemon.connect(hello=False)
+    wait_until(lambda: "cannot accept a client" in daemon.log(), "the daemon to try")
     call.run()
 
-    for member in crowd:
-        member.close()
-    wait_until(lambda: daemon.descriptor_count() <= room - 20, "the table to empty")
-    assert RmsNorm(daemon.connect(), (4, 64)).run().served_by == daemon.shipped
+    resource.prlimit(daemon.pid, resource.RLIMIT_NOFILE, limits)
+    waiting.call(hello={"version": 1})
+    assert RmsNorm(waiting, (4, 64)).run().served_by == daemon.shipped
     assert not client.denials()
