@@ -149,10 +149,13 @@ static void fail(struct run *run, bool has_executor)
 
 static void fail_late(struct run *run)
 {
-    error_format(&run->failure, ERR_TIMEOUT, "%s",
-                 run->is_retry
-                     ? "the deadline passed before the request could run again after a failure"
-                     : REQUEST_TOO_LATE);
+    if (run->is_retry)
+        error_format(&run->failure, ERR_TIMEOUT,
+                     "the deadline passed before the request could run again after a failure, "
+                     "which may have spoilt its outputs%s",
+                     run->job.backup_bytes ? ", apart from those that it updates" : "");
+    else
+        error_format(&run->failure, ERR_TIMEOUT, REQUEST_TOO_LATE);
     fail(run, true);
 }
 

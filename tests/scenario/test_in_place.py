@@ -96,7 +96,7 @@ class HangingCall:
 @pytest.mark.parametrize("memory", ["device", "memfd"])
 def test_inputs_are_put_back_when_the_deadline_forbids_a_retry(make_daemon, ovctl, backend, memory):
     hung = HangingCall(make_daemon, ovctl, backend, "1s", memory, timeout=0.9)
-    with pytest.raises(WireError, match=r"ERROR_TIMEOUT.*after a failure$"):
+    with pytest.raises(WireError, match=r"ERROR_TIMEOUT.*apart from those that it updates$"):
         hung.client.result(hung.id)
     assert hung.inputs_are_intact()
     assert hung.call.rstd.gaps_untouched()
