@@ -146,7 +146,7 @@ Ovd__Override wire_override(const struct override *override)
     message.op = (char *) override->op->name;
     message.backend = (char *)backend_name(override->backend);
     message.priority = override->priority;
-    message.path = text_sanitize(override->path, false);
+    message.path = text_sanitize(override->path, true);
     message.description = override->description;
     message.hash = (char *) override->hash;
     message.shipped = override->shipped;

@@ -13,6 +13,7 @@
 #include "base/array.h"
 #include "base/clock.h"
 #include "daemon/child/channel.h"
+#include "daemon/child/descriptors.h"
 #include "daemon/child/role.h"
 
 /* A timer this late means that the supervisor was frozen, as a cgroup can be with no signal. */
@@ -31,6 +32,7 @@ struct child {
     uint64_t allowed_ms, due_ns;
     unsigned continued_before;
     bool excused, killed, has_replied;
+    bool is_executor;     /* its descriptors have been set aside */
     struct child_end end; /* filled early where we know better than the exit status */
 };
 
@@ -237,15 +239,33 @@ static int spawn(uv_loop_t *loop, struct child *child, const char *role, int soc
     return rc;
 }
 
+static int check_room(const char *role, struct error *err)
+{
+    struct descriptor_shares shares = descriptors_shares();
+    const struct child *child;
+    unsigned count = 0;
+
+    LIST_FOREACH (child, &children, link)
+        count += !child->is_executor;
+    if (count < shares.children)
+        return 0;
+    return error_set(err, ERR_LIMIT,
+                     "cannot start the %s: an RLIMIT_NOFILE of %u allows only %u children", role,
+                     shares.limit, shares.children);
+}
+
 int child_start(uv_loop_t *loop, const char *role, const struct child_events *events, void *owner,
                 struct child **started, struct error *err)
 {
     static const struct channel_events CHANNEL = {
         &ovd__child_reply__descriptor, FRAME_REPLY_LIMIT_BYTES, on_message, on_channel_end};
+    bool is_executor = strcmp(role, "executor") == 0;
     int sockets[2], lifeline[2];
 
     if (shutting_down)
         return error_set(err, ERR_SYSTEM, "the daemon is shutting down");
+    if (!is_executor && check_room(role, err))
+        return ERR_LIMIT;
     signal(SIGCONT, on_continue);
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, sockets))
         return error_set(err, ERR_SYSTEM, "cannot start the %s: %m", role);
@@ -259,6 +279,7 @@ int child_start(uv_loop_t *loop, const char *role, const struct child_events *ev
     struct child *child = alloc_zeroed(1, sizeof *child);
     child->events = events;
     child->owner = owner;
+    child->is_executor = is_executor;
     child->socket = sockets[0];
     child->lifeline = lifeline[1];
     uv_timer_init(loop, &child->timer);

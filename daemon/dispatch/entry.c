@@ -70,6 +70,14 @@ static void evict(struct entry *entry)
     free(entry);
 }
 
+bool entry_evict_unused(struct dispatcher *dispatcher)
+{
+    if (!dispatcher->unused_count)
+        return false;
+    evict(TAILQ_FIRST(&dispatcher->unused));
+    return true;
+}
+
 void entry_release(struct entry *entry)
 {
     if (!entry || --entry->references)

@@ -55,6 +55,9 @@ struct entry *entry_get(struct dispatcher *dispatcher, const struct call *call,
 void entry_hold(struct entry *entry);
 void entry_release(struct entry *entry);
 
+/* Forgets the least recently used entry that nothing holds. False if there is none. */
+bool entry_evict_unused(struct dispatcher *dispatcher);
+
 /* The rule for it, under the policy now in force. */
 struct policy_match entry_match(struct entry *entry);
 

@@ -7,6 +7,7 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
+#include "daemon/child/descriptors.h"
 #include "daemon/compiler/headers.h"
 #include "daemon/dispatch/entry.h"
 #include "daemon/store/cache.h"
@@ -86,10 +87,30 @@ void variant_release(struct variant *variant)
     free(variant);
 }
 
+/* Code takes a descriptor, so the shapes that were used longest ago give theirs up. */
+static bool make_room(struct variant *variant)
+{
+    struct descriptor_shares shares = descriptors_shares();
+    struct failure failure;
+
+    while (loan_code_count() >= shares.code) {
+        if (entry_evict_unused(variant->dispatcher))
+            continue;
+        failure_set(&failure, NULL,
+                    "an RLIMIT_NOFILE of %u allows %u pieces of compiled code, and all are in use",
+                    shares.limit, shares.code);
+        setback_record(&variant->setback, &failure);
+        return false;
+    }
+    variant->setback = (struct setback){0};
+    return true;
+}
+
 /* `code_fd` is negative if there is no code. */
 static void settle(struct variant *variant, int code_fd)
 {
-    bool usable = code_fd >= 0 && footprint_read(code_fd, &variant->footprint);
+    bool usable =
+        code_fd >= 0 && footprint_read(code_fd, &variant->footprint) && make_room(variant);
 
     variant->state = usable ? VARIANT_READY : VARIANT_ABSENT;
     variant->used_ns = clock_now_ns();
@@ -193,7 +214,8 @@ static void on_compiled(void *context, const struct compile_result *result)
                  variant->recipe.override->name, result->elapsed_ms);
         variant->setback = (struct setback){0};
         settle(variant, result->code_fd);
-        start_transfer(variant, write_cache, on_cache_written);
+        if (variant->state == VARIANT_READY)
+            start_transfer(variant, write_cache, on_cache_written);
     }
     entry_release(variant->asker);
     variant_release(variant);

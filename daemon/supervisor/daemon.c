@@ -10,6 +10,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "daemon/child/child.h"
+#include "daemon/child/descriptors.h"
 #include "daemon/event.h"
 #include "daemon/installed.h"
 #include "daemon/supervisor/request.h"
@@ -182,6 +183,12 @@ static void on_patience_gone(uv_timer_t *timer)
     log_error("leaving behind a child that has outlived SIGKILL");
 }
 
+static void on_restores_overdue(uv_timer_t *timer)
+{
+    (void)timer;
+    log_error("giving up on putting back the outputs of an interrupted call");
+}
+
 static void stop(struct daemon *daemon)
 {
     static uv_timer_t patience;
@@ -191,8 +198,11 @@ static void stop(struct daemon *daemon)
     listener_stop(&daemon->listener);
     http_stop(&daemon->http);
     client_drop_all(daemon);
-    child_kill_all();
     uv_timer_init(loop, &patience);
+    uv_timer_start(&patience, on_restores_overdue, SHUTDOWN_TIMEOUT_MS, 0);
+    while (request_any_delays_shutdown(daemon) && uv_is_active((uv_handle_t *)&patience))
+        uv_run(loop, UV_RUN_ONCE);
+    child_kill_all();
     uv_timer_start(&patience, on_patience_gone, SHUTDOWN_TIMEOUT_MS, 0);
     while (child_any_alive() && uv_is_active((uv_handle_t *)&patience))
         uv_run(loop, UV_RUN_ONCE);
@@ -215,6 +225,7 @@ int daemon_run(const struct options *options, struct error *err)
 
     int rc = start(&daemon, options, err);
     if (!rc) {
+        descriptors_count_fixed(daemon.dispatcher.machine.device_count);
         journal_begin(&daemon.journal);
         announce(&daemon);
         eviction_start(&daemon.dispatcher);

@@ -140,7 +140,9 @@ int status_report(struct incoming *in, struct error *err)
     status.driver = is_cuda ? dispatcher->machine.driver : "";
     status.compiler = is_cuda ? dispatcher->machine.nvrtc.version : dispatcher->machine.cc.version;
     status.socket = text_copy_clean(socket, sizeof socket, daemon->listener.path);
-    status.state = text_copy_clean(state, sizeof state, daemon->state_folder);
+    /* ovctl opens this folder, so a newline in its name must stay. */
+    text_copy(state, sizeof state, daemon->state_folder);
+    status.state = text_sanitize(state, true);
     status.policy = report_policy(dispatcher, &policy);
     status.n_devices = list_devices(in->client->daemon, &devices);
     status.devices = devices.list;
