@@ -1,15 +1,12 @@
 /*
  * The memory that a client with leases shares with the daemon, so that a leased call needs no
- * message. Both layouts are part of the wire protocol, in the machine's byte order.
+ * message. Its layout is part of the wire protocol, in the machine's byte order.
  */
 #pragma once
 
 #include <stdatomic.h>
 #include <stddef.h>
 #include <stdint.h>
-
-/* The file beside the socket, with this after its name, holds one _Atomic uint64_t. */
-#define GENERATION_SUFFIX ".generation"
 
 #define LEDGER_MAX_RECORDS 4096
 
@@ -34,7 +31,8 @@ struct ledger_record {
 /*
  * The client writes it and the daemon reads it, trusting nothing. When the connection ends, the
  * daemon takes as reported each record with a `fault` and, if `token` is still that of the
- * connection, each one that is `running`: the client has then died inside that kernel.
+ * connection, each one that is `running`: the client has then died inside that kernel. That is not
+ * reported if the process is known to have ended for another reason than a fault.
  */
 struct ledger {
     _Atomic uint64_t token; /* the client clears it before it hangs up */

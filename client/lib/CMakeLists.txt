@@ -4,10 +4,10 @@ add_library(
   ovd_client STATIC
   argument.c buffer.c client.c connection.c control.c dial.c exchange.c fork.c gpu.c mapping.c
   reply.c run.c task.c watch.c
-  lease/addresses.c lease/ask.c lease/cache.c lease/decode.c lease/dispatch.c lease/faults.c
-  lease/form.c lease/holdings.c lease/isolated.c lease/lease.c lease/lessee.c lease/modules.c
-  lease/obtain.c lease/pins.c lease/presence.c lease/site_cuda.c lease/site_host.c lease/step.c
-  lease/verdicts.c)
+  lease/addresses.c lease/ask.c lease/cache.c lease/decode.c lease/dispatch.c lease/fault_log.c
+  lease/faults.c lease/form.c lease/holdings.c lease/isolated.c lease/lease.c lease/lessee.c
+  lease/modules.c lease/obtain.c lease/pins.c lease/presence.c lease/site_cuda.c
+  lease/site_host.c lease/step.c lease/verdicts.c)
 target_include_directories(ovd_client PUBLIC .)
 target_link_libraries(ovd_client PUBLIC ovd_proto ovd_kernels Threads::Threads)
 

@@ -324,7 +324,8 @@ OVD_API size_t ovd_list_choices(ovd_client *client, char *text, size_t size);
 /*
  * Call this when CUDA has given you an error, or before you exit. If a context has met a fault, the
  * leases that ran in it are reported, so that the restarted job runs them isolated. *count, unless
- * it is NULL, gets their number. Not while a graph is being captured.
+ * it is NULL, gets their number. With no daemon, the report is left for the next one. Not while a
+ * graph is being captured.
  */
 OVD_API int ovd_report_faults(ovd_client *client, int timeout_ms, size_t *count);
 

@@ -27,6 +27,8 @@ static const Ovd__Reply__BodyCase ANSWERS[] = {
     ANSWER(WARM, EXPLANATION),
     ANSWER(IMPORT_ENTRIES, IMPORTED),
     ANSWER(CHECK_LEASE, LEASE_CHECKED),
+    ANSWER(OPEN_GENERATION_PAGE, OPENED),
+    ANSWER(OPEN_FAULT_FILE, OPENED),
 };
 
 int reply_error(const Ovd__Error *error, struct error *err)
@@ -55,5 +57,6 @@ bool reply_may_carry_fd(const Ovd__Reply *reply)
 {
     return reply->body_case == OVD__REPLY__BODY_BUFFER ||
            reply->body_case == OVD__REPLY__BODY_ENROLLED ||
+           reply->body_case == OVD__REPLY__BODY_OPENED ||
            reply->body_case == OVD__REPLY__BODY_LEASE;
 }

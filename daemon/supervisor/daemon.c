@@ -169,8 +169,7 @@ static int start(struct daemon *daemon, const struct options *options, struct er
     activity_init(&daemon->activity);
     dispatcher->eviction.limit_bytes = options->cache_limit_bytes;
     catch_signals(daemon);
-    if (generation_open(&dispatcher->generation, daemon->listener.path, daemon->listener.group))
-        log_error("%s", dispatcher->generation.problem.message);
+    upkeep_generation(daemon, &(struct error){0});
     if (http_start(daemon, err))
         return err->code;
     return listener_start(&daemon->listener, dispatcher->loop, err);
@@ -188,9 +187,13 @@ static void stop(struct daemon *daemon)
     uv_loop_t *loop = daemon->dispatcher.loop;
 
     daemon->stopping = true;
+    upkeep_stop(daemon);
     listener_stop(&daemon->listener);
     http_stop(&daemon->http);
     client_drop_all(daemon);
+    deaths_settle(daemon);
+    fault_files_stop(daemon);
+    generation_close(&daemon->dispatcher.generation);
     child_kill_all();
     uv_timer_init(loop, &patience);
     uv_timer_start(&patience, on_patience_gone, SHUTDOWN_TIMEOUT_MS, 0);
@@ -217,6 +220,9 @@ int daemon_run(const struct options *options, struct error *err)
     if (!rc) {
         journal_begin(&daemon.journal);
         announce(&daemon);
+        upkeep_start(&daemon);
+        deaths_start(&daemon);
+        fault_files_start(&daemon);
         eviction_start(&daemon.dispatcher);
         uv_run(daemon.dispatcher.loop, UV_RUN_DEFAULT);
         journal_end();

@@ -7,9 +7,12 @@
 #include "daemon/dispatch/dispatcher.h"
 #include "daemon/store/journal.h"
 #include "daemon/supervisor/activity.h"
+#include "daemon/supervisor/death.h"
+#include "daemon/supervisor/fault_files.h"
 #include "daemon/supervisor/http.h"
 #include "daemon/supervisor/listener.h"
 #include "daemon/supervisor/options.h"
+#include "daemon/supervisor/upkeep.h"
 
 #define DAEMON_STORES 5
 
@@ -17,6 +20,7 @@ struct daemon {
     const struct options *options;
     struct dispatcher dispatcher;
     struct listener listener;
+    struct upkeep upkeep;
     struct http http;
     struct journal journal;
     struct activity activity;
@@ -29,6 +33,8 @@ struct daemon {
     bool reading_command;
     unsigned client_count, buffer_count;
     TAILQ_HEAD(, request) requests;
+    struct deaths deaths;
+    struct fault_files fault_files;
 
     uv_signal_t signals[3];
     bool stopping;

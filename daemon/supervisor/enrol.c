@@ -1,4 +1,6 @@
-/* Enrolling for leases: a client's ledger in exchange for the generation file. */
+/* Enrolling for leases: a client's ledger in exchange for the files that it needs. */
+#include <unistd.h>
+
 #include "daemon/supervisor/command.h"
 #include "daemon/supervisor/harvest.h"
 
@@ -6,19 +8,21 @@
 static void resume(struct request *request)
 {
     const struct client *client = request->client;
+    const struct generation *generation = &client->daemon->dispatcher.generation;
     Ovd__Empty enrolled = OVD__EMPTY__INIT;
 
-    if (!command_awaited(request, client))
-        request_reply(request, REPLY(ENROLLED, enrolled, &enrolled),
-                      client->daemon->dispatcher.generation.reader);
+    if (command_awaited(request, client))
+        return;
+    if (generation->file)
+        request_reply(request, REPLY(ENROLLED, enrolled, &enrolled), generation->reader);
+    else
+        request_fail(request, &(struct error){ERR_SYSTEM, "the daemon has lost its socket"});
 }
 
 int enrol_begin(struct incoming *in, struct error *err)
 {
     static const struct request_kind KIND = {sizeof(struct request), resume};
     struct client *client = in->client;
-    const struct listener *listener = &client->daemon->listener;
-    struct generation *generation = &client->daemon->dispatcher.generation;
 
     if (client->token)
         return error_set(err, ERR_INVALID, "a client may enrol only once on a connection");
@@ -26,13 +30,47 @@ int enrol_begin(struct incoming *in, struct error *err)
         return error_set(err, ERR_INVALID, "the token must not be 0");
     if (records_check(in->fd, err))
         return err->code;
-    /* The disk may have room by now, if it had none at the start. */
-    if (generation_open(generation, listener->path, listener->group))
-        return error_set(err, ERR_SYSTEM, "%s", generation->problem.message);
+    if (upkeep_generation(client->daemon, err))
+        return err->code;
     client->token = in->message->enrol->token;
     client->ledger = in->fd;
     in->fd = -1;
     harvest_begin(client);
     resume(request_new(in, &KIND));
+    return 0;
+}
+
+static int check_enrolled(const struct client *client, struct error *err)
+{
+    if (client->ledger < 0)
+        return error_set(err, ERR_INVALID, "a client must enrol before it opens a file");
+    return 0;
+}
+
+static void reply_with(const struct incoming *in, int fd)
+{
+    Ovd__Empty opened = OVD__EMPTY__INIT;
+
+    client_reply(in->client, in->message->id, REPLY(OPENED, opened, &opened), fd);
+}
+
+int enrol_open_page(struct incoming *in, struct error *err)
+{
+    if (check_enrolled(in->client, err))
+        return err->code;
+    reply_with(in, in->client->daemon->dispatcher.generation.page);
+    return 0;
+}
+
+int enrol_open_fault_file(struct incoming *in, struct error *err)
+{
+    if (check_enrolled(in->client, err))
+        return err->code;
+
+    int fd = fault_files_create(in->client, err);
+    if (fd < 0)
+        return fd;
+    reply_with(in, fd);
+    close(fd);
     return 0;
 }

@@ -10,6 +10,7 @@
 #include "proto/reason.h"
 
 #define MAX_UNWANTED REGISTRY_MAX_OVERRIDES
+#define PROOF_WAIT_MS 500
 #define RECHECK_PENDING_MS 100
 
 /* Counted from a class's first request, so that its later calls and other ranks add nothing. */
@@ -20,6 +21,7 @@ struct asking {
     struct entry *entry;
     struct preferences preferences;
     bool wait;
+    uint64_t proof_until_ns; /* 0 until it first waits for a proof to be written */
     uint64_t brief_until_ns; /* 0 unless it asked to wait briefly */
     Ovd__Operand operands[OVD_MAX_OPERANDS], *operand_list[OVD_MAX_OPERANDS];
     size_t operand_count;
@@ -157,6 +159,28 @@ static struct route route_for(const struct asking *asking, const struct decision
     return (struct route){ROUTE_DECLINED, "declined"};
 }
 
+/*
+ * The next daemon takes a fault's report only for a class whose proof it finds, so a lease waits
+ * a moment for a new proof to reach the disk. A GPU's caller that will not wait is not held up.
+ */
+static bool awaits_proof(struct asking *asking)
+{
+    const struct dispatcher *dispatcher = asking->entry->dispatcher;
+    struct request *request = &asking->request;
+    uint64_t now_ns = clock_now_ns();
+
+    if (!store_busy_until_ns(dispatcher->proofs) ||
+        (!asking->wait && dispatcher->machine.backend != BACKEND_HOST))
+        return false;
+    if (!asking->proof_until_ns)
+        asking->proof_until_ns =
+            MIN(now_ns + PROOF_WAIT_MS * NS_PER_MS, request_last_call_ns(request));
+    if (now_ns >= asking->proof_until_ns)
+        return false;
+    request_wait(request, asking->proof_until_ns);
+    return true;
+}
+
 /* It decides afresh each time, so that an answer and its generation are of the same moment. */
 static void resume(struct request *request)
 {
@@ -188,6 +212,8 @@ static void resume(struct request *request)
 
     struct route route = route_for(asking, &decision, &outcome);
     if ((*outcome.denial || route.reported) && request_awaits_store(request))
+        return;
+    if (route.kind == ROUTE_LEASED && awaits_proof(asking))
         return;
     lease.route = route.name;
     lease.waiting = patience.for_verdict;

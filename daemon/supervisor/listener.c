@@ -13,10 +13,12 @@
 #include "base/text.h"
 #include "base/units.h"
 #include "daemon/supervisor/lock.h"
+#include "proto/generation.h"
 #include "proto/socket_path.h"
 
 #define NO_GROUP ((gid_t)-1)
 #define PAUSE_MS 200
+#define LOCK_SUFFIX ".lock"
 
 static int find_group(const char *name, gid_t *gid, struct error *err)
 {
@@ -38,14 +40,13 @@ static int share(const struct listener *listener, const char *path, mode_t mode,
 }
 
 /* The permissions of a folder that an operator chose and made are the operator's business. */
-static int prepare_folder(const struct listener *listener, bool is_default, bool in_tmp,
-                          struct error *err)
+static int prepare_folder(const struct listener *listener, struct error *err)
 {
     char *copy = alloc_string(listener->path), *folder = dirname(copy);
-    bool ours = is_default || access(folder, F_OK) != 0;
+    bool ours = listener->is_default || access(folder, F_OK) != 0;
     int rc = file_make_folders(folder, 0700, err);
 
-    if (!rc && in_tmp)
+    if (!rc && listener->in_tmp)
         rc = socket_path_check_folder(listener->path, err);
     if (!rc && ours)
         rc = share(listener, folder, 0750, err);
@@ -86,32 +87,87 @@ static int remove_stale(const struct listener *listener, struct error *err)
     return unlink(listener->path) ? error_set(err, ERR_SYSTEM, "%s: %m", listener->path) : 0;
 }
 
+static bool is_at(const char *path, const struct stat *file)
+{
+    struct stat named;
+
+    return !lstat(path, &named) && named.st_dev == file->st_dev && named.st_ino == file->st_ino;
+}
+
+bool listener_has_socket(const struct listener *listener)
+{
+    return listener->poll && is_at(listener->path, &listener->bound);
+}
+
+bool listener_has_lock(const struct listener *listener)
+{
+    char *path = alloc_format("%s" LOCK_SUFFIX, listener->path);
+    struct stat held;
+    bool has = !fstat(listener->lock, &held) && is_at(path, &held);
+
+    free(path);
+    return has;
+}
+
+static int take_lock(struct listener *listener, struct error *err)
+{
+    char *path = alloc_format("%s" LOCK_SUFFIX, listener->path);
+    int lock = lock_open(path, listener->path, err);
+
+    free(path);
+    if (lock < 0)
+        return lock;
+    if (listener->lock >= 0)
+        close(listener->lock);
+    listener->lock = lock;
+    return 0;
+}
+
 int listener_claim(struct listener *listener, const char *path, const char *group,
                    struct error *err)
 {
-    bool in_tmp = false;
-
-    listener->socket = -1;
+    listener->socket = listener->lock = -1;
     listener->group = NO_GROUP;
     if (!path)
         path = socket_path_from_environment();
     if (path)
         text_copy(listener->path, sizeof listener->path, path);
     else
-        in_tmp = socket_path_of_user(listener->path, sizeof listener->path);
+        listener->in_tmp = socket_path_of_user(listener->path, sizeof listener->path);
+    listener->is_default = !path;
 
-    char *lock = alloc_format("%s.lock", listener->path);
     int rc = socket_path_address(listener->path, &listener->address, err);
     if (!rc && group)
         rc = find_group(group, &listener->group, err);
     if (!rc)
-        rc = prepare_folder(listener, !path, in_tmp, err);
+        rc = prepare_folder(listener, err);
+    if (!rc)
+        rc = socket_folders_record(&listener->folders, &listener->address, err);
     if (!rc && group)
         warn_if_out_of_reach(listener);
     if (!rc)
-        rc = lock_take(lock, listener->path, err);
-    free(lock);
+        rc = take_lock(listener, err);
     return rc ? rc : remove_stale(listener, err);
+}
+
+int listener_reclaim(struct listener *listener, struct error *err)
+{
+    bool had_lock = listener_has_lock(listener);
+
+    if (socket_folders_restore(&listener->folders, &listener->address, err) ||
+        (listener->in_tmp && socket_path_check_folder(listener->path, err)) ||
+        (!had_lock && take_lock(listener, err)))
+        return err->code;
+    if (listener_has_socket(listener))
+        return 0;
+    if (!remove_stale(listener, err))
+        return prepare_folder(listener, err);
+    /* The socket may be that of a daemon whose lock was removed, and which will want it back. */
+    if (!had_lock) {
+        close(listener->lock);
+        listener->lock = -1;
+    }
+    return err->code;
 }
 
 static void on_connection(uv_poll_t *poll, int status, int events);
@@ -120,7 +176,7 @@ static void resume(uv_timer_t *pause)
 {
     struct listener *listener = pause->data;
 
-    uv_poll_start(&listener->poll, UV_READABLE, on_connection);
+    uv_poll_start(listener->poll, UV_READABLE, on_connection);
 }
 
 static void on_connection(uv_poll_t *poll, int status, int events)
@@ -139,28 +195,70 @@ static void on_connection(uv_poll_t *poll, int status, int events)
     }
 }
 
+static void free_poll(uv_handle_t *poll)
+{
+    free(poll);
+}
+
+static void close_socket(struct listener *listener)
+{
+    uv_close((uv_handle_t *)listener->poll, free_poll);
+    close(listener->socket);
+    listener->poll = NULL;
+    listener->socket = -1;
+}
+
+/* bind gives the file the socket's own mode, so it is never open to anyone else. */
+static int bind_socket(const struct listener *listener, int fd, struct stat *file,
+                       struct error *err)
+{
+    if (fd < 0 || fchmod(fd, 0600) || bind(fd, &listener->address, sizeof listener->address) ||
+        lstat(listener->path, file))
+        return error_set(err, ERR_SYSTEM, "cannot listen on %s: %m", listener->path);
+    if (share(listener, listener->path, 0660, err))
+        return err->code;
+    if (listen(fd, SOMAXCONN))
+        return error_set(err, ERR_SYSTEM, "cannot listen on %s: %m", listener->path);
+    return 0;
+}
+
 int listener_start(struct listener *listener, uv_loop_t *loop, struct error *err)
 {
     int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    uv_poll_t *poll = alloc_zeroed(1, sizeof *poll);
+    struct stat file = {0};
+    int rc = bind_socket(listener, fd, &file, err);
 
-    /* bind gives the file the socket's own mode, so it is never open to anyone else. */
-    if (fd < 0 || fchmod(fd, 0600) || bind(fd, &listener->address, sizeof listener->address) ||
-        listen(fd, SOMAXCONN) || uv_poll_init(loop, &listener->poll, fd))
-        return error_set(err, ERR_SYSTEM, "cannot listen on %s: %m", listener->path);
+    if (!rc && uv_poll_init(loop, poll, fd))
+        rc = error_set(err, ERR_SYSTEM, "cannot poll %s", listener->path);
+    if (rc) {
+        if (is_at(listener->path, &file))
+            unlink(listener->path);
+        if (fd >= 0)
+            close(fd);
+        free(poll);
+        return rc;
+    }
+    if (listener->poll)
+        close_socket(listener);
+    else
+        uv_timer_init(loop, &listener->pause);
     listener->socket = fd;
-    uv_timer_init(loop, &listener->pause);
-    listener->poll.data = listener->pause.data = listener;
-    resume(&listener->pause);
-    return share(listener, listener->path, 0660, err);
+    listener->bound = file;
+    listener->poll = poll;
+    poll->data = listener->pause.data = listener;
+    /* The loop's clock is rounded down to a millisecond, and may lag by another. */
+    uv_update_time(loop);
+    uv_timer_start(&listener->pause, resume, GENERATION_HANDOVER_MS + 2, 0);
+    return 0;
 }
 
 void listener_stop(struct listener *listener)
 {
-    if (listener->socket < 0)
+    if (!listener->poll)
         return;
-    unlink(listener->path);
-    uv_close((uv_handle_t *)&listener->poll, NULL);
+    if (listener_has_socket(listener))
+        unlink(listener->path);
     uv_close((uv_handle_t *)&listener->pause, NULL);
-    close(listener->socket);
-    listener->socket = -1;
+    close_socket(listener);
 }

@@ -27,8 +27,8 @@ endforeach()
 
 add_library(lease_fixture STATIC gemm.c norm.c operator.c place.c)
 target_link_libraries(lease_fixture PUBLIC client_fixture ovd_cuda_driver)
-foreach(name absence arguments backward cache fork freeze in_place isolated reference revoking
-             serving steps threads verdicts)
+foreach(name absence arguments backward cache deaths files fork freeze in_place isolated reference
+             revoking serving steps threads verdicts)
   ovd_client_test(lease_${name} lease_fixture)
 endforeach()
 

@@ -12,7 +12,7 @@
 
 #include "base/file.h"
 #include "proto/frame.h"
-#include "proto/ledger.h"
+#include "proto/generation.h"
 #include "proto/socket_path.h"
 
 #define SPIN_LAUNCH_TIMEOUT "3s"
@@ -226,11 +226,11 @@ static bool is_code(int fd)
     return seals > 0 && seals & F_SEAL_WRITE;
 }
 
-/* Sockets, memfds and the generation file, which are all that the library opens on the host. */
+/* Sockets, memfds and two of the daemon's files, which are all that the library opens. */
 static bool is_of_library(const char *target)
 {
     return strncmp(target, "socket:", 7) == 0 || strncmp(target, "/memfd:", 7) == 0 ||
-           strstr(target, GENERATION_SUFFIX);
+           strstr(target, GENERATION_SUFFIX) || strstr(target, ".faults");
 }
 
 int fixture_count_descriptors(bool code)

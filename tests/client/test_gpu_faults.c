@@ -102,6 +102,19 @@ static void test_reports_to_a_new_daemon(void **state)
     assert_int_equal(operator_count_faults(fixture), 1);
 }
 
+static void test_a_report_waits_for_the_next_daemon(void **state)
+{
+    struct fixture *fixture = *state;
+    pid_t victim = start_victim(fixture);
+
+    assert_int_equal(kill(fixture->daemon, SIGKILL), 0);
+    assert_int_equal(waitpid(fixture->daemon, NULL, 0), fixture->daemon);
+    let_report(victim);
+    let_end(victim);
+    fixture_start(fixture);
+    assert_int_equal(operator_count_faults(fixture), 1);
+}
+
 static void test_a_cleared_report_stays_cleared(void **state)
 {
     struct fixture *fixture = *state;
@@ -120,6 +133,7 @@ int main(int argc, char **argv)
     const struct CMUnitTest tests[] = {
         lease_test(test_the_next_process_survives),
         lease_test(test_reports_to_a_new_daemon),
+        lease_test(test_a_report_waits_for_the_next_daemon),
         lease_test(test_a_cleared_report_stays_cleared),
     };
 

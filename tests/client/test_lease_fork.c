@@ -112,10 +112,11 @@ static bool runs_isolated_often(struct norm *norm)
 
 static int descriptors_before;
 
-static bool holds_only_a_ledger_and_runs(struct norm *norm)
+/* A ledger, the generation file and a fault file. */
+static bool holds_only_its_files_and_runs(struct norm *norm)
 {
     norm->job.eps.value *= 2;
-    return fixture_count_descriptors(false) == descriptors_before + 1 &&
+    return fixture_count_descriptors(false) == descriptors_before + 3 &&
            norm_final_route(norm) == OVD_ISOLATED && runs_isolated_often(norm);
 }
 
@@ -128,7 +129,7 @@ static void test_has_staging_buffers_of_its_own(void **state)
     descriptors_before = fixture->descriptors;
     operator_set_policy(fixture, "use: [rms_norm.*], run: isolated");
     prove(fixture, &norm, OVD_ISOLATED, "rms_norm");
-    pid_t child = spawn(holds_only_a_ledger_and_runs, &norm);
+    pid_t child = spawn(holds_only_its_files_and_runs, &norm);
     bool right = runs_isolated_often(&norm);
     assert_int_equal(status_of(child), 0);
     assert_true(right);

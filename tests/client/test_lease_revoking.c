@@ -68,7 +68,6 @@ static void test_a_new_daemons_denial(void **state)
     assert_declined(&norm, "operator");
 }
 
-/* Only this one takes a moment: the library has to notice that there is a new generation file. */
 static void test_a_new_daemons_denial_in_a_new_folder(void **state)
 {
     struct fixture *fixture = *state;
@@ -83,7 +82,6 @@ static void test_a_new_daemons_denial_in_a_new_folder(void **state)
 
     fixture_start(fixture);
     operator_deny(fixture, "rms_norm.*", NULL, 0);
-    eventually(norm_route(&norm) != OVD_LEASED);
     assert_declined(&norm, "operator");
     operator_remove_denials(fixture);
     assert_comes_to_serve(&norm, OVD_LEASED, "rms_norm");

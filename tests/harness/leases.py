@@ -1,13 +1,18 @@
 """The client's half of leases, from protocol.md alone: a ledger, the generation, and asking."""
 
 import mmap
+import os
 import struct
+
+# numpy would load it on first use, which may be as a user who cannot read Python's own files.
+import numpy.random  # noqa: F401
 
 from harness.rms_norm import RmsNorm
 from harness.wire import memfd
 
 HEADER = struct.Struct("=QQ")
 RECORD = struct.Struct("=24s64s72s384sQIIIIII")
+FAULT_ENTRY = struct.Struct("=II24s384s")
 MAX_RECORDS = 4096
 LEDGER_BYTES = HEADER.size + MAX_RECORDS * RECORD.size
 TOKEN = 0x70CE
@@ -41,6 +46,18 @@ class Holder:
             "variant": lease.variant,
         }
         return self.client.call(check_lease=request)
+
+    def open_page(self):
+        self.client.call(open_generation_page={})
+        return self.client.descriptors[-1]
+
+    def open_fault_file(self):
+        self.client.call(open_fault_file={})
+        self.fault_fd = self.client.descriptors[-1]
+
+    def save_fault(self, index, class_id, fault):
+        entry = FAULT_ENTRY.pack(0, fault, class_id, b"")
+        os.pwrite(self.fault_fd, entry, 256 + index * FAULT_ENTRY.size)
 
     def set_header(self, token=TOKEN, count=None):
         HEADER.pack_into(self.ledger, 0, token, self.count if count is None else count)

@@ -1,5 +1,8 @@
 """What a client leaves in its ledger, and the classes that then run isolated for its user."""
 
+import contextlib
+import faulthandler
+import fcntl
 import json
 import os
 import pwd
@@ -18,6 +21,7 @@ from harness.wire import Client, WireError
 
 DIED = "the process died inside the kernel"
 ILLEGAL_ADDRESS = 700
+LINUX = tuple(int(number) for number in re.findall(r"\d+", os.uname().release)[:2])
 
 
 def report(daemon, sizes=(5, 64), **record):
@@ -58,14 +62,44 @@ def test_reported_class_runs_isolated_until_cleared(start_daemon):
     assert not daemon.start().connect().faults()
 
 
-def test_process_that_is_killed_inside_a_kernel(daemon, client):
+def die_inside_a_kernel(daemon, how, uid=None):
+    """Returns the pid of a process that has ended by that signal, and is yet to be reaped."""
     pid = os.fork()
     if not pid:
         try:
+            faulthandler.disable()
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            if uid:
+                os.setgid(uid)
+                os.setuid(uid)
             holder, call = enrolled(daemon)
             holder.record(holder.ask(call, wait=True), running=1)
+            signal.raise_signal(how)
         finally:
-            os.kill(os.getpid(), signal.SIGKILL)
+            os._exit(1)
+    assert os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT).si_status == how
+    return pid
+
+
+@needs_root
+@pytest.mark.skipif(LINUX < (6, 16), reason="Linux does not tell how another user's process ended")
+def test_death_of_a_process_that_the_daemon_may_not_trace(make_daemon):
+    daemon = make_daemon(args=["--group", str(NOBODY)])
+    daemon.wrapper = ["setpriv", "--bounding-set=-sys_ptrace", "--inh-caps=-sys_ptrace"]
+    daemon.folder.chmod(0o755)
+    client = daemon.start().connect()
+    for how, reports in (signal.SIGTERM, 0), (signal.SIGSEGV, 1):
+        pid = die_inside_a_kernel(daemon, how, NOBODY)
+        assert not client.faults()
+        os.waitpid(pid, 0)
+        assert len(client.faults()) == reports
+
+
+def test_process_that_dies_inside_a_kernel(daemon, client):
+    pid = die_inside_a_kernel(daemon, signal.SIGTERM)
+    assert not client.faults()
+    os.waitpid(pid, 0)
+    pid = die_inside_a_kernel(daemon, signal.SIGSEGV)
     os.waitpid(pid, 0)
     (fault,) = client.faults()
     assert (fault.pid, fault.detail, fault.override) == (pid, DIED, daemon.shipped)
@@ -158,6 +192,45 @@ def test_report_binds_and_shows_to_its_own_user(make_daemon):
         report(daemon)
     assert [fault.uid for fault in member.client.faults()] == [NOBODY]
     assert {fault.uid for fault in root.client.faults()} == {0, NOBODY}
+
+
+@needs_root
+def test_fault_file_reports_for_its_own_user_alone(make_daemon):
+    daemon = start_with_group(make_daemon, NOBODY)
+    with acting_as(NOBODY, NOBODY):
+        member, call = enrolled(daemon)
+    lease = member.ask(call, wait=True)
+    member.open_fault_file()
+    with pytest.raises(WireError, match="only one fault file"):
+        member.open_fault_file()
+    daemon.stop()
+    member.save_fault(0, b"f" * 24, ILLEGAL_ADDRESS)
+    member.save_fault(5119, lease.class_id.encode(), ILLEGAL_ADDRESS)
+    notes = daemon.state / "jobs" / "0-1-notes"
+    notes.write_text("a year of notes")
+    member.client.close()
+
+    (fault,) = daemon.start().connect().faults()
+    assert (fault.uid, fault.pid, fault.class_id) == (NOBODY, os.getpid(), lease.class_id)
+    assert "pytest" in fault.command
+    assert list(notes.parent.iterdir()) == [notes]
+
+
+def test_fault_files_are_limited(daemon):
+    """Files count for as long as their clients hold them, so here the test does."""
+    daemon.stop()
+    (daemon.state / "jobs").mkdir()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with contextlib.ExitStack() as files:
+        for pid in range(1024):
+            path = daemon.state / f"jobs/{os.geteuid()}-{pid}-00000000.faults"
+            fcntl.flock(files.enter_context(path.open("w")), fcntl.LOCK_EX)
+        holder, call = enrolled(daemon.start())
+        with pytest.raises(WireError, match=r"ERROR_LIMIT.*1024 fault files"):
+            holder.open_fault_file()
+        assert holder.ask(call, wait=True).route == "leased"
+    wait_until(lambda: len(os.listdir(daemon.state / "jobs")) < 1000, "files to be removed")
+    holder.open_fault_file()
 
 
 @needs_root

@@ -3,8 +3,10 @@
 import contextlib
 import fcntl
 import grp
+import mmap
 import os
 import stat
+import struct
 import subprocess
 from pathlib import Path
 
@@ -97,6 +99,38 @@ def test_clients_can_only_read_it(make_daemon):
     assert stat.S_IMODE(file_of(daemon).stat().st_mode) == 0o640
     daemon.args = []
     assert stat.S_IMODE(file_of(daemon.restart()).stat().st_mode) == 0o600
+
+
+def test_page_is_sealed_and_shows_the_daemons_end(daemon):
+    holder = Holder(daemon.connect())
+    fd = holder.open_page()
+    for attempt in (lambda: os.ftruncate(fd, 0), lambda: os.pwrite(fd, b"0", 0)):
+        with pytest.raises(PermissionError):
+            attempt()
+    page = mmap.mmap(fd, 20, prot=mmap.PROT_READ)
+    holder.client.deny(daemon.shipped)
+    assert struct.unpack("=Q8xI", page) == (holder.generation, daemon.pid)
+    daemon.kill()
+    assert struct.unpack("=Q8xI", page) == (holder.generation, 1 << 30)
+
+
+@pytest.mark.parametrize("contents", [b"", b"abc", b"something else"])
+def test_damaged_file_is_written_again(daemon, contents):
+    holder = Holder(daemon.connect())
+    before = holder.generation
+    file_of(daemon).write_bytes(contents)
+    holder.client.deny(daemon.shipped)
+    number = os.pread(holder.open_page(), 8, 0)
+    wait_until(lambda: file_of(daemon).read_bytes()[:8] == number, "the file to be written")
+    assert holder.generation != before
+
+
+def test_stop_voids_a_file_that_the_next_daemon_cannot_find(daemon):
+    holder = Holder(daemon.connect())
+    file_of(daemon).unlink()
+    wait_until(file_of(daemon).exists, "a new file")
+    with changes(holder):
+        daemon.stop()
 
 
 def assert_serves_without_leases(daemon, why, mend):

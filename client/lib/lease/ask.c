@@ -34,6 +34,58 @@ static void forget_reply(struct exchange_terms *terms)
     terms->reply_fd = -1;
 }
 
+/* *fd is negative if the daemon refuses, which is no failure. */
+static int open_file(struct task *task, struct connection *connection, Ovd__Request__BodyCase which,
+                     int *fd)
+{
+    Ovd__Empty empty = OVD__EMPTY__INIT;
+    Ovd__Request request = OVD__REQUEST__INIT;
+    struct exchange_terms terms = {.request = &request, .request_fd = -1};
+
+    request.body_case = which;
+    if (which == OVD__REQUEST__BODY_OPEN_FAULT_FILE)
+        request.open_fault_file = &empty;
+    else
+        request.open_generation_page = &empty;
+
+    int rc = exchange_perform(task, connection, &terms);
+    *fd = terms.reply_fd;
+    frame_free(terms.reply);
+    return rc == ERR_UNSUPPORTED || rc == ERR_LIMIT || rc == ERR_SYSTEM ? 0 : rc;
+}
+
+/* Takes `file`, the generation file. */
+static int watch_generation(struct task *task, struct connection *connection, int file)
+{
+    ovd_client *client = task->client;
+    int page;
+
+    task->err.code = 0;
+
+    int rc = open_file(task, connection, OVD__REQUEST__BODY_OPEN_GENERATION_PAGE, &page);
+
+    /* Only a daemon that has no page leaves a client to map the file. */
+    if (!rc && page < 0 && task->err.code != ERR_UNSUPPORTED)
+        rc = task_fail(task, ERR_SYSTEM, "no descriptor of the generation page came");
+    if (!rc)
+        rc = presence_watch(&client->lessee->presence, file, page, &task->err);
+    if (rc && file >= 0)
+        close(file);
+    if (page >= 0)
+        close(page);
+    return rc;
+}
+
+/* Leases do not depend on it: only the reports of faults that no daemon sees. */
+static int open_fault_file(struct task *task, struct connection *connection)
+{
+    int fd, rc = open_file(task, connection, OVD__REQUEST__BODY_OPEN_FAULT_FILE, &fd);
+
+    if (fd >= 0)
+        fault_log_open(&task->client->lessee->fault_log, fd);
+    return rc;
+}
+
 static int enrol(struct task *task, struct connection *connection)
 {
     struct lessee *lessee = task->client->lessee;
@@ -47,9 +99,11 @@ static int enrol(struct task *task, struct connection *connection)
     request.enrol = &message;
 
     int rc = exchange_perform(task, connection, &terms);
+    frame_free(terms.reply);
     if (!rc)
-        rc = presence_watch(&lessee->presence, &task->client->target, terms.reply_fd, &task->err);
-    forget_reply(&terms);
+        rc = watch_generation(task, connection, terms.reply_fd);
+    if (!rc)
+        rc = open_fault_file(task, connection);
     connection->enrolled = !rc;
     /* It may be done only once on a connection, and the daemon may yet act on this try. */
     if (rc)
@@ -65,8 +119,8 @@ int ask_enrol(struct task *task, struct connection *connection, void *unused)
     int rc = holdings->ledger ? 0 : holdings_share(holdings, &task->err);
 
     (void)unused;
-    /* Only a new enrolment brings the generation file. */
-    if (connection->enrolled && !client->lessee->presence.generation)
+    /* Only a new enrolment brings the generation. */
+    if (connection->enrolled && !client->lessee->presence.page)
         connection_retire(connection);
     while (!rc) {
         if (client->current != connection)

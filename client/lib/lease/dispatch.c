@@ -3,6 +3,7 @@
 
 #include "client/lib/argument.h"
 #include "client/lib/lease/addresses.h"
+#include "client/lib/lease/fault_log.h"
 #include "client/lib/lease/isolated.h"
 #include "client/lib/lease/obtain.h"
 #include "client/lib/lease/step.h"
@@ -21,6 +22,7 @@ static int launch(struct task *task, const struct lease *lease, const struct ovd
     struct ledger_record *record = lease->record;
     struct plan_memory memory = {0};
     bool watched = record && kind == &site_host;
+    struct robust_list_head *robust = NULL;
     void *addresses[OVD_MAX_OPERANDS];
 
     if (addresses_gather(task, lease, call, addresses))
@@ -40,12 +42,16 @@ static int launch(struct task *task, const struct lease *lease, const struct ovd
         if (!record->captured && kind->is_capturing(call->stream))
             record->captured = 1;
     }
-    if (watched)
+    if (watched) {
+        robust = fault_log_enter(task->client, record);
         record->running++;
+    }
     int rc = kind->launch(&lease->plan, lease->kernels, &lease->problem, &memory, call->stream,
                           &task->err);
-    if (watched)
+    if (watched) {
         record->running--;
+        fault_log_leave(robust);
+    }
     return rc;
 }
 

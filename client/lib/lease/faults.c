@@ -57,18 +57,40 @@ static void copy_marks(ovd_client *client, ovd_client *courier)
 }
 
 /* Or the client's own end would make again a report that an operator has cleared. */
+static void erase_mark(struct holdings *holdings, size_t index)
+{
+    holdings->ledger->records[index].fault = 0;
+    holdings->reported[index] = true;
+}
+
 static void erase_marks(ovd_client *client, const struct ledger *delivered)
 {
     struct holdings *holdings = &client->lessee->holdings;
 
     pthread_mutex_lock(&client->lock);
     for (size_t i = 0; i < delivered->count; i++) {
-        if (delivered->records[i].fault) {
-            holdings->ledger->records[i].fault = 0;
-            holdings->reported[i] = true;
-        }
+        if (delivered->records[i].fault)
+            erase_mark(holdings, i);
     }
     pthread_mutex_unlock(&client->lock);
+}
+
+/* Leaves them in the fault file, for the next daemon. False if any could not be written. */
+static bool save_marks(ovd_client *client)
+{
+    struct holdings *holdings = &client->lessee->holdings;
+    bool saved = true;
+
+    pthread_mutex_lock(&client->lock);
+    for (size_t i = 0; saved && i < holdings_size(holdings); i++) {
+        if (!holdings->ledger->records[i].fault)
+            continue;
+        saved = fault_log_save(&client->lessee->fault_log, holdings->ledger, i);
+        if (saved)
+            erase_mark(holdings, i);
+    }
+    pthread_mutex_unlock(&client->lock);
+    return saved;
 }
 
 /*
@@ -108,6 +130,8 @@ int ovd_report_faults(ovd_client *client, int timeout_ms, size_t *count)
     size_t marks = rc ? 0 : count_marks(client);
     if (marks)
         rc = deliver(&task);
+    if (marks && rc && save_marks(client))
+        rc = 0;
     if (count)
         *count = marks;
     return task_end(&task, rc);

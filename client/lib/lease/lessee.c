@@ -24,6 +24,7 @@ void lessee_destroy(struct lessee *lessee)
         cache_remove(&lessee->cache, TAILQ_FIRST(&lessee->cache.by_age));
     holdings_clear(&lessee->holdings);
     presence_clear(&lessee->presence);
+    fault_log_clear(&lessee->fault_log);
     free(lessee);
 }
 
@@ -50,6 +51,7 @@ void lessee_inherit(struct lessee *lessee)
         lessee->spares[i] = NULL;
     }
     presence_stop_knocking(&lessee->presence);
+    fault_log_inherit();
     if (!holdings->ledger)
         return;
     if (holdings_share(holdings, &ignored)) {

@@ -3,6 +3,7 @@
 
 #include "client/lib/client.h"
 #include "client/lib/lease/cache.h"
+#include "client/lib/lease/fault_log.h"
 #include "client/lib/lease/holdings.h"
 #include "client/lib/lease/presence.h"
 
@@ -12,6 +13,7 @@ struct lessee {
     struct cache cache;
     struct holdings holdings;
     struct presence presence;
+    struct fault_log fault_log;
     ovd_buffer *spares[LESSEE_SPARE_BUFFERS]; /* for isolated calls, and not in use; or NULL */
 };
 

@@ -1,5 +1,6 @@
 #include "client/lib/lease/presence.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <stdio.h>
 #include <sys/mman.h>
@@ -8,7 +9,6 @@
 
 #include "base/clock.h"
 #include "base/text.h"
-#include "proto/ledger.h"
 
 #define RETRY_MS 100
 #define LOOK_MS 1000
@@ -27,9 +27,11 @@ void presence_stop_knocking(struct presence *presence)
 
 static void forget_generation(struct presence *presence)
 {
-    if (presence->generation)
-        munmap((void *)presence->generation, sizeof *presence->generation);
-    presence->generation = NULL;
+    if (!presence->page)
+        return;
+    munmap((void *)presence->page, sizeof *presence->page);
+    close(presence->file);
+    presence->page = NULL;
 }
 
 void presence_clear(struct presence *presence)
@@ -38,42 +40,78 @@ void presence_clear(struct presence *presence)
     forget_generation(presence);
 }
 
-static ino_t inode_beside(const struct dial_target *target)
+int presence_watch(struct presence *presence, int file, int page, struct error *err)
 {
-    char path[sizeof target->address.sun_path + sizeof GENERATION_SUFFIX];
-    struct stat info;
+    /* The file reads as a page whose daemon has gone. */
+    void *memory =
+        mmap(NULL, sizeof *presence->page, PROT_READ, MAP_SHARED, page < 0 ? file : page, 0);
 
-    snprintf(path, sizeof path, "%s" GENERATION_SUFFIX, target->address.sun_path);
-    return stat(path, &info) ? 0 : info.st_ino;
-}
-
-int presence_watch(struct presence *presence, const struct dial_target *target, int fd,
-                   struct error *err)
-{
-    void *memory = mmap(NULL, sizeof *presence->generation, PROT_READ, MAP_SHARED, fd, 0);
-
-    if (memory == MAP_FAILED)
-        return error_set(err, ERR_SYSTEM, "cannot map the generation file: %m");
+    if (memory == MAP_FAILED || file < 0) {
+        if (memory != MAP_FAILED)
+            munmap(memory, sizeof *presence->page);
+        return error_set(err, ERR_SYSTEM, "cannot map the daemon's generation");
+    }
     forget_generation(presence);
-    presence->generation = memory;
-    presence->inode = inode_beside(target);
+    presence->page = memory;
+    presence->file = file;
     return 0;
 }
 
 static uint64_t read_generation(const struct presence *presence)
 {
-    return presence->generation ? *presence->generation : 0;
+    return presence->page ? presence->page->number : 0;
+}
+
+/* Moves on to the file at `path`, if that is another. False if it cannot be opened. */
+static bool follow_name(struct presence *presence, const char *path, const struct stat *named)
+{
+    struct stat held;
+
+    if (!fstat(presence->file, &held) && named->st_dev == held.st_dev &&
+        named->st_ino == held.st_ino)
+        return true;
+
+    int file = open(path, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
+    if (file < 0)
+        return false;
+    close(presence->file);
+    presence->file = file;
+    return true;
+}
+
+/*
+ * Whether another daemon may have started on the socket. A file that someone has changed cannot
+ * tell, which matters only once the page's daemon is not there to write it again.
+ */
+static bool is_superseded(struct presence *presence, const struct dial_target *target, bool alive)
+{
+    char path[sizeof target->address.sun_path + sizeof GENERATION_SUFFIX];
+    uint64_t before = read_generation(presence), ctime_ns = presence->page->file_ctime_ns, number;
+    struct stat named;
+
+    snprintf(path, sizeof path, "%s" GENERATION_SUFFIX, target->address.sun_path);
+    if (!lstat(path, &named) && S_ISREG(named.st_mode)) {
+        if (!alive && ctime_ns && ctime_ns != generation_ctime_ns(&named))
+            return true;
+        if (!follow_name(presence, path, &named))
+            return true;
+    }
+    if (pread(presence->file, &number, sizeof number, 0) != sizeof number)
+        return !alive;
+    return number != before && number != read_generation(presence);
 }
 
 uint64_t presence_generation(struct presence *presence, const struct dial_target *target,
                              uint64_t now_ns)
 {
-    /* If the socket's folder was removed, a new daemon bumps a new file, and not this one. */
-    if (presence->generation && now_ns >= presence->next_look_ns) {
-        ino_t inode = inode_beside(target);
+    if (!presence->page)
+        return 0;
 
-        presence->next_look_ns = now_ns + LOOK_MS * NS_PER_MS;
-        if (inode && inode != presence->inode)
+    /* A daemon that lives can have a successor only if its socket and its lock were removed. */
+    bool alive = presence->page->owner & FUTEX_TID_MASK;
+    if (now_ns >= presence->last_look_ns + (alive ? LOOK_MS : GENERATION_HANDOVER_MS) * NS_PER_MS) {
+        presence->last_look_ns = now_ns;
+        if (is_superseded(presence, target, alive))
             forget_generation(presence);
     }
     return read_generation(presence);

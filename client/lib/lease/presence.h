@@ -5,6 +5,7 @@
 #include <sys/types.h>
 
 #include "client/lib/dial.h"
+#include "proto/generation.h"
 
 enum presence_state {
     PRESENCE_ANSWERING,
@@ -13,9 +14,9 @@ enum presence_state {
 };
 
 struct presence {
-    const _Atomic uint64_t *generation; /* mapped; NULL if it is not known */
-    ino_t inode;                        /* of the file by that name when it was mapped, or 0 */
-    uint64_t next_look_ns;
+    const struct generation_page *page; /* mapped; NULL if the generation is not known */
+    int file;                           /* the generation file, while there is a page */
+    uint64_t last_look_ns;
 
     enum presence_state state;
     uint64_t next_try_ns, generation_at_loss;
@@ -26,9 +27,11 @@ struct presence {
 void presence_init(struct presence *presence);
 void presence_clear(struct presence *presence);
 
-/* Maps the file that came with an enrolment. The caller keeps `fd`. */
-int presence_watch(struct presence *presence, const struct dial_target *target, int fd,
-                   struct error *err);
+/*
+ * Takes `file`, the generation file, if it succeeds. The caller keeps `page`, which is negative
+ * if the daemon has none.
+ */
+int presence_watch(struct presence *presence, int file, int page, struct error *err);
 
 /* 0 if it is not known. */
 uint64_t presence_generation(struct presence *presence, const struct dial_target *target,
