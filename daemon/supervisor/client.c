@@ -46,6 +46,8 @@ static const struct route {
     [OVD__REQUEST__BODY_CHECK_LEASE] = {lease_check},
     [OVD__REQUEST__BODY_PREVIEW_DENIAL] = {deny_preview, "add a denial", .sees_deaths = true},
     [OVD__REQUEST__BODY_SHOW_POLICY] = {status_show_policy, "read the policy"},
+    [OVD__REQUEST__BODY_OPEN_GENERATION_PAGE] = {enrol_open_page},
+    [OVD__REQUEST__BODY_OPEN_FAULT_FILE] = {enrol_open_fault_file},
 };
 
 bool client_is_privileged(const struct client *client)

@@ -35,6 +35,7 @@ struct problems health_problems(const struct daemon *daemon)
 
     for (size_t i = 0; i < DAEMON_STORES; i++)
         add_problem(&problems, store_problem(daemon->stores[i]));
+    add_problem(&problems, daemon->upkeep.problem.message);
     add_problem(&problems, dispatcher->generation.problem.message);
     add_problem(&problems, dispatcher->cache_problem.message);
     add_problem(&problems, dispatcher->machine.cc.problem);

@@ -8,27 +8,37 @@
 #include "daemon/supervisor/harvest.h"
 #include "proto/frame.h"
 
-/* Only a proven class can have been leased, so a client cannot fill the store with others. */
-static void report(struct client *client, struct ledger_record *record)
+struct reporter report_reporter(const struct client *client)
 {
-    struct dispatcher *dispatcher = &client->daemon->dispatcher;
+    struct reporter reporter = {client->peer.uid, client->peer.pid};
+
+    memcpy(reporter.command, client->command, sizeof reporter.command);
+    return reporter;
+}
+
+/* Only a proven class can have been leased, so a client cannot fill the store with others. */
+void report_add(struct daemon *daemon, const struct reporter *reporter,
+                struct ledger_record *record, const char *death)
+{
+    struct dispatcher *dispatcher = &daemon->dispatcher;
     Ovd__Proof *proof = records_proof(record, dispatcher->proofs);
     Ovd__Fault fault = OVD__FAULT__INIT;
-    char detail[80] = "the process died inside the kernel";
+    char detail[80];
 
     if (!proof)
         return;
+    text_copy(detail, sizeof detail, death);
     if (record->fault)
         snprintf(detail, sizeof detail, "the process met CUDA error %u while it held a lease",
                  (unsigned)record->fault);
-    fault.uid = client->peer.uid;
+    fault.uid = reporter->uid;
     fault.class_id = record->class_id;
     fault.override = proof->override;
     fault.variant = proof->variant;
     fault.shape_class = text_sanitize(record->shape_class, false);
     fault.detail = detail;
-    fault.pid = (uint32_t)client->peer.pid;
-    fault.command = client->command;
+    fault.pid = (uint32_t)reporter->pid;
+    fault.command = (char *)reporter->command;
     fault.created = time(NULL);
     faults_add(&dispatcher->faults, fault);
     frame_free(proof);
@@ -50,12 +60,16 @@ void report_collect(struct client *client)
     /* In this order: a client that is alive may clear its token and then close, at any moment. */
     bool closed = has_closed(client);
     struct records records = records_read(client->ledger);
-    bool died = closed && records.token == client->token;
+    struct reporter reporter = report_reporter(client);
 
     for (size_t i = 0; i < records.count; i++) {
-        if (records.list[i].fault || (died && records.list[i].running))
-            report(client, &records.list[i]);
+        if (records.list[i].fault)
+            report_add(client->daemon, &reporter, &records.list[i], "");
     }
+    if (closed && records.token == client->token)
+        deaths_add(client, &records);
+    else
+        fault_files_release(client->daemon, client->serial);
     harvest_records(client, &records);
     free(records.list);
     close(client->ledger);
@@ -68,6 +82,7 @@ void report_catch_up(struct daemon *daemon)
     struct client *clients[CLIENT_MAX_CLIENTS], *client;
     nfds_t count = 0;
 
+    deaths_settle(daemon);
     LIST_FOREACH (client, &daemon->clients, link) {
         if (client->ledger >= 0 && count < CLIENT_MAX_CLIENTS) {
             sockets[count] = (struct pollfd){client->socket.fd, POLLRDHUP};

@@ -3,6 +3,22 @@
 
 #include "daemon/supervisor/client.h"
 
+#define REPORT_DIED "the process died inside the kernel"
+
+struct ledger_record;
+
+struct reporter {
+    uid_t uid;
+    pid_t pid;
+    char command[CLIENT_COMMAND_BYTES];
+};
+
+struct reporter report_reporter(const struct client *client);
+
+/* Reports a record's class. `death` is the report's detail, unless the record has a `fault`. */
+void report_add(struct daemon *daemon, const struct reporter *reporter,
+                struct ledger_record *record, const char *death);
+
 /* For a connection that is ending, before the client is told anything. It closes the ledger. */
 void report_collect(struct client *client);
 
