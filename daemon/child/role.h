@@ -25,3 +25,4 @@ int role_compiler(void);
 int role_planner(void);
 int role_executor(void);
 int role_trial(void);
+int role_store(void);

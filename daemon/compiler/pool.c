@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "base/units.h"
 #include "daemon/child/child.h"
+#include "daemon/store/scratch.h"
 #include "proto/reason.h"
 
 #define MIN_WIDTH 2
@@ -184,7 +185,7 @@ static int start(struct compile *compile, struct error *err)
     if (rc)
         return rc;
     pool->running += !compile->recipe.planner;
-    compile->folder = alloc_format("%s/%" PRIu64, pool->scratch, compile->started_ns);
+    compile->folder = scratch_path(pool->scratch, compile->started_ns);
     send_job(compile);
     child_watch(compile->child, compile->limits.timeout_ms);
     return 0;

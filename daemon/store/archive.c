@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/log.h"
+#include "daemon/store/state_lock.h"
 
 #define PATIENCE_MS 5000
 
@@ -23,7 +24,8 @@ static void write_files(uv_work_t *work)
     const struct override *override = keeping->override;
     char *folder = alloc_format("%s/%s", keeping->archive->folder, override->hash);
 
-    if (!file_make_folders(folder, 0700, &keeping->error))
+    if (!state_lock_confirm(NULL, &keeping->error) &&
+        !file_make_folders(folder, 0700, &keeping->error))
         override_write(override, folder, &keeping->error);
     free(folder);
 }

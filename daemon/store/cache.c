@@ -2,6 +2,7 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -10,6 +11,9 @@
 #include "base/alloc.h"
 #include "base/file.h"
 #include "daemon/digest.h"
+#include "daemon/store/state_lock.h"
+
+#define FORMAT "ovd cache 1"
 
 /* Nothing is synced: the checksum catches what a crash leaves behind. */
 struct header {
@@ -20,7 +24,7 @@ struct header {
 /* The checksum covers the name too, so an entry cannot pass for another. */
 static struct header header_for(const char *hash, const char *code, size_t size)
 {
-    struct header header = {.format = "ovd cache 1"};
+    struct header header = {.format = FORMAT};
     struct digest digest;
 
     digest_begin(&digest);
@@ -63,6 +67,8 @@ int cache_write(const char *folder, const char *hash, int code_fd, struct error 
 
     if (fstat(code_fd, &info) || info.st_size > CACHE_CODE_LIMIT_BYTES)
         return error_set(err, ERR_LIMIT, "the code of %s is too large to keep", hash);
+    if (state_lock_confirm(NULL, err))
+        return err->code;
 
     size_t size = (size_t)info.st_size;
     char *path = alloc_format("%s/%s", folder, hash);
@@ -105,6 +111,40 @@ static int oldest_first(const void *a, const void *b)
     return (int)(first.tv_nsec - second.tv_nsec);
 }
 
+/* Other programs name files by a hash too, so the name alone does not make one an entry. */
+static bool is_ours(DIR *folder, const char *name, const char *suffix, struct stat *info)
+{
+    char format[sizeof FORMAT];
+
+    if (strspn(name, "0123456789abcdef") != DIGEST_TEXT_BYTES - 1 ||
+        strcmp(name + DIGEST_TEXT_BYTES - 1, suffix) != 0 ||
+        fstatat(dirfd(folder), name, info, AT_SYMLINK_NOFOLLOW) || !S_ISREG(info->st_mode))
+        return false;
+
+    int fd = openat(dirfd(folder), name, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
+    if (fd < 0)
+        return false;
+
+    bool ours = read(fd, format, sizeof format) == sizeof format &&
+                memcmp(format, FORMAT, sizeof format) == 0;
+    close(fd);
+    return ours;
+}
+
+void cache_sweep(const char *folder)
+{
+    DIR *opened = opendir(folder);
+    struct stat info;
+
+    if (!opened)
+        return;
+    for (struct dirent *file; (file = readdir(opened));) {
+        if (is_ours(opened, file->d_name, ".new", &info))
+            unlinkat(dirfd(opened), file->d_name, 0);
+    }
+    closedir(opened);
+}
+
 /* Leaves out what is being written, and anything that is not ours. The caller frees the list. */
 static struct listed *list_entries(DIR *folder, size_t *count)
 {
@@ -114,8 +154,7 @@ static struct listed *list_entries(DIR *folder, size_t *count)
     for (struct dirent *file; (file = readdir(folder));) {
         const char *name = file->d_name;
 
-        if (strspn(name, "0123456789abcdef") != DIGEST_TEXT_BYTES - 1 ||
-            name[DIGEST_TEXT_BYTES - 1] || fstatat(dirfd(folder), name, &info, 0))
+        if (!is_ours(folder, name, "", &info))
             continue;
         list = alloc_resize(list, *count + 1, sizeof *list);
         list[*count] = (struct listed){.used = info.st_mtim, .bytes = (uint64_t)info.st_size};
@@ -126,7 +165,8 @@ static struct listed *list_entries(DIR *folder, size_t *count)
 
 uint64_t cache_trim(const char *folder, uint64_t limit_bytes, unsigned *removed)
 {
-    DIR *opened = opendir(folder);
+    struct error ignored;
+    DIR *opened = state_lock_confirm(NULL, &ignored) ? NULL : opendir(folder);
     uint64_t total_bytes = 0;
     size_t count = 0;
 

@@ -19,5 +19,11 @@ int cache_write(const char *folder, const char *hash, int code_fd, struct error 
 /* Records when an entry was last used, if there is one. Reading and writing count as uses. */
 void cache_touch(const char *folder, const char *hash, struct timespec used);
 
-/* Removes the least recently used until the rest fit. Gives their size, and the number removed. */
+/* Removes the entries that a crash left half written. Only while none is being written. */
+void cache_sweep(const char *folder);
+
+/*
+ * Removes the least recently used until the rest fit. Gives their size, and the number removed.
+ * Files that ovd did not write are neither counted nor removed.
+ */
 uint64_t cache_trim(const char *folder, uint64_t limit_bytes, unsigned *removed);

@@ -1,44 +1,76 @@
 /*
- * Messages of one type on disk, in LMDB. Format 1: the key "~format" holds "1", and every other
- * key is an id, with a message of ovd.proto as its value.
+ * A store's folder on disk. Damage can crash or hang LMDB, so whatever here takes a folder's
+ * descriptor is for the store's child process alone.
+ *
+ * data.mdb is an LMDB database. Its key "~format" holds the format's number as text, and each id
+ * holds a message of ovd.proto. Format 2 adds a checksum after each message, the key "~summary",
+ * and the file data.witness, a copy of the summary that is written after each commit. The witness
+ * shows when data.mdb has gone, or has gone back to an earlier commit.
  */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include <sys/stat.h>
 
 #include "base/error.h"
-#include "ovd.pb-c.h"
+#include "daemon/store/kind.h"
+#include "daemon/store/summary.h"
+#include "daemon/store/table.h"
 
-#define DENIAL_ID_BYTES 17
 #define ID_MIN_PREFIX_DIGITS 4 /* of the start of an id, where it names something to remove */
 
-struct database;
+#define DATABASE_FILE "data.mdb"
+#define DATABASE_WITNESS_FILE "data.witness"
+#define DATABASE_SET_ASIDE_FORMAT "ovd-damaged-%u.mdb"
+#define DATABASE_MAX_SET_ASIDE 3
+#define DATABASE_FORMAT_KEY "~format"
+#define DATABASE_SUMMARY_KEY "~summary"
+#define DATABASE_FORMAT "2"
 
-/* `packed` is NULL for a removal. */
-struct record {
-    char id[DENIAL_ID_BYTES];
-    uint8_t *packed;
-    size_t size;
+/* What the functions below mean by these codes. Their messages leave out the folder's path. */
+#define DATABASE_ABSENT ERR_NOT_FOUND
+#define DATABASE_DAMAGED ERR_INVALID
+#define DATABASE_LATER_FORMAT ERR_VERSION
+#define DATABASE_NO_ROOM ERR_LIMIT
+
+struct file_stamp {
+    uint64_t device, inode, bytes, modified_ns, changed_ns;
+};
+
+/* Changes when anyone writes to, replaces or removes either file. */
+struct database_stamp {
+    struct file_stamp data, witness;
+};
+
+/* How a database was found or left. */
+struct database_state {
+    struct summary summary;
+    struct database_stamp stamp;
+    uint32_t format;
+    uint32_t is_witnessed; /* the witness is whole, and of the latest commit */
+    uint32_t set_aside;    /* the number in the name that a damaged file was given, or 0 */
 };
 
 bool database_is_id(const char *text);
 
+/* `folder` is relative to `parent`, as for openat. */
+struct database_stamp database_stamp(int parent, const char *folder);
+bool database_same_stamp(const struct database_stamp *a, const struct database_stamp *b);
+
+/* False if the witness is missing or damaged. */
+bool database_read_witness(int folder, struct summary *witness);
+
 /*
- * A database of a later format is refused untouched. ERR_LIMIT means that there is none yet, and no
- * room to make one. Read-only, ERR_NOT_FOUND means that there is none.
+ * Checks everything, and changes nothing. `found` gets each record in order of id, and they count
+ * only if the result is 0. With NULL for it, each record is also looked up, as a write would.
  */
-int database_open(const char *folder, bool writable, struct database **opened, struct error *err);
-void database_close(struct database *database);
+typedef void database_reader(const char *id, const void *packed, size_t size);
+int database_read(int folder, const struct store_kind *kind, database_reader *found,
+                  struct database_state *state, struct error *err);
 
-/* Readers never wait. The caller frees the message with frame_free. NULL if there is none. */
-void *database_get(struct database *database, const ProtobufCMessageDescriptor *type,
-                   const char *id);
+/* All or nothing, and synced. The database must be as `state` says, which is then updated. */
+int database_write(int folder, struct record_list changes, uint64_t writer,
+                   struct database_state *state, struct error *err);
 
-/* The first id that is not before `from`. */
-bool database_seek(struct database *database, const char *from, char id[DENIAL_ID_BYTES]);
-
-/* All or nothing, and synced. Blocks, and may run on another thread than the readers. */
-int database_write(struct database *database, const struct record *records, size_t count,
-                   struct error *err);
+/* Puts a new database in place of whatever is there. A crash leaves the old one or the new. */
+int database_replace(int folder, struct record_list records, uint64_t writer, bool set_aside,
+                     struct database_state *state, struct error *err);

@@ -48,7 +48,8 @@ static void on_event(void *context, const char *kind, const char *subject, const
     event.kind = (char *)kind;
     event.subject = text_copy_clean(about, sizeof about, subject);
     event.message = text_copy_clean(message, sizeof message, line);
-    if (++journal->count > JOURNAL_MAX_EVENTS)
+    journal->count++;
+    while (journal->count > JOURNAL_MAX_EVENTS)
         drop_oldest(journal);
     store_put(journal->store, make_id(event.serial, id), &event.base, true);
 }

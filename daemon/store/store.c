@@ -8,112 +8,82 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "daemon/event.h"
+#include "daemon/store/replica.h"
 
-#define WRITE_DELAY_MS 2000 /* for changes that are not urgent, and between retries */
+#define WRITE_DELAY_MS 2000 /* for changes that are not urgent, and between retries and checks */
 #define PATIENCE_MS 5000
+#define MAX_UNWRITTEN_REMOVALS 4096
 
-const struct store_kind store_denials = {"denials", &ovd__denial__descriptor};
-const struct store_kind store_proofs = {"proofs", &ovd__proof__descriptor};
-const struct store_kind store_faults = {"faults", &ovd__fault__descriptor};
-const struct store_kind store_events = {"events", &ovd__event__descriptor};
-const struct store_kind store_shapes = {"shapes", &ovd__known_shape__descriptor};
-
-struct change {
-    struct record record;
-    uint64_t serial;
-};
-
-/* The writing thread sees nothing but this. */
+/* One turn of the writing thread, which sees nothing but this. */
 struct batch {
     uv_work_t work;
-    const char *folder;
-    struct database *database;
-    struct record *records;
-    size_t count;
-    uint64_t serial;
+    struct replica *replica;
+    struct table changes;
+    bool thorough, rewrites;
+    struct record_list all; /* if it rewrites: the store's records, which are not freed meanwhile */
     uint64_t urgent_since_ns;
-    struct error result;
+    int result;
+    struct error error;
+    char news[ERROR_MESSAGE_BYTES];
 };
 
 struct store {
     uv_loop_t *loop;
     uv_timer_t timer;
     const struct store_kind *kind;
-    char *folder, *silent_disk;
-    struct database *database; /* NULL while the disk has no room for one */
-    struct change *changes;    /* not on disk yet, in order of id */
-    size_t change_count;
-    uint64_t serial;
+    struct table records;
+    struct table changes;       /* not on disk yet, and in no batch */
+    struct record_list retired; /* out of `records`, but still in the batch's `all` */
+    bool lost_changes;          /* `changes` is not all that the disk lacks */
+    bool watched, closing;
+    struct replica replica;   /* the batch's, while there is one */
     uint64_t urgent_since_ns; /* the oldest urgent change that is in no batch, or 0 */
     struct batch *batch;
     struct error problem;
+    char *silent_disk;
     void (*written)(void *context);
     void *context;
 };
 
 static void start_batch(struct store *store);
 
-/* The first change whose id is not before `id`. */
-static size_t position_of(const struct store *store, const char *id)
+static void *unpack(const struct store *store, const struct record *record)
 {
-    size_t low = 0, high = store->change_count;
-
-    while (low < high) {
-        size_t middle = low + (high - low) / 2;
-        if (strcmp(store->changes[middle].record.id, id) < 0)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return low;
-}
-
-static bool is_at(const struct store *store, size_t at, const char *id)
-{
-    return at < store->change_count && strcmp(store->changes[at].record.id, id) == 0;
+    return protobuf_c_message_unpack(store->kind->type, NULL, record->size, record->packed);
 }
 
 void *store_get(struct store *store, const char *id)
 {
-    size_t at = position_of(store, id);
+    const struct record *record = table_find(store->records.list, id);
 
-    if (!is_at(store, at, id))
-        return store->database ? database_get(store->database, store->kind->type, id) : NULL;
-
-    const struct record *record = &store->changes[at].record;
-    return record->packed
-               ? protobuf_c_message_unpack(store->kind->type, NULL, record->size, record->packed)
-               : NULL;
+    return record ? unpack(store, record) : NULL;
 }
 
-static bool seek(struct store *store, const char *from, char id[DENIAL_ID_BYTES])
+static size_t position_after(struct record_list list, const char *id)
 {
-    size_t at = position_of(store, from);
-    bool found = store->database && database_seek(store->database, from, id);
+    size_t at = table_seek(list, id);
 
-    if (at == store->change_count || (found && strcmp(id, store->changes[at].record.id) < 0))
-        return found;
-    memcpy(id, store->changes[at].record.id, DENIAL_ID_BYTES);
-    return true;
+    return at + (at < list.count && strcmp(list.records[at]->id, id) == 0);
 }
 
 bool store_next_id(struct store *store, char id[DENIAL_ID_BYTES])
 {
-    char from[DENIAL_ID_BYTES + 1];
+    struct record_list list = store->records.list;
+    size_t at = position_after(list, id);
 
-    /* An id with a space after it sorts between that id and the next. */
-    snprintf(from, sizeof from, "%s ", id);
-    return seek(store, from, id);
+    if (at < list.count)
+        memcpy(id, list.records[at]->id, DENIAL_ID_BYTES);
+    return at < list.count;
 }
 
 void *store_next(struct store *store, const char *prefix, const char *after)
 {
-    char id[DENIAL_ID_BYTES];
+    struct record_list list = store->records.list;
+    size_t at = strcmp(prefix, after) > 0 ? table_seek(list, prefix) : position_after(list, after);
 
-    text_copy(id, sizeof id, after);
-    bool found = strcmp(prefix, id) > 0 ? seek(store, prefix, id) : store_next_id(store, id);
-    for (; found && strncmp(id, prefix, strlen(prefix)) == 0; found = store_next_id(store, id)) {
-        void *message = store_get(store, id);
+    for (; at < list.count && strncmp(list.records[at]->id, prefix, strlen(prefix)) == 0; at++) {
+        void *message = unpack(store, list.records[at]);
         if (message)
             return message;
     }
@@ -122,17 +92,15 @@ void *store_next(struct store *store, const char *prefix, const char *after)
 
 void store_visit(struct store *store, store_visitor *visit, void *context)
 {
-    char id[DENIAL_ID_BYTES] = "";
-
-    while (store_next_id(store, id)) {
-        ProtobufCMessage *message = store_get(store, id);
-        if (!message)
-            continue;
-        uint8_t *packed = alloc_zeroed(protobuf_c_message_get_packed_size(message), 1);
-        visit(context, id, packed, protobuf_c_message_pack(message, packed));
-        free(packed);
-        protobuf_c_message_free_unpacked(message, NULL);
+    for (size_t i = 0; i < store->records.list.count; i++) {
+        const struct record *record = store->records.list.records[i];
+        visit(context, record->id, record->packed, record->size);
     }
+}
+
+static bool has_unwritten(const struct store *store)
+{
+    return store->changes.list.count || store->lost_changes;
 }
 
 static void on_timer(uv_timer_t *timer)
@@ -144,7 +112,8 @@ static void schedule(struct store *store)
 {
     if (store->urgent_since_ns)
         start_batch(store);
-    else if (store->change_count && !uv_is_active((uv_handle_t *)&store->timer))
+    else if ((store->watched || has_unwritten(store)) &&
+             !uv_is_active((uv_handle_t *)&store->timer))
         uv_timer_start(&store->timer, on_timer, WRITE_DELAY_MS, 0);
 }
 
@@ -152,121 +121,148 @@ static void write_batch(uv_work_t *work)
 {
     struct batch *batch = (struct batch *)work;
 
-    if (batch->database || !database_open(batch->folder, true, &batch->database, &batch->result))
-        database_write(batch->database, batch->records, batch->count, &batch->result);
+    batch->result =
+        batch->rewrites
+            ? replica_rewrite(batch->replica, batch->all, batch->news, &batch->error)
+            : replica_update(batch->replica, batch->changes.list, batch->thorough, &batch->error);
 }
 
-static void forget_changes(struct store *store, uint64_t up_to_serial)
+/* Puts a batch's changes back, behind any that have come since. */
+static void return_changes(struct store *store, struct table *changes)
 {
-    size_t kept = 0;
+    struct table later = store->changes;
 
-    for (size_t i = 0; i < store->change_count; i++) {
-        if (store->changes[i].serial > up_to_serial)
-            store->changes[kept++] = store->changes[i];
-        else
-            free(store->changes[i].record.packed);
+    store->changes = *changes;
+    *changes = (struct table){0};
+    for (size_t i = 0; i < later.list.count; i++)
+        free(table_put(&store->changes, later.list.records[i]));
+    later.list.count = 0;
+    table_clear(&later);
+
+    /* While the disk is full, what comes and goes again must not pile up in memory. */
+    if (store->changes.list.count > store->records.list.count + MAX_UNWRITTEN_REMOVALS) {
+        table_clear(&store->changes);
+        store->lost_changes = true;
     }
-    store->change_count = kept;
 }
 
-static bool is_on_disk(const struct store *store, const char *id)
+static void turn_to_rewriting(struct store *store)
 {
-    char found[DENIAL_ID_BYTES];
+    struct record_list list = store->records.list;
+    struct batch *batch = store->batch;
 
-    return store->database && database_seek(store->database, id, found) && strcmp(found, id) == 0;
+    batch->rewrites = true;
+    batch->all =
+        (struct record_list){alloc_zeroed(list.count + 1, sizeof(struct record *)), list.count};
+    for (size_t i = 0; i < list.count; i++)
+        batch->all.records[i] = list.records[i];
 }
 
-/* While the disk is full, what comes and goes again must leave nothing behind in memory. */
-static void forget_needless_removals(struct store *store)
+static void begin_batch(struct store *store)
 {
-    for (size_t i = 0; i < store->change_count; i++) {
-        const struct record *record = &store->changes[i].record;
-        if (!record->packed && !is_on_disk(store, record->id))
-            store->changes[i].serial = 0;
+    store->batch = alloc_zeroed(1, sizeof *store->batch);
+    *store->batch = (struct batch){.work.data = store,
+                                   .replica = &store->replica,
+                                   .changes = store->changes,
+                                   .thorough = store->closing,
+                                   .urgent_since_ns = store->urgent_since_ns};
+    store->changes = (struct table){0};
+    store->urgent_since_ns = 0;
+    uv_timer_stop(&store->timer);
+    if (store->lost_changes)
+        turn_to_rewriting(store);
+}
+
+static void note_result(struct store *store, const struct batch *batch)
+{
+    bool had_problem = store->problem.code;
+
+    store->problem.code = 0;
+    if (batch->result) {
+        error_format(&store->problem, batch->result, "%s are held in memory only: %s",
+                     store->kind->name, batch->error.message);
+        text_sanitize(store->problem.message, false);
     }
-    forget_changes(store, 0);
-}
-
-static void note_problem(struct store *store, const struct error *cause)
-{
-    bool is_new = !store->problem.code;
-
-    error_format(&store->problem, cause->code, "%s are held in memory only: %s", store->kind->name,
-                 cause->message);
-    text_sanitize(store->problem.message, false);
-    if (is_new)
+    if (batch->result && !had_problem)
         log_error("%s", store->problem.message);
+    if (!batch->result && had_problem)
+        log_info("%s are on disk again", store->kind->name);
+}
+
+static void end_batch(struct store *store)
+{
+    struct batch *batch = store->batch;
+    bool wrote = batch->rewrites || batch->changes.list.count;
+
+    store->batch = NULL;
+    note_result(store, batch);
+    if (batch->result)
+        return_changes(store, &batch->changes);
+    else
+        store->lost_changes = false;
+    while (store->retired.count)
+        table_free(&store->records, store->retired.records[--store->retired.count]);
+    /* An event is a change to a store, perhaps to this one. */
+    if (*batch->news)
+        log_event("warning", EVENT_STATE, store->kind->name, "%s", batch->news);
+    table_clear(&batch->changes);
+    free(batch->all.records);
+    free(batch);
+    schedule(store);
+    if (wrote)
+        store->written(store->context);
 }
 
 static void on_batch_written(uv_work_t *work, int status)
 {
     struct store *store = work->data;
-    struct batch *batch = store->batch;
 
     (void)status;
-    store->batch = NULL;
-    store->database = batch->database;
-    if (batch->result.code) {
-        note_problem(store, &batch->result);
-        forget_needless_removals(store);
-        /* With nothing left to write, no later batch would clear it. */
-        if (!store->change_count)
-            store->problem.code = 0;
+    if (store->batch->result == REPLICA_NEEDS_REWRITE) {
+        turn_to_rewriting(store);
+        uv_queue_work(store->loop, work, write_batch, on_batch_written);
     } else {
-        if (store->problem.code)
-            log_info("%s are on disk again", store->kind->name);
-        store->problem.code = 0;
-        forget_changes(store, batch->serial);
+        end_batch(store);
     }
-    for (size_t i = 0; i < batch->count; i++)
-        free(batch->records[i].packed);
-    free(batch->records);
-    free(batch);
-    schedule(store);
-    store->written(store->context);
 }
 
 static void start_batch(struct store *store)
 {
-    if (store->batch || !store->change_count)
+    if (store->batch || !(store->watched || has_unwritten(store)))
         return;
-
-    struct batch *batch = alloc_zeroed(1, sizeof *batch);
-    *batch = (struct batch){.work.data = store,
-                            .folder = store->folder,
-                            .database = store->database,
-                            .records = alloc_zeroed(store->change_count, sizeof *batch->records),
-                            .count = store->change_count,
-                            .serial = store->serial,
-                            .urgent_since_ns = store->urgent_since_ns};
-    for (size_t i = 0; i < batch->count; i++) {
-        struct record *copy = &batch->records[i];
-        *copy = store->changes[i].record;
-        if (copy->packed)
-            copy->packed = memcpy(alloc_zeroed(copy->size, 1), copy->packed, copy->size);
-    }
-    store->batch = batch;
-    store->urgent_since_ns = 0;
-    uv_timer_stop(&store->timer);
-    uv_queue_work(store->loop, &batch->work, write_batch, on_batch_written);
+    begin_batch(store);
+    uv_queue_work(store->loop, &store->batch->work, write_batch, on_batch_written);
 }
 
-/* Takes `packed`. */
-static void change(struct store *store, const char *id, uint8_t *packed, size_t size, bool urgent)
+void store_watch(struct store *store)
 {
-    size_t at = position_of(store, id);
+    store->watched = true;
+    if (store->batch)
+        return;
+    begin_batch(store);
+    write_batch(&store->batch->work);
+    if (store->batch->result == REPLICA_NEEDS_REWRITE) {
+        turn_to_rewriting(store);
+        write_batch(&store->batch->work);
+    }
+    end_batch(store);
+}
+
+/* Takes `change`, and `replaced`, which has left the store's records and may be NULL. */
+static void note_change(struct store *store, struct record *change, struct record *replaced,
+                        bool urgent)
+{
+    struct record_list *retired = &store->retired;
 
     assert(store->loop);
-    if (is_at(store, at, id)) {
-        free(store->changes[at].record.packed);
+    if (replaced && store->batch && table_find(store->batch->all, replaced->id) == replaced) {
+        retired->records =
+            alloc_resize(retired->records, retired->count + 1, sizeof(struct record *));
+        retired->records[retired->count++] = replaced;
     } else {
-        store->changes =
-            alloc_resize(store->changes, store->change_count + 1, sizeof *store->changes);
-        memmove(&store->changes[at + 1], &store->changes[at],
-                (store->change_count++ - at) * sizeof *store->changes);
+        table_free(&store->records, replaced);
     }
-    store->changes[at] = (struct change){{.packed = packed, .size = size}, ++store->serial};
-    text_copy(store->changes[at].record.id, DENIAL_ID_BYTES, id);
+    free(table_put(&store->changes, change));
     if (urgent && !store->urgent_since_ns)
         store->urgent_since_ns = clock_now_ns();
     schedule(store);
@@ -274,14 +270,23 @@ static void change(struct store *store, const char *id, uint8_t *packed, size_t 
 
 void store_put(struct store *store, const char *id, const ProtobufCMessage *message, bool urgent)
 {
-    uint8_t *packed = alloc_zeroed(protobuf_c_message_get_packed_size(message), 1);
+    struct record *record = record_new(id, NULL, protobuf_c_message_get_packed_size(message));
 
-    change(store, id, packed, protobuf_c_message_pack(message, packed), urgent);
+    protobuf_c_message_pack(message, record->packed);
+    struct record *change = record_new(id, record->packed, record->size);
+    note_change(store, change, table_put(&store->records, record), urgent);
 }
 
 void store_remove(struct store *store, const char *id, bool urgent)
 {
-    change(store, id, NULL, 0, urgent);
+    struct record *removed = table_take(&store->records, id);
+
+    if (!removed)
+        return;
+
+    struct record *change = record_new(removed->id, NULL, 0);
+    change->is_removal = true;
+    note_change(store, change, removed, urgent);
 }
 
 static uint64_t oldest_urgent_ns(const struct store *store)
@@ -305,31 +310,38 @@ const char *store_problem(const struct store *store)
     return store->problem.code ? store->problem.message : NULL;
 }
 
+static void release(struct store *store)
+{
+    replica_clear(&store->replica);
+    table_clear(&store->changes);
+    table_clear(&store->records);
+    free(store->retired.records);
+    free(store->silent_disk);
+    free(store);
+}
+
 int store_open(uv_loop_t *loop, const char *state, const struct store_kind *kind,
                void (*written)(void *context), void *context, struct store **opened,
                struct error *err)
 {
-    char *folder = alloc_format("%s/%s", state, kind->name);
-    struct database *database = NULL;
-    int rc = database_open(folder, loop != NULL, &database, err);
-
-    if (rc && rc != ERR_LIMIT) {
-        free(folder);
-        return rc;
-    }
-
     struct store *store = alloc_zeroed(1, sizeof *store);
+
     *store =
         (struct store){.loop = loop,
                        .kind = kind,
-                       .folder = folder,
                        .silent_disk = alloc_format(
                            "%s are held in memory only: the disk is not responding", kind->name),
-                       .database = database,
                        .written = written,
                        .context = context};
-    if (rc)
-        note_problem(store, err);
+    replica_init(&store->replica, state, kind);
+
+    int rc = replica_load(&store->replica, &store->records, err);
+    bool may_start_empty =
+        rc == DATABASE_ABSENT || (kind->rebuildable && rc != DATABASE_LATER_FORMAT);
+    if (rc && !(loop && may_start_empty)) {
+        release(store);
+        return rc;
+    }
     if (loop)
         uv_timer_init(loop, &store->timer);
     store->timer.data = store;
@@ -337,16 +349,9 @@ int store_open(uv_loop_t *loop, const char *state, const struct store_kind *kind
     return 0;
 }
 
-static void release(uv_handle_t *timer)
+static void on_timer_closed(uv_handle_t *timer)
 {
-    struct store *store = timer->data;
-
-    forget_changes(store, UINT64_MAX);
-    database_close(store->database);
-    free(store->changes);
-    free(store->silent_disk);
-    free(store->folder);
-    free(store);
+    release(timer->data);
 }
 
 static void await_batch(struct store *store)
@@ -362,12 +367,13 @@ void store_close(struct store *store)
 
     uv_loop_t *loop = store->loop;
     if (!loop) {
-        release((uv_handle_t *)&store->timer);
+        release(store);
         return;
     }
     await_batch(store);
+    store->closing = true;
     start_batch(store);
     await_batch(store);
-    uv_close((uv_handle_t *)&store->timer, release);
+    uv_close((uv_handle_t *)&store->timer, on_timer_closed);
     uv_run(loop, UV_RUN_NOWAIT);
 }

@@ -1,6 +1,7 @@
 /*
- * Messages by id. A change shows at once and reaches the disk from another thread. One that cannot
- * be written stays in memory, and is tried again.
+ * Messages by id, all held in memory. A change shows at once and reaches the disk from another
+ * thread. One that cannot be written is tried again. After the start, nothing that happens to the
+ * files changes what a store holds.
  */
 #pragma once
 
@@ -8,20 +9,22 @@
 
 #include "daemon/store/database.h"
 
-struct store_kind {
-    const char *name; /* of its folder, within the state folder */
-    const ProtobufCMessageDescriptor *type;
-};
-
-extern const struct store_kind store_denials, store_proofs, store_faults, store_events,
-    store_shapes;
-
 struct store;
 
-/* `written` runs after each attempt to write. With no loop the store is read-only. */
+/*
+ * Changes nothing on disk. `written` runs after each attempt to write. With no loop the store is
+ * read-only, and ERR_NOT_FOUND means that there is none. With one, a rebuildable store that is
+ * damaged opens empty. The program's main() must pass `--role` on to roles_play.
+ */
 int store_open(uv_loop_t *loop, const char *state, const struct store_kind *kind,
                void (*written)(void *context), void *context, struct store **opened,
                struct error *err);
+
+/*
+ * Makes, migrates or repairs the store's files before it returns. From then on they are checked
+ * every few seconds and at the close, and written anew if they are damaged or gone.
+ */
+void store_watch(struct store *store);
 
 /* Runs the loop until a last write has been tried, then frees the store. Accepts NULL. */
 void store_close(struct store *store);
@@ -30,7 +33,7 @@ void store_close(struct store *store);
 void *store_get(struct store *store, const char *id);
 void *store_next(struct store *store, const char *prefix, const char *after);
 
-/* Steps from `id`, or from "", to the next. Its message may turn out to have been removed. */
+/* Steps from `id`, or from "", to the next. */
 bool store_next_id(struct store *store, char id[DENIAL_ID_BYTES]);
 
 /* Gives every message as it is packed, in no set order. `visit` must not use the store. */

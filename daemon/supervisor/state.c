@@ -1,10 +1,12 @@
 #include "daemon/supervisor/state.h"
 
-#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
 
 #include "base/alloc.h"
-#include "base/file.h"
-#include "daemon/supervisor/lock.h"
+#include "daemon/store/cache.h"
+#include "daemon/store/scratch.h"
+#include "daemon/store/state_lock.h"
 
 static void on_store_written(void *dispatcher)
 {
@@ -32,23 +34,40 @@ static int open_stores(struct daemon *daemon, struct error *err)
     return 0;
 }
 
+/* If something that is not a folder has the name tmp, it is the user's, and stays. */
+static char *choose_scratch_folder(const char *state)
+{
+    char *folder = alloc_format("%s/tmp", state);
+    struct stat info;
+
+    if (lstat(folder, &info) == 0 && (stat(folder, &info) || !S_ISDIR(info.st_mode)))
+        folder[strlen(state)] = '\0';
+    return folder;
+}
+
 int state_open(struct daemon *daemon, struct error *err)
 {
     struct dispatcher *dispatcher = &daemon->dispatcher;
-    char *lock = alloc_format("%s/lock", daemon->state_folder);
-    int rc = lock_take(lock, daemon->state_folder, err);
+    int rc = state_lock_take(daemon->state_folder, err);
 
-    daemon->scratch_folder = alloc_format("%s/tmp", daemon->state_folder);
+    daemon->scratch_folder = choose_scratch_folder(daemon->state_folder);
     dispatcher->cache_folder = alloc_format("%s/cache", daemon->state_folder);
     dispatcher->archive =
         (struct archive){dispatcher->loop, alloc_format("%s/" ARCHIVE_FOLDER, daemon->state_folder),
                          on_store_written, dispatcher};
     if (!rc)
         rc = open_stores(daemon, err);
-    if (!rc)
-        file_remove_tree(daemon->scratch_folder);
-    free(lock);
+    if (!rc) {
+        scratch_sweep(daemon->scratch_folder);
+        cache_sweep(dispatcher->cache_folder);
+    }
     return rc;
+}
+
+void state_watch(struct daemon *daemon)
+{
+    for (size_t i = 0; i < DAEMON_STORES; i++)
+        store_watch(daemon->stores[i]);
 }
 
 void state_close(struct daemon *daemon)

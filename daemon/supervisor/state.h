@@ -3,8 +3,11 @@
 
 #include "daemon/supervisor/daemon.h"
 
-/* Locks daemon->state_folder, and opens the stores in it. */
+/* Locks daemon->state_folder, and loads the stores in it, which it leaves as they are. */
 int state_open(struct daemon *daemon, struct error *err);
+
+/* Once the start is certain and events are kept: see store_watch. */
+void state_watch(struct daemon *daemon);
 
 /* Runs the loop until the last writes have been tried. Accepts a state that did not open. */
 void state_close(struct daemon *daemon);

@@ -7,12 +7,12 @@
 #include "base/alloc.h"
 #include "client/lib/control.h"
 #include "daemon/store/denylist.h"
+#include "daemon/store/replica.h"
 #include "daemon/wire.h"
 #include "tests/bench/measure.h"
 
 #define RULE_BYTES 160
 #define AUTOMATIC (HOARD_DENIALS - HOARD_OPERATORS)
-#define BATCH 9990
 #define TIMEOUT_MS 60000
 
 char *hoard_rules(void)
@@ -66,18 +66,16 @@ static char *variant_of(int number, char hash[DIGEST_TEXT_BYTES])
     return hash;
 }
 
-static struct record pack(const struct item *item, const struct failed_class *class,
-                          const char *override)
+static struct record *pack(const struct item *item, const struct failed_class *class,
+                           const char *override)
 {
     Ovd__Denial denial = OVD__DENIAL__INIT;
     Ovd__Settings settings = wire_settings(&policy_builtin_settings);
     char hash[DIGEST_TEXT_BYTES];
     struct wire_shape shape;
     struct wire_call call;
-    struct record record;
 
-    memcpy(record.id, item->id, sizeof record.id);
-    denial.id = record.id;
+    denial.id = (char *)item->id;
     denial.op = (char *)class->call.op->name;
     denial.override = (char *) override;
     denial.n_shape = wire_shape(&shape, &class->shape);
@@ -92,8 +90,9 @@ static struct record pack(const struct item *item, const struct failed_class *cl
     denial.release = OVD_VERSION;
     denial.call = wire_call(&call, class->call.op, &class->call.problem);
     denial.settings = &settings;
-    record.packed = alloc_zeroed(ovd__denial__get_packed_size(&denial), 1);
-    record.size = ovd__denial__pack(&denial, record.packed);
+
+    struct record *record = record_new(item->id, NULL, ovd__denial__get_packed_size(&denial));
+    ovd__denial__pack(&denial, record->packed);
     return record;
 }
 
@@ -102,7 +101,7 @@ static int compare_ids(const void *a, const void *b)
     return strcmp(((const struct item *)a)->id, ((const struct item *)b)->id);
 }
 
-/* In order of id, or each batch would rewrite the whole tree. */
+/* In order of id, in which a table takes them fastest. */
 static struct item *list_items(const struct failed_class classes[2])
 {
     struct item *items = alloc_zeroed(AUTOMATIC, sizeof *items);
@@ -120,33 +119,29 @@ static struct item *list_items(const struct failed_class classes[2])
 
 void hoard_fill(const struct subject *subject, const char *override)
 {
-    static struct record records[BATCH];
     static struct failed_class classes[2];
-    char *folder = alloc_format("%s/%s", subject->folder, store_denials.name);
-    struct database *database;
+    char news[ERROR_MESSAGE_BYTES];
+    struct table records = {0};
+    struct replica replica;
     const struct op *op;
     struct error err;
 
+    replica_init(&replica, subject->folder, &store_denials);
     if (op_find("rms_norm", &op, &err) || shape_example_text(op, "m=16", &classes[0].call, &err) ||
         shape_example_text(op, "m=512", &classes[1].call, &err) ||
-        database_open(folder, true, &database, &err))
+        replica_load(&replica, &records, &err))
         measure_fail(err.message);
     for (int i = 0; i < 2; i++)
         classes[i].shape = shape_of(&classes[i].call);
 
     struct item *items = list_items(classes);
-    _Static_assert(AUTOMATIC % BATCH == 0, "whole batches");
-    for (const struct item *next = items; next < items + AUTOMATIC;) {
-        for (int i = 0; i < BATCH; i++, next++)
-            records[i] = pack(next, &classes[next->number % 2], override);
-        if (database_write(database, records, BATCH, &err))
-            measure_fail(err.message);
-        for (int i = 0; i < BATCH; i++)
-            free(records[i].packed);
-    }
-    database_close(database);
+    for (const struct item *next = items; next < items + AUTOMATIC; next++)
+        table_free(&records, table_put(&records, pack(next, &classes[next->number % 2], override)));
+    if (replica_rewrite(&replica, records.list, news, &err))
+        measure_fail(err.message);
+    replica_clear(&replica);
+    table_clear(&records);
     free(items);
-    free(folder);
 }
 
 uint64_t hoard_chill(const struct subject *subject)

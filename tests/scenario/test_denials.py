@@ -141,12 +141,11 @@ def test_adding_a_denial_again_never_shortens_it(client):
     ]
 
 
-def test_reading_a_restored_store_leaves_no_lock_file(daemon, client):
+def test_reading_a_store_leaves_no_new_file(daemon, client):
     denial = client.deny("rms_norm.host")
     daemon.stop()
-    lock = daemon.state / "denials/lock.mdb"
-    lock.unlink()
+    files = set(daemon.state.rglob("*"))
     assert [d["id"] for d in daemon.ovctl.json("deny", "list", "--state", daemon.state)] == [
         denial.id
     ]
-    assert not lock.exists()
+    assert set(daemon.state.rglob("*")) == files

@@ -17,6 +17,7 @@ from harness.rms_norm import RmsNorm, exact
 
 STORES = {"denials": "Denial", "proofs": "Proof", "faults": "Fault"}
 FORMAT_KEY = "~format"
+CHECKSUM_BYTES = 8
 
 
 @pytest.fixture
@@ -38,7 +39,9 @@ def stored(daemon):
     found = {}
     for name, kind in STORES.items():
         records = database.read(daemon.state / name)
-        assert records.pop(FORMAT_KEY) == b"1"
+        if records.pop(FORMAT_KEY) == b"2":
+            del records["~summary"]
+            records = {key: value[:-CHECKSUM_BYTES] for key, value in records.items()}
         found[name] = [transcript.parse(kind, value) for value in records.values()]
         assert [record.id for record in found[name]] == list(records)
     return found
@@ -133,12 +136,12 @@ def test_state_of_a_later_format_is_refused_untouched(heir, newer):
         files = (path for path in heir.state.rglob("*") if path.is_file())
         return {path: path.read_bytes() for path in files if path.stem != "lock"}
 
-    database.write(heir.state / newer, {FORMAT_KEY: b"2", "a key of format 2": b"\xff\xff"})
+    database.write(heir.state / newer, {FORMAT_KEY: b"3", "a key of format 3": b"\xff\xff"})
     (heir.state / "tmp").mkdir()
     (heir.state / "tmp/kept").write_text("a later release may keep something here")
     before = contents()
     heir.overrides += history.OVERRIDES
-    assert f"{newer} has format 2, from a later release" in heir.refused()
+    assert f"{newer} has format 3, from a later release" in heir.refused()
     assert contents() == before
 
 

@@ -6,6 +6,7 @@
 
 #include "base/file.h"
 #include "base/text.h"
+#include "daemon/roles.h"
 #include "daemon/store/denylist.h"
 #include "example.h"
 #include "proto/reason.h"
@@ -239,13 +240,13 @@ static void test_later_format_is_refused_untouched(void **state)
     store_close(list.store);
     assert_false(mdb_env_create(&env) || mdb_env_open(env, folder, 0, 0600) ||
                  mdb_txn_begin(env, NULL, 0, &txn) || mdb_dbi_open(txn, NULL, 0, &table) ||
-                 mdb_put(txn, table, &(MDB_val){7, "~format"}, &(MDB_val){1, "2"}, 0) ||
+                 mdb_put(txn, table, &(MDB_val){7, "~format"}, &(MDB_val){1, "3"}, 0) ||
                  mdb_txn_commit(txn));
     mdb_env_close(env);
 
     char *before = read_data_file(&size);
     assert_int_equal(open_store(&err), ERR_VERSION);
-    assert_contains(err.message, "format 2");
+    assert_contains(err.message, "format 3");
     char *after = read_data_file(&size_after);
     assert_int_equal(size_after, size);
     assert_memory_equal(after, before, size);
@@ -269,7 +270,7 @@ static void test_store_cut_short_is_refused(void **state)
 
 #define store_test(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
 
-int main(void)
+int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         store_test(test_a_denial_covers_one_class_variant_and_model),
@@ -284,5 +285,7 @@ int main(void)
         store_test(test_store_cut_short_is_refused),
     };
 
-    return sodium_init() < 0 || cmocka_run_group_tests(tests, NULL, NULL);
+    if (sodium_init() < 0)
+        return 1;
+    return argc == 3 ? roles_play(argv[2]) : cmocka_run_group_tests(tests, NULL, NULL);
 }

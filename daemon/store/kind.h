@@ -1,0 +1,18 @@
+/* The stores that a state folder holds. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "ovd.pb-c.h"
+
+struct store_kind {
+    const char *name; /* of its folder, within the state folder */
+    const ProtobufCMessageDescriptor *type;
+    bool rebuildable; /* losing it lets no bad kernel run, so damage need not stop a start */
+};
+
+extern const struct store_kind store_denials, store_proofs, store_faults, store_events,
+    store_shapes;
+
+/* NULL if there is none of that name. */
+const struct store_kind *kind_find(const char *name);

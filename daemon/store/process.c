@@ -1,0 +1,190 @@
+#include "daemon/store/process.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <signal.h>
+#include <spawn.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/array.h"
+#include "base/clock.h"
+#include "daemon/child/role.h"
+
+/* Timeouts are counted, not timed, so that a spell in a frozen cgroup counts as one. */
+#define TIMEOUT_US 500000
+#define MAX_TIMEOUTS 240
+#define MAX_ATTEMPTS 3
+#define IDLE_MS 1000
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static struct process_wire wire;
+static unsigned users; /* for the loop's thread alone */
+static pid_t pid;      /* 0 while there is no child */
+static uint64_t idle_at_ns;
+/* A socket pair and a pipe. They stay open between children, so that there is room for the next. */
+static int descriptors[4] = {-1, -1, -1, -1};
+static bool timed_out;
+
+static bool keep_waiting(unsigned timeouts)
+{
+    siginfo_t stopped = {0};
+
+    waitid(P_PID, (id_t)pid, &stopped, WSTOPPED | WNOHANG);
+    timed_out = timeouts >= MAX_TIMEOUTS;
+    return !stopped.si_pid && !timed_out;
+}
+
+static int spawn(int socket, int lifeline_end)
+{
+    posix_spawn_file_actions_t actions;
+    posix_spawnattr_t attributes;
+
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_adddup2(&actions, socket, ROLE_SOCKET_FD);
+    posix_spawn_file_actions_adddup2(&actions, lifeline_end, ROLE_LIFELINE_FD);
+    posix_spawnattr_init(&attributes);
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
+    int rc = posix_spawn(&pid, "/proc/self/exe", &actions, &attributes,
+                         (char *[]){"ovd", "--role", "store", NULL}, environ);
+    posix_spawnattr_destroy(&attributes);
+    posix_spawn_file_actions_destroy(&actions);
+    return rc;
+}
+
+static void close_descriptors(void)
+{
+    for (size_t i = 0; i < ARRAY_COUNT(descriptors); i++) {
+        if (descriptors[i] >= 0)
+            close(descriptors[i]);
+        descriptors[i] = -1;
+    }
+}
+
+static int start(struct error *err)
+{
+    struct timeval timeout = {.tv_usec = TIMEOUT_US};
+    int *sockets = descriptors, *lifeline = descriptors + 2;
+
+    close_descriptors();
+    errno =
+        socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, sockets) || pipe2(lifeline, O_CLOEXEC)
+            ? errno
+            : spawn(sockets[1], lifeline[0]);
+    if (errno) {
+        pid = 0;
+        return error_set(err, ERR_SYSTEM, "cannot start the store's process: %m");
+    }
+    /* Closes the child's end of the socket, but keeps its number. */
+    dup3(lifeline[0], sockets[1], O_CLOEXEC);
+    setsockopt(sockets[0], SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
+    setsockopt(sockets[0], SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout);
+    wire.socket = sockets[0];
+    wire.keep_waiting = keep_waiting;
+    wire.failed = timed_out = false;
+    return 0;
+}
+
+/* Gives its status. One that is dying already keeps its own. */
+static int end(void)
+{
+    int status = 0;
+
+    kill(pid, SIGKILL);
+    while (waitpid(pid, &status, 0) < 0 && errno == EINTR)
+        continue;
+    pid = 0;
+    return status;
+}
+
+static int explain_end(int status, struct error *err)
+{
+    int signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
+
+    if (signal == SIGBUS)
+        return error_set(err, DATABASE_DAMAGED, "it is cut short, or a page cannot be read");
+    if (signal == SIGVTALRM)
+        return error_set(err, DATABASE_DAMAGED, "it sends LMDB round in a loop");
+    if (signal == SIGSEGV || signal == SIGABRT || signal == SIGFPE)
+        return error_set(err, DATABASE_DAMAGED, "it crashes LMDB, with signal %d", signal);
+    if (timed_out)
+        return error_set(err, ERR_TIMEOUT, "the disk is not responding");
+    if (signal)
+        return error_set(err, ERR_DISCONNECTED, "the store's process died of signal %d", signal);
+    return error_set(err, ERR_DISCONNECTED, "the store's process exited with status %d",
+                     WEXITSTATUS(status));
+}
+
+static int attempt(const struct process_request *request, struct record_list given,
+                   struct table *found, struct database_state *state, struct error *err)
+{
+    struct process_reply reply;
+
+    if (!pid && start(err))
+        return err->code;
+    process_wire_send(&wire, request, sizeof *request);
+    for (size_t i = 0; i < given.count; i++) {
+        const struct record *record = given.records[i];
+        process_wire_send_record(&wire, record->id, record->is_removal, record->packed,
+                                 record->size);
+    }
+    process_wire_end_records(&wire);
+    process_wire_receive_records(&wire, found);
+    process_wire_receive(&wire, &reply, sizeof reply);
+    if (wire.failed || reply.result.code > 0)
+        return explain_end(end(), err);
+    *state = reply.database;
+    if (!reply.result.code)
+        return 0;
+    /* Writing over damaged pages may have spoilt its memory. */
+    if (request->task == PROCESS_WRITE && reply.result.code != DATABASE_NO_ROOM)
+        end();
+    return error_set(err, reply.result.code, "%.*s", ERROR_MESSAGE_BYTES - 1, reply.result.message);
+}
+
+int process_call(const struct process_request *request, struct record_list given,
+                 struct table *found, struct database_state *state, struct error *err)
+{
+    int rc = ERR_DISCONNECTED;
+
+    pthread_mutex_lock(&mutex);
+    /* Someone may have killed the child. No task does harm by being done twice. */
+    for (int i = 0; rc == ERR_DISCONNECTED && i < MAX_ATTEMPTS; i++) {
+        struct table received = {0};
+
+        rc = attempt(request, given, &received, state, err);
+        if (!rc && found)
+            *found = received;
+        else
+            table_clear(&received);
+    }
+    idle_at_ns = clock_after_ms(IDLE_MS);
+    pthread_mutex_unlock(&mutex);
+    return rc;
+}
+
+void process_end_if_idle(void)
+{
+    if (pthread_mutex_trylock(&mutex))
+        return;
+    if (pid && clock_now_ns() >= idle_at_ns)
+        end();
+    pthread_mutex_unlock(&mutex);
+}
+
+void process_retain(void)
+{
+    users++;
+}
+
+void process_release(void)
+{
+    if (--users)
+        return;
+    if (pid)
+        end();
+    close_descriptors();
+}

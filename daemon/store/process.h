@@ -1,0 +1,21 @@
+/*
+ * The store's child, `ovd --role store`, from its parent's side. All stores share one. It is not a
+ * struct child, since it is used where there is no loop, and must outlive the others at a stop.
+ */
+#pragma once
+
+#include "daemon/store/process_wire.h"
+
+/* The child starts whenever it is needed, and ends with the last release at the latest. */
+void process_retain(void);
+void process_release(void);
+
+/* From any thread. */
+void process_end_if_idle(void);
+
+/*
+ * Blocks, and may be called from any thread. Sends `given`, and loads `found`, which may be NULL
+ * for a task that gives no records. A crash of the child counts as DATABASE_DAMAGED.
+ */
+int process_call(const struct process_request *request, struct record_list given,
+                 struct table *found, struct database_state *state, struct error *err);

@@ -1,0 +1,45 @@
+#include "daemon/store/summary.h"
+
+#include <endian.h>
+#include <sodium.h>
+#include <string.h>
+
+#define FIELDS 6
+#define CHECKSUM_KEY "ovd summary, v 2"
+
+uint64_t summary_checksum(const char *id, const void *packed, size_t size)
+{
+    uint64_t checksum;
+
+    crypto_shorthash_siphash24((unsigned char *)&checksum, packed, size, (const unsigned char *)id);
+    return le64toh(checksum);
+}
+
+bool summary_equal(const struct summary *a, const struct summary *b)
+{
+    return memcmp(a, b, sizeof *a) == 0;
+}
+
+void summary_pack(const struct summary *summary, uint8_t packed[SUMMARY_BYTES])
+{
+    uint64_t words[FIELDS + 1] = {htole64(summary->origin), htole64(summary->serial),
+                                  htole64(summary->writer), htole64(summary->transaction),
+                                  htole64(summary->count),  htole64(summary->sum)};
+
+    words[FIELDS] = htole64(summary_checksum(CHECKSUM_KEY, words, FIELDS * sizeof *words));
+    memcpy(packed, words, SUMMARY_BYTES);
+}
+
+bool summary_unpack(const void *packed, size_t size, struct summary *summary)
+{
+    uint64_t words[FIELDS + 1];
+
+    if (size != SUMMARY_BYTES)
+        return false;
+    memcpy(words, packed, SUMMARY_BYTES);
+    if (le64toh(words[FIELDS]) != summary_checksum(CHECKSUM_KEY, words, FIELDS * sizeof *words))
+        return false;
+    *summary = (struct summary){le64toh(words[0]), le64toh(words[1]), le64toh(words[2]),
+                                le64toh(words[3]), le64toh(words[4]), le64toh(words[5])};
+    return true;
+}
