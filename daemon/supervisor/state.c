@@ -66,6 +66,8 @@ int state_open(struct daemon *daemon, struct error *err)
 
 void state_watch(struct daemon *daemon)
 {
+    /* First, since mending any other store is an event. */
+    store_watch(daemon->journal.store);
     for (size_t i = 0; i < DAEMON_STORES; i++)
         store_watch(daemon->stores[i]);
 }

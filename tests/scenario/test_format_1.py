@@ -1,6 +1,7 @@
 """What release 0.1.0 stored, read and said must hold in every later one: see tests/compat."""
 
 import hashlib
+import json
 import os
 import shutil
 import struct
@@ -11,6 +12,7 @@ from google.protobuf import descriptor_pb2
 
 from compat import database, history, transcript
 from compat.history import V1
+from compat.record_state import V1_STATE, listing
 from harness import BUILD
 from harness.leases import Holder
 from harness.rms_norm import RmsNorm, exact
@@ -34,14 +36,17 @@ def heir(make_daemon):
     return daemon
 
 
+def contents(state):
+    """Every file but the state's lock, which a start makes."""
+    files = (path for path in state.rglob("*") if path.is_file() and path.name != "lock")
+    return {path.relative_to(state): path.read_bytes() for path in files}
+
+
 def stored(daemon):
     """Each store's records, from a daemon that is not running."""
     found = {}
     for name, kind in STORES.items():
-        records = database.read(daemon.state / name)
-        if records.pop(FORMAT_KEY) == b"2":
-            del records["~summary"]
-            records = {key: value[:-CHECKSUM_BYTES] for key, value in records.items()}
+        _, records = messages(daemon.state / name)
         found[name] = [transcript.parse(kind, value) for value in records.values()]
         assert [record.id for record in found[name]] == list(records)
     return found
@@ -74,6 +79,54 @@ def test_recorded_state_is_listed_whole(heir):
     recorded = transcript.load("state.jsonl")
     assert {item.get("scope") for item in recorded} >= {"class", "variant", "override", "pattern"}
     assert transcript.listing(history.start(heir).connect()) == recorded
+
+
+def messages(folder):
+    """A database's format, and its packed messages by id."""
+    records = database.read(folder)
+    number = int(records.pop(FORMAT_KEY))
+    if number == 1:
+        return number, records
+    del records["~summary"]
+    return number, {key: value[:-CHECKSUM_BYTES] for key, value in records.items()}
+
+
+def test_every_database_is_migrated_whole(blank):
+    shutil.copytree(V1_STATE / "state", blank.state)
+    old = {name: messages(blank.state / name) for name in (*STORES, "events", "shapes")}
+    recorded = json.loads((V1_STATE / "listing.json").read_text())
+
+    listed = listing(history.start(blank))
+    assert not blank.connect().status().problems
+    later = listed["events"][len(recorded["events"]) :]
+    assert [event["kind"] for event in later] == ["stop", "start"]
+    assert listed["shapes"] == recorded["shapes"]
+    for name in ("denials", "faults", "events"):
+        assert len(listed[name]) == len(recorded[name]) + (len(later) if name == "events" else 0)
+        for now, then in zip(listed[name], recorded[name], strict=False):
+            assert transcript.without_gains(now, then) == then
+    blank.restart().stop()
+    for name, (number, records) in old.items():
+        new_number, new_records = messages(blank.state / name)
+        assert (number, new_number) == (1, 2)
+        assert records
+        assert records.items() <= new_records.items()
+
+
+def test_reading_without_a_daemon_migrates_nothing(blank):
+    shutil.copytree(V1_STATE / "state", blank.state)
+    recorded = json.loads((V1_STATE / "listing.json").read_text())["denials"]
+    listed = blank.ovctl.json("deny", "list", "--state", blank.state)
+    assert [denial["id"] for denial in listed] == [denial["id"] for denial in recorded]
+    assert contents(blank.state) == contents(V1_STATE / "state")
+
+
+@pytest.mark.parametrize("harm", [os.unlink, lambda path: os.truncate(path, 0)])
+def test_a_lost_file_of_format_1_is_not_an_empty_store(blank, harm):
+    shutil.copytree(V1_STATE / "state", blank.state)
+    harm(blank.state / "denials/data.mdb")
+    blank.overrides += history.OVERRIDES
+    assert "denials is damaged" in blank.refused()
 
 
 def test_recorded_operators_denials_apply_on_any_machine(heir):
@@ -131,18 +184,13 @@ def test_ids_are_made_as_before_and_recorded_verdicts_bind(blank, heir):
 
 @pytest.mark.parametrize("newer", STORES)
 def test_state_of_a_later_format_is_refused_untouched(heir, newer):
-    def contents():
-        """LMDB's lock files hold no data, and whoever opens a database rewrites them."""
-        files = (path for path in heir.state.rglob("*") if path.is_file())
-        return {path: path.read_bytes() for path in files if path.stem != "lock"}
-
     database.write(heir.state / newer, {FORMAT_KEY: b"3", "a key of format 3": b"\xff\xff"})
     (heir.state / "tmp").mkdir()
     (heir.state / "tmp/kept").write_text("a later release may keep something here")
-    before = contents()
+    before = contents(heir.state)
     heir.overrides += history.OVERRIDES
     assert f"{newer} has format 3, from a later release" in heir.refused()
-    assert contents() == before
+    assert contents(heir.state) == before
 
 
 def test_recorded_policy_means_the_same(blank):

@@ -12,3 +12,8 @@ if(OVD_HAVE_CUDA)
   ovd_unit_test(cuda_blame ovd_daemon)
 endif()
 ovd_unit_test(call_properties ovd_kernels)
+ovd_unit_test(store ovd_daemon)
+# The steps of a write, at each of which that test has it crash.
+foreach(name mdb_txn_commit mdb_env_sync renameat fsync file_write_all fdatasync)
+  target_link_options(test_store PRIVATE LINKER:--wrap=${name})
+endforeach()
