@@ -2,8 +2,6 @@
 
 #include <string.h>
 
-#include "base/array.h"
-
 const struct store_kind store_denials = {"denials", &ovd__denial__descriptor, false};
 const struct store_kind store_proofs = {"proofs", &ovd__proof__descriptor, true};
 /* A lost fault report comes back only by crashing another job. */
@@ -14,9 +12,9 @@ const struct store_kind store_shapes = {"shapes", &ovd__known_shape__descriptor,
 const struct store_kind *kind_find(const char *name)
 {
     static const struct store_kind *const KINDS[] = {&store_denials, &store_proofs, &store_faults,
-                                                     &store_events, &store_shapes};
+                                                     &store_events,  &store_shapes, NULL};
 
-    for (size_t i = 0; i < ARRAY_COUNT(KINDS); i++) {
+    for (size_t i = 0; KINDS[i]; i++) {
         if (strcmp(KINDS[i]->name, name) == 0)
             return KINDS[i];
     }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <limits.h>
+#include <sys/resource.h>
 
 #include "daemon/store/database.h"
 #include "daemon/store/state_lock.h"
@@ -21,6 +22,7 @@ struct process_request {
     enum process_task task;
     char state[PATH_MAX], kind[16];
     struct folder_identity locked; /* unless it is zeros, `state` must still be this folder */
+    struct rlimit file_size;       /* the parent's, which may have changed since the child began */
     uint64_t writer;
     bool set_aside;
     struct database_state database;

@@ -12,9 +12,10 @@
 
 /*
  * Damage to LMDB's list of free pages shows only once a write has overwritten a page in use. So a
- * database of up to this size is checked after every write, and any is checked at intervals.
+ * small database is written anew for its first change, and checked after each later one. Every
+ * database is checked at intervals.
  */
-#define CHECK_EVERY_WRITE_BYTES (4 << 20)
+#define SMALL_BYTES (4 << 20)
 #define CHECK_INTERVAL_MS (UINT64_C(10) * 60 * 1000)
 
 static const struct record_list NO_RECORDS;
@@ -43,6 +44,7 @@ static struct process_request request_for(const struct replica *replica, enum pr
     struct process_request request = {
         .task = task, .locked = locked, .writer = replica->writer, .database = replica->known};
 
+    getrlimit(RLIMIT_FSIZE, &request.file_size);
     text_copy(request.state, sizeof request.state, replica->state);
     text_copy(request.kind, sizeof request.kind, replica->kind->name);
     return request;
@@ -133,13 +135,16 @@ int replica_update(struct replica *replica, struct record_list changes, bool tho
         return rc;
     if (!is_current(&replica->known) || !is_untouched(replica))
         return REPLICA_NEEDS_REWRITE;
+
+    bool changes_small = changes.count && replica->known.stamp.data.bytes <= SMALL_BYTES;
+    if (changes_small && !replica->has_tried_rewrite)
+        return REPLICA_NEEDS_REWRITE;
     if (changes.count)
         rc = write_changes(replica, changes, locked, err);
     if (rc < 0)
         return rc;
 
-    bool check = thorough || clock_now_ns() >= replica->check_due_ns ||
-                 (changes.count && replica->known.stamp.data.bytes <= CHECK_EVERY_WRITE_BYTES);
+    bool check = thorough || changes_small || clock_now_ns() >= replica->check_due_ns;
     if (!rc && (!check || passes_check(replica, locked)) && is_untouched(replica))
         return 0;
     replica->known.stamp = (struct database_stamp){0};
@@ -239,6 +244,7 @@ int replica_rewrite(struct replica *replica, struct record_list records,
     struct error cause = {0};
 
     *news = '\0';
+    replica->has_tried_rewrite = true;
     if (state_lock_confirm(&locked, err))
         return err->code;
 

@@ -12,6 +12,7 @@ struct replica {
     uint64_t writer;
     struct summary loaded;       /* what the disk held at the start */
     struct database_state known; /* as it was last read or written; its format is 0 if it was not */
+    bool has_tried_rewrite;
     uint64_t check_due_ns;
     struct table adopted; /* what another daemon stored here: kept on disk, for the next start */
 };

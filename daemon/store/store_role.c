@@ -69,6 +69,7 @@ static void perform(const struct process_request *request, const struct table *g
 
     if (folder < 0)
         return;
+    setrlimit(RLIMIT_FSIZE, &request->file_size);
     /* Keeps a write apart from ovctl's reading, and from the child of a daemon that has died. */
     flock(folder, writes ? LOCK_EX : LOCK_SH);
     limit_cpu(BASE_CPU_S +

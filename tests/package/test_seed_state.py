@@ -50,7 +50,7 @@ def test_a_new_state_gets_a_private_writable_copy(baked, state):
 
 
 def test_what_the_state_has_is_left_alone(baked, state):
-    own = ("denials/data.mdb", "cache/a")
+    own = ("denials/data.mdb", "cache/a", "tmp/seed/model.pt")
     write(state, own, "own")
     seed(baked, state)
     assert contents(state) == dict.fromkeys(KEPT, "baked") | dict.fromkeys(own, "own")

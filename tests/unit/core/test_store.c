@@ -96,6 +96,15 @@ static Ovd__Denial *example(unsigned number)
     return &denial;
 }
 
+static struct record *example_record(unsigned number)
+{
+    const Ovd__Denial *denial = example(number);
+    struct record *record = record_new(denial->id, NULL, ovd__denial__get_packed_size(denial));
+
+    ovd__denial__pack(denial, record->packed);
+    return record;
+}
+
 static void ignore(void *context)
 {
     (void)context;
@@ -151,17 +160,29 @@ static void assert_disk_holds(unsigned total, const char *label)
     store_close(store);
 }
 
+/* In place, as a daemon's later writes are, so that the file has free pages and two commits. */
 static void commit_in_format_2(unsigned first, unsigned end)
 {
-    struct store *store;
+    struct table changes = {0}, loaded = {0};
+    char news[ERROR_MESSAGE_BYTES];
+    struct replica replica;
     struct error err;
 
-    assert_int_equal(open_store(&store, &err), 0);
     for (unsigned i = first; i < end; i++)
-        add(store, i);
-    if (first > LIFTED)
-        store_remove(store, example(LIFTED)->id, true);
-    store_close(store);
+        table_put(&changes, example_record(i));
+    if (first > LIFTED) {
+        struct record *removal = record_new(example(LIFTED)->id, NULL, 0);
+        removal->is_removal = true;
+        table_put(&changes, removal);
+    }
+    replica_init(&replica, state_folder, &store_denials);
+    replica.has_tried_rewrite = true;
+    assert_false(first ? replica_load(&replica, &loaded, &err) ||
+                             replica_update(&replica, changes.list, false, &err)
+                       : replica_rewrite(&replica, changes.list, news, &err));
+    replica_clear(&replica);
+    table_clear(&loaded);
+    table_clear(&changes);
 }
 
 static void commit_in_format_1(unsigned first, unsigned end)
@@ -291,8 +312,8 @@ static void damage(size_t page, enum damage how, unsigned round)
     else if (how == CUT_BEFORE || how == CUT_WITHIN)
         file.size = page * page_bytes + (how == CUT_WITHIN ? byte : 0);
     else if (how == BIT_IN_HEADER || how == BIT_ANYWHERE)
-        start[how == BIT_ANYWHERE ? byte : byte % (page < 2 ? 152 : 24)] ^=
-            (char)(1 << noise[1] % 8);
+        ((uint8_t *)start)[how == BIT_ANYWHERE ? byte : byte % (page < 2 ? 152 : 24)] ^=
+            (uint8_t)(1 << noise[1] % 8);
     else if (how == OTHER_PAGE)
         copy_page(start, latest, noise[0] % (latest.size / page_bytes));
     else
@@ -460,6 +481,38 @@ static void test_a_flipped_bit_is_not_a_later_format(void **state)
     assert_refused("format's number");
 }
 
+/* A disk's own faults leave a file's times as they were. */
+static void test_damage_that_leaves_no_trace_is_found(void **state)
+{
+    struct record *record = example_record(RECORDS);
+    struct table records = {0};
+    struct replica replica;
+    struct error err;
+
+    (void)state;
+    fill(commit_in_format_2);
+    for (size_t changes = 0; changes < 2; changes++) {
+        restore();
+        replica_init(&replica, state_folder, &store_denials);
+        replica.has_tried_rewrite = true;
+        assert_int_equal(replica_load(&replica, &records, &err), 0);
+
+        struct file file = read_file(data_path);
+        char *long_note = memmem(file.data, file.size, example(3)->detail, LONG_NOTE_BYTES);
+        assert_non_null(long_note);
+        *long_note ^= 1;
+        write_file(data_path, file);
+        replica.known.stamp = database_stamp(AT_FDCWD, folder);
+        assert_int_equal(
+            replica_update(&replica, (struct record_list){&record, changes}, !changes, &err),
+            REPLICA_NEEDS_REWRITE);
+        free(file.data);
+        table_clear(&records);
+        replica_clear(&replica);
+    }
+    free(record);
+}
+
 /* Migrates if there is a need, then adds a record. Returns the process's status. */
 static int write_until_step(unsigned steps)
 {
@@ -467,14 +520,12 @@ static int write_until_step(unsigned steps)
     int status;
 
     if (pid == 0) {
-        struct record *record =
-            record_new(example(RECORDS)->id, NULL, ovd__denial__get_packed_size(example(RECORDS)));
+        struct record *record = example_record(RECORDS);
         char text[ERROR_MESSAGE_BYTES];
         struct table records = {0};
         struct replica replica;
         struct error err;
 
-        ovd__denial__pack(example(RECORDS), record->packed);
         snprintf(text, sizeof text, "%u", steps);
         setenv(CRASH_VARIABLE, text, 1);
         replica_init(&replica, state_folder, &store_denials);
@@ -552,6 +603,7 @@ int main(int argc, char **argv)
         store_test(test_the_witness_tells_of_a_lost_commit_or_file),
         store_test(test_a_damaged_witness_is_written_anew),
         store_test(test_a_flipped_bit_is_not_a_later_format),
+        store_test(test_damage_that_leaves_no_trace_is_found),
         store_test(test_changes_during_a_rewrite_are_kept),
     };
 
