@@ -13,11 +13,9 @@ int roles_play(const char *name)
     static const struct {
         const char *name;
         int (*main)(void);
-    } ROLES[] = {{"probe", role_probe},
-                 {"compiler", role_compiler},
-                 {"planner", role_planner},
-                 {"executor", role_executor},
-                 {"trial", role_trial}};
+    } ROLES[] = {{"probe", role_probe},     {"compiler", role_compiler},
+                 {"planner", role_planner}, {"executor", role_executor},
+                 {"store", role_store},     {"trial", role_trial}};
 
     if (strcmp(name, "offline") == 0)
         return offline_serve();

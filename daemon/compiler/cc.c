@@ -165,6 +165,27 @@ static const char *find_trouble(const Ovd__Compile *job, const char *log)
     return trouble;
 }
 
+static bool is_there(const char *folder, const char *name)
+{
+    char *path = alloc_format("%s/%s", folder, name);
+    bool found = access(path, F_OK) == 0;
+
+    free(path);
+    return found;
+}
+
+/* Someone may remove the state folder during a compile. */
+static bool is_still_laid_out(const Ovd__Compile *job)
+{
+    bool whole = is_there(".", INPUT);
+
+    for (int i = 0; i < PUBLIC_HEADER_COUNT; i++)
+        whole &= is_there("../include", public_headers[i].name);
+    for (size_t i = 0; i < job->n_files; i++)
+        whole &= is_there(".", job->files[i]->name);
+    return whole;
+}
+
 static int explain_failure(const Ovd__Compile *job, int status, const char *log, struct error *err)
 {
     const char *trouble = find_trouble(job, log);
@@ -196,6 +217,8 @@ int toolchain_compile_c(const Ovd__Compile *job, struct toolchain_output *output
     for (size_t i = 0; i < job->n_defines; i++)
         extra[6 + i] = job->defines[i];
     int status = run(extra, 6 + job->n_defines, output->log, err);
+    if (status > 0 && !is_still_laid_out(job))
+        return error_set(err, ERR_SYSTEM, "%s was removed during the compile", job->folder);
     if (status)
         return status < 0 ? status : explain_failure(job, status, output->log, err);
     return collect(output, err);

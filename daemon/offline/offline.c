@@ -49,16 +49,23 @@ static void send_policy(Ovd__PolicyReport *report)
 
 static int list_denials(const char *state, const Ovd__ListDenials *request, struct error *err)
 {
+    /* To open a store is to read all of it, so it stays open for the list's later pages. */
+    static struct denylist denylist;
     Ovd__Denials page = OVD__DENIALS__INIT;
-    struct denylist denylist = {.now = moment_now()};
-    int rc = store_open(NULL, state, &store_denials, NULL, NULL, &denylist.store, err);
+    int rc = denylist.store
+                 ? 0
+                 : store_open(NULL, state, &store_denials, NULL, NULL, &denylist.store, err);
 
     if (!rc) {
+        denylist.now = moment_now();
         denylist_page(&denylist, request->prefix, request->after, &page);
         SEND(DENIALS, denials, &page);
     }
+    if (!*page.next) {
+        store_close(denylist.store);
+        denylist.store = NULL;
+    }
     denylist_free_page(&page);
-    store_close(denylist.store);
     return rc;
 }
 

@@ -11,7 +11,7 @@
 
 enum { FIELD_OVERRIDE = 3, FIELD_REASON = 6, FIELD_EXPIRES = 10, FIELD_LIVE = 21 };
 
-struct summary {
+struct skimmed {
     struct denial_tally key;
     bool needs_unpacking;
 };
@@ -36,31 +36,31 @@ static void copy_field(char *out, size_t size, const uint8_t *text, size_t lengt
 }
 
 /* Every field of a Denial is a varint, or a varint length and that many bytes. */
-static struct summary summarise(const uint8_t *at, size_t size)
+static struct skimmed skim(const uint8_t *at, size_t size)
 {
     const uint8_t *end = at + size;
-    struct summary summary = {0};
+    struct skimmed skimmed = {0};
 
     while (at < end) {
         uint64_t tag = read_varint(&at, end), value = read_varint(&at, end), field = tag >> 3;
 
-        summary.needs_unpacking |= value && (field == FIELD_EXPIRES || field == FIELD_LIVE);
+        skimmed.needs_unpacking |= value && (field == FIELD_EXPIRES || field == FIELD_LIVE);
         if ((tag & 7) != PROTOBUF_C_WIRE_TYPE_LENGTH_PREFIXED)
             continue;
         if (value > (uint64_t)(end - at))
             break;
         if (field == FIELD_OVERRIDE)
-            copy_field(summary.key.override, sizeof summary.key.override, at, value);
+            copy_field(skimmed.key.override, sizeof skimmed.key.override, at, value);
         else if (field == FIELD_REASON)
-            copy_field(summary.key.reason, sizeof summary.key.reason, at, value);
+            copy_field(skimmed.key.reason, sizeof skimmed.key.reason, at, value);
         at += value;
     }
-    return summary;
+    return skimmed;
 }
 
 void denial_index_read_override(const uint8_t *packed, size_t size, char name[OVERRIDE_NAME_BYTES])
 {
-    memcpy(name, summarise(packed, size).key.override, OVERRIDE_NAME_BYTES);
+    memcpy(name, skim(packed, size).key.override, OVERRIDE_NAME_BYTES);
 }
 
 static bool same_key(const struct denial_tally *a, const struct denial_tally *b)
@@ -170,13 +170,13 @@ struct denial_tally *denial_index_add(struct denial_index *index, const Ovd__Den
 void denial_index_add_packed(struct denial_index *index, const uint8_t *packed, size_t size,
                              const struct moment *now)
 {
-    struct summary summary = summarise(packed, size);
-    Ovd__Denial *denial = summary.needs_unpacking ? ovd__denial__unpack(NULL, size, packed) : NULL;
+    struct skimmed skimmed = skim(packed, size);
+    Ovd__Denial *denial = skimmed.needs_unpacking ? ovd__denial__unpack(NULL, size, packed) : NULL;
 
     if (denial) {
         denial_index_add(index, denial, now);
     } else {
-        size_t tally = find_tally(index, &summary.key);
+        size_t tally = find_tally(index, &skimmed.key);
         index->tallies[tally].in_force++;
     }
     frame_free(denial);

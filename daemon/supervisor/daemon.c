@@ -230,6 +230,7 @@ int daemon_run(const struct options *options, struct error *err)
     if (!rc) {
         descriptors_count_fixed(daemon.dispatcher.machine.device_count);
         journal_begin(&daemon.journal);
+        state_watch(&daemon);
         announce(&daemon);
         upkeep_start(&daemon);
         deaths_start(&daemon);

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import shutil
 import time
 import warnings
 
@@ -86,7 +87,7 @@ def test_crowd_sees_a_wrong_answer(start_daemon):
 def test_ledger_sees_a_lost_denial(stage):
     assert mayhem.add_denial(stage)
     stage.daemon.kill()
-    (stage.state / "denials/data.mdb").unlink()
+    shutil.rmtree(stage.state / "denials")
     with pytest.raises(AssertionError, match="acknowledged denials are lost"):
         stage.start()
 
