@@ -29,6 +29,17 @@ static void report_failure(const struct caller *caller, const char *what, const 
            sample->kind->in_place ? " in place" : "");
 }
 
+static void report_call(const struct caller *caller, const char *served_by, const char *reason,
+                        const char *denial, uint64_t began_ns, uint64_t ended_ns)
+{
+    const struct sample *sample = &caller->sample;
+
+    printf("call %s,%s,%s,%s,%" PRId64 ",%" PRId64 ",%s,%s,%" PRIu64 ",%" PRIu64 "\n",
+           caller->buffer ? "ovd_run" : "ovd_dispatch", served_by, reason, denial, sample->sizes[0],
+           sample->sizes[1], sample->kind->dtype == OVD_F32 ? "f32" : "bf16",
+           sample->kind->in_place ? "yes" : "no", began_ns, ended_ns);
+}
+
 static void check_time(struct caller *caller, uint64_t began_ns, int timeout_ms)
 {
     struct crowd *crowd = caller->crowd;
@@ -113,8 +124,7 @@ static void run(struct caller *caller, int timeout_ms)
         recover(caller, rc);
         return;
     }
-    if (*result.denial)
-        printf("denial %s %" PRIu64 " %" PRIu64 "\n", result.denial, began_ns, clock_now_ns());
+    report_call(caller, result.served_by, result.reason, result.denial, began_ns, clock_now_ns());
     check_answer(caller, caller->memory, result.served_by);
 }
 
@@ -142,6 +152,7 @@ static void dispatch(struct caller *caller, int timeout_ms)
     bool put = place_put(caller->memory, sample->before, sample->bytes, caller->stream);
     uint64_t began_ns = clock_now_ns();
     int rc = call_dispatch(caller, timeout_ms, &result);
+    uint64_t ended_ns = clock_now_ns();
 
     check_time(caller, began_ns, timeout_ms);
     if (rc) {
@@ -150,11 +161,13 @@ static void dispatch(struct caller *caller, int timeout_ms)
         report_failure(caller, "the caller's own GPU context is broken", result.served_by);
     } else if (result.route == OVD_DECLINED) {
         caller->crowd->declined++;
+        report_call(caller, "", result.reason, "", began_ns, ended_ns);
         if (memcmp(caller->after, sample->before, sample->bytes) != 0)
             report_failure(caller, "written to though declined", result.reason);
     } else {
         caller->crowd->leased += result.route == OVD_LEASED;
         caller->crowd->copied += result.route == OVD_ISOLATED;
+        report_call(caller, result.served_by, result.reason, "", began_ns, ended_ns);
         check_answer(caller, caller->after, result.served_by);
     }
 }

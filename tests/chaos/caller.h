@@ -1,7 +1,7 @@
 /*
  * One client, which makes checked calls on a thread and a connection of its own. It prints
- * "failure WORDS" for each broken promise, and "denial ID NS NS" for each denial that a reply
- * names, with the times at which that call began and ended.
+ * "failure WORDS" for each broken promise. For each call that is answered or declined, it prints
+ * "call FUNCTION,SERVED_BY,REASON,DENIAL,M,N,DTYPE,IN_PLACE,BEGAN_NS,ENDED_NS".
  */
 #pragma once
 

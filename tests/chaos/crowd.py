@@ -1,6 +1,7 @@
 """Runs chaos_crowd, and reads what it prints."""
 
 import subprocess
+from typing import NamedTuple
 
 from harness import BUILD, PATIENCE_S, wait_until
 
@@ -9,14 +10,31 @@ from harness import BUILD, PATIENCE_S, wait_until
 ALLOWANCE_S = {"host": 1, "cuda": 3}
 
 
+class Call(NamedTuple):
+    """One that was answered or declined. Its times are CLOCK_MONOTONIC in nanoseconds."""
+
+    function: str
+    served_by: str
+    reason: str
+    denial: str
+    keys: dict
+    began: int
+    ended: int
+
+    @classmethod
+    def parse(cls, text):
+        *outcome, m, n, dtype, in_place, began, ended = text.split(",")
+        keys = {"m": int(m), "n": int(n), "dtype": dtype, "in_place": in_place}
+        return cls(*outcome, keys, int(began), int(ended))
+
+
 class Crowd:
     """64 clients that call for as long as the `with` block lasts."""
 
     def __init__(self, daemon, kinds, seed):
         self.daemon = daemon
         self.arguments = [daemon.socket, seed, ALLOWANCE_S[daemon.backend] * 1000, *kinds]
-        self.tally, self.failures = {}, []
-        self.told = []  # a denial's id, and when the call that named it began and ended
+        self.tally, self.failures, self.calls = {}, [], []
         self.unread = ""
 
     def __enter__(self):
@@ -25,7 +43,8 @@ class Crowd:
         with open(path, "w") as output:
             self.process = subprocess.Popen(
                 [BUILD / "tests/chaos_crowd", *map(str, self.arguments)],
-                env={**self.daemon.env, "OVD_TEST_BACKEND": self.daemon.backend},
+                # The GPU's driver has waits that go by the date, so the clients keep the true one.
+                env={**self.daemon.env, "OVD_TEST_BACKEND": self.daemon.backend, "LD_PRELOAD": ""},
                 stdin=subprocess.PIPE,
                 stdout=output,
             )
@@ -55,7 +74,7 @@ class Crowd:
             kind, *words = line.split()
             if kind == "tally":
                 self.tally = {name: int(count) for name, count in (w.split("=") for w in words)}
-            elif kind == "denial":
-                self.told.append((words[0], int(words[1]), int(words[2])))
+            elif kind == "call":
+                self.calls.append(Call.parse(words[0]))
             else:
                 self.failures.append(line)

@@ -7,14 +7,13 @@ import signal
 import time
 from functools import partial
 
-from chaos import family, mix
+from chaos import family, mayhem_clock, mayhem_files, mix
 from chaos.crowd import ALLOWANCE_S
 from harness import wait_until
 
 HUNT_S = 2
 VOLLEY_S = 1
 AMBUSHES = 6
-UNUSED_N = 10_000  # no client has rows this long
 
 
 def _victims(stage, role):
@@ -93,7 +92,7 @@ def ambush(stage):
 def kill_supervisor(stage):
     # It dies just after an acknowledgement, when that is the most at risk.
     stage.audit()
-    deny(stage)
+    stage.ban_any()
     stage.daemon.kill()
     if stage.random.random() < 0.25:
         shutil.rmtree(stage.state / "cache", ignore_errors=True)
@@ -131,21 +130,13 @@ def write_invalid_policy(stage):
     return _await_policy(stage, valid=False)
 
 
-def deny(stage, note=""):
-    """Some denials take a lease from a client. Gives the reply's warning."""
-    in_use = stage.random.random() < 0.2
-    keys = [
-        f"m={stage.random.randint(1, 8)}",
-        f"n={64 if in_use else UNUSED_N + next(stage.serial)}",
-    ]
-    request = {"override": stage.daemon.shipped, "keys": keys, "note": note}
-    reply = stage.client.call(add_denial=request)
-    stage.ledger.note_added(reply)
-    return reply.warning
-
-
 def add_denial(stage):
-    return not deny(stage)
+    return not stage.ban_any(stage.random.choice([None, mayhem_clock.HOUR_S])).warning
+
+
+def ban_by_policy(stage):
+    stage.ban_by_policy([{"m": stage.random.randint(1, 8), "n": 64}])
+    return True
 
 
 def remove_denials(stage):
@@ -157,7 +148,7 @@ def fill_disk(stage):
     stage.ledger.begin_doubt()
     stage.volume.fill()
     for _ in range(100):
-        if deny(stage, "x" * 1000):
+        if stage.ban_any(note="x" * 1000).warning:
             break
     # With a little room, a compile gets further before it fails.
     stage.volume.give_back(stage.random.randrange(24) * 4096)
@@ -179,10 +170,20 @@ def deck(restarts, disk):
         "valid policy": write_valid_policy,
         "invalid policy": write_invalid_policy,
         "add denial": add_denial,
+        "policy ban": ban_by_policy,
         "remove denials": remove_denials,
+        "damage state": mayhem_files.damage_state,
+        "remove state": mayhem_files.remove_state,
+        "remove parts of state": mayhem_files.remove_parts_of_state,
+        "remove socket": mayhem_files.remove_socket,
+        "damage generation": mayhem_files.damage_generation,
+        "clock forward": partial(mayhem_clock.step, 1),
+        "clock back": partial(mayhem_clock.step, -1),
+        "outlast ban": mayhem_clock.outlast_ban,
     }
     if restarts:
         cards["kill supervisor"] = kill_supervisor
+        cards["damage stopped state"] = mayhem_files.damage_stopped_state
     if disk:
         cards["fill disk"] = fill_disk
     return cards

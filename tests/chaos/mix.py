@@ -25,6 +25,7 @@ class Kind(NamedTuple):
 
 
 SHIPPED = [Kind(64), Kind(64, in_place=True), Kind(1000, "bf16"), Kind(1000, "bf16", in_place=True)]
+BUSY = {"n": 1000}  # the keys of a third of all calls
 OTHERS = [
     Kind(80, override="workspace"),
     Kind(96, override="fault", earns="launch_fault", magic=True),
@@ -50,7 +51,7 @@ def kinds(backend):
     return SHIPPED + OTHERS + (HOST_ONLY if backend == "host" else [])
 
 
-def policy(backend, mood=None):
+def policy(backend, mood=None, bans=()):
     """A rule gives each override its own row length, so that nothing else can stand in for it."""
     rules = {
         kind.n: {
@@ -63,4 +64,5 @@ def policy(backend, mood=None):
         if kind.override
     }
     defaults = {"use": f"rms_norm.{backend}", **(mood or {})}
-    return {"defaults": defaults, "rules": list(rules.values())}
+    deny = [{"override": f"rms_norm.{backend}", "match": keys} for keys in bans]
+    return {"defaults": defaults, "rules": list(rules.values()), "deny": deny}

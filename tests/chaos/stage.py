@@ -1,6 +1,7 @@
 """A daemon, its crowd and the books that are kept on both, through the acts of a chaos run."""
 
 import collections
+import contextlib
 import itertools
 import math
 import random
@@ -11,16 +12,18 @@ from pathlib import Path
 
 from chaos import mayhem, mix
 from chaos.crowd import Crowd
-from chaos.ledger import Ledger
+from chaos.ledger import NS_PER_S, Ledger
 from chaos.volume import Volume
 from harness import FAULTY, PATIENCE_S, wait_until
+from harness.clock import Clock
 from harness.rms_norm import RmsNorm
-from harness.wire import Client
+from harness.wire import Client, attributes
 
 # Work that the machine has held up is tried again after at most 64 s.
 RECOVERY_S = 64 + PATIENCE_S
 MAX_MISSES = 20
 REMEMBERED_SHAPES = 1024
+UNUSED_N = 10_000  # no client has rows this long
 
 
 class Stage:
@@ -32,9 +35,15 @@ class Stage:
         daemon.args += ["--idle-exit", "2s"]
         self.ledger = Ledger({(self._override_of(kind), kind.earns) for kind in self.kinds})
         self.volume = Volume(daemon)
-        self.state = self.volume.path or daemon.state
-        self.client = self.crowd = None
+        self.state = self.volume.state
+        # In a folder of its own, which can be removed.
+        daemon.socket = daemon.folder / "run/ovd.sock"
+        daemon.env["OVD_SOCKET"] = str(daemon.socket)
+        self.clock = Clock(daemon)
+        self.override_for = {kind.n: self._override_of(kind) for kind in self.kinds}
+        self.client = self.crowd = self.mood = None
         self.stormy = False
+        self.policy_bans = []  # the keys of each
         self.serial = itertools.count()
         self.timers, self.signals = [], 0
         self.done, self.tally = collections.Counter(), collections.Counter()
@@ -47,16 +56,31 @@ class Stage:
         return f"{kind.override or 'rms_norm'}.{self.daemon.backend}"
 
     def write_policy(self, mood=None):
-        self.daemon.write_policy(mix.policy(self.daemon.backend, mood))
+        self.mood = mood
+        self.daemon.write_policy(mix.policy(self.daemon.backend, mood, self.policy_bans))
 
     def _reload(self):
         self.write_policy()
         assert not self.client.call(reload_policy={}).error
 
-    def start(self):
+    def try_start(self):
+        """Gives what the daemon printed if it refuses to start."""
         self.write_policy()
-        self.client = self.daemon.start().connect()
+        known = len(self.daemon.log())
+        try:
+            self.daemon.start()
+        except AssertionError:
+            if self.daemon.process.poll() != 1:
+                raise
+            self.daemon.wait()
+            return self.daemon.log()[known:]
+        self.client = self.daemon.connect()
         self.audit(restarted=True)
+        return None
+
+    def start(self):
+        refusal = self.try_start()
+        assert refusal is None, f"the daemon refuses to start:\n{refusal}"
 
     def later(self, seconds, action):
         self.timers.append((time.monotonic() + seconds, action))
@@ -68,7 +92,7 @@ class Stage:
             action()
 
     def _has_written_all(self):
-        return not (self.state / "filler").exists() and not any(
+        return not self.volume.is_full and not any(
             problem.startswith("denials") for problem in self.client.status().problems
         )
 
@@ -78,34 +102,128 @@ class Stage:
         if self.ledger.in_doubt and self._has_written_all():
             self.ledger.end_doubt()
 
+    def free_disk(self):
+        if self.ledger.in_doubt:
+            self.volume.free()
+        wait_until(lambda: self.idle(0) or not self.ledger.in_doubt, "the denials to be written")
+
     def _hear(self, crowd):
+        """Checks the calls that have been read since the last time, and gives them."""
         assert not crowd.failures, "\n".join(crowd.failures[:20])
-        while crowd.told:
-            self.ledger.note_told(*crowd.told.pop())
+        calls, crowd.calls = crowd.calls, []
+        for call in calls:
+            self.ledger.note_call(call, self.override_for[call.keys["n"]])
+        return calls
+
+    def _new_calls(self):
+        if not self.crowd:
+            return []
+        self.crowd.read()
+        return self._hear(self.crowd)
+
+    def _assert_binds(self, ban):
+        """Most bans are of shapes that no client calls, so the daemon is asked what it would do."""
+        keys = [f"{name}={value}" for name, value in attributes(ban.shape).items()]
+        suppose = {"use": [ban.override], "settings": {"run": "isolated"}}
+        answer = self.client.call(explain={"op": ban.op, "keys": keys, "suppose": suppose})
+        assert answer.outcome.reason == "operator", f"listed, but it does not bind:\n{ban}"
 
     def audit(self, restarted=False):
-        if self.crowd:
-            self.crowd.read()
-            self._hear(self.crowd)
+        self._new_calls()
         denials = self.client.denials()
         self.ledger.audit(denials, restarted)
+        for denial in denials:
+            # A supposition sets the policy's bans aside. Those are all of shapes that are called.
+            if denial.reason == "operator" and not denial.source:
+                self._assert_binds(denial)
         return denials
 
+    def ban(self, keys, seconds=None, note=""):
+        """Denies the shipped override. Gives the reply."""
+        began = time.monotonic_ns()
+        request = {
+            "override": self.daemon.shipped,
+            "keys": [f"{name}={value}" for name, value in keys.items()],
+            "duration_ms": (seconds or 0) * 1000,
+            "note": note,
+        }
+        reply = self.client.call(add_denial=request)
+        if not reply.warning:
+            until = began + seconds * NS_PER_S if seconds else math.inf
+            self.ledger.note_banned(reply.denials[0], until)
+        self.ledger.warnings += "memory only" in reply.warning
+        return reply
+
+    def ban_any(self, seconds=None, note=""):
+        """One in five takes a lease from a client."""
+        n = 64 if self.random.random() < 0.2 else UNUSED_N + next(self.serial)
+        return self.ban({"m": self.random.randint(1, 8), "n": n}, seconds, note)
+
+    def ban_by_policy(self, bans):
+        """Replaces the policy's `deny` list, which every later policy keeps."""
+        earlier = [denial.id for denial in self.audit() if denial.source]
+        self.ledger.note_removed(earlier, time.monotonic_ns())
+        self.policy_bans = bans
+        self._reload()
+        listed = [denial for denial in self.audit() if denial.source]
+        assert [attributes(denial.shape) for denial in listed] == bans
+        for denial in listed:
+            self.ledger.note_banned(denial)
+
+    def _await_dispatches(self, keys, count, served_by=None):
+        since, found = time.monotonic_ns(), []
+
+        def are_enough():
+            self.idle(0)
+            found.extend(
+                call
+                for call in self._new_calls()
+                if call.function == "ovd_dispatch"
+                and call.began > since
+                and keys.items() <= call.keys.items()
+                and served_by in (None, call.served_by)
+            )
+            return len(found) >= count
+
+        wait_until(are_enough, f"{count} calls of ovd_dispatch with {keys}", RECOVERY_S)
+
+    def await_calls(self, keys):
+        """Lets clients that may hold leases make some calls with these keys."""
+        self._await_dispatches(keys, 12)
+
+    def await_lease(self, keys):
+        if self.mood:
+            self._reload()
+        self._await_dispatches(keys, 4, self.daemon.shipped)
+
+    @contextlib.contextmanager
+    def revoking(self):
+        """Clients hold leases as the block begins. After it, a ban must still take them away."""
+        self.free_disk()
+        self.await_lease(mix.BUSY)
+        yield
+        ban = self.ban(mix.BUSY).denials[0]
+        self.await_calls(mix.BUSY)
+        self.forgive(lambda denial: denial.id == ban.id)
+
     def forgive(self, chosen):
-        ids = [denial.id for denial in self.audit() if chosen(denial)]
+        ids = [denial.id for denial in self.audit() if not denial.source and chosen(denial)]
+        began = time.monotonic_ns()
         # A large transaction would leave so many free pages that a full disk went unfelt.
         for first in range(0, len(ids), 4):
             self.client.call(remove_denials={"ids": ids[first : first + 4]})
-        self.ledger.note_removed(ids)
+        self.ledger.note_removed(ids, began)
         return bool(ids)
 
     def make_work(self):
         """Has something planned, compiled and tried."""
         if self.stormy:
             # A replaced version stays in the daemon by design, so a steady act edits nothing.
-            with open(self.random.choice(self.daemon.overrides) / "kernel.h", "a") as source:
+            override, began = self.random.choice(self.daemon.overrides), time.monotonic_ns()
+            with open(override / "kernel.h", "a") as source:
                 source.write("/* revised */\n")
             self._reload()
+            self.ledger.note_edited(override.name, began)
         else:
             self.forgive(lambda denial: denial.reason == "wrong_result")
             # A new variant has no back-off to wait out, and one that fails leaves no code behind.
@@ -119,13 +237,14 @@ class Stage:
         # A card that misses goes to the bottom.
         while cards:
             name, card = cards.pop(0)
+            print(f"{time.strftime('%T')} {name}")
             if card(self):
                 self.done[name] += 1
             else:
                 misses[name] += 1
                 assert misses[name] < MAX_MISSES, f"could not {name}"
                 cards.append((name, card))
-            self.idle(self.random.uniform(0, 0.4))
+            self.idle(self.random.uniform(0, 0.2))
 
     def act(self, calls, stormy):
         """Plays whole decks until that many calls are checked. Only a storm restarts the daemon."""
@@ -143,10 +262,11 @@ class Stage:
             self._run_timers(math.inf)
         crowd, self.crowd = self.crowd, None
         self._hear(crowd)
+        self.ledger.forget_ended_spans()
         worst = max(self.tally["worst_overrun_us"], crowd.tally["worst_overrun_us"])
         self.tally.update(crowd.tally)
         self.tally["worst_overrun_us"] = worst
-        wait_until(lambda: self.idle(0) or not self.ledger.in_doubt, "the denials to be written")
+        self.free_disk()
 
     def _serve(self, client, kind, rows):
         in_place = "yes" if kind.in_place else "no"
@@ -160,7 +280,7 @@ class Stage:
 
     def recover(self):
         """Left alone, each sound override must serve again. All code is then loaded."""
-        self._reload()
+        self.ban_by_policy([])
         self.forgive(lambda _: True)
         # A remembered shape's size depends on its history. Like ones make rests comparable.
         for eps in range(1, REMEMBERED_SHAPES + 1):

@@ -9,10 +9,15 @@ MOUNT = 'mount -t tmpfs -o size=32m,mode=700 none "$0" && echo mounted && exec c
 
 
 class Volume:
-    """A tmpfs in a mount namespace that an idle process holds. If refused, `path` is None."""
+    """
+    A tmpfs in a mount namespace that an idle process holds. If refused, `path` is None. The state
+    folder is inside it, so that it can be removed. `state` is the test's way to that folder.
+    """
 
     def __init__(self, daemon):
-        daemon.state.mkdir()
+        mount_point = daemon.folder / "volume"
+        mount_point.mkdir()
+        self.state = daemon.state = mount_point / "state"
         self.path = None
         self.holder = subprocess.Popen(
             [
@@ -20,7 +25,7 @@ class Volume:
                 "-c",
                 'exec unshare --map-root-user --mount sh -c "$0" "$1"',
                 MOUNT,
-                daemon.state,
+                mount_point,
             ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -29,10 +34,15 @@ class Volume:
         enter = ["nsenter", target, "--user", "--mount", "--preserve-credentials"]
         if self.holder.stdout.readline() and not subprocess.run([*enter, "true"]).returncode:
             daemon.wrapper = enter
-            self.path = Path(f"/proc/{self.holder.pid}/root{daemon.state}")
+            self.path = Path(f"/proc/{self.holder.pid}/root{mount_point}")
+            self.state = self.path / "state"
 
     def close(self):
         self.holder.communicate()
+
+    @property
+    def is_full(self):
+        return (self.path / "filler").exists()
 
     def fill(self):
         with open(self.path / "filler", "ab", buffering=0) as filler:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import shutil
 import time
 import warnings
 
@@ -57,6 +58,7 @@ def test_chaos(stage):
     print(f"denials: {len(ledger.true)} true, {len(ledger.passing)} false but passing, ", end="")
     print(f"{len(ledger.verified)} acknowledged and found after a SIGKILL, ", end="")
     print(f"{ledger.warnings} held in memory only")
+    print(f"calls that a ban turned away: {dict(ledger.turned_away)}")
     print(f"signals to children: {stage.signals}\ndescriptors at rest: {descriptors}")
     if LONG:
         print(f"private KiB at rest: {memory}\nseconds: {time.monotonic() - began:.0f}")
@@ -74,6 +76,7 @@ def test_chaos(stage):
     )
     assert ledger.true
     assert ledger.verified
+    assert set(ledger.turned_away) == {"ovd_run", "ovd_dispatch"}
 
 
 def test_crowd_sees_a_wrong_answer(start_daemon):
@@ -86,9 +89,24 @@ def test_crowd_sees_a_wrong_answer(start_daemon):
 def test_ledger_sees_a_lost_denial(stage):
     assert mayhem.add_denial(stage)
     stage.daemon.kill()
-    (stage.state / "denials/data.mdb").unlink()
+    shutil.rmtree(stage.state / "denials")
     with pytest.raises(AssertionError, match="acknowledged denials are lost"):
         stage.start()
+
+
+def test_ledger_sees_a_ban_that_does_not_bind(stage):
+    ban = stage.ban(mix.BUSY).denials[0]
+    stage.client.call(remove_denials={"ids": [ban.id]})
+    with (
+        pytest.raises(AssertionError, match=f"denial {ban.id} did not bind"),
+        Crowd(stage.daemon, mix.SHIPPED, seed=1) as stage.crowd,
+    ):
+        stage.await_lease(mix.BUSY)
+
+
+def test_clock_is_stepped(stage):
+    stage.clock.step(-7200)
+    assert stage.ban_any().denials[0].created == pytest.approx(time.time() - 7200, abs=600)
 
 
 def test_ledger_sees_a_false_denial(stage):
