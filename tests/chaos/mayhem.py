@@ -37,15 +37,17 @@ def _resume(pidfd):
 def _signal(stage, pid, number, resume_after_s):
     if (pidfd := family.pin(stage.daemon.pid, pid)) is None:
         return False
-    stage.later(resume_after_s, partial(_resume, pidfd))
     landed = _send(pidfd, number)
+    stage.in_background(resume_after_s, partial(_resume, pidfd))
     stage.signals += landed
     return landed
 
 
 def strike(role, number, stage):
-    """Compilers, planners and trials come and go, so one may have to be given work first."""
-    if role != "executor" and not _victims(stage, role):
+    """All but executors come and go, so one may have to be given work first."""
+    if role == "store":
+        stage.ban_any()
+    elif role != "executor" and not _victims(stage, role):
         stage.make_work()
     deadline = time.monotonic() + HUNT_S
     while not (victims := _victims(stage, role)):
@@ -160,7 +162,7 @@ def fill_disk(stage):
 def deck(restarts, disk):
     cards = {
         f"{verb} {role}": partial(strike, role, number)
-        for role in ("compiler", "planner", "executor", "trial")
+        for role in ("compiler", "planner", "executor", "trial", "store")
         for verb, number in (("kill", signal.SIGKILL), ("stop", signal.SIGSTOP))
     }
     cards |= {

@@ -10,7 +10,7 @@ from harness import wait_until
 from harness.wire import Client
 
 DATABASES = ["denials", "proofs", "faults", "events", "shapes"]
-PARTS = [*DATABASES, "denials/data.mdb", "denials/lock.mdb", "sources", "cache", "tmp", "lock"]
+PARTS = [*DATABASES, "denials/data.mdb", "denials/data.witness", "sources", "cache", "tmp", "lock"]
 
 
 def _spoil_databases(stage):
@@ -18,7 +18,7 @@ def _spoil_databases(stage):
     spoilt = [
         name
         for name in DATABASES
-        for file, times in (("data.mdb", [1, 1, 4]), ("lock.mdb", [0, 0, 1]))
+        for file, times in (("data.mdb", [1, 1, 4]), ("data.witness", [0, 0, 1]))
         for _ in range(stage.random.choice(times))
         if damage.spoil(stage.state / name / file, stage.random)
     ]

@@ -7,6 +7,7 @@ import math
 import random
 import re
 import shutil
+import threading
 import time
 from pathlib import Path
 
@@ -46,10 +47,11 @@ class Stage:
         self.policy_bans = []  # the keys of each
         self.serial = itertools.count()
         self.timers, self.signals = [], 0
+        self.threads, self.hurry = [], threading.Event()
         self.done, self.tally = collections.Counter(), collections.Counter()
 
     def close(self):
-        self._run_timers(math.inf)
+        self._finish_pending()
         self.volume.close()
 
     def _override_of(self, kind):
@@ -90,6 +92,18 @@ class Stage:
         self.timers = [timer for timer in self.timers if timer[0] > now]
         for action in due:
             action()
+
+    def in_background(self, seconds, action):
+        """As `later`, for an action that a request of the test's own may be waiting for."""
+        self.threads.append(threading.Thread(target=lambda: (self.hurry.wait(seconds), action())))
+        self.threads[-1].start()
+
+    def _finish_pending(self):
+        self._run_timers(math.inf)
+        self.hurry.set()
+        while self.threads:
+            self.threads.pop().join()
+        self.hurry.clear()
 
     def _has_written_all(self):
         return not self.volume.is_full and not any(
@@ -259,7 +273,7 @@ class Stage:
                 self.audit()
                 if self.crowd.tally["checked"] >= calls:
                     break
-            self._run_timers(math.inf)
+            self._finish_pending()
         crowd, self.crowd = self.crowd, None
         self._hear(crowd)
         self.ledger.forget_ended_spans()
