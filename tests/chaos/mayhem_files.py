@@ -35,6 +35,18 @@ def _ids_on_disk(stage):
     return set(listing.stdout.split())
 
 
+def _start_as_operator(stage, remedies):
+    """It may refuse once over each of these databases, which is removed and perhaps restored."""
+    while refusal := stage.try_start():
+        named = [name for name in remedies if f"{stage.daemon.state}/{name}" in refusal]
+        assert named, f"the daemon refuses to start:\n{refusal}"
+        assert "move" in refusal.lower(), f"the refusal does not say what to do:\n{refusal}"
+        print(f"refused: {refusal}", end="")
+        shutil.rmtree(stage.state / named[0])
+        if restore := remedies.pop(named[0]):
+            restore(stage)
+
+
 def _see_repaired(stage):
     """The daemon must put every ban back on disk: at its next write, unasked, or as it stops."""
     stage.audit()
@@ -49,11 +61,13 @@ def _see_repaired(stage):
         assert not stage.ban_any().warning
     if prompt == "wait" or not stage.stormy:
         # The offline list goes by the date alone.
-        due = {denial.id for denial in stage.audit() if not denial.expires} & stage.ledger.due()
+        stored = {denial.id for denial in stage.audit() if not (denial.expires or denial.source)}
+        due = stored & stage.ledger.due()
         wait_until(lambda: stage.idle(0.05) or due <= _ids_on_disk(stage), "the bans to be saved")
     if stage.stormy:
         stage.daemon.kill()
-        stage.start()
+        # Nothing has shown that the other databases were repaired yet.
+        _start_as_operator(stage, {"faults": None})
 
 
 def damage_state(stage):
@@ -97,13 +111,6 @@ def _import_export(listed, stage):
     stage.ledger.note_removed([denial.id for denial in listed if 0 < denial.expires < date], began)
 
 
-def _refused_database(stage, refusal):
-    named = [name for name in ("denials", "faults") if f"{stage.daemon.state}/{name}" in refusal]
-    assert named, f"it refuses to start, though not over denials or fault reports:\n{refusal}"
-    assert "move" in refusal.lower(), f"the refusal does not say what to do:\n{refusal}"
-    return named[0]
-
-
 def damage_stopped_state(stage):
     """The daemon must start with every ban, or refuse. The test then does as an operator would."""
     stage.free_disk()
@@ -118,13 +125,7 @@ def damage_stopped_state(stage):
     shutil.rmtree(stage.daemon.folder / "backup", ignore_errors=True)
     shutil.copytree(stage.state / "denials", stage.daemon.folder / "backup")
     spoilt = _spoil_databases(stage)
-    refused = []
-    while refusal := stage.try_start():
-        refused.append(_refused_database(stage, refusal))
-        assert len(refused) == len(set(refused)), f"it still refuses to start:\n{refusal}"
-        shutil.rmtree(stage.state / refused[-1])
-        if refused[-1] == "denials":
-            restore(stage)
+    _start_as_operator(stage, {"faults": None, "denials": restore})
     return spoilt
 
 
