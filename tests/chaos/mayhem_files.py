@@ -68,6 +68,7 @@ def _see_repaired(stage):
         stage.daemon.kill()
         # Nothing has shown that the other databases were repaired yet.
         _start_as_operator(stage, {"faults": None})
+        stage.reconnect()
 
 
 def damage_state(stage):
@@ -103,7 +104,8 @@ def _import_export(listed, stage):
     """On another socket, so that no client is served before the bans are back."""
     daemon, began = stage.daemon, time.monotonic_ns()
     socket, daemon.socket = daemon.socket, daemon.folder / "spare.sock"
-    daemon.start().ovctl("--socket", daemon.socket, "import", "export.txt")
+    _start_as_operator(stage, {"faults": None})
+    daemon.ovctl("--socket", daemon.socket, "import", "export.txt")
     daemon.stop()
     daemon.socket = socket
     # An import goes by the date alone, and skips what seems to have expired.
@@ -126,6 +128,7 @@ def damage_stopped_state(stage):
     shutil.copytree(stage.state / "denials", stage.daemon.folder / "backup")
     spoilt = _spoil_databases(stage)
     _start_as_operator(stage, {"faults": None, "denials": restore})
+    stage.reconnect()
     return spoilt
 
 

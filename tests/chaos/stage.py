@@ -43,7 +43,7 @@ class Stage:
         self.clock = Clock(daemon)
         self.override_for = {kind.n: self._override_of(kind) for kind in self.kinds}
         self.client = self.crowd = self.mood = None
-        self.stormy = False
+        self.stormy, self.began = False, time.monotonic()
         self.policy_bans = []  # the keys of each
         self.serial = itertools.count()
         self.timers, self.signals = [], 0
@@ -76,13 +76,16 @@ class Stage:
                 raise
             self.daemon.wait()
             return self.daemon.log()[known:]
+        return None
+
+    def reconnect(self):
         self.client = self.daemon.connect()
         self.audit(restarted=True)
-        return None
 
     def start(self):
         refusal = self.try_start()
         assert refusal is None, f"the daemon refuses to start:\n{refusal}"
+        self.reconnect()
 
     def later(self, seconds, action):
         self.timers.append((time.monotonic() + seconds, action))
@@ -251,7 +254,7 @@ class Stage:
         # A card that misses goes to the bottom.
         while cards:
             name, card = cards.pop(0)
-            print(f"{time.strftime('%T')} {name}")
+            print(f"{time.monotonic() - self.began:6.1f} s: {name}")
             if card(self):
                 self.done[name] += 1
             else:

@@ -40,7 +40,6 @@ def assert_descriptors_kept(daemon, most):
 def test_chaos(stage):
     if not stage.volume.path:
         warnings.warn("no tmpfs can be mounted here, so the disk never fills", stacklevel=1)
-    began = time.monotonic()
     descriptors, memory = [], []
     for calls, stormy in [(STORM_CALLS, True), *((calls, False) for calls in STEADY_ACTS)]:
         stage.act(calls, stormy)
@@ -61,7 +60,7 @@ def test_chaos(stage):
     print(f"calls that a ban turned away: {dict(ledger.turned_away)}")
     print(f"signals to children: {stage.signals}\ndescriptors at rest: {descriptors}")
     if LONG:
-        print(f"private KiB at rest: {memory}\nseconds: {time.monotonic() - began:.0f}")
+        print(f"private KiB at rest: {memory}\nseconds: {time.monotonic() - stage.began:.0f}")
         # The first steady act fills the caches.
         assert memory[-1] - memory[1] < GROWTH_LIMIT_KIB
         assert {reason for _, reason in ledger.true} == {kind.earns for kind in stage.kinds} - {
