@@ -159,7 +159,7 @@ def fill_disk(stage):
     return stage.ledger.warnings > 0
 
 
-def deck(restarts, disk):
+def deck(stormy, disk):
     cards = {
         f"{verb} {role}": partial(strike, role, number)
         for role in ("compiler", "planner", "executor", "trial", "store")
@@ -179,13 +179,15 @@ def deck(restarts, disk):
         "remove parts of state": mayhem_files.remove_parts_of_state,
         "remove socket": mayhem_files.remove_socket,
         "damage generation": mayhem_files.damage_generation,
-        "clock forward": partial(mayhem_clock.step, 1),
-        "clock back": partial(mayhem_clock.step, -1),
-        "outlast ban": mayhem_clock.outlast_ban,
     }
-    if restarts:
-        cards["kill supervisor"] = kill_supervisor
-        cards["damage stopped state"] = mayhem_files.damage_stopped_state
+    if stormy:
+        cards |= {
+            "kill supervisor": kill_supervisor,
+            "damage stopped state": mayhem_files.damage_stopped_state,
+            "clock forward": partial(mayhem_clock.step, 1),
+            "clock back": partial(mayhem_clock.step, -1),
+            "outlast ban": mayhem_clock.outlast_ban,
+        }
     if disk:
         cards["fill disk"] = fill_disk
     return cards

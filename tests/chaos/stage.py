@@ -261,7 +261,7 @@ class Stage:
                 misses[name] += 1
                 assert misses[name] < MAX_MISSES, f"could not {name}"
                 cards.append((name, card))
-            self.idle(self.random.uniform(0, 0.2))
+            self.idle(self.random.uniform(0, 0.15))
 
     def act(self, calls, stormy):
         """Plays whole decks until that many calls are checked. Only a storm restarts the daemon."""

@@ -67,7 +67,7 @@ def test_chaos(stage):
             None
         }
 
-    assert set(stage.done) == set(mayhem.deck(restarts=True, disk=stage.volume.path))
+    assert set(stage.done) == set(mayhem.deck(stormy=True, disk=stage.volume.path))
     assert tally["checked"] >= STORM_CALLS + sum(STEADY_ACTS)
     assert tally["checked"] > tally["calls"] / 2
     assert all(
