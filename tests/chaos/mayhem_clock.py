@@ -4,7 +4,7 @@ from chaos import mix
 
 HOUR_S = 3600
 STEPS_S = [2 * HOUR_S, 72 * HOUR_S, 400 * 24 * HOUR_S, 50 * 365 * 24 * HOUR_S]
-BRIEF_S = 90  # longer than any wait of the test's, so that it never ends by itself
+BRIEF_S = 90  # it ends only when the test lets time pass
 
 
 def step(direction, stage):

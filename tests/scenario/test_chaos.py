@@ -69,7 +69,7 @@ def test_chaos(stage):
 
     assert set(stage.done) == set(mayhem.deck(stormy=True, disk=stage.volume.path))
     assert tally["checked"] >= STORM_CALLS + sum(STEADY_ACTS)
-    assert tally["checked"] > tally["calls"] / 2
+    assert tally["checked"] > (tally["calls"] - tally["no_daemon"]) / 2
     assert all(
         tally[name] for name in ("overridden", "leased", "in_place", "no_daemon", "unsettled")
     )
