@@ -7,14 +7,13 @@ import signal
 import time
 from functools import partial
 
-from chaos import family, mix
+from chaos import family, mayhem_clock, mayhem_files, mix
 from chaos.crowd import ALLOWANCE_S
 from harness import wait_until
 
 HUNT_S = 2
 VOLLEY_S = 1
 AMBUSHES = 6
-UNUSED_N = 10_000  # no client has rows this long
 
 
 def _victims(stage, role):
@@ -38,15 +37,17 @@ def _resume(pidfd):
 def _signal(stage, pid, number, resume_after_s):
     if (pidfd := family.pin(stage.daemon.pid, pid)) is None:
         return False
-    stage.later(resume_after_s, partial(_resume, pidfd))
     landed = _send(pidfd, number)
+    stage.in_background(resume_after_s, partial(_resume, pidfd))
     stage.signals += landed
     return landed
 
 
 def strike(role, number, stage):
-    """Compilers, planners and trials come and go, so one may have to be given work first."""
-    if role != "executor" and not _victims(stage, role):
+    """All but executors come and go, so one may have to be given work first."""
+    if role == "store":
+        stage.ban_any()
+    elif role != "executor" and not _victims(stage, role):
         stage.make_work()
     deadline = time.monotonic() + HUNT_S
     while not (victims := _victims(stage, role)):
@@ -93,7 +94,7 @@ def ambush(stage):
 def kill_supervisor(stage):
     # It dies just after an acknowledgement, when that is the most at risk.
     stage.audit()
-    deny(stage)
+    stage.ban_any()
     stage.daemon.kill()
     if stage.random.random() < 0.25:
         shutil.rmtree(stage.state / "cache", ignore_errors=True)
@@ -131,21 +132,13 @@ def write_invalid_policy(stage):
     return _await_policy(stage, valid=False)
 
 
-def deny(stage, note=""):
-    """Some denials take a lease from a client. Gives the reply's warning."""
-    in_use = stage.random.random() < 0.2
-    keys = [
-        f"m={stage.random.randint(1, 8)}",
-        f"n={64 if in_use else UNUSED_N + next(stage.serial)}",
-    ]
-    request = {"override": stage.daemon.shipped, "keys": keys, "note": note}
-    reply = stage.client.call(add_denial=request)
-    stage.ledger.note_added(reply)
-    return reply.warning
-
-
 def add_denial(stage):
-    return not deny(stage)
+    return not stage.ban_any(stage.random.choice([None, mayhem_clock.HOUR_S])).warning
+
+
+def ban_by_policy(stage):
+    stage.ban_by_policy([{"m": stage.random.randint(1, 8), "n": 64}])
+    return True
 
 
 def remove_denials(stage):
@@ -157,7 +150,7 @@ def fill_disk(stage):
     stage.ledger.begin_doubt()
     stage.volume.fill()
     for _ in range(100):
-        if deny(stage, "x" * 1000):
+        if stage.ban_any(note="x" * 1000).warning:
             break
     # With a little room, a compile gets further before it fails.
     stage.volume.give_back(stage.random.randrange(24) * 4096)
@@ -166,10 +159,10 @@ def fill_disk(stage):
     return stage.ledger.warnings > 0
 
 
-def deck(restarts, disk):
+def deck(stormy, disk):
     cards = {
         f"{verb} {role}": partial(strike, role, number)
-        for role in ("compiler", "planner", "executor", "trial")
+        for role in ("compiler", "planner", "executor", "trial", "store")
         for verb, number in (("kill", signal.SIGKILL), ("stop", signal.SIGSTOP))
     }
     cards |= {
@@ -179,10 +172,22 @@ def deck(restarts, disk):
         "valid policy": write_valid_policy,
         "invalid policy": write_invalid_policy,
         "add denial": add_denial,
+        "policy ban": ban_by_policy,
         "remove denials": remove_denials,
+        "damage state": mayhem_files.damage_state,
+        "remove state": mayhem_files.remove_state,
+        "remove parts of state": mayhem_files.remove_parts_of_state,
+        "remove socket": mayhem_files.remove_socket,
+        "damage generation": mayhem_files.damage_generation,
     }
-    if restarts:
-        cards["kill supervisor"] = kill_supervisor
+    if stormy:
+        cards |= {
+            "kill supervisor": kill_supervisor,
+            "damage stopped state": mayhem_files.damage_stopped_state,
+            "clock forward": partial(mayhem_clock.step, 1),
+            "clock back": partial(mayhem_clock.step, -1),
+            "outlast ban": mayhem_clock.outlast_ban,
+        }
     if disk:
         cards["fill disk"] = fill_disk
     return cards

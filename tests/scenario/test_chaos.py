@@ -40,7 +40,6 @@ def assert_descriptors_kept(daemon, most):
 def test_chaos(stage):
     if not stage.volume.path:
         warnings.warn("no tmpfs can be mounted here, so the disk never fills", stacklevel=1)
-    began = time.monotonic()
     descriptors, memory = [], []
     for calls, stormy in [(STORM_CALLS, True), *((calls, False) for calls in STEADY_ACTS)]:
         stage.act(calls, stormy)
@@ -58,23 +57,25 @@ def test_chaos(stage):
     print(f"denials: {len(ledger.true)} true, {len(ledger.passing)} false but passing, ", end="")
     print(f"{len(ledger.verified)} acknowledged and found after a SIGKILL, ", end="")
     print(f"{ledger.warnings} held in memory only")
+    print(f"calls that a ban turned away: {dict(ledger.turned_away)}")
     print(f"signals to children: {stage.signals}\ndescriptors at rest: {descriptors}")
     if LONG:
-        print(f"private KiB at rest: {memory}\nseconds: {time.monotonic() - began:.0f}")
+        print(f"private KiB at rest: {memory}\nseconds: {time.monotonic() - stage.began:.0f}")
         # The first steady act fills the caches.
         assert memory[-1] - memory[1] < GROWTH_LIMIT_KIB
         assert {reason for _, reason in ledger.true} == {kind.earns for kind in stage.kinds} - {
             None
         }
 
-    assert set(stage.done) == set(mayhem.deck(restarts=True, disk=stage.volume.path))
+    assert set(stage.done) == set(mayhem.deck(stormy=True, disk=stage.volume.path))
     assert tally["checked"] >= STORM_CALLS + sum(STEADY_ACTS)
-    assert tally["checked"] > tally["calls"] / 2
+    assert tally["checked"] > (tally["calls"] - tally["no_daemon"]) / 2
     assert all(
         tally[name] for name in ("overridden", "leased", "in_place", "no_daemon", "unsettled")
     )
     assert ledger.true
     assert ledger.verified
+    assert set(ledger.turned_away) == {"ovd_run", "ovd_dispatch"}
 
 
 def test_crowd_sees_a_wrong_answer(start_daemon):
@@ -90,6 +91,21 @@ def test_ledger_sees_a_lost_denial(stage):
     shutil.rmtree(stage.state / "denials")
     with pytest.raises(AssertionError, match="acknowledged denials are lost"):
         stage.start()
+
+
+def test_ledger_sees_a_ban_that_does_not_bind(stage):
+    ban = stage.ban(mix.BUSY).denials[0]
+    stage.client.call(remove_denials={"ids": [ban.id]})
+    with (
+        pytest.raises(AssertionError, match=f"denial {ban.id} did not bind"),
+        Crowd(stage.daemon, mix.SHIPPED, seed=1) as stage.crowd,
+    ):
+        stage.await_lease(mix.BUSY)
+
+
+def test_clock_is_stepped(stage):
+    stage.clock.step(-7200)
+    assert stage.ban_any().denials[0].created == pytest.approx(time.time() - 7200, abs=600)
 
 
 def test_ledger_sees_a_false_denial(stage):
