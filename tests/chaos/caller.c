@@ -11,6 +11,7 @@
 #define LONGEST_PAUSE_US 120000
 #define BACK_OFF_US 100000
 #define SETTLE_MS 100
+#define DISPATCHES_PER_SHAPE 16
 
 /* The shortest runs out in any hitch, and the longest outlasts them all. */
 static const int TIMEOUTS_MS[] = {20, 100, 1000, 1000, 10000, 10000, 10000, 10000};
@@ -186,7 +187,9 @@ void *caller_work(void *context)
         int timeout_ms = TIMEOUTS_MS[(size_t)rand_r(&caller->seed) % ARRAY_COUNT(TIMEOUTS_MS)];
         size_t kind = (size_t)rand_r(&caller->seed) % crowd->kind_count;
 
-        sample_draw(&caller->sample, &crowd->kinds[kind], &caller->seed);
+        /* Only a client that repeats a shape can show whether its lease was revoked. */
+        if (caller->buffer || !caller->sample.kind || one_in(caller, DISPATCHES_PER_SHAPE))
+            sample_draw(&caller->sample, &crowd->kinds[kind], &caller->seed);
         if (caller->buffer)
             run(caller, timeout_ms);
         else
