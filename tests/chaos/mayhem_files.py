@@ -10,7 +10,8 @@ from harness import wait_until
 from harness.wire import Client
 
 DATABASES = ["denials", "proofs", "faults", "events", "shapes"]
-PARTS = [*DATABASES, "denials/data.mdb", "denials/data.witness", "sources", "cache", "tmp", "lock"]
+PARTS = [*DATABASES, "denials/data.mdb", "denials/data.witness"]
+PARTS += ["sources", "cache", "jobs", "tmp", "lock"]
 
 
 def _spoil_databases(stage):

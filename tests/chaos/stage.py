@@ -295,9 +295,15 @@ class Stage:
 
         return wait_until(has_verdict, f"a verdict on {rows} rows of {kind}", RECOVERY_S)
 
+    def _is_idle(self):
+        status = self.client.status()
+        return not status.compiling and not status.on_trial
+
     def recover(self):
         """Left alone, each sound override must serve again. All code is then loaded."""
         self.ban_by_policy([])
+        # A trial that the crowd set off could deny an override again, whose code would not load.
+        wait_until(self._is_idle, "compiles and trials to end", RECOVERY_S)
         self.forgive(lambda _: True)
         # A remembered shape's size depends on its history. Like ones make rests comparable.
         for eps in range(1, REMEMBERED_SHAPES + 1):
@@ -312,9 +318,12 @@ class Stage:
         self.audit()
 
     def rest(self):
+        """The store's process may stay, as the daemon keeps its descriptors in any case."""
+
         def is_alone():
             status = self.client.status()
-            return status.clients == 1 and not status.buffers and not self.daemon.children()
+            children = {child.name for child in self.daemon.children()} - {"ovd-store"}
+            return status.clients == 1 and not status.buffers and not children
 
         wait_until(is_alone, "the clients and children to leave")
 
