@@ -55,7 +55,7 @@ def test_chaos(stage):
     tally, ledger = stage.tally, stage.ledger
     print(f"calls: {dict(tally)}\nmayhem: {dict(sorted(stage.done.items()))}")
     print(f"denials: {len(ledger.true)} true, {len(ledger.passing)} false but passing, ", end="")
-    print(f"{len(ledger.verified)} acknowledged and found after a SIGKILL, ", end="")
+    print(f"{len(ledger.verified)} acknowledged and found after a restart, ", end="")
     print(f"{ledger.warnings} held in memory only")
     print(f"calls that a ban turned away: {dict(ledger.turned_away)}")
     print(f"signals to children: {stage.signals}\ndescriptors at rest: {descriptors}")
