@@ -160,11 +160,12 @@ static void print_if_valid(const json_t *policy, const char *verdict)
     json_t *warning;
     size_t i;
 
+    if (!json_is_true(json_object_get(policy, "ok")))
+        return;
     json_array_foreach (json_object_get(policy, "warnings"), i, warning)
         print_diagnostic("%s", json_string_value(warning));
-    if (json_is_true(json_object_get(policy, "ok")))
-        print_line("%s is %s, with %s.", view_string(policy, "path", "The shipped policy"), verdict,
-                   policy_count_entries(policy, counts));
+    print_line("%s is %s, with %s.", view_string(policy, "path", "The shipped policy"), verdict,
+               policy_count_entries(policy, counts));
 }
 
 void policy_print_check(const json_t *answer)

@@ -4,33 +4,48 @@
 #include "base/alloc.h"
 #include "daemon/dispatch/objection.h"
 #include "daemon/dispatch/proving.h"
+#include "daemon/dispatch/replan.h"
 
 const struct override *attempt_override(const struct attempt *attempt)
 {
     return attempt->planning->planner.override;
 }
 
-static bool code_is_denied(struct attempt *attempt, struct denylist *denylist,
-                           const struct variant *code)
+static bool is_of_this_plan(void *context, const Ovd__Denial *denial)
 {
-    struct suspect suspect = entry_suspect(attempt->entry, code);
+    struct attempt *attempt = context;
+    const struct entry *entry = attempt->entry;
+    const struct variant *variant = NULL;
+    enum replan_result result =
+        replan(entry->dispatcher, attempt_override(attempt), entry->device, denial, true, &variant);
 
-    return denylist_find(denylist, &suspect, &attempt->verdict);
+    attempt->replanning = result == REPLAN_ASKED;
+    return result == REPLAN_SAME ? variant == attempt->variant : result != REPLAN_CHANGED;
 }
 
-static bool is_denied(struct attempt *attempt)
+static bool kernel_is_denied(struct attempt *attempt, struct denylist *denylist)
+{
+    struct suspect suspect = entry_suspect(attempt->entry, attempt->variant);
+
+    return denylist_find(denylist, &suspect, &attempt->verdict) ||
+           denylist_find_by_code(denylist, &suspect, is_of_this_plan, attempt, &attempt->verdict);
+}
+
+bool attempt_is_denied(struct attempt *attempt)
 {
     struct entry *entry = attempt->entry;
     struct denylist *denylist = &entry->dispatcher->denylist;
 
-    if (entry->supposed || attempt->checked_serial != denylist->serial + 1) {
+    if (entry->supposed || attempt->replanning || attempt->checked_serial != denylist->serial + 1) {
         struct origin origin = dispatcher_origin(entry->dispatcher, entry->device, entry->user);
+        struct suspect planner = entry_suspect(entry, attempt->planning->code);
 
         attempt->checked_serial = entry->supposed ? 0 : denylist->serial + 1;
+        attempt->replanning = false;
         attempt->denied = denylist_find_ban(denylist, attempt_override(attempt), &entry->shape,
                                             entry->supposed ? NULL : &origin, &attempt->verdict) ||
-                          code_is_denied(attempt, denylist, attempt->planning->code) ||
-                          (attempt->variant && code_is_denied(attempt, denylist, attempt->variant));
+                          denylist_find(denylist, &planner, &attempt->verdict) ||
+                          (attempt->variant && kernel_is_denied(attempt, denylist));
     }
     return attempt->denied;
 }
@@ -75,7 +90,11 @@ struct candidate attempt_view(struct attempt *attempt, uint64_t request_started_
     note_use(attempt->variant, request_started_ns);
     attempt->objection.reason = NULL;
     *attempt->denial = '\0';
-    if (is_denied(attempt)) {
+    if (attempt_is_denied(attempt)) {
+        if (attempt->replanning) {
+            *detail = "its planner has not yet said whether a denial's plan has changed";
+            return (struct candidate){CANDIDATE_PREPARING};
+        }
         memcpy(attempt->denial, attempt->verdict.id, sizeof attempt->denial);
         *detail = attempt->verdict.detail;
         return (struct candidate){CANDIDATE_DENIED, attempt->verdict.reason};
@@ -127,7 +146,8 @@ static bool still_wanted(struct question *question)
 {
     struct attempt *attempt = (struct attempt *)question;
 
-    return (attempt->may_blame || attempt->entry->references > 1) && !is_denied(attempt);
+    return attempt->entry->user == ENTRY_NO_USER ||
+           ((attempt->may_blame || attempt->entry->references > 1) && !attempt_is_denied(attempt));
 }
 
 static void ask_planner(struct attempt *attempt)

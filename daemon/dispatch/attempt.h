@@ -8,6 +8,9 @@
 struct candidate attempt_view(struct attempt *attempt, uint64_t request_started_ns,
                               const char **detail);
 
+/* By a ban or a denial, whatever else the policy says. */
+bool attempt_is_denied(struct attempt *attempt);
+
 /* Starts the next step for CANDIDATE_PREPARING. Unless `may_blame`, its failure denies nothing. */
 void attempt_prepare(struct attempt *attempt, bool may_blame);
 

@@ -5,7 +5,10 @@
 #include "base/alloc.h"
 #include "base/text.h"
 #include "daemon/dispatch/proving.h"
+#include "daemon/dispatch/replan.h"
+#include "daemon/policy/names.h"
 #include "daemon/store/blame.h"
+#include "daemon/store/policy_bans.h"
 #include "proto/frame.h"
 
 /* A client that holds a lease asks nothing, so only a timer can tell it that the date has changed.
@@ -139,7 +142,7 @@ void denials_link_to_code(struct dispatcher *dispatcher)
     link_to_code(dispatcher, false);
 }
 
-static void take_policy(struct dispatcher *dispatcher)
+void denials_follow_policy(struct dispatcher *dispatcher)
 {
     const struct live_policy_state *live = live_policy_state(dispatcher->policy);
 
@@ -149,12 +152,7 @@ static void take_policy(struct dispatcher *dispatcher)
         if (override->backend == dispatcher->machine.backend)
             denial_index_expect(&dispatcher->denylist.index, override->name);
     }
-    denylist_follow_policy(denials_now(dispatcher), live->policy);
-}
-
-void denials_follow_policy(struct dispatcher *dispatcher)
-{
-    take_policy(dispatcher);
+    policy_bans_follow(denials_now(dispatcher), live->policy);
     apply_lifts(dispatcher);
     link_to_code(dispatcher, false);
 }
@@ -168,10 +166,10 @@ static void on_clock_check(uv_timer_t *timer)
         dispatcher_wake(dispatcher);
 }
 
-/* Lifts wait for the loop to run, by when their events are kept. No request comes before that. */
+/* The policy waits for the loop to run, by when events are kept. No request comes before that. */
 static void on_first_turn(uv_timer_t *timer)
 {
-    apply_lifts(timer->data);
+    denials_follow_policy(timer->data);
     uv_timer_start(timer, on_clock_check, CLOCK_CHECK_MS, CLOCK_CHECK_MS);
 }
 
@@ -180,7 +178,6 @@ void denials_init(struct dispatcher *dispatcher)
     struct denylist *list = &dispatcher->denylist;
 
     denylist_open(list, moment_now());
-    take_policy(dispatcher);
     link_to_code(dispatcher, true);
     list->generation = &dispatcher->generation;
     uv_timer_init(dispatcher->loop, &dispatcher->clock_check);
@@ -189,13 +186,54 @@ void denials_init(struct dispatcher *dispatcher)
     uv_unref((uv_handle_t *)&dispatcher->clock_check);
 }
 
-const char *denials_why_foreign(const struct dispatcher *dispatcher, const Ovd__Denial *denial)
+static const char *why_ban_is_foreign(const struct dispatcher *dispatcher, const struct ban *ban)
+{
+    const struct value_set *users = &ban->matcher.users;
+    size_t user = 0;
+
+    while (user < users->count && !names_is_uid(users->ranges[user].min))
+        user++;
+    if (user && user == users->count)
+        return "a user that this machine lacks";
+    for (int i = 0; i < dispatcher->machine.device_count; i++) {
+        struct origin origin = dispatcher_origin(dispatcher, &dispatcher->machine.devices[i],
+                                                 users->count ? (uid_t)users->ranges[user].min : 0);
+        struct origin_values values = matcher_number_origin(&origin);
+
+        if (matcher_takes_origin(&ban->matcher, &values))
+            return NULL;
+    }
+    return "another device";
+}
+
+/* For a denial of this machine, and of this override's code. It asks no planner. */
+static bool has_another_plan(struct dispatcher *dispatcher, const struct override *override,
+                             const Ovd__Denial *denial)
+{
+    const struct device *device = dispatcher->machine.devices;
+    const struct variant *variant;
+
+    while (strcmp(device->model, denial->device_model) != 0)
+        device++;
+    return strcmp(override->hash, denial->override_hash) != 0 &&
+           replan(dispatcher, override, device, denial, false, &variant) == REPLAN_CHANGED;
+}
+
+const char *denials_why_foreign(struct dispatcher *dispatcher, const Ovd__Denial *denial)
 {
     const struct registry *registry = dispatcher_registry(dispatcher);
     const struct override *override = registry_find(registry, denial->override);
-    const char *why = *denial->source ? NULL : denial_why_foreign(denial, &dispatcher->machine);
+    const struct ban *ban =
+        *denial->source ? policy_bans_find(&dispatcher->denylist, denial->id) : NULL;
+    const char *why = ban ? why_ban_is_foreign(dispatcher, ban)
+                          : denial_why_foreign(denial, &dispatcher->machine);
+    const struct override *same_code =
+        override && strcmp(override->code_hash, denial->code_hash) == 0
+            ? override
+            : find_by_hash(registry, "", denial->code_hash);
 
-    if (why || find_by_hash(registry, "", denial->code_hash))
+    if (why ||
+        (same_code && !denial_is_ban(denial) && !has_another_plan(dispatcher, same_code, denial)))
         return why;
     if (!override)
         return "an override that is not installed";

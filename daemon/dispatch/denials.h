@@ -16,7 +16,7 @@ void denials_follow_policy(struct dispatcher *dispatcher);
 void denials_link_to_code(struct dispatcher *dispatcher);
 
 /* What a denial is for, if that keeps it from applying to this daemon. Otherwise NULL. */
-const char *denials_why_foreign(const struct dispatcher *dispatcher, const Ovd__Denial *denial);
+const char *denials_why_foreign(struct dispatcher *dispatcher, const Ovd__Denial *denial);
 
 /* Denies for a failure that has a reason. */
 struct verdict denials_blame(struct dispatcher *dispatcher, const struct suspect *suspect,

@@ -107,8 +107,7 @@ struct suspect entry_suspect(struct entry *entry, const struct variant *code)
 {
     return (struct suspect){
         code->recipe.override, code->hash,    code->recipe.planner, &entry->dispatcher->machine,
-        entry->device,         &entry->shape, &entry->problem,      entry_match(entry).settings,
-        code->plan_hash};
+        entry->device,         &entry->shape, &entry->problem,      entry_match(entry).settings};
 }
 
 struct attempt *entry_attempt(struct entry *entry, const struct override *override)

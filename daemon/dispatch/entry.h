@@ -7,6 +7,9 @@
 /* Beyond those in use, the most recently used this many are kept. */
 #define ENTRY_KEEP 1024
 
+/* The user of an entry that is only to be planned; see replan.h. */
+#define ENTRY_NO_USER ((uid_t)-1)
+
 /* One override's standing on one entry. */
 struct attempt {
     struct question question; /* first, so that a question leads back to its attempt */
@@ -21,6 +24,7 @@ struct attempt {
     struct variant *variant; /* NULL unless the plan applies */
     uint64_t checked_serial; /* the denylist's serial, plus 1, when the next two were set */
     bool denied;
+    bool replanning; /* `denied` stands only until a planner has answered; see replan.h */
     struct verdict verdict;
     char class_id[DENIAL_ID_BYTES]; /* set with `variant` */
     uint64_t proof_serial;          /* the dispatcher's, plus 1, when the next was set */

@@ -20,27 +20,6 @@ struct transfer {
     struct error error;
 };
 
-static void add_plan(struct digest *digest, const struct recipe *recipe)
-{
-    for (uint32_t i = 0; i < recipe->define_count; i++) {
-        digest_add_text(digest, recipe->defines[i].name);
-        digest_add(digest, &recipe->defines[i].value, sizeof recipe->defines[i].value);
-    }
-    /* A proof is of a variant, and says nothing of the kernels that its trial did not launch. */
-    for (int i = 0; i < OVD_MAX_LAUNCHES; i++)
-        digest_add_text(digest, recipe->kernels[i]);
-}
-
-/* Denials store it, so to change how it is made is to change the store's format. */
-static void hash_plan(const struct recipe *recipe, char hash[DIGEST_TEXT_BYTES])
-{
-    struct digest digest;
-
-    digest_begin(&digest);
-    add_plan(&digest, recipe);
-    digest_end(&digest, hash);
-}
-
 static void hash_recipe(const struct machine *machine, const struct recipe *recipe,
                         char hash[DIGEST_TEXT_BYTES])
 {
@@ -53,7 +32,13 @@ static void hash_recipe(const struct machine *machine, const struct recipe *reci
     digest_add(&digest, &recipe->sm, sizeof recipe->sm);
     for (int i = 0; i < PUBLIC_HEADER_COUNT; i++)
         digest_add_text(&digest, public_headers[i].text);
-    add_plan(&digest, recipe);
+    for (uint32_t i = 0; i < recipe->define_count; i++) {
+        digest_add_text(&digest, recipe->defines[i].name);
+        digest_add(&digest, &recipe->defines[i].value, sizeof recipe->defines[i].value);
+    }
+    /* A proof is of a variant, and says nothing of the kernels that its trial did not launch. */
+    for (int i = 0; i < OVD_MAX_LAUNCHES; i++)
+        digest_add_text(&digest, recipe->kernels[i]);
     digest_end(&digest, hash);
 }
 
@@ -71,7 +56,6 @@ struct variant *variant_get(struct dispatcher *dispatcher, const struct recipe *
         variant = alloc_zeroed(1, sizeof *variant);
         *variant = (struct variant){.dispatcher = dispatcher, .recipe = *recipe, .code.fd = -1};
         memcpy(variant->hash, hash, sizeof hash);
-        hash_plan(recipe, variant->plan_hash);
         LIST_INSERT_HEAD(&dispatcher->variants, variant, link);
     }
     variant->references++;

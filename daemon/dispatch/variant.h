@@ -19,7 +19,6 @@ struct variant {
     struct dispatcher *dispatcher;
     unsigned references;
     char hash[DIGEST_TEXT_BYTES];
-    char plan_hash[DIGEST_TEXT_BYTES]; /* of only what its planner chose */
     struct recipe recipe;
     enum variant_state state;
     struct loan code; /* once ready, like the next */

@@ -24,6 +24,17 @@ static void add_warning(void *context, const char *warning)
         report->warnings[report->n_warnings++] = alloc_string(warning);
 }
 
+static bool is_banned(const struct policy *policy, const char *override, const struct shape *shape,
+                      const struct origin *origin)
+{
+    const struct ban *ban = NULL;
+
+    do
+        ban = policy_next_ban(policy, ban, override, shape, origin);
+    while (ban && ban->expires && ban->expires <= time(NULL));
+    return ban != NULL;
+}
+
 static int answer_question(const struct policy *policy, const struct registry *registry,
                            const Ovd__PolicyQuestion *question, struct answer *out,
                            struct error *err)
@@ -47,7 +58,7 @@ static int answer_question(const struct policy *policy, const struct registry *r
     out->message.rule = (char *)(match.rule ? match.rule : "");
     out->message.use = out->use;
     for (size_t i = 0; i < count; i++) {
-        if (!policy_find_ban(policy, candidates[i]->name, &shape, &origin, time(NULL)))
+        if (!is_banned(policy, candidates[i]->name, &shape, &origin))
             out->use[out->message.n_use++] = (char *)candidates[i]->name;
     }
     return 0;

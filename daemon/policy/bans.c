@@ -1,6 +1,7 @@
 #include "daemon/policy/bans.h"
 
 #include <stdlib.h>
+#include <strings.h>
 #include <time.h>
 
 #include "base/alloc.h"
@@ -8,6 +9,7 @@
 #include "base/text.h"
 #include "daemon/policy/pattern.h"
 #include "daemon/policy/timestamp.h"
+#include "daemon/registry/manifest.h"
 #include "proto/reason.h"
 
 /* A ban has all but the last. */
@@ -41,13 +43,19 @@ static int read_override(const struct reader *reader, const struct field *field,
 
     if (fields_text(doc, field, &name))
         return ERR_INVALID;
-    if (strcmp(text_copy_clean(ban->override, sizeof ban->override, name), name) != 0 ||
-        strpbrk(name, " ,*?"))
+    text_copy(ban->override, sizeof ban->override, name);
+    if (!manifest_is_valid_name(name) || strcasecmp(name, "reference") == 0 ||
+        strcasecmp(name, "auto") == 0)
         return document_fail(doc, field->value,
                              "override: '%.80s' is not valid: expected one override's whole name",
                              name);
 
     const struct override *override = registry_find(reader->registry, name);
+    for (size_t i = 0; !override && i < reader->registry->count; i++) {
+        if (strcasecmp(name, reader->registry->overrides[i]->name) == 0)
+            return document_fail(doc, field->value, "override: write '%s' as '%s'", name,
+                                 reader->registry->overrides[i]->name);
+    }
     if (!override)
         return 0;
     ban->op = override->op;

@@ -116,11 +116,12 @@ static int read_arch(const struct document *doc, const struct field *item, struc
 static int read_user(const struct document *doc, const struct field *item, struct matcher *matcher)
 {
     const char *name;
+    int64_t user;
 
     if (fields_text(doc, item, &name))
         return ERR_INVALID;
-
-    int64_t user = names_user(name);
+    if (names_user(name, &user, doc->err))
+        return fields_blame(doc, item);
     if (!names_is_uid(user) && !matcher->unknown_user)
         matcher->unknown_user = alloc_string(name);
     values_add(&matcher->users, user);
@@ -131,11 +132,13 @@ static int read_device(const struct document *doc, const struct field *item,
                        struct matcher *matcher)
 {
     const char *name;
-    int rc = fields_text(doc, item, &name);
 
-    if (!rc)
-        values_add(&matcher->devices, names_device(name));
-    return rc;
+    if (fields_text(doc, item, &name))
+        return ERR_INVALID;
+    if (names_check_device(name, doc->err))
+        return fields_blame(doc, item);
+    values_add(&matcher->devices, names_device(name));
+    return 0;
 }
 
 /* Of fields that have been read. */

@@ -1,6 +1,7 @@
 #include "daemon/policy/names.h"
 
 #include <ctype.h>
+#include <errno.h>
 #include <pwd.h>
 #include <sodium.h>
 #include <string.h>
@@ -11,6 +12,7 @@
 #include "daemon/registry/document.h"
 
 #define FIRST_HASH (INT64_C(1) << 62)
+#define UUID_NAME_BYTES 40
 #define PASSWD_ENTRY_BYTES 16384
 
 static int64_t number_or_hash(const char *text)
@@ -35,21 +37,36 @@ bool names_is_uid(int64_t user)
     return user < (uid_t)-1;
 }
 
-int64_t names_user(const char *text)
+int names_user(const char *text, int64_t *user, struct error *err)
 {
-    int64_t number = number_or_hash(text);
     char strings[PASSWD_ENTRY_BYTES];
     struct passwd entry, *found = NULL;
 
-    if (!names_is_uid(number))
-        getpwnam_r(text, &entry, strings, sizeof strings, &found);
-    return found ? found->pw_uid : number;
+    *user = number_or_hash(text);
+
+    int code = names_is_uid(*user) ? 0 : getpwnam_r(text, &entry, strings, sizeof strings, &found);
+    if (code && code != ENOENT && code != ESRCH)
+        return error_set(err, ERR_SYSTEM, "cannot look up '%.80s': %s", text, strerror(code));
+    if (found)
+        *user = found->pw_uid;
+    return 0;
 }
 
 /* nvidia-smi writes a MIG instance's UUID with "MIG-" in place of "GPU-". */
+static bool is_uuid(const char *text)
+{
+    return strncasecmp(text, "GPU-", 4) == 0 || strncasecmp(text, "MIG-", 4) == 0;
+}
+
 int64_t names_device(const char *text)
 {
-    bool is_uuid = strncasecmp(text, "GPU-", 4) == 0 || strncasecmp(text, "MIG-", 4) == 0;
+    return number_or_hash(is_uuid(text) ? text + 3 : text);
+}
 
-    return number_or_hash(is_uuid ? text + 3 : text);
+int names_check_device(const char *text, struct error *err)
+{
+    if (is_uuid(text) && strlen(text) != UUID_NAME_BYTES)
+        return error_set(err, ERR_INVALID,
+                         "'%.80s' is not a whole UUID, as `ovctl status` shows it", text);
+    return 0;
 }

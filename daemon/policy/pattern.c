@@ -11,7 +11,7 @@
 int pattern_add(struct op_filter *pattern, const char *name, const char *values, struct error *err)
 {
     const struct op *op = pattern->op;
-    int index = op_attr_index(op, name), rc = 0;
+    int index = op_attr_index(op, name);
 
     if (index < 0) {
         char known[256] = "";
@@ -24,19 +24,8 @@ int pattern_add(struct op_filter *pattern, const char *name, const char *values,
     if (pattern->attrs[index].count)
         return error_set(err, ERR_INVALID, "key '%s' is given twice", name);
 
-    const struct op_attr *attr = &op->attrs[index];
-    char *copy = alloc_string(values), *rest = copy;
-    for (const char *item; !rc && (item = strsep(&rest, ","));) {
-        /* As a list, 1,048,576 would ban three small numbers and miss the one that was meant. */
-        if (!attr->words && strchr(values, ',') && item[0] == '0' && strspn(item, "0123456789") > 1)
-            rc = error_set(err, ERR_INVALID,
-                           "%s: '%.80s' starts with a zero: write numbers as 1048576 or 1_048_576",
-                           attr->name, item);
-        else
-            rc = values_parse(attr, item, &pattern->attrs[index], err);
-    }
-    free(copy);
-    return rc && attr->words ? (err->code = ERR_NOT_FOUND) : rc;
+    int rc = values_parse(&op->attrs[index], values, &pattern->attrs[index], err);
+    return rc && op->attrs[index].words ? (err->code = ERR_NOT_FOUND) : rc;
 }
 
 int pattern_parse(const struct op *op, char *const *keys, size_t count, struct op_filter *pattern,

@@ -1,13 +1,19 @@
 #include "daemon/policy/policy.h"
 
 #include <search.h>
+#include <stdarg.h>
 #include <stdlib.h>
+#include <time.h>
 
 #include "base/alloc.h"
 #include "base/file.h"
 #include "base/text.h"
 #include "base/units.h"
 #include "daemon/policy/rule.h"
+#include "daemon/policy/timestamp.h"
+
+/* So that a lift may give tomorrow's date for all that failed today. */
+#define LIFT_LEEWAY_S 86400
 
 enum { TOP_VERSION, TOP_DEFAULTS, TOP_RULES, TOP_DENY, TOP_LIFT, TOP_COUNT };
 enum { RULE_NAME, RULE_MATCH, RULE_SETTINGS, RULE_COUNT = RULE_SETTINGS + SETTINGS_KEY_COUNT };
@@ -119,30 +125,56 @@ static int read_policy(struct parser *parser)
     return bans_read_lift(doc, &top[TOP_LIFT], parser->registry, &parser->policy->lift);
 }
 
+/* The formatted text follows the position. */
+__attribute__((format(printf, 4, 5))) static void warn(struct parser *parser, size_t line,
+                                                       size_t column, const char *format, ...)
+{
+    char text[ERROR_MESSAGE_BYTES];
+    va_list arguments;
+
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    if (parser->warning_count < POLICY_MAX_WARNINGS)
+        parser->policy->warnings[parser->warning_count++] = text_sanitize(
+            alloc_format("%s:%zu:%zu: warning: %s", parser->doc.path, line, column, text), false);
+}
+
 /* One file may serve nodes that differ, so a name that this one lacks is no error. */
 static void warn_of_name(struct parser *parser, size_t line, size_t column, const char *kind,
                          const char *name)
 {
-    if (name && parser->warning_count < POLICY_MAX_WARNINGS)
-        parser->policy->warnings[parser->warning_count++] = text_sanitize(
-            alloc_format("%s:%zu:%zu: warning: there is no %s '%.80s' here, so that name matches "
-                         "nothing",
-                         parser->doc.path, line, column, kind, name),
-            false);
+    if (name)
+        warn(parser, line, column, "there is no %s '%.80s' here, so that name matches nothing",
+             kind, name);
 }
 
-static void warn_of_names(struct parser *parser)
+static void warn_of_entries(struct parser *parser, const struct ban_list *list)
 {
-    const struct policy *policy = parser->policy;
+    char date[TIMESTAMP_TEXT_BYTES];
+    int64_t now = time(NULL);
 
-    for (size_t i = 0; i < policy->deny.count + policy->lift.count; i++) {
-        const struct ban *ban = i < policy->deny.count
-                                    ? &policy->deny.entries[i]
-                                    : &policy->lift.entries[i - policy->deny.count];
+    for (size_t i = 0; i < list->count; i++) {
+        const struct ban *ban = &list->entries[i];
 
         warn_of_name(parser, ban->line, ban->column, "override", ban->op ? NULL : ban->override);
         warn_of_name(parser, ban->line, ban->column, "user", ban->matcher.unknown_user);
+        if (ban->expires && ban->expires <= now)
+            warn(parser, ban->line, ban->column, "this ban expired at %s",
+                 timestamp_format(ban->expires, date));
+        if (ban->before > now + LIFT_LEEWAY_S)
+            warn(parser, ban->line, ban->column,
+                 "until %s, this lift also keeps other nodes' new denials from being imported",
+                 timestamp_format(ban->before, date));
     }
+}
+
+static void find_warnings(struct parser *parser)
+{
+    const struct policy *policy = parser->policy;
+
+    warn_of_entries(parser, &policy->deny);
+    warn_of_entries(parser, &policy->lift);
     for (size_t i = 0; i < policy->rule_count; i++) {
         const struct rule *rule = &policy->rules[i];
         warn_of_name(parser, rule->line, rule->column, "user", rule->matcher.unknown_user);
@@ -171,7 +203,7 @@ int policy_parse(const char *path, const char *text, size_t size, const struct r
     if (!rc)
         rc = read_policy(&parser);
     if (!rc) {
-        warn_of_names(&parser);
+        find_warnings(&parser);
         hash_text(text, size, parser.policy->hash);
     }
     document_close(&parser.doc);
@@ -238,17 +270,17 @@ char *const *policy_warnings(const struct policy *policy)
     return policy->warnings;
 }
 
-const struct ban *policy_find_ban(const struct policy *policy, const char *override,
-                                  const struct shape *shape, const struct origin *origin,
-                                  int64_t now)
+const struct ban *policy_next_ban(const struct policy *policy, const struct ban *previous,
+                                  const char *override, const struct shape *shape,
+                                  const struct origin *origin)
 {
     struct origin_values values = matcher_number_origin(origin);
 
-    for (size_t i = 0; i < policy->deny.count; i++) {
+    for (size_t i = previous ? (size_t)(previous - policy->deny.entries) + 1 : 0;
+         i < policy->deny.count; i++) {
         const struct ban *ban = &policy->deny.entries[i];
 
-        if ((!ban->expires || ban->expires > now) && strcmp(ban->override, override) == 0 &&
-            matcher_takes(&ban->matcher, shape, &values))
+        if (strcmp(ban->override, override) == 0 && matcher_takes(&ban->matcher, shape, &values))
             return ban;
     }
     return NULL;

@@ -58,7 +58,7 @@ const struct ban_list *policy_lift_list(const struct policy *policy);
 /* The SHA-256 of its text, in hex. */
 const char *policy_hash(const struct policy *policy);
 
-/* Of overrides and users that it names and this machine lacks. The list ends in NULL. */
+/* Of names that this machine lacks, and of unlikely times. The list ends in NULL. */
 char *const *policy_warnings(const struct policy *policy);
 
 /* Both members belong to the policy. */
@@ -70,10 +70,10 @@ struct policy_match {
 struct policy_match policy_match(const struct policy *policy, const struct shape *shape,
                                  const struct origin *origin);
 
-/* The first entry of `deny` that covers the call and has not expired at `now`, or NULL. */
-const struct ban *policy_find_ban(const struct policy *policy, const char *override,
-                                  const struct shape *shape, const struct origin *origin,
-                                  int64_t now);
+/* Steps through the entries of `deny` that match a call, expired or not, from NULL to NULL. */
+const struct ban *policy_next_ban(const struct policy *policy, const struct ban *previous,
+                                  const char *override, const struct shape *shape,
+                                  const struct origin *origin);
 
 /* Why these settings keep an override from being leased. NULL if they do not. */
 const char *policy_why_isolated(const struct policy_settings *settings,

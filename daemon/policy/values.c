@@ -124,8 +124,8 @@ static int read_range(const struct document *doc, const struct field *item,
     return 0;
 }
 
-int values_parse(const struct op_attr *attr, const char *text, struct value_set *set,
-                 struct error *err)
+static int parse_item(const struct op_attr *attr, const char *text, struct value_set *set,
+                      struct error *err)
 {
     struct value_range range = {.multiple_of = 1};
 
@@ -144,6 +144,31 @@ int values_parse(const struct op_attr *attr, const char *text, struct value_set 
     return 0;
 }
 
+static int refuse_leading_zero(const struct op_attr *attr, const char *text, struct error *err)
+{
+    if (attr->words || text[0] != '0' || !isdigit((unsigned char)text[1]))
+        return 0;
+    return error_set(err, ERR_INVALID,
+                     "%s: '%.80s' starts with a zero: write numbers as 1048576 or 1_048_576",
+                     attr->name, text);
+}
+
+int values_parse(const struct op_attr *attr, const char *text, struct value_set *set,
+                 struct error *err)
+{
+    char *copy = alloc_string(text), *rest = copy;
+    int rc = 0;
+
+    /* As a list, 1,048,576 would be three small numbers, and not the one that was meant. */
+    for (const char *item; !rc && (item = strsep(&rest, ","));) {
+        rc = strchr(text, ',') ? refuse_leading_zero(attr, item, err) : 0;
+        if (!rc)
+            rc = parse_item(attr, item, set, err);
+    }
+    free(copy);
+    return rc;
+}
+
 int values_read(const struct document *doc, const struct field *item, const struct op_attr *attr,
                 struct value_set *set)
 {
@@ -153,13 +178,12 @@ int values_read(const struct document *doc, const struct field *item, const stru
         return read_range(doc, item, attr, set);
     if (fields_text(doc, item, &text))
         return ERR_INVALID;
-    /* YAML reads [1,048,576] as three numbers, and some of its versions read 010 as octal. */
-    if (!attr->words && text[0] == '0' && isdigit((unsigned char)text[1]))
-        return document_fail(
-            doc, item->value,
-            "%s: '%.80s' starts with a zero: write numbers as 1048576 or 1_048_576", attr->name,
-            text);
-    if (values_parse(attr, text, set, doc->err))
+    /*
+     * YAML reads [1,048,576] as three numbers, and some of its versions read 010 as octal. A bare
+     * 16,384 is more likely one number than two, so it is no list.
+     */
+    if (refuse_leading_zero(attr, text, doc->err) ||
+        (attr->words || strstr(text, "..") ? values_parse : parse_item)(attr, text, set, doc->err))
         return document_fail(doc, item->value, "%s", doc->err->message);
     return 0;
 }

@@ -10,7 +10,7 @@ struct value_set {
     size_t count;
 };
 
-/* Adds one value of an attribute, or a range such as 65..128. */
+/* Adds values of an attribute, and ranges such as 65..128, with commas between. */
 int values_parse(const struct op_attr *attr, const char *text, struct value_set *set,
                  struct error *err);
 

@@ -8,12 +8,24 @@
 
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
-/* The files that count, in the order in which they were found. */
 struct walk {
     const struct override *override;
+    /* The files that count, in the order in which they were found. */
     const struct override_file *files[OVERRIDE_MAX_FILES];
-    size_t count;
+    size_t file_count;
     bool found[OVERRIDE_MAX_FILES];
+    /* These are named in some string, and count if any file is included through a macro. */
+    bool mentioned[OVERRIDE_MAX_FILES];
+    bool has_indirect_include;
+    /* A hash of each file's code, and of each include of a header that is not the override's. */
+    char (*parts)[DIGEST_TEXT_BYTES];
+    size_t part_count;
+};
+
+/* Code with no comments, and a space only where it parts two words. */
+struct stripped {
+    char *text;
+    size_t size;
 };
 
 static bool is_word(char byte)
@@ -30,14 +42,22 @@ static size_t blank_length(const char *text)
         const char *end = strstr(text + 2, "*/");
         return end ? (size_t)(end - text) + 2 : strlen(text);
     }
-    return isspace((unsigned char)*text) || (*text == '\\' && (text[1] == '\n' || text[1] == '\r'));
+    if (strncmp(text, "\\\n", 2) == 0 || strncmp(text, "\\\r\n", 3) == 0)
+        return strcspn(text, "\n") + 1;
+    return isspace((unsigned char)*text) != 0;
 }
 
-/* The length of the quoted text at the start of `text`, or else 1. */
-static size_t literal_length(const char *text)
+/* The length of the word, number or quoted text at the start of `text`, or else 1. */
+static size_t token_length(const char *text)
 {
     size_t length = 1;
 
+    if (is_word(*text)) {
+        /* In C++, an apostrophe may part a number's digits. */
+        while (is_word(text[length]) || (isdigit((unsigned char)*text) && text[length] == '\''))
+            length++;
+        return length;
+    }
     if (*text != '"' && *text != '\'')
         return 1;
     while (text[length] && text[length] != '\n' && text[length] != *text)
@@ -45,32 +65,78 @@ static size_t literal_length(const char *text)
     return length + (text[length] == *text);
 }
 
-/* C or CUDA with no comments, and a space only where it parts two words. The caller frees it. */
-static char *strip(const struct override_file *file, size_t *size)
+/* Appends one line, and gives the start of the next. */
+static const char *strip_line(const char *at, const char *end, struct stripped *code)
 {
-    const char *at = file->data, *end = at + file->size;
-    char *out = alloc_zeroed(file->size + 1, 1);
-    bool spaced = false;
-
-    if (strncmp(at, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) == 0)
-        at += strlen(BYTE_ORDER_MARK);
-    for (*size = 0; at < end;) {
-        size_t blank = blank_length(at), length = blank ? blank : literal_length(at);
+    while (at < end && *at != '\n') {
+        size_t blank = blank_length(at), length = blank ? blank : token_length(at);
 
         if (!blank) {
-            if (spaced && *size && is_word(out[*size - 1]) && is_word(*at))
-                out[(*size)++] = ' ';
-            memcpy(out + *size, at, length);
-            *size += length;
+            if (code->size && is_word(code->text[code->size - 1]) && is_word(*at))
+                code->text[code->size++] = ' ';
+            memcpy(code->text + code->size, at, length);
+            code->size += length;
         }
-        spaced = blank;
         at += length;
     }
-    return out;
+    code->text[code->size] = '\0';
+    return at + (at < end);
 }
 
-/* As an #include does, directly or through a macro. */
-static bool names_file(const char *code, const char *name)
+static void add_part(struct walk *walk, const char *data, size_t size)
+{
+    struct digest digest;
+
+    /* The array is full whenever its count is a power of two. */
+    if ((walk->part_count & (walk->part_count - 1)) == 0)
+        walk->parts = alloc_resize(walk->parts, 2 * walk->part_count + 1, sizeof *walk->parts);
+    digest_begin(&digest);
+    digest_add(&digest, data, size);
+    digest_end(&digest, walk->parts[walk->part_count++]);
+}
+
+static void add_file(struct walk *walk, size_t index)
+{
+    if (!walk->found[index])
+        walk->files[walk->file_count++] = &walk->override->files[index];
+    walk->found[index] = true;
+}
+
+static bool add_named_file(struct walk *walk, const char *name)
+{
+    for (size_t i = 0; i < walk->override->file_count; i++) {
+        if (strcmp(walk->override->files[i].name, name) == 0) {
+            add_file(walk, i);
+            return true;
+        }
+    }
+    return false;
+}
+
+/* If the line includes a file by its name, takes note of that in place of the line. */
+static bool take_include(struct walk *walk, const char *line)
+{
+    static const char INCLUDE[] = "#include";
+
+    if (strncmp(line, INCLUDE, strlen(INCLUDE)) != 0 && strncmp(line, "#embed", 6) != 0) {
+        walk->has_indirect_include |= strstr(line, ".incbin") != NULL;
+        return false;
+    }
+
+    const char *quote = line + strlen(INCLUDE);
+    if (strncmp(line, INCLUDE, strlen(INCLUDE)) != 0 || (*quote != '"' && *quote != '<')) {
+        walk->has_indirect_include = true;
+        return false;
+    }
+
+    char *path = alloc_format("%.*s", (int)strcspn(quote + 1, "\">"), quote + 1);
+    if (!add_named_file(walk, path + (strncmp(path, "./", 2) == 0 ? 2 : 0)))
+        add_part(walk, path, strlen(path));
+    free(path);
+    return true;
+}
+
+static bool mentions(const char *code, const char *name)
 {
     for (const char *at = code; (at = strstr(at, name)); at++) {
         char after = at[strlen(name)];
@@ -81,18 +147,33 @@ static bool names_file(const char *code, const char *name)
     return false;
 }
 
-/* Adds the file that is called `name`, or those that `code` names. */
-static void add_files(struct walk *walk, const char *name, const char *code)
+static void add_code(struct walk *walk, const struct override_file *file)
 {
-    for (size_t i = 0; i < walk->override->file_count; i++) {
-        const struct override_file *file = &walk->override->files[i];
+    const char *at = file->data, *end = at + file->size;
+    struct stripped code = {alloc_zeroed(file->size + 1, 1)};
 
-        if (!walk->found[i] &&
-            (name ? strcmp(file->name, name) == 0 : names_file(code, file->name))) {
-            walk->found[i] = true;
-            walk->files[walk->count++] = file;
-        }
+    if (strncmp(at, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) == 0)
+        at += strlen(BYTE_ORDER_MARK);
+    while (at < end) {
+        size_t start = code.size;
+
+        at = strip_line(at, end, &code);
+        if (take_include(walk, code.text + start))
+            code.size = start;
     }
+    code.text[code.size] = '\0';
+    add_part(walk, code.text, code.size);
+    for (size_t i = 0; i < walk->override->file_count; i++) {
+        walk->mentioned[i] |= mentions(code.text, walk->override->files[i].name);
+        if (walk->mentioned[i] && walk->has_indirect_include)
+            add_file(walk, i);
+    }
+    free(code.text);
+}
+
+static int compare_parts(const void *a, const void *b)
+{
+    return strcmp(a, b);
 }
 
 void code_hash_make(const struct override *override, char hash[DIGEST_TEXT_BYTES])
@@ -100,23 +181,17 @@ void code_hash_make(const struct override *override, char hash[DIGEST_TEXT_BYTES
     struct walk walk = {override};
     struct digest digest;
 
-    digest_begin(&digest);
-    digest_add_text(&digest, override->op->name);
-    add_files(&walk, override->source, NULL);
-    add_files(&walk, override->planner, NULL);
-    for (size_t i = 0; i < walk.count; i++) {
-        const struct override_file *file = walk.files[i];
-        size_t size;
-
-        if (i == 0 && override->binary) {
-            digest_add(&digest, file->data, file->size);
-            continue;
-        }
-
-        char *code = strip(file, &size);
-        digest_add(&digest, code, size);
-        add_files(&walk, NULL, code);
-        free(code);
+    add_part(&walk, override->op->name, strlen(override->op->name));
+    add_named_file(&walk, override->source);
+    for (size_t i = 0; i < walk.file_count; i++) {
+        if (override->binary)
+            add_part(&walk, walk.files[i]->data, walk.files[i]->size);
+        else
+            add_code(&walk, walk.files[i]);
     }
+    qsort(walk.parts, walk.part_count, sizeof *walk.parts, compare_parts);
+    digest_begin(&digest);
+    digest_add(&digest, walk.parts, walk.part_count * sizeof *walk.parts);
     digest_end(&digest, hash);
+    free(walk.parts);
 }

@@ -1,7 +1,7 @@
 /*
- * A hash of an override's own code: its kernel, its planner, and the files that those name. Other
- * files, the manifest, comments and spacing have no part in it. Denials store it, so to change how
- * it is made is to change the store's format.
+ * A hash of a kernel's own code: its source, and the files that this includes. The planner, the
+ * manifest, other files, names of files, the order of includes, comments and spacing have no part
+ * in it. The store keeps it, so to change how it is made is to change the store's format.
  */
 #pragma once
 

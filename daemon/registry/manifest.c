@@ -22,6 +22,15 @@ static const struct override_file *find_file(const struct override *override, co
     return NULL;
 }
 
+bool manifest_is_valid_name(const char *name)
+{
+    bool valid = isalnum((unsigned char)*name) && strlen(name) < OVERRIDE_NAME_BYTES;
+
+    for (const char *at = name; *at; at++)
+        valid = valid && (isalnum((unsigned char)*at) || strchr("._-", *at));
+    return valid;
+}
+
 static int read_name(const struct document *doc, const struct field *field,
                      struct override *override)
 {
@@ -29,11 +38,7 @@ static int read_name(const struct document *doc, const struct field *field,
 
     if (fields_text(doc, field, &name))
         return ERR_INVALID;
-
-    bool valid = isalnum((unsigned char)*name) && strlen(name) < sizeof override->name;
-    for (const char *at = name; *at; at++)
-        valid = valid && (isalnum((unsigned char)*at) || strchr("._-", *at));
-    if (!valid)
+    if (!manifest_is_valid_name(name))
         return document_fail(doc, field->value,
                              "name: '%.80s' is not valid: expected up to %d letters, digits, '.', "
                              "'_' or '-', starting with a letter or digit",

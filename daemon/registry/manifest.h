@@ -8,3 +8,6 @@
 
 /* Fills in the rest of an override that has its path and files. */
 int manifest_read(struct override *override, struct error *err);
+
+/* Whether an override's name may have these characters, and so many. */
+bool manifest_is_valid_name(const char *name);

@@ -36,10 +36,10 @@ static struct verdict put_failure(struct denylist *list, const struct suspect *s
     denial.driver = (char *)suspect->machine->driver;
     denial.release = OVD_VERSION;
     denial.override_hash = (char *) override->hash;
-    denial.live = suspect->live;
-    if (suspect->live) {
+    if (suspect->live_plan) {
+        denial.live = true;
         denial.code_hash = (char *) override->code_hash;
-        denial.plan_hash = (char *)suspect->plan_hash;
+        denial.plan_hash = (char *)suspect->live_plan;
     }
     if (suspect->problem) {
         settings = wire_settings(suspect->settings);

@@ -1,6 +1,5 @@
 #include "daemon/store/denial.h"
 
-#include <assert.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <strings.h>
@@ -48,16 +47,6 @@ Ovd__Denial *denial_new_ban(const char *override, const struct op_filter *patter
     denial->release = alloc_string(OVD_VERSION);
     denial_make_id(denial, denial->id);
     return denial;
-}
-
-Ovd__Denial *denial_copy(const Ovd__Denial *denial)
-{
-    uint8_t *packed = alloc_zeroed(ovd__denial__get_packed_size(denial), 1);
-    Ovd__Denial *copy = ovd__denial__unpack(NULL, ovd__denial__pack(denial, packed), packed);
-
-    assert(copy);
-    free(packed);
-    return copy;
 }
 
 bool denial_is_ban(const Ovd__Denial *denial)
@@ -226,9 +215,12 @@ static bool lift_takes_shapes(const struct matcher *matcher, const Ovd__Denial *
     if (!denial_pattern(denial, &pattern, &ignored))
         filter = matcher_filter(matcher, pattern.op);
 
+    /* A denial of a whole variant has the shape of its last failure, but covers any. */
+    bool has_limits = denial_is_ban(denial) || strcmp(denial->scope, "class") == 0;
     bool takes = filter;
     for (int i = 0; takes && i < OP_MAX_ATTRS; i++)
-        takes = values_include(&filter->attrs[i], &pattern.attrs[i]);
+        takes = has_limits ? values_include(&filter->attrs[i], &pattern.attrs[i])
+                           : !filter->attrs[i].count;
     matcher_clear_filter(&pattern);
     return takes;
 }
@@ -241,7 +233,7 @@ const struct ban *denial_find_lift(const Ovd__Denial *denial, const struct polic
                         : denial->created;
     const struct ban *latest = NULL;
 
-    for (size_t i = 0; i < lifts->count; i++) {
+    for (size_t i = 0; !*denial->source && i < lifts->count; i++) {
         const struct ban *lift = &lifts->entries[i];
 
         if (lift->before > (latest ? latest->before : since) &&

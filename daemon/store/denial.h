@@ -13,9 +13,6 @@
 Ovd__Denial *denial_new_ban(const char *override, const struct op_filter *pattern, const char *note,
                             const char *added_by);
 
-/* The caller frees it with frame_free. */
-Ovd__Denial *denial_copy(const Ovd__Denial *denial);
-
 bool denial_is_ban(const Ovd__Denial *denial);
 
 /* Whether a policy may allow what it records. Such a denial binds nothing by itself. */

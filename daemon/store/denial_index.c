@@ -9,7 +9,13 @@
 #include "proto/frame.h"
 #include "proto/reason.h"
 
-enum { FIELD_OVERRIDE = 3, FIELD_REASON = 6, FIELD_EXPIRES = 10, FIELD_LIVE = 21 };
+enum {
+    FIELD_OVERRIDE = 3,
+    FIELD_REASON = 6,
+    FIELD_EXPIRES = 10,
+    FIELD_LIVE = 21,
+    FIELD_SOURCE = 26
+};
 
 struct skimmed {
     struct denial_tally key;
@@ -44,7 +50,8 @@ static struct skimmed skim(const uint8_t *at, size_t size)
     while (at < end) {
         uint64_t tag = read_varint(&at, end), value = read_varint(&at, end), field = tag >> 3;
 
-        skimmed.needs_unpacking |= value && (field == FIELD_EXPIRES || field == FIELD_LIVE);
+        skimmed.needs_unpacking |=
+            value && (field == FIELD_EXPIRES || field == FIELD_LIVE || field == FIELD_SOURCE);
         if ((tag & 7) != PROTOBUF_C_WIRE_TYPE_LENGTH_PREFIXED)
             continue;
         if (value > (uint64_t)(end - at))
@@ -124,7 +131,6 @@ static void note_code(struct indexed_denial *entry, const Ovd__Denial *denial)
 {
     struct shape shape;
 
-    text_copy(entry->plan_hash, sizeof entry->plan_hash, denial->plan_hash);
     if (strcmp(denial->scope, "class") != 0)
         denial_index_code_key(denial->code_hash, denial->device_model, NULL, entry->code_key);
     else if (denial_shape(denial, &shape) && shape_has_class(&shape))
@@ -144,7 +150,7 @@ struct denial_tally *denial_index_add(struct denial_index *index, const Ovd__Den
     bool in_force = denial_in_force(denial, now);
 
     index->tallies[tally].in_force += in_force;
-    if (!denial->expires && !denial->live)
+    if (!denial->expires && !denial->live && !*denial->source)
         return &index->tallies[tally];
 
     struct indexed_denial *entry = alloc_zeroed(1, sizeof *entry);
@@ -152,7 +158,8 @@ struct denial_tally *denial_index_add(struct denial_index *index, const Ovd__Den
                                      .expires = denial->expires,
                                      .uptime_end = denial_uptime_end(denial, now),
                                      .in_force = in_force,
-                                     .live = denial->live};
+                                     .live = denial->live,
+                                     .from_policy = *denial->source};
     text_copy(entry->id, sizeof entry->id, denial->id);
     if (!tsearch(entry, &index->by_id, by_id))
         abort();
@@ -162,6 +169,8 @@ struct denial_tally *denial_index_add(struct denial_index *index, const Ovd__Den
     }
     if (entry->live)
         LIST_INSERT_HEAD(&index->live, entry, live_link);
+    if (entry->from_policy)
+        LIST_INSERT_HEAD(&index->from_policy, entry, policy_link);
     if (entry->live && *denial->code_hash)
         note_code(entry, denial);
     return &index->tallies[tally];
@@ -199,6 +208,8 @@ void denial_index_remove(struct denial_index *index, const Ovd__Denial *denial)
         LIST_REMOVE(entry, timed_link);
     if (entry->live)
         LIST_REMOVE(entry, live_link);
+    if (entry->from_policy)
+        LIST_REMOVE(entry, policy_link);
     free(entry);
 }
 

@@ -19,15 +19,14 @@ struct denial_tally {
     uint64_t made; /* here, since the daemon started */
 };
 
-/* A denial that is timed, or live, or both. */
+/* A denial that is timed, live, or from the policy. */
 struct indexed_denial {
     char id[DENIAL_ID_BYTES];
-    LIST_ENTRY(indexed_denial) timed_link, live_link;
+    LIST_ENTRY(indexed_denial) timed_link, live_link, policy_link;
     size_t tally;
     int64_t expires, uptime_end;
-    bool in_force, live;
+    bool in_force, live, from_policy;
     char code_key[DIGEST_TEXT_BYTES]; /* empty unless it has a `code_hash` */
-    char plan_hash[DIGEST_TEXT_BYTES];
 };
 
 /* It starts as zeros. */
@@ -35,7 +34,7 @@ struct denial_index {
     struct denial_tally *tallies;
     size_t tally_count, last_tally;
     void *by_id; /* a tsearch tree */
-    LIST_HEAD(, indexed_denial) timed, live;
+    LIST_HEAD(, indexed_denial) timed, live, from_policy;
     /* No timed denial starts or ends while the date and the uptime stay within these. */
     int64_t date_from, date_until, uptime_until;
 };

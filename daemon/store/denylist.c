@@ -26,11 +26,12 @@ void denylist_open(struct denylist *list, struct moment now)
 void denylist_close(struct denylist *list)
 {
     denial_index_clear(&list->index);
-    policy_bans_clear(&list->policy_bans);
+    free(list->ban_ids);
+    list->ban_ids = NULL;
     list->policy = NULL;
 }
 
-static void note_change(struct denylist *list)
+void denylist_note_change(struct denylist *list)
 {
     list->serial++;
     generation_bump(list->generation);
@@ -51,14 +52,7 @@ void denylist_follow_clock(struct denylist *list, struct moment now)
 {
     list->now = now;
     if (denial_index_follow_clock(&list->index, &now, tell_of_timing, list))
-        note_change(list);
-}
-
-void denylist_follow_policy(struct denylist *list, const struct policy *policy)
-{
-    policy_bans_replace(&list->policy_bans, policy, !list->policy, &list->index, &list->now);
-    list->policy = policy;
-    note_change(list);
+        denylist_note_change(list);
 }
 
 void denylist_id(const struct suspect *suspect, enum denylist_scope scope, char id[DENIAL_ID_BYTES])
@@ -118,16 +112,16 @@ bool denylist_find_ban(struct denylist *list, const struct override *override,
                        const struct shape *shape, const struct origin *origin,
                        struct verdict *verdict)
 {
-    const struct ban *ban = list->policy && origin ? policy_find_ban(list->policy, override->name,
-                                                                     shape, origin, list->now.date)
-                                                   : NULL;
     char prefix[DENIAL_FAMILY_DIGITS + 1];
     Ovd__Denial *denial = NULL;
 
-    if (ban) {
-        *verdict = verdict_of(
-            list, list->policy_bans.by_entry[ban - policy_deny_list(list->policy)->entries]);
-        return true;
+    for (const struct ban *ban = NULL;
+         list->policy && origin &&
+         (ban = policy_next_ban(list->policy, ban, override->name, shape, origin));) {
+        const char *id = list->ban_ids[ban - policy_deny_list(list->policy)->entries];
+
+        if (take_verdict(list, store_get(list->store, id), verdict))
+            return true;
     }
     denial_id_family(REASON_OPERATOR, override->name, prefix);
     do
@@ -156,37 +150,35 @@ Ovd__Denial *denylist_get(struct denylist *list, const struct suspect *suspect,
     return get_own(list, id, suspect->machine);
 }
 
-/*
- * A new variant has a new trial, which finds again what a trial found before. It would not find a
- * failure on live data, so such a denial goes by the code and the plan, whatever the variant.
- */
-static bool find_by_code(struct denylist *list, const struct suspect *suspect,
-                         enum denylist_scope scope, struct verdict *verdict)
-{
-    const struct indexed_denial *entry;
-    char key[DIGEST_TEXT_BYTES];
-
-    if (suspect->planner || LIST_EMPTY(&list->index.live) ||
-        (scope == DENY_VARIANT && !suspect->plan_hash))
-        return false;
-    denial_index_code_key(suspect->override->code_hash, suspect->device->model,
-                          scope == DENY_CLASS ? suspect->shape : NULL, key);
-    LIST_FOREACH (entry, &list->index.live, live_link) {
-        if (strcmp(entry->code_key, key) == 0 &&
-            (!*entry->plan_hash || !suspect->plan_hash ||
-             strcmp(entry->plan_hash, suspect->plan_hash) == 0) &&
-            take_verdict(list, get_own(list, entry->id, suspect->machine), verdict))
-            return true;
-    }
-    return false;
-}
-
 bool denylist_find(struct denylist *list, const struct suspect *suspect, struct verdict *verdict)
 {
     return take_verdict(list, denylist_get(list, suspect, DENY_CLASS), verdict) ||
-           take_verdict(list, denylist_get(list, suspect, DENY_VARIANT), verdict) ||
-           find_by_code(list, suspect, DENY_CLASS, verdict) ||
-           find_by_code(list, suspect, DENY_VARIANT, verdict);
+           take_verdict(list, denylist_get(list, suspect, DENY_VARIANT), verdict);
+}
+
+bool denylist_find_by_code(struct denylist *list, const struct suspect *suspect,
+                           denylist_plan_test *is_of_plan, void *context, struct verdict *verdict)
+{
+    char of_class[DIGEST_TEXT_BYTES], of_all[DIGEST_TEXT_BYTES];
+    const struct indexed_denial *entry;
+
+    if (LIST_EMPTY(&list->index.live))
+        return false;
+    denial_index_code_key(suspect->override->code_hash, suspect->device->model, suspect->shape,
+                          of_class);
+    denial_index_code_key(suspect->override->code_hash, suspect->device->model, NULL, of_all);
+    LIST_FOREACH (entry, &list->index.live, live_link) {
+        if (!entry->in_force ||
+            (strcmp(entry->code_key, of_class) != 0 && strcmp(entry->code_key, of_all) != 0))
+            continue;
+
+        Ovd__Denial *denial = get_own(list, entry->id, suspect->machine);
+        if (denial && is_of_plan && !is_of_plan(context, denial))
+            frame_free(denial);
+        else if (take_verdict(list, denial, verdict))
+            return true;
+    }
+    return false;
 }
 
 bool denylist_has(struct denylist *list, const char *id, const char *reason)
@@ -206,7 +198,7 @@ static struct denial_tally *put(struct denylist *list, const Ovd__Denial *denial
     denial_index_remove(&list->index, earlier);
     frame_free(earlier);
     store_put(list->store, denial->id, &denial->base, true);
-    note_change(list);
+    denylist_note_change(list);
     return denial_index_add(&list->index, denial, &list->now);
 }
 
@@ -339,20 +331,18 @@ void denylist_remove(struct denylist *list, const char *id, const char *by, cons
     char *text = denial_describe(denial);
     denial_index_remove(&list->index, denial);
     store_remove(list->store, id, true);
-    note_change(list);
-    log_event("info", EVENT_DENIAL_REMOVED, id, "%s, removed by %s%s%s", text, by,
-              *note ? ": " : "", note);
+    denylist_note_change(list);
+    if (denial_in_force(denial, &list->now))
+        log_event("info", EVENT_DENIAL_REMOVED, id, "%s, removed by %s%s%s", text, by,
+                  *note ? ": " : "", note);
     free(text);
     frame_free(denial);
 }
 
 void denylist_count_hit(struct denylist *list, const char *id)
 {
-    Ovd__Denial *ban = policy_bans_get(&list->policy_bans, id);
-    Ovd__Denial *denial = ban ? NULL : store_get(list->store, id);
+    Ovd__Denial *denial = store_get(list->store, id);
 
-    if (ban)
-        ban->hits++;
     if (denial) {
         denial->hits++;
         store_put(list->store, id, &denial->base, false);
@@ -366,25 +356,13 @@ void denylist_append(Ovd__Denials *page, Ovd__Denial *denial)
     page->denials[page->n_denials++] = denial;
 }
 
-/* The caller frees it. */
-static Ovd__Denial *next_of_either(struct denylist *list, const char *prefix, const char *after)
-{
-    const Ovd__Denial *ban = policy_bans_next(&list->policy_bans, prefix, after);
-    Ovd__Denial *stored = store_next(list->store, prefix, after);
-
-    if (!ban || (stored && strcmp(stored->id, ban->id) < 0))
-        return stored;
-    frame_free(stored);
-    return denial_copy(ban);
-}
-
 void denylist_page(struct denylist *list, const char *prefix, const char *after, Ovd__Denials *page)
 {
     char last[DENIAL_ID_BYTES];
     Ovd__Denial *denial;
     int count = 0;
 
-    for (; !*page->next && (denial = next_of_either(list, prefix, after)); after = last) {
+    for (; !*page->next && (denial = store_next(list->store, prefix, after)); after = last) {
         text_copy(last, sizeof last, denial->id);
         if (!denial_in_force(denial, &list->now)) {
             frame_free(denial);

@@ -1,9 +1,9 @@
-/* The denials of the store and of the policy: which covers a call, and how they come and go. */
+/* The stored denials: which covers a call, and how they come and go. */
 #pragma once
 
 #include "daemon/failure.h"
+#include "daemon/store/denial_index.h"
 #include "daemon/store/generation.h"
-#include "daemon/store/policy_bans.h"
 #include "daemon/store/store.h"
 
 #define DENYLIST_EVIDENCE_LIMIT_BYTES 4096
@@ -15,10 +15,10 @@ struct denylist {
     struct store *store;
     /* Every answer is as of this moment, so that what is listed is what binds. */
     struct moment now;
-    uint64_t serial;               /* changes whenever a denial comes or goes */
-    struct generation *generation; /* bumped with the serial; may be NULL */
-    const struct policy *policy;   /* may be NULL */
-    struct policy_bans policy_bans;
+    uint64_t serial;                  /* changes whenever a denial comes or goes */
+    struct generation *generation;    /* bumped with the serial; may be NULL */
+    const struct policy *policy;      /* NULL until policy_bans_follow */
+    char (*ban_ids)[DENIAL_ID_BYTES]; /* one for each entry of the policy's `deny` list */
     struct denial_index index;
 };
 
@@ -33,8 +33,7 @@ struct suspect {
     /* For seeing a failure again. Both may be NULL. */
     const struct ovd_problem *problem;
     const struct policy_settings *settings;
-    const char *plan_hash; /* of a kernel's defines and entry points; NULL if they are not known */
-    bool live;             /* it ran on a client's data */
+    const char *live_plan; /* the hash of its plan if it ran on a client's data, and else NULL */
 };
 
 /* What a decision needs of a denial. */
@@ -49,12 +48,11 @@ struct verdict {
 void denylist_open(struct denylist *list, struct moment now);
 void denylist_close(struct denylist *list);
 
+/* Voids every decision and lease that went by the denials as they were. */
+void denylist_note_change(struct denylist *list);
+
 /* Ends the denials that have run out, and restores those that a step of the date had ended. */
 void denylist_follow_clock(struct denylist *list, struct moment now);
-
-/* Takes the policy's bans. It must last until the next call. Its lifts are the caller's to apply.
- */
-void denylist_follow_policy(struct denylist *list, const struct policy *policy);
 
 /* An operator's denial. With no `origin`, the policy's are left out. */
 bool denylist_find_ban(struct denylist *list, const struct override *override,
@@ -63,6 +61,15 @@ bool denylist_find_ban(struct denylist *list, const struct override *override,
 
 /* Leaves out the denials that a policy may waive, as those are only records of what it did. */
 bool denylist_find(struct denylist *list, const struct suspect *suspect, struct verdict *verdict);
+
+/*
+ * A new variant has a new trial, which would not find a failure on live data again. So such a
+ * denial also covers other variants of the same code, where `is_of_plan` agrees. With NULL, it
+ * covers all.
+ */
+typedef bool denylist_plan_test(void *context, const Ovd__Denial *denial);
+bool denylist_find_by_code(struct denylist *list, const struct suspect *suspect,
+                           denylist_plan_test *is_of_plan, void *context, struct verdict *verdict);
 
 enum denylist_scope { DENY_CLASS, DENY_VARIANT };
 
@@ -98,7 +105,7 @@ enum denylist_merged { MERGED_ADDED, MERGED_KNOWN, MERGED_EXPIRED, MERGED_LIFTED
 enum denylist_merged denylist_merge(struct denylist *list, Ovd__Denial *denial,
                                     const struct machine *machine);
 
-/* Replaces a stored denial with an edited copy. */
+/* Replaces a stored denial with an edited copy, and tells nobody. */
 void denylist_update(struct denylist *list, const Ovd__Denial *denial);
 
 /* Of a stored denial. `by` and `note` are for the event. */

@@ -1,24 +1,42 @@
 /* A client asks whether it may go on using a kernel that the daemon would no longer choose. */
+#include "daemon/dispatch/attempt.h"
 #include "daemon/dispatch/denials.h"
 #include "daemon/supervisor/decode.h"
 #include "daemon/supervisor/handlers.h"
 #include "daemon/wire.h"
+
+/* Of a variant that this call no longer has, the plan is not known: any live denial of its code
+ * counts. */
+static bool is_denied(struct entry *entry, const struct override *override, const char *variant)
+{
+    struct dispatcher *dispatcher = entry->dispatcher;
+    struct denylist *denylist = denials_now(dispatcher);
+    struct attempt *attempt = entry_attempt(entry, override);
+    struct suspect suspect = {override, variant, .machine = &dispatcher->machine, entry->device,
+                              &entry->shape};
+    struct origin origin = dispatcher_origin(dispatcher, entry->device, entry->user);
+    struct verdict verdict;
+
+    if (attempt->variant && strcmp(attempt->variant->hash, variant) == 0)
+        return attempt_is_denied(attempt);
+    return denylist_find_ban(denylist, override, &entry->shape, &origin, &verdict) ||
+           denylist_find(denylist, &suspect, &verdict) ||
+           denylist_find_by_code(denylist, &suspect, NULL, NULL, &verdict);
+}
 
 static bool is_allowed(struct dispatcher *dispatcher, uid_t user, const Ovd__CheckLease *message,
                        const struct decoded_run *decoded)
 {
     const struct override *override =
         registry_find(dispatcher_registry(dispatcher), message->override);
-    struct shape shape = shape_of(&decoded->call);
-    struct suspect suspect = {override, message->variant, .machine = &dispatcher->machine,
-                              decoded->device, &shape};
-    struct verdict verdict;
-    struct origin origin = dispatcher_origin(dispatcher, decoded->device, user);
-    struct denylist *denylist = denials_now(dispatcher);
 
-    return override && override->op == shape.op &&
-           !denylist_find_ban(denylist, override, &shape, &origin, &verdict) &&
-           !denylist_find(denylist, &suspect, &verdict);
+    if (!override || override->op != decoded->call.op)
+        return false;
+
+    struct entry *entry = entry_get(dispatcher, &decoded->call, decoded->device, user);
+    bool allowed = !is_denied(entry, override, message->variant);
+    entry_release(entry);
+    return allowed;
 }
 
 int lease_check(struct incoming *in, struct error *err)

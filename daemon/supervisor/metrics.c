@@ -132,6 +132,8 @@ static void write_gauges(struct page *page, const struct daemon *daemon)
         {"start_time_seconds", "When the daemon started.", (uint64_t)daemon->started},
         {"problems", "Problems that make the daemon degraded.", health_problems(daemon).count},
         {"policy_error", "1 while an edit is not in force.", policy->error != NULL},
+        {"policy_warning", "1 if the policy in force has a warning.",
+         *policy_warnings(policy->policy) != NULL},
         {"policy_loaded_time_seconds", "When the policy was read.", (uint64_t)policy->loaded},
         {"clients", "Connections.", daemon->client_count},
         {"buffers", "Clients' buffers.", daemon->buffer_count},

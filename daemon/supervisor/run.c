@@ -6,6 +6,7 @@
 #include "base/units.h"
 #include "daemon/dispatch/decide.h"
 #include "daemon/dispatch/denials.h"
+#include "daemon/dispatch/replan.h"
 #include "daemon/executor/backup.h"
 #include "daemon/executor/restore.h"
 #include "daemon/supervisor/decode.h"
@@ -201,7 +202,10 @@ static bool override_failed(struct run *run, const struct job_result *result)
 
     if (result->failure.reason) {
         struct suspect suspect = entry_suspect(entry, run->attempt->variant);
-        suspect.live = true;
+        char plan_hash[DIGEST_TEXT_BYTES];
+
+        replan_hash(run->attempt->plan, plan_hash);
+        suspect.live_plan = plan_hash;
         struct verdict verdict =
             denials_blame(entry->dispatcher, &suspect, DENY_CLASS, &result->failure);
         fall_back(run, verdict.reason, verdict.detail, verdict.id);

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from harness import BUILD, ROOT
+from harness.leases import enrolled
 from harness.rms_norm import RmsNorm
 from harness.wire import verdict
 
@@ -35,6 +36,9 @@ def edit(daemon, name, change):
 def test_edits_that_leave_the_code_alone_lift_nothing(burnt):
     for name, change in [
         ("NOTES.md", lambda _: "see kernel.c"),
+        ("rms_norm", lambda _: "a program that was built here"),
+        ("plan.h", lambda text: text.replace("needs contiguous", "wants contiguous")),
+        ("plan.h", lambda text: text.replace("!ovd_rows(x)", "ovd_rows(x) > 9999 || !ovd_rows(x)")),
         ("unused.h", lambda _: "int unused;"),
         ("override.yaml", lambda text: text.replace("Gets", "Got") + "priority: 3\n"),
         ("kernel.c", lambda text: f'// do not include "unused.h"\n{text} /* to do */'),
@@ -42,13 +46,50 @@ def test_edits_that_leave_the_code_alone_lift_nothing(burnt):
         ("planner.c", lambda text: "\ufeff" + text.replace(", ", ",")),
     ]:
         edit(burnt, name, change)
-        assert run(burnt, magic=True) == DENIED, name
+        assert run(burnt, (3, 32), magic=True) == run(burnt, magic=True) == DENIED, name
     (denial,) = burnt.restart().ovctl.json("deny", "list")
     assert (run(burnt, magic=True), denial["foreign"]) == (DENIED, None)
     assert run(burnt, (40, 32)) == run(burnt, (4, 64)) == (burnt.faulty, "")
 
     burnt.ovctl("deny", "rm", denial["id"])
     assert run(burnt) == (burnt.faulty, "")
+
+
+def test_the_order_and_names_of_includes_and_a_digit_separator_do_not_count(make_daemon):
+    daemon = make_daemon(faulty="live_wrong", audit="100%", first_call="wait")
+    folder = daemon.copy_faulty()
+    kernel = folder / "kernel.c"
+    body = kernel.read_text().replace('#include "kernel.h"', "#if 0\nint k = 1'024; // old\n#endif")
+    kernel.write_text(f'#include <math.h>\n#include "kernel.h"\n{body}')
+    assert run(daemon.start(), magic=True) == DENIED
+
+    (folder / "kernel.h").rename(folder / "rows.h")
+    kernel.write_text(f'#include "rows.h"\n#include <math.h>\n{body.replace("old", "new")}')
+    daemon.change(audit="0%")
+    assert run(daemon, magic=True) == DENIED
+
+
+def test_a_file_that_a_macro_includes_is_code(make_daemon):
+    daemon = make_daemon(faulty="live_wrong", audit="100%", first_call="wait")
+    kernel = daemon.copy_faulty() / "kernel.c"
+    kernel.write_text(
+        '#define ROWS "kernel.h"\n' + kernel.read_text().replace('"kernel.h"', "ROWS")
+    )
+    assert run(daemon.start(), magic=True) == DENIED
+    edit(daemon, "kernel.h", lambda text: text.replace("== 1e6F", "== 2e6F"))
+    assert run(daemon, magic=True) == (daemon.faulty, "")
+
+
+def test_a_lease_from_before_an_edit_is_denied_too(make_daemon):
+    daemon = make_daemon(faulty="live_wrong", run="leased", first_call="wait")
+    daemon.copy_faulty()
+    holder, call = enrolled(daemon.start(), (100, 32))
+    lease = holder.ask(call)
+    edit(daemon, "NOTES.md", lambda _: "a note")
+    daemon.change(audit="100%")
+    assert holder.check(call, lease).allowed
+    assert {run(daemon, (m, 32), magic=True) for m in (4, 8, 16)} == {DENIED}
+    assert not holder.check(call, lease).allowed
 
 
 def test_another_name_lifts_nothing(burnt):
@@ -63,12 +104,13 @@ def test_another_name_lifts_nothing(burnt):
     [
         ("kernel.c", "squares / 2", "squares * 1"),
         ("kernel.h", "== 1e6F", "== 2e6F"),
+        ("plan.h", "ovd_rows(x), 1)", "ovd_rows(x), 2)"),
         ("plan.h", 'ovd_define(plan, "N"', 'ovd_define(plan, "NEW", 1), ovd_define(plan, "N"'),
     ],
 )
 def test_a_change_to_the_code_or_the_plan_starts_clean(burnt, name, old, new):
     edit(burnt, name, lambda text: text.replace(old, new))
-    assert run(burnt) == (burnt.faulty, "")
+    assert run(burnt, (3, 32)) == run(burnt) == (burnt.faulty, "")
     assert burnt.ovctl.json("deny", "list")[0]["foreign"] == "another version of the override"
     edit(burnt, name, lambda text: f"/* undone */ {text.replace(new, old)}")
     assert run(burnt, magic=True) == DENIED

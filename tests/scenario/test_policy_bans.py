@@ -17,6 +17,7 @@ from harness.wire import verdict
 
 NORM = "rms_norm.host"
 SERVED, BANNED = (NORM, ""), ("reference", "operator")
+ELSEWHERE = "GPU-00000000-0000-0000-0000-000000000000"
 WAIT = {"first_call": "wait", "allow_slower": True}
 
 
@@ -90,6 +91,8 @@ def test_a_ban_expires_by_itself(make_daemon):
     holder, call = enrolled(daemon)
     lease = holder.ask(call)
     assert route(lease) == ("declined", *BANNED)
+    clock.step(7200)
+    assert verdict(call.run()) == BANNED
     clock.pass_time(3700)
     wait_until(lambda: holder.generation != lease.generation, "the end of the ban to be told")
     assert (verdict(call.run()), daemon.ovctl.json("deny", "list")) == (SERVED, [])
@@ -125,6 +128,11 @@ def shared_options():
         (f"deny: {{override: {NORM}}}", "deny: expected a list"),
         ("deny: [{match: {n: 4}}]", "missing key 'override'"),
         ("deny: [{override: 'rms_norm.*'}]", "expected one override's whole name"),
+        (f"deny: [{{override: {NORM}\u00a0}}]", "expected one override's whole name"),
+        ("deny: [{override: reference}]", "expected one override's whole name"),
+        ("deny: [{override: RMS_norm.host}]", f"as '{NORM}'"),
+        (f"deny: [{{override: {NORM}, match: {{device: GPU-1f2e}}}}]", "not a whole UUID"),
+        (f"deny: [{{override: {NORM}, match: {{m: '16,384'}}}}]", "not a whole number"),
         (f"deny: [{{override: {NORM}, n: 4}}]", "unknown key 'n'"),
         (f"deny: [{{override: {NORM}, match: }}]", "'match' has no value"),
         (f"deny: [{{override: {NORM}, match: {{op: grouped_gemm}}}}]", "never matches"),
@@ -152,7 +160,9 @@ def test_names_that_this_node_lacks_do_not_hold_up_the_other_bans(daemon):
     deny = [
         {"override": "gone.host"},
         {"override": NORM, "match": {"user": "no-such-user"}},
-        {"override": NORM, "match": {"m": 3}},
+        {"override": NORM, "match": {"device": ELSEWHERE}},
+        {"override": NORM, "expires": "2020-01-01"},
+        {"override": NORM, "match": {"m": "3,5..6", "dtype": "f32,f16"}},
     ]
     warned = apply(daemon, deny=deny).stderr
     assert "no override 'gone.host' here" in warned
@@ -160,8 +170,22 @@ def test_names_that_this_node_lacks_do_not_hold_up_the_other_bans(daemon):
     assert daemon.ovctl("policy", "check", daemon.policy).stderr == warned
     assert "gone.host" in daemon.ovctl("status").stdout
     assert [outcome(daemon.connect(), m) for m in (3, 4)] == [BANNED, SERVED]
-    (gone,) = daemon.ovctl.json("deny", "list", "--override", "gone.host")
-    assert gone["foreign"] == "an override that is not installed"
+    assert "this ban expired at 2020-01-01T00:00:00Z" in warned
+    assert metrics(daemon)["ovd_policy_warning"] == 1
+    assert {ban["foreign"] for ban in daemon.ovctl.json("deny", "list")} == {
+        "an override that is not installed",
+        "a user that this machine lacks",
+        "another device",
+        None,
+    }
+
+
+def test_edits_while_the_daemon_is_down_are_events_too(daemon):
+    for deny in ([{"override": NORM, "note": "while down"}], []):
+        daemon.stop()
+        daemon.write_policy({"deny": deny})
+        assert len(daemon.start().restart().ovctl.json("deny", "list")) == len(deny)
+    assert len(messages(daemon, "denial")) == len(messages(daemon, "denial_removed")) == 1
 
 
 def test_policy_check_shows_what_a_ban_and_its_removal_would_change(daemon):
@@ -210,6 +234,14 @@ def test_a_lift_removes_only_what_it_names(burnt):
     assert lift(reason="operator") == set()
 
 
+def test_a_narrow_lift_leaves_the_denial_of_a_whole_variant(burnt):
+    client = burnt.connect()
+    assert {outcome(client, m, 32, magic=True)[1] for m in (8, 16)} == {"wrong_result"}
+    lift = {"override": burnt.faulty, "before": stamp(time.time() + 2), "match": {"m": 16}}
+    apply(burnt, lift=[lift])
+    assert outcome(client, 100, 32, magic=True) == ("reference", "wrong_result")
+
+
 def test_a_lift_that_stays_in_the_file_spares_later_failures(burnt):
     burnt.ovctl("export", "old.txt")
     burnt.stop()
@@ -232,7 +264,7 @@ def test_rules_and_bans_for_a_device(start_daemon):
     def by_device():
         return [call.run(device=str(number)).reason for number in range(3)]
 
-    rules = [{"match": {"device": ["HOST1", "GPU-elsewhere"]}, "use": "reference"}]
+    rules = [{"match": {"device": ["HOST1", ELSEWHERE]}, "use": "reference"}]
     apply(daemon, rules=rules, deny=[{"override": NORM, "match": {"device": 2}}])
     assert by_device() == ["", "policy", "operator"]
     apply(daemon, deny=[{"override": NORM, "match": {"device": model}}])

@@ -1,6 +1,6 @@
 version: 1
 rules:
-  - match: {user: [0, nobody], device: [1, host0, GPU-1f], m: 65..128}
+  - match: {user: [0, nobody], device: [1, host0], m: 65..128}
     audit: 100%
 deny:
   - override: rms_norm.host
