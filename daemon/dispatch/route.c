@@ -1,6 +1,21 @@
 #include "daemon/dispatch/route.h"
 
+#include "daemon/store/denial_id.h"
 #include "proto/frame.h"
+
+static Ovd__Fault *find_report(const struct attempt *attempt, uid_t uid)
+{
+    const struct entry *entry = attempt->entry;
+    struct faults *faults = &entry->dispatcher->faults;
+    char class[SHAPE_TEXT_BYTES];
+
+    if (!faults->count)
+        return NULL;
+    return faults_find(faults, uid, attempt->class_id,
+                       (struct fault_scope){attempt_override(attempt)->code_hash,
+                                            entry->device->model,
+                                            denial_id_class(&entry->shape, class)});
+}
 
 struct route route_of(const struct decision *decision, uid_t uid)
 {
@@ -9,7 +24,7 @@ struct route route_of(const struct decision *decision, uid_t uid)
 
     const struct attempt *attempt = decision->attempts[decision->choice.serves];
     const char *why = policy_why_isolated(decision->match.settings, attempt_override(attempt));
-    Ovd__Fault *fault = faults_find(&attempt->entry->dispatcher->faults, uid, attempt->class_id);
+    Ovd__Fault *fault = find_report(attempt, uid);
     if (!why && !fault)
         return (struct route){ROUTE_LEASED, "leased"};
 

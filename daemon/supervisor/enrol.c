@@ -1,8 +1,10 @@
 /* Enrolling for leases: a client's ledger in exchange for the files that it needs. */
-#include <unistd.h>
-
+#include "base/clock.h"
 #include "daemon/supervisor/command.h"
 #include "daemon/supervisor/harvest.h"
+
+/* Half of the time that libovd gives a silent daemon. */
+#define FAULT_FILE_PATIENCE_MS 1000
 
 /* A fault report names its client's command, which can be read only while the client lives. */
 static void resume(struct request *request)
@@ -62,15 +64,41 @@ int enrol_open_page(struct incoming *in, struct error *err)
     return 0;
 }
 
+static void on_fault_file(void *request, int fd, const struct error *why)
+{
+    Ovd__Empty opened = OVD__EMPTY__INIT;
+
+    if (fd < 0)
+        request_fail(request, why);
+    else
+        request_reply(request, REPLY(OPENED, opened, &opened), fd);
+}
+
+/* Leases work without the file, so a slow disk must not use up the client's time. */
+static void await_fault_file(struct request *request)
+{
+    uint64_t until_ns = request->started_ns + FAULT_FILE_PATIENCE_MS * NS_PER_MS;
+
+    if (until_ns > request_last_call_ns(request))
+        until_ns = request_last_call_ns(request);
+    if (request->client->channel && clock_now_ns() < until_ns) {
+        request_wait(request, until_ns);
+        return;
+    }
+    fault_files_cancel(request->client->daemon, request);
+    request_fail(request, &(struct error){ERR_SYSTEM,
+                                          "cannot make a fault file: the disk is not responding"});
+}
+
 int enrol_open_fault_file(struct incoming *in, struct error *err)
 {
-    if (check_enrolled(in->client, err))
+    static const struct request_kind KIND = {sizeof(struct request), await_fault_file};
+
+    if (check_enrolled(in->client, err) || fault_files_check_room(in->client, err))
         return err->code;
 
-    int fd = fault_files_create(in->client, err);
-    if (fd < 0)
-        return fd;
-    reply_with(in, fd);
-    close(fd);
+    struct request *request = request_new(in, &KIND);
+    fault_files_create(in->client, on_fault_file, request);
+    await_fault_file(request);
     return 0;
 }

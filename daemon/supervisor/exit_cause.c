@@ -27,23 +27,44 @@ struct process_info {
 
 /* Fields of /proc/PID/stat, as proc(5) numbers them, and the flag PF_EXITING. */
 #define STAT_FLAGS 9
+#define STAT_BLOCKED 32
+#define STAT_CAUGHT 34
 #define STAT_EXIT_CODE 52
 #define FLAG_EXITING 4
 
-static enum exit_cause classify(int status)
+#define BIT(signal) (UINT64_C(1) << ((signal)-1))
+#define FAULT_SIGNALS                                                                       \
+    (BIT(SIGSEGV) | BIT(SIGBUS) | BIT(SIGILL) | BIT(SIGFPE) | BIT(SIGTRAP) | BIT(SIGABRT) | \
+     BIT(SIGSYS))
+#define STOP_SIGNALS (BIT(SIGTERM) | BIT(SIGINT) | BIT(SIGHUP) | BIT(SIGQUIT))
+
+/* By custom, a handler that ends its process exits with this plus the signal's number. */
+#define SIGNAL_STATUS_BASE 128
+
+struct ending {
+    int status;
+    /* Signals that are caught, and blocked in the main thread, as one is while its handler runs. */
+    uint64_t handling;
+};
+
+static enum exit_cause classify_signal(int signal)
 {
-    switch (WIFSIGNALED(status) ? WTERMSIG(status) : 0) {
-    case SIGSEGV:
-    case SIGBUS:
-    case SIGILL:
-    case SIGFPE:
-    case SIGTRAP:
-    case SIGABRT:
-    case SIGSYS:
-        return EXIT_CAUSE_FAULT;
-    default:
-        return EXIT_CAUSE_OTHER;
-    }
+    return BIT(signal) & FAULT_SIGNALS ? EXIT_CAUSE_FAULT : EXIT_CAUSE_OTHER;
+}
+
+/* Linux does not tell which thread called exit, so a failure is taken to be the kernel's. */
+static enum exit_cause classify(struct ending ending)
+{
+    int code = WEXITSTATUS(ending.status);
+    bool in_fault = ending.handling & FAULT_SIGNALS, in_stop = ending.handling & STOP_SIGNALS;
+
+    if (WIFSIGNALED(ending.status))
+        return classify_signal(WTERMSIG(ending.status));
+    if (code > SIGNAL_STATUS_BASE && code < SIGNAL_STATUS_BASE + NSIG)
+        return classify_signal(code - SIGNAL_STATUS_BASE);
+    if (in_fault != in_stop)
+        return in_fault ? EXIT_CAUSE_FAULT : EXIT_CAUSE_OTHER;
+    return code ? EXIT_CAUSE_FAULT : EXIT_CAUSE_OTHER;
 }
 
 /* The second field is the command, which may hold anything. -1 if the line is too short. */
@@ -60,7 +81,7 @@ static long long stat_field(const char *line, int number)
  * Works until the process is reaped. To a reader who may not trace it, the exit code shows as 0,
  * and its link `exe` is refused rather than missing.
  */
-static enum exit_cause ask_proc(pid_t pid)
+static enum exit_cause ask_proc(pid_t pid, struct ending *ending)
 {
     char path[32], line[2048] = "", target;
 
@@ -79,7 +100,11 @@ static enum exit_cause ask_proc(pid_t pid)
         return EXIT_CAUSE_UNKNOWN;
     if (!(stat_field(line, STAT_FLAGS) & FLAG_EXITING))
         return EXIT_CAUSE_ALIVE;
-    return may_trace ? classify((int)status) : EXIT_CAUSE_UNKNOWN;
+    if (!may_trace)
+        return EXIT_CAUSE_UNKNOWN;
+    *ending = (struct ending){(int)status, (uint64_t)stat_field(line, STAT_BLOCKED) &
+                                               (uint64_t)stat_field(line, STAT_CAUGHT)};
+    return classify(*ending);
 }
 
 int exit_cause_open(int socket)
@@ -93,12 +118,13 @@ int exit_cause_open(int socket)
 /* The pidfd comes second and prevails: by then the pid may have been reaped, or be another's. */
 enum exit_cause exit_cause_of(pid_t pid, int pidfd)
 {
-    enum exit_cause cause = ask_proc(pid);
+    struct ending seen = {0};
+    enum exit_cause cause = ask_proc(pid, &seen);
     struct process_info info = {.mask = PROCESS_INFO_EXIT};
 
     if (ioctl(pidfd, PROCESS_INFO, &info))
         return cause;
     if (info.mask & PROCESS_INFO_EXIT)
-        return classify(info.status);
+        return classify(seen.status == info.status ? seen : (struct ending){info.status});
     return cause == EXIT_CAUSE_UNKNOWN ? EXIT_CAUSE_PENDING : cause;
 }

@@ -1,19 +1,16 @@
 #include "daemon/supervisor/fault_files.h"
 
 #include <dirent.h>
-#include <errno.h>
-#include <fcntl.h>
-#include <linux/futex.h>
 #include <sodium.h>
 #include <stdlib.h>
-#include <sys/file.h>
-#include <sys/stat.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "base/alloc.h"
+#include "base/clock.h"
 #include "base/text.h"
+#include "daemon/supervisor/fault_io.h"
 #include "daemon/supervisor/report.h"
-#include "proto/fault_file.h"
 
 #define FOLDER "jobs"
 #define NAME_FORMAT "%u-%u-%08x.faults" /* the user, the pid and a random number */
@@ -23,28 +20,28 @@
 
 #define SWEEP_MS 250
 #define FILES_PER_SWEEP 32
+#define CHECK_MS 2000 /* between looks at the size of a connected client's file */
+#define STOP_PATIENCE_MS 5000
+
+#define TASKS_WHEN_RELEASED (FAULT_TASK_READ | FAULT_TASK_REMOVE)
 
 struct client_file {
-    TAILQ_ENTRY(client_file) link;
+    TAILQ_ENTRY(client_file) link, queue_link;
     uint64_t serial; /* of its client, or 0 once that has no connection */
     unsigned uid, pid, tag;
+    unsigned tasks; /* that are yet to start. It is in the queue while it has any. */
+    uint64_t check_due_ns;
+    char command[CLIENT_COMMAND_BYTES];
+    fault_file_created *created; /* NULL if nobody waits for it */
+    void *context;
 };
 
-/* The caller frees it. */
-static char *path_of(const struct daemon *daemon, const struct client_file *file)
-{
-    return alloc_format("%s/" NAME_FORMAT, daemon->fault_files.folder, file->uid, file->pid,
-                        file->tag);
-}
-
-static int open_file(const struct daemon *daemon, const struct client_file *file, int flags)
-{
-    char *path = path_of(daemon, file);
-    int fd = open(path, O_RDWR | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | flags, 0600);
-
-    free(path);
-    return fd;
-}
+struct fault_work {
+    uv_work_t work;
+    struct daemon *daemon;
+    struct client_file *file;
+    struct fault_io io;
+};
 
 static void report_entry(struct daemon *daemon, const struct reporter *reporter,
                          const struct fault_entry *entry)
@@ -56,84 +53,130 @@ static void report_entry(struct daemon *daemon, const struct reporter *reporter,
     report_add(daemon, reporter, &record, REPORT_DIED ", while no daemon could see why");
 }
 
-/* Each entry is erased once it is reported, so that a report which is cleared stays cleared. */
-static void collect(struct daemon *daemon, const struct client_file *file, int fd, bool deaths)
+static struct fault_io begin_io(const struct fault_files *files, const struct client_file *file,
+                                unsigned tasks)
 {
-    static const char ERASED[offsetof(struct fault_entry, class_id)];
+    struct fault_io io = {
+        tasks, files->folder,
+        alloc_format("%s/" NAME_FORMAT, files->folder, file->uid, file->pid, file->tag)};
+
+    memcpy(io.command, file->command, sizeof io.command);
+    return io;
+}
+
+static void hand_over(struct client_file *file, const struct fault_io *io)
+{
+    fault_file_created *created = file->created;
+    struct error err = {0};
+
+    if (io->fd < 0)
+        error_format(&err, ERR_SYSTEM, "cannot make a fault file in %s: %s", io->folder,
+                     strerror(io->open_errno));
+    file->created = NULL;
+    if (created)
+        created(file->context, io->fd, &err);
+    if (io->fd >= 0)
+        close(io->fd);
+}
+
+static void end_io(struct daemon *daemon, struct client_file *file, struct fault_io *io)
+{
+    struct fault_files *files = &daemon->fault_files;
     struct reporter reporter = {file->uid, (pid_t)file->pid};
-    struct fault_file *contents = malloc(sizeof *contents);
-    ssize_t size = contents ? pread(fd, contents, sizeof *contents, 0) : 0;
 
-    if (size >= (ssize_t)sizeof contents->command) {
-        memcpy(reporter.command, contents->command, sizeof reporter.command - 1);
-        text_sanitize(reporter.command, false);
+    memcpy(reporter.command, io->command, sizeof reporter.command);
+    text_sanitize(reporter.command, false);
+    for (size_t i = 0; !files->stopped && i < io->count; i++)
+        report_entry(daemon, &reporter, &io->entries[i]);
+    if (io->tasks & FAULT_TASK_CREATE)
+        hand_over(file, io);
+    if (io->is_gone) {
+        if (file->tasks)
+            TAILQ_REMOVE(&files->queue, file, queue_link);
+        TAILQ_REMOVE(&files->all, file, link);
+        free(file);
     }
-    for (size_t i = 0, at = offsetof(struct fault_file, entries);
-         (ssize_t)(at + sizeof(struct fault_entry)) <= size;
-         at += sizeof(struct fault_entry), i++) {
-        const struct fault_entry *entry = &contents->entries[i];
-
-        if (entry->fault || (deaths && entry->thread & FUTEX_OWNER_DIED)) {
-            report_entry(daemon, &reporter, entry);
-            (void)!pwrite(fd, ERASED, sizeof ERASED, (off_t)at);
-        }
-    }
-    free(contents);
+    free(io->entries);
+    free(io->path);
 }
 
-static void remove_file(struct daemon *daemon, struct client_file *file)
+static void perform(uv_work_t *work)
 {
-    char *path = path_of(daemon, file);
-
-    unlink(path);
-    free(path);
-    TAILQ_REMOVE(&daemon->fault_files.all, file, link);
-    free(file);
+    fault_io_perform(&((struct fault_work *)work)->io);
 }
 
-/* Reads and removes a file whose client has gone. With `always`, it reads any other too. */
-static void visit(struct daemon *daemon, struct client_file *file, bool always)
-{
-    int fd = open_file(daemon, file, 0);
-    bool has_gone = fd < 0 ? errno == ENOENT : flock(fd, LOCK_EX | LOCK_NB) == 0;
+static void start_next(struct daemon *daemon);
 
-    if (fd >= 0) {
-        if (has_gone || always)
-            collect(daemon, file, fd, true);
-        close(fd);
-    }
-    if (has_gone)
-        remove_file(daemon, file);
+static void on_performed(uv_work_t *done, int status)
+{
+    struct fault_work *work = (struct fault_work *)done;
+    struct daemon *daemon = work->daemon;
+
+    (void)status;
+    end_io(daemon, work->file, &work->io);
+    free(work);
+    daemon->fault_files.busy = false;
+    start_next(daemon);
+}
+
+/* One file at a time, so that a slow disk blocks only one of the pool's threads. */
+static void start_next(struct daemon *daemon)
+{
+    struct fault_files *files = &daemon->fault_files;
+    struct client_file *file = TAILQ_FIRST(&files->queue);
+
+    if (!file || files->busy || files->stopped)
+        return;
+
+    struct fault_work *work = alloc_zeroed(1, sizeof *work);
+    unsigned tasks = file->tasks & FAULT_TASK_CREATE ? FAULT_TASK_CREATE : file->tasks;
+    *work = (struct fault_work){.daemon = daemon, .file = file, .io = begin_io(files, file, tasks)};
+    file->tasks &= ~tasks;
+    if (!file->tasks)
+        TAILQ_REMOVE(&files->queue, file, queue_link);
+    files->busy = true;
+    uv_queue_work(daemon->dispatcher.loop, &work->work, perform, on_performed);
+}
+
+static void enqueue(struct daemon *daemon, struct client_file *file, unsigned tasks)
+{
+    if (!file->tasks)
+        TAILQ_INSERT_TAIL(&daemon->fault_files.queue, file, queue_link);
+    file->tasks |= tasks;
+    file->check_due_ns = clock_after_ms(CHECK_MS);
+    start_next(daemon);
 }
 
 /* Files take turns, by going to the end of the list. */
 static void on_sweep(uv_timer_t *timer)
 {
     struct daemon *daemon = timer->data;
+    struct fault_files *files = &daemon->fault_files;
     struct client_file *due[FILES_PER_SWEEP], *file;
+    uint64_t now_ns = clock_now_ns();
     size_t count = 0;
 
-    TAILQ_FOREACH (file, &daemon->fault_files.all, link) {
-        if (!file->serial && count < FILES_PER_SWEEP)
+    if (files->busy)
+        return;
+    if (TAILQ_EMPTY(&files->all))
+        uv_timer_stop(timer);
+    TAILQ_FOREACH (file, &files->all, link) {
+        if ((!file->serial || now_ns >= file->check_due_ns) && count < FILES_PER_SWEEP)
             due[count++] = file;
     }
-    if (!count)
-        uv_timer_stop(timer);
     for (size_t i = 0; i < count; i++) {
-        TAILQ_REMOVE(&daemon->fault_files.all, due[i], link);
-        TAILQ_INSERT_TAIL(&daemon->fault_files.all, due[i], link);
-        visit(daemon, due[i], false);
+        TAILQ_REMOVE(&files->all, due[i], link);
+        TAILQ_INSERT_TAIL(&files->all, due[i], link);
+        enqueue(daemon, due[i], due[i]->serial ? FAULT_TASK_CHECK : FAULT_TASK_REMOVE);
     }
 }
 
-static void orphan(struct daemon *daemon, struct client_file *file)
+static void orphan(struct daemon *daemon, struct client_file *file, unsigned tasks)
 {
-    uv_timer_t *sweep = &daemon->fault_files.sweep;
-
+    if (!file)
+        return;
     file->serial = 0;
-    visit(daemon, file, true);
-    if (!daemon->stopping && !uv_is_active((uv_handle_t *)sweep))
-        uv_timer_start(sweep, on_sweep, SWEEP_MS, SWEEP_MS);
+    enqueue(daemon, file, TASKS_WHEN_RELEASED | tasks);
 }
 
 static struct client_file *add(struct daemon *daemon, struct client_file value)
@@ -141,6 +184,8 @@ static struct client_file *add(struct daemon *daemon, struct client_file value)
     struct client_file *file = alloc_zeroed(1, sizeof *file);
 
     *file = value;
+    if (!uv_is_active((uv_handle_t *)&daemon->fault_files.sweep))
+        uv_timer_start(&daemon->fault_files.sweep, on_sweep, SWEEP_MS, SWEEP_MS);
     TAILQ_INSERT_TAIL(&daemon->fault_files.all, file, link);
     return file;
 }
@@ -156,7 +201,11 @@ static void adopt(struct daemon *daemon, char *name)
     if (*name != '-')
         return;
     file.tag = (unsigned)strtoul(name + 1, NULL, 16);
-    orphan(daemon, add(daemon, file));
+
+    /* No client is served yet, and none may be until these reports are in force. */
+    struct fault_io io = begin_io(&daemon->fault_files, &file, TASKS_WHEN_RELEASED);
+    fault_io_perform(&io);
+    end_io(daemon, add(daemon, file), &io);
 }
 
 void fault_files_start(struct daemon *daemon)
@@ -165,6 +214,7 @@ void fault_files_start(struct daemon *daemon)
 
     files->folder = alloc_format("%s/" FOLDER, daemon->state_folder);
     TAILQ_INIT(&files->all);
+    TAILQ_INIT(&files->queue);
     uv_timer_init(daemon->dispatcher.loop, &files->sweep);
     files->sweep.data = daemon;
 
@@ -178,8 +228,16 @@ void fault_files_start(struct daemon *daemon)
 
 void fault_files_stop(struct daemon *daemon)
 {
-    if (daemon->fault_files.folder)
-        uv_timer_stop(&daemon->fault_files.sweep);
+    struct fault_files *files = &daemon->fault_files;
+    uint64_t until_ns = clock_after_ms(STOP_PATIENCE_MS);
+
+    if (!files->folder)
+        return;
+    /* The sweep adds nothing meanwhile, but keeps the loop turning. */
+    while (files->busy && clock_now_ns() < until_ns)
+        uv_run(daemon->dispatcher.loop, UV_RUN_ONCE);
+    files->stopped = true;
+    uv_timer_stop(&files->sweep);
 }
 
 static struct client_file *find(struct daemon *daemon, uint64_t serial)
@@ -193,7 +251,7 @@ static struct client_file *find(struct daemon *daemon, uint64_t serial)
     return file;
 }
 
-static int check_room(const struct client *client, struct error *err)
+int fault_files_check_room(const struct client *client, struct error *err)
 {
     const struct client_file *file;
     unsigned count = 0, own = 0;
@@ -210,26 +268,29 @@ static int check_room(const struct client *client, struct error *err)
     return 0;
 }
 
-int fault_files_create(const struct client *client, struct error *err)
+void fault_files_create(const struct client *client, fault_file_created *created, void *context)
 {
-    struct daemon *daemon = client->daemon;
     struct client_file file = {.serial = client->serial,
                                .uid = client->peer.uid,
                                .pid = (unsigned)client->peer.pid,
-                               .tag = randombytes_random()};
+                               .tag = randombytes_random(),
+                               .created = created,
+                               .context = context};
 
-    if (check_room(client, err))
-        return err->code;
-    mkdir(daemon->fault_files.folder, 0700);
+    memcpy(file.command, client->command, sizeof file.command);
+    enqueue(client->daemon, add(client->daemon, file), FAULT_TASK_CREATE);
+}
 
-    int fd = open_file(daemon, &file, O_CREAT | O_EXCL);
-    if (fd < 0)
-        return error_set(err, ERR_SYSTEM, "cannot make a fault file in %s: %m",
-                         daemon->fault_files.folder);
-    add(daemon, file);
-    flock(fd, LOCK_EX | LOCK_NB);
-    (void)!pwrite(fd, client->command, strlen(client->command), 0);
-    return fd;
+void fault_files_cancel(struct daemon *daemon, const void *context)
+{
+    struct client_file *file;
+
+    TAILQ_FOREACH (file, &daemon->fault_files.all, link) {
+        if (file->created && file->context == context) {
+            file->created = NULL;
+            orphan(daemon, file, 0);
+        }
+    }
 }
 
 bool fault_files_has(struct daemon *daemon, uint64_t serial)
@@ -239,23 +300,10 @@ bool fault_files_has(struct daemon *daemon, uint64_t serial)
 
 void fault_files_release(struct daemon *daemon, uint64_t serial)
 {
-    struct client_file *file = find(daemon, serial);
-
-    if (file)
-        orphan(daemon, file);
+    orphan(daemon, find(daemon, serial), 0);
 }
 
 void fault_files_remove(struct daemon *daemon, uint64_t serial)
 {
-    struct client_file *file = find(daemon, serial);
-
-    if (!file)
-        return;
-
-    int fd = open_file(daemon, file, 0);
-    if (fd >= 0) {
-        collect(daemon, file, fd, false);
-        close(fd);
-    }
-    remove_file(daemon, file);
+    orphan(daemon, find(daemon, serial), FAULT_TASK_DROP_DEATHS);
 }

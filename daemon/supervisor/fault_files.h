@@ -1,7 +1,8 @@
 /*
  * The files in which clients' faults outlast a daemon: see proto/fault_file.h. Only the daemon can
  * name one, and the name gives the user, so a client can report for nobody else. The client's
- * descriptor holds a lock on it, which shows when the client has gone.
+ * descriptor holds a lock on it, which shows when the client has gone. After the start, the
+ * disk is used only from the thread pool.
  */
 #pragma once
 
@@ -17,16 +18,23 @@ struct daemon;
 /* It starts as zeros. */
 struct fault_files {
     char *folder;
-    TAILQ_HEAD(, client_file) all;
+    TAILQ_HEAD(, client_file) all, queue;
+    bool busy, stopped;
     uv_timer_t sweep;
 };
 
 /* Reports what an earlier daemon's clients have left. Needs the stores. */
 void fault_files_start(struct daemon *daemon);
+
+/* Runs the loop until the work that is queued has been done, or the disk has taken too long. */
 void fault_files_stop(struct daemon *daemon);
 
-/* Returns a descriptor for the client, which the caller closes, or a negative code. */
-int fault_files_create(const struct client *client, struct error *err);
+int fault_files_check_room(const struct client *client, struct error *err);
+
+/* `created` runs later, unless that is cancelled. It borrows `fd`, or gets -1 and `why`. */
+typedef void fault_file_created(void *context, int fd, const struct error *why);
+void fault_files_create(const struct client *client, fault_file_created *created, void *context);
+void fault_files_cancel(struct daemon *daemon, const void *context);
 
 /* These take the serial of a client, which need not have a file. */
 bool fault_files_has(struct daemon *daemon, uint64_t serial);

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "base/text.h"
+#include "daemon/dispatch/variant.h"
 #include "daemon/supervisor/harvest.h"
 #include "proto/frame.h"
 
@@ -14,6 +15,18 @@ struct reporter report_reporter(const struct client *client)
 
     memcpy(reporter.command, client->command, sizeof reporter.command);
     return reporter;
+}
+
+/* Of the code that was leased, which need not be what is installed now. "" if that is not known. */
+static const char *code_hash_of(const struct dispatcher *dispatcher, const Ovd__Proof *proof)
+{
+    const struct variant *variant;
+
+    LIST_FOREACH (variant, &dispatcher->variants, link) {
+        if (strcmp(variant->hash, proof->variant) == 0)
+            return variant->recipe.override->code_hash;
+    }
+    return "";
 }
 
 /* Only a proven class can have been leased, so a client cannot fill the store with others. */
@@ -36,6 +49,9 @@ void report_add(struct daemon *daemon, const struct reporter *reporter,
     fault.override = proof->override;
     fault.variant = proof->variant;
     fault.shape_class = text_sanitize(record->shape_class, false);
+    fault.code_hash = (char *)code_hash_of(dispatcher, proof);
+    fault.device_model = proof->device_model;
+    fault.class_keys = proof->shape_class;
     fault.detail = detail;
     fault.pid = (uint32_t)reporter->pid;
     fault.command = (char *)reporter->command;

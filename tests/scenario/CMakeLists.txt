@@ -14,3 +14,10 @@ add_library(stepped_clock MODULE stepped_clock.c)
 set_target_properties(stepped_clock PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 target_compile_options(stepped_clock PRIVATE -fno-sanitize=all)
 target_link_options(stepped_clock PRIVATE -fno-sanitize=all)
+
+# Likewise, by test_fault_reports.py.
+add_library(slow_mkdir MODULE slow_mkdir.c)
+set_target_properties(slow_mkdir PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests
+                                            C_VISIBILITY_PRESET default)
+target_compile_options(slow_mkdir PRIVATE -fno-sanitize=all)
+target_link_options(slow_mkdir PRIVATE -fno-sanitize=all)

@@ -13,7 +13,7 @@ import socket
 
 import pytest
 
-from harness import both_backends, wait_until
+from harness import BUILD, both_backends, wait_until
 from harness.leases import MAX_RECORDS, TOKEN, Holder, enrolled
 from harness.rms_norm import RmsNorm
 from harness.users import NOBODY, acting_as, needs_root, start_with_group
@@ -104,6 +104,65 @@ def test_process_that_dies_inside_a_kernel(daemon, client):
     (fault,) = client.faults()
     assert (fault.pid, fault.detail, fault.override) == (pid, DIED, daemon.shipped)
     assert "pytest" in fault.command
+
+
+def exit_inside_a_kernel(daemon, status, handled):
+    """With `handled`, it exits as that signal's handler would: the signal is caught and blocked."""
+    pid = os.fork()
+    if not pid:
+        try:
+            faulthandler.disable()
+            for number in (signal.SIGSEGV, signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, lambda *_: None)
+            holder, call = enrolled(daemon)
+            holder.record(holder.ask(call, wait=True), running=1)
+            signal.pthread_sigmask(signal.SIG_SETMASK, [handled] if handled else [])
+            os._exit(status)
+        finally:
+            os._exit(99)
+    assert os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT).si_status == status
+    return pid
+
+
+def test_exit_inside_a_kernel(daemon, client):
+    for status, handled, reports in (
+        (128 + signal.SIGSEGV, None, 1),
+        (128 + signal.SIGABRT, None, 1),
+        (1, None, 1),
+        (255, None, 1),
+        (0, signal.SIGSEGV, 1),
+        (0, None, 0),
+        (128 + signal.SIGTERM, None, 0),
+        (128 + signal.SIGINT, None, 0),
+        (128 + signal.SIGHUP, None, 0),
+        (1, signal.SIGTERM, 0),
+    ):
+        pid = exit_inside_a_kernel(daemon, status, handled)
+        assert len(client.faults()) == reports, (status, handled)
+        os.waitpid(pid, 0)
+        client.call(clear_faults={"all": True})
+
+
+def test_report_lasts_as_long_as_the_kernels_code(make_daemon):
+    daemon = make_daemon(faulty="fault", run="leased")
+    folder = daemon.copy_faulty()
+
+    def route_after(name, text):
+        with (folder / name).open("a") as file:
+            file.write(text)
+        daemon.change()
+        holder, call = enrolled(daemon)
+        return holder.ask(call, wait=True).route
+
+    report(daemon.start(), fault=ILLEGAL_ADDRESS)
+    assert route_after("NOTES.md", "It crashed a job.") == "isolated"
+    holder, call = enrolled(daemon.restart(), (9, 64))
+    assert holder.ask(call, wait=True).route == "leased"
+    assert route_after("kernel.c", "/* It crashed a job. */\n") == "isolated"
+    holder.client.call(clear_faults={"all": True})
+    assert route_after("NOTES.md", "") == "leased"
+    report(daemon, fault=ILLEGAL_ADDRESS)
+    assert route_after("kernel.c", "int mended;\n") == "leased"
 
 
 def test_request_after_a_death_sees_it_before_the_loop_does(daemon):
@@ -214,6 +273,28 @@ def test_fault_file_reports_for_its_own_user_alone(make_daemon):
     assert (fault.uid, fault.pid, fault.class_id) == (NOBODY, os.getpid(), lease.class_id)
     assert "pytest" in fault.command
     assert list(notes.parent.iterdir()) == [notes]
+
+
+def test_oversized_fault_file_is_cut_back(daemon):
+    holder, _ = enrolled(daemon)
+    holder.open_fault_file()
+    os.pwrite(holder.fault_fd, bytes(8 << 20), 0)
+    wait_until(lambda: os.fstat(holder.fault_fd).st_size == 256 + 5120 * 416, "the cut")
+
+
+def test_slow_fault_file_holds_up_no_request(make_daemon):
+    """The daemon's mkdir of jobs/ waits until the test closes a FIFO."""
+    daemon = make_daemon()
+    gate, library = daemon.folder / "gate", BUILD / "tests/libslow_mkdir.so"
+    os.mkfifo(gate)
+    daemon.env |= {"LD_PRELOAD": str(library), "SLOW_MKDIR_GATE": str(gate)}
+    daemon.env["ASAN_OPTIONS"] = daemon.env.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0"
+    holder, call = enrolled(daemon.start())
+    opening = holder.client.send(open_fault_file={})
+    with gate.open("w"):
+        assert holder.ask(call, wait=True).route == "leased"
+        with pytest.raises(WireError, match=r"ERROR_SYSTEM.*not responding"):
+            holder.client.result(opening)
 
 
 def test_fault_files_are_limited(daemon):
