@@ -15,6 +15,7 @@ struct keeping {
     struct archive *archive;
     const struct override *override;
     struct error error;
+    struct keeping *next; /* they are written one at a time, so as to block only one thread */
 };
 
 /* A later denial makes up for any file that a crash left out. */
@@ -39,6 +40,8 @@ static void on_written(uv_work_t *work, int status)
     if (keeping->error.code)
         log_warn("the files of %s are not kept: %s", keeping->override->name,
                  keeping->error.message);
+    if (keeping->next)
+        uv_queue_work(archive->loop, &keeping->next->work, write_files, on_written);
     free(keeping);
     archive->writing--;
     archive->written(archive->context);
@@ -50,9 +53,13 @@ void archive_keep(struct archive *archive, const struct override *override)
 
     keeping->archive = archive;
     keeping->override = override;
-    if (!archive->writing++)
+    if (archive->writing++) {
+        archive->last->next = keeping;
+    } else {
         archive->patience_ns = clock_after_ms(PATIENCE_MS);
-    uv_queue_work(archive->loop, &keeping->work, write_files, on_written);
+        uv_queue_work(archive->loop, &keeping->work, write_files, on_written);
+    }
+    archive->last = keeping;
 }
 
 uint64_t archive_busy_until_ns(const struct archive *archive)

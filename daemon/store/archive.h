@@ -15,6 +15,7 @@ struct archive {
     void *context;
     unsigned writing;
     uint64_t patience_ns;
+    struct keeping *last; /* of those that are `writing` */
 };
 
 /* Writes from another thread, unless they are there already. The override must last. */

@@ -72,5 +72,6 @@ int database_write(int folder, struct record_list changes, uint64_t writer,
                    struct database_state *state, struct error *err);
 
 /* Puts a new database in place of whatever is there. A crash leaves the old one or the new. */
-int database_replace(int folder, struct record_list records, uint64_t writer, bool set_aside,
-                     struct database_state *state, struct error *err);
+int database_replace(int folder, const struct store_kind *kind, struct record_list records,
+                     uint64_t writer, bool set_aside, struct database_state *state,
+                     struct error *err);

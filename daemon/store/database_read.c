@@ -63,6 +63,16 @@ static uint32_t parse_format(MDB_val value)
     return strspn(text, "0123456789") == value.mv_size ? (uint32_t)strtoul(text, NULL, 10) : 0;
 }
 
+static int check_kind(const struct reading *reading, struct error *err)
+{
+    const struct store_kind *kind = kind_numbered(reading->state->summary.kind);
+
+    if (kind == reading->kind)
+        return 0;
+    return damaged(err, DATABASE_FILE " is a database of %s, not of %s",
+                   kind ? kind->name : "another kind", reading->kind->name);
+}
+
 static int read_format(struct reading *reading, struct error *err)
 {
     const struct transaction *transaction = &reading->transaction;
@@ -77,7 +87,8 @@ static int read_format(struct reading *reading, struct error *err)
         state->format = 1;
 
     if (state->format == 2)
-        return has_summary ? 0 : damaged(err, "its summary is missing or wrong");
+        return has_summary ? check_kind(reading, err)
+                           : damaged(err, "its summary is missing or wrong");
     /* If format 2 made the latest commit, any other number is a flipped bit. */
     if (!state->format || (has_summary && state->summary.transaction == commit))
         return damaged(err, "its format's number is missing or wrong");

@@ -157,16 +157,19 @@ static int set_file_aside(int folder, uint32_t *number)
     return errno == ENOENT ? 0 : errno;
 }
 
-int database_replace(int folder, struct record_list records, uint64_t writer, bool set_aside,
-                     struct database_state *state, struct error *err)
+int database_replace(int folder, const struct store_kind *kind, struct record_list records,
+                     uint64_t writer, bool set_aside, struct database_state *state,
+                     struct error *err)
 {
     struct summary witness = {0};
 
     /* Carrying on from the witness keeps the folder sound if a crash comes before the new one. */
     if (!database_read_witness(folder, &witness))
         randombytes_buf(&witness.origin, sizeof witness.origin);
-    *state = (struct database_state){
-        .summary = {witness.origin, witness.serial}, .format = 2, .is_witnessed = true};
+    *state =
+        (struct database_state){.summary = {witness.origin, witness.serial, .kind = kind->number},
+                                .format = 2,
+                                .is_witnessed = true};
 
     unlinkat(folder, DRAFT_FILE, 0);
     int rc = write_draft(folder, records, writer, &state->summary);

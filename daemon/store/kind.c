@@ -2,18 +2,27 @@
 
 #include <string.h>
 
-const struct store_kind store_denials = {"denials", &ovd__denial__descriptor, false};
-const struct store_kind store_proofs = {"proofs", &ovd__proof__descriptor, true};
+const struct store_kind store_denials = {"denials", &ovd__denial__descriptor, false, 1};
+const struct store_kind store_proofs = {"proofs", &ovd__proof__descriptor, true, 2};
 /* A lost fault report comes back only by crashing another job. */
-const struct store_kind store_faults = {"faults", &ovd__fault__descriptor, false};
-const struct store_kind store_events = {"events", &ovd__event__descriptor, true};
-const struct store_kind store_shapes = {"shapes", &ovd__known_shape__descriptor, true};
+const struct store_kind store_faults = {"faults", &ovd__fault__descriptor, false, 3};
+const struct store_kind store_events = {"events", &ovd__event__descriptor, true, 4};
+const struct store_kind store_shapes = {"shapes", &ovd__known_shape__descriptor, true, 5};
+
+static const struct store_kind *const KINDS[] = {&store_denials, &store_proofs, &store_faults,
+                                                 &store_events,  &store_shapes, NULL};
+
+const struct store_kind *kind_numbered(uint64_t number)
+{
+    for (size_t i = 0; KINDS[i]; i++) {
+        if (KINDS[i]->number == number)
+            return KINDS[i];
+    }
+    return NULL;
+}
 
 const struct store_kind *kind_find(const char *name)
 {
-    static const struct store_kind *const KINDS[] = {&store_denials, &store_proofs, &store_faults,
-                                                     &store_events,  &store_shapes, NULL};
-
     for (size_t i = 0; KINDS[i]; i++) {
         if (strcmp(KINDS[i]->name, name) == 0)
             return KINDS[i];

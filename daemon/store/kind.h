@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stdint.h>
 
 #include "ovd.pb-c.h"
 
@@ -9,6 +10,7 @@ struct store_kind {
     const char *name; /* of its folder, within the state folder */
     const ProtobufCMessageDescriptor *type;
     bool rebuildable; /* losing it lets no bad kernel run, so damage need not stop a start */
+    uint64_t number;  /* in its database's summary */
 };
 
 extern const struct store_kind store_denials, store_proofs, store_faults, store_events,
@@ -16,3 +18,6 @@ extern const struct store_kind store_denials, store_proofs, store_faults, store_
 
 /* NULL if there is none of that name. */
 const struct store_kind *kind_find(const char *name);
+
+/* NULL if there is none of that number. */
+const struct store_kind *kind_numbered(uint64_t number);

@@ -60,6 +60,17 @@ static int name_folder(const struct replica *replica, struct error *err)
     return error_set(err, err->code, "%s%s%s", replica->folder, joint, err->message);
 }
 
+int replica_refuse(const struct replica *replica, const char *why, struct error *err)
+{
+    return error_set(err, DATABASE_DAMAGED,
+                     "%s is damaged: %s. Restore that folder from a backup, or move it away to "
+                     "start with no %s%s",
+                     replica->folder, why, replica->kind->name,
+                     replica->kind == &store_denials
+                         ? ", and bring them back with `ovctl import` of any node's export"
+                         : "");
+}
+
 int replica_load(struct replica *replica, struct table *records, struct error *err)
 {
     struct process_request request =
@@ -75,16 +86,8 @@ int replica_load(struct replica *replica, struct table *records, struct error *e
     }
     if (rc == DATABASE_ABSENT)
         return error_set(err, rc, "there are no stored %s in %s", name, replica->folder);
-    name_folder(replica, err);
-    if (rc == DATABASE_DAMAGED)
-        error_format(err, rc,
-                     "%s. Restore that folder from a backup, or move it away to start "
-                     "with no %s%s",
-                     err->message, name,
-                     replica->kind == &store_denials
-                         ? ", and bring them back with `ovctl import` of any node's export"
-                         : "");
-    return rc;
+    return rc == DATABASE_DAMAGED ? replica_refuse(replica, err->message, err)
+                                  : name_folder(replica, err);
 }
 
 static bool is_untouched(const struct replica *replica)

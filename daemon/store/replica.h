@@ -23,6 +23,9 @@ void replica_clear(struct replica *replica);
 /* Changes nothing on disk. Fails with the codes of database.h, in words for an operator. */
 int replica_load(struct replica *replica, struct table *records, struct error *err);
 
+/* Fails with DATABASE_DAMAGED, in words that give `why` and say what an operator can do. */
+int replica_refuse(const struct replica *replica, const char *why, struct error *err);
+
 #define REPLICA_NEEDS_REWRITE 1
 
 /*

@@ -3,6 +3,7 @@
 #include <assert.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/alloc.h"
 #include "base/clock.h"
@@ -32,6 +33,7 @@ struct store {
     uv_loop_t *loop;
     uv_timer_t timer;
     const struct store_kind *kind;
+    enum store_found found;
     struct table records;
     struct table changes;       /* not on disk yet, and in no batch */
     struct record_list retired; /* out of `records`, but still in the batch's `all` */
@@ -320,6 +322,25 @@ static void release(struct store *store)
     free(store);
 }
 
+static enum store_found classify_load(const struct store *store, int rc)
+{
+    if (rc == DATABASE_ABSENT)
+        return access(store->replica.folder, F_OK) ? STORE_FOUND_NO_FOLDER
+                                                   : STORE_FOUND_NO_DATABASE;
+    return rc == DATABASE_DAMAGED || store->records.list.count ? STORE_FOUND_USED
+                                                               : STORE_FOUND_NO_RECORDS;
+}
+
+enum store_found store_found(const struct store *store)
+{
+    return store->found;
+}
+
+int store_refuse(const struct store *store, const char *why, struct error *err)
+{
+    return replica_refuse(&store->replica, why, err);
+}
+
 int store_open(uv_loop_t *loop, const char *state, const struct store_kind *kind,
                void (*written)(void *context), void *context, struct store **opened,
                struct error *err)
@@ -345,6 +366,7 @@ int store_open(uv_loop_t *loop, const char *state, const struct store_kind *kind
     if (loop)
         uv_timer_init(loop, &store->timer);
     store->timer.data = store;
+    store->found = classify_load(store, rc);
     *opened = store;
     return 0;
 }

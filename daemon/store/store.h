@@ -20,6 +20,19 @@ int store_open(uv_loop_t *loop, const char *state, const struct store_kind *kind
                void (*written)(void *context), void *context, struct store **opened,
                struct error *err);
 
+/* What store_open found on disk. */
+enum store_found {
+    STORE_FOUND_NO_FOLDER,
+    STORE_FOUND_NO_DATABASE,
+    STORE_FOUND_NO_RECORDS,
+    STORE_FOUND_USED, /* records, or a damaged database */
+};
+
+enum store_found store_found(const struct store *store);
+
+/* For a store that must not be used as it was found. Fails, with `why` and advice. */
+int store_refuse(const struct store *store, const char *why, struct error *err);
+
 /*
  * Makes, migrates or repairs the store's files before it returns. From then on they are checked
  * every few seconds and at the close, and written anew if they are damaged or gone.

@@ -77,8 +77,8 @@ static void perform(const struct process_request *request, const struct table *g
     if (request->task == PROCESS_WRITE)
         database_write(folder, given->list, request->writer, &reply->database, err);
     else if (request->task == PROCESS_REPLACE)
-        database_replace(folder, given->list, request->writer, request->set_aside, &reply->database,
-                         err);
+        database_replace(folder, kind_find(request->kind), given->list, request->writer,
+                         request->set_aside, &reply->database, err);
     else
         database_read(folder, kind_find(request->kind),
                       request->task == PROCESS_LOAD ? send_record : NULL, &reply->database, err);

@@ -4,7 +4,7 @@
 #include <sodium.h>
 #include <string.h>
 
-#define FIELDS 6
+#define FIELDS 7
 #define CHECKSUM_KEY "ovd summary, v 2"
 
 uint64_t summary_checksum(const char *id, const void *packed, size_t size)
@@ -24,7 +24,8 @@ void summary_pack(const struct summary *summary, uint8_t packed[SUMMARY_BYTES])
 {
     uint64_t words[FIELDS + 1] = {htole64(summary->origin), htole64(summary->serial),
                                   htole64(summary->writer), htole64(summary->transaction),
-                                  htole64(summary->count),  htole64(summary->sum)};
+                                  htole64(summary->count),  htole64(summary->sum),
+                                  htole64(summary->kind)};
 
     words[FIELDS] = htole64(summary_checksum(CHECKSUM_KEY, words, FIELDS * sizeof *words));
     memcpy(packed, words, SUMMARY_BYTES);
@@ -39,7 +40,8 @@ bool summary_unpack(const void *packed, size_t size, struct summary *summary)
     memcpy(words, packed, SUMMARY_BYTES);
     if (le64toh(words[FIELDS]) != summary_checksum(CHECKSUM_KEY, words, FIELDS * sizeof *words))
         return false;
-    *summary = (struct summary){le64toh(words[0]), le64toh(words[1]), le64toh(words[2]),
-                                le64toh(words[3]), le64toh(words[4]), le64toh(words[5])};
+    *summary =
+        (struct summary){le64toh(words[0]), le64toh(words[1]), le64toh(words[2]), le64toh(words[3]),
+                         le64toh(words[4]), le64toh(words[5]), le64toh(words[6])};
     return true;
 }

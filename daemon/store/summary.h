@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define SUMMARY_BYTES 56
+#define SUMMARY_BYTES 64
 
 struct summary {
     uint64_t origin;      /* random, and the same for a database's whole life */
@@ -14,6 +14,7 @@ struct summary {
     uint64_t transaction; /* LMDB's number for the commit that stored this */
     uint64_t count;       /* of records */
     uint64_t sum;         /* of their checksums, modulo 2^64 */
+    uint64_t kind;        /* the number of its store_kind */
 };
 
 /* SipHash-2-4, with the 16 characters of the id as its key. */

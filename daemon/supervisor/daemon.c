@@ -18,6 +18,14 @@
 
 #define SHUTDOWN_TIMEOUT_MS 10000
 
+/*
+ * Ten kinds of work can block a thread each: the five stores, the archive, the fault files, the
+ * cache's trimming, and the reading of commands and of the policy. The other threads are for cache
+ * entries, compiles' folders and large buffers.
+ */
+#define POOL_THREADS "32"
+#define POOL_VARIABLE "UV_THREADPOOL_SIZE"
+
 static void on_spin(uv_idle_t *spin)
 {
     if (clock_now_ns() < CONTAINER_OF(spin, struct daemon, spin)->spin_until_ns)
@@ -112,6 +120,27 @@ static void raise_descriptor_limit(void)
     getrlimit(RLIMIT_NOFILE, &limit);
     limit.rlim_cur = limit.rlim_max;
     setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+static void do_nothing(uv_work_t *work)
+{
+    (void)work;
+}
+
+/* libuv reads the variable when the first work is queued. Children get it as the daemon did. */
+static void start_thread_pool(uv_loop_t *loop)
+{
+    static uv_work_t first;
+    const char *given = getenv(POOL_VARIABLE);
+    char *inherited = given ? alloc_string(given) : NULL;
+
+    setenv(POOL_VARIABLE, POOL_THREADS, 1);
+    uv_queue_work(loop, &first, do_nothing, NULL);
+    if (inherited)
+        setenv(POOL_VARIABLE, inherited, 1);
+    else
+        unsetenv(POOL_VARIABLE);
+    free(inherited);
 }
 
 static void on_accepted(struct listener *listener, int socket)
@@ -225,6 +254,7 @@ int daemon_run(const struct options *options, struct error *err)
     TAILQ_INIT(&daemon.requests);
     uv_idle_init(daemon.dispatcher.loop, &daemon.spin);
     raise_descriptor_limit();
+    start_thread_pool(daemon.dispatcher.loop);
 
     int rc = start(&daemon, options, err);
     if (!rc) {

@@ -56,6 +56,12 @@ def test_what_the_state_has_is_left_alone(baked, state):
     assert contents(state) == dict.fromkeys(KEPT, "baked") | dict.fromkeys(own, "own")
 
 
+def test_it_warns_when_baked_denials_stand_in_for_lost_ones(baked, state):
+    write(state, ["events/data.mdb"], "own")
+    assert "denials has gone" in seed(baked, state).stderr
+    assert not seed(baked, state).stderr
+
+
 def test_with_nothing_baked_it_only_runs_the_command(tmp_path, state):
     assert seed(tmp_path / "none", state).stdout == "started\n"
     assert not state.exists()

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import struct
 
@@ -100,7 +101,8 @@ def test_every_database_is_migrated_whole(blank):
     assert not blank.connect().status().problems
     later = listed["events"][len(recorded["events"]) :]
     assert [event["kind"] for event in later] == ["stop", "start"]
-    assert listed["shapes"] == recorded["shapes"]
+    # Each token count has gained its class's range.
+    assert re.sub(r"(m=\d+),[\d.]+", r"\1", listed["shapes"]) == recorded["shapes"]
     for name in ("denials", "faults", "events"):
         assert len(listed[name]) == len(recorded[name]) + (len(later) if name == "events" else 0)
         for now, then in zip(listed[name], recorded[name], strict=False):
@@ -125,6 +127,14 @@ def test_reading_without_a_daemon_migrates_nothing(blank):
 def test_a_lost_file_of_format_1_is_not_an_empty_store(blank, harm):
     shutil.copytree(V1_STATE / "state", blank.state)
     harm(blank.state / "denials/data.mdb")
+    blank.overrides += history.OVERRIDES
+    assert "denials is damaged" in blank.refused()
+
+
+@pytest.mark.parametrize("other", ["proofs", "faults", "events", "shapes"])
+def test_another_kinds_database_of_format_1_is_refused(blank, other):
+    shutil.copytree(V1_STATE / "state", blank.state)
+    shutil.copy(blank.state / other / "data.mdb", blank.state / "denials")
     blank.overrides += history.OVERRIDES
     assert "denials is damaged" in blank.refused()
 
@@ -180,6 +190,7 @@ def test_ids_are_made_as_before_and_recorded_verdicts_bind(blank, heir):
     counters = client.counters()
     assert (counters["trials"], counters["denials"]) == (0, 0)
     assert history.ask_lease(Holder(client)).route == "isolated"
+    assert all(fault.code_hash for fault in client.faults())
 
 
 @pytest.mark.parametrize("newer", STORES)

@@ -1,5 +1,6 @@
 """The state folder: others' files in it, damage to it, and its loss under a running daemon."""
 
+import fcntl
 import os
 import shutil
 import signal
@@ -7,6 +8,7 @@ import signal
 import pytest
 
 from harness import wait_until
+from harness.leases import enrolled
 from harness.rms_norm import RmsNorm
 
 REBUILDABLE = ("proofs", "events", "shapes")
@@ -124,6 +126,82 @@ def test_a_damaged_vital_store_is_refused_until_it_is_moved_away(daemon, store):
     assert bans(daemon.start()) == ([] if store == "denials" else [1])
 
 
+def test_another_kinds_database_is_refused(daemon):
+    ban(daemon, 1)
+    daemon.stop()
+    for store, other, files in (
+        ("denials", "proofs", "data.*"),
+        ("denials", "events", "data.mdb"),
+        ("denials", "faults", "data.*"),
+        ("faults", "denials", "data.*"),
+    ):
+        kept = shutil.copytree(daemon.state / store, daemon.folder / "kept")
+        for file in (daemon.state / other).glob(files):
+            shutil.copy(file, daemon.state / store)
+        refusal = daemon.refused()
+        assert f"is a database of {other}, not of {store}" in refusal
+        assert "witness" not in refusal
+        shutil.rmtree(daemon.state / store)
+        kept.rename(daemon.state / store)
+    assert bans(daemon.start()) == [1]
+
+
+@pytest.mark.parametrize(
+    ("store", "emptied"), [("denials", "denials"), ("faults", "faults"), ("denials", "*")]
+)
+def test_an_emptied_folder_is_refused(daemon, store, emptied):
+    daemon.stop()
+    for file in daemon.state.glob(f"{emptied}/data.*"):
+        file.unlink()
+    before = contents(daemon.state)
+    refusal = daemon.refused()
+    assert f"{daemon.state / store} is damaged: data.mdb is missing" in refusal
+    assert "move it away" in refusal
+    assert contents(daemon.state) == before
+
+
+@pytest.mark.parametrize("store", ["denials", "faults"])
+def test_a_removed_folder_is_told_of_once(daemon, store):
+    daemon.stop()
+    shutil.rmtree(daemon.state / store)
+    daemon.start().restart()
+    assert [event["subject"] for event in state_events(daemon)] == [store]
+    assert f"{daemon.state / store} has gone since the last start" in daemon.log()
+
+
+@pytest.mark.parametrize("how", ["folders made", "crashed", "seeded"])
+def test_a_first_start_is_no_loss(daemon, make_daemon, how):
+    ban(daemon, 1)
+    daemon.stop()
+    new = make_daemon()
+    if how == "seeded":
+        for store in ("denials", "proofs", "shapes"):
+            shutil.copytree(daemon.state / store, new.state / store)
+    else:
+        for store in ("denials", "events") if how == "folders made" else ("denials",):
+            (new.state / store).mkdir(parents=True)
+    if how == "crashed":
+        write(new.state, ["lock", "denials/ovd-draft.tmp"])
+    assert (bans(new.start()), state_events(new)) == ([1] if how == "seeded" else [], [])
+
+
+def test_a_stalled_store_does_not_hold_up_the_policy(make_daemon):
+    daemon = make_daemon(run="leased", env={"UV_THREADPOOL_SIZE": "1"}).start()
+    holder, call = enrolled(daemon)
+    assert holder.ask(call, wait=True).route == "leased"
+    with open(f"/proc/{daemon.child('ovd-planner').pid}/environ", "rb") as environment:
+        assert b"UV_THREADPOOL_SIZE=1" in environment.read().split(b"\0")
+
+    folder = os.open(daemon.state / "events", os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        daemon.change(launch_timeout="9s")  # its event cannot be written
+        daemon.write_policy({"deny": [{"override": daemon.shipped}]})
+        wait_until(lambda: holder.ask(call).route == "declined", "the policy's ban")
+    finally:
+        os.close(folder)
+
+
 def test_damaged_rebuildable_stores_are_set_aside(daemon):
     assert_serves(daemon)
     ban(daemon, 1)
@@ -151,7 +229,8 @@ def test_a_file_in_a_rebuildable_stores_place_is_kept_and_reported(make_daemon):
 def remove(path):
     """At once, so that the daemon cannot fill a folder while it is being emptied."""
     gone = path.rename(path.with_name("gone"))
-    shutil.rmtree(gone) if gone.is_dir() else gone.unlink()
+    # A write that is under way can still add a file.
+    shutil.rmtree(gone, ignore_errors=True) if gone.is_dir() else gone.unlink()
 
 
 def replace_by_copy(path):
