@@ -102,11 +102,11 @@ def test_every_database_is_migrated_whole(blank):
     later = listed["events"][len(recorded["events"]) :]
     assert [event["kind"] for event in later] == ["stop", "start"]
     # Each token count has gained its class's range.
-    assert re.sub(r"(m=\d+),[\d.]+", r"\1", listed["shapes"]) == recorded["shapes"]
+    assert re.sub(r",\d+\.\.\d+|\d+\.\.", "", listed["shapes"]) == recorded["shapes"]
     for name in ("denials", "faults", "events"):
         assert len(listed[name]) == len(recorded[name]) + (len(later) if name == "events" else 0)
         for now, then in zip(listed[name], recorded[name], strict=False):
-            assert transcript.without_gains(now, then) == then
+            assert transcript.without_gains({key: now[key] for key in then}, then) == then
     blank.restart().stop()
     for name, (number, records) in old.items():
         new_number, new_records = messages(blank.state / name)
