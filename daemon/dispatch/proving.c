@@ -145,6 +145,7 @@ static void keep_proof(struct proving *proving)
     proof.id = proving->id;
     proof.override = (char *)attempt_override(attempt)->name;
     proof.variant = attempt->variant->hash;
+    proof.code_hash = (char *)attempt_override(attempt)->code_hash;
     proof.device_model = (char *)entry->device->model;
     proof.shape_class = denial_id_class(&entry->shape, class);
     proof.trial_memory_bytes = proving->trial.order.memory_bytes;

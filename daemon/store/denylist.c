@@ -87,7 +87,8 @@ static struct verdict verdict_of(const struct denylist *list, const Ovd__Denial 
 /* Frees `denial`, which may be NULL. */
 static bool take_verdict(struct denylist *list, Ovd__Denial *denial, struct verdict *verdict)
 {
-    bool found = denial_in_force(denial, &list->now) && !denial_is_waivable(denial->reason);
+    bool found =
+        denial && denial_in_force(denial, &list->now) && !denial_is_waivable(denial->reason);
 
     if (found)
         *verdict = verdict_of(list, denial);

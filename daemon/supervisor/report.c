@@ -26,7 +26,7 @@ static const char *code_hash_of(const struct dispatcher *dispatcher, const Ovd__
         if (strcmp(variant->hash, proof->variant) == 0)
             return variant->recipe.override->code_hash;
     }
-    return "";
+    return proof->code_hash;
 }
 
 /* Only a proven class can have been leased, so a client cannot fill the store with others. */

@@ -165,6 +165,16 @@ def test_report_lasts_as_long_as_the_kernels_code(make_daemon):
     assert route_after("kernel.c", "int mended;\n") == "leased"
 
 
+def test_report_from_a_fault_file_names_the_code(daemon):
+    holder, call = enrolled(daemon)
+    lease = holder.ask(call, wait=True)
+    holder.open_fault_file()
+    daemon.stop()
+    holder.save_fault(0, lease.class_id.encode(), ILLEGAL_ADDRESS)
+    (fault,) = daemon.start().connect().faults()
+    assert fault.code_hash
+
+
 def test_request_after_a_death_sees_it_before_the_loop_does(daemon):
     doomed, call = enrolled(daemon)
     holder, _ = enrolled(daemon)
