@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from harness import BUILD, ROOT
+from harness import BUILD, ROOT, both_backends
 from harness.leases import enrolled
 from harness.rms_norm import RmsNorm
 from harness.wire import verdict
@@ -37,7 +37,6 @@ def test_edits_that_leave_the_code_alone_lift_nothing(burnt):
     for name, change in [
         ("NOTES.md", lambda _: "see kernel.c"),
         ("rms_norm", lambda _: "a program that was built here"),
-        ("plan.h", lambda text: text.replace("needs contiguous", "wants contiguous")),
         ("plan.h", lambda text: text.replace("!ovd_rows(x)", "ovd_rows(x) > 9999 || !ovd_rows(x)")),
         ("unused.h", lambda _: "int unused;"),
         ("override.yaml", lambda text: text.replace("Gets", "Got") + "priority: 3\n"),
@@ -53,6 +52,21 @@ def test_edits_that_leave_the_code_alone_lift_nothing(burnt):
 
     burnt.ovctl("deny", "rm", denial["id"])
     assert run(burnt) == (burnt.faulty, "")
+
+
+@both_backends
+def test_a_note_and_a_planners_message_lift_nothing_but_a_new_plan_does(burnt):
+    edit(burnt, "NOTES.md", lambda _: "a note")
+    edit(burnt, "plan.h", lambda text: text.replace("needs contiguous", "wants contiguous"))
+    assert run(burnt.restart(), (3, 32), magic=True) == DENIED
+    edit(
+        burnt,
+        "plan.h",
+        lambda text: text.replace(
+            "    ovd_define(", "    plan->workspace_bytes = 256;\n    ovd_define("
+        ),
+    )
+    assert run(burnt, (3, 32)) == (burnt.faulty, "")
 
 
 def test_the_order_and_names_of_includes_and_a_digit_separator_do_not_count(make_daemon):

@@ -271,6 +271,19 @@ def test_rules_and_bans_for_a_device(start_daemon):
     assert by_device() == ["operator"] * 3
 
 
+@pytest.mark.gpu
+def test_a_ban_for_a_gpu_by_its_uuid_or_model(daemon):
+    holder, call = enrolled(daemon)
+    gpu = holder.client.status().devices[0]
+    for device, expected in [
+        (ELSEWHERE, "leased"),
+        (gpu.name, "declined"),
+        (gpu.model, "declined"),
+    ]:
+        apply(daemon, deny=[{"override": daemon.shipped, "match": {"device": device}}])
+        assert holder.ask(call).route == expected
+
+
 @needs_root
 def test_rules_and_bans_for_a_user(make_daemon):
     daemon = start_with_group(lambda **options: make_daemon(**WAIT, **options), NOBODY)
