@@ -82,9 +82,9 @@ const struct command cli_commands[] = {
      "A value may be a range or a list: m=65..128, n=4096.., k=512../128, dtype=bf16,f16.\n"
      "`ovctl help explain` lists the keys.",
      deny_add, deny_print_added, OPTION(FOR) | OPTION(NOTE) | OPTION(DRY_RUN), CONTROL_TIMEOUT_MS},
-    {"deny rm", "ID...|--override NAME", 0, ANY,
-     "remove denials, so that the override is tried again",
+    {"deny rm", "[ID...]", 0, ANY, "remove denials, so that the override is tried again",
      "The first four digits of an id are enough, if no other begins the same way.\n"
+     "--override NAME, in place of ids, removes all of that override's.\n"
      "If any id is unknown, nothing is removed. The policy's bans are removed by editing it.",
      deny_remove, deny_print_removed,
      OPTION(OVERRIDE) | OPTION(REASON) | OPTION(NOTE) | OPTION(DRY_RUN), CONTROL_TIMEOUT_MS},
