@@ -130,6 +130,20 @@ int file_check_memfd(int fd, uint64_t *size, struct error *err)
     return 0;
 }
 
+bool file_is_at(const char *path, const struct stat *file)
+{
+    struct stat named;
+
+    return !lstat(path, &named) && named.st_dev == file->st_dev && named.st_ino == file->st_ino;
+}
+
+bool file_is_open_at(const char *path, int fd)
+{
+    struct stat held;
+
+    return !fstat(fd, &held) && file_is_at(path, &held);
+}
+
 int file_make_folders(const char *path, unsigned mode, struct error *err)
 {
     char *prefix = alloc_string(path);

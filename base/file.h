@@ -1,8 +1,10 @@
 /* Whole files and folders. These calls block, so the supervisor's loop hands them to a thread. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <sys/stat.h>
 
 #include "base/error.h"
 
@@ -26,6 +28,10 @@ int file_of_zeros(uint64_t size, struct error *err);
 
 /* Checks that another process's descriptor is such a memfd, and gives its size. */
 int file_check_memfd(int fd, uint64_t *size, struct error *err);
+
+/* Whether `path` itself, with no link followed, still names that file, given by status or open. */
+bool file_is_at(const char *path, const struct stat *file);
+bool file_is_open_at(const char *path, int fd);
 
 /* Like mkdir -p. The last folder gets `mode`, and any above it 0755. */
 int file_make_folders(const char *path, unsigned mode, struct error *err);

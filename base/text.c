@@ -40,30 +40,54 @@ static void load_locale(void)
     utf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", NULL);
 }
 
-char *text_sanitize(char *text, bool multiline)
+/* How many of the `size` bytes come before the first that is not safe to show. */
+static size_t clean_length(const char *text, size_t size, bool multiline)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
+    size_t at = 0;
 
     pthread_once(&once, load_locale);
     locale_t previous = uselocale(utf8);
 
-    for (char *at = text, *end = text + strlen(text); at < end;) {
+    while (at < size) {
         wchar_t letter;
-        size_t left = (size_t)(end - at);
-        size_t length = mbrtowc(&letter, at, left, &(mbstate_t){0});
-        bool layout = multiline && (*at == '\n' || *at == '\t');
+        size_t length = mbrtowc(&letter, text + at, size - at, &(mbstate_t){0});
+        bool layout = multiline && (text[at] == '\n' || text[at] == '\t');
 
-        if (length > left || letter > LAST_CODE_POINT || (iswcntrl((wint_t)letter) && !layout))
-            *at++ = '?';
-        else
-            at += length;
+        if (length > size - at || letter > LAST_CODE_POINT || (iswcntrl((wint_t)letter) && !layout))
+            break;
+        at += length;
     }
     uselocale(previous);
+    return at;
+}
+
+char *text_sanitize(char *text, bool multiline)
+{
+    for (size_t at = 0, size = strlen(text); at < size;) {
+        at += clean_length(text + at, size - at, multiline);
+        if (at < size)
+            text[at++] = '?';
+    }
     return text;
+}
+
+bool text_is_clean(const char *text, bool multiline)
+{
+    size_t size = strlen(text);
+
+    return clean_length(text, size, multiline) == size;
 }
 
 char *text_copy_clean(char *out, size_t size, const char *text)
 {
     text_copy(out, size, text);
     return text_sanitize(out, false);
+}
+
+size_t text_byte_order_mark_size(const char *text)
+{
+    size_t size = strlen(BYTE_ORDER_MARK);
+
+    return strncmp(text, BYTE_ORDER_MARK, size) == 0 ? size : 0;
 }

@@ -22,6 +22,15 @@ int op_find(const char *name, const struct op **op, struct error *err)
     return error_set(err, ERR_NOT_FOUND, "unknown op '%.80s': expected %s", name, known);
 }
 
+size_t op_index(const struct op *op)
+{
+    size_t index = 0;
+
+    while (op_table[index] != op)
+        index++;
+    return index;
+}
+
 int op_operand_index(const struct op *op, const char *name)
 {
     int i = op->operand_count - 1;

@@ -114,6 +114,9 @@ extern const struct op *const op_table[];
 /* Ignores case. The error lists the ops that exist. */
 int op_find(const char *name, const struct op **op, struct error *err);
 
+/* The op's place in op_table. For NULL, that is the number of ops. */
+size_t op_index(const struct op *op);
+
 /* Each gives an index, or -1. Attributes ignore case. */
 int op_operand_index(const struct op *op, const char *name);
 int op_scalar_index(const struct op *op, const char *name);

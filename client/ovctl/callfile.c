@@ -3,13 +3,13 @@
 #include <stdlib.h>
 
 #include "base/file.h"
+#include "base/text.h"
 #include "client/ovctl/print.h"
 #include "client/ovctl/view.h"
 #include "kernels/dtype.h"
 #include "kernels/layout.h"
 
 #define CALLFILE_LIMIT_BYTES (64 << 10)
-#define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
 static int parse_numbers(const json_t *list, const char *key, size_t count, long long *numbers,
                          struct error *err)
@@ -99,13 +99,13 @@ int callfile_parse(json_t *json, struct call *call, struct error *err)
 int callfile_read(const char *path, struct call *call, struct error *err)
 {
     json_error_t complaint;
-    size_t size, mark = strlen(BYTE_ORDER_MARK);
+    size_t size;
     char *text;
 
     if (file_read(path, CALLFILE_LIMIT_BYTES, &text, &size, err))
         return err->code;
 
-    size_t skip = strncmp(text, BYTE_ORDER_MARK, mark) == 0 ? mark : 0;
+    size_t skip = text_byte_order_mark_size(text);
     json_t *json = json_loadb(text + skip, size - skip, JSON_REJECT_DUPLICATES, &complaint);
     free(text);
     if (!json)

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include "base/alloc.h"
+#include "base/text.h"
 #include "base/units.h"
 #include "client/ovctl/cli.h"
 #include "client/ovctl/expand.h"
@@ -15,7 +16,6 @@
 #include "proto/frame.h"
 
 #define BLANKS " \t"
-#define BYTE_ORDER_MARK "\xef\xbb\xbf"
 #define MAX_KEYS (OP_MAX_ATTRS + OVD_MAX_SCALARS)
 
 /* These are one daemon's own, or repeat others. Equal denials make equal lines without them. */
@@ -98,7 +98,7 @@ static int read_shape(const char *name, char *rest, size_t line, struct inventor
 static int read_entry(char *text, size_t line, struct inventory *inventory, struct error *err)
 {
     /* On any line, as files are joined end to end. */
-    char *rest = text + (strncmp(text, BYTE_ORDER_MARK, 3) == 0 ? 3 : 0);
+    char *rest = text + text_byte_order_mark_size(text);
     const char *word = strtok_r(rest, BLANKS, &rest);
 
     if (!word || *word == '#')

@@ -10,15 +10,6 @@
 
 #define PLAIN_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_+-./"
 
-static bool is_printable(const char *text)
-{
-    char *shown = text_sanitize(alloc_string(text), false);
-    bool same = strcmp(shown, text) == 0;
-
-    free(shown);
-    return same;
-}
-
 /* Such a word survives a terminal and JSON. The shell would drop a newline at its very end. */
 static char *quote_in_octal(const char *text)
 {
@@ -33,7 +24,7 @@ static char *quote_in_octal(const char *text)
 
 char *script_quote(const char *text)
 {
-    if (!is_printable(text))
+    if (!text_is_clean(text, false))
         return quote_in_octal(text);
     if (*text && !text[strspn(text, PLAIN_CHARACTERS)])
         return alloc_string(text);

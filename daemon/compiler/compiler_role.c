@@ -8,13 +8,13 @@
 #include <unistd.h>
 
 #include "base/alloc.h"
+#include "base/text.h"
 #include "base/units.h"
 #include "daemon/child/role.h"
 #include "daemon/compiler/footprint.h"
 #include "daemon/compiler/toolchain.h"
 
 #define WATCH_INTERVAL_US 20000
-#define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
 /* The registry allows no name that would need escapes. */
 char *toolchain_copy_source(const Ovd__SourceFile *file, const char *prefix, size_t *size)

@@ -12,7 +12,7 @@ struct denylist *denials_now(struct dispatcher *dispatcher);
 /* After the policy or the overrides have changed. */
 void denials_follow_policy(struct dispatcher *dispatcher);
 
-/* After an import. */
+/* Gives imported live denials of format 1 the code hash of their override, if it is installed. */
 void denials_link_to_code(struct dispatcher *dispatcher);
 
 /* What a denial is for, if that keeps it from applying to this daemon. Otherwise NULL. */

@@ -47,8 +47,7 @@ struct entry {
     struct shape shape;
     uint64_t policy_serial; /* the policy's serial, plus 1, when `match` was set */
     struct policy_match match;
-    bool
-        supposed; /* for the moment `match` is another policy's, and this one's bans do not count */
+    bool supposed; /* in a dry run: `match` is another policy's, and this one's bans do not count */
     struct attempt *attempts;
     uint64_t pursued_since_ns; /* 0 unless it is in dispatcher->pursued */
 };

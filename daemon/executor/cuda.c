@@ -147,11 +147,7 @@ static void unload(int fd, void *code)
 
 static CUmodule module_of(const struct execution *execution)
 {
-    int index = 0;
-
-    while (op_table[index] != execution->op)
-        index++;
-    return execution->code ? execution->code : references[index];
+    return execution->code ? execution->code : references[op_index(execution->op)];
 }
 
 static int launch_and_wait(const struct execution *execution, const struct plan_memory *memory,

@@ -21,12 +21,8 @@ struct search {
 static bool is_hidden(struct search *search, const struct rule *rule, const struct op *op,
                       enum backend backend)
 {
-    size_t index = 0;
+    struct coverage *coverage = search->coverages[op_index(op)];
 
-    while (op_table[index] != op)
-        index++;
-
-    struct coverage *coverage = search->coverages[index];
     coverage_select(coverage, rule, backend);
 
     const struct rule *hider = coverage_find_rule(coverage);

@@ -5,8 +5,7 @@
 #include <string.h>
 
 #include "base/alloc.h"
-
-#define BYTE_ORDER_MARK "\xef\xbb\xbf"
+#include "base/text.h"
 
 struct walk {
     const struct override *override;
@@ -152,8 +151,7 @@ static void add_code(struct walk *walk, const struct override_file *file)
     const char *at = file->data, *end = at + file->size;
     struct stripped code = {alloc_zeroed(file->size + 1, 1)};
 
-    if (strncmp(at, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) == 0)
-        at += strlen(BYTE_ORDER_MARK);
+    at += text_byte_order_mark_size(at);
     while (at < end) {
         size_t start = code.size;
 

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "base/alloc.h"
+#include "base/file.h"
 #include "base/text.h"
 #include "proto/generation.h"
 
@@ -188,19 +189,11 @@ static int open_file(struct generation *generation, const char *path, gid_t grou
     return err->code;
 }
 
-static bool is_at(const struct generation *generation, const char *path)
-{
-    struct stat named, held;
-
-    return generation->file && !lstat(path, &named) && !fstat(generation->reader, &held) &&
-           named.st_dev == held.st_dev && named.st_ino == held.st_ino;
-}
-
 int generation_keep(struct generation *generation, const char *socket, gid_t group, bool *changed)
 {
     struct error *problem = &generation->problem;
     char *path = alloc_format("%s" GENERATION_SUFFIX, socket);
-    bool in_place = is_at(generation, path);
+    bool in_place = generation->file && file_is_open_at(path, generation->reader);
     int rc = 0;
 
     *problem = (struct error){0};

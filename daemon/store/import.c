@@ -10,14 +10,12 @@
 static int check_text(const char *name, const char *text, size_t limit_bytes, bool multiline,
                       struct error *err)
 {
-    char *clean = text_sanitize(alloc_string(text), multiline);
-    bool is_clean = strcmp(clean, text) == 0;
-
-    free(clean);
     if (strlen(text) > limit_bytes)
         return error_set(err, ERR_LIMIT, "`%s` has %zu bytes: the limit is %zu", name, strlen(text),
                          limit_bytes);
-    return is_clean ? 0 : error_set(err, ERR_INVALID, "`%s` is not printable UTF-8", name);
+    if (!text_is_clean(text, multiline))
+        return error_set(err, ERR_INVALID, "`%s` is not printable UTF-8", name);
+    return 0;
 }
 
 /* Other clients' protobuf libraries would refuse a whole page for one bad string. */

@@ -18,10 +18,7 @@ static int lock_fd = -1;
 
 static bool is_held(void)
 {
-    struct stat held, named;
-
-    return lock_fd >= 0 && !fstat(lock_fd, &held) && !lstat(lock_path, &named) &&
-           held.st_dev == named.st_dev && held.st_ino == named.st_ino;
+    return lock_fd >= 0 && file_is_open_at(lock_path, lock_fd);
 }
 
 static int take_again(struct error *err)

@@ -124,15 +124,6 @@ static void credit_server(struct activity_row *row, const struct usage *usage)
     }
 }
 
-static size_t index_of(const struct op *op)
-{
-    size_t index = 0;
-
-    while (op_table[index] != op)
-        index++;
-    return index;
-}
-
 struct activity_row *activity_record(struct activity *activity, const struct shape *shape,
                                      const struct usage *usage)
 {
@@ -145,7 +136,7 @@ struct activity_row *activity_record(struct activity *activity, const struct sha
     TAILQ_REMOVE(&activity->rows, row, link);
     TAILQ_INSERT_HEAD(&activity->rows, row, link);
     add_usage(&row->totals, usage);
-    add_usage(&activity->by_op[index_of(shape->op)], usage);
+    add_usage(&activity->by_op[op_index(shape->op)], usage);
     row->seen = time(NULL);
     if (*usage->class_id)
         credit_server(row, usage);
@@ -213,7 +204,7 @@ void activity_init(struct activity *activity)
     size_t count = 0;
 
     TAILQ_INIT(&activity->rows);
-    activity->by_op = alloc_zeroed(index_of(NULL), sizeof *activity->by_op);
+    activity->by_op = alloc_zeroed(op_index(NULL), sizeof *activity->by_op);
     while (count < ACTIVITY_MAX_ROWS && store_next_id(activity->store, id)) {
         Ovd__KnownShape *known = store_get(activity->store, id);
 

@@ -87,23 +87,15 @@ static int remove_stale(const struct listener *listener, struct error *err)
     return unlink(listener->path) ? error_set(err, ERR_SYSTEM, "%s: %m", listener->path) : 0;
 }
 
-static bool is_at(const char *path, const struct stat *file)
-{
-    struct stat named;
-
-    return !lstat(path, &named) && named.st_dev == file->st_dev && named.st_ino == file->st_ino;
-}
-
 bool listener_has_socket(const struct listener *listener)
 {
-    return listener->poll && is_at(listener->path, &listener->bound);
+    return listener->poll && file_is_at(listener->path, &listener->bound);
 }
 
 bool listener_has_lock(const struct listener *listener)
 {
     char *path = alloc_format("%s" LOCK_SUFFIX, listener->path);
-    struct stat held;
-    bool has = !fstat(listener->lock, &held) && is_at(path, &held);
+    bool has = file_is_open_at(path, listener->lock);
 
     free(path);
     return has;
@@ -232,7 +224,7 @@ int listener_start(struct listener *listener, uv_loop_t *loop, struct error *err
     if (!rc && uv_poll_init(loop, poll, fd))
         rc = error_set(err, ERR_SYSTEM, "cannot poll %s", listener->path);
     if (rc) {
-        if (is_at(listener->path, &file))
+        if (file_is_at(listener->path, &file))
             unlink(listener->path);
         if (fd >= 0)
             close(fd);

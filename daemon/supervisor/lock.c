@@ -21,8 +21,3 @@ int lock_open(const char *path, const char *what, struct error *err)
     close(fd);
     return ERR_SYSTEM;
 }
-
-int lock_take(const char *path, const char *what, struct error *err)
-{
-    return lock_open(path, what, err) < 0 ? ERR_SYSTEM : 0;
-}

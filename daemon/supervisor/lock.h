@@ -3,8 +3,8 @@
 
 #include "base/error.h"
 
-/* Locks the file `path` for the life of the process. `what` is what it guards, for the message. */
-int lock_take(const char *path, const char *what, struct error *err);
-
-/* The same, but returns a descriptor that holds the lock until it is closed, or a negative code. */
+/*
+ * Locks the file `path`. `what` is what it guards, for the message. Returns a descriptor that holds
+ * the lock until it is closed, or a negative code.
+ */
 int lock_open(const char *path, const char *what, struct error *err);
