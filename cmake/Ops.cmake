@@ -1,6 +1,6 @@
 # An op is a folder with a contract.c, which defines `const struct op FOLDER_op`.
 
-file(GLOB OVD_OP_FOLDERS CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels/*/contract.c)
+file(GLOB OVD_OP_FOLDERS CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels/ops/*/contract.c)
 list(TRANSFORM OVD_OP_FOLDERS REPLACE "/contract.c$" "")
 
 # Compiles the ops in the given folders into TARGET, with their CUDA references.
@@ -24,7 +24,7 @@ function(ovd_add_op_table target)
   list(JOIN ops ", &" listed)
   set(source ${CMAKE_CURRENT_BINARY_DIR}/${target}_op_table.c)
   file(CONFIGURE OUTPUT ${source} @ONLY CONTENT [[
-#include "kernels/op.h"
+#include "kernels/contract/op.h"
 extern const struct op @declared@;
 const struct op *const op_table[] = {&@listed@, NULL};
 ]])

@@ -1,4 +1,4 @@
-# What `ovctl override new` copies: kernels/OP/starter/BACKEND becomes share/ovd/starters/OP/BACKEND.
+# What `ovctl override new` copies: kernels/ops/OP/starter/BACKEND becomes share/ovd/starters/OP/BACKEND.
 
 foreach(folder IN LISTS OVD_OP_FOLDERS)
   cmake_path(GET folder FILENAME op)

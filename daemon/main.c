@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "base/text.h"
-#include "daemon/roles.h"
-#include "daemon/supervisor/daemon.h"
+#include "daemon/roles/roles.h"
+#include "daemon/daemon.h"
 
 int main(int argc, char **argv)
 {

@@ -3,7 +3,7 @@
 
 #include <dlfcn.h>
 
-#include "kernels/cuda_driver.h"
+#include "kernels/launch/cuda_driver.h"
 
 /* Call as EXTRA_CUDA(cuGraphLaunch)(...). It follows cuda.h's renaming to versioned symbols. */
 #define EXTRA_CUDA(function) \

@@ -5,7 +5,7 @@
 #include "client/lib/buffer.h"
 #include "client/lib/exchange.h"
 #include "client/lib/fork.h"
-#include "client/lib/lease/lessee.h"
+#include "client/lib/lease/client_leases.h"
 
 const char *ovd_version(void)
 {

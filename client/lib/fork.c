@@ -2,7 +2,7 @@
 
 #include "client/lib/buffer.h"
 #include "client/lib/connection.h"
-#include "client/lib/lease/lessee.h"
+#include "client/lib/lease/client_leases.h"
 
 static pthread_mutex_t clients_lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, ovd_client) clients;

@@ -3,7 +3,7 @@
 #if OVD_HAVE_CUDA
 
 #include "base/clock.h"
-#include "kernels/cuda_vmm.h"
+#include "kernels/launch/cuda_vmm.h"
 
 /* A sleep takes longer than most kernels, so a stream is polled flat out at first. */
 #define STREAM_SPIN_MS 2

@@ -7,9 +7,9 @@
 #include "base/alloc.h"
 #include "base/text.h"
 #include "base/units.h"
-#include "client/ovctl/print.h"
-#include "client/ovctl/wrap.h"
-#include "kernels/op.h"
+#include "client/ovctl/output/print.h"
+#include "client/ovctl/output/wrap.h"
+#include "kernels/contract/op.h"
 
 #define TERM_BYTES 96
 #define TEXT_BYTES 512

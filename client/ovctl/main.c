@@ -5,7 +5,7 @@
 #include <stdio.h>
 
 #include "client/ovctl/help.h"
-#include "client/ovctl/print.h"
+#include "client/ovctl/output/print.h"
 
 enum { EXIT_DONE, EXIT_FAILED, EXIT_USAGE, EXIT_NO_DAEMON };
 

@@ -13,7 +13,7 @@
 #include "base/file.h"
 #include "base/units.h"
 #include "client/ovctl/remote.h"
-#include "client/ovctl/view.h"
+#include "client/ovctl/output/to_json.h"
 #include "proto/frame.h"
 
 #define CHILD_SOCKET 3

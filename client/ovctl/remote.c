@@ -1,6 +1,6 @@
 #include "client/ovctl/remote.h"
 
-#include "client/ovctl/view.h"
+#include "client/ovctl/output/to_json.h"
 #include "proto/frame.h"
 
 int remote_check(int rc, struct error *err)

@@ -1,8 +1,8 @@
 #include "daemon/dispatch/decide.h"
 
 #include "daemon/dispatch/denials.h"
-#include "daemon/dispatch/objection.h"
-#include "daemon/dispatch/proving.h"
+#include "daemon/dispatch/policy_refusal.h"
+#include "daemon/dispatch/trial_queue.h"
 #include "proto/reason.h"
 
 /* Past this many, a shape that is being compiled needs another request to start its trial. */

@@ -1,7 +1,7 @@
 /* Gathers what `choose` needs for an entry, and sets going the work that its answer calls for. */
 #pragma once
 
-#include "daemon/dispatch/attempt.h"
+#include "daemon/dispatch/call_candidate.h"
 
 /* Every pointer lasts until control returns to the loop. */
 struct decision {

@@ -3,7 +3,7 @@
 #include "base/alloc.h"
 #include "daemon/dispatch/decide.h"
 #include "daemon/dispatch/denials.h"
-#include "daemon/dispatch/proving.h"
+#include "daemon/dispatch/trial_queue.h"
 
 /* Trials come in bursts, and a new process costs more than most of them. */
 #define TRIAL_LINGER_MS 1000

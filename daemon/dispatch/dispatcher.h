@@ -1,15 +1,15 @@
 /* The state behind every decision: overrides, policy, verdicts, compiled code and known shapes. */
 #pragma once
 
-#include "daemon/compiler/pool.h"
+#include "daemon/children/compiler_pool.h"
 #include "daemon/dispatch/counters.h"
 #include "daemon/dispatch/eviction.h"
-#include "daemon/executor/executor.h"
-#include "daemon/planner/planner.h"
+#include "daemon/children/executor/executor.h"
+#include "daemon/children/planner.h"
 #include "daemon/policy/live.h"
-#include "daemon/store/archive.h"
-#include "daemon/store/denylist.h"
-#include "daemon/store/faults.h"
+#include "daemon/denials/archive.h"
+#include "daemon/denials/denylist.h"
+#include "daemon/denials/faults.h"
 
 #define DISPATCH_BUCKETS 1024
 

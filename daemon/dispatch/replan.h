@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "daemon/dispatch/entry.h"
+#include "daemon/dispatch/known_call.h"
 
 /* Denials store it, so to change how it is made is to change the store's format. */
 void replan_hash(const struct ovd_plan *plan, char hash[DIGEST_TEXT_BYTES]);

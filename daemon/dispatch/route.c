@@ -1,6 +1,6 @@
 #include "daemon/dispatch/route.h"
 
-#include "daemon/store/denial_id.h"
+#include "daemon/denials/denial_id.h"
 #include "proto/frame.h"
 
 static Ovd__Fault *find_report(const struct attempt *attempt, uid_t uid)

@@ -7,9 +7,9 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
-#include "daemon/child/descriptors.h"
-#include "daemon/compiler/headers.h"
-#include "daemon/dispatch/entry.h"
+#include "daemon/children/descriptors.h"
+#include "daemon/children/headers.h"
+#include "daemon/dispatch/known_call.h"
 #include "daemon/store/cache.h"
 
 /* A read or a write of the cache, on another thread. It holds a reference to the variant. */

@@ -1,10 +1,10 @@
 /* One compiled form of a kernel or planner, on its way from the cache or the compiler to memory. */
 #pragma once
 
-#include "daemon/compiler/footprint.h"
-#include "daemon/digest.h"
+#include "daemon/children/footprint.h"
+#include "daemon/common/digest.h"
 #include "daemon/dispatch/dispatcher.h"
-#include "daemon/dispatch/setback.h"
+#include "daemon/dispatch/backoff.h"
 
 enum variant_state {
     VARIANT_UNSEEN, /* the cache has not been asked */

@@ -6,9 +6,9 @@
 
 #include "base/alloc.h"
 #include "base/array.h"
-#include "daemon/child/child.h"
+#include "daemon/children/child.h"
 #include "daemon/offline/report.h"
-#include "daemon/offline/tryout.h"
+#include "daemon/offline/offline_trial.h"
 
 #define MAX_SHAPES 16
 

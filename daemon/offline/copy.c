@@ -8,10 +8,10 @@
 #include "base/alloc.h"
 #include "base/file.h"
 #include "base/text.h"
-#include "daemon/machine/machine.h"
+#include "daemon/children/machine.h"
 #include "daemon/registry/manifest.h"
-#include "daemon/store/archive.h"
-#include "daemon/wire.h"
+#include "daemon/denials/archive.h"
+#include "daemon/policy/wire.h"
 
 #define STARTER_NAME "name: starter\n"
 

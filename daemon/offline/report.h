@@ -1,10 +1,10 @@
 /* What the workshop found for one call, as a message. */
 #pragma once
 
-#include "daemon/compiler/ptxas_report.h"
-#include "daemon/offline/workshop.h"
-#include "daemon/trial/trial.h"
-#include "daemon/wire.h"
+#include "daemon/children/ptxas_report.h"
+#include "daemon/offline/offline_build.h"
+#include "daemon/children/trial.h"
+#include "daemon/policy/wire.h"
 #include "offline.pb-c.h"
 
 #define REPORT_MAX_KERNELS 32

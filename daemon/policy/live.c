@@ -12,7 +12,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "daemon/event.h"
+#include "daemon/common/event.h"
 #include "daemon/policy/watch.h"
 #include "daemon/registry/versions.h"
 

@@ -3,7 +3,7 @@
 
 #include "daemon/policy/origin.h"
 #include "daemon/policy/values.h"
-#include "kernels/shape.h"
+#include "kernels/contract/shape.h"
 
 /* Attributes are numbered by op, so each op that a rule can match has its own filter. */
 struct op_filter {

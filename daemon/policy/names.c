@@ -9,7 +9,7 @@
 
 #include "base/text.h"
 #include "base/units.h"
-#include "daemon/registry/document.h"
+#include "daemon/yaml/document.h"
 
 #define FIRST_HASH (INT64_C(1) << 62)
 #define UUID_NAME_BYTES 40

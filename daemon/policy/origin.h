@@ -3,7 +3,7 @@
 
 #include <sys/types.h>
 
-#include "kernels/backend.h"
+#include "kernels/contract/backend.h"
 
 struct origin {
     enum backend backend;

@@ -7,7 +7,7 @@
 
 #include "base/alloc.h"
 #include "base/text.h"
-#include "kernels/shape.h"
+#include "kernels/contract/shape.h"
 
 enum { BOUND_MIN, BOUND_MAX, BOUND_MULTIPLE_OF, BOUND_COUNT };
 

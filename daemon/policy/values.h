@@ -1,8 +1,8 @@
 /* The values that one key of a `match` accepts. */
 #pragma once
 
-#include "daemon/registry/fields.h"
-#include "kernels/range.h"
+#include "daemon/yaml/fields.h"
+#include "kernels/contract/range.h"
 
 /* A set with no ranges stands for a key that is absent, and accepts anything. */
 struct value_set {

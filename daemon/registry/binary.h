@@ -4,7 +4,7 @@
 #include <stddef.h>
 
 #include "base/error.h"
-#include "daemon/failure.h"
+#include "daemon/common/failure.h"
 
 #define BINARY_MAX_IMAGES 64
 

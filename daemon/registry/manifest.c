@@ -9,7 +9,7 @@
 #include "base/text.h"
 #include "base/units.h"
 #include "daemon/registry/binary.h"
-#include "daemon/registry/fields.h"
+#include "daemon/yaml/fields.h"
 
 #define DEFAULT_PLANNER "planner.c"
 

@@ -1,8 +1,8 @@
 /* The overrides that are installed: each one's manifest, and a snapshot of its files. */
 #pragma once
 
-#include "daemon/digest.h"
-#include "kernels/op.h"
+#include "daemon/common/digest.h"
+#include "kernels/contract/op.h"
 
 #define OVERRIDE_NAME_BYTES 64
 #define OVERRIDE_MAX_FILES 64

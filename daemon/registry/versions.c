@@ -5,7 +5,7 @@
 #include "base/alloc.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "daemon/event.h"
+#include "daemon/common/event.h"
 
 static struct override *intern(struct versions *versions, struct override *override)
 {

@@ -10,7 +10,7 @@
 
 #include "base/alloc.h"
 #include "base/file.h"
-#include "daemon/digest.h"
+#include "daemon/common/digest.h"
 #include "daemon/store/state_lock.h"
 
 #define FORMAT "ovd cache 1"

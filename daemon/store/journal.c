@@ -6,7 +6,7 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "daemon/event.h"
+#include "daemon/common/event.h"
 #include "proto/frame.h"
 
 static char *make_id(uint64_t serial, char id[DENIAL_ID_BYTES])

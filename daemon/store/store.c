@@ -9,7 +9,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "daemon/event.h"
+#include "daemon/common/event.h"
 #include "daemon/store/replica.h"
 
 #define WRITE_DELAY_MS 2000 /* for changes that are not urgent, and between retries and checks */

@@ -1,4 +1,4 @@
-# ovd on every GPU node. docs/deploy.md says how a pod reaches it.
+# ovd on every GPU node. docs/guide/deploy.md says how a pod reaches it.
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -7,7 +7,7 @@
 #include "tests/bench/measure.h"
 
 #if OVD_HAVE_CUDA
-#include "kernels/cuda_driver.h"
+#include "kernels/launch/cuda_driver.h"
 
 static CUfunction kernel;
 static CUstream stream;

@@ -11,11 +11,11 @@
 #include <stdlib.h>
 
 #include "base/alloc.h"
-#include "daemon/installed.h"
-#include "daemon/machine/machine.h"
-#include "daemon/offline/workshop.h"
-#include "daemon/roles.h"
-#include "kernels/accuracy.h"
+#include "daemon/registry/installed.h"
+#include "daemon/children/machine.h"
+#include "daemon/offline/offline_build.h"
+#include "daemon/roles/roles.h"
+#include "kernels/check/accuracy.h"
 #include "tests/bench/measure.h"
 #include "tests/bench/suite.h"
 #include "tests/bench/timing.h"

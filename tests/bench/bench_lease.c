@@ -7,7 +7,7 @@
 
 #include "base/array.h"
 #include "base/clock.h"
-#include "client/lib/lease/lessee.h"
+#include "client/lib/lease/client_leases.h"
 #include "tests/bench/measure.h"
 #include "tests/bench/subject.h"
 

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "base/array.h"
-#include "daemon/roles.h"
+#include "daemon/roles/roles.h"
 #include "tests/bench/decider.h"
 #include "tests/bench/hoard.h"
 #include "tests/bench/measure.h"

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "base/alloc.h"
-#include "daemon/installed.h"
+#include "daemon/registry/installed.h"
 #include "tests/bench/measure.h"
 
 #define TIMEOUT_MS 60000

@@ -6,9 +6,9 @@
 
 #include "base/alloc.h"
 #include "client/lib/control.h"
-#include "daemon/store/denylist.h"
+#include "daemon/denials/denylist.h"
 #include "daemon/store/replica.h"
-#include "daemon/wire.h"
+#include "daemon/policy/wire.h"
 #include "tests/bench/measure.h"
 
 #define RULE_BYTES 160

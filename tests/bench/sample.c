@@ -3,8 +3,8 @@
 #include <stdlib.h>
 
 #include "base/alloc.h"
-#include "kernels/layout.h"
-#include "kernels/shape.h"
+#include "kernels/contract/layout.h"
+#include "kernels/contract/shape.h"
 #include "tests/bench/measure.h"
 
 void sample_allocate(struct sample *sample, const struct op *op, const char *keys)

@@ -1,5 +1,5 @@
 /* With so few columns prenorm_gemm is bound by memory, so its yardstick is the copy rate. */
-#include "kernels/prenorm_gemm/prenorm_gemm.h"
+#include "kernels/ops/prenorm_gemm/prenorm_gemm.h"
 #include "tests/bench/suite.h"
 
 static const char *const CUDA_SHAPES[] = {

@@ -1,5 +1,5 @@
 /* rms_norm is bound by memory, so its yardstick is the copy rate. */
-#include "kernels/rms_norm/rms_norm.h"
+#include "kernels/ops/rms_norm/rms_norm.h"
 #include "tests/bench/suite.h"
 
 static const char *const CUDA_SHAPES[] = {

@@ -1,5 +1,5 @@
 /* rms_norm_backward is bound by memory, so its yardstick is the copy rate. */
-#include "kernels/rms_norm_backward/rms_norm_backward.h"
+#include "kernels/ops/rms_norm_backward/rms_norm_backward.h"
 #include "tests/bench/suite.h"
 
 static const char *const CUDA_SHAPES[] = {

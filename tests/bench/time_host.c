@@ -4,8 +4,8 @@
 
 #include "base/alloc.h"
 #include "base/clock.h"
-#include "daemon/child/role.h"
-#include "kernels/plan.h"
+#include "daemon/roles/role.h"
+#include "kernels/contract/plan.h"
 #include "tests/bench/measure.h"
 #include "tests/bench/timing.h"
 

@@ -5,7 +5,7 @@
 #include "base/error.h"
 
 #if OVD_HAVE_CUDA
-#include "kernels/cuda_driver.h"
+#include "kernels/launch/cuda_driver.h"
 #endif
 
 #define ARENA_BYTES (1 << 20)

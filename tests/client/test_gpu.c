@@ -7,7 +7,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "kernels/cuda_vmm.h"
+#include "kernels/launch/cuda_vmm.h"
 #include "tests/client/job.h"
 
 #define EXIT_SKIPPED 77

@@ -6,7 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "kernels/cuda_driver.h"
+#include "kernels/launch/cuda_driver.h"
 #include "tests/client/norm.h"
 #include "tests/client/operator.h"
 

@@ -1,7 +1,7 @@
 /* What must be true of any call that has passed call_check. */
 #pragma once
 
-#include "kernels/call.h"
+#include "kernels/contract/call.h"
 #include "tests/fuzz/fuzz.h"
 
 /* One past an operand's last byte, from the start of its buffer, in sums that cannot overflow. */

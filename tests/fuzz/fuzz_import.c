@@ -3,9 +3,9 @@
  * An input is such a file. It is also taken as a packed denial, as any client can send those.
  */
 #include "client/ovctl/cli.h"
-#include "client/ovctl/inventory.h"
-#include "client/ovctl/view.h"
-#include "daemon/store/import.h"
+#include "client/ovctl/files/inventory.h"
+#include "client/ovctl/output/to_json.h"
+#include "daemon/denials/import.h"
 #include "tests/fuzz/fuzz.h"
 
 #define PATH "fleet.txt"

@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
-#include "client/ovctl/safetensors.h"
+#include "client/ovctl/files/safetensors.h"
 #include "tests/fuzz/fuzz.h"
 
 static void check_entry(const struct safetensors_file *file, const struct safetensors_entry *entry,

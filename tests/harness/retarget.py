@@ -20,7 +20,7 @@ MAPS_TO_POINTERS = """
 def retargeted(name, parent, backend, target, copy="copy"):
     """The folder of a copy whose planner is told of `target`, the fields of an ovd_target."""
     op = name.partition(".")[0]
-    folder = shutil.copytree(ROOT / "kernels" / op / "overrides" / name, parent / copy)
+    folder = shutil.copytree(ROOT / "kernels/ops" / op / "overrides" / name, parent / copy)
     (folder / "elsewhere.c").write_text(f"""
 #define ovd_make_plan make_shipped_plan
 #include "planner.c"

@@ -20,7 +20,7 @@ def check_works(environment, start_daemon):
 
         # In the checkout, some of these files are links.
         starters = environment.package / "share/ovd/starters/rms_norm"
-        assert files_under(starters) == files_under(ROOT / "kernels/rms_norm/starter")
+        assert files_under(starters) == files_under(ROOT / "kernels/ops/rms_norm/starter")
 
         code = "import ovd; print(ovd.__version__)"
         version = environment.run("python", "-c", code).stdout.strip()

@@ -43,7 +43,7 @@ def test_every_option_of_the_daemon_has_an_entry():
     tags = re.findall(r"^ +--.*", text_of("ovd.8"), re.MULTILINE)
     entries = set(re.findall(r"--[\w-]+", " ".join(tags)))
     missing = usage.options("ovd") - entries - {"--help", "--version"}
-    assert not missing, "add them to the table in docs/daemon.md"
+    assert not missing, "add them to the table in docs/reference/daemon.md"
 
 
 def test_every_command_has_an_entry_with_its_options():

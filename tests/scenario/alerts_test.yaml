@@ -1,5 +1,5 @@
 # For `promtool test rules`: a node that is well, and one with every trouble.
-rule_files: [../../docs/alerts.yaml]
+rule_files: [../../docs/guide/alerts.yaml]
 tests:
   - interval: 1m
     input_series:

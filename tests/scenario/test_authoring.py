@@ -1,4 +1,4 @@
-"""Follows docs/authoring.md, with the page's own commands."""
+"""Follows docs/guide/authoring.md, with the page's own commands."""
 
 import os
 import re
@@ -6,7 +6,7 @@ import subprocess
 
 from harness import BUILD, ROOT, both_backends
 
-PAGE = ROOT / "docs/authoring.md"
+PAGE = ROOT / "docs/guide/authoring.md"
 
 
 @both_backends

@@ -1,4 +1,4 @@
-"""Checked calls from 64 clients while the daemon is maltreated: see docs/chaos.md."""
+"""Checked calls from 64 clients while the daemon is maltreated: see docs/internals/chaos.md."""
 
 import contextlib
 import os

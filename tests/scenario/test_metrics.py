@@ -54,14 +54,14 @@ def test_promtool_accepts_them(start_daemon):
 
 @needs_promtool
 def test_the_alerts_fire_when_they_should():
-    promtool("check", "rules", ROOT / "docs/alerts.yaml")
+    promtool("check", "rules", ROOT / "docs/guide/alerts.yaml")
     promtool("test", "rules", ROOT / "tests/scenario/alerts_test.yaml")
 
 
 def test_the_alerts_and_the_manual_name_real_metrics(daemon):
     real = {name.partition("{")[0] for name in metrics(daemon)}
-    assert set(re.findall(r"ovd_\w+", (ROOT / "docs/alerts.yaml").read_text())) <= real
-    assert set(re.findall(r"`(ovd_\w+)", (ROOT / "docs/monitoring.md").read_text())) == real
+    assert set(re.findall(r"ovd_\w+", (ROOT / "docs/guide/alerts.yaml").read_text())) <= real
+    assert set(re.findall(r"`(ovd_\w+)", (ROOT / "docs/guide/monitoring.md").read_text())) == real
 
 
 @both_backends

@@ -173,7 +173,7 @@ def test_only_these_programs_have_it_and_they_keep_the_shipped_ops(shared_daemon
 
 
 def test_the_daemon_the_protocol_and_the_library_name_no_op():
-    ops = [path.parent.name for path in ROOT.glob("kernels/*/contract.c")]
+    ops = [path.parent.name for path in ROOT.glob("kernels/ops/*/contract.c")]
     assert ops
     any_op = re.compile("|".join([*ops, "axpy"]).replace("_", ".?"), re.IGNORECASE)
     for folder in ("daemon", "proto", "client/lib"):

@@ -4,7 +4,7 @@
 
 #include "base/clock.h"
 #include "client/lib/exchange.h"
-#include "client/lib/lease/lessee.h"
+#include "client/lib/lease/client_leases.h"
 #include "client/lib/lease/modules.h"
 #include "proto/reason.h"
 

@@ -2,8 +2,8 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "client/lib/lease/lease.h"
-#include "kernels/call.h"
-#include "kernels/layout.h"
+#include "kernels/contract/call.h"
+#include "kernels/contract/layout.h"
 
 static int unusable(struct error *err, const char *what)
 {

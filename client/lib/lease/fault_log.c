@@ -4,7 +4,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "client/lib/lease/lessee.h"
+#include "client/lib/lease/client_leases.h"
 
 /* How many entries a thread and class may choose from. If all are taken, the first is reused. */
 #define PROBES 8

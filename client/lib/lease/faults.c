@@ -1,6 +1,6 @@
 /* Reporting the leases that ran in a context that has faulted. */
 #include "client/lib/lease/ask.h"
-#include "client/lib/lease/lessee.h"
+#include "client/lib/lease/client_leases.h"
 
 static bool is_suspect(ovd_client *client, const struct lease *lease)
 {

@@ -4,9 +4,9 @@
 #include "base/text.h"
 #include "client/lib/buffer.h"
 #include "client/lib/lease/addresses.h"
-#include "client/lib/lease/lessee.h"
+#include "client/lib/lease/client_leases.h"
 #include "client/lib/run.h"
-#include "kernels/layout.h"
+#include "kernels/contract/layout.h"
 
 #define TENSOR_ALIGN 256
 #define LEAST_BUFFER_BYTES (2 << 20)

@@ -5,7 +5,7 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "client/lib/lease/modules.h"
-#include "kernels/call.h"
+#include "kernels/contract/call.h"
 
 int lease_create(struct task *task, const struct form *form, const struct site_kind *kind,
                  struct lease **lease)

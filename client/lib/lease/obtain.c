@@ -1,7 +1,7 @@
 #include "client/lib/lease/obtain.h"
 
 #include "client/lib/lease/ask.h"
-#include "client/lib/lease/lessee.h"
+#include "client/lib/lease/client_leases.h"
 
 /* Remembers the form even so, which lets ovd_await_verdicts ask for it. */
 static void store_absence(ovd_client *client, struct lease *lease)

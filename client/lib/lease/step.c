@@ -1,7 +1,7 @@
 #include "client/lib/lease/step.h"
 
 #include "client/lib/lease/ask.h"
-#include "client/lib/lease/lessee.h"
+#include "client/lib/lease/client_leases.h"
 #include "client/lib/lease/obtain.h"
 #include "client/lib/lease/pins.h"
 

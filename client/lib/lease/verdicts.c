@@ -1,7 +1,7 @@
 /* ovd_await_verdicts: asking again, and waiting, for each lease that is not the last word. */
 #include "base/clock.h"
 #include "client/lib/lease/ask.h"
-#include "client/lib/lease/lessee.h"
+#include "client/lib/lease/client_leases.h"
 
 static bool is_unsettled(ovd_client *client, const struct lease *lease)
 {

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "kernels/op.h"
+#include "kernels/contract/op.h"
 
 enum { AXPY_X, AXPY_Y };
 enum { AXPY_ALPHA };

@@ -1,7 +1,7 @@
 /* Checks axpy's output against fp64. */
 #include "axpy.h"
-#include "kernels/accuracy.h"
-#include "kernels/op_data.h"
+#include "kernels/check/accuracy.h"
+#include "kernels/check/op_data.h"
 #include "ovd_half.h"
 
 /* A fused multiply-add is accurate even where it cancels, so each element can be a tile. */

@@ -2,9 +2,9 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "daemon/registry/document.h"
+#include "daemon/yaml/document.h"
 #include "fixture.h"
-#include "kernels/rms_norm/rms_norm.h"
+#include "kernels/ops/rms_norm/rms_norm.h"
 
 static void test_errors_give_position_and_text(void **state)
 {

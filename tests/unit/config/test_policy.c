@@ -3,7 +3,7 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "fixture.h"
-#include "kernels/rms_norm/rms_norm.h"
+#include "kernels/ops/rms_norm/rms_norm.h"
 
 #define RULES "version: 1\nrules:\n"
 

@@ -5,10 +5,10 @@
 
 #include "base/alloc.h"
 #include "example.h"
-#include "kernels/accuracy.h"
-#include "kernels/grouped_gemm/grouped_gemm.h"
-#include "kernels/op_data.h"
-#include "kernels/plan.h"
+#include "kernels/check/accuracy.h"
+#include "kernels/ops/grouped_gemm/grouped_gemm.h"
+#include "kernels/check/op_data.h"
+#include "kernels/contract/plan.h"
 
 struct gemm_sample {
     struct call call;

@@ -1,9 +1,9 @@
 #include <math.h>
 
 #include "example.h"
-#include "kernels/accuracy.h"
-#include "kernels/op_data.h"
-#include "kernels/plan.h"
+#include "kernels/check/accuracy.h"
+#include "kernels/check/op_data.h"
+#include "kernels/contract/plan.h"
 #include "ovd_half.h"
 
 #define M 300

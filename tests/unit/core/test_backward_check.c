@@ -3,12 +3,12 @@
 #include <stdlib.h>
 
 #include "base/alloc.h"
-#include "kernels/accuracy.h"
-#include "kernels/call.h"
-#include "kernels/op_data.h"
-#include "kernels/random.h"
-#include "kernels/rms_norm_backward/rms_norm_backward.h"
-#include "kernels/shape.h"
+#include "kernels/check/accuracy.h"
+#include "kernels/contract/call.h"
+#include "kernels/check/op_data.h"
+#include "kernels/check/random.h"
+#include "kernels/ops/rms_norm_backward/rms_norm_backward.h"
+#include "kernels/contract/shape.h"
 #include "ovd_half.h"
 #include "unit.h"
 

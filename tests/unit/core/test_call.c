@@ -1,5 +1,5 @@
 #include "example.h"
-#include "kernels/layout.h"
+#include "kernels/contract/layout.h"
 
 /* Compares span, uniqueness and copying with what visiting every element shows. */
 static void check_against_walk(struct ovd_layout layout)

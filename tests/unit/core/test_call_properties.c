@@ -1,9 +1,9 @@
 /* call_check and call_check_reach on random calls, against sums that cannot overflow. */
 #include "base/array.h"
 #include "dice.h"
-#include "kernels/call.h"
-#include "kernels/dtype.h"
-#include "kernels/layout.h"
+#include "kernels/contract/call.h"
+#include "kernels/contract/dtype.h"
+#include "kernels/contract/layout.h"
 #include "unit.h"
 
 #define CASES 200000

@@ -1,6 +1,6 @@
 #include <math.h>
 
-#include "kernels/dtype.h"
+#include "kernels/contract/dtype.h"
 #include "ovd_half.h"
 #include "unit.h"
 

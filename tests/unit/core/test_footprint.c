@@ -1,7 +1,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
-#include "daemon/compiler/footprint.h"
+#include "daemon/children/footprint.h"
 #include "unit.h"
 
 static bool read_and_close(int fd, struct footprint *footprint)

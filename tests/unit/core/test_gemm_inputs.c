@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "gemm_sample.h"
-#include "kernels/layout.h"
+#include "kernels/contract/layout.h"
 
 #define GROUPS 8
 #define TOKENS 1000

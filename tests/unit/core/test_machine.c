@@ -1,4 +1,4 @@
-#include "daemon/machine/machine.h"
+#include "daemon/children/machine.h"
 #include "unit.h"
 
 static void test_a_driver_older_than_nvrtc_is_named_with_it(void **state)

@@ -1,6 +1,6 @@
 /* What every op in the table must keep to, whoever wrote it. */
-#include "daemon/executor/task.h"
-#include "kernels/shape.h"
+#include "daemon/children/executor/task.h"
+#include "kernels/contract/shape.h"
 #include "unit.h"
 
 static void test_names_fit_and_are_free(void **state)

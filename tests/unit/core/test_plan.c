@@ -1,5 +1,5 @@
 #include "example.h"
-#include "kernels/plan.h"
+#include "kernels/contract/plan.h"
 
 static struct ovd_plan plan;
 static struct ovd_launch *launch;

@@ -4,10 +4,10 @@
 
 #include "base/alloc.h"
 #include "example.h"
-#include "kernels/accuracy.h"
-#include "kernels/op_data.h"
-#include "kernels/prenorm_gemm/prenorm_gemm.h"
-#include "kernels/random.h"
+#include "kernels/check/accuracy.h"
+#include "kernels/check/op_data.h"
+#include "kernels/ops/prenorm_gemm/prenorm_gemm.h"
+#include "kernels/check/random.h"
 #include "ovd_half.h"
 
 /* A contiguous call. */

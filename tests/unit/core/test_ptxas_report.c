@@ -1,4 +1,4 @@
-#include "daemon/compiler/ptxas_report.h"
+#include "daemon/children/ptxas_report.h"
 #include "unit.h"
 
 static void test_each_kernel_gets_its_own_figures(void **state)

@@ -1,7 +1,7 @@
 /* What the comparison with the reference doubts, and what it lets by. */
-#include "daemon/exam/instruments.h"
-#include "kernels/dtype.h"
-#include "kernels/layout.h"
+#include "daemon/roles/checked_run/instruments.h"
+#include "kernels/contract/dtype.h"
+#include "kernels/contract/layout.h"
 #include "unit.h"
 
 #define ROWS 3

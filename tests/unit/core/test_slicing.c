@@ -1,10 +1,10 @@
 #include "base/array.h"
-#include "daemon/exam/alias.h"
-#include "daemon/exam/slicing.h"
+#include "daemon/roles/checked_run/alias.h"
+#include "daemon/roles/checked_run/slicing.h"
 #include "example.h"
-#include "kernels/grouped_gemm/grouped_gemm.h"
-#include "kernels/layout.h"
-#include "kernels/rms_norm/rms_norm.h"
+#include "kernels/ops/grouped_gemm/grouped_gemm.h"
+#include "kernels/contract/layout.h"
+#include "kernels/ops/rms_norm/rms_norm.h"
 #include "unit.h"
 
 #define MOST_BYTES 10000

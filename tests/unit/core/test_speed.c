@@ -1,5 +1,5 @@
 /* The verdict `slower`, on made-up times. */
-#include "daemon/exam/speed.h"
+#include "daemon/roles/checked_run/speed.h"
 #include "unit.h"
 
 /* Times pairs until it has enough. `noise` multiplies the run whose bit is set by 50. */

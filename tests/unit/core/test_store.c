@@ -10,7 +10,7 @@
 #include "base/alloc.h"
 #include "base/file.h"
 #include "base/text.h"
-#include "daemon/roles.h"
+#include "daemon/roles/roles.h"
 #include "daemon/store/process.h"
 #include "daemon/store/replica.h"
 #include "daemon/store/store.h"

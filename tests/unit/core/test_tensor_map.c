@@ -1,5 +1,5 @@
 #include "example.h"
-#include "kernels/plan.h"
+#include "kernels/contract/plan.h"
 
 #define MAX_SIZE (INT64_C(1) << 32)
 #define MAX_STRIDE (INT64_C(1) << 40)

@@ -2,7 +2,7 @@
 #include "unit.h"
 
 #include "base/array.h"
-#include "client/ovctl/keys.h"
+#include "client/ovctl/commands/keys.h"
 
 static struct cli cli;
 static struct error err;

@@ -11,9 +11,9 @@
 
 #include "base/file.h"
 #include "base/text.h"
-#include "client/ovctl/safetensors.h"
-#include "kernels/dtype.h"
-#include "kernels/layout.h"
+#include "client/ovctl/files/safetensors.h"
+#include "kernels/contract/dtype.h"
+#include "kernels/contract/layout.h"
 
 #define PATH "t.safetensors"
 #define TENSOR(name, dtype, shape, offsets) \

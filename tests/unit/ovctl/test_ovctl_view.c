@@ -5,10 +5,10 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "client/ovctl/callfile.h"
-#include "client/ovctl/print.h"
-#include "client/ovctl/view.h"
-#include "kernels/rms_norm/rms_norm.h"
+#include "client/ovctl/files/callfile.h"
+#include "client/ovctl/output/print.h"
+#include "client/ovctl/output/to_json.h"
+#include "kernels/ops/rms_norm/rms_norm.h"
 #include "ovd.pb-c.h"
 
 /* Takes the reference. */

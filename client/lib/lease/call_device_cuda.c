@@ -1,0 +1,177 @@
+/* A CUDA context of the caller's. */
+#include "client/lib/lease/call_device.h"
+
+#if OVD_HAVE_CUDA
+
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include "kernels/launch/cuda_launch.h"
+
+static int describe(struct site *site, struct error *err)
+{
+    CUdevice device = 0;
+    CUresult result = cuda.cuCtxGetCurrent((CUcontext *)&site->context);
+
+    if (!result)
+        result = cuda.cuCtxGetDevice(&device);
+    if (cuda_check(result, "querying the context", err) ||
+        cuda_device_target(device, &site->target, err))
+        return err->code;
+    return cuda_device_uuid(device, site->device, err);
+}
+
+static int enter(const struct site *site, struct error *err)
+{
+    return cuda_check(cuda.cuCtxPushCurrent(site->context), "cuCtxPushCurrent", err);
+}
+
+static void leave(void)
+{
+    CUcontext left;
+
+    cuda.cuCtxPopCurrent(&left);
+}
+
+/* In the relaxed mode, loading spoils no capture: neither another thread's nor this one's. */
+static int load_image(const void *image, void **code, struct error *err)
+{
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+
+    cuda.cuThreadExchangeStreamCaptureMode(&mode);
+    CUresult result = cuda.cuModuleLoadData((CUmodule *)code, image);
+    cuda.cuThreadExchangeStreamCaptureMode(&mode);
+    return cuda_check(result, "loading the code", err);
+}
+
+static int load(int fd, const struct op *op, void **code, bool *may_assert, struct error *err)
+{
+    static const char ASSERT[] = "__assertfail";
+    struct stat info;
+
+    *may_assert = false;
+    if (fd < 0)
+        return load_image(op->reference[BACKEND_CUDA].cuda_image, code, err);
+
+    void *image = fstat(fd, &info)
+                      ? MAP_FAILED
+                      : mmap(NULL, (size_t)info.st_size, PROT_READ, MAP_PRIVATE, fd, 0);
+    if (image == MAP_FAILED)
+        return error_set(err, ERR_SYSTEM, "cannot map the code: %m");
+    *may_assert = memmem(image, (size_t)info.st_size, ASSERT, sizeof ASSERT) != NULL;
+
+    int rc = load_image(image, code, err);
+    munmap(image, (size_t)info.st_size);
+    return rc;
+}
+
+/* The driver may put off loading a kernel until it is looked up. */
+static int prepare(void *code, const struct op *op, const struct ovd_plan *plan, void **kernels,
+                   struct error *err)
+{
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+
+    (void)op;
+    cuda.cuThreadExchangeStreamCaptureMode(&mode);
+    int rc = cuda_launch_prepare(code, plan, (CUfunction *)kernels, err);
+    cuda.cuThreadExchangeStreamCaptureMode(&mode);
+    return rc;
+}
+
+static int launch(const struct ovd_plan *plan, void *const *kernels,
+                  const struct ovd_problem *problem, const struct plan_memory *memory, void *stream,
+                  struct error *err)
+{
+    return cuda_check(cuda_launch(plan, (const CUfunction *)kernels, problem, memory, stream),
+                      "launching", err);
+}
+
+/* The query fails on the default stream while a stream that it would wait for is capturing. */
+static bool is_capturing(void *stream)
+{
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    CUresult result = cuda.cuStreamIsCapturing(stream, &status);
+
+    return result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT || status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+static int copy(void *to, const void *from, uint64_t bytes, void *stream, struct error *err)
+{
+    return cuda_check(cuda.cuMemcpyAsync((CUdeviceptr)to, (CUdeviceptr)from, bytes, stream),
+                      "copying a tensor", err);
+}
+
+static int finish(void *stream, struct error *err)
+{
+    return cuda_check(cuda.cuStreamSynchronize(stream), "waiting for the stream", err);
+}
+
+/* Any call may be the one that gives the error, even the push. */
+static uint32_t fault(const struct site *site, bool may_assert)
+{
+    CUresult result = cuda.cuCtxPushCurrent(site->context);
+
+    if (!result) {
+        result = cuda.cuStreamQuery(NULL);
+        leave();
+    }
+    switch (result) {
+    case CUDA_ERROR_ILLEGAL_ADDRESS:
+    case CUDA_ERROR_LAUNCH_TIMEOUT:
+    case CUDA_ERROR_HARDWARE_STACK_ERROR:
+    case CUDA_ERROR_ILLEGAL_INSTRUCTION:
+    case CUDA_ERROR_MISALIGNED_ADDRESS:
+    case CUDA_ERROR_INVALID_ADDRESS_SPACE:
+    case CUDA_ERROR_INVALID_PC:
+    case CUDA_ERROR_LAUNCH_FAILED:
+        return result;
+    /* Frameworks assert on a bad index, and that must not cost a job its leases. */
+    case CUDA_ERROR_ASSERT:
+        return may_assert ? result : 0;
+    default:
+        return 0;
+    }
+}
+
+static const struct site_kind site_cuda = {BACKEND_CUDA, describe,     enter, leave,  load, prepare,
+                                           launch,       is_capturing, copy,  finish, fault};
+
+static CUresult take_primary_context(int64_t gpu, CUcontext *context)
+{
+    CUdevice device;
+    CUresult result = cuda.cuDeviceGet(&device, (int)gpu);
+
+    if (!result)
+        result = cuda.cuDevicePrimaryCtxRetain(context, device);
+    return result ? result : cuda.cuCtxSetCurrent(*context);
+}
+
+int site_find_gpu(int64_t gpu, const struct site_kind **kind, uint64_t *context, struct error *err)
+{
+    unsigned long long id = 0;
+    CUcontext current;
+
+    if (cuda_load(err))
+        return err->code;
+
+    CUresult result = cuda.cuCtxGetCurrent(&current);
+    if (!result && !current)
+        result = take_primary_context(gpu, &current);
+    if (!result)
+        result = cuda.cuCtxGetId(current, &id);
+    *kind = &site_cuda;
+    *context = id + 1;
+    return cuda_check(result, "finding the context", err);
+}
+
+#else
+
+int site_find_gpu(int64_t gpu, const struct site_kind **kind, uint64_t *context, struct error *err)
+{
+    (void)gpu;
+    *kind = NULL;
+    *context = 0;
+    return error_set(err, ERR_UNSUPPORTED, "this libovd was built without the CUDA toolkit");
+}
+
+#endif

@@ -1,0 +1,163 @@
+/* ovctl deny list and show. */
+#include <strings.h>
+
+#include "base/array.h"
+#include "base/text.h"
+#include "client/ovctl/files/callfile.h"
+#include "client/ovctl/commands/commands.h"
+#include "client/ovctl/commands/denials.h"
+#include "client/ovctl/output/print.h"
+#include "client/ovctl/output/settings.h"
+#include "client/ovctl/output/to_json.h"
+#include "proto/reason.h"
+
+/* Each condition is NULL if it was not asked for. Times in UTC compare as text. */
+struct filter {
+    const char *op, *override, *reason;
+    json_t *earliest, *latest;
+    json_t *passed;
+};
+
+static int check_reason(const char *reason, struct error *err)
+{
+    static const char *const REASONS[] = {REASONS_OF_DENIALS};
+    char known[256] = "";
+
+    for (size_t i = 0; i < ARRAY_COUNT(REASONS); i++) {
+        if (strcasecmp(reason, REASONS[i]) == 0)
+            return 0;
+        text_append_item(known, sizeof known, REASONS[i]);
+    }
+    return error_set(err, ERR_USAGE, "unknown reason '%.80s': expected %s", reason, known);
+}
+
+static int read_age(const struct cli *cli, enum cli_option option, json_t **then, struct error *err)
+{
+    uint64_t ms = 0;
+    int rc = cli_duration(cli, option, &ms, err);
+    time_t seconds = time(NULL) - (time_t)(ms / 1000);
+
+    *then = ms ? view_time(seconds > 0 ? seconds : 1) : NULL;
+    return rc;
+}
+
+static int read_filter(const struct cli *cli, struct filter *filter, struct error *err)
+{
+    const struct op *op;
+
+    filter->op = cli->options[OPTION_OP];
+    filter->override = cli->options[OPTION_OVERRIDE];
+    filter->reason = cli->options[OPTION_REASON];
+    if ((filter->op && op_find(filter->op, &op, err)) ||
+        (filter->reason && check_reason(filter->reason, err)) ||
+        read_age(cli, OPTION_NEWER, &filter->earliest, err) ||
+        read_age(cli, OPTION_OLDER, &filter->latest, err))
+        return ERR_USAGE;
+    return 0;
+}
+
+static bool has(const json_t *denial, const char *key, const char *wanted)
+{
+    return !wanted || strcasecmp(view_string(denial, key, ""), wanted) == 0;
+}
+
+static void sift(void *context, json_t *denial)
+{
+    const struct filter *filter = context;
+    const char *created = view_string(denial, "created", "");
+
+    if (has(denial, "op", filter->op) && has(denial, "override", filter->override) &&
+        has(denial, "reason", filter->reason) &&
+        (!filter->earliest || strcmp(created, json_string_value(filter->earliest)) >= 0) &&
+        (!filter->latest || strcmp(created, json_string_value(filter->latest)) < 0))
+        json_array_append(filter->passed, denial);
+}
+
+int deny_list(struct cli *cli, json_t **answer, struct error *err)
+{
+    struct filter filter = {.passed = json_array()};
+    int rc = read_filter(cli, &filter, err);
+
+    if (!rc)
+        rc = denials_visit(cli, "", sift, &filter, err);
+    if (!rc)
+        *answer = view_oldest_first(filter.passed);
+    json_decref(filter.earliest);
+    json_decref(filter.latest);
+    json_decref(filter.passed);
+    return rc;
+}
+
+int deny_show(struct cli *cli, json_t **answer, struct error *err)
+{
+    json_t *denials = json_array();
+    int rc = denials_visit(cli, cli->args[0], sift, &(struct filter){.passed = denials}, err);
+    size_t count = json_array_size(denials);
+
+    if (!rc && count == 0)
+        rc = error_set(err, ERR_NOT_FOUND, "no denial has the id '%.80s'", cli->args[0]);
+    else if (!rc && count > 1)
+        rc = error_set(err, ERR_INVALID, "%zu ids begin with '%.80s': give more digits", count,
+                       cli->args[0]);
+    else if (!rc)
+        *answer = json_incref(json_array_get(denials, 0));
+    json_decref(denials);
+    return rc;
+}
+
+void deny_print_list(const json_t *answer)
+{
+    static const struct column COLUMNS[] = {
+        {"ID", "id"},
+        {"OVERRIDE", "override"},
+        {"REASON", "reason"},
+        {"SCOPE", "scope"},
+        {"HITS", "hits"},
+        {"CREATED", "created"},
+        {"EXPIRES", "expires", "never"},
+        {"BY", "added_by"},
+        {"ONLY WITH", "conditions"},
+        {"ONLY FOR", "foreign"},
+        {"SHAPE", "keys", "(any)"},
+        {NULL},
+    };
+
+    if (json_array_size(answer))
+        print_table(answer, COLUMNS);
+    else
+        print_line("No denials.");
+}
+
+void deny_print_one(const json_t *answer)
+{
+    static const struct column FIELDS[] = {
+        {"id", "id"},
+        {"override", "override"},
+        {"op", "op"},
+        {"shape", "keys", "(any)"},
+        {"only with", "conditions"},
+        {"scope", "scope"},
+        {"reason", "reason"},
+        {"detail", "detail"},
+        {"only for", "foreign"},
+        {"created", "created"},
+        {"by", "added_by"},
+        {"expires", "expires", "never"},
+        {"hits", "hits"},
+        {"files' hash", "override_hash"},
+        {"variant", "variant"},
+        {"device", "device_model"},
+        {"arch", "arch"},
+        {"compiler", "compiler"},
+        {"driver", "driver"},
+        {"release", "release"},
+        {NULL},
+    };
+
+    print_fields(answer, FIELDS);
+    if (json_is_true(json_object_get(answer, "live")))
+        print_field("live", "it failed on a client's own data, which is not kept");
+    settings_print(json_object_get(answer, "settings"));
+    callfile_print(json_object_get(answer, "call"));
+    print_evidence(answer);
+}

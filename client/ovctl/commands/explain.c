@@ -1,0 +1,143 @@
+/* ovctl explain. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "client/ovctl/commands/commands.h"
+#include "client/ovctl/commands/keys.h"
+#include "client/ovctl/output/print.h"
+#include "client/ovctl/remote.h"
+#include "client/ovctl/output/settings.h"
+#include "client/ovctl/commands/traffic.h"
+#include "client/ovctl/commands/users.h"
+#include "client/ovctl/output/to_json.h"
+
+/* The shape's keys, with the ranges and lists that were given in place of their representatives. */
+static json_t *describe_keys(const struct cli *cli, const struct op *op, const json_t *shape)
+{
+    json_t *keys = json_copy((json_t *)shape);
+
+    for (int i = 0; i < op->attr_count; i++) {
+        const char *list = shape_find_list(&op->attrs[i], cli->args + 1, cli->arg_count - 1);
+        if (list)
+            json_object_set_new(keys, op->attrs[i].name, view_text(list));
+    }
+
+    char *text = print_to_string(keys);
+    json_t *value = view_text(text);
+    free(text);
+    json_decref(keys);
+    return value;
+}
+
+int explain_shape(struct cli *cli, json_t **answer, struct error *err)
+{
+    Ovd__Request request = OVD__REQUEST__INIT;
+    Ovd__Explain explain = OVD__EXPLAIN__INIT;
+    json_t *explanation;
+    struct call call;
+    int rc = keys_example(cli, &call, err);
+
+    if (!rc)
+        rc = users_ask_as(cli, &explain, err);
+    if (rc)
+        return rc;
+    explain.op = (char *)call.op->name;
+    explain.keys = cli->args + 1;
+    explain.n_keys = cli->arg_count - 1;
+    explain.device = cli_text(cli, OPTION_DEVICE);
+    request.body_case = OVD__REQUEST__BODY_EXPLAIN;
+    request.explain = &explain;
+    rc = remote_ask(cli, &request, "explanation", &explanation, err);
+    if (rc)
+        return rc;
+
+    *answer = json_pack("{ss}", "op", call.op->name);
+    json_object_update(*answer, json_object_get(explanation, "outcome"));
+    json_object_update_new(*answer, explanation);
+    json_object_del(*answer, "outcome");
+    json_object_del(*answer, "kernel_us");
+    json_object_set_new(*answer, "keys",
+                        describe_keys(cli, call.op, json_object_get(*answer, "shape")));
+    rc = traffic_explain(cli, call.op, *answer, err);
+    if (rc) {
+        json_decref(*answer);
+        *answer = NULL;
+    }
+    return rc;
+}
+
+static void print_candidates(const json_t *candidates)
+{
+    static const struct column COLUMNS[] = {
+        {"CANDIDATE", "name"}, {"STATE", "state"},   {"REASON", "reason"},
+        {"DENIAL", "denial"},  {"DETAIL", "detail"}, {NULL},
+    };
+    json_t *rows = json_deep_copy(candidates), *row;
+    size_t i;
+
+    /* Only a denial's reason says more than the state does. */
+    json_array_foreach (rows, i, row) {
+        if (strcmp(view_string(row, "state", ""), "denied") != 0)
+            json_object_del(row, "reason");
+    }
+    print_table(rows, COLUMNS);
+    json_decref(rows);
+}
+
+static void print_proofs(const json_t *candidates)
+{
+    json_t *candidate;
+    size_t i;
+
+    json_array_foreach (candidates, i, candidate) {
+        const json_t *proof = json_object_get(candidate, "proof");
+        if (json_is_object(proof)) {
+            print_field("trial", "of %s, at %s", view_string(candidate, "name", ""),
+                        view_string(proof, "created", ""));
+            print_proof(proof);
+            putchar('\n');
+        }
+    }
+}
+
+static void print_route(const json_t *answer)
+{
+    const char *route = view_string(answer, "route", "declined");
+    const char *why = view_string(answer, "route_detail", NULL);
+
+    if (strcmp(route, "declined") != 0)
+        print_field("route", "%s%s%s", route, why ? ", because " : "", why ? why : "");
+}
+
+static void print_shape(const json_t *answer)
+{
+    char *exact = print_to_string(json_object_get(answer, "shape"));
+    const char *keys = view_string(answer, "keys", "");
+
+    print_field("op", "%s", view_string(answer, "op", ""));
+    print_field("shape", "%s", keys);
+    if (strcmp(keys, exact) != 0)
+        print_field("taken as", "%s", exact);
+    free(exact);
+}
+
+void explain_print(const json_t *answer)
+{
+    static const struct column FIELDS[] = {
+        {"device", "device"},
+        {"rule", "rule", "none, so the policy's defaults apply"},
+        {NULL},
+    };
+
+    print_shape(answer);
+    print_fields(answer, FIELDS);
+    settings_print(json_object_get(answer, "settings"));
+    putchar('\n');
+    print_candidates(json_object_get(answer, "candidates"));
+    putchar('\n');
+    print_proofs(json_object_get(answer, "candidates"));
+    print_outcome("would serve", answer);
+    print_route(answer);
+    traffic_print(answer);
+}

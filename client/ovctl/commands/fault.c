@@ -1,0 +1,89 @@
+/* ovctl fault list and clear. */
+#include <stdio.h>
+
+#include "client/ovctl/commands/commands.h"
+#include "client/ovctl/output/print.h"
+#include "client/ovctl/remote.h"
+#include "client/ovctl/output/to_json.h"
+
+int fault_list(struct cli *cli, json_t **answer, struct error *err)
+{
+    Ovd__Request request = OVD__REQUEST__INIT;
+    Ovd__ListFaults query = OVD__LIST_FAULTS__INIT;
+    json_t *faults = json_array(), *page = NULL;
+    int rc;
+
+    request.body_case = OVD__REQUEST__BODY_LIST_FAULTS;
+    request.list_faults = &query;
+    do {
+        json_t *previous = page; /* it owns query.after */
+        page = NULL;
+        rc = remote_ask(cli, &request, "faults", &page, err);
+        json_decref(previous);
+        json_array_extend(faults, json_object_get(page, "faults"));
+        query.after = (char *)view_string(page, "next", NULL);
+    } while (query.after);
+    if (!rc)
+        *answer = view_oldest_first(faults);
+    json_decref(page);
+    json_decref(faults);
+    return rc;
+}
+
+int fault_clear(struct cli *cli, json_t **answer, struct error *err)
+{
+    Ovd__Request request = OVD__REQUEST__INIT;
+    Ovd__ClearFaults clearing = OVD__CLEAR_FAULTS__INIT;
+    json_t *reply;
+
+    clearing.ids = cli->args;
+    clearing.n_ids = cli->arg_count;
+    clearing.all = cli->options[OPTION_ALL] != NULL;
+    if (clearing.all == (cli->arg_count != 0))
+        return error_set(err, ERR_USAGE, "fault clear needs either ids or --all");
+    request.body_case = OVD__REQUEST__BODY_CLEAR_FAULTS;
+    request.clear_faults = &clearing;
+    int rc = remote_ask(cli, &request, "faults", &reply, err);
+    if (rc)
+        return rc;
+
+    print_warning(reply);
+    *answer =
+        json_pack("{sO sO sO}", "cleared", json_object_get(reply, "faults"), "omitted",
+                  json_object_get(reply, "omitted"), "warning", json_object_get(reply, "warning"));
+    json_decref(reply);
+    return 0;
+}
+
+void fault_print_list(const json_t *answer)
+{
+    static const struct column FIELDS[] = {
+        {"id", "id"},     {"override", "override"}, {"class", "keys"},
+        {"user", "user"}, {"created", "created"},   {"detail", "detail"},
+        {"pid", "pid"},   {"command", "command"},   {NULL},
+    };
+    json_t *fault;
+    size_t i;
+
+    if (!json_array_size(answer))
+        print_line("No fault reports.");
+    json_array_foreach (answer, i, fault) {
+        if (i)
+            putchar('\n');
+        print_fields(fault, FIELDS);
+    }
+}
+
+void fault_print_cleared(const json_t *answer)
+{
+    json_t *cleared = json_object_get(answer, "cleared"), *fault;
+    size_t i;
+
+    if (!json_array_size(cleared))
+        print_line("No fault reports.");
+    json_array_foreach (cleared, i, fault)
+        print_line("Cleared %s (%s, user %s).", view_string(fault, "id", ""),
+                   view_string(fault, "override", ""), view_string(fault, "user", ""));
+    if (view_integer(answer, "omitted"))
+        print_line("Cleared %lld more.", view_integer(answer, "omitted"));
+}

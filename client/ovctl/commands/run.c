@@ -1,0 +1,222 @@
+/* ovctl run, on generated inputs or on a file's. */
+#include <math.h>
+
+#include "client/ovctl/commands/commands.h"
+#include "client/ovctl/commands/job.h"
+#include "client/ovctl/commands/keys.h"
+#include "client/ovctl/output/print.h"
+#include "client/ovctl/files/safetensors.h"
+#include "client/ovctl/output/to_json.h"
+#include "kernels/check/accuracy.h"
+
+static int prepare_generated(struct job *job, const struct cli *cli, struct error *err)
+{
+    int64_t seed = 0;
+    int rc = cli_count(cli, OPTION_SEED, &seed, err);
+
+    if (!rc)
+        rc = keys_example(cli, &job->call, err);
+    if (!rc)
+        rc = job_prepare(job, cli, err);
+    if (!rc)
+        op_data_generate(job->call.op, &job->call.problem, &job->data, (uint64_t)seed);
+    return rc;
+}
+
+static bool is_output(const struct op *op, const struct safetensors_entry *entry)
+{
+    int index = op_operand_index(op, entry->name);
+
+    return index >= 0 && op->operands[index].output;
+}
+
+/* An output in the file is its starting value, and takes the place of the op's own choice. */
+static int add_tensors(struct call *call, const struct safetensors_file *file, bool outputs,
+                       struct error *err)
+{
+    int rc = 0;
+
+    for (size_t i = 0; !rc && i < file->count; i++) {
+        const struct safetensors_entry *entry = &file->entries[i];
+        int index = op_operand_index(call->op, entry->name);
+
+        if (is_output(call->op, entry) != outputs)
+            continue;
+        if (outputs)
+            call->problem.operands[index].dtype = 0;
+        rc = call_set_tensor(call, entry->name, entry->dtype, &entry->layout,
+                             (struct place){.buffer = (uint64_t)index}, err);
+    }
+    return rc;
+}
+
+static int refuse_unread_outputs(const struct call *call, const struct safetensors_file *file,
+                                 struct error *err)
+{
+    for (size_t i = 0; i < file->count; i++) {
+        const char *name = file->entries[i].name;
+        if (is_output(call->op, &file->entries[i]) &&
+            !op_updates(call->op, &call->problem, op_operand_index(call->op, name)))
+            return error_set(err, ERR_INVALID,
+                             "tensor '%s' is an output of %s, and this call would not read it",
+                             name, call->op->name);
+    }
+    return 0;
+}
+
+static int describe_file(const struct cli *cli, const struct shape *pattern,
+                         const struct safetensors_file *file, struct call *call, struct error *err)
+{
+    int rc = add_tensors(call, file, false, err);
+
+    if (!rc) {
+        call->op->add_outputs(pattern->values, call);
+        rc = add_tensors(call, file, true, err);
+    }
+    if (!rc)
+        rc = call_check(call, err);
+    if (!rc)
+        rc = refuse_unread_outputs(call, file, err);
+    if (rc)
+        return error_set(err, rc, "%s: %s", file->path, err->message);
+    return keys_check_agreement(cli, pattern, call, err);
+}
+
+static int prepare_from_file(struct job *job, const struct cli *cli, struct error *err)
+{
+    struct safetensors_file file;
+    struct shape pattern;
+    int rc = keys_pattern(cli, &pattern, &job->call, err);
+
+    if (rc)
+        return rc;
+    rc = safetensors_open(cli->options[OPTION_IN], &file, err);
+    if (!rc)
+        rc = describe_file(cli, &pattern, &file, &job->call, err);
+    if (!rc)
+        rc = job_prepare(job, cli, err);
+    for (size_t i = 0; !rc && i < file.count; i++) {
+        const struct safetensors_entry *entry = &file.entries[i];
+        int index = op_operand_index(job->call.op, entry->name);
+        rc = safetensors_read(&file, entry, job->data.now[index], err);
+    }
+    safetensors_close(&file);
+    return rc;
+}
+
+static int prepare(struct job *job, const struct cli *cli, struct error *err)
+{
+    const char *const *options = cli->options;
+
+    if (!options[OPTION_IN] != !options[OPTION_OUT])
+        return error_set(err, ERR_USAGE, "--in and --out go together");
+    if (options[OPTION_IN] && options[OPTION_SEED])
+        return error_set(err, ERR_USAGE, "--seed is for generated inputs, so not with --in");
+    return options[OPTION_IN] ? prepare_from_file(job, cli, err) : prepare_generated(job, cli, err);
+}
+
+static json_t *describe_run(const struct call *call, const struct ovd_result *result)
+{
+    struct shape shape = shape_of(call);
+    json_t *scalars = json_object();
+
+    for (int i = 0; i < call->op->scalar_count; i++)
+        json_object_set_new(scalars, call->problem.scalars[i].name,
+                            view_real(call->problem.scalars[i].value));
+    /* clang-format off */
+    return json_pack("{ss so so so so so so so so so sn sn}",
+                     "op", call->op->name,
+                     "shape", view_shape(&shape),
+                     "scalars", scalars,
+                     "served_by", view_text(result->served_by),
+                     "reason", view_text(result->reason),
+                     "detail", view_text(result->detail),
+                     "rule", view_text(result->rule),
+                     "denial", view_text(result->denial),
+                     "device", view_text(result->device),
+                     "kernel_us", view_real(result->kernel_us),
+                     "check",
+                     "out");
+    /* clang-format on */
+}
+
+static int check_outputs(const struct job *job, json_t *answer, struct error *err)
+{
+    struct accuracy accuracy = {0};
+
+    job->call.op->verify(&job->call.problem, &job->data, &accuracy);
+    json_object_set_new(answer, "check",
+                        json_pack("{sb sb so so so}", "ok", !accuracy.failed, "sampled",
+                                  accuracy.sampled, "error", view_real(accuracy_error(&accuracy)),
+                                  "tolerance", view_real(accuracy.tolerance), "first_wrong",
+                                  view_text(accuracy.first_wrong)));
+    if (accuracy.failed)
+        return error_set(err, ERR_INVALID, "%s gave a wrong result: %s",
+                         view_string(answer, "served_by", ""), accuracy.first_wrong);
+    return 0;
+}
+
+static int save_outputs(const struct job *job, const char *path, json_t *answer, struct error *err)
+{
+    struct safetensors_tensor tensors[OVD_MAX_OPERANDS];
+    size_t count = 0;
+
+    for (int i = 0; i < job->call.op->operand_count; i++) {
+        const struct ovd_operand *operand = &job->call.problem.operands[i];
+        if (job->call.op->operands[i].output && operand->dtype)
+            tensors[count++] = (struct safetensors_tensor){operand, job->data.now[i]};
+    }
+
+    int rc = safetensors_write(path, tensors, count, err);
+    if (!rc)
+        json_object_set_new(answer, "out", view_text(path));
+    return rc;
+}
+
+int run_op(struct cli *cli, json_t **answer, struct error *err)
+{
+    struct ovd_result result;
+    struct job job = {0};
+    int rc = prepare(&job, cli, err);
+
+    if (!rc && cli->options[OPTION_CHECK])
+        op_data_remember(job.call.op, &job.call.problem, &job.data);
+    if (!rc)
+        rc = job_run(&job, cli, &result, err);
+    if (!rc) {
+        *answer = describe_run(&job.call, &result);
+        if (cli->options[OPTION_CHECK])
+            rc = check_outputs(&job, *answer, err);
+        if (!rc && cli->options[OPTION_OUT])
+            rc = save_outputs(&job, cli->options[OPTION_OUT], *answer, err);
+        json_object_set_new(*answer, "ok", json_boolean(!rc));
+    }
+    job_clear(&job);
+    return rc;
+}
+
+static void print_check(const json_t *check)
+{
+    const json_t *error = json_object_get(check, "error");
+
+    print_field("check", "%s: relative error %.3g%s, tolerance %g",
+                json_is_true(json_object_get(check, "ok")) ? "passed" : "FAILED",
+                json_is_number(error) ? json_number_value(error) : INFINITY,
+                json_is_true(json_object_get(check, "sampled")) ? " in a sample" : "",
+                json_number_value(json_object_get(check, "tolerance")));
+}
+
+void run_print(const json_t *answer)
+{
+    static const struct column FIELDS[] = {
+        {"op", "op"}, {"shape", "shape"}, {"device", "device"}, {"rule", "rule"}, {NULL}};
+    static const struct column SAVED[] = {{"wrote", "out"}, {NULL}};
+    const json_t *check = json_object_get(answer, "check");
+
+    print_fields(answer, FIELDS);
+    print_outcome("served by", answer);
+    print_field("kernel time", "%.1f us", json_number_value(json_object_get(answer, "kernel_us")));
+    if (json_is_object(check))
+        print_check(check);
+    print_fields(answer, SAVED);
+}

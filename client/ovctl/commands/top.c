@@ -1,0 +1,202 @@
+/* ovctl top. */
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/alloc.h"
+#include "base/clock.h"
+#include "client/ovctl/commands/commands.h"
+#include "client/ovctl/output/print.h"
+#include "client/ovctl/remote.h"
+#include "client/ovctl/output/screen.h"
+#include "client/ovctl/output/to_json.h"
+
+#define USUAL_INTERVAL_MS 1000
+#define HEADING_LINES 3
+
+static int compare_by(const json_t *a, const json_t *b, const char *key)
+{
+    double first = view_number(a, key), second = view_number(b, key);
+
+    return (first < second) - (first > second);
+}
+
+static int busiest_first(const void *a, const void *b)
+{
+    const json_t *first = *(json_t *const *)a, *second = *(json_t *const *)b;
+    int order = compare_by(first, second, "recent_us");
+
+    if (!order)
+        order = compare_by(first, second, "kernel_us");
+    return order ? order : compare_by(first, second, "calls");
+}
+
+static void sort_shapes(json_t *sample)
+{
+    json_object_set_new(sample, "shapes",
+                        view_sorted(json_object_get(sample, "shapes"), busiest_first));
+}
+
+static int take_sample(const struct cli *cli, json_t **sample, struct error *err)
+{
+    json_t *status = NULL, *known = NULL, *item;
+    long long queued = 0;
+    size_t i;
+    int rc = remote_status(cli, &status, err);
+
+    if (!rc)
+        rc = remote_activity(cli, &known, err);
+    if (!rc) {
+        json_t *shapes = json_array();
+
+        json_array_foreach (json_object_get(status, "executors"), i, item)
+            queued += view_integer(item, "queued");
+        json_array_foreach (known, i, item) {
+            if (view_string(item, "seen", NULL))
+                json_array_append(shapes, item);
+        }
+        *sample = json_pack("{sO sO sI sO sO so}", "started", json_object_get(status, "started"),
+                            "clients", json_object_get(status, "clients"), "queued", queued,
+                            "compiling", json_object_get(status, "compiling"), "on_trial",
+                            json_object_get(status, "on_trial"), "shapes", shapes);
+        sort_shapes(*sample);
+    }
+    json_decref(known);
+    json_decref(status);
+    return rc;
+}
+
+static json_t *format_time(double us)
+{
+    if (us < 1e3)
+        return json_sprintf("%.0f us", us);
+    return us < 1e6 ? json_sprintf("%.1f ms", us / 1e3) : json_sprintf("%.1f s", us / 1e6);
+}
+
+static json_t *describe(const json_t *shape)
+{
+    json_t *row = view_with_brief_shape(shape);
+
+    if (view_integer(shape, "calls"))
+        json_object_set_new(row, "share",
+                            json_sprintf("%.0f%%", 100 * view_number(shape, "share_overridden")));
+    if (view_number(shape, "kernel_us") > 0)
+        json_object_set_new(row, "time", format_time(view_number(shape, "kernel_us")));
+    if (view_number(shape, "speedup") > 0)
+        json_object_set_new(row, "gain", json_sprintf("%.1fx", view_number(shape, "speedup")));
+    if (view_string(shape, "pending", NULL))
+        json_object_set(row, "reason", json_object_get(shape, "pending"));
+    return row;
+}
+
+static void print_sample(const json_t *sample, size_t max_rows)
+{
+    static const struct column COLUMNS[] = {
+        {"OP", "op"},
+        {"CALLS", "calls"},
+        {"CALLS/S", "rate"},
+        {"OVERRIDDEN", "share", "-"},
+        {"LEASED", "leased"},
+        {"TIME", "time", "-"},
+        {"SPEED-UP", "gain", "-"},
+        {"LAST SERVED BY", "served_by"},
+        {"NOTE", "reason"},
+        {"SHAPE CLASS", "shape"},
+        {NULL},
+    };
+    const json_t *shapes = json_object_get(sample, "shapes");
+    json_t *rows = json_array();
+
+    print_line(
+        "since %s: %zu classes; now %lld clients, %lld queued, %lld compiling, %lld on trial",
+        view_string(sample, "started", ""), json_array_size(shapes),
+        view_integer(sample, "clients"), view_integer(sample, "queued"),
+        view_integer(sample, "compiling"), view_integer(sample, "on_trial"));
+    for (size_t i = 0; i < json_array_size(shapes) && i < max_rows; i++)
+        json_array_append_new(rows, describe(json_array_get(shapes, i)));
+    print_line("%s", "");
+    if (json_array_size(shapes))
+        print_table(rows, COLUMNS);
+    else
+        print_line("No calls yet.");
+    json_decref(rows);
+}
+
+/* Notes what each class has done since `earlier`, which is what this last returned, and frees that.
+ */
+static json_t *add_rates(json_t *sample, json_t *earlier, double seconds)
+{
+    json_t *index = json_object(), *shape;
+    size_t i;
+
+    json_array_foreach (json_object_get(sample, "shapes"), i, shape) {
+        char *keys = print_to_string(json_object_get(shape, "shape"));
+        char *name = alloc_format("%s %s %s", view_string(sample, "started", ""),
+                                  view_string(shape, "op", ""), keys);
+        const json_t *before = json_object_get(earlier, name);
+        double calls = view_number(shape, "calls") - view_number(before, "calls");
+
+        json_object_set_new(shape, "rate",
+                            earlier && calls >= 0 ? json_sprintf("%.0f", calls / seconds)
+                                                  : json_string("-"));
+        json_object_set_new(
+            shape, "recent_us",
+            view_real(view_number(shape, "kernel_us") - view_number(before, "kernel_us")));
+        json_object_set(index, name, shape);
+        free(name);
+        free(keys);
+    }
+    sort_shapes(sample);
+    json_decref(earlier);
+    return index;
+}
+
+/* Takes the first sample. It outlasts the daemon, and says so while there is none. */
+static void watch(const struct cli *cli, json_t *sample, uint64_t interval_ms)
+{
+    json_t *earlier = NULL;
+    uint64_t earlier_ns = 0;
+    struct error err = {0};
+
+    screen_open();
+    for (;;) {
+        int lines = screen_clear();
+        uint64_t now_ns = clock_now_ns();
+
+        print_limit_lines(lines);
+        if (sample) {
+            earlier = add_rates(sample, earlier, (double)(now_ns - earlier_ns) / 1e9);
+            earlier_ns = now_ns;
+            print_sample(sample, lines > HEADING_LINES ? (size_t)(lines - HEADING_LINES) : 1);
+        } else {
+            print_line("Waiting for the daemon: %s", err.message);
+        }
+        json_decref(sample);
+        sample = NULL;
+        if (!screen_show(interval_ms))
+            break;
+        take_sample(cli, &sample, &err);
+    }
+    screen_close();
+    json_decref(earlier);
+}
+
+int top_show(struct cli *cli, json_t **answer, struct error *err)
+{
+    uint64_t interval_ms = USUAL_INTERVAL_MS;
+    json_t *sample = NULL;
+    int rc = cli_duration(cli, OPTION_INTERVAL, &interval_ms, err);
+
+    if (!rc)
+        rc = take_sample(cli, &sample, err);
+    if (rc || cli->options[OPTION_ONCE] || cli->options[OPTION_JSON] || !isatty(STDOUT_FILENO))
+        *answer = sample;
+    else
+        watch(cli, sample, interval_ms);
+    return rc;
+}
+
+void top_print(const json_t *answer)
+{
+    print_sample(answer, SIZE_MAX);
+}

@@ -1,0 +1,54 @@
+/* A bounded pool of compiler children, each under a deadline and a limit on memory. */
+#pragma once
+
+#include <sys/queue.h>
+#include <uv.h>
+
+#include "daemon/common/failure.h"
+#include "daemon/registry/registry.h"
+
+#define POOL_MAX_QUEUED 256
+
+/* Everything that decides what code comes out, but for the compiler itself, and what of it runs. */
+struct recipe {
+    const struct override *override;
+    bool planner;
+    int sm; /* 0 for C */
+    uint32_t define_count;
+    struct ovd_define defines[OVD_MAX_DEFINES];
+    char kernels[OVD_MAX_LAUNCHES][sizeof((struct ovd_launch *)0)->kernel];
+};
+
+/* The recipe for the kernels of a checked plan. What it does not use of its arrays is zeros. */
+struct recipe pool_kernel_recipe(const struct override *override, const struct ovd_target *target,
+                                 const struct ovd_plan *plan);
+
+struct compile_limits {
+    uint64_t timeout_ms;
+    uint64_t memory_bytes;
+};
+
+/* A policy's limits are for kernels. Planners get these. */
+extern const struct compile_limits pool_planner_limits;
+
+struct compile_result {
+    int code_fd; /* the callee's; -1 after a failure */
+    struct failure failure;
+    const char *log; /* borrowed */
+    uint64_t elapsed_ms;
+};
+
+struct pool {
+    uv_loop_t *loop;
+    const char *scratch;
+    TAILQ_HEAD(, compile) queue;
+    unsigned queued, running, width;
+};
+
+/* Compiles make folders in `scratch`, which must outlive the pool. */
+void pool_init(struct pool *pool, uv_loop_t *loop, const char *scratch);
+
+/* Unless this fails, `done` runs once, from the loop. The deadline starts with the child. */
+int pool_compile(struct pool *pool, const struct recipe *recipe, struct compile_limits limits,
+                 void (*done)(void *context, const struct compile_result *result), void *context,
+                 struct error *err);

@@ -1,0 +1,39 @@
+#include "daemon/children/executor/shared_fd.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/alloc.h"
+
+#define SLOW_CLOSE_BYTES (1 << 20)
+
+static unsigned code_count;
+
+unsigned loan_code_count(void)
+{
+    return code_count;
+}
+
+struct loan loan_new(enum loan_kind kind, int fd, uint64_t size)
+{
+    static uint64_t last_id;
+
+    code_count += kind == LOAN_CODE;
+    return (struct loan){++last_id, kind, fd, size};
+}
+
+static void on_closed(uv_fs_t *request)
+{
+    free(request);
+}
+
+void loan_close(struct loan *loan, uv_loop_t *loop)
+{
+    code_count -= loan->kind == LOAN_CODE;
+    /* The last close frees the memory, which for a large buffer takes long. */
+    if (loan->size < SLOW_CLOSE_BYTES)
+        close(loan->fd);
+    else
+        uv_fs_close(loop, alloc_zeroed(1, sizeof(uv_fs_t)), loan->fd, on_closed);
+    loan->fd = -1;
+}

@@ -1,0 +1,387 @@
+#include "daemon/denials/denylist.h"
+
+#include <stdlib.h>
+
+#include "base/alloc.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "daemon/common/event.h"
+#include "proto/frame.h"
+#include "proto/reason.h"
+
+static void index_packed(void *context, const char *id, const uint8_t *packed, size_t size)
+{
+    struct denylist *list = context;
+
+    (void)id;
+    denial_index_add_packed(&list->index, packed, size, &list->now);
+}
+
+void denylist_open(struct denylist *list, struct moment now)
+{
+    list->now = now;
+    store_visit(list->store, index_packed, list);
+}
+
+void denylist_close(struct denylist *list)
+{
+    denial_index_clear(&list->index);
+    free(list->ban_ids);
+    list->ban_ids = NULL;
+    list->policy = NULL;
+}
+
+void denylist_note_change(struct denylist *list)
+{
+    list->serial++;
+    generation_bump(list->generation);
+}
+
+static void tell_of_timing(void *context, const struct indexed_denial *denial)
+{
+    const struct denylist *list = context;
+    const struct denial_tally *of = &list->index.tallies[denial->tally];
+
+    log_event("info", denial->in_force ? EVENT_DENIAL : EVENT_DENIAL_EXPIRED, denial->id,
+              "denial %s of %s (%s) %s", denial->id, of->override, of->reason,
+              denial->in_force ? "is in force again, as the date has been set back"
+                               : "has expired");
+}
+
+void denylist_follow_clock(struct denylist *list, struct moment now)
+{
+    list->now = now;
+    if (denial_index_follow_clock(&list->index, &now, tell_of_timing, list))
+        denylist_note_change(list);
+}
+
+void denylist_id(const struct suspect *suspect, enum denylist_scope scope, char id[DENIAL_ID_BYTES])
+{
+    char text[SHAPE_TEXT_BYTES];
+
+    denial_id_make(suspect->variant, suspect->device->model,
+                   scope == DENY_VARIANT ? "*" : denial_id_class(suspect->shape, text), id);
+}
+
+Ovd__Denial *denylist_next_in_force(struct denylist *list, const char *prefix,
+                                    Ovd__Denial *previous)
+{
+    do {
+        Ovd__Denial *next = store_next(list->store, prefix, previous ? previous->id : "");
+        frame_free(previous);
+        previous = next;
+    } while (previous && !denial_in_force(previous, &list->now));
+    return previous;
+}
+
+static struct verdict verdict_of(const struct denylist *list, const Ovd__Denial *denial)
+{
+    struct verdict verdict = {.expires = denial_end(denial, &list->now)};
+
+    text_copy(verdict.id, sizeof verdict.id, denial->id);
+    text_copy(verdict.reason, sizeof verdict.reason, denial->reason);
+    text_copy_clean(verdict.detail, sizeof verdict.detail, denial->detail);
+    return verdict;
+}
+
+/* Frees `denial`, which may be NULL. */
+static bool take_verdict(struct denylist *list, Ovd__Denial *denial, struct verdict *verdict)
+{
+    bool found =
+        denial && denial_in_force(denial, &list->now) && !denial_is_waivable(denial->reason);
+
+    if (found)
+        *verdict = verdict_of(list, denial);
+    frame_free(denial);
+    return found;
+}
+
+static bool ban_covers(const Ovd__Denial *denial, const struct override *override,
+                       const struct shape *shape)
+{
+    struct op_filter pattern = {0};
+    struct error ignored;
+    bool covers = denial_is_ban(denial) && strcmp(denial->override, override->name) == 0 &&
+                  (!denial->n_shape || (!denial_pattern(denial, &pattern, &ignored) &&
+                                        matcher_filter_takes(&pattern, shape)));
+
+    matcher_clear_filter(&pattern);
+    return covers;
+}
+
+bool denylist_find_ban(struct denylist *list, const struct override *override,
+                       const struct shape *shape, const struct origin *origin,
+                       struct verdict *verdict)
+{
+    char prefix[DENIAL_FAMILY_DIGITS + 1];
+    Ovd__Denial *denial = NULL;
+
+    for (const struct ban *ban = NULL;
+         list->policy && origin &&
+         (ban = policy_next_ban(list->policy, ban, override->name, shape, origin));) {
+        const char *id = list->ban_ids[ban - policy_deny_list(list->policy)->entries];
+
+        if (take_verdict(list, store_get(list->store, id), verdict))
+            return true;
+    }
+    denial_id_family(REASON_OPERATOR, override->name, prefix);
+    do
+        denial = denylist_next_in_force(list, prefix, denial);
+    while (denial && !ban_covers(denial, override, shape));
+    return take_verdict(list, denial, verdict);
+}
+
+/* An id covers the machine too, but an imported denial's text may have been edited since. */
+static Ovd__Denial *get_own(struct denylist *list, const char *id, const struct machine *machine)
+{
+    Ovd__Denial *denial = store_get(list->store, id);
+
+    if (denial && !denial_why_foreign(denial, machine))
+        return denial;
+    frame_free(denial);
+    return NULL;
+}
+
+Ovd__Denial *denylist_get(struct denylist *list, const struct suspect *suspect,
+                          enum denylist_scope scope)
+{
+    char id[DENIAL_ID_BYTES];
+
+    denylist_id(suspect, scope, id);
+    return get_own(list, id, suspect->machine);
+}
+
+bool denylist_find(struct denylist *list, const struct suspect *suspect, struct verdict *verdict)
+{
+    return take_verdict(list, denylist_get(list, suspect, DENY_CLASS), verdict) ||
+           take_verdict(list, denylist_get(list, suspect, DENY_VARIANT), verdict);
+}
+
+bool denylist_find_by_code(struct denylist *list, const struct suspect *suspect,
+                           denylist_plan_test *is_of_plan, void *context, struct verdict *verdict)
+{
+    char of_class[DIGEST_TEXT_BYTES], of_all[DIGEST_TEXT_BYTES];
+    const struct indexed_denial *entry;
+
+    if (LIST_EMPTY(&list->index.live))
+        return false;
+    denial_index_code_key(suspect->override->code_hash, suspect->device->model, suspect->shape,
+                          of_class);
+    denial_index_code_key(suspect->override->code_hash, suspect->device->model, NULL, of_all);
+    LIST_FOREACH (entry, &list->index.live, live_link) {
+        if (!entry->in_force ||
+            (strcmp(entry->code_key, of_class) != 0 && strcmp(entry->code_key, of_all) != 0))
+            continue;
+
+        Ovd__Denial *denial = get_own(list, entry->id, suspect->machine);
+        if (denial && is_of_plan && !is_of_plan(context, denial))
+            frame_free(denial);
+        else if (take_verdict(list, denial, verdict))
+            return true;
+    }
+    return false;
+}
+
+bool denylist_has(struct denylist *list, const char *id, const char *reason)
+{
+    Ovd__Denial *denial = store_get(list->store, id);
+    bool found = denial && strcmp(denial->reason, reason) == 0;
+
+    frame_free(denial);
+    return found;
+}
+
+/* Gives its tally. */
+static struct denial_tally *put(struct denylist *list, const Ovd__Denial *denial)
+{
+    Ovd__Denial *earlier = store_get(list->store, denial->id);
+
+    denial_index_remove(&list->index, earlier);
+    frame_free(earlier);
+    store_put(list->store, denial->id, &denial->base, true);
+    denylist_note_change(list);
+    return denial_index_add(&list->index, denial, &list->now);
+}
+
+void denylist_update(struct denylist *list, const Ovd__Denial *denial)
+{
+    put(list, denial);
+}
+
+/* For a denial that ends at a date. The two clocks' seconds do not turn together, so it is a second
+ * short, and it is the date that ends the denial unless that has been set. */
+static Ovd__DenialTerms terms_of(const struct denylist *list, const Ovd__Denial *denial)
+{
+    Ovd__DenialTerms terms = OVD__DENIAL_TERMS__INIT;
+
+    if (denial->expires) {
+        terms.boot_id = (char *)list->now.boot_id;
+        terms.uptime_end = list->now.uptime + (denial->expires - list->now.date) - 1;
+    }
+    return terms;
+}
+
+struct verdict denylist_put_new(struct denylist *list, Ovd__Denial denial)
+{
+    const struct ban *lift = list->policy ? denial_find_lift(&denial, list->policy) : NULL;
+    Ovd__DenialTerms terms = terms_of(list, &denial);
+    char *text = denial_describe(&denial);
+
+    terms.outlives = lift ? lift->before : 0;
+    denial.terms = denial.expires || lift ? &terms : NULL;
+    put(list, &denial)->made++;
+    log_event("warning", EVENT_DENIAL, denial.id, "%s%s%s%s%s", text,
+              *denial.added_by ? ", by " : "", denial.added_by, *denial.detail ? ": " : "",
+              denial.detail);
+    free(text);
+    return verdict_of(list, &denial);
+}
+
+/*
+ * Thousands of patterns make equal ids likely. An operator's denials are found by their family, so
+ * one whose id is another's takes the next. Sets denial->id, and gives what is stored under it.
+ */
+static Ovd__Denial *claim_id(struct denylist *list, Ovd__Denial *denial)
+{
+    Ovd__Denial *earlier;
+
+    while ((earlier = store_get(list->store, denial->id)) && denial_is_ban(denial) &&
+           (!denial_is_ban(earlier) || strcmp(earlier->override, denial->override) != 0 ||
+            !denial_same_pattern(earlier, denial))) {
+        denial_id_next(denial->id);
+        frame_free(earlier);
+    }
+    return earlier;
+}
+
+bool denylist_prepare_ban(struct denylist *list, Ovd__Denial *ban, int64_t duration_s)
+{
+    Ovd__Denial *earlier = claim_id(list, ban);
+    int64_t wanted = duration_s ? list->now.date + duration_s : 0;
+
+    ban->created = list->now.date;
+    ban->expires = wanted;
+    if (denial_in_force(earlier, &list->now)) {
+        int64_t end = denial_end(earlier, &list->now);
+
+        if (wanted && (!end || end > wanted))
+            ban->expires = end;
+        if (!*ban->detail) {
+            free(ban->detail);
+            ban->detail = alloc_string(earlier->detail);
+        }
+        ban->hits = earlier->hits;
+    }
+    frame_free(earlier);
+    return ban->expires == wanted;
+}
+
+bool denylist_add_ban(struct denylist *list, Ovd__Denial *ban, int64_t duration_s)
+{
+    bool as_asked = denylist_prepare_ban(list, ban, duration_s);
+
+    denylist_put_new(list, *ban);
+    return as_asked;
+}
+
+/* Whether `a` should give way to `b`. The order in which denials are merged must not matter. */
+static bool is_weaker(const struct denylist *list, const Ovd__Denial *a, const Ovd__Denial *b,
+                      const struct machine *machine)
+{
+    int64_t a_end = denial_end(a, &list->now), b_end = denial_end(b, &list->now);
+
+    if (!denial_why_foreign(a, machine) != !denial_why_foreign(b, machine))
+        return denial_why_foreign(a, machine) != NULL;
+    if (denial_is_waivable(a->reason) != denial_is_waivable(b->reason))
+        return denial_is_waivable(a->reason);
+    if (a_end == b_end)
+        return !*a->code_hash && *b->code_hash;
+    return a_end && (!b_end || b_end > a_end);
+}
+
+enum denylist_merged denylist_merge(struct denylist *list, Ovd__Denial *denial,
+                                    const struct machine *machine)
+{
+    if (!denial_in_force(denial, &list->now))
+        return MERGED_EXPIRED;
+    denial->created = denial->created ? denial->created : list->now.date;
+    if (list->policy && denial_find_lift(denial, list->policy))
+        return MERGED_LIFTED;
+
+    Ovd__Denial *earlier = claim_id(list, denial);
+    bool wins = !denial_in_force(earlier, &list->now) || is_weaker(list, earlier, denial, machine);
+    if (wins) {
+        Ovd__DenialTerms terms = terms_of(list, denial);
+
+        denial->terms = denial->expires ? &terms : NULL;
+        denial->hits = earlier ? earlier->hits : 0;
+        put(list, denial);
+        denial->terms = NULL;
+    }
+    frame_free(earlier);
+    return wins ? MERGED_ADDED : MERGED_KNOWN;
+}
+
+void denylist_remove(struct denylist *list, const char *id, const char *by, const char *note)
+{
+    Ovd__Denial *denial = store_get(list->store, id);
+
+    if (!denial)
+        return;
+
+    char *text = denial_describe(denial);
+    denial_index_remove(&list->index, denial);
+    store_remove(list->store, id, true);
+    denylist_note_change(list);
+    if (denial_in_force(denial, &list->now))
+        log_event("info", EVENT_DENIAL_REMOVED, id, "%s, removed by %s%s%s", text, by,
+                  *note ? ": " : "", note);
+    free(text);
+    frame_free(denial);
+}
+
+void denylist_count_hit(struct denylist *list, const char *id)
+{
+    Ovd__Denial *denial = store_get(list->store, id);
+
+    if (denial) {
+        denial->hits++;
+        store_put(list->store, id, &denial->base, false);
+    }
+    frame_free(denial);
+}
+
+void denylist_append(Ovd__Denials *page, Ovd__Denial *denial)
+{
+    page->denials = alloc_resize(page->denials, page->n_denials + 1, sizeof(Ovd__Denial *));
+    page->denials[page->n_denials++] = denial;
+}
+
+void denylist_page(struct denylist *list, const char *prefix, const char *after, Ovd__Denials *page)
+{
+    char last[DENIAL_ID_BYTES];
+    Ovd__Denial *denial;
+    int count = 0;
+
+    for (; !*page->next && (denial = store_next(list->store, prefix, after)); after = last) {
+        text_copy(last, sizeof last, denial->id);
+        if (!denial_in_force(denial, &list->now)) {
+            frame_free(denial);
+            continue;
+        }
+        denial->expires = denial_end(denial, &list->now);
+        frame_free(denial->terms);
+        denial->terms = NULL;
+        denylist_append(page, denial);
+        if (++count == DENYLIST_PAGE_DENIALS)
+            page->next = denial->id;
+    }
+}
+
+void denylist_free_page(Ovd__Denials *page)
+{
+    for (size_t i = 0; i < page->n_denials; i++)
+        frame_free(page->denials[i]);
+    free(page->denials);
+    ovd__denials__init(page);
+}

@@ -1,0 +1,130 @@
+#include "daemon/denials/faults.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "base/text.h"
+#include "daemon/common/digest.h"
+#include "daemon/common/event.h"
+#include "kernels/contract/shape.h"
+#include "proto/frame.h"
+
+/* Stored reports are found by these ids: to change how they are made is to change the format. */
+static void make_id(uid_t uid, const char *class_id, char id[DENIAL_ID_BYTES])
+{
+    char user[16];
+
+    snprintf(user, sizeof user, "%u", uid);
+    digest_texts((const char *[]){user, class_id, NULL}, id, DENIAL_ID_BYTES);
+}
+
+static void make_key(uid_t uid, struct fault_scope scope, char key[DENIAL_ID_BYTES])
+{
+    char user[16];
+
+    snprintf(user, sizeof user, "%u", uid);
+    digest_texts(
+        (const char *[]){user, scope.code_hash, scope.device_model, scope.class_keys, NULL}, key,
+        DENIAL_ID_BYTES);
+}
+
+static struct fault_scope scope_of(const Ovd__Fault *fault)
+{
+    return (struct fault_scope){fault->code_hash, fault->device_model, fault->class_keys};
+}
+
+/* The id of the report that has this scope, or NULL. No two have the same. */
+static const char *find_by_scope(const struct faults *faults, uid_t uid, struct fault_scope scope)
+{
+    char key[DENIAL_ID_BYTES];
+
+    make_key(uid, scope, key);
+    const struct record *record = table_find(faults->by_code.list, key);
+    return record ? (const char *)record->packed : NULL;
+}
+
+static void index_scope(struct faults *faults, const Ovd__Fault *fault)
+{
+    char key[DENIAL_ID_BYTES];
+
+    if (!*fault->code_hash)
+        return;
+    make_key(fault->uid, scope_of(fault), key);
+    free(table_put(&faults->by_code,
+                   record_new(key, (const uint8_t *)fault->id, strlen(fault->id) + 1)));
+}
+
+static void give_scope(struct faults *faults, Ovd__Fault fault, struct fault_scope scope)
+{
+    fault.code_hash = (char *)scope.code_hash;
+    fault.device_model = (char *)scope.device_model;
+    fault.class_keys = (char *)scope.class_keys;
+    store_put(faults->store, fault.id, &fault.base, true);
+    index_scope(faults, &fault);
+}
+
+void faults_init(struct faults *faults, struct generation *generation)
+{
+    char after[DENIAL_ID_BYTES] = "";
+
+    faults->generation = generation;
+    for (Ovd__Fault *fault; (fault = store_next(faults->store, "", after)); frame_free(fault)) {
+        text_copy(after, sizeof after, fault->id);
+        index_scope(faults, fault);
+        faults->count++;
+    }
+}
+
+Ovd__Fault *faults_find(struct faults *faults, uid_t uid, const char *class_id,
+                        struct fault_scope scope)
+{
+    char id[DENIAL_ID_BYTES];
+    const char *scoped = find_by_scope(faults, uid, scope);
+
+    make_id(uid, class_id, id);
+    Ovd__Fault *fault = store_get(faults->store, id);
+    if (!fault)
+        return scoped ? store_get(faults->store, scoped) : NULL;
+    if (!*fault->code_hash && !scoped)
+        give_scope(faults, *fault, scope);
+    return fault;
+}
+
+void faults_add(struct faults *faults, Ovd__Fault fault)
+{
+    char id[DENIAL_ID_BYTES];
+
+    make_id(fault.uid, fault.class_id, id);
+    Ovd__Fault *earlier = store_get(faults->store, id);
+    if (earlier || find_by_scope(faults, fault.uid, scope_of(&fault))) {
+        frame_free(earlier);
+        return;
+    }
+    fault.id = id;
+    store_put(faults->store, id, &fault.base, true);
+    index_scope(faults, &fault);
+    faults->count++;
+    generation_bump(faults->generation);
+
+    char keys[SHAPE_TEXT_BYTES];
+    log_event("warning", EVENT_FAULT, id,
+              "fault report %s: %s now runs isolated for user %u, for %s: %s (pid %u: %s)", id,
+              fault.override, fault.uid, shape_format_class_text(fault.shape_class, keys),
+              fault.detail, fault.pid, fault.command);
+}
+
+void faults_remove(struct faults *faults, const char *id)
+{
+    Ovd__Fault *fault = store_get(faults->store, id);
+    char key[DENIAL_ID_BYTES];
+
+    make_key(fault->uid, scope_of(fault), key);
+    free(table_take(&faults->by_code, key));
+    frame_free(fault);
+    store_remove(faults->store, id, true);
+    faults->count--;
+    generation_bump(faults->generation);
+    log_event("info", EVENT_FAULT_CLEARED, id, "fault report %s cleared", id);
+}

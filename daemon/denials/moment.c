@@ -1,0 +1,30 @@
+#include "daemon/denials/moment.h"
+
+#include <stdio.h>
+#include <time.h>
+
+#define BOOT_ID_PATH "/proc/sys/kernel/random/boot_id"
+
+static const char *boot_id(void)
+{
+    static char id[40];
+
+    if (!*id) {
+        FILE *file = fopen(BOOT_ID_PATH, "re");
+
+        /* An id that no other run has makes timed denials go by the date after a restart. */
+        if (!file || fscanf(file, "%39s", id) != 1)
+            snprintf(id, sizeof id, "started at %lld", (long long)time(NULL));
+        if (file)
+            fclose(file);
+    }
+    return id;
+}
+
+struct moment moment_now(void)
+{
+    struct timespec uptime;
+
+    clock_gettime(CLOCK_BOOTTIME, &uptime);
+    return (struct moment){time(NULL), uptime.tv_sec, boot_id()};
+}

@@ -1,7 +1,0 @@
-#pragma once
-
-#include "daemon/exam/instruments.h"
-#include "kernels/cuda_driver.h"
-
-/* Before instruments_cuda is used. Its work goes on the stream that plans are launched on. */
-int cuda_instruments_open(CUdevice device, CUstream stream, struct error *err);

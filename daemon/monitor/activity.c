@@ -1,0 +1,232 @@
+#include "daemon/monitor/activity.h"
+
+#include <stdlib.h>
+
+#include "base/alloc.h"
+#include "base/text.h"
+#include "daemon/denials/denial_id.h"
+#include "proto/frame.h"
+
+static size_t value_bytes(const struct shape *shape)
+{
+    return (size_t)shape->op->attr_count * sizeof *shape->values;
+}
+
+static size_t bucket_of(const struct shape *class)
+{
+    static const unsigned char KEY[crypto_shorthash_KEYBYTES];
+    uint64_t hash;
+
+    crypto_shorthash((unsigned char *)&hash, (const unsigned char *)class->values,
+                     value_bytes(class), KEY);
+    return hash % ACTIVITY_BUCKETS;
+}
+
+/* Stored shapes are found by these ids: to change how they are made is to change the format. */
+static void make_id(const struct shape *shape, char id[DENIAL_ID_BYTES])
+{
+    char class[SHAPE_TEXT_BYTES];
+
+    digest_texts((const char *[]){shape->op->name, denial_id_class(shape, class), NULL}, id,
+                 DENIAL_ID_BYTES);
+}
+
+struct activity_row *activity_find(struct activity *activity, const struct shape *shape)
+{
+    struct shape class = shape_class(shape);
+    struct activity_row *row;
+
+    LIST_FOREACH (row, &activity->buckets[bucket_of(&class)], bucket_link) {
+        if (row->class.op == class.op &&
+            memcmp(row->class.values, class.values, value_bytes(&class)) == 0)
+            break;
+    }
+    return row;
+}
+
+static void forget_oldest(struct activity *activity)
+{
+    struct activity_row *row = TAILQ_LAST(&activity->rows, activity_rows);
+
+    store_remove(activity->store, row->id, false);
+    TAILQ_REMOVE(&activity->rows, row, link);
+    LIST_REMOVE(row, bucket_link);
+    activity->count--;
+    free(row->servers);
+    free(row);
+}
+
+static struct activity_row *append(struct activity *activity, const struct shape *shape)
+{
+    struct activity_row *row = alloc_zeroed(1, sizeof *row);
+
+    if (activity->count == ACTIVITY_MAX_ROWS)
+        forget_oldest(activity);
+    make_id(shape, row->id);
+    row->class = shape_class(shape);
+    row->example = *shape;
+    LIST_INSERT_HEAD(&activity->buckets[bucket_of(&row->class)], row, bucket_link);
+    TAILQ_INSERT_TAIL(&activity->rows, row, link);
+    activity->count++;
+    return row;
+}
+
+static void save(struct activity *activity, const struct activity_row *row, int64_t seen)
+{
+    Ovd__KnownShape known = OVD__KNOWN_SHAPE__INIT;
+    char keys[SHAPE_TEXT_BYTES];
+
+    known.op = (char *)row->example.op->name;
+    known.keys = shape_format(&row->example, keys);
+    known.seen = seen;
+    store_put(activity->store, row->id, &known.base, false);
+}
+
+bool activity_add(struct activity *activity, const struct shape *shape)
+{
+    if (activity->count == ACTIVITY_MAX_ROWS)
+        return false;
+    save(activity, append(activity, shape), 0);
+    return true;
+}
+
+static void add_usage(struct totals *totals, const struct usage *usage)
+{
+    totals->calls += usage->calls;
+    totals->overridden += *usage->class_id ? usage->calls : 0;
+    totals->leased += usage->in_client && *usage->class_id ? usage->calls : 0;
+    totals->declined += usage->in_client && !*usage->class_id ? usage->calls : 0;
+    totals->kernel_us += usage->kernel_us;
+}
+
+struct activity_server *activity_find_server(const struct activity_row *row, const char *name)
+{
+    for (size_t i = 0; i < row->server_count; i++) {
+        if (strcmp(row->servers[i].name, name) == 0)
+            return &row->servers[i];
+    }
+    return NULL;
+}
+
+/* A client's ledger can name anything, so the count is bounded. */
+static void credit_server(struct activity_row *row, const struct usage *usage)
+{
+    struct activity_server *server = activity_find_server(row, usage->served_by);
+
+    if (!server && row->server_count < ACTIVITY_MAX_SERVERS) {
+        row->servers = alloc_resize(row->servers, row->server_count + 1, sizeof *server);
+        server = memset(&row->servers[row->server_count++], 0, sizeof *server);
+        text_copy(server->name, sizeof server->name, usage->served_by);
+    }
+    if (server) {
+        server->calls += usage->calls;
+        server->seen = row->seen;
+    }
+}
+
+struct activity_row *activity_record(struct activity *activity, const struct shape *shape,
+                                     const struct usage *usage)
+{
+    struct activity_row *row = activity_find(activity, shape);
+
+    if (!row)
+        row = append(activity, shape);
+    if (!row->seen)
+        save(activity, row, time(NULL));
+    TAILQ_REMOVE(&activity->rows, row, link);
+    TAILQ_INSERT_HEAD(&activity->rows, row, link);
+    add_usage(&row->totals, usage);
+    add_usage(&activity->by_op[op_index(shape->op)], usage);
+    row->seen = time(NULL);
+    if (*usage->class_id)
+        credit_server(row, usage);
+    /* A client's own calls are heard of late, and must not hide a decision that has come since. */
+    if (usage->in_client && *row->served_by)
+        return row;
+    text_copy(row->served_by, sizeof row->served_by, usage->served_by);
+    text_copy(row->reason, sizeof row->reason, usage->reason);
+    text_copy(row->class_id, sizeof row->class_id, usage->class_id);
+    return row;
+}
+
+Ovd__ShapeActivity *activity_describe(struct activity_row *row, struct activity_description *out)
+{
+    Ovd__ShapeActivity *message = &out->message;
+
+    ovd__shape_activity__init(message);
+    message->op = (char *)row->class.op->name;
+    message->shape_class = shape_format(&row->class, out->class);
+    message->example = shape_format(&row->example, out->example);
+    message->served_by = row->served_by;
+    message->reason = row->reason;
+    message->pending = (char *)(row->pending ? row->pending : "");
+    message->calls = row->totals.calls;
+    message->overridden = row->totals.overridden;
+    message->leased = row->totals.leased;
+    message->declined = row->totals.declined;
+    message->kernel_us = row->totals.kernel_us;
+    message->seen = row->seen;
+    return message;
+}
+
+int activity_parse(const Ovd__KnownShape *known, struct shape *shape, struct error *err)
+{
+    const struct op *op;
+    struct call call;
+
+    if (op_find(known->op, &op, err) || shape_pattern_text(op, known->keys, shape, err))
+        return err->code;
+    if (shape_has_class(shape))
+        return 0;
+    if (shape_example_text(op, known->keys, &call, err))
+        return err->code;
+    *shape = shape_of(&call);
+    return shape_has_class(shape) ? 0 : error_set(err, ERR_LIMIT, "the shape has too many tokens");
+}
+
+struct stored {
+    struct shape shape;
+    int64_t seen;
+};
+
+static int latest_first(const void *a, const void *b)
+{
+    int64_t first = ((const struct stored *)a)->seen, second = ((const struct stored *)b)->seen;
+
+    return (first < second) - (first > second);
+}
+
+void activity_init(struct activity *activity)
+{
+    struct stored *stored = alloc_zeroed(ACTIVITY_MAX_ROWS, sizeof *stored);
+    char id[DENIAL_ID_BYTES] = "";
+    struct error ignored;
+    size_t count = 0;
+
+    TAILQ_INIT(&activity->rows);
+    activity->by_op = alloc_zeroed(op_index(NULL), sizeof *activity->by_op);
+    while (count < ACTIVITY_MAX_ROWS && store_next_id(activity->store, id)) {
+        Ovd__KnownShape *known = store_get(activity->store, id);
+
+        /* One that only a later release can read stays in the store for it. */
+        if (known && !activity_parse(known, &stored[count].shape, &ignored))
+            stored[count++].seen = known->seen;
+        frame_free(known);
+    }
+    qsort(stored, count, sizeof *stored, latest_first);
+    for (size_t i = 0; i < count; i++) {
+        if (!activity_find(activity, &stored[i].shape))
+            append(activity, &stored[i].shape);
+    }
+    free(stored);
+}
+
+void activity_clear(struct activity *activity)
+{
+    for (struct activity_row *row = TAILQ_FIRST(&activity->rows), *next; row; row = next) {
+        next = TAILQ_NEXT(row, link);
+        free(row->servers);
+        free(row);
+    }
+    free(activity->by_op);
+}

@@ -1,0 +1,85 @@
+/* The shape classes that the daemon has met, and what their calls came to. */
+#pragma once
+
+#include <sys/queue.h>
+
+#include "daemon/registry/registry.h"
+#include "daemon/store/store.h"
+#include "kernels/contract/shape.h"
+
+/* Past this many, the least recently seen is forgotten. */
+#define ACTIVITY_MAX_ROWS 4096
+#define ACTIVITY_MAX_SERVERS 32
+#define ACTIVITY_BUCKETS 2048
+
+struct totals {
+    uint64_t calls, overridden, leased, declined;
+    double kernel_us;
+};
+
+/* An override that has served a class, or been chosen to. */
+struct activity_server {
+    char name[OVERRIDE_NAME_BYTES];
+    uint64_t calls;
+    int64_t seen;
+};
+
+struct activity_row {
+    LIST_ENTRY(activity_row) bucket_link;
+    TAILQ_ENTRY(activity_row) link;
+    char id[DENIAL_ID_BYTES];
+    struct shape class, example;
+    struct totals totals;
+    struct activity_server *servers;
+    size_t server_count;
+    int64_t seen;
+    uint64_t first_lease_ns; /* when a lease was first asked for; 0 if none has been */
+    char served_by[OVERRIDE_NAME_BYTES], reason[32];
+    char class_id[DENIAL_ID_BYTES]; /* of the proof of `served_by`; empty for the reference */
+    const char *pending;            /* scratch, for whoever is making a report */
+};
+
+/* The classes outlive the daemon, in the store. Their counts do not. */
+struct activity {
+    struct store *store;
+    LIST_HEAD(, activity_row) buckets[ACTIVITY_BUCKETS];
+    TAILQ_HEAD(activity_rows, activity_row) rows; /* the most recently seen first */
+    size_t count;
+    struct totals *by_op; /* in the order of op_table; these forget nothing */
+};
+
+/* Some calls, or with none, only a decision. */
+struct usage {
+    const char *served_by, *reason, *class_id;
+    uint64_t calls;
+    bool in_client; /* leased, or declined if there is no class_id */
+    double kernel_us;
+};
+
+/* For one whose store has just been opened. */
+void activity_init(struct activity *activity);
+
+/* Frees what it holds, but not its store. */
+void activity_clear(struct activity *activity);
+
+/* Each takes a shape that has a class, and gives its row. Only the first may give NULL. */
+struct activity_row *activity_find(struct activity *activity, const struct shape *shape);
+struct activity_row *activity_record(struct activity *activity, const struct shape *shape,
+                                     const struct usage *usage);
+
+/* NULL if that override is not one of the row's. */
+struct activity_server *activity_find_server(const struct activity_row *row, const char *name);
+
+/* Makes a new class known, as the least recently seen. False if there is no room. */
+bool activity_add(struct activity *activity, const struct shape *shape);
+
+/* Reads a shape as an import gives it, and as the store does. Keys may be left out. */
+int activity_parse(const Ovd__KnownShape *known, struct shape *shape, struct error *err);
+
+struct activity_description {
+    Ovd__ShapeActivity message;
+    char class[SHAPE_TEXT_BYTES], example[SHAPE_TEXT_BYTES];
+};
+
+/* All but `speedup`, which is in a proof. The message points into the row and into `out`. */
+Ovd__ShapeActivity *activity_describe(struct activity_row *row, struct activity_description *out);

@@ -1,0 +1,53 @@
+/* The daemon's structures as parts of messages. Results borrow from their arguments. */
+#pragma once
+
+#include "daemon/policy/policy.h"
+#include "kernels/contract/shape.h"
+#include "ovd.pb-c.h"
+
+struct wire_shape {
+    Ovd__Attribute attributes[OP_MAX_ATTRS];
+    Ovd__Attribute *list[OP_MAX_ATTRS];
+};
+
+/* Leaves out what is SHAPE_ANY, and gives the count. */
+size_t wire_shape(struct wire_shape *out, const struct shape *shape);
+
+struct wire_call {
+    Ovd__Run message;
+    Ovd__Tensor tensors[OVD_MAX_OPERANDS], *tensor_list[OVD_MAX_OPERANDS];
+    int64_t sizes[OVD_MAX_OPERANDS][OVD_MAX_RANK], strides[OVD_MAX_OPERANDS][OVD_MAX_RANK];
+    Ovd__Scalar scalars[OVD_MAX_SCALARS], *scalar_list[OVD_MAX_SCALARS];
+};
+
+/* With no buffers, and offsets that give each tensor its alignment. */
+Ovd__Run *wire_call(struct wire_call *out, const struct op *op, const struct ovd_problem *problem);
+
+struct wire_launch {
+    Ovd__Launch message;
+    Ovd__Slot slots[OVD_MAX_SLOTS], *slot_list[OVD_MAX_SLOTS];
+    Ovd__TensorMap tensor_maps[OVD_MAX_TENSOR_MAPS];
+};
+
+struct wire_launches {
+    struct wire_launch launches[OVD_MAX_LAUNCHES];
+    Ovd__Launch *list[OVD_MAX_LAUNCHES];
+};
+
+/* Of a plan that has passed plan_check. Gives the count. */
+size_t wire_launches(struct wire_launches *out, const struct ovd_plan *plan);
+
+Ovd__Settings wire_settings(const struct policy_settings *settings);
+
+/* Sanitizes err->message in place. */
+Ovd__Error wire_error(struct error *err);
+
+Ovd__Override wire_override(const struct override *override);
+
+struct wire_overrides {
+    Ovd__Overrides message;
+    Ovd__Override overrides[REGISTRY_MAX_OVERRIDES];
+    Ovd__Override *list[REGISTRY_MAX_OVERRIDES];
+};
+
+Ovd__Overrides *wire_overrides(struct wire_overrides *out, const struct registry *registry);

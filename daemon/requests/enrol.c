@@ -1,0 +1,104 @@
+/* Enrolling for leases: a client's ledger in exchange for the files that it needs. */
+#include "base/clock.h"
+#include "daemon/server/command_line.h"
+#include "daemon/monitor/ledger_counts.h"
+
+/* Half of the time that libovd gives a silent daemon. */
+#define FAULT_FILE_PATIENCE_MS 1000
+
+/* A fault report names its client's command, which can be read only while the client lives. */
+static void resume(struct request *request)
+{
+    const struct client *client = request->client;
+    const struct generation *generation = &client->daemon->dispatcher.generation;
+    Ovd__Empty enrolled = OVD__EMPTY__INIT;
+
+    if (command_awaited(request, client))
+        return;
+    if (generation->file)
+        request_reply(request, REPLY(ENROLLED, enrolled, &enrolled), generation->reader);
+    else
+        request_fail(request, &(struct error){ERR_SYSTEM, "the daemon has lost its socket"});
+}
+
+int enrol_begin(struct incoming *in, struct error *err)
+{
+    static const struct request_kind KIND = {sizeof(struct request), resume};
+    struct client *client = in->client;
+
+    if (client->token)
+        return error_set(err, ERR_INVALID, "a client may enrol only once on a connection");
+    if (!in->message->enrol->token)
+        return error_set(err, ERR_INVALID, "the token must not be 0");
+    if (records_check(in->fd, err))
+        return err->code;
+    if (upkeep_generation(client->daemon, err))
+        return err->code;
+    client->token = in->message->enrol->token;
+    client->ledger = in->fd;
+    in->fd = -1;
+    harvest_begin(client);
+    resume(request_new(in, &KIND));
+    return 0;
+}
+
+static int check_enrolled(const struct client *client, struct error *err)
+{
+    if (client->ledger < 0)
+        return error_set(err, ERR_INVALID, "a client must enrol before it opens a file");
+    return 0;
+}
+
+static void reply_with(const struct incoming *in, int fd)
+{
+    Ovd__Empty opened = OVD__EMPTY__INIT;
+
+    client_reply(in->client, in->message->id, REPLY(OPENED, opened, &opened), fd);
+}
+
+int enrol_open_page(struct incoming *in, struct error *err)
+{
+    if (check_enrolled(in->client, err))
+        return err->code;
+    reply_with(in, in->client->daemon->dispatcher.generation.page);
+    return 0;
+}
+
+static void on_fault_file(void *request, int fd, const struct error *why)
+{
+    Ovd__Empty opened = OVD__EMPTY__INIT;
+
+    if (fd < 0)
+        request_fail(request, why);
+    else
+        request_reply(request, REPLY(OPENED, opened, &opened), fd);
+}
+
+/* Leases work without the file, so a slow disk must not use up the client's time. */
+static void await_fault_file(struct request *request)
+{
+    uint64_t until_ns = request->started_ns + FAULT_FILE_PATIENCE_MS * NS_PER_MS;
+
+    if (until_ns > request_last_call_ns(request))
+        until_ns = request_last_call_ns(request);
+    if (request->client->channel && clock_now_ns() < until_ns) {
+        request_wait(request, until_ns);
+        return;
+    }
+    fault_files_cancel(request->client->daemon, request);
+    request_fail(request, &(struct error){ERR_SYSTEM,
+                                          "cannot make a fault file: the disk is not responding"});
+}
+
+int enrol_open_fault_file(struct incoming *in, struct error *err)
+{
+    static const struct request_kind KIND = {sizeof(struct request), await_fault_file};
+
+    if (check_enrolled(in->client, err) || fault_files_check_room(in->client, err))
+        return err->code;
+
+    struct request *request = request_new(in, &KIND);
+    fault_files_create(in->client, on_fault_file, request);
+    await_fault_file(request);
+    return 0;
+}

@@ -1,0 +1,154 @@
+/* Listing and clearing fault reports. Each reply waits until the disk has what it tells of. */
+#include "base/text.h"
+#include "daemon/server/request.h"
+#include "proto/frame.h"
+
+/* A report is under 1 KiB, so a page is well within a reply. */
+#define PAGE_FAULTS 1000
+
+struct page {
+    Ovd__Fault *list[PAGE_FAULTS];
+    size_t count;
+    uint32_t omitted;
+    char next[DENIAL_ID_BYTES];
+};
+
+struct telling {
+    struct request request;
+    struct page page;
+    bool changed;
+};
+
+static void free_page(struct page *page)
+{
+    for (size_t i = 0; i < page->count; i++)
+        frame_free(page->list[i]);
+}
+
+static void resume(struct request *request)
+{
+    struct telling *telling = (struct telling *)request;
+    const char *problem = store_problem(request->client->daemon->dispatcher.faults.store);
+    Ovd__Faults message = OVD__FAULTS__INIT;
+
+    if (request_awaits_store(request))
+        return;
+    if (problem && telling->changed)
+        message.warning = (char *)problem;
+    message.n_faults = telling->page.count;
+    message.faults = telling->page.list;
+    message.omitted = telling->page.omitted;
+    message.next = telling->page.next;
+    request_reply(request, REPLY(FAULTS, faults, &message), -1);
+}
+
+static void release(struct request *request)
+{
+    free_page(&((struct telling *)request)->page);
+}
+
+/* Takes what the page holds. */
+static int tell(const struct incoming *in, const struct page *page, bool changed)
+{
+    static const struct request_kind KIND = {sizeof(struct telling), resume, release};
+    struct telling *telling = request_new(in, &KIND);
+
+    telling->page = *page;
+    telling->changed = changed;
+    resume(&telling->request);
+    return 0;
+}
+
+int fault_list(struct incoming *in, struct error *err)
+{
+    struct store *store = in->client->daemon->dispatcher.faults.store;
+    struct page page = {0};
+
+    (void)err;
+    text_copy(page.next, sizeof page.next, in->message->list_faults->after);
+    for (int seen = 0; seen < PAGE_FAULTS; seen++) {
+        Ovd__Fault *fault = store_next(store, "", page.next);
+
+        text_copy(page.next, sizeof page.next, fault ? fault->id : "");
+        if (!fault)
+            break;
+        if (client_may_see(in->client, fault->uid))
+            page.list[page.count++] = fault;
+        else
+            frame_free(fault);
+    }
+    return tell(in, &page, false);
+}
+
+static bool has(const struct page *page, const char *id)
+{
+    for (size_t i = 0; i < page->count; i++) {
+        if (strcmp(page->list[i]->id, id) == 0)
+            return true;
+    }
+    return false;
+}
+
+/* Appends the one report that the prefix names, unless the page has it already. */
+static int find_one(struct store *store, const char *prefix, struct page *page, struct error *err)
+{
+    if (strlen(prefix) < ID_MIN_PREFIX_DIGITS)
+        return error_set(err, ERR_INVALID, "'%s' is too short: give at least %d digits of an id",
+                         prefix, ID_MIN_PREFIX_DIGITS);
+
+    Ovd__Fault *fault = store_next(store, prefix, "");
+    if (!fault)
+        return error_set(err, ERR_NOT_FOUND, "there is no fault report '%.80s'", prefix);
+
+    Ovd__Fault *other = store_next(store, prefix, fault->id);
+    int rc = other ? error_set(err, ERR_INVALID, "more than one fault report's id begins with '%s'",
+                               prefix)
+                   : 0;
+    frame_free(other);
+    if (rc || has(page, fault->id))
+        frame_free(fault);
+    else
+        page->list[page->count++] = fault;
+    return rc;
+}
+
+static void clear_all(struct faults *faults, struct page *page)
+{
+    char after[DENIAL_ID_BYTES] = "";
+
+    for (Ovd__Fault *fault; (fault = store_next(faults->store, "", after));) {
+        text_copy(after, sizeof after, fault->id);
+        faults_remove(faults, fault->id);
+        if (page->count < PAGE_FAULTS) {
+            page->list[page->count++] = fault;
+        } else {
+            page->omitted++;
+            frame_free(fault);
+        }
+    }
+}
+
+int fault_clear(struct incoming *in, struct error *err)
+{
+    struct faults *faults = &in->client->daemon->dispatcher.faults;
+    const Ovd__ClearFaults *message = in->message->clear_faults;
+    struct page page = {0};
+    int rc = 0;
+
+    if (message->all && message->n_ids)
+        return error_set(err, ERR_INVALID, "give either ids or `all`, not both");
+    if (message->n_ids > PAGE_FAULTS)
+        return error_set(err, ERR_LIMIT, "%zu ids is over the limit of %d at a time",
+                         message->n_ids, PAGE_FAULTS);
+    for (size_t i = 0; !rc && i < message->n_ids; i++)
+        rc = find_one(faults->store, message->ids[i], &page, err);
+    if (rc) {
+        free_page(&page);
+        return rc;
+    }
+    for (size_t i = 0; i < page.count; i++)
+        faults_remove(faults, page.list[i]->id);
+    if (message->all)
+        clear_all(faults, &page);
+    return tell(in, &page, true);
+}

@@ -1,0 +1,95 @@
+#include "daemon/roles/checked_run/alias.h"
+
+#include <sys/param.h>
+
+#include "base/array.h"
+
+/* The same pages, so many times in a row. */
+struct run {
+    struct pages pages;
+    uint64_t repeats;
+};
+
+static bool divides_a_stride(const struct ovd_operand *operand, uint64_t bytes)
+{
+    for (int i = 0; i < operand->layout.rank; i++) {
+        uint64_t stride = (uint64_t)(operand->layout.stride[i] * ovd_dtype_bytes(operand->dtype));
+        if (stride && stride % bytes == 0)
+            return true;
+    }
+    return false;
+}
+
+struct alias alias_shape_periodic(const struct ovd_operand *operand, uint64_t bytes, uint64_t most)
+{
+    /* The head is one page, a period is an odd count of pages, and the tail is one to two periods.
+     */
+    uint64_t pages = ((most / PAGE_BYTES - 1) / 3 - 1) | 1;
+
+    while (pages > 3 && divides_a_stride(operand, pages * PAGE_BYTES))
+        pages -= 2;
+
+    uint64_t period = pages * PAGE_BYTES, rest = roundup(bytes, PAGE_BYTES) - PAGE_BYTES;
+    return (struct alias){PAGE_BYTES, period, rest / period - 1, period + rest % period};
+}
+
+static bool open_runs(const struct instruments *kit, struct alias *alias, const struct run *runs,
+                      size_t count)
+{
+    uint64_t bytes = 0;
+
+    for (size_t i = 0; i < count; i++) {
+        if (!runs[i].pages.bytes)
+            return false;
+        bytes += runs[i].pages.bytes * runs[i].repeats;
+    }
+
+    char *at = kit->reserve(bytes);
+    if (!at)
+        return false;
+    alias->taken = (struct region){at, bytes};
+    for (size_t i = 0; i < count; i++) {
+        if (!kit->map(at, runs[i].pages, runs[i].repeats))
+            return false;
+        at += runs[i].pages.bytes * runs[i].repeats;
+    }
+    return true;
+}
+
+bool alias_open_periodic(const struct instruments *kit, struct alias *alias)
+{
+    struct pages head = kit->create(alias->head), period = kit->create(alias->period);
+    struct pages tail = kit->create(alias->tail);
+    const struct run runs[] = {
+        {head, 1}, {period, 1}, {tail, 1}, {head, 1}, {period, alias->repeats}, {tail, 1}};
+    bool opened = open_runs(kit, alias, runs, ARRAY_COUNT(runs));
+
+    kit->drop(head);
+    kit->drop(period);
+    kit->drop(tail);
+    if (opened) {
+        alias->own = (struct region){alias->taken.at, alias->head + alias->period + alias->tail};
+        alias->whole = alias->own.at + alias->own.bytes;
+    }
+    return opened;
+}
+
+bool alias_open_window(const struct instruments *kit, struct alias *alias, uint64_t window,
+                       uint64_t reach, struct pages sink)
+{
+    struct pages own = kit->create(window);
+    struct run side = {sink, sink.bytes ? howmany(reach, sink.bytes) : 0};
+    bool opened = open_runs(kit, alias, (struct run[]){side, {own, 1}, side}, 3);
+
+    kit->drop(own);
+    if (opened)
+        alias->own = (struct region){alias->taken.at + side.repeats * sink.bytes, window};
+    return opened;
+}
+
+void alias_close(const struct instruments *kit, struct alias *alias)
+{
+    if (alias->taken.at)
+        kit->unreserve(alias->taken.at, alias->taken.bytes);
+    *alias = (struct alias){0};
+}

@@ -1,0 +1,83 @@
+// The kernels behind probes.h.
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include "kernels/contract/portable.h"
+
+// Only outputs are loaded, and none is e4m3.
+__device__ inline float ovd_load(int dtype, const void *data, long long index)
+{
+    return dtype == OVD_F32   ? static_cast<const float *>(data)[index]
+           : dtype == OVD_F16 ? float(static_cast<const __half *>(data)[index])
+                              : float(static_cast<const __nv_bfloat16 *>(data)[index]);
+}
+
+__device__ inline void ovd_store(int dtype, void *data, long long index, float value)
+{
+    if (dtype == OVD_F32)
+        static_cast<float *>(data)[index] = value;
+    else if (dtype == OVD_F16)
+        static_cast<__half *>(data)[index] = value;
+    else if (dtype == OVD_E4M3)
+        static_cast<__nv_fp8_storage_t *>(data)[index] =
+            __nv_cvt_float_to_fp8(value, __NV_NOSAT, __NV_E4M3);
+    else
+        static_cast<__nv_bfloat16 *>(data)[index] = value;
+}
+
+#include "daemon/roles/checked_run/probes.h"
+
+// A warp takes one piece of a row at a time.
+extern "C" __global__ void paint(const __grid_constant__ stroke stroke, void *data)
+{
+    constexpr long long PIECE = 1024;
+    long long last = stroke.layout.rank - 1, columns = stroke.layout.size[last];
+    long long stride = stroke.layout.stride[last];
+    long long pieces = (columns + PIECE - 1) / PIECE, warps = gridDim.x * blockDim.x / 32;
+
+    for (long long i = (blockIdx.x * blockDim.x + threadIdx.x) / 32; i < stroke.rows * pieces;
+         i += warps) {
+        long long start = ovd_offset(&stroke.layout, last, i / pieces);
+        long long first = i % pieces * PIECE, end = min(columns, first + PIECE);
+
+        if (offset_range_has(stroke.skipped, start + first * stride) &&
+            offset_range_has(stroke.skipped, start + (end - 1) * stride))
+            continue;
+
+        stroke_row row = stroke_row_of(&stroke, i / pieces);
+        for (long long at = first + threadIdx.x % 32; at < end; at += 32) {
+            if (!offset_range_has(stroke.skipped, start + at * stride))
+                ovd_store(stroke.dtype, data, start + at * stride, stroke_value(&stroke, &row, at));
+        }
+    }
+}
+
+// A block takes one chunk of one region. The digests start as zeros.
+extern "C" __global__ void digest(const __grid_constant__ regions regions, digests *digests)
+{
+    const region *region = &regions.each[blockIdx.y];
+    uint64_t end = digest_chunk_start(region, blockIdx.x + 1);
+    unsigned long long sum = 0;
+
+#pragma unroll 4
+    for (uint64_t i = digest_chunk_start(region, blockIdx.x) + threadIdx.x; i < end;
+         i += blockDim.x)
+        sum += digest_term(region, i);
+    for (int distance = 16; distance; distance /= 2)
+        sum += __shfl_xor_sync(~0u, sum, distance);
+    if (sum && threadIdx.x % 32 == 0)
+        atomicAdd(reinterpret_cast<unsigned long long *>(&digests->of[blockIdx.y][blockIdx.x]),
+                  sum);
+}
+
+extern "C" __global__ void screen(const __grid_constant__ screening screening, int *doubted)
+{
+    long long tiles = screen_tiles_per_row(&screening);
+
+    for (long long i = screening.first_row * tiles + blockIdx.x * blockDim.x + threadIdx.x;
+         i < screening.end_row * tiles; i += gridDim.x * blockDim.x) {
+        if (screen_doubts(&screening, i / tiles, i % tiles))
+            *doubted = screening.flags[i / tiles] = 1;
+    }
+}

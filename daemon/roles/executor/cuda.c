@@ -1,0 +1,222 @@
+/* The cuda back end: one context, one stream, and a wait after each plan. */
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/alloc.h"
+#include "base/text.h"
+#include "daemon/children/footprint.h"
+#include "daemon/roles/checked_run/cuda_instruments.h"
+#include "daemon/roles/executor/backup.h"
+#include "daemon/roles/executor/cuda_blame.h"
+#include "daemon/roles/executor/cuda_staging.h"
+#include "daemon/children/machine.h"
+#include "kernels/launch/cuda_launch.h"
+#include "kernels/launch/cuda_vmm.h"
+#include "kernels/contract/layout.h"
+
+#define COPY_BLOCKS 1024
+#define COPY_THREADS 256
+#define DEFAULT_STACK_BYTES 1024
+
+static CUdevice device;
+static CUstream stream;
+static CUevent started, ended;
+static CUfunction copy_kernel;
+static char old_driver[MACHINE_OLD_DRIVER_BYTES];
+static CUmodule *references; /* in the order of op_table */
+
+extern const char executor_cuda_copy_image[];
+
+static int load_copy_kernel(struct error *err)
+{
+    CUmodule module;
+    CUresult result = cuda.cuModuleLoadData(&module, executor_cuda_copy_image);
+
+    if (!result)
+        result = cuda.cuModuleGetFunction(&copy_kernel, module, "copy_elements");
+    return cuda_check(result, "loading the copy kernel", err);
+}
+
+/* MPS and the compute mode may have changed since the daemon started, so each process looks. */
+static int open_context(const Ovd__StartExecutor *request, bool *is_exclusive, struct error *err)
+{
+    if (cuda_load(err) || cuda_find_device(request->device, &device, err))
+        return err->code;
+    if (request->for_trials && cuda_device_is_under_mps(device))
+        return error_set(err, ERR_UNSUPPORTED, MACHINE_WHY_MPS);
+    *is_exclusive = cuda_device_is_exclusive(device);
+    if (cuda_open_context(request->device, &device, &stream, err))
+        return err->code;
+    /*
+     * Half of a new context is a stack for every thread that the GPU can run. The driver makes one
+     * again for a kernel whose need it knows.
+     */
+    return cuda_check(cuda.cuCtxSetLimit(CU_LIMIT_STACK_SIZE, 0), "giving up the stack", err);
+}
+
+static int open_device(const Ovd__StartExecutor *request, bool *is_exclusive, struct error *err)
+{
+    int rc = open_context(request, is_exclusive, err);
+    size_t ops = 0;
+
+    text_copy(old_driver, sizeof old_driver, request->old_driver);
+    while (op_table[ops])
+        ops++;
+    references = alloc_zeroed(ops, sizeof(CUmodule));
+
+    if (!rc)
+        rc = cuda_check(cuda.cuEventCreate(&started, 0), "creating an event", err);
+    if (!rc)
+        rc = cuda_check(cuda.cuEventCreate(&ended, 0), "creating an event", err);
+    for (size_t i = 0; !rc && i < ops; i++)
+        rc = cuda_check(
+            cuda.cuModuleLoadData(&references[i], op_table[i]->reference[BACKEND_CUDA].cuda_image),
+            "loading the reference kernels", err);
+    if (!rc)
+        rc = load_copy_kernel(err);
+    return rc ? rc : cuda_instruments_open(device, stream, err);
+}
+
+static int map(int fd, uint64_t size, void **address, struct error *err)
+{
+    CUdeviceptr mapped = 0;
+    int rc = cuda_vmm_map(device, fd, size, &mapped, err);
+
+    *address = cuda_pointer(mapped);
+    return rc;
+}
+
+static void unmap(void *address, uint64_t size)
+{
+    cuda_vmm_unmap((CUdeviceptr)address, size);
+}
+
+static int allocate(uint64_t *size, int *fd, struct error *err)
+{
+    CUdeviceptr address;
+    int rc = cuda_vmm_create(device, size, fd, err);
+
+    if (!rc)
+        rc = cuda_vmm_map(device, *fd, *size, &address, err);
+    if (rc)
+        return rc;
+
+    CUresult result = cuda.cuMemsetD8Async(address, 0, *size, stream);
+    if (!result)
+        result = cuda.cuStreamSynchronize(stream);
+    cuda_vmm_unmap(address, *size);
+    return cuda_check(result, "clearing the buffer", err);
+}
+
+/* A driver that is older than NVRTC takes most of its code, and may refuse code that is right. */
+static int blame_old_driver(int rc, Ovd__ChildVerdict *verdict, struct error *err)
+{
+    if (rc != ERR_DEVICE || !*old_driver)
+        return rc;
+    *verdict = OVD__CHILD_VERDICT__CHILD_BROKEN;
+    return error_set(err, ERR_UNSUPPORTED, "%s: %s", old_driver, err->message);
+}
+
+static int load(int fd, void **code, Ovd__ChildVerdict *verdict, struct error *err)
+{
+    struct footprint footprint;
+    struct stat info;
+    void *image = fstat(fd, &info)
+                      ? MAP_FAILED
+                      : mmap(NULL, (size_t)info.st_size, PROT_READ, MAP_PRIVATE, fd, 0);
+
+    *verdict = OVD__CHILD_VERDICT__CHILD_REFUSED;
+    if (image == MAP_FAILED)
+        return error_set(err, ERR_SYSTEM, "cannot map the code: %m");
+
+    CUresult result = cuda.cuModuleLoadData((CUmodule *)code, image);
+    /* The driver cannot know how deep code recurses, so any with a frame gets a job's stack. */
+    if (!result && footprint_read(fd, &footprint) && footprint.stack_bytes)
+        cuda.cuCtxSetLimit(CU_LIMIT_STACK_SIZE, DEFAULT_STACK_BYTES);
+    munmap(image, (size_t)info.st_size);
+    *verdict = cuda_blame(result);
+    return blame_old_driver(cuda_check(result, "loading the code", err), verdict, err);
+}
+
+static void unload(int fd, void *code)
+{
+    cuda.cuModuleUnload(code);
+    close(fd);
+}
+
+static CUmodule module_of(const struct execution *execution)
+{
+    return execution->code ? execution->code : references[op_index(execution->op)];
+}
+
+static int launch_and_wait(const struct execution *execution, const struct plan_memory *memory,
+                           double *kernel_us, Ovd__ChildVerdict *verdict, struct error *err)
+{
+    CUfunction kernels[OVD_MAX_LAUNCHES];
+    float ms = 0;
+    int rc = cuda_launch_prepare(module_of(execution), execution->plan, kernels, err);
+
+    if (rc) {
+        *verdict = cuda_blame(rc == ERR_MEMORY ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_ERROR_NOT_FOUND);
+        return rc;
+    }
+
+    uint64_t started_ns = executor_mark(execution->phase);
+    CUresult result = execution->gpu_clock ? cuda.cuEventRecord(started, stream) : CUDA_SUCCESS;
+    if (!result)
+        result = cuda_launch(execution->plan, kernels, execution->problem, memory, stream);
+    if (!result && execution->gpu_clock)
+        result = cuda.cuEventRecord(ended, stream);
+    /* Even after a failed launch: an earlier one of the plan may be running. */
+    CUresult waited = cuda.cuStreamSynchronize(stream);
+    *kernel_us = (double)(executor_mark(PHASE_OTHER) - started_ns) / 1000;
+
+    result = waited ? waited : result;
+    if (!result && execution->gpu_clock && !cuda.cuEventElapsedTime(&ms, started, ended))
+        *kernel_us = ms * 1000.0;
+    *verdict = cuda_blame(result);
+    return cuda_check(result, "the kernel failed", err);
+}
+
+static int copy(const struct ovd_operand *operand, void *to, const void *from, struct error *err)
+{
+    struct ovd_layout walk = layout_by_address(&operand->layout);
+    int64_t elements = layout_elements(&operand->layout), bytes = ovd_dtype_bytes(operand->dtype);
+    CUlaunchConfig config = {COPY_BLOCKS, 1, 1, COPY_THREADS, 1, 1, .hStream = stream};
+    void *parameters[] = {&to, &from, &walk, &elements, &bytes};
+    CUresult result = layout_is_dense(&operand->layout)
+                          ? cuda.cuMemcpyDtoDAsync((CUdeviceptr)to, (CUdeviceptr)from,
+                                                   (size_t)(elements * bytes), stream)
+                          : cuda.cuLaunchKernelEx(&config, copy_kernel, parameters, NULL);
+
+    if (!result)
+        result = cuda.cuStreamSynchronize(stream);
+    return cuda_check(result, "copying an output", err);
+}
+
+static int blame_machine(int rc, Ovd__ChildVerdict *verdict)
+{
+    *verdict =
+        rc == ERR_MEMORY ? OVD__CHILD_VERDICT__CHILD_REFUSED : OVD__CHILD_VERDICT__CHILD_BROKEN;
+    return rc;
+}
+
+static int run(const struct execution *execution, executor_launch *launch, double *kernel_us,
+               Ovd__ChildVerdict *verdict, struct error *err)
+{
+    struct plan_memory memory = {0};
+    int rc = blame_machine(staging_begin(execution, stream, &memory, err), verdict);
+
+    if (!rc)
+        rc = blame_machine(backup_exchange(execution, &memory, copy, err), verdict);
+    if (!rc)
+        rc = launch(execution, &memory, kernel_us, verdict, err);
+    if (!rc)
+        rc = blame_machine(staging_copy_out(execution, stream, &memory, err), verdict);
+    staging_end();
+    return rc;
+}
+
+const struct executor_backend executor_cuda = {
+    load, unload, run, launch_and_wait, copy, &instruments_cuda, allocate, open_device, map, unmap};

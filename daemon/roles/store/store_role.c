@@ -1,0 +1,111 @@
+/* The store's child: the one process that maps a database. It keeps nothing between requests. */
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <sys/file.h>
+#include <sys/time.h>
+#include <unistd.h>
+
+#include "daemon/roles/role.h"
+#include "daemon/store/process_wire.h"
+
+/* The processor time after which a task is taken to be going round in damaged pages. */
+#define BASE_CPU_S 5
+#define BYTES_PER_CPU_S (4 << 20)
+
+static struct process_wire wire = {.socket = ROLE_SOCKET_FD};
+
+static void send_record(const char *id, const void *packed, size_t size)
+{
+    process_wire_send_record(&wire, id, false, packed, size);
+}
+
+static int open_within(int state, const struct process_request *request, struct error *err)
+{
+    struct stat info;
+
+    if (request->locked.inode && (fstat(state, &info) || info.st_dev != request->locked.device ||
+                                  info.st_ino != request->locked.inode))
+        return error_set(err, ERR_SYSTEM, "the state folder has been replaced");
+    if (request->task == PROCESS_REPLACE &&
+        (mkdirat(state, request->kind, 0700) ? errno != EEXIST : fsync(state)))
+        return error_set(err, ERR_SYSTEM, "%m");
+
+    int folder = openat(state, request->kind, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (folder >= 0)
+        return folder;
+    if (errno != ENOENT)
+        return error_set(err, ERR_SYSTEM, "%m");
+    /* Such as a link to a disk that is not mounted. */
+    if (fstatat(state, request->kind, &info, AT_SYMLINK_NOFOLLOW) == 0)
+        return error_set(err, ERR_SYSTEM, "it is a link that leads nowhere");
+    return error_set(err, DATABASE_ABSENT, "it is not there");
+}
+
+/* Returns the descriptor of the store's folder, or a negative code. */
+static int open_folder(const struct process_request *request, struct error *err)
+{
+    int state = open(request->state, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+
+    if (state < 0)
+        return error_set(err, errno == ENOENT ? DATABASE_ABSENT : ERR_SYSTEM, "%m");
+
+    int folder = open_within(state, request, err);
+    close(state);
+    return folder;
+}
+
+static void limit_cpu(uint64_t seconds)
+{
+    setitimer(ITIMER_VIRTUAL, &(struct itimerval){.it_value.tv_sec = (time_t)seconds}, NULL);
+}
+
+static void perform(const struct process_request *request, const struct table *given,
+                    struct process_reply *reply)
+{
+    bool writes = request->task == PROCESS_WRITE || request->task == PROCESS_REPLACE;
+    struct error *err = &reply->result;
+    int folder = open_folder(request, err);
+
+    if (folder < 0)
+        return;
+    setrlimit(RLIMIT_FSIZE, &request->file_size);
+    /* Keeps a write apart from ovctl's reading, and from the child of a daemon that has died. */
+    flock(folder, writes ? LOCK_EX : LOCK_SH);
+    limit_cpu(BASE_CPU_S +
+              (database_stamp(folder, ".").data.bytes + given->block_bytes) / BYTES_PER_CPU_S);
+    if (request->task == PROCESS_WRITE)
+        database_write(folder, given->list, request->writer, &reply->database, err);
+    else if (request->task == PROCESS_REPLACE)
+        database_replace(folder, kind_find(request->kind), given->list, request->writer,
+                         request->set_aside, &reply->database, err);
+    else
+        database_read(folder, kind_find(request->kind),
+                      request->task == PROCESS_LOAD ? send_record : NULL, &reply->database, err);
+    limit_cpu(0);
+    close(folder);
+}
+
+int role_store(void)
+{
+    struct process_request request;
+
+    /* To die of these is an answer here, which a sanitizer's handlers would report as a bug. */
+    signal(SIGSEGV, SIG_DFL);
+    signal(SIGBUS, SIG_DFL);
+    signal(SIGFPE, SIG_DFL);
+    for (;;) {
+        struct table given = {0};
+
+        process_wire_receive(&wire, &request, sizeof request);
+        process_wire_receive_records(&wire, &given);
+        if (wire.failed)
+            return 0;
+
+        struct process_reply reply = {.database = request.database};
+        perform(&request, &given, &reply);
+        table_clear(&given);
+        process_wire_end_records(&wire);
+        process_wire_send(&wire, &reply, sizeof reply);
+    }
+}

@@ -1,0 +1,62 @@
+/* One request for an op: its tensors and scalars, and the checks that every op shares. */
+#pragma once
+
+#include "kernels/contract/op.h"
+
+/* The caller gives `buffer` its meaning. Equal numbers mean the same memory. */
+struct place {
+    uint64_t buffer;
+    uint64_t offset; /* bytes */
+};
+
+struct call {
+    const struct op *op;
+    struct ovd_problem problem;
+    struct place places[OVD_MAX_OPERANDS];
+};
+
+/* No operands, and every scalar at its default. Operand i is placed at the start of buffer i. */
+void call_init(struct call *call, const struct op *op);
+
+/*
+ * The call of a checked problem, with operand i in buffer i, as aligned as the problem says. An
+ * output that is in place lies in its input's.
+ */
+void call_from_problem(struct call *call, const struct op *op, const struct ovd_problem *problem);
+
+/* Both refuse a name that the op does not have. A tensor may be set once. */
+int call_set_tensor(struct call *call, const char *name, int dtype, const struct ovd_layout *layout,
+                    struct place place, struct error *err);
+int call_set_scalar(struct call *call, const char *name, double value, struct error *err);
+
+/* For a call that has no buffers: gives tensor `name` the address of tensor `other`. */
+int call_set_same_as(struct call *call, const char *name, const char *other, struct error *err);
+
+/*
+ * Checks layouts, alignment, the op's contract, and that no output overlaps anything else, unless
+ * it is the very input that it may replace. Then completes call->problem. Until it has passed, a
+ * call must not be described, planned or run.
+ */
+int call_check(struct call *call, struct error *err);
+
+/* The output of a checked problem that is written over input `index`, or -1. */
+int call_replaced_by(const struct ovd_problem *problem, int index);
+
+/* `addresses` is by operand. Gives each input that is written over the address of its output. */
+void call_share_addresses(const struct ovd_problem *problem, void **addresses);
+
+/* The bytes from an operand's first element to the end of its last. 0 if absent or empty. */
+uint64_t call_operand_bytes(const struct ovd_operand *operand);
+
+/* Checks that operand `index` lies inside a buffer of this size. */
+int call_check_reach(const struct call *call, int index, uint64_t buffer_bytes, struct error *err);
+
+/* For an op's `check`: ERR_INVALID, with a message that shows both tensors. */
+int call_mismatch(const struct ovd_operand *operand, const struct ovd_operand *other,
+                  const char *expected, struct error *err);
+
+/* For an op's `add_outputs`: lays an output over the input that it may replace. */
+void call_put_in_place(struct call *call, int output);
+
+/* For an op's `example`: places an operand so that it has just the alignment that `key` gave. */
+int call_misalign(struct call *call, int index, const char *key, int64_t align, struct error *err);

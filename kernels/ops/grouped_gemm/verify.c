@@ -1,0 +1,199 @@
+/* Checks grouped_gemm's output against fp64. */
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "kernels/check/accuracy.h"
+#include "kernels/contract/dtype.h"
+#include "kernels/ops/grouped_gemm/grouped_gemm.h"
+#include "kernels/ops/grouped_gemm/screen.h"
+#include "kernels/ops/grouped_gemm/truncation.h"
+#include "kernels/check/op_data.h"
+#include "kernels/check/random.h"
+#include "ovd_half.h"
+
+/* About a second's multiply-adds. Past this, tiles are sampled and rows are screened. */
+#define WORK_BUDGET 0x1p31
+#define SUSPECT_BUDGET (8 * WORK_BUDGET)
+#define PART_BUDGET (2 * WORK_BUDGET) /* for the suspects in one of many parts of out */
+
+struct check {
+    struct gemm gemm;
+    struct exact_inputs inputs;
+    struct screen_output out;
+    struct accuracy *result;
+    const uint8_t *flagged; /* the caller's suspects, or NULL */
+    double suspect_work;    /* spent on rows that proved right, as when many overflow */
+};
+
+/* The row-major number of an element of out. */
+static int64_t number_of(const struct gemm *gemm, int64_t group, int64_t row, int64_t column)
+{
+    return ((gemm_shares_out(gemm) ? 0 : group * gemm->m) + row) * gemm->n + column;
+}
+
+/*
+ * How far a sum in fp32 may stray, in units of its peak: rounding errors add up like a random walk,
+ * but tensor cores truncate, so theirs add up in line.
+ */
+static double drift(int dtype, int64_t depth)
+{
+    return FLT_EPSILON * (2 * sqrt((double)depth) + (dtype == OVD_F32 ? 0 : (double)depth / 16));
+}
+
+static bool would_pass(const struct accuracy_tile *compared)
+{
+    struct accuracy scratch = {0};
+
+    accuracy_add(&scratch, compared);
+    return !scratch.failed;
+}
+
+static void compare_row(const struct check *check, const struct exact_tile *tile, int64_t i)
+{
+    const struct gemm_piece *part = &tile->part;
+    int64_t row = part->rows.first + i, count = gemm_length(part->columns);
+    double exact[EXACT_COLUMNS], doubts = 0;
+    double per_peak = drift(check->inputs.dtype, gemm_length(part->depth));
+    float got[EXACT_COLUMNS];
+
+    for (int64_t j = 0; j < count; j++) {
+        int64_t at = gemm_at(check->gemm.out, part->group, row, part->columns.first + j);
+        double old = check->out.before ? ovd_load(OVD_F32, check->out.before, at) : 0;
+        /* No less than the sum of the terms' magnitudes, which covers cancellation. */
+        double terms = sqrt(tile->a_squares[i] * tile->b_squares[j]);
+        double doubt = per_peak * (tile->peak[i][j] + fabs(old)) + 2 * FLT_EPSILON * terms;
+
+        got[j] = ovd_load(check->out.dtype, check->out.now, at);
+        exact[j] = old + tile->sum[i][j];
+        if (!isfinite(doubt))
+            continue;
+        /* A right kernel's sum may overflow on the way. */
+        if (terms > FLT_MAX && !isfinite(got[j]))
+            exact[j] = got[j];
+        doubts += doubt * doubt;
+    }
+
+    struct accuracy_tile compared = {"out",
+                                     check->out.dtype,
+                                     number_of(&check->gemm, part->group, row, part->columns.first),
+                                     count,
+                                     got,
+                                     exact,
+                                     .doubt = sqrt(doubts),
+                                     .coarsest = check->inputs.dtype};
+    /* It is slow to work out, and few rows need it. */
+    if (check->inputs.dtype == OVD_E4M3 && !check->result->failed && !would_pass(&compared))
+        compared.doubt += truncation_doubt(&check->inputs, part, row);
+    accuracy_add(check->result, &compared);
+}
+
+/* Loading a tile of b costs about as much as 16 rows of products with it. */
+static double work_of(const struct gemm_piece *piece)
+{
+    int64_t rows = gemm_length(piece->rows) ? gemm_length(piece->rows) + 16 : 0;
+
+    return (double)rows * (double)gemm_length(piece->columns) * (double)gemm_length(piece->depth);
+}
+
+/* Checks about `share` of the piece's tiles. */
+static void check_tiles(const struct check *check, const struct gemm_piece *piece, double share)
+{
+    struct exact_tile tile;
+
+    for (int64_t index = 0; index < exact_tile_count(piece); index++) {
+        if (fabsf(random_uniform((uint64_t)piece->group + 1, (uint64_t)index + 1)) > share)
+            continue;
+        exact_compute(&check->inputs, exact_tile_part(piece, index), &tile);
+        for (int64_t i = 0; i < gemm_length(tile.part.rows); i++)
+            compare_row(check, &tile, i);
+    }
+}
+
+static void check_suspects(struct check *check, const struct gemm_piece *piece)
+{
+    bool screened = check->result->parts != NULL;
+    bool *suspects = screened ? NULL : screen_rows(&check->inputs, &check->out, piece);
+    struct gemm_piece one = *piece;
+
+    for (int64_t i = 0; i < gemm_length(piece->rows) && !check->result->failed; i++) {
+        bool suspect = suspects ? suspects[i] : !screened;
+
+        one.rows = (struct gemm_range){piece->rows.first + i, piece->rows.first + i + 1};
+        if (check->flagged)
+            suspect |= check->flagged[number_of(&check->gemm, piece->group, one.rows.first, 0) /
+                                      check->gemm.n];
+        if (suspect && check->suspect_work < (screened ? PART_BUDGET : SUSPECT_BUDGET)) {
+            check_tiles(check, &one, 1);
+            check->suspect_work += work_of(&one);
+        }
+    }
+    free(suspects);
+}
+
+static bool is_wanted(const struct check *check, int64_t group, int64_t row, int64_t column)
+{
+    return accuracy_wants(check->result, "out", number_of(&check->gemm, group, row, column), 1);
+}
+
+static void check_padding(const struct check *check, const struct gemm_piece *piece,
+                          const char *before)
+{
+    const struct gemm *gemm = &check->gemm;
+    int bytes = ovd_dtype_bytes(check->out.dtype);
+    int64_t run = gemm->out.column == 1 ? gemm->n : 1;
+
+    for (int64_t row = piece->rows.end; row < gemm->m && !check->result->failed; row++) {
+        for (int64_t column = 0; column < gemm->n; column += run) {
+            int64_t at = gemm_at(gemm->out, piece->group, row, column) * bytes;
+            if (is_wanted(check, piece->group, row, column) &&
+                is_wanted(check, piece->group, row, column + run - 1) &&
+                memcmp((const char *)check->out.now + at, before + at, (size_t)(run * bytes)) != 0)
+                accuracy_fail(check->result,
+                              "row %lld of group %lld of out has changed, and is past the count",
+                              (long long)row, piece->group);
+        }
+    }
+}
+
+static double count_work(const struct gemm *gemm, const int *bounds)
+{
+    long long cursor = 0;
+    double work = 1;
+
+    for (int64_t index = 0; index < gemm_piece_count(gemm); index++) {
+        struct gemm_piece piece = gemm_next_piece(gemm, bounds, index, &cursor);
+        work += work_of(&piece);
+    }
+    return work;
+}
+
+void gemm_verify(const struct ovd_problem *problem, const struct op_data *data,
+                 struct accuracy *result)
+{
+    const int *bounds = data->now[gemm_bounds_index(problem)];
+    struct check check = {
+        gemm_of(problem),
+        {&check.gemm, problem->operands[GEMM_A].dtype, data->now[GEMM_A], data->now[GEMM_B],
+         data->now[GEMM_SCALE_A], data->now[GEMM_SCALE_B]},
+        {problem->operands[GEMM_OUT].dtype, data->now[GEMM_OUT],
+         gemm_accumulates(problem) ? data->before[GEMM_OUT] : NULL},
+        result,
+        data->suspects[GEMM_OUT],
+    };
+    double share = WORK_BUDGET / count_work(&check.gemm, bounds);
+    long long cursor = 0;
+
+    result->sampled = share < 1 || result->parts;
+    result->tolerance = dtype_tolerance(check.inputs.dtype);
+    for (int64_t index = 0; index < gemm_piece_count(&check.gemm); index++) {
+        struct gemm_piece piece = gemm_next_piece(&check.gemm, bounds, index, &cursor);
+
+        if (!result->parts)
+            check_tiles(&check, &piece, share);
+        if (result->sampled && exact_tile_count(&piece))
+            check_suspects(&check, &piece);
+        if (check.gemm.form == GEMM_FORM_MASKED && check.gemm.n)
+            check_padding(&check, &piece, data->before[GEMM_OUT]);
+    }
+}

@@ -1,0 +1,35 @@
+/* The sums in fp64, for the host reference to store and the check to judge. */
+#pragma once
+
+#include <stdint.h>
+
+#include "kernels/ops/prenorm_gemm/prenorm_gemm.h"
+
+#define PRENORM_TILE 64
+
+struct prenorm_tensor {
+    void *data;
+    const struct ovd_layout *layout;
+};
+
+/* Neighbours in one row of out, up to PRENORM_TILE of them. */
+struct prenorm_tile {
+    int64_t row, column, count;
+};
+
+/* In elements. The column of a vector is 0. */
+static inline int64_t prenorm_at(struct prenorm_tensor tensor, int64_t row, int64_t column)
+{
+    return row * tensor.layout->stride[0] + column * tensor.layout->stride[1];
+}
+
+/* The tile that starts at `column` in a row of `n`. */
+static inline struct prenorm_tile prenorm_tile_at(int64_t row, int64_t column, int64_t n)
+{
+    return (struct prenorm_tile){row, column,
+                                 n - column < PRENORM_TILE ? n - column : PRENORM_TILE};
+}
+
+void prenorm_exact_products(struct prenorm_tensor a, struct prenorm_tensor b,
+                            struct prenorm_tile tile, double *sums);
+double prenorm_exact_squares(struct prenorm_tensor a, int64_t row);

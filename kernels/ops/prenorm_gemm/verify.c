@@ -1,0 +1,187 @@
+/*
+ * Checks prenorm_gemm's outputs against fp64. In a large call, out is compared on a sample of rows
+ * and on suspects. Every row is screened: with random signs v, out·v must be close to a·(bᵀv).
+ */
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "kernels/check/accuracy.h"
+#include "kernels/contract/dtype.h"
+#include "kernels/contract/layout.h"
+#include "kernels/check/op_data.h"
+#include "kernels/ops/prenorm_gemm/error_bound.h"
+#include "kernels/check/random.h"
+#include "ovd_half.h"
+
+/* In multiply-adds. Suspects use theirs up only by proving right, as when many overflow. */
+#define WORK_BUDGET 0x1p28
+#define SUSPECT_BUDGET 0x1p34
+
+/* In tolerances. Truncating to TF32 then makes about one right row in a million a suspect. */
+#define SCREEN_THRESHOLD 2
+
+struct check {
+    struct prenorm_tensor a, b, out, sqr_sum;
+    int64_t m, n, k;
+    struct accuracy *result;
+};
+
+static float stored(struct prenorm_tensor output, int64_t row, int64_t column)
+{
+    return ovd_load(OVD_F32, output.data, prenorm_at(output, row, column));
+}
+
+static void compare_squares(const struct check *check, int64_t row)
+{
+    double exact = prenorm_exact_squares(check->a, row), slack = prenorm_drift(check->k);
+    float got = stored(check->sqr_sum, row, 0);
+
+    if (isinf(got) && exact * (1 + slack) > FLT_MAX)
+        return;
+    /* Each square that is subnormal may be flushed. */
+    accuracy_add(check->result,
+                 &(struct accuracy_tile){"sqr_sum", OVD_F32, row, 1, &got, &exact, .slack = slack,
+                                         .doubt = FLT_MIN * (double)check->k});
+}
+
+static void compare_tile(const struct check *check, struct prenorm_tile tile)
+{
+    double exact[PRENORM_TILE], doubts = 0;
+    float got[PRENORM_TILE];
+    struct accuracy strict = {.discreet = true};
+    struct accuracy_tile compared = {
+        "out", OVD_F32, tile.row * check->n + tile.column, tile.count,
+        got,   exact,   .coarsest = PRENORM_LIKE_TF32,
+    };
+
+    prenorm_exact_products(check->a, check->b, tile, exact);
+    for (int64_t j = 0; j < tile.count; j++)
+        got[j] = stored(check->out, tile.row, tile.column + j);
+
+    /* Doubts cost much more than the sums, and few tiles need them. */
+    accuracy_add(&strict, &compared);
+    for (int64_t j = 0; strict.failed && !check->result->failed && j < tile.count; j++) {
+        if (!isfinite(exact[j]))
+            continue;
+
+        double doubt = prenorm_doubt(check->a, check->b, tile.row, tile.column + j);
+        if (isfinite(doubt))
+            doubts += doubt * doubt;
+        else
+            exact[j] = got[j];
+    }
+    compared.doubt = sqrt(doubts);
+    accuracy_add(check->result, &compared);
+}
+
+static void compare_row(const struct check *check, int64_t row)
+{
+    for (int64_t column = 0; column < check->n; column += PRENORM_TILE)
+        compare_tile(check, prenorm_tile_at(row, column, check->n));
+}
+
+static float sign_of(int64_t column)
+{
+    return copysignf(1, random_uniform(1, (uint64_t)column));
+}
+
+/* bᵀv, which the caller frees. NULL if memory is short. */
+static float *fold_b(const struct check *check)
+{
+    float *folded = calloc((size_t)check->k, sizeof *folded);
+
+    for (int64_t j = 0; folded && j < check->n; j++) {
+        float sign = sign_of(j);
+        for (int64_t i = 0; i < check->k; i++)
+            folded[i] += sign * ovd_load(OVD_F32, check->b.data, prenorm_at(check->b, j, i));
+    }
+    return folded;
+}
+
+/* Of a row that should have a NaN or an infinity, this sees only that there is one. */
+static bool fails_screen(const struct check *check, struct prenorm_tensor folded, int64_t row)
+{
+    double expected, got = 0, squares = 0;
+
+    prenorm_exact_products(check->a, folded, prenorm_tile_at(row, 0, 1), &expected);
+    for (int64_t j = 0; j < check->n; j++) {
+        double value = stored(check->out, row, j);
+        got += sign_of(j) * value;
+        squares += value * value;
+    }
+    if (!isfinite(expected) || !isfinite(got))
+        return isfinite(expected) || isfinite(got);
+    return fabs(got - expected) >
+           SCREEN_THRESHOLD * dtype_tolerance(PRENORM_LIKE_TF32) * sqrt(squares);
+}
+
+static void compare_some_rows(const struct check *check, double share, const uint8_t *flagged)
+{
+    struct ovd_layout one_row = layout_contiguous(2, (long long[]){1, check->k});
+    struct prenorm_tensor folded = {fold_b(check), &one_row};
+    double suspect_work = 0;
+
+    for (int64_t row = 0; row < check->m; row++) {
+        if (row == check->m - 1 || fabsf(random_uniform(2, (uint64_t)row)) < share) {
+            compare_row(check, row);
+        } else if (!check->result->failed && suspect_work < SUSPECT_BUDGET &&
+                   ((flagged && flagged[row]) || !folded.data ||
+                    fails_screen(check, folded, row))) {
+            compare_row(check, row);
+            suspect_work += (double)check->n * (double)check->k;
+        }
+    }
+    free(folded.data);
+}
+
+/* Where the caller has screened both outputs. It has one flag for all of sqr_sum. */
+static void compare_suspects(const struct check *check, const struct op_data *data)
+{
+    const uint8_t *out = data->suspects[PRENORM_OUT], *sqr_sum = data->suspects[PRENORM_SQR_SUM];
+    double work = 0;
+
+    for (int64_t row = 0; row < check->m && !check->result->failed; row++) {
+        if (out && out[row] && work < SUSPECT_BUDGET) {
+            compare_row(check, row);
+            work += (double)check->n * (double)check->k;
+        }
+        if (*sqr_sum && accuracy_wants(check->result, "sqr_sum", row, 1))
+            compare_squares(check, row);
+    }
+}
+
+void prenorm_gemm_verify(const struct ovd_problem *problem, const struct op_data *data,
+                         struct accuracy *result)
+{
+    struct prenorm_tensor tensors[PRENORM_OPERANDS];
+
+    for (int i = 0; i < PRENORM_OPERANDS; i++)
+        tensors[i] = (struct prenorm_tensor){data->now[i], &problem->operands[i].layout};
+
+    struct check check = {
+        .a = tensors[PRENORM_A],
+        .b = tensors[PRENORM_B],
+        .out = tensors[PRENORM_OUT],
+        .sqr_sum = tensors[PRENORM_SQR_SUM],
+        .m = tensors[PRENORM_A].layout->size[0],
+        .n = tensors[PRENORM_B].layout->size[0],
+        .k = tensors[PRENORM_A].layout->size[1],
+        .result = result,
+    };
+    double work = (double)check.m * (double)check.n * (double)check.k;
+
+    result->tolerance = dtype_tolerance(PRENORM_LIKE_TF32);
+    result->sampled = work > WORK_BUDGET;
+    if (result->parts) {
+        compare_suspects(&check, data);
+        return;
+    }
+    if (result->sampled)
+        compare_some_rows(&check, WORK_BUDGET / work, data->suspects[PRENORM_OUT]);
+    for (int64_t row = 0; row < check.m; row++) {
+        if (!result->sampled)
+            compare_row(&check, row);
+        compare_squares(&check, row);
+    }
+}

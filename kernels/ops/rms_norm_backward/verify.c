@@ -1,0 +1,44 @@
+/* Checks rms_norm_backward's outputs against fp64. */
+#include <math.h>
+
+#include "kernels/check/accuracy.h"
+#include "kernels/contract/dtype.h"
+#include "kernels/check/op_data.h"
+#include "kernels/ops/rms_norm_backward/exact.h"
+
+static void judge(const struct backward_call *call, struct backward_tile *tile, void *result)
+{
+    const struct backward_tensor *output = &call->tensors[tile->operand];
+    double overflow = dtype_max(output->dtype) * (1 - dtype_tolerance(output->dtype));
+    double doubt_squares = 0;
+    float got[BACKWARD_TILE];
+
+    backward_load(output, tile, got);
+    for (int64_t i = 0; i < tile->count; i++) {
+        double exact = tile->exact[i], doubt = tile->doubt[i];
+
+        if (!isfinite(exact))
+            continue;
+        if (isinf(doubt) || (!isfinite(got[i]) && fabs(exact) + doubt > overflow))
+            tile->exact[i] = got[i];
+        else
+            doubt_squares += doubt * doubt;
+    }
+    accuracy_add(result, &(struct accuracy_tile){
+                             rms_norm_backward_op.operands[tile->operand].name, output->dtype,
+                             tile->row * ovd_columns(output->layout) + tile->column, tile->count,
+                             got, tile->exact, .doubt = sqrt(doubt_squares)});
+}
+
+void rms_norm_backward_verify(const struct ovd_problem *problem, const struct op_data *data,
+                              struct accuracy *result)
+{
+    struct backward_call call = {
+        .weight_offset = (float)problem->scalars[BACKWARD_WEIGHT_OFFSET].value, .check = result};
+
+    for (int i = 0; i < BACKWARD_OPERANDS; i++) {
+        const struct ovd_operand *operand = &problem->operands[i];
+        call.tensors[i] = (struct backward_tensor){operand->dtype, data->now[i], &operand->layout};
+    }
+    backward_exact(&call, judge, result);
+}
