@@ -1,38 +1,47 @@
-add_library(ovd_digest STATIC digest.c)
-target_link_libraries(ovd_digest PUBLIC PkgConfig::SODIUM)
-add_library(ovd_failure STATIC failure.c)
-target_link_libraries(ovd_failure PUBLIC ovd_base)
+# Makes a static library of the C files in the given folders, and in the folders below them.
+function(ovd_daemon_library target)
+  list(TRANSFORM ARGN APPEND /*.c OUTPUT_VARIABLE patterns)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${patterns})
+  if(NOT OVD_HAVE_CUDA)
+    list(FILTER sources EXCLUDE REGEX "/(cuda[a-z_]*|jitlink|nvrtc|prebuilt)\\.c$")
+  endif()
+  add_library(${target} STATIC ${sources})
+endfunction()
 
-add_subdirectory(policy)
-add_subdirectory(registry)
+ovd_daemon_library(ovd_registry registry yaml common)
+target_link_libraries(ovd_registry PUBLIC ovd_kernels PkgConfig::SODIUM PkgConfig::YAML)
 
-# All of the daemon but main(), so that tests and the benchmark can link it.
-file(GLOB sources CONFIGURE_DEPENDS child/*.c dispatch/*.c machine/*.c planner/*.c store/*.c
-     supervisor/*.c trial/*.c)
-add_library(
-  ovd_daemon STATIC
-  installed.c roles.c wire.c ${sources}
-  executor/backup.c executor/executor.c executor/executor_role.c executor/holdings.c executor/host.c
-  executor/loan.c executor/restore.c executor/vault.c)
-add_subdirectory(compiler)
-add_subdirectory(exam)
-add_subdirectory(offline)
-ovd_embed(ovd_daemon header_ovd_override ${PROJECT_SOURCE_DIR}/kernels/include/ovd_override.h)
-ovd_embed(ovd_daemon header_ovd_half ${PROJECT_SOURCE_DIR}/kernels/include/ovd_half.h)
-target_link_libraries(ovd_daemon PUBLIC ovd_policy ovd_registry ovd_kernels ovd_proto PkgConfig::UV
-                                        PkgConfig::LMDB ovd_digest Threads::Threads ${CMAKE_DL_LIBS})
+ovd_daemon_library(ovd_policy policy)
+ovd_embed(ovd_policy policy_shipped_text ${PROJECT_SOURCE_DIR}/policies/default.yaml)
+target_link_libraries(ovd_policy PUBLIC ovd_registry ovd_proto PkgConfig::UV)
+
+# All that runs in the supervisor's process, except main(). It links no launcher and no compiler.
+ovd_daemon_library(ovd_supervisor requests monitor server dispatch denials store children)
+file(GLOB start_up CONFIGURE_DEPENDS *.c)
+list(FILTER start_up EXCLUDE REGEX "/main\\.c$")
+target_sources(ovd_supervisor PRIVATE ${start_up})
+ovd_embed(ovd_supervisor header_ovd_override ${PROJECT_SOURCE_DIR}/kernels/include/ovd_override.h)
+ovd_embed(ovd_supervisor header_ovd_half ${PROJECT_SOURCE_DIR}/kernels/include/ovd_half.h)
+target_link_libraries(ovd_supervisor PUBLIC ovd_policy Threads::Threads)
+
+ovd_daemon_library(ovd_offline offline)
+target_link_libraries(ovd_offline PUBLIC ovd_supervisor)
+
+# All that runs only in children.
+ovd_daemon_library(ovd_roles roles)
+target_link_libraries(ovd_roles PUBLIC ovd_offline ovd_launch PkgConfig::LMDB PkgConfig::SECCOMP)
 
 add_executable(ovd main.c)
-target_link_libraries(ovd PRIVATE ovd_daemon)
+target_link_libraries(ovd PRIVATE ovd_roles)
 install(TARGETS ovd)
 
 if(OVD_HAVE_CUDA)
-  target_sources(ovd_daemon PRIVATE executor/cuda.c executor/cuda_blame.c executor/cuda_staging.c)
-  foreach(path executor/cuda_copy exam/probes exam/neighbour)
-    string(REPLACE / _ name ${path})
+  file(GLOB_RECURSE kernels CONFIGURE_DEPENDS roles/*.cu)
+  foreach(source IN LISTS kernels)
+    cmake_path(GET source STEM name)
     set(image ${CMAKE_CURRENT_BINARY_DIR}/${name}.fatbin)
-    ovd_add_fatbin(${image} ${CMAKE_CURRENT_SOURCE_DIR}/${path}.cu)
-    ovd_embed(ovd_daemon ${name}_image ${image})
+    ovd_add_fatbin(${image} ${source})
+    ovd_embed(ovd_roles ${name}_image ${image})
   endforeach()
   # For NVRTC, where the toolkit is not on the loader's own path.
   set_target_properties(ovd PROPERTIES INSTALL_RPATH ${CUDAToolkit_LIBRARY_DIR})

@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "base/text.h"
-#include "daemon/roles/roles.h"
 #include "daemon/daemon.h"
+#include "daemon/roles/roles.h"
 
 int main(int argc, char **argv)
 {

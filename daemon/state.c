@@ -7,9 +7,9 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
+#include "daemon/children/scratch.h"
 #include "daemon/common/event.h"
 #include "daemon/store/cache.h"
-#include "daemon/children/scratch.h"
 #include "daemon/store/state_lock.h"
 
 static void on_store_written(void *dispatcher)

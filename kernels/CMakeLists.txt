@@ -1,21 +1,18 @@
-if(OVD_HAVE_CUDA)
-  add_library(ovd_cuda_driver STATIC cuda_driver.c cuda_vmm.c)
-  target_link_libraries(ovd_cuda_driver PUBLIC ovd_base ovd_cuda_headers Threads::Threads
-                                               ${CMAKE_DL_LIBS})
-else()
-  add_library(ovd_cuda_driver INTERFACE)
-endif()
-
-add_library(ovd_kernels STATIC accuracy.c call.c dtype.c host_launch.c layout.c op.c
-                               op_data.c plan.c random.c range.c resize.c row_layout.c
-                               shape.c tensor_map.c)
-target_link_libraries(ovd_kernels PUBLIC ovd_base ovd_cuda_driver m ${CMAKE_DL_LIBS})
-if(OVD_HAVE_CUDA)
-  target_sources(ovd_kernels PRIVATE cuda_launch.c)
-endif()
-
+# The ops, with their contracts, references and checks. Nothing here calls CUDA or loads code.
+file(GLOB sources CONFIGURE_DEPENDS contract/*.c check/*.c)
+add_library(ovd_kernels STATIC ${sources})
+target_link_libraries(ovd_kernels PUBLIC ovd_base m)
 ovd_add_ops(ovd_kernels ${OVD_OP_FOLDERS})
 ovd_add_op_table(ovd_kernels ${OVD_OP_FOLDERS})
+
+# Running a plan: for executors and libovd.
+file(GLOB sources CONFIGURE_DEPENDS launch/*.c)
+if(NOT OVD_HAVE_CUDA)
+  list(FILTER sources EXCLUDE REGEX "/cuda_[a-z_]*\\.c$")
+endif()
+add_library(ovd_launch STATIC ${sources})
+target_link_libraries(ovd_launch PUBLIC ovd_kernels ovd_cuda_headers Threads::Threads
+                                        ${CMAKE_DL_LIBS})
 
 foreach(folder IN LISTS OVD_OP_FOLDERS)
   file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE ${folder} ${folder}/overrides/*)

@@ -1,20 +1,14 @@
 include(CMakePackageConfigHelpers)
 
-add_library(
-  ovd_client STATIC
-  argument.c buffer.c client.c connection.c control.c dial.c exchange.c fork.c gpu.c mapping.c
-  reply.c run.c task.c watch.c
-  lease/addresses.c lease/ask.c lease/cache.c lease/decode.c lease/dispatch.c lease/fault_log.c
-  lease/faults.c lease/form.c lease/holdings.c lease/isolated.c lease/lease.c lease/lessee.c
-  lease/modules.c lease/obtain.c lease/pins.c lease/presence.c lease/site_cuda.c
-  lease/site_host.c lease/step.c lease/verdicts.c)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
+add_library(ovd_client STATIC ${sources})
 target_include_directories(ovd_client PUBLIC .)
-target_link_libraries(ovd_client PUBLIC ovd_proto ovd_kernels Threads::Threads)
+target_link_libraries(ovd_client PUBLIC ovd_proto ovd_launch)
 
 add_library(libovd SHARED $<TARGET_OBJECTS:ovd_client>)
 add_library(ovd::ovd ALIAS libovd)
 target_include_directories(libovd INTERFACE $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>)
-target_link_libraries(libovd PRIVATE ovd_proto ovd_kernels Threads::Threads)
+target_link_libraries(libovd PRIVATE ovd_proto ovd_launch)
 target_link_options(libovd PRIVATE
                     LINKER:--as-needed,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/libovd.map)
 set_target_properties(libovd PROPERTIES OUTPUT_NAME ovd EXPORT_NAME ovd SOVERSION 1

@@ -1,5 +1,5 @@
 # Everything but main, so that the unit tests can link it.
-file(GLOB sources CONFIGURE_DEPENDS *.c)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
 list(FILTER sources EXCLUDE REGEX "/main\\.c$")
 add_library(ovctl_parts STATIC ${sources})
 target_link_libraries(ovctl_parts PUBLIC ovd_client ovd_kernels ovd_proto PkgConfig::JANSSON)

@@ -14,7 +14,7 @@
 #include "base/clock.h"
 #include "daemon/children/channel.h"
 #include "daemon/children/descriptors.h"
-#include "daemon/roles/role.h"
+#include "daemon/common/role_fds.h"
 
 /* A timer this late means that the supervisor was frozen, as a cgroup can be with no signal. */
 #define STALL_MS 500

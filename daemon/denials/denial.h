@@ -2,10 +2,10 @@
 #pragma once
 
 #include "daemon/children/machine.h"
-#include "daemon/policy/pattern.h"
-#include "daemon/policy/policy.h"
 #include "daemon/denials/denial_id.h"
 #include "daemon/denials/moment.h"
+#include "daemon/policy/pattern.h"
+#include "daemon/policy/policy.h"
 
 #define DENIAL_SOURCE_POLICY "policy"
 

@@ -3,8 +3,8 @@
 
 #include "base/clock.h"
 #include "base/text.h"
-#include "daemon/dispatch/choose.h"
 #include "daemon/common/failure.h"
+#include "daemon/dispatch/choose.h"
 
 #define SETBACK_FIRST_MS 1000
 #define SETBACK_DOUBLINGS 6

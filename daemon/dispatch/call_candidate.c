@@ -3,8 +3,8 @@
 
 #include "base/alloc.h"
 #include "daemon/dispatch/policy_refusal.h"
-#include "daemon/dispatch/trial_queue.h"
 #include "daemon/dispatch/replan.h"
+#include "daemon/dispatch/trial_queue.h"
 
 const struct override *attempt_override(const struct attempt *attempt)
 {

@@ -4,11 +4,11 @@
 
 #include "base/alloc.h"
 #include "base/text.h"
-#include "daemon/dispatch/trial_queue.h"
-#include "daemon/dispatch/replan.h"
-#include "daemon/policy/names.h"
 #include "daemon/denials/blame.h"
 #include "daemon/denials/policy_bans.h"
+#include "daemon/dispatch/replan.h"
+#include "daemon/dispatch/trial_queue.h"
+#include "daemon/policy/names.h"
 #include "proto/frame.h"
 
 /* A client that holds a lease asks nothing, so only a timer can tell it that the date has changed.

@@ -2,14 +2,14 @@
 #pragma once
 
 #include "daemon/children/compiler_pool.h"
-#include "daemon/dispatch/counters.h"
-#include "daemon/dispatch/eviction.h"
 #include "daemon/children/executor/executor.h"
 #include "daemon/children/planner.h"
-#include "daemon/policy/live.h"
 #include "daemon/denials/archive.h"
 #include "daemon/denials/denylist.h"
 #include "daemon/denials/faults.h"
+#include "daemon/dispatch/counters.h"
+#include "daemon/dispatch/eviction.h"
+#include "daemon/policy/live.h"
 
 #define DISPATCH_BUCKETS 1024
 

@@ -1,9 +1,9 @@
 /* The trials that shape classes are waiting for, one at a time on each device, and their proofs. */
 #pragma once
 
+#include "daemon/children/trial.h"
 #include "daemon/dispatch/choose.h"
 #include "daemon/dispatch/known_call.h"
-#include "daemon/children/trial.h"
 
 /* Past this many, a shape stays untried until a later request finds room. */
 #define PROVING_MAX_QUEUED 256

@@ -3,8 +3,8 @@
 
 #include "daemon/children/footprint.h"
 #include "daemon/common/digest.h"
-#include "daemon/dispatch/dispatcher.h"
 #include "daemon/dispatch/backoff.h"
+#include "daemon/dispatch/dispatcher.h"
 
 enum variant_state {
     VARIANT_UNSEEN, /* the cache has not been asked */

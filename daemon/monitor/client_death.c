@@ -6,8 +6,8 @@
 #include "base/alloc.h"
 #include "base/clock.h"
 #include "daemon/monitor/exit_cause.h"
-#include "daemon/monitor/ledger_snapshot.h"
 #include "daemon/monitor/fault_report.h"
+#include "daemon/monitor/ledger_snapshot.h"
 
 /* How long, and for how many, the daemon waits for parents to reap them. Each has a descriptor. */
 #define REAP_TIMEOUT_MS 10000

@@ -5,8 +5,8 @@
 #include "base/alloc.h"
 #include "base/clock.h"
 #include "base/text.h"
-#include "daemon/server/command_line.h"
 #include "daemon/monitor/ledger_snapshot.h"
+#include "daemon/server/command_line.h"
 #include "proto/frame.h"
 
 #define MAX_HOLDINGS 6144

@@ -6,8 +6,8 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "daemon/children/descriptors.h"
-#include "daemon/monitor/ledger_counts.h"
 #include "daemon/monitor/health.h"
+#include "daemon/monitor/ledger_counts.h"
 #include "daemon/monitor/metrics.h"
 
 struct visit {

@@ -1,8 +1,8 @@
 /* Leased and declined calls. Clients count them in their ledgers, which are read on demand. */
 #pragma once
 
-#include "daemon/server/client.h"
 #include "daemon/monitor/ledger_snapshot.h"
+#include "daemon/server/client.h"
 
 /* How far one of a ledger's records has been counted. */
 struct tally {

@@ -7,8 +7,8 @@
 #include "base/alloc.h"
 #include "base/array.h"
 #include "daemon/children/child.h"
-#include "daemon/offline/report.h"
 #include "daemon/offline/offline_trial.h"
+#include "daemon/offline/report.h"
 
 #define MAX_SHAPES 16
 

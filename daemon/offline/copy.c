@@ -9,9 +9,9 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "daemon/children/machine.h"
-#include "daemon/registry/manifest.h"
 #include "daemon/denials/archive.h"
 #include "daemon/policy/wire.h"
+#include "daemon/registry/manifest.h"
 
 #define STARTER_NAME "name: starter\n"
 

@@ -8,15 +8,15 @@
 
 #include "base/alloc.h"
 #include "base/clock.h"
-#include "daemon/roles/role.h"
-#include "daemon/registry/installed.h"
+#include "daemon/common/role_fds.h"
+#include "daemon/denials/denylist.h"
+#include "daemon/monitor/activity.h"
 #include "daemon/offline/check.h"
 #include "daemon/offline/copy.h"
 #include "daemon/offline/review.h"
-#include "daemon/denials/denylist.h"
-#include "daemon/store/journal.h"
-#include "daemon/monitor/activity.h"
 #include "daemon/policy/wire.h"
+#include "daemon/registry/installed.h"
+#include "daemon/store/journal.h"
 #include "proto/frame.h"
 
 #define SEND(CASE, member, value)                                                             \

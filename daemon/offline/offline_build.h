@@ -1,8 +1,8 @@
 /* Plans and compiles one override without a daemon, under the daemon's watchdogs. Calls block. */
 #pragma once
 
-#include "daemon/children/footprint.h"
 #include "daemon/children/compiler_pool.h"
+#include "daemon/children/footprint.h"
 #include "daemon/children/planner.h"
 #include "daemon/policy/policy.h"
 

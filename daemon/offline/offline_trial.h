@@ -1,8 +1,8 @@
 /* Holds the trial of what a workshop has built, and judges it by the workshop's settings. */
 #pragma once
 
-#include "daemon/offline/offline_build.h"
 #include "daemon/children/trial.h"
+#include "daemon/offline/offline_build.h"
 
 struct tryout {
     struct workshop *workshop;

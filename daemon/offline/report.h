@@ -2,8 +2,8 @@
 #pragma once
 
 #include "daemon/children/ptxas_report.h"
-#include "daemon/offline/offline_build.h"
 #include "daemon/children/trial.h"
+#include "daemon/offline/offline_build.h"
 #include "daemon/policy/wire.h"
 #include "offline.pb-c.h"
 

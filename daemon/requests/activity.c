@@ -2,8 +2,8 @@
 #include <stdlib.h>
 
 #include "base/alloc.h"
-#include "daemon/dispatch/decide.h"
 #include "daemon/common/event.h"
+#include "daemon/dispatch/decide.h"
 #include "daemon/monitor/ledger_counts.h"
 #include "daemon/monitor/metrics.h"
 #include "daemon/server/request.h"

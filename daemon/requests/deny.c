@@ -5,10 +5,10 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "daemon/dispatch/denials.h"
-#include "daemon/server/author.h"
 #include "daemon/monitor/client_scan.h"
 #include "daemon/monitor/ledger_counts.h"
 #include "daemon/requests/ban_impact.h"
+#include "daemon/server/author.h"
 #include "proto/frame.h"
 
 #define MAX_DURATION_MS (UINT64_C(86400000) * 36500)

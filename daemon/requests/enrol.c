@@ -1,7 +1,7 @@
 /* Enrolling for leases: a client's ledger in exchange for the files that it needs. */
 #include "base/clock.h"
-#include "daemon/server/command_line.h"
 #include "daemon/monitor/ledger_counts.h"
+#include "daemon/server/command_line.h"
 
 /* Half of the time that libovd gives a silent daemon. */
 #define FAULT_FILE_PATIENCE_MS 1000

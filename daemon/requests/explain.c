@@ -4,11 +4,11 @@
  */
 #include <stdlib.h>
 
-#include "daemon/dispatch/trial_queue.h"
 #include "daemon/dispatch/route.h"
-#include "daemon/server/request.h"
-#include "daemon/requests/suppose.h"
+#include "daemon/dispatch/trial_queue.h"
 #include "daemon/policy/wire.h"
+#include "daemon/requests/suppose.h"
+#include "daemon/server/request.h"
 
 struct explain {
     struct request request;

@@ -1,9 +1,9 @@
 /* A request to import denials and shapes. The reply waits until the disk has the denials. */
+#include "daemon/denials/import.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "daemon/dispatch/denials.h"
 #include "daemon/common/event.h"
-#include "daemon/denials/import.h"
+#include "daemon/dispatch/denials.h"
 #include "daemon/server/author.h"
 #include "daemon/server/request.h"
 

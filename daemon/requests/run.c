@@ -4,13 +4,13 @@
 #include "base/alloc.h"
 #include "base/log.h"
 #include "base/units.h"
+#include "daemon/children/executor/backup_size.h"
+#include "daemon/children/executor/restore.h"
 #include "daemon/dispatch/decide.h"
 #include "daemon/dispatch/denials.h"
 #include "daemon/dispatch/replan.h"
-#include "daemon/roles/executor/backup.h"
-#include "daemon/children/executor/restore.h"
-#include "daemon/server/decode.h"
 #include "daemon/requests/wait_deadline.h"
+#include "daemon/server/decode.h"
 #include "proto/reason.h"
 
 /* Executors that may die under one request with no override to blame. */

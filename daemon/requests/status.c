@@ -5,8 +5,8 @@
 #include "base/text.h"
 #include "daemon/children/child.h"
 #include "daemon/monitor/health.h"
-#include "daemon/server/request.h"
 #include "daemon/policy/wire.h"
+#include "daemon/server/request.h"
 #include "proto/frame.h"
 
 #define POLICY_PART_BYTES (1 << 20)

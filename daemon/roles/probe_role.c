@@ -4,9 +4,9 @@
 #include <string.h>
 
 #include "daemon/children/child.h"
-#include "daemon/roles/role.h"
-#include "daemon/roles/compiler/toolchain.h"
 #include "daemon/children/machine.h"
+#include "daemon/roles/compiler/toolchain.h"
+#include "daemon/roles/role.h"
 #include "proto/frame.h"
 
 #if OVD_HAVE_CUDA

@@ -3,9 +3,7 @@
 
 #include "base/error.h"
 #include "child.pb-c.h"
-
-#define ROLE_SOCKET_FD 3
-#define ROLE_LIFELINE_FD 4
+#include "daemon/common/role_fds.h"
 
 /* Names the process, and ties its whole group's life to the supervisor's. */
 void role_begin(const char *name);

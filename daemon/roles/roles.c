@@ -5,8 +5,8 @@
 #include <unistd.h>
 
 #include "base/array.h"
-#include "daemon/roles/role.h"
 #include "daemon/offline/offline.h"
+#include "daemon/roles/role.h"
 
 int roles_play(const char *name)
 {

@@ -10,12 +10,12 @@
 #include "base/log.h"
 #include "daemon/children/channel.h"
 #include "daemon/children/child.h"
+#include "daemon/monitor/fault_report.h"
+#include "daemon/policy/wire.h"
 #include "daemon/server/admission.h"
 #include "daemon/server/buffer.h"
 #include "daemon/server/command_line.h"
-#include "daemon/monitor/fault_report.h"
 #include "daemon/server/request.h"
-#include "daemon/policy/wire.h"
 
 static const struct route {
     request_handler *handle;

@@ -12,7 +12,7 @@
 
 #include "base/array.h"
 #include "base/clock.h"
-#include "daemon/roles/role.h"
+#include "daemon/common/role_fds.h"
 
 /* Timeouts are counted, not timed, so that a spell in a frozen cgroup counts as one. */
 #define TIMEOUT_US 500000

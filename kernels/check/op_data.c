@@ -3,8 +3,8 @@
 #include <stdlib.h>
 
 #include "base/alloc.h"
-#include "kernels/contract/call.h"
 #include "kernels/check/random.h"
+#include "kernels/contract/call.h"
 
 void op_data_generate(const struct op *op, const struct ovd_problem *problem,
                       const struct op_data *data, uint64_t seed)

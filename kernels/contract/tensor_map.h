@@ -1,16 +1,17 @@
-/* A plan's TMA descriptors: checking one, and encoding it for a launch. */
+/* Checking a plan's TMA descriptors. */
 #pragma once
 
 #include "base/error.h"
 #include "ovd_override.h"
 
+#define TENSOR_MAP_LEAST_SWIZZLE_BYTES 32
+#define TENSOR_MAP_LEAST_PROMOTION_BYTES 64
+
 /* Takes any bytes. The rules that depend on the dtype and the address are left to the driver. */
 int tensor_map_check(const struct ovd_tensor_map *map, int operand_count, struct error *err);
 
-#if OVD_HAVE_CUDA
-#include "kernels/launch/cuda_driver.h"
-
-/* Of a map that has passed the check. `dtype` and `address` are its operand's. */
-CUresult tensor_map_encode(const struct ovd_tensor_map *map, int dtype, void *address,
-                           CUtensorMap *encoded);
-#endif
+/*
+ * The driver's number for a swizzle or an L2 promotion: 0 for none, then 1 to 3 as `bytes` doubles
+ * from `least`. -1 for any other size.
+ */
+int tensor_map_span_code(int bytes, int least);

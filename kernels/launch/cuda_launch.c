@@ -1,6 +1,6 @@
 #include "kernels/launch/cuda_launch.h"
 
-#include "kernels/contract/tensor_map.h"
+#include "kernels/launch/cuda_tensor_map.h"
 
 /* The limit is never lowered: a plan that was prepared earlier may need more of the same kernel. */
 static CUresult allow_shared_bytes(CUfunction kernel, int bytes)

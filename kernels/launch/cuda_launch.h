@@ -1,8 +1,8 @@
 /* Launches a plan on a stream of the current context. */
 #pragma once
 
-#include "kernels/launch/cuda_driver.h"
 #include "kernels/contract/plan.h"
+#include "kernels/launch/cuda_driver.h"
 
 /* Finds and loads each launch's kernel, so that launching has no slow step left. */
 int cuda_launch_prepare(CUmodule module, const struct ovd_plan *plan,

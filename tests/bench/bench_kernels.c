@@ -11,9 +11,9 @@
 #include <stdlib.h>
 
 #include "base/alloc.h"
-#include "daemon/registry/installed.h"
 #include "daemon/children/machine.h"
 #include "daemon/offline/offline_build.h"
+#include "daemon/registry/installed.h"
 #include "daemon/roles/roles.h"
 #include "kernels/check/accuracy.h"
 #include "tests/bench/measure.h"

@@ -1,8 +1,8 @@
 /* One call with its tensors in host memory, and what its time is measured against. */
 #pragma once
 
-#include "kernels/contract/call.h"
 #include "kernels/check/op_data.h"
+#include "kernels/contract/call.h"
 
 /* Starts as zeros. */
 struct sample {

@@ -7,9 +7,9 @@
 #include <stdlib.h>
 
 #include "base/array.h"
-#include "kernels/ops/grouped_gemm/grouped_gemm.h"
 #include "kernels/check/random.h"
 #include "kernels/contract/shape.h"
+#include "kernels/ops/grouped_gemm/grouped_gemm.h"
 #include "tests/bench/measure.h"
 #include "tests/bench/suite.h"
 

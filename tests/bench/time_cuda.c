@@ -4,8 +4,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "kernels/launch/cuda_launch.h"
 #include "kernels/check/random.h"
+#include "kernels/launch/cuda_launch.h"
 #include "tests/bench/measure.h"
 #include "tests/bench/timing.h"
 #include "tests/extra_cuda.h"

@@ -1,8 +1,8 @@
 /* Timing a plan, and a plain copy, on each back end. Times are medians of nine, in microseconds. */
 #pragma once
 
-#include "kernels/contract/call.h"
 #include "kernels/check/op_data.h"
+#include "kernels/contract/call.h"
 
 #define TIMING_REPEATS 9
 

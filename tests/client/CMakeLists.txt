@@ -26,14 +26,14 @@ foreach(name buffers connect peer run settle threads)
 endforeach()
 
 add_library(lease_fixture STATIC gemm.c norm.c operator.c place.c)
-target_link_libraries(lease_fixture PUBLIC client_fixture ovd_cuda_driver)
+target_link_libraries(lease_fixture PUBLIC client_fixture ovd_launch)
 foreach(name absence arguments backward cache deaths files fork freeze in_place isolated reference
              revoking serving steps threads verdicts)
   ovd_client_test(lease_${name} lease_fixture)
 endforeach()
 
 if(OVD_HAVE_CUDA)
-  ovd_client_test(gpu ovd_cuda_driver)
+  ovd_client_test(gpu ovd_launch)
   ovd_client_test(gpu_faults lease_fixture)
   ovd_client_test(gpu_graphs lease_fixture)
   ovd_client_test(gpu_hopper lease_fixture)

@@ -50,12 +50,12 @@ function(ovd_fuzzer name)
 endfunction()
 
 ovd_fuzzer(frame RUNS 20000 LIBRARIES ovd_proto BUILT_SEEDS ${messages})
-ovd_fuzzer(request RUNS 100000 SOURCES accepted_call.c edits.c LIBRARIES ovd_daemon
+ovd_fuzzer(request RUNS 100000 SOURCES accepted_call.c edits.c LIBRARIES ovd_roles
            SEEDS seeds/request/*)
 ovd_fuzzer(policy RUNS 50000 LIBRARIES ovd_policy
            SEEDS seeds/policy/* ${PROJECT_SOURCE_DIR}/policies/*.yaml)
 ovd_fuzzer(manifest RUNS 100000 LIBRARIES ovd_registry
            SEEDS seeds/manifest/* ${PROJECT_SOURCE_DIR}/kernels/ops/*/overrides/*/override.yaml)
 ovd_fuzzer(safetensors RUNS 50000 LIBRARIES ovctl_parts SEEDS seeds/safetensors/*)
-ovd_fuzzer(import RUNS 50000 LIBRARIES ovctl_parts ovd_daemon SEEDS seeds/import/*
+ovd_fuzzer(import RUNS 50000 LIBRARIES ovctl_parts ovd_roles SEEDS seeds/import/*
            BUILT_SEEDS ${CMAKE_CURRENT_BINARY_DIR}/Denial.operator.bin)

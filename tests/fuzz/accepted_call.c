@@ -1,8 +1,8 @@
 #include "tests/fuzz/accepted_call.h"
 
-#include "kernels/launch/host_launch.h"
 #include "kernels/contract/resize.h"
 #include "kernels/contract/shape.h"
+#include "kernels/launch/host_launch.h"
 
 /* Calls beyond these are not run, so that an input takes a millisecond at most. */
 #define RUN_MAX_ELEMENTS 1024

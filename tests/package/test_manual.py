@@ -31,7 +31,7 @@ def test_it_is_well_formed(page):
 @pytest.mark.parametrize(("page", "source"), PAGES.items())
 def test_every_piece_of_code_comes_through_unchanged(page, source):
     text = " ".join(text_of(page).split())
-    parts = re.split(r"^```.*", (ROOT / "docs" / source).read_text(), flags=re.MULTILINE)
+    parts = re.split(r"^```.*", (ROOT / "docs/reference" / source).read_text(), flags=re.MULTILINE)
     prose = re.sub(r"^(#.*|\|.*\n\|---.*)", "", "".join(parts[::2]), flags=re.MULTILINE)
     pieces = re.findall(r"`([^`]+)`", prose.replace(r"\|", "|"))
     pieces += "".join(parts[1::2]).splitlines()

@@ -19,7 +19,9 @@ pytestmark = pytest.mark.skipif(
 def instructions(ovctl, override, keys):
     """The qualifiers of each mbarrier and fence instruction of a variant, in order."""
     (shape,) = ovctl.json("override", "check", override, "--arch", "sm_90", *keys.split())["shapes"]
-    source = ROOT / "kernels/ops" / override.partition(".")[0] / "overrides" / override / "kernel.cu"
+    source = (
+        ROOT / "kernels/ops" / override.partition(".")[0] / "overrides" / override / "kernel.cu"
+    )
     flags = ["-ptx", "-arch=sm_90a", "-std=c++17", f"-I{ROOT}/kernels/include"]
     flags += [f"-D{define}" for define in shape["defines"]]
     subprocess.run(["nvcc", *flags, source], cwd=ovctl.cwd, check=True)

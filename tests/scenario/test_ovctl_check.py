@@ -168,7 +168,9 @@ def test_it_has_a_deadline(ovctl):
 
 
 def test_the_manuals_call_works_as_an_editor_may_save_it(ovctl):
-    (text,) = re.findall(r"^```json\n(.*?)^```", (ROOT / "docs/reference/ovctl.md").read_text(), re.M | re.S)
+    (text,) = re.findall(
+        r"^```json\n(.*?)^```", (ROOT / "docs/reference/ovctl.md").read_text(), re.M | re.S
+    )
     (ovctl.cwd / "call.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
     shape = only_shape(ovctl, "rms_norm.host", "--call", "call.json")
     assert shape["result"] == "passed"

@@ -6,7 +6,7 @@ ovd_add_ops(third_op ${folder})
 ovd_add_op_table(third_op ${OVD_OP_FOLDERS} ${folder})
 
 add_executable(third_op_ovd ${PROJECT_SOURCE_DIR}/daemon/main.c)
-target_link_libraries(third_op_ovd PRIVATE third_op ovd_daemon)
+target_link_libraries(third_op_ovd PRIVATE third_op ovd_roles)
 if(OVD_HAVE_CUDA)
   set_target_properties(third_op_ovd PROPERTIES BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR})
 endif()

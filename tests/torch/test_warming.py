@@ -64,7 +64,7 @@ def assert_all_was_warm(daemon, warmed):
 
 def test_the_list_for_a_llama_leaves_nothing_to_compile_or_try(use, start_daemon, shared_options):
     daemon = use(start_daemon(**shared_options))
-    text = re.search(r"```\n(# transformers' Llama.*?)```", (DOCS / "fleet.md").read_text(), re.S)
+    text = re.search(r"```\n(# transformers' Llama.*?)```", (DOCS / "guide/fleet.md").read_text(), re.S)
     warmed = warm(daemon, text[1].replace("n=4096", f"n={WIDTH}"))
 
     model = build()
@@ -93,7 +93,7 @@ JOBS = {
 @pytest.mark.parametrize("job", JOBS)
 def test_the_keys_of_each_kind_of_job(use, start_daemon, shared_options, job):
     daemon = use(start_daemon(**shared_options))
-    row = re.search(rf"\| {job}.* \| `(.*)` \| `(.*)` \|", (DOCS / "pytorch.md").read_text())
+    row = re.search(rf"\| {job}.* \| `(.*)` \| `(.*)` \|", (DOCS / "guide/pytorch.md").read_text())
     sizes = f"m=100 n={WIDTH}"
     warmed = warm(daemon, f"rms_norm {sizes} {row[1]}\nrms_norm_backward {sizes} {row[2]}")
     JOBS[job]()

@@ -3,9 +3,9 @@
 
 #include "client/lib/client.h"
 #include "client/lib/lease/cache.h"
+#include "client/lib/lease/daemon_liveness.h"
 #include "client/lib/lease/fault_log.h"
 #include "client/lib/lease/holdings.h"
-#include "client/lib/lease/daemon_liveness.h"
 
 #define LESSEE_SPARE_BUFFERS 16
 

@@ -3,8 +3,8 @@
 
 #include <sys/queue.h>
 
-#include "client/lib/lease/call_key.h"
 #include "client/lib/lease/call_device.h"
+#include "client/lib/lease/call_key.h"
 #include "ovd.pb-c.h"
 #include "proto/ledger.h"
 

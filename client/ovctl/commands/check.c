@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "client/ovctl/files/callfile.h"
 #include "client/ovctl/commands/commands.h"
+#include "client/ovctl/files/callfile.h"
 #include "client/ovctl/offline.h"
 #include "client/ovctl/output/print.h"
 #include "client/ovctl/output/to_json.h"

@@ -5,8 +5,8 @@
 #include "client/ovctl/commands/commands.h"
 #include "client/ovctl/commands/holdings.h"
 #include "client/ovctl/output/print.h"
-#include "client/ovctl/remote.h"
 #include "client/ovctl/output/to_json.h"
+#include "client/ovctl/remote.h"
 
 int clients_list(struct cli *cli, json_t **answer, struct error *err)
 {

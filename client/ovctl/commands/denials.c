@@ -2,8 +2,8 @@
 
 #include "client/ovctl/offline.h"
 #include "client/ovctl/output/print.h"
-#include "client/ovctl/remote.h"
 #include "client/ovctl/output/to_json.h"
+#include "client/ovctl/remote.h"
 
 static int fetch_page(const struct cli *cli, Ovd__ListDenials *query, json_t **page,
                       struct error *err)

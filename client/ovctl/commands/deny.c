@@ -3,9 +3,9 @@
 
 #include "base/array.h"
 #include "base/text.h"
-#include "client/ovctl/files/callfile.h"
 #include "client/ovctl/commands/commands.h"
 #include "client/ovctl/commands/denials.h"
+#include "client/ovctl/files/callfile.h"
 #include "client/ovctl/output/print.h"
 #include "client/ovctl/output/settings.h"
 #include "client/ovctl/output/to_json.h"

@@ -3,10 +3,10 @@
 
 #include "client/ovctl/commands/commands.h"
 #include "client/ovctl/commands/holdings.h"
-#include "client/ovctl/output/print.h"
-#include "client/ovctl/remote.h"
 #include "client/ovctl/commands/users.h"
+#include "client/ovctl/output/print.h"
 #include "client/ovctl/output/to_json.h"
+#include "client/ovctl/remote.h"
 
 static void warn_of_holders(const json_t *holders)
 {

@@ -1,9 +1,9 @@
 /* ovctl deny rm. */
 #include "client/ovctl/commands/commands.h"
-#include "client/ovctl/output/print.h"
-#include "client/ovctl/remote.h"
 #include "client/ovctl/commands/users.h"
+#include "client/ovctl/output/print.h"
 #include "client/ovctl/output/to_json.h"
+#include "client/ovctl/remote.h"
 
 /* As many as a daemon takes in one request. */
 #define BATCH_IDS 200

@@ -8,8 +8,8 @@
 #include "client/ovctl/commands/commands.h"
 #include "client/ovctl/offline.h"
 #include "client/ovctl/output/print.h"
-#include "client/ovctl/remote.h"
 #include "client/ovctl/output/to_json.h"
+#include "client/ovctl/remote.h"
 
 #define FOLLOW_INTERVAL_MS 250
 

@@ -5,12 +5,12 @@
 
 #include "client/ovctl/commands/commands.h"
 #include "client/ovctl/commands/keys.h"
-#include "client/ovctl/output/print.h"
-#include "client/ovctl/remote.h"
-#include "client/ovctl/output/settings.h"
 #include "client/ovctl/commands/traffic.h"
 #include "client/ovctl/commands/users.h"
+#include "client/ovctl/output/print.h"
+#include "client/ovctl/output/settings.h"
 #include "client/ovctl/output/to_json.h"
+#include "client/ovctl/remote.h"
 
 /* The shape's keys, with the ranges and lists that were given in place of their representatives. */
 static json_t *describe_keys(const struct cli *cli, const struct op *op, const json_t *shape)

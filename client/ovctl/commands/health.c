@@ -3,8 +3,8 @@
 
 #include "client/ovctl/commands/commands.h"
 #include "client/ovctl/output/print.h"
-#include "client/ovctl/remote.h"
 #include "client/ovctl/output/to_json.h"
+#include "client/ovctl/remote.h"
 
 int health_get(struct cli *cli, json_t **answer, struct error *err)
 {

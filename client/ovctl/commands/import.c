@@ -2,11 +2,11 @@
 #include <string.h>
 
 #include "client/ovctl/commands/commands.h"
+#include "client/ovctl/commands/users.h"
 #include "client/ovctl/files/inventory.h"
 #include "client/ovctl/output/print.h"
-#include "client/ovctl/remote.h"
-#include "client/ovctl/commands/users.h"
 #include "client/ovctl/output/to_json.h"
+#include "client/ovctl/remote.h"
 #include "proto/frame.h"
 
 #define BATCH_ENTRIES 128

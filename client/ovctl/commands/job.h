@@ -3,8 +3,8 @@
 
 #include "client/lib/ovd.h"
 #include "client/ovctl/cli.h"
-#include "kernels/contract/call.h"
 #include "kernels/check/op_data.h"
+#include "kernels/contract/call.h"
 
 /* Starts as zeros. Its owner sets `call`, which must have passed call_check. */
 struct job {

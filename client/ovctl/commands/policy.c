@@ -10,8 +10,8 @@
 #include "client/ovctl/commands/policy_diff.h"
 #include "client/ovctl/offline.h"
 #include "client/ovctl/output/print.h"
-#include "client/ovctl/remote.h"
 #include "client/ovctl/output/to_json.h"
+#include "client/ovctl/remote.h"
 #include "proto/frame.h"
 
 static int judge(json_t *policy, struct error *err)

@@ -4,12 +4,12 @@
 #include <unistd.h>
 
 #include "base/alloc.h"
-#include "client/ovctl/files/inventory.h"
 #include "client/ovctl/commands/keys.h"
-#include "client/ovctl/output/print.h"
-#include "client/ovctl/remote.h"
+#include "client/ovctl/files/inventory.h"
 #include "client/ovctl/output/from_json.h"
+#include "client/ovctl/output/print.h"
 #include "client/ovctl/output/to_json.h"
+#include "client/ovctl/remote.h"
 #include "proto/frame.h"
 
 static void add_case(struct handover *handover, const json_t *activity, const json_t *device)

@@ -7,11 +7,11 @@
 #include "base/alloc.h"
 #include "base/array.h"
 #include "base/file.h"
-#include "client/ovctl/files/callfile.h"
 #include "client/ovctl/commands/commands.h"
+#include "client/ovctl/files/callfile.h"
+#include "client/ovctl/files/script.h"
 #include "client/ovctl/offline.h"
 #include "client/ovctl/output/print.h"
-#include "client/ovctl/files/script.h"
 #include "client/ovctl/output/settings.h"
 #include "client/ovctl/output/to_json.h"
 

@@ -4,8 +4,8 @@
 #include "client/ovctl/commands/commands.h"
 #include "client/ovctl/commands/job.h"
 #include "client/ovctl/commands/keys.h"
-#include "client/ovctl/output/print.h"
 #include "client/ovctl/files/safetensors.h"
+#include "client/ovctl/output/print.h"
 #include "client/ovctl/output/to_json.h"
 #include "kernels/check/accuracy.h"
 

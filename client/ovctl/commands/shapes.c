@@ -6,8 +6,8 @@
 #include "client/ovctl/files/inventory.h"
 #include "client/ovctl/offline.h"
 #include "client/ovctl/output/print.h"
-#include "client/ovctl/remote.h"
 #include "client/ovctl/output/to_json.h"
+#include "client/ovctl/remote.h"
 
 /* Not by age, so that two lists can be compared. */
 static int by_op_and_keys(const void *a, const void *b)

@@ -3,8 +3,8 @@
 
 #include "client/ovctl/commands/commands.h"
 #include "client/ovctl/output/print.h"
-#include "client/ovctl/remote.h"
 #include "client/ovctl/output/to_json.h"
+#include "client/ovctl/remote.h"
 
 static bool is_degraded(const json_t *status)
 {

@@ -7,9 +7,9 @@
 #include "base/clock.h"
 #include "client/ovctl/commands/commands.h"
 #include "client/ovctl/output/print.h"
-#include "client/ovctl/remote.h"
 #include "client/ovctl/output/screen.h"
 #include "client/ovctl/output/to_json.h"
+#include "client/ovctl/remote.h"
 
 #define USUAL_INTERVAL_MS 1000
 #define HEADING_LINES 3

@@ -1,11 +1,11 @@
 #include "client/ovctl/commands/traffic.h"
 
-#include "client/ovctl/files/inventory.h"
 #include "client/ovctl/commands/keys.h"
-#include "client/ovctl/output/print.h"
-#include "client/ovctl/remote.h"
 #include "client/ovctl/commands/users.h"
+#include "client/ovctl/files/inventory.h"
+#include "client/ovctl/output/print.h"
 #include "client/ovctl/output/to_json.h"
+#include "client/ovctl/remote.h"
 
 /* Each may keep the daemon waiting for a planner. */
 #define MAX_CLASSES 32

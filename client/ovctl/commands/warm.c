@@ -3,13 +3,13 @@
 #include <unistd.h>
 
 #include "client/ovctl/commands/commands.h"
-#include "client/ovctl/files/inventory.h"
 #include "client/ovctl/commands/keys.h"
-#include "client/ovctl/output/print.h"
-#include "client/ovctl/remote.h"
 #include "client/ovctl/commands/users.h"
+#include "client/ovctl/files/inventory.h"
+#include "client/ovctl/output/print.h"
 #include "client/ovctl/output/to_json.h"
 #include "client/ovctl/output/wrap.h"
+#include "client/ovctl/remote.h"
 #include "proto/reason.h"
 
 /* Shapes begun ahead of the one awaited: enough to keep every compiler busy. */

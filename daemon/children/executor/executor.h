@@ -2,8 +2,8 @@
  */
 #pragma once
 
-#include "daemon/children/executor/executor_shm.h"
 #include "daemon/children/executor/backup_memory.h"
+#include "daemon/children/executor/executor_shm.h"
 
 enum executor_state {
     EXECUTOR_OFF,

@@ -2,7 +2,7 @@
 
 #include <sys/mman.h>
 
-#include "daemon/roles/executor/backup.h"
+#include "daemon/children/executor/backup_size.h"
 #include "kernels/contract/layout.h"
 
 static int map(const struct loan *memory, char **address, struct error *err)

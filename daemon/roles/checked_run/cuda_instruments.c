@@ -6,7 +6,7 @@
 #define THREADS 512
 #define BLOCKS_PER_MULTIPROCESSOR 8
 
-extern const char exam_probes_image[], exam_neighbour_image[];
+extern const char probes_image[], exam_neighbour_image[];
 
 enum kernel { PAINT, DIGEST, SCREEN, LITTER, GRAZE, AWAIT, DISMISS, KERNEL_COUNT };
 
@@ -187,8 +187,8 @@ int cuda_instruments_open(CUdevice device, CUstream stream, struct error *err)
                                    device));
     note(cuda.cuDeviceGetAttribute(&shared_bytes,
                                    CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, device));
-    note(cuda.cuModuleLoadData(&probes, exam_probes_image));
-    note(cuda.cuModuleLoadData(&neighbour, exam_neighbour_image));
+    note(cuda.cuModuleLoadData(&probes, probes_image));
+    note(cuda.cuModuleLoadData(&neighbour, neighbour_image));
     for (int i = 0; i < KERNEL_COUNT; i++)
         note(cuda.cuModuleGetFunction(&kernels[i], i < LITTER ? probes : neighbour, NAMES[i]));
     note(cuda.cuFuncSetAttribute(kernels[LITTER], CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,

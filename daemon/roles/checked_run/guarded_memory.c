@@ -2,8 +2,8 @@
 
 #include <sys/param.h>
 
-#include "kernels/contract/layout.h"
 #include "kernels/check/random.h"
+#include "kernels/contract/layout.h"
 
 static const struct ovd_operand *operand_of(const struct rig *rig, int index)
 {

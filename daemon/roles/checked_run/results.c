@@ -4,8 +4,8 @@
  */
 #include "daemon/roles/checked_run/inspect.h"
 #include "kernels/check/accuracy.h"
-#include "kernels/contract/dtype.h"
 #include "kernels/check/op_data.h"
+#include "kernels/contract/dtype.h"
 
 static double tolerance_of(const struct execution *execution, int output)
 {

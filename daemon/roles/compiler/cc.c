@@ -13,8 +13,8 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "daemon/children/headers.h"
-#include "daemon/roles/compiler/toolchain.h"
 #include "daemon/common/digest.h"
+#include "daemon/roles/compiler/toolchain.h"
 #include "daemon/store/cache.h"
 
 #define MAX_ARGUMENTS (32 + OVD_MAX_DEFINES)

@@ -10,9 +10,9 @@
 #include "base/alloc.h"
 #include "base/text.h"
 #include "base/units.h"
-#include "daemon/roles/role.h"
 #include "daemon/children/footprint.h"
 #include "daemon/roles/compiler/toolchain.h"
+#include "daemon/roles/role.h"
 
 #define WATCH_INTERVAL_US 20000
 

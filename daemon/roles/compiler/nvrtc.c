@@ -10,8 +10,8 @@
 #include "base/array.h"
 #include "base/text.h"
 #include "daemon/children/headers.h"
-#include "daemon/roles/compiler/toolchain.h"
 #include "daemon/common/digest.h"
+#include "daemon/roles/compiler/toolchain.h"
 
 #define NVRTC_FUNCTIONS(X)    \
     X(nvrtcVersion)           \

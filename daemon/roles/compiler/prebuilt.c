@@ -3,8 +3,8 @@
 #include <stdlib.h>
 
 #include "base/alloc.h"
-#include "daemon/roles/compiler/toolchain.h"
 #include "daemon/registry/binary.h"
+#include "daemon/roles/compiler/toolchain.h"
 #include "daemon/store/cache.h"
 
 /*

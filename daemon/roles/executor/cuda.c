@@ -6,14 +6,14 @@
 #include "base/alloc.h"
 #include "base/text.h"
 #include "daemon/children/footprint.h"
+#include "daemon/children/machine.h"
 #include "daemon/roles/checked_run/cuda_instruments.h"
 #include "daemon/roles/executor/backup.h"
 #include "daemon/roles/executor/cuda_blame.h"
 #include "daemon/roles/executor/cuda_staging.h"
-#include "daemon/children/machine.h"
+#include "kernels/contract/layout.h"
 #include "kernels/launch/cuda_launch.h"
 #include "kernels/launch/cuda_vmm.h"
-#include "kernels/contract/layout.h"
 
 #define COPY_BLOCKS 1024
 #define COPY_THREADS 256
@@ -26,12 +26,12 @@ static CUfunction copy_kernel;
 static char old_driver[MACHINE_OLD_DRIVER_BYTES];
 static CUmodule *references; /* in the order of op_table */
 
-extern const char executor_cuda_copy_image[];
+extern const char cuda_copy_image[];
 
 static int load_copy_kernel(struct error *err)
 {
     CUmodule module;
-    CUresult result = cuda.cuModuleLoadData(&module, executor_cuda_copy_image);
+    CUresult result = cuda.cuModuleLoadData(&module, cuda_copy_image);
 
     if (!result)
         result = cuda.cuModuleGetFunction(&copy_kernel, module, "copy_elements");

@@ -4,11 +4,11 @@
 #include <unistd.h>
 
 #include "base/file.h"
-#include "daemon/roles/role.h"
 #include "daemon/roles/checked_run/instruments.h"
 #include "daemon/roles/executor/backup.h"
-#include "kernels/launch/host_launch.h"
+#include "daemon/roles/role.h"
 #include "kernels/contract/layout.h"
+#include "kernels/launch/host_launch.h"
 
 #define POPULATE_FROM_BYTES (16 << 20)
 

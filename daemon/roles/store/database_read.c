@@ -7,8 +7,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "daemon/store/database.h"
 #include "daemon/roles/store/transaction.h"
+#include "daemon/store/database.h"
 
 #define FORMAT_1_LOCK_FILE "lock.mdb"
 #define MAX_FORMAT_DIGITS 6

@@ -8,8 +8,8 @@
 #include <unistd.h>
 
 #include "base/file.h"
-#include "daemon/store/database.h"
 #include "daemon/roles/store/transaction.h"
+#include "daemon/store/database.h"
 
 #define DRAFT_FILE "ovd-draft.tmp"
 

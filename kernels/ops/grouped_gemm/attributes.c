@@ -1,8 +1,8 @@
 /* The way between a call of grouped_gemm and its attributes, in both directions. */
 #include "kernels/contract/call.h"
+#include "kernels/contract/layout.h"
 #include "kernels/ops/grouped_gemm/grouped_gemm.h"
 #include "kernels/ops/grouped_gemm/scales.h"
-#include "kernels/contract/layout.h"
 
 /* A dimension of size 1 has no stride of its own, so it counts as unit when the other is not. */
 static int64_t order_of(const struct ovd_layout *layout)

@@ -2,9 +2,9 @@
 #include "base/array.h"
 #include "kernels/contract/call.h"
 #include "kernels/contract/dtype.h"
+#include "kernels/contract/layout.h"
 #include "kernels/ops/grouped_gemm/grouped_gemm.h"
 #include "kernels/ops/grouped_gemm/scales.h"
-#include "kernels/contract/layout.h"
 
 static const struct op_operand OPERANDS[] = {
     [GEMM_A] = {"a", DTYPE_FLOATS | DTYPE_BIT(OVD_E4M3)},

@@ -3,9 +3,9 @@
 #include <sys/param.h>
 
 #include "base/array.h"
-#include "kernels/ops/grouped_gemm/grouped_gemm.h"
-#include "kernels/contract/layout.h"
 #include "kernels/check/random.h"
+#include "kernels/contract/layout.h"
+#include "kernels/ops/grouped_gemm/grouped_gemm.h"
 
 #define TINY_LIMIT 7
 #define LARGE_WEIGHT 6

@@ -1,8 +1,8 @@
 /* What the C files of the grouped_gemm op share. */
 #pragma once
 
-#include "kernels/ops/grouped_gemm/pieces.h"
 #include "kernels/contract/op.h"
+#include "kernels/ops/grouped_gemm/pieces.h"
 
 #define GEMM_MAX_GROUPS 4096
 

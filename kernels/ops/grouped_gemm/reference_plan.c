@@ -1,6 +1,6 @@
 /* The plans of grouped_gemm's references. Both take the same arguments. */
-#include "kernels/ops/grouped_gemm/grouped_gemm.h"
 #include "kernels/contract/layout.h"
+#include "kernels/ops/grouped_gemm/grouped_gemm.h"
 
 /* Each block walks all the groups, so there are only enough blocks to even out their work. */
 #define BLOCKS_PER_MULTIPROCESSOR 4

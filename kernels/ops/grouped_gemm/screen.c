@@ -3,8 +3,8 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "kernels/contract/dtype.h"
 #include "kernels/check/random.h"
+#include "kernels/contract/dtype.h"
 #include "ovd_half.h"
 
 /* In tolerances. Rounding to bf16 then makes about one right row in a million a suspect. */

@@ -4,12 +4,12 @@
 #include <stdlib.h>
 
 #include "kernels/check/accuracy.h"
+#include "kernels/check/op_data.h"
+#include "kernels/check/random.h"
 #include "kernels/contract/dtype.h"
 #include "kernels/ops/grouped_gemm/grouped_gemm.h"
 #include "kernels/ops/grouped_gemm/screen.h"
 #include "kernels/ops/grouped_gemm/truncation.h"
-#include "kernels/check/op_data.h"
-#include "kernels/check/random.h"
 #include "ovd_half.h"
 
 /* About a second's multiply-adds. Past this, tiles are sampled and rows are screened. */

@@ -1,11 +1,11 @@
 /* prenorm_gemm's operands and attributes, and the way between a call and its shape. */
 #include "base/array.h"
+#include "kernels/check/random.h"
 #include "kernels/contract/call.h"
 #include "kernels/contract/dtype.h"
 #include "kernels/contract/layout.h"
-#include "kernels/ops/prenorm_gemm/prenorm_gemm.h"
-#include "kernels/check/random.h"
 #include "kernels/contract/row_layout.h"
+#include "kernels/ops/prenorm_gemm/prenorm_gemm.h"
 
 enum { M, N, K, LAYOUT, ALIGN };
 

@@ -7,11 +7,11 @@
 #include <stdlib.h>
 
 #include "kernels/check/accuracy.h"
+#include "kernels/check/op_data.h"
+#include "kernels/check/random.h"
 #include "kernels/contract/dtype.h"
 #include "kernels/contract/layout.h"
-#include "kernels/check/op_data.h"
 #include "kernels/ops/prenorm_gemm/error_bound.h"
-#include "kernels/check/random.h"
 #include "ovd_half.h"
 
 /* In multiply-adds. Suspects use theirs up only by proving right, as when many overflow. */

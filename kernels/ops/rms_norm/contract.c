@@ -2,12 +2,12 @@
 #include <math.h>
 
 #include "base/array.h"
+#include "kernels/check/random.h"
 #include "kernels/contract/call.h"
 #include "kernels/contract/dtype.h"
 #include "kernels/contract/layout.h"
-#include "kernels/check/random.h"
-#include "kernels/ops/rms_norm/rms_norm.h"
 #include "kernels/contract/row_layout.h"
+#include "kernels/ops/rms_norm/rms_norm.h"
 
 enum {
     M,

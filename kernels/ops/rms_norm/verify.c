@@ -3,8 +3,8 @@
 #include <math.h>
 
 #include "kernels/check/accuracy.h"
-#include "kernels/contract/dtype.h"
 #include "kernels/check/op_data.h"
+#include "kernels/contract/dtype.h"
 #include "kernels/ops/rms_norm/rms_norm.h"
 
 #define TILE 1024

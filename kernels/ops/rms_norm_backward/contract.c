@@ -2,12 +2,12 @@
 #include <math.h>
 
 #include "base/array.h"
+#include "kernels/check/random.h"
 #include "kernels/contract/call.h"
 #include "kernels/contract/dtype.h"
 #include "kernels/contract/layout.h"
-#include "kernels/check/random.h"
-#include "kernels/ops/rms_norm_backward/rms_norm_backward.h"
 #include "kernels/contract/row_layout.h"
+#include "kernels/ops/rms_norm_backward/rms_norm_backward.h"
 
 enum { M, N, DTYPE, WEIGHT, LAYOUT, ALIGN, DY_DTYPE, WEIGHT_OFFSET, DRESIDUAL, DX, DWEIGHT, DBIAS };
 

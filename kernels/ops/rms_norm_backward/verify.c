@@ -2,8 +2,8 @@
 #include <math.h>
 
 #include "kernels/check/accuracy.h"
-#include "kernels/contract/dtype.h"
 #include "kernels/check/op_data.h"
+#include "kernels/contract/dtype.h"
 #include "kernels/ops/rms_norm_backward/exact.h"
 
 static void judge(const struct backward_call *call, struct backward_tile *tile, void *result)

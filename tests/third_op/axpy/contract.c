@@ -1,10 +1,10 @@
 /* axpy's operands and attributes, and the way between a call and its shape. */
 #include "axpy.h"
 #include "base/array.h"
+#include "kernels/check/random.h"
 #include "kernels/contract/call.h"
 #include "kernels/contract/dtype.h"
 #include "kernels/contract/layout.h"
-#include "kernels/check/random.h"
 
 enum { N, DTYPE, LAYOUT };
 enum { CONTIGUOUS, STRIDED };

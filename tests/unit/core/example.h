@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kernels/ops/rms_norm/rms_norm.h"
 #include "kernels/contract/shape.h"
+#include "kernels/ops/rms_norm/rms_norm.h"
 #include "unit.h"
 
 static inline struct call example_of(const struct op *op, const char *keys)

@@ -6,9 +6,9 @@
 #include "base/alloc.h"
 #include "example.h"
 #include "kernels/check/accuracy.h"
-#include "kernels/ops/grouped_gemm/grouped_gemm.h"
 #include "kernels/check/op_data.h"
 #include "kernels/contract/plan.h"
+#include "kernels/ops/grouped_gemm/grouped_gemm.h"
 
 struct gemm_sample {
     struct call call;

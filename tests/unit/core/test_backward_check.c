@@ -4,11 +4,11 @@
 
 #include "base/alloc.h"
 #include "kernels/check/accuracy.h"
-#include "kernels/contract/call.h"
 #include "kernels/check/op_data.h"
 #include "kernels/check/random.h"
-#include "kernels/ops/rms_norm_backward/rms_norm_backward.h"
+#include "kernels/contract/call.h"
 #include "kernels/contract/shape.h"
+#include "kernels/ops/rms_norm_backward/rms_norm_backward.h"
 #include "ovd_half.h"
 #include "unit.h"
 

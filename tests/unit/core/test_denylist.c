@@ -6,8 +6,8 @@
 
 #include "base/file.h"
 #include "base/text.h"
-#include "daemon/roles/roles.h"
 #include "daemon/denials/blame.h"
+#include "daemon/roles/roles.h"
 #include "example.h"
 #include "proto/frame.h"
 #include "proto/reason.h"

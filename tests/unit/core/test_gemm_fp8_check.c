@@ -2,8 +2,8 @@
 #include <math.h>
 
 #include "gemm_sample.h"
-#include "kernels/ops/grouped_gemm/screen.h"
 #include "kernels/check/random.h"
+#include "kernels/ops/grouped_gemm/screen.h"
 #include "ovd_half.h"
 
 #define INSTRUCTION 32

@@ -6,8 +6,8 @@
 #include "example.h"
 #include "kernels/check/accuracy.h"
 #include "kernels/check/op_data.h"
-#include "kernels/ops/prenorm_gemm/prenorm_gemm.h"
 #include "kernels/check/random.h"
+#include "kernels/ops/prenorm_gemm/prenorm_gemm.h"
 #include "ovd_half.h"
 
 /* A contiguous call. */

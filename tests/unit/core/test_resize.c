@@ -1,8 +1,8 @@
 /* Giving a call another count of tokens. */
 #include "example.h"
-#include "kernels/ops/grouped_gemm/grouped_gemm.h"
 #include "kernels/contract/layout.h"
 #include "kernels/contract/resize.h"
+#include "kernels/ops/grouped_gemm/grouped_gemm.h"
 
 static struct call resized(struct call call, int64_t tokens)
 {

@@ -2,8 +2,8 @@
 #include "daemon/roles/checked_run/alias.h"
 #include "daemon/roles/checked_run/slicing.h"
 #include "example.h"
-#include "kernels/ops/grouped_gemm/grouped_gemm.h"
 #include "kernels/contract/layout.h"
+#include "kernels/ops/grouped_gemm/grouped_gemm.h"
 #include "kernels/ops/rms_norm/rms_norm.h"
 #include "unit.h"
 
