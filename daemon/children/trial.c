@@ -143,12 +143,12 @@ static void prepare(struct job *job, struct assignment *assignment)
 
     task->kind = TASK_EXAM;
     task->deadline_ns = CLOCK_NEVER;
-    task->loan = trial->order.code->id;
+    task->shared_fd = trial->order.code->id;
     text_copy(task->op, sizeof task->op, trial->call.op->name);
-    task->terms = (struct exam_terms){MIN(trial->order.memory_bytes, spare_bytes), (uint64_t)tokens,
-                                      .gpu_bound = spare_bytes < trial->order.memory_bytes,
-                                      .brief = tokens != first,
-                                      .may_vary = trial->order.planner->override->nondeterministic};
+    task->terms = (struct check_terms){
+        MIN(trial->order.memory_bytes, spare_bytes), (uint64_t)tokens,
+        .gpu_bound = spare_bytes < trial->order.memory_bytes, .brief = tokens != first,
+        .may_vary = trial->order.planner->override->nondeterministic};
     task->problem = trial->call.problem;
     task->plan = trial->plan;
     assignment->loans[assignment->loan_count++] = trial->order.code;

@@ -16,7 +16,7 @@
 struct trial_order {
     struct executor *executor; /* one with `for_trials` set */
     struct planner *planner;
-    struct loan *code;
+    struct shared_fd *code;
     const struct ovd_problem *problem;
     const struct ovd_plan *plan; /* for that problem */
     uint64_t memory_bytes, launch_timeout_ms;
@@ -26,7 +26,7 @@ struct trial_record {
     int64_t tokens[TRIAL_MAX_SIZES];
     size_t size_count;
     bool shrunk;
-    struct exam_timing timing; /* of the first size */
+    struct check_timing timing; /* of the first size */
 };
 
 struct trial {

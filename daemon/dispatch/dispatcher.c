@@ -91,7 +91,7 @@ void dispatcher_wake(struct dispatcher *dispatcher)
     uv_idle_start(&dispatcher->wake, on_wake);
 }
 
-void dispatcher_end_loan(struct dispatcher *dispatcher, struct loan *loan)
+void dispatcher_close_shared_fd(struct dispatcher *dispatcher, struct shared_fd *loan)
 {
     if (loan->fd < 0)
         return;
@@ -99,5 +99,5 @@ void dispatcher_end_loan(struct dispatcher *dispatcher, struct loan *loan)
         executor_recall(&dispatcher->executors[i], loan);
         executor_recall(&dispatcher->trial_executors[i], loan);
     }
-    loan_close(loan, dispatcher->loop);
+    shared_fd_close(loan, dispatcher->loop);
 }

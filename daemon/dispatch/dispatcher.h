@@ -74,4 +74,4 @@ struct planning *dispatcher_planning(struct dispatcher *dispatcher,
                                      const struct override *override);
 
 /* Takes a loan back from every executor, and closes its descriptor. */
-void dispatcher_end_loan(struct dispatcher *dispatcher, struct loan *loan);
+void dispatcher_close_shared_fd(struct dispatcher *dispatcher, struct shared_fd *loan);

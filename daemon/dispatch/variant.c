@@ -67,7 +67,7 @@ void variant_release(struct variant *variant)
     if (!variant || --variant->references)
         return;
     LIST_REMOVE(variant, link);
-    dispatcher_end_loan(variant->dispatcher, &variant->code);
+    dispatcher_close_shared_fd(variant->dispatcher, &variant->code);
     free(variant);
 }
 
@@ -77,7 +77,7 @@ static bool make_room(struct variant *variant)
     struct descriptor_shares shares = descriptors_shares();
     struct failure failure;
 
-    while (loan_code_count() >= shares.code) {
+    while (shared_fd_code_count() >= shares.code) {
         if (entry_evict_unused(variant->dispatcher))
             continue;
         failure_set(&failure, NULL,
@@ -99,7 +99,7 @@ static void settle(struct variant *variant, int code_fd)
     variant->state = usable ? VARIANT_READY : VARIANT_ABSENT;
     variant->used_ns = clock_now_ns();
     if (usable)
-        variant->code = loan_new(LOAN_CODE, code_fd, 0);
+        variant->code = shared_fd_new(SHARED_FD_CODE, code_fd, 0);
     else if (code_fd >= 0)
         close(code_fd);
     dispatcher_wake(variant->dispatcher);

@@ -21,7 +21,7 @@ struct variant {
     char hash[DIGEST_TEXT_BYTES];
     struct recipe recipe;
     enum variant_state state;
-    struct loan code; /* once ready, like the next */
+    struct shared_fd code; /* once ready, like the next */
     struct footprint footprint;
     uint64_t used_ns; /* when it became ready, or last had a part in a decision */
     struct setback setback;

@@ -49,7 +49,7 @@ void tryout_hold(struct tryout *tryout, const struct call *call, struct product 
                  struct trial_record *record)
 {
     struct workshop *workshop = tryout->workshop;
-    struct loan code = loan_new(LOAN_CODE, product->code_fd, 0);
+    struct shared_fd code = shared_fd_new(SHARED_FD_CODE, product->code_fd, 0);
     struct failure failure;
 
     tryout->product = product;

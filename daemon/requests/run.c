@@ -81,7 +81,7 @@ static void choose_code(struct run *run, struct assignment *assignment)
     run->attempt = decision.attempts[decision.choice.serves];
     assignment->launch_timeout_ms = settings->launch_timeout_ms;
     assignment->task.plan = *run->attempt->plan;
-    assignment->task.loan = run->attempt->variant->code.id;
+    assignment->task.shared_fd = run->attempt->variant->code.id;
     assignment->loans[assignment->loan_count++] = &run->attempt->variant->code;
     if (settings->audit_ppm && randombytes_uniform(UNITS_WHOLE_PPM) < settings->audit_ppm) {
         assignment->task.kind = TASK_AUDIT;
@@ -118,12 +118,13 @@ static void prepare(struct job *job, struct assignment *assignment)
 
 static void restore_without_executor(struct run *run)
 {
-    const struct loan *buffers[OVD_MAX_OPERANDS] = {0};
+    const struct shared_fd *buffers[OVD_MAX_OPERANDS] = {0};
     struct error err;
 
     for (int i = 0; i < OVD_MAX_OPERANDS; i++)
         buffers[i] = run->decoded.buffers[i] ? &run->decoded.buffers[i]->memory : NULL;
-    if (restore_in_supervisor(&run->decoded.call, buffers, &run->executor->vault.memory, &err))
+    if (restore_in_supervisor(&run->decoded.call, buffers, &run->executor->backup_memory.memory,
+                              &err))
         error_format(&run->failure, run->failure.code,
                      "%s; the outputs that the call updates could not be put back: %s",
                      run->failure.message, err.message);
@@ -136,7 +137,7 @@ static void restore_without_executor(struct run *run)
 static void fail(struct run *run, bool has_executor)
 {
     bool can_restore = run->job.touched &&
-                       run->job.backup_bytes <= run->executor->vault.memory.size &&
+                       run->job.backup_bytes <= run->executor->backup_memory.memory.size &&
                        run->failure.code != ERR_UNSETTLED;
 
     if (can_restore && has_executor && run->restore_tries++ < MAX_RESTORE_TRIES) {

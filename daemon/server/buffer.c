@@ -40,7 +40,7 @@ void buffer_put(struct buffer *buffer)
 {
     if (!buffer || --buffer->references)
         return;
-    dispatcher_end_loan(&buffer->daemon->dispatcher, &buffer->memory);
+    dispatcher_close_shared_fd(&buffer->daemon->dispatcher, &buffer->memory);
     buffer->daemon->buffer_count--;
     free(buffer);
 }
@@ -67,17 +67,18 @@ int buffer_release(struct incoming *in, struct error *err)
     if (rc)
         return rc;
     /* A job gives up a large buffer after each isolated call, and may need that memory next. */
-    if (buffer->memory.kind == LOAN_DEVICE_MEMORY)
-        vault_trim(&in->client->daemon->dispatcher.executors[buffer->device->index].vault);
+    if (buffer->memory.kind == SHARED_FD_DEVICE_MEMORY)
+        backup_memory_trim(
+            &in->client->daemon->dispatcher.executors[buffer->device->index].backup_memory);
     empty_slot(in->client, id % CLIENT_MAX_BUFFERS);
     buffer_put(buffer);
     client_reply(in->client, in->message->id, REPLY(DONE, done, &done), -1);
     return 0;
 }
 
-static int check_size(uint64_t size, enum loan_kind kind, struct error *err)
+static int check_size(uint64_t size, enum shared_fd_kind kind, struct error *err)
 {
-    uint64_t limit = kind == LOAN_DEVICE_MEMORY
+    uint64_t limit = kind == SHARED_FD_DEVICE_MEMORY
                          ? DEVICE_LIMIT_BYTES
                          : (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)getpagesize();
 
@@ -113,7 +114,7 @@ static int check_memfd(int fd, uint64_t *size, struct error *err)
     if (fcntl(fd, F_GET_SEALS) & (F_SEAL_WRITE | F_SEAL_FUTURE_WRITE) ||
         (fcntl(fd, F_GETFL) & O_ACCMODE) != O_RDWR)
         return error_set(err, ERR_INVALID, "the memfd is not open for both reading and writing");
-    return check_size(*size, LOAN_HOST_MEMORY, err);
+    return check_size(*size, SHARED_FD_HOST_MEMORY, err);
 }
 
 static int check_vmm(int fd, enum backend backend, struct error *err)
@@ -136,7 +137,8 @@ static int describe(struct incoming *in, struct buffer *buffer, struct error *er
     bool on_gpu = machine->backend == BACKEND_CUDA && add->kind != OVD__BUFFER_KIND__BUFFER_MEMFD;
     const struct device *device;
 
-    buffer->memory = loan_new(on_gpu ? LOAN_DEVICE_MEMORY : LOAN_HOST_MEMORY, -1, add->size);
+    buffer->memory =
+        shared_fd_new(on_gpu ? SHARED_FD_DEVICE_MEMORY : SHARED_FD_HOST_MEMORY, -1, add->size);
     if (add->kind == OVD__BUFFER_KIND__BUFFER_MEMFD)
         return check_memfd(in->fd, &buffer->memory.size, err);
     if (add->kind != OVD__BUFFER_KIND__BUFFER_DEVICE && add->kind != OVD__BUFFER_KIND__BUFFER_VMM)
@@ -174,11 +176,11 @@ static Ovd__Buffer hand_over(struct client *client, size_t slot)
 static void prepare(struct job *job, struct assignment *assignment)
 {
     struct adding *adding = CONTAINER_OF(job, struct adding, job);
-    struct loan *memory = &adding->request.client->buffers[adding->slot]->memory;
+    struct shared_fd *memory = &adding->request.client->buffers[adding->slot]->memory;
 
     assignment->task.kind = adding->allocate ? TASK_ALLOCATE : TASK_MAP;
     assignment->task.size = memory->size;
-    assignment->task.loan = memory->id;
+    assignment->task.shared_fd = memory->id;
     assignment->loans[0] = memory;
     assignment->loan_count = !adding->allocate;
 }
@@ -196,7 +198,7 @@ static void finished(struct job *job, const struct job_result *result)
 {
     struct adding *adding = CONTAINER_OF(job, struct adding, job);
     struct client *client = adding->request.client;
-    struct loan *memory = &client->buffers[adding->slot]->memory;
+    struct shared_fd *memory = &client->buffers[adding->slot]->memory;
     struct error err;
 
     if (result->end == JOB_INTERRUPTED && ++adding->interruptions < MAX_INTERRUPTIONS) {

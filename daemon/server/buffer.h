@@ -7,7 +7,7 @@ struct buffer {
     struct daemon *daemon;
     unsigned references;
     uint64_t id; /* the client's name for it; 0 until the client has been told */
-    struct loan memory;
+    struct shared_fd memory;
     uint64_t identity; /* equal for two registrations of one memfd, so that overlap is seen */
     const struct device *device; /* NULL for host memory */
 };

@@ -168,7 +168,7 @@ static void release_if_done(struct client *client)
     buffer_release_all(client);
     if (!client->unsettled)
         hang_up(client);
-    dispatcher_end_loan(&client->daemon->dispatcher, &client->socket);
+    dispatcher_close_shared_fd(&client->daemon->dispatcher, &client->socket);
     client->daemon->client_count--;
     uv_close((uv_handle_t *)&client->hello_timer, on_closed);
 }
@@ -342,7 +342,7 @@ void client_accept(struct daemon *daemon, int socket)
     client->serial = ++daemon->client_serial;
     client->ledger = -1;
     client->heard_ns = clock_now_ns();
-    client->socket = loan_new(LOAN_CLIENT_SOCKET, socket, 0);
+    client->socket = shared_fd_new(SHARED_FD_CLIENT_SOCKET, socket, 0);
     client->buffers = alloc_zeroed(CLIENT_MAX_BUFFERS, sizeof(struct buffer *));
     uv_timer_init(daemon->dispatcher.loop, &client->hello_timer);
     client->hello_timer.data = client;

@@ -13,7 +13,7 @@
 struct client {
     LIST_ENTRY(client) link;
     struct daemon *daemon;
-    struct loan socket;
+    struct shared_fd socket;
     struct channel *channel; /* NULL once it has gone; it then lives on only for its requests */
     uv_timer_t hello_timer;
     uint64_t serial; /* from 1, in order of arrival */

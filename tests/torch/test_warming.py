@@ -64,7 +64,9 @@ def assert_all_was_warm(daemon, warmed):
 
 def test_the_list_for_a_llama_leaves_nothing_to_compile_or_try(use, start_daemon, shared_options):
     daemon = use(start_daemon(**shared_options))
-    text = re.search(r"```\n(# transformers' Llama.*?)```", (DOCS / "guide/fleet.md").read_text(), re.S)
+    text = re.search(
+        r"```\n(# transformers' Llama.*?)```", (DOCS / "guide/fleet.md").read_text(), re.S
+    )
     warmed = warm(daemon, text[1].replace("n=4096", f"n={WIDTH}"))
 
     model = build()

@@ -6,17 +6,17 @@
 #include "daemon/children/executor/executor.h"
 
 /* The memory is given back this long after the last job that needed much of it. */
-#define VAULT_KEEP_MS 2000
+#define BACKUP_MEMORY_KEEP_MS 2000
 
 /* A job needs much of it if it needs half, give or take a GPU's rounding. */
-#define VAULT_SLACK_BYTES (2 << 20)
+#define BACKUP_MEMORY_SLACK_BYTES (2 << 20)
 
-#define VAULT_SMALL_BYTES (32 << 20)
+#define BACKUP_MEMORY_SMALL_BYTES (32 << 20)
 
 /* An executor that dies while allocating counts one. A refusal counts as all of them. */
 #define MAX_FAILURES 2
 
-static void release(struct vault *vault)
+static void release(struct backup_memory *vault)
 {
     struct executor *executor = vault->executor;
 
@@ -27,12 +27,12 @@ static void release(struct vault *vault)
     if (executor->state <= EXECUTOR_BUSY && executor_holds(executor, &vault->memory))
         close(vault->memory.fd);
     else
-        loan_close(&vault->memory, executor->settings.loop);
+        shared_fd_close(&vault->memory, executor->settings.loop);
     executor_recall(executor, &vault->memory);
-    vault->memory = (struct loan){0};
+    vault->memory = (struct shared_fd){0};
 }
 
-static void give_back(struct vault *vault)
+static void give_back(struct backup_memory *vault)
 {
     const struct executor *executor = vault->executor;
     const struct job *job = executor->job ? executor->job : TAILQ_FIRST(&executor->queue);
@@ -44,30 +44,30 @@ static void give_back(struct vault *vault)
 
 static void on_unused(uv_timer_t *timer)
 {
-    give_back(CONTAINER_OF(timer, struct vault, unused));
+    give_back(CONTAINER_OF(timer, struct backup_memory, unused));
 }
 
-void vault_trim(struct vault *vault)
+void backup_memory_trim(struct backup_memory *vault)
 {
-    if (vault->memory.size > VAULT_SMALL_BYTES)
+    if (vault->memory.size > BACKUP_MEMORY_SMALL_BYTES)
         give_back(vault);
 }
 
-static void keep(struct vault *vault)
+static void keep(struct backup_memory *vault)
 {
     vault->stale = false;
-    uv_timer_start(&vault->unused, on_unused, VAULT_KEEP_MS, VAULT_KEEP_MS);
+    uv_timer_start(&vault->unused, on_unused, BACKUP_MEMORY_KEEP_MS, BACKUP_MEMORY_KEEP_MS);
 }
 
 static void prepare(struct job *job, struct assignment *assignment)
 {
     assignment->task.kind = TASK_ALLOCATE;
-    assignment->task.size = CONTAINER_OF(job, struct vault, allocation)->wanted_bytes;
+    assignment->task.size = CONTAINER_OF(job, struct backup_memory, allocation)->wanted_bytes;
 }
 
 static void finished(struct job *job, const struct job_result *result)
 {
-    struct vault *vault = CONTAINER_OF(job, struct vault, allocation);
+    struct backup_memory *vault = CONTAINER_OF(job, struct backup_memory, allocation);
     bool on_gpu = vault->executor->settings.backend == BACKEND_CUDA;
     struct job *waiting = TAILQ_FIRST(&vault->executor->queue);
 
@@ -77,18 +77,19 @@ static void finished(struct job *job, const struct job_result *result)
             waiting->backup_failures += result->end == JOB_INTERRUPTED ? 1 : MAX_FAILURES;
         return;
     }
-    vault->memory =
-        loan_new(on_gpu ? LOAN_DEVICE_MEMORY : LOAN_HOST_MEMORY, result->fd, result->size);
+    vault->memory = shared_fd_new(on_gpu ? SHARED_FD_DEVICE_MEMORY : SHARED_FD_HOST_MEMORY,
+                                  result->fd, result->size);
     keep(vault);
 }
 
-void vault_init(struct vault *vault, struct executor *executor)
+void backup_memory_init(struct backup_memory *vault, struct executor *executor)
 {
-    *vault = (struct vault){executor, .allocation = {.prepare = prepare, .finished = finished}};
+    *vault =
+        (struct backup_memory){executor, .allocation = {.prepare = prepare, .finished = finished}};
     uv_timer_init(executor->settings.loop, &vault->unused);
 }
 
-struct job *vault_make_room(struct vault *vault, const struct job *job)
+struct job *backup_memory_make_room(struct backup_memory *vault, const struct job *job)
 {
     if (vault->stale && !job->touched)
         release(vault);
@@ -99,7 +100,8 @@ struct job *vault_make_room(struct vault *vault, const struct job *job)
     return &vault->allocation;
 }
 
-void vault_lend(struct vault *vault, const struct job *job, struct assignment *assignment)
+void backup_memory_lend(struct backup_memory *vault, const struct job *job,
+                        struct assignment *assignment)
 {
     if (!job->backup_bytes)
         return;
@@ -109,19 +111,19 @@ void vault_lend(struct vault *vault, const struct job *job, struct assignment *a
     assignment->task.backup = vault->memory.id;
     assignment->task.restore = job->touched;
     assignment->loans[assignment->loan_count++] = &vault->memory;
-    if (2 * job->backup_bytes + VAULT_SLACK_BYTES >= vault->memory.size)
+    if (2 * job->backup_bytes + BACKUP_MEMORY_SLACK_BYTES >= vault->memory.size)
         keep(vault);
 }
 
 /* Not for an override that needs it, which may not run without. */
-static bool is_in_the_way(const struct vault *vault, const struct job *job,
+static bool is_in_the_way(const struct backup_memory *vault, const struct job *job,
                           const struct job_result *result)
 {
     return result->end == JOB_REFUSED && result->error.code == ERR_MEMORY && vault->memory.size &&
            !job->touched && !(job->backup_bytes && vault->executor->launch_timeout_ms);
 }
 
-void vault_assess(struct vault *vault, struct job *job, struct job_result *result)
+void backup_memory_assess(struct backup_memory *vault, struct job *job, struct job_result *result)
 {
     if (!job)
         return;

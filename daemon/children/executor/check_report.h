@@ -4,7 +4,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-struct exam_terms {
+struct check_terms {
     uint64_t memory_bytes;
     uint64_t seed;
     bool gpu_bound; /* memory_bytes is what --gpu-memory leaves, and not the policy's limit */
@@ -14,14 +14,14 @@ struct exam_terms {
 
 enum finding { FINDING_NONE, FINDING_WRONG, FINDING_STRAY, FINDING_UNSTEADY, FINDING_COUNT };
 
-struct exam_timing {
+struct check_timing {
     double kernel_us, reference_us;
     uint64_t bytes; /* in the operands */
     bool slower;
 };
 
-struct exam_report {
+struct check_report {
     uint32_t finding; /* with CHILD_FAULT, or with CHILD_REFUSED if it did not repeat */
     bool no_room;
-    struct exam_timing timing;
+    struct check_timing timing;
 };

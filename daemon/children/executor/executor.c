@@ -161,7 +161,7 @@ static void on_task_reply(struct executor *executor, const Ovd__ChildReply *repl
     } else if (reply->verdict == OVD__CHILD_VERDICT__CHILD_REFUSED) {
         result.end = JOB_REFUSED;
         error_format(&result.error, -(int)reply->error->code, "%s", reply->error->message);
-        vault_assess(&executor->vault, executor->job, &result);
+        backup_memory_assess(&executor->backup_memory, executor->job, &result);
     } else {
         condemn(executor, reason_for(reply, result.report.finding), reply->error->message);
         executor->verdict.report = result.report;
@@ -288,7 +288,7 @@ static void on_ended(void *owner, const struct child_end *end)
         guilty = false;
     if (last < EXECUTOR_STOPPING)
         condemn(executor, guilty ? REASON_LAUNCH_FAULT : NULL, detail);
-    vault_assess(&executor->vault, executor->job, &executor->verdict);
+    backup_memory_assess(&executor->backup_memory, executor->job, &executor->verdict);
     munmap(executor->desk, sizeof *executor->desk);
     if (last == EXECUTOR_STARTING && ++executor->failed_starts == MAX_FAILED_STARTS)
         give_up_starting(executor, ERR_DEVICE, detail);
@@ -389,13 +389,13 @@ uint64_t executor_trial_bytes(const struct executor *executor)
                                                        : 0;
 }
 
-bool executor_holds(const struct executor *executor, const struct loan *loan)
+bool executor_holds(const struct executor *executor, const struct shared_fd *loan)
 {
     return executor->child &&
            loan->holder[executor->device->index][executor->settings.for_trials] == executor->life;
 }
 
-static void lend(struct executor *executor, struct loan *loan)
+static void lend(struct executor *executor, struct shared_fd *loan)
 {
     Ovd__ChildRequest request = OVD__CHILD_REQUEST__INIT;
     Ovd__Lend body = OVD__LEND__INIT;
@@ -409,7 +409,7 @@ static void lend(struct executor *executor, struct loan *loan)
     child_send(executor->child, &request, loan->fd);
 }
 
-void executor_recall(struct executor *executor, struct loan *loan)
+void executor_recall(struct executor *executor, struct shared_fd *loan)
 {
     Ovd__ChildRequest request = OVD__CHILD_REQUEST__INIT;
 
@@ -465,7 +465,7 @@ static void send_assignment(struct executor *executor, const struct assignment *
 
 static void dispatch(struct executor *executor, struct job *job)
 {
-    struct job *before = vault_make_room(&executor->vault, job);
+    struct job *before = backup_memory_make_room(&executor->backup_memory, job);
     struct assignment assignment;
 
     executor->round = job->round;
@@ -476,13 +476,14 @@ static void dispatch(struct executor *executor, struct job *job)
     job->state = JOB_RUNNING;
     memset(&assignment, 0, sizeof assignment);
     job->prepare(job, &assignment);
-    vault_lend(&executor->vault, job, &assignment);
+    backup_memory_lend(&executor->backup_memory, job, &assignment);
     if (executor->settings.spin_ns)
         tray_open(&executor->desk->results);
     send_assignment(executor, &assignment);
     if (assignment.launch_timeout_ms) {
-        executor->first_code = executor->first_code ? executor->first_code : assignment.task.loan;
-        executor->shared |= executor->first_code != assignment.task.loan;
+        executor->first_code =
+            executor->first_code ? executor->first_code : assignment.task.shared_fd;
+        executor->shared |= executor->first_code != assignment.task.shared_fd;
     }
     executor->job = job;
     executor->is_restoring = assignment.task.kind == TASK_RESTORE;
@@ -547,7 +548,7 @@ void executor_init(struct executor *executor, const struct executor_settings *se
 {
     *executor = (struct executor){.settings = *settings, .device = device};
     TAILQ_INIT(&executor->queue);
-    vault_init(&executor->vault, executor);
+    backup_memory_init(&executor->backup_memory, executor);
     uv_idle_init(settings->loop, &executor->spin);
     executor->spin.data = executor;
 }

@@ -50,7 +50,7 @@ struct executor {
     uint64_t round;       /* of the last job to start */
     uint64_t progress_ns; /* when it last answered for a job, or was given one when it had none */
     struct job *job;
-    struct vault vault;
+    struct backup_memory backup_memory;
     uint64_t job_started_ns, launch_timeout_ms;
     struct job_result verdict; /* while stopping: what to tell the job once the process is reaped */
     char problem[FAILURE_DETAIL_BYTES]; /* why the device is unhealthy, until a job succeeds */
@@ -74,8 +74,8 @@ void executor_cancel(struct executor *executor, struct job *job);
 /* Kills the process under the running job, which ends as JOB_INTERRUPTED unless it had failed. */
 void executor_interrupt(struct executor *executor, const char *why);
 
-bool executor_holds(const struct executor *executor, const struct loan *loan);
-void executor_recall(struct executor *executor, struct loan *loan);
+bool executor_holds(const struct executor *executor, const struct shared_fd *loan);
+void executor_recall(struct executor *executor, struct shared_fd *loan);
 
 /* The memory that a trial may take now, besides the contexts. UINT64_MAX if it has no peer. */
 uint64_t executor_trial_bytes(const struct executor *executor);

@@ -9,7 +9,7 @@
 
 struct assignment {
     struct task task;
-    struct loan *loans[OVD_MAX_OPERANDS + 3]; /* and the socket, the code and the backup */
+    struct shared_fd *loans[OVD_MAX_OPERANDS + 3]; /* and the socket, the code and the backup */
     size_t loan_count;
     uint64_t launch_timeout_ms; /* for an override; 0 for anything else */
 };
@@ -30,7 +30,7 @@ struct job_result {
     double kernel_us;
     int fd; /* the callee's: allocated memory, or -1 */
     uint64_t size;
-    struct exam_report report;
+    struct check_report report;
     bool gave_way; /* with JOB_INTERRUPTED: it was stopped so that the executor could start */
 };
 

@@ -5,17 +5,17 @@
 #include "daemon/children/executor/backup_size.h"
 #include "kernels/contract/layout.h"
 
-static int map(const struct loan *memory, char **address, struct error *err)
+static int map(const struct shared_fd *memory, char **address, struct error *err)
 {
-    if (memory->kind != LOAN_HOST_MEMORY)
+    if (memory->kind != SHARED_FD_HOST_MEMORY)
         return error_set(err, ERR_DEVICE, "only an executor can reach the GPU's memory");
     *address = mmap(NULL, memory->size, PROT_READ | PROT_WRITE, MAP_SHARED, memory->fd, 0);
     return *address == MAP_FAILED ? error_set(err, ERR_SYSTEM, "cannot map a buffer: %m") : 0;
 }
 
 int restore_in_supervisor(const struct call *call,
-                          const struct loan *const buffers[OVD_MAX_OPERANDS],
-                          const struct loan *backup, struct error *err)
+                          const struct shared_fd *const buffers[OVD_MAX_OPERANDS],
+                          const struct shared_fd *backup, struct error *err)
 {
     uint64_t offset = 0;
     char *saved, *buffer;

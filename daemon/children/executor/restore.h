@@ -8,5 +8,5 @@
  * Blocks for the length of the copy.
  */
 int restore_in_supervisor(const struct call *call,
-                          const struct loan *const buffers[OVD_MAX_OPERANDS],
-                          const struct loan *backup, struct error *err);
+                          const struct shared_fd *const buffers[OVD_MAX_OPERANDS],
+                          const struct shared_fd *backup, struct error *err);

@@ -9,17 +9,17 @@
 
 static unsigned code_count;
 
-unsigned loan_code_count(void)
+unsigned shared_fd_code_count(void)
 {
     return code_count;
 }
 
-struct loan loan_new(enum loan_kind kind, int fd, uint64_t size)
+struct shared_fd shared_fd_new(enum shared_fd_kind kind, int fd, uint64_t size)
 {
     static uint64_t last_id;
 
-    code_count += kind == LOAN_CODE;
-    return (struct loan){++last_id, kind, fd, size};
+    code_count += kind == SHARED_FD_CODE;
+    return (struct shared_fd){++last_id, kind, fd, size};
 }
 
 static void on_closed(uv_fs_t *request)
@@ -27,9 +27,9 @@ static void on_closed(uv_fs_t *request)
     free(request);
 }
 
-void loan_close(struct loan *loan, uv_loop_t *loop)
+void shared_fd_close(struct shared_fd *loan, uv_loop_t *loop)
 {
-    code_count -= loan->kind == LOAN_CODE;
+    code_count -= loan->kind == SHARED_FD_CODE;
     /* The last close frees the memory, which for a large buffer takes long. */
     if (loan->size < SLOW_CLOSE_BYTES)
         close(loan->fd);

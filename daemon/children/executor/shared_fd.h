@@ -6,19 +6,19 @@
 #include "daemon/children/executor/task.h"
 #include "daemon/children/machine.h"
 
-struct loan {
+struct shared_fd {
     uint64_t id;
-    enum loan_kind kind;
+    enum shared_fd_kind kind;
     int fd;
     uint64_t size;
     /* For each device, the life of its executor that has it, and of the one for trials. */
     uint32_t holder[MACHINE_MAX_DEVICES][2];
 };
 
-struct loan loan_new(enum loan_kind kind, int fd, uint64_t size);
+struct shared_fd shared_fd_new(enum shared_fd_kind kind, int fd, uint64_t size);
 
-/* The loans of LOAN_CODE that are open. */
-unsigned loan_code_count(void);
+/* The loans of SHARED_FD_CODE that are open. */
+unsigned shared_fd_code_count(void);
 
 /* After executor_recall on every executor that may hold it. Leaves `fd` at -1. */
-void loan_close(struct loan *loan, uv_loop_t *loop);
+void shared_fd_close(struct shared_fd *loan, uv_loop_t *loop);

@@ -146,7 +146,7 @@ static bool allocate(struct allotment counted, const struct instruments *kit)
 int arena_open(struct arena *arena, const struct execution *execution, bool may_alias,
                struct error *err)
 {
-    const struct exam_order *order = execution->exam;
+    const struct check_order *order = execution->exam;
     const struct instruments *kit = order->backend->instruments;
     uint64_t half_free = kit->free_bytes() / 2, room = MIN(order->terms.memory_bytes, half_free);
     struct allotment allotment = {arena, execution, UNLIMITED};

@@ -93,7 +93,7 @@ static int repeat(struct rig *rig, const struct digests *first, double alone_us,
 static int time_both(const struct rig *rig, struct speed *speed)
 {
     const struct ovd_operand *operands = rig->execution->problem->operands;
-    struct exam_timing *timing = &rig->order->report->timing;
+    struct check_timing *timing = &rig->order->report->timing;
 
     for (; speed_needs_more(speed); speed->pairs++) {
         if (run_alone(rig, 0, &speed->kernel_us[speed->pairs]) ||
@@ -137,7 +137,7 @@ static int check_slice(struct rig *rig, bool repeated, struct speed *speed)
 static int doubt_slicing(struct rig *rig)
 {
     const struct slicing *slicing = &rig->arena.slicing;
-    struct exam_report *report = rig->order->report;
+    struct check_report *report = rig->order->report;
     enum finding finding = report->finding;
     struct error found = *rig->err;
     struct digests ends[2];
@@ -209,7 +209,7 @@ static int audit_once(struct rig *rig, unsigned round, double *kernel_us)
 /* After a mismatch. One that never comes again may be the hardware's, and denies nothing. */
 static int audit_again(struct rig *rig)
 {
-    struct exam_report *report = rig->order->report;
+    struct check_report *report = rig->order->report;
     enum finding finding = report->finding;
     struct error first = *rig->err;
     double us;

@@ -8,12 +8,12 @@
 #include "daemon/children/executor/check_report.h"
 #include "daemon/roles/executor/backend.h"
 
-struct exam_order {
+struct check_order {
     const struct executor_backend *backend;
     const struct op_reference *reference;
     const struct ovd_plan *reference_plan;
-    struct exam_terms terms;
-    struct exam_report *report;
+    struct check_terms terms;
+    struct check_report *report;
 };
 
 /* On generated data. It does not look at the execution's operands. */

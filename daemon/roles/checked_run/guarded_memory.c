@@ -25,7 +25,7 @@ static bool has_field(const struct rig *rig, int index)
 int rig_open(struct rig *rig, const struct execution *execution, const struct plan_memory *source,
              Ovd__ChildVerdict *verdict, struct error *err)
 {
-    const struct exam_order *order = execution->exam;
+    const struct check_order *order = execution->exam;
 
     *rig =
         (struct rig){execution, order, order->backend->instruments, verdict, err, .source = source};

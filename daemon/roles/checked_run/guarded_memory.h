@@ -5,7 +5,7 @@
 
 struct rig {
     const struct execution *execution;
-    const struct exam_order *order;
+    const struct check_order *order;
     const struct instruments *kit;
     Ovd__ChildVerdict *verdict;
     struct error *err;

@@ -25,14 +25,14 @@ static double ranked(const double *samples, int count, int rank)
 }
 
 /* Noise only adds time. So the override has its best run, and the reference a good one. */
-struct exam_timing speed_judge(const struct speed *speed)
+struct check_timing speed_judge(const struct speed *speed)
 {
     double best_us = ranked(speed->kernel_us, speed->pairs, 0);
     double good_us = ranked(speed->reference_us, speed->pairs, (speed->pairs - 1) / 4);
     double factor = speed->is_rough ? ROUGHLY_SLOWER_FACTOR : SLOWER_FACTOR;
 
-    return (struct exam_timing){best_us, ranked(speed->reference_us, speed->pairs, 0),
-                                .slower = best_us > factor * good_us + SLOWER_MARGIN_US};
+    return (struct check_timing){best_us, ranked(speed->reference_us, speed->pairs, 0),
+                                 .slower = best_us > factor * good_us + SLOWER_MARGIN_US};
 }
 
 bool speed_needs_more(const struct speed *speed)

@@ -13,7 +13,7 @@ struct speed {
 };
 
 /* Leaves `bytes` at 0. There must be a pair. */
-struct exam_timing speed_judge(const struct speed *speed);
+struct check_timing speed_judge(const struct speed *speed);
 
 /* A bad verdict is stored, so it takes more evidence than a good one. */
 bool speed_needs_more(const struct speed *speed);

@@ -16,7 +16,7 @@ struct execution {
     bool in_host_memory[OVD_MAX_OPERANDS];
     void *backup; /* in the back end's own memory; may be NULL */
     bool restore;
-    const struct exam_order *exam; /* for an exam or an audit */
+    const struct check_order *exam; /* for an exam or an audit */
 };
 
 /* Runs the plan on memory of the back end's own, and waits for it. */

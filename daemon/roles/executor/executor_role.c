@@ -43,7 +43,7 @@ static int gather(const struct task *task, struct execution *execution, Ovd__Chi
         rc = holdings_use(backend, task->places[i].buffer, &holding, verdict, err);
         if (!rc) {
             execution->operands[i] = (char *)holding->address + task->places[i].offset;
-            execution->in_host_memory[i] = holding->kind == LOAN_HOST_MEMORY;
+            execution->in_host_memory[i] = holding->kind == SHARED_FD_HOST_MEMORY;
         }
     }
     /* Two buffers may be the same memory, mapped twice. */
@@ -52,8 +52,8 @@ static int gather(const struct task *task, struct execution *execution, Ovd__Chi
         rc = holdings_use(backend, task->backup, &holding, verdict, err);
         execution->backup = rc ? NULL : holding->address;
     }
-    if (!rc && task->loan) {
-        rc = holdings_use(backend, task->loan, &holding, verdict, err);
+    if (!rc && task->shared_fd) {
+        rc = holdings_use(backend, task->shared_fd, &holding, verdict, err);
         execution->code = rc ? NULL : holding->address;
     }
     return rc;
@@ -73,14 +73,14 @@ static void plan_reference(const struct execution *execution, struct ovd_plan *p
     execution->op->reference[backend_kind].plan(execution->problem, &target, plan);
 }
 
-static int examine(const struct task *task, struct execution execution, struct exam_report *report,
+static int examine(const struct task *task, struct execution execution, struct check_report *report,
                    double *kernel_us, Ovd__ChildVerdict *verdict, struct error *err)
 {
     struct ovd_plan reference_plan;
 
     plan_reference(&execution, &reference_plan);
-    execution.exam = &(struct exam_order){backend, &execution.op->reference[backend_kind],
-                                          &reference_plan, task->terms, report};
+    execution.exam = &(struct check_order){backend, &execution.op->reference[backend_kind],
+                                           &reference_plan, task->terms, report};
     return task->kind == TASK_EXAM ? exam_hold(&execution, verdict, err)
                                    : backend->run(&execution, exam_audit, kernel_us, verdict, err);
 }
@@ -106,7 +106,7 @@ static int restore(struct execution execution, double *kernel_us, Ovd__ChildVerd
     return backend->run(&execution, launch_nothing, kernel_us, verdict, err);
 }
 
-static int run(struct task *task, struct exam_report *report, double *kernel_us,
+static int run(struct task *task, struct check_report *report, double *kernel_us,
                Ovd__ChildVerdict *verdict, struct error *err)
 {
     struct execution execution = {.problem = &task->problem,
@@ -122,12 +122,12 @@ static int run(struct task *task, struct exam_report *report, double *kernel_us,
         rc = check_deadline(task, verdict, err);
     if (rc)
         return rc;
-    if (task->kind != TASK_EXAM && task->loan && !task->backup &&
+    if (task->kind != TASK_EXAM && task->shared_fd && !task->backup &&
         backup_bytes(execution.op, &task->problem))
         return error_set(err, ERR_MEMORY, "there is no memory to back up the output first");
     if (task->kind != TASK_RUN)
         return examine(task, execution, report, kernel_us, verdict, err);
-    if (!task->loan)
+    if (!task->shared_fd)
         plan_reference(&execution, &task->plan);
     return backend->run(&execution, backend->launch, kernel_us, verdict, err);
 }
@@ -136,7 +136,7 @@ static void perform(struct task *task)
 {
     Ovd__ChildReply reply = OVD__CHILD_REPLY__INIT;
     Ovd__ChildVerdict verdict = OVD__CHILD_VERDICT__CHILD_REFUSED;
-    struct exam_report report = {0};
+    struct check_report report = {0};
     const struct holding *holding;
     struct error err;
     int rc, fd = -1;
@@ -148,7 +148,7 @@ static void perform(struct task *task)
         if (!rc && task->kind != TASK_EXAM && tray_fill(&desk->results))
             return;
     } else if (task->kind == TASK_MAP) {
-        rc = holdings_use(backend, task->loan, &holding, &verdict, &err);
+        rc = holdings_use(backend, task->shared_fd, &holding, &verdict, &err);
     } else {
         reply.size = task->size;
         rc = backend->allocate(&reply.size, &fd, &err);

@@ -25,7 +25,7 @@ static struct holding *find(uint64_t id)
 
 bool holdings_add(const Ovd__Lend *loan, int fd)
 {
-    if (fd < 0 || loan->kind < LOAN_HOST_MEMORY || loan->kind > LOAN_CLIENT_SOCKET ||
+    if (fd < 0 || loan->kind < SHARED_FD_HOST_MEMORY || loan->kind > SHARED_FD_CLIENT_SOCKET ||
         find(loan->id))
         return false;
 
@@ -43,9 +43,9 @@ void holdings_remove(const struct executor_backend *backend, uint64_t id)
     tdelete(holding, &tree, compare);
     if (!holding->address)
         close(holding->fd);
-    else if (holding->kind == LOAN_CODE)
+    else if (holding->kind == SHARED_FD_CODE)
         backend->unload(holding->fd, holding->address);
-    else if (holding->kind == LOAN_DEVICE_MEMORY)
+    else if (holding->kind == SHARED_FD_DEVICE_MEMORY)
         backend->unmap(holding->address, holding->size);
     else
         munmap(holding->address, holding->size);
@@ -55,7 +55,7 @@ void holdings_remove(const struct executor_backend *backend, uint64_t id)
 static int map(const struct executor_backend *backend, const struct holding *holding,
                void **address, struct error *err)
 {
-    if (holding->kind == LOAN_DEVICE_MEMORY) {
+    if (holding->kind == SHARED_FD_DEVICE_MEMORY) {
         int rc = backend->map(holding->fd, holding->size, address, err);
         if (rc == ERR_DEVICE)
             return error_set(err, ERR_INVALID,
@@ -80,7 +80,7 @@ int holdings_use(const struct executor_backend *backend, uint64_t id, const stru
     *used = holding;
     if (holding->address)
         return 0;
-    if (holding->kind == LOAN_CODE) {
+    if (holding->kind == SHARED_FD_CODE) {
         executor_mark(PHASE_LOADING);
         rc = backend->load(holding->fd, &address, verdict, err);
         executor_mark(PHASE_OTHER);

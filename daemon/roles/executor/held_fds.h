@@ -5,7 +5,7 @@
 
 struct holding {
     uint64_t id;
-    enum loan_kind kind;
+    enum shared_fd_kind kind;
     int fd;
     uint64_t size;
     void *address; /* the mapping or the loaded code; NULL until first use */
