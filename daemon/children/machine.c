@@ -109,7 +109,7 @@ static void run_probe(uv_loop_t *loop, bool cuda, struct machine *machine, struc
     Ovd__ChildRequest request = OVD__CHILD_REQUEST__INIT;
     Ovd__Probe body = OVD__PROBE__INIT;
 
-    *machine = (struct machine){0};
+    *machine = (struct machine){.sandbox = "none"};
     *probe = (struct probe){.machine = machine};
     if (child_start(loop, "probe", &EVENTS, probe, &probe->child, &probe->failure))
         return;

@@ -43,7 +43,9 @@ struct machine {
     int device_count;
     struct compiler_info cc, nvrtc;
     char driver[32];
-    int driver_version; /* in the same form */
+    int driver_version;       /* in the same form */
+    const char *sandbox;      /* "full", "partial" or "none" */
+    char sandbox_reason[192]; /* what Linux lacks; empty if the sandbox is full */
 };
 
 enum machine_choice { MACHINE_AUTO, MACHINE_CUDA, MACHINE_HOST };

@@ -139,6 +139,8 @@ int status_report(struct incoming *in, struct error *err)
     status.backend_reason = dispatcher->machine.why_host;
     status.driver = is_cuda ? dispatcher->machine.driver : "";
     status.compiler = is_cuda ? dispatcher->machine.nvrtc.version : dispatcher->machine.cc.version;
+    status.sandbox = (char *)dispatcher->machine.sandbox;
+    status.sandbox_reason = dispatcher->machine.sandbox_reason;
     status.socket = text_copy_clean(socket, sizeof socket, daemon->listener.path);
     /* ovctl opens this folder, so a newline in its name must stay. */
     text_copy(state, sizeof state, daemon->state_folder);

@@ -53,4 +53,5 @@ def test_missing_system_packages_are_named_together(environment, checkout, tmp_p
     (only / "libuv.pc").write_text("Name: libuv\nDescription: too old\nVersion: 1.0\n")
     done = environment.install(checkout, status=1, PKG_CONFIG_LIBDIR=only, PKG_CONFIG_PATH="")
     packages = "libprotobuf-c-dev libuv1-dev liblmdb-dev libyaml-dev libjansson-dev libsodium-dev"
+    packages += " libseccomp-dev"
     assert f"apt-get install {packages}\n" in done.stderr

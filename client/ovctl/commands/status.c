@@ -92,6 +92,7 @@ void status_print(const json_t *answer)
                                          {"compiling", "compiling"}, {"on trial", "on_trial"},
                                          {"faults", "faults"},       {NULL}};
     const char *why = view_string(answer, "backend_reason", NULL);
+    const char *lacks = view_string(answer, "sandbox_reason", NULL);
     json_t *problem;
     size_t i;
 
@@ -99,6 +100,9 @@ void status_print(const json_t *answer)
                 view_integer(answer, "pid"), view_string(answer, "started", ""));
     print_field("back end", "%s%s%s", view_string(answer, "backend", ""), why ? ", because " : "",
                 why ? why : "");
+    if (view_string(answer, "sandbox", NULL))
+        print_field("sandbox", "%s%s%s", view_string(answer, "sandbox", ""),
+                    lacks ? ", because " : "", lacks ? lacks : "");
     print_fields(answer, HEAD);
     print_policy(json_object_get(answer, "policy"));
     json_array_foreach (json_object_get(answer, "problems"), i, problem) {
