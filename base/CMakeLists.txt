@@ -1,1 +1,2 @@
-add_library(ovd_base STATIC alloc.c error.c file.c log.c text.c units.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+add_library(ovd_base STATIC ${sources})
