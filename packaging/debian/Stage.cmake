@@ -20,6 +20,10 @@ file(WRITE ${root}/etc/ovd/policy.yaml
      "${policy}")
 
 file(GLOB pages ${root}/usr/share/man/man?/*)
+if(NOT pages)
+  message(FATAL_ERROR "The Debian package needs the manual pages, which this build left out. "
+                      "Install lowdown, then configure and build again.")
+endif()
 execute_process(COMMAND gzip -9n ${pages} COMMAND_ERROR_IS_FATAL ANY)
 # Whatever the builder's umask, the service's user must be able to read it all.
 execute_process(COMMAND chmod -R u=rwX,go=rX ${root} COMMAND_ERROR_IS_FATAL ANY)

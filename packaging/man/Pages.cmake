@@ -1,9 +1,16 @@
 # The manual pages are made from the pages under docs/, so the two cannot differ.
 
+find_program(OVD_LOWDOWN lowdown DOC "Turns Markdown into the manual pages")
+if(NOT OVD_LOWDOWN)
+  message(STATUS "lowdown was not found, so the manual pages are left out")
+  return()
+endif()
+
 add_custom_target(manual ALL)
 string(TIMESTAMP today %Y-%m-%d UTC)
 
-# The other arguments are Markdown files, which follow man/NAME.md.
+# Builds and installs NAME.SECTION. The other arguments are the Markdown files that make up its
+# body, between the synopsis in NAME.md and see-also.md.
 function(ovd_manual_page name section)
   set(here ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
   set(folder ${PROJECT_BINARY_DIR}/share/man/man${section})
@@ -12,9 +19,9 @@ function(ovd_manual_page name section)
   file(MAKE_DIRECTORY ${folder})
   add_custom_command(
     OUTPUT ${page}
-    COMMAND awk -v name=${name} -v section=${section} -v release=${PROJECT_VERSION}
-            -v date=${today} -f ${here}/roff.awk ${parts} > ${page}
-    DEPENDS ${here}/roff.awk ${parts}
+    COMMAND ${here}/page.sh ${OVD_LOWDOWN} ${name} ${section} ${PROJECT_VERSION} ${today} ${parts}
+            > ${page}
+    DEPENDS ${here}/page.sh ${parts}
     VERBATIM)
   target_sources(manual PRIVATE ${page})
   install(FILES ${page} DESTINATION ${CMAKE_INSTALL_MANDIR}/man${section})

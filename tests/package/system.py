@@ -38,7 +38,7 @@ def need(*programs):
 
 def build_deb(tmp_path_factory):
     """Once for all the tests."""
-    need("cpack", "dpkg-shlibdeps", "file")
+    need("cpack", "dpkg-shlibdeps", "file", "lowdown")
     return _pack(tmp_path_factory.getbasetemp() / "deb")
 
 

@@ -47,6 +47,7 @@ def test_its_files_are_in_place_and_open_to_read(deb, tmp_path):
 
 
 def test_a_plain_installation_stays_in_its_prefix(tmp_path):
+    need("lowdown")
     run("env", f"DESTDIR={tmp_path}", "cmake", "--install", BUILD, "--prefix", "/prefix")
     assert [path.name for path in tmp_path.iterdir()] == ["prefix"]
     assert (tmp_path / "prefix/share/man/man8/ovd.8").is_file()

@@ -15,9 +15,13 @@ def path_of(page):
     return BUILD / f"share/man/man{page[-1]}" / page
 
 
-def text_of(page):
-    need("mandoc")
-    overstruck = run("mandoc", "-Tutf8", "-Owidth=1000", path_of(page)).stdout
+def source_of(page):
+    return (ROOT / "docs/reference" / PAGES[page]).read_text()
+
+
+def text_of(page, width=1000):
+    need("lowdown", "mandoc")
+    overstruck = run("mandoc", "-Tutf8", f"-Owidth={width}", path_of(page)).stdout
     return re.sub(".\b", "", overstruck)
 
 
@@ -28,10 +32,26 @@ def test_it_is_well_formed(page):
     assert not re.findall(r"\]\(|\|---|```", text)
 
 
-@pytest.mark.parametrize(("page", "source"), PAGES.items())
-def test_every_piece_of_code_comes_through_unchanged(page, source):
+@pytest.mark.parametrize("page", PAGES)
+def test_only_examples_are_wider_than_a_terminal(page):
+    wide = [line.strip() for line in text_of(page, width=78).splitlines() if len(line) > 80]
+    examples = "".join(re.split(r"^```.*", source_of(page), flags=re.MULTILINE)[1::2])
+    assert [line for line in wide if line not in examples] == []
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_word_comes_through_in_order(page):
+    # Not rendered as they stand: the title, tables' headings, links' targets and fences.
+    markup = r"\A.*|^\|.*\n\|---.*|(?<=\])\([^)]+\)|[\w-]+\.md|^```.*"
+    wanted = re.findall(r"\w+", re.sub(markup, "", source_of(page), flags=re.MULTILINE).lower())
+    rendered = iter(re.findall(r"\w+", text_of(page).lower()))
+    assert [word for word in wanted if word not in rendered] == []
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_piece_of_code_comes_through_unchanged(page):
     text = " ".join(text_of(page).split())
-    parts = re.split(r"^```.*", (ROOT / "docs/reference" / source).read_text(), flags=re.MULTILINE)
+    parts = re.split(r"^```.*", source_of(page), flags=re.MULTILINE)
     prose = re.sub(r"^(#.*|\|.*\n\|---.*)", "", "".join(parts[::2]), flags=re.MULTILINE)
     pieces = re.findall(r"`([^`]+)`", prose.replace(r"\|", "|"))
     pieces += "".join(parts[1::2]).splitlines()
