@@ -6,7 +6,7 @@
 #define THREADS 512
 #define BLOCKS_PER_MULTIPROCESSOR 8
 
-extern const char probes_image[], exam_neighbour_image[];
+extern const char probes_image[], neighbour_image[];
 
 enum kernel { PAINT, DIGEST, SCREEN, LITTER, GRAZE, AWAIT, DISMISS, KERNEL_COUNT };
 
