@@ -5,13 +5,13 @@
 
 #include "base/array.h"
 #include "daemon/dispatch/dispatcher.h"
-#include "daemon/monitor/activity.h"
 #include "daemon/monitor/client_death.h"
 #include "daemon/monitor/fault_files.h"
 #include "daemon/monitor/http.h"
 #include "daemon/options.h"
 #include "daemon/server/listener.h"
 #include "daemon/socket_repair.h"
+#include "daemon/store/activity.h"
 #include "daemon/store/journal.h"
 
 #define DAEMON_STORES 5

@@ -1,8 +1,8 @@
 /* The calls that a ban would stop, judged by what its override has served. */
 #pragma once
 
-#include "daemon/monitor/activity.h"
 #include "daemon/policy/pattern.h"
+#include "daemon/store/activity.h"
 
 /* Sets reply->traffic, which then needs traffic_free. */
 void traffic_find(const struct activity *activity, const char *override,

@@ -1,4 +1,4 @@
-#include "daemon/monitor/activity.h"
+#include "daemon/store/activity.h"
 
 #include <stdlib.h>
 
