@@ -1,7 +1,6 @@
 /* Requests for what the daemon has been doing: its activity, its metrics and its events. */
 #include <stdlib.h>
 
-#include "base/alloc.h"
 #include "daemon/common/event.h"
 #include "daemon/dispatch/decide.h"
 #include "daemon/monitor/ledger_counts.h"
@@ -68,32 +67,13 @@ static void mark_pending(struct daemon *daemon)
     }
 }
 
-static double speedup_of(const struct activity_row *row, struct store *proofs)
-{
-    Ovd__Proof *proof = *row->class_id ? store_get(proofs, row->class_id) : NULL;
-    double speedup = proof && proof->kernel_us > 0 ? proof->reference_us / proof->kernel_us : 0;
-
-    frame_free(proof);
-    return speedup;
-}
-
 static void reply_activity(struct request *request, struct daemon *daemon)
 {
-    struct activity_description *described =
-        alloc_zeroed(daemon->activity.count, sizeof *described);
-    Ovd__Activity message = OVD__ACTIVITY__INIT;
-    struct activity_row *row;
-
     mark_pending(daemon);
-    message.shapes = alloc_zeroed(daemon->activity.count, sizeof(Ovd__ShapeActivity *));
-    TAILQ_FOREACH (row, &daemon->activity.rows, link) {
-        size_t at = message.n_shapes++;
-        message.shapes[at] = activity_describe(row, &described[at]);
-        message.shapes[at]->speedup = speedup_of(row, daemon->dispatcher.proofs);
-    }
+
+    Ovd__Activity message = activity_list(&daemon->activity, daemon->dispatcher.proofs);
     request_reply(request, REPLY(ACTIVITY, activity, &message), -1);
-    free(message.shapes);
-    free(described);
+    activity_free_list(&message);
 }
 
 int monitor_activity(struct incoming *in, struct error *err)

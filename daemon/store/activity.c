@@ -169,6 +169,38 @@ Ovd__ShapeActivity *activity_describe(struct activity_row *row, struct activity_
     return message;
 }
 
+static double speedup_of(const struct activity_row *row, struct store *proofs)
+{
+    Ovd__Proof *proof = proofs && *row->class_id ? store_get(proofs, row->class_id) : NULL;
+    double speedup = proof && proof->kernel_us > 0 ? proof->reference_us / proof->kernel_us : 0;
+
+    frame_free(proof);
+    return speedup;
+}
+
+Ovd__Activity activity_list(const struct activity *activity, struct store *proofs)
+{
+    Ovd__Activity list = OVD__ACTIVITY__INIT;
+    struct activity_row *row;
+
+    list.shapes = alloc_zeroed(activity->count, sizeof(Ovd__ShapeActivity *));
+    TAILQ_FOREACH (row, &activity->rows, link) {
+        Ovd__ShapeActivity *shape =
+            activity_describe(row, alloc_zeroed(1, sizeof(struct activity_description)));
+
+        shape->speedup = speedup_of(row, proofs);
+        list.shapes[list.n_shapes++] = shape;
+    }
+    return list;
+}
+
+void activity_free_list(Ovd__Activity *list)
+{
+    for (size_t i = 0; i < list->n_shapes; i++)
+        free(list->shapes[i]);
+    free(list->shapes);
+}
+
 int activity_parse(const Ovd__KnownShape *known, struct shape *shape, struct error *err)
 {
     const struct op *op;

@@ -83,3 +83,10 @@ struct activity_description {
 
 /* All but `speedup`, which is in a proof. The message points into the row and into `out`. */
 Ovd__ShapeActivity *activity_describe(struct activity_row *row, struct activity_description *out);
+
+/*
+ * Describes every row, the most recently seen first. Speedups come from `proofs`, which may be
+ * NULL. The message points into the rows, and needs activity_free_list.
+ */
+Ovd__Activity activity_list(const struct activity *activity, struct store *proofs);
+void activity_free_list(Ovd__Activity *list);
