@@ -77,6 +77,11 @@ static void on_reply(void *owner, const Ovd__ChildReply *reply, int fd)
     text_copy_clean(probe->cpu_model, sizeof probe->cpu_model, found->cpu_model);
     text_copy_clean(probe->machine->driver, sizeof probe->machine->driver, found->driver);
     probe->machine->driver_version = found->driver_version;
+    probe->machine->sandbox = !found->sandbox_features ? "none"
+                              : *found->sandbox_gaps   ? "partial"
+                                                       : "full";
+    text_copy_clean(probe->machine->sandbox_reason, sizeof probe->machine->sandbox_reason,
+                    found->sandbox_gaps);
     copy_compiler(&probe->machine->cc, found->cc);
     copy_compiler(&probe->machine->nvrtc, found->nvrtc);
     error_format(&probe->failure, ERR_UNSUPPORTED, "%s",
@@ -109,7 +114,7 @@ static void run_probe(uv_loop_t *loop, bool cuda, struct machine *machine, struc
     Ovd__ChildRequest request = OVD__CHILD_REQUEST__INIT;
     Ovd__Probe body = OVD__PROBE__INIT;
 
-    *machine = (struct machine){.sandbox = "none"};
+    *machine = (struct machine){0};
     *probe = (struct probe){.machine = machine};
     if (child_start(loop, "probe", &EVENTS, probe, &probe->child, &probe->failure))
         return;

@@ -1,9 +1,10 @@
-/* The child that loads an override's planner and puts questions to it. */
+/* The planner process: loads one override's planner, and calls it for each request. */
 #include <dlfcn.h>
 #include <sys/resource.h>
 
 #include "daemon/children/child.h"
 #include "daemon/roles/role.h"
+#include "daemon/roles/sandbox/sandbox.h"
 #include "ovd_override.h"
 #include "proto/frame.h"
 
@@ -16,7 +17,7 @@ static Ovd__ChildVerdict load(int fd, make_plan_function **make_plan, struct err
 {
     void *library;
 
-    if (role_load_code(fd, &library, err))
+    if (sandbox_enter(SANDBOX_HOST_CODE, NULL, NULL, err) || role_load_code(fd, &library, err))
         return OVD__CHILD_VERDICT__CHILD_REFUSED;
     *make_plan = dlsym(library, "ovd_make_plan");
     if (*make_plan)

@@ -3,10 +3,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/log.h"
 #include "daemon/children/child.h"
 #include "daemon/children/machine.h"
 #include "daemon/roles/compiler/toolchain.h"
 #include "daemon/roles/role.h"
+#include "daemon/roles/sandbox/sandbox.h"
 #include "proto/frame.h"
 
 #if OVD_HAVE_CUDA
@@ -86,7 +88,8 @@ int role_probe(void)
     Ovd__Probed found = OVD__PROBED__INIT;
     Ovd__ProbedDevice gpus[MACHINE_MAX_DEVICES], *list[MACHINE_MAX_DEVICES];
     struct machine machine = {0};
-    struct error err;
+    struct sandbox_gaps gaps;
+    struct error err, sandbox_err;
     char cpu_model[96] = "";
     int fd;
     Ovd__ChildRequest *request = role_receive(&fd);
@@ -98,6 +101,16 @@ int role_probe(void)
     if (request->probe->cuda && find_gpus(&machine, &err))
         found.cuda_problem = err.message;
     frame_free(request);
+    /*
+     * Entering the sandbox shows what the other children will get. It comes last because the driver
+     * may first have to run nvidia-modprobe, which is setuid, to make its device files.
+     */
+    if (sandbox_enter(SANDBOX_HOST_CODE, NULL, &gaps, &sandbox_err)) {
+        log_error("%s", sandbox_err.message);
+        return 1;
+    }
+    found.sandbox_features = (uint32_t)gaps.feature_count;
+    found.sandbox_gaps = gaps.text;
 
     for (int i = 0; i < machine.device_count; i++) {
         list[i] = &gpus[i];

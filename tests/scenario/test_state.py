@@ -319,14 +319,15 @@ def test_losing_its_sources_in_a_compile_is_not_an_overrides_fault(make_daemon):
     daemon = make_daemon()
     armed = daemon.folder / "armed"
     compiler = daemon.folder / "cc"
-    compiler.write_text(
-        f'#!/bin/sh\nif rm "{armed}" 2>/dev/null; then rm -r "{daemon.state}/tmp"; fi\n'
-        'exec cc "$@"\n'
-    )
+    compiler.write_text(f'#!/bin/sh\nwhile [ -e "{armed}" ]; do sleep 0.01; done\nexec cc "$@"\n')
     compiler.chmod(0o755)
     daemon.env["OVD_CC"] = str(compiler)
     call = RmsNorm(daemon.start().connect(), (4, 64))
     armed.touch()
-    call.run(wait=True)
-    assert (armed.exists(), call.client.denials()) == (False, [])
+    request = call.send(wait=True)
+    daemon.child("cc")
+    shutil.rmtree(daemon.state / "tmp")
+    armed.unlink()
+    call.finish(request)
+    assert call.client.denials() == []
     wait_until(lambda: call.run().served_by == daemon.shipped, "the override to serve")

@@ -65,6 +65,8 @@ static int start(char *const *argv, int log_fd, pid_t *pid)
     posix_spawn_file_actions_t actions;
 
     setenv("LC_ALL", "C", 1);
+    /* `cc` may be a link to ccache, whose cache lies outside the sandbox. */
+    setenv("CCACHE_DISABLE", "1", 1);
     posix_spawn_file_actions_init(&actions);
     posix_spawn_file_actions_adddup2(&actions, log_fd, STDOUT_FILENO);
     posix_spawn_file_actions_adddup2(&actions, log_fd, STDERR_FILENO);
@@ -125,7 +127,7 @@ static int lay_out(const Ovd__Compile *job, struct error *err)
 {
     int rc = 0;
 
-    if (file_make_folders(job->folder, 0700, err) || chdir(job->folder))
+    if (chdir(job->folder))
         return error_set(err, ERR_SYSTEM, "cannot use %s: %m", job->folder);
     for (int i = 0; !rc && i < PUBLIC_HEADER_COUNT; i++)
         rc = write_file("include", public_headers[i].name, public_headers[i].text,

@@ -7,71 +7,14 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/alloc.h"
-#include "base/text.h"
+#include "base/file.h"
 #include "base/units.h"
 #include "daemon/children/footprint.h"
 #include "daemon/roles/compiler/toolchain.h"
 #include "daemon/roles/role.h"
+#include "daemon/roles/sandbox/sandbox.h"
 
 #define WATCH_INTERVAL_US 20000
-
-/* The registry allows no name that would need escapes. */
-char *toolchain_copy_source(const Ovd__SourceFile *file, const char *prefix, size_t *size)
-{
-    char *text = alloc_format("#line 1 \"%s%s\"\n", prefix, file->name);
-    size_t heading = strlen(text), skip = strlen(BYTE_ORDER_MARK);
-
-    if (file->data.len < skip || memcmp(file->data.data, BYTE_ORDER_MARK, skip) != 0)
-        skip = 0;
-    *size = heading + file->data.len - skip;
-    text = alloc_resize(text, *size + 1, 1);
-    if (file->data.len)
-        memcpy(text + heading, file->data.data + skip, *size - heading);
-    text[*size] = '\0';
-    return text;
-}
-
-static bool is_in_name(const Ovd__Compile *job, const char *log, const char *found, size_t length)
-{
-    for (size_t i = 0; i < job->n_files; i++) {
-        const char *name = job->files[i]->name;
-        size_t size = strlen(name);
-
-        /* A file whose whole name is the words cannot be told from them. */
-        for (size_t before = 0; size > length && before + length <= size; before++) {
-            if (before <= (size_t)(found - log) && strncmp(found - before, name, size) == 0)
-                return true;
-        }
-    }
-    return false;
-}
-
-const char *toolchain_find_words(const Ovd__Compile *job, const char *log, const char *words)
-{
-    const char *found = strstr(log, words);
-
-    while (found && is_in_name(job, log, found, strlen(words)))
-        found = strstr(found + 1, words);
-    return found;
-}
-
-int toolchain_blame_source(const Ovd__Compile *job, const char *log, struct error *err)
-{
-    const char *line = toolchain_find_words(job, log, "undefined reference");
-
-    if (!line)
-        line = toolchain_find_words(job, log, "error:");
-    if (!line)
-        line = toolchain_find_words(job, log, "error");
-    if (!line)
-        line = log;
-    while (line > log && line[-1] != '\n')
-        line--;
-    if (!*line)
-        return error_set(err, ERR_INVALID, "the compiler failed without a message");
-    return error_set(err, ERR_INVALID, "%.*s", (int)strcspn(line, "\n"), line);
-}
 
 static uint64_t resident_bytes(long pid)
 {
@@ -105,8 +48,8 @@ static uint64_t group_resident_bytes(void)
 }
 
 /*
- * Measuring, and not a resource limit: that would count address space, bind each of cc's processes
- * apart, and show up as one more way for a compiler to fail.
+ * Polls the resident memory of the whole process group. An rlimit would not do: it counts address
+ * space, applies to each of cc's processes separately, and looks like any other failed compile.
  */
 static void *watch_memory(void *limit)
 {
@@ -120,12 +63,12 @@ static void *watch_memory(void *limit)
     error_format(&err, ERR_LIMIT, "the compile took more than %s of memory",
                  units_format_size(limit_bytes, text));
     role_reply(&reply, OVD__CHILD_VERDICT__CHILD_OVER_MEMORY, &err, -1);
-    /* The supervisor would do the same, but it may be frozen. */
+    /* The supervisor kills the group when it reads the reply, but it may be frozen. */
     kill(0, SIGKILL);
     return NULL;
 }
 
-/* If memory runs out all the same, the kernel should take this process and not the job. */
+/* If the machine runs out of memory, Linux should kill this process rather than the user's job. */
 static void volunteer_for_oom_kill(void)
 {
     FILE *file = fopen("/proc/self/oom_score_adj", "we");
@@ -146,6 +89,14 @@ static int compile(const Ovd__Compile *job, struct toolchain_output *output, str
 #else
     return error_set(err, ERR_UNSUPPORTED, "ovd was built without the CUDA toolkit");
 #endif
+}
+
+/* Only the C compiler needs a folder to write in. NVRTC and nvJitLink work in memory. */
+static int enter_sandbox(const Ovd__Compile *job, struct error *err)
+{
+    if (!job->sm && file_make_folders(job->folder, 0700, err))
+        return error_set(err, ERR_SYSTEM, "cannot use %s: %m", job->folder);
+    return sandbox_enter(SANDBOX_COMPILER, job->sm ? NULL : job->folder, NULL, err);
 }
 
 /* Returns the descriptor of the code with its footprint, or a negative code. */
@@ -180,9 +131,11 @@ int role_compiler(void)
         return 1;
     volunteer_for_oom_kill();
 
-    int rc = pthread_create(&watcher, NULL, watch_memory, &request->compile->memory_bytes)
-                 ? error_set(&err, ERR_SYSTEM, "cannot start a thread to watch the compile")
-                 : build(request->compile, &output, &err);
+    int rc = enter_sandbox(request->compile, &err);
+    if (!rc && pthread_create(&watcher, NULL, watch_memory, &request->compile->memory_bytes))
+        rc = error_set(&err, ERR_SYSTEM, "cannot start a thread to watch the compile");
+    if (!rc)
+        rc = build(request->compile, &output, &err);
     reply.log = output.log;
     role_reply(&reply,
                rc >= 0             ? OVD__CHILD_VERDICT__CHILD_DONE
