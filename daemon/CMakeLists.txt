@@ -35,6 +35,16 @@ add_executable(ovd main.c)
 target_link_libraries(ovd PRIVATE ovd_roles)
 install(TARGETS ovd)
 
+if(BUILD_TESTING)
+  # Fails to link if any file of the supervisor calls into a role, a launcher or LMDB.
+  add_executable(supervisor_alone ${PROJECT_SOURCE_DIR}/tests/scenario/supervisor_alone.c
+                                  $<TARGET_OBJECTS:ovd_supervisor> $<TARGET_OBJECTS:ovd_policy>
+                                  $<TARGET_OBJECTS:ovd_registry> $<TARGET_OBJECTS:ovd_kernels>)
+  target_link_libraries(supervisor_alone PRIVATE ovd_supervisor)
+  set_target_properties(supervisor_alone PROPERTIES RUNTIME_OUTPUT_DIRECTORY
+                                                    ${PROJECT_BINARY_DIR}/tests)
+endif()
+
 if(OVD_HAVE_CUDA)
   file(GLOB_RECURSE kernels CONFIGURE_DEPENDS roles/*.cu)
   foreach(source IN LISTS kernels)
