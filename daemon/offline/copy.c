@@ -80,35 +80,23 @@ static int load_starter(const struct op *op, enum backend backend, struct overri
     return 0;
 }
 
-/* Edits the snapshot's manifest, whose reader then judges the name before it is used as a path. */
+/* The name is quoted, since YAML would read some valid names, such as null, as no text at all. */
 static int rename_starter(struct override *starter, const char *name, struct error *err)
 {
-    struct override *draft = alloc_zeroed(1, sizeof *draft);
-    char inert[2 * OVERRIDE_NAME_BYTES];
+    struct override_file *manifest = override_find_file(starter, MANIFEST_NAME);
+    char *old = manifest->data, *line = strstr(old, STARTER_NAME);
 
-    text_copy_clean(inert, sizeof inert, name);
-    for (char *at = inert; (at = strpbrk(at, "\"\\"));)
-        *at = '?';
-    for (size_t i = 0; i < starter->file_count; i++) {
-        struct override_file *file = &starter->files[i];
-        char *old = file->data, *line = strstr(old, STARTER_NAME);
-
-        if (line && strcmp(file->name, MANIFEST_NAME) == 0) {
-            file->data = alloc_format("%.*sname: \"%s\"\n%s", (int)(line - old), old, inert,
-                                      line + strlen(STARTER_NAME));
-            file->size = strlen(file->data);
-            free(old);
-        }
+    if (manifest_check_name(name, err)) {
+        text_sanitize(err->message, false);
+        return error_set(err, ERR_INVALID, "name: %s", err->message);
     }
-    *draft = (struct override){
-        .path = alloc_string(""), .files = starter->files, .file_count = starter->file_count};
-
-    int rc = manifest_read(draft, err);
-    const char *complaint = rc ? strstr(err->message, "name: ") : NULL;
-    draft->files = NULL;
-    draft->file_count = 0;
-    override_free(draft);
-    return complaint ? error_set(err, ERR_INVALID, "%s", complaint) : rc;
+    if (line) {
+        manifest->data = alloc_format("%.*sname: \"%s\"\n%s", (int)(line - old), old, name,
+                                      line + strlen(STARTER_NAME));
+        manifest->size = strlen(manifest->data);
+        free(old);
+    }
+    return 0;
 }
 
 int copy_starter(const struct registry *registry, const Ovd__NewOverride *request,

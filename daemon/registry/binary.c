@@ -6,10 +6,10 @@
 
 #include "base/text.h"
 #include "daemon/registry/cubin.h"
-#include "daemon/registry/registry.h"
+#include "daemon/registry/override.h"
 #include "proto/reason.h"
 
-/* As with cubins, the layout is not published: this is what nvcc writes. */
+/* NVIDIA does not publish the layout of a fatbin. This is what nvcc writes. */
 #define FATBIN_MAGIC "\x50\xed\x55\xba"
 #define KIND_PTX 1
 #define KIND_CUBIN 2
@@ -95,7 +95,7 @@ static bool is_fatbin(const char *data, size_t size)
     return size >= strlen(FATBIN_MAGIC) && memcmp(data, FATBIN_MAGIC, strlen(FATBIN_MAGIC)) == 0;
 }
 
-bool binary_is_meant(const char *data, size_t size)
+bool binary_has_magic(const char *data, size_t size)
 {
     return is_fatbin(data, size) || cubin_is_elf(data, size);
 }

@@ -1,4 +1,4 @@
-/* A prebuilt override's cubin or fatbin: what it holds, and which of that a GPU can use. */
+/* A prebuilt override's cubin or fatbin: the images in it, and which one a GPU can use. */
 #pragma once
 
 #include <stddef.h>
@@ -27,15 +27,15 @@ struct binary {
     size_t count;
 };
 
-/* Whether it starts as compiled code does. */
-bool binary_is_meant(const char *data, size_t size);
+/* Whether the data starts with the magic number of a cubin or a fatbin. */
+bool binary_has_magic(const char *data, size_t size);
 
-/* Borrows `data`. Fails with ERR_INVALID, and a message that reads on from the file's name. */
+/* Borrows `data`. Fails with ERR_INVALID, and a message for the caller to put after a file name. */
 int binary_parse(struct binary *binary, const char *data, size_t size, struct error *err);
 
-/* The nearest machine code that the GPU runs, or else the nearest PTX that fits it, or NULL. */
+/* The newest machine code that the GPU runs, or else the newest PTX that fits it, or NULL. */
 const struct binary_image *binary_choose(const struct binary *binary, int sm);
 
-/* Whether the override is prebuilt, and has nothing that this GPU may use. If so, says why. */
+/* Whether the override is prebuilt and has no image for this GPU. If so, fills in `failure`. */
 bool binary_refuses(const struct override *override, int sm, bool allow_ptx,
                     struct failure *failure);

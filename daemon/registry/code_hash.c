@@ -9,19 +9,19 @@
 
 struct walk {
     const struct override *override;
-    /* The files that count, in the order in which they were found. */
+    /* The source and the files that it includes, in the order in which they were found. */
     const struct override_file *files[OVERRIDE_MAX_FILES];
     size_t file_count;
     bool found[OVERRIDE_MAX_FILES];
-    /* These are named in some string, and count if any file is included through a macro. */
+    /* Files whose names appear in the code. They are hashed too if has_indirect_include is set. */
     bool mentioned[OVERRIDE_MAX_FILES];
-    bool has_indirect_include;
+    bool has_indirect_include; /* through a macro, #embed or .incbin */
     /* A hash of each file's code, and of each include of a header that is not the override's. */
     char (*parts)[DIGEST_TEXT_BYTES];
     size_t part_count;
 };
 
-/* Code with no comments, and a space only where it parts two words. */
+/* Code with no comments, and a space only between two words. */
 struct stripped {
     char *text;
     size_t size;
@@ -52,7 +52,7 @@ static size_t token_length(const char *text)
     size_t length = 1;
 
     if (is_word(*text)) {
-        /* In C++, an apostrophe may part a number's digits. */
+        /* In C++, an apostrophe may separate a number's digits. */
         while (is_word(text[length]) || (isdigit((unsigned char)*text) && text[length] == '\''))
             length++;
         return length;
@@ -64,7 +64,7 @@ static size_t token_length(const char *text)
     return length + (text[length] == *text);
 }
 
-/* Appends one line, and gives the start of the next. */
+/* Appends one line to `code`, less comments and spacing. Returns the start of the next line. */
 static const char *strip_line(const char *at, const char *end, struct stripped *code)
 {
     while (at < end && *at != '\n') {
@@ -103,16 +103,14 @@ static void add_file(struct walk *walk, size_t index)
 
 static bool add_named_file(struct walk *walk, const char *name)
 {
-    for (size_t i = 0; i < walk->override->file_count; i++) {
-        if (strcmp(walk->override->files[i].name, name) == 0) {
-            add_file(walk, i);
-            return true;
-        }
-    }
-    return false;
+    const struct override_file *file = override_find_file(walk->override, name);
+
+    if (file)
+        add_file(walk, (size_t)(file - walk->override->files));
+    return file != NULL;
 }
 
-/* If the line includes a file by its name, takes note of that in place of the line. */
+/* If the line is an #include of a literal name, records that file and returns true. */
 static bool take_include(struct walk *walk, const char *line)
 {
     static const char INCLUDE[] = "#include";

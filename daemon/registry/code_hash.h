@@ -1,11 +1,12 @@
 /*
- * A hash of a kernel's own code: its source, and the files that this includes. The planner, the
- * manifest, other files, names of files, the order of includes, comments and spacing have no part
- * in it. The store keeps it, so to change how it is made is to change the store's format.
+ * The code hash covers only a kernel's code: its source, and the files that the source includes.
+ * The planner, the manifest, other files, file names, the order of includes, comments and spacing
+ * do not affect it, so a denial from live data outlasts such edits. Stored denials hold the hash,
+ * so a change to how it is made is a change to the store's format.
  */
 #pragma once
 
-#include "daemon/registry/registry.h"
+#include "daemon/registry/override.h"
 
-/* Of an override whose manifest has been read. */
+/* The override's manifest must have been read. */
 void code_hash_make(const struct override *override, char hash[DIGEST_TEXT_BYTES]);

@@ -8,7 +8,7 @@
 #define SECTION_COMPAT (SHT_LOPROC + 0x86)
 #define SYMBOL_IS_KERNEL 0x10
 #define FORMAT_SIZED 4
-#define INFO_STACK 0x12 /* with what the kernel calls */
+#define INFO_STACK 0x12 /* includes the functions that the kernel calls */
 #define INFO_REGISTERS 0x2f
 #define INFO_MARKS 0x55
 #define MARK_SPILL 1
@@ -28,8 +28,8 @@ struct attribute {
     uint16_t value; /* with FORMAT_SIZED, the size of what follows */
 };
 
-/* What lies beyond the end reads as zeros. Nothing in a fatbin need be aligned, hence the copy. */
-static bool take(struct bytes from, uint64_t offset, void *to, size_t size)
+/* Copies, as data in a fatbin may be unaligned. Out of bounds, gives zeros and returns false. */
+static bool read_at(struct bytes from, uint64_t offset, void *to, size_t size)
 {
     bool inside = offset <= from.size && size <= from.size - offset;
 
@@ -43,7 +43,7 @@ static uint32_t word(struct bytes from, size_t index)
 {
     uint32_t value;
 
-    take(from, index * sizeof value, &value, sizeof value);
+    read_at(from, index * sizeof value, &value, sizeof value);
     return value;
 }
 
@@ -52,12 +52,12 @@ static bool section_at(const struct cubin *cubin, size_t index, Elf64_Shdr *sect
     struct bytes file = {cubin->data, cubin->size};
     Elf64_Ehdr header;
 
-    take(file, 0, &header, sizeof header);
-    return take(file, header.e_shoff + index * sizeof *section, section, sizeof *section) &&
+    read_at(file, 0, &header, sizeof header);
+    return read_at(file, header.e_shoff + index * sizeof *section, section, sizeof *section) &&
            index < header.e_shnum;
 }
 
-/* Empty if the section is not all there. */
+/* Empty if the section runs past the end of the file. */
 static struct bytes contents(const struct cubin *cubin, const Elf64_Shdr *section)
 {
     if (section->sh_offset > cubin->size || section->sh_size > cubin->size - section->sh_offset)
@@ -67,7 +67,7 @@ static struct bytes contents(const struct cubin *cubin, const Elf64_Shdr *sectio
 
 static bool next_attribute(struct bytes *rest, struct attribute *attribute, struct bytes *body)
 {
-    if (!take(*rest, 0, attribute, sizeof *attribute))
+    if (!read_at(*rest, 0, attribute, sizeof *attribute))
         return false;
     *body = (struct bytes){rest->data + sizeof *attribute,
                            attribute->format == FORMAT_SIZED ? attribute->value : 0};
@@ -117,7 +117,7 @@ bool cubin_is_elf(const char *data, size_t size)
 int cubin_open(struct cubin *cubin, const char *data, size_t size, struct error *err)
 {
     Elf64_Ehdr header;
-    bool has_header = take((struct bytes){data, size}, 0, &header, sizeof header);
+    bool has_header = read_at((struct bytes){data, size}, 0, &header, sizeof header);
 
     *cubin = (struct cubin){data, size};
     if (!cubin_is_elf(data, size) ||
@@ -141,9 +141,12 @@ static bool marks_a_spill(struct bytes marks)
     return false;
 }
 
-/* Figures name the kernel by its symbol. Marks are in a section that is tied to its code. */
-static void read_figures(const struct cubin *cubin, size_t symbol, size_t code_section,
-                         struct cubin_kernel *kernel)
+/*
+ * The attributes for registers and stack name their kernel by its symbol's index. Spills are marked
+ * in an info section whose sh_info is the kernel's code section.
+ */
+static void read_resource_usage(const struct cubin *cubin, size_t symbol, size_t code_section,
+                                struct cubin_kernel *kernel)
 {
     struct attribute attribute;
     Elf64_Shdr section;
@@ -183,11 +186,11 @@ bool cubin_next_kernel(const struct cubin *cubin, size_t *cursor, struct cubin_k
         if (!section_at(cubin, i, &table))
             return false;
     }
-    while (take(contents(cubin, &table), ++*cursor * sizeof symbol, &symbol, sizeof symbol)) {
+    while (read_at(contents(cubin, &table), ++*cursor * sizeof symbol, &symbol, sizeof symbol)) {
         if (ELF64_ST_TYPE(symbol.st_info) == STT_FUNC && symbol.st_other & SYMBOL_IS_KERNEL) {
             *kernel = (struct cubin_kernel){name_of(cubin, &table, &symbol),
                                             .spills = cubin->old ? SPILLS_UNKNOWN : SPILLS_NONE};
-            read_figures(cubin, *cursor, symbol.st_shndx, kernel);
+            read_resource_usage(cubin, *cursor, symbol.st_shndx, kernel);
             return true;
         }
     }

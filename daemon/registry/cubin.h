@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 
-/* The stack of a kernel that recurses, from those compilers that say so. */
+/* The stack size that some compilers record for a kernel that recurses. */
 #define CUBIN_UNBOUNDED_STACK UINT32_MAX
 
 enum spills { SPILLS_NONE, SPILLS_SOME, SPILLS_UNKNOWN };
@@ -17,7 +17,7 @@ struct cubin {
     size_t size;
     int sm;
     bool specific; /* as in sm_90a: no other GPU runs it */
-    bool old;      /* its compiler may have left spills unmarked */
+    bool old;      /* has the older ABI, whose compilers may not record spills */
 };
 
 struct cubin_kernel {
@@ -28,7 +28,7 @@ struct cubin_kernel {
 
 bool cubin_is_elf(const char *data, size_t size);
 
-/* Fails with ERR_INVALID, and a message that reads on from the file's name. */
+/* Fails with ERR_INVALID, and a message for the caller to put after a file name. */
 int cubin_open(struct cubin *cubin, const char *data, size_t size, struct error *err);
 
 /* Start with *cursor at 0. False when there are no more kernels. */

@@ -18,7 +18,7 @@ static int is_wanted(const struct dirent *entry)
     return 1;
 }
 
-/* Not alphasort: an override's hash must not depend on the locale. */
+/* Not alphasort: which of two overrides of one name loads must not depend on the locale. */
 static int by_name(const struct dirent **a, const struct dirent **b)
 {
     return strcmp((*a)->d_name, (*b)->d_name);

@@ -1,8 +1,9 @@
+/* Finds the overrides that are installed with this program. */
 #pragma once
 
 #include "daemon/registry/registry.h"
 
-/* Where the shipped overrides lie, beside this program. The caller frees it. */
+/* The folder of the shipped overrides, relative to this program's own. The caller frees it. */
 char *installed_folder(void);
 
 /* Loads the shipped overrides, and then those in `folders`. */

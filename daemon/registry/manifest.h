@@ -1,13 +1,24 @@
-/* An override's manifest. */
+/* Reads an override's manifest, override.yaml. */
 #pragma once
 
-#include "daemon/registry/registry.h"
+#include "daemon/registry/override.h"
 
 #define MANIFEST_NAME "override.yaml"
 #define MANIFEST_MAX_PRIORITY 1000000
+#define MANIFEST_MAX_INCLUDES 16
 
-/* Fills in the rest of an override that has its path and files. */
-int manifest_read(struct override *override, struct error *err);
+/* override_add_folder, or the fuzzer's stand-in, which must not read this machine's files. */
+typedef int manifest_add_folder(struct override *override, const char *folder, struct error *err);
 
-/* Whether an override's name may have these characters, and so many. */
+/*
+ * Fills in an override whose snapshot has the files of its own folder. Each folder under `include`
+ * goes to `add_folder`, and that key is then removed from the snapshot's manifest. So a copy of the
+ * snapshot needs no other folder, and the hash does not depend on where the files came from.
+ */
+int manifest_read(struct override *override, manifest_add_folder *add_folder, struct error *err);
+
+/* Whether `name` has the characters and the length that an override's name may have. */
 bool manifest_is_valid_name(const char *name);
+
+/* Fails with ERR_INVALID unless the name is valid and is not a word that policies reserve. */
+int manifest_check_name(const char *name, struct error *err);

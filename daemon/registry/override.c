@@ -1,4 +1,5 @@
-/* One override: a snapshot of its folder, and the hash of that snapshot. */
+#include "daemon/registry/override.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
@@ -8,9 +9,7 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "base/units.h"
-#include "daemon/registry/code_hash.h"
 #include "daemon/registry/folder.h"
-#include "daemon/registry/manifest.h"
 
 static int check_name(const char *path, const char *name, struct error *err)
 {
@@ -26,10 +25,19 @@ static int check_name(const char *path, const char *name, struct error *err)
     return 0;
 }
 
-static int add_file(struct override *override, const char *path, const char *name,
-                    size_t *total_bytes, struct error *err)
+static size_t total_bytes(const struct override *override)
 {
-    struct override_file *file = &override->files[override->file_count];
+    size_t total = 0;
+
+    for (size_t i = 0; i < override->file_count; i++)
+        total += override->files[i].size;
+    return total;
+}
+
+static int add_file(struct override *override, const char *path, const char *name,
+                    struct error *err)
+{
+    struct override_file file;
     char limit[UNITS_TEXT_BYTES];
 
     if (override->file_count == OVERRIDE_MAX_FILES)
@@ -38,77 +46,56 @@ static int add_file(struct override *override, const char *path, const char *nam
 
     int rc = check_name(path, name, err);
     if (!rc)
-        rc = file_read(path, OVERRIDE_LIMIT_BYTES, &file->data, &file->size, err);
+        rc = file_read(path, OVERRIDE_LIMIT_BYTES, &file.data, &file.size, err);
     if (rc)
         return rc;
-    file->name = alloc_string(name);
-    override->file_count++;
-    *total_bytes += file->size;
-    if (*total_bytes > OVERRIDE_LIMIT_BYTES)
+    file.name = alloc_string(name);
+
+    size_t at = override->file_count++;
+    for (; at > 0 && strcmp(name, override->files[at - 1].name) < 0; at--)
+        override->files[at] = override->files[at - 1];
+    override->files[at] = file;
+    if (total_bytes(override) > OVERRIDE_LIMIT_BYTES)
         return error_set(err, ERR_LIMIT, "%s: its files together are over the limit of %s",
                          override->path, units_format_size(OVERRIDE_LIMIT_BYTES, limit));
     return 0;
 }
 
-static int snapshot(struct override *override, const struct folder *folder, struct error *err)
+int override_add_folder(struct override *override, const char *folder, struct error *err)
 {
-    size_t total_bytes = 0;
-    int rc = 0;
-
-    override->path = alloc_string(folder->path);
-    override->files = alloc_zeroed(OVERRIDE_MAX_FILES, sizeof *override->files);
-    for (int i = 0; !rc && i < folder->count; i++) {
-        const char *name = folder->entries[i]->d_name;
-        char *path = alloc_format("%s/%s", folder->path, name);
-        struct stat info;
-
-        if (stat(path, &info) == 0 && S_ISREG(info.st_mode))
-            rc = add_file(override, path, name, &total_bytes, err);
-        free(path);
-    }
-    return rc;
-}
-
-static int hash_files(struct override *override, struct error *err)
-{
-    struct digest digest;
-
-    if (sodium_init() < 0)
-        return error_set(err, ERR_SYSTEM, "libsodium did not start");
-    digest_begin(&digest);
-    for (size_t i = 0; i < override->file_count; i++) {
-        const struct override_file *file = &override->files[i];
-        digest_add_text(&digest, file->name);
-        digest_add(&digest, file->data, file->size);
-    }
-    digest_end(&digest, override->hash);
-    code_hash_make(override, override->code_hash);
-    return 0;
-}
-
-int override_load(const char *folder, struct override **override, struct error *err)
-{
-    struct override *loaded = alloc_zeroed(1, sizeof *loaded);
     struct folder listing;
     int rc = folder_open(&listing, folder, err);
 
-    if (!rc)
-        rc = snapshot(loaded, &listing, err);
-    if (!rc)
-        rc = manifest_read(loaded, err);
-    if (!rc)
-        rc = hash_files(loaded, err);
-    folder_close(&listing);
-    if (rc) {
-        text_sanitize(err->message, false);
-        override_free(loaded);
-        return rc;
+    if (!rc && !override->path) {
+        override->path = alloc_string(listing.path);
+        override->files = alloc_zeroed(OVERRIDE_MAX_FILES, sizeof *override->files);
     }
-    *override = loaded;
-    return 0;
+    for (int i = 0; !rc && i < listing.count; i++) {
+        const char *name = listing.entries[i]->d_name;
+        char *path = alloc_format("%s/%s", listing.path, name);
+        struct stat info;
+
+        if (!override_find_file(override, name) && stat(path, &info) == 0 && S_ISREG(info.st_mode))
+            rc = add_file(override, path, name, err);
+        free(path);
+    }
+    folder_close(&listing);
+    return rc;
 }
 
-/* By way of a hidden file, as the name may be too long to take a suffix. */
+struct override_file *override_find_file(const struct override *override, const char *name)
+{
+    for (size_t i = 0; i < override->file_count; i++) {
+        if (strcmp(override->files[i].name, name) == 0)
+            return &override->files[i];
+    }
+    return NULL;
+}
+
+/*
+ * Each file is written as ".draft" and then renamed, so that it appears whole. file_replace alone
+ * would do that by adding a suffix, for which a name of the greatest length has no room.
+ */
 int override_write(const struct override *override, const char *folder, struct error *err)
 {
     char *draft = alloc_format("%s/.draft", folder);

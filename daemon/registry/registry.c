@@ -7,8 +7,44 @@
 #include "base/alloc.h"
 #include "base/array.h"
 #include "base/text.h"
+#include "daemon/registry/code_hash.h"
 #include "daemon/registry/folder.h"
 #include "daemon/registry/manifest.h"
+
+static int hash_files(struct override *override, struct error *err)
+{
+    struct digest digest;
+
+    if (sodium_init() < 0)
+        return error_set(err, ERR_SYSTEM, "libsodium did not start");
+    digest_begin(&digest);
+    for (size_t i = 0; i < override->file_count; i++) {
+        const struct override_file *file = &override->files[i];
+        digest_add_text(&digest, file->name);
+        digest_add(&digest, file->data, file->size);
+    }
+    digest_end(&digest, override->hash);
+    code_hash_make(override, override->code_hash);
+    return 0;
+}
+
+int override_load(const char *folder, struct override **override, struct error *err)
+{
+    struct override *loaded = alloc_zeroed(1, sizeof *loaded);
+    int rc = override_add_folder(loaded, folder, err);
+
+    if (!rc)
+        rc = manifest_read(loaded, override_add_folder, err);
+    if (!rc)
+        rc = hash_files(loaded, err);
+    if (rc) {
+        text_sanitize(err->message, false);
+        override_free(loaded);
+        return rc;
+    }
+    *override = loaded;
+    return 0;
+}
 
 bool registry_has_problem(const struct registry *registry, const char *message)
 {
@@ -31,7 +67,7 @@ static void note_problem(struct registry *registry, char *message)
     registry->problems[registry->problem_count++] = message;
 }
 
-/* A misnamed manifest and a closed folder count, so that loading says what is wrong with them. */
+/* Also true of a misnamed manifest and an unreadable folder, so that loading reports them. */
 static bool looks_like_override(const char *folder)
 {
     static const char *const NAMES[] = {MANIFEST_NAME, "override.yml"};
@@ -75,15 +111,18 @@ static struct override *previous_in(const struct registry *registry, const char 
     return NULL;
 }
 
-/* A slip in an edit must neither take an override out of service nor hold up the policy. */
+/*
+ * Notes a folder that failed to load, and keeps the override that it last held, if any. A mistake
+ * in an edit must not take an override out of service, or make a policy that names it invalid.
+ */
 static void note_broken(struct registry *registry, const char *folder, const char *problem)
 {
     struct override *last = previous_in(registry, folder);
-    const struct override *rival = last ? registry_find(registry, last->name) : NULL;
+    const struct override *namesake = last ? registry_find(registry, last->name) : NULL;
 
-    if (last && rival == last)
+    if (last && namesake == last)
         return;
-    if (!last || rival || registry->count == REGISTRY_MAX_OVERRIDES) {
+    if (!last || namesake || registry->count == REGISTRY_MAX_OVERRIDES) {
         note_problem(registry, alloc_string(problem));
         return;
     }
@@ -105,18 +144,18 @@ static int add_override(struct registry *registry, const char *folder, bool ship
         return 0;
     }
 
-    const struct override *rival = registry_find(registry, override->name);
-    if (!rival && registry->count < REGISTRY_MAX_OVERRIDES) {
+    const struct override *namesake = registry_find(registry, override->name);
+    if (!namesake && registry->count < REGISTRY_MAX_OVERRIDES) {
         override->shipped = shipped;
         insert(registry, override);
         return 0;
     }
-    if (!rival)
+    if (!namesake)
         rc = error_set(err, ERR_LIMIT, "%s: over the limit of %d overrides", folder,
                        REGISTRY_MAX_OVERRIDES);
-    else if (strcmp(rival->path, override->path) != 0)
+    else if (strcmp(namesake->path, override->path) != 0)
         note_problem(registry, alloc_format("%s: the name '%s' is already taken by %s",
-                                            override->path, override->name, rival->path));
+                                            override->path, override->name, namesake->path));
     override_free(override);
     return rc;
 }

@@ -1,63 +1,30 @@
-/* The overrides that are installed: each one's manifest, and a snapshot of its files. */
+/* Finds the installed overrides in their folders, loads them, and notes those that are broken. */
 #pragma once
 
-#include "daemon/common/digest.h"
-#include "kernels/contract/op.h"
+#include "daemon/registry/override.h"
 
-#define OVERRIDE_NAME_BYTES 64
-#define OVERRIDE_MAX_FILES 64
-#define OVERRIDE_LIMIT_BYTES (2 << 20)
 #define REGISTRY_MAX_OVERRIDES 256
-
-struct override_file {
-    char *name; /* within the folder: no slash */
-    char *data; /* with a NUL after the last byte */
-    size_t size;
-};
-
-struct override {
-    char name[OVERRIDE_NAME_BYTES];
-    const struct op *op;
-    enum backend backend;
-    int priority; /* higher goes first */
-    char *description;
-    char *path;    /* absolute */
-    char *planner; /* these two name entries of `files` */
-    char *source;
-    struct binary *binary; /* what `source` holds, if it is prebuilt; else NULL */
-    /* Compiles use this snapshot, so what is built is always what was hashed. Sorted by name. */
-    struct override_file *files;
-    size_t file_count;
-    char hash[DIGEST_TEXT_BYTES];      /* hex, over the files' names and contents */
-    char code_hash[DIGEST_TEXT_BYTES]; /* see code_hash.h */
-    bool shipped;
-    bool nondeterministic; /* by its own account */
-};
 
 struct registry {
     struct override **overrides; /* by priority, then by name */
     size_t count;
     char **problems; /* one message for each folder that was skipped */
     size_t problem_count;
-    bool borrows; /* the overrides have another owner */
-    /* If set for a scan, an override that no longer loads is borrowed from it. */
+    bool borrows; /* `struct versions` owns the overrides, so registry_clear leaves them */
+    /* Set during a reload. If an override fails to load, its version in `previous` is kept. */
     const struct registry *previous;
-    const char *stale; /* the first of `problems` that is about such an override, or NULL */
+    const char *stale; /* the first of `problems` about an override that was kept so, or NULL */
 };
 
-/* Where a daemon's overrides lie. */
+/* The folders in which a daemon looks for overrides. */
 struct registry_folders {
     const char *shipped;
     char *const *given; /* by --overrides */
     size_t given_count;
 };
 
-/* Loads the override in one folder. Manifest errors read "file:line:column: message". */
+/* Loads the override in one folder. Manifest errors read "file:line:column: message". Blocks. */
 int override_load(const char *folder, struct override **override, struct error *err);
-void override_free(struct override *override);
-
-/* Writes those of its files that an existing folder lacks. Each appears whole. Blocks. */
-int override_write(const struct override *override, const char *folder, struct error *err);
 
 /*
  * Adds the override in `folder`, or those in its subfolders. A broken override, or a second one of
@@ -66,7 +33,7 @@ int override_write(const struct override *override, const char *folder, struct e
  */
 int registry_add(struct registry *registry, const char *folder, bool shipped, struct error *err);
 
-/* Adds from every folder. Unless they are `required`, one that cannot be read is only a problem. */
+/* registry_add for each folder. An unreadable one fails if `required`, and else is a problem. */
 int registry_scan(struct registry *registry, const struct registry_folders *folders, bool required,
                   struct error *err);
 void registry_clear(struct registry *registry);

@@ -11,7 +11,10 @@ struct versions {
     size_t count;
 };
 
-/* Takes over the registry's overrides. One that was seen before gets its earlier address back. */
+/*
+ * Takes ownership of the registry's overrides. One that is unchanged from an earlier version is
+ * replaced by that version, so that versions can be compared by address.
+ */
 void versions_take(struct versions *versions, struct registry *registry);
 void versions_clear(struct versions *versions);
 

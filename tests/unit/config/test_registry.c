@@ -1,7 +1,9 @@
+#include <iconv.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/text.h"
 #include "fixture.h"
 
 #define HOST "op: rms_norm\nbackend: host\n"
@@ -185,6 +187,158 @@ static void test_file_limits(void **state)
     refuse("o", "its files together are over the limit of 2MiB");
 }
 
+#define FIRST_KEYS "version: 1\nname: a\n" HOST
+#define FLOW_KEYS "version: 1, name: a, op: rms_norm, backend: host"
+#define SOURCE "source: kernel.c\n"
+
+static void test_included_files(void **state)
+{
+    (void)state;
+    fixture_write("all/o/override.yaml",
+                  FIRST_KEYS "include: [../first/, ../second, ., ../first]\n" SOURCE);
+    fixture_write("all/o/own.h", "own");
+    fixture_write("all/first/own.h", "first");
+    fixture_write("all/first/kernel.c", "#include \"a.h\"");
+    fixture_write("all/first/kernel.c~", "backup");
+    fixture_write("all/first/sub/deep.h", "");
+    fixture_write("all/second/kernel.c", "second");
+    fixture_write("all/second/planner.c", "second");
+    fixture_write("all/second/a.h", "int a;");
+    fixture_write("flat/override.yaml", FIRST_KEYS SOURCE);
+    fixture_write("flat/own.h", "own");
+    fixture_write("flat/kernel.c", "#include \"a.h\"");
+    fixture_write("flat/planner.c", "second");
+    fixture_write("flat/a.h", "int a;");
+    assert_true(same_hash("all/o", "flat"));
+
+    /* ".." is the parent of the real folder, not of the link. */
+    assert_int_equal(symlink("all/o", "link"), 0);
+    assert_true(same_hash("link", "flat"));
+
+    add("all");
+    assert_int_equal(fixture_registry.count, 1);
+    assert_int_equal(fixture_registry.problem_count, 0);
+
+    fixture_write("all/second/override.yaml", "include: absent");
+    fixture_write("all/second/kernel.c", "hidden by the first folder's");
+    assert_true(same_hash("all/o", "flat"));
+
+    fixture_write("all/second/a.h", "int b;");
+    struct override *edited = load("all/o");
+    assert_string_not_equal(edited->hash, fixture_registry.overrides[0]->hash);
+    assert_string_not_equal(edited->code_hash, fixture_registry.overrides[0]->code_hash);
+    override_free(edited);
+}
+
+/* Writes UTF-8 text in another encoding, with a byte order mark. */
+static void write_encoded(const char *path, const char *text, const char *encoding)
+{
+    char *marked = alloc_format(BYTE_ORDER_MARK "%s", text), encoded[1024];
+    char *in = marked, *out = encoded;
+    size_t in_left = strlen(marked), out_left = sizeof encoded;
+    iconv_t converter = iconv_open(encoding, "UTF-8");
+    struct error err;
+
+    assert_int_equal(iconv(converter, &in, &in_left, &out, &out_left), 0);
+    assert_int_equal(file_replace(path, encoded, sizeof encoded - out_left, &err), 0);
+    iconv_close(converter);
+    free(marked);
+}
+
+static void test_include_is_stripped_in_every_form(void **state)
+{
+    static const char *const ENCODINGS[] = {"UTF-8", "UTF-16LE", "UTF-16BE"};
+    static const char *const CASES[][2] = {
+        {FIRST_KEYS "include: ../s\n" SOURCE, FIRST_KEYS SOURCE},
+        {"include: ../s\n" FIRST_KEYS SOURCE, FIRST_KEYS SOURCE},
+        {FIRST_KEYS SOURCE "Include: [../s]", FIRST_KEYS SOURCE},
+        {FIRST_KEYS SOURCE "include:\n- ../s\n- ../s\n...\n", FIRST_KEYS SOURCE "...\n"},
+        {FIRST_KEYS "# é\U0001f600\ninclude: # a\n  - ../s # é\n\n  - '../s' # c\n\n# d\n" SOURCE,
+         FIRST_KEYS "# é\U0001f600\n\n# d\n" SOURCE},
+        {FIRST_KEYS "\"include\": [\n  ../s,\n  ../s,\n]\n" SOURCE, FIRST_KEYS SOURCE},
+        {FIRST_KEYS "\r\ninclude:\r\n  - ../s\r\n\r\n" SOURCE, FIRST_KEYS "\r\n\r\n" SOURCE},
+        {FIRST_KEYS "include: >-\n  ../s\n# a\n" SOURCE, FIRST_KEYS "# a\n" SOURCE},
+        {FIRST_KEYS "? include\n: ../s\n" SOURCE, FIRST_KEYS SOURCE},
+        {FIRST_KEYS "include: [&s ../s, *s]\n" SOURCE, FIRST_KEYS SOURCE},
+        {FIRST_KEYS "description: &s ../s\ninclude: *s\n" SOURCE,
+         FIRST_KEYS "description: &s ../s\n" SOURCE},
+        {FIRST_KEYS "<<: {include: ../s}\n" SOURCE, FIRST_KEYS "<<: {}\n" SOURCE},
+        {"{include: ../s, " FLOW_KEYS ", " SOURCE "}", "{" FLOW_KEYS ", " SOURCE "}"},
+        {"{" FLOW_KEYS ", include: [../s, .], " SOURCE "}", "{" FLOW_KEYS ", " SOURCE "}"},
+        {"{" FLOW_KEYS ", source: kernel.c, include: ../s}", "{" FLOW_KEYS ", source: kernel.c}"},
+        {"{" FLOW_KEYS ",\n  include: ../s,\n  " SOURCE "}", "{" FLOW_KEYS ",\n  " SOURCE "}"},
+    };
+
+    (void)state;
+    fixture_write_override("s", "");
+    fixture_write_override("flat", "");
+    for (size_t i = 0; i < ARRAY_COUNT(CASES); i++) {
+        fixture_write("o/override.yaml", CASES[i][0]);
+        struct override *override = load("o");
+        assert_string_equal(override_find_file(override, "override.yaml")->data, CASES[i][1]);
+        override_free(override);
+
+        for (size_t j = 0; j < ARRAY_COUNT(ENCODINGS); j++) {
+            write_encoded("o/override.yaml", CASES[i][0], ENCODINGS[j]);
+            write_encoded("flat/override.yaml", CASES[i][1], ENCODINGS[j]);
+            assert_true(same_hash("o", "flat"));
+        }
+    }
+}
+
+static void test_bad_includes(void **state)
+{
+    static const char *const CASES[][2] = {
+        {"include: ../absent\n", "/o/override.yaml:6:10: include: /"},
+        {"include: ../absent\n", "/o/../absent: No such file"},
+        {"include:\n  - ../s\n  - /absent\n", ":8:5: include: /absent: No such file"},
+        {"include: [kernel.c]\n", "/o/kernel.c: Not a directory"},
+        {"include:\n", ":6:1: 'include' has no value"},
+        {"include: ['']\n", ":6:11: 'include' has no value"},
+        {"include: []\n", ":6:10: include: '[]' is an empty list"},
+        {"include: [[../s]]\n", ":6:11: include: expected a single value, not a list"},
+        {"include: {a: b}\n", ":6:10: include: expected a single value, not a mapping"},
+        {"include: [.,.,.,.,.,.,.,.,.,.,.,.,.,.,.,.,.]\n", ":6:43: include: over the limit of 16"},
+        {"include: ../copied\n", "/copied/ovd_override.h: the daemon supplies this header"},
+        {"include:\n  - ../s\npriority: high\n", ":8:11: priority: 'high' is not"},
+        {"include: ../s\nplanner: ../s/other.c\n", "under 'include' and give the name alone"},
+        {"include: &s ../s\ndescription: *s\n", ":6:1: include: copies of an override leave"},
+        {"include: ../s\n<<: {include: ../s}\n", ":6:1: include: copies of an override leave"},
+        {"description: |\n  a\ninclude: ../s\n  # b\n", ":8:1: include: copies of an override"},
+    };
+
+    (void)state;
+    fixture_write("s/other.c", "");
+    fixture_write("copied/ovd_override.h", "");
+    for (size_t i = 0; i < ARRAY_COUNT(CASES); i++) {
+        char *keys = alloc_format("name: a\n" HOST "%s", CASES[i][0]);
+
+        fixture_write_override("o", keys);
+        refuse("o", CASES[i][1]);
+        free(keys);
+    }
+}
+
+static void test_included_files_count_in_the_limits(void **state)
+{
+    char path[32];
+
+    (void)state;
+    fixture_write_override("o", "name: a\n" HOST "include: ../s\n");
+    fixture_write_override("s", "");
+    for (int i = 3; i < OVERRIDE_MAX_FILES; i++) {
+        snprintf(path, sizeof path, "s/%d.h", i);
+        fixture_write(path, "");
+    }
+    assert_int_equal(truncate("s/kernel.c", OVERRIDE_LIMIT_BYTES), 0);
+    override_free(load("o"));
+    fixture_write("o/z.h", "");
+    refuse("o", "override.yaml:6:10: include: ");
+    refuse("o", "over the limit of 64 files");
+    assert_int_equal(truncate("s/3.h", OVERRIDE_LIMIT_BYTES), 0);
+    refuse("o", "its files together are over the limit of 2MiB");
+}
+
 static void test_folder_of_overrides(void **state)
 {
     const struct registry *registry = &fixture_registry;
@@ -258,6 +412,10 @@ int main(void)
         fixture_test(test_linked_files),
         fixture_test(test_bad_file_names),
         fixture_test(test_file_limits),
+        fixture_test(test_included_files),
+        fixture_test(test_include_is_stripped_in_every_form),
+        fixture_test(test_bad_includes),
+        fixture_test(test_included_files_count_in_the_limits),
         fixture_test(test_folder_of_overrides),
         fixture_test(test_folder_without_overrides),
         fixture_test(test_full_registry),
