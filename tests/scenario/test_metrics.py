@@ -61,7 +61,7 @@ def test_the_alerts_fire_when_they_should():
 def test_the_alerts_and_the_manual_name_real_metrics(daemon):
     real = {name.partition("{")[0] for name in metrics(daemon)}
     assert set(re.findall(r"ovd_\w+", (ROOT / "docs/guide/alerts.yaml").read_text())) <= real
-    assert set(re.findall(r"`(ovd_\w+)", (ROOT / "docs/guide/monitoring.md").read_text())) == real
+    assert set(re.findall(r"`(ovd_\w+)", (ROOT / "docs/reference/metrics.md").read_text())) == real
 
 
 @both_backends

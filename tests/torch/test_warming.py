@@ -95,7 +95,8 @@ JOBS = {
 @pytest.mark.parametrize("job", JOBS)
 def test_the_keys_of_each_kind_of_job(use, start_daemon, shared_options, job):
     daemon = use(start_daemon(**shared_options))
-    row = re.search(rf"\| {job}.* \| `(.*)` \| `(.*)` \|", (DOCS / "guide/pytorch.md").read_text())
+    page = (DOCS / "reference/python.md").read_text()
+    row = re.search(rf"\| {job}.* \| `(.*)` \| `(.*)` \|", page)
     sizes = f"m=100 n={WIDTH}"
     warmed = warm(daemon, f"rms_norm {sizes} {row[1]}\nrms_norm_backward {sizes} {row[2]}")
     JOBS[job]()
