@@ -10,7 +10,7 @@
 
 #include "base/alloc.h"
 
-/* What a queued descriptor counts as, so that the backlog's limit bounds descriptors too. */
+/* A queued descriptor counts as this many bytes, so that the backlog limit bounds them too. */
 #define DESCRIPTOR_COST_BYTES 4096
 
 struct outgoing {
@@ -203,7 +203,7 @@ static int copy_descriptor(const struct channel *channel, int fd, struct error *
     return channel->events->keep ? channel->events->keep(copy, err) : copy;
 }
 
-/* Takes the frame, unless it fails. */
+/* On success the channel owns the frame. */
 static int enqueue(struct channel *channel, struct outgoing rest, struct error *err)
 {
     if (rest.fd >= 0 && (rest.fd = copy_descriptor(channel, rest.fd, err)) < 0)

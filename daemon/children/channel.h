@@ -1,4 +1,4 @@
-/* Frames on a socket, driven by the loop. Used for clients and for children alike. */
+/* Sends and receives framed messages on a socket without blocking, for clients and children. */
 #pragma once
 
 #include <stdbool.h>
@@ -6,7 +6,7 @@
 
 #include "proto/frame.h"
 
-/* A peer that leaves this much unread is cut off. */
+/* The channel ends if this much is waiting to be sent, because the peer is not reading. */
 #define CHANNEL_BACKLOG_LIMIT_BYTES (8 << 20)
 
 struct channel;
@@ -19,8 +19,9 @@ struct channel_events {
     /* Nothing more will be read. ERR_DISCONNECTED is an ordinary end of file. */
     void (*ended)(void *owner, const struct error *why);
     /*
-     * Takes a descriptor that the channel must hold, for a frame that is queued or partly read.
-     * Returns the one to hold in its place, or a negative code. May be NULL.
+     * Called when the channel must hold on to a descriptor, because its frame is queued or partly
+     * read. It takes `fd`, and returns the descriptor to hold instead or a negative code. This lets
+     * the owner count it against a limit. May be NULL.
      */
     int (*keep)(int fd, struct error *err);
 };
@@ -29,18 +30,18 @@ struct channel_events {
 struct channel *channel_open(uv_loop_t *loop, int socket, const struct channel_events *events,
                              void *owner);
 
-/* Safe inside an event. No event follows, and what is unsent is dropped. */
+/* May be called from one of the channel's events. No event follows, and unsent frames are lost. */
 void channel_close(struct channel *channel);
 
 /* The caller keeps `fd`, which may be -1. A failure shows later, as the channel's end. */
 void channel_send(struct channel *channel, const ProtobufCMessage *message, int fd);
 
-/* The same, but if there is no room for `fd` it sends nothing, fails, and leaves the channel good.
+/* As channel_send, but if `fd` cannot be queued it sends nothing and fails. The channel stays open.
  */
 int channel_try_send(struct channel *channel, const ProtobufCMessage *message, int fd,
                      struct error *err);
 
-/* No fewer than the descriptors that the peer has been sent and has not read. */
+/* An upper bound on the descriptors that were sent to the peer and that it has not read. */
 unsigned channel_unread_descriptors(struct channel *channel);
 
 /* Whether every frame has been sent whole. */

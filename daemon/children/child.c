@@ -16,7 +16,7 @@
 #include "daemon/children/descriptors.h"
 #include "daemon/common/role_fds.h"
 
-/* A timer this late means that the supervisor was frozen, as a cgroup can be with no signal. */
+/* A timer this late means that the supervisor was frozen. A cgroup freeze sends no signal. */
 #define STALL_MS 500
 #define LOADER_FAILED 127
 
@@ -32,8 +32,8 @@ struct child {
     uint64_t allowed_ms, due_ns;
     unsigned continued_before;
     bool excused, killed, has_replied;
-    bool is_executor;     /* its descriptors have been set aside */
-    struct child_end end; /* filled early where we know better than the exit status */
+    bool is_executor;     /* so it does not count against the share of descriptors */
+    struct child_end end; /* set when the supervisor kills it, else from the exit status */
 };
 
 static LIST_HEAD(, child) children;
@@ -55,7 +55,7 @@ static void kill_because(struct child *child, bool outside, const char *how)
                  how);
     }
     child->killed = true;
-    /* Once the leader is reaped its pid may be reused, and the lifeline does the killing. */
+    /* Once the leader is reaped its pid may be reused, and closing `lifeline` kills the group. */
     if (uv_is_active((uv_handle_t *)&child->process))
         kill(-child->process.pid, SIGKILL);
 }
@@ -129,7 +129,7 @@ static void arm(struct child *child)
     uv_timer_start(&child->timer, on_timer, child->allowed_ms, 0);
 }
 
-/* The child has had no fair run if it was frozen, or the supervisor was and it perhaps with it. */
+/* Whether the child may have been frozen, alone or with the supervisor. It then gets more time. */
 static bool was_frozen(const struct child *child)
 {
     return has_had(child, WCONTINUED) || continued != child->continued_before ||
@@ -184,7 +184,7 @@ static void release(struct child *child)
     uv_close((uv_handle_t *)&child->process, on_process_closed);
 }
 
-/* What an operator or a resource limit sends, and the loader's status when a library is missing. */
+/* Whether an operator or a resource limit ended the child, or a missing library did. */
 static bool is_outside(const struct child *child, int status, int signal)
 {
     return signal == SIGKILL || signal == SIGTERM || signal == SIGINT || signal == SIGHUP ||

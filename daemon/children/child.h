@@ -1,4 +1,4 @@
-/* A child process, from the supervisor's side: its channel, its deadline and its end. */
+/* The supervisor's handle on a child process: starting it, messages, a deadline, and its exit. */
 #pragma once
 
 #include <stdbool.h>
@@ -31,7 +31,7 @@ int child_pid(const struct child *child);
 /* The caller keeps `fd`, which may be -1. */
 void child_send(struct child *child, const Ovd__ChildRequest *request, int fd);
 
-/* Sets the one deadline that a child has, in place of any before. */
+/* Sets the child's deadline, replacing any earlier one. `overdue` is called when it passes. */
 void child_watch(struct child *child, uint64_t ms);
 
 /* Kills the process group. No reply follows, and the deadline is cleared. */
@@ -41,7 +41,7 @@ void child_kill(struct child *child);
 void child_kill_all(void);
 bool child_any_alive(void);
 
-/* Copies a struct that travelled as bytes. False if their number is wrong. */
+/* Copies a struct out of a message's bytes field. False if the field has another size. */
 bool child_unpack(ProtobufCBinaryData bytes, void *object, size_t size);
 
 #define CHILD_BYTES(object) ((ProtobufCBinaryData){sizeof *(object), (uint8_t *)(object)})

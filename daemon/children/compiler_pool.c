@@ -54,7 +54,7 @@ void pool_init(struct pool *pool, uv_loop_t *loop, const char *scratch)
     TAILQ_INIT(&pool->queue);
 }
 
-/* Only the first result counts. */
+/* Reports the result. Later calls for the same compile do nothing. */
 static void finish(struct compile *compile, struct compile_result *result)
 {
     if (!compile->done)
@@ -130,7 +130,7 @@ static void on_ended(void *owner, const struct child_end *end)
     struct compile_result result = {.code_fd = -1, .log = ""};
     struct pool *pool = compile->pool;
 
-    /* NVRTC reads the source in the child itself. For C the child only runs cc. */
+    /* NVRTC runs inside the child, so a source can crash it. For C, the child only starts cc. */
     failure_set(&result.failure, !end->outside && compile->recipe.sm ? REASON_COMPILE_ERROR : NULL,
                 "the compiler %s", end->how);
     finish(compile, &result);

@@ -9,7 +9,7 @@
 
 #define POOL_MAX_QUEUED 256
 
-/* Everything that decides what code comes out, but for the compiler itself, and what of it runs. */
+/* All the inputs of a compile except the compiler, and the names of the kernels to launch. */
 struct recipe {
     const struct override *override;
     bool planner;
@@ -19,7 +19,7 @@ struct recipe {
     char kernels[OVD_MAX_LAUNCHES][sizeof((struct ovd_launch *)0)->kernel];
 };
 
-/* The recipe for the kernels of a checked plan. What it does not use of its arrays is zeros. */
+/* The recipe for a checked plan's kernels. Unused parts of its arrays are zero. */
 struct recipe pool_kernel_recipe(const struct override *override, const struct ovd_target *target,
                                  const struct ovd_plan *plan);
 
@@ -28,11 +28,11 @@ struct compile_limits {
     uint64_t memory_bytes;
 };
 
-/* A policy's limits are for kernels. Planners get these. */
+/* The fixed limits for compiling a planner. Those for kernels come from the policy. */
 extern const struct compile_limits pool_planner_limits;
 
 struct compile_result {
-    int code_fd; /* the callee's; -1 after a failure */
+    int code_fd; /* the callback must close it; -1 after a failure */
     struct failure failure;
     const char *log; /* borrowed */
     uint64_t elapsed_ms;

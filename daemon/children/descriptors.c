@@ -7,7 +7,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-/* Open for a moment: to start a child, to refuse a connection, or for a thread's file. */
+/* Descriptors that are open only briefly: to start a child, refuse a connection or read a file. */
 #define TRANSIENT 8
 
 /* The daemon's own share has this many, and an eighth of the rest up to its maximum. */

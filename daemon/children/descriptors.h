@@ -2,9 +2,9 @@
  * How the supervisor shares out RLIMIT_NOFILE, so that nothing a client holds can keep an operator
  * out, or stop the daemon from opening a file or starting a child.
  *
- * Connections, children and compiled code are counted against their shares. All else that a client
- * has the daemon hold is renumbered to lie above those shares. The kernel gives out the lowest free
- * number, so the numbers below stay free for their owners.
+ * Connections, children and compiled code each have a share, and are counted against it. Every
+ * other descriptor that the daemon holds for a client, such as a buffer, is renumbered to lie above
+ * those shares. Linux always gives out the lowest free number, so the low numbers stay available.
  */
 #pragma once
 
@@ -29,8 +29,8 @@ struct descriptor_shares {
  */
 void descriptors_count_fixed(int device_count);
 
-/* Of the limit as it is now, since prlimit can change it. */
+/* Computed from the current limit at each call, since prlimit can change it. */
 struct descriptor_shares descriptors_shares(void);
 
-/* Takes `fd`, and returns it renumbered to `first` or above. ERR_LIMIT if all those are in use. */
+/* Closes `fd` and returns a copy numbered `first` or above, or ERR_LIMIT if none is free. */
 int descriptors_keep(int fd, int first, struct error *err);

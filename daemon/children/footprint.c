@@ -14,7 +14,7 @@
 
 #define FORMAT "ovd footprint 1"
 
-/* Neither the driver nor dlopen looks beyond what an ELF file's headers point to. */
+/* Appended to the code. The driver and dlopen ignore bytes after the end of an ELF file. */
 struct trailer {
     struct footprint footprint;
     char format[sizeof FORMAT];
@@ -26,7 +26,7 @@ static uint32_t local_bytes(const struct footprint *footprint)
                                                            : footprint->spill_bytes;
 }
 
-/* The cubin comes first, since warnings can crowd a kernel's report out of the log. */
+/* Starts from the cubin's figures, since many warnings can push a kernel's out of the log. */
 static struct footprint measure_kernel(const struct cubin_kernel *kernel, const char *log)
 {
     struct footprint footprint = {.registers = kernel->registers,

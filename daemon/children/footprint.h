@@ -1,4 +1,5 @@
-/* What compiled kernels take of registers and local memory. It travels at the end of the code. */
+/* The registers and local memory that compiled kernels use. The figures are appended to the code.
+ */
 #pragma once
 
 #include <stddef.h>
@@ -7,7 +8,7 @@
 #include "daemon/common/failure.h"
 #include "daemon/registry/cubin.h"
 
-/* Of the kernel that takes the most, for each thread. All zeros for host code. */
+/* Per thread, for the kernel that uses the most local memory. All zeros for host code. */
 struct footprint {
     char kernel[64];
     uint32_t registers, stack_bytes, spill_bytes;

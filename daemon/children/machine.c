@@ -181,7 +181,7 @@ int machine_probe(uv_loop_t *loop, enum machine_choice choice, const char *devic
         if (choice == MACHINE_CUDA)
             return error_set(err, ERR_UNSUPPORTED, "cannot use the cuda back end: %s",
                              no_gpu.message);
-        /* A driver that crashes or hangs takes the compiler's details with it. */
+        /* If the driver crashed or hung the probe, ask again about the C compiler alone. */
         if (choice == MACHINE_AUTO && !probe.answered)
             run_probe(loop, false, machine, &probe);
         if (!probe.answered)

@@ -1,4 +1,4 @@
-/* What the daemon runs on: a back end, its devices and the compilers. A child finds them out. */
+/* What the daemon runs on: the back end, its devices and the compilers, as the probe found them. */
 #pragma once
 
 #include <stdbool.h>
@@ -43,7 +43,7 @@ struct machine {
     int device_count;
     struct compiler_info cc, nvrtc;
     char driver[32];
-    int driver_version;       /* in the same form */
+    int driver_version;       /* as 1000 × major + 10 × minor */
     const char *sandbox;      /* "full", "partial" or "none" */
     char sandbox_reason[192]; /* what Linux lacks; empty if the sandbox is full */
 };
@@ -54,10 +54,10 @@ enum machine_choice { MACHINE_AUTO, MACHINE_CUDA, MACHINE_HOST };
 int machine_probe(uv_loop_t *loop, enum machine_choice choice, const char *devices,
                   struct machine *machine, struct error *err);
 
-/* Names both versions if the driver is older than NVRTC, and is otherwise empty. */
+/* If the driver is older than NVRTC, writes a sentence with both versions. Else writes "". */
 void machine_describe_old_driver(int driver_version, int nvrtc_version,
                                  char out[MACHINE_OLD_DRIVER_BYTES]);
 
-/* By name or number. An empty name means the first. */
+/* `name` is a device's name or number. An empty one means the first device. */
 int machine_find_device(const struct machine *machine, const char *name,
                         const struct device **device, struct error *err);

@@ -7,16 +7,16 @@
 #include "kernels/contract/plan.h"
 #include "proto/reason.h"
 
-static void pump(struct planner *planner);
+static void start_next(struct planner *planner);
 
 static void answer(struct planner *planner, const struct ovd_plan *plan,
                    const struct failure *failure)
 {
-    struct question *question = planner->asked;
+    struct question *query = planner->current;
 
-    planner->asked = NULL;
-    if (question)
-        question->answered(question, plan, failure);
+    planner->current = NULL;
+    if (query)
+        query->answered(query, plan, failure);
 }
 
 static void stop(struct planner *planner)
@@ -34,8 +34,8 @@ static int read_plan(const struct planner *planner, const Ovd__ChildReply *reply
         return error_set(err, ERR_INVALID, "the planner sent no plan");
     if (plan_check(plan, planner->override->op, planner->override->backend, err))
         return error_set(err, ERR_INVALID, "the plan is invalid: %s", err->message);
-    if (planner->asked)
-        plan_decline_if_partial(plan, planner->override->op, planner->asked->problem);
+    if (planner->current)
+        plan_decline_if_partial(plan, planner->override->op, planner->current->problem);
     text_sanitize(plan->declined, false);
     return 0;
 }
@@ -58,10 +58,10 @@ static void on_reply(void *owner, const Ovd__ChildReply *reply, int fd)
     }
     child_watch(planner->child, planner->idle_exit_ms);
     answer(planner, &plan, NULL);
-    pump(planner);
+    start_next(planner);
 }
 
-/* With no question asked, the deadline was the idle one. */
+/* If no query is in progress, the idle timeout has passed, and nobody hears of the failure. */
 static void on_overdue(void *owner)
 {
     struct failure failure;
@@ -82,7 +82,7 @@ static void on_ended(void *owner, const struct child_end *end)
     planner->stopping = false;
     failure_set(&failure, end->outside ? NULL : REASON_PLANNER_FAULT, "the planner %s", end->how);
     answer(planner, NULL, &failure);
-    pump(planner);
+    start_next(planner);
 }
 
 static void ask_child(struct planner *planner)
@@ -99,23 +99,23 @@ static void ask_child(struct planner *planner)
         answer(planner, NULL, &failure);
         return;
     }
-    body.problem = CHILD_BYTES(planner->asked->problem);
-    body.target = CHILD_BYTES(planner->asked->target);
+    body.problem = CHILD_BYTES(planner->current->problem);
+    body.target = CHILD_BYTES(planner->current->target);
     request.body_case = OVD__CHILD_REQUEST__BODY_MAKE_PLAN;
     request.make_plan = &body;
     child_send(planner->child, &request, is_new ? planner->code_fd : -1);
     child_watch(planner->child, PLANNER_TIMEOUT_MS);
 }
 
-static void pump(struct planner *planner)
+static void start_next(struct planner *planner)
 {
-    while (!planner->asked && !planner->stopping && !TAILQ_EMPTY(&planner->queue)) {
-        struct question *question = TAILQ_FIRST(&planner->queue);
+    while (!planner->current && !planner->stopping && !TAILQ_EMPTY(&planner->queue)) {
+        struct question *query = TAILQ_FIRST(&planner->queue);
 
-        TAILQ_REMOVE(&planner->queue, question, link);
+        TAILQ_REMOVE(&planner->queue, query, link);
         planner->queued--;
-        planner->asked = question;
-        if (!question->still_wanted || question->still_wanted(question))
+        planner->current = query;
+        if (!query->still_wanted || query->still_wanted(query))
             ask_child(planner);
         else
             answer(planner, NULL, NULL);
@@ -130,23 +130,23 @@ void planner_init(struct planner *planner, uv_loop_t *loop, const struct overrid
     TAILQ_INIT(&planner->queue);
 }
 
-void planner_ask(struct planner *planner, struct question *question)
+void planner_ask(struct planner *planner, struct question *query)
 {
     struct failure failure;
 
     if (planner->queued == PLANNER_MAX_QUEUED) {
         failure_set(&failure, NULL, "%d shapes are waiting for the planner already",
                     PLANNER_MAX_QUEUED);
-        question->answered(question, NULL, &failure);
+        query->answered(query, NULL, &failure);
         return;
     }
-    struct question *overtaken = question->urgent ? TAILQ_FIRST(&planner->queue) : NULL;
+    struct question *overtaken = query->urgent ? TAILQ_FIRST(&planner->queue) : NULL;
     while (overtaken && overtaken->urgent)
         overtaken = TAILQ_NEXT(overtaken, link);
     if (overtaken)
-        TAILQ_INSERT_BEFORE(overtaken, question, link);
+        TAILQ_INSERT_BEFORE(overtaken, query, link);
     else
-        TAILQ_INSERT_TAIL(&planner->queue, question, link);
+        TAILQ_INSERT_TAIL(&planner->queue, query, link);
     planner->queued++;
-    pump(planner);
+    start_next(planner);
 }

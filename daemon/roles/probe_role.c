@@ -1,4 +1,4 @@
-/* The child that asks the driver and the compilers what they are, so the supervisor need not. */
+/* The probe process: finds the GPUs and the compilers' versions, which can hang or crash. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

@@ -88,7 +88,8 @@ int role_load_code(int fd, void **library, struct error *err)
 void role_unload_code(int fd, void *library)
 {
     dlclose(library);
-    /* The loader knows objects by path: one that stays loaded would answer for the next fd. */
+    /* The loader knows objects by their /proc/self/fd path, so keep the number if this stays
+     * loaded. */
     if (!host_launch_open(fd, RTLD_NOLOAD))
         close(fd);
 }

@@ -1,11 +1,12 @@
-/* A child process, from its own side. Any trouble with the supervisor ends the process. */
+/* What every child process needs to talk to the supervisor. If that fails, the process exits. */
 #pragma once
 
 #include "base/error.h"
 #include "child.pb-c.h"
 #include "daemon/common/role_fds.h"
+#include "daemon/roles/role_mains.h"
 
-/* Names the process, and ties its whole group's life to the supervisor's. */
+/* Names the process, and has its whole process group killed when the supervisor dies. */
 void role_begin(const char *name);
 
 /* Waits for a request. The caller frees it with frame_free, and owns *fd. */
@@ -17,10 +18,3 @@ void role_reply(Ovd__ChildReply *reply, Ovd__ChildVerdict verdict, const struct 
 /* Loads a shared object from a descriptor, which must stay open until unloading closes it. */
 int role_load_code(int fd, void **library, struct error *err);
 void role_unload_code(int fd, void *library);
-
-int role_probe(void);
-int role_compiler(void);
-int role_planner(void);
-int role_executor(void);
-int role_trial(void);
-int role_store(void);

@@ -1,4 +1,6 @@
+/* The entry point of every process that is not the supervisor. */
 #pragma once
 
-/* Runs `--role NAME`, and gives the exit status. A program that starts children must offer it. */
+/* Runs `ovd --role NAME`, and returns the exit status. Any program that starts children must call
+ * it. */
 int roles_play(const char *name);

@@ -34,7 +34,8 @@ static const char *const FLAGS[] = {
     "c",
 };
 
-/* How gcc, clang and the linker word troubles that are not the source's, under LC_ALL=C. */
+/* Messages of gcc, clang and the linker, under LC_ALL=C, that blame the machine and not the source.
+ */
 static const char *const MACHINE_TROUBLES[] = {
     "No space left on device",
     "Disk quota exceeded",
@@ -122,7 +123,8 @@ static int write_input(const Ovd__SourceFile *file, struct error *err)
     return rc;
 }
 
-/* Leaves the process in the sources' folder, so that logs show their plain names. */
+/* Writes the sources and headers, and changes to the sources' folder so that logs have short names.
+ */
 static int lay_out(const Ovd__Compile *job, struct error *err)
 {
     int rc = 0;
@@ -145,7 +147,7 @@ static int lay_out(const Ovd__Compile *job, struct error *err)
     return rc;
 }
 
-/* A diagnostic of the source, or a line of it quoted, may hold any words at all. */
+/* Whether a line of the log quotes or diagnoses the source, whose text may be anything. */
 static bool is_about_source(const Ovd__Compile *job, const char *line)
 {
     return *line == ' ' || *line == '\t' ||

@@ -28,7 +28,8 @@ static struct {
 #undef X
 } jit;
 
-/* The header's functions are wrappers. The library has these for every release of its series. */
+/* nvJitLink.h only has inline wrappers. Every 12.x or 13.x library exports these versioned names.
+ */
 static void *find(void *library, const char *function)
 {
     char name[64];

@@ -12,7 +12,8 @@ struct toolchain_output {
     size_t size;
 };
 
-/* ERR_INVALID blames the source. Any other code is the machine's trouble. */
+/* These fail with ERR_INVALID if the source is at fault, and with another code if the machine is.
+ */
 int toolchain_compile_c(const Ovd__Compile *job, struct toolchain_output *output,
                         struct error *err);
 int toolchain_compile_cuda(const Ovd__Compile *job, struct toolchain_output *output,
@@ -22,7 +23,7 @@ int toolchain_take_prebuilt(const Ovd__Compile *job, struct toolchain_output *ou
 int toolchain_compile_ptx(const Ovd__Compile *job, const char *ptx, struct toolchain_output *output,
                           struct error *err);
 
-/* The code runs on one architecture alone, so it may as well have all its instructions. */
+/* From sm_90, "a" enables instructions that only that exact architecture has, such as wgmma. */
 static inline const char *toolchain_arch_suffix(int sm)
 {
     return sm >= 90 ? "a" : "";
