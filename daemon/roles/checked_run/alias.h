@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "daemon/roles/checked_run/instruments.h"
+#include "daemon/roles/backend/primitives.h"
 
 /* All sizes are multiples of PAGE_BYTES. The first four are the shape, and all zeros means none. */
 struct alias {

@@ -4,8 +4,8 @@
 #include <sys/param.h>
 
 #include "base/clock.h"
+#include "daemon/roles/backend/neighbour.h"
 #include "daemon/roles/checked_run/inspect.h"
-#include "daemon/roles/checked_run/neighbour.h"
 #include "daemon/roles/checked_run/speed.h"
 #include "kernels/contract/layout.h"
 

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "daemon/children/executor/check_report.h"
-#include "daemon/roles/executor/backend.h"
+#include "daemon/roles/backend/backend.h"
 
 struct check_order {
     const struct executor_backend *backend;

@@ -6,8 +6,8 @@
 
 #include "base/clock.h"
 #include "daemon/children/child.h"
+#include "daemon/roles/backend/backup.h"
 #include "daemon/roles/checked_run/checked_run.h"
-#include "daemon/roles/executor/backup.h"
 #include "daemon/roles/executor/held_fds.h"
 #include "daemon/roles/role.h"
 #include "proto/frame.h"

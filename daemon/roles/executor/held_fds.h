@@ -1,7 +1,7 @@
 /* The loans that an executor holds. Each is mapped or loaded when a task first needs it. */
 #pragma once
 
-#include "daemon/roles/executor/backend.h"
+#include "daemon/roles/backend/backend.h"
 
 struct holding {
     uint64_t id;

@@ -7,8 +7,8 @@
 #include "kernels/check/op_data.h"
 #include "kernels/check/random.h"
 #include "kernels/contract/dtype.h"
+#include "kernels/ops/grouped_gemm/freivalds.h"
 #include "kernels/ops/grouped_gemm/grouped_gemm.h"
-#include "kernels/ops/grouped_gemm/screen.h"
 #include "kernels/ops/grouped_gemm/truncation.h"
 #include "ovd_half.h"
 

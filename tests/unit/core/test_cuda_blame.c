@@ -1,5 +1,5 @@
 #include "base/array.h"
-#include "daemon/roles/executor/cuda_blame.h"
+#include "daemon/roles/backend/cuda_blame.h"
 #include "unit.h"
 
 static void test_only_what_code_can_cause_denies_it(void **state)

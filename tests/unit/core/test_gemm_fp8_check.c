@@ -3,7 +3,7 @@
 
 #include "gemm_sample.h"
 #include "kernels/check/random.h"
-#include "kernels/ops/grouped_gemm/screen.h"
+#include "kernels/ops/grouped_gemm/freivalds.h"
 #include "ovd_half.h"
 
 #define INSTRUCTION 32

@@ -1,5 +1,5 @@
 /* What the comparison with the reference doubts, and what it lets by. */
-#include "daemon/roles/checked_run/instruments.h"
+#include "daemon/roles/backend/primitives.h"
 #include "kernels/contract/dtype.h"
 #include "kernels/contract/layout.h"
 #include "unit.h"

@@ -1,7 +1,7 @@
 /* Device memory for one execution: its workspace, and copies of operands in host memory. */
 #pragma once
 
-#include "daemon/roles/executor/backend.h"
+#include "daemon/roles/backend/backend.h"
 #include "kernels/launch/cuda_driver.h"
 
 /* Fills *memory, and returns once the inputs, and outputs that are updated, are on the device. */

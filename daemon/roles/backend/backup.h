@@ -5,7 +5,7 @@
 #pragma once
 
 #include "daemon/children/executor/backup_size.h"
-#include "daemon/roles/executor/backend.h"
+#include "daemon/roles/backend/backend.h"
 
 /* Just before the launch: saves the outputs in *memory, or on a retry puts them back. */
 int backup_exchange(const struct execution *execution, const struct plan_memory *memory,

@@ -4,8 +4,8 @@
 #include <unistd.h>
 
 #include "base/file.h"
-#include "daemon/roles/checked_run/instruments.h"
-#include "daemon/roles/executor/backup.h"
+#include "daemon/roles/backend/backup.h"
+#include "daemon/roles/backend/primitives.h"
 #include "daemon/roles/role.h"
 #include "kernels/contract/layout.h"
 #include "kernels/launch/host_launch.h"

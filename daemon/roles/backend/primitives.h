@@ -7,7 +7,7 @@
 #include <stdbool.h>
 
 #include "base/error.h"
-#include "daemon/roles/checked_run/probes.h"
+#include "daemon/roles/backend/check_kernels.h"
 
 /* The unit in which memory is mapped. */
 #define PAGE_BYTES (UINT64_C(2) << 20)

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "daemon/roles/checked_run/instruments.h"
+#include "daemon/roles/backend/primitives.h"
 #include "kernels/launch/cuda_driver.h"
 
 /* Before instruments_cuda is used. Its work goes on the stream that plans are launched on. */

@@ -1,4 +1,4 @@
-#include "daemon/offline/review.h"
+#include "daemon/offline/check_policy.h"
 
 #include <stdlib.h>
 #include <time.h>

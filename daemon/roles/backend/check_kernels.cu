@@ -26,7 +26,7 @@ __device__ inline void ovd_store(int dtype, void *data, long long index, float v
         static_cast<__nv_bfloat16 *>(data)[index] = value;
 }
 
-#include "daemon/roles/checked_run/probes.h"
+#include "daemon/roles/backend/check_kernels.h"
 
 // A warp takes one piece of a row at a time.
 extern "C" __global__ void paint(const __grid_constant__ stroke stroke, void *data)

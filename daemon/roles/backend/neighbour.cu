@@ -1,5 +1,5 @@
 // Another stream's work, as a kernel meets it in a real job. Every wait here has a time limit.
-#include "daemon/roles/checked_run/neighbour.h"
+#include "daemon/roles/backend/neighbour.h"
 
 __device__ inline uint64_t now_ns()
 {

@@ -1,4 +1,4 @@
-#include "daemon/roles/executor/backup.h"
+#include "daemon/roles/backend/backup.h"
 
 int backup_exchange(const struct execution *execution, const struct plan_memory *memory,
                     executor_copy *copy, struct error *err)

@@ -1,4 +1,4 @@
-#include "daemon/offline/check.h"
+#include "daemon/offline/check_override.h"
 
 #include <stdlib.h>
 #include <strings.h>
@@ -8,7 +8,7 @@
 #include "base/array.h"
 #include "daemon/children/child.h"
 #include "daemon/offline/offline_trial.h"
-#include "daemon/offline/report.h"
+#include "daemon/offline/shape_report.h"
 
 #define MAX_SHAPES 16
 

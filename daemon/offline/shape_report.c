@@ -1,4 +1,4 @@
-#include "daemon/offline/report.h"
+#include "daemon/offline/shape_report.h"
 
 #include <inttypes.h>
 

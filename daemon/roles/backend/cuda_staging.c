@@ -1,4 +1,4 @@
-#include "daemon/roles/executor/cuda_staging.h"
+#include "daemon/roles/backend/cuda_staging.h"
 
 #include <stdlib.h>
 

@@ -6,8 +6,8 @@
 #include <uv.h>
 
 #include "base/file.h"
-#include "daemon/roles/checked_run/instruments.h"
-#include "daemon/roles/checked_run/neighbour.h"
+#include "daemon/roles/backend/neighbour.h"
+#include "daemon/roles/backend/primitives.h"
 #include "kernels/check/random.h"
 
 static struct {

@@ -1,4 +1,4 @@
-#include "kernels/ops/grouped_gemm/screen.h"
+#include "kernels/ops/grouped_gemm/freivalds.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-#include "daemon/roles/executor/cuda_blame.h"
+#include "daemon/roles/backend/cuda_blame.h"
 
 /* By number, since a driver may be newer than the toolkit whose header this is built with. */
 enum { ERROR_CONTAINED = 226, ERROR_KEY_ROTATION = 916 };

@@ -1,12 +1,12 @@
-#include "daemon/roles/checked_run/cuda_instruments.h"
+#include "daemon/roles/backend/cuda_primitives.h"
 
-#include "daemon/roles/checked_run/neighbour.h"
+#include "daemon/roles/backend/neighbour.h"
 #include "kernels/launch/cuda_vmm.h"
 
 #define THREADS 512
 #define BLOCKS_PER_MULTIPROCESSOR 8
 
-extern const char probes_image[], neighbour_image[];
+extern const char check_kernels_image[], neighbour_image[];
 
 enum kernel { PAINT, DIGEST, SCREEN, LITTER, GRAZE, AWAIT, DISMISS, KERNEL_COUNT };
 
@@ -187,7 +187,7 @@ int cuda_instruments_open(CUdevice device, CUstream stream, struct error *err)
                                    device));
     note(cuda.cuDeviceGetAttribute(&shared_bytes,
                                    CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, device));
-    note(cuda.cuModuleLoadData(&probes, probes_image));
+    note(cuda.cuModuleLoadData(&probes, check_kernels_image));
     note(cuda.cuModuleLoadData(&neighbour, neighbour_image));
     for (int i = 0; i < KERNEL_COUNT; i++)
         note(cuda.cuModuleGetFunction(&kernels[i], i < LITTER ? probes : neighbour, NAMES[i]));
