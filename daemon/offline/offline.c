@@ -2,20 +2,18 @@
 
 #include <fcntl.h>
 #include <signal.h>
-#include <stdlib.h>
 #include <sys/prctl.h>
 #include <unistd.h>
 
-#include "base/alloc.h"
 #include "base/clock.h"
 #include "daemon/common/role_fds.h"
 #include "daemon/denials/denylist.h"
-#include "daemon/monitor/activity.h"
 #include "daemon/offline/check_override.h"
 #include "daemon/offline/check_policy.h"
 #include "daemon/offline/copy.h"
 #include "daemon/policy/wire.h"
 #include "daemon/registry/installed.h"
+#include "daemon/store/activity.h"
 #include "daemon/store/journal.h"
 #include "proto/frame.h"
 
@@ -93,24 +91,16 @@ static int list_events(const char *state, struct error *err)
 
 static int list_shapes(const char *state, struct error *err)
 {
-    Ovd__Activity message = OVD__ACTIVITY__INIT;
     struct activity activity = {0};
-    struct activity_row *row;
     int rc = store_open(NULL, state, &store_shapes, NULL, NULL, &activity.store, err);
 
     if (rc)
         return rc;
     activity_init(&activity);
 
-    struct activity_description *described = alloc_zeroed(activity.count, sizeof *described);
-    message.shapes = alloc_zeroed(activity.count, sizeof(Ovd__ShapeActivity *));
-    TAILQ_FOREACH (row, &activity.rows, link) {
-        size_t at = message.n_shapes++;
-        message.shapes[at] = activity_describe(row, &described[at]);
-    }
+    Ovd__Activity message = activity_list(&activity, NULL);
     SEND(ACTIVITY, activity, &message);
-    free(message.shapes);
-    free(described);
+    activity_free_list(&message);
     activity_clear(&activity);
     store_close(activity.store);
     return 0;

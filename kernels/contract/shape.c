@@ -166,7 +166,7 @@ static int parse_nonzero(const struct op_attr *attr, const char *text, struct ca
     return rc;
 }
 
-static int unknown_key(const struct op *op, const char *name, bool scalars, struct error *err)
+int shape_unknown_key(const struct op *op, const char *name, bool scalars, struct error *err)
 {
     char known[256] = "";
 
@@ -176,7 +176,7 @@ static int unknown_key(const struct op *op, const char *name, bool scalars, stru
         if (op_attr_index(op, op->scalars[i].name) < 0)
             text_append_item(known, sizeof known, op->scalars[i].name);
     }
-    return error_set(err, ERR_INVALID, "%s has no key '%s': expected %s", op->name, name, known);
+    return error_set(err, ERR_INVALID, "%s has no key '%.80s': expected %s", op->name, name, known);
 }
 
 /* Keys may name scalars if there is a `call` to put them in. */
@@ -194,7 +194,7 @@ static int parse_key(const char *key, struct shape *shape, struct call *call, st
     if (index < 0 && call && op_scalar_index(op, name) >= 0)
         return parse_scalar(call, name, text, err);
     if (index < 0)
-        return unknown_key(op, name, call != NULL, err);
+        return shape_unknown_key(op, name, call != NULL, err);
     if (shape->values[index] != SHAPE_ANY)
         return error_set(err, ERR_INVALID, "key '%s' is given twice", name);
     if (call && is_list(text))

@@ -57,6 +57,9 @@ int shape_example_text(const struct op *op, const char *keys, struct call *call,
 int shape_pattern_text(const struct op *op, const char *keys, struct shape *pattern,
                        struct error *err);
 
+/* ERR_INVALID, with a message that lists the op's attributes, and its scalars if `scalars`. */
+int shape_unknown_key(const struct op *op, const char *name, bool scalars, struct error *err);
+
 struct shape shape_of(const struct call *call);
 
 /* False for a pattern with gaps, or a count of tokens with no power of two to be rounded up to. */
