@@ -25,7 +25,10 @@ lay_out() {
         /^## / { $0 = toupper($0) }
         !/^[|]/ { row = 0; sub(/^##/, "\n#"); print; next }
         { gsub(/\\[|]/, "\001") }
-        ++row == 1 { for (i = 3; i < NF; i++) label[i] = $i ~ /^(meaning|does|what)$/ ? "" : $i ": " }
+        ++row == 1 {
+            for (i = 3; i < NF; i++)
+                label[i] = $i ~ /^(meaning|effect|does|what)$/ ? "" : $i ": "
+        }
         row > 2 {
             printf "%s", $2
             separator = "\n: "
