@@ -1,7 +1,7 @@
 /* Checks of the structs that callers pass, each of which begins with its own size. */
 #pragma once
 
-#include "client/lib/task.h"
+#include "client/lib/api_call.h"
 
 /* `name` is the struct's, without "ovd_", `least` its size in the first release, and `known` in
  * this. */

@@ -11,8 +11,8 @@
 #include <stdbool.h>
 #include <sys/queue.h>
 
-#include "client/lib/dial.h"
-#include "client/lib/task.h"
+#include "client/lib/api_call.h"
+#include "client/lib/endpoint.h"
 
 struct connection;
 struct lessee;

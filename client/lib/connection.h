@@ -8,7 +8,7 @@
 #pragma once
 
 #include "client/lib/client.h"
-#include "client/lib/watch.h"
+#include "client/lib/executor_pidfds.h"
 
 /* Not an error: nothing was sent, and the request is for a new connection. */
 #define CONNECTION_RETIRED 1

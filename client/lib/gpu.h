@@ -1,7 +1,7 @@
 /* What libovd asks of the CUDA driver, which it loads on first use. None of it needs the lock. */
 #pragma once
 
-#include "client/lib/task.h"
+#include "client/lib/api_call.h"
 
 int gpu_map(struct task *task, const char *uuid, int fd, uint64_t bytes, void **address);
 void gpu_unmap(void *address, uint64_t bytes);

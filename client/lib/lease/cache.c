@@ -1,7 +1,7 @@
 #include "client/lib/lease/cache.h"
 
 #include "client/lib/lease/holdings.h"
-#include "client/lib/lease/pins.h"
+#include "client/lib/lease/step_history.h"
 
 static size_t bucket_of(const struct form *form)
 {

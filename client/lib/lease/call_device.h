@@ -3,7 +3,7 @@
 
 #include <stdbool.h>
 
-#include "client/lib/task.h"
+#include "client/lib/api_call.h"
 #include "kernels/contract/plan.h"
 
 struct site {

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "client/lib/buffer.h"
-#include "client/lib/lease/pins.h"
+#include "client/lib/lease/step_history.h"
 
 struct lessee *lessee_create(void)
 {

@@ -4,7 +4,7 @@
 #include <stdatomic.h>
 #include <sys/types.h>
 
-#include "client/lib/dial.h"
+#include "client/lib/endpoint.h"
 #include "proto/generation.h"
 
 enum presence_state {

@@ -3,7 +3,7 @@
 #include "client/lib/lease/ask.h"
 #include "client/lib/lease/client_leases.h"
 #include "client/lib/lease/obtain.h"
-#include "client/lib/lease/pins.h"
+#include "client/lib/lease/step_history.h"
 
 /* With the lock held. */
 static struct lease *take(const struct pin *pin, uint64_t step, struct ovd_call_result *result)

@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "client/ovctl/commands/commands.h"
+#include "client/ovctl/commands/explain_classes.h"
 #include "client/ovctl/commands/keys.h"
-#include "client/ovctl/commands/traffic.h"
 #include "client/ovctl/commands/users.h"
 #include "client/ovctl/output/print.h"
 #include "client/ovctl/output/settings.h"

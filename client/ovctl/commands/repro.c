@@ -9,7 +9,7 @@
 #include "base/file.h"
 #include "client/ovctl/commands/commands.h"
 #include "client/ovctl/files/callfile.h"
-#include "client/ovctl/files/script.h"
+#include "client/ovctl/files/repro_script.h"
 #include "client/ovctl/offline.h"
 #include "client/ovctl/output/print.h"
 #include "client/ovctl/output/settings.h"

@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "client/ovctl/commands/commands.h"
-#include "client/ovctl/commands/job.h"
+#include "client/ovctl/commands/daemon_call.h"
 #include "client/ovctl/commands/keys.h"
 #include "client/ovctl/files/safetensors.h"
 #include "client/ovctl/output/print.h"

@@ -1,3 +1,3 @@
 ovd_unit_test(ovctl_cli ovctl_parts)
+ovd_unit_test(ovctl_json ovctl_parts)
 ovd_unit_test(ovctl_safetensors ovctl_parts)
-ovd_unit_test(ovctl_view ovctl_parts)

@@ -1,4 +1,4 @@
-#include "client/ovctl/files/script.h"
+#include "client/ovctl/files/repro_script.h"
 
 #include <assert.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-#include "client/lib/lease/pins.h"
+#include "client/lib/lease/step_history.h"
 
 #include <stdlib.h>
 

@@ -1,4 +1,4 @@
-#include "client/lib/watch.h"
+#include "client/lib/executor_pidfds.h"
 
 #include <poll.h>
 #include <unistd.h>

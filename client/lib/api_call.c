@@ -1,4 +1,4 @@
-#include "client/lib/task.h"
+#include "client/lib/api_call.h"
 
 #include "base/clock.h"
 #include "base/text.h"

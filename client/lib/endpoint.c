@@ -1,4 +1,4 @@
-#include "client/lib/dial.h"
+#include "client/lib/endpoint.h"
 
 #include <errno.h>
 #include <limits.h>

@@ -1,4 +1,4 @@
-#include "client/ovctl/commands/traffic.h"
+#include "client/ovctl/commands/explain_classes.h"
 
 #include "client/ovctl/commands/keys.h"
 #include "client/ovctl/commands/users.h"

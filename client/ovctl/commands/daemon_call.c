@@ -1,4 +1,4 @@
-#include "client/ovctl/commands/job.h"
+#include "client/ovctl/commands/daemon_call.h"
 
 #include <stdlib.h>
 
