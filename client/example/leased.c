@@ -38,7 +38,9 @@ int main(void)
     x[0][0] = 5;
     if (!rc)
         rc = normalise(client);
-    /* By now the daemon has begun to compile an override, and will then put it on trial. */
+    /*
+     * The first call made the daemon compile an override and try it. Wait for that, and call again.
+     */
     if (!rc && ovd_await_verdicts(client, TIMEOUT_MS) == 0)
         rc = normalise(client);
     if (rc)

@@ -1,4 +1,7 @@
-/* One call of the public interface: its client, its deadline and what went wrong. */
+/*
+ * The state of one call into the public API: its client, its deadline and its error. It lives on
+ * the stack of that call, and is passed down to every function that can wait or fail.
+ */
 #pragma once
 
 #include <pthread.h>
@@ -6,22 +9,25 @@
 #include "base/error.h"
 #include "ovd.h"
 
-struct task {
+struct api_call {
     ovd_client *client;
     uint64_t began_ns, deadline_ns;
     struct error err;
 };
 
-#define task_fail(task, code, ...) error_set(&(task)->err, (code), __VA_ARGS__)
+#define api_call_fail(api, code, ...) error_set(&(api)->err, (code), __VA_ARGS__)
 
-/* Refuses a NULL client or a timeout that is not positive, and leaves the deadline passed. */
-int task_begin(struct task *task, ovd_client *client, int timeout_ms);
+/* Fails if the client is NULL or the timeout is not positive. The deadline has then passed. */
+int api_call_begin(struct api_call *api, ovd_client *client, int timeout_ms);
 
-/* Returns `rc`. If that is an error, ovd_last_error() gets the task's message. */
-int task_end(struct task *task, int rc);
+/* Returns `rc`. If that is an error, copies the message to where ovd_last_error() reads it. */
+int api_call_end(struct api_call *api, int rc);
 
-/* ERR_TIMEOUT, saying what the task was waiting for, if its deadline has passed. */
-int task_check_deadline(struct task *task, const char *awaited);
+/* ERR_TIMEOUT if the deadline has passed. `awaited` completes "timed out waiting for". */
+int api_call_check_deadline(struct api_call *api, const char *awaited);
 
-/* Sleeps on `condition` with the client's lock released, or fails as task_check_deadline does. */
-int task_wait(struct task *task, pthread_cond_t *condition, const char *awaited);
+/*
+ * Waits on `condition`, with the client's lock released, until it is signalled or the deadline
+ * comes. ERR_TIMEOUT only if the deadline had passed before the wait, so call it in a loop.
+ */
+int api_call_wait(struct api_call *api, pthread_cond_t *condition, const char *awaited);

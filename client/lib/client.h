@@ -1,9 +1,11 @@
 /*
- * A client: its buffers, its connections, its leases, and the lock over them all.
+ * The state of a client: its buffers, connections and leases, and the one lock over them all.
  *
- * Nothing blocks with the lock held. A thread that must block claims a role (connecting, sending,
- * receiving or registering), and lets go of the lock meanwhile; others wait for the role on a
- * condition, under their own deadlines. Internal functions expect the lock unless they say not.
+ * No thread blocks while it holds the lock. To connect, send, receive or register a buffer, a
+ * thread sets a flag that says so, and releases the lock for as long as it blocks. Other threads
+ * wait on `changed` for that flag to clear, each under its own deadline.
+ *
+ * Throughout libovd, an internal function expects the lock to be held unless its header says not.
  */
 #pragma once
 
@@ -11,31 +13,24 @@
 #include <stdbool.h>
 #include <sys/queue.h>
 
-#include "client/lib/api_call.h"
 #include "client/lib/endpoint.h"
+#include "ovd.h"
 
 struct connection;
-struct lessee;
+struct client_leases;
 
 struct ovd_client {
-    LIST_ENTRY(ovd_client) link; /* fork.c's */
+    LIST_ENTRY(ovd_client) link; /* in fork.c's list of all clients */
     pthread_mutex_t lock;
-    pthread_cond_t changed; /* a role is free, or a call has been settled */
+    pthread_cond_t changed; /* such a flag has cleared, or a run has been settled */
     bool connecting;
-    struct connection *current; /* the one that takes new requests, or NULL */
+    struct connection *current; /* the connection for new requests, or NULL */
     LIST_HEAD(, connection) connections;
     LIST_HEAD(, ovd_buffer) buffers;
-    uint64_t last_serial; /* numbers connections, requests and buffers */
-    struct lessee *lessee;
+    uint64_t last_serial;         /* the last number given to a connection, a request or a buffer */
+    struct client_leases *leases; /* the state of ovd_dispatch */
 
-    /* Each is constant once the daemon has been found. */
-    struct dial_target target;
+    /* Constant once the first connection has been made. */
+    struct endpoint endpoint;
     Ovd__Reply *welcome;
 };
-
-/*
- * Calls `attempt` on a connection, made if need be, and again on a new one for as long as it
- * returns CONNECTION_RETIRED. Takes the lock itself.
- */
-typedef int client_attempt(struct task *task, struct connection *connection, void *context);
-int client_perform(struct task *task, client_attempt *attempt, void *context);

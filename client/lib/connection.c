@@ -8,41 +8,56 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "client/lib/exchange.h"
 #include "client/lib/reply.h"
 #include "proto/spin.h"
 
-int connection_create(struct task *task, struct connection **connection)
+int connection_create(struct api_call *api, struct connection **connection)
 {
     struct connection *fresh = calloc(1, sizeof *fresh);
 
     if (!fresh)
-        return task_fail(task, ERR_MEMORY, "no memory for a connection");
+        return api_call_fail(api, ERR_MEMORY, "no memory for a connection");
     fresh->socket = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
     if (fresh->socket < 0) {
         free(fresh);
-        return task_fail(task, ERR_SYSTEM, "socket: %m");
+        return api_call_fail(api, ERR_SYSTEM, "socket: %m");
     }
-    fresh->client = task->client;
-    fresh->serial = ++task->client->last_serial;
+    fresh->client = api->client;
+    fresh->serial = ++api->client->last_serial;
     frame_reader_init(&fresh->reader, &ovd__reply__descriptor, FRAME_REPLY_LIMIT_BYTES);
     fresh->reader.spin_ns = spin_window_ns();
-    LIST_INSERT_HEAD(&task->client->connections, fresh, link);
+    LIST_INSERT_HEAD(&api->client->connections, fresh, link);
     *connection = connection_hold(fresh);
     return 0;
+}
+
+/* It skips pthread_cond_destroy, which after a fork would wait for a thread that is not there. */
+void connection_remove_exchange(struct exchange *exchange)
+{
+    LIST_REMOVE(exchange, link);
+    frame_free(exchange->reply);
+    if (exchange->fd >= 0)
+        close(exchange->fd);
+    free(exchange);
 }
 
 static void destroy(struct connection *connection)
 {
     LIST_REMOVE(connection, link);
-    exchange_destroy_all(connection);
-    /* True only after a fork, which may have caught the reader half-way through a change. */
+    for (struct exchange *each = LIST_FIRST(&connection->exchanges), *next; each; each = next) {
+        next = LIST_NEXT(each, link);
+        connection_remove_exchange(each);
+    }
+    /*
+     * Only a forked child sees `receiving` set here. A thread of the parent may have been half-way
+     * through changing these two, so they are left alone.
+     */
     if (!connection->receiving) {
         frame_reader_clear(&connection->reader);
-        watch_clear(&connection->watch);
+        executor_pidfds_clear(&connection->executors);
     }
     close(connection->socket);
-    free(connection->unwanted);
+    free(connection->releases);
     free(connection);
 }
 
@@ -75,25 +90,35 @@ void connection_retire(struct connection *connection)
         *connection->token = 0;
 }
 
+static bool has_waiting_thread(const struct connection *connection)
+{
+    const struct exchange *each;
+
+    LIST_FOREACH (each, &connection->exchanges, link)
+        if (each->state != EXCHANGE_UNSETTLED)
+            return true;
+    return false;
+}
+
 void connection_drop(struct connection *connection)
 {
     connection->holds--;
-    if (!is_retired(connection) || exchange_any_awaited(connection))
+    if (!is_retired(connection) || has_waiting_thread(connection))
         return;
     if (!connection->holds && LIST_EMPTY(&connection->exchanges))
         destroy(connection);
     else
-        shutdown(connection->socket, SHUT_WR); /* asks the daemon for the end-of-file */
+        shutdown(connection->socket, SHUT_WR); /* so that the daemon closes its side */
 }
 
 static void send_releases(struct connection *connection)
 {
-    while (connection->unwanted_count && !connection->sending && !is_retired(connection)) {
+    while (connection->release_count && !connection->sending && !is_retired(connection)) {
         Ovd__ReleaseBuffer release = OVD__RELEASE_BUFFER__INIT;
         Ovd__Request request = OVD__REQUEST__INIT;
         struct error ignored;
 
-        release.id = connection->unwanted[connection->unwanted_count - 1];
+        release.id = connection->releases[connection->release_count - 1];
         request.id = ++connection->client->last_serial;
         request.body_case = OVD__REQUEST__BODY_RELEASE_BUFFER;
         request.release_buffer = &release;
@@ -103,33 +128,33 @@ static void send_releases(struct connection *connection)
             return;
         if (rc)
             connection_retire(connection);
-        connection->unwanted_count--;
+        connection->release_count--;
     }
 }
 
 void connection_release_later(struct connection *connection, uint64_t buffer_id)
 {
-    uint64_t *ids = reallocarray(connection->unwanted, connection->unwanted_count + 1, sizeof *ids);
+    uint64_t *ids = reallocarray(connection->releases, connection->release_count + 1, sizeof *ids);
 
     if (!ids) {
         /* The daemon releases all of a connection's buffers when it closes. */
         connection_retire(connection);
         return;
     }
-    ids[connection->unwanted_count++] = buffer_id;
-    connection->unwanted = ids;
+    ids[connection->release_count++] = buffer_id;
+    connection->releases = ids;
     send_releases(connection);
 }
 
-int connection_send(struct task *task, struct connection *connection, const Ovd__Request *request,
-                    int fd)
+int connection_send(struct api_call *api, struct connection *connection,
+                    const Ovd__Request *request, int fd)
 {
     static const char AWAITED[] = "the daemon to take the request, which was not sent";
     ovd_client *client = connection->client;
-    int rc = task_check_deadline(task, AWAITED);
+    int rc = api_call_check_deadline(api, AWAITED);
 
     while (!rc && connection->sending && !is_retired(connection))
-        rc = task_wait(task, &client->changed, AWAITED);
+        rc = api_call_wait(api, &client->changed, AWAITED);
     if (rc)
         return rc;
     send_releases(connection);
@@ -138,16 +163,16 @@ int connection_send(struct task *task, struct connection *connection, const Ovd_
 
     connection->sending = true;
     pthread_mutex_unlock(&client->lock);
-    rc = frame_send(connection->socket, &request->base, fd, task->deadline_ns, &task->err);
+    rc = frame_send(connection->socket, &request->base, fd, api->deadline_ns, &api->err);
     pthread_mutex_lock(&client->lock);
     connection->sending = false;
     pthread_cond_broadcast(&client->changed);
 
-    /* Any other failure may have left part of a frame, which nothing can follow. */
+    /* Any failure but a timeout may have sent part of a frame, after which no frame can be read. */
     if (rc && rc != ERR_TIMEOUT)
         connection_retire(connection);
     if (rc == ERR_TIMEOUT || rc == ERR_PROTOCOL)
-        return task_fail(task, ERR_TIMEOUT, "timed out waiting for %s", AWAITED);
+        return api_call_fail(api, ERR_TIMEOUT, "timed out waiting for %s", AWAITED);
     return rc == ERR_DISCONNECTED ? CONNECTION_RETIRED : rc;
 }
 
@@ -167,7 +192,8 @@ static int skip_to_end(int socket, uint64_t deadline_ns)
     }
 }
 
-static int read_frame(struct task *task, struct connection *connection, Ovd__Reply **reply, int *fd)
+static int read_frame(struct api_call *api, struct connection *connection, Ovd__Reply **reply,
+                      int *fd)
 {
     ovd_client *client = connection->client;
     ProtobufCMessage *message = NULL;
@@ -177,13 +203,14 @@ static int read_frame(struct task *task, struct connection *connection, Ovd__Rep
     connection->receiving = true;
     pthread_mutex_unlock(&client->lock);
     if (connection->garbled)
-        rc = skip_to_end(connection->socket, task->deadline_ns);
+        rc = skip_to_end(connection->socket, api->deadline_ns);
     else
-        rc = frame_receive(&connection->reader, connection->socket, task->deadline_ns, &message, fd,
-                           &task->err);
+        rc = frame_receive(&connection->reader, connection->socket, api->deadline_ns, &message, fd,
+                           &api->err);
     if (message)
-        watch_update(&connection->watch, (Ovd__Reply *)message, fd);
-    if (rc == ERR_DISCONNECTED && watch_await(&connection->watch, task->deadline_ns, &task->err))
+        executor_pidfds_update(&connection->executors, (Ovd__Reply *)message, fd);
+    if (rc == ERR_DISCONNECTED &&
+        executor_pidfds_await_exit(&connection->executors, api->deadline_ns, &api->err))
         rc = ERR_TIMEOUT;
     pthread_mutex_lock(&client->lock);
     connection->receiving = false;
@@ -192,25 +219,25 @@ static int read_frame(struct task *task, struct connection *connection, Ovd__Rep
     return rc;
 }
 
-int connection_receive(struct task *task, struct connection *connection, Ovd__Reply **reply,
+int connection_receive(struct api_call *api, struct connection *connection, Ovd__Reply **reply,
                        int *fd)
 {
     *fd = -1;
 
-    int rc = read_frame(task, connection, reply, fd);
+    int rc = read_frame(api, connection, reply, fd);
     if (rc == ERR_TIMEOUT)
-        return task_fail(task, ERR_TIMEOUT, "timed out waiting for the daemon's reply");
+        return api_call_fail(api, ERR_TIMEOUT, "timed out waiting for the daemon's reply");
     if (rc == ERR_DISCONNECTED) {
         connection_retire(connection);
         return rc;
     }
     if (rc) {
-        connection->fate = task->err;
+        connection->end_reason = api->err;
         connection->garbled = true;
         connection_retire(connection);
         shutdown(connection->socket, SHUT_WR);
     } else if (*reply && (*reply)->id == 0 && (*reply)->body_case == OVD__REPLY__BODY_ERROR) {
-        reply_error((*reply)->error, &connection->fate);
+        reply_error((*reply)->error, &connection->end_reason);
         connection_retire(connection);
     }
     send_releases(connection);

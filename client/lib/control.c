@@ -1,22 +1,23 @@
 #include "client/lib/control.h"
 
+#include "client/lib/connector.h"
 #include "client/lib/exchange.h"
 
-static int attempt(struct task *task, struct connection *connection, void *terms)
+static int attempt(struct api_call *api, struct connection *connection, void *args)
 {
-    return exchange_perform(task, connection, terms);
+    return exchange_perform(api, connection, args);
 }
 
 int control_call(ovd_client *client, Ovd__Request *request, int timeout_ms, Ovd__Reply **reply)
 {
-    struct exchange_terms terms = {.request = request, .request_fd = -1};
-    struct task task;
-    int rc = task_begin(&task, client, timeout_ms);
+    struct exchange_args args = {.request = request, .request_fd = -1};
+    struct api_call api;
+    int rc = api_call_begin(&api, client, timeout_ms);
 
     if (!rc && request->body_case == OVD__REQUEST__BODY_ADD_BUFFER)
-        rc = task_fail(&task, ERR_INVALID, "buffers are added through ovd.h");
+        rc = api_call_fail(&api, ERR_INVALID, "buffers are added through ovd.h");
     if (!rc)
-        rc = client_perform(&task, attempt, &terms);
-    *reply = terms.reply;
-    return task_end(&task, rc);
+        rc = connector_perform(&api, attempt, &args);
+    *reply = args.reply;
+    return api_call_end(&api, rc);
 }

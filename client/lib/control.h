@@ -1,4 +1,4 @@
-/* Any request on a libovd connection. For ovctl, which links the library statically. */
+/* Sends any request of the protocol through libovd. ovctl uses it, by linking libovd statically. */
 #pragma once
 
 #include "ovd.h"

@@ -12,24 +12,26 @@
 #include "proto/frame.h"
 #include "proto/socket_path.h"
 
-int dial_aim(struct dial_target *target, const char *path, struct error *err)
+int endpoint_init(struct endpoint *endpoint, const char *path, struct error *err)
 {
     char absolute[PATH_MAX];
 
-    *target = (struct dial_target){0};
+    *endpoint = (struct endpoint){0};
     if (!path)
         path = socket_path_from_environment();
     if (!path)
         return 0;
 
-    /* A chdir must not send a reconnection elsewhere. A path that then would not fit stays as is.
+    /*
+     * Make the path absolute, so that a later chdir cannot change where the client reconnects. If
+     * that is too long for a socket address, keep it relative.
      */
     if (*path && *path != '/' && getcwd(absolute, sizeof absolute)) {
         text_append(absolute, sizeof absolute, "/%s", path);
-        if (!socket_path_address(absolute, &target->address, err))
+        if (!socket_path_address(absolute, &endpoint->address, err))
             return 0;
     }
-    return socket_path_address(path, &target->address, err);
+    return socket_path_address(path, &endpoint->address, err);
 }
 
 /* A Unix socket cannot be polled for room in the backlog, but SO_SNDTIMEO bounds the wait. */
@@ -51,28 +53,28 @@ static int connect_by(int socket, const struct sockaddr_un *address, uint64_t de
     return error_set(err, ERR_TIMEOUT, "no connection was accepted in time");
 }
 
-static int connect_target(const struct dial_target *target, int socket, uint64_t deadline_ns,
-                          struct error *err)
+static int try_connect(const struct endpoint *endpoint, int socket, uint64_t deadline_ns,
+                       struct error *err)
 {
-    int rc = target->check_folder ? socket_path_check_folder(target->address.sun_path, err) : 0;
+    int rc = endpoint->check_folder ? socket_path_check_folder(endpoint->address.sun_path, err) : 0;
 
     if (rc)
         return error_set(err, rc == ERR_PERMISSION ? rc : ERR_NO_DAEMON, "%s", err->message);
-    return connect_by(socket, &target->address, deadline_ns, err);
+    return connect_by(socket, &endpoint->address, deadline_ns, err);
 }
 
-static int connect_known(const struct dial_target *target, int socket, uint64_t deadline_ns,
+static int connect_known(const struct endpoint *endpoint, int socket, uint64_t deadline_ns,
                          struct error *err)
 {
-    int rc = connect_target(target, socket, deadline_ns, err);
+    int rc = try_connect(endpoint, socket, deadline_ns, err);
 
     if (!rc)
         return 0;
-    return error_set(err, rc, "cannot reach the daemon: tried %s (%s)", target->address.sun_path,
+    return error_set(err, rc, "cannot reach the daemon: tried %s (%s)", endpoint->address.sun_path,
                      err->message);
 }
 
-static int search(struct dial_target *target, int socket, uint64_t deadline_ns, struct error *err)
+static int search(struct endpoint *endpoint, int socket, uint64_t deadline_ns, struct error *err)
 {
     char own[PATH_MAX], tried[ERROR_MESSAGE_BYTES] = "";
     const char *paths[] = {own, SOCKET_PATH_SYSTEM};
@@ -80,17 +82,19 @@ static int search(struct dial_target *target, int socket, uint64_t deadline_ns, 
     int code = ERR_NO_DAEMON;
 
     for (size_t i = 0; i < sizeof paths / sizeof *paths && code != ERR_TIMEOUT; i++) {
-        struct dial_target place = {.check_folder = paths[i] == own && in_tmp};
+        struct endpoint place = {.check_folder = paths[i] == own && in_tmp};
         int rc = socket_path_address(paths[i], &place.address, err);
 
         if (!rc)
-            rc = connect_target(&place, socket, deadline_ns, err);
+            rc = try_connect(&place, socket, deadline_ns, err);
         if (!rc || rc == ERR_TIMEOUT)
-            *target = place;
+            *endpoint = place;
         if (!rc)
             return 0;
         text_append(tried, sizeof tried, "%s%s (%s)", i ? " and " : "", paths[i], err->message);
-        /* Either means that a daemon is there, which says more than another place being empty. */
+        /*
+         * These two errors show that a daemon exists, so they take precedence over ERR_NO_DAEMON.
+         */
         if (rc == ERR_PERMISSION || rc == ERR_TIMEOUT)
             code = rc;
     }
@@ -105,13 +109,15 @@ static const Ovd__Request HELLO = {
                            .version = WIRE_VERSION, .watch = true},
 };
 
-static int greet(int socket, uint64_t deadline_ns, Ovd__Reply **reply, struct error *err)
+static int handshake(int socket, uint64_t deadline_ns, Ovd__Reply **reply, struct error *err)
 {
     struct frame_reader reader;
     ProtobufCMessage *message;
     int fd;
 
-    /* A daemon that turns the client away at once has still left its reason to be read. */
+    /*
+     * A daemon that refuses the client may close before the hello is sent. Still read its reason.
+     */
     int rc = frame_send(socket, &HELLO.base, -1, deadline_ns, err);
     if (rc && rc != ERR_DISCONNECTED)
         return rc;
@@ -131,37 +137,37 @@ static int greet(int socket, uint64_t deadline_ns, Ovd__Reply **reply, struct er
     return rc;
 }
 
-int dial_daemon(struct dial_target *target, int socket, uint64_t deadline_ns, Ovd__Reply **welcome,
-                struct error *err)
+int endpoint_connect(struct endpoint *endpoint, int socket, uint64_t deadline_ns,
+                     Ovd__Reply **welcome, struct error *err)
 {
-    int rc = target->address.sun_path[0] ? connect_known(target, socket, deadline_ns, err)
-                                         : search(target, socket, deadline_ns, err);
+    int rc = endpoint->address.sun_path[0] ? connect_known(endpoint, socket, deadline_ns, err)
+                                           : search(endpoint, socket, deadline_ns, err);
 
     *welcome = NULL;
     if (rc)
         return rc;
-    rc = greet(socket, deadline_ns, welcome, err);
+    rc = handshake(socket, deadline_ns, welcome, err);
     if (!rc)
         return 0;
     frame_free(*welcome);
     *welcome = NULL;
-    return error_set(err, rc, "no handshake with the daemon at %s: %s", target->address.sun_path,
+    return error_set(err, rc, "no handshake with the daemon at %s: %s", endpoint->address.sun_path,
                      err->message);
 }
 
-int dial_knock(const struct dial_target *target)
+int endpoint_probe(const struct endpoint *endpoint)
 {
     int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     struct error ignored;
 
     if (fd < 0)
         return ERR_SYSTEM;
-    if (connect(fd, (const struct sockaddr *)&target->address, sizeof target->address)) {
+    if (connect(fd, (const struct sockaddr *)&endpoint->address, sizeof endpoint->address)) {
         int code = errno == EAGAIN ? ERR_TIMEOUT : ERR_NO_DAEMON;
         close(fd);
         return code;
     }
-    /* If this fails the socket has ended, which makes it readable too. */
+    /* A failure means that the daemon has closed the socket, which also makes it readable. */
     frame_send(fd, &HELLO.base, -1, 0, &ignored);
     return fd;
 }

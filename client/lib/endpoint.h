@@ -1,4 +1,4 @@
-/* Finding the daemon's socket, connecting to it, and the handshake. Nothing here needs the lock. */
+/* The daemon's socket address: finding it, connecting to it, and the handshake. Needs no lock. */
 #pragma once
 
 #include <stdbool.h>
@@ -7,23 +7,23 @@
 #include "base/error.h"
 #include "ovd.pb-c.h"
 
-struct dial_target {
+struct endpoint {
     struct sockaddr_un address; /* its path is empty until the default places have been searched */
-    bool check_folder;          /* anyone could have made the socket's folder */
+    bool check_folder;          /* the folder is in /tmp, so check who owns it */
 };
 
-/* Takes `path`, else $OVD_SOCKET, else leaves the search to dial_daemon. */
-int dial_aim(struct dial_target *target, const char *path, struct error *err);
+/* Uses `path`, or else $OVD_SOCKET. With neither, endpoint_connect searches the default places. */
+int endpoint_init(struct endpoint *endpoint, const char *path, struct error *err);
 
 /*
- * Connects `socket` and says hello. A search leaves what it found in *target, so that a client
- * always goes back to the same daemon. The caller frees *welcome with frame_free.
+ * Connects `socket` and does the handshake. A search stores the address that it found in *endpoint,
+ * so that the client always reconnects to the same one. The caller frees *welcome with frame_free.
  */
-int dial_daemon(struct dial_target *target, int socket, uint64_t deadline_ns, Ovd__Reply **welcome,
-                struct error *err);
+int endpoint_connect(struct endpoint *endpoint, int socket, uint64_t deadline_ns,
+                     Ovd__Reply **welcome, struct error *err);
 
 /*
- * Says hello without waiting, and gives a socket that turns readable when the daemon answers or
- * goes. ERR_TIMEOUT if its backlog is full.
+ * Tests for a frozen daemon without waiting. Sends a hello on a new socket and returns that socket,
+ * which becomes readable when the daemon answers or exits. ERR_TIMEOUT if its backlog is full.
  */
-int dial_knock(const struct dial_target *target);
+int endpoint_probe(const struct endpoint *endpoint);

@@ -3,39 +3,40 @@
 #include <poll.h>
 #include <unistd.h>
 
-static void forget(struct watch *watch, uint32_t device)
+static void forget(struct executor_pidfds *executors, uint32_t device)
 {
-    if (watch->held >> device & 1)
-        close(watch->pidfds[device]);
-    watch->held &= ~(UINT64_C(1) << device);
+    if (executors->held >> device & 1)
+        close(executors->pidfds[device]);
+    executors->held &= ~(UINT64_C(1) << device);
 }
 
-void watch_clear(struct watch *watch)
+void executor_pidfds_clear(struct executor_pidfds *executors)
 {
     for (uint32_t device = 0; device < WIRE_MAX_DEVICES; device++)
-        forget(watch, device);
+        forget(executors, device);
 }
 
-void watch_update(struct watch *watch, const Ovd__Reply *reply, int *fd)
+void executor_pidfds_update(struct executor_pidfds *executors, const Ovd__Reply *reply, int *fd)
 {
     if (reply->body_case == OVD__REPLY__BODY_GOODBYE)
-        watch_clear(watch);
+        executor_pidfds_clear(executors);
     if (reply->body_case != OVD__REPLY__BODY_WATCH || reply->watch->device >= WIRE_MAX_DEVICES ||
         *fd < 0)
         return;
-    forget(watch, reply->watch->device);
-    watch->held |= UINT64_C(1) << reply->watch->device;
-    watch->pidfds[reply->watch->device] = *fd;
+    forget(executors, reply->watch->device);
+    executors->held |= UINT64_C(1) << reply->watch->device;
+    executors->pidfds[reply->watch->device] = *fd;
     *fd = -1;
 }
 
-int watch_await(struct watch *watch, uint64_t deadline_ns, struct error *err)
+int executor_pidfds_await_exit(struct executor_pidfds *executors, uint64_t deadline_ns,
+                               struct error *err)
 {
     for (uint32_t device = 0; device < WIRE_MAX_DEVICES; device++) {
-        if (watch->held >> device & 1 &&
-            frame_wait(watch->pidfds[device], POLLIN, deadline_ns, err))
+        if (executors->held >> device & 1 &&
+            frame_wait(executors->pidfds[device], POLLIN, deadline_ns, err))
             return ERR_TIMEOUT;
-        forget(watch, device);
+        forget(executors, device);
     }
     return 0;
 }

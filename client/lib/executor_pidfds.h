@@ -1,6 +1,7 @@
 /*
- * The executors that have had a connection's runs. If the daemon is killed, the socket ends while a
- * GPU kernel may still be writing, and only the end of its process proves that it has stopped.
+ * A pidfd for each executor that has run a connection's ops. If the daemon is killed, the socket
+ * closes while a GPU kernel may still be writing. Only the exit of its executor proves that it has
+ * stopped.
  */
 #pragma once
 
@@ -10,15 +11,19 @@
 _Static_assert(WIRE_MAX_DEVICES <= 64, "a set of devices is the bits of a uint64_t");
 
 /* Starts as zeros. */
-struct watch {
+struct executor_pidfds {
     uint64_t held; /* a bit for each entry of `pidfds` in use */
     int pidfds[WIRE_MAX_DEVICES];
 };
 
-/* Acts on a `watch` or a `goodbye`, and ignores any other reply. Sets *fd to -1 if it keeps it. */
-void watch_update(struct watch *watch, const Ovd__Reply *reply, int *fd);
+/*
+ * Stores the pidfd of a `watch` reply, and sets *fd to -1. Forgets them all at a `goodbye`, which
+ * says that nothing is running. Ignores any other reply.
+ */
+void executor_pidfds_update(struct executor_pidfds *executors, const Ovd__Reply *reply, int *fd);
 
-/* ERR_TIMEOUT unless every executor has exited by the deadline. */
-int watch_await(struct watch *watch, uint64_t deadline_ns, struct error *err);
+/* Waits for every executor to exit. ERR_TIMEOUT if the deadline comes first. */
+int executor_pidfds_await_exit(struct executor_pidfds *executors, uint64_t deadline_ns,
+                               struct error *err);
 
-void watch_clear(struct watch *watch);
+void executor_pidfds_clear(struct executor_pidfds *executors);

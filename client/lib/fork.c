@@ -31,7 +31,7 @@ static void unlock_all(void)
  * The child closes its copies of the sockets at once, whether or not it goes on to use them.
  * Otherwise the daemon would keep the parent's buffers until the child too had gone.
  */
-static void start_afresh(void)
+static void reset_in_child(void)
 {
     ovd_client *client;
 
@@ -40,17 +40,17 @@ static void start_afresh(void)
         client->connecting = false;
         connection_destroy_all(client);
         buffer_inherit_all(client);
-        lessee_inherit(client->lessee);
+        client_leases_inherit(client->leases);
     }
     unlock_all();
 }
 
 static void install(void)
 {
-    install_error = pthread_atfork(lock_all, unlock_all, start_afresh);
+    install_error = pthread_atfork(lock_all, unlock_all, reset_in_child);
 }
 
-int fork_watch(ovd_client *client, struct error *err)
+int fork_register(ovd_client *client, struct error *err)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
 
@@ -61,7 +61,7 @@ int fork_watch(ovd_client *client, struct error *err)
     return install_error ? error_set(err, ERR_MEMORY, "no memory for the fork handlers") : 0;
 }
 
-void fork_unwatch(ovd_client *client)
+void fork_unregister(ovd_client *client)
 {
     pthread_mutex_lock(&clients_lock);
     LIST_REMOVE(client, link);

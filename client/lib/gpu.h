@@ -1,10 +1,12 @@
-/* What libovd asks of the CUDA driver, which it loads on first use. None of it needs the lock. */
+/*
+ * Mapping GPU buffers and waiting for streams. Loads the CUDA driver on first use. Needs no lock.
+ */
 #pragma once
 
 #include "client/lib/api_call.h"
 
-int gpu_map(struct task *task, const char *uuid, int fd, uint64_t bytes, void **address);
+int gpu_map(struct api_call *api, const char *uuid, int fd, uint64_t bytes, void **address);
 void gpu_unmap(void *address, uint64_t bytes);
 
-/* Waits for the work queued on a CUstream, until the task's deadline. */
-int gpu_await_stream(struct task *task, void *stream);
+/* Waits for the work queued on a CUstream, until the API call's deadline. */
+int gpu_await_stream(struct api_call *api, void *stream);

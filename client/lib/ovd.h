@@ -53,7 +53,7 @@ enum ovd_error {
 /* A fixed phrase for a code. */
 OVD_API const char *ovd_strerror(int code);
 
-/* What went wrong in this thread's last failed call. Valid until its next one. */
+/* The message of this thread's last failed call. Valid until the thread's next call fails. */
 OVD_API const char *ovd_last_error(void);
 
 /* The library's release, such as "0.1.0". */
@@ -69,7 +69,7 @@ typedef struct ovd_client ovd_client;
  */
 OVD_API int ovd_connect(const char *path, int timeout_ms, ovd_client **client);
 
-/* The same, but it connects only when a call needs to, so it works with no daemon. */
+/* As ovd_connect, but it connects only when a call needs to, so it succeeds with no daemon. */
 OVD_API int ovd_open(const char *path, ovd_client **client);
 
 /*
@@ -79,14 +79,14 @@ OVD_API int ovd_open(const char *path, ovd_client **client);
 OVD_API void ovd_close(ovd_client *client);
 
 /*
- * The daemon's back end, "cuda" or "host", and its devices: GPUs by UUID, or "host0". Both are as
- * the first connection found them, or NULL before that, and the strings last as long as the client.
- * ovd_device_name gives NULL past the last device.
+ * ovd_backend gives the daemon's back end, "cuda" or "host". ovd_device_name gives a GPU's UUID or
+ * "host0", and NULL past the last device. Both report what the first connection found, and give
+ * NULL before there has been one. The strings last as long as the client.
  */
 OVD_API const char *ovd_backend(ovd_client *client);
 OVD_API const char *ovd_device_name(ovd_client *client, size_t index);
 
-/* ---- Buffers. None may be empty. Where one takes a device, NULL means the daemon's first. ---- */
+/* ---- Buffers. The size must not be 0. A NULL `device` means the daemon's first. ---- */
 
 typedef struct ovd_buffer ovd_buffer;
 
@@ -94,7 +94,7 @@ typedef struct ovd_buffer ovd_buffer;
 OVD_API int ovd_buffer_create_host(ovd_client *client, uint64_t size, int timeout_ms,
                                    ovd_buffer **buffer);
 
-/* The same from your own memfd, which must be sealed with F_SEAL_SHRINK. You keep `fd`. */
+/* Host memory from your own memfd, which must be sealed with F_SEAL_SHRINK. You keep `fd`. */
 OVD_API int ovd_buffer_register_memfd(ovd_client *client, int fd, int timeout_ms,
                                       ovd_buffer **buffer);
 
@@ -103,8 +103,8 @@ OVD_API int ovd_buffer_create_device(ovd_client *client, const char *device, uin
                                      int timeout_ms, ovd_buffer **buffer);
 
 /*
- * Your own cuMemCreate allocation, whole. `fd` is from cuMemExportToShareableHandle, and you keep
- * it. Only on the cuda back end.
+ * Device memory from the whole of your own cuMemCreate allocation. `fd` is from
+ * cuMemExportToShareableHandle, and you keep it. Only on the cuda back end.
  */
 OVD_API int ovd_buffer_register_vmm(ovd_client *client, const char *device, int fd, uint64_t size,
                                     int timeout_ms, ovd_buffer **buffer);
@@ -117,7 +117,7 @@ OVD_API int ovd_buffer_map(ovd_buffer *buffer, void **address);
 
 OVD_API uint64_t ovd_buffer_size(const ovd_buffer *buffer);
 
-/* The memfd or VMM descriptor, to map by other means. The buffer keeps it. */
+/* The buffer's memfd or VMM descriptor, for mapping it yourself. Do not close it. */
 OVD_API int ovd_buffer_fd(const ovd_buffer *buffer);
 
 /*
@@ -159,9 +159,9 @@ enum ovd_run_flag {
 };
 
 /*
- * Later releases add fields at the end of these two, so set `size` to the struct's sizeof, and zero
- * what you do not use. An older library refuses a newer field or flag only if it is set, with
- * OVD_ERR_UNSUPPORTED, and leaves newer results zero.
+ * Later releases add fields at the end of ovd_request and ovd_result. So set `size` to the struct's
+ * sizeof, and zero the fields that you do not use. An older library fails with OVD_ERR_UNSUPPORTED
+ * if you set a field or flag that it lacks, and leaves result fields that it lacks at zero.
  */
 struct ovd_request {
     size_t size;
@@ -179,34 +179,34 @@ struct ovd_request {
 struct ovd_result {
     size_t size;
     char served_by[64]; /* "reference" or an override's name */
-    char reason[32];    /* why not the first override that applies, such as "launch_timeout" */
+    char reason[32];    /* why the preferred override did not serve, as "launch_timeout" */
     char detail[256];   /* the reason in words */
     char rule[64];      /* the policy rule that matched */
     char denial[24];    /* the id for `ovctl deny show` */
     char device[48];
-    double kernel_us; /* launch to end, as the executor saw it unless OVD_RUN_GPU_CLOCK was set */
+    double kernel_us; /* timed by the executor, or with OVD_RUN_GPU_CLOCK by the GPU */
 };
 
 /*
  * Runs an op, and returns once its outputs are written. A fallback to the reference is a success.
- * `result` may be NULL. After an error the outputs may hold anything, even one that was only to be
- * added to, or that is an input too.
+ * `result` may be NULL. After an error the outputs may hold anything. That includes an output that
+ * the op accumulates into, or that is also an input.
  */
 OVD_API int ovd_run(ovd_client *client, const struct ovd_request *request, int timeout_ms,
                     struct ovd_result *result);
 
 /*
- * After OVD_ERR_UNSETTLED, the op may yet write to its outputs. This returns 0 once every such
- * call has ended or its executor is dead; from then on, nothing of it touches memory. Until then,
- * leave those outputs alone. An ovd_run that names one of the call's buffers waits in the same
- * way, and fails with OVD_ERR_UNSETTLED, unsent, if its own deadline comes first.
+ * After OVD_ERR_UNSETTLED, the op may still write to its outputs, so leave them alone until this
+ * returns 0. It does so once every such op has ended or its executor is dead. An ovd_run that names
+ * a buffer of such an op waits in the same way. If its own deadline comes first, it sends nothing
+ * and fails with OVD_ERR_UNSETTLED.
  */
 OVD_API int ovd_settle(ovd_client *client, int timeout_ms);
 
 /* ---- Leases: running an op on your own memory ---- */
 
-#define OVD_HOST (-1)      /* in place of a GPU */
-#define OVD_WORKSPACE (-1) /* in place of a tensor */
+#define OVD_HOST (-1)      /* a value for ovd_call.gpu */
+#define OVD_WORKSPACE (-1) /* a value for the `tensor` of ovd_call.allocate */
 
 struct ovd_view {
     const char *name;
@@ -222,11 +222,11 @@ enum ovd_call_flag {
     OVD_CALL_OR_REFERENCE = 2, /* never decline: run the reference in this process instead */
     OVD_CALL_CHECKED = 4,      /* a call that breaks the op's contract is an error, not declined */
     OVD_CALL_WAIT_BRIEFLY = 8, /* under `first_call: auto`, wait up to 4 s for a new class */
-    OVD_CALL_REPEATABLE = 16,  /* wait, and let no measured time rule out a shipped override */
-    OVD_CALL_RECOMPUTED = 32   /* decline it if its step declined the same call in another layout */
+    OVD_CALL_REPEATABLE = 16,  /* wait, and never pass over a shipped override as too slow */
+    OVD_CALL_RECOMPUTED = 32   /* decline if the step declined this call with other strides */
 };
 
-/* Set `size` in these two as well. */
+/* Set `size` in ovd_call and ovd_call_result too, as in ovd_request. */
 struct ovd_call {
     size_t size;
     const char *op;
@@ -241,30 +241,35 @@ struct ovd_call {
     int64_t gpu;
     void *stream;
     /*
-     * Gives memory for the output with this index, aligned to 16 bytes, or for OVD_WORKSPACE. It is
-     * called only for a call that is being served, so a declined one costs no allocation. The
-     * memory must last until the stream has run the call. NULL if there is none to give. May itself
-     * be NULL if no output is, and a kernel that needs workspace is then declined.
+     * Returns memory for the output with index `tensor`, aligned to 16 bytes, or for OVD_WORKSPACE.
+     * Returns NULL if it has none. The memory must last until the stream has run the call. It is
+     * called only for a call that is being served, so a declined call allocates nothing.
+     *
+     * The field may be NULL if every output has `data`. A kernel that needs workspace is then
+     * declined.
      */
     void *(*allocate)(void *context, int tensor, uint64_t bytes);
     void *context;
-    /* An override that your own kernel beats, or NULL. It serves only if the policy names it. */
+    /*
+     * NULL, or the name of an override that is slower than your own kernel. That override then
+     * serves only if the policy names it.
+     */
     const char *unwanted;
     uint64_t flags;
     /*
-     * 0 for the best kernel there is now. Otherwise a number that grows from one step of your job
-     * to the next. Equal calls in one step get one kernel, or are all declined, even once later
-     * steps have another. So a step can be computed again with the same bits. Only a denial changes
-     * that.
+     * 0 to get the best kernel that is ready. Otherwise a number that grows from one step of your
+     * job to the next. Equal calls in one step all get the same kernel, or are all declined, even
+     * after later steps have got another. So recomputing a step gives the same bits, unless its
+     * kernel has been denied since.
      */
     uint64_t step;
     /*
-     * Loading a kernel on a GPU waits for every stream of the context. If this is not NULL, it is
-     * asked first, with `context`, and if it gives 0 the call is declined as "pending". It is not
-     * asked in a call that waits for its verdict.
+     * May be NULL. Loading a kernel on a GPU waits for every stream of the context, so this is
+     * called first, with `context`. If it returns 0, the call is declined as "pending". A call that
+     * waits for its verdict loads without calling it.
      */
     int (*may_load)(void *context);
-    /* May be NULL. A wait for a verdict asks it every 2 s, and ends if it gives other than 0. */
+    /* May be NULL. A wait for a verdict calls it every 2 s, and ends if it returns other than 0. */
     int (*is_interrupted)(void *context);
 };
 
@@ -272,7 +277,7 @@ enum ovd_route {
     OVD_DECLINED, /* nothing was written: compute it yourself */
     OVD_LEASED,   /* launched on the stream, or on the host already run */
     OVD_ISOLATED, /* run by the daemon on copies; the stream was synchronised */
-    OVD_REFERENCE /* as OVD_LEASED, but the reference */
+    OVD_REFERENCE /* as OVD_LEASED, but with the op's reference kernel */
 };
 
 enum ovd_call_result_flag {
@@ -285,7 +290,7 @@ struct ovd_call_result {
     size_t size;
     int64_t route;      /* enum ovd_route */
     char served_by[64]; /* empty if declined */
-    char reason[32];    /* why not the first override that applies; never empty if declined */
+    char reason[32];    /* as in ovd_result; never empty if declined */
     char detail[256];
     uint64_t flags; /* enum ovd_call_result_flag */
 };
@@ -303,9 +308,9 @@ OVD_API int ovd_dispatch(ovd_client *client, const struct ovd_call *call, int ti
 
 /*
  * Waits until the daemon has a verdict on each shape that ovd_dispatch has met, and takes the
- * leases. It does not wait for a shape whose trial cannot be held, as for want of memory.
- * OVD_ERR_TIMEOUT if some are still pending, and OVD_ERR_NO_DAEMON if it cannot be asked.
- * Not while a graph is being captured.
+ * leases. It does not wait for a shape whose trial cannot run, for example for lack of memory.
+ * OVD_ERR_TIMEOUT if some are still pending, and OVD_ERR_NO_DAEMON if the daemon cannot be asked.
+ * Do not call it while a graph is being captured.
  */
 OVD_API int ovd_await_verdicts(ovd_client *client, int timeout_ms);
 
@@ -322,10 +327,10 @@ OVD_API int ovd_freeze(ovd_client *client);
 OVD_API size_t ovd_list_choices(ovd_client *client, char *text, size_t size);
 
 /*
- * Call this when CUDA has given you an error, or before you exit. If a context has met a fault, the
- * leases that ran in it are reported, so that the restarted job runs them isolated. *count, unless
- * it is NULL, gets their number. With no daemon, the report is left for the next one. Not while a
- * graph is being captured.
+ * Call this when CUDA has given you an error, or before you exit. If a context has faulted, it
+ * reports the leases that ran there, so that the restarted job runs those kernels isolated. *count
+ * gets their number, unless `count` is NULL. With no daemon, the report is saved for the next one.
+ * Do not call it while a graph is being captured.
  */
 OVD_API int ovd_report_faults(ovd_client *client, int timeout_ms, size_t *count);
 

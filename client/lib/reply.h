@@ -1,4 +1,4 @@
-/* What a reply means for its request. */
+/* Checks that a reply answers its request, and turns an error reply into an error code. */
 #pragma once
 
 #include <stdbool.h>
@@ -6,10 +6,13 @@
 #include "base/error.h"
 #include "ovd.pb-c.h"
 
-/* The daemon's error as a code and a message. Never 0. */
+/* Copies the daemon's error to *err, and returns its code, which is never 0. */
 int reply_error(const Ovd__Error *error, struct error *err);
 
-/* 0 if the reply has the body that the request calls for. Else its error, or ERR_PROTOCOL. */
+/*
+ * 0 if the reply has the body that answers the request. Otherwise the reply's error, or
+ * ERR_PROTOCOL.
+ */
 int reply_check(const Ovd__Reply *reply, const Ovd__Request *request, struct error *err);
 
 bool reply_may_carry_fd(const Ovd__Reply *reply);

@@ -1,7 +1,8 @@
+/* ovd_run, which has the daemon run an op on tensors in buffers. */
 #pragma once
 
 #include "client/lib/ovd.h"
 
-/* ovd_run, in which no override may run but `only`, unless that is NULL. */
+/* As ovd_run. If `only` is not NULL, it names the one override that may run. */
 int run_with_only(ovd_client *client, const struct ovd_request *request, const char *only,
                   int timeout_ms, struct ovd_result *result);

@@ -335,6 +335,45 @@ static void test_parting_words_are_reported(void **state)
     assert_contains(job.error, "a stray descriptor");
 }
 
+struct dispatching {
+    ovd_client *client;
+    struct ovd_call_result result;
+    int rc;
+};
+
+static void *dispatch_once(void *context)
+{
+    struct dispatching *dispatching = context;
+    const struct ovd_call call = {.size = sizeof call, .op = "op", .gpu = OVD_HOST};
+
+    dispatching->rc = ovd_dispatch(dispatching->client, &call, PATIENT_MS, &dispatching->result);
+    return NULL;
+}
+
+/* Release 0.1.0 enrols a client, but does not know the request for the generation page. */
+static void test_daemon_without_a_generation_page_gives_no_lease(void **state)
+{
+    struct fixture *fixture = *state;
+    int socket = open_session(fixture), file = memfd_create("generation", MFD_CLOEXEC);
+    struct dispatching dispatching = {fixture->client, {.size = sizeof dispatching.result}};
+    Ovd__Empty enrolled = OVD__EMPTY__INIT;
+    pthread_t thread;
+
+    assert_int_equal(pthread_create(&thread, NULL, dispatch_once, &dispatching), 0);
+    answer(socket, expect(socket, OVD__REQUEST__BODY_ENROL), OVD__REPLY__BODY_ENROLLED, &enrolled,
+           file);
+    close(file);
+    answer_error(socket, expect(socket, OVD__REQUEST__BODY_OPEN_GENERATION_PAGE),
+                 OVD__ERROR_CODE__ERROR_UNSUPPORTED, "this daemon does not know that request");
+    assert_null(receive(socket));
+    pthread_join(thread, NULL);
+    assert_int_equal(dispatching.rc, 0);
+    assert_int_equal(dispatching.result.route, OVD_DECLINED);
+    assert_string_equal(dispatching.result.reason, "no_daemon");
+    assert_contains(dispatching.result.detail, "too old");
+    close_session(socket);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -350,6 +389,7 @@ int main(void)
         folder_test(test_garbled_stream_settles_nothing),
         folder_test(test_failed_send_settles_nothing),
         folder_test(test_parting_words_are_reported),
+        folder_test(test_daemon_without_a_generation_page_gives_no_lease),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -2,44 +2,44 @@
 
 #include <inttypes.h>
 
-int addresses_allocate(struct task *task, const struct ovd_call *call, int tensor, uint64_t bytes,
-                       void **address)
+int addresses_allocate(struct api_call *api, const struct ovd_call *call, int tensor,
+                       uint64_t bytes, void **address)
 {
     const char *name = tensor == OVD_WORKSPACE ? "the workspace" : call->tensors[tensor].name;
 
     if (!call->allocate)
-        return task_fail(task, ERR_INVALID, "call.allocate is NULL, and %s needs it", name);
+        return api_call_fail(api, ERR_INVALID, "call.allocate is NULL, and %s needs it", name);
     *address = call->allocate(call->context, tensor, bytes);
     if (!*address && bytes)
-        return task_fail(task, ERR_MEMORY, "no memory for %s: %" PRIu64 " bytes", name, bytes);
+        return api_call_fail(api, ERR_MEMORY, "no memory for %s: %" PRIu64 " bytes", name, bytes);
     if (tensor != OVD_WORKSPACE && (uintptr_t)*address % OVD_MAX_ALIGN)
-        return task_fail(task, ERR_INVALID, "the memory for %s is not aligned to %d bytes", name,
-                         OVD_MAX_ALIGN);
+        return api_call_fail(api, ERR_INVALID, "the memory for %s is not aligned to %d bytes", name,
+                             OVD_MAX_ALIGN);
     return 0;
 }
 
-int addresses_check(struct task *task, const struct lease *lease, const struct ovd_call *call)
+int addresses_check(struct api_call *api, const struct lease *lease, const struct ovd_call *call)
 {
     for (size_t i = 0; i < call->tensor_count; i++) {
         const struct ovd_view *view = &call->tensors[i];
         uintptr_t start = (uintptr_t)view->data, end = start + lease->tensors[i].bytes;
 
         if (!start && start != end && (!lease->tensors[i].output || lease->tensors[i].updated))
-            return task_fail(task, ERR_INVALID, "tensor '%s' has no data", view->name);
+            return api_call_fail(api, ERR_INVALID, "tensor '%s' has no data", view->name);
         for (size_t j = 0;
              start && start != end && lease->tensors[i].output && j < call->tensor_count; j++) {
             uintptr_t other = (uintptr_t)call->tensors[j].data, bytes = lease->tensors[j].bytes;
 
             if (j != i && other && bytes && other < end && start < other + bytes &&
                 (int)j != lease_replaced(lease, (int)i))
-                return task_fail(task, ERR_INVALID, "output '%s' overlaps '%s'", view->name,
-                                 call->tensors[j].name);
+                return api_call_fail(api, ERR_INVALID, "output '%s' overlaps '%s'", view->name,
+                                     call->tensors[j].name);
         }
     }
     return 0;
 }
 
-int addresses_gather(struct task *task, const struct lease *lease, const struct ovd_call *call,
+int addresses_gather(struct api_call *api, const struct lease *lease, const struct ovd_call *call,
                      void **addresses)
 {
     int rc = 0;
@@ -49,7 +49,7 @@ int addresses_gather(struct task *task, const struct lease *lease, const struct 
 
         addresses[i] = call->tensors[i].data;
         if (!addresses[i] && tensor->output && (tensor->bytes || call->allocate))
-            rc = addresses_allocate(task, call, (int)i, tensor->bytes, &addresses[i]);
+            rc = addresses_allocate(api, call, (int)i, tensor->bytes, &addresses[i]);
     }
     return rc;
 }

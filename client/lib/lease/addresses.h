@@ -1,15 +1,21 @@
-/* The memory of a call: what the caller gave, and what its `allocate` gives. No lock. */
+/* The addresses of a call's tensors, given by the caller or by its `allocate`. Needs no lock. */
 #pragma once
 
 #include "client/lib/lease/lease.h"
 
-/* The daemon has checked all else, but it never sees the addresses. */
-int addresses_check(struct task *task, const struct lease *lease, const struct ovd_call *call);
+/*
+ * Checks that inputs have data, and that outputs overlap nothing. The daemon checks the rest of a
+ * call, but never sees its addresses.
+ */
+int addresses_check(struct api_call *api, const struct lease *lease, const struct ovd_call *call);
 
-/* Each tensor's, in the call's order. It allocates, so the call must be past declining. */
-int addresses_gather(struct task *task, const struct lease *lease, const struct ovd_call *call,
+/*
+ * Gives each tensor's address, in the call's order. It allocates missing outputs, so call it only
+ * once the call can no longer be declined.
+ */
+int addresses_gather(struct api_call *api, const struct lease *lease, const struct ovd_call *call,
                      void **addresses);
 
-/* For the output with this index, or for OVD_WORKSPACE. */
-int addresses_allocate(struct task *task, const struct ovd_call *call, int tensor, uint64_t bytes,
-                       void **address);
+/* Calls the caller's `allocate` for the output with index `tensor`, or for OVD_WORKSPACE. */
+int addresses_allocate(struct api_call *api, const struct ovd_call *call, int tensor,
+                       uint64_t bytes, void **address);

@@ -3,8 +3,10 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "client/lib/connector.h"
 #include "client/lib/exchange.h"
 #include "client/lib/lease/client_leases.h"
+#include "client/lib/lease/decode.h"
 #include "client/lib/lease/modules.h"
 #include "proto/reason.h"
 
@@ -13,34 +15,34 @@
 /* What the daemon gives as `recheck_ms` while a better candidate is pending. */
 #define PENDING_RECHECK_MS 100
 
-/* Points into a lease. */
-struct question {
+/* An AskLease request, which points into the lease's key, and its reply. */
+struct lease_question {
     Ovd__Request request;
     Ovd__AskLease ask;
     Ovd__Run run;
     Ovd__Tensor tensors[OVD_MAX_OPERANDS], *tensor_list[OVD_MAX_OPERANDS];
     Ovd__Scalar scalars[OVD_MAX_SCALARS], *scalar_list[OVD_MAX_SCALARS];
     char *unwanted;
-    struct exchange_terms terms;
-    uint64_t generation; /* as it was just before the question went; 0 if it did not */
+    struct exchange_args exchange;
+    uint64_t generation; /* read just before sending; 0 if nothing was sent */
 };
 
-static void forget_reply(struct exchange_terms *terms)
+static void forget_reply(struct exchange_args *args)
 {
-    frame_free(terms->reply);
-    if (terms->reply_fd >= 0)
-        close(terms->reply_fd);
-    terms->reply = NULL;
-    terms->reply_fd = -1;
+    frame_free(args->reply);
+    if (args->reply_fd >= 0)
+        close(args->reply_fd);
+    args->reply = NULL;
+    args->reply_fd = -1;
 }
 
-/* *fd is negative if the daemon refuses, which is no failure. */
-static int open_file(struct task *task, struct connection *connection, Ovd__Request__BodyCase which,
-                     int *fd)
+/* Asks for the generation page or a fault file. *fd is negative if no descriptor came. */
+static int open_file(struct api_call *api, struct connection *connection,
+                     Ovd__Request__BodyCase which, int *fd)
 {
     Ovd__Empty empty = OVD__EMPTY__INIT;
     Ovd__Request request = OVD__REQUEST__INIT;
-    struct exchange_terms terms = {.request = &request, .request_fd = -1};
+    struct exchange_args args = {.request = &request, .request_fd = -1};
 
     request.body_case = which;
     if (which == OVD__REQUEST__BODY_OPEN_FAULT_FILE)
@@ -48,27 +50,25 @@ static int open_file(struct task *task, struct connection *connection, Ovd__Requ
     else
         request.open_generation_page = &empty;
 
-    int rc = exchange_perform(task, connection, &terms);
-    *fd = terms.reply_fd;
-    frame_free(terms.reply);
-    return rc == ERR_UNSUPPORTED || rc == ERR_LIMIT || rc == ERR_SYSTEM ? 0 : rc;
+    int rc = exchange_perform(api, connection, &args);
+    *fd = args.reply_fd;
+    frame_free(args.reply);
+    return rc;
 }
 
-/* Takes `file`, the generation file. */
-static int watch_generation(struct task *task, struct connection *connection, int file)
+/* Maps the generation page. Takes `file`, the generation file, whatever the result. */
+static int watch_generation(struct api_call *api, struct connection *connection, int file)
 {
-    ovd_client *client = task->client;
+    ovd_client *client = api->client;
     int page;
+    int rc = open_file(api, connection, OVD__REQUEST__BODY_OPEN_GENERATION_PAGE, &page);
 
-    task->err.code = 0;
-
-    int rc = open_file(task, connection, OVD__REQUEST__BODY_OPEN_GENERATION_PAGE, &page);
-
-    /* Only a daemon that has no page leaves a client to map the file. */
-    if (!rc && page < 0 && task->err.code != ERR_UNSUPPORTED)
-        rc = task_fail(task, ERR_SYSTEM, "no descriptor of the generation page came");
+    if (rc == ERR_UNSUPPORTED)
+        rc = api_call_fail(api, rc, "the daemon is too old to give this libovd leases: upgrade it");
+    else if (rc == ERR_LIMIT || rc == ERR_SYSTEM || (!rc && page < 0))
+        rc = api_call_fail(api, ERR_SYSTEM, "no descriptor of the generation page came");
     if (!rc)
-        rc = presence_watch(&client->lessee->presence, file, page, &task->err);
+        rc = daemon_liveness_watch(&client->leases->liveness, file, page, &api->err);
     if (rc && file >= 0)
         close(file);
     if (page >= 0)
@@ -76,150 +76,158 @@ static int watch_generation(struct task *task, struct connection *connection, in
     return rc;
 }
 
-/* Leases do not depend on it: only the reports of faults that no daemon sees. */
-static int open_fault_file(struct task *task, struct connection *connection)
+/*
+ * A refusal is no failure. Leases work without the file, which only keeps reports of faults that
+ * happen while there is no daemon.
+ */
+static int open_fault_file(struct api_call *api, struct connection *connection)
 {
-    int fd, rc = open_file(task, connection, OVD__REQUEST__BODY_OPEN_FAULT_FILE, &fd);
+    int fd, rc = open_file(api, connection, OVD__REQUEST__BODY_OPEN_FAULT_FILE, &fd);
 
     if (fd >= 0)
-        fault_log_open(&task->client->lessee->fault_log, fd);
-    return rc;
+        fault_log_open(&api->client->leases->fault_log, fd);
+    return rc == ERR_UNSUPPORTED || rc == ERR_LIMIT || rc == ERR_SYSTEM ? 0 : rc;
 }
 
-static int enrol(struct task *task, struct connection *connection)
+static int enrol(struct api_call *api, struct connection *connection)
 {
-    struct lessee *lessee = task->client->lessee;
+    struct client_leases *leases = api->client->leases;
     Ovd__Enrol message = OVD__ENROL__INIT;
     Ovd__Request request = OVD__REQUEST__INIT;
-    struct exchange_terms terms = {.request = &request, .request_fd = lessee->holdings.fd};
+    struct exchange_args args = {.request = &request, .request_fd = leases->holdings.fd};
 
-    connection->token = &lessee->holdings.ledger->token;
+    connection->token = &leases->holdings.ledger->token;
     *connection->token = message.token = connection->serial;
     request.body_case = OVD__REQUEST__BODY_ENROL;
     request.enrol = &message;
 
-    int rc = exchange_perform(task, connection, &terms);
-    frame_free(terms.reply);
+    int rc = exchange_perform(api, connection, &args);
+    frame_free(args.reply);
     if (!rc)
-        rc = watch_generation(task, connection, terms.reply_fd);
+        rc = watch_generation(api, connection, args.reply_fd);
     if (!rc)
-        rc = open_fault_file(task, connection);
+        rc = open_fault_file(api, connection);
     connection->enrolled = !rc;
-    /* It may be done only once on a connection, and the daemon may yet act on this try. */
+    /*
+     * A connection can enrol only once, and the daemon may still act on a request that timed out.
+     */
     if (rc)
         connection_retire(connection);
-    pthread_cond_broadcast(&task->client->changed);
+    pthread_cond_broadcast(&api->client->changed);
     return rc;
 }
 
-int ask_enrol(struct task *task, struct connection *connection, void *unused)
+int ask_enrol(struct api_call *api, struct connection *connection, void *unused)
 {
-    ovd_client *client = task->client;
-    struct holdings *holdings = &client->lessee->holdings;
-    int rc = holdings->ledger ? 0 : holdings_share(holdings, &task->err);
+    ovd_client *client = api->client;
+    struct holdings *holdings = &client->leases->holdings;
+    int rc = holdings->ledger ? 0 : holdings_share(holdings, &api->err);
 
     (void)unused;
-    /* Only a new enrolment brings the generation. */
-    if (connection->enrolled && !client->lessee->presence.page)
+    /* The page was dropped because another daemon started. Only enrolling again gives its page. */
+    if (connection->enrolled && !client->leases->liveness.page)
         connection_retire(connection);
     while (!rc) {
         if (client->current != connection)
             return CONNECTION_RETIRED;
         if (connection->enrolled)
             return 0;
-        rc = connection->token ? task_wait(task, &client->changed, "the daemon to enrol a client")
-                               : enrol(task, connection);
+        rc = connection->token
+                 ? api_call_wait(api, &client->changed, "the daemon to enrol a client")
+                 : enrol(api, connection);
     }
     return rc;
 }
 
-static void encode(struct question *question, struct lease *lease, uint64_t flags)
+static void encode(struct lease_question *question, struct lease *lease, uint64_t flags)
 {
-    struct form *form = &lease->form;
+    struct call_key *key = &lease->key;
     Ovd__Run *run = &question->run;
 
     ovd__run__init(run);
-    run->op = form->op;
-    run->device = lease->site.device;
+    run->op = key->op;
+    run->device = lease->device.name;
     run->wait = (flags & OVD_CALL_WAIT) != 0;
     run->tensors = question->tensor_list;
     run->scalars = question->scalar_list;
-    for (int i = 0; i < form->tensor_count; i++) {
-        struct ovd_operand *given = &form->tensors[i];
+    for (int i = 0; i < key->tensor_count; i++) {
+        struct ovd_operand *given = &key->tensors[i];
         Ovd__Tensor *tensor = run->tensors[run->n_tensors++] = &question->tensors[i];
 
         ovd__tensor__init(tensor);
         tensor->name = given->name;
         tensor->offset = (uint64_t)given->align % OVD_MAX_ALIGN;
         if (given->in_place)
-            tensor->same_as = form->tensors[given->in_place - 1].name;
+            tensor->same_as = key->tensors[given->in_place - 1].name;
         tensor->dtype = (Ovd__Dtype)given->dtype;
         tensor->n_sizes = tensor->n_strides = (size_t)given->layout.rank;
         tensor->sizes = (int64_t *)given->layout.size;
         tensor->strides = (int64_t *)given->layout.stride;
     }
-    for (int i = 0; i < form->scalar_count; i++) {
+    for (int i = 0; i < key->scalar_count; i++) {
         Ovd__Scalar *scalar = run->scalars[run->n_scalars++] = &question->scalars[i];
 
         ovd__scalar__init(scalar);
-        scalar->name = form->scalars[i].name;
-        scalar->value = form->scalars[i].value;
+        scalar->name = key->scalars[i].name;
+        scalar->value = key->scalars[i].value;
     }
     ovd__ask_lease__init(&question->ask);
-    question->unwanted = form->unwanted;
+    question->unwanted = key->unwanted;
     question->ask.call = run;
     question->ask.unwanted = &question->unwanted;
-    question->ask.n_unwanted = *form->unwanted != '\0';
+    question->ask.n_unwanted = *key->unwanted != '\0';
     question->ask.wait_briefly = (flags & OVD_CALL_WAIT_BRIEFLY) != 0;
     question->ask.repeatable = (flags & OVD_CALL_REPEATABLE) != 0;
     ovd__request__init(&question->request);
     question->request.body_case = OVD__REQUEST__BODY_ASK_LEASE;
     question->request.ask_lease = &question->ask;
-    question->terms =
-        (struct exchange_terms){.request = &question->request, .request_fd = -1, .reply_fd = -1};
+    question->exchange =
+        (struct exchange_args){.request = &question->request, .request_fd = -1, .reply_fd = -1};
 }
 
-static int put(struct task *task, struct connection *connection, void *context)
+static int send_question(struct api_call *api, struct connection *connection, void *context)
 {
-    struct question *question = context;
-    ovd_client *client = task->client;
-    int rc = ask_enrol(task, connection, NULL);
+    struct lease_question *question = context;
+    ovd_client *client = api->client;
+    int rc = ask_enrol(api, connection, NULL);
 
     if (rc)
         return rc;
     question->generation =
-        presence_generation(&client->lessee->presence, &client->target, clock_now_ns());
-    return exchange_perform(task, connection, &question->terms);
+        daemon_liveness_generation(&client->leases->liveness, &client->endpoint, clock_now_ns());
+    return exchange_perform(api, connection, &question->exchange);
 }
 
 /* A long wait is a series of short ones, so that a frozen daemon is soon found out. */
-static int converse(struct task *task, struct question *question, const struct ovd_call *call)
+static int ask_until_answered(struct api_call *api, struct lease_question *question,
+                              const struct ovd_call *call)
 {
-    uint64_t deadline_ns = task->deadline_ns;
+    uint64_t deadline_ns = api->deadline_ns;
     int rc;
 
     do {
-        uint64_t patience_ns = clock_after_ms(ASK_PATIENCE_MS);
+        uint64_t silent_ns = clock_after_ms(ASK_SILENCE_LIMIT_MS);
 
-        forget_reply(&question->terms);
+        forget_reply(&question->exchange);
         question->generation = 0;
-        task->deadline_ns = patience_ns < deadline_ns ? patience_ns : deadline_ns;
-        rc = client_perform(task, put, question);
-    } while (!rc && question->terms.reply->body_case == OVD__REPLY__BODY_LEASE &&
-             question->terms.reply->lease->waiting &&
+        api->deadline_ns = silent_ns < deadline_ns ? silent_ns : deadline_ns;
+        rc = connector_perform(api, send_question, question);
+    } while (!rc && question->exchange.reply->body_case == OVD__REPLY__BODY_LEASE &&
+             question->exchange.reply->lease->waiting &&
              clock_ms_until(deadline_ns) > ASK_LEAST_WAIT_MS &&
              !(call && call->is_interrupted && call->is_interrupted(call->context)));
-    task->deadline_ns = deadline_ns;
+    api->deadline_ns = deadline_ns;
     return rc;
 }
 
-static bool is_allowed(ovd_client *client, const Ovd__Lease *message, const char **instead)
+/* Whether ovd_freeze allows this answer. For *instead, see holdings_allow. */
+static bool freeze_allows(ovd_client *client, const Ovd__Lease *message, const char **instead)
 {
     *instead = NULL;
     if (!*message->class_id || !message->outcome)
         return true;
     pthread_mutex_lock(&client->lock);
-    bool allowed = holdings_allow(&client->lessee->holdings, message, instead);
+    bool allowed = holdings_allow(&client->leases->holdings, message, instead);
     pthread_mutex_unlock(&client->lock);
     return allowed;
 }
@@ -230,20 +238,20 @@ static void decline_for_now(struct lease *lease, const char *detail)
     lease->recheck_ns = clock_after_ms(TROUBLE_RECHECK_MS);
 }
 
-static void load_code(struct lease *lease, const struct exchange_terms *answer,
-                      struct ask_terms terms)
+static void load_code(struct lease *lease, const struct exchange_args *answer,
+                      struct ask_options options)
 {
-    const struct ovd_call *call = terms.call;
+    const struct ovd_call *call = options.call;
     struct module_source source = {answer->reply->lease->variant, answer->reply_fd};
     struct error err;
     int rc = modules_bind(lease, &source, &err);
 
-    if (rc == ERR_NOT_FOUND && terms.capturing) {
+    if (rc == ERR_NOT_FOUND && options.capturing) {
         lease_decline(&lease->result, DECLINED_CAPTURING, err.message);
         lease->recheck_ns = 0;
         return;
     }
-    if (rc == ERR_NOT_FOUND && call && call->may_load && !(terms.flags & OVD_CALL_WAIT) &&
+    if (rc == ERR_NOT_FOUND && call && call->may_load && !(options.flags & OVD_CALL_WAIT) &&
         !call->may_load(call->context)) {
         lease_decline(&lease->result, REASON_PENDING,
                       "loading its code would wait for another stream");
@@ -260,25 +268,28 @@ static void load_code(struct lease *lease, const struct exchange_terms *answer,
 
 static void store(ovd_client *client, struct lease *lease, const Ovd__Lease *message)
 {
-    struct holdings *holdings = &client->lessee->holdings;
+    struct holdings *holdings = &client->leases->holdings;
     const char *instead;
 
     pthread_mutex_lock(&client->lock);
-    presence_regain(&client->lessee->presence);
+    daemon_liveness_note_answer(&client->leases->liveness);
     if (message && lease->result.route != OVD_DECLINED) {
         if (!holdings_allow(holdings, message, &instead))
             lease_decline(&lease->result, DECLINED_FROZEN, "no kernel served it at the freeze");
-        else if (!(lease->record = holdings_record(holdings, message, lease->form.op)))
+        else if (!(lease->record = holdings_record(holdings, message, lease->key.op)))
             decline_for_now(lease, "graphs hold too many shape classes");
     } else if (message && message->outcome && *message->decline_id) {
-        lease->record = holdings_record(holdings, message, lease->form.op);
+        lease->record = holdings_record(holdings, message, lease->key.op);
     }
-    cache_insert(&client->lessee->cache, lease);
+    cache_insert(&client->leases->cache, lease);
     pthread_mutex_unlock(&client->lock);
 }
 
-/* These errors are about the call, and stand for as long as an answer would. */
-static bool take_refusal(struct lease *lease, const struct question *question,
+/*
+ * If the error is about the call, and not the daemon, turns it into a declining lease and returns
+ * true. That lease lasts as long as any other answer.
+ */
+static bool take_refusal(struct lease *lease, const struct lease_question *question,
                          const struct error *err)
 {
     const struct op *op;
@@ -288,7 +299,7 @@ static bool take_refusal(struct lease *lease, const struct question *question,
         return false;
     if (err->code == ERR_LIMIT)
         decline_for_now(lease, err->message);
-    else if (err->code == ERR_NOT_FOUND && !op_find(lease->form.op, &op, &ignored))
+    else if (err->code == ERR_NOT_FOUND && !op_find(lease->key.op, &op, &ignored))
         lease_decline(&lease->result, DECLINED_DEVICE, err->message);
     else if (err->code == ERR_NOT_FOUND || err->code == ERR_INVALID)
         lease_decline(&lease->result, DECLINED_INVALID, err->message);
@@ -298,7 +309,10 @@ static bool take_refusal(struct lease *lease, const struct question *question,
     return true;
 }
 
-/* The reason tells only of the first candidate, which may be denied while the next is pending. */
+/*
+ * Whether a verdict is still to come. The reason alone cannot tell: it describes only the first
+ * candidate, which may be denied while the next is pending.
+ */
 static bool is_pending(const Ovd__Lease *message, bool waited)
 {
     if (message->blocked)
@@ -309,10 +323,10 @@ static bool is_pending(const Ovd__Lease *message, bool waited)
     return !waited && message->recheck_ms == PENDING_RECHECK_MS;
 }
 
-static void take_answer(struct lease *lease, const struct question *question, bool allowed,
-                        struct ask_terms terms)
+static void take_answer(struct lease *lease, const struct lease_question *question, bool allowed,
+                        struct ask_options options)
 {
-    const Ovd__Lease *message = question->terms.reply->lease;
+    const Ovd__Lease *message = question->exchange.reply->lease;
     struct error err;
 
     lease->pending = is_pending(message, question->run.wait);
@@ -322,49 +336,52 @@ static void take_answer(struct lease *lease, const struct question *question, bo
              strcmp(lease->result.reason, DECLINED_UNSUPPORTED) == 0)
         lease_decline(&lease->result, DECLINED_FROZEN, "its override may no longer serve it");
     else if (allowed && lease->result.route == OVD_LEASED)
-        load_code(lease, &question->terms, terms);
+        load_code(lease, &question->exchange, options);
     if (lease->pending || message->blocked)
         lease->result.flags |= OVD_RESULT_NO_VERDICT;
 }
 
-int ask_for(struct task *task, struct lease *lease, struct ask_terms terms)
+int ask_for(struct api_call *api, struct lease *lease, struct ask_options options)
 {
-    ovd_client *client = task->client;
-    struct question question;
+    ovd_client *client = api->client;
+    struct lease_question question;
     const char *instead = NULL;
 
-    encode(&question, lease, terms.flags);
+    encode(&question, lease, options.flags);
     lease->repeatable = question.ask.repeatable;
 
-    int rc = converse(task, &question, terms.call);
-    bool allowed = !rc && is_allowed(client, question.terms.reply->lease, &instead);
+    int rc = ask_until_answered(api, &question, options.call);
+    bool allowed = !rc && freeze_allows(client, question.exchange.reply->lease, &instead);
     if (!allowed && instead) {
-        /* It is in a frozen record, which never changes. */
+        /*
+         * Ask for the override that served at the freeze. `instead` points into a ledger record
+         * that the freeze keeps unchanged, so it is safe to read without the lock.
+         */
         question.ask.only = (char *)instead;
-        rc = converse(task, &question, terms.call);
-        allowed = !rc && is_allowed(client, question.terms.reply->lease, &instead);
+        rc = ask_until_answered(api, &question, options.call);
+        allowed = !rc && freeze_allows(client, question.exchange.reply->lease, &instead);
     }
-    if (rc && !take_refusal(lease, &question, &task->err)) {
+    if (rc && !take_refusal(lease, &question, &api->err)) {
         pthread_mutex_lock(&client->lock);
-        presence_lose(&client->lessee->presence, &task->err);
+        daemon_liveness_note_failure(&client->leases->liveness, &api->err);
         pthread_mutex_unlock(&client->lock);
         return rc;
     }
     if (!rc)
-        take_answer(lease, &question, allowed, terms);
-    store(client, lease, rc ? NULL : question.terms.reply->lease);
-    forget_reply(&question.terms);
+        take_answer(lease, &question, allowed, options);
+    store(client, lease, rc ? NULL : question.exchange.reply->lease);
+    forget_reply(&question.exchange);
     return 0;
 }
 
-bool ask_if_allowed(struct task *task, struct lease *lease, uint64_t *generation)
+bool ask_if_allowed(struct api_call *api, struct lease *lease, uint64_t *generation)
 {
-    ovd_client *client = task->client;
+    ovd_client *client = api->client;
     Ovd__CheckLease check = OVD__CHECK_LEASE__INIT;
-    struct question question;
+    struct lease_question question;
 
     pthread_mutex_lock(&client->lock);
-    bool present = client->lessee->presence.state == PRESENCE_ANSWERING;
+    bool answering = client->leases->liveness.state == DAEMON_ANSWERING;
     pthread_mutex_unlock(&client->lock);
 
     encode(&question, lease, 0);
@@ -374,10 +391,10 @@ bool ask_if_allowed(struct task *task, struct lease *lease, uint64_t *generation
     question.request.body_case = OVD__REQUEST__BODY_CHECK_LEASE;
     question.request.check_lease = &check;
 
-    bool allowed =
-        present && !converse(task, &question, NULL) && question.terms.reply->lease_checked->allowed;
+    bool allowed = answering && !ask_until_answered(api, &question, NULL) &&
+                   question.exchange.reply->lease_checked->allowed;
     if (allowed)
-        *generation = question.terms.reply->lease_checked->generation;
-    forget_reply(&question.terms);
+        *generation = question.exchange.reply->lease_checked->generation;
+    forget_reply(&question.exchange);
     return allowed;
 }

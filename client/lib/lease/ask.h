@@ -1,32 +1,38 @@
-/* Asking the daemon for a lease. */
+/* Asks the daemon for leases, after enrolling the connection for them. */
 #pragma once
 
 #include "client/lib/connection.h"
 #include "client/lib/lease/lease.h"
 
 /* A daemon that says nothing for this long counts as frozen, however long the caller would wait. */
-#define ASK_PATIENCE_MS 2000
+#define ASK_SILENCE_LIMIT_MS 2000
 
-/* No wait for a verdict starts with less time left, or a busy daemon would seem frozen. */
+/*
+ * The least time left in which to start a wait for a verdict. With less, a daemon that is only busy
+ * would seem frozen.
+ */
 #define ASK_LEAST_WAIT_MS 500
 
-struct ask_terms {
+struct ask_options {
     uint64_t flags;              /* enum ovd_call_flag */
-    bool capturing;              /* so no code may be loaded */
-    const struct ovd_call *call; /* whose callbacks are to be asked, or NULL */
+    bool capturing;              /* a graph is being captured, so no code may be loaded */
+    const struct ovd_call *call; /* for its may_load and is_interrupted; may be NULL */
 };
 
-/* Shows the daemon the ledger, unless this connection has. A client_attempt. */
-int ask_enrol(struct task *task, struct connection *connection, void *unused);
+/*
+ * Enrols the connection, if it is not enrolled yet: sends the daemon the ledger, and gets the
+ * generation and a fault file in return. It is a connector_attempt.
+ */
+int ask_enrol(struct api_call *api, struct connection *connection, void *unused);
 
 /*
- * Fills a new lease with the daemon's answer, and puts it in the cache. It fails, and leaves the
- * lease as it was, only for want of a daemon. The lock must not be held.
+ * Fills a new lease with the daemon's answer, which may be to decline, and puts it in the cache.
+ * Fails, and leaves the lease as it was, only if no daemon answers. The lock must not be held.
  */
-int ask_for(struct task *task, struct lease *lease, struct ask_terms terms);
+int ask_for(struct api_call *api, struct lease *lease, struct ask_options options);
 
 /*
- * Whether the daemon says that a lease's kernel is not denied. If so, sets the generation that this
- * holds for. The lock must not be held.
+ * Asks whether the lease's kernel is still free of denials. If so, returns true and sets
+ * *generation to the generation in which that holds. The lock must not be held.
  */
-bool ask_if_allowed(struct task *task, struct lease *lease, uint64_t *generation);
+bool ask_if_allowed(struct api_call *api, struct lease *lease, uint64_t *generation);

@@ -3,55 +3,41 @@
 #include "client/lib/lease/holdings.h"
 #include "client/lib/lease/step_history.h"
 
-static size_t bucket_of(const struct form *form)
+static bool has_key(const struct lru_item *item, const void *key)
 {
-    return form->hash >> (64 - CACHE_BUCKET_BITS);
+    return call_key_equal(key, &((const struct lease *)item)->key);
 }
 
-void cache_init(struct cache *cache)
+struct lease *cache_find(struct lru_table *cache, const struct call_key *key)
 {
-    TAILQ_INIT(&cache->by_age);
+    struct lru_item *item = lru_table_find(cache, key->hash, has_key, key);
+
+    if (item)
+        lru_table_touch(cache, item);
+    return (struct lease *)item;
 }
 
-struct lease *cache_find(struct cache *cache, const struct form *form)
+void cache_remove(struct lru_table *cache, struct lease *lease)
 {
-    struct lease *lease;
-
-    LIST_FOREACH (lease, &cache->buckets[bucket_of(form)], bucket_link) {
-        if (form_equal(form, &lease->form)) {
-            TAILQ_REMOVE(&cache->by_age, lease, age_link);
-            TAILQ_INSERT_TAIL(&cache->by_age, lease, age_link);
-            return lease;
-        }
-    }
-    return NULL;
-}
-
-void cache_remove(struct cache *cache, struct lease *lease)
-{
-    LIST_REMOVE(lease, bucket_link);
-    TAILQ_REMOVE(&cache->by_age, lease, age_link);
-    cache->count--;
+    lru_table_remove(cache, &lease->item);
     holdings_count(lease, -1);
-    pins_destroy(lease->pins);
-    lease->pins = NULL;
+    step_history_destroy(lease->history);
+    lease->history = NULL;
     lease_drop(lease);
 }
 
-void cache_insert(struct cache *cache, struct lease *lease)
+void cache_insert(struct lru_table *cache, struct lease *lease)
 {
-    struct lease *old = cache_find(cache, &lease->form);
+    struct lease *old = cache_find(cache, &lease->key);
 
     if (old) {
-        lease->pins = old->pins;
-        old->pins = NULL;
+        lease->history = old->history;
+        old->history = NULL;
     }
     if (!old && cache->count == CACHE_LIMIT_LEASES)
-        old = TAILQ_FIRST(&cache->by_age);
+        old = (struct lease *)lru_table_oldest(cache);
     holdings_count(lease_hold(lease), 1);
     if (old)
         cache_remove(cache, old);
-    LIST_INSERT_HEAD(&cache->buckets[bucket_of(&lease->form)], lease, bucket_link);
-    TAILQ_INSERT_TAIL(&cache->by_age, lease, age_link);
-    cache->count++;
+    lru_table_add_newest(cache, &lease->item, lease->key.hash);
 }

@@ -1,23 +1,28 @@
-/* The leases of a client, by form. The least recently used make way for new ones. */
+/*
+ * A client's leases, found by call key. When the cache is full, the least recently used is dropped.
+ * Every function needs the client's lock.
+ */
 #pragma once
 
+#include "base/lru_table.h"
 #include "client/lib/lease/lease.h"
 
 #define CACHE_LIMIT_LEASES 4096
-#define CACHE_BUCKET_BITS 12
 
-struct cache {
-    LIST_HEAD(, lease) buckets[1 << CACHE_BUCKET_BITS];
-    TAILQ_HEAD(, lease) by_age; /* least recently used first */
-    size_t count;
-};
+/* Counts as a use. NULL if there is none. Hold the lease before releasing the lock. */
+struct lease *cache_find(struct lru_table *cache, const struct call_key *key);
 
-/* It must be zeroed. */
-void cache_init(struct cache *cache);
+/* Replaces any lease with the same key, whose step history it takes over. The cache holds it. */
+void cache_insert(struct lru_table *cache, struct lease *lease);
+void cache_remove(struct lru_table *cache, struct lease *lease);
 
-/* NULL if there is none. Hold it before letting go of the lock. */
-struct lease *cache_find(struct cache *cache, const struct form *form);
+/* These walk the leases from the most recently used, and give NULL at the end. */
+static inline struct lease *cache_newest(const struct lru_table *cache)
+{
+    return (struct lease *)lru_table_newest(cache);
+}
 
-/* In place of any other of the same form. The cache takes a hold of its own. */
-void cache_insert(struct cache *cache, struct lease *lease);
-void cache_remove(struct cache *cache, struct lease *lease);
+static inline struct lease *cache_older(const struct lease *lease)
+{
+    return (struct lease *)lru_table_older(&lease->item);
+}

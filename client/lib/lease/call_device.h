@@ -1,4 +1,7 @@
-/* Where a call's tensors are, the host or a CUDA context, and what a lease does there. No lock. */
+/*
+ * The device that holds a call's tensors, which is the host or a CUDA context, and how to load and
+ * launch kernels there. Needs no lock.
+ */
 #pragma once
 
 #include <stdbool.h>
@@ -6,23 +9,25 @@
 #include "client/lib/api_call.h"
 #include "kernels/contract/plan.h"
 
-struct site {
-    const struct site_kind *kind;
-    void *context;   /* a CUcontext */
-    char device[48]; /* as the daemon names it */
+struct call_device {
+    const struct call_device_ops *ops;
+    void *context; /* a CUcontext */
+    char name[48]; /* the daemon's name for it */
     struct ovd_target target;
 };
 
-/* Those that are given no site work in the current context. */
-struct site_kind {
+/* A function that takes no `device` works in the current context. */
+struct call_device_ops {
     enum backend backend;
-    int (*describe)(struct site *site, struct error *err);
-    /* Makes the site's context current for a thread that may have another, and undoes that. */
-    int (*enter)(const struct site *site, struct error *err);
+    /* Fills in the rest of *device from the current context. */
+    int (*describe)(struct call_device *device, struct error *err);
+    /* `enter` makes the device's context current in this thread, and `leave` undoes that. */
+    int (*enter)(const struct call_device *device, struct error *err);
     void (*leave)(void);
 
-    /* Takes the override's code from `fd`, or if that is negative the reference of `op`. */
+    /* Loads an override's code from `fd`. If that is negative, loads the reference of `op`. */
     int (*load)(int fd, const struct op *op, void **code, bool *may_assert, struct error *err);
+    /* Looks up the plan's kernels in loaded code. */
     int (*prepare)(void *code, const struct op *op, const struct ovd_plan *plan, void **kernels,
                    struct error *err);
     int (*launch)(const struct ovd_plan *plan, void *const *kernels,
@@ -32,11 +37,18 @@ struct site_kind {
     bool (*is_capturing)(void *stream);
     int (*copy)(void *to, const void *from, uint64_t bytes, void *stream, struct error *err);
     int (*finish)(void *stream, struct error *err);
-    /* The lasting error of the site's own context, if such a kernel can cause it. Otherwise 0. */
-    uint32_t (*fault)(const struct site *site, bool may_assert);
+    /*
+     * The sticky CUDA error of the device's context, or 0 if it has none that a kernel can cause. A
+     * failed assertion counts only if the kernel `may_assert`.
+     */
+    uint32_t (*fault)(const struct call_device *device, bool may_assert);
 };
 
-extern const struct site_kind site_host;
+extern const struct call_device_ops call_device_host;
 
-/* Gives the kind, and for the current context a number, not 0, that no other will ever have. */
-int site_find_gpu(int64_t gpu, const struct site_kind **kind, uint64_t *context, struct error *err);
+/*
+ * Gives the functions for CUDA, and an id of the current context that is never 0 and never reused.
+ * If the thread has no context, makes the primary context of `gpu` current.
+ */
+int call_device_find_gpu(int64_t gpu, const struct call_device_ops **device_ops, uint64_t *context,
+                         struct error *err);

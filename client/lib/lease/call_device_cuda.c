@@ -1,4 +1,4 @@
-/* A CUDA context of the caller's. */
+/* The call_device for a CUDA context of the caller's. */
 #include "client/lib/lease/call_device.h"
 
 #if OVD_HAVE_CUDA
@@ -8,22 +8,22 @@
 
 #include "kernels/launch/cuda_launch.h"
 
-static int describe(struct site *site, struct error *err)
+static int describe(struct call_device *device, struct error *err)
 {
     CUdevice device = 0;
-    CUresult result = cuda.cuCtxGetCurrent((CUcontext *)&site->context);
+    CUresult result = cuda.cuCtxGetCurrent((CUcontext *)&device->context);
 
     if (!result)
         result = cuda.cuCtxGetDevice(&device);
     if (cuda_check(result, "querying the context", err) ||
-        cuda_device_target(device, &site->target, err))
+        cuda_device_target(device, &device->target, err))
         return err->code;
-    return cuda_device_uuid(device, site->device, err);
+    return cuda_device_uuid(device, device->name, err);
 }
 
-static int enter(const struct site *site, struct error *err)
+static int enter(const struct call_device *device, struct error *err)
 {
-    return cuda_check(cuda.cuCtxPushCurrent(site->context), "cuCtxPushCurrent", err);
+    return cuda_check(cuda.cuCtxPushCurrent(device->context), "cuCtxPushCurrent", err);
 }
 
 static void leave(void)
@@ -33,7 +33,7 @@ static void leave(void)
     cuda.cuCtxPopCurrent(&left);
 }
 
-/* In the relaxed mode, loading spoils no capture: neither another thread's nor this one's. */
+/* The relaxed mode keeps a load from invalidating a graph capture, in this thread or another. */
 static int load_image(const void *image, void **code, struct error *err)
 {
     CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -65,7 +65,7 @@ static int load(int fd, const struct op *op, void **code, bool *may_assert, stru
     return rc;
 }
 
-/* The driver may put off loading a kernel until it is looked up. */
+/* The driver may put off loading a kernel until this look-up, so it needs the relaxed mode too. */
 static int prepare(void *code, const struct op *op, const struct ovd_plan *plan, void **kernels,
                    struct error *err)
 {
@@ -106,10 +106,10 @@ static int finish(void *stream, struct error *err)
     return cuda_check(cuda.cuStreamSynchronize(stream), "waiting for the stream", err);
 }
 
-/* Any call may be the one that gives the error, even the push. */
-static uint32_t fault(const struct site *site, bool may_assert)
+/* Once a context has a sticky error, any driver call may return it, even the push. */
+static uint32_t fault(const struct call_device *device, bool may_assert)
 {
-    CUresult result = cuda.cuCtxPushCurrent(site->context);
+    CUresult result = cuda.cuCtxPushCurrent(device->context);
 
     if (!result) {
         result = cuda.cuStreamQuery(NULL);
@@ -125,7 +125,9 @@ static uint32_t fault(const struct site *site, bool may_assert)
     case CUDA_ERROR_INVALID_PC:
     case CUDA_ERROR_LAUNCH_FAILED:
         return result;
-    /* Frameworks assert on a bad index, and that must not cost a job its leases. */
+    /*
+     * Frameworks assert on a bad index. That must not be blamed on a kernel that has no assertion.
+     */
     case CUDA_ERROR_ASSERT:
         return may_assert ? result : 0;
     default:
@@ -133,8 +135,8 @@ static uint32_t fault(const struct site *site, bool may_assert)
     }
 }
 
-static const struct site_kind site_cuda = {BACKEND_CUDA, describe,     enter, leave,  load, prepare,
-                                           launch,       is_capturing, copy,  finish, fault};
+static const struct call_device_ops call_device_cuda = {
+    BACKEND_CUDA, describe, enter, leave, load, prepare, launch, is_capturing, copy, finish, fault};
 
 static CUresult take_primary_context(int64_t gpu, CUcontext *context)
 {
@@ -146,7 +148,8 @@ static CUresult take_primary_context(int64_t gpu, CUcontext *context)
     return result ? result : cuda.cuCtxSetCurrent(*context);
 }
 
-int site_find_gpu(int64_t gpu, const struct site_kind **kind, uint64_t *context, struct error *err)
+int call_device_find_gpu(int64_t gpu, const struct call_device_ops **device_ops, uint64_t *context,
+                         struct error *err)
 {
     unsigned long long id = 0;
     CUcontext current;
@@ -159,17 +162,18 @@ int site_find_gpu(int64_t gpu, const struct site_kind **kind, uint64_t *context,
         result = take_primary_context(gpu, &current);
     if (!result)
         result = cuda.cuCtxGetId(current, &id);
-    *kind = &site_cuda;
+    *device_ops = &call_device_cuda;
     *context = id + 1;
     return cuda_check(result, "finding the context", err);
 }
 
 #else
 
-int site_find_gpu(int64_t gpu, const struct site_kind **kind, uint64_t *context, struct error *err)
+int call_device_find_gpu(int64_t gpu, const struct call_device_ops **device_ops, uint64_t *context,
+                         struct error *err)
 {
     (void)gpu;
-    *kind = NULL;
+    *device_ops = NULL;
     *context = 0;
     return error_set(err, ERR_UNSUPPORTED, "this libovd was built without the CUDA toolkit");
 }

@@ -1,4 +1,4 @@
-/* Host memory: kernels are C functions, which the calling thread runs. */
+/* The call_device for host memory. Kernels are C functions, which the calling thread runs. */
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <unistd.h>
@@ -7,16 +7,16 @@
 #include "client/lib/lease/call_device.h"
 #include "kernels/launch/host_launch.h"
 
-static int describe(struct site *site, struct error *err)
+static int describe(struct call_device *device, struct error *err)
 {
     (void)err;
-    text_copy(site->device, sizeof site->device, "host0");
+    text_copy(device->name, sizeof device->name, "host0");
     return 0;
 }
 
-static int enter(const struct site *site, struct error *err)
+static int enter(const struct call_device *device, struct error *err)
 {
-    (void)site, (void)err;
+    (void)device, (void)err;
     return 0;
 }
 
@@ -32,7 +32,10 @@ static int load(int fd, const struct op *op, void **code, bool *may_assert, stru
     if (fd < 0)
         return 0;
 
-    /* The loader knows objects by path, so this number must never stand for another. */
+    /*
+     * dlopen identifies an object by its path, which has the descriptor's number in it. So keep a
+     * descriptor open for good, and no other code can get the same path.
+     */
     int kept = fcntl(fd, F_DUPFD_CLOEXEC, 0);
     if (kept < 0)
         return error_set(err, ERR_SYSTEM, "cannot keep the code: %m");
@@ -77,11 +80,11 @@ static int finish(void *stream, struct error *err)
     return 0;
 }
 
-static uint32_t fault(const struct site *site, bool may_assert)
+static uint32_t fault(const struct call_device *device, bool may_assert)
 {
-    (void)site, (void)may_assert;
+    (void)device, (void)may_assert;
     return 0;
 }
 
-const struct site_kind site_host = {BACKEND_HOST, describe,     enter, leave,  load, prepare,
-                                    launch,       is_capturing, copy,  finish, fault};
+const struct call_device_ops call_device_host = {
+    BACKEND_HOST, describe, enter, leave, load, prepare, launch, is_capturing, copy, finish, fault};

@@ -8,21 +8,26 @@ static uint64_t mix(uint64_t hash, uint64_t value)
     return ((hash << 26 | hash >> 38) ^ value) * UINT64_C(0x9e3779b97f4a7c15);
 }
 
-/* `out` is zeroed already. */
-static int copy_name(struct task *task, const char *what, const char *name, char *out, size_t size)
+/* `out` must be zeroed already. */
+static int copy_name(struct api_call *api, const char *what, const char *name, char *out,
+                     size_t size)
 {
     if (!name)
-        return task_fail(task, ERR_INVALID, "%s has no name", what);
+        return api_call_fail(api, ERR_INVALID, "%s has no name", what);
     for (size_t i = 0; name[i]; i++) {
         if (i == size - 1)
-            return task_fail(task, ERR_INVALID, "%s is named '%.80s': expected at most %zu bytes",
-                             what, name, size - 1);
+            return api_call_fail(api, ERR_INVALID,
+                                 "%s is named '%.80s': expected at most %zu bytes", what, name,
+                                 size - 1);
         out[i] = name[i];
     }
     return 0;
 }
 
-/* Gives a hash. No strides mean what layout_contiguous gives, which is too slow to call here. */
+/*
+ * Returns the layout's hash. NULL strides get those of layout_contiguous, which is computed in line
+ * because a call to it would be too slow.
+ */
 static uint64_t copy_layout(const struct ovd_view *view, struct ovd_layout *layout)
 {
     const int64_t *sizes = view->sizes, *strides = view->strides;
@@ -42,11 +47,11 @@ static uint64_t copy_layout(const struct ovd_view *view, struct ovd_layout *layo
     return hash;
 }
 
-static int add_tensor(struct task *task, const struct ovd_view *view, struct ovd_operand *tensor,
+static int add_tensor(struct api_call *api, const struct ovd_view *view, struct ovd_operand *tensor,
                       uint64_t *hash)
 {
-    if (copy_name(task, "a tensor", view->name, tensor->name, sizeof tensor->name) ||
-        argument_check_sizes(task, view->name, view->rank, view->sizes))
+    if (copy_name(api, "a tensor", view->name, tensor->name, sizeof tensor->name) ||
+        argument_check_sizes(api, view->name, view->rank, view->sizes))
         return ERR_INVALID;
     tensor->dtype = view->dtype;
     tensor->align = INT64_C(1) << __builtin_ctzll((uintptr_t)view->data | OVD_MAX_ALIGN);
@@ -55,8 +60,11 @@ static int add_tensor(struct task *task, const struct ovd_view *view, struct ovd
     return 0;
 }
 
-/* Which is the output, and whether the op allows it, is for the contract to say. */
-static void note_shared_addresses(const struct ovd_call *call, struct form *form, uint64_t *hash)
+/*
+ * Marks tensors that share an address. The op's contract says later which of them is the output,
+ * and whether it may be in place.
+ */
+static void note_shared_addresses(const struct ovd_call *call, struct call_key *key, uint64_t *hash)
 {
     for (size_t i = 1; i < call->tensor_count; i++) {
         size_t first = 0;
@@ -64,13 +72,13 @@ static void note_shared_addresses(const struct ovd_call *call, struct form *form
         while (call->tensors[first].data != call->tensors[i].data)
             first++;
         if (first < i && call->tensors[i].data) {
-            form->tensors[i].in_place = (int64_t)first + 1;
+            key->tensors[i].in_place = (int64_t)first + 1;
             *hash = mix(*hash, i << 8 | first);
         }
     }
 }
 
-static int add_scalar(struct task *task, const struct ovd_scalar *given,
+static int add_scalar(struct api_call *api, const struct ovd_scalar *given,
                       struct ovd_parameter *scalar, uint64_t *hash)
 {
     uint64_t bits;
@@ -78,49 +86,49 @@ static int add_scalar(struct task *task, const struct ovd_scalar *given,
     scalar->value = given->value;
     memcpy(&bits, &given->value, sizeof bits);
     *hash = mix(*hash, bits);
-    return copy_name(task, "a scalar", given->name, scalar->name, sizeof scalar->name);
+    return copy_name(api, "a scalar", given->name, scalar->name, sizeof scalar->name);
 }
 
 static size_t bytes_of(size_t tensor_count)
 {
-    return offsetof(struct form, tensors) + tensor_count * sizeof(struct ovd_operand);
+    return offsetof(struct call_key, tensors) + tensor_count * sizeof(struct ovd_operand);
 }
 
-int form_of_call(struct task *task, const struct ovd_call *call, uint64_t context,
-                 struct form *form)
+int call_key_of_call(struct api_call *api, const struct ovd_call *call, uint64_t context,
+                     struct call_key *key)
 {
     uint64_t hash = context;
-    int rc = argument_check_array(task, "call.tensors", call->tensors, call->tensor_count,
+    int rc = argument_check_array(api, "call.tensors", call->tensors, call->tensor_count,
                                   OVD_MAX_OPERANDS);
 
     if (!rc)
-        rc = argument_check_array(task, "call.scalars", call->scalars, call->scalar_count,
+        rc = argument_check_array(api, "call.scalars", call->scalars, call->scalar_count,
                                   OVD_MAX_SCALARS);
     if (rc)
         return rc;
-    memset(form, 0, bytes_of(call->tensor_count));
-    form->context = context;
-    form->tensor_count = (int16_t)call->tensor_count;
-    form->scalar_count = (int16_t)call->scalar_count;
-    rc = copy_name(task, "the op", call->op, form->op, sizeof form->op);
+    memset(key, 0, bytes_of(call->tensor_count));
+    key->context = context;
+    key->tensor_count = (int16_t)call->tensor_count;
+    key->scalar_count = (int16_t)call->scalar_count;
+    rc = copy_name(api, "the op", call->op, key->op, sizeof key->op);
     if (!rc && call->unwanted)
-        rc = copy_name(task, "the unwanted override", call->unwanted, form->unwanted,
-                       sizeof form->unwanted);
+        rc = copy_name(api, "the unwanted override", call->unwanted, key->unwanted,
+                       sizeof key->unwanted);
     for (size_t i = 0; !rc && i < call->tensor_count; i++)
-        rc = add_tensor(task, &call->tensors[i], &form->tensors[i], &hash);
+        rc = add_tensor(api, &call->tensors[i], &key->tensors[i], &hash);
     for (size_t i = 0; !rc && i < call->scalar_count; i++)
-        rc = add_scalar(task, &call->scalars[i], &form->scalars[i], &hash);
-    note_shared_addresses(call, form, &hash);
-    form->hash = mix(hash, 0);
+        rc = add_scalar(api, &call->scalars[i], &key->scalars[i], &hash);
+    note_shared_addresses(call, key, &hash);
+    key->hash = mix(hash, 0);
     return rc;
 }
 
-bool form_equal(const struct form *a, const struct form *b)
+bool call_key_equal(const struct call_key *a, const struct call_key *b)
 {
-    return a->hash == b->hash && memcmp(a, b, bytes_of((size_t)a->tensor_count)) == 0;
+    return memcmp(a, b, bytes_of((size_t)a->tensor_count)) == 0;
 }
 
-/* It may wrap, since a form's sizes have not been checked. */
+/* The product may wrap around, since a key's sizes have not been checked. */
 static uint64_t count_elements(const struct ovd_layout *layout)
 {
     uint64_t count = 1;
@@ -130,9 +138,9 @@ static uint64_t count_elements(const struct ovd_layout *layout)
     return count;
 }
 
-bool form_equal_but_for_layout(const struct form *a, const struct form *b)
+bool call_key_equal_but_for_layout(const struct call_key *a, const struct call_key *b)
 {
-    size_t first = offsetof(struct form, context);
+    size_t first = offsetof(struct call_key, context);
 
     if (memcmp((const char *)a + first, (const char *)b + first, bytes_of(0) - first) != 0)
         return false;

@@ -1,4 +1,4 @@
-/* A call without its addresses: all that a lease depends on, in bytes that can be compared. */
+/* The key of the lease cache: everything about a call except its addresses, laid out for memcmp. */
 #pragma once
 
 #include <stdbool.h>
@@ -6,27 +6,30 @@
 #include "client/lib/api_call.h"
 #include "ovd_override.h"
 
-/* The daemon has a say only in the first. */
-enum form_purpose { FORM_FOR_OVERRIDE, FORM_FOR_REFERENCE, FORM_FOR_CHECK };
+/* What a lease is for. The daemon is asked only for the first, and reference.c makes the others. */
+enum call_key_purpose { CALL_KEY_FOR_OVERRIDE, CALL_KEY_FOR_REFERENCE, CALL_KEY_FOR_CHECK };
 
 /* Bytes past the last tensor are undefined. */
-struct form {
+struct call_key {
     uint64_t hash;
-    uint64_t context; /* see site.h; 0 on the host */
+    uint64_t context; /* from call_device_find_gpu; 0 on the host */
     char op[32];
     char unwanted[64];
     int32_t purpose; /* enum form_purpose */
     int16_t tensor_count, scalar_count;
     struct ovd_parameter scalars[OVD_MAX_SCALARS];
-    /* In the call's order. Here `in_place` names, by that order, the first at the same address. */
+    /*
+     * In the call's order. `in_place` is 1 plus the index of the first tensor at the same address,
+     * or 0.
+     */
     struct ovd_operand tensors[OVD_MAX_OPERANDS];
 };
 
-/* Checks only what it needs to. The op's contract is checked once for each new form. */
-int form_of_call(struct task *task, const struct ovd_call *call, uint64_t context,
-                 struct form *form);
+/* Checks only what it needs to make the key. The op's contract is checked once for each new key. */
+int call_key_of_call(struct api_call *api, const struct ovd_call *call, uint64_t context,
+                     struct call_key *key);
 
-bool form_equal(const struct form *a, const struct form *b);
+bool call_key_equal(const struct call_key *a, const struct call_key *b);
 
-/* Of each tensor, it compares only the name, the dtype and the number of elements. */
-bool form_equal_but_for_layout(const struct form *a, const struct form *b);
+/* As call_key_equal, but of each tensor it compares only the name, dtype and number of elements. */
+bool call_key_equal_but_for_layout(const struct call_key *a, const struct call_key *b);

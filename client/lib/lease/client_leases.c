@@ -5,110 +5,118 @@
 #include "client/lib/buffer.h"
 #include "client/lib/lease/step_history.h"
 
-struct lessee *lessee_create(void)
+struct client_leases *client_leases_create(void)
 {
-    struct lessee *lessee = calloc(1, sizeof *lessee);
+    struct client_leases *leases = calloc(1, sizeof *leases);
 
-    if (lessee) {
-        cache_init(&lessee->cache);
-        presence_init(&lessee->presence);
+    if (leases) {
+        lru_table_init(&leases->cache);
+        daemon_liveness_init(&leases->liveness);
     }
-    return lessee;
+    return leases;
 }
 
-void lessee_destroy(struct lessee *lessee)
+void client_leases_destroy(struct client_leases *leases)
 {
-    if (!lessee)
+    if (!leases)
         return;
-    while (lessee->cache.count)
-        cache_remove(&lessee->cache, TAILQ_FIRST(&lessee->cache.by_age));
-    holdings_clear(&lessee->holdings);
-    presence_clear(&lessee->presence);
-    fault_log_clear(&lessee->fault_log);
-    free(lessee);
+    while (leases->cache.count)
+        cache_remove(&leases->cache, cache_newest(&leases->cache));
+    holdings_clear(&leases->holdings);
+    daemon_liveness_clear(&leases->liveness);
+    fault_log_clear(&leases->fault_log);
+    free(leases);
 }
 
-/* Nothing may be written to a ledger that is still the parent's, so no lease is counted out. */
-static void disown(struct lessee *lessee)
+/*
+ * For a child that could not copy the ledger. The mapping is still the parent's and must not be
+ * written, so each lease is marked as declined to keep cache_remove from counting it out.
+ */
+static void drop_all_uncounted(struct client_leases *leases)
 {
-    while (lessee->cache.count) {
-        struct lease *lease = TAILQ_FIRST(&lessee->cache.by_age);
+    while (leases->cache.count) {
+        struct lease *lease = cache_newest(&leases->cache);
 
         lease->result.route = OVD_DECLINED;
-        cache_remove(&lessee->cache, lease);
+        cache_remove(&leases->cache, lease);
     }
-    holdings_clear(&lessee->holdings);
-    memset(lessee->holdings.kept, 0, sizeof lessee->holdings.kept);
+    holdings_clear(&leases->holdings);
+    memset(leases->holdings.kept, 0, sizeof leases->holdings.kept);
 }
 
-void lessee_inherit(struct lessee *lessee)
+void client_leases_inherit(struct client_leases *leases)
 {
-    struct holdings *holdings = &lessee->holdings;
+    struct holdings *holdings = &leases->holdings;
     struct error ignored;
 
-    for (int i = 0; i < LESSEE_SPARE_BUFFERS; i++) {
-        buffer_forget(lessee->spares[i]);
-        lessee->spares[i] = NULL;
+    for (int i = 0; i < ISOLATED_SPARE_BUFFERS; i++) {
+        buffer_forget(leases->spares[i]);
+        leases->spares[i] = NULL;
     }
-    presence_stop_knocking(&lessee->presence);
+    daemon_liveness_close_probe(&leases->liveness);
     fault_log_inherit();
     if (!holdings->ledger)
         return;
     if (holdings_share(holdings, &ignored)) {
-        disown(lessee);
+        drop_all_uncounted(leases);
         return;
     }
 
-    /* The parent has gone on meanwhile, so the copy's counts may not be those of this cache. */
+    /* The parent may have changed the ledger between the fork and the copy, so count afresh. */
     for (size_t i = 0; i < holdings_size(holdings); i++) {
         struct ledger_record *record = &holdings->ledger->records[i];
         memset(&record->calls, 0, sizeof *record - offsetof(struct ledger_record, calls));
     }
-    for (struct lease *each = TAILQ_FIRST(&lessee->cache.by_age), *next; each; each = next) {
-        next = TAILQ_NEXT(each, age_link);
+    for (struct lease *each = cache_newest(&leases->cache), *next; each; each = next) {
+        next = cache_older(each);
         holdings_count(each, 1);
         /* Asking again makes the child known to the daemon, if there still is one. */
         each->recheck_ns = 0;
-        pins_destroy(each->pins);
-        each->pins = NULL;
-        if (each->form.context)
-            cache_remove(&lessee->cache, each);
+        step_history_destroy(each->history);
+        each->history = NULL;
+        if (each->key.context)
+            cache_remove(&leases->cache, each);
     }
 }
 
-enum standing lessee_standing(ovd_client *client, const struct lease *lease, uint64_t flags,
-                              uint64_t now_ns)
+enum lease_validity client_leases_validity(ovd_client *client, const struct lease *lease,
+                                           uint64_t flags, uint64_t now_ns)
 {
-    uint64_t generation = presence_generation(&client->lessee->presence, &client->target, now_ns);
+    uint64_t generation =
+        daemon_liveness_generation(&client->leases->liveness, &client->endpoint, now_ns);
 
     if (!lease || !generation || lease->generation != generation)
-        return STANDING_VOID;
+        return LEASE_VOID;
     if (flags & OVD_CALL_WAIT && lease->pending)
-        return STANDING_DUE;
+        return LEASE_RECHECK_DUE;
     if (flags & OVD_CALL_REPEATABLE && !lease->repeatable && *lease->result.reason)
-        return STANDING_DUE;
-    return now_ns >= lease->recheck_ns ? STANDING_DUE : STANDING_GOOD;
+        return LEASE_RECHECK_DUE;
+    return now_ns >= lease->recheck_ns ? LEASE_RECHECK_DUE : LEASE_CURRENT;
 }
 
-int lessee_select(struct task *task, bool (*wanted)(ovd_client *client, const struct lease *lease),
-                  struct lease_list *list)
+int client_leases_select(struct api_call *api,
+                         bool (*wanted)(ovd_client *client, const struct lease *lease),
+                         struct lease_list *list)
 {
-    ovd_client *client = task->client;
-    struct lease *each;
+    ovd_client *client = api->client;
+    size_t first = CACHE_LIMIT_LEASES;
 
     *list = (struct lease_list){calloc(CACHE_LIMIT_LEASES, sizeof(struct lease *))};
     if (!list->leases)
-        return task_fail(task, ERR_MEMORY, "no memory for a list of leases");
+        return api_call_fail(api, ERR_MEMORY, "no memory for a list of leases");
     pthread_mutex_lock(&client->lock);
-    TAILQ_FOREACH (each, &client->lessee->cache.by_age, age_link) {
+    for (struct lease *each = cache_newest(&client->leases->cache); each;
+         each = cache_older(each)) {
         if (wanted(client, each))
-            list->leases[list->count++] = lease_hold(each);
+            list->leases[--first] = lease_hold(each);
     }
     pthread_mutex_unlock(&client->lock);
+    list->count = CACHE_LIMIT_LEASES - first;
+    memmove(list->leases, list->leases + first, list->count * sizeof(struct lease *));
     return 0;
 }
 
-void lessee_drop_list(struct lease_list *list)
+void client_leases_drop_list(struct lease_list *list)
 {
     for (size_t i = 0; i < list->count; i++)
         lease_drop(list->leases[i]);
@@ -117,12 +125,12 @@ void lessee_drop_list(struct lease_list *list)
 
 int ovd_freeze(ovd_client *client)
 {
-    struct task task;
+    struct api_call api;
 
     if (!client)
-        return task_end(&task, task_fail(&task, ERR_INVALID, "the client is NULL"));
+        return api_call_end(&api, api_call_fail(&api, ERR_INVALID, "the client is NULL"));
     pthread_mutex_lock(&client->lock);
-    holdings_freeze(&client->lessee->holdings);
+    holdings_freeze(&client->leases->holdings);
     pthread_mutex_unlock(&client->lock);
     return 0;
 }
@@ -136,7 +144,7 @@ size_t ovd_list_choices(ovd_client *client, char *text, size_t size)
     if (!client)
         return 0;
     pthread_mutex_lock(&client->lock);
-    const struct holdings *holdings = &client->lessee->holdings;
+    const struct holdings *holdings = &client->leases->holdings;
     for (size_t i = 0; i < holdings_size(holdings); i++) {
         const struct ledger_record *record = &holdings->ledger->records[i];
         size_t room = length < size ? size - length : 0;

@@ -1,4 +1,4 @@
-/* All that a client keeps for ovd_dispatch, under the client's lock. */
+/* A client's state for ovd_dispatch, which is under the client's lock. */
 #pragma once
 
 #include "client/lib/client.h"
@@ -7,39 +7,43 @@
 #include "client/lib/lease/fault_log.h"
 #include "client/lib/lease/holdings.h"
 
-#define LESSEE_SPARE_BUFFERS 16
+#define ISOLATED_SPARE_BUFFERS 16
 
-struct lessee {
-    struct cache cache;
+struct client_leases {
+    struct lru_table cache;
     struct holdings holdings;
-    struct presence presence;
+    struct daemon_liveness liveness;
     struct fault_log fault_log;
-    ovd_buffer *spares[LESSEE_SPARE_BUFFERS]; /* for isolated calls, and not in use; or NULL */
+    ovd_buffer *spares[ISOLATED_SPARE_BUFFERS]; /* idle staging buffers; any may be NULL */
 };
 
-struct lessee *lessee_create(void);
-void lessee_destroy(struct lessee *lessee); /* accepts NULL */
+struct client_leases *client_leases_create(void);
+void client_leases_destroy(struct client_leases *leases); /* accepts NULL */
 
-/* For a forked child, which keeps its parent's host leases. */
-void lessee_inherit(struct lessee *lessee);
+/* In a forked child: gives it a ledger of its own. It keeps the host leases and drops the GPU's. */
+void client_leases_inherit(struct client_leases *leases);
 
-enum standing {
-    STANDING_VOID, /* it must not serve */
-    STANDING_DUE,  /* it may, but asking could give something better */
-    STANDING_GOOD,
+enum lease_validity {
+    LEASE_VOID,        /* it must not serve */
+    LEASE_RECHECK_DUE, /* it may serve, but the daemon may have something better */
+    LEASE_CURRENT,
 };
 
 /* `lease` may be NULL. `flags` are the call's. */
-enum standing lessee_standing(ovd_client *client, const struct lease *lease, uint64_t flags,
-                              uint64_t now_ns);
+enum lease_validity client_leases_validity(ovd_client *client, const struct lease *lease,
+                                           uint64_t flags, uint64_t now_ns);
 
-/* Each lease is held. */
+/* The list holds each of its leases, until client_leases_drop_list. */
 struct lease_list {
     struct lease **leases;
     size_t count;
 };
 
-/* The cached leases that `wanted` picks, to work on without the lock. Takes the lock itself. */
-int lessee_select(struct task *task, bool (*wanted)(ovd_client *client, const struct lease *lease),
-                  struct lease_list *list);
-void lessee_drop_list(struct lease_list *list);
+/*
+ * Lists the cached leases that `wanted` picks, least recently used first, so that the caller can
+ * work on them without the lock. Takes the lock itself.
+ */
+int client_leases_select(struct api_call *api,
+                         bool (*wanted)(ovd_client *client, const struct lease *lease),
+                         struct lease_list *list);
+void client_leases_drop_list(struct lease_list *list);

@@ -11,144 +11,148 @@
 #include "base/text.h"
 
 #define RETRY_MS 100
-#define LOOK_MS 1000
+#define FILE_CHECK_MS 1000
 
-void presence_init(struct presence *presence)
+void daemon_liveness_init(struct daemon_liveness *liveness)
 {
-    *presence = (struct presence){.knock = -1};
+    *liveness = (struct daemon_liveness){.probe = -1};
 }
 
-void presence_stop_knocking(struct presence *presence)
+void daemon_liveness_close_probe(struct daemon_liveness *liveness)
 {
-    if (presence->knock >= 0)
-        close(presence->knock);
-    presence->knock = -1;
+    if (liveness->probe >= 0)
+        close(liveness->probe);
+    liveness->probe = -1;
 }
 
-static void forget_generation(struct presence *presence)
+static void forget_generation(struct daemon_liveness *liveness)
 {
-    if (!presence->page)
+    if (!liveness->page)
         return;
-    munmap((void *)presence->page, sizeof *presence->page);
-    close(presence->file);
-    presence->page = NULL;
+    munmap((void *)liveness->page, sizeof *liveness->page);
+    close(liveness->file);
+    liveness->page = NULL;
 }
 
-void presence_clear(struct presence *presence)
+void daemon_liveness_clear(struct daemon_liveness *liveness)
 {
-    presence_stop_knocking(presence);
-    forget_generation(presence);
+    daemon_liveness_close_probe(liveness);
+    forget_generation(liveness);
 }
 
-int presence_watch(struct presence *presence, int file, int page, struct error *err)
+int daemon_liveness_watch(struct daemon_liveness *liveness, int file, int page, struct error *err)
 {
-    /* The file reads as a page whose daemon has gone. */
     void *memory =
-        mmap(NULL, sizeof *presence->page, PROT_READ, MAP_SHARED, page < 0 ? file : page, 0);
+        file < 0 ? MAP_FAILED : mmap(NULL, sizeof *liveness->page, PROT_READ, MAP_SHARED, page, 0);
 
-    if (memory == MAP_FAILED || file < 0) {
-        if (memory != MAP_FAILED)
-            munmap(memory, sizeof *presence->page);
+    if (memory == MAP_FAILED)
         return error_set(err, ERR_SYSTEM, "cannot map the daemon's generation");
-    }
-    forget_generation(presence);
-    presence->page = memory;
-    presence->file = file;
+    forget_generation(liveness);
+    liveness->page = memory;
+    liveness->file = file;
     return 0;
 }
 
-static uint64_t read_generation(const struct presence *presence)
+static uint64_t read_generation(const struct daemon_liveness *liveness)
 {
-    return presence->page ? presence->page->number : 0;
+    return liveness->page ? liveness->page->number : 0;
 }
 
-/* Moves on to the file at `path`, if that is another. False if it cannot be opened. */
-static bool follow_name(struct presence *presence, const char *path, const struct stat *named)
+/* Switches to the file at `path`, if that is not the open one. False if it cannot be opened. */
+static bool reopen_if_replaced(struct daemon_liveness *liveness, const char *path,
+                               const struct stat *named)
 {
     struct stat held;
 
-    if (!fstat(presence->file, &held) && named->st_dev == held.st_dev &&
+    if (!fstat(liveness->file, &held) && named->st_dev == held.st_dev &&
         named->st_ino == held.st_ino)
         return true;
 
     int file = open(path, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
     if (file < 0)
         return false;
-    close(presence->file);
-    presence->file = file;
+    close(liveness->file);
+    liveness->file = file;
     return true;
 }
 
 /*
- * Whether another daemon may have started on the socket. A file that someone has changed cannot
- * tell, which matters only once the page's daemon is not there to write it again.
+ * Whether another daemon may have started on the socket, which shows as a number in the file that
+ * differs from the page's. If the file was damaged or replaced, it cannot tell. That counts as yes
+ * only if the page's daemon is dead, because a live one repairs the file.
  */
-static bool is_superseded(struct presence *presence, const struct dial_target *target, bool alive)
+static bool is_superseded(struct daemon_liveness *liveness, const struct endpoint *endpoint,
+                          bool alive)
 {
-    char path[sizeof target->address.sun_path + sizeof GENERATION_SUFFIX];
-    uint64_t before = read_generation(presence), ctime_ns = presence->page->file_ctime_ns, number;
+    char path[sizeof endpoint->address.sun_path + sizeof GENERATION_SUFFIX];
+    uint64_t before = read_generation(liveness), ctime_ns = liveness->page->file_ctime_ns, number;
     struct stat named;
 
-    snprintf(path, sizeof path, "%s" GENERATION_SUFFIX, target->address.sun_path);
+    snprintf(path, sizeof path, "%s" GENERATION_SUFFIX, endpoint->address.sun_path);
     if (!lstat(path, &named) && S_ISREG(named.st_mode)) {
         if (!alive && ctime_ns && ctime_ns != generation_ctime_ns(&named))
             return true;
-        if (!follow_name(presence, path, &named))
+        if (!reopen_if_replaced(liveness, path, &named))
             return true;
     }
-    if (pread(presence->file, &number, sizeof number, 0) != sizeof number)
+    if (pread(liveness->file, &number, sizeof number, 0) != sizeof number)
         return !alive;
-    return number != before && number != read_generation(presence);
+    return number != before && number != read_generation(liveness);
 }
 
-uint64_t presence_generation(struct presence *presence, const struct dial_target *target,
-                             uint64_t now_ns)
+uint64_t daemon_liveness_generation(struct daemon_liveness *liveness,
+                                    const struct endpoint *endpoint, uint64_t now_ns)
 {
-    if (!presence->page)
+    if (!liveness->page)
         return 0;
 
-    /* A daemon that lives can have a successor only if its socket and its lock were removed. */
-    bool alive = presence->page->owner & FUTEX_TID_MASK;
-    if (now_ns >= presence->last_look_ns + (alive ? LOOK_MS : GENERATION_HANDOVER_MS) * NS_PER_MS) {
-        presence->last_look_ns = now_ns;
-        if (is_superseded(presence, target, alive))
-            forget_generation(presence);
+    /*
+     * While the daemon lives, another can start only if its socket and lock file were removed, so
+     * the file is checked less often.
+     */
+    bool alive = liveness->page->owner & FUTEX_TID_MASK;
+    if (now_ns >=
+        liveness->last_check_ns + (alive ? FILE_CHECK_MS : GENERATION_HANDOVER_MS) * NS_PER_MS) {
+        liveness->last_check_ns = now_ns;
+        if (is_superseded(liveness, endpoint, alive))
+            forget_generation(liveness);
     }
-    return read_generation(presence);
+    return read_generation(liveness);
 }
 
-void presence_lose(struct presence *presence, const struct error *why)
+void daemon_liveness_note_failure(struct daemon_liveness *liveness, const struct error *why)
 {
     bool silent = why->code == ERR_TIMEOUT || why->code == ERR_UNSETTLED;
 
-    presence->state = silent ? PRESENCE_SILENT : PRESENCE_GONE;
-    presence->next_try_ns = silent ? 0 : clock_after_ms(RETRY_MS);
-    presence->generation_at_loss = read_generation(presence);
-    text_copy(presence->why, sizeof presence->why, why->message);
+    liveness->state = silent ? DAEMON_SILENT : DAEMON_GONE;
+    liveness->next_try_ns = silent ? 0 : clock_after_ms(RETRY_MS);
+    liveness->generation_at_try = read_generation(liveness);
+    text_copy(liveness->why, sizeof liveness->why, why->message);
 }
 
-void presence_regain(struct presence *presence)
+void daemon_liveness_note_answer(struct daemon_liveness *liveness)
 {
-    presence_stop_knocking(presence);
-    presence->state = PRESENCE_ANSWERING;
+    daemon_liveness_close_probe(liveness);
+    liveness->state = DAEMON_ANSWERING;
 }
 
-bool presence_may_ask(struct presence *presence, const struct dial_target *target, uint64_t now_ns)
+bool daemon_liveness_may_ask(struct daemon_liveness *liveness, const struct endpoint *endpoint,
+                             uint64_t now_ns)
 {
-    if (presence->state == PRESENCE_ANSWERING)
+    if (liveness->state == DAEMON_ANSWERING)
         return true;
-    if (now_ns < presence->next_try_ns && read_generation(presence) == presence->generation_at_loss)
+    if (now_ns < liveness->next_try_ns && read_generation(liveness) == liveness->generation_at_try)
         return false;
-    presence->next_try_ns = now_ns + RETRY_MS * NS_PER_MS;
-    presence->generation_at_loss = read_generation(presence);
+    liveness->next_try_ns = now_ns + RETRY_MS * NS_PER_MS;
+    liveness->generation_at_try = read_generation(liveness);
 
-    if (presence->state == PRESENCE_SILENT) {
-        int knock = presence->knock < 0 ? dial_knock(target) : presence->knock;
+    if (liveness->state == DAEMON_SILENT) {
+        int probe = liveness->probe < 0 ? endpoint_probe(endpoint) : liveness->probe;
 
-        presence->knock = knock < 0 ? -1 : knock;
-        if (knock < 0 ? knock != ERR_NO_DAEMON : poll(&(struct pollfd){knock, POLLIN, 0}, 1, 0) < 1)
+        liveness->probe = probe < 0 ? -1 : probe;
+        if (probe < 0 ? probe != ERR_NO_DAEMON : poll(&(struct pollfd){probe, POLLIN, 0}, 1, 0) < 1)
             return false;
     }
-    presence_regain(presence);
+    daemon_liveness_note_answer(liveness);
     return true;
 }

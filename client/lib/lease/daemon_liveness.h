@@ -1,4 +1,7 @@
-/* What a client knows of its daemon without asking: its generation, and whether it answers. */
+/*
+ * What a client can tell about its daemon without waiting for it: the current generation, and
+ * whether it is answering. proto/generation.h describes the generation page and file.
+ */
 #pragma once
 
 #include <stdatomic.h>
@@ -7,42 +10,43 @@
 #include "client/lib/endpoint.h"
 #include "proto/generation.h"
 
-enum presence_state {
-    PRESENCE_ANSWERING,
-    PRESENCE_GONE,   /* asking fails at once, so it is tried now and then */
-    PRESENCE_SILENT, /* asking would mean another wait, so the client knocks and looks back later */
+enum daemon_liveness_state {
+    DAEMON_ANSWERING,
+    DAEMON_GONE,   /* requests fail at once, so one is tried now and then */
+    DAEMON_SILENT, /* requests time out, so none is sent until a probe is answered */
 };
 
-struct presence {
+struct daemon_liveness {
     const struct generation_page *page; /* mapped; NULL if the generation is not known */
     int file;                           /* the generation file, while there is a page */
-    uint64_t last_look_ns;
+    uint64_t last_check_ns;             /* of that file */
 
-    enum presence_state state;
-    uint64_t next_try_ns, generation_at_loss;
-    int knock;
-    char why[256];
+    enum daemon_liveness_state state;
+    uint64_t next_try_ns, generation_at_try;
+    int probe;     /* a socket from endpoint_probe, or -1 */
+    char why[256]; /* the last failure's message */
 };
 
-void presence_init(struct presence *presence);
-void presence_clear(struct presence *presence);
+void daemon_liveness_init(struct daemon_liveness *liveness);
+void daemon_liveness_clear(struct daemon_liveness *liveness);
 
 /*
- * Takes `file`, the generation file, if it succeeds. The caller keeps `page`, which is negative
- * if the daemon has none.
+ * Maps `page`, the generation page, which the caller keeps. If it succeeds, it takes `file`, the
+ * generation file.
  */
-int presence_watch(struct presence *presence, int file, int page, struct error *err);
+int daemon_liveness_watch(struct daemon_liveness *liveness, int file, int page, struct error *err);
 
-/* 0 if it is not known. */
-uint64_t presence_generation(struct presence *presence, const struct dial_target *target,
-                             uint64_t now_ns);
+/* The current generation, or 0 if it is not known, as when another daemon has started. */
+uint64_t daemon_liveness_generation(struct daemon_liveness *liveness,
+                                    const struct endpoint *endpoint, uint64_t now_ns);
 
 /* Whether to send a request now. Never waits. */
-bool presence_may_ask(struct presence *presence, const struct dial_target *target, uint64_t now_ns);
+bool daemon_liveness_may_ask(struct daemon_liveness *liveness, const struct endpoint *endpoint,
+                             uint64_t now_ns);
 
-/* Notes that a request failed for want of a daemon. */
-void presence_lose(struct presence *presence, const struct error *why);
-void presence_regain(struct presence *presence);
+/* Each notes how a request ended: with no daemon to answer it, or with an answer. */
+void daemon_liveness_note_failure(struct daemon_liveness *liveness, const struct error *why);
+void daemon_liveness_note_answer(struct daemon_liveness *liveness);
 
-/* A forked child must not take its parent's answer. */
-void presence_stop_knocking(struct presence *presence);
+/* A forked child calls this, so that it cannot read the answer to its parent's probe. */
+void daemon_liveness_close_probe(struct daemon_liveness *liveness);

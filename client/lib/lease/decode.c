@@ -1,7 +1,7 @@
-/* A Lease message as a plan. A newer daemon may send one that this library cannot run. */
+#include "client/lib/lease/decode.h"
+
 #include "base/clock.h"
 #include "base/text.h"
-#include "client/lib/lease/lease.h"
 #include "kernels/contract/call.h"
 #include "kernels/contract/layout.h"
 
@@ -13,7 +13,7 @@ static int unusable(struct error *err, const char *what)
 
 static int decode_operands(struct lease *lease, const Ovd__Lease *message, struct error *err)
 {
-    if (message->n_operands != (size_t)lease->form.tensor_count)
+    if (message->n_operands != (size_t)lease->key.tensor_count)
         return unusable(err, "operands");
     for (size_t i = 0; i < message->n_operands; i++) {
         const Ovd__Operand *given = message->operands[i];
@@ -21,7 +21,7 @@ static int decode_operands(struct lease *lease, const Ovd__Lease *message, struc
             return unusable(err, "operands");
 
         struct ovd_operand *operand = &lease->problem.operands[given->index];
-        *operand = lease->form.tensors[i];
+        *operand = lease->key.tensors[i];
         if (layout_check(&operand->layout, err))
             return ERR_INVALID;
         lease->tensors[i] = (struct lease_tensor){given->index, given->output, given->updated,
@@ -88,7 +88,7 @@ static int decode_plan(struct lease *lease, const Ovd__Lease *message, struct er
     plan->launch_count = (uint32_t)message->n_launches;
     for (size_t i = 0; !rc && i < message->n_launches; i++)
         rc = decode_launch(&plan->launches[i], message->launches[i], err);
-    return rc ? rc : plan_check(plan, &widest, lease->site.kind->backend, err);
+    return rc ? rc : plan_check(plan, &widest, lease->device.ops->backend, err);
 }
 
 int lease_decode(struct lease *lease, const Ovd__Lease *message, struct error *err)

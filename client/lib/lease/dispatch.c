@@ -1,11 +1,12 @@
-/* ovd_dispatch: from a call to its lease, and from the lease to a launch. */
+/* ovd_dispatch: makes a call's key, obtains the lease for that key, and launches its kernels. */
 #include <sys/param.h>
 
 #include "client/lib/argument.h"
 #include "client/lib/lease/addresses.h"
-#include "client/lib/lease/fault_log.h"
+#include "client/lib/lease/client_leases.h"
 #include "client/lib/lease/isolated.h"
 #include "client/lib/lease/obtain.h"
+#include "client/lib/lease/reference.h"
 #include "client/lib/lease/step.h"
 
 #define KNOWN_FLAGS                                                                     \
@@ -16,67 +17,68 @@
 #define LEAST_CALL_BYTES offsetof(struct ovd_call, step)
 #define LEAST_RESULT_BYTES offsetof(struct ovd_call_result, flags)
 
-static int launch(struct task *task, const struct lease *lease, const struct ovd_call *call)
+static int launch(struct api_call *api, const struct lease *lease, const struct ovd_call *call)
 {
-    const struct site_kind *kind = lease->site.kind;
+    const struct call_device_ops *device_ops = lease->device.ops;
     struct ledger_record *record = lease->record;
     struct plan_memory memory = {0};
-    bool watched = record && kind == &site_host;
+    bool logged = record && device_ops == &call_device_host;
     struct robust_list_head *robust = NULL;
     void *addresses[OVD_MAX_OPERANDS];
 
-    if (addresses_gather(task, lease, call, addresses))
-        return task->err.code;
+    if (addresses_gather(api, lease, call, addresses))
+        return api->err.code;
     for (size_t i = 0; i < call->tensor_count; i++)
         memory.operands[lease->tensors[i].index] = addresses[i];
     if (lease->plan.workspace_bytes) {
         void *block;
-        if (addresses_allocate(task, call, OVD_WORKSPACE,
+        if (addresses_allocate(api, call, OVD_WORKSPACE,
                                (uint64_t)lease->plan.workspace_bytes + PLAN_WORKSPACE_ALIGN - 1,
                                &block))
-            return task->err.code;
+            return api->err.code;
         memory.workspace = (char *)block + -(uintptr_t)block % PLAN_WORKSPACE_ALIGN;
     }
     if (record) {
         atomic_fetch_add_explicit(&record->calls, 1, memory_order_relaxed);
-        if (!record->captured && kind->is_capturing(call->stream))
+        if (!record->captured && device_ops->is_capturing(call->stream))
             record->captured = 1;
     }
-    if (watched) {
-        robust = fault_log_enter(task->client, record);
+    if (logged) {
+        robust = fault_log_enter(&api->client->leases->fault_log, &api->client->lock, record);
         record->running++;
     }
-    int rc = kind->launch(&lease->plan, lease->kernels, &lease->problem, &memory, call->stream,
-                          &task->err);
-    if (watched) {
+    int rc = device_ops->launch(&lease->plan, lease->kernels, &lease->problem, &memory,
+                                call->stream, &api->err);
+    if (logged) {
         record->running--;
         fault_log_leave(robust);
     }
     return rc;
 }
 
-/* May still decline. */
-static int serve(struct task *task, const struct lease *lease, const struct ovd_call *call,
+/* Runs the call by the lease's route. It may still set *result to declined. */
+static int serve(struct api_call *api, const struct lease *lease, const struct ovd_call *call,
                  struct ovd_call_result *result)
 {
-    if (addresses_check(task, lease, call))
-        return task->err.code;
+    if (addresses_check(api, lease, call))
+        return api->err.code;
     if (result->route == OVD_ISOLATED)
-        return isolated_run(task, lease, call, result);
+        return isolated_run(api, lease, call, result);
     if (result->route == OVD_LEASED && lease->plan.workspace_bytes && !call->allocate) {
         lease_decline(result, DECLINED_UNSUPPORTED,
                       "it needs workspace, and call.allocate is NULL");
         return 0;
     }
-    return launch(task, lease, call);
+    return launch(api, lease, call);
 }
 
-static int serve_override(struct task *task, const struct ovd_call *call, const struct form *form,
-                          const struct site_kind *kind, struct ovd_call_result *result)
+static int serve_override(struct api_call *api, const struct ovd_call *call,
+                          const struct call_key *key, const struct call_device_ops *device_ops,
+                          struct ovd_call_result *result)
 {
     struct lease *lease;
     int rc =
-        (call->step ? step_obtain_lease : obtain_lease)(task, call, form, kind, &lease, result);
+        (call->step ? step_obtain_lease : obtain_lease)(api, call, key, device_ops, &lease, result);
 
     if (!rc && lease) {
         uint64_t flags = result->flags;
@@ -84,7 +86,7 @@ static int serve_override(struct task *task, const struct ovd_call *call, const 
         *result = lease->result;
         result->flags |= flags;
         if (result->route != OVD_DECLINED)
-            rc = serve(task, lease, call, result);
+            rc = serve(api, lease, call, result);
         else if (lease->record)
             atomic_fetch_add_explicit(&lease->record->calls, 1, memory_order_relaxed);
     }
@@ -92,47 +94,55 @@ static int serve_override(struct task *task, const struct ovd_call *call, const 
     return rc;
 }
 
-/* For a call that no override serves. The result keeps its reason. */
-static int check_or_serve_reference(struct task *task, const struct ovd_call *call,
-                                    struct form *form, const struct site_kind *kind,
+/*
+ * For a declined call with OVD_CALL_CHECKED or OVD_CALL_OR_REFERENCE. The result keeps its reason.
+ */
+static int check_or_serve_reference(struct api_call *api, const struct ovd_call *call,
+                                    struct call_key *key, const struct call_device_ops *device_ops,
                                     struct ovd_call_result *result)
 {
     struct lease *lease;
 
-    form->purpose = call->flags & OVD_CALL_OR_REFERENCE ? FORM_FOR_REFERENCE : FORM_FOR_CHECK;
+    key->purpose =
+        call->flags & OVD_CALL_OR_REFERENCE ? CALL_KEY_FOR_REFERENCE : CALL_KEY_FOR_CHECK;
 
-    int rc = obtain_reference(task, form, kind, &lease);
-    if (!rc && form->purpose == FORM_FOR_CHECK) {
-        rc = addresses_check(task, lease, call);
+    int rc = reference_obtain_lease(api, key, device_ops, &lease);
+    if (!rc && key->purpose == CALL_KEY_FOR_CHECK) {
+        rc = addresses_check(api, lease, call);
     } else if (!rc) {
         result->route = OVD_REFERENCE;
         memcpy(result->served_by, lease->result.served_by, sizeof result->served_by);
-        rc = serve(task, lease, call, result);
+        rc = serve(api, lease, call, result);
     }
     lease_drop(lease);
     return rc;
 }
 
-static int dispatch(struct task *task, const struct ovd_call *call, struct ovd_call_result *result)
+static int dispatch(struct api_call *api, const struct ovd_call *call,
+                    struct ovd_call_result *result)
 {
-    const struct site_kind *kind = &site_host;
+    const struct call_device_ops *device_ops = &call_device_host;
     uint64_t context = 0;
-    struct form form;
+    struct call_key key;
 
-    if (argument_check_flags(task, "call", call->flags, KNOWN_FLAGS) ||
-        (call->gpu != OVD_HOST && site_find_gpu(call->gpu, &kind, &context, &task->err)) ||
-        form_of_call(task, call, context, &form))
-        return task->err.code;
+    if (argument_check_flags(api, "call", call->flags, KNOWN_FLAGS) ||
+        (call->gpu != OVD_HOST &&
+         call_device_find_gpu(call->gpu, &device_ops, &context, &api->err)) ||
+        call_key_of_call(api, call, context, &key))
+        return api->err.code;
 
-    int rc = serve_override(task, call, &form, kind, result);
+    int rc = serve_override(api, call, &key, device_ops, result);
     if (!rc && result->route == OVD_DECLINED &&
         call->flags & (OVD_CALL_OR_REFERENCE | OVD_CALL_CHECKED))
-        rc = check_or_serve_reference(task, call, &form, kind, result);
+        rc = check_or_serve_reference(api, call, &key, device_ops, result);
     return rc;
 }
 
-/* For a caller whose structs end early, and for flags that imply others. */
-static int dispatch_copies(struct task *task, const struct ovd_call *call,
+/*
+ * Dispatches on full-sized copies of the structs. That is for a caller built with an older ovd.h,
+ * and for OVD_CALL_REPEATABLE, which implies OVD_CALL_WAIT.
+ */
+static int dispatch_copies(struct api_call *api, const struct ovd_call *call,
                            struct ovd_call_result *result)
 {
     struct ovd_call whole_call = {0};
@@ -142,7 +152,7 @@ static int dispatch_copies(struct task *task, const struct ovd_call *call,
     if (whole_call.flags & OVD_CALL_REPEATABLE)
         whole_call.flags |= OVD_CALL_WAIT;
 
-    int rc = dispatch(task, &whole_call, &whole_result);
+    int rc = dispatch(api, &whole_call, &whole_result);
     memcpy(result, &whole_result, MIN(result->size, sizeof *result));
     return rc;
 }
@@ -150,18 +160,18 @@ static int dispatch_copies(struct task *task, const struct ovd_call *call,
 int ovd_dispatch(ovd_client *client, const struct ovd_call *call, int timeout_ms,
                  struct ovd_call_result *result)
 {
-    struct task task;
+    struct api_call api;
 
-    if (task_begin(&task, client, timeout_ms) ||
-        argument_clear_result(&task, "call_result", result, LEAST_RESULT_BYTES) ||
-        argument_check_struct(&task, "call", call, LEAST_CALL_BYTES, sizeof *call))
-        return task_end(&task, task.err.code);
+    if (api_call_begin(&api, client, timeout_ms) ||
+        argument_clear_result(&api, "call_result", result, LEAST_RESULT_BYTES) ||
+        argument_check_struct(&api, "call", call, LEAST_CALL_BYTES, sizeof *call))
+        return api_call_end(&api, api.err.code);
 
     size_t result_bytes = result->size;
     bool is_whole = call->size >= sizeof *call && result_bytes >= sizeof *result &&
                     !(call->flags & OVD_CALL_REPEATABLE);
-    int rc = (is_whole ? dispatch : dispatch_copies)(&task, call, result);
+    int rc = (is_whole ? dispatch : dispatch_copies)(&api, call, result);
 
     result->size = result_bytes;
-    return task_end(&task, rc);
+    return api_call_end(&api, rc);
 }

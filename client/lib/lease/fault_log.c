@@ -1,15 +1,17 @@
 #include "client/lib/lease/fault_log.h"
 
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "client/lib/lease/client_leases.h"
-
 /* How many entries a thread and class may choose from. If all are taken, the first is reused. */
 #define PROBES 8
 
-/* The C library sets `list_op_pending` only while it locks or unlocks a robust mutex. */
+/*
+ * The thread's id and its robust list. libovd may use the list's `list_op_pending`, because the C
+ * library sets that only while it locks or unlocks a robust mutex.
+ */
 static _Thread_local struct thread {
     uint32_t id; /* 0 until both have been looked up */
     struct robust_list_head *robust;
@@ -18,7 +20,7 @@ static _Thread_local struct thread {
 static void forget_entries(struct fault_log *log)
 {
     for (size_t i = 0; i < FAULT_FILE_THREAD_ENTRIES; i++)
-        atomic_store_explicit(&log->keys[i], 0, memory_order_relaxed);
+        atomic_store_explicit(&log->hashes[i], 0, memory_order_relaxed);
 }
 
 void fault_log_open(struct fault_log *log, int fd)
@@ -63,8 +65,8 @@ static bool write_entry(const struct fault_log *log, size_t index,
     return pwrite(log->fd, &entry, sizeof entry, (off_t)at) == sizeof entry;
 }
 
-/* Never 0. */
-static uint64_t make_key(const struct ledger_record *record, uint32_t thread)
+/* The result is never 0, which marks a free entry. */
+static uint64_t hash_of(const struct ledger_record *record, uint32_t thread)
 {
     const uint64_t odd = UINT64_C(0x9e3779b97f4a7c15);
     uint64_t halves[2];
@@ -73,16 +75,16 @@ static uint64_t make_key(const struct ledger_record *record, uint32_t thread)
     return ((halves[0] * odd ^ halves[1]) * odd ^ thread) * odd | 1;
 }
 
-/* The entry with this key, or else the one to write it in. */
-static size_t find_entry(const struct fault_log *log, uint64_t key)
+/* The index of the entry with this hash, or else of the entry in which to write it. */
+static size_t find_entry(const struct fault_log *log, uint64_t hash)
 {
-    size_t first = (key >> 48) % FAULT_FILE_THREAD_ENTRIES;
+    size_t first = (hash >> 48) % FAULT_FILE_THREAD_ENTRIES;
 
     for (size_t i = 0; i < PROBES; i++) {
         size_t index = (first + i) % FAULT_FILE_THREAD_ENTRIES;
-        uint64_t found = log->keys[index];
+        uint64_t found = log->hashes[index];
 
-        if (found == key || !found)
+        if (found == hash || !found)
             return index;
     }
     return first;
@@ -96,23 +98,22 @@ __attribute__((noinline)) static struct thread look_up_thread(void)
     return this_thread;
 }
 
-__attribute__((noinline)) static size_t take_entry(ovd_client *client,
-                                                   const struct ledger_record *record, uint64_t key)
+__attribute__((noinline)) static size_t take_entry(struct fault_log *log, pthread_mutex_t *lock,
+                                                   const struct ledger_record *record,
+                                                   uint64_t hash)
 {
-    struct fault_log *log = &client->lessee->fault_log;
-
-    pthread_mutex_lock(&client->lock);
-    size_t index = find_entry(log, key);
+    pthread_mutex_lock(lock);
+    size_t index = find_entry(log, hash);
     /* A write that fails is not tried again, or a full disk would slow every call. */
     write_entry(log, index, record, this_thread.id, 0);
-    log->keys[index] = key;
-    pthread_mutex_unlock(&client->lock);
+    log->hashes[index] = hash;
+    pthread_mutex_unlock(lock);
     return index;
 }
 
-struct robust_list_head *fault_log_enter(ovd_client *client, const struct ledger_record *record)
+struct robust_list_head *fault_log_enter(struct fault_log *log, pthread_mutex_t *lock,
+                                         const struct ledger_record *record)
 {
-    const struct fault_log *log = &client->lessee->fault_log;
     struct fault_file *mapping = log->mapping;
     struct thread thread = this_thread;
 
@@ -121,10 +122,10 @@ struct robust_list_head *fault_log_enter(ovd_client *client, const struct ledger
     if (!mapping || !thread.robust)
         return NULL;
 
-    uint64_t key = make_key(record, thread.id);
-    size_t index = find_entry(log, key);
-    if (log->keys[index] != key)
-        index = take_entry(client, record, key);
+    uint64_t hash = hash_of(record, thread.id);
+    size_t index = find_entry(log, hash);
+    if (log->hashes[index] != hash)
+        index = take_entry(log, lock, record, hash);
 
     char *futex = (char *)&mapping->entries[index].thread;
     thread.robust->list_op_pending = (struct robust_list *)(futex - thread.robust->futex_offset);

@@ -1,37 +1,47 @@
 /*
- * The client's side of its fault file, in which faults wait for a daemon: see proto/fault_file.h.
+ * Writes the client's fault file, which keeps fault reports until a daemon reads them. Its layout
+ * is in proto/fault_file.h.
  *
- * The file can be truncated, so libovd writes it only with pwrite. It is mapped for Linux alone,
- * which marks the entry that a dying thread has named as its pending robust futex. Naming it takes
- * one store to the thread's own memory, and needs no signal handler.
+ * Before a thread runs a host kernel, it names an entry of the file as its pending robust futex. If
+ * the thread dies there, Linux marks that entry. This costs one store to the thread's own memory,
+ * and needs no signal handler.
+ *
+ * The mapping exists only for Linux to write to. libovd itself uses pwrite, because touching the
+ * mapping of a file that someone has truncated raises SIGBUS.
  */
 #pragma once
 
 #include <linux/futex.h>
+#include <pthread.h>
+#include <stdbool.h>
 
-#include "client/lib/client.h"
 #include "proto/fault_file.h"
 
-/* It starts as zeros. */
+/* Starts as zeros. */
 struct fault_log {
-    struct fault_file *_Atomic mapping; /* NULL without a file; its address then never changes */
+    struct fault_file *_Atomic mapping; /* NULL until the first file; then it never moves */
     int fd;
-    /* The thread and the class that each entry was written for, hashed, or 0. */
-    _Atomic uint64_t keys[FAULT_FILE_THREAD_ENTRIES];
+    /*
+     * For each entry, the hash of the thread and class that it was written for, or 0 if it is free.
+     */
+    _Atomic uint64_t hashes[FAULT_FILE_THREAD_ENTRIES];
 };
 
 /* Takes `fd` in place of any earlier file. */
 void fault_log_open(struct fault_log *log, int fd);
 void fault_log_clear(struct fault_log *log);
 
-/* For a forked child, which shares its parent's file until it enrols. */
+/*
+ * In a forked child: forgets the thread's id. The child shares its parent's file until it enrols.
+ */
 void fault_log_inherit(void);
 
 /*
- * Around a host kernel. The lock must not be held. Only a thread's first call in a class costs a
- * write. The first gives the thread's robust list, or NULL, for the second.
+ * Call these two around a host kernel, and pass the result of the first to the second. Only a
+ * thread's first call in a class writes to the file. That takes `lock`, so it must not be held.
  */
-struct robust_list_head *fault_log_enter(ovd_client *client, const struct ledger_record *record);
+struct robust_list_head *fault_log_enter(struct fault_log *log, pthread_mutex_t *lock,
+                                         const struct ledger_record *record);
 
 static inline void fault_log_leave(struct robust_list_head *robust)
 {

@@ -1,36 +1,43 @@
-/* Reporting the leases that ran in a context that has faulted. */
+/*
+ * ovd_report_faults: reports the leases that ran in a CUDA context that has faulted. It marks them
+ * in the ledger, and then delivers the marks to the daemon or saves them in the fault file.
+ */
+#include "client/lib/connector.h"
 #include "client/lib/lease/ask.h"
 #include "client/lib/lease/client_leases.h"
 
 static bool is_suspect(ovd_client *client, const struct lease *lease)
 {
-    const struct holdings *holdings = &client->lessee->holdings;
+    const struct holdings *holdings = &client->leases->holdings;
 
     return lease->result.route == OVD_LEASED && lease->record->calls &&
            !holdings->reported[lease->record - holdings->ledger->records];
 }
 
-/* If all else fails, the daemon finds the marks when the client's connection ends. */
-static int mark_suspects(struct task *task)
+/*
+ * Even if the marks can be neither delivered nor saved, the daemon reads them from the ledger when
+ * the client's connection ends.
+ */
+static int mark_suspects(struct api_call *api)
 {
     struct lease_list suspects;
 
-    if (lessee_select(task, is_suspect, &suspects))
-        return task->err.code;
+    if (client_leases_select(api, is_suspect, &suspects))
+        return api->err.code;
     for (size_t i = 0; i < suspects.count; i++) {
         const struct lease *lease = suspects.leases[i];
-        uint32_t fault = lease->site.kind->fault(&lease->site, lease->may_assert);
+        uint32_t fault = lease->device.ops->fault(&lease->device, lease->may_assert);
 
         if (fault)
             lease->record->fault = fault;
     }
-    lessee_drop_list(&suspects);
+    client_leases_drop_list(&suspects);
     return 0;
 }
 
 static size_t count_marks(ovd_client *client)
 {
-    const struct holdings *holdings = &client->lessee->holdings;
+    const struct holdings *holdings = &client->leases->holdings;
     size_t count = 0;
 
     pthread_mutex_lock(&client->lock);
@@ -40,13 +47,13 @@ static size_t count_marks(ovd_client *client)
     return count;
 }
 
-static void copy_marks(ovd_client *client, ovd_client *courier)
+static void copy_marks(ovd_client *client, ovd_client *reporter)
 {
-    const struct ledger *from = client->lessee->holdings.ledger;
-    struct ledger *to = courier->lessee->holdings.ledger;
+    const struct ledger *from = client->leases->holdings.ledger;
+    struct ledger *to = reporter->leases->holdings.ledger;
 
     pthread_mutex_lock(&client->lock);
-    courier->target = client->target;
+    reporter->endpoint = client->endpoint;
     to->count = from->count;
     for (size_t i = 0; i < from->count; i++) {
         to->records[i].fault = from->records[i].fault;
@@ -56,7 +63,10 @@ static void copy_marks(ovd_client *client, ovd_client *courier)
     pthread_mutex_unlock(&client->lock);
 }
 
-/* Or the client's own end would make again a report that an operator has cleared. */
+/*
+ * A mark left in the ledger would be reported again when the client exits, even if an operator had
+ * cleared the report by then.
+ */
 static void erase_mark(struct holdings *holdings, size_t index)
 {
     holdings->ledger->records[index].fault = 0;
@@ -65,7 +75,7 @@ static void erase_mark(struct holdings *holdings, size_t index)
 
 static void erase_marks(ovd_client *client, const struct ledger *delivered)
 {
-    struct holdings *holdings = &client->lessee->holdings;
+    struct holdings *holdings = &client->leases->holdings;
 
     pthread_mutex_lock(&client->lock);
     for (size_t i = 0; i < delivered->count; i++) {
@@ -75,17 +85,17 @@ static void erase_marks(ovd_client *client, const struct ledger *delivered)
     pthread_mutex_unlock(&client->lock);
 }
 
-/* Leaves them in the fault file, for the next daemon. False if any could not be written. */
+/* Saves the marks in the fault file, for the next daemon. False if any could not be written. */
 static bool save_marks(ovd_client *client)
 {
-    struct holdings *holdings = &client->lessee->holdings;
+    struct holdings *holdings = &client->leases->holdings;
     bool saved = true;
 
     pthread_mutex_lock(&client->lock);
     for (size_t i = 0; saved && i < holdings_size(holdings); i++) {
         if (!holdings->ledger->records[i].fault)
             continue;
-        saved = fault_log_save(&client->lessee->fault_log, holdings->ledger, i);
+        saved = fault_log_save(&client->leases->fault_log, holdings->ledger, i);
         if (saved)
             erase_mark(holdings, i);
     }
@@ -94,45 +104,46 @@ static bool save_marks(ovd_client *client)
 }
 
 /*
- * The daemon reads a ledger when its connection ends. The client's own connection will not do: it
- * may be to a daemon that has since gone, and other threads' calls may keep it open.
+ * The daemon reads a ledger's marks when its connection ends. So copy them to a second client,
+ * enrol that, and close it. The client's own connection cannot be used: its daemon may have gone,
+ * and other threads' calls may keep it open.
  */
-static int deliver(struct task *task)
+static int deliver(struct api_call *api)
 {
-    ovd_client *client = task->client, *courier;
-    int rc = ovd_open(NULL, &courier);
+    ovd_client *client = api->client, *reporter;
+    int rc = ovd_open(NULL, &reporter);
 
     if (rc)
-        return task_fail(task, rc, "%s", ovd_last_error());
-    pthread_mutex_lock(&courier->lock);
-    rc = holdings_share(&courier->lessee->holdings, &task->err);
-    pthread_mutex_unlock(&courier->lock);
+        return api_call_fail(api, rc, "%s", ovd_last_error());
+    pthread_mutex_lock(&reporter->lock);
+    rc = holdings_share(&reporter->leases->holdings, &api->err);
+    pthread_mutex_unlock(&reporter->lock);
     if (!rc) {
-        copy_marks(client, courier);
-        task->client = courier;
-        rc = client_perform(task, ask_enrol, NULL);
-        task->client = client;
+        copy_marks(client, reporter);
+        api->client = reporter;
+        rc = connector_perform(api, ask_enrol, NULL);
+        api->client = client;
     }
     if (!rc)
-        erase_marks(client, courier->lessee->holdings.ledger);
-    ovd_close(courier);
+        erase_marks(client, reporter->leases->holdings.ledger);
+    ovd_close(reporter);
     return rc;
 }
 
 int ovd_report_faults(ovd_client *client, int timeout_ms, size_t *count)
 {
-    struct task task;
-    int rc = task_begin(&task, client, timeout_ms);
+    struct api_call api;
+    int rc = api_call_begin(&api, client, timeout_ms);
 
     if (!rc)
-        rc = mark_suspects(&task);
+        rc = mark_suspects(&api);
 
     size_t marks = rc ? 0 : count_marks(client);
     if (marks)
-        rc = deliver(&task);
+        rc = deliver(&api);
     if (marks && rc && save_marks(client))
         rc = 0;
     if (count)
         *count = marks;
-    return task_end(&task, rc);
+    return api_call_end(&api, rc);
 }

@@ -40,7 +40,7 @@ void holdings_clear(struct holdings *holdings)
     holdings->ledger = NULL;
 }
 
-static size_t find_vacancy(const struct holdings *holdings)
+static size_t find_free_record(const struct holdings *holdings)
 {
     const struct ledger *ledger = holdings->ledger;
 
@@ -66,7 +66,7 @@ struct ledger_record *holdings_record(struct holdings *holdings, const Ovd__Leas
             return &ledger->records[i];
     }
 
-    size_t at = find_vacancy(holdings);
+    size_t at = find_free_record(holdings);
     if (at == LEDGER_MAX_RECORDS)
         return NULL;
 

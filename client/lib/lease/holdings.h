@@ -1,7 +1,11 @@
-/* The client's side of the ledger: which shape classes it holds, and which of them are frozen. */
+/*
+ * Writes the ledger (proto/ledger.h), where the daemon reads which shape classes the client holds.
+ * Also remembers which classes were in use at ovd_freeze.
+ */
 #pragma once
 
 #include "client/lib/lease/lease.h"
+#include "ovd.pb-c.h"
 
 struct holdings {
     struct ledger *ledger; /* NULL until the first enrolment; its address then never changes */
@@ -11,7 +15,10 @@ struct holdings {
     bool reported[LEDGER_MAX_RECORDS]; /* the daemon has been told of its fault */
 };
 
-/* Gives the ledger memory of its own, which a daemon can read. It keeps its contents. */
+/*
+ * Puts the ledger in a new memfd, for a daemon to read. An existing one keeps its contents and
+ * address.
+ */
 int holdings_share(struct holdings *holdings, struct error *err);
 void holdings_clear(struct holdings *holdings);
 
@@ -19,7 +26,7 @@ void holdings_clear(struct holdings *holdings);
 struct ledger_record *holdings_record(struct holdings *holdings, const Ovd__Lease *message,
                                       const char *op);
 
-/* Counts a lease into its record, with 1, or out of it, with -1. */
+/* Adds `change`, 1 or -1, to the count of cached shapes in the lease's record. */
 void holdings_count(const struct lease *lease, int change);
 
 static inline bool holdings_in_use(const struct ledger_record *record)
@@ -35,8 +42,8 @@ static inline size_t holdings_size(const struct holdings *holdings)
 void holdings_freeze(struct holdings *holdings);
 
 /*
- * Whether the answer may be taken. If a freeze forbids it, but another override was serving the
- * same shapes, *instead is that one's name.
+ * Whether the client may use this answer. After a freeze, only the kernels then in use are allowed.
+ * If the answer is refused and another override served its shape class then, *instead is its name.
  */
 bool holdings_allow(const struct holdings *holdings, const Ovd__Lease *message,
                     const char **instead);

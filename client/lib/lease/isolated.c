@@ -11,10 +11,10 @@
 #define TENSOR_ALIGN 256
 #define LEAST_BUFFER_BYTES (2 << 20)
 
-/* The job may need a GPU's memory before its next call, so no more than this is kept on one. */
+/* The most bytes of spare buffers to keep on one GPU, since the job may need that memory itself. */
 #define GPU_SPARE_LIMIT_BYTES (32 << 20)
 
-/* Beyond the launch's deadline: for the queue, a new executor and the reference. */
+/* Added to the launch timeout, for waiting in the queue, starting an executor and falling back. */
 #define GRACE_MS 5000
 
 struct staging {
@@ -23,16 +23,16 @@ struct staging {
     uint64_t offsets[OVD_MAX_OPERANDS];
 };
 
-static bool can_run(struct task *task, const struct lease *lease, const struct ovd_call *call,
+static bool can_run(struct api_call *api, const struct lease *lease, const struct ovd_call *call,
                     struct ovd_call_result *result)
 {
-    ovd_client *client = task->client;
+    ovd_client *client = api->client;
 
-    if (lease->site.kind->is_capturing(call->stream)) {
+    if (lease->device.ops->is_capturing(call->stream)) {
         lease_decline(result, DECLINED_CAPTURING, "a graph cannot capture an isolated call");
         return false;
     }
-    /* Whole spans are copied, and what lies in a caller's gaps is not ours to write. */
+    /* An output is copied back as one span, which would overwrite the caller's data in any gaps. */
     for (size_t i = 0; i < call->tensor_count; i++) {
         const struct lease_tensor *tensor = &lease->tensors[i];
         if (tensor->output && call->tensors[i].data &&
@@ -42,27 +42,28 @@ static bool can_run(struct task *task, const struct lease *lease, const struct o
         }
     }
     pthread_mutex_lock(&client->lock);
-    bool present = presence_may_ask(&client->lessee->presence, &client->target, task->began_ns);
-    if (!present)
-        lease_decline(result, DECLINED_NO_DAEMON, client->lessee->presence.why);
-    if (call->step && !present)
+    bool answering =
+        daemon_liveness_may_ask(&client->leases->liveness, &client->endpoint, api->began_ns);
+    if (!answering)
+        lease_decline(result, DECLINED_NO_DAEMON, client->leases->liveness.why);
+    if (call->step && !answering)
         result->flags |= OVD_RESULT_CHANGED;
     pthread_mutex_unlock(&client->lock);
-    return present;
+    return answering;
 }
 
-static bool suits(const ovd_buffer *buffer, const struct site *site)
+static bool is_on_device(const ovd_buffer *buffer, const struct call_device *device)
 {
-    return strcmp(buffer->device, site->kind == &site_host ? "" : site->device) == 0;
+    return strcmp(buffer->device, device->ops == &call_device_host ? "" : device->name) == 0;
 }
 
-static ovd_buffer *take_spare(ovd_client *client, const struct site *site)
+static ovd_buffer *take_spare(ovd_client *client, const struct call_device *device)
 {
-    ovd_buffer **spares = client->lessee->spares, *buffer = NULL;
+    ovd_buffer **spares = client->leases->spares, *buffer = NULL;
 
     pthread_mutex_lock(&client->lock);
-    for (int i = 0; !buffer && i < LESSEE_SPARE_BUFFERS; i++) {
-        if (spares[i] && suits(spares[i], site)) {
+    for (int i = 0; !buffer && i < ISOLATED_SPARE_BUFFERS; i++) {
+        if (spares[i] && is_on_device(spares[i], device)) {
             buffer = spares[i];
             spares[i] = NULL;
         }
@@ -71,28 +72,29 @@ static ovd_buffer *take_spare(ovd_client *client, const struct site *site)
     return buffer;
 }
 
-/* The daemon lets go of it in its own time, so this need not wait. */
+/* The timeout is tiny, since the daemon releases the buffer even after the wait has timed out. */
 static void discard(ovd_buffer *buffer)
 {
     ovd_buffer_release(buffer, 1);
 }
 
-static bool may_keep(ovd_buffer *const *spares, const ovd_buffer *buffer, const struct site *site)
+static bool may_keep(ovd_buffer *const *spares, const ovd_buffer *buffer,
+                     const struct call_device *device)
 {
     uint64_t bytes = ovd_buffer_size(buffer);
 
-    for (int i = 0; i < LESSEE_SPARE_BUFFERS; i++)
-        bytes += spares[i] && suits(spares[i], site) ? ovd_buffer_size(spares[i]) : 0;
-    return site->kind == &site_host || bytes <= GPU_SPARE_LIMIT_BYTES;
+    for (int i = 0; i < ISOLATED_SPARE_BUFFERS; i++)
+        bytes += spares[i] && is_on_device(spares[i], device) ? ovd_buffer_size(spares[i]) : 0;
+    return device->ops == &call_device_host || bytes <= GPU_SPARE_LIMIT_BYTES;
 }
 
-static void keep_spare(ovd_client *client, ovd_buffer *buffer, const struct site *site)
+static void keep_spare(ovd_client *client, ovd_buffer *buffer, const struct call_device *device)
 {
-    ovd_buffer **spares = client->lessee->spares;
+    ovd_buffer **spares = client->leases->spares;
 
     pthread_mutex_lock(&client->lock);
-    bool keep = may_keep(spares, buffer, site);
-    for (int i = 0; keep && buffer && i < LESSEE_SPARE_BUFFERS; i++) {
+    bool keep = may_keep(spares, buffer, device);
+    for (int i = 0; keep && buffer && i < ISOLATED_SPARE_BUFFERS; i++) {
         if (!spares[i]) {
             spares[i] = buffer;
             buffer = NULL;
@@ -102,43 +104,48 @@ static void keep_spare(ovd_client *client, ovd_buffer *buffer, const struct site
     discard(buffer);
 }
 
-/* Each copy is as aligned as its original, and in place if that is, so the shape is the same. */
+/*
+ * Gets a buffer, and lays the tensors out in it. Each copy keeps its original's alignment, and an
+ * in-place output shares its input's copy, so the daemon sees the same shape.
+ */
 static int stage(ovd_client *client, const struct lease *lease, int timeout_ms,
                  struct staging *staging)
 {
-    const struct site *site = &lease->site;
+    const struct call_device *device = &lease->device;
     uint64_t bytes = 0;
     int rc = 0;
 
-    for (int i = 0; i < lease->form.tensor_count; i++) {
-        staging->offsets[i] = bytes + (uint64_t)lease->form.tensors[i].align % OVD_MAX_ALIGN;
+    for (int i = 0; i < lease->key.tensor_count; i++) {
+        staging->offsets[i] = bytes + (uint64_t)lease->key.tensors[i].align % OVD_MAX_ALIGN;
         if (lease_replaced(lease, i) < 0)
             bytes =
                 ((staging->offsets[i] + lease->tensors[i].bytes) / TENSOR_ALIGN + 1) * TENSOR_ALIGN;
     }
-    for (int i = 0; i < lease->form.tensor_count; i++) {
+    for (int i = 0; i < lease->key.tensor_count; i++) {
         int input = lease_replaced(lease, i);
         if (input >= 0)
             staging->offsets[i] = staging->offsets[input];
     }
-    staging->buffer = take_spare(client, site);
+    staging->buffer = take_spare(client, device);
     if (ovd_buffer_size(staging->buffer) < bytes) {
         discard(staging->buffer);
-        if (site->kind == &site_host || bytes < GPU_SPARE_LIMIT_BYTES / 2)
+        if (device->ops == &call_device_host || bytes < GPU_SPARE_LIMIT_BYTES / 2)
             bytes += bytes / 4 + LEAST_BUFFER_BYTES;
-        rc = site->kind == &site_host
+        rc = device->ops == &call_device_host
                  ? ovd_buffer_create_host(client, bytes, timeout_ms, &staging->buffer)
-                 : ovd_buffer_create_device(client, site->device, bytes, timeout_ms,
+                 : ovd_buffer_create_device(client, device->name, bytes, timeout_ms,
                                             &staging->buffer);
     }
     return rc ? rc : ovd_buffer_map(staging->buffer, (void **)&staging->address);
 }
 
-/* The wait for the caller's own stream is not the daemon's doing, so the deadline moves by it. */
-static int copy_in(struct task *task, const struct lease *lease, const struct ovd_call *call,
+/*
+ * The time spent waiting for the caller's stream is not the daemon's, so it extends the deadline.
+ */
+static int copy_in(struct api_call *api, const struct lease *lease, const struct ovd_call *call,
                    const struct staging *staging)
 {
-    const struct site_kind *kind = lease->site.kind;
+    const struct call_device_ops *device_ops = lease->device.ops;
     uint64_t began_ns = clock_now_ns();
     int rc = 0;
 
@@ -146,45 +153,45 @@ static int copy_in(struct task *task, const struct lease *lease, const struct ov
         const struct lease_tensor *tensor = &lease->tensors[i];
 
         if (tensor->bytes && (!tensor->output || (tensor->updated && !tensor->in_place)))
-            rc = kind->copy(staging->address + staging->offsets[i], call->tensors[i].data,
-                            tensor->bytes, call->stream, &task->err);
+            rc = device_ops->copy(staging->address + staging->offsets[i], call->tensors[i].data,
+                                  tensor->bytes, call->stream, &api->err);
     }
     if (!rc)
-        rc = kind->finish(call->stream, &task->err);
-    task->deadline_ns += clock_now_ns() - began_ns;
+        rc = device_ops->finish(call->stream, &api->err);
+    api->deadline_ns += clock_now_ns() - began_ns;
     return rc;
 }
 
-static int copy_out(struct task *task, const struct lease *lease, const struct ovd_call *call,
+static int copy_out(struct api_call *api, const struct lease *lease, const struct ovd_call *call,
                     const struct staging *staging)
 {
-    const struct site_kind *kind = lease->site.kind;
+    const struct call_device_ops *device_ops = lease->device.ops;
     void *addresses[OVD_MAX_OPERANDS];
-    int rc = addresses_gather(task, lease, call, addresses);
+    int rc = addresses_gather(api, lease, call, addresses);
 
     for (size_t i = 0; !rc && i < call->tensor_count; i++) {
         const struct lease_tensor *tensor = &lease->tensors[i];
 
         if (tensor->bytes && tensor->output)
-            rc = kind->copy(addresses[i], staging->address + staging->offsets[i], tensor->bytes,
-                            call->stream, &task->err);
+            rc = device_ops->copy(addresses[i], staging->address + staging->offsets[i],
+                                  tensor->bytes, call->stream, &api->err);
     }
-    return rc ? rc : kind->finish(call->stream, &task->err);
+    return rc ? rc : device_ops->finish(call->stream, &api->err);
 }
 
 static int run(ovd_client *client, const struct lease *lease, const struct staging *staging,
                const char *only, int timeout_ms, struct ovd_result *outcome)
 {
-    const struct form *form = &lease->form;
+    const struct call_key *key = &lease->key;
     struct ovd_tensor tensors[OVD_MAX_OPERANDS];
     struct ovd_scalar scalars[OVD_MAX_SCALARS];
-    struct ovd_request request = {sizeof request,    form->op,
-                                  tensors,           (size_t)form->tensor_count,
-                                  scalars,           (size_t)form->scalar_count,
-                                  lease->site.device};
+    struct ovd_request request = {sizeof request,    key->op,
+                                  tensors,           (size_t)key->tensor_count,
+                                  scalars,           (size_t)key->scalar_count,
+                                  lease->device.name};
 
-    for (int i = 0; i < form->tensor_count; i++) {
-        const struct ovd_operand *given = &form->tensors[i];
+    for (int i = 0; i < key->tensor_count; i++) {
+        const struct ovd_operand *given = &key->tensors[i];
         tensors[i] = (struct ovd_tensor){given->name,
                                          staging->buffer,
                                          staging->offsets[i],
@@ -193,12 +200,12 @@ static int run(ovd_client *client, const struct lease *lease, const struct stagi
                                          (const int64_t *)given->layout.size,
                                          (const int64_t *)given->layout.stride};
     }
-    for (int i = 0; i < form->scalar_count; i++)
-        scalars[i] = (struct ovd_scalar){form->scalars[i].name, form->scalars[i].value};
+    for (int i = 0; i < key->scalar_count; i++)
+        scalars[i] = (struct ovd_scalar){key->scalars[i].name, key->scalars[i].value};
     return run_with_only(client, &request, only, timeout_ms, outcome);
 }
 
-static void give_up(ovd_client *client, int rc, struct ovd_call_result *result)
+static void decline_after_failure(ovd_client *client, int rc, struct ovd_call_result *result)
 {
     bool absent =
         rc == ERR_NO_DAEMON || rc == ERR_DISCONNECTED || rc == ERR_TIMEOUT || rc == ERR_UNSETTLED;
@@ -209,23 +216,25 @@ static void give_up(ovd_client *client, int rc, struct ovd_call_result *result)
     if (!absent)
         return;
     pthread_mutex_lock(&client->lock);
-    presence_lose(&client->lessee->presence, &why);
+    daemon_liveness_note_failure(&client->leases->liveness, &why);
     pthread_mutex_unlock(&client->lock);
 }
 
-static int patience_ms(const struct task *task, const struct lease *lease)
+static int run_timeout_ms(const struct api_call *api, const struct lease *lease)
 {
-    uint64_t left_ms = clock_ms_until(task->deadline_ns), ms = lease->launch_timeout_ms + GRACE_MS;
+    uint64_t left_ms = clock_ms_until(api->deadline_ns), ms = lease->launch_timeout_ms + GRACE_MS;
 
     return (int)(left_ms < ms ? left_ms + !left_ms : ms);
 }
 
-/* The daemon chooses afresh for each run, and knows nothing of a freeze. */
+/*
+ * The daemon chooses a kernel for each run, and knows nothing of ovd_freeze, so check its choice.
+ */
 static void take_outcome(ovd_client *client, const struct ovd_result *outcome,
                          struct ovd_call_result *result)
 {
     pthread_mutex_lock(&client->lock);
-    bool frozen = client->lessee->holdings.frozen;
+    bool frozen = client->leases->holdings.frozen;
     pthread_mutex_unlock(&client->lock);
 
     if (frozen && strcmp(outcome->served_by, result->served_by) != 0) {
@@ -239,34 +248,34 @@ static void take_outcome(ovd_client *client, const struct ovd_result *outcome,
     }
 }
 
-int isolated_run(struct task *task, const struct lease *lease, const struct ovd_call *call,
+int isolated_run(struct api_call *api, const struct lease *lease, const struct ovd_call *call,
                  struct ovd_call_result *result)
 {
-    ovd_client *client = task->client;
+    ovd_client *client = api->client;
     struct ovd_result outcome = {sizeof outcome};
     struct staging staging = {0};
 
-    if (!can_run(task, lease, call, result))
+    if (!can_run(api, lease, call, result))
         return 0;
 
-    int refusal = stage(client, lease, patience_ms(task, lease), &staging);
-    int rc = refusal ? 0 : copy_in(task, lease, call, &staging);
-    if (!refusal && !rc)
-        refusal = run(client, lease, &staging, call->step ? lease->result.served_by : NULL,
-                      patience_ms(task, lease), &outcome);
-    if (refusal)
-        give_up(client, refusal, result);
+    int daemon_rc = stage(client, lease, run_timeout_ms(api, lease), &staging);
+    int rc = daemon_rc ? 0 : copy_in(api, lease, call, &staging);
+    if (!daemon_rc && !rc)
+        daemon_rc = run(client, lease, &staging, call->step ? lease->result.served_by : NULL,
+                        run_timeout_ms(api, lease), &outcome);
+    if (daemon_rc)
+        decline_after_failure(client, daemon_rc, result);
     else if (!rc)
         take_outcome(client, &outcome, result);
     if (call->step && strcmp(result->served_by, lease->result.served_by) != 0)
         result->flags |= OVD_RESULT_CHANGED;
     if (!rc && result->route != OVD_DECLINED)
-        rc = copy_out(task, lease, call, &staging);
+        rc = copy_out(api, lease, call, &staging);
 
     /* After a failure, the daemon or the stream may still be using the buffer. */
-    if (refusal || rc)
+    if (daemon_rc || rc)
         discard(staging.buffer);
     else
-        keep_spare(client, staging.buffer, &lease->site);
+        keep_spare(client, staging.buffer, &lease->device);
     return rc;
 }

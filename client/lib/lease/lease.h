@@ -1,14 +1,15 @@
-/* What serves one form: the daemon's answer, which may be no, or the reference. */
+/*
+ * A lease says how to serve calls with one key: by a loaded kernel, isolated in the daemon, by the
+ * op's reference, or not at all (declined).
+ */
 #pragma once
 
-#include <sys/queue.h>
-
+#include "base/lru_table.h"
 #include "client/lib/lease/call_device.h"
 #include "client/lib/lease/call_key.h"
-#include "ovd.pb-c.h"
 #include "proto/ledger.h"
 
-/* Why libovd itself declines. The daemon's reasons come on top. */
+/* The reasons for which libovd itself declines a call. The daemon has more, in proto/reason.h. */
 #define DECLINED_NO_DAEMON "no_daemon"
 #define DECLINED_CAPTURING "capturing"
 #define DECLINED_FROZEN "frozen"
@@ -18,28 +19,27 @@
 #define DECLINED_TROUBLE "trouble"
 
 struct lease_tensor {
-    uint32_t index; /* in `problem` */
+    uint32_t index; /* of its operand in `problem` */
     bool output, updated;
-    uint32_t in_place; /* as in `problem` */
+    uint32_t in_place; /* 1 plus the operand index of the input that it replaces, or 0 */
     uint64_t bytes;    /* from its first element to the end of its last */
 };
 
-/* Constant once it is in the cache, but for the links, `holds` and `pins`. */
+/* Once a lease is in the cache, only `item`, `holds` and `history` change. */
 struct lease {
-    LIST_ENTRY(lease) bucket_link;
-    TAILQ_ENTRY(lease) age_link;
+    struct lru_item item; /* its place in the cache; must be first */
     atomic_uint holds;
-    struct pins *pins; /* the cache's, which hands them on to the form's next lease; may be NULL */
+    struct step_history *history; /* or NULL; the cache moves it to the key's next lease */
 
-    uint64_t generation; /* it is void under any other; 0 if the daemon did not give it */
-    uint64_t recheck_ns; /* when to ask for something better */
+    uint64_t generation; /* the lease is void under any other; 0 if it is not from a daemon */
+    uint64_t recheck_ns; /* when to ask the daemon for something better */
     bool pending;        /* waiting for a verdict may give something better */
     bool repeatable;     /* it was asked for with OVD_CALL_REPEATABLE */
     struct ovd_call_result result;
-    struct ledger_record *record; /* a declined one may lack it */
-    struct site site;
+    struct ledger_record *record; /* may be NULL if the lease declines */
+    struct call_device device;
 
-    /* Unless it declines. */
+    /* These are set only if the lease does not decline. */
     char variant[sizeof((struct ledger_record *)0)->variant];
     struct lease_tensor tensors[OVD_MAX_OPERANDS];
     uint64_t launch_timeout_ms;
@@ -48,27 +48,24 @@ struct lease {
     struct ovd_problem problem;
     struct ovd_plan plan;
 
-    struct form form;
+    struct call_key key;
 };
 
 /* None of these needs the lock. */
 
-/* It declines until it is told otherwise. The caller holds it. */
-int lease_create(struct task *task, const struct form *form, const struct site_kind *kind,
-                 struct lease **lease);
+/* A new lease has the route OVD_DECLINED. The caller holds it, and must drop it. */
+int lease_create(struct api_call *api, const struct call_key *key,
+                 const struct call_device_ops *device_ops, struct lease **lease);
 struct lease *lease_hold(struct lease *lease);
 void lease_drop(struct lease *lease); /* accepts NULL */
 
 void lease_decline(struct ovd_call_result *result, const char *reason, const char *detail);
 
-/* Whether two leases of one form give the same bits, by whatever route. */
+/* Whether two leases of one key give the same bits: both decline, or both have the same variant. */
 bool lease_has_same_kernel(const struct lease *a, const struct lease *b);
 
-/* The input that an output is written over, or -1. Both are in the call's order. */
+/*
+ * The index of the input that an in-place output overwrites, or -1. Indices are in the call's
+ * order.
+ */
 int lease_replaced(const struct lease *lease, int tensor);
-
-/* Takes all but the code and the record from the daemon's answer. */
-int lease_decode(struct lease *lease, const Ovd__Lease *message, struct error *err);
-
-/* Checks the form against the op's contract and, if it is for that, readies the op's reference. */
-int lease_take_reference(struct lease *lease, struct error *err);

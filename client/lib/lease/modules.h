@@ -1,6 +1,6 @@
 /*
- * The code that this process has loaded, for all its clients. None is ever unloaded: a graph may
- * hold it, and to be sure that no stream does would take a wait for the whole GPU.
+ * The kernel code that this process has loaded, shared by all its clients. It is never unloaded: a
+ * graph may hold it, and making sure that no stream uses it would mean waiting for the whole GPU.
  */
 #pragma once
 
@@ -17,7 +17,8 @@ struct module_source {
 };
 
 /*
- * Finds the kernels of the lease's plan, in the current context. ERR_NOT_FOUND if that would take
- * a load that is not allowed. May block, so the client's lock must not be held.
+ * Looks up the kernels of the lease's plan in the current context, and loads their code if need be.
+ * ERR_NOT_FOUND if it is not loaded and `may_load` is false. May block, so the client's lock must
+ * not be held.
  */
 int modules_bind(struct lease *lease, const struct module_source *source, struct error *err);

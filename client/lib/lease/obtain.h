@@ -1,16 +1,12 @@
-/* Finding the lease that is good for a call now, in the cache if that will do. Takes the lock. */
+/* Gets a call's lease from the cache, or from the daemon if the cached one is missing or stale. */
 #pragma once
 
 #include "client/lib/lease/lease.h"
 
 /*
- * The caller holds *lease. That is NULL, and *result declines, if the stream is capturing and the
- * cache has nothing that a graph may take.
+ * The caller must drop *lease. It is NULL, and *result is set to declined, if the stream is being
+ * captured and the cache has no leased kernel for the key. Takes the lock itself.
  */
-int obtain_lease(struct task *task, const struct ovd_call *call, const struct form *form,
-                 const struct site_kind *kind, struct lease **lease,
+int obtain_lease(struct api_call *api, const struct ovd_call *call, const struct call_key *key,
+                 const struct call_device_ops *device_ops, struct lease **lease,
                  struct ovd_call_result *result);
-
-/* For a form that is for the reference, or only for a check of the contract. */
-int obtain_reference(struct task *task, const struct form *form, const struct site_kind *kind,
-                     struct lease **lease);

@@ -2,50 +2,52 @@
 
 #include <stdlib.h>
 
-struct pin *pins_find(struct pins *pins, uint64_t step)
+struct step_range *step_history_find(struct step_history *history, uint64_t step)
 {
-    if (!pins || step > pins->last_step)
+    if (!history || step > history->last_step)
         return NULL;
 
-    struct pin *pin = &pins->each[pins->count - 1];
-    while (pin > pins->each && pin->first_step > step)
-        pin--;
-    return pin;
+    struct step_range *range = &history->ranges[history->count - 1];
+    while (range > history->ranges && range->first_step > step)
+        range--;
+    return range;
 }
 
-void pins_replace(const struct pins *pins, struct pin *pin, struct lease *lease)
+void step_history_replace(const struct step_history *history, struct step_range *range,
+                          struct lease *lease)
 {
-    struct lease *old = pin->lease;
+    struct lease *old = range->lease;
 
     if (!lease_has_same_kernel(old, lease))
-        pin->changed_until = pins->last_step;
-    pin->lease = lease_hold(lease);
-    pin->generation = lease->generation;
+        range->changed_until = history->last_step;
+    range->lease = lease_hold(lease);
+    range->generation = lease->generation;
     lease_drop(old);
 }
 
-struct pin *pins_add(struct pins **place, uint64_t step, struct lease *lease)
+struct step_range *step_history_add(struct step_history **place, uint64_t step, struct lease *lease)
 {
-    struct pins *pins = *place ? *place : (*place = calloc(1, sizeof *pins));
+    struct step_history *history = *place ? *place : (*place = calloc(1, sizeof *history));
 
-    if (!pins)
+    if (!history)
         return NULL;
-    pins->last_step = step;
-    if (pins->count && lease_has_same_kernel(pins->each[pins->count - 1].lease, lease)) {
-        pins_replace(pins, &pins->each[pins->count - 1], lease);
-        return &pins->each[pins->count - 1];
+    history->last_step = step;
+    if (history->count && lease_has_same_kernel(history->ranges[history->count - 1].lease, lease)) {
+        step_history_replace(history, &history->ranges[history->count - 1], lease);
+        return &history->ranges[history->count - 1];
     }
-    if (pins->count == PINS_LIMIT) {
-        lease_drop(pins->each[0].lease);
-        memmove(pins->each, pins->each + 1, --pins->count * sizeof *pins->each);
+    if (history->count == STEP_HISTORY_LIMIT) {
+        lease_drop(history->ranges[0].lease);
+        memmove(history->ranges, history->ranges + 1, --history->count * sizeof *history->ranges);
     }
-    pins->each[pins->count] = (struct pin){step, lease_hold(lease), lease->generation};
-    return &pins->each[pins->count++];
+    history->ranges[history->count] =
+        (struct step_range){step, lease_hold(lease), lease->generation};
+    return &history->ranges[history->count++];
 }
 
-void pins_destroy(struct pins *pins)
+void step_history_destroy(struct step_history *history)
 {
-    for (size_t i = 0; pins && i < pins->count; i++)
-        lease_drop(pins->each[i].lease);
-    free(pins);
+    for (size_t i = 0; history && i < history->count; i++)
+        lease_drop(history->ranges[i].lease);
+    free(history);
 }

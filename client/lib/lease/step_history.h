@@ -1,35 +1,41 @@
 /*
- * What has served one form in each of the caller's steps, so that a step which is computed again
- * gets the same kernel. All of it is under the client's lock.
+ * Records which lease served one call key in each of the caller's steps (see ovd_call.step), so
+ * that a recomputed step gets the same kernel. All of it is under the client's lock.
  */
 #pragma once
 
 #include "client/lib/lease/lease.h"
 
-/* Changes of kernel that are remembered. A step before them all gets the oldest. */
-#define PINS_LIMIT 16
+/* The most ranges that are kept. A step that is older than all of them gets the oldest. */
+#define STEP_HISTORY_LIMIT 16
 
-struct pin {
+/* Steps that had the same kernel: from `first_step` until the next range's. */
+struct step_range {
     uint64_t first_step;
     struct lease *lease;    /* held */
-    uint64_t generation;    /* under which the lease is known not to be denied */
-    uint64_t changed_until; /* steps up to this one began with a kernel that has been taken away */
+    uint64_t generation;    /* the last in which its kernel was known not to be denied */
+    uint64_t changed_until; /* steps up to this one first had another kernel, since revoked */
 };
 
-struct pins {
+struct step_history {
     uint64_t last_step;
     size_t count;
-    struct pin each[PINS_LIMIT]; /* oldest first */
+    struct step_range ranges[STEP_HISTORY_LIMIT]; /* oldest first */
 };
 
-/* NULL if the step is later than any that has had the form. `pins` may be NULL. */
-struct pin *pins_find(struct pins *pins, uint64_t step);
+/* The range that holds `step`, or NULL if it is later than `last_step`. `history` may be NULL. */
+struct step_range *step_history_find(struct step_history *history, uint64_t step);
 
-/* For such a step. Makes *place if need be, and gives NULL if there is no memory for that. */
-struct pin *pins_add(struct pins **place, uint64_t step, struct lease *lease);
+/*
+ * Records the lease of a step that is later than `last_step`. Allocates *place if that is NULL, and
+ * returns NULL if there is no memory.
+ */
+struct step_range *step_history_add(struct step_history **place, uint64_t step,
+                                    struct lease *lease);
 
-/* Has a pin's steps use another lease. */
-void pins_replace(const struct pins *pins, struct pin *pin, struct lease *lease);
+/* Gives the steps of a range another lease. */
+void step_history_replace(const struct step_history *history, struct step_range *range,
+                          struct lease *lease);
 
 /* Accepts NULL. */
-void pins_destroy(struct pins *pins);
+void step_history_destroy(struct step_history *history);

@@ -1,35 +1,40 @@
-/* ovd_await_verdicts: asking again, and waiting, for each lease that is not the last word. */
+/*
+ * ovd_await_verdicts: asks again for each lease that is void or pending, and waits for its verdict.
+ */
 #include "base/clock.h"
 #include "client/lib/lease/ask.h"
 #include "client/lib/lease/client_leases.h"
 
-static bool is_unsettled(ovd_client *client, const struct lease *lease)
+static bool needs_verdict(ovd_client *client, const struct lease *lease)
 {
-    return lease->form.purpose == FORM_FOR_OVERRIDE &&
-           lessee_standing(client, lease, OVD_CALL_WAIT, clock_now_ns()) != STANDING_GOOD;
+    return lease->key.purpose == CALL_KEY_FOR_OVERRIDE &&
+           client_leases_validity(client, lease, OVD_CALL_WAIT, clock_now_ns()) != LEASE_CURRENT;
 }
 
 /* The caller has chosen to wait, so even a daemon that was silent is asked. */
-static int ask_again(struct task *task, const struct lease *old, bool wait, bool *pending)
+static int ask_again(struct api_call *api, const struct lease *old, bool wait, bool *pending)
 {
-    const struct site_kind *kind = old->site.kind;
+    const struct call_device_ops *device_ops = old->device.ops;
     struct lease *fresh = NULL;
 
-    if (kind->enter(&old->site, &task->err))
-        return task->err.code;
+    if (device_ops->enter(&old->device, &api->err))
+        return api->err.code;
 
-    int rc = lease_create(task, &old->form, kind, &fresh);
+    int rc = lease_create(api, &old->key, device_ops, &fresh);
     uint64_t flags = (wait ? OVD_CALL_WAIT : 0) | (old->repeatable ? OVD_CALL_REPEATABLE : 0);
-    if (!rc && ask_for(task, fresh, (struct ask_terms){flags}))
+    if (!rc && ask_for(api, fresh, (struct ask_options){flags}))
         rc = ERR_NO_DAEMON;
     *pending = rc || fresh->pending;
-    kind->leave();
+    device_ops->leave();
     lease_drop(fresh);
     return rc;
 }
 
-/* Leaves in the list those that are still pending, and those that it had no time for. */
-static int ask_all(struct task *task, struct lease_list *list, bool wait, uint64_t least_ms)
+/*
+ * Asks for each lease while more than `least_ms` is left. Those that are still pending, or that
+ * were not asked for, stay in the list.
+ */
+static int ask_all(struct api_call *api, struct lease_list *list, bool wait, uint64_t least_ms)
 {
     size_t kept = 0;
     int rc = 0;
@@ -37,8 +42,8 @@ static int ask_all(struct task *task, struct lease_list *list, bool wait, uint64
     for (size_t i = 0; i < list->count; i++) {
         bool pending = true;
 
-        if (!rc && clock_ms_until(task->deadline_ns) > least_ms)
-            rc = ask_again(task, list->leases[i], wait, &pending);
+        if (!rc && clock_ms_until(api->deadline_ns) > least_ms)
+            rc = ask_again(api, list->leases[i], wait, &pending);
         if (pending)
             list->leases[kept++] = list->leases[i];
         else
@@ -51,19 +56,19 @@ static int ask_all(struct task *task, struct lease_list *list, bool wait, uint64
 int ovd_await_verdicts(ovd_client *client, int timeout_ms)
 {
     struct lease_list list;
-    struct task task;
+    struct api_call api;
 
-    if (task_begin(&task, client, timeout_ms) || lessee_select(&task, is_unsettled, &list))
-        return task_end(&task, task.err.code);
+    if (api_call_begin(&api, client, timeout_ms) ||
+        client_leases_select(&api, needs_verdict, &list))
+        return api_call_end(&api, api.err.code);
 
-    /* The first round sets every compile going, so that they run side by side. */
+    /* The first round does not wait. It starts every compile, so that they run in parallel. */
     uint64_t half_ms = (uint64_t)timeout_ms / 2;
-    int rc =
-        ask_all(&task, &list, false, half_ms < ASK_LEAST_WAIT_MS ? half_ms : ASK_LEAST_WAIT_MS);
+    int rc = ask_all(&api, &list, false, half_ms < ASK_LEAST_WAIT_MS ? half_ms : ASK_LEAST_WAIT_MS);
     if (!rc)
-        rc = ask_all(&task, &list, true, ASK_LEAST_WAIT_MS);
+        rc = ask_all(&api, &list, true, ASK_LEAST_WAIT_MS);
     if (!rc && list.count)
-        rc = task_fail(&task, ERR_TIMEOUT, "%zu shapes have no verdict yet", list.count);
-    lessee_drop_list(&list);
-    return task_end(&task, rc);
+        rc = api_call_fail(&api, ERR_TIMEOUT, "%zu shapes have no verdict yet", list.count);
+    client_leases_drop_list(&list);
+    return api_call_end(&api, rc);
 }

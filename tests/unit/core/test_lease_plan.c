@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "base/alloc.h"
-#include "client/lib/lease/lease.h"
+#include "client/lib/lease/decode.h"
 #include "daemon/policy/wire.h"
 #include "unit.h"
 
@@ -41,7 +41,7 @@ static Ovd__TensorMap *begin_message(void)
 
 static int deliver(enum backend backend, struct error *err)
 {
-    static struct site_kind kind;
+    static struct call_device_ops ops;
     Ovd__Outcome outcome = OVD__OUTCOME__INIT;
     Ovd__Lease message = OVD__LEASE__INIT;
 
@@ -55,9 +55,9 @@ static int deliver(enum backend backend, struct error *err)
     free(bytes);
     assert_non_null(unpacked);
 
-    kind.backend = backend;
+    ops.backend = backend;
     memset(&received, 0, sizeof received);
-    received.site.kind = &kind;
+    received.device.ops = &ops;
     int rc = lease_decode(&received, unpacked, err);
     ovd__lease__free_unpacked(unpacked, NULL);
     return rc;
