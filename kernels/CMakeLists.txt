@@ -14,14 +14,4 @@ add_library(ovd_launch STATIC ${sources})
 target_link_libraries(ovd_launch PUBLIC ovd_kernels ovd_cuda_headers Threads::Threads
                                         ${CMAKE_DL_LIBS})
 
-foreach(folder IN LISTS OVD_OP_FOLDERS)
-  file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE ${folder} ${folder}/overrides/*)
-  foreach(file IN LISTS files)
-    configure_file(${folder}/${file} ${PROJECT_BINARY_DIR}/share/ovd/${file} COPYONLY)
-    # The copy is installed, as overrides that share a file do so by a link.
-    cmake_path(GET file PARENT_PATH override)
-    install(FILES ${PROJECT_BINARY_DIR}/share/ovd/${file} DESTINATION share/ovd/${override})
-  endforeach()
-endforeach()
-
 install(DIRECTORY include/ TYPE INCLUDE)

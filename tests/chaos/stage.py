@@ -6,7 +6,6 @@ import itertools
 import math
 import random
 import re
-import shutil
 import threading
 import time
 from pathlib import Path
@@ -17,6 +16,7 @@ from chaos.ledger import NS_PER_S, Ledger
 from chaos.volume import Volume
 from harness import FAULTY, PATIENCE_S, wait_until
 from harness.clock import Clock
+from harness.overrides import flat_copy
 from harness.rms_norm import RmsNorm
 from harness.wire import Client, attributes
 
@@ -32,7 +32,7 @@ class Stage:
         self.daemon, self.random = daemon, random.Random(seed)
         self.kinds = mix.kinds(daemon.backend)
         names = sorted({self._override_of(kind) for kind in self.kinds if kind.override})
-        daemon.overrides = [shutil.copytree(FAULTY / name, daemon.folder / name) for name in names]
+        daemon.overrides = [flat_copy(FAULTY / name, daemon.folder / name) for name in names]
         daemon.args += ["--idle-exit", "2s"]
         self.ledger = Ledger({(self._override_of(kind), kind.earns) for kind in self.kinds})
         self.volume = Volume(daemon)

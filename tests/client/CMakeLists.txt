@@ -2,12 +2,11 @@ add_library(client_fixture STATIC fixture.c job.c)
 target_link_libraries(client_fixture PUBLIC ovd::ovd ovd_proto PkgConfig::CMOCKA Threads::Threads m)
 
 # The fixture finds these beside the test programs.
-set(faulty ${PROJECT_SOURCE_DIR}/tests/faulty)
-file(GLOB override_files CONFIGURE_DEPENDS RELATIVE ${faulty} ${faulty}/spin.*/* ${faulty}/fault.*/*
-     ${faulty}/always_spin.*/* ${faulty}/gemm_fault.*/* ${faulty}/workspace.*/*)
-foreach(file IN LISTS override_files)
-  configure_file(${faulty}/${file} ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/client_overrides/${file}
-                 COPYONLY)
+foreach(name always_spin fault gemm_fault spin workspace)
+  foreach(backend cuda host)
+    ovd_copy_override(${PROJECT_SOURCE_DIR}/tests/faulty/${name}.${backend}
+                      ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/client_overrides/${name}.${backend})
+  endforeach()
 endforeach()
 
 function(ovd_client_test name)

@@ -11,6 +11,7 @@ from typing import ClassVar
 
 from harness import BUILD, FAULTY, PATIENCE_S, processes, wait_until
 from harness.ovctl import Ovctl
+from harness.overrides import flat_copy
 from harness.wire import Client
 
 
@@ -97,7 +98,7 @@ class Daemon:
 
     def copy_faulty(self):
         """Installs a copy of the faulty override in its place, and gives that folder to edit."""
-        self.overrides = [shutil.copytree(FAULTY / self.faulty, self.folder / "copy")]
+        self.overrides = [flat_copy(FAULTY / self.faulty, self.folder / "copy")]
         return self.overrides[0]
 
     def command(self):

@@ -1,9 +1,7 @@
 """A shipped override, made to plan for a GPU that is not here."""
 
-import shutil
-
-from harness import ROOT
 from harness.grouped_gemm import HOPPER, override_of
+from harness.overrides import flat_copy, shipped_folder
 
 # The host back end refuses a plan that has tensor maps.
 MAPS_TO_POINTERS = """
@@ -20,7 +18,7 @@ MAPS_TO_POINTERS = """
 def retargeted(name, parent, backend, target, copy="copy"):
     """The folder of a copy whose planner is told of `target`, the fields of an ovd_target."""
     op = name.partition(".")[0]
-    folder = shutil.copytree(ROOT / "kernels/ops" / op / "overrides" / name, parent / copy)
+    folder = flat_copy(shipped_folder(name), parent / copy)
     (folder / "elsewhere.c").write_text(f"""
 #define ovd_make_plan make_shipped_plan
 #include "planner.c"

@@ -5,22 +5,20 @@ import shutil
 import pytest
 
 from harness import ROOT
-
-
-def files_under(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.glob("*/*")}
+from harness.overrides import files_in, flat_copy
 
 
 @pytest.fixture
-def check_works(environment, start_daemon):
+def check_works(environment, start_daemon, tmp_path):
     def check():
         daemon = start_daemon(programs=environment.bin, allow_slower=True)
         served = daemon.ovctl.json("run", "rms_norm", "m=4", "n=64", "--wait", "--check")
         assert served["served_by"] == "rms_norm.host"
 
-        # In the checkout, some of these files are links.
-        starters = environment.package / "share/ovd/starters/rms_norm"
-        assert files_under(starters) == files_under(ROOT / "kernels/ops/rms_norm/starter")
+        for backend in ("cuda", "host"):
+            source = ROOT / "kernels/ops/rms_norm/starter" / backend
+            installed = environment.package / "share/ovd/starters/rms_norm" / backend
+            assert files_in(installed) == files_in(flat_copy(source, tmp_path / backend))
 
         code = "import ovd; print(ovd.__version__)"
         version = environment.run("python", "-c", code).stdout.strip()

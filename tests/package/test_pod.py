@@ -12,6 +12,7 @@ from system import build_deb, need, run, throwaway_system
 
 from harness import FAULTY, wait_until
 from harness.leases import Holder
+from harness.overrides import flat_copy
 from harness.rms_norm import RmsNorm
 from harness.users import NOBODY, acting_as
 from harness.wire import Client
@@ -79,7 +80,7 @@ def test_an_edit_to_the_config_map_takes_effect(pod):
 
 
 def test_a_killed_compile_leaves_no_zombie(pod):
-    shutil.copytree(FAULTY / "hog.host", pod.image / "opt/hog.host")
+    flat_copy(FAULTY / "hog.host", pod.image / "opt/hog.host")
     pod.image.run("chmod", "-R", "a+rX", "/opt/hog.host")
     pod.apply_policy(use="hog.host", compile_memory="200MiB")
     pod.start("--overrides", "/opt/hog.host")

@@ -2,7 +2,6 @@
 
 import os
 import resource
-import shutil
 import signal
 import subprocess
 
@@ -10,6 +9,7 @@ import numpy as np
 import pytest
 
 from harness import FAULTY, wait_until
+from harness.overrides import flat_copy
 from harness.rms_norm import RmsNorm
 from harness.sanitizers import built_with_asan
 from harness.wire import WireError, verdict
@@ -20,7 +20,7 @@ MANIFEST = "version: 1\nname: mine\nop: rms_norm\nbackend: host\nsource: kernel.
 def install(daemon, after_each_row, plan=""):
     """A right host kernel that also runs a statement, and whose planner does too."""
     folder = daemon.folder / "mine"
-    shutil.copytree(FAULTY / "fault.host", folder)
+    flat_copy(FAULTY / "fault.host", folder)
     (folder / "override.yaml").write_text(MANIFEST)
     (folder / "kernel.c").write_text(
         '#define _GNU_SOURCE\n#include <fenv.h>\n#include <time.h>\n#include "kernel.h"\n'

@@ -10,6 +10,7 @@ import subprocess
 import pytest
 
 from harness import ROOT, built_with_cuda
+from harness.overrides import flat_copy, shipped_folder
 
 pytestmark = pytest.mark.skipif(
     not (built_with_cuda() and shutil.which("nvcc")), reason="built without CUDA, or no nvcc"
@@ -19,9 +20,7 @@ pytestmark = pytest.mark.skipif(
 def instructions(ovctl, override, keys):
     """The qualifiers of each mbarrier and fence instruction of a variant, in order."""
     (shape,) = ovctl.json("override", "check", override, "--arch", "sm_90", *keys.split())["shapes"]
-    source = (
-        ROOT / "kernels/ops" / override.partition(".")[0] / "overrides" / override / "kernel.cu"
-    )
+    source = flat_copy(shipped_folder(override), ovctl.cwd / "copy") / "kernel.cu"
     flags = ["-ptx", "-arch=sm_90a", "-std=c++17", f"-I{ROOT}/kernels/include"]
     flags += [f"-D{define}" for define in shape["defines"]]
     subprocess.run(["nvcc", *flags, source], cwd=ovctl.cwd, check=True)

@@ -72,7 +72,7 @@ def test_changed_override_starts_clean_except_for_an_operators_denial(make_daemo
     assert served(client, 3, magic=True) == FAULTED
     client.deny("fault.host", "n=32")
 
-    shutil.copyfile(FAULTY / "src/sound_kernel.c", copy / "kernel.c")
+    shutil.copyfile(FAULTY / "shared/sound/kernel.c", copy / "kernel.c")
     client = daemon.restart().connect()
     assert served(client, 3, magic=True) == ("fault.host", "")
     assert served(client, 4, n=32) == BANNED

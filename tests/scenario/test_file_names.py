@@ -1,12 +1,12 @@
 """The name of a file or a folder stays a name, for every compiler and tool."""
 
 import json
-import shutil
 import subprocess
 
 import pytest
 
 from harness import FAULTY, built_with_cuda
+from harness.overrides import flat_copy
 from harness.rms_norm import RmsNorm
 
 ODD_FOLDER = "@-a b,'c\"\\$(d)%s:\n"
@@ -70,7 +70,7 @@ def test_an_error_is_the_sources_and_names_its_line(ovctl, name):
 def test_folders(make_daemon):
     daemon = make_daemon(faulty="overrun")
     daemon.state = daemon.folder / ODD_FOLDER
-    folder = shutil.copytree(FAULTY / daemon.faulty, daemon.folder / f"-{ODD_FOLDER}")
+    folder = flat_copy(FAULTY / daemon.faulty, daemon.folder / f"-{ODD_FOLDER}")
     (folder / ("n" * 255)).touch()
     daemon.overrides = [folder]
     outcome = RmsNorm(daemon.start().connect(), (4, 64)).run(wait=True)

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from harness import FAULTY, MAGIC_BOUND, both_backends, cuda
 from harness.grouped_gemm import DIMENSIONS, FORMS, HOPPER, PORTABLE, GroupedGemm, exact
+from harness.overrides import flat_copy
 from harness.tensor import TOLERANCE, assert_close
 from harness.wire import attributes, verdict
 
@@ -91,7 +91,7 @@ def test_the_seed_decides_the_inputs(shared_daemon):
     ids=["one-element", "added-twice", "padding-written"],
 )
 def test_a_wrong_kernel_fails_the_check(make_daemon, tmp_path, keys, damage):
-    folder = shutil.copytree(FAULTY / "gemm_spin.host", tmp_path / "wrong")
+    folder = flat_copy(FAULTY / "gemm_spin.host", tmp_path / "wrong")
     header = (folder / "gemm.h").read_text()
     (folder / "gemm.h").write_text(
         header.replace(

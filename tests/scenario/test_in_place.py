@@ -29,7 +29,7 @@ def failing_starter(ovctl, backend, failure):
     """The override `mine`, which writes its rows and then fails if the bias begins with MAGIC."""
     ovctl("override", "new", "mine", "rms_norm", "--backend", backend)
     folder = ovctl.cwd / "mine"
-    shutil.copy(FAULTY / "src/trouble.h", folder)
+    shutil.copy(FAULTY / "shared/trouble/trouble.h", folder)
     (kernel,) = folder.glob("kernel.c*")
     device, last = ("__device__", "true") if backend == "cuda" else ("", "row == rows - 1")
     before, found, after = kernel.read_text().partition("if (rstd")

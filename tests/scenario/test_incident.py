@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 import time
 
 import pytest
@@ -10,6 +9,7 @@ import pytest
 from harness import FAULTY, wait_until
 from harness.leases import Holder
 from harness.metrics import metrics
+from harness.overrides import flat_copy
 from harness.rms_norm import RmsNorm
 from harness.wire import verdict
 
@@ -33,7 +33,7 @@ class Node:
 class Fleet:
     def __init__(self, make_daemon, folder, backend):
         self.policy, self.new = folder / "policy.yaml", f"live_wrong.{backend}"
-        self.kernel = shutil.copytree(FAULTY / self.new, folder / "new") / "kernel.c"
+        self.kernel = flat_copy(FAULTY / self.new, folder / "new") / "kernel.c"
         self.old, self.nodes = f"rms_norm.{backend}", []
         self.edit(use=self.old)
         for number in range(3):

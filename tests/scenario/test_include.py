@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from harness import FAULTY
+from harness import FAULTY, ROOT
 from harness.overrides import files_in, flat_copy
 from harness.rms_norm import RmsNorm
 from harness.wire import verdict
@@ -94,3 +94,12 @@ def test_a_compiler_error_names_the_included_file(ovctl, shared):
     (shared / "kernel.h").write_text("\n#error planted\n")
     done = ovctl("override", "check", shared.with_name("mine"), "dtype=f32", "n=32", status=1)
     assert "kernel.h:2" in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("source", sorted(ROOT.glob("kernels/ops/*/starter/*/override.yaml")))
+def test_a_new_override_is_its_starter_made_flat(ovctl, source, tmp_path):
+    op, backend = source.parents[2].name, source.parent.name
+    made = ovctl.json("override", "new", "starter", op, "--backend", backend)
+    expected = files_in(flat_copy(source.parent, tmp_path / "flat"))
+    expected["override.yaml"] = expected["override.yaml"].replace(b": starter", b': "starter"')
+    assert files_in(ovctl.cwd / made["path"]) == expected

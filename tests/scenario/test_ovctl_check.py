@@ -4,11 +4,11 @@ import json
 import os
 import platform
 import re
-import shutil
 
 import pytest
 
 from harness import FAULTY, ROOT, both_backends, built_with_cuda, processes
+from harness.overrides import flat_copy
 
 CHECK = ("override", "check")
 SMALL = ("m=64", "n=64", "dtype=f32")
@@ -101,7 +101,7 @@ def test_a_slow_kernel_fails_unless_its_rule_allows_it(ovctl, backend):
 
 @both_backends
 def test_a_declared_nondeterministic_kernel_needs_the_policys_leave(ovctl, backend):
-    folder = shutil.copytree(FAULTY / f"any_order.{backend}", ovctl.cwd / "mine")
+    folder = flat_copy(FAULTY / f"any_order.{backend}", ovctl.cwd / "mine")
     with open(folder / "override.yaml", "a") as manifest:
         manifest.write("nondeterministic: true\n")
     shape = only_shape(ovctl, folder, *SMALL, *policy(ovctl), status=1)

@@ -13,6 +13,7 @@ from datetime import datetime
 import pytest
 
 from harness import FAULTY, wait_until
+from harness.overrides import flat_copy
 
 MISSPELT = "version: 1\nrules:\n  - match: {op: rms_nrom}\n    use: reference\n"
 USES_SPIN = "version: 1\ndefaults:\n  use: [spin.host]\n"
@@ -196,7 +197,7 @@ def test_checks_borrow_the_folders_of_a_daemon_that_answers(start_daemon):
 
 def test_a_daemons_deleted_folder_does_not_spoil_a_check(make_daemon, tmp_path):
     daemon = make_daemon(policy={})
-    daemon.overrides.append(shutil.copytree(FAULTY / "spin.host", tmp_path / "spin"))
+    daemon.overrides.append(flat_copy(FAULTY / "spin.host", tmp_path / "spin"))
     daemon.start()
     shutil.rmtree(tmp_path / "spin")
     assert daemon.ovctl.json("policy", "check", daemon.policy)["ok"]
@@ -219,7 +220,7 @@ def test_override_list(shared_daemon, ovctl, tmp_path):
     shipped = {row["name"]: row for row in shared_daemon.ovctl.json("override", "list")}
     assert shipped["rms_norm.host"].items() >= {"op": "rms_norm", "backend": "host"}.items()
 
-    shutil.copytree(FAULTY / "spin.host", tmp_path / "mine/spin")
+    flat_copy(FAULTY / "spin.host", tmp_path / "mine/spin")
     (tmp_path / "mine/broken").mkdir()
     (tmp_path / "mine/broken/override.yaml").write_text("version: 1\nnmae: x\n")
     done = ovctl("override", "list", "--overrides", "mine")

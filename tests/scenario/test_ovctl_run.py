@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import struct
 
 import numpy as np
@@ -11,6 +10,7 @@ import safetensors
 from safetensors.numpy import load_file, save_file
 
 from harness import FAULTY, MAGIC, both_backends
+from harness.overrides import flat_copy
 from harness.rms_norm import exact
 from harness.tensor import TOLERANCE, assert_close, from_bits, to_bits
 
@@ -114,7 +114,7 @@ def test_a_shape_too_large_for_memory_is_refused(ovctl):
 
 
 def test_an_unwritten_row_fails_the_check_and_saves_nothing(make_daemon, tmp_path):
-    folder = shutil.copytree(FAULTY / "spin.host", tmp_path / "forgetful")
+    folder = flat_copy(FAULTY / "spin.host", tmp_path / "forgetful")
     (folder / "kernel.c").write_text(FORGETFUL_KERNEL)
     daemon = make_daemon(use=["spin.host"], allow_slower=True)
     daemon.overrides.append(folder)

@@ -33,15 +33,16 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
 
 
 @functools.cache
-def nvcc(flags, source="sound_kernel.c"):
+def nvcc(flags, source="shared/sound/kernel.c"):
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "kernel"
-        common = ["-x", "cu", "-DN=4096", f"-I{ROOT}/kernels/include", "-o", output]
-        subprocess.run(["nvcc", *common, *flags.split(), FAULTY / "src" / source], check=True)
+        common = ["-x", "cu", "-DN=4096", "-o", output]
+        common += [f"-I{ROOT}/kernels/include", f"-I{FAULTY}/shared/sound"]
+        subprocess.run(["nvcc", *common, *flags.split(), FAULTY / source], check=True)
         return output.read_bytes()
 
 
-def cubin(arch, source="sound_kernel.c"):
+def cubin(arch, source="shared/sound/kernel.c"):
     return nvcc(f"--cubin -arch={arch}", source)
 
 
@@ -56,7 +57,7 @@ def install(tmp_path):
     def write(binary, manifest=MANIFEST):
         folder = tmp_path / "built"
         folder.mkdir(exist_ok=True)
-        shutil.copy(FAULTY / "src/plan.h", folder)
+        shutil.copy(FAULTY / "shared/sound/plan.h", folder)
         (folder / "planner.c").write_text(PLANNER)
         (folder / "override.yaml").write_text(manifest)
         (folder / "kernel.bin").write_bytes(binary)
@@ -121,7 +122,10 @@ def test_ptx_is_compiled_under_the_deadline(ovctl, install, tmp_path):
 
 @pytest.mark.parametrize(
     ("source", "cause"),
-    [("local_array.cu", "256 bytes and no spills"), ("spill.cu", "spills: register pressure")],
+    [
+        ("local_array.cuda/kernel.cu", "256 bytes and no spills"),
+        ("spill.cuda/kernel.cu", "spills: register pressure"),
+    ],
 )
 def test_local_memory_is_read_from_the_cubin(ovctl, install, source, cause):
     result, detail = check(ovctl, install(cubin("sm_90", source)), "sm_90")
@@ -133,7 +137,7 @@ def test_local_memory_is_read_from_the_cubin(ovctl, install, source, cause):
 
 def test_plan_with_definitions(ovctl, install):
     folder = install(cubin("sm_90"))
-    shutil.copy(FAULTY / "src/sound_planner.c", folder / "planner.c")
+    shutil.copy(FAULTY / "shared/sound/planner.c", folder / "planner.c")
     result, detail = check(ovctl, folder, "sm_90")
     assert result == "compile_error"
     assert "kernel.bin is prebuilt, so the plan's -DN=4096 can have no effect" in detail

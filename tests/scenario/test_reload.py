@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from harness import FAULTY, wait_until
+from harness.overrides import flat_copy
 from harness.rms_norm import Bystander, RmsNorm
 from harness.wire import verdict
 
@@ -13,9 +14,9 @@ SIZES = (4, 64)
 MANIFEST = "version: 1\nname: mine\nop: rms_norm\nbackend: host\nsource: kernel.c\npriority: 200\n"
 
 
-def write_override(folder, kernel="sound_kernel.c"):
-    shutil.copytree(FAULTY / "spin.host", folder, dirs_exist_ok=True)
-    shutil.copy(FAULTY / "src" / kernel, folder / "kernel.c")
+def write_override(folder, kernel_from="shared/sound"):
+    flat_copy(FAULTY / "spin.host", folder)
+    shutil.copy(FAULTY / kernel_from / "kernel.c", folder / "kernel.c")
     (folder / "override.yaml").write_text(MANIFEST)
 
 
@@ -178,7 +179,7 @@ def test_invalid_policy_holds_back_new_overrides(start, mine):
 
 @pytest.mark.parametrize("change", ["edit", "remove"])
 def test_running_call_is_blamed_on_the_version_that_it_began_with(start, mine, change):
-    write_override(mine, "spin.c")
+    write_override(mine, "spin.host")
     daemon = start(launch_timeout="2s")
     client = daemon.connect()
     call = RmsNorm(client, SIZES)
@@ -194,7 +195,7 @@ def test_running_call_is_blamed_on_the_version_that_it_began_with(start, mine, c
 
 
 def test_call_that_waits_for_a_compile_moves_to_the_new_version(start, mine):
-    write_override(mine, "unroll.c")
+    write_override(mine, "unroll.host")
     daemon = start(use="mine", compile_timeout="10m")
     client = daemon.connect()
     call = RmsNorm(client, (2, 32768))

@@ -10,11 +10,8 @@ from safetensors.numpy import save_file
 
 from harness import BUILD, FAULTY, MAGIC, MAGIC_BOUND, both_backends
 from harness.ovctl import Ovctl
+from harness.overrides import files_in, flat_copy
 from harness.rms_norm import RmsNorm
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def replay(ovctl, command, status=1):
@@ -31,8 +28,8 @@ def deny_on_trial(daemon, *keys):
 
 @both_backends
 def test_it_replays_the_exact_call_on_the_files_as_they_were(start_daemon, backend, tmp_path):
-    folder = shutil.copytree(FAULTY / f"gap_write.{backend}", tmp_path / "mine")
-    before = contents(folder)
+    folder = flat_copy(FAULTY / f"gap_write.{backend}", tmp_path / "mine")
+    before = files_in(folder)
     daemon = start_daemon(args=["--overrides", folder], use=[f"gap_write.{backend}"])
     # No keys can ask for this: gaps in y alone.
     views = {"y": {"strides": (77, 1), "offset": 1}}
@@ -44,7 +41,7 @@ def test_it_replays_the_exact_call_on_the_files_as_they_were(start_daemon, backe
     answer = ovctl.json("deny", "repro", outcome.denial[:6], "bug")
     assert (answer["id"], answer["live"]) == (outcome.denial, False)
     assert sorted(answer["files"]) == sorted(path.name for path in bug.iterdir())
-    assert contents(bug / "override") == before
+    assert files_in(bug / "override") == before
     denial = ovctl.json("deny", "show", outcome.denial)
     assert json.loads((bug / "denial.json").read_text())["detail"] == denial["detail"]
     call = json.loads((bug / "call.json").read_text())
@@ -155,7 +152,7 @@ def test_what_it_refuses_leaves_everything_as_it_was(start_daemon):
     (folder / "used/call.json").write_text("mine")
     assert "not empty" in refusal(denial, "used")
     assert "not a folder" in refusal(denial, "used/call.json")
-    assert contents(folder / "used") == {"call.json": b"mine"}
+    assert files_in(folder / "used") == {"call.json": b"mine"}
 
     (folder / "empty").mkdir()
     (kept,) = (daemon.state / "sources").iterdir()

@@ -2,5 +2,6 @@ version: 1
 name: always_fault.cuda
 op: rms_norm
 backend: cuda
-source: kernel.cu
+include: [../always_fault.host, ../shared/trouble, ../shared/sound]
+source: kernel.c
 description: Faults on any input

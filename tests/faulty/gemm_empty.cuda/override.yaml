@@ -2,5 +2,6 @@ version: 1
 name: gemm_empty.cuda
 op: grouped_gemm
 backend: cuda
-source: kernel.cu
+include: [../gemm_empty.host, ../shared/gemm]
+source: kernel.c
 description: Gives an empty group of form k a token

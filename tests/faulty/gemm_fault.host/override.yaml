@@ -2,5 +2,6 @@ version: 1
 name: gemm_fault.host
 op: grouped_gemm
 backend: host
+include: [../shared/gemm, ../shared/trouble]
 source: kernel.c
 description: Spoils out and faults when the first offset or count is -1000000

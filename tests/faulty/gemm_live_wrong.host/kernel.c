@@ -1,1 +1,6 @@
-../src/gemm_live_wrong.c
+#include "gemm.h"
+
+FUNCTION void misbehave(const struct job *job)
+{
+    spoil(job, -1);
+}

@@ -2,5 +2,6 @@ version: 1
 name: gemm_spin.cuda
 op: grouped_gemm
 backend: cuda
-source: kernel.cu
+include: [../gemm_spin.host, ../shared/gemm, ../shared/trouble]
+source: kernel.c
 description: Spoils out and spins when the first offset or count is -1000000

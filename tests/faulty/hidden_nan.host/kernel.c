@@ -1,1 +1,7 @@
-../src/hidden_nan.c
+#include "kernel.h"
+
+/* It guards the square root with fmax, which turns NaN into 0. */
+FUNCTION void do_row(const struct job *job, long long row)
+{
+    scale_row(job, row, fmax(sum_squares(job, row, 0, N), 0.0));
+}

@@ -2,5 +2,6 @@ version: 1
 name: hog.cuda
 op: rms_norm
 backend: cuda
-source: kernel.cu
+include: [../hog.host, ../shared/sound]
+source: kernel.c
 description: Its compile eats memory from n=4096 on

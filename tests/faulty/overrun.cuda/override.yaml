@@ -2,5 +2,6 @@ version: 1
 name: overrun.cuda
 op: rms_norm
 backend: cuda
-source: kernel.cu
+include: [../overrun.host, ../shared/sound]
+source: kernel.c
 description: Writes one element past y

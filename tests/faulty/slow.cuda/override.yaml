@@ -2,5 +2,6 @@ version: 1
 name: slow.cuda
 op: rms_norm
 backend: cuda
-source: kernel.cu
+include: [../slow.host, ../shared/sound]
+source: kernel.c
 description: Is right, in n times the time

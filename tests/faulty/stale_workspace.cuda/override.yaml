@@ -2,5 +2,6 @@ version: 1
 name: stale_workspace.cuda
 op: rms_norm
 backend: cuda
-source: kernel.cu
+include: [../stale_workspace.host, ../shared/workspace, ../shared/sound]
+source: kernel.c
 description: Reads its workspace before writing it

@@ -2,5 +2,6 @@ version: 1
 name: unroll.cuda
 op: rms_norm
 backend: cuda
-source: kernel.cu
+include: [../unroll.host, ../shared/sound]
+source: kernel.c
 description: Unrolls a whole row, which takes a minute or more to compile at n=32768

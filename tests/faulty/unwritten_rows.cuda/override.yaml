@@ -2,5 +2,6 @@ version: 1
 name: unwritten_rows.cuda
 op: rms_norm
 backend: cuda
-source: kernel.cu
+include: [../unwritten_rows.host, ../shared/sound]
+source: kernel.c
 description: Leaves the last m % 4 rows unwritten

@@ -2,5 +2,6 @@ version: 1
 name: workspace.cuda
 op: rms_norm
 backend: cuda
-source: kernel.cu
+include: [../workspace.host, ../shared/workspace, ../shared/sound]
+source: kernel.c
 description: Sound, and needs workspace

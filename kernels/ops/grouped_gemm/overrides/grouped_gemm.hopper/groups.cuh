@@ -1,1 +1,0 @@
-../grouped_gemm.portable/groups.cuh

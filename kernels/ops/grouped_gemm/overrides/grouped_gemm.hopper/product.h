@@ -1,1 +1,0 @@
-../grouped_gemm.portable/product.h

@@ -1,1 +1,0 @@
-../host/planner.c

@@ -1,1 +1,0 @@
-../host/rows.h

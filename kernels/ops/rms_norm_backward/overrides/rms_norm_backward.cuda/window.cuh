@@ -1,1 +1,0 @@
-../../../rms_norm/overrides/rms_norm.cuda/window.cuh

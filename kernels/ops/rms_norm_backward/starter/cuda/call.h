@@ -1,1 +1,0 @@
-../host/call.h

@@ -1,1 +1,0 @@
-../../../rms_norm/starter/host/rows.h

@@ -1,1 +1,0 @@
-../src/always_spin.c

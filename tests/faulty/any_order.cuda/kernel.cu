@@ -1,1 +1,0 @@
-../src/any_order.c

@@ -1,1 +1,0 @@
-../src/team_planner.c

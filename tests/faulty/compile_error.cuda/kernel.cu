@@ -1,1 +1,0 @@
-../src/compile_error.c

@@ -1,1 +1,0 @@
-../src/gap_write.c

@@ -1,1 +1,0 @@
-../src/sliced_planner.c

@@ -1,1 +1,0 @@
-../src/gemm_fault.c

@@ -1,1 +1,0 @@
-../src/gemm_live_wrong.c

@@ -1,1 +1,0 @@
-../src/gemm_planner.c

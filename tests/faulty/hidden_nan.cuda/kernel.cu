@@ -1,1 +1,0 @@
-../src/hidden_nan.c

@@ -1,1 +1,0 @@
-../src/late_start.c

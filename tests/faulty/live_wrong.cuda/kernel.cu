@@ -1,1 +1,0 @@
-../src/live_wrong.c

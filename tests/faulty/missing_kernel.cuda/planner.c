@@ -1,1 +1,0 @@
-../src/missing_kernel.c

@@ -1,1 +1,0 @@
-../src/overwritten_input.c

@@ -1,1 +1,0 @@
-../src/sound_kernel.c

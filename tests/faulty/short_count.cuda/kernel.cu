@@ -1,1 +1,0 @@
-../src/short_count.c

@@ -1,1 +1,0 @@
-../src/skipped_head.c

@@ -1,6 +1,0 @@
-#include "team.h"
-
-FUNCTION void do_row(const struct job *job, long long row)
-{
-    scale_together(job, row, sum_in_any_order(job, row));
-}

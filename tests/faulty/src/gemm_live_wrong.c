@@ -1,6 +1,0 @@
-#include "gemm.h"
-
-FUNCTION void misbehave(const struct job *job)
-{
-    spoil(job, -1);
-}

@@ -1,1 +1,0 @@
-../src/stale_workspace.c

@@ -1,1 +1,0 @@
-../src/unwritten_rows.c

@@ -1,1 +1,0 @@
-../src/workspace_planner.c

@@ -1,1 +1,0 @@
-../src/workspace_overrun.c

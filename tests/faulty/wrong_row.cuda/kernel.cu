@@ -1,1 +1,0 @@
-../src/wrong_row.c

@@ -1,1 +1,0 @@
-../src/sound_planner.c

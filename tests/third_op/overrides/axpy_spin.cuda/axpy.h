@@ -1,1 +1,0 @@
-../axpy_spin.host/axpy.h

@@ -1,1 +1,0 @@
-../../../faulty/src/trouble.h

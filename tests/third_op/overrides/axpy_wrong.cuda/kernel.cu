@@ -1,1 +1,0 @@
-../axpy_wrong.host/kernel.c
