@@ -2,8 +2,8 @@
 #pragma once
 
 #include "daemon/children/machine.h"
+#include "daemon/denials/clock_reading.h"
 #include "daemon/denials/denial_id.h"
-#include "daemon/denials/moment.h"
 #include "daemon/policy/pattern.h"
 #include "daemon/policy/policy.h"
 

@@ -12,8 +12,8 @@
 #include <sys/stat.h>
 
 #include "base/error.h"
-#include "daemon/store/kind.h"
-#include "daemon/store/summary.h"
+#include "daemon/roles/store/summary.h"
+#include "daemon/store/store_kind.h"
 #include "daemon/store/table.h"
 
 #define ID_MIN_PREFIX_DIGITS 4 /* of the start of an id, where it names something to remove */

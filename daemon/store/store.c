@@ -10,7 +10,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "daemon/common/event.h"
-#include "daemon/store/replica.h"
+#include "daemon/store/disk_copy.h"
 
 #define WRITE_DELAY_MS 2000 /* for changes that are not urgent, and between retries and checks */
 #define PATIENCE_MS 5000

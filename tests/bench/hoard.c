@@ -8,7 +8,7 @@
 #include "client/lib/control.h"
 #include "daemon/denials/denylist.h"
 #include "daemon/policy/wire.h"
-#include "daemon/store/replica.h"
+#include "daemon/store/disk_copy.h"
 #include "tests/bench/measure.h"
 
 #define RULE_BYTES 160

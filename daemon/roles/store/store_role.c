@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "daemon/roles/role.h"
-#include "daemon/store/process_wire.h"
+#include "daemon/store/store_channel.h"
 
 /* The processor time after which a task is taken to be going round in damaged pages. */
 #define BASE_CPU_S 5

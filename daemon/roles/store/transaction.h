@@ -4,7 +4,7 @@
 #include <lmdb.h>
 #include <stdbool.h>
 
-#include "daemon/store/summary.h"
+#include "daemon/roles/store/summary.h"
 
 struct transaction {
     MDB_env *env;

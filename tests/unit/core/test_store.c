@@ -11,9 +11,9 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "daemon/roles/roles.h"
-#include "daemon/store/process.h"
-#include "daemon/store/replica.h"
+#include "daemon/store/disk_copy.h"
 #include "daemon/store/store.h"
+#include "daemon/store/store_child.h"
 #include "proto/frame.h"
 #include "unit.h"
 

@@ -1,4 +1,4 @@
-#include "daemon/store/process_wire.h"
+#include "daemon/store/store_channel.h"
 
 #include <errno.h>
 #include <string.h>

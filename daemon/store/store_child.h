@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "daemon/store/process_wire.h"
+#include "daemon/store/store_channel.h"
 
 /* The child starts whenever it is needed, and ends with the last release at the latest. */
 void process_retain(void);

@@ -1,4 +1,4 @@
-#include "daemon/store/kind.h"
+#include "daemon/store/store_kind.h"
 
 #include <string.h>
 

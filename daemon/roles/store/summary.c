@@ -1,4 +1,4 @@
-#include "daemon/store/summary.h"
+#include "daemon/roles/store/summary.h"
 
 #include <endian.h>
 #include <sodium.h>

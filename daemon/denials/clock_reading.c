@@ -1,4 +1,4 @@
-#include "daemon/denials/moment.h"
+#include "daemon/denials/clock_reading.h"
 
 #include <stdio.h>
 #include <time.h>

@@ -1,4 +1,4 @@
-#include "daemon/store/replica.h"
+#include "daemon/store/disk_copy.h"
 
 #include <fcntl.h>
 #include <sodium.h>
@@ -8,7 +8,7 @@
 #include "base/alloc.h"
 #include "base/clock.h"
 #include "base/text.h"
-#include "daemon/store/process.h"
+#include "daemon/store/store_child.h"
 
 /*
  * Damage to LMDB's list of free pages shows only once a write has overwritten a page in use. So a

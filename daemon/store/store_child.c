@@ -1,4 +1,4 @@
-#include "daemon/store/process.h"
+#include "daemon/store/store_child.h"
 
 #include <errno.h>
 #include <fcntl.h>
