@@ -7,9 +7,10 @@
 #include <unistd.h>
 
 #include "base/text.h"
+#include "base/units.h"
 
 #define LOG_LINE_BYTES 2048
-#define LOG_PATIENCE_MS 50
+#define LOG_WAIT_MS 50
 
 static log_observer *event_observer;
 static void *event_context;
@@ -19,7 +20,7 @@ static bool has_room(void)
 {
     static _Thread_local unsigned long dropped;
 
-    if (poll(&(struct pollfd){STDERR_FILENO, POLLOUT, 0}, 1, dropped ? 0 : LOG_PATIENCE_MS) == 0) {
+    if (poll(&(struct pollfd){STDERR_FILENO, POLLOUT, 0}, 1, dropped ? 0 : LOG_WAIT_MS) == 0) {
         dropped++;
         return false;
     }
@@ -32,14 +33,13 @@ static bool has_room(void)
 void log_line(const char *level, const char *format, ...)
 {
     char message[LOG_LINE_BYTES];
-    char stamp[32];
-    time_t now = time(NULL);
+    char stamp[UNITS_TEXT_BYTES];
     va_list args;
 
     va_start(args, format);
     vsnprintf(message, sizeof message, format, args);
     va_end(args);
-    strftime(stamp, sizeof stamp, "%FT%TZ", gmtime_r(&now, &(struct tm){0}));
+    units_format_date(time(NULL), stamp);
     if (has_room())
         fprintf(stderr, "%s %s: %s\n", stamp, level, text_sanitize(message, false));
 }

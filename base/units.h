@@ -20,6 +20,15 @@ int units_parse_size(const char *text, uint64_t *bytes, struct error *err);
 /* A percentage from 0% to 100%, in parts per million. 0 needs no sign. */
 int units_parse_share(const char *text, uint64_t *ppm, struct error *err);
 
+/*
+ * Parses a date, or a date and a time, as YAML and RFC 3339 write them, into seconds since 1970.
+ * With no zone it is in UTC, and a date alone means its first second.
+ */
+int units_parse_date(const char *text, int64_t *seconds, struct error *err);
+
 /* Both use the largest unit that is exact, and return `out`. */
 char *units_format_duration(uint64_t ms, char out[UNITS_TEXT_BYTES]);
 char *units_format_size(uint64_t bytes, char out[UNITS_TEXT_BYTES]);
+
+/* Writes seconds since 1970 as "2025-01-31T12:00:00Z", or as "" if out of range. Returns `out`. */
+char *units_format_date(int64_t seconds, char out[UNITS_TEXT_BYTES]);

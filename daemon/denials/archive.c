@@ -8,61 +8,59 @@
 #include "base/log.h"
 #include "daemon/store/state_lock.h"
 
-#define PATIENCE_MS 5000
+#define WRITE_TIMEOUT_MS 5000
 
-struct keeping {
+struct archive_job {
     uv_work_t work;
     struct archive *archive;
     const struct override *override;
     struct error error;
-    struct keeping *next; /* they are written one at a time, so as to block only one thread */
+    struct archive_job *next; /* they are written one at a time, so as to block only one thread */
 };
 
 /* A later denial makes up for any file that a crash left out. */
 static void write_files(uv_work_t *work)
 {
-    struct keeping *keeping = (struct keeping *)work;
-    const struct override *override = keeping->override;
-    char *folder = alloc_format("%s/%s", keeping->archive->folder, override->hash);
+    struct archive_job *job = (struct archive_job *)work;
+    const struct override *override = job->override;
+    char *folder = alloc_format("%s/%s", job->archive->folder, override->hash);
 
-    if (!state_lock_confirm(NULL, &keeping->error) &&
-        !file_make_folders(folder, 0700, &keeping->error))
-        override_write(override, folder, &keeping->error);
+    if (!state_lock_confirm(NULL, &job->error) && !file_make_folders(folder, 0700, &job->error))
+        override_write(override, folder, &job->error);
     free(folder);
 }
 
 static void on_written(uv_work_t *work, int status)
 {
-    struct keeping *keeping = (struct keeping *)work;
-    struct archive *archive = keeping->archive;
+    struct archive_job *job = (struct archive_job *)work;
+    struct archive *archive = job->archive;
 
     (void)status;
-    if (keeping->error.code)
-        log_warn("the files of %s are not kept: %s", keeping->override->name,
-                 keeping->error.message);
-    if (keeping->next)
-        uv_queue_work(archive->loop, &keeping->next->work, write_files, on_written);
-    free(keeping);
+    if (job->error.code)
+        log_warn("the files of %s are not kept: %s", job->override->name, job->error.message);
+    if (job->next)
+        uv_queue_work(archive->loop, &job->next->work, write_files, on_written);
+    free(job);
     archive->writing--;
     archive->written(archive->context);
 }
 
 void archive_keep(struct archive *archive, const struct override *override)
 {
-    struct keeping *keeping = alloc_zeroed(1, sizeof *keeping);
+    struct archive_job *job = alloc_zeroed(1, sizeof *job);
 
-    keeping->archive = archive;
-    keeping->override = override;
+    job->archive = archive;
+    job->override = override;
     if (archive->writing++) {
-        archive->last->next = keeping;
+        archive->last->next = job;
     } else {
-        archive->patience_ns = clock_after_ms(PATIENCE_MS);
-        uv_queue_work(archive->loop, &keeping->work, write_files, on_written);
+        archive->deadline_ns = clock_after_ms(WRITE_TIMEOUT_MS);
+        uv_queue_work(archive->loop, &job->work, write_files, on_written);
     }
-    archive->last = keeping;
+    archive->last = job;
 }
 
 uint64_t archive_busy_until_ns(const struct archive *archive)
 {
-    return archive->writing && clock_now_ns() < archive->patience_ns ? archive->patience_ns : 0;
+    return archive->writing && clock_now_ns() < archive->deadline_ns ? archive->deadline_ns : 0;
 }

@@ -14,8 +14,8 @@ struct archive {
     void (*written)(void *context);
     void *context;
     unsigned writing;
-    uint64_t patience_ns;
-    struct keeping *last; /* of those that are `writing` */
+    uint64_t deadline_ns;
+    struct archive_job *last; /* of those that are `writing` */
 };
 
 /* Writes from another thread, unless they are there already. The override must last. */

@@ -4,64 +4,64 @@
 #include "daemon/policy/wire.h"
 #include "proto/frame.h"
 
-static struct verdict put_failure(struct denylist *list, const struct suspect *suspect,
+static struct verdict put_failure(struct denylist *list, const struct suspect *target,
                                   enum denylist_scope scope, const struct failure *failure,
                                   int64_t duration_s)
 {
-    const struct override *override = suspect->override;
-    bool is_c = suspect->planner || override->backend == BACKEND_HOST;
+    const struct override *override = target->override;
+    bool is_c = target->planner || override->backend == BACKEND_HOST;
     char id[DENIAL_ID_BYTES], evidence[DENYLIST_EVIDENCE_LIMIT_BYTES];
     Ovd__Denial denial = OVD__DENIAL__INIT;
     struct wire_shape attributes;
     Ovd__Settings settings;
     struct wire_call call;
 
-    denylist_id(suspect, scope, id);
+    denylist_id(target, scope, id);
     text_copy(evidence, sizeof evidence, failure->evidence ? failure->evidence : "");
     denial.id = id;
     denial.op = (char *) override->op->name;
     denial.override = (char *) override->name;
-    denial.n_shape = wire_shape(&attributes, suspect->shape);
+    denial.n_shape = wire_shape(&attributes, target->shape);
     denial.shape = attributes.list;
-    denial.scope = scope == DENY_CLASS ? "class" : suspect->planner ? "override" : "variant";
+    denial.scope = scope == DENY_CLASS ? "class" : target->planner ? "override" : "variant";
     denial.reason = (char *)failure->reason;
     denial.detail = (char *)failure->detail;
     denial.evidence = text_sanitize(evidence, true);
     denial.created = list->now.date;
     denial.expires = duration_s ? list->now.date + duration_s : 0;
-    denial.variant = (char *)suspect->variant;
-    denial.device_model = (char *)suspect->device->model;
-    denial.arch = (char *)suspect->device->arch;
-    denial.compiler = (char *)(is_c ? suspect->machine->cc : suspect->machine->nvrtc).version;
-    denial.driver = (char *)suspect->machine->driver;
+    denial.variant = (char *)target->variant;
+    denial.device_model = (char *)target->device->model;
+    denial.arch = (char *)target->device->arch;
+    denial.compiler = (char *)(is_c ? target->machine->cc : target->machine->nvrtc).version;
+    denial.driver = (char *)target->machine->driver;
     denial.release = OVD_VERSION;
     denial.override_hash = (char *) override->hash;
-    if (suspect->live_plan) {
+    if (target->live_plan) {
         denial.live = true;
         denial.code_hash = (char *) override->code_hash;
-        denial.plan_hash = (char *)suspect->live_plan;
+        denial.plan_hash = (char *)target->live_plan;
     }
-    if (suspect->problem) {
-        settings = wire_settings(suspect->settings);
+    if (target->problem) {
+        settings = wire_settings(target->settings);
         denial.settings = &settings;
-        denial.call = wire_call(&call, override->op, suspect->problem);
+        denial.call = wire_call(&call, override->op, target->problem);
     }
     return denylist_put_new(list, denial);
 }
 
 /* The variant's denial is permanent only if enough of its classes' are. */
-static void deny_variant_if_due(struct denylist *list, const struct suspect *suspect,
+static void deny_variant_if_due(struct denylist *list, const struct suspect *target,
                                 const struct failure *last)
 {
-    char prefix[DENIAL_FAMILY_DIGITS + 1];
+    char prefix[DENIAL_GROUP_DIGITS + 1];
     struct failure failure;
     Ovd__Denial *denial = NULL;
     int classes = 0, permanent = 0;
 
-    denial_id_family(suspect->variant, suspect->device->model, prefix);
+    denial_id_group(target->variant, target->device->model, prefix);
     while ((denial = denylist_next_in_force(list, prefix, denial))) {
-        if (strcmp(denial->scope, "class") == 0 && strcmp(denial->variant, suspect->variant) == 0 &&
-            !denial_is_waivable(denial->reason) && !denial_why_foreign(denial, suspect->machine)) {
+        if (strcmp(denial->scope, "class") == 0 && strcmp(denial->variant, target->variant) == 0 &&
+            !denial_is_waivable(denial->reason) && !denial_why_foreign(denial, target->machine)) {
             classes++;
             permanent += denial->expires == 0;
         }
@@ -71,23 +71,23 @@ static void deny_variant_if_due(struct denylist *list, const struct suspect *sus
     failure_set(&failure, last->reason, "it has failed on %d shape classes; on the last, %s",
                 classes, last->detail);
     failure.evidence = last->evidence;
-    put_failure(list, suspect, DENY_VARIANT, &failure,
+    put_failure(list, target, DENY_VARIANT, &failure,
                 permanent < BLAME_CLASSES_PER_VARIANT ? BLAME_TIMEOUT_LIFE_S : 0);
 }
 
-struct verdict blame_record(struct denylist *list, const struct suspect *suspect,
+struct verdict blame_record(struct denylist *list, const struct suspect *target,
                             enum denylist_scope scope, const struct failure *failure)
 {
     /* An expired denial stays in the store, unseen, to tell a repeat from a first time. */
-    Ovd__Denial *earlier = denylist_get(list, suspect, scope);
+    Ovd__Denial *earlier = denylist_get(list, target, scope);
     /* Two devices can meet one failure at once, and that is not a repeat. */
     bool repeat = earlier && !denial_is_waivable(earlier->reason) &&
                   (earlier->expires == 0 || !denial_in_force(earlier, &list->now));
     frame_free(earlier);
 
-    struct verdict verdict = put_failure(list, suspect, scope, failure,
-                                         failure->timeout && !repeat ? BLAME_TIMEOUT_LIFE_S : 0);
+    struct verdict brief = put_failure(list, target, scope, failure,
+                                       failure->timeout && !repeat ? BLAME_TIMEOUT_LIFE_S : 0);
     if (scope == DENY_CLASS && !denial_is_waivable(failure->reason))
-        deny_variant_if_due(list, suspect, failure);
-    return verdict;
+        deny_variant_if_due(list, target, failure);
+    return brief;
 }

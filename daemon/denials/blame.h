@@ -7,5 +7,5 @@
 #define BLAME_CLASSES_PER_VARIANT 3
 
 /* Records a failure that has a reason, and gives the denial for it. */
-struct verdict blame_record(struct denylist *list, const struct suspect *suspect,
+struct verdict blame_record(struct denylist *list, const struct suspect *target,
                             enum denylist_scope scope, const struct failure *failure);

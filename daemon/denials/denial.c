@@ -195,7 +195,7 @@ const char *denial_why_foreign(const Ovd__Denial *denial, const struct machine *
 }
 
 /* A ban is not of any machine, so a lift that names a back end or an arch leaves it. */
-static bool lift_takes_machine(const struct matcher *matcher, const Ovd__Denial *denial)
+static bool lift_matches_machine(const struct matcher *matcher, const Ovd__Denial *denial)
 {
     int64_t arch = matcher_arch(denial->arch);
 
@@ -206,7 +206,7 @@ static bool lift_takes_machine(const struct matcher *matcher, const Ovd__Denial 
 }
 
 /* All of a ban's pattern must lie within the lift's, or more would be lifted than was meant. */
-static bool lift_takes_shapes(const struct matcher *matcher, const Ovd__Denial *denial)
+static bool lift_matches_shapes(const struct matcher *matcher, const Ovd__Denial *denial)
 {
     const struct op_filter *filter = NULL;
     struct op_filter pattern;
@@ -239,7 +239,8 @@ const struct ban *denial_find_lift(const Ovd__Denial *denial, const struct polic
         if (lift->before > (latest ? latest->before : since) &&
             strcmp(lift->override, denial->override) == 0 &&
             (lift->reason ? strcmp(lift->reason, denial->reason) == 0 : !denial_is_ban(denial)) &&
-            lift_takes_machine(&lift->matcher, denial) && lift_takes_shapes(&lift->matcher, denial))
+            lift_matches_machine(&lift->matcher, denial) &&
+            lift_matches_shapes(&lift->matcher, denial))
             latest = lift;
     }
     return latest;

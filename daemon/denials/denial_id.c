@@ -4,25 +4,25 @@
 
 #include "daemon/common/digest.h"
 
-void denial_id_family(const char *first, const char *second, char prefix[DENIAL_FAMILY_DIGITS + 1])
+void denial_id_group(const char *first, const char *second, char prefix[DENIAL_GROUP_DIGITS + 1])
 {
-    digest_texts((const char *[]){first, second, NULL}, prefix, DENIAL_FAMILY_DIGITS + 1);
+    digest_texts((const char *[]){first, second, NULL}, prefix, DENIAL_GROUP_DIGITS + 1);
 }
 
-void denial_id_make(const char *first, const char *second, const char *member,
+void denial_id_make(const char *first, const char *second, const char *key,
                     char id[DENIAL_ID_BYTES])
 {
-    denial_id_family(first, second, id);
-    digest_texts((const char *[]){first, second, member, NULL}, id + DENIAL_FAMILY_DIGITS,
-                 DENIAL_ID_BYTES - DENIAL_FAMILY_DIGITS);
+    denial_id_group(first, second, id);
+    digest_texts((const char *[]){first, second, key, NULL}, id + DENIAL_GROUP_DIGITS,
+                 DENIAL_ID_BYTES - DENIAL_GROUP_DIGITS);
 }
 
 void denial_id_next(char id[DENIAL_ID_BYTES])
 {
-    char *member = id + DENIAL_FAMILY_DIGITS;
+    char *suffix = id + DENIAL_GROUP_DIGITS;
 
-    snprintf(member, DENIAL_ID_BYTES - DENIAL_FAMILY_DIGITS, "%08x",
-             (unsigned)strtoul(member, NULL, 16) + 1);
+    snprintf(suffix, DENIAL_ID_BYTES - DENIAL_GROUP_DIGITS, "%08x",
+             (unsigned)strtoul(suffix, NULL, 16) + 1);
 }
 
 char *denial_id_class(const struct shape *shape, char out[SHAPE_TEXT_BYTES])

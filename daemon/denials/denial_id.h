@@ -8,11 +8,11 @@
 #include "daemon/store/database.h"
 #include "kernels/contract/shape.h"
 
-#define DENIAL_FAMILY_DIGITS 8
+#define DENIAL_GROUP_DIGITS 8
 
 /* `first` and `second` name the family. */
-void denial_id_family(const char *first, const char *second, char prefix[DENIAL_FAMILY_DIGITS + 1]);
-void denial_id_make(const char *first, const char *second, const char *member,
+void denial_id_group(const char *first, const char *second, char prefix[DENIAL_GROUP_DIGITS + 1]);
+void denial_id_make(const char *first, const char *second, const char *key,
                     char id[DENIAL_ID_BYTES]);
 
 /* Steps to the next id of the same family. */

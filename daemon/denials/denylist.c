@@ -37,7 +37,7 @@ void denylist_note_change(struct denylist *list)
     generation_bump(list->generation);
 }
 
-static void tell_of_timing(void *context, const struct indexed_denial *denial)
+static void log_timed_change(void *context, const struct indexed_denial *denial)
 {
     const struct denylist *list = context;
     const struct denial_tally *of = &list->index.tallies[denial->tally];
@@ -51,16 +51,16 @@ static void tell_of_timing(void *context, const struct indexed_denial *denial)
 void denylist_follow_clock(struct denylist *list, struct moment now)
 {
     list->now = now;
-    if (denial_index_follow_clock(&list->index, &now, tell_of_timing, list))
+    if (denial_index_follow_clock(&list->index, &now, log_timed_change, list))
         denylist_note_change(list);
 }
 
-void denylist_id(const struct suspect *suspect, enum denylist_scope scope, char id[DENIAL_ID_BYTES])
+void denylist_id(const struct suspect *target, enum denylist_scope scope, char id[DENIAL_ID_BYTES])
 {
     char text[SHAPE_TEXT_BYTES];
 
-    denial_id_make(suspect->variant, suspect->device->model,
-                   scope == DENY_VARIANT ? "*" : denial_id_class(suspect->shape, text), id);
+    denial_id_make(target->variant, target->device->model,
+                   scope == DENY_VARIANT ? "*" : denial_id_class(target->shape, text), id);
 }
 
 Ovd__Denial *denylist_next_in_force(struct denylist *list, const char *prefix,
@@ -74,24 +74,24 @@ Ovd__Denial *denylist_next_in_force(struct denylist *list, const char *prefix,
     return previous;
 }
 
-static struct verdict verdict_of(const struct denylist *list, const Ovd__Denial *denial)
+static struct verdict brief_of(const struct denylist *list, const Ovd__Denial *denial)
 {
-    struct verdict verdict = {.expires = denial_end(denial, &list->now)};
+    struct verdict brief = {.expires = denial_end(denial, &list->now)};
 
-    text_copy(verdict.id, sizeof verdict.id, denial->id);
-    text_copy(verdict.reason, sizeof verdict.reason, denial->reason);
-    text_copy_clean(verdict.detail, sizeof verdict.detail, denial->detail);
-    return verdict;
+    text_copy(brief.id, sizeof brief.id, denial->id);
+    text_copy(brief.reason, sizeof brief.reason, denial->reason);
+    text_copy_clean(brief.detail, sizeof brief.detail, denial->detail);
+    return brief;
 }
 
 /* Frees `denial`, which may be NULL. */
-static bool take_verdict(struct denylist *list, Ovd__Denial *denial, struct verdict *verdict)
+static bool take_brief(struct denylist *list, Ovd__Denial *denial, struct verdict *brief)
 {
     bool found =
         denial && denial_in_force(denial, &list->now) && !denial_is_waivable(denial->reason);
 
     if (found)
-        *verdict = verdict_of(list, denial);
+        *brief = brief_of(list, denial);
     frame_free(denial);
     return found;
 }
@@ -111,9 +111,9 @@ static bool ban_covers(const Ovd__Denial *denial, const struct override *overrid
 
 bool denylist_find_ban(struct denylist *list, const struct override *override,
                        const struct shape *shape, const struct origin *origin,
-                       struct verdict *verdict)
+                       struct verdict *brief)
 {
-    char prefix[DENIAL_FAMILY_DIGITS + 1];
+    char prefix[DENIAL_GROUP_DIGITS + 1];
     Ovd__Denial *denial = NULL;
 
     for (const struct ban *ban = NULL;
@@ -121,18 +121,19 @@ bool denylist_find_ban(struct denylist *list, const struct override *override,
          (ban = policy_next_ban(list->policy, ban, override->name, shape, origin));) {
         const char *id = list->ban_ids[ban - policy_deny_list(list->policy)->entries];
 
-        if (take_verdict(list, store_get(list->store, id), verdict))
+        if (take_brief(list, store_get(list->store, id), brief))
             return true;
     }
-    denial_id_family(REASON_OPERATOR, override->name, prefix);
+    denial_id_group(REASON_OPERATOR, override->name, prefix);
     do
         denial = denylist_next_in_force(list, prefix, denial);
     while (denial && !ban_covers(denial, override, shape));
-    return take_verdict(list, denial, verdict);
+    return take_brief(list, denial, brief);
 }
 
 /* An id covers the machine too, but an imported denial's text may have been edited since. */
-static Ovd__Denial *get_own(struct denylist *list, const char *id, const struct machine *machine)
+static Ovd__Denial *get_if_applicable(struct denylist *list, const char *id,
+                                      const struct machine *machine)
 {
     Ovd__Denial *denial = store_get(list->store, id);
 
@@ -142,41 +143,41 @@ static Ovd__Denial *get_own(struct denylist *list, const char *id, const struct 
     return NULL;
 }
 
-Ovd__Denial *denylist_get(struct denylist *list, const struct suspect *suspect,
+Ovd__Denial *denylist_get(struct denylist *list, const struct suspect *target,
                           enum denylist_scope scope)
 {
     char id[DENIAL_ID_BYTES];
 
-    denylist_id(suspect, scope, id);
-    return get_own(list, id, suspect->machine);
+    denylist_id(target, scope, id);
+    return get_if_applicable(list, id, target->machine);
 }
 
-bool denylist_find(struct denylist *list, const struct suspect *suspect, struct verdict *verdict)
+bool denylist_find(struct denylist *list, const struct suspect *target, struct verdict *brief)
 {
-    return take_verdict(list, denylist_get(list, suspect, DENY_CLASS), verdict) ||
-           take_verdict(list, denylist_get(list, suspect, DENY_VARIANT), verdict);
+    return take_brief(list, denylist_get(list, target, DENY_CLASS), brief) ||
+           take_brief(list, denylist_get(list, target, DENY_VARIANT), brief);
 }
 
-bool denylist_find_by_code(struct denylist *list, const struct suspect *suspect,
-                           denylist_plan_test *is_of_plan, void *context, struct verdict *verdict)
+bool denylist_find_by_code(struct denylist *list, const struct suspect *target,
+                           denylist_plan_test *is_of_plan, void *context, struct verdict *brief)
 {
     char of_class[DIGEST_TEXT_BYTES], of_all[DIGEST_TEXT_BYTES];
     const struct indexed_denial *entry;
 
     if (LIST_EMPTY(&list->index.live))
         return false;
-    denial_index_code_key(suspect->override->code_hash, suspect->device->model, suspect->shape,
+    denial_index_code_key(target->override->code_hash, target->device->model, target->shape,
                           of_class);
-    denial_index_code_key(suspect->override->code_hash, suspect->device->model, NULL, of_all);
+    denial_index_code_key(target->override->code_hash, target->device->model, NULL, of_all);
     LIST_FOREACH (entry, &list->index.live, live_link) {
         if (!entry->in_force ||
             (strcmp(entry->code_key, of_class) != 0 && strcmp(entry->code_key, of_all) != 0))
             continue;
 
-        Ovd__Denial *denial = get_own(list, entry->id, suspect->machine);
+        Ovd__Denial *denial = get_if_applicable(list, entry->id, target->machine);
         if (denial && is_of_plan && !is_of_plan(context, denial))
             frame_free(denial);
-        else if (take_verdict(list, denial, verdict))
+        else if (take_brief(list, denial, brief))
             return true;
     }
     return false;
@@ -234,7 +235,7 @@ struct verdict denylist_put_new(struct denylist *list, Ovd__Denial denial)
               *denial.added_by ? ", by " : "", denial.added_by, *denial.detail ? ": " : "",
               denial.detail);
     free(text);
-    return verdict_of(list, &denial);
+    return brief_of(list, &denial);
 }
 
 /*

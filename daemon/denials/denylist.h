@@ -57,10 +57,10 @@ void denylist_follow_clock(struct denylist *list, struct moment now);
 /* An operator's denial. With no `origin`, the policy's are left out. */
 bool denylist_find_ban(struct denylist *list, const struct override *override,
                        const struct shape *shape, const struct origin *origin,
-                       struct verdict *verdict);
+                       struct verdict *brief);
 
 /* Leaves out the denials that a policy may waive, as those are only records of what it did. */
-bool denylist_find(struct denylist *list, const struct suspect *suspect, struct verdict *verdict);
+bool denylist_find(struct denylist *list, const struct suspect *target, struct verdict *brief);
 
 /*
  * A new variant has a new trial, which would not find a failure on live data again. So such a
@@ -68,19 +68,18 @@ bool denylist_find(struct denylist *list, const struct suspect *suspect, struct 
  * covers all.
  */
 typedef bool denylist_plan_test(void *context, const Ovd__Denial *denial);
-bool denylist_find_by_code(struct denylist *list, const struct suspect *suspect,
-                           denylist_plan_test *is_of_plan, void *context, struct verdict *verdict);
+bool denylist_find_by_code(struct denylist *list, const struct suspect *target,
+                           denylist_plan_test *is_of_plan, void *context, struct verdict *brief);
 
 enum denylist_scope { DENY_CLASS, DENY_VARIANT };
 
 /* The id that a denial would have. A class's proof has the same. */
-void denylist_id(const struct suspect *suspect, enum denylist_scope scope,
-                 char id[DENIAL_ID_BYTES]);
+void denylist_id(const struct suspect *target, enum denylist_scope scope, char id[DENIAL_ID_BYTES]);
 
 bool denylist_has(struct denylist *list, const char *id, const char *reason);
 
 /* The stored denial of this very variant, expired or not. The caller frees it. May be NULL. */
-Ovd__Denial *denylist_get(struct denylist *list, const struct suspect *suspect,
+Ovd__Denial *denylist_get(struct denylist *list, const struct suspect *target,
                           enum denylist_scope scope);
 
 /* Steps through the stored denials in force, from NULL to NULL. Frees `previous`. */

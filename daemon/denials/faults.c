@@ -56,7 +56,7 @@ static void index_scope(struct faults *faults, const Ovd__Fault *fault)
                    record_new(key, (const uint8_t *)fault->id, strlen(fault->id) + 1)));
 }
 
-static void give_scope(struct faults *faults, Ovd__Fault fault, struct fault_scope scope)
+static void set_scope(struct faults *faults, Ovd__Fault fault, struct fault_scope scope)
 {
     fault.code_hash = (char *)scope.code_hash;
     fault.device_model = (char *)scope.device_model;
@@ -88,7 +88,7 @@ Ovd__Fault *faults_find(struct faults *faults, uid_t uid, const char *class_id,
     if (!fault)
         return scoped ? store_get(faults->store, scoped) : NULL;
     if (!*fault->code_hash && !scoped)
-        give_scope(faults, *fault, scope);
+        set_scope(faults, *fault, scope);
     return fault;
 }
 

@@ -28,7 +28,7 @@ _Static_assert(offsetof(struct page, owner.__data.__lock) ==
                "the protocol fixes the layout");
 
 /* Never 0. Random, so that neither an earlier daemon's number nor a half-written one comes back. */
-static uint64_t draw_number(void)
+static uint64_t random_number(void)
 {
     uint64_t number;
 
@@ -58,7 +58,7 @@ static int make_page(struct generation *generation, struct error *err)
     pthread_mutexattr_setpshared(&robust, PTHREAD_PROCESS_SHARED);
     pthread_mutex_init(&page->owner, &robust);
     pthread_mutex_lock(&page->owner);
-    page->number = draw_number();
+    page->number = random_number();
     generation->number = &page->number;
     generation->page = fd;
     return 0;
@@ -87,7 +87,7 @@ void generation_bump(struct generation *generation)
 {
     if (!generation || !generation->number)
         return;
-    *generation->number = draw_number();
+    *generation->number = random_number();
     copy_number(generation, generation->file);
     for (size_t i = 0; i < GENERATION_OLD_FILES; i++)
         copy_number(generation, generation->old_files[i]);

@@ -11,7 +11,7 @@ static int compare_texts(const void *a, const void *b)
     return strcmp(a, b);
 }
 
-static void keep_text(void *text)
+static void do_not_free(void *text)
 {
     (void)text;
 }
@@ -24,10 +24,10 @@ static void claim_id(const Ovd__Denial *denial, const struct ban *ban, void **ta
     char *keys = pattern_format(bans_pattern(ban));
 
     for (size_t salt = 0;; salt = salt ? salt + 1 : ban->line << 24 | ban->column) {
-        char *member = alloc_format("%s\n%s\n%zu", keys, denial->conditions, salt);
+        char *salted = alloc_format("%s\n%s\n%zu", keys, denial->conditions, salt);
 
-        denial_id_make(DENIAL_SOURCE_POLICY, ban->override, member, id);
-        free(member);
+        denial_id_make(DENIAL_SOURCE_POLICY, ban->override, salted, id);
+        free(salted);
 
         char **owner = tsearch(id, taken, compare_texts);
         if (!owner)
@@ -98,7 +98,7 @@ void policy_bans_follow(struct denylist *list, const struct policy *policy)
         if (!tfind(memcpy(id, entry->id, sizeof id), &taken_ids, compare_texts))
             denylist_remove(list, id, "an edit of the policy", "");
     }
-    tdestroy(taken_ids, keep_text);
+    tdestroy(taken_ids, do_not_free);
     denylist_note_change(list);
 }
 

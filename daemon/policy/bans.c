@@ -7,8 +7,8 @@
 #include "base/alloc.h"
 #include "base/array.h"
 #include "base/text.h"
+#include "base/units.h"
 #include "daemon/policy/pattern.h"
-#include "daemon/policy/timestamp.h"
 #include "daemon/registry/manifest.h"
 #include "proto/reason.h"
 
@@ -32,7 +32,7 @@ static int read_time(const struct document *doc, const struct field *field, int6
 
     if (fields_text(doc, field, &text))
         return ERR_INVALID;
-    return timestamp_parse(text, seconds, doc->err) ? fields_blame(doc, field) : 0;
+    return units_parse_date(text, seconds, doc->err) ? fields_blame(doc, field) : 0;
 }
 
 /* An override that is not installed is no error, or removing a banned one would break the file. */
@@ -108,7 +108,7 @@ static int read_lift(const struct reader *reader, const struct field *entry, str
     static const char *const REASONS[] = {REASONS_OF_DENIALS};
     struct field fields[KEY_COUNT] = {{"override"}, {"match"}, {"note"}, {"before"}, {"reason"}};
     const struct document *doc = reader->doc;
-    char now[TIMESTAMP_TEXT_BYTES];
+    char now[UNITS_TEXT_BYTES];
     size_t reason;
 
     if (fields_read(doc, entry, fields, KEY_COUNT) || read_shared_keys(reader, entry, fields, lift))
@@ -121,7 +121,7 @@ static int read_lift(const struct reader *reader, const struct field *entry, str
         return document_fail(doc, entry->value,
                              "missing key 'before', which keeps later failures denied: to lift "
                              "all so far, add 'before: %s'",
-                             timestamp_format(time(NULL) + 1, now));
+                             units_format_date(time(NULL) + 1, now));
     if (fields[KEY_REASON].value) {
         if (fields_word(doc, &fields[KEY_REASON], REASONS, ARRAY_COUNT(REASONS), &reason))
             return ERR_INVALID;

@@ -49,12 +49,12 @@ struct extent {
         stride; /* the range changes every so many boxes; with 0, each box spans the whole list */
 };
 
-struct member {
-    const struct rule *rule;
+struct indexed_rule {
+    const struct policy_rule *rule;
     struct extent *extents;
     size_t first_box, box_count;
     uint64_t checked_in; /* the search for which the next was worked out */
-    bool takes_all;
+    bool covers_all;
 };
 
 struct coverage {
@@ -63,12 +63,12 @@ struct coverage {
     int64_t *steps_left;
     struct dimension dimensions[MAX_KEYS];
     int dimension_count;
-    struct member *members, **owners; /* the rules that take the op; and the one of each box */
-    size_t member_count, enabled_count;
+    struct indexed_rule *rules, **owners; /* the rules that take the op; and the one of each box */
+    size_t rule_count, enabled_count;
     struct kdtree *tree; /* NULL until it is needed */
     uint64_t search;
     /* The dimension in which a search wants only a range with `value`, as for range_finder. */
-    int gap;
+    int split_dimension;
     int64_t value, step;
 };
 
@@ -77,8 +77,8 @@ struct list_search {
     int64_t *steps_left;
 };
 
-static const struct value_set *set_of(const struct coverage *coverage, const struct rule *rule,
-                                      int key)
+static const struct value_set *set_of(const struct coverage *coverage,
+                                      const struct policy_rule *rule, int key)
 {
     if (key >= KEY_FIRST_ATTR)
         return &matcher_filter(&rule->matcher, coverage->op)->attrs[key - KEY_FIRST_ATTR];
@@ -96,19 +96,19 @@ static int64_t last_of(const struct range_list *list)
 static int64_t box_coordinate(const void *context, size_t box, int which)
 {
     const struct coverage *coverage = context;
-    const struct member *member = coverage->owners[box];
+    const struct indexed_rule *indexed = coverage->owners[box];
 
     if (which == coverage->dimension_count * PER_DIMENSION)
         return (int64_t)box;
 
-    const struct extent *extent = &member->extents[which / PER_DIMENSION];
+    const struct extent *extent = &indexed->extents[which / PER_DIMENSION];
     const struct range_list *list = extent->list;
     struct value_range range = {list->entries[0].range.min, last_of(list), 1};
     which %= PER_DIMENSION;
     if (which < LIST_MIN && list->count == 1)
         range = list->entries[0].range;
     else if (which < LIST_MIN && extent->stride)
-        range = list->entries[(box - member->first_box) / extent->stride % list->count].range;
+        range = list->entries[(box - indexed->first_box) / extent->stride % list->count].range;
     /* Open ranges end at their last multiples, which must not tell them apart. */
     if (range.max > INT64_MAX - range.multiple_of)
         range.max = INT64_MAX;
@@ -138,17 +138,17 @@ static size_t count_starts_up_to(const struct dimension *dimension, int64_t valu
 
 /* The range that begins where the fewest of the policy's do, which best tells its rule apart. */
 static const struct value_range *find_rarest(const struct dimension *dimension,
-                                             const struct range_list *list, size_t *alike)
+                                             const struct range_list *list, size_t *sharing)
 {
     const struct value_range *rarest = &list->entries[0].range;
 
-    *alike = SIZE_MAX;
+    *sharing = SIZE_MAX;
     for (size_t i = 0; list->count > 1 && i < list->count; i++) {
         const struct value_range *range = &list->entries[i].range;
         size_t count = count_starts_up_to(dimension, range->min) -
                        count_starts_up_to(dimension, range->min - 1);
-        if (count < *alike) {
-            *alike = count;
+        if (count < *sharing) {
+            *sharing = count;
             rarest = range;
         }
     }
@@ -161,18 +161,18 @@ static void add_dimension(struct coverage *coverage, int key)
     struct dimension dimension = {key};
     size_t ranges = 0;
 
-    for (size_t i = 0; i < coverage->member_count; i++)
-        ranges += set_of(coverage, coverage->members[i].rule, key)->count;
+    for (size_t i = 0; i < coverage->rule_count; i++)
+        ranges += set_of(coverage, coverage->rules[i].rule, key)->count;
     if (!ranges)
         return;
-    dimension.starts = alloc_zeroed(ranges + coverage->member_count, sizeof *dimension.starts);
-    for (size_t i = 0; i < coverage->member_count; i++) {
-        struct member *member = &coverage->members[i];
-        struct range_list *list = range_list_new(set_of(coverage, member->rule, key));
+    dimension.starts = alloc_zeroed(ranges + coverage->rule_count, sizeof *dimension.starts);
+    for (size_t i = 0; i < coverage->rule_count; i++) {
+        struct indexed_rule *indexed = &coverage->rules[i];
+        struct range_list *list = range_list_new(set_of(coverage, indexed->rule, key));
 
-        member->extents = alloc_resize(member->extents, (size_t)coverage->dimension_count + 1,
-                                       sizeof *member->extents);
-        member->extents[coverage->dimension_count] = (struct extent){list};
+        indexed->extents = alloc_resize(indexed->extents, (size_t)coverage->dimension_count + 1,
+                                        sizeof *indexed->extents);
+        indexed->extents[coverage->dimension_count] = (struct extent){list};
         for (size_t j = 0; j < list->count; j++)
             dimension.starts[dimension.start_count++] = list->entries[j].range.min;
     }
@@ -181,26 +181,27 @@ static void add_dimension(struct coverage *coverage, int key)
 }
 
 /* Boxes multiply with each list that is split, so the lists with the rarest ranges go first. */
-static void split_into_boxes(const struct coverage *coverage, struct member *member)
+static void split_into_boxes(const struct coverage *coverage, struct indexed_rule *indexed)
 {
-    size_t alike[MAX_KEYS], most_boxes = 0;
+    size_t sharing[MAX_KEYS], most_boxes = 0;
 
     for (int i = 0; i < coverage->dimension_count; i++) {
-        find_rarest(&coverage->dimensions[i], member->extents[i].list, &alike[i]);
-        most_boxes += alike[i] == SIZE_MAX ? 0 : BOXES_PER_RANGE * member->extents[i].list->count;
+        find_rarest(&coverage->dimensions[i], indexed->extents[i].list, &sharing[i]);
+        most_boxes +=
+            sharing[i] == SIZE_MAX ? 0 : BOXES_PER_RANGE * indexed->extents[i].list->count;
     }
-    member->box_count = 1;
+    indexed->box_count = 1;
     for (int turn = 0; turn < coverage->dimension_count; turn++) {
         int next = 0;
         for (int i = 1; i < coverage->dimension_count; i++)
-            next = alike[i] < alike[next] ? i : next;
+            next = sharing[i] < sharing[next] ? i : next;
 
-        struct extent *extent = &member->extents[next];
-        if (alike[next] != SIZE_MAX && member->box_count * extent->list->count <= most_boxes) {
-            extent->stride = member->box_count;
-            member->box_count *= extent->list->count;
+        struct extent *extent = &indexed->extents[next];
+        if (sharing[next] != SIZE_MAX && indexed->box_count * extent->list->count <= most_boxes) {
+            extent->stride = indexed->box_count;
+            indexed->box_count *= extent->list->count;
         }
-        alike[next] = SIZE_MAX;
+        sharing[next] = SIZE_MAX;
     }
 }
 
@@ -209,22 +210,22 @@ static void build(struct coverage *coverage)
     const struct policy *policy = coverage->policy;
     size_t boxes = 0;
 
-    coverage->members = alloc_zeroed(policy->rule_count, sizeof *coverage->members);
+    coverage->rules = alloc_zeroed(policy->rule_count, sizeof *coverage->rules);
     for (size_t i = 0; i < policy->rule_count; i++) {
         if (matcher_takes_op(&policy->rules[i].matcher, coverage->op))
-            coverage->members[coverage->member_count++].rule = &policy->rules[i];
+            coverage->rules[coverage->rule_count++].rule = &policy->rules[i];
     }
     for (int key = 0; key < KEY_FIRST_ATTR + coverage->op->attr_count; key++)
         add_dimension(coverage, key);
-    for (size_t i = 0; i < coverage->member_count; i++) {
-        coverage->members[i].first_box = boxes;
-        split_into_boxes(coverage, &coverage->members[i]);
-        boxes += coverage->members[i].box_count;
+    for (size_t i = 0; i < coverage->rule_count; i++) {
+        coverage->rules[i].first_box = boxes;
+        split_into_boxes(coverage, &coverage->rules[i]);
+        boxes += coverage->rules[i].box_count;
     }
-    coverage->owners = alloc_zeroed(boxes, sizeof(struct member *));
-    for (size_t i = 0; i < coverage->member_count; i++) {
-        for (size_t box = 0; box < coverage->members[i].box_count; box++)
-            coverage->owners[coverage->members[i].first_box + box] = &coverage->members[i];
+    coverage->owners = alloc_zeroed(boxes, sizeof(struct indexed_rule *));
+    for (size_t i = 0; i < coverage->rule_count; i++) {
+        for (size_t box = 0; box < coverage->rules[i].box_count; box++)
+            coverage->owners[coverage->rules[i].first_box + box] = &coverage->rules[i];
     }
 
     struct kdtree_points points = {boxes, coverage->dimension_count * PER_DIMENSION + 1,
@@ -246,24 +247,24 @@ struct coverage *coverage_new(const struct policy *policy, const struct op *op, 
 
 void coverage_free(struct coverage *coverage)
 {
-    for (size_t i = 0; i < coverage->member_count; i++) {
+    for (size_t i = 0; i < coverage->rule_count; i++) {
         for (int j = 0; j < coverage->dimension_count; j++)
-            free(coverage->members[i].extents[j].list);
-        free(coverage->members[i].extents);
+            free(coverage->rules[i].extents[j].list);
+        free(coverage->rules[i].extents);
     }
     for (int i = 0; i < coverage->dimension_count; i++) {
         free(coverage->dimensions[i].starts);
         free(coverage->dimensions[i].wanted);
     }
     kdtree_free(coverage->tree);
-    free(coverage->members);
+    free(coverage->rules);
     free(coverage->owners);
     free(coverage);
 }
 
 /* The values of a key that the rule's calls on this back end can have. */
-static struct range_list *list_wanted(const struct coverage *coverage, const struct rule *rule,
-                                      enum backend backend, int key)
+static struct range_list *list_wanted(const struct coverage *coverage,
+                                      const struct policy_rule *rule, enum backend backend, int key)
 {
     const struct op_attr *attr =
         key >= KEY_FIRST_ATTR ? &coverage->op->attrs[key - KEY_FIRST_ATTR] : NULL;
@@ -290,42 +291,43 @@ static struct range_list *list_wanted(const struct coverage *coverage, const str
     return list;
 }
 
-void coverage_select(struct coverage *coverage, const struct rule *rule, enum backend backend)
+void coverage_select(struct coverage *coverage, const struct policy_rule *rule,
+                     enum backend backend)
 {
     if (!coverage->tree)
         build(coverage);
-    for (; coverage->members[coverage->enabled_count].rule < rule; coverage->enabled_count++) {
-        const struct member *member = &coverage->members[coverage->enabled_count];
-        for (size_t box = 0; box < member->box_count; box++)
-            kdtree_enable(coverage->tree, member->first_box + box);
+    for (; coverage->rules[coverage->enabled_count].rule < rule; coverage->enabled_count++) {
+        const struct indexed_rule *indexed = &coverage->rules[coverage->enabled_count];
+        for (size_t box = 0; box < indexed->box_count; box++)
+            kdtree_enable(coverage->tree, indexed->first_box + box);
     }
     for (int i = 0; i < coverage->dimension_count; i++) {
         struct dimension *dimension = &coverage->dimensions[i];
-        size_t alike;
+        size_t sharing;
 
         free(dimension->wanted);
         dimension->wanted = list_wanted(coverage, rule, backend, dimension->key);
 
         /* Not 0, which is a multiple of everything. */
-        const struct value_range *range = find_rarest(dimension, dimension->wanted, &alike);
+        const struct value_range *range = find_rarest(dimension, dimension->wanted, &sharing);
         dimension->sample = range->min ? range->min : MIN(range->multiple_of, range->max);
     }
 }
 
-static bool may_hold(void *context, const int64_t *corner)
+static bool may_contain(void *context, const int64_t *corner)
 {
     const struct coverage *coverage = context;
 
     for (int i = 0; i < coverage->dimension_count; i++, corner += PER_DIMENSION) {
         const struct dimension *dimension = &coverage->dimensions[i];
-        bool is_gap = i == coverage->gap;
-        int64_t value = is_gap ? coverage->value : dimension->sample;
-        int64_t step = is_gap ? coverage->step : value;
+        bool is_split = i == coverage->split_dimension;
+        int64_t value = is_split ? coverage->value : dimension->sample;
+        int64_t step = is_split ? coverage->step : value;
 
         if (value < corner[BOX_MIN] || value > ~corner[BOX_NOT_MAX])
             return false;
-        if (!is_gap && (dimension->wanted->entries[0].range.min < corner[LIST_MIN] ||
-                        last_of(dimension->wanted) > ~corner[LIST_NOT_MAX]))
+        if (!is_split && (dimension->wanted->entries[0].range.min < corner[LIST_MIN] ||
+                          last_of(dimension->wanted) > ~corner[LIST_NOT_MAX]))
             return false;
         /* No number from the least multiple_of to the greatest divides the step. */
         if (step && corner[BOX_STEP] > 1 &&
@@ -342,42 +344,45 @@ static const struct value_range *find_in_list(void *context, int64_t value, int6
     return range_list_find(search->list, value, step, search->steps_left);
 }
 
-static const struct value_range *find_in_gap(const struct coverage *coverage, size_t box)
+static const struct value_range *find_in_split_dimension(const struct coverage *coverage,
+                                                         size_t box)
 {
-    return range_list_find(coverage->owners[box]->extents[coverage->gap].list, coverage->value,
-                           coverage->step, coverage->steps_left);
+    return range_list_find(coverage->owners[box]->extents[coverage->split_dimension].list,
+                           coverage->value, coverage->step, coverage->steps_left);
 }
 
 static bool accepts(void *context, size_t box)
 {
     struct coverage *coverage = context;
-    struct member *member = coverage->owners[box];
+    struct indexed_rule *indexed = coverage->owners[box];
 
-    if (member->checked_in != coverage->search) {
-        member->checked_in = coverage->search;
-        member->takes_all = true;
-        for (int i = 0; member->takes_all && i < coverage->dimension_count; i++)
-            member->takes_all = i == coverage->gap ||
-                                range_list_is_held(coverage->dimensions[i].wanted, find_in_list,
-                                                   &(struct list_search){member->extents[i].list,
-                                                                         coverage->steps_left});
+    if (indexed->checked_in != coverage->search) {
+        indexed->checked_in = coverage->search;
+        indexed->covers_all = true;
+        for (int i = 0; indexed->covers_all && i < coverage->dimension_count; i++)
+            indexed->covers_all =
+                i == coverage->split_dimension ||
+                range_list_is_covered(
+                    coverage->dimensions[i].wanted, find_in_list,
+                    &(struct list_search){indexed->extents[i].list, coverage->steps_left});
     }
-    return member->takes_all && (coverage->gap == NO_DIMENSION || find_in_gap(coverage, box));
+    return indexed->covers_all &&
+           (coverage->split_dimension == NO_DIMENSION || find_in_split_dimension(coverage, box));
 }
 
 static size_t find_box(struct coverage *coverage, int objective)
 {
     return kdtree_find(coverage->tree,
-                       &(struct kdtree_query){objective, may_hold, accepts, coverage});
+                       &(struct kdtree_query){objective, may_contain, accepts, coverage});
 }
 
-static void begin_search(struct coverage *coverage, int gap)
+static void begin_search(struct coverage *coverage, int split_dimension)
 {
     coverage->search++;
-    coverage->gap = gap;
+    coverage->split_dimension = split_dimension;
 }
 
-const struct rule *coverage_find_rule(struct coverage *coverage)
+const struct policy_rule *coverage_find_rule(struct coverage *coverage)
 {
     begin_search(coverage, NO_DIMENSION);
 
@@ -392,11 +397,11 @@ static const struct value_range *find_in_rules(void *context, int64_t value, int
     coverage->value = value;
     coverage->step = step;
 
-    size_t box = find_box(coverage, coverage->gap * PER_DIMENSION + BOX_MIN);
-    return box == KDTREE_NONE ? NULL : find_in_gap(coverage, box);
+    size_t box = find_box(coverage, coverage->split_dimension * PER_DIMENSION + BOX_MIN);
+    return box == KDTREE_NONE ? NULL : find_in_split_dimension(coverage, box);
 }
 
-bool coverage_is_shared_out(struct coverage *coverage)
+bool coverage_is_split_among_rules(struct coverage *coverage)
 {
     for (int i = 0; i < coverage->dimension_count; i++) {
         const struct dimension *dimension = &coverage->dimensions[i];
@@ -405,7 +410,7 @@ bool coverage_is_shared_out(struct coverage *coverage)
         /* The sample goes first, as the value that is most likely to be left over. */
         if (dimension->key >= KEY_FIRST_ATTR &&
             find_in_rules(coverage, dimension->sample, dimension->sample) &&
-            range_list_is_held(dimension->wanted, find_in_rules, coverage))
+            range_list_is_covered(dimension->wanted, find_in_rules, coverage))
             return true;
     }
     return false;

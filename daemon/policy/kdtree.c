@@ -156,7 +156,7 @@ static bool may_improve(const struct kdtree_query *query, const int64_t *corner,
                         const struct best *best)
 {
     return (best->point == KDTREE_NONE || corner[query->objective] < best->value) &&
-           query->may_hold(query->context, corner);
+           query->may_contain(query->context, corner);
 }
 
 /* NOLINTNEXTLINE(misc-no-recursion): as deep as `build`. */

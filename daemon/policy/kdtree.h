@@ -20,7 +20,7 @@ struct kdtree_points {
 struct kdtree_query {
     int objective; /* the coordinate to be least */
     /* False if no point can do whose every coordinate is at least that of `corner`. */
-    bool (*may_hold)(void *context, const int64_t *corner);
+    bool (*may_contain)(void *context, const int64_t *corner);
     bool (*accepts)(void *context, size_t point);
     void *context;
 };

@@ -29,7 +29,7 @@ struct waiter {
 };
 
 /* What one read of the file found. */
-struct reading {
+struct read_result {
     int rc;
     struct error err;
     char *text; /* NULL for the shipped policy */
@@ -56,7 +56,7 @@ struct live_policy {
     char *text; /* of the policy in force; NULL for the shipped one */
     size_t size;
     struct watch watch;
-    struct reading reading;
+    struct read_result result;
 
     uv_timer_t timer;
     uv_poll_t poll;
@@ -71,16 +71,16 @@ static void start_read(struct live_policy *live);
 
 static void read_file(struct live_policy *live, bool thorough)
 {
-    struct reading *reading = &live->reading;
+    struct read_result *result = &live->result;
 
     watch_arm(&live->watch, live->path, thorough);
-    reading->rc =
-        file_read(live->path, POLICY_LIMIT_BYTES, &reading->text, &reading->size, &reading->err);
+    result->rc =
+        file_read(live->path, POLICY_LIMIT_BYTES, &result->text, &result->size, &result->err);
 }
 
-static bool means_shipped(const struct live_policy *live)
+static bool falls_back_to_shipped(const struct live_policy *live)
 {
-    if (live->reading.rc != ERR_NOT_FOUND || live->text || live->required)
+    if (live->result.rc != ERR_NOT_FOUND || live->text || live->required)
         return false;
     /* A link to nothing means that there was a policy, which must not be lost unnoticed. */
     return live->policy || lstat(live->path, &(struct stat){0});
@@ -88,71 +88,71 @@ static bool means_shipped(const struct live_policy *live)
 
 static bool same_text(const struct live_policy *live)
 {
-    const struct reading *reading = &live->reading;
+    const struct read_result *result = &live->result;
 
-    if (!live->text || !reading->text)
-        return live->text == reading->text;
-    return live->size == reading->size && memcmp(live->text, reading->text, live->size) == 0;
+    if (!live->text || !result->text)
+        return live->text == result->text;
+    return live->size == result->size && memcmp(live->text, result->text, live->size) == 0;
 }
 
 static int scan_and_parse(struct live_policy *live)
 {
     struct registry_folders folders = {live->shipped_folder, live->given_folders,
                                        live->given_count};
-    struct reading *reading = &live->reading;
+    struct read_result *result = &live->result;
     bool first = !live->policy;
 
-    reading->registry.previous = &live->registry;
+    result->registry.previous = &live->registry;
     /* Later on, a folder that has gone must not hold up an edit that turns its overrides off. */
-    int rc = registry_scan(&reading->registry, &folders, first, &reading->err);
-    versions_take(&live->versions, &reading->registry);
+    int rc = registry_scan(&result->registry, &folders, first, &result->err);
+    versions_take(&live->versions, &result->registry);
     if (rc)
         return rc;
     /* A user whom a warning names may have been made since. */
-    if (!first && same_text(live) && !versions_differ(&live->registry, &reading->registry) &&
+    if (!first && same_text(live) && !versions_differ(&live->registry, &result->registry) &&
         !*policy_warnings(live->policy))
         return 0;
-    if (reading->text)
-        return policy_parse(live->path, reading->text, reading->size, &reading->registry,
-                            &reading->policy, &reading->err);
+    if (result->text)
+        return policy_parse(live->path, result->text, result->size, &result->registry,
+                            &result->policy, &result->err);
     return policy_parse("the shipped policy", policy_shipped_text, strlen(policy_shipped_text),
-                        &reading->registry, &reading->policy, &reading->err);
+                        &result->registry, &result->policy, &result->err);
 }
 
 static void read_and_parse(uv_work_t *work)
 {
     struct live_policy *live = work->data;
-    struct reading *reading = &live->reading;
+    struct read_result *result = &live->result;
 
     read_file(live, false);
     /* A file that has gone may be followed by its folders. */
-    if (reading->rc == ERR_NOT_FOUND && live->text)
+    if (result->rc == ERR_NOT_FOUND && live->text)
         read_file(live, true);
-    if (reading->rc && !means_shipped(live))
+    if (result->rc && !falls_back_to_shipped(live))
         return;
-    reading->rc = scan_and_parse(live);
+    result->rc = scan_and_parse(live);
     /* The YAML tree of a large policy would otherwise stay resident. */
     malloc_trim(0);
 }
 
-static void clear_reading(struct reading *reading)
+static void clear_result(struct read_result *result)
 {
-    free(reading->text);
-    policy_free(reading->policy);
-    registry_clear(&reading->registry);
-    *reading = (struct reading){0};
+    free(result->text);
+    policy_free(result->policy);
+    registry_clear(&result->registry);
+    *result = (struct read_result){0};
 }
 
-static void adopt_reading(struct live_policy *live)
+static void adopt_result(struct live_policy *live)
 {
     policy_free(live->policy);
     free(live->text);
     registry_clear(&live->registry);
-    live->policy = live->reading.policy;
-    live->registry = live->reading.registry;
-    live->text = live->reading.text;
-    live->size = live->reading.size;
-    live->reading = (struct reading){0};
+    live->policy = live->result.policy;
+    live->registry = live->result.registry;
+    live->text = live->result.text;
+    live->size = live->result.size;
+    live->result = (struct read_result){0};
     live->state = (struct live_policy_state){
         .policy = live->policy,
         .registry = &live->registry,
@@ -166,39 +166,39 @@ static void adopt_reading(struct live_policy *live)
         log_warn("%s", *warning);
 }
 
-static void apply_reading(struct live_policy *live)
+static void apply_result(struct live_policy *live)
 {
-    struct reading *reading = &live->reading;
+    struct read_result *result = &live->result;
 
-    if (reading->policy) {
+    if (result->policy) {
         bool is_new = !same_text(live);
 
-        versions_log_changes(&live->registry, &reading->registry);
-        adopt_reading(live);
+        versions_log_changes(&live->registry, &result->registry);
+        adopt_result(live);
         if (is_new)
             log_event("info", EVENT_RELOAD, live->path,
                       "policy reloaded from %s (rules: %zu), with the hash %.12s", live->path,
                       policy_rule_count(live->policy), policy_hash(live->policy));
         if (live->changed)
             live->changed(live->context);
-    } else if (!reading->rc) {
+    } else if (!result->rc) {
         if (live->state.error == live->error)
             log_event("info", EVENT_RELOAD, live->path,
                       "policy error cleared: %s is as it was before", live->path);
         live->state.error = live->registry.stale;
     } else {
-        text_sanitize(reading->err.message, false);
-        if (live->state.error != live->error || strcmp(live->error, reading->err.message) != 0)
+        text_sanitize(result->err.message, false);
+        if (live->state.error != live->error || strcmp(live->error, result->err.message) != 0)
             log_event("error", EVENT_RELOAD_FAILED, live->path,
-                      "policy not reloaded, so the old one stays: %s", reading->err.message);
-        text_copy(live->error, sizeof live->error, reading->err.message);
+                      "policy not reloaded, so the old one stays: %s", result->err.message);
+        text_copy(live->error, sizeof live->error, result->err.message);
         live->state.error = live->error;
     }
 }
 
 static void destroy(struct live_policy *live)
 {
-    clear_reading(&live->reading);
+    clear_result(&live->result);
     watch_close(&live->watch);
     policy_free(live->policy);
     registry_clear(&live->registry);
@@ -274,8 +274,8 @@ static void after_read(uv_work_t *work, int status)
     (void)status;
     live->busy = false;
     if (!live->closing) {
-        apply_reading(live);
-        clear_reading(&live->reading);
+        apply_result(live);
+        clear_result(&live->result);
         resume_watching(live);
         answer_waiters(live, live->reads_started);
     }
@@ -312,15 +312,15 @@ static char *absolute_path(const char *path)
 
 static int load_first(struct live_policy *live, struct error *err)
 {
-    struct reading *reading = &live->reading;
+    struct read_result *result = &live->result;
 
     read_and_parse(&live->work);
-    if (reading->rc) {
-        *err = reading->err;
+    if (result->rc) {
+        *err = result->err;
         text_sanitize(err->message, false);
-        return reading->rc;
+        return result->rc;
     }
-    adopt_reading(live);
+    adopt_result(live);
     return 0;
 }
 

@@ -121,10 +121,12 @@ enum pattern_cover pattern_covers(const struct op_filter *pattern, const struct 
     int tokens = class->op->token_attr(class->values);
 
     for (int i = 0; cover != COVERS_NONE && i < class->op->attr_count; i++) {
-        int64_t max = class->values[i], min = i == tokens && max > 1 ? max / 2 + 1 : max;
-        struct value_set all = {&(struct value_range){min, max, 1}, 1};
+        struct value_range range =
+            i == tokens ? shape_class_counts(class)
+                        : (struct value_range){class->values[i], class->values[i], 1};
+        struct value_set all = {&range, 1};
 
-        if (!values_meet(&pattern->attrs[i], min, max))
+        if (!values_overlap(&pattern->attrs[i], range.min, range.max))
             cover = COVERS_NONE;
         else if (!values_include(&pattern->attrs[i], &all))
             cover = COVERS_SOME;

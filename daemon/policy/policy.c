@@ -9,8 +9,6 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "base/units.h"
-#include "daemon/policy/rule.h"
-#include "daemon/policy/timestamp.h"
 
 /* So that a lift may give tomorrow's date for all that failed today. */
 #define LIFT_LEEWAY_S 86400
@@ -28,15 +26,15 @@ struct parser {
 
 static int by_name(const void *a, const void *b)
 {
-    return strcmp(((const struct rule *)a)->name, ((const struct rule *)b)->name);
+    return strcmp(((const struct policy_rule *)a)->name, ((const struct policy_rule *)b)->name);
 }
 
-static void keep_rule(void *rule)
+static void do_not_free(void *rule)
 {
     (void)rule;
 }
 
-static int read_name(struct parser *parser, const struct field *field, struct rule *rule)
+static int read_name(struct parser *parser, const struct field *field, struct policy_rule *rule)
 {
     const struct document *doc = &parser->doc;
     const char *name;
@@ -50,7 +48,7 @@ static int read_name(struct parser *parser, const struct field *field, struct ru
             "name: '%.80s' is not valid: expected up to %d bytes of printable text", name,
             POLICY_RULE_NAME_BYTES - 1);
 
-    struct rule **first = tsearch(rule, &parser->named_rules, by_name);
+    struct policy_rule **first = tsearch(rule, &parser->named_rules, by_name);
     if (!first)
         abort();
     if (*first != rule)
@@ -61,7 +59,7 @@ static int read_name(struct parser *parser, const struct field *field, struct ru
     return 0;
 }
 
-static int read_rule(struct parser *parser, const yaml_node_t *node, struct rule *rule)
+static int read_rule(struct parser *parser, const yaml_node_t *node, struct policy_rule *rule)
 {
     const struct document *doc = &parser->doc;
     struct field fields[RULE_COUNT] = {{"name"}, {"match"}};
@@ -151,7 +149,7 @@ static void warn_of_name(struct parser *parser, size_t line, size_t column, cons
 
 static void warn_of_entries(struct parser *parser, const struct ban_list *list)
 {
-    char date[TIMESTAMP_TEXT_BYTES];
+    char date[UNITS_TEXT_BYTES];
     int64_t now = time(NULL);
 
     for (size_t i = 0; i < list->count; i++) {
@@ -161,11 +159,11 @@ static void warn_of_entries(struct parser *parser, const struct ban_list *list)
         warn_of_name(parser, ban->line, ban->column, "user", ban->matcher.unknown_user);
         if (ban->expires && ban->expires <= now)
             warn(parser, ban->line, ban->column, "this ban expired at %s",
-                 timestamp_format(ban->expires, date));
+                 units_format_date(ban->expires, date));
         if (ban->before > now + LIFT_LEEWAY_S)
             warn(parser, ban->line, ban->column,
                  "until %s, this lift also keeps other nodes' new denials from being imported",
-                 timestamp_format(ban->before, date));
+                 units_format_date(ban->before, date));
     }
 }
 
@@ -176,7 +174,7 @@ static void find_warnings(struct parser *parser)
     warn_of_entries(parser, &policy->deny);
     warn_of_entries(parser, &policy->lift);
     for (size_t i = 0; i < policy->rule_count; i++) {
-        const struct rule *rule = &policy->rules[i];
+        const struct policy_rule *rule = &policy->rules[i];
         warn_of_name(parser, rule->line, rule->column, "user", rule->matcher.unknown_user);
     }
 }
@@ -207,7 +205,7 @@ int policy_parse(const char *path, const char *text, size_t size, const struct r
         hash_text(text, size, parser.policy->hash);
     }
     document_close(&parser.doc);
-    tdestroy(parser.named_rules, keep_rule);
+    tdestroy(parser.named_rules, do_not_free);
     if (rc)
         policy_free(parser.policy);
     else
@@ -292,7 +290,7 @@ struct policy_match policy_match(const struct policy *policy, const struct shape
     struct origin_values values = matcher_number_origin(origin);
 
     for (size_t i = 0; i < policy->rule_count; i++) {
-        const struct rule *rule = &policy->rules[i];
+        const struct policy_rule *rule = &policy->rules[i];
         if (matcher_takes(&rule->matcher, shape, &values))
             return (struct policy_match){*rule->name ? rule->name : NULL, &rule->settings.values};
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/policy/bans.h"
+#include "daemon/policy/settings.h"
 
 #define POLICY_VERSION 1
 #define POLICY_LIMIT_BYTES (4 << 20)
@@ -9,35 +10,25 @@
 #define POLICY_HASH_BYTES 65
 #define POLICY_MAX_WARNINGS 20
 
-enum first_call { FIRST_CALL_AUTO, FIRST_CALL_REFERENCE, FIRST_CALL_WAIT, FIRST_CALL_COUNT };
-extern const char *const policy_first_call_words[FIRST_CALL_COUNT];
-enum run_mode { RUN_AUTO, RUN_ISOLATED, RUN_LEASED, RUN_MODE_COUNT };
-
-extern const char *const policy_run_words[RUN_MODE_COUNT];
-
-struct policy_settings {
-    uint64_t compile_timeout_ms;
-    uint64_t compile_memory_bytes;
-    uint64_t launch_timeout_ms;
-    uint64_t trial_memory_bytes;
-    uint64_t max_local_bytes;
-    uint64_t audit_ppm; /* of a million calls */
-    bool allow_ptx, allow_nondeterministic, allow_slower;
-    enum first_call first_call;
-    enum run_mode run;
-    bool use_auto;
-    /* Unless use_auto: the overrides to try, in order. None means `use: reference`. */
-    const struct override *const *use;
-    size_t use_count;
-};
-
-/* What applies where a policy is silent. */
-extern const struct policy_settings policy_builtin_settings;
-
 /* The text of the shipped policy. */
 extern const char policy_shipped_text[];
 
-struct policy;
+struct policy_rule {
+    char name[POLICY_RULE_NAME_BYTES]; /* empty if it has none */
+    size_t name_line;
+    size_t line, column; /* where it begins */
+    struct matcher matcher;
+    struct parsed_settings settings;
+};
+
+struct policy {
+    struct parsed_settings defaults;
+    struct policy_rule *rules;
+    size_t rule_count;
+    struct ban_list deny, lift;
+    char hash[POLICY_HASH_BYTES];
+    char *warnings[POLICY_MAX_WARNINGS + 1];
+};
 
 /*
  * `path` is only for messages, which read "path:line:column: message". The policy points at the

@@ -59,27 +59,27 @@ const struct value_range *range_list_find(const struct range_list *list, int64_t
 }
 
 /* Walks down from the range's last value, past as much as each range that is found holds. */
-static bool is_held(const struct value_range *range, range_finder *find, void *context)
+static bool is_covered(const struct value_range *range, range_finder *find, void *context)
 {
     int singles = 0;
 
     for (int64_t top = range->max; top >= range->min;) {
         int64_t value = top - top % range->multiple_of;
-        const struct value_range *holder =
+        const struct value_range *covering =
             value > range->min ? find(context, value, range->multiple_of) : NULL;
 
-        if (!holder &&
+        if (!covering &&
             (!find(context, value, value) || (value > range->min && ++singles > MAX_SINGLE_VALUES)))
             return false;
-        top = (holder ? holder->min : value) - 1;
+        top = (covering ? covering->min : value) - 1;
     }
     return true;
 }
 
-bool range_list_is_held(const struct range_list *list, range_finder *find, void *context)
+bool range_list_is_covered(const struct range_list *list, range_finder *find, void *context)
 {
     for (size_t i = 0; i < list->count; i++) {
-        if (!is_held(&list->entries[i].range, find, context))
+        if (!is_covered(&list->entries[i].range, find, context))
             return false;
     }
     return true;

@@ -23,4 +23,4 @@ const struct value_range *range_list_find(const struct range_list *list, int64_t
 
 /* Whether ranges that `find` gives hold every value of the list. It may err, but only with false.
  */
-bool range_list_is_held(const struct range_list *list, range_finder *find, void *context);
+bool range_list_is_covered(const struct range_list *list, range_finder *find, void *context);

@@ -28,7 +28,7 @@ struct reader {
     const struct document *doc;
     const struct registry *registry;
     const struct matcher *matcher;
-    struct settings *settings;
+    struct parsed_settings *settings;
 };
 
 struct setting {
@@ -114,7 +114,7 @@ static int unknown_override(const struct reader *reader, const struct field *ite
 static int add_override(const struct reader *reader, const struct field *item, const char *name)
 {
     const struct override *override = registry_find(reader->registry, name);
-    struct settings *settings = reader->settings;
+    struct parsed_settings *settings = reader->settings;
 
     if (!override)
         return unknown_override(reader, item, name);
@@ -205,7 +205,7 @@ void settings_name_fields(struct field fields[SETTINGS_KEY_COUNT])
 
 int settings_read(const struct document *doc, const struct field fields[SETTINGS_KEY_COUNT],
                   const struct registry *registry, const struct matcher *matcher,
-                  struct settings *settings)
+                  struct parsed_settings *settings)
 {
     const struct reader reader = {doc, registry, matcher, settings};
     int rc = 0;

@@ -2,12 +2,37 @@
 #pragma once
 
 #include "daemon/policy/matcher.h"
-#include "daemon/policy/policy.h"
+#include "daemon/registry/registry.h"
 
 #define SETTINGS_KEY_COUNT 12
 
+enum first_call { FIRST_CALL_AUTO, FIRST_CALL_REFERENCE, FIRST_CALL_WAIT, FIRST_CALL_COUNT };
+extern const char *const policy_first_call_words[FIRST_CALL_COUNT];
+enum run_mode { RUN_AUTO, RUN_ISOLATED, RUN_LEASED, RUN_MODE_COUNT };
+
+extern const char *const policy_run_words[RUN_MODE_COUNT];
+
+struct policy_settings {
+    uint64_t compile_timeout_ms;
+    uint64_t compile_memory_bytes;
+    uint64_t launch_timeout_ms;
+    uint64_t trial_memory_bytes;
+    uint64_t max_local_bytes;
+    uint64_t audit_ppm; /* of a million calls */
+    bool allow_ptx, allow_nondeterministic, allow_slower;
+    enum first_call first_call;
+    enum run_mode run;
+    bool use_auto;
+    /* Unless use_auto: the overrides to try, in order. None means `use: reference`. */
+    const struct override *const *use;
+    size_t use_count;
+};
+
+/* What applies where a policy is silent. */
+extern const struct policy_settings policy_builtin_settings;
+
 /* The settings of `defaults`, or of a rule. */
-struct settings {
+struct parsed_settings {
     struct policy_settings values;
     const struct override **own_use; /* values.use, unless that is inherited */
 };
@@ -21,4 +46,4 @@ void settings_name_fields(struct field fields[SETTINGS_KEY_COUNT]);
  */
 int settings_read(const struct document *doc, const struct field fields[SETTINGS_KEY_COUNT],
                   const struct registry *registry, const struct matcher *matcher,
-                  struct settings *settings);
+                  struct parsed_settings *settings);

@@ -12,40 +12,40 @@
 struct search {
     int64_t steps_left;
     size_t op_count;
-    struct coverage **coverages; /* in the order of op_table */
-    const struct rule *hider;    /* of the rule in hand, unless there are `several` */
+    struct coverage **coverages;           /* in the order of op_table */
+    const struct policy_rule *shadowed_by; /* of the rule in hand, unless there are `several` */
     bool several;
 };
 
 /* By one earlier rule, or by several that each fall short in the same single attribute. */
-static bool is_hidden(struct search *search, const struct rule *rule, const struct op *op,
-                      enum backend backend)
+static bool is_shadowed(struct search *search, const struct policy_rule *rule, const struct op *op,
+                        enum backend backend)
 {
     struct coverage *coverage = search->coverages[op_index(op)];
 
     coverage_select(coverage, rule, backend);
 
-    const struct rule *hider = coverage_find_rule(coverage);
-    search->several |= !hider || (search->hider && search->hider != hider);
-    search->hider = hider;
-    return hider || coverage_is_shared_out(coverage);
+    const struct policy_rule *shadowed_by = coverage_find_rule(coverage);
+    search->several |= !shadowed_by || (search->shadowed_by && search->shadowed_by != shadowed_by);
+    search->shadowed_by = shadowed_by;
+    return shadowed_by || coverage_is_split_among_rules(coverage);
 }
 
-static bool never_matches(struct search *search, const struct rule *rule)
+static bool never_matches(struct search *search, const struct policy_rule *rule)
 {
-    search->hider = NULL;
+    search->shadowed_by = NULL;
     search->several = false;
     for (size_t i = 0; i < rule->matcher.filter_count; i++) {
         for (enum backend backend = 0; backend < BACKEND_COUNT; backend++) {
             if (matcher_takes_backend(&rule->matcher, backend) &&
-                !is_hidden(search, rule, rule->matcher.filters[i].op, backend))
+                !is_shadowed(search, rule, rule->matcher.filters[i].op, backend))
                 return false;
         }
     }
     return true;
 }
 
-static char *describe(const struct rule *rule, const char *unnamed, char *out, size_t size)
+static char *describe(const struct policy_rule *rule, const char *unnamed, char *out, size_t size)
 {
     if (*rule->name)
         snprintf(out, size, "rule '%s'", rule->name);
@@ -65,18 +65,18 @@ void shadow_find(const struct policy *policy, const char *path,
     for (size_t i = 0; i < search.op_count; i++)
         search.coverages[i] = coverage_new(policy, op_table[i], &search.steps_left);
     for (size_t i = 0; i < policy->rule_count && search.steps_left > 0; i++) {
-        const struct rule *rule = &policy->rules[i];
+        const struct policy_rule *rule = &policy->rules[i];
         char text[256] = "", name[POLICY_RULE_NAME_BYTES + 8];
 
         if (never_matches(&search, rule)) {
             text_append(text, sizeof text,
                         "%s can never match: ", describe(rule, "this rule", name, sizeof name));
-            if (search.several || !search.hider)
+            if (search.several || !search.shadowed_by)
                 text_append(text, sizeof text, "earlier rules take all of its calls between them");
             else
                 text_append(text, sizeof text, "%s on line %zu takes all of its calls",
-                            describe(search.hider, "the rule", name, sizeof name),
-                            search.hider->line);
+                            describe(search.shadowed_by, "the rule", name, sizeof name),
+                            search.shadowed_by->line);
         } else if (search.steps_left <= 0) {
             text_copy(text, sizeof text, "the search for rules that can never match stops here");
         } else {

@@ -11,7 +11,7 @@
 
 enum { BOUND_MIN, BOUND_MAX, BOUND_MULTIPLE_OF, BOUND_COUNT };
 
-void values_add_range(struct value_set *set, struct value_range range)
+static void add_range(struct value_set *set, struct value_range range)
 {
     /* The array is full whenever its count is a power of two. */
     if ((set->count & (set->count - 1)) == 0)
@@ -21,7 +21,7 @@ void values_add_range(struct value_set *set, struct value_range range)
 
 void values_add(struct value_set *set, int64_t value)
 {
-    values_add_range(set, (struct value_range){value, value, 1});
+    add_range(set, (struct value_range){value, value, 1});
 }
 
 void values_clear(struct value_set *set)
@@ -30,7 +30,7 @@ void values_clear(struct value_set *set)
     *set = (struct value_set){0};
 }
 
-bool values_meet(const struct value_set *set, int64_t min, int64_t max)
+bool values_overlap(const struct value_set *set, int64_t min, int64_t max)
 {
     for (size_t i = 0; i < set->count; i++) {
         struct value_range part = set->ranges[i];
@@ -43,7 +43,7 @@ bool values_meet(const struct value_set *set, int64_t min, int64_t max)
     return set->count == 0;
 }
 
-static bool holds_range(const struct value_set *set, const struct value_range *inner)
+static bool contains_range(const struct value_set *set, const struct value_range *inner)
 {
     for (size_t i = 0; i < set->count; i++) {
         const struct value_range *outer = &set->ranges[i];
@@ -61,7 +61,7 @@ bool values_include(const struct value_set *set, const struct value_set *inner)
     bool all = inner->count > 0;
 
     for (size_t i = 0; all && i < inner->count; i++)
-        all = holds_range(set, &inner->ranges[i]);
+        all = contains_range(set, &inner->ranges[i]);
     return all || set->count == 0;
 }
 
@@ -120,7 +120,7 @@ static int read_range(const struct document *doc, const struct field *item,
                              range.min > range.max ? "min is above max"
                              : attr->alignment     ? "no alignment is in that range"
                                                    : "no multiple is in that range");
-    values_add_range(set, range);
+    add_range(set, range);
     return 0;
 }
 
@@ -140,7 +140,7 @@ static int parse_item(const struct op_attr *attr, const char *text, struct value
                          "%s: '%s' can never match: no alignment is in that range", attr->name,
                          text);
     }
-    values_add_range(set, range);
+    add_range(set, range);
     return 0;
 }
 

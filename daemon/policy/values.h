@@ -18,13 +18,12 @@ int values_parse(const struct op_attr *attr, const char *text, struct value_set 
 int values_read(const struct document *doc, const struct field *item, const struct op_attr *attr,
                 struct value_set *set);
 void values_add(struct value_set *set, int64_t value);
-void values_add_range(struct value_set *set, struct value_range range);
 void values_clear(struct value_set *set);
 
 bool values_accept(const struct value_set *set, int64_t value);
 
 /* Whether it accepts any value from `min` to `max`. */
-bool values_meet(const struct value_set *set, int64_t min, int64_t max);
+bool values_overlap(const struct value_set *set, int64_t min, int64_t max);
 
 /* Whether each of `inner`'s ranges lies within one of the set's. */
 bool values_include(const struct value_set *set, const struct value_set *inner);

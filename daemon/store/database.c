@@ -1,16 +1,14 @@
 #include "daemon/store/database.h"
 
-#include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "base/clock.h"
 
 bool database_is_id(const char *text)
 {
-    return strspn(text, "0123456789abcdef") == ID_DIGITS && !text[ID_DIGITS];
+    return strspn(text, "0123456789abcdef") == STORE_ID_DIGITS && !text[STORE_ID_DIGITS];
 }
 
 static uint64_t nanoseconds(struct timespec time)
@@ -42,15 +40,7 @@ bool database_same_stamp(const struct database_stamp *a, const struct database_s
     return memcmp(a, b, sizeof *a) == 0;
 }
 
-bool database_read_witness(int folder, struct summary *witness)
+bool database_same_summary(const struct summary *a, const struct summary *b)
 {
-    uint8_t packed[SUMMARY_BYTES + 1];
-    int fd = openat(folder, DATABASE_WITNESS_FILE, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-
-    if (fd < 0)
-        return false;
-
-    ssize_t size = read(fd, packed, sizeof packed);
-    close(fd);
-    return summary_unpack(packed, (size_t)size, witness);
+    return memcmp(a, b, sizeof *a) == 0;
 }

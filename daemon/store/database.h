@@ -12,7 +12,6 @@
 #include <sys/stat.h>
 
 #include "base/error.h"
-#include "daemon/roles/store/summary.h"
 #include "daemon/store/store_kind.h"
 #include "daemon/store/table.h"
 
@@ -21,16 +20,22 @@
 #define DATABASE_FILE "data.mdb"
 #define DATABASE_WITNESS_FILE "data.witness"
 #define DATABASE_SET_ASIDE_FORMAT "ovd-damaged-%u.mdb"
-#define DATABASE_MAX_SET_ASIDE 3
-#define DATABASE_FORMAT_KEY "~format"
-#define DATABASE_SUMMARY_KEY "~summary"
-#define DATABASE_FORMAT "2"
 
 /* What the functions below mean by these codes. Their messages leave out the folder's path. */
 #define DATABASE_ABSENT ERR_NOT_FOUND
 #define DATABASE_DAMAGED ERR_INVALID
 #define DATABASE_LATER_FORMAT ERR_VERSION
 #define DATABASE_NO_ROOM ERR_LIMIT
+
+struct summary {
+    uint64_t origin;      /* random, and the same for a database's whole life */
+    uint64_t serial;      /* rises with every write */
+    uint64_t writer;      /* random, and the same for one daemon's writes */
+    uint64_t transaction; /* LMDB's number for the commit that stored this */
+    uint64_t count;       /* of records */
+    uint64_t sum;         /* of their checksums, modulo 2^64 */
+    uint64_t kind;        /* the number of its store_kind */
+};
 
 struct file_stamp {
     uint64_t device, inode, bytes, modified_ns, changed_ns;
@@ -55,23 +60,4 @@ bool database_is_id(const char *text);
 /* `folder` is relative to `parent`, as for openat. */
 struct database_stamp database_stamp(int parent, const char *folder);
 bool database_same_stamp(const struct database_stamp *a, const struct database_stamp *b);
-
-/* False if the witness is missing or damaged. */
-bool database_read_witness(int folder, struct summary *witness);
-
-/*
- * Checks everything, and changes nothing. `found` gets each record in order of id, and they count
- * only if the result is 0. With NULL for it, each record is also looked up, as a write would.
- */
-typedef void database_reader(const char *id, const void *packed, size_t size);
-int database_read(int folder, const struct store_kind *kind, database_reader *found,
-                  struct database_state *state, struct error *err);
-
-/* All or nothing, and synced. The database must be as `state` says, which is then updated. */
-int database_write(int folder, struct record_list changes, uint64_t writer,
-                   struct database_state *state, struct error *err);
-
-/* Puts a new database in place of whatever is there. A crash leaves the old one or the new. */
-int database_replace(int folder, const struct store_kind *kind, struct record_list records,
-                     uint64_t writer, bool set_aside, struct database_state *state,
-                     struct error *err);
+bool database_same_summary(const struct summary *a, const struct summary *b);

@@ -6,7 +6,7 @@
 
 #include "daemon/store/database.h"
 
-struct replica {
+struct disk_copy {
     const struct store_kind *kind;
     char *state, *folder;
     uint64_t writer;
@@ -17,24 +17,24 @@ struct replica {
     struct table adopted; /* what another daemon stored here: kept on disk, for the next start */
 };
 
-void replica_init(struct replica *replica, const char *state, const struct store_kind *kind);
-void replica_clear(struct replica *replica);
+void disk_copy_init(struct disk_copy *disk, const char *state, const struct store_kind *kind);
+void disk_copy_clear(struct disk_copy *disk);
 
 /* Changes nothing on disk. Fails with the codes of database.h, in words for an operator. */
-int replica_load(struct replica *replica, struct table *records, struct error *err);
+int disk_copy_load(struct disk_copy *disk, struct table *records, struct error *err);
 
 /* Fails with DATABASE_DAMAGED, in words that give `why` and say what an operator can do. */
-int replica_refuse(const struct replica *replica, const char *why, struct error *err);
+int disk_copy_refuse(const struct disk_copy *disk, const char *why, struct error *err);
 
-#define REPLICA_NEEDS_REWRITE 1
+#define DISK_COPY_NEEDS_REWRITE 1
 
 /*
  * Writes `changes`, if any, and checks that nobody else has touched the files. With `thorough`
- * every record is checked too. Gives 0, a negative code, or REPLICA_NEEDS_REWRITE.
+ * every record is checked too. Gives 0, a negative code, or DISK_COPY_NEEDS_REWRITE.
  */
-int replica_update(struct replica *replica, struct record_list changes, bool thorough,
-                   struct error *err);
+int disk_copy_update(struct disk_copy *disk, struct record_list changes, bool thorough,
+                     struct error *err);
 
 /* `news` gets what an operator should hear of it, or "". */
-int replica_rewrite(struct replica *replica, struct record_list records,
-                    char news[ERROR_MESSAGE_BYTES], struct error *err);
+int disk_copy_rewrite(struct disk_copy *disk, struct record_list records,
+                      char notice[ERROR_MESSAGE_BYTES], struct error *err);

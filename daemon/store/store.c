@@ -13,20 +13,20 @@
 #include "daemon/store/disk_copy.h"
 
 #define WRITE_DELAY_MS 2000 /* for changes that are not urgent, and between retries and checks */
-#define PATIENCE_MS 5000
+#define WRITE_TIMEOUT_MS 5000
 #define MAX_UNWRITTEN_REMOVALS 4096
 
 /* One turn of the writing thread, which sees nothing but this. */
 struct batch {
     uv_work_t work;
-    struct replica *replica;
+    struct disk_copy *disk;
     struct table changes;
     bool thorough, rewrites;
     struct record_list all; /* if it rewrites: the store's records, which are not freed meanwhile */
     uint64_t urgent_since_ns;
     int result;
     struct error error;
-    char news[ERROR_MESSAGE_BYTES];
+    char notice[ERROR_MESSAGE_BYTES];
 };
 
 struct store {
@@ -39,11 +39,11 @@ struct store {
     struct record_list retired; /* out of `records`, but still in the batch's `all` */
     bool lost_changes;          /* `changes` is not all that the disk lacks */
     bool watched, closing;
-    struct replica replica;   /* the batch's, while there is one */
+    struct disk_copy disk;    /* the batch's, while there is one */
     uint64_t urgent_since_ns; /* the oldest urgent change that is in no batch, or 0 */
     struct batch *batch;
     struct error problem;
-    char *silent_disk;
+    char *timeout_message;
     void (*written)(void *context);
     void *context;
 };
@@ -125,12 +125,12 @@ static void write_batch(uv_work_t *work)
 
     batch->result =
         batch->rewrites
-            ? replica_rewrite(batch->replica, batch->all, batch->news, &batch->error)
-            : replica_update(batch->replica, batch->changes.list, batch->thorough, &batch->error);
+            ? disk_copy_rewrite(batch->disk, batch->all, batch->notice, &batch->error)
+            : disk_copy_update(batch->disk, batch->changes.list, batch->thorough, &batch->error);
 }
 
 /* Puts a batch's changes back, behind any that have come since. */
-static void return_changes(struct store *store, struct table *changes)
+static void requeue_changes(struct store *store, struct table *changes)
 {
     struct table later = store->changes;
 
@@ -148,7 +148,7 @@ static void return_changes(struct store *store, struct table *changes)
     }
 }
 
-static void turn_to_rewriting(struct store *store)
+static void switch_to_rewrite(struct store *store)
 {
     struct record_list list = store->records.list;
     struct batch *batch = store->batch;
@@ -164,7 +164,7 @@ static void begin_batch(struct store *store)
 {
     store->batch = alloc_zeroed(1, sizeof *store->batch);
     *store->batch = (struct batch){.work.data = store,
-                                   .replica = &store->replica,
+                                   .disk = &store->disk,
                                    .changes = store->changes,
                                    .thorough = store->closing,
                                    .urgent_since_ns = store->urgent_since_ns};
@@ -172,7 +172,7 @@ static void begin_batch(struct store *store)
     store->urgent_since_ns = 0;
     uv_timer_stop(&store->timer);
     if (store->lost_changes)
-        turn_to_rewriting(store);
+        switch_to_rewrite(store);
 }
 
 static void note_result(struct store *store, const struct batch *batch)
@@ -199,14 +199,14 @@ static void end_batch(struct store *store)
     store->batch = NULL;
     note_result(store, batch);
     if (batch->result)
-        return_changes(store, &batch->changes);
+        requeue_changes(store, &batch->changes);
     else
         store->lost_changes = false;
     while (store->retired.count)
         table_free(&store->records, store->retired.records[--store->retired.count]);
     /* An event is a change to a store, perhaps to this one. */
-    if (*batch->news)
-        log_event("warning", EVENT_STATE, store->kind->name, "%s", batch->news);
+    if (*batch->notice)
+        log_event("warning", EVENT_STATE, store->kind->name, "%s", batch->notice);
     table_clear(&batch->changes);
     free(batch->all.records);
     free(batch);
@@ -220,8 +220,8 @@ static void on_batch_written(uv_work_t *work, int status)
     struct store *store = work->data;
 
     (void)status;
-    if (store->batch->result == REPLICA_NEEDS_REWRITE) {
-        turn_to_rewriting(store);
+    if (store->batch->result == DISK_COPY_NEEDS_REWRITE) {
+        switch_to_rewrite(store);
         uv_queue_work(store->loop, work, write_batch, on_batch_written);
     } else {
         end_batch(store);
@@ -243,8 +243,8 @@ void store_watch(struct store *store)
         return;
     begin_batch(store);
     write_batch(&store->batch->work);
-    if (store->batch->result == REPLICA_NEEDS_REWRITE) {
-        turn_to_rewriting(store);
+    if (store->batch->result == DISK_COPY_NEEDS_REWRITE) {
+        switch_to_rewrite(store);
         write_batch(&store->batch->work);
     }
     end_batch(store);
@@ -300,7 +300,7 @@ static uint64_t oldest_urgent_ns(const struct store *store)
 
 uint64_t store_busy_until_ns(const struct store *store)
 {
-    uint64_t since_ns = oldest_urgent_ns(store), until_ns = since_ns + PATIENCE_MS * NS_PER_MS;
+    uint64_t since_ns = oldest_urgent_ns(store), until_ns = since_ns + WRITE_TIMEOUT_MS * NS_PER_MS;
 
     return since_ns && clock_now_ns() < until_ns ? until_ns : 0;
 }
@@ -308,25 +308,24 @@ uint64_t store_busy_until_ns(const struct store *store)
 const char *store_problem(const struct store *store)
 {
     if (oldest_urgent_ns(store) && !store_busy_until_ns(store))
-        return store->silent_disk;
+        return store->timeout_message;
     return store->problem.code ? store->problem.message : NULL;
 }
 
 static void release(struct store *store)
 {
-    replica_clear(&store->replica);
+    disk_copy_clear(&store->disk);
     table_clear(&store->changes);
     table_clear(&store->records);
     free(store->retired.records);
-    free(store->silent_disk);
+    free(store->timeout_message);
     free(store);
 }
 
 static enum store_found classify_load(const struct store *store, int rc)
 {
     if (rc == DATABASE_ABSENT)
-        return access(store->replica.folder, F_OK) ? STORE_FOUND_NO_FOLDER
-                                                   : STORE_FOUND_NO_DATABASE;
+        return access(store->disk.folder, F_OK) ? STORE_FOUND_NO_FOLDER : STORE_FOUND_NO_DATABASE;
     return rc == DATABASE_DAMAGED || store->records.list.count ? STORE_FOUND_USED
                                                                : STORE_FOUND_NO_RECORDS;
 }
@@ -338,7 +337,7 @@ enum store_found store_found(const struct store *store)
 
 int store_refuse(const struct store *store, const char *why, struct error *err)
 {
-    return replica_refuse(&store->replica, why, err);
+    return disk_copy_refuse(&store->disk, why, err);
 }
 
 int store_open(uv_loop_t *loop, const char *state, const struct store_kind *kind,
@@ -350,13 +349,13 @@ int store_open(uv_loop_t *loop, const char *state, const struct store_kind *kind
     *store =
         (struct store){.loop = loop,
                        .kind = kind,
-                       .silent_disk = alloc_format(
+                       .timeout_message = alloc_format(
                            "%s are held in memory only: the disk is not responding", kind->name),
                        .written = written,
                        .context = context};
-    replica_init(&store->replica, state, kind);
+    disk_copy_init(&store->disk, state, kind);
 
-    int rc = replica_load(&store->replica, &store->records, err);
+    int rc = disk_copy_load(&store->disk, &store->records, err);
     bool may_start_empty =
         rc == DATABASE_ABSENT || (kind->rebuildable && rc != DATABASE_LATER_FORMAT);
     if (rc && !(loop && may_start_empty)) {

@@ -4,85 +4,85 @@
 #include <string.h>
 #include <sys/socket.h>
 
-static void transfer(struct process_wire *wire, char *data, size_t size, bool sending)
+static void transfer(struct store_channel *channel, char *data, size_t size, bool sending)
 {
     unsigned timeouts = 0;
 
-    while (size && !wire->failed) {
-        ssize_t moved = sending ? send(wire->socket, data, size, MSG_NOSIGNAL)
-                                : recv(wire->socket, data, size, 0);
+    while (size && !channel->failed) {
+        ssize_t moved = sending ? send(channel->socket, data, size, MSG_NOSIGNAL)
+                                : recv(channel->socket, data, size, 0);
         if (moved > 0) {
             data += moved;
             size -= (size_t)moved;
-        } else if (moved < 0 && errno == EAGAIN && wire->keep_waiting) {
-            wire->failed = !wire->keep_waiting(++timeouts);
+        } else if (moved < 0 && errno == EAGAIN && channel->keep_waiting) {
+            channel->failed = !channel->keep_waiting(++timeouts);
         } else {
-            wire->failed = moved == 0 || errno != EINTR;
+            channel->failed = moved == 0 || errno != EINTR;
         }
     }
 }
 
-void process_wire_send(struct process_wire *wire, const void *data, size_t size)
+void store_channel_send(struct store_channel *channel, const void *data, size_t size)
 {
-    transfer(wire, (char *)data, size, true);
+    transfer(channel, (char *)data, size, true);
 }
 
-void process_wire_receive(struct process_wire *wire, void *data, size_t size)
+void store_channel_receive(struct store_channel *channel, void *data, size_t size)
 {
-    transfer(wire, data, size, false);
+    transfer(channel, data, size, false);
 }
 
-static void send_chunk(struct process_wire *wire)
+static void send_chunk(struct store_channel *channel)
 {
-    process_wire_send(wire, &wire->buffered, sizeof wire->buffered);
-    process_wire_send(wire, wire->chunk, wire->buffered);
-    wire->buffered = 0;
+    store_channel_send(channel, &channel->buffered, sizeof channel->buffered);
+    store_channel_send(channel, channel->chunk, channel->buffered);
+    channel->buffered = 0;
 }
 
-static void append(struct process_wire *wire, const void *data, size_t size)
+static void append(struct store_channel *channel, const void *data, size_t size)
 {
     for (size_t done = 0, part; done < size; done += part) {
-        part = sizeof wire->chunk - wire->buffered;
+        part = sizeof channel->chunk - channel->buffered;
         part = part < size - done ? part : size - done;
-        memcpy(wire->chunk + wire->buffered, (const char *)data + done, part);
-        wire->buffered += (uint32_t)part;
-        if (wire->buffered == sizeof wire->chunk)
-            send_chunk(wire);
+        memcpy(channel->chunk + channel->buffered, (const char *)data + done, part);
+        channel->buffered += (uint32_t)part;
+        if (channel->buffered == sizeof channel->chunk)
+            send_chunk(channel);
     }
 }
 
-void process_wire_send_record(struct process_wire *wire, const char *id, bool is_removal,
-                              const void *packed, size_t size)
+void store_channel_send_record(struct store_channel *channel, const char *id, bool is_removal,
+                               const void *packed, size_t size)
 {
     static const char PADDING[_Alignof(struct record)];
     struct record head = {.size = (uint32_t)size, .is_removal = is_removal};
     size_t head_bytes = offsetof(struct record, packed);
 
-    memcpy(head.id, id, ID_DIGITS);
-    append(wire, &head, head_bytes);
-    append(wire, packed, size);
-    append(wire, PADDING, record_bytes(size) - head_bytes - size);
+    memcpy(head.id, id, STORE_ID_DIGITS);
+    append(channel, &head, head_bytes);
+    append(channel, packed, size);
+    append(channel, PADDING, record_bytes(size) - head_bytes - size);
 }
 
-void process_wire_end_records(struct process_wire *wire)
+void store_channel_end_records(struct store_channel *channel)
 {
-    if (wire->buffered)
-        send_chunk(wire);
-    send_chunk(wire);
+    if (channel->buffered)
+        send_chunk(channel);
+    send_chunk(channel);
 }
 
-void process_wire_receive_records(struct process_wire *wire, struct table *table)
+void store_channel_receive_records(struct store_channel *channel, struct table *table)
 {
     for (;;) {
         uint32_t size = 0;
 
-        process_wire_receive(wire, &size, sizeof size);
-        if (wire->failed || !size)
+        store_channel_receive(channel, &size, sizeof size);
+        if (channel->failed || !size)
             break;
 
-        uint8_t *room = size <= PROCESS_CHUNK_BYTES ? table_extend_block(table, size) : NULL;
-        wire->failed = !room;
-        process_wire_receive(wire, room, size);
+        uint8_t *room = size <= STORE_CHANNEL_CHUNK_BYTES ? table_extend_block(table, size) : NULL;
+        channel->failed = !room;
+        store_channel_receive(channel, room, size);
     }
-    wire->failed = wire->failed || !table_index_block(table);
+    channel->failed = channel->failed || !table_index_block(table);
 }

@@ -21,7 +21,7 @@
 #define IDLE_MS 1000
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static struct process_wire wire;
+static struct store_channel channel;
 static unsigned users; /* for the loop's thread alone */
 static pid_t pid;      /* 0 while there is no child */
 static uint64_t idle_at_ns;
@@ -64,7 +64,7 @@ static void close_descriptors(void)
     }
 }
 
-static int start(struct error *err)
+static int start_child(struct error *err)
 {
     struct timeval timeout = {.tv_usec = TIMEOUT_US};
     int *sockets = descriptors, *lifeline = descriptors + 2;
@@ -82,14 +82,14 @@ static int start(struct error *err)
     dup3(lifeline[0], sockets[1], O_CLOEXEC);
     setsockopt(sockets[0], SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
     setsockopt(sockets[0], SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout);
-    wire.socket = sockets[0];
-    wire.keep_waiting = keep_waiting;
-    wire.failed = timed_out = false;
+    channel.socket = sockets[0];
+    channel.keep_waiting = keep_waiting;
+    channel.failed = timed_out = false;
     return 0;
 }
 
 /* Gives its status. One that is dying already keeps its own. */
-static int end(void)
+static int kill_child(void)
 {
     int status = 0;
 
@@ -100,7 +100,7 @@ static int end(void)
     return status;
 }
 
-static int explain_end(int status, struct error *err)
+static int explain_exit(int status, struct error *err)
 {
     int signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
 
@@ -118,35 +118,35 @@ static int explain_end(int status, struct error *err)
                      WEXITSTATUS(status));
 }
 
-static int attempt(const struct process_request *request, struct record_list given,
-                   struct table *found, struct database_state *state, struct error *err)
+static int call_once(const struct store_request *request, struct record_list given,
+                     struct table *found, struct database_state *state, struct error *err)
 {
-    struct process_reply reply;
+    struct store_reply reply;
 
-    if (!pid && start(err))
+    if (!pid && start_child(err))
         return err->code;
-    process_wire_send(&wire, request, sizeof *request);
+    store_channel_send(&channel, request, sizeof *request);
     for (size_t i = 0; i < given.count; i++) {
         const struct record *record = given.records[i];
-        process_wire_send_record(&wire, record->id, record->is_removal, record->packed,
-                                 record->size);
+        store_channel_send_record(&channel, record->id, record->is_removal, record->packed,
+                                  record->size);
     }
-    process_wire_end_records(&wire);
-    process_wire_receive_records(&wire, found);
-    process_wire_receive(&wire, &reply, sizeof reply);
-    if (wire.failed || reply.result.code > 0)
-        return explain_end(end(), err);
+    store_channel_end_records(&channel);
+    store_channel_receive_records(&channel, found);
+    store_channel_receive(&channel, &reply, sizeof reply);
+    if (channel.failed || reply.result.code > 0)
+        return explain_exit(kill_child(), err);
     *state = reply.database;
     if (!reply.result.code)
         return 0;
     /* Writing over damaged pages may have spoilt its memory. */
-    if (request->task == PROCESS_WRITE && reply.result.code != DATABASE_NO_ROOM)
-        end();
+    if (request->task == STORE_TASK_WRITE && reply.result.code != DATABASE_NO_ROOM)
+        kill_child();
     return error_set(err, reply.result.code, "%.*s", ERROR_MESSAGE_BYTES - 1, reply.result.message);
 }
 
-int process_call(const struct process_request *request, struct record_list given,
-                 struct table *found, struct database_state *state, struct error *err)
+int store_child_call(const struct store_request *request, struct record_list given,
+                     struct table *found, struct database_state *state, struct error *err)
 {
     int rc = ERR_DISCONNECTED;
 
@@ -155,7 +155,7 @@ int process_call(const struct process_request *request, struct record_list given
     for (int i = 0; rc == ERR_DISCONNECTED && i < MAX_ATTEMPTS; i++) {
         struct table received = {0};
 
-        rc = attempt(request, given, &received, state, err);
+        rc = call_once(request, given, &received, state, err);
         if (!rc && found)
             *found = received;
         else
@@ -166,25 +166,25 @@ int process_call(const struct process_request *request, struct record_list given
     return rc;
 }
 
-void process_end_if_idle(void)
+void store_child_end_if_idle(void)
 {
     if (pthread_mutex_trylock(&mutex))
         return;
     if (pid && clock_now_ns() >= idle_at_ns)
-        end();
+        kill_child();
     pthread_mutex_unlock(&mutex);
 }
 
-void process_retain(void)
+void store_child_retain(void)
 {
     users++;
 }
 
-void process_release(void)
+void store_child_release(void)
 {
     if (--users)
         return;
     if (pid)
-        end();
+        kill_child();
     close_descriptors();
 }

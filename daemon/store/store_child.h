@@ -7,15 +7,15 @@
 #include "daemon/store/store_channel.h"
 
 /* The child starts whenever it is needed, and ends with the last release at the latest. */
-void process_retain(void);
-void process_release(void);
+void store_child_retain(void);
+void store_child_release(void);
 
 /* From any thread. */
-void process_end_if_idle(void);
+void store_child_end_if_idle(void);
 
 /*
  * Blocks, and may be called from any thread. Sends `given`, and loads `found`, which may be NULL
  * for a task that gives no records. A crash of the child counts as DATABASE_DAMAGED.
  */
-int process_call(const struct process_request *request, struct record_list given,
-                 struct table *found, struct database_state *state, struct error *err);
+int store_child_call(const struct store_request *request, struct record_list given,
+                     struct table *found, struct database_state *state, struct error *err);

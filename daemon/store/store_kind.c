@@ -12,7 +12,7 @@ const struct store_kind store_shapes = {"shapes", &ovd__known_shape__descriptor,
 static const struct store_kind *const KINDS[] = {&store_denials, &store_proofs, &store_faults,
                                                  &store_events,  &store_shapes, NULL};
 
-const struct store_kind *kind_numbered(uint64_t number)
+const struct store_kind *store_kind_by_number(uint64_t number)
 {
     for (size_t i = 0; KINDS[i]; i++) {
         if (KINDS[i]->number == number)
@@ -21,7 +21,7 @@ const struct store_kind *kind_numbered(uint64_t number)
     return NULL;
 }
 
-const struct store_kind *kind_find(const char *name)
+const struct store_kind *store_kind_by_name(const char *name)
 {
     for (size_t i = 0; KINDS[i]; i++) {
         if (strcmp(KINDS[i]->name, name) == 0)

@@ -17,7 +17,7 @@ extern const struct store_kind store_denials, store_proofs, store_faults, store_
     store_shapes;
 
 /* NULL if there is none of that name. */
-const struct store_kind *kind_find(const char *name);
+const struct store_kind *store_kind_by_name(const char *name);
 
 /* NULL if there is none of that number. */
-const struct store_kind *kind_numbered(uint64_t number);
+const struct store_kind *store_kind_by_number(uint64_t number);

@@ -20,7 +20,7 @@ struct record *record_new(const char *id, const uint8_t *packed, size_t size)
 {
     struct record *record = alloc_zeroed(1, record_bytes(size));
 
-    assert(strlen(id) == ID_DIGITS && size <= UINT32_MAX);
+    assert(strlen(id) == STORE_ID_DIGITS && size <= UINT32_MAX);
     record->size = (uint32_t)size;
     memcpy(record->id, id, DENIAL_ID_BYTES);
     if (packed)
@@ -144,7 +144,8 @@ bool table_index_block(struct table *table)
         size_t left = table->block_bytes - at;
 
         if (left < record_bytes(0) || left < record_bytes(record->size) ||
-            strnlen(record->id, DENIAL_ID_BYTES) != ID_DIGITS || strcmp(previous, record->id) >= 0)
+            strnlen(record->id, DENIAL_ID_BYTES) != STORE_ID_DIGITS ||
+            strcmp(previous, record->id) >= 0)
             return false;
         insert(table, table->list.count, record);
         previous = record->id;

@@ -6,7 +6,7 @@
 #include <stdint.h>
 
 #define DENIAL_ID_BYTES 17
-#define ID_DIGITS (DENIAL_ID_BYTES - 1)
+#define STORE_ID_DIGITS (DENIAL_ID_BYTES - 1)
 
 /* Never changed once it is made, so that another thread may read it. */
 struct record {

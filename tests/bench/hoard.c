@@ -122,14 +122,14 @@ void hoard_fill(const struct subject *subject, const char *override)
     static struct failed_class classes[2];
     char news[ERROR_MESSAGE_BYTES];
     struct table records = {0};
-    struct replica replica;
+    struct disk_copy disk;
     const struct op *op;
     struct error err;
 
-    replica_init(&replica, subject->folder, &store_denials);
+    disk_copy_init(&disk, subject->folder, &store_denials);
     if (op_find("rms_norm", &op, &err) || shape_example_text(op, "m=16", &classes[0].call, &err) ||
         shape_example_text(op, "m=512", &classes[1].call, &err) ||
-        replica_load(&replica, &records, &err))
+        disk_copy_load(&disk, &records, &err))
         measure_fail(err.message);
     for (int i = 0; i < 2; i++)
         classes[i].shape = shape_of(&classes[i].call);
@@ -137,9 +137,9 @@ void hoard_fill(const struct subject *subject, const char *override)
     struct item *items = list_items(classes);
     for (const struct item *next = items; next < items + AUTOMATIC; next++)
         table_free(&records, table_put(&records, pack(next, &classes[next->number % 2], override)));
-    if (replica_rewrite(&replica, records.list, news, &err))
+    if (disk_copy_rewrite(&disk, records.list, news, &err))
         measure_fail(err.message);
-    replica_clear(&replica);
+    disk_copy_clear(&disk);
     table_clear(&records);
     free(items);
 }

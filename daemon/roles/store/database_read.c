@@ -7,8 +7,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "daemon/roles/store/database_io.h"
 #include "daemon/roles/store/transaction.h"
-#include "daemon/store/database.h"
 
 #define FORMAT_1_LOCK_FILE "lock.mdb"
 #define MAX_FORMAT_DIGITS 6
@@ -65,7 +65,7 @@ static uint32_t parse_format(MDB_val value)
 
 static int check_kind(const struct reading *reading, struct error *err)
 {
-    const struct store_kind *kind = kind_numbered(reading->state->summary.kind);
+    const struct store_kind *kind = store_kind_by_number(reading->state->summary.kind);
 
     if (kind == reading->kind)
         return 0;
@@ -158,15 +158,16 @@ static int walk(struct reading *reading, MDB_cursor *cursor, struct error *err)
     int rc;
 
     while (!(rc = mdb_cursor_get(cursor, &key, &value, MDB_NEXT))) {
-        if (key.mv_size != ID_DIGITS) {
+        if (key.mv_size != STORE_ID_DIGITS) {
             /* Format 1 has its number, and format 2 its summary as well. */
             if (++other_keys > reading->state->format)
                 return damaged(err, "it has a key that is no id");
             continue;
         }
-        if (memcmp(key.mv_data, id, ID_DIGITS) <= 0 || memchr(key.mv_data, 0, ID_DIGITS))
+        if (memcmp(key.mv_data, id, STORE_ID_DIGITS) <= 0 ||
+            memchr(key.mv_data, 0, STORE_ID_DIGITS))
             return damaged(err, "its records are out of order");
-        memcpy(id, key.mv_data, ID_DIGITS);
+        memcpy(id, key.mv_data, STORE_ID_DIGITS);
         if (!take_record(reading, id, value))
             return damaged(err, "record %" PRIu64 " fails its check", reading->count + 1);
     }
@@ -201,9 +202,9 @@ static int check_witness(int folder, struct database_state *state, struct error 
     const struct summary *summary = &state->summary;
     struct summary witness;
 
-    if (!database_read_witness(folder, &witness))
+    if (!summary_read_witness(folder, &witness))
         return 0;
-    state->is_witnessed = summary_equal(summary, &witness);
+    state->is_witnessed = database_same_summary(summary, &witness);
     if (state->is_witnessed ||
         (summary->origin == witness.origin && summary->serial > witness.serial))
         return 0;

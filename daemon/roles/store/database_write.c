@@ -8,13 +8,14 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "daemon/roles/store/database_io.h"
 #include "daemon/roles/store/transaction.h"
-#include "daemon/store/database.h"
 
 #define DRAFT_FILE "ovd-draft.tmp"
+#define MAX_SET_ASIDE_FILES 3
 
 /* `rc` is errno's or LMDB's. */
-static int failure(int rc, struct error *err)
+static int lmdb_error(int rc, struct error *err)
 {
     int code = rc == ENOSPC || rc == EDQUOT ? DATABASE_NO_ROOM : ERR_SYSTEM;
 
@@ -104,13 +105,13 @@ int database_write(int folder, struct record_list changes, uint64_t writer,
                  ? errno
                  : transaction_begin(&transaction, folder, DATABASE_FILE, MDB_NORDAHEAD);
     if (!rc && !(transaction_get_summary(&transaction, &summary) &&
-                 summary_equal(&summary, &state->summary)))
+                 database_same_summary(&summary, &state->summary)))
         rc = MDB_CORRUPTED;
     for (size_t i = 0; !rc && i < changes.count; i++)
         rc = apply(&transaction, changes.records[i], &summary);
 
     /* Changes that cancel out succeed even on a full disk. */
-    bool differs = !rc && !summary_equal(&summary, &state->summary);
+    bool differs = !rc && !database_same_summary(&summary, &state->summary);
     if (differs)
         rc = commit(&transaction, writer, &summary);
     transaction_end(&transaction);
@@ -121,7 +122,7 @@ int database_write(int folder, struct record_list changes, uint64_t writer,
     /* What a crash in database_replace has left. */
     unlinkat(folder, DRAFT_FILE, 0);
     state->stamp = database_stamp(folder, ".");
-    return rc ? failure(rc, err) : 0;
+    return rc ? lmdb_error(rc, err) : 0;
 }
 
 static int write_draft(int folder, struct record_list records, uint64_t writer,
@@ -150,7 +151,7 @@ static int set_file_aside(int folder, uint32_t *number)
 
     do
         snprintf(name, sizeof name, DATABASE_SET_ASIDE_FORMAT, ++*number);
-    while (*number < DATABASE_MAX_SET_ASIDE && !fstatat(folder, name, &info, AT_SYMLINK_NOFOLLOW));
+    while (*number < MAX_SET_ASIDE_FILES && !fstatat(folder, name, &info, AT_SYMLINK_NOFOLLOW));
     if (renameat(folder, DATABASE_FILE, folder, name) == 0)
         return 0;
     *number = 0;
@@ -164,7 +165,7 @@ int database_replace(int folder, const struct store_kind *kind, struct record_li
     struct summary witness = {0};
 
     /* Carrying on from the witness keeps the folder sound if a crash comes before the new one. */
-    if (!database_read_witness(folder, &witness))
+    if (!summary_read_witness(folder, &witness))
         randombytes_buf(&witness.origin, sizeof witness.origin);
     *state =
         (struct database_state){.summary = {witness.origin, witness.serial, .kind = kind->number},
@@ -181,5 +182,5 @@ int database_replace(int folder, const struct store_kind *kind, struct record_li
         rc = write_witness(folder, &state->summary);
     unlinkat(folder, DRAFT_FILE, 0);
     state->stamp = database_stamp(folder, ".");
-    return rc ? failure(rc, err) : 0;
+    return rc ? lmdb_error(rc, err) : 0;
 }

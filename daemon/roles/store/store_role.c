@@ -7,27 +7,28 @@
 #include <unistd.h>
 
 #include "daemon/roles/role.h"
+#include "daemon/roles/store/database_io.h"
 #include "daemon/store/store_channel.h"
 
 /* The processor time after which a task is taken to be going round in damaged pages. */
 #define BASE_CPU_S 5
 #define BYTES_PER_CPU_S (4 << 20)
 
-static struct process_wire wire = {.socket = ROLE_SOCKET_FD};
+static struct store_channel channel = {.socket = ROLE_SOCKET_FD};
 
 static void send_record(const char *id, const void *packed, size_t size)
 {
-    process_wire_send_record(&wire, id, false, packed, size);
+    store_channel_send_record(&channel, id, false, packed, size);
 }
 
-static int open_within(int state, const struct process_request *request, struct error *err)
+static int open_within(int state, const struct store_request *request, struct error *err)
 {
     struct stat info;
 
     if (request->locked.inode && (fstat(state, &info) || info.st_dev != request->locked.device ||
                                   info.st_ino != request->locked.inode))
         return error_set(err, ERR_SYSTEM, "the state folder has been replaced");
-    if (request->task == PROCESS_REPLACE &&
+    if (request->task == STORE_TASK_REPLACE &&
         (mkdirat(state, request->kind, 0700) ? errno != EEXIST : fsync(state)))
         return error_set(err, ERR_SYSTEM, "%m");
 
@@ -43,7 +44,7 @@ static int open_within(int state, const struct process_request *request, struct 
 }
 
 /* Returns the descriptor of the store's folder, or a negative code. */
-static int open_folder(const struct process_request *request, struct error *err)
+static int open_folder(const struct store_request *request, struct error *err)
 {
     int state = open(request->state, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 
@@ -60,10 +61,10 @@ static void limit_cpu(uint64_t seconds)
     setitimer(ITIMER_VIRTUAL, &(struct itimerval){.it_value.tv_sec = (time_t)seconds}, NULL);
 }
 
-static void perform(const struct process_request *request, const struct table *given,
-                    struct process_reply *reply)
+static void perform(const struct store_request *request, const struct table *given,
+                    struct store_reply *reply)
 {
-    bool writes = request->task == PROCESS_WRITE || request->task == PROCESS_REPLACE;
+    bool writes = request->task == STORE_TASK_WRITE || request->task == STORE_TASK_REPLACE;
     struct error *err = &reply->result;
     int folder = open_folder(request, err);
 
@@ -74,21 +75,21 @@ static void perform(const struct process_request *request, const struct table *g
     flock(folder, writes ? LOCK_EX : LOCK_SH);
     limit_cpu(BASE_CPU_S +
               (database_stamp(folder, ".").data.bytes + given->block_bytes) / BYTES_PER_CPU_S);
-    if (request->task == PROCESS_WRITE)
+    if (request->task == STORE_TASK_WRITE)
         database_write(folder, given->list, request->writer, &reply->database, err);
-    else if (request->task == PROCESS_REPLACE)
-        database_replace(folder, kind_find(request->kind), given->list, request->writer,
+    else if (request->task == STORE_TASK_REPLACE)
+        database_replace(folder, store_kind_by_name(request->kind), given->list, request->writer,
                          request->set_aside, &reply->database, err);
     else
-        database_read(folder, kind_find(request->kind),
-                      request->task == PROCESS_LOAD ? send_record : NULL, &reply->database, err);
+        database_read(folder, store_kind_by_name(request->kind),
+                      request->task == STORE_TASK_LOAD ? send_record : NULL, &reply->database, err);
     limit_cpu(0);
     close(folder);
 }
 
 int role_store(void)
 {
-    struct process_request request;
+    struct store_request request;
 
     /* To die of these is an answer here, which a sanitizer's handlers would report as a bug. */
     signal(SIGSEGV, SIG_DFL);
@@ -97,15 +98,15 @@ int role_store(void)
     for (;;) {
         struct table given = {0};
 
-        process_wire_receive(&wire, &request, sizeof request);
-        process_wire_receive_records(&wire, &given);
-        if (wire.failed)
+        store_channel_receive(&channel, &request, sizeof request);
+        store_channel_receive_records(&channel, &given);
+        if (channel.failed)
             return 0;
 
-        struct process_reply reply = {.database = request.database};
+        struct store_reply reply = {.database = request.database};
         perform(&request, &given, &reply);
         table_clear(&given);
-        process_wire_end_records(&wire);
-        process_wire_send(&wire, &reply, sizeof reply);
+        store_channel_end_records(&channel);
+        store_channel_send(&channel, &reply, sizeof reply);
     }
 }

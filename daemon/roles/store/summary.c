@@ -1,8 +1,10 @@
 #include "daemon/roles/store/summary.h"
 
 #include <endian.h>
+#include <fcntl.h>
 #include <sodium.h>
 #include <string.h>
+#include <unistd.h>
 
 #define FIELDS 7
 #define CHECKSUM_KEY "ovd summary, v 2"
@@ -13,11 +15,6 @@ uint64_t summary_checksum(const char *id, const void *packed, size_t size)
 
     crypto_shorthash_siphash24((unsigned char *)&checksum, packed, size, (const unsigned char *)id);
     return le64toh(checksum);
-}
-
-bool summary_equal(const struct summary *a, const struct summary *b)
-{
-    return memcmp(a, b, sizeof *a) == 0;
 }
 
 void summary_pack(const struct summary *summary, uint8_t packed[SUMMARY_BYTES])
@@ -44,4 +41,17 @@ bool summary_unpack(const void *packed, size_t size, struct summary *summary)
         (struct summary){le64toh(words[0]), le64toh(words[1]), le64toh(words[2]), le64toh(words[3]),
                          le64toh(words[4]), le64toh(words[5]), le64toh(words[6])};
     return true;
+}
+
+bool summary_read_witness(int folder, struct summary *witness)
+{
+    uint8_t packed[SUMMARY_BYTES + 1];
+    int fd = openat(folder, DATABASE_WITNESS_FILE, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+
+    if (fd < 0)
+        return false;
+
+    ssize_t size = read(fd, packed, sizeof packed);
+    close(fd);
+    return summary_unpack(packed, (size_t)size, witness);
 }

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "daemon/store/database.h"
+#include "daemon/roles/store/database_io.h"
 
 /* Address space, not memory or disk. Reserving it all at once means the map never has to grow. */
 #define MAP_BYTES ((size_t)16 << 30)

@@ -11,6 +11,7 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "daemon/roles/roles.h"
+#include "daemon/roles/store/database_io.h"
 #include "daemon/store/disk_copy.h"
 #include "daemon/store/store.h"
 #include "daemon/store/store_child.h"
@@ -165,7 +166,7 @@ static void commit_in_format_2(unsigned first, unsigned end)
 {
     struct table changes = {0}, loaded = {0};
     char news[ERROR_MESSAGE_BYTES];
-    struct replica replica;
+    struct disk_copy disk;
     struct error err;
 
     for (unsigned i = first; i < end; i++)
@@ -175,12 +176,12 @@ static void commit_in_format_2(unsigned first, unsigned end)
         removal->is_removal = true;
         table_put(&changes, removal);
     }
-    replica_init(&replica, state_folder, &store_denials);
-    replica.has_tried_rewrite = true;
-    assert_false(first ? replica_load(&replica, &loaded, &err) ||
-                             replica_update(&replica, changes.list, false, &err)
-                       : replica_rewrite(&replica, changes.list, news, &err));
-    replica_clear(&replica);
+    disk_copy_init(&disk, state_folder, &store_denials);
+    disk.has_tried_rewrite = true;
+    assert_false(first ? disk_copy_load(&disk, &loaded, &err) ||
+                             disk_copy_update(&disk, changes.list, false, &err)
+                       : disk_copy_rewrite(&disk, changes.list, news, &err));
+    disk_copy_clear(&disk);
     table_clear(&loaded);
     table_clear(&changes);
 }
@@ -199,10 +200,10 @@ static void commit_in_format_1(unsigned first, unsigned end)
                  mdb_put(txn, table, &(MDB_val){7, "~format"}, &(MDB_val){1, "1"}, 0));
     for (unsigned i = first; i < end; i++) {
         MDB_val value = {ovd__denial__pack(example(i), packed), packed};
-        assert_false(mdb_put(txn, table, &(MDB_val){ID_DIGITS, example(i)->id}, &value, 0));
+        assert_false(mdb_put(txn, table, &(MDB_val){STORE_ID_DIGITS, example(i)->id}, &value, 0));
     }
     if (first > LIFTED)
-        mdb_del(txn, table, &(MDB_val){ID_DIGITS, example(LIFTED)->id}, NULL);
+        mdb_del(txn, table, &(MDB_val){STORE_ID_DIGITS, example(LIFTED)->id}, NULL);
     assert_false(mdb_txn_commit(txn) || mdb_env_stat(env, &tree));
     mdb_env_close(env);
     page_bytes = tree.ms_psize;
@@ -330,7 +331,7 @@ static void sweep(void (*check)(size_t page, enum damage how, unsigned round, co
     char label[64];
 
     /* One child serves for as long as it survives. */
-    process_retain();
+    store_child_retain();
     for (unsigned round = 0; round < (given ? strtoul(given, NULL, 10) : 1); round++) {
         for (size_t page = 0; page < latest.size / page_bytes; page++) {
             for (enum damage how = 0; how < DAMAGES; how++) {
@@ -340,7 +341,7 @@ static void sweep(void (*check)(size_t page, enum damage how, unsigned round, co
             }
         }
     }
-    process_release();
+    store_child_release();
 }
 
 static unsigned refused, opened;
@@ -486,29 +487,29 @@ static void test_damage_that_leaves_no_trace_is_found(void **state)
 {
     struct record *record = example_record(RECORDS);
     struct table records = {0};
-    struct replica replica;
+    struct disk_copy disk;
     struct error err;
 
     (void)state;
     fill(commit_in_format_2);
     for (size_t changes = 0; changes < 2; changes++) {
         restore();
-        replica_init(&replica, state_folder, &store_denials);
-        replica.has_tried_rewrite = true;
-        assert_int_equal(replica_load(&replica, &records, &err), 0);
+        disk_copy_init(&disk, state_folder, &store_denials);
+        disk.has_tried_rewrite = true;
+        assert_int_equal(disk_copy_load(&disk, &records, &err), 0);
 
         struct file file = read_file(data_path);
         char *long_note = memmem(file.data, file.size, example(3)->detail, LONG_NOTE_BYTES);
         assert_non_null(long_note);
         *long_note ^= 1;
         write_file(data_path, file);
-        replica.known.stamp = database_stamp(AT_FDCWD, folder);
+        disk.known.stamp = database_stamp(AT_FDCWD, folder);
         assert_int_equal(
-            replica_update(&replica, (struct record_list){&record, changes}, !changes, &err),
-            REPLICA_NEEDS_REWRITE);
+            disk_copy_update(&disk, (struct record_list){&record, changes}, !changes, &err),
+            DISK_COPY_NEEDS_REWRITE);
         free(file.data);
         table_clear(&records);
-        replica_clear(&replica);
+        disk_copy_clear(&disk);
     }
     free(record);
 }
@@ -523,15 +524,15 @@ static int write_until_step(unsigned steps)
         struct record *record = example_record(RECORDS);
         char text[ERROR_MESSAGE_BYTES];
         struct table records = {0};
-        struct replica replica;
+        struct disk_copy disk;
         struct error err;
 
         snprintf(text, sizeof text, "%u", steps);
         setenv(CRASH_VARIABLE, text, 1);
-        replica_init(&replica, state_folder, &store_denials);
-        _exit(replica_load(&replica, &records, &err) ||
-              replica_rewrite(&replica, records.list, text, &err) ||
-              replica_update(&replica, (struct record_list){&record, 1}, false, &err));
+        disk_copy_init(&disk, state_folder, &store_denials);
+        _exit(disk_copy_load(&disk, &records, &err) ||
+              disk_copy_rewrite(&disk, records.list, text, &err) ||
+              disk_copy_update(&disk, (struct record_list){&record, 1}, false, &err));
     }
     assert_int_equal(waitpid(pid, &status, 0), pid);
     return status;
