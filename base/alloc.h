@@ -1,4 +1,4 @@
-/* Allocation for programs, which abort when the heap is exhausted. libovd must not use it. */
+/* Allocation that aborts when the heap is exhausted. It is for programs: libovd must not use it. */
 #pragma once
 
 #include <stddef.h>

@@ -1,3 +1,4 @@
+/* Macros for arrays and embedded structs. */
 #pragma once
 
 #include <stddef.h>

@@ -1,4 +1,7 @@
-/* Deadlines are CLOCK_MONOTONIC readings in nanoseconds, which all local processes share. */
+/*
+ * The monotonic clock. A deadline is a CLOCK_MONOTONIC time in nanoseconds, which means the same in
+ * every local process.
+ */
 #pragma once
 
 #include <stdint.h>
@@ -20,7 +23,10 @@ static inline uint64_t clock_after_ms(uint64_t ms)
     return clock_now_ns() + ms * NS_PER_MS;
 }
 
-/* Rounded up, so that a wait of this length never ends early. 0 once the deadline has passed. */
+/*
+ * The time left, or 0 once the deadline has passed. It is rounded up, so that a wait of this length
+ * never ends early.
+ */
 static inline uint64_t clock_ms_until(uint64_t deadline_ns)
 {
     uint64_t now = clock_now_ns();

@@ -1,4 +1,7 @@
-/* The error convention: 0 or a negative code, with a message in the caller's struct error. */
+/*
+ * The error convention: a function returns 0 or a negative code, and puts a message in the caller's
+ * struct error.
+ */
 #pragma once
 
 /* The numbers are on the wire and in ovd.h, so they never change. */
@@ -31,11 +34,13 @@ struct error {
     char message[ERROR_MESSAGE_BYTES];
 };
 
-/* The arguments may point into err->message, which is how a caller adds context. */
+/* Fills *err. The arguments may point into err->message, so a caller can add context to it. */
 void error_format(struct error *err, int code, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 
-/* Fills *err and yields the code. A macro, so that static analysis sees it is not zero. */
+/*
+ * Fills *err and evaluates to `code`. It is a macro so that static analysis sees a nonzero result.
+ */
 #define error_set(err, code, ...) (error_format((err), (code), __VA_ARGS__), (code))
 
 const char *error_name(int code);

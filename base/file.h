@@ -1,4 +1,4 @@
-/* Whole files and folders. These calls block, so the supervisor's loop hands them to a thread. */
+/* Files, folders and memfds. These calls block, so the supervisor runs them on a worker thread. */
 #pragma once
 
 #include <stdbool.h>
@@ -20,16 +20,19 @@ int file_write_all(int fd, const void *data, size_t size);
 /* Creates or replaces a file. Readers see the old contents or the new, never a part. */
 int file_replace(const char *path, const void *data, size_t size, struct error *err);
 
-/* A sealed memfd that holds `data`. Returns the descriptor, or a negative code. */
+/* Makes a sealed memfd that holds `data`. Returns the descriptor, or a negative code. */
 int file_from_memory(const void *data, size_t size, struct error *err);
 
-/* A memfd of zeros that cannot shrink, so that mapping it is safe. The same result. */
+/*
+ * Makes a zeroed memfd that cannot shrink, so that a mapping of it never raises SIGBUS. Returns the
+ * descriptor, or a negative code.
+ */
 int file_of_zeros(uint64_t size, struct error *err);
 
-/* Checks that another process's descriptor is such a memfd, and gives its size. */
+/* Checks that a descriptor from another process is a memfd that cannot shrink. Sets *size. */
 int file_check_memfd(int fd, uint64_t *size, struct error *err);
 
-/* Whether `path` itself, with no link followed, still names that file, given by status or open. */
+/* Whether `path` still names the file that `file` or `fd` refers to. A link is not followed. */
 bool file_is_at(const char *path, const struct stat *file);
 bool file_is_open_at(const char *path, int fd);
 

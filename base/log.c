@@ -15,7 +15,10 @@
 static log_observer *event_observer;
 static void *event_context;
 
-/* A log that nobody reads must not stop the watchdogs, so lines are dropped while it is full. */
+/*
+ * A write to a full pipe would block the loop and its watchdogs, so lines are dropped while stderr
+ * is full.
+ */
 static bool has_room(void)
 {
     static _Thread_local unsigned long dropped;

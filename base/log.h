@@ -7,11 +7,11 @@ void log_line(const char *level, const char *format, ...) __attribute__((format(
 #define log_warn(...) log_line("warning", __VA_ARGS__)
 #define log_error(...) log_line("error", __VA_ARGS__)
 
-/* A line that is also an event, which the observer hears of. For the loop's thread alone. */
+/* Logs a line, and passes it to the observer as an event. Call it only on the loop's thread. */
 void log_event(const char *level, const char *kind, const char *subject, const char *format, ...)
     __attribute__((format(printf, 4, 5)));
 
 typedef void log_observer(void *context, const char *kind, const char *subject, const char *line);
 
-/* There is one at most. NULL removes it. */
+/* Sets the one observer of events. NULL removes it. */
 void log_observe(log_observer *observer, void *context);

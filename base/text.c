@@ -40,7 +40,7 @@ static void load_locale(void)
     utf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", NULL);
 }
 
-/* How many of the `size` bytes come before the first that is not safe to show. */
+/* The length of the longest prefix of `text` that is safe to show. */
 static size_t clean_length(const char *text, size_t size, bool multiline)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;

@@ -1,4 +1,4 @@
-/* Strings in fixed buffers, and other people's bytes made safe to show. */
+/* Strings in fixed buffers, and sanitizing of untrusted text. */
 #pragma once
 
 #include <stdbool.h>
@@ -6,12 +6,12 @@
 
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
-/* Both cut the text short rather than overflow, and always end it with NUL. */
+/* These two truncate rather than overflow, and always end the text with a NUL. */
 void text_copy(char *out, size_t size, const char *text);
 void text_append(char *out, size_t size, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 
-/* Adds an item to a list with commas between, cutting it short in the same way. */
+/* Appends an item to a comma-separated list. It truncates as text_append does. */
 void text_append_item(char *list, size_t size, const char *item);
 
 /*
@@ -26,5 +26,5 @@ bool text_is_clean(const char *text, bool multiline);
 /* text_copy, then text_sanitize to one line. Returns `out`. */
 char *text_copy_clean(char *out, size_t size, const char *text);
 
-/* How many bytes to skip for the mark that some editors put first in a UTF-8 file. 0 if none. */
+/* The size of the byte order mark that some editors put first in a UTF-8 file, or 0 if none. */
 size_t text_byte_order_mark_size(const char *text);

@@ -15,7 +15,10 @@ struct unit {
     uint64_t scale;
 };
 
-/* Units run from the largest to the one of scale 1. Any after that are accepted, never printed. */
+/*
+ * A kind of quantity. Its units are listed from the largest down to the one of scale 1. Any that
+ * follow are accepted as input, but never printed.
+ */
 struct quantity {
     const char *noun;
     const char *example;
@@ -135,7 +138,9 @@ char *units_format_size(uint64_t bytes, char out[UNITS_TEXT_BYTES])
     return format(&SIZE, bytes, out);
 }
 
-/* Reads what may follow a date. Gives the rest, or NULL. */
+/*
+ * Reads the time and zone that may follow a date. Returns the rest of the text, or NULL on error.
+ */
 static const char *read_time(const char *at, struct tm *parts)
 {
     if (!*at || !strchr("Tt ", *at) || !(at = strptime(at + 1, "%H:%M", parts)))

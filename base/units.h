@@ -1,4 +1,6 @@
-/* Whole numbers, durations, sizes and shares, as people type them. */
+/*
+ * Parsing and formatting of counts, durations, sizes, percentages and dates, as people type them.
+ */
 #pragma once
 
 #include <stdint.h>
@@ -8,16 +10,19 @@
 #define UNITS_TEXT_BYTES 32
 #define UNITS_WHOLE_PPM 1000000
 
-/* A non-negative decimal integer. `_` may separate digits. */
+/* Parses a non-negative decimal integer. `_` may separate digits. */
 int units_parse_count(const char *text, int64_t *count, struct error *err);
 
-/* A positive number, fractions too, then ms, s, m, h or d. Case and a space do not matter. */
+/*
+ * Parses a positive number, which may have a fraction, followed by ms, s, m, h or d. Case is
+ * ignored, and a space may come before the unit.
+ */
 int units_parse_duration(const char *text, uint64_t *ms, struct error *err);
 
-/* Likewise with B, KiB, MiB, GiB, TiB (or Ki, Mi, ...), or the decimal kB, MB, GB, TB. */
+/* Parses a size in the same way: B, KiB, MiB, GiB, TiB (or Ki, Mi, ...), or kB, MB, GB, TB. */
 int units_parse_size(const char *text, uint64_t *bytes, struct error *err);
 
-/* A percentage from 0% to 100%, in parts per million. 0 needs no sign. */
+/* Parses a percentage from 0% to 100% into parts per million. Zero may omit the % sign. */
 int units_parse_share(const char *text, uint64_t *ppm, struct error *err);
 
 /*
@@ -26,7 +31,7 @@ int units_parse_share(const char *text, uint64_t *ppm, struct error *err);
  */
 int units_parse_date(const char *text, int64_t *seconds, struct error *err);
 
-/* Both use the largest unit that is exact, and return `out`. */
+/* These two use the largest unit that divides the value exactly, and return `out`. */
 char *units_format_duration(uint64_t ms, char out[UNITS_TEXT_BYTES]);
 char *units_format_size(uint64_t bytes, char out[UNITS_TEXT_BYTES]);
 

@@ -1,6 +1,8 @@
 /*
- * A file in the daemon's state folder in which a client's faults wait for a daemon to read them.
- * The layout is part of the wire protocol, in the machine's byte order. The file is sparse.
+ * The layout of a fault file. Each client with leases has one in the state folder, and records its
+ * faults there so that they are not lost while no daemon is running. The file is sparse.
+ *
+ * The layout is part of the wire protocol, in the machine's byte order.
  */
 #pragma once
 
@@ -9,16 +11,19 @@
 #define FAULT_FILE_THREAD_ENTRIES 1024
 #define FAULT_FILE_ENTRIES (FAULT_FILE_THREAD_ENTRIES + LEDGER_MAX_RECORDS)
 
-/* It is reported if `fault` is not 0, or if `thread` has the bit FUTEX_OWNER_DIED. */
+/*
+ * The daemon makes a fault report of an entry if `fault` is not 0, or if `thread` has the bit
+ * FUTEX_OWNER_DIED.
+ */
 struct fault_entry {
-    uint32_t thread; /* a robust futex, which Linux marks if that thread dies in the kernel */
-    uint32_t fault;  /* as in a ledger's record, like the texts */
+    uint32_t thread; /* a robust futex, which Linux marks if the thread dies in a leased kernel */
+    uint32_t fault;  /* this and the two texts are as in struct ledger_record */
     char class_id[24];
     char shape_class[384];
 };
 
 struct fault_file {
-    char command[256]; /* the client's, as the daemon found it */
+    char command[256]; /* the client's command line, which the daemon writes */
     struct fault_entry entries[FAULT_FILE_ENTRIES];
 };
 

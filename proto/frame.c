@@ -12,7 +12,10 @@
 
 #include "base/clock.h"
 
-/* Room for two, so that a second descriptor is seen and told apart from a full fd table. */
+/*
+ * Has room for two descriptors. If a peer sends a second, it arrives and can be refused, so
+ * MSG_CTRUNC with none means that this process has run out of descriptors.
+ */
 union descriptor_space {
     struct cmsghdr header;
     char bytes[CMSG_SPACE(2 * sizeof(int))];
@@ -55,7 +58,7 @@ static int take_descriptors(struct frame_reader *reader, struct msghdr *header, 
     return rc;
 }
 
-/* Never reads past the frame's end, so a descriptor always belongs to the frame in hand. */
+/* Never reads past the frame's end, so a descriptor always belongs to the current frame. */
 static int fill(struct frame_reader *reader, int socket, void *to, size_t size, struct error *err)
 {
     union descriptor_space space;

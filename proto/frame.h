@@ -13,10 +13,10 @@
 #define FRAME_REQUEST_LIMIT_BYTES (64 << 10)
 #define FRAME_REPLY_LIMIT_BYTES (4 << 20)
 
-/* In place of a descriptor that came while this process had too many open. */
+/* Stands in for a descriptor that was dropped because this process had too many open. */
 #define FRAME_FD_LOST (-2)
 
-/* Holds a frame while it arrives, so a read that stops part of the way can go on later. */
+/* Holds a partly received frame between reads. */
 struct frame_reader {
     const ProtobufCMessageDescriptor *type;
     uint32_t limit_bytes;
@@ -32,24 +32,26 @@ void frame_reader_init(struct frame_reader *reader, const ProtobufCMessageDescri
 void frame_reader_clear(struct frame_reader *reader);
 
 /*
- * Reads without blocking. Returns 0 with *message NULL if no whole frame is there yet. The caller
- * frees a message with frame_free, and owns *fd, which is negative if it has none.
- * ERR_DISCONNECTED at the end of the stream. After any error the stream is out of step.
+ * Reads without blocking. Returns 0 with *message NULL if no whole frame has arrived yet. The
+ * caller frees the message with frame_free, and owns *fd, which is negative if the frame had none.
+ * Returns ERR_DISCONNECTED at the end of the stream. After any error the stream is unusable.
  */
 int frame_read(struct frame_reader *reader, int socket, ProtobufCMessage **message, int *fd,
                struct error *err);
 
-/* The same, but waits. ERR_TIMEOUT at the deadline, after which the stream is still good. */
+/* Like frame_read, but waits. Returns ERR_TIMEOUT at the deadline, and the stream stays usable. */
 int frame_receive(struct frame_reader *reader, int socket, uint64_t deadline_ns,
                   ProtobufCMessage **message, int *fd, struct error *err);
 
-/* Waits for one poll(2) event, through signals. ERR_TIMEOUT at the deadline. */
+/* Waits for one poll(2) event, and retries after signals. Returns ERR_TIMEOUT at the deadline. */
 int frame_wait(int fd, short event, uint64_t deadline_ns, struct error *err);
 
-/* Takes any unpacked message, or NULL. */
+/* Frees any unpacked protobuf message. Accepts NULL. */
 void frame_free(void *message);
 
-/* Header and message in one allocation, which the caller frees. NULL if memory is short. */
+/*
+ * Packs a header and a message into one allocation, which the caller frees. NULL if out of memory.
+ */
 uint8_t *frame_pack(const ProtobufCMessage *message, size_t *size);
 
 /*
@@ -59,8 +61,8 @@ uint8_t *frame_pack(const ProtobufCMessage *message, size_t *size);
 ssize_t frame_write(int socket, const uint8_t *data, size_t size, int fd, struct error *err);
 
 /*
- * Sends a whole frame, waiting as needed. ERR_TIMEOUT if none of it went by the deadline. If only
- * a part did, the stream is out of step and the code is ERR_PROTOCOL.
+ * Sends a whole frame, waiting as needed. Returns ERR_TIMEOUT if none of it was sent by the
+ * deadline. If only a part was sent, returns ERR_PROTOCOL, and the stream is unusable.
  */
 int frame_send(int socket, const ProtobufCMessage *message, int fd, uint64_t deadline_ns,
                struct error *err);

@@ -1,6 +1,7 @@
 /*
- * The two places where a daemon shows its generation: a lease is void under any other number. Both
- * layouts are part of the wire protocol, in the machine's byte order.
+ * The generation is a number that the daemon changes to revoke all leases: a lease is valid only
+ * while the number is the one that came with it. The daemon publishes it in a file and in a page of
+ * shared memory. Both layouts are part of the wire protocol, in the machine's byte order.
  */
 #pragma once
 
@@ -10,16 +11,17 @@
 #include <sys/stat.h>
 
 /*
- * The file beside the socket, with this after its name, holds one uint64_t. Each daemon carries on
- * with it, so it is how a client learns of the next one. It can be truncated under a mapping.
+ * The file's path is the socket's with this suffix, and it holds one uint64_t. Each daemon reuses
+ * the file, so it tells a client that a new daemon has started. Someone may truncate it, and a
+ * mapping of it then raises SIGBUS.
  */
 #define GENERATION_SUFFIX ".generation"
 
-/* A sealed memfd, which is safe to map, and which only the daemon that made it writes. */
+/* The page is a sealed memfd, so it is safe to map. Only the daemon that made it writes to it. */
 struct generation_page {
     _Atomic uint64_t number;
-    _Atomic uint64_t file_ctime_ns; /* tells the file from an old copy that was put back */
-    _Atomic uint32_t owner; /* a robust futex: no bit of FUTEX_TID_MASK outlasts the daemon */
+    _Atomic uint64_t file_ctime_ns; /* the file's ctime, to detect an old copy put in its place */
+    _Atomic uint32_t owner; /* a robust futex: its FUTEX_TID_MASK bits clear when the daemon ends */
 };
 
 static inline uint64_t generation_ctime_ns(const struct stat *file)

@@ -1,4 +1,7 @@
-/* Why an override does not serve. These words are stored, on the wire and in JSON. */
+/*
+ * The reasons why an override does not serve a call. They are stored, and appear on the wire and in
+ * JSON, so they never change.
+ */
 #pragma once
 
 #define REASON_POLICY "policy"
@@ -6,7 +9,7 @@
 #define REASON_PENDING "pending"
 #define REASON_UNWANTED "unwanted"
 
-/* Denials. */
+/* The reasons that a denial can have. */
 #define REASON_PLANNER_FAULT "planner_fault"
 #define REASON_COMPILE_TIMEOUT "compile_timeout"
 #define REASON_COMPILE_ERROR "compile_error"
@@ -21,7 +24,7 @@
 #define REASON_SLOWER "slower"
 #define REASON_OPERATOR "operator"
 
-/* For an array's initialiser. */
+/* All the reasons of denials, for an array's initialiser. */
 #define REASONS_OF_DENIALS                                                                      \
     REASON_PLANNER_FAULT, REASON_COMPILE_TIMEOUT, REASON_COMPILE_ERROR, REASON_COMPILE_MEMORY,  \
         REASON_LOCAL_MEMORY, REASON_NO_NATIVE_CODE, REASON_LAUNCH_TIMEOUT, REASON_LAUNCH_FAULT, \

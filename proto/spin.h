@@ -1,6 +1,7 @@
 /*
- * Waking a sleeping process costs more than many kernels take, and a call would wake four times. So
- * for a short while after each step of a call, client, supervisor and executor poll instead.
+ * How long to busy-wait before sleeping. Waking a process takes longer than many kernels do, and an
+ * isolated call needs four wake-ups. So after each step of a call, the client, the supervisor and
+ * the executor poll for a short while.
  */
 #pragma once
 
@@ -10,7 +11,7 @@
 #define SPIN_WINDOW_NS 250000
 #define SPIN_MIN_CPUS 4
 
-/* 0 where the three could not each have a CPU. */
+/* Returns 0 if there are too few CPUs for all three processes to poll at once. */
 static inline uint64_t spin_window_ns(void)
 {
     cpu_set_t cpus;

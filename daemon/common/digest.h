@@ -1,4 +1,7 @@
-/* BLAKE2b over a list of parts. Parts carry their lengths, so no two lists run together. */
+/*
+ * A BLAKE2b hash of a list of parts. Each part's length is hashed too, so ("ab", "c") differs from
+ * ("a", "bc").
+ */
 #pragma once
 
 #include <sodium.h>
@@ -16,5 +19,5 @@ void digest_add_text(struct digest *digest, const char *text);
 /* Writes 32 hex digits and a NUL. */
 void digest_end(struct digest *digest, char out[DIGEST_TEXT_BYTES]);
 
-/* The digest of a list of texts that ends in NULL, cut to fit `size`. */
+/* Hashes a NULL-terminated list of strings, and truncates the hex digits to fit `size`. */
 void digest_texts(const char *const *texts, char *out, size_t size);

@@ -1,4 +1,4 @@
-/* The kinds of event. These words are stored, on the wire and in JSON. */
+/* The kinds of event. They are stored, and appear on the wire and in JSON, so they never change. */
 #pragma once
 
 #define EVENT_START "start"

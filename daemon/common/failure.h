@@ -1,4 +1,4 @@
-/* How a child's work went wrong, and whether the override is to blame. */
+/* Why a child's task failed, and whether the override or the machine was at fault. */
 #pragma once
 
 #include <stdbool.h>
@@ -6,12 +6,13 @@
 #define FAILURE_DETAIL_BYTES 256
 
 struct failure {
-    const char *reason; /* a denial's reason; NULL when the trouble is the machine's */
-    bool timeout;       /* a busy machine could have caused it */
+    const char *reason; /* a REASON_ word; NULL if the machine was at fault, not the override */
+    bool timeout;       /* it ran out of time, which a busy machine could also have caused */
     char detail[FAILURE_DETAIL_BYTES];
-    const char *evidence; /* borrowed; may be NULL */
-    bool lasting;         /* for the machine's trouble: a try soon after would fail too */
+    const char *evidence; /* a log or a report, which this struct does not own; may be NULL */
+    bool lasting;         /* the machine was at fault, and an early retry would fail too */
 };
 
+/* Resets *failure, and sets its reason and its sanitized detail. */
 void failure_set(struct failure *failure, const char *reason, const char *format, ...)
     __attribute__((format(printf, 3, 4)));

@@ -4,7 +4,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-/* A POSIX lock, which a child does not share between fork and exec, and which names its holder. */
+/* Uses fcntl, not flock: a forked child does not inherit the lock, and its holder can be named. */
 int lock_open(const char *path, const char *what, struct error *err)
 {
     struct flock lock = {.l_type = F_WRLCK};

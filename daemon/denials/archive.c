@@ -15,10 +15,10 @@ struct archive_job {
     struct archive *archive;
     const struct override *override;
     struct error error;
-    struct archive_job *next; /* they are written one at a time, so as to block only one thread */
+    struct archive_job *next; /* jobs run one at a time, so a slow disk blocks only one thread */
 };
 
-/* A later denial makes up for any file that a crash left out. */
+/* If a crash leaves a copy incomplete, the override's next denial writes the missing files. */
 static void write_files(uv_work_t *work)
 {
     struct archive_job *job = (struct archive_job *)work;

@@ -1,25 +1,36 @@
-/* The files of each override that has been denied, as they were, in a folder named by its hash. */
+/*
+ * Saves a copy of each denied override's files, so that its failure can be reproduced after the
+ * override is edited. Each copy is in a folder named by the override's hash.
+ */
 #pragma once
 
 #include <uv.h>
 
 #include "daemon/registry/registry.h"
 
-/* Within the state folder. */
+/* Relative to the state folder. */
 #define ARCHIVE_FOLDER "sources"
 
 struct archive {
     uv_loop_t *loop;
     char *folder;
+    /* Runs on the loop after each copy has been written, or has failed. */
     void (*written)(void *context);
     void *context;
+    /* The number of copies that are queued or being written. */
     unsigned writing;
     uint64_t deadline_ns;
-    struct archive_job *last; /* of those that are `writing` */
+    struct archive_job *last; /* the end of the queue, while `writing` is not 0 */
 };
 
-/* Writes from another thread, unless they are there already. The override must last. */
+/*
+ * Queues a copy for a worker thread, which skips files that are already there. `override` must stay
+ * valid until the copy is written.
+ */
 void archive_keep(struct archive *archive, const struct override *override);
 
-/* As store_busy_until_ns. */
+/*
+ * While copies are being written, returns the time until which a reply should wait for them.
+ * Returns 0 if there are none, or if that time has passed.
+ */
 uint64_t archive_busy_until_ns(const struct archive *archive);

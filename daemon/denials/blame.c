@@ -49,7 +49,10 @@ static struct verdict put_failure(struct denylist *list, const struct suspect *t
     return denylist_put_new(list, denial);
 }
 
-/* The variant's denial is permanent only if enough of its classes' are. */
+/*
+ * Denies the whole variant once enough of its shape classes are denied. That denial is permanent
+ * only if enough of the classes' denials are.
+ */
 static void deny_variant_if_due(struct denylist *list, const struct suspect *target,
                                 const struct failure *last)
 {
@@ -78,9 +81,11 @@ static void deny_variant_if_due(struct denylist *list, const struct suspect *tar
 struct verdict blame_record(struct denylist *list, const struct suspect *target,
                             enum denylist_scope scope, const struct failure *failure)
 {
-    /* An expired denial stays in the store, unseen, to tell a repeat from a first time. */
+    /*
+     * Expired denials stay in the store, so that a repeated timeout can be told from a first one.
+     */
     Ovd__Denial *earlier = denylist_get(list, target, scope);
-    /* Two devices can meet one failure at once, and that is not a repeat. */
+    /* Two devices can hit one failure at once, so a timed denial still in force is no repeat. */
     bool repeat = earlier && !denial_is_waivable(earlier->reason) &&
                   (earlier->expires == 0 || !denial_in_force(earlier, &list->now));
     frame_free(earlier);

@@ -12,7 +12,10 @@ static const char *boot_id(void)
     if (!*id) {
         FILE *file = fopen(BOOT_ID_PATH, "re");
 
-        /* An id that no other run has makes timed denials go by the date after a restart. */
+        /*
+         * Without the kernel's id, make up a unique one. After a restart, timed denials then expire
+         * by the date alone.
+         */
         if (!file || fscanf(file, "%39s", id) != 1)
             snprintf(id, sizeof id, "started at %lld", (long long)time(NULL));
         if (file)

@@ -1,4 +1,7 @@
-/* The time by two clocks: the date, which can be set, and the time since boot, which cannot. */
+/*
+ * A reading of two clocks: the date, which can be set, and the time since boot, which cannot. Timed
+ * denials use both, so that setting the date forward does not end them early.
+ */
 #pragma once
 
 #include <stdint.h>
@@ -6,7 +9,7 @@
 struct moment {
     int64_t date; /* seconds since 1970 */
     int64_t uptime;
-    const char *boot_id; /* lasts for good */
+    const char *boot_id; /* identifies this boot; a static string */
 };
 
 struct moment moment_now(void);

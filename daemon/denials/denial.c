@@ -194,7 +194,7 @@ const char *denial_why_foreign(const Ovd__Denial *denial, const struct machine *
     return NULL;
 }
 
-/* A ban is not of any machine, so a lift that names a back end or an arch leaves it. */
+/* A ban is tied to no machine, so only a lift with no back end or arch can remove it. */
 static bool lift_matches_machine(const struct matcher *matcher, const Ovd__Denial *denial)
 {
     int64_t arch = matcher_arch(denial->arch);
@@ -205,7 +205,7 @@ static bool lift_matches_machine(const struct matcher *matcher, const Ovd__Denia
            values_accept(&matcher->backends, matcher_backend_of_arch(arch));
 }
 
-/* All of a ban's pattern must lie within the lift's, or more would be lifted than was meant. */
+/* All of the denial's shapes must be among the lift's, or it would lift more than was meant. */
 static bool lift_matches_shapes(const struct matcher *matcher, const Ovd__Denial *denial)
 {
     const struct op_filter *filter = NULL;
@@ -215,7 +215,10 @@ static bool lift_matches_shapes(const struct matcher *matcher, const Ovd__Denial
     if (!denial_pattern(denial, &pattern, &ignored))
         filter = matcher_filter(matcher, pattern.op);
 
-    /* A denial of a whole variant has the shape of its last failure, but covers any. */
+    /*
+     * A denial of a whole variant records the shape that failed last, but covers every shape. So
+     * only a lift with no shape keys matches it.
+     */
     bool has_limits = denial_is_ban(denial) || strcmp(denial->scope, "class") == 0;
     bool takes = filter;
     for (int i = 0; takes && i < OP_MAX_ATTRS; i++)

@@ -1,4 +1,7 @@
-/* What one denial's record says: whether it is in force, which shapes it is about, and where. */
+/*
+ * Questions about one denial: whether it is in force, which shapes it covers, and on which
+ * machines. A ban is a denial that an operator made, with ovctl or in the policy.
+ */
 #pragma once
 
 #include "daemon/children/machine.h"
@@ -9,43 +12,59 @@
 
 #define DENIAL_SOURCE_POLICY "policy"
 
-/* An operator's denial of a pattern, or with no pattern of every shape. Free it with frame_free. */
+/*
+ * Makes a ban of the shapes in `pattern`, or of every shape if that has no keys. The caller frees
+ * it with frame_free.
+ */
 Ovd__Denial *denial_new_ban(const char *override, const struct op_filter *pattern, const char *note,
                             const char *added_by);
 
 bool denial_is_ban(const Ovd__Denial *denial);
 
-/* Whether a policy may allow what it records. Such a denial binds nothing by itself. */
+/*
+ * Whether a policy setting can allow what `reason` describes, as `allow_slower` does. Such a denial
+ * is only a record: the current policy decides whether the override serves.
+ */
 bool denial_is_waivable(const char *reason);
 
-/* When it ends by the time since this boot. 0 if only the date counts. */
+/* The uptime at which the denial ends. 0 if it has none for this boot, so only the date counts. */
 int64_t denial_uptime_end(const Ovd__Denial *denial, const struct moment *now);
 
-/* The date at which it ends, by whichever clock gives it longer. 0 for never. */
+/* The date at which the denial ends, by whichever clock ends it later. 0 if it never does. */
 int64_t denial_end(const Ovd__Denial *denial, const struct moment *now);
 
-/* False for NULL. */
+/* Returns false if `denial` is NULL. */
 bool denial_in_force(const Ovd__Denial *denial, const struct moment *now);
 
 /*
- * Its keys, read by name so that they outlive changes to an op's table. ERR_NOT_FOUND for an op, a
- * key or a word that a later release may have. The pattern needs clearing even after a failure.
+ * Parses the denial's keys into *pattern. They are looked up by name, so they survive changes to an
+ * op's table. Returns ERR_NOT_FOUND for an op, key or word that this release lacks. The caller
+ * clears the pattern with matcher_clear_filter, even after a failure.
  */
 int denial_pattern(const Ovd__Denial *denial, struct op_filter *pattern, struct error *err);
 
-/* False unless its keys have one value each. Those that it lacks are SHAPE_ANY. */
+/*
+ * Converts the denial's keys to a shape, with SHAPE_ANY for those that it lacks. Returns false if a
+ * key is unknown or has more than one value.
+ */
 bool denial_shape(const Ovd__Denial *denial, struct shape *shape);
 
-/* Their keys may be in any order. */
+/* Whether two denials have the same keys and values. The order of the keys does not matter. */
 bool denial_same_pattern(const Ovd__Denial *a, const Ovd__Denial *b);
 
-/* The id that follows from its other fields. False if this release cannot tell. */
+/*
+ * Computes the id from the denial's other fields. Returns false if this release cannot parse its
+ * keys, or if a class's denial does not give a whole shape.
+ */
 bool denial_make_id(const Ovd__Denial *denial, char id[DENIAL_ID_BYTES]);
 
-/* What it is for, if that keeps it from applying on this machine. Otherwise NULL. */
+/* Why the denial cannot apply on this machine, such as "another compiler". NULL if it can. */
 const char *denial_why_foreign(const Ovd__Denial *denial, const struct machine *machine);
 
-/* The entry of the policy's `lift` list that removes it, or NULL. Of several, the latest. */
+/*
+ * The entry of the policy's `lift` list that removes the denial, or NULL. If several do, returns
+ * the one with the latest `before`.
+ */
 const struct ban *denial_find_lift(const Ovd__Denial *denial, const struct policy *policy);
 
 /* "denial ID of OVERRIDE (REASON), for KEYS". The caller frees it. */

@@ -1,6 +1,8 @@
 /*
- * An id is two hashes: one of a family, then one of the family and a member. A family is a variant
- * on a model of device, or an operator's denials of an override, so each is one range of the store.
+ * How a denial's id is made. Its first half is a hash of the denial's group: a variant and a device
+ * model, or for a ban, its source and the override. Its second half is a hash of the group and a
+ * key, which says what shapes are denied. So the denials of a group are adjacent in the store.
+ *
  * Stored denials are found by these ids: to change how they are made is to change the format.
  */
 #pragma once
@@ -10,13 +12,13 @@
 
 #define DENIAL_GROUP_DIGITS 8
 
-/* `first` and `second` name the family. */
+/* `first` and `second` are the two strings that name the group. */
 void denial_id_group(const char *first, const char *second, char prefix[DENIAL_GROUP_DIGITS + 1]);
 void denial_id_make(const char *first, const char *second, const char *key,
                     char id[DENIAL_ID_BYTES]);
 
-/* Steps to the next id of the same family. */
+/* Changes `id` to the next id of its group. This resolves a collision. */
 void denial_id_next(char id[DENIAL_ID_BYTES]);
 
-/* A shape's class as a member. Returns `out`. */
+/* Writes a shape's class as an id's key: its KEY=VALUE text without defaults. Returns `out`. */
 char *denial_id_class(const struct shape *shape, char out[SHAPE_TEXT_BYTES]);

@@ -9,6 +9,7 @@
 #include "proto/frame.h"
 #include "proto/reason.h"
 
+/* Field numbers of Denial, in ovd.proto. */
 enum {
     FIELD_OVERRIDE = 3,
     FIELD_REASON = 6,
@@ -41,7 +42,10 @@ static void copy_field(char *out, size_t size, const uint8_t *text, size_t lengt
     out[length] = '\0';
 }
 
-/* Every field of a Denial is a varint, or a varint length and that many bytes. */
+/*
+ * Reads what a tally needs from a packed Denial. This relies on each of its fields being a varint,
+ * or a varint length followed by that many bytes.
+ */
 static struct skimmed skim(const uint8_t *at, size_t size)
 {
     const uint8_t *end = at + size;
@@ -137,7 +141,7 @@ static void note_code(struct indexed_denial *entry, const Ovd__Denial *denial)
         denial_index_code_key(denial->code_hash, denial->device_model, &shape, entry->code_key);
 }
 
-/* An entry begins with its id, so an id serves as a key. */
+/* An indexed_denial begins with its id, so this compares entries and bare ids alike. */
 static int by_id(const void *a, const void *b)
 {
     return strcmp(a, b);
@@ -220,6 +224,7 @@ void denial_index_clear(struct denial_index *index)
     *index = (struct denial_index){0};
 }
 
+/* Shrinks the span of time in which no timed denial changes state, to allow for `entry`. */
 static void narrow_window(struct denial_index *index, const struct indexed_denial *entry,
                           const struct moment *now)
 {

@@ -84,7 +84,7 @@ static struct verdict brief_of(const struct denylist *list, const Ovd__Denial *d
     return brief;
 }
 
-/* Frees `denial`, which may be NULL. */
+/* Fills *brief and returns true if `denial` is enforced. Frees `denial`, which may be NULL. */
 static bool take_brief(struct denylist *list, Ovd__Denial *denial, struct verdict *brief)
 {
     bool found =
@@ -131,7 +131,10 @@ bool denylist_find_ban(struct denylist *list, const struct override *override,
     return take_brief(list, denial, brief);
 }
 
-/* An id covers the machine too, but an imported denial's text may have been edited since. */
+/*
+ * Returns the denial with this id, unless it is for another kind of machine. The id already hashes
+ * the device model and the compiler, but an imported denial's fields may have been edited.
+ */
 static Ovd__Denial *get_if_applicable(struct denylist *list, const char *id,
                                       const struct machine *machine)
 {
@@ -192,7 +195,7 @@ bool denylist_has(struct denylist *list, const char *id, const char *reason)
     return found;
 }
 
-/* Gives its tally. */
+/* Stores and indexes a denial, in place of any with its id. Returns its tally. */
 static struct denial_tally *put(struct denylist *list, const Ovd__Denial *denial)
 {
     Ovd__Denial *earlier = store_get(list->store, denial->id);
@@ -209,8 +212,10 @@ void denylist_update(struct denylist *list, const Ovd__Denial *denial)
     put(list, denial);
 }
 
-/* For a denial that ends at a date. The two clocks' seconds do not turn together, so it is a second
- * short, and it is the date that ends the denial unless that has been set. */
+/*
+ * Works out the uptime at which a timed denial ends. The two clocks do not tick over together, so
+ * this is one second early. The date then ends the denial, unless it has been set forward.
+ */
 static Ovd__DenialTerms terms_of(const struct denylist *list, const Ovd__Denial *denial)
 {
     Ovd__DenialTerms terms = OVD__DENIAL_TERMS__INIT;
@@ -239,8 +244,9 @@ struct verdict denylist_put_new(struct denylist *list, Ovd__Denial denial)
 }
 
 /*
- * Thousands of patterns make equal ids likely. An operator's denials are found by their family, so
- * one whose id is another's takes the next. Sets denial->id, and gives what is stored under it.
+ * With thousands of bans of one override, ids are likely to collide. Bans are looked up by group,
+ * not by exact id, so a ban whose id is taken can move to the next. Updates denial->id, and returns
+ * what is stored under it, or NULL.
  */
 static Ovd__Denial *claim_id(struct denylist *list, Ovd__Denial *denial)
 {
@@ -285,7 +291,7 @@ bool denylist_add_ban(struct denylist *list, Ovd__Denial *ban, int64_t duration_
     return as_asked;
 }
 
-/* Whether `a` should give way to `b`. The order in which denials are merged must not matter. */
+/* Whether `b` should replace `a`. The outcome must not depend on the order of merging. */
 static bool is_weaker(const struct denylist *list, const Ovd__Denial *a, const Ovd__Denial *b,
                       const struct machine *machine)
 {

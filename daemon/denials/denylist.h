@@ -1,4 +1,4 @@
-/* The stored denials: which covers a call, and how they come and go. */
+/* The denylist: finds the denial that covers a call, and adds, lists and removes denials. */
 #pragma once
 
 #include "daemon/common/failure.h"
@@ -10,33 +10,33 @@
 #define DENYLIST_NOTE_LIMIT_BYTES 1024
 #define DENYLIST_PAGE_DENIALS 200
 
-/* To be listed, it needs only `store` and `now`. For all else, see denylist_open. */
+/* Listing needs only `store` and `now` to be set. Everything else needs denylist_open first. */
 struct denylist {
     struct store *store;
-    /* Every answer is as of this moment, so that what is listed is what binds. */
+    /* Every lookup and listing uses this time, so a listing shows exactly what is enforced. */
     struct moment now;
-    uint64_t serial;                  /* changes whenever a denial comes or goes */
+    uint64_t serial;                  /* changes whenever a denial is added or ends */
     struct generation *generation;    /* bumped with the serial; may be NULL */
-    const struct policy *policy;      /* NULL until policy_bans_follow */
+    const struct policy *policy;      /* NULL until policy_bans_sync */
     char (*ban_ids)[DENIAL_ID_BYTES]; /* one for each entry of the policy's `deny` list */
     struct denial_index index;
 };
 
-/* A piece of an override's compiled code, on a device and a shape. */
+/* What a denial is made for or looked up by: compiled code of an override, a device and a shape. */
 struct suspect {
     const struct override *override;
-    const char *variant; /* the code's hash */
-    bool planner;        /* to deny all of this code is then to deny the override */
+    const char *variant; /* the hash of the compiled code */
+    bool planner;        /* the code is the planner, so denying it denies the whole override */
     const struct machine *machine;
     const struct device *device;
     const struct shape *shape;
-    /* For seeing a failure again. Both may be NULL. */
+    /* Stored in the denial so that the failure can be reproduced. Both may be NULL. */
     const struct ovd_problem *problem;
     const struct policy_settings *settings;
-    const char *live_plan; /* the hash of its plan if it ran on a client's data, and else NULL */
+    const char *live_plan; /* NULL unless the code failed on a client's own data */
 };
 
-/* What a decision needs of a denial. */
+/* The few fields of a denial that are needed to decide a call and to explain the decision. */
 struct verdict {
     char id[DENIAL_ID_BYTES];
     char reason[32];
@@ -44,28 +44,35 @@ struct verdict {
     int64_t expires;
 };
 
-/* Indexes a store that has just been opened. Closing leaves the store open. */
+/* Builds the index from list->store, which must be open. denylist_close leaves the store open. */
 void denylist_open(struct denylist *list, struct moment now);
 void denylist_close(struct denylist *list);
 
-/* Voids every decision and lease that went by the denials as they were. */
+/* Invalidates every cached decision and every lease, by changing the serial and the generation. */
 void denylist_note_change(struct denylist *list);
 
-/* Ends the denials that have run out, and restores those that a step of the date had ended. */
+/*
+ * Sets list->now. Expires the denials that have run out, and restores any that are in force again
+ * because the date was set back.
+ */
 void denylist_follow_clock(struct denylist *list, struct moment now);
 
-/* An operator's denial. With no `origin`, the policy's are left out. */
+/* Finds a ban in force that covers the call. If `origin` is NULL, the policy's bans are ignored. */
 bool denylist_find_ban(struct denylist *list, const struct override *override,
                        const struct shape *shape, const struct origin *origin,
                        struct verdict *brief);
 
-/* Leaves out the denials that a policy may waive, as those are only records of what it did. */
+/*
+ * Finds a denial in force of the target's class, or else of its whole variant. Waivable denials are
+ * ignored: they only record what the policy refused.
+ */
 bool denylist_find(struct denylist *list, const struct suspect *target, struct verdict *brief);
 
 /*
- * A new variant has a new trial, which would not find a failure on live data again. So such a
- * denial also covers other variants of the same code, where `is_of_plan` agrees. With NULL, it
- * covers all.
+ * Finds a live denial of any variant with the same code hash as the target's override. A rebuilt
+ * variant gets a new trial, but a trial would not find a failure that only a client's data caused.
+ * So such a denial covers the code's other variants too, if `is_of_plan` says that the plan is
+ * unchanged. If `is_of_plan` is NULL, plans are not compared.
  */
 typedef bool denylist_plan_test(void *context, const Ovd__Denial *denial);
 bool denylist_find_by_code(struct denylist *list, const struct suspect *target,
@@ -73,48 +80,62 @@ bool denylist_find_by_code(struct denylist *list, const struct suspect *target,
 
 enum denylist_scope { DENY_CLASS, DENY_VARIANT };
 
-/* The id that a denial would have. A class's proof has the same. */
+/* Computes the id that a denial of the target would have. A class's proof has the same id. */
 void denylist_id(const struct suspect *target, enum denylist_scope scope, char id[DENIAL_ID_BYTES]);
 
+/* Whether a denial with this id and reason is stored, expired or not. */
 bool denylist_has(struct denylist *list, const char *id, const char *reason);
 
-/* The stored denial of this very variant, expired or not. The caller frees it. May be NULL. */
+/*
+ * Returns the stored denial of exactly this variant, expired or not, or NULL. The caller frees it
+ * with frame_free.
+ */
 Ovd__Denial *denylist_get(struct denylist *list, const struct suspect *target,
                           enum denylist_scope scope);
 
-/* Steps through the stored denials in force, from NULL to NULL. Frees `previous`. */
+/*
+ * Iterates over the denials in force whose ids begin with `prefix`. Pass NULL for the first. Each
+ * call frees `previous`, and the last returns NULL.
+ */
 Ovd__Denial *denylist_next_in_force(struct denylist *list, const char *prefix,
                                     Ovd__Denial *previous);
 
-/* Stores a denial that is made here and now, and tells of it. */
+/* Stores a denial that this daemon has just made, and logs an event for it. */
 struct verdict denylist_put_new(struct denylist *list, Ovd__Denial denial);
 
 /*
- * Completes a ban from denial_new_ban, as it would be listed. One with the same pattern is
- * extended, never shortened: false if that one lasts longer. A duration of 0 has no end.
+ * Fills in the id and times of a ban from denial_new_ban, without storing it. A `duration_s` of 0
+ * means no end. An existing ban of the same pattern may be extended, but is never shortened: if it
+ * lasts longer, the new ban keeps its end and this returns false.
  */
 bool denylist_prepare_ban(struct denylist *list, Ovd__Denial *ban, int64_t duration_s);
 
-/* The same, and stores it. */
+/* denylist_prepare_ban, and then stores the ban. */
 bool denylist_add_ban(struct denylist *list, Ovd__Denial *ban, int64_t duration_s);
 
 enum denylist_merged { MERGED_ADDED, MERGED_KNOWN, MERGED_EXPIRED, MERGED_LIFTED };
 
-/* Stores a denial from elsewhere, unless one with its id holds for as long. May edit it. */
+/*
+ * Stores an imported denial, unless it has expired, the policy lifts it, or one with its id is at
+ * least as strong. May modify `denial`.
+ */
 enum denylist_merged denylist_merge(struct denylist *list, Ovd__Denial *denial,
                                     const struct machine *machine);
 
-/* Replaces a stored denial with an edited copy, and tells nobody. */
+/* Stores a denial in place of any with its id, without logging an event. */
 void denylist_update(struct denylist *list, const Ovd__Denial *denial);
 
-/* Of a stored denial. `by` and `note` are for the event. */
+/* Removes a denial, if it is stored. `by` and `note` go into the event. */
 void denylist_remove(struct denylist *list, const char *id, const char *by, const char *note);
 void denylist_count_hit(struct denylist *list, const char *id);
 
-/* Appends a page of the denials in force. Free with denylist_free_page. */
+/*
+ * Appends to `page` up to DENYLIST_PAGE_DENIALS denials in force, whose ids begin with `prefix` and
+ * follow `after`. The caller frees the page with denylist_free_page.
+ */
 void denylist_page(struct denylist *list, const char *prefix, const char *after,
                    Ovd__Denials *page);
 
-/* Takes the denial. */
+/* Appends a denial to the page, which then owns it. */
 void denylist_append(Ovd__Denials *page, Ovd__Denial *denial);
 void denylist_free_page(Ovd__Denials *page);

@@ -1,4 +1,7 @@
-/* Fault reports: the shape classes that a user may not lease, until an operator clears them. */
+/*
+ * Fault reports. One is made when a client crashes while it holds a lease. It keeps that user from
+ * leasing that shape class until an operator clears it.
+ */
 #pragma once
 
 #include "daemon/denials/generation.h"
@@ -6,27 +9,30 @@
 
 struct faults {
     struct store *store;
-    struct generation *generation; /* bumped whenever a report comes or goes */
+    struct generation *generation; /* bumped whenever a report is added or removed */
     unsigned count;
-    struct table by_code; /* reports' ids, by a hash of the user and the fault_scope */
+    struct table by_code; /* maps a hash of the user and the fault_scope to a report's id */
 };
 
-/* What a report holds for, whichever variant the code is built as. */
+/* What a report covers, in terms that stay the same when the code is rebuilt as a new variant. */
 struct fault_scope {
     const char *code_hash, *device_model, *class_keys;
 };
 
-/* For one whose store has just been opened. */
+/* Counts and indexes the reports in faults->store, which must be open. */
 void faults_init(struct faults *faults, struct generation *generation);
 
 /*
- * The report for this class id, or else for its scope. One that has no scope yet is given this.
- * The caller frees it with frame_free. NULL if there is none.
+ * Finds the user's report by `class_id`, or else by `scope`. A report that was stored without a
+ * scope is updated with this one. Returns NULL if there is none; the caller frees the result with
+ * frame_free.
  */
 Ovd__Fault *faults_find(struct faults *faults, uid_t uid, const char *class_id,
                         struct fault_scope scope);
 
-/* Gives it its id. A user's first report of a class stays, and later ones are dropped. */
+/*
+ * Stores a report under an id made here, unless the user already has one for that class or scope.
+ */
 void faults_add(struct faults *faults, Ovd__Fault fault);
 
 /* `id` must be that of a report in the store. */

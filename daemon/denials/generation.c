@@ -17,7 +17,7 @@
 
 #define NUMBER_BYTES ((ssize_t)sizeof(uint64_t))
 
-/* A struct generation_page, as the C library needs to see it to register the futex. */
+/* struct generation_page, with `owner` as a robust mutex, so that libc registers the futex. */
 struct page {
     _Atomic uint64_t number, file_ctime_ns;
     pthread_mutex_t owner;
@@ -27,7 +27,7 @@ _Static_assert(offsetof(struct page, owner.__data.__lock) ==
                    offsetof(struct generation_page, owner),
                "the protocol fixes the layout");
 
-/* Never 0. Random, so that neither an earlier daemon's number nor a half-written one comes back. */
+/* Never 0. Numbers are random so that none repeats an earlier daemon's, or a half-written one. */
 static uint64_t random_number(void)
 {
     uint64_t number;
@@ -65,8 +65,8 @@ static int make_page(struct generation *generation, struct error *err)
 }
 
 /*
- * Linux does the storing, since a file that has been truncated then gives an error and no SIGBUS.
- * Unlike a write to the file, this needs no room under RLIMIT_FSIZE.
+ * Copies the number into a mapped file. pread does the store, so a truncated file gives an error
+ * instead of SIGBUS. Unlike a write to the file, this needs no room under RLIMIT_FSIZE.
  */
 static void copy_number(const struct generation *generation, void *file)
 {
@@ -74,7 +74,7 @@ static void copy_number(const struct generation *generation, void *file)
         (void)!pread(generation->page, file, NUMBER_BYTES, 0);
 }
 
-/* After anything that may have changed the file. */
+/* Publishes the file's ctime in the page. Call it after anything that may have changed the file. */
 static void note_ctime(const struct generation *generation)
 {
     struct stat info;
@@ -94,7 +94,7 @@ void generation_bump(struct generation *generation)
     note_ctime(generation);
 }
 
-/* Leaves a number there that no answer has had or will have. */
+/* Leaves a random number in the file, so that no lease matches it. */
 static void close_old_file(void *file)
 {
     if (!file)
@@ -153,7 +153,7 @@ static int prepare_file(const struct generation *generation, int fd, gid_t group
     return write_number(generation, fd, err);
 }
 
-/* Takes `fd` if it succeeds. */
+/* On success, `generation` owns `fd`. */
 static int map_file(struct generation *generation, int fd, struct error *err)
 {
     char *again = alloc_format("/proc/self/fd/%d", fd);
@@ -224,7 +224,9 @@ void generation_close(struct generation *generation)
         close_old_file(generation->old_files[i]);
         generation->old_files[i] = NULL;
     }
-    /* An old file may have been given its name back. */
+    /*
+     * An old file may have been renamed back, and so be the current file that was just overwritten.
+     */
     if (was_right)
         copy_number(generation, generation->file);
     note_ctime(generation);

@@ -1,4 +1,7 @@
-/* The number that voids clients' leases when it changes. See proto/generation.h. */
+/*
+ * The daemon's side of the generation: a number that clients watch, and whose change revokes all
+ * their leases. It is published in a shared page and in a file; proto/generation.h has the layouts.
+ */
 #pragma once
 
 #include <stdatomic.h>
@@ -10,28 +13,40 @@
 
 #define GENERATION_OLD_FILES 8
 
-/* It starts as zeros. */
+/* Zero-initialise it. */
 struct generation {
-    _Atomic uint64_t *number; /* in the page; NULL until that is made, and then never again */
+    _Atomic uint64_t *number; /* points into the shared page; NULL until that is made */
     int page;
     void *file;         /* the mapping of the file beside the socket, or NULL */
-    int writer, reader; /* its descriptors */
-    /* Files that have lost that name, newest first. Clients may still have them mapped. */
+    int writer, reader; /* descriptors of that file */
+    /*
+     * Mappings of earlier files that were removed or replaced, newest first. They are still
+     * updated, since clients may still be reading them.
+     */
     void *old_files[GENERATION_OLD_FILES];
-    struct error problem; /* why the last generation_keep failed */
+    struct error problem; /* why the last generation_ensure_file failed */
 };
 
 /*
- * Makes sure that the file beside the socket is there and has the number. `group` may read it,
- * unless that is -1. The socket's path must be the caller's. *changed is whether it was not so.
+ * Creates or repairs the file beside the socket, so that it holds the current number. Sets *changed
+ * if that was needed. `group` may read the file, unless it is -1. Call this only while this daemon
+ * owns the socket's path.
  */
 int generation_keep(struct generation *generation, const char *socket, gid_t group, bool *changed);
 
-/* For a daemon that has lost the socket's path: lets go of the file if another is writing it. */
+/*
+ * Stops writing the file if another daemon has taken it over. Call this after losing the socket's
+ * path.
+ */
 void generation_yield(struct generation *generation);
 
-/* For a daemon that stops. The next one cannot find the old files, so it voids their leases. */
+/*
+ * Call this at shutdown. It revokes the leases of clients that read an old file, since the next
+ * daemon cannot reach those files.
+ */
 void generation_close(struct generation *generation);
 
-/* Does nothing for NULL, or for one that is not open. */
+/*
+ * Changes the number, which revokes every lease. Does nothing for NULL, or before the page exists.
+ */
 void generation_bump(struct generation *generation);

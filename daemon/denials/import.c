@@ -18,7 +18,7 @@ static int check_text(const char *name, const char *text, size_t limit_bytes, bo
     return 0;
 }
 
-/* Other clients' protobuf libraries would refuse a whole page for one bad string. */
+/* Checks every string, since other protobuf libraries reject a whole reply over invalid UTF-8. */
 /* NOLINTNEXTLINE(misc-no-recursion): the schema has no recursive message. */
 static int check_strings(const ProtobufCMessage *message, struct error *err)
 {
@@ -46,7 +46,7 @@ static int check_strings(const ProtobufCMessage *message, struct error *err)
     return rc;
 }
 
-/* The scope says how the id is made, so a slip in it would deny something else. */
+/* The scope determines the id, so a wrong scope would deny something else. */
 static int check_scope(const Ovd__Denial *denial, struct error *err)
 {
     const char *scope = denial->scope;
@@ -94,7 +94,7 @@ static int check_fields(const Ovd__Denial *denial, struct error *err)
     return check_strings(&denial->base, err);
 }
 
-/* Values must be spelt as the daemon does, since stored patterns are compared as text. */
+/* Values must be spelt as the daemon spells them, since stored patterns are compared as text. */
 static int check_spelling(const Ovd__Denial *denial, const struct op_filter *pattern,
                           struct error *err)
 {

@@ -1,4 +1,4 @@
-/* Checking a denial that comes from another node. */
+/* Validation of a denial that is imported from another node. */
 #pragma once
 
 #include "daemon/denials/denylist.h"
@@ -7,7 +7,8 @@
 #define IMPORT_DENIAL_LIMIT_BYTES (16 << 10)
 
 /*
- * Gives the id that it must be stored under, which follows from its other fields. If this release
- * lacks its op or one of its keys, it can match nothing, and keeps the id that it came with.
+ * Checks the denial's fields, and computes from them the id to store it under. If this release
+ * lacks its op or one of its keys, the denial can match nothing, and keeps the id that it came
+ * with.
  */
 int import_check(const Ovd__Denial *denial, char id[DENIAL_ID_BYTES], struct error *err);

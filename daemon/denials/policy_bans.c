@@ -16,7 +16,9 @@ static void do_not_free(void *text)
     (void)text;
 }
 
-/* The id is of what the ban covers, and so the same on every node. A repeat's is of its line too.
+/*
+ * Gives the ban an id that is not in the tree `taken`, and adds it there. The id hashes what the
+ * ban covers, so it is the same on every node. A duplicate ban's id also hashes its position.
  */
 static void claim_id(const Ovd__Denial *denial, const struct ban *ban, void **taken,
                      char id[DENIAL_ID_BYTES])
@@ -67,7 +69,7 @@ static void store_ban(struct denylist *list, Ovd__Denial denial)
     } else if (denial_in_force(&denial, &list->now)) {
         denylist_put_new(list, denial);
     } else {
-        /* It is kept though it has expired, as the date may be wrong. */
+        /* An expired ban is stored too, since the date may be wrong and be set back later. */
         denylist_remove(list, denial.id, "an edit of the policy", "");
         denylist_update(list, &denial);
     }

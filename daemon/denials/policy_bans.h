@@ -1,13 +1,17 @@
 /*
- * Keeps a stored denial for each entry of the policy's `deny` list. The policy alone says what they
- * cover. The store has their times and hits, and shows what changed while no daemon ran.
+ * Mirrors each entry of the policy's `deny` list as a stored denial. Only the policy decides what
+ * these bans cover. The stored copies hold their times and hit counts, and let a starting daemon
+ * see which bans were added or removed while it was down.
  */
 #pragma once
 
 #include "daemon/denials/denylist.h"
 
-/* The policy must last until the next call. Its lifts are the caller's to apply. */
+/*
+ * Adds, updates and removes stored denials to match `policy`, which must stay valid until the next
+ * call. The caller applies the policy's lifts.
+ */
 void policy_bans_follow(struct denylist *list, const struct policy *policy);
 
-/* The entry that a denial stands for, or NULL. */
+/* The entry of the `deny` list that the denial with this id mirrors, or NULL. */
 const struct ban *policy_bans_find(const struct denylist *list, const char *id);

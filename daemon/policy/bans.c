@@ -12,7 +12,7 @@
 #include "daemon/registry/manifest.h"
 #include "proto/reason.h"
 
-/* A ban has all but the last. */
+/* The keys of an entry. KEY_TIME is `expires` or `before`. Only a lift has KEY_REASON. */
 enum { KEY_OVERRIDE, KEY_MATCH, KEY_NOTE, KEY_TIME, KEY_REASON, KEY_COUNT };
 
 struct reader {
@@ -35,7 +35,7 @@ static int read_time(const struct document *doc, const struct field *field, int6
     return units_parse_date(text, seconds, doc->err) ? fields_blame(doc, field) : 0;
 }
 
-/* An override that is not installed is no error, or removing a banned one would break the file. */
+/* The override need not be installed, or else uninstalling a banned one would break the policy. */
 static int read_override(const struct reader *reader, const struct field *field, struct ban *ban)
 {
     const struct document *doc = reader->doc;

@@ -11,8 +11,11 @@ struct ban {
     const struct op *op; /* the override's; NULL if it is not installed */
     struct matcher matcher;
     char *note;
-    int64_t expires; /* under `deny`: 0 for never */
-    /* Under `lift`: for denials made before this, and with this reason unless it is NULL. */
+    int64_t expires; /* only under `deny`; 0 for never */
+    /*
+     * Only under `lift`: it removes denials made before `before`, and only those with `reason`
+     * unless that is NULL.
+     */
     int64_t before;
     const char *reason;
 };
@@ -22,12 +25,18 @@ struct ban_list {
     size_t count;
 };
 
-/* Each takes a top-level key, which may be absent. The list needs clearing even if this fails. */
+/*
+ * These read the top-level keys `deny` and `lift`, which may be absent. The caller clears the list
+ * with bans_clear, even after a failure.
+ */
 int bans_read_deny(const struct document *doc, const struct field *field,
                    const struct registry *registry, struct ban_list *list);
 int bans_read_lift(const struct document *doc, const struct field *field,
                    const struct registry *registry, struct ban_list *list);
 void bans_clear(struct ban_list *list);
 
-/* The shapes that it is about. With no op to go by, those of the first op that it can match. */
+/*
+ * The shapes that the entry covers. If its override is not installed, the op is unknown, and this
+ * returns the filter of the first op that the entry can match.
+ */
 const struct op_filter *bans_pattern(const struct ban *ban);

@@ -1,8 +1,10 @@
 /*
  * Each key of a `match` is a dimension. A rule is one or more boxes, each with one range in every
- * dimension, and each box is a point of a k-d tree. A rule that takes all of another's calls has a
- * box that holds any one of those calls, and its lists span the other's. The tree finds such boxes,
- * and their rules are then checked in full.
+ * dimension, and each box is stored as a point of a k-d tree.
+ *
+ * Suppose rule A matches all of rule B's calls. Then one of A's boxes contains any sample call of
+ * B, and in each dimension A's list spans B's. The tree finds the boxes that meet these two cheap
+ * conditions, and only their rules are checked in full.
  */
 #include "daemon/policy/coverage.h"
 
@@ -14,7 +16,7 @@
 #include "daemon/policy/kdtree.h"
 #include "daemon/policy/range_list.h"
 
-/* The keys that are no attribute of an op, apart from `backend`. Their values are 0 or more. */
+/* The keys other than `backend` and the op's attributes. Their values are never negative. */
 static const size_t CONDITIONS[] = {
     offsetof(struct matcher, archs),
     offsetof(struct matcher, users),
@@ -30,30 +32,37 @@ static const size_t CONDITIONS[] = {
 /* A rule has up to this many boxes for each range in its lists. */
 #define BOXES_PER_RANGE 4
 
-/* A box's coordinates in one dimension. The tree bounds from above, so NOT_ ones are complements.
+/*
+ * The coordinates that a box has for each dimension: the bounds and the multiple_of of its range,
+ * and the bounds of the rule's whole list. The tree tracks only minimums, so maximums are stored as
+ * their bitwise complements, marked NOT_.
  */
 enum { BOX_MIN, BOX_NOT_MAX, BOX_STEP, BOX_NOT_STEP, LIST_MIN, LIST_NOT_MAX, PER_DIMENSION };
 
 struct dimension {
     int key;
-    int64_t *starts; /* of every rule's ranges, sorted */
+    int64_t *starts; /* the lower bounds of all rules' ranges, sorted */
     size_t start_count;
     struct range_list *wanted; /* the values of the selected calls */
-    int64_t sample;            /* one of them */
+    int64_t sample;            /* one of the wanted values */
 };
 
 /* One rule's values in one dimension. */
 struct extent {
     struct range_list *list;
     size_t
-        stride; /* the range changes every so many boxes; with 0, each box spans the whole list */
+        /*
+         * Boxes move to the list's next range every `stride` boxes. If 0, each spans the whole
+         * list.
+         */
+        stride;
 };
 
 struct indexed_rule {
     const struct policy_rule *rule;
     struct extent *extents;
     size_t first_box, box_count;
-    uint64_t checked_in; /* the search for which the next was worked out */
+    uint64_t checked_in; /* the search that `covers_all` was computed for */
     bool covers_all;
 };
 
@@ -63,11 +72,15 @@ struct coverage {
     int64_t *steps_left;
     struct dimension dimensions[MAX_KEYS];
     int dimension_count;
-    struct indexed_rule *rules, **owners; /* the rules that take the op; and the one of each box */
+    /* the rules that match the op; and the rule of each box */
+    struct indexed_rule *rules, **owners;
     size_t rule_count, enabled_count;
     struct kdtree *tree; /* NULL until it is needed */
     uint64_t search;
-    /* The dimension in which a search wants only a range with `value`, as for range_finder. */
+    /*
+     * In this dimension a rule need not cover all the wanted values. It needs only a range that
+     * fits `value` and `step`, as range_finder defines them. NO_DIMENSION if there is none.
+     */
     int split_dimension;
     int64_t value, step;
 };
@@ -109,7 +122,7 @@ static int64_t box_coordinate(const void *context, size_t box, int which)
         range = list->entries[0].range;
     else if (which < LIST_MIN && extent->stride)
         range = list->entries[(box - indexed->first_box) / extent->stride % list->count].range;
-    /* Open ranges end at their last multiples, which must not tell them apart. */
+    /* An open range ends at its last multiple. Round that up, so that all open ranges end alike. */
     if (range.max > INT64_MAX - range.multiple_of)
         range.max = INT64_MAX;
     return (int64_t[]){range.min,          ~range.max, range.multiple_of,
@@ -136,7 +149,10 @@ static size_t count_starts_up_to(const struct dimension *dimension, int64_t valu
     return low;
 }
 
-/* The range that begins where the fewest of the policy's do, which best tells its rule apart. */
+/*
+ * Returns the range of `list` whose lower bound the fewest other ranges share, since it best tells
+ * its rule from the others. *sharing gets their count, or SIZE_MAX for a list of one range.
+ */
 static const struct value_range *find_rarest(const struct dimension *dimension,
                                              const struct range_list *list, size_t *sharing)
 {
@@ -180,7 +196,10 @@ static void add_dimension(struct coverage *coverage, int key)
     coverage->dimensions[coverage->dimension_count++] = dimension;
 }
 
-/* Boxes multiply with each list that is split, so the lists with the rarest ranges go first. */
+/*
+ * Splitting a list multiplies the number of boxes, which is limited. So the lists with the rarest
+ * ranges are split first.
+ */
 static void split_into_boxes(const struct coverage *coverage, struct indexed_rule *indexed)
 {
     size_t sharing[MAX_KEYS], most_boxes = 0;
@@ -308,7 +327,7 @@ void coverage_select(struct coverage *coverage, const struct policy_rule *rule,
         free(dimension->wanted);
         dimension->wanted = list_wanted(coverage, rule, backend, dimension->key);
 
-        /* Not 0, which is a multiple of everything. */
+        /* Avoid 0 as the sample: it is a multiple of everything, so it rules out few boxes. */
         const struct value_range *range = find_rarest(dimension, dimension->wanted, &sharing);
         dimension->sample = range->min ? range->min : MIN(range->multiple_of, range->max);
     }
@@ -329,7 +348,7 @@ static bool may_contain(void *context, const int64_t *corner)
         if (!is_split && (dimension->wanted->entries[0].range.min < corner[LIST_MIN] ||
                           last_of(dimension->wanted) > ~corner[LIST_NOT_MAX]))
             return false;
-        /* No number from the least multiple_of to the greatest divides the step. */
+        /* Prune if no number between the least and the greatest multiple_of can divide the step. */
         if (step && corner[BOX_STEP] > 1 &&
             (step - 1) / ~corner[BOX_NOT_STEP] >= step / corner[BOX_STEP])
             return false;
@@ -407,7 +426,7 @@ bool coverage_is_split_among_rules(struct coverage *coverage)
         const struct dimension *dimension = &coverage->dimensions[i];
 
         begin_search(coverage, i);
-        /* The sample goes first, as the value that is most likely to be left over. */
+        /* Try the sample first, since it is the value most likely to be uncovered. */
         if (dimension->key >= KEY_FIRST_ATTR &&
             find_in_rules(coverage, dimension->sample, dimension->sample) &&
             range_list_is_covered(dimension->wanted, find_in_rules, coverage))

@@ -20,7 +20,7 @@ struct kdtree {
     struct kdtree_points points;
     struct node *root;
     size_t *order;
-    struct node **leaves; /* of each point that is not enabled yet; else NULL */
+    struct node **leaves; /* each point's leaf, or NULL once the point is enabled */
     unsigned seed;
 };
 
@@ -49,7 +49,10 @@ static size_t partition(struct kdtree *tree, const struct node *node, int which,
     return front;
 }
 
-/* At about the median. Returns the size of the first part, or 0 if the coordinate does not vary. */
+/*
+ * Splits a node near the median of one coordinate. Returns the size of the first part, or 0 if the
+ * coordinate does not vary.
+ */
 static size_t split(struct kdtree *tree, const struct node *node, int which)
 {
     int64_t samples[3];
@@ -65,7 +68,7 @@ static size_t split(struct kdtree *tree, const struct node *node, int which)
     return median == INT64_MIN ? 0 : partition(tree, node, which, median - 1);
 }
 
-/* Coordinates take turns, but for those that `constant` says are the same for all these points. */
+/* Splits on each coordinate in turn, skipping those that `constant` marks as not varying here. */
 /* NOLINTNEXTLINE(misc-no-recursion): splits near the median keep it shallow. */
 static struct node *build(struct kdtree *tree, struct node *parent, size_t first, size_t count,
                           int which, const bool *constant)

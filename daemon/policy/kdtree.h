@@ -1,4 +1,7 @@
-/* A k-d tree, for finding the least of the points that lie below some bound in every coordinate. */
+/*
+ * A k-d tree. Among the points that lie below a bound in every coordinate, it finds the one that is
+ * least in a chosen coordinate.
+ */
 #pragma once
 
 #include <stdbool.h>
@@ -14,21 +17,22 @@ struct kdtree_points {
     int coordinates;
     int64_t (*coordinate)(const void *context, size_t point, int which);
     const void *context;
-    bool splits_last[KDTREE_MAX_COORDINATES]; /* only points that the others cannot tell apart */
+    /* Coordinates to split on only when no other coordinate separates the points. */
+    bool splits_last[KDTREE_MAX_COORDINATES];
 };
 
 struct kdtree_query {
-    int objective; /* the coordinate to be least */
-    /* False if no point can do whose every coordinate is at least that of `corner`. */
+    int objective; /* the coordinate to minimise */
+    /* Returns false to skip a subtree. `corner` has the minimum of each coordinate in it. */
     bool (*may_contain)(void *context, const int64_t *corner);
     bool (*accepts)(void *context, size_t point);
     void *context;
 };
 
-/* It is laid out for all the points, but a search sees only those that have been enabled. */
+/* The tree is built over all the points, but a search sees only those that have been enabled. */
 struct kdtree *kdtree_new(const struct kdtree_points *points);
 void kdtree_free(struct kdtree *tree);
 void kdtree_enable(struct kdtree *tree, size_t point);
 
-/* KDTREE_NONE if no point is accepted. */
+/* Returns the accepted point with the least objective, or KDTREE_NONE. */
 size_t kdtree_find(const struct kdtree *tree, const struct kdtree_query *query);

@@ -18,7 +18,7 @@
 
 /* Long enough for an editor's delete and create to count as one save. */
 #define SETTLE_MS 100
-/* Half of a policy can be valid, so a writer that still has the file open gets longer. */
+/* A half-written policy can be valid, so wait longer while the writer has the file open. */
 #define WRITING_MS 750
 
 struct waiter {
@@ -82,7 +82,7 @@ static bool falls_back_to_shipped(const struct live_policy *live)
 {
     if (live->result.rc != ERR_NOT_FOUND || live->text || live->required)
         return false;
-    /* A link to nothing means that there was a policy, which must not be lost unnoticed. */
+    /* At start-up, a dangling link is an error: a policy was meant to be there. */
     return live->policy || lstat(live->path, &(struct stat){0});
 }
 
@@ -103,12 +103,17 @@ static int scan_and_parse(struct live_policy *live)
     bool first = !live->policy;
 
     result->registry.previous = &live->registry;
-    /* Later on, a folder that has gone must not hold up an edit that turns its overrides off. */
+    /*
+     * Only the first scan fails on a missing folder. Later, that must not block an edit that turns
+     * the folder's overrides off.
+     */
     int rc = registry_scan(&result->registry, &folders, first, &result->err);
     versions_take(&live->versions, &result->registry);
     if (rc)
         return rc;
-    /* A user whom a warning names may have been made since. */
+    /*
+     * Skip parsing if nothing changed, unless there are warnings: a missing user may exist by now.
+     */
     if (!first && same_text(live) && !versions_differ(&live->registry, &result->registry) &&
         !*policy_warnings(live->policy))
         return 0;
@@ -125,7 +130,7 @@ static void read_and_parse(uv_work_t *work)
     struct read_result *result = &live->result;
 
     read_file(live, false);
-    /* A file that has gone may be followed by its folders. */
+    /* If the file was removed, its folders may be removed next, so watch those more closely. */
     if (result->rc == ERR_NOT_FOUND && live->text)
         read_file(live, true);
     if (result->rc && !falls_back_to_shipped(live))
@@ -284,7 +289,7 @@ static void after_read(uv_work_t *work, int status)
     release(live);
 }
 
-/* Events wait in the kernel while the worker has the watch. */
+/* Stops polling while the worker thread uses the watch. Events queue in the kernel meanwhile. */
 static void start_read(struct live_policy *live)
 {
     if (live->busy || live->closing)

@@ -1,7 +1,9 @@
 /*
- * The policy in force, and the overrides that it speaks of. Each read of the file also scans the
- * overrides' folders. Both are adopted together, or else the last good pair stays. An override
- * that no longer loads keeps its last good version, and the rest is adopted around it.
+ * The policy and the overrides that are in force, reloaded when the policy's file changes.
+ *
+ * Each reload reads the file and scans the overrides' folders. The two results are adopted
+ * together, or else the last good pair stays. An override that fails to load keeps its last good
+ * version, and does not hold up the rest.
  */
 #pragma once
 
@@ -11,11 +13,14 @@
 
 struct live_policy;
 
-/* Every pointer is valid until control returns to the loop, and an override until closing. */
+/*
+ * The pointers are valid until control returns to the loop. The overrides themselves stay valid
+ * until live_policy_close.
+ */
 struct live_policy_state {
     const struct policy *policy;
     const struct registry *registry;
-    const char *text;  /* that `policy` was read from */
+    const char *text;  /* the text that `policy` was parsed from */
     const char *path;  /* absolute; NULL while the shipped policy applies */
     const char *error; /* why the file, or an edit to an override, is not in force; or NULL */
     int64_t loaded;    /* seconds since 1970 */
@@ -23,9 +28,12 @@ struct live_policy_state {
 };
 
 /*
- * Reads the file now, and fails if it is invalid, or missing and `required`. With no file, the
- * shipped policy applies until one appears. Later reads happen off the loop, and nothing polls.
- * The folders must all be readable now; one that goes later counts as empty. They are copied.
+ * Reads the file at once. Fails if it is invalid, or if it is missing and `required`. With no file,
+ * the shipped policy applies until one appears. Later reads run on a worker thread, prompted by
+ * inotify.
+ *
+ * `folders` is copied. Each folder must be readable at this call; one that disappears later counts
+ * as empty.
  */
 int live_policy_open(uv_loop_t *loop, const char *path, bool required,
                      const struct registry_folders *folders, struct live_policy **live,
@@ -36,11 +44,11 @@ void live_policy_close(struct live_policy *live);
 
 const struct live_policy_state *live_policy_state(const struct live_policy *live);
 
-/* `changed` runs as soon as the state's serial has changed, and before any reload's `done`. */
+/* `changed` runs each time the state's serial changes, before the `done` of any reload. */
 void live_policy_observe(struct live_policy *live, void (*changed)(void *context), void *context);
 
 /*
- * Reads the file again, starting after this call. `done`, which may be NULL, then runs exactly
- * once, never before this returns, and finds the result in the state. Closing runs it early.
+ * Requests a read of the file that starts after this call. `done`, which may be NULL, runs exactly
+ * once, after this returns, and finds the result in the state. live_policy_close runs it early.
  */
 void live_policy_reload(struct live_policy *live, void (*done)(void *context), void *context);

@@ -13,7 +13,10 @@ enum { KEY_OP, KEY_BACKEND, KEY_ARCH, KEY_USER, KEY_DEVICE, KEY_FIRST_ATTR };
 
 #define CONDITIONS_TEXT_BYTES 2048
 
-/* A CPU's number is its index here, and a GPU's is that of its name, so 10 or more. */
+/*
+ * An architecture's number is its index here for a CPU, and the NN of sm_NN for a GPU. NN is at
+ * least 10, so the two never collide.
+ */
 static const char *const CPUS[] = {"x86_64",  "aarch64", "ppc64le",
                                    "riscv64", "s390x",   "loongarch64"};
 
@@ -141,7 +144,7 @@ static int read_device(const struct document *doc, const struct field *item,
     return 0;
 }
 
-/* Of fields that have been read. */
+/* Formats the back end, arch, user and device keys as they were written. They must be valid. */
 static char *describe_conditions(const struct document *doc, const struct field *fields)
 {
     char text[CONDITIONS_TEXT_BYTES];
@@ -159,7 +162,7 @@ static char *describe_conditions(const struct document *doc, const struct field 
     return *text ? text_sanitize(alloc_string(text), false) : NULL;
 }
 
-/* Ops may differ in the words that they take, so a value need only suit one of them. */
+/* Ops may accept different words for one attribute, so a value need only be valid for one op. */
 static int read_attr_value(const struct document *doc, const struct field *item,
                            struct matcher *matcher)
 {
@@ -188,7 +191,10 @@ static int read_items(const struct document *doc, const struct field *list, stru
     return rc;
 }
 
-/* An op that cannot meet the condition drops out, which is an error if the rule named it. */
+/*
+ * Reads one attribute's condition, and drops the filter of each op that cannot meet it. That is an
+ * error if the rule named the op.
+ */
 static int read_attr(const struct document *doc, const struct field *field, bool ops_named,
                      struct matcher *matcher)
 {
@@ -218,7 +224,7 @@ static int read_attr(const struct document *doc, const struct field *field, bool
     return rc;
 }
 
-/* Adds the attributes of every op to the fixed keys, and gives the total. */
+/* Appends the attributes of every op to the fixed keys. Returns the total number of keys. */
 static size_t list_keys(struct field fields[FIELDS_MAX_KEYS])
 {
     size_t count = KEY_FIRST_ATTR;

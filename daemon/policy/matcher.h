@@ -1,11 +1,14 @@
-/* A rule's `match`: the calls that it applies to. */
+/* The `match` of a rule, ban or lift: parsing it, and testing whether a call meets it. */
 #pragma once
 
 #include "daemon/policy/origin.h"
 #include "daemon/policy/values.h"
 #include "kernels/contract/shape.h"
 
-/* Attributes are numbered by op, so each op that a rule can match has its own filter. */
+/*
+ * The values accepted for each attribute of one op. Each op numbers its attributes differently, so
+ * a matcher has a filter for each op that it can match.
+ */
 struct op_filter {
     const struct op *op;
     struct value_set attrs[OP_MAX_ATTRS];
@@ -16,17 +19,23 @@ struct matcher {
     size_t filter_count;
     struct value_set backends;
     struct value_set archs;
-    struct value_set users, devices; /* as names.h numbers them */
-    char *conditions;   /* those four as they were written, as in "arch=sm_90 user=ann"; or NULL */
-    char *unknown_user; /* the first that this machine lacks, or NULL */
+    struct value_set users, devices; /* the numbers of names_user and names_device */
+    char *conditions;   /* those four sets as written, such as "arch=sm_90 user=ann"; or NULL */
+    char *unknown_user; /* the first user name that this machine lacks, or NULL */
 };
 
-/* An origin as the numbers that a matcher's sets hold. */
+/*
+ * An origin, converted to the numbers that a matcher's sets hold. A policy may name a device by
+ * number, name or model, so `device` has all three.
+ */
 struct origin_values {
     int64_t backend, arch, user, device[3];
 };
 
-/* With no `match`, it takes every call. The matcher needs clearing even if this fails. */
+/*
+ * Parses `match`. If that key is absent, the matcher accepts every call. The caller clears the
+ * matcher, even after a failure.
+ */
 int matcher_read(const struct document *doc, const struct field *match, struct matcher *matcher);
 void matcher_clear(struct matcher *matcher);
 void matcher_clear_filter(struct op_filter *filter);
@@ -35,9 +44,10 @@ void matcher_clear_filter(struct op_filter *filter);
 int64_t matcher_arch(const char *name);
 enum backend matcher_backend_of_arch(int64_t arch);
 
-/* NULL if it takes no call of that op. */
+/* The matcher's filter for `op`, or NULL if it accepts no call of that op. */
 const struct op_filter *matcher_filter(const struct matcher *matcher, const struct op *op);
 
+/* These two say whether the matcher can accept any call of that op, or on that back end. */
 bool matcher_takes_op(const struct matcher *matcher, const struct op *op);
 bool matcher_takes_backend(const struct matcher *matcher, enum backend backend);
 bool matcher_filter_takes(const struct op_filter *filter, const struct shape *shape);

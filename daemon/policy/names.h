@@ -1,4 +1,6 @@
-/* Users and devices as numbers, so that a condition on either is a set of values like any other. */
+/*
+ * Maps the names of users and devices to numbers, so that a policy can match them with a value_set.
+ */
 #pragma once
 
 #include <stdbool.h>
@@ -6,13 +8,15 @@
 
 #include "base/error.h"
 
-/* A uid, or the name of a user. One that this machine lacks gets a number that is no uid. Blocks.
+/*
+ * Converts a uid or a user's name to a number. A name that this machine lacks gets a hash, for
+ * which names_is_uid is false. May block.
  */
 int names_user(const char *text, int64_t *user, struct error *err);
 bool names_is_uid(int64_t user);
 
-/* A device's number, or a hash of its name or its model, in any case. */
+/* Returns the number if `text` is one, and otherwise a hash of it that ignores case. */
 int64_t names_device(const char *text);
 
-/* CUDA takes the start of a UUID, which here would match nothing. */
+/* Rejects a partial UUID. CUDA accepts those, but in a policy one would silently match nothing. */
 int names_check_device(const char *text, struct error *err);

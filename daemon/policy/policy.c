@@ -10,7 +10,7 @@
 #include "base/text.h"
 #include "base/units.h"
 
-/* So that a lift may give tomorrow's date for all that failed today. */
+/* A lift's `before` may be this far ahead without a warning, so that it can say "tomorrow". */
 #define LIFT_LEEWAY_S 86400
 
 enum { TOP_VERSION, TOP_DEFAULTS, TOP_RULES, TOP_DENY, TOP_LIFT, TOP_COUNT };
@@ -123,7 +123,7 @@ static int read_policy(struct parser *parser)
     return bans_read_lift(doc, &top[TOP_LIFT], parser->registry, &parser->policy->lift);
 }
 
-/* The formatted text follows the position. */
+/* Records a warning, as "path:line:column: warning: text". */
 __attribute__((format(printf, 4, 5))) static void warn(struct parser *parser, size_t line,
                                                        size_t column, const char *format, ...)
 {
@@ -138,7 +138,7 @@ __attribute__((format(printf, 4, 5))) static void warn(struct parser *parser, si
             alloc_format("%s:%zu:%zu: warning: %s", parser->doc.path, line, column, text), false);
 }
 
-/* One file may serve nodes that differ, so a name that this one lacks is no error. */
+/* One policy may serve different nodes, so a name that this node lacks is only a warning. */
 static void warn_of_name(struct parser *parser, size_t line, size_t column, const char *kind,
                          const char *name)
 {

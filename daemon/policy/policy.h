@@ -1,4 +1,4 @@
-/* A parsed policy, and the pure function that finds the rule for a shape. */
+/* A parsed policy, and the pure functions that find the rule, bans and candidates for a call. */
 #pragma once
 
 #include "daemon/policy/bans.h"
@@ -31,13 +31,13 @@ struct policy {
 };
 
 /*
- * `path` is only for messages, which read "path:line:column: message". The policy points at the
- * registry's overrides, which must outlive it.
+ * Parses a policy's text. `path` is used only in messages, which read "path:line:column: message".
+ * The policy points at the registry's overrides, which must outlive it.
  */
 int policy_parse(const char *path, const char *text, size_t size, const struct registry *registry,
                  struct policy **policy, struct error *err);
 
-/* The same, for a file. Blocks. */
+/* policy_parse on the contents of a file. Blocks. */
 int policy_load(const char *path, const struct registry *registry, struct policy **policy,
                 struct error *err);
 void policy_free(struct policy *policy);
@@ -46,22 +46,26 @@ size_t policy_rule_count(const struct policy *policy);
 const struct ban_list *policy_deny_list(const struct policy *policy);
 const struct ban_list *policy_lift_list(const struct policy *policy);
 
-/* The SHA-256 of its text, in hex. */
+/* The SHA-256 of the policy's text, in hex. */
 const char *policy_hash(const struct policy *policy);
 
-/* Of names that this machine lacks, and of unlikely times. The list ends in NULL. */
+/* Warnings about names that this machine lacks, and about unlikely times. The list ends in NULL. */
 char *const *policy_warnings(const struct policy *policy);
 
-/* Both members belong to the policy. */
+/* The rule that applies to a call. The policy owns what both members point to. */
 struct policy_match {
     const char *rule; /* NULL if no rule matched, or if the one that did has no name */
     const struct policy_settings *settings;
 };
 
+/* Finds the first rule that matches the call. If none does, the settings are the defaults. */
 struct policy_match policy_match(const struct policy *policy, const struct shape *shape,
                                  const struct origin *origin);
 
-/* Steps through the entries of `deny` that match a call, expired or not, from NULL to NULL. */
+/*
+ * Iterates over the entries of `deny` that match a call, expired or not. Pass NULL for the first.
+ * The last call returns NULL.
+ */
 const struct ban *policy_next_ban(const struct policy *policy, const struct ban *previous,
                                   const char *override, const struct shape *shape,
                                   const struct origin *origin);
@@ -70,7 +74,7 @@ const struct ban *policy_next_ban(const struct policy *policy, const struct ban 
 const char *policy_why_isolated(const struct policy_settings *settings,
                                 const struct override *override);
 
-/* The overrides to try for an op, in order: those of `use` that implement it. Gives the count. */
+/* Lists the overrides that `use` allows for this op and back end, in order. Returns their count. */
 size_t policy_candidates(const struct policy_settings *settings, const struct registry *registry,
                          const struct op *op, enum backend backend,
                          const struct override *candidates[REGISTRY_MAX_OVERRIDES]);

@@ -5,7 +5,10 @@
 
 #include "base/alloc.h"
 
-/* Of one range, where only ranges with other multiples hold them. */
+/*
+ * How many values of one range are checked one by one before the search gives up. That is needed
+ * where the covering ranges have a different multiple_of.
+ */
 #define MAX_SINGLE_VALUES 256
 
 static int by_min(const void *a, const void *b)
@@ -37,7 +40,7 @@ struct range_list *range_list_new(const struct value_set *set)
     return list;
 }
 
-/* The first that fits, which of all those reaches furthest down. */
+/* Returns the first range that fits. The list is sorted, so that one has the lowest `min`. */
 const struct value_range *range_list_find(const struct range_list *list, int64_t value,
                                           int64_t step, int64_t *steps_left)
 {
@@ -58,7 +61,7 @@ const struct value_range *range_list_find(const struct range_list *list, int64_t
     return NULL;
 }
 
-/* Walks down from the range's last value, past as much as each range that is found holds. */
+/* Walks down from the range's last value. Each step skips all that one covering range contains. */
 static bool is_covered(const struct value_range *range, range_finder *find, void *context)
 {
     int singles = 0;

@@ -1,4 +1,6 @@
-/* A key's ranges in sorted order, for asking whether they hold all the values of another range. */
+/*
+ * A sorted list of one key's ranges, for testing whether some ranges cover all of another's values.
+ */
 #pragma once
 
 #include "daemon/policy/values.h"
@@ -6,21 +8,27 @@
 struct range_list {
     size_t count;
     struct range_entry {
-        struct value_range range; /* its ends are among its values */
+        struct value_range range; /* `min` and `max` are both multiples of `multiple_of` */
         int64_t reach;            /* the greatest value of this range and those before it */
     } entries[];
 };
 
-/* An empty set gives the one range of all values. The caller frees the list. */
+/* Sorts a set's ranges. An empty set gives one range of all values. The caller frees the list. */
 struct range_list *range_list_new(const struct value_set *set);
 
-/* Finds a range that holds `value` and whose multiple_of divides `step`. NULL if there is none. */
+/*
+ * Finds a range that contains `value` and whose multiple_of divides `step`. NULL if there is none.
+ */
 typedef const struct value_range *range_finder(void *context, int64_t value, int64_t step);
 
-/* Of those in the list. Each range that it looks at takes one from *steps_left. */
+/*
+ * Does what a range_finder does, in `list`. Each range that it examines costs one of *steps_left.
+ */
 const struct value_range *range_list_find(const struct range_list *list, int64_t value,
                                           int64_t step, int64_t *steps_left);
 
-/* Whether ranges that `find` gives hold every value of the list. It may err, but only with false.
+/*
+ * Whether the ranges that `find` returns cover every value in the list. A true result is certain,
+ * but a false one may mean that the search gave up.
  */
 bool range_list_is_covered(const struct range_list *list, range_finder *find, void *context);

@@ -49,7 +49,10 @@ static int read_quantity(const struct reader *reader, const struct setting *sett
     return setting->parse(text, value, reader->doc->err) ? fields_blame(reader->doc, field) : 0;
 }
 
-/* The key's name gives the unit, so a plain number will do. Unlike other sizes, it may be 0. */
+/*
+ * Parses `max_local_bytes`. Its name gives the unit, so a plain number will do. Unlike other sizes,
+ * it may be 0.
+ */
 static int parse_bytes(const char *text, uint64_t *bytes, struct error *err)
 {
     int64_t count;
@@ -130,7 +133,7 @@ static int add_override(const struct reader *reader, const struct field *item, c
     return 0;
 }
 
-/* One list may serve both back ends, so it is enough that the rule can reach one override. */
+/* One `use` list may serve both back ends, so only one of its overrides need suit the rule's. */
 static int check_backends(const struct reader *reader, const struct field *field)
 {
     const struct policy_settings *values = &reader->settings->values;

@@ -1,4 +1,4 @@
-/* The keys that `defaults` and rules share. */
+/* The settings that `defaults` and each rule can give, and their parsing. */
 #pragma once
 
 #include "daemon/policy/matcher.h"
@@ -18,7 +18,7 @@ struct policy_settings {
     uint64_t launch_timeout_ms;
     uint64_t trial_memory_bytes;
     uint64_t max_local_bytes;
-    uint64_t audit_ppm; /* of a million calls */
+    uint64_t audit_ppm; /* audited calls per million */
     bool allow_ptx, allow_nondeterministic, allow_slower;
     enum first_call first_call;
     enum run_mode run;
@@ -28,16 +28,16 @@ struct policy_settings {
     size_t use_count;
 };
 
-/* What applies where a policy is silent. */
+/* The value of each setting that a policy does not give. */
 extern const struct policy_settings policy_builtin_settings;
 
 /* The settings of `defaults`, or of a rule. */
 struct parsed_settings {
     struct policy_settings values;
-    const struct override **own_use; /* values.use, unless that is inherited */
+    const struct override **own_use; /* owns values.use; NULL if that is inherited */
 };
 
-/* Names the fields, ready for fields_read. */
+/* Sets each field's name to a setting's key, ready for fields_read. */
 void settings_name_fields(struct field fields[SETTINGS_KEY_COUNT]);
 
 /*

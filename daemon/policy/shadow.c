@@ -6,18 +6,22 @@
 #include "base/text.h"
 #include "daemon/policy/coverage.h"
 
-/* Far more than ordinary rules take at a policy's greatest size. It bounds the time of the rest. */
+/*
+ * Bounds the time that a pathological policy takes. Ordinary rules need far fewer steps, even in a
+ * policy of the greatest size.
+ */
 #define MAX_STEPS 500000000
 
 struct search {
     int64_t steps_left;
     size_t op_count;
-    struct coverage **coverages;           /* in the order of op_table */
-    const struct policy_rule *shadowed_by; /* of the rule in hand, unless there are `several` */
+    struct coverage **coverages; /* in the order of op_table */
+    /* The earlier rule that shadows the current one, unless it takes `several`. */
+    const struct policy_rule *shadowed_by;
     bool several;
 };
 
-/* By one earlier rule, or by several that each fall short in the same single attribute. */
+/* Whether earlier rules match all of this rule's calls of one op on one back end. */
 static bool is_shadowed(struct search *search, const struct policy_rule *rule, const struct op *op,
                         enum backend backend)
 {

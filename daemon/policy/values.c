@@ -179,8 +179,9 @@ int values_read(const struct document *doc, const struct field *item, const stru
     if (fields_text(doc, item, &text))
         return ERR_INVALID;
     /*
-     * YAML reads [1,048,576] as three numbers, and some of its versions read 010 as octal. A bare
-     * 16,384 is more likely one number than two, so it is no list.
+     * Refuse leading zeros: YAML reads [1,048,576] as three numbers, and some of its versions read
+     * 010 as octal. A bare 16,384 is more likely one number than two, so it is not parsed as a
+     * list.
      */
     if (refuse_leading_zero(attr, text, doc->err) ||
         (attr->words || strstr(text, "..") ? values_parse : parse_item)(attr, text, set, doc->err))

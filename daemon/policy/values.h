@@ -10,11 +10,13 @@ struct value_set {
     size_t count;
 };
 
-/* Adds values of an attribute, and ranges such as 65..128, with commas between. */
+/* Parses a comma-separated list of an attribute's values and ranges, such as "8,65..128". */
 int values_parse(const struct op_attr *attr, const char *text, struct value_set *set,
                  struct error *err);
 
-/* The same from a document, where a range may also be a mapping of min, max and multiple_of. */
+/*
+ * Parses one item of a YAML value, where a range may also be a mapping of min, max and multiple_of.
+ */
 int values_read(const struct document *doc, const struct field *item, const struct op_attr *attr,
                 struct value_set *set);
 void values_add(struct value_set *set, int64_t value);
@@ -22,7 +24,7 @@ void values_clear(struct value_set *set);
 
 bool values_accept(const struct value_set *set, int64_t value);
 
-/* Whether it accepts any value from `min` to `max`. */
+/* Whether the set accepts at least one value from `min` to `max`. */
 bool values_overlap(const struct value_set *set, int64_t min, int64_t max);
 
 /* Whether each of `inner`'s ranges lies within one of the set's. */

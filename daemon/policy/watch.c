@@ -13,7 +13,7 @@
 #define MAX_LINKS 40 /* as in the kernel */
 #define EVENT_BUFFER_BYTES 4096
 
-/* No folder is watched for writes, so a busy file beside ours wakes nobody. */
+/* Folders are not watched for writes, so a busy file beside the watched one causes no wake-ups. */
 #define SELF_EVENTS (IN_DELETE_SELF | IN_MOVE_SELF)
 #define ENTRY_EVENTS (IN_CREATE | IN_DELETE | IN_MOVED_FROM | IN_MOVED_TO | IN_ATTRIB)
 #define FILE_EVENTS (SELF_EVENTS | IN_MODIFY | IN_CLOSE_WRITE | IN_ATTRIB)
@@ -63,8 +63,9 @@ static bool add_point(struct watch *watch, const char *path, const char *name, u
 }
 
 /*
- * Watches one name of the path, each time before looking at it, so no change falls between.
- * Gives the length of the link's target, 0 if it is not a link, and -1 if the path ends here.
+ * Watches one component of the path. The watch is added before the component is examined, so no
+ * change is missed. Returns the length of a link's target, 0 if it is not a link, or -1 if it
+ * cannot be read.
  */
 static ssize_t watch_entry(struct watch *watch, const char *folder, const char *name,
                            const char *entry, bool last, bool thorough, char target[PATH_MAX])
@@ -76,7 +77,7 @@ static ssize_t watch_entry(struct watch *watch, const char *folder, const char *
     ssize_t length = readlink(entry, target, PATH_MAX);
     if (length >= 0 || errno != EINVAL)
         return length;
-    /* A write through a bind mount or another hard link shows on the file alone. */
+    /* A write through a bind mount or another hard link is reported only on the file itself. */
     add_point(watch, entry, NULL, last ? FILE_EVENTS : SELF_EVENTS);
     return 0;
 }

@@ -1,4 +1,7 @@
-/* The daemon's structures as parts of messages. Results borrow from their arguments. */
+/*
+ * Converts the daemon's structs to protobuf messages. Nothing is allocated: a result points into
+ * `out` and the other arguments, which must outlive it.
+ */
 #pragma once
 
 #include "daemon/policy/policy.h"
@@ -10,7 +13,7 @@ struct wire_shape {
     Ovd__Attribute *list[OP_MAX_ATTRS];
 };
 
-/* Leaves out what is SHAPE_ANY, and gives the count. */
+/* Fills out->list with the attributes that are not SHAPE_ANY. Returns their count. */
 size_t wire_shape(struct wire_shape *out, const struct shape *shape);
 
 struct wire_call {
@@ -20,7 +23,7 @@ struct wire_call {
     Ovd__Scalar scalars[OVD_MAX_SCALARS], *scalar_list[OVD_MAX_SCALARS];
 };
 
-/* With no buffers, and offsets that give each tensor its alignment. */
+/* Describes a call without its buffers. Each tensor's offset gives only its alignment. */
 Ovd__Run *wire_call(struct wire_call *out, const struct op *op, const struct ovd_problem *problem);
 
 struct wire_launch {
@@ -34,7 +37,7 @@ struct wire_launches {
     Ovd__Launch *list[OVD_MAX_LAUNCHES];
 };
 
-/* Of a plan that has passed plan_check. Gives the count. */
+/* Fills out->list from a plan that has passed plan_check. Returns the number of launches. */
 size_t wire_launches(struct wire_launches *out, const struct ovd_plan *plan);
 
 Ovd__Settings wire_settings(const struct policy_settings *settings);

@@ -111,7 +111,10 @@ static int oldest_first(const void *a, const void *b)
     return (int)(first.tv_nsec - second.tv_nsec);
 }
 
-/* Other programs name files by a hash too, so the name alone does not make one an entry. */
+/*
+ * Whether a file is a cache entry. Other programs name files by a hash too, so this reads its
+ * header as well.
+ */
 static bool is_ours(DIR *folder, const char *name, const char *suffix, struct stat *info)
 {
     char format[sizeof FORMAT];
@@ -145,7 +148,7 @@ void cache_sweep(const char *folder)
     closedir(opened);
 }
 
-/* Leaves out what is being written, and anything that is not ours. The caller frees the list. */
+/* Lists the finished entries, and no other files. The caller frees the list. */
 static struct listed *list_entries(DIR *folder, size_t *count)
 {
     struct listed *list = alloc_zeroed(1, sizeof *list);

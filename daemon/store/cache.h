@@ -1,4 +1,4 @@
-/* Compiled code on disk, a file for each variant. Every call blocks. */
+/* The cache of compiled code on disk, with one file for each variant. Every call blocks. */
 #pragma once
 
 #include <stdint.h>
@@ -16,14 +16,14 @@ int cache_read(const char *folder, const char *hash, struct error *err);
 
 int cache_write(const char *folder, const char *hash, int code_fd, struct error *err);
 
-/* Records when an entry was last used, if there is one. Reading and writing count as uses. */
+/* Sets the time at which an entry was last used, if it exists. Reads and writes set it too. */
 void cache_touch(const char *folder, const char *hash, struct timespec used);
 
-/* Removes the entries that a crash left half written. Only while none is being written. */
+/* Removes the entries that a crash left half written. No write may be in progress. */
 void cache_sweep(const char *folder);
 
 /*
- * Removes the least recently used until the rest fit. Gives their size, and the number removed.
- * Files that ovd did not write are neither counted nor removed.
+ * Removes the least recently used entries until the rest fit in `limit_bytes`. Returns the size of
+ * the rest. Files that ovd did not write are neither counted nor removed.
  */
 uint64_t cache_trim(const char *folder, uint64_t limit_bytes, unsigned *removed);

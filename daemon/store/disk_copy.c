@@ -12,8 +12,8 @@
 
 /*
  * Damage to LMDB's list of free pages shows only once a write has overwritten a page in use. So a
- * small database is written anew for its first change, and checked after each later one. Every
- * database is checked at intervals.
+ * small database is rewritten for its first change, and checked after each later one. Every
+ * database is also checked at intervals.
  */
 #define SMALL_BYTES (4 << 20)
 #define CHECK_INTERVAL_MS (UINT64_C(10) * 60 * 1000)
@@ -50,7 +50,7 @@ static struct store_request request_for(const struct disk_copy *disk, enum store
     return request;
 }
 
-/* Puts the folder's path before a message of the child's. */
+/* Puts the folder's path before an error message from the child. */
 static int prefix_folder(const struct disk_copy *disk, struct error *err)
 {
     const char *separator = err->code == DATABASE_DAMAGED        ? " is damaged: "
@@ -154,7 +154,10 @@ int disk_copy_update(struct disk_copy *disk, struct record_list changes, bool th
     return DISK_COPY_NEEDS_REWRITE;
 }
 
-/* Records that another daemon wrote may be bans too, so they are not written over. */
+/*
+ * Saves the records of `found` that `own` lacks, and returns their count. Another daemon wrote them
+ * and they may be bans, so a rewrite must not drop them.
+ */
 static size_t adopt(struct disk_copy *disk, struct record_list found, struct record_list own)
 {
     size_t count = 0;
@@ -170,7 +173,10 @@ static size_t adopt(struct disk_copy *disk, struct record_list found, struct rec
     return count;
 }
 
-/* Finds out what is about to be replaced. `what` gets it in words, or stays empty. */
+/*
+ * Reads the database that is about to be replaced, and adopts any records of another daemon. `what`
+ * gets a description for the operator, or an empty message if there is nothing to report.
+ */
 static int inspect(struct disk_copy *disk, struct record_list own, struct folder_identity locked,
                    struct error *what)
 {
@@ -193,7 +199,7 @@ static int inspect(struct disk_copy *disk, struct record_list own, struct folder
         !database_same_summary(&found.summary, &disk->loaded))
         adopted = adopt(disk, records.list, own);
     table_clear(&records);
-    /* If there turns out to be no room for a second copy, this one can still take changes. */
+    /* The database is intact, so it can still take changes if there is no room for a rewrite. */
     if (is_current(&found) && database_same_summary(&found.summary, &disk->known.summary))
         disk->known = found;
     if (adopted)
@@ -206,8 +212,7 @@ static int inspect(struct disk_copy *disk, struct record_list own, struct folder
     return 0;
 }
 
-/* In order of id. Where both have an id, the record is that of `own`. The caller frees the array.
- */
+/* Merges two lists in order of id. If both have an id, `own` wins. The caller frees the array. */
 static struct record_list merge(struct record_list own, struct record_list others)
 {
     struct record_list all = {alloc_zeroed(own.count + others.count + 1, sizeof(struct record *))};

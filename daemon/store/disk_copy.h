@@ -1,6 +1,7 @@
 /*
- * The copy on disk of a store that is held in memory: how it is loaded, kept up to date, and
- * written anew when it is found damaged or gone. Every call blocks. One thread at a time.
+ * The copy on disk of a store that is held in memory. This loads it, writes changes to it, and
+ * rewrites it when it is damaged or missing. The store's child does the LMDB work. Every call
+ * blocks, and only one thread at a time may use a disk_copy.
  */
 #pragma once
 
@@ -8,33 +9,42 @@
 
 struct disk_copy {
     const struct store_kind *kind;
+    /* The paths of the state folder, and of this store's folder in it. */
     char *state, *folder;
     uint64_t writer;
-    struct summary loaded;       /* what the disk held at the start */
-    struct database_state known; /* as it was last read or written; its format is 0 if it was not */
+    struct summary loaded;       /* what was on disk at start-up */
+    struct database_state known; /* as last read or written; `format` is 0 before either */
     bool has_tried_rewrite;
     uint64_t check_due_ns;
-    struct table adopted; /* what another daemon stored here: kept on disk, for the next start */
+    /* Records that another daemon wrote here. Rewrites keep them, and the next start loads them. */
+    struct table adopted;
 };
 
 void disk_copy_init(struct disk_copy *disk, const char *state, const struct store_kind *kind);
 void disk_copy_clear(struct disk_copy *disk);
 
-/* Changes nothing on disk. Fails with the codes of database.h, in words for an operator. */
+/*
+ * Loads the records, and changes nothing on disk. Fails with a DATABASE_ code, and a message for an
+ * operator.
+ */
 int disk_copy_load(struct disk_copy *disk, struct table *records, struct error *err);
 
-/* Fails with DATABASE_DAMAGED, in words that give `why` and say what an operator can do. */
+/* Returns DATABASE_DAMAGED, with a message that gives `why` and says what an operator can do. */
 int disk_copy_refuse(const struct disk_copy *disk, const char *why, struct error *err);
 
 #define DISK_COPY_NEEDS_REWRITE 1
 
 /*
- * Writes `changes`, if any, and checks that nobody else has touched the files. With `thorough`
- * every record is checked too. Gives 0, a negative code, or DISK_COPY_NEEDS_REWRITE.
+ * Writes `changes`, if any, and checks that nobody else has touched the files. With `thorough`,
+ * every record is checked too. Returns 0, a negative code, or DISK_COPY_NEEDS_REWRITE, after which
+ * the caller should call disk_copy_rewrite.
  */
 int disk_copy_update(struct disk_copy *disk, struct record_list changes, bool thorough,
                      struct error *err);
 
-/* `news` gets what an operator should hear of it, or "". */
+/*
+ * Replaces the database with `records`. If the old one was damaged, missing or changed by someone
+ * else, `notice` gets a message for the operator. Otherwise it gets "".
+ */
 int disk_copy_rewrite(struct disk_copy *disk, struct record_list records,
                       char notice[ERROR_MESSAGE_BYTES], struct error *err);

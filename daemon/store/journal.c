@@ -40,7 +40,7 @@ static void on_event(void *context, const char *kind, const char *subject, const
     Ovd__Event event = OVD__EVENT__INIT;
     struct timespec now;
 
-    /* By the clock, so that the serial of an event which a crash lost is not used again. */
+    /* Serials come from the clock, so that the serial of an event lost in a crash is not reused. */
     clock_gettime(CLOCK_REALTIME, &now);
     uint64_t now_us = (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000;
     event.serial = journal->serial = now_us > journal->serial ? now_us : journal->serial + 1;

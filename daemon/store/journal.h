@@ -1,4 +1,4 @@
-/* The latest events, kept across restarts. */
+/* The journal: the latest events, stored so that they survive restarts. */
 #pragma once
 
 #include "daemon/store/store.h"
@@ -8,15 +8,18 @@
 
 struct journal {
     struct store *store;
-    uint64_t serial; /* of the newest */
+    uint64_t serial; /* of the newest event */
     unsigned count;
 };
 
-/* For one whose store has just been opened. From now on it keeps every event that is logged. */
+/*
+ * Starts recording each log_event in journal->store, which must be open. Logs a crash event if the
+ * last daemon recorded no stop.
+ */
 void journal_begin(struct journal *journal);
 
-/* Records that the daemon stops by choice, and keeps nothing after that. */
+/* Records a clean stop, and stops recording events. */
 void journal_end(void);
 
-/* The first event after that serial. The caller frees it with frame_free. NULL if there is none. */
+/* The first event whose serial follows `after`, or NULL. The caller frees it with frame_free. */
 Ovd__Event *journal_next(struct journal *journal, uint64_t after);

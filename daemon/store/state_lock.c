@@ -23,14 +23,16 @@ static bool is_held(void)
 
 static int take_again(struct error *err)
 {
-    /* First, since closing any descriptor of a file drops the process's lock on it. */
+    /* Close first, since closing any descriptor of a file drops the process's lock on that file. */
     if (lock_fd >= 0)
         close(lock_fd);
     lock_fd = file_make_folders(folder, 0700, err) ? -1 : lock_open(lock_path, folder, err);
     return lock_fd < 0 ? ERR_SYSTEM : 0;
 }
 
-/* The folder is looked at before the lock, so that it cannot be a later one than was locked. */
+/*
+ * The lock is checked again after the stat, so the identity is that of the folder that is locked.
+ */
 static int confirm(struct folder_identity *locked, struct error *err)
 {
     struct stat info;

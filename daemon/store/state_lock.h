@@ -1,4 +1,7 @@
-/* This process's lock on its state folder, which is taken again if the folder or the file goes. */
+/*
+ * This process's lock on its state folder. It is taken again if the folder or the lock file is
+ * removed.
+ */
 #pragma once
 
 #include <stdint.h>
@@ -9,12 +12,15 @@ struct folder_identity {
     uint64_t device, inode;
 };
 
-/* Once, before any thread uses the folder. `state` must last. */
+/* Takes the lock. Call it once, before any thread uses the folder. `state` is not copied. */
 int state_lock_take(const char *state, struct error *err);
 
 /*
- * To be called before anything in the state folder is changed. Makes the folder and locks it again
- * if need be, and fails if another daemon has it. Blocks, and may be called from any thread.
- * `locked` may be NULL. In a process that took no lock it gets zeros, and the call succeeds.
+ * Confirms that this process still holds the lock. Call it before changing anything in the state
+ * folder. It creates and locks the folder again if needed, and fails if another daemon holds it. It
+ * blocks, and any thread may call it.
+ *
+ * `locked`, unless NULL, gets the folder's identity. If state_lock_take was never called, that is
+ * zeros and the call succeeds.
  */
 int state_lock_confirm(struct folder_identity *locked, struct error *err);

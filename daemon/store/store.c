@@ -12,17 +12,17 @@
 #include "daemon/common/event.h"
 #include "daemon/store/disk_copy.h"
 
-#define WRITE_DELAY_MS 2000 /* for changes that are not urgent, and between retries and checks */
+#define WRITE_DELAY_MS 2000 /* for changes that are not urgent, retries and checks */
 #define WRITE_TIMEOUT_MS 5000
 #define MAX_UNWRITTEN_REMOVALS 4096
 
-/* One turn of the writing thread, which sees nothing but this. */
+/* One job for the worker thread, which touches nothing of the store but this. */
 struct batch {
     uv_work_t work;
     struct disk_copy *disk;
     struct table changes;
     bool thorough, rewrites;
-    struct record_list all; /* if it rewrites: the store's records, which are not freed meanwhile */
+    struct record_list all; /* for a rewrite: every record; none is freed until the batch ends */
     uint64_t urgent_since_ns;
     int result;
     struct error error;
@@ -36,11 +36,11 @@ struct store {
     enum store_found found;
     struct table records;
     struct table changes;       /* not on disk yet, and in no batch */
-    struct record_list retired; /* out of `records`, but still in the batch's `all` */
-    bool lost_changes;          /* `changes` is not all that the disk lacks */
+    struct record_list retired; /* removed from `records`, but still in the batch's `all` */
+    bool lost_changes;          /* some changes were dropped, so the next batch must rewrite */
     bool watched, closing;
-    struct disk_copy disk;    /* the batch's, while there is one */
-    uint64_t urgent_since_ns; /* the oldest urgent change that is in no batch, or 0 */
+    struct disk_copy disk;    /* belongs to the worker thread while there is a batch */
+    uint64_t urgent_since_ns; /* when the oldest urgent change in `changes` was made, or 0 */
     struct batch *batch;
     struct error problem;
     char *timeout_message;
@@ -129,7 +129,7 @@ static void write_batch(uv_work_t *work)
             : disk_copy_update(batch->disk, batch->changes.list, batch->thorough, &batch->error);
 }
 
-/* Puts a batch's changes back, behind any that have come since. */
+/* Puts a failed batch's changes back in the queue. Newer changes to the same ids replace them. */
 static void requeue_changes(struct store *store, struct table *changes)
 {
     struct table later = store->changes;
@@ -141,7 +141,7 @@ static void requeue_changes(struct store *store, struct table *changes)
     later.list.count = 0;
     table_clear(&later);
 
-    /* While the disk is full, what comes and goes again must not pile up in memory. */
+    /* While the disk is full, the removals of short-lived records must not pile up in memory. */
     if (store->changes.list.count > store->records.list.count + MAX_UNWRITTEN_REMOVALS) {
         table_clear(&store->changes);
         store->lost_changes = true;
@@ -204,7 +204,7 @@ static void end_batch(struct store *store)
         store->lost_changes = false;
     while (store->retired.count)
         table_free(&store->records, store->retired.records[--store->retired.count]);
-    /* An event is a change to a store, perhaps to this one. */
+    /* Log only after the batch has ended: logging an event changes a store, perhaps this one. */
     if (*batch->notice)
         log_event("warning", EVENT_STATE, store->kind->name, "%s", batch->notice);
     table_clear(&batch->changes);
@@ -250,7 +250,10 @@ void store_watch(struct store *store)
     end_batch(store);
 }
 
-/* Takes `change`, and `replaced`, which has left the store's records and may be NULL. */
+/*
+ * Queues `change` for writing. Takes ownership of it and of `replaced`, the record that it
+ * displaces, which may be NULL.
+ */
 static void note_change(struct store *store, struct record *change, struct record *replaced,
                         bool urgent)
 {

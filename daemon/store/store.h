@@ -1,7 +1,7 @@
 /*
- * Messages by id, all held in memory. A change shows at once and reaches the disk from another
- * thread. One that cannot be written is tried again. After the start, nothing that happens to the
- * files changes what a store holds.
+ * A store: protobuf messages by id, all held in memory. A change is visible at once, and a worker
+ * thread writes it to disk, retrying if that fails. Once a store is open, nothing that happens to
+ * its files changes what it holds.
  */
 #pragma once
 
@@ -12,9 +12,12 @@
 struct store;
 
 /*
- * Changes nothing on disk. `written` runs after each attempt to write. With no loop the store is
- * read-only, and ERR_NOT_FOUND means that there is none. With one, a rebuildable store that is
- * damaged opens empty. The program's main() must pass `--role` on to roles_play.
+ * Loads a store, and changes nothing on disk. `written` runs after each attempt to write.
+ *
+ * If `loop` is NULL, the store is read-only, and ERR_NOT_FOUND means that it does not exist. With a
+ * loop, a missing store opens empty, and so does a damaged one of a rebuildable kind.
+ *
+ * This runs the current program again as the store's child, so main() must handle `--role`.
  */
 int store_open(uv_loop_t *loop, const char *state, const struct store_kind *kind,
                void (*written)(void *context), void *context, struct store **opened,
@@ -30,36 +33,40 @@ enum store_found {
 
 enum store_found store_found(const struct store *store);
 
-/* For a store that must not be used as it was found. Fails, with `why` and advice. */
+/* Rejects a store as damaged. Returns an error whose message gives `why`, and advice. */
 int store_refuse(const struct store *store, const char *why, struct error *err);
 
 /*
- * Makes, migrates or repairs the store's files before it returns. From then on they are checked
- * every few seconds and at the close, and written anew if they are damaged or gone.
+ * Creates, migrates or repairs the store's files before it returns. From then on they are checked
+ * every few seconds and at store_close, and rewritten if they are damaged or missing.
  */
 void store_watch(struct store *store);
 
 /* Runs the loop until a last write has been tried, then frees the store. Accepts NULL. */
 void store_close(struct store *store);
 
-/* The caller frees these with frame_free. NULL if there is none. */
+/*
+ * store_get returns the message with that id. store_next returns the first whose id begins with
+ * `prefix` and follows `after`. Both return NULL if there is none. The caller frees the message
+ * with frame_free.
+ */
 void *store_get(struct store *store, const char *id);
 void *store_next(struct store *store, const char *prefix, const char *after);
 
-/* Steps from `id`, or from "", to the next. */
+/* Advances `id` to the next stored id. Start with "". Returns false after the last. */
 bool store_next_id(struct store *store, char id[DENIAL_ID_BYTES]);
 
-/* Gives every message as it is packed, in no set order. `visit` must not use the store. */
+/* Calls `visit` with every packed message, in no set order. `visit` must not use the store. */
 typedef void store_visitor(void *context, const char *id, const uint8_t *packed, size_t size);
 void store_visit(struct store *store, store_visitor *visit, void *context);
 
-/* A change that is not urgent, such as a hit count, may wait some seconds. */
+/* An urgent change is written at once. Others, such as hit counts, may wait a few seconds. */
 void store_put(struct store *store, const char *id, const ProtobufCMessage *message, bool urgent);
 void store_remove(struct store *store, const char *id, bool urgent);
 
 /*
- * While an urgent change awaits its first write, the time until which a reply should wait for it.
- * Otherwise 0, as it is when the disk has kept us waiting too long.
+ * While an urgent change awaits its first write, returns the time until which a reply should wait
+ * for it. Returns 0 if there is no such change, or if that time has passed.
  */
 uint64_t store_busy_until_ns(const struct store *store);
 

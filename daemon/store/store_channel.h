@@ -1,7 +1,10 @@
 /*
- * Between the supervisor and the store's child. Both are one binary, so structs travel as bytes.
- * A request is followed by records, and a reply comes after records. Records travel in chunks, each
- * after its length, and a length of 0 ends them. So a store of any size needs no descriptor.
+ * The protocol between the supervisor and the store's child. Both run the same binary, so structs
+ * are sent as raw bytes.
+ *
+ * The parent sends a request and then records. The child sends records and then a reply. Records go
+ * in chunks, each preceded by its length, and a length of 0 ends them. So a store of any size can
+ * be sent without passing a descriptor.
  */
 #pragma once
 
@@ -12,8 +15,8 @@
 #include "daemon/store/state_lock.h"
 
 enum store_task {
-    STORE_TASK_LOAD,    /* database_read, which sends the records */
-    STORE_TASK_CHECK,   /* database_read, which does not */
+    STORE_TASK_LOAD,    /* database_read, and send the records */
+    STORE_TASK_CHECK,   /* database_read, without sending the records */
     STORE_TASK_WRITE,   /* database_write */
     STORE_TASK_REPLACE, /* database_replace */
 };
@@ -21,8 +24,8 @@ enum store_task {
 struct store_request {
     enum store_task task;
     char state[PATH_MAX], kind[16];
-    struct folder_identity locked; /* unless it is zeros, `state` must still be this folder */
-    struct rlimit file_size;       /* the parent's, which may have changed since the child began */
+    struct folder_identity locked; /* unless zeroed, the folder that `state` must still name */
+    struct rlimit file_size;       /* the parent's RLIMIT_FSIZE, which can change at any time */
     uint64_t writer;
     bool set_aside;
     struct database_state database;
@@ -35,10 +38,13 @@ struct store_reply {
 
 #define STORE_CHANNEL_CHUNK_BYTES (128 << 10)
 
-/* One end of the socket. After a failure, `failed` stays set and nothing more is moved. */
+/* One end of the socket. After a failure, `failed` stays set and later calls do nothing. */
 struct store_channel {
     int socket;
-    /* Called each time that the socket's timeout passes, with the count so far. May be NULL. */
+    /*
+     * Called after each timeout of the socket, with the count so far. Returns false to give up. May
+     * be NULL.
+     */
     bool (*keep_waiting)(unsigned timeouts);
     bool failed;
     uint32_t buffered;
@@ -52,5 +58,5 @@ void store_channel_send_record(struct store_channel *channel, const char *id, bo
                                const void *packed, size_t size);
 void store_channel_end_records(struct store_channel *channel);
 
-/* Loads an empty table. */
+/* Receives records into `table`, which must be empty. */
 void store_channel_receive_records(struct store_channel *channel, struct table *table);

@@ -14,7 +14,7 @@
 #include "base/clock.h"
 #include "daemon/common/role_fds.h"
 
-/* Timeouts are counted, not timed, so that a spell in a frozen cgroup counts as one. */
+/* The wait is a count of short timeouts, so that a long spell in a frozen cgroup counts as one. */
 #define TIMEOUT_US 500000
 #define MAX_TIMEOUTS 240
 #define MAX_ATTEMPTS 3
@@ -22,10 +22,13 @@
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static struct store_channel channel;
-static unsigned users; /* for the loop's thread alone */
+static unsigned users; /* used only on the loop's thread */
 static pid_t pid;      /* 0 while there is no child */
 static uint64_t idle_at_ns;
-/* A socket pair and a pipe. They stay open between children, so that there is room for the next. */
+/*
+ * A socket pair and the lifeline pipe. They stay open after a child exits, so that the next one can
+ * start even if the process has run out of descriptors.
+ */
 static int descriptors[4] = {-1, -1, -1, -1};
 static bool timed_out;
 
@@ -78,7 +81,7 @@ static int start_child(struct error *err)
         pid = 0;
         return error_set(err, ERR_SYSTEM, "cannot start the store's process: %m");
     }
-    /* Closes the child's end of the socket, but keeps its number. */
+    /* Close the child's end of the socket, but keep its descriptor number reserved. */
     dup3(lifeline[0], sockets[1], O_CLOEXEC);
     setsockopt(sockets[0], SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
     setsockopt(sockets[0], SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout);
@@ -88,7 +91,7 @@ static int start_child(struct error *err)
     return 0;
 }
 
-/* Gives its status. One that is dying already keeps its own. */
+/* Returns the child's wait status. If the child was already dying, that is the original cause. */
 static int kill_child(void)
 {
     int status = 0;
@@ -139,7 +142,7 @@ static int call_once(const struct store_request *request, struct record_list giv
     *state = reply.database;
     if (!reply.result.code)
         return 0;
-    /* Writing over damaged pages may have spoilt its memory. */
+    /* A failed write to a damaged database may have corrupted the child's memory. */
     if (request->task == STORE_TASK_WRITE && reply.result.code != DATABASE_NO_ROOM)
         kill_child();
     return error_set(err, reply.result.code, "%.*s", ERROR_MESSAGE_BYTES - 1, reply.result.message);
@@ -151,7 +154,7 @@ int store_child_call(const struct store_request *request, struct record_list giv
     int rc = ERR_DISCONNECTED;
 
     pthread_mutex_lock(&mutex);
-    /* Someone may have killed the child. No task does harm by being done twice. */
+    /* Retry if someone killed the child. Every task is safe to repeat. */
     for (int i = 0; rc == ERR_DISCONNECTED && i < MAX_ATTEMPTS; i++) {
         struct table received = {0};
 

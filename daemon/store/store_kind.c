@@ -4,7 +4,7 @@
 
 const struct store_kind store_denials = {"denials", &ovd__denial__descriptor, false, 1};
 const struct store_kind store_proofs = {"proofs", &ovd__proof__descriptor, true, 2};
-/* A lost fault report comes back only by crashing another job. */
+/* Not rebuildable: the only way to learn a lost fault report again is to crash another job. */
 const struct store_kind store_faults = {"faults", &ovd__fault__descriptor, false, 3};
 const struct store_kind store_events = {"events", &ovd__event__descriptor, true, 4};
 const struct store_kind store_shapes = {"shapes", &ovd__known_shape__descriptor, true, 5};

@@ -1,4 +1,4 @@
-/* Packed messages in memory, in order of id. */
+/* A table of records in memory, sorted by id. A record is a packed protobuf message. */
 #pragma once
 
 #include <stdbool.h>
@@ -8,27 +8,30 @@
 #define DENIAL_ID_BYTES 17
 #define STORE_ID_DIGITS (DENIAL_ID_BYTES - 1)
 
-/* Never changed once it is made, so that another thread may read it. */
+/* A record never changes once it is filled, so another thread may read it. */
 struct record {
     uint32_t size;
     char id[DENIAL_ID_BYTES];
-    uint8_t is_removal; /* in a list of changes */
+    uint8_t is_removal; /* in a list of changes: remove the record with this id */
     uint8_t packed[];
 };
 
-/* With the padding that keeps the next record of a block aligned. */
+/* The size of a record, with the padding that keeps the next one in a block aligned. */
 size_t record_bytes(size_t packed_size);
 
-/* The caller fills `packed`, unless it is given, and frees the record. */
+/* Allocates a record. If `packed` is NULL, the caller fills in the bytes. The caller frees it. */
 struct record *record_new(const char *id, const uint8_t *packed, size_t size);
 
-/* Records that someone else owns. */
+/* A sorted array of records, which it does not own. */
 struct record_list {
     struct record **records;
     size_t count;
 };
 
-/* Zeroed, it is empty. It owns its records: those that were loaded lie end to end in `block`. */
+/*
+ * A zeroed table is empty. It owns its records. Those that were loaded are contiguous in `block`,
+ * and later ones are allocated one by one.
+ */
 struct table {
     struct record_list list;
     size_t capacity;
@@ -41,17 +44,21 @@ void table_clear(struct table *table);
 /* The position of the first record whose id is not before `id`. */
 size_t table_seek(struct record_list list, const char *id);
 
-/* NULL if there is none. */
+/* Returns NULL if no record has this id. */
 struct record *table_find(struct record_list list, const char *id);
 
-/* Each gives the record that has left the table, if any, which the caller passes to table_free. */
+/*
+ * These two return the record that was replaced or removed, or NULL. The caller frees it with
+ * table_free, which leaves alone a record that is in the block.
+ */
 struct record *table_put(struct table *table, struct record *record);
 struct record *table_take(struct table *table, const char *id);
 void table_free(const struct table *table, struct record *record);
 
 /*
- * To load an empty table, fill one extension of its block after another, then index it.
- * They give NULL if memory has run out, and false if the block is not whole records in order.
+ * To load an empty table, call table_extend_block and fill the space that it returns, as often as
+ * needed. It returns NULL if memory runs out. Then call table_index_block, which returns false
+ * unless the block holds whole records in order of id.
  */
 uint8_t *table_extend_block(struct table *table, size_t bytes);
 bool table_index_block(struct table *table);

@@ -74,7 +74,7 @@ static int check_token(const struct document *doc, const yaml_token_t *token, st
     case YAML_FLOW_MAPPING_END_TOKEN:
         tally->depth--;
         return 0;
-    /* These announce a node, which may be an empty one that has no token of its own. */
+    /* Each of these tokens introduces a node, which may be empty and have no token of its own. */
     case YAML_BLOCK_ENTRY_TOKEN:
     case YAML_FLOW_ENTRY_TOKEN:
     case YAML_KEY_TOKEN:
@@ -126,7 +126,7 @@ static yaml_mark_t mark_of_offset(const char *text, size_t offset)
     return mark;
 }
 
-/* The part of the marked line that holds the mark. */
+/* Copies the part of the marked line that is around the mark. */
 static void quote_line(const char *text, size_t size, yaml_mark_t mark, char out[QUOTE_BYTES])
 {
     size_t at = 0, skip = mark.column < QUOTE_BYTES - 1 ? 0 : mark.column - QUOTE_BYTES / 2;
@@ -186,7 +186,7 @@ static int load(struct document *doc, const char *text, size_t size)
             doc->root = root;
             continue;
         }
-        /* A stray "---" makes an empty document, which hides nothing. */
+        /* A stray "---" makes an empty document, which is harmless. */
         if (!document_is_null(root))
             rc = fail_at(doc, next.start_mark, "'---' starts a second document: expected one");
         yaml_document_delete(&next);

@@ -44,7 +44,9 @@ static int find_field(const struct document *doc, const struct field *parent,
                          parent->name, known);
 }
 
-/* The first value found for a key stays: a mapping's own, then those it merges, in order. */
+/*
+ * The first value found for a key wins: the mapping's own, then those of its merge keys in order.
+ */
 /* NOLINTNEXTLINE(misc-no-recursion): a document's depth is bounded. */
 static int read_mapping(const struct document *doc, const struct field *parent,
                         struct field *fields, size_t count)
@@ -88,7 +90,10 @@ int fields_read(const struct document *doc, const struct field *parent, struct f
     return document_is_null(parent->value) ? 0 : read_mapping(doc, parent, fields, count);
 }
 
-/* Looked up alone, since a newer file's unknown keys would hide the real cause. */
+/*
+ * Finds `version` before any other key is checked. A newer file may have unknown keys, and an error
+ * about those would hide the real cause.
+ */
 static struct field find_version(const struct document *doc)
 {
     const yaml_node_t *root = doc->root;

@@ -1,4 +1,4 @@
-/* Reading a document's mappings, lists and words. Keys and words ignore case. */
+/* Reads the mappings, lists and values of a YAML document. Keys and words ignore case. */
 #pragma once
 
 #include "daemon/yaml/document.h"
@@ -20,15 +20,18 @@ struct field {
 int fields_read(const struct document *doc, const struct field *parent, struct field *fields,
                 size_t count);
 
-/* The same for the top of a file, after checking its `version` against the newest one known. */
+/* fields_read for the top level of a file. It first checks that `version` is at most `newest`. */
 int fields_read_root(const struct document *doc, const char *what, int newest, struct field *fields,
                      size_t count);
 
-/* A list's items. Any other value counts as a list of itself, and an empty list is an error. */
+/*
+ * These count a list's items, and return one. A value that is not a list counts as a list of one.
+ * An empty list is an error.
+ */
 int fields_count_items(const struct document *doc, const struct field *list, size_t *count);
 struct field fields_item(const struct document *doc, const struct field *list, size_t index);
 
-/* Each takes one value that is not empty. The text belongs to the document. */
+/* Each of these reads a single value that is not empty. *text points into the document. */
 int fields_text(const struct document *doc, const struct field *field, const char **text);
 int fields_count(const struct document *doc, const struct field *field, int64_t *count);
 int fields_word(const struct document *doc, const struct field *field, const char *const *words,
@@ -37,6 +40,6 @@ int fields_flag(const struct document *doc, const struct field *field, bool *fla
 int fields_op(const struct document *doc, const struct field *field, const struct op **op);
 int fields_backend(const struct document *doc, const struct field *field, enum backend *backend);
 
-/* Puts the field's position and name before the message in doc->err, and yields the code. */
+/* Puts the field's position and name before the message in doc->err. Evaluates to ERR_INVALID. */
 #define fields_blame(doc, field) \
     document_fail((doc), (field)->value, "%s: %s", (field)->name, (doc)->err->message)

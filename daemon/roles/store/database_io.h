@@ -14,18 +14,25 @@
 #define DATABASE_FORMAT "2"
 
 /*
- * Checks everything, and changes nothing. `found` gets each record in order of id, and they count
- * only if the result is 0. With NULL for it, each record is also looked up, as a write would.
+ * Reads and verifies the whole database, and changes nothing. `found` gets each record in order of
+ * id, but the records are valid only if the result is 0. If `found` is NULL, each record is also
+ * looked up by key, which checks the pages that a write would use.
  */
 typedef void database_reader(const char *id, const void *packed, size_t size);
 int database_read(int folder, const struct store_kind *kind, database_reader *found,
                   struct database_state *state, struct error *err);
 
-/* All or nothing, and synced. The database must be as `state` says, which is then updated. */
+/*
+ * Applies `changes` in one transaction, and syncs it. Fails unless the database still matches
+ * `state`, which is then updated.
+ */
 int database_write(int folder, struct record_list changes, uint64_t writer,
                    struct database_state *state, struct error *err);
 
-/* Puts a new database in place of whatever is there. A crash leaves the old one or the new. */
+/*
+ * Replaces the database with one that holds `records`. A crash leaves either the old or the new.
+ * With `set_aside`, the old file is kept under another name.
+ */
 int database_replace(int folder, const struct store_kind *kind, struct record_list records,
                      uint64_t writer, bool set_aside, struct database_state *state,
                      struct error *err);

@@ -1,4 +1,4 @@
-/* Reading a database of either format, and deciding whether it is whole. */
+/* Reads a database of format 1 or 2, and checks it for damage. */
 #include <endian.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -52,7 +52,7 @@ static int check_file(int folder, struct error *err)
     return rc;
 }
 
-/* 0 if the text is no number. */
+/* Returns 0 if the value is not a number. */
 static uint32_t parse_format(MDB_val value)
 {
     char text[MAX_FORMAT_DIGITS + 1] = "";
@@ -89,7 +89,7 @@ static int read_format(struct reading *reading, struct error *err)
     if (state->format == 2)
         return has_summary ? check_kind(reading, err)
                            : damaged(err, "its summary is missing or wrong");
-    /* If format 2 made the latest commit, any other number is a flipped bit. */
+    /* If the latest commit wrote a summary, the format is 2, and any other number is damage. */
     if (!state->format || (has_summary && state->summary.transaction == commit))
         return damaged(err, "its format's number is missing or wrong");
     if (state->format == 1)
@@ -109,7 +109,10 @@ static bool has_id(const ProtobufCMessage *message, const char *id)
     return !field || strcmp(*(char *const *)((const char *)message + field->offset), id) == 0;
 }
 
-/* Format 1 has no checksums. Zeros within a text show as a message that packs to fewer bytes. */
+/*
+ * Format 1 has no checksums, so check that the record unpacks and has its own id. Zeroed bytes
+ * inside a string show up as a message that packs to a smaller size.
+ */
 static bool is_plausible(const struct store_kind *kind, const char *id, MDB_val value)
 {
     ProtobufCMessage *message =
@@ -148,7 +151,9 @@ static bool take_record(struct reading *reading, const char *id, MDB_val value)
     return true;
 }
 
-/* Keys must rise, which also ends a walk that damage has sent in a circle. */
+/*
+ * Reads every record. Keys must be in ascending order, which also stops a loop in a damaged tree.
+ */
 static int walk(struct reading *reading, MDB_cursor *cursor, struct error *err)
 {
     char id[DENIAL_ID_BYTES] = "";
@@ -159,7 +164,9 @@ static int walk(struct reading *reading, MDB_cursor *cursor, struct error *err)
 
     while (!(rc = mdb_cursor_get(cursor, &key, &value, MDB_NEXT))) {
         if (key.mv_size != STORE_ID_DIGITS) {
-            /* Format 1 has its number, and format 2 its summary as well. */
+            /*
+             * Format 1 has one key that is not an id, "~format". Format 2 has two, with "~summary".
+             */
             if (++other_keys > reading->state->format)
                 return damaged(err, "it has a key that is no id");
             continue;
@@ -196,7 +203,10 @@ static int read_records(struct reading *reading, struct error *err)
     return rc;
 }
 
-/* A crash between a commit and its witness leaves the database ahead, but never behind. */
+/*
+ * The witness is written after each commit. So a crash can leave the database newer than its
+ * witness, but a database that is older has lost a write.
+ */
 static int check_witness(int folder, struct database_state *state, struct error *err)
 {
     const struct summary *summary = &state->summary;

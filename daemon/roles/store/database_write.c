@@ -1,4 +1,4 @@
-/* Changing a database of format 2, and making a new one. */
+/* Writes changes to a database of format 2, and creates new databases. */
 #include <endian.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -14,7 +14,7 @@
 #define DRAFT_FILE "ovd-draft.tmp"
 #define MAX_SET_ASIDE_FILES 3
 
-/* `rc` is errno's or LMDB's. */
+/* `rc` is an errno value or an LMDB error code. */
 static int lmdb_error(int rc, struct error *err)
 {
     int code = rc == ENOSPC || rc == EDQUOT ? DATABASE_NO_ROOM : ERR_SYSTEM;
@@ -76,7 +76,10 @@ static int commit(struct transaction *transaction, uint64_t writer, struct summa
     return rc ? rc : transaction_commit(transaction);
 }
 
-/* In place, which needs no room on the disk. A witness that a crash tears counts as none. */
+/*
+ * Overwrites the witness in place, which needs no free space. If a crash tears the write, the
+ * checksum fails and the witness is treated as missing.
+ */
 static int write_witness(int folder, const struct summary *summary)
 {
     uint8_t packed[SUMMARY_BYTES];
@@ -100,7 +103,7 @@ int database_write(int folder, struct record_list changes, uint64_t writer,
     struct transaction transaction = {0};
     struct summary summary = {0};
 
-    /* LMDB would make a file that has gone, and an empty one at that. */
+    /* Check that the file exists, since LMDB would silently create an empty one. */
     int rc = faccessat(folder, DATABASE_FILE, F_OK, 0)
                  ? errno
                  : transaction_begin(&transaction, folder, DATABASE_FILE, MDB_NORDAHEAD);
@@ -119,7 +122,7 @@ int database_write(int folder, struct record_list changes, uint64_t writer,
         state->summary = summary;
         rc = write_witness(folder, &summary);
     }
-    /* What a crash in database_replace has left. */
+    /* Remove any draft that a crash in database_replace left behind. */
     unlinkat(folder, DRAFT_FILE, 0);
     state->stamp = database_stamp(folder, ".");
     return rc ? lmdb_error(rc, err) : 0;
@@ -143,7 +146,7 @@ static int write_draft(int folder, struct record_list records, uint64_t writer,
     return rc;
 }
 
-/* Takes the first free name, or else the last name over. */
+/* Renames the damaged file to the first free numbered name, or over the last if all are taken. */
 static int set_file_aside(int folder, uint32_t *number)
 {
     char name[32];
@@ -164,7 +167,10 @@ int database_replace(int folder, const struct store_kind *kind, struct record_li
 {
     struct summary witness = {0};
 
-    /* Carrying on from the witness keeps the folder sound if a crash comes before the new one. */
+    /*
+     * Keep the old witness's origin and serial. The new database then passes its check even if a
+     * crash comes before the new witness is written.
+     */
     if (!summary_read_witness(folder, &witness))
         randombytes_buf(&witness.origin, sizeof witness.origin);
     *state =

@@ -1,4 +1,7 @@
-/* The store's child: the one process that maps a database. It keeps nothing between requests. */
+/*
+ * The store's child, `ovd --role store`: the only process that opens a database with LMDB. It keeps
+ * no state between requests.
+ */
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
@@ -10,7 +13,7 @@
 #include "daemon/roles/store/database_io.h"
 #include "daemon/store/store_channel.h"
 
-/* The processor time after which a task is taken to be going round in damaged pages. */
+/* A task that uses more CPU time than these allow is taken to be looping in a damaged database. */
 #define BASE_CPU_S 5
 #define BYTES_PER_CPU_S (4 << 20)
 
@@ -37,7 +40,7 @@ static int open_within(int state, const struct store_request *request, struct er
         return folder;
     if (errno != ENOENT)
         return error_set(err, ERR_SYSTEM, "%m");
-    /* Such as a link to a disk that is not mounted. */
+    /* The name exists but leads nowhere, as with a link to a disk that is not mounted. */
     if (fstatat(state, request->kind, &info, AT_SYMLINK_NOFOLLOW) == 0)
         return error_set(err, ERR_SYSTEM, "it is a link that leads nowhere");
     return error_set(err, DATABASE_ABSENT, "it is not there");
@@ -71,7 +74,7 @@ static void perform(const struct store_request *request, const struct table *giv
     if (folder < 0)
         return;
     setrlimit(RLIMIT_FSIZE, &request->file_size);
-    /* Keeps a write apart from ovctl's reading, and from the child of a daemon that has died. */
+    /* Another store child may be running: ovctl's, or that of a daemon that has just died. */
     flock(folder, writes ? LOCK_EX : LOCK_SH);
     limit_cpu(BASE_CPU_S +
               (database_stamp(folder, ".").data.bytes + given->block_bytes) / BYTES_PER_CPU_S);
@@ -91,7 +94,10 @@ int role_store(void)
 {
     struct store_request request;
 
-    /* To die of these is an answer here, which a sanitizer's handlers would report as a bug. */
+    /*
+     * The parent reads death by these signals as a damaged database. A sanitizer's handlers would
+     * report a bug instead.
+     */
     signal(SIGSEGV, SIG_DFL);
     signal(SIGBUS, SIG_DFL);
     signal(SIGFPE, SIG_DFL);

@@ -1,17 +1,17 @@
-/* The checksums of format 2: one for each record, and a summary of a database's whole contents. */
+/* The checksums of format 2: one for each record, and the packed form of a database's summary. */
 #pragma once
 
 #include "daemon/store/database.h"
 
 #define SUMMARY_BYTES 64
 
-/* SipHash-2-4, with the 16 characters of the id as its key. */
+/* A record's checksum: SipHash-2-4, with the 16 characters of the id as its key. */
 uint64_t summary_checksum(const char *id, const void *packed, size_t size);
 
-/* The fields in order and then their checksum, each as 8 bytes, little-endian. */
+/* Writes the fields in order and then their checksum, each as 8 bytes, little-endian. */
 void summary_pack(const struct summary *summary, uint8_t packed[SUMMARY_BYTES]);
 
-/* False if it is damaged. */
+/* Returns false if the size or the checksum is wrong. */
 bool summary_unpack(const void *packed, size_t size, struct summary *summary);
 
 /* Reads the summary in a folder's witness file. Returns false if that is missing or damaged. */

@@ -1,4 +1,6 @@
-/* One LMDB transaction on a file that is open for it alone. Results are LMDB's codes. */
+/*
+ * One LMDB transaction, which opens and closes its own file. Functions return LMDB's error codes.
+ */
 #pragma once
 
 #include <lmdb.h>
@@ -24,5 +26,5 @@ void transaction_end(struct transaction *transaction);
 MDB_val transaction_text(const char *text);
 int transaction_get(const struct transaction *transaction, const char *key, MDB_val *value);
 
-/* False if it is missing or damaged. */
+/* Returns false if the summary is missing or damaged. */
 bool transaction_get_summary(const struct transaction *transaction, struct summary *summary);
