@@ -9,7 +9,9 @@
 #include <sys/time.h>
 #include <unistd.h>
 
+#include "base/log.h"
 #include "daemon/roles/role.h"
+#include "daemon/roles/sandbox/sandbox.h"
 #include "daemon/roles/store/database_io.h"
 #include "daemon/store/store_channel.h"
 
@@ -93,7 +95,12 @@ static void perform(const struct store_request *request, const struct table *giv
 int role_store(void)
 {
     struct store_request request;
+    struct error err;
 
+    if (sandbox_enter(SANDBOX_STORE, NULL, NULL, &err)) {
+        log_error("%s", err.message);
+        return 1;
+    }
     /*
      * The parent reads death by these signals as a damaged database. A sanitizer's handlers would
      * report a bug instead.
