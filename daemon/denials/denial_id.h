@@ -7,8 +7,8 @@
  */
 #pragma once
 
+#include "daemon/store/class_text.h"
 #include "daemon/store/database.h"
-#include "kernels/contract/shape.h"
 
 #define DENIAL_GROUP_DIGITS 8
 
@@ -19,6 +19,3 @@ void denial_id_make(const char *first, const char *second, const char *key,
 
 /* Changes `id` to the next id of its group. This resolves a collision. */
 void denial_id_next(char id[DENIAL_ID_BYTES]);
-
-/* Writes a shape's class as an id's key: its KEY=VALUE text without defaults. Returns `out`. */
-char *denial_id_class(const struct shape *shape, char out[SHAPE_TEXT_BYTES]);
