@@ -38,9 +38,7 @@ struct error {
 void error_format(struct error *err, int code, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 
-/*
- * Fills *err and evaluates to `code`. It is a macro so that static analysis sees a nonzero result.
- */
+/* Fills *err and evaluates to `code`. A macro, so that static analysis sees a nonzero result. */
 #define error_set(err, code, ...) (error_format((err), (code), __VA_ARGS__), (code))
 
 const char *error_name(int code);

@@ -138,9 +138,7 @@ char *units_format_size(uint64_t bytes, char out[UNITS_TEXT_BYTES])
     return format(&SIZE, bytes, out);
 }
 
-/*
- * Reads the time and zone that may follow a date. Returns the rest of the text, or NULL on error.
- */
+/* Reads the time and zone that may follow a date. Returns the rest of the text, or NULL. */
 static const char *read_time(const char *at, struct tm *parts)
 {
     if (!*at || !strchr("Tt ", *at) || !(at = strptime(at + 1, "%H:%M", parts)))

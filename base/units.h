@@ -1,6 +1,4 @@
-/*
- * Parsing and formatting of counts, durations, sizes, percentages and dates, as people type them.
- */
+/* Parses and formats counts, durations, sizes, percentages and dates, as people type them. */
 #pragma once
 
 #include <stdint.h>

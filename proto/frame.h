@@ -49,9 +49,7 @@ int frame_wait(int fd, short event, uint64_t deadline_ns, struct error *err);
 /* Frees any unpacked protobuf message. Accepts NULL. */
 void frame_free(void *message);
 
-/*
- * Packs a header and a message into one allocation, which the caller frees. NULL if out of memory.
- */
+/* Packs a header and a message into memory that the caller frees. NULL if out of memory. */
 uint8_t *frame_pack(const ProtobufCMessage *message, size_t *size);
 
 /*

@@ -81,9 +81,7 @@ static void deny_variant_if_due(struct denylist *list, const struct suspect *tar
 struct verdict blame_record(struct denylist *list, const struct suspect *target,
                             enum denylist_scope scope, const struct failure *failure)
 {
-    /*
-     * Expired denials stay in the store, so that a repeated timeout can be told from a first one.
-     */
+    /* Expired denials stay in the store, to tell a repeated timeout from a first one. */
     Ovd__Denial *earlier = denylist_get(list, target, scope);
     /* Two devices can hit one failure at once, so a timed denial still in force is no repeat. */
     bool repeat = earlier && !denial_is_waivable(earlier->reason) &&

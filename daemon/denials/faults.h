@@ -30,9 +30,7 @@ void faults_init(struct faults *faults, struct generation *generation);
 Ovd__Fault *faults_find(struct faults *faults, uid_t uid, const char *class_id,
                         struct fault_scope scope);
 
-/*
- * Stores a report under an id made here, unless the user already has one for that class or scope.
- */
+/* Gives a report its id and stores it, unless the user has one for that class or scope. */
 void faults_add(struct faults *faults, Ovd__Fault fault);
 
 /* `id` must be that of a report in the store. */

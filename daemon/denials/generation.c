@@ -224,9 +224,7 @@ void generation_close(struct generation *generation)
         close_old_file(generation->old_files[i]);
         generation->old_files[i] = NULL;
     }
-    /*
-     * An old file may have been renamed back, and so be the current file that was just overwritten.
-     */
+    /* One of the old files may have been renamed back, so restore the current file's number. */
     if (was_right)
         copy_number(generation, generation->file);
     note_ctime(generation);

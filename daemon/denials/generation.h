@@ -46,7 +46,5 @@ void generation_yield(struct generation *generation);
  */
 void generation_close(struct generation *generation);
 
-/*
- * Changes the number, which revokes every lease. Does nothing for NULL, or before the page exists.
- */
+/* Changes the number, which revokes every lease. Does nothing for NULL, or with no page yet. */
 void generation_bump(struct generation *generation);

@@ -111,9 +111,7 @@ static int scan_and_parse(struct live_policy *live)
     versions_take(&live->versions, &result->registry);
     if (rc)
         return rc;
-    /*
-     * Skip parsing if nothing changed, unless there are warnings: a missing user may exist by now.
-     */
+    /* Skip parsing if nothing changed, unless it warned: a missing user may have been created. */
     if (!first && same_text(live) && !versions_differ(&live->registry, &result->registry) &&
         !*policy_warnings(live->policy))
         return 0;

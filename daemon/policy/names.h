@@ -1,6 +1,4 @@
-/*
- * Maps the names of users and devices to numbers, so that a policy can match them with a value_set.
- */
+/* Maps the names of users and devices to numbers, so that a value_set can match them. */
 #pragma once
 
 #include <stdbool.h>

@@ -6,7 +6,6 @@
 #include <string.h>
 
 #include "base/alloc.h"
-#include "base/text.h"
 
 int pattern_add(struct op_filter *pattern, const char *name, const char *values, struct error *err)
 {
@@ -14,12 +13,8 @@ int pattern_add(struct op_filter *pattern, const char *name, const char *values,
     int index = op_attr_index(op, name);
 
     if (index < 0) {
-        char known[256] = "";
-
-        for (int i = 0; i < op->attr_count; i++)
-            text_append_item(known, sizeof known, op->attrs[i].name);
-        return error_set(err, ERR_NOT_FOUND, "%s has no key '%.80s': expected %s", op->name, name,
-                         known);
+        shape_unknown_key(op, name, false, err);
+        return err->code = ERR_NOT_FOUND;
     }
     if (pattern->attrs[index].count)
         return error_set(err, ERR_INVALID, "key '%s' is given twice", name);

@@ -1,6 +1,4 @@
-/*
- * Patterns: the shapes of one op that a ban covers, written as "m=65..128 n=4096,8192 dtype=bf16".
- */
+/* A pattern: the shapes of one op that a ban covers, such as "m=65..128 n=4096,8192". */
 #pragma once
 
 #include "daemon/policy/matcher.h"

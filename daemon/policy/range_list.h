@@ -1,6 +1,4 @@
-/*
- * A sorted list of one key's ranges, for testing whether some ranges cover all of another's values.
- */
+/* A sorted list of one key's ranges, for testing whether other ranges cover all its values. */
 #pragma once
 
 #include "daemon/policy/values.h"
@@ -16,14 +14,10 @@ struct range_list {
 /* Sorts a set's ranges. An empty set gives one range of all values. The caller frees the list. */
 struct range_list *range_list_new(const struct value_set *set);
 
-/*
- * Finds a range that contains `value` and whose multiple_of divides `step`. NULL if there is none.
- */
+/* Returns a range that contains `value` and whose multiple_of divides `step`, or NULL. */
 typedef const struct value_range *range_finder(void *context, int64_t value, int64_t step);
 
-/*
- * Does what a range_finder does, in `list`. Each range that it examines costs one of *steps_left.
- */
+/* A range_finder's search, in `list`. Each range that it examines costs one of *steps_left. */
 const struct value_range *range_list_find(const struct range_list *list, int64_t value,
                                           int64_t step, int64_t *steps_left);
 

@@ -14,9 +14,7 @@ struct value_set {
 int values_parse(const struct op_attr *attr, const char *text, struct value_set *set,
                  struct error *err);
 
-/*
- * Parses one item of a YAML value, where a range may also be a mapping of min, max and multiple_of.
- */
+/* Parses one YAML item. There, a range may also be a mapping of min, max and multiple_of. */
 int values_read(const struct document *doc, const struct field *item, const struct op_attr *attr,
                 struct value_set *set);
 void values_add(struct value_set *set, int64_t value);

@@ -30,9 +30,7 @@ static int take_again(struct error *err)
     return lock_fd < 0 ? ERR_SYSTEM : 0;
 }
 
-/*
- * The lock is checked again after the stat, so the identity is that of the folder that is locked.
- */
+/* Checks the lock again after the stat, so that the identity is that of the locked folder. */
 static int confirm(struct folder_identity *locked, struct error *err)
 {
     struct stat info;

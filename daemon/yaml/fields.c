@@ -44,9 +44,7 @@ static int find_field(const struct document *doc, const struct field *parent,
                          parent->name, known);
 }
 
-/*
- * The first value found for a key wins: the mapping's own, then those of its merge keys in order.
- */
+/* The first value found for a key wins: the mapping's own, then those it merges, in order. */
 /* NOLINTNEXTLINE(misc-no-recursion): a document's depth is bounded. */
 static int read_mapping(const struct document *doc, const struct field *parent,
                         struct field *fields, size_t count)

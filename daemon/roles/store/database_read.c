@@ -151,9 +151,7 @@ static bool take_record(struct reading *reading, const char *id, MDB_val value)
     return true;
 }
 
-/*
- * Reads every record. Keys must be in ascending order, which also stops a loop in a damaged tree.
- */
+/* Reads every record. Keys must be in ascending order, which also ends a loop in damaged pages. */
 static int walk(struct reading *reading, MDB_cursor *cursor, struct error *err)
 {
     char id[DENIAL_ID_BYTES] = "";
@@ -164,9 +162,7 @@ static int walk(struct reading *reading, MDB_cursor *cursor, struct error *err)
 
     while (!(rc = mdb_cursor_get(cursor, &key, &value, MDB_NEXT))) {
         if (key.mv_size != STORE_ID_DIGITS) {
-            /*
-             * Format 1 has one key that is not an id, "~format". Format 2 has two, with "~summary".
-             */
+            /* Besides ids, format 1 has the key "~format", and format 2 also "~summary". */
             if (++other_keys > reading->state->format)
                 return damaged(err, "it has a key that is no id");
             continue;

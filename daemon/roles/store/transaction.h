@@ -1,6 +1,4 @@
-/*
- * One LMDB transaction, which opens and closes its own file. Functions return LMDB's error codes.
- */
+/* One LMDB transaction, which opens and closes its own file. Errors are LMDB's codes. */
 #pragma once
 
 #include <lmdb.h>
