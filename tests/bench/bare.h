@@ -1,7 +1,12 @@
-/* The least that a call into another process can cost: an echo, and on a GPU an empty kernel. */
+/*
+ * A baseline: the least that a call into another process can cost. The other process echoes a
+ * message, and on a GPU also launches an empty kernel.
+ */
 #pragma once
 
-/* Forks the other process, so this one must not have used CUDA. NULL means no GPU. Gives a socket.
+/*
+ * Forks the other process, so this one must not have used CUDA. `gpu` is NULL for none. Returns a
+ * socket to that process.
  */
 int bare_start(const char *gpu);
 

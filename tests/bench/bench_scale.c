@@ -1,4 +1,4 @@
-/* What a hoard of rules and denials adds to a decision, and to the daemon's start. */
+/* Measures what very many rules and denials add to a decision, and to the daemon's start. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -17,7 +17,7 @@ struct contender {
     struct decider decider;
 };
 
-static struct contender bare = {.subject.sizes = {1, 64}}, laden = {.subject.sizes = {1, 64}};
+static struct contender empty = {.subject.sizes = {1, 64}}, large = {.subject.sizes = {1, 64}};
 
 static void check_served(const char *reason, const char *detail)
 {
@@ -69,13 +69,13 @@ static void print_row(const char *label, double *times[2], size_t count)
     printf("%-36s %10.3f %10.3f %7.2f\n", label, without, with, with / without);
 }
 
-/* They take turns in rounds. Each round's first step, which meets cold caches, is not timed. */
+/* Times `step` on the two daemons in turn. Each round's first step warms the caches, untimed. */
 static void compare(const char *label, void (*step)(struct contender *), int steps)
 {
     double times[2][ROUNDS];
 
     for (int round = 0; round < 2 * ROUNDS; round++) {
-        struct contender *contender = round % 2 ? &laden : &bare;
+        struct contender *contender = round % 2 ? &large : &empty;
 
         step(contender);
         uint64_t started_ns = clock_now_ns();
@@ -92,9 +92,9 @@ static void compare_starts(void)
     struct ovd_result result;
 
     for (int round = 0; round < 2 * STARTS; round++) {
-        struct subject *subject = round % 2 ? &laden.subject : &bare.subject;
+        struct subject *subject = round % 2 ? &large.subject : &empty.subject;
 
-        hoard_chill(subject);
+        large_state_drop_cache(subject);
         subject_start(subject, "");
         starts[round % 2][round / 2] = subject->start_ms;
         calls[round % 2][round / 2] = subject_call(subject, OVD_RUN_WAIT, &result) / 1000;
@@ -107,27 +107,27 @@ static void compare_starts(void)
 
 static void forget_both(void)
 {
-    subject_forget(&bare.subject);
-    subject_forget(&laden.subject);
+    subject_forget(&empty.subject);
+    subject_forget(&large.subject);
 }
 
-/* Leaves both stopped, with the call's code and proof in their state. */
+/* Leaves both daemons stopped, with the call's code and proof in their state folders. */
 static void prepare(void)
 {
     struct ovd_result result;
 
-    laden.subject.rules = hoard_rules();
-    subject_start(&bare.subject, "");
-    subject_start(&laden.subject, "");
-    /* The hoard is too large to leave behind after a failure. */
+    large.subject.rules = large_state_rules();
+    subject_start(&empty.subject, "");
+    subject_start(&large.subject, "");
+    /* The state folder is too large to leave behind after a failure. */
     atexit(forget_both);
-    request_known(&bare);
-    subject_call(&laden.subject, OVD_RUN_WAIT, &result);
+    request_known(&empty);
+    subject_call(&large.subject, OVD_RUN_WAIT, &result);
     check_served(result.reason, result.detail);
-    hoard_deny(&laden.subject, result.served_by);
-    subject_stop(&bare.subject);
-    subject_stop(&laden.subject);
-    hoard_fill(&laden.subject, result.served_by);
+    large_state_add_bans(&large.subject, result.served_by);
+    subject_stop(&empty.subject);
+    subject_stop(&large.subject);
+    large_state_add_denials(&large.subject, result.served_by);
 }
 
 int main(int argc, char **argv)
@@ -140,19 +140,20 @@ int main(int argc, char **argv)
     prepare();
     printf("An rms_norm of 1 x 64, with no rule or denial, and with %d rules and %d denials\n"
            "(%.0f MB; %d are an operator's, of the override that serves). Medians, in us.\n",
-           HOARD_RULES, HOARD_DENIALS, (double)hoard_chill(&laden.subject) / 1e6, HOARD_OPERATORS);
+           LARGE_STATE_RULES, LARGE_STATE_DENIALS,
+           (double)large_state_drop_cache(&large.subject) / 1e6, LARGE_STATE_BANS);
     printf("%-36s %10s %10s %7s\n", "", "none", "all", "ratio");
     compare_starts();
 
-    subject_start(&bare.subject, "");
-    subject_start(&laden.subject, "");
+    subject_start(&empty.subject, "");
+    subject_start(&large.subject, "");
     compare("a request, decided before", request_known, 300);
     compare("a request, new and planned", request_new, 20);
-    subject_stop(&bare.subject);
-    subject_stop(&laden.subject);
+    subject_stop(&empty.subject);
+    subject_stop(&large.subject);
 
-    decider_open(&bare.decider, &bare.subject);
-    decider_open(&laden.decider, &laden.subject);
+    decider_open(&empty.decider, &empty.subject);
+    decider_open(&large.decider, &large.subject);
     compare("a decision alone, cached", decide_cached, 5000);
     compare("a decision alone, not cached", decide_afresh, 20);
     return 0;

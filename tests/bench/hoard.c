@@ -12,14 +12,14 @@
 #include "tests/bench/measure.h"
 
 #define RULE_BYTES 160
-#define AUTOMATIC (HOARD_DENIALS - HOARD_OPERATORS)
+#define AUTOMATIC (LARGE_STATE_DENIALS - LARGE_STATE_BANS)
 #define TIMEOUT_MS 60000
 
-char *hoard_rules(void)
+char *large_state_rules(void)
 {
-    char *text = alloc_zeroed(HOARD_RULES, RULE_BYTES), *end = text;
+    char *text = alloc_zeroed(LARGE_STATE_RULES, RULE_BYTES), *end = text;
 
-    for (int i = 0; i < HOARD_RULES; i++)
+    for (int i = 0; i < LARGE_STATE_RULES; i++)
         end += snprintf(end, RULE_BYTES,
                         "  - {name: rule-%d, match: {op: rms_norm, dtype: [bf16, f16], "
                         "m: {max: 4096}, n: %d}, launch_timeout: %dms}\n",
@@ -27,7 +27,7 @@ char *hoard_rules(void)
     return text;
 }
 
-void hoard_deny(const struct subject *subject, const char *override)
+void large_state_add_bans(const struct subject *subject, const char *override)
 {
     Ovd__Request request = OVD__REQUEST__INIT;
     Ovd__AddDenial body = OVD__ADD_DENIAL__INIT;
@@ -39,7 +39,7 @@ void hoard_deny(const struct subject *subject, const char *override)
     body.override = (char *) override;
     body.keys = keys;
     body.n_keys = 1;
-    for (int i = 0; i < HOARD_OPERATORS; i++) {
+    for (int i = 0; i < LARGE_STATE_BANS; i++) {
         snprintf(key, sizeof key, "n=%d", 1000 + i);
         if (control_call(subject->client, &request, TIMEOUT_MS, &reply))
             measure_fail(ovd_last_error());
@@ -52,7 +52,7 @@ struct item {
     int number;
 };
 
-/* A variant has two denied classes, as a third would deny it whole. */
+/* Each variant gets two denied classes, since a third would deny the whole variant. */
 struct failed_class {
     struct call call;
     struct shape shape;
@@ -101,7 +101,7 @@ static int compare_ids(const void *a, const void *b)
     return strcmp(((const struct item *)a)->id, ((const struct item *)b)->id);
 }
 
-/* In order of id, in which a table takes them fastest. */
+/* Records are added in order of id, which is fastest for a table. */
 static struct item *list_items(const struct failed_class classes[2])
 {
     struct item *items = alloc_zeroed(AUTOMATIC, sizeof *items);
@@ -117,7 +117,7 @@ static struct item *list_items(const struct failed_class classes[2])
     return items;
 }
 
-void hoard_fill(const struct subject *subject, const char *override)
+void large_state_add_denials(const struct subject *subject, const char *override)
 {
     static struct failed_class classes[2];
     char news[ERROR_MESSAGE_BYTES];
@@ -144,7 +144,7 @@ void hoard_fill(const struct subject *subject, const char *override)
     free(items);
 }
 
-uint64_t hoard_chill(const struct subject *subject)
+uint64_t large_state_drop_cache(const struct subject *subject)
 {
     char *path = alloc_format("%s/%s/data.mdb", subject->folder, store_denials.name);
     int fd = open(path, O_RDONLY | O_CLOEXEC);

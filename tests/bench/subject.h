@@ -1,22 +1,27 @@
-/* A daemon of the benchmark's own, and a bf16 rms_norm of zeros on its device buffers. */
+/*
+ * The subject of a benchmark: a daemon that the benchmark starts, and a client that runs a bf16
+ * rms_norm of zeros on that daemon's device buffers.
+ */
 #pragma once
 
 #include <sys/types.h>
 
 #include "ovd.h"
 
-/* Starts as zeros, but for the sizes and any rules. It points into itself. */
+/*
+ * Set `sizes` and optionally `rules`, and zero the rest. It points into itself, so do not move it.
+ */
 struct subject {
     int64_t sizes[2];
     const char *rules; /* the lines of a YAML list, or NULL */
     char folder[32];
     pid_t pid;
-    double start_ms; /* from its last fork until it answered */
+    double start_ms; /* from the daemon's latest fork until it answered */
     ovd_client *client;
     struct ovd_tensor tensors[4];
 };
 
-/* `defaults` go into its policy. It keeps its state from one start to the next until forgotten. */
+/* `defaults` go into the policy. The state folder is kept between starts, until subject_forget. */
 void subject_start(struct subject *subject, const char *defaults);
 void subject_stop(struct subject *subject);
 void subject_forget(struct subject *subject);

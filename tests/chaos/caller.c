@@ -13,7 +13,7 @@
 #define SETTLE_MS 100
 #define DISPATCHES_PER_SHAPE 16
 
-/* The shortest runs out in any hitch, and the longest outlasts them all. */
+/* The shortest timeout expires at any delay, and the longest outlasts every disruption. */
 static const int TIMEOUTS_MS[] = {20, 100, 1000, 1000, 10000, 10000, 10000, 10000};
 
 static bool one_in(struct caller *caller, int count)
@@ -43,16 +43,16 @@ static void report_call(const struct caller *caller, const char *served_by, cons
 
 static void check_time(struct caller *caller, uint64_t began_ns, int timeout_ms)
 {
-    struct crowd *crowd = caller->crowd;
+    struct client_pool *pool = caller->pool;
     uint64_t due_ns = began_ns + (uint64_t)timeout_ms * NS_PER_MS, now_ns = clock_now_ns();
     uint64_t overrun_us = now_ns > due_ns ? (now_ns - due_ns) / 1000 : 0;
-    uint64_t worst_us = crowd->worst_overrun_us;
+    uint64_t worst_us = pool->worst_overrun_us;
     char detail[64];
 
     while (overrun_us > worst_us &&
-           !atomic_compare_exchange_weak(&crowd->worst_overrun_us, &worst_us, overrun_us))
+           !atomic_compare_exchange_weak(&pool->worst_overrun_us, &worst_us, overrun_us))
         ;
-    if (overrun_us > crowd->allowance_ms * 1000) {
+    if (overrun_us > pool->allowance_ms * 1000) {
         snprintf(detail, sizeof detail, "%" PRIu64 " ms after one of %d ms", overrun_us / 1000,
                  timeout_ms);
         report_failure(caller, "past its deadline", detail);
@@ -65,23 +65,23 @@ static void check_answer(struct caller *caller, const char *block, const char *s
 
     if (fault)
         report_failure(caller, fault, served_by);
-    caller->crowd->checked++;
-    caller->crowd->overridden += strcmp(served_by, "reference") != 0;
-    caller->crowd->in_place += caller->sample.kind->in_place;
+    caller->pool->checked++;
+    caller->pool->overridden += strcmp(served_by, "reference") != 0;
+    caller->pool->in_place += caller->sample.kind->in_place;
 }
 
 static void count_error(struct caller *caller, int rc)
 {
-    struct crowd *crowd = caller->crowd;
+    struct client_pool *pool = caller->pool;
 
     if (rc == OVD_ERR_NO_DAEMON || rc == OVD_ERR_DISCONNECTED)
-        crowd->no_daemon++;
+        pool->no_daemon++;
     else if (rc == OVD_ERR_TIMEOUT)
-        crowd->timeouts++;
+        pool->timeouts++;
     else if (rc == OVD_ERR_UNSETTLED)
-        crowd->unsettled++;
+        pool->unsettled++;
     else if (rc == OVD_ERR_DEVICE)
-        crowd->device_errors++;
+        pool->device_errors++;
     else
         report_failure(caller, "an error that no outage explains", ovd_last_error());
 }
@@ -161,13 +161,13 @@ static void dispatch(struct caller *caller, int timeout_ms)
     } else if (!put || !place_get(caller->after, caller->memory, sample->bytes, caller->stream)) {
         report_failure(caller, "the caller's own GPU context is broken", result.served_by);
     } else if (result.route == OVD_DECLINED) {
-        caller->crowd->declined++;
+        caller->pool->declined++;
         report_call(caller, "", result.reason, "", began_ns, ended_ns);
         if (memcmp(caller->after, sample->before, sample->bytes) != 0)
             report_failure(caller, "written to though declined", result.reason);
     } else {
-        caller->crowd->leased += result.route == OVD_LEASED;
-        caller->crowd->copied += result.route == OVD_ISOLATED;
+        caller->pool->leased += result.route == OVD_LEASED;
+        caller->pool->copied += result.route == OVD_ISOLATED;
         report_call(caller, result.served_by, result.reason, "", began_ns, ended_ns);
         check_answer(caller, caller->after, result.served_by);
     }
@@ -176,25 +176,25 @@ static void dispatch(struct caller *caller, int timeout_ms)
 void *caller_work(void *context)
 {
     struct caller *caller = context;
-    struct crowd *crowd = caller->crowd;
+    struct client_pool *pool = caller->pool;
 
-    /* It gives the thread a GPU context, which its own copies need. */
+    /* This gives the thread a GPU context, which its own copies need. */
     if (!caller->buffer && place_is_gpu()) {
-        sample_draw(&caller->sample, crowd->kinds, &caller->seed);
+        sample_draw(&caller->sample, pool->kinds, &caller->seed);
         call_dispatch(caller, 1000, &(struct ovd_call_result){0});
     }
-    while (!crowd->stop) {
+    while (!pool->stop) {
         int timeout_ms = TIMEOUTS_MS[(size_t)rand_r(&caller->seed) % ARRAY_COUNT(TIMEOUTS_MS)];
-        size_t kind = (size_t)rand_r(&caller->seed) % crowd->kind_count;
+        size_t kind = (size_t)rand_r(&caller->seed) % pool->kind_count;
 
         /* Only a client that repeats a shape can show whether its lease was revoked. */
         if (caller->buffer || !caller->sample.kind || one_in(caller, DISPATCHES_PER_SHAPE))
-            sample_draw(&caller->sample, &crowd->kinds[kind], &caller->seed);
+            sample_draw(&caller->sample, &pool->kinds[kind], &caller->seed);
         if (caller->buffer)
             run(caller, timeout_ms);
         else
             dispatch(caller, timeout_ms);
-        crowd->calls++;
+        pool->calls++;
         /* Calls come in bursts, and leave the compilers a share of the processors. */
         if (one_in(caller, 2))
             usleep((unsigned)rand_r(&caller->seed) % LONGEST_PAUSE_US);

@@ -14,8 +14,8 @@
 #define OTHER_TALLIES(X) X(calls) X(declined) X(no_daemon) X(timeouts) X(unsettled) X(device_errors)
 #define TALLY_TABLE(X) ANSWER_TALLIES(X) OTHER_TALLIES(X) X(worst_overrun_us)
 
-/* What all the callers share. */
-struct crowd {
+/* The settings and counters that all the callers share. */
+struct client_pool {
     const struct sample_kind *kinds;
     size_t kind_count;
     uint64_t allowance_ms; /* how long past its deadline a call may return */
@@ -26,7 +26,7 @@ struct crowd {
 };
 
 struct caller {
-    struct crowd *crowd;
+    struct client_pool *pool;
     unsigned seed;
     ovd_client *client;
     ovd_buffer *buffer; /* NULL for one that calls ovd_dispatch on memory of its own */

@@ -46,11 +46,11 @@ static void equip(struct caller *caller, const char *socket, bool lessee)
     }
 }
 
-static void print_tally(struct crowd *crowd)
+static void print_tally(struct client_pool *pool)
 {
     flockfile(stdout);
     printf("tally");
-#define X(name) printf(" " #name "=%" PRIu64, (uint64_t)crowd->name);
+#define X(name) printf(" " #name "=%" PRIu64, (uint64_t)pool->name);
     TALLY_TABLE(X)
 #undef X
     printf("\n");
@@ -61,7 +61,7 @@ int main(int argc, char **argv)
 {
     static struct sample_kind kinds[MAX_KINDS];
     static struct caller callers[CALLERS];
-    static struct crowd crowd = {kinds};
+    static struct client_pool pool = {kinds};
 
     if (argc < 5 || argc > 4 + MAX_KINDS)
         give_up("expected SOCKET SEED ALLOWANCE_MS KIND...");
@@ -70,11 +70,11 @@ int main(int argc, char **argv)
         give_up("there is no GPU");
 
     unsigned seed = (unsigned)strtoul(argv[2], NULL, 10);
-    crowd.allowance_ms = strtoul(argv[3], NULL, 10);
+    pool.allowance_ms = strtoul(argv[3], NULL, 10);
     for (int i = 4; i < argc; i++)
-        kinds[crowd.kind_count++] = parse_kind(argv[i]);
+        kinds[pool.kind_count++] = parse_kind(argv[i]);
     for (int i = 0; i < CALLERS; i++) {
-        callers[i].crowd = &crowd;
+        callers[i].pool = &pool;
         callers[i].seed = (unsigned)rand_r(&seed);
         equip(&callers[i], argv[1], i % CALLERS_PER_LESSEE == 0);
     }
@@ -83,14 +83,14 @@ int main(int argc, char **argv)
             give_up("cannot start a thread");
     }
     do
-        print_tally(&crowd);
+        print_tally(&pool);
     while (poll(&(struct pollfd){STDIN_FILENO, POLLIN}, 1, TALLY_EVERY_MS) <= 0);
 
-    crowd.stop = true;
+    pool.stop = true;
     for (int i = 0; i < CALLERS; i++)
         pthread_join(callers[i].thread, NULL);
     for (int i = 0; i < CALLERS; i++)
         ovd_close(callers[i].client);
-    print_tally(&crowd);
+    print_tally(&pool);
     return 0;
 }

@@ -62,8 +62,7 @@ void sample_draw(struct sample *sample, const struct sample_kind *kind, unsigned
 {
     int64_t n = kind->columns, most_rows = SAMPLE_MAX_ELEMENTS / n;
 
-    /* In place, the first row would write over the magic value before the last row looked for it.
-     */
+    /* In place, the first row would overwrite the magic value before the last row saw it. */
     if (kind->in_place && kind->magic)
         most_rows = 1;
     sample->kind = kind;
