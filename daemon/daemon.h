@@ -5,12 +5,12 @@
 
 #include "base/array.h"
 #include "daemon/dispatch/dispatcher.h"
-#include "daemon/monitor/client_death.h"
+#include "daemon/monitor/client_exit.h"
 #include "daemon/monitor/fault_files.h"
 #include "daemon/monitor/http.h"
 #include "daemon/options.h"
 #include "daemon/server/listener.h"
-#include "daemon/socket_repair.h"
+#include "daemon/server/socket_repair.h"
 #include "daemon/store/activity.h"
 #include "daemon/store/journal.h"
 

@@ -1,7 +1,7 @@
 #include "daemon/dispatch/replan.h"
 
 #include "daemon/dispatch/call_candidate.h"
-#include "daemon/server/decode.h"
+#include "daemon/dispatch/decode.h"
 
 static void add_number(struct digest *digest, int64_t number)
 {

@@ -3,10 +3,10 @@
 #include <sys/param.h>
 
 #include "base/alloc.h"
+#include "daemon/dispatch/decode.h"
 #include "daemon/dispatch/route.h"
 #include "daemon/policy/wire.h"
 #include "daemon/requests/wait_deadline.h"
-#include "daemon/server/decode.h"
 #include "proto/reason.h"
 
 #define MAX_UNWANTED REGISTRY_MAX_OVERRIDES

@@ -1,9 +1,9 @@
 /* A client asks whether it may go on using a kernel that the daemon would no longer choose. */
 #include "daemon/dispatch/call_candidate.h"
+#include "daemon/dispatch/decode.h"
 #include "daemon/dispatch/denials.h"
 #include "daemon/policy/wire.h"
-#include "daemon/server/decode.h"
-#include "daemon/server/handlers.h"
+#include "daemon/requests/handlers.h"
 
 /* Of a variant that this call no longer has, the plan is not known: any live denial of its code
  * counts. */

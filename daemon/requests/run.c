@@ -7,10 +7,10 @@
 #include "daemon/children/executor/backup_size.h"
 #include "daemon/children/executor/restore.h"
 #include "daemon/dispatch/decide.h"
+#include "daemon/dispatch/decode.h"
 #include "daemon/dispatch/denials.h"
 #include "daemon/dispatch/replan.h"
 #include "daemon/requests/wait_deadline.h"
-#include "daemon/server/decode.h"
 #include "proto/reason.h"
 
 /* Executors that may die under one request with no override to blame. */

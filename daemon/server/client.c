@@ -10,10 +10,10 @@
 #include "base/log.h"
 #include "daemon/children/channel.h"
 #include "daemon/children/child.h"
+#include "daemon/dispatch/buffer.h"
 #include "daemon/monitor/fault_report.h"
 #include "daemon/policy/wire.h"
 #include "daemon/server/admission.h"
-#include "daemon/server/buffer.h"
 #include "daemon/server/command_line.h"
 #include "daemon/server/request.h"
 

@@ -1,7 +1,7 @@
 /* A request whose reply has to wait. It is the first member of each handler's own struct. */
 #pragma once
 
-#include "daemon/server/handlers.h"
+#include "daemon/requests/handlers.h"
 
 #define REQUEST_TOO_LATE "the deadline passed before the request could start"
 

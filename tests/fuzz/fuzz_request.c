@@ -2,7 +2,7 @@
  * Request validation, from shape keys to the ops' contracts. An input is three lines: an op and its
  * keys, edits to the Run message of that call, and the bytes of its tensors.
  */
-#include "daemon/server/decode.h"
+#include "daemon/dispatch/decode.h"
 #include "tests/fuzz/accepted_call.h"
 #include "tests/fuzz/edits.h"
 

@@ -1,4 +1,4 @@
-#include "daemon/monitor/client_death.h"
+#include "daemon/monitor/client_exit.h"
 
 #include <stdlib.h>
 #include <unistd.h>

@@ -1,4 +1,4 @@
-#include "daemon/server/buffer.h"
+#include "daemon/dispatch/buffer.h"
 
 #include <fcntl.h>
 #include <inttypes.h>

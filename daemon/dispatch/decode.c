@@ -1,4 +1,4 @@
-#include "daemon/server/decode.h"
+#include "daemon/dispatch/decode.h"
 
 #include "kernels/contract/layout.h"
 

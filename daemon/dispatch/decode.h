@@ -1,7 +1,7 @@
 /* Turns a Run message into a checked call on a client's own buffers. */
 #pragma once
 
-#include "daemon/server/buffer.h"
+#include "daemon/dispatch/buffer.h"
 
 /* The detail of an outcome, for a Run with `reference` set. */
 #define DECODE_ASKED_FOR_REFERENCE "the request asked for the reference"

@@ -1,4 +1,4 @@
-#include "daemon/socket_repair.h"
+#include "daemon/server/socket_repair.h"
 
 #include "base/log.h"
 #include "base/text.h"
