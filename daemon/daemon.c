@@ -1,46 +1,44 @@
 #include "daemon/daemon.h"
 
-#include <sched.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 
 #include "base/alloc.h"
 #include "base/array.h"
-#include "base/clock.h"
 #include "base/file.h"
 #include "base/log.h"
 #include "daemon/children/child.h"
 #include "daemon/children/descriptors.h"
 #include "daemon/common/event.h"
+#include "daemon/dispatch/eviction.h"
+#include "daemon/dispatch/scheduler.h"
+#include "daemon/monitor/client_exit.h"
+#include "daemon/monitor/http.h"
 #include "daemon/registry/installed.h"
+#include "daemon/requests/routes.h"
+#include "daemon/server/connection.h"
 #include "daemon/server/request.h"
+#include "daemon/server/socket_repair.h"
 #include "daemon/state.h"
 
 #define SHUTDOWN_TIMEOUT_MS 10000
 
 /*
- * Ten kinds of work can block a thread each: the five stores, the archive, the fault files, the
- * cache's trimming, and the reading of commands and of the policy. The other threads are for cache
- * entries, compiles' folders and large buffers.
+ * The size of libuv's thread pool. Ten kinds of work can each block one thread: the five stores,
+ * the archive, the fault files, trimming the cache, reading command lines and reading the policy.
+ * The other threads read and write the cache, remove compilers' folders and close large buffers.
  */
 #define POOL_THREADS "32"
 #define POOL_VARIABLE "UV_THREADPOOL_SIZE"
 
-static void on_spin(uv_idle_t *spin)
-{
-    if (clock_now_ns() < CONTAINER_OF(spin, struct daemon, spin)->spin_until_ns)
-        sched_yield();
-    else
-        uv_idle_stop(spin);
-}
-
-void daemon_stay_awake(struct daemon *daemon)
-{
-    if (daemon->spin_window_ns) {
-        daemon->spin_until_ns = clock_now_ns() + daemon->spin_window_ns;
-        uv_idle_start(&daemon->spin, on_spin);
-    }
-}
+struct daemon {
+    struct dispatcher dispatcher;
+    struct server server;
+    struct monitor monitor;
+    struct http http;
+    char *scratch_folder;
+    uv_signal_t signals[3];
+};
 
 /* $variable/rest, else ~/fallback/rest. NULL for a user with no home. The caller frees it. */
 static char *user_path(const char *variable, const char *fallback, const char *rest)
@@ -82,8 +80,8 @@ static int find_state(struct daemon *daemon, const char *given, struct error *er
                     : error_set(err, ERR_INVALID, "this user has no home folder: give --state");
 
     if (!rc) {
-        daemon->state_folder = realpath(folder, NULL);
-        rc = daemon->state_folder ? 0 : error_set(err, ERR_SYSTEM, "%s: %m", folder);
+        daemon->monitor.state_folder = realpath(folder, NULL);
+        rc = daemon->monitor.state_folder ? 0 : error_set(err, ERR_SYSTEM, "%s: %m", folder);
     }
     free(usual);
     return rc;
@@ -94,9 +92,9 @@ static void on_signal(uv_signal_t *handle, int number)
     struct daemon *daemon = handle->data;
 
     if (number != SIGHUP) {
-        daemon->stopping = true;
+        daemon->server.stopping = true;
         uv_stop(handle->loop);
-    } else if (!daemon->stopping) {
+    } else if (!daemon->server.stopping) {
         live_policy_reload(daemon->dispatcher.policy, NULL, NULL);
     }
 }
@@ -112,7 +110,7 @@ static void catch_signals(struct daemon *daemon)
     }
 }
 
-/* Every buffer is a descriptor, here and in the executors. */
+/* Each buffer takes a descriptor, here and in the executors, so the usual soft limit is too low. */
 static void raise_descriptor_limit(void)
 {
     struct rlimit limit;
@@ -127,7 +125,10 @@ static void do_nothing(uv_work_t *work)
     (void)work;
 }
 
-/* libuv reads the variable when the first work is queued. Children get it as the daemon did. */
+/*
+ * libuv sizes its pool from the environment when the first work is queued. The variable is then
+ * restored, so that children inherit the user's value and not ours.
+ */
 static void start_thread_pool(uv_loop_t *loop)
 {
     static uv_work_t first;
@@ -145,12 +146,12 @@ static void start_thread_pool(uv_loop_t *loop)
 
 static void on_accepted(struct listener *listener, int socket)
 {
-    client_accept(CONTAINER_OF(listener, struct daemon, listener), socket);
+    connection_accept(CONTAINER_OF(listener, struct server, listener), socket);
 }
 
 static void on_woken(struct dispatcher *dispatcher)
 {
-    request_resume_all(CONTAINER_OF(dispatcher, struct daemon, dispatcher), NULL);
+    request_resume_all(&CONTAINER_OF(dispatcher, struct daemon, dispatcher)->server, NULL);
 }
 
 static void announce(const struct daemon *daemon)
@@ -173,21 +174,23 @@ static void announce(const struct daemon *daemon)
                  machine->devices[i].model, machine->devices[i].arch);
     log_event("info", EVENT_START, "",
               "ovd " OVD_VERSION " is listening on %s (back end %s, state in %s)",
-              daemon->listener.path, backend_name(machine->backend), daemon->state_folder);
+              daemon->server.listener.path, backend_name(machine->backend),
+              daemon->monitor.state_folder);
 }
 
-/* What a typo can break comes first, so that a bad start changes as little as it can. */
+/* Steps that a mistyped option can fail come first, so that a failed start changes little. */
 static int start(struct daemon *daemon, const struct options *options, struct error *err)
 {
     struct dispatcher *dispatcher = &daemon->dispatcher;
 
     if (open_policy(dispatcher, options, err) ||
-        listener_claim(&daemon->listener, options->socket, options->group, err) ||
-        find_state(daemon, options->state, err) || state_open(daemon, err) ||
+        listener_claim(&daemon->server.listener, options->socket, options->group, err) ||
+        find_state(daemon, options->state, err) || state_open(&daemon->monitor, err) ||
         machine_probe(dispatcher->loop, options->backend, options->devices, &dispatcher->machine,
                       err))
         return err->code;
-    dispatcher_init(dispatcher, daemon->scratch_folder,
+    daemon->scratch_folder = state_scratch_folder(daemon->monitor.state_folder);
+    scheduler_start(dispatcher, daemon->scratch_folder,
                     &(struct executor_settings){
                         .loop = dispatcher->loop,
                         .backend = dispatcher->machine.backend,
@@ -196,16 +199,15 @@ static int start(struct daemon *daemon, const struct options *options, struct er
                         .reference_timeout_ms = options->reference_timeout_ms,
                         .gpu_memory_bytes = options->gpu_memory_bytes,
                     });
-    activity_init(&daemon->activity);
-    dispatcher->eviction.limit_bytes = options->cache_limit_bytes;
+    activity_init(&daemon->monitor.activity);
     catch_signals(daemon);
-    upkeep_generation(daemon, &(struct error){0});
-    if (http_start(daemon, err))
+    socket_repair_generation(&daemon->server, &(struct error){0});
+    if (http_start(&daemon->http, &daemon->monitor, options->http, err))
         return err->code;
-    return listener_start(&daemon->listener, dispatcher->loop, err);
+    return listener_start(&daemon->server.listener, dispatcher->loop, err);
 }
 
-static void on_patience_gone(uv_timer_t *timer)
+static void on_children_overdue(uv_timer_t *timer)
 {
     (void)timer;
     log_error("leaving behind a child that has outlived SIGKILL");
@@ -217,58 +219,89 @@ static void on_restores_overdue(uv_timer_t *timer)
     log_error("giving up on putting back the outputs of an interrupted call");
 }
 
+/*
+ * Also runs after a failed start. Interrupted calls get their outputs restored before the executors
+ * are killed, and the stores close last.
+ */
 static void stop(struct daemon *daemon)
 {
-    static uv_timer_t patience;
+    static uv_timer_t deadline;
     uv_loop_t *loop = daemon->dispatcher.loop;
 
-    daemon->stopping = true;
-    upkeep_stop(daemon);
-    listener_stop(&daemon->listener);
+    daemon->server.stopping = true;
+    socket_repair_stop(&daemon->server);
+    listener_stop(&daemon->server.listener);
     http_stop(&daemon->http);
-    client_drop_all(daemon);
-    deaths_settle(daemon);
-    fault_files_stop(daemon);
+    connection_drop_all(&daemon->server);
+    client_exit_settle(&daemon->monitor);
+    fault_files_stop(&daemon->monitor.fault_files);
     generation_close(&daemon->dispatcher.generation);
-    uv_timer_init(loop, &patience);
-    uv_timer_start(&patience, on_restores_overdue, SHUTDOWN_TIMEOUT_MS, 0);
-    while (request_any_delays_shutdown(daemon) && uv_is_active((uv_handle_t *)&patience))
+    uv_timer_init(loop, &deadline);
+    uv_timer_start(&deadline, on_restores_overdue, SHUTDOWN_TIMEOUT_MS, 0);
+    while (request_any_delays_shutdown(&daemon->server) && uv_is_active((uv_handle_t *)&deadline))
         uv_run(loop, UV_RUN_ONCE);
     child_kill_all();
-    uv_timer_start(&patience, on_patience_gone, SHUTDOWN_TIMEOUT_MS, 0);
-    while (child_any_alive() && uv_is_active((uv_handle_t *)&patience))
+    uv_timer_start(&deadline, on_children_overdue, SHUTDOWN_TIMEOUT_MS, 0);
+    while (child_any_alive() && uv_is_active((uv_handle_t *)&deadline))
         uv_run(loop, UV_RUN_ONCE);
-    state_close(daemon);
+    state_close(&daemon->monitor);
+}
+
+/* Gives each layer the ones below it, and the callbacks through which it reaches those above. */
+static void connect_layers(struct daemon *daemon, const struct options *options)
+{
+    struct dispatcher *dispatcher = &daemon->dispatcher;
+    struct server *server = &daemon->server;
+    struct monitor *monitor = &daemon->monitor;
+
+    dispatcher->loop = uv_default_loop();
+    dispatcher->woken = on_woken;
+    dispatcher->eviction = (struct eviction){options->cache_limit_bytes, .due = true};
+
+    server->dispatcher = dispatcher;
+    routes_install(server);
+    server->client_leaving = client_exit_collect;
+    server->collect_exits = client_exit_collect_all;
+    server->context = monitor;
+    server->client_memory_bytes = options->client_memory_bytes;
+    server->spin_window_ns = options->spin_ns;
+    server->listener.accepted = on_accepted;
+    server_init(server);
+
+    monitor->server = server;
+    monitor->dispatcher = dispatcher;
+    monitor->started = time(NULL);
+    monitor->stall_timeout_ms = options->stall_timeout_ms;
+}
+
+static void serve(struct daemon *daemon)
+{
+    struct dispatcher *dispatcher = &daemon->dispatcher;
+    struct monitor *monitor = &daemon->monitor;
+
+    descriptors_count_fixed(dispatcher->machine.device_count);
+    journal_begin(&monitor->journal);
+    state_watch(monitor);
+    announce(daemon);
+    socket_repair_start(&daemon->server);
+    client_exit_start(monitor);
+    fault_files_start(&monitor->fault_files, dispatcher, monitor->state_folder);
+    eviction_advance(dispatcher);
+    uv_run(dispatcher->loop, UV_RUN_DEFAULT);
+    journal_end();
 }
 
 int daemon_run(const struct options *options, struct error *err)
 {
     static struct daemon daemon;
 
-    daemon.options = options;
-    daemon.dispatcher.loop = uv_default_loop();
-    daemon.dispatcher.woken = on_woken;
-    daemon.listener = (struct listener){.socket = -1, .accepted = on_accepted};
-    daemon.started = time(NULL);
-    daemon.spin_window_ns = options->spin_ns;
-    TAILQ_INIT(&daemon.requests);
-    uv_idle_init(daemon.dispatcher.loop, &daemon.spin);
+    connect_layers(&daemon, options);
     raise_descriptor_limit();
     start_thread_pool(daemon.dispatcher.loop);
 
     int rc = start(&daemon, options, err);
-    if (!rc) {
-        descriptors_count_fixed(daemon.dispatcher.machine.device_count);
-        journal_begin(&daemon.journal);
-        state_watch(&daemon);
-        announce(&daemon);
-        upkeep_start(&daemon);
-        deaths_start(&daemon);
-        fault_files_start(&daemon);
-        eviction_start(&daemon.dispatcher);
-        uv_run(daemon.dispatcher.loop, UV_RUN_DEFAULT);
-        journal_end();
-    }
+    if (!rc)
+        serve(&daemon);
     stop(&daemon);
     return rc;
 }

@@ -1,4 +1,4 @@
-/* One binary is the supervisor and, given --role, each of its children. */
+/* The entry point. ovd runs as the supervisor, or with --role as one of its children. */
 #include <signal.h>
 #include <sodium.h>
 #include <string.h>

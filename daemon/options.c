@@ -103,7 +103,7 @@ static int parse_busy_poll(const char *text, uint64_t *spin_ns, struct error *er
     return 0;
 }
 
-/* Numbers only: looking a name up could hang, or give another address tomorrow. */
+/* Takes no host names: a lookup could hang, or give another address later. */
 static int parse_address(const char *text, struct sockaddr_storage *address, struct error *err)
 {
     const char *colon = strrchr(text, ':');

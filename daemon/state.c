@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/alloc.h"
+#include "base/array.h"
 #include "base/log.h"
 #include "daemon/children/scratch.h"
 #include "daemon/common/event.h"
@@ -17,64 +18,67 @@ static void on_store_written(void *dispatcher)
     dispatcher_wake(dispatcher);
 }
 
-static int open_stores(struct daemon *daemon, struct error *err)
+static int open_stores(struct monitor *monitor, struct error *err)
 {
-    struct dispatcher *dispatcher = &daemon->dispatcher;
+    struct dispatcher *dispatcher = monitor->dispatcher;
     const struct {
         const struct store_kind *kind;
         struct store **user;
-    } stores[DAEMON_STORES] = {
+    } stores[MONITOR_STORES] = {
         {&store_denials, &dispatcher->denylist.store}, {&store_proofs, &dispatcher->proofs},
-        {&store_faults, &dispatcher->faults.store},    {&store_events, &daemon->journal.store},
-        {&store_shapes, &daemon->activity.store},
+        {&store_faults, &dispatcher->faults.store},    {&store_events, &monitor->journal.store},
+        {&store_shapes, &monitor->activity.store},
     };
 
     for (size_t i = 0; i < ARRAY_COUNT(stores); i++) {
-        if (store_open(dispatcher->loop, daemon->state_folder, stores[i].kind, on_store_written,
-                       dispatcher, &daemon->stores[i], err))
+        if (store_open(dispatcher->loop, monitor->state_folder, stores[i].kind, on_store_written,
+                       dispatcher, &monitor->stores[i], err))
             return err->code;
-        *stores[i].user = daemon->stores[i];
+        *stores[i].user = monitor->stores[i];
     }
     return 0;
 }
 
 /*
- * Whether the other databases show that this one has existed. A first start makes all five before
- * it stores a record. A seeded folder has records before that, but none of events, and no faults.
+ * Whether the other databases prove that this one once existed. A first start creates all five
+ * before it stores a record, so a record in any of them is proof. The exception is the faults'
+ * database: a folder that an operator has seeded with denials has records, but never had that one.
+ * A seeded folder has no events either, so for faults only events are proof.
  */
-static bool has_existed(const struct daemon *daemon, const struct store *store)
+static bool has_existed(const struct monitor *monitor, const struct store *store)
 {
-    if (store == daemon->dispatcher.faults.store)
-        return store_found(daemon->journal.store) == STORE_FOUND_USED;
-    for (size_t i = 0; i < DAEMON_STORES; i++) {
-        if (store_found(daemon->stores[i]) == STORE_FOUND_USED)
+    if (store == monitor->dispatcher->faults.store)
+        return store_found(monitor->journal.store) == STORE_FOUND_USED;
+    for (size_t i = 0; i < MONITOR_STORES; i++) {
+        if (store_found(monitor->stores[i]) == STORE_FOUND_USED)
             return true;
     }
     return false;
 }
 
 /*
- * A folder with no database may be from a first start that crashed. But that start completes
- * events/ before it makes another folder, so if both are empty, they have been emptied.
+ * Refuses a store whose folder is there but whose database has been deleted. A first start that
+ * crashed can also leave an empty folder. But it completes events/ before it makes any other, so if
+ * events/ is empty too, somebody has emptied both.
  */
-static int refuse_if_emptied(const struct daemon *daemon, const struct store *store, bool had_lock,
-                             struct error *err)
+static int refuse_if_emptied(const struct monitor *monitor, const struct store *store,
+                             bool had_lock, struct error *err)
 {
-    bool all_emptied = had_lock && store_found(daemon->journal.store) == STORE_FOUND_NO_DATABASE;
+    bool all_emptied = had_lock && store_found(monitor->journal.store) == STORE_FOUND_NO_DATABASE;
 
     if (store_found(store) == STORE_FOUND_NO_DATABASE &&
-        (all_emptied || has_existed(daemon, store)))
+        (all_emptied || has_existed(monitor, store)))
         return store_refuse(store, DATABASE_FILE " is missing", err);
     return 0;
 }
 
-static void warn_if_removed(const struct daemon *daemon, const struct store *store,
+static void warn_if_removed(const struct monitor *monitor, const struct store *store,
                             const struct store_kind *kind)
 {
-    if (store_found(store) == STORE_FOUND_NO_FOLDER && has_existed(daemon, store))
+    if (store_found(store) == STORE_FOUND_NO_FOLDER && has_existed(monitor, store))
         log_event("warning", EVENT_STATE, kind->name,
                   "%s/%s has gone since the last start, so this one begins with no %s",
-                  daemon->state_folder, kind->name, kind->name);
+                  monitor->state_folder, kind->name, kind->name);
 }
 
 static bool has_lock_file(const char *state)
@@ -87,7 +91,7 @@ static bool has_lock_file(const char *state)
 }
 
 /* If something that is not a folder has the name tmp, it is the user's, and stays. */
-static char *choose_scratch_folder(const char *state)
+char *state_scratch_folder(const char *state)
 {
     char *folder = alloc_format("%s/tmp", state);
     struct stat info;
@@ -97,44 +101,46 @@ static char *choose_scratch_folder(const char *state)
     return folder;
 }
 
-int state_open(struct daemon *daemon, struct error *err)
+int state_open(struct monitor *monitor, struct error *err)
 {
-    struct dispatcher *dispatcher = &daemon->dispatcher;
-    bool had_lock = has_lock_file(daemon->state_folder);
-    int rc = state_lock_take(daemon->state_folder, err);
+    struct dispatcher *dispatcher = monitor->dispatcher;
+    bool had_lock = has_lock_file(monitor->state_folder);
+    int rc = state_lock_take(monitor->state_folder, err);
 
-    daemon->scratch_folder = choose_scratch_folder(daemon->state_folder);
-    dispatcher->cache_folder = alloc_format("%s/cache", daemon->state_folder);
-    dispatcher->archive =
-        (struct archive){dispatcher->loop, alloc_format("%s/" ARCHIVE_FOLDER, daemon->state_folder),
-                         on_store_written, dispatcher};
+    dispatcher->cache_folder = alloc_format("%s/cache", monitor->state_folder);
+    dispatcher->archive = (struct archive){
+        dispatcher->loop, alloc_format("%s/" ARCHIVE_FOLDER, monitor->state_folder),
+        on_store_written, dispatcher};
     if (!rc)
-        rc = open_stores(daemon, err);
+        rc = open_stores(monitor, err);
     if (!rc)
-        rc = refuse_if_emptied(daemon, dispatcher->denylist.store, had_lock, err);
+        rc = refuse_if_emptied(monitor, dispatcher->denylist.store, had_lock, err);
     if (!rc)
-        rc = refuse_if_emptied(daemon, dispatcher->faults.store, had_lock, err);
+        rc = refuse_if_emptied(monitor, dispatcher->faults.store, had_lock, err);
     if (!rc) {
-        scratch_sweep(daemon->scratch_folder);
+        char *scratch = state_scratch_folder(monitor->state_folder);
+
+        scratch_sweep(scratch);
+        free(scratch);
         cache_sweep(dispatcher->cache_folder);
     }
     return rc;
 }
 
-void state_watch(struct daemon *daemon)
+void state_watch(struct monitor *monitor)
 {
-    /* First, since mending any other store is an event. */
-    store_watch(daemon->journal.store);
-    for (size_t i = 0; i < DAEMON_STORES; i++)
-        store_watch(daemon->stores[i]);
-    warn_if_removed(daemon, daemon->dispatcher.denylist.store, &store_denials);
-    warn_if_removed(daemon, daemon->dispatcher.faults.store, &store_faults);
+    /* The journal goes first, because repairing any other store is an event. */
+    store_watch(monitor->journal.store);
+    for (size_t i = 0; i < MONITOR_STORES; i++)
+        store_watch(monitor->stores[i]);
+    warn_if_removed(monitor, monitor->dispatcher->denylist.store, &store_denials);
+    warn_if_removed(monitor, monitor->dispatcher->faults.store, &store_faults);
 }
 
-void state_close(struct daemon *daemon)
+void state_close(struct monitor *monitor)
 {
-    while (archive_busy_until_ns(&daemon->dispatcher.archive))
-        uv_run(daemon->dispatcher.loop, UV_RUN_ONCE);
-    for (size_t i = DAEMON_STORES; i-- > 0;)
-        store_close(daemon->stores[i]);
+    while (archive_busy_until_ns(&monitor->dispatcher->archive))
+        uv_run(monitor->dispatcher->loop, UV_RUN_ONCE);
+    for (size_t i = MONITOR_STORES; i-- > 0;)
+        store_close(monitor->stores[i]);
 }

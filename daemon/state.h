@@ -1,13 +1,22 @@
-/* The state folder, as a running daemon holds it. */
+/* Opens and closes the state folder: its lock, its stores, the archive and the cache. */
 #pragma once
 
-#include "daemon/daemon.h"
+#include "daemon/monitor/monitor.h"
 
-/* Locks daemon->state_folder, and loads the stores in it, which it leaves as they are. */
-int state_open(struct daemon *daemon, struct error *err);
+/*
+ * Locks monitor->state_folder and loads its stores, without changing them on disk. Gives each store
+ * to its user in the monitor or the dispatcher.
+ */
+int state_open(struct monitor *monitor, struct error *err);
 
-/* Once the start is certain and events are kept: see store_watch. */
-void state_watch(struct daemon *daemon);
+/* The folder for compilers' temporary files. The caller frees it. */
+char *state_scratch_folder(const char *state);
+
+/*
+ * Creates or repairs the stores' files, and keeps checking them. Call it once the start cannot fail
+ * and the journal has begun, because a repair is an event.
+ */
+void state_watch(struct monitor *monitor);
 
 /* Runs the loop until the last writes have been tried. Accepts a state that did not open. */
-void state_close(struct daemon *daemon);
+void state_close(struct monitor *monitor);

@@ -1,4 +1,4 @@
-/* Work that failed with nobody denied for it, and when a request may set it going again. */
+/* The wait before retrying work that failed without a denial, as when the disk is full. */
 #pragma once
 
 #include "base/clock.h"
@@ -6,37 +6,44 @@
 #include "daemon/common/failure.h"
 #include "daemon/dispatch/choose.h"
 
-#define SETBACK_FIRST_MS 1000
-#define SETBACK_DOUBLINGS 6
-#define SETBACK_LASTING_COUNT 3 /* so many in a row, and nobody waits for the next try */
+#define BACKOFF_FIRST_MS 1000
+#define BACKOFF_DOUBLINGS 6
+#define BACKOFF_LASTING_COUNT 3 /* after so many failures in a row, no request waits for a retry \
+                                 */
 
-/* All zeros means none. */
-struct setback {
+/* All zeros means that nothing has failed. */
+struct backoff {
     uint64_t retry_ns;
     unsigned count;
     bool lasting;
     char detail[FAILURE_DETAIL_BYTES];
 };
 
-/* A failure with a reason comes here only from `explain`, which denies nothing: no need to wait. */
-static inline void setback_record(struct setback *setback, const struct failure *failure)
+/*
+ * A failure that has a reason is the override's fault. It gets here only from work that may not
+ * deny, such as `explain`. It causes no wait, so that a real call retries at once and denies.
+ */
+static inline void backoff_record(struct backoff *backoff, const struct failure *failure)
 {
-    uint64_t wait_ms = (uint64_t)SETBACK_FIRST_MS << setback->count;
+    uint64_t wait_ms = (uint64_t)BACKOFF_FIRST_MS << backoff->count;
 
-    setback->retry_ns = clock_after_ms(failure->reason ? 0 : wait_ms);
-    setback->count += !failure->reason && setback->count < SETBACK_DOUBLINGS;
-    setback->lasting = failure->lasting || setback->count >= SETBACK_LASTING_COUNT;
-    text_copy(setback->detail, sizeof setback->detail, failure->detail);
+    backoff->retry_ns = clock_after_ms(failure->reason ? 0 : wait_ms);
+    backoff->count += !failure->reason && backoff->count < BACKOFF_DOUBLINGS;
+    backoff->lasting = failure->lasting || backoff->count >= BACKOFF_LASTING_COUNT;
+    text_copy(backoff->detail, sizeof backoff->detail, failure->detail);
 }
 
-/* By when the request came, so that no request tries the same thing twice. */
-static inline bool setback_holds(const struct setback *setback, uint64_t request_started_ns)
+/*
+ * Compares the retry time with the request's arrival, not with the present. So a request never
+ * retries work that failed while it waited.
+ */
+static inline bool backoff_is_active(const struct backoff *backoff, uint64_t request_started_ns)
 {
-    return setback->retry_ns > request_started_ns;
+    return backoff->retry_ns > request_started_ns;
 }
 
-/* Of a candidate for which it holds. */
-static inline enum candidate_state setback_state(const struct setback *setback)
+/* The state of a candidate whose backoff is active. */
+static inline enum candidate_state backoff_state(const struct backoff *backoff)
 {
-    return setback->lasting ? CANDIDATE_BLOCKED : CANDIDATE_STALLED;
+    return backoff->lasting ? CANDIDATE_BLOCKED : CANDIDATE_STALLED;
 }

@@ -1,17 +1,15 @@
-/* Where one override stands on one problem, and the steps that take it towards serving. */
+/* Whether one override can serve one known call: its bans and denials, its plan, code and proof. */
 #pragma once
 
 #include "daemon/dispatch/choose.h"
 #include "daemon/dispatch/known_call.h"
 
-/* *detail says it in words, and lasts until control returns to the loop. */
-struct candidate attempt_view(struct attempt *attempt, uint64_t request_started_ns,
-                              const char **detail);
+/* Sets *detail to the status in words, valid until control returns to the loop. */
+struct candidate_status call_candidate_status(struct call_candidate *candidate,
+                                              uint64_t request_started_ns, const char **detail);
 
-/* By a ban or a denial, whatever else the policy says. */
-bool attempt_is_denied(struct attempt *attempt);
+/* True if a ban or a denial covers the candidate. What the policy merely refuses does not count. */
+bool call_candidate_is_denied(struct call_candidate *candidate);
 
-/* Starts the next step for CANDIDATE_PREPARING. Unless `may_blame`, its failure denies nothing. */
-void attempt_prepare(struct attempt *attempt, bool may_blame);
-
-const struct override *attempt_override(const struct attempt *attempt);
+/* For CANDIDATE_PREPARING: as prepare_plan, but drops the query if it stops being of use. */
+void call_candidate_prepare(struct call_candidate *candidate, bool may_blame);

@@ -2,15 +2,15 @@
 
 #include "proto/reason.h"
 
-const char *choose_reason(const struct candidate *candidate)
+const char *choose_reason(const struct candidate_status *status)
 {
-    switch (candidate->state) {
+    switch (status->state) {
     case CANDIDATE_READY:
         return NULL;
     case CANDIDATE_UNSUPPORTED:
         return REASON_UNSUPPORTED;
     case CANDIDATE_DENIED:
-        return candidate->denial_reason;
+        return status->denial_reason;
     case CANDIDATE_UNWANTED:
         return REASON_UNWANTED;
     default:
@@ -18,12 +18,12 @@ const char *choose_reason(const struct candidate *candidate)
     }
 }
 
-struct choice choose(const struct candidate *candidates, size_t count, bool reference_only)
+struct choice choose(const struct candidate_status *statuses, size_t count, bool reference_only)
 {
     struct choice choice = {CHOICE_NONE, NULL, CHOICE_NONE, CHOICE_NONE, CHOICE_NONE};
 
     for (int i = 0; i < (int)count && choice.serves == CHOICE_NONE; i++) {
-        enum candidate_state state = candidates[i].state;
+        enum candidate_state state = statuses[i].state;
 
         if (state == CANDIDATE_READY)
             choice.serves = i;
@@ -31,7 +31,7 @@ struct choice choose(const struct candidate *candidates, size_t count, bool refe
             choice.passed_over = i;
         if (state == CANDIDATE_PREPARING && choice.prepare == CHOICE_NONE)
             choice.prepare = i;
-        /* Nothing is compiled or tried while something better may still turn out to serve. */
+        /* Compile or try only the best candidate that may yet serve. */
         if (choose_is_unproven(state) && choice.prepare == CHOICE_NONE &&
             choice.advance == CHOICE_NONE)
             choice.advance = i;
@@ -41,7 +41,7 @@ struct choice choose(const struct candidate *candidates, size_t count, bool refe
     if (choice.serves == CHOICE_NONE && choice.passed_over == CHOICE_NONE && count)
         choice.passed_over = 0;
     if (choice.passed_over != CHOICE_NONE)
-        choice.reason = choose_reason(&candidates[choice.passed_over]);
+        choice.reason = choose_reason(&statuses[choice.passed_over]);
     else if (choice.serves == CHOICE_NONE)
         choice.reason = reference_only ? REASON_POLICY : REASON_UNSUPPORTED;
     return choice;

@@ -1,4 +1,4 @@
-/* Choosing what serves a request: a pure function of what is known of each candidate. */
+/* Chooses what serves a request: a pure function of each candidate's status. */
 #pragma once
 
 #include <stdbool.h>
@@ -13,8 +13,8 @@ enum candidate_state {
     CANDIDATE_COMPILING,
     CANDIDATE_UNTRIED, /* it is compiled, and has to be proven */
     CANDIDATE_ON_TRIAL,
-    CANDIDATE_STALLED, /* held up by the machine's trouble, and not due for another try */
-    CANDIDATE_BLOCKED, /* the same, and the next try is not likely to do better */
+    CANDIDATE_STALLED, /* its work failed through no fault of its own, and is backing off */
+    CANDIDATE_BLOCKED, /* the same, and a retry is unlikely to do better */
     CANDIDATE_READY,
 };
 
@@ -24,12 +24,12 @@ static inline bool choose_is_unproven(enum candidate_state state)
     return state >= CANDIDATE_NEW && state <= CANDIDATE_ON_TRIAL;
 }
 
-struct candidate {
+struct candidate_status {
     enum candidate_state state;
     const char *denial_reason; /* for CANDIDATE_DENIED */
 };
 
-/* Each index is into the candidates, or CHOICE_NONE. */
+/* Each int is an index into the candidates, or CHOICE_NONE. */
 struct choice {
     int serves;         /* CHOICE_NONE: the reference */
     const char *reason; /* NULL if the first candidate that applies serves */
@@ -40,8 +40,11 @@ struct choice {
 
 #define CHOICE_NONE (-1)
 
-/* `reference_only` tells a policy that wants no override from an op that has none. */
-struct choice choose(const struct candidate *candidates, size_t count, bool reference_only);
+/*
+ * The candidates are in the policy's order, best first. `reference_only` says that there are none
+ * because the policy wants none, and not because the op has none.
+ */
+struct choice choose(const struct candidate_status *statuses, size_t count, bool reference_only);
 
 /* Why a candidate does not serve. NULL if it is ready. */
-const char *choose_reason(const struct candidate *candidate);
+const char *choose_reason(const struct candidate_status *status);

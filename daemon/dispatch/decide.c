@@ -2,48 +2,57 @@
 
 #include "daemon/dispatch/denials.h"
 #include "daemon/dispatch/policy_refusal.h"
+#include "daemon/dispatch/prepare.h"
 #include "daemon/dispatch/trial_queue.h"
 #include "proto/reason.h"
 
-/* Past this many, a shape that is being compiled needs another request to start its trial. */
-#define MAX_PURSUED 256
+/*
+ * The most known calls in progress. A further one is compiled, but needs another request to start
+ * its trial.
+ */
+#define MAX_IN_PROGRESS 256
 
-/* With no request's list to go by, it is as the requests that the entry is pursued for said. */
-static bool is_unwanted(const struct attempt *attempt, const struct preferences *preferences)
+/*
+ * `preferences` is NULL in a background step. Then use the saved flag, which is true only if every
+ * request behind this work listed the override as unwanted.
+ */
+static bool is_unwanted(const struct call_candidate *candidate,
+                        const struct preferences *preferences)
 {
     if (!preferences)
-        return attempt->unwanted;
+        return candidate->unwanted;
     for (size_t i = 0; i < preferences->unwanted_count; i++) {
-        if (strcmp(preferences->unwanted[i], attempt_override(attempt)->name) == 0)
+        if (strcmp(preferences->unwanted[i], candidate->override->name) == 0)
             return true;
     }
     return false;
 }
 
-static bool is_shut_out(const struct attempt *attempt, const struct preferences *preferences)
+static bool is_excluded(const struct call_candidate *candidate,
+                        const struct preferences *preferences)
 {
     return preferences && preferences->only &&
-           strcmp(preferences->only, attempt_override(attempt)->name) != 0;
+           strcmp(preferences->only, candidate->override->name) != 0;
 }
 
-static bool is_shipped_but_slower(const struct attempt *attempt)
+static bool is_shipped_but_slower(const struct call_candidate *candidate)
 {
-    const char *reason = attempt->objection.reason;
+    const char *reason = candidate->refusal.reason;
 
-    return reason && strcmp(reason, REASON_SLOWER) == 0 && attempt_override(attempt)->shipped;
+    return reason && strcmp(reason, REASON_SLOWER) == 0 && candidate->override->shipped;
 }
 
-static const char *why_no_candidate(const struct entry *entry, const struct decision *decision)
+static const char *why_no_candidate(const struct known_call *known, const struct decision *decision)
 {
-    const struct registry *registry = dispatcher_registry(entry->dispatcher);
+    const struct registry *registry = dispatcher_registry(known->dispatcher);
     bool of_op = false, usable = false;
 
     for (size_t i = 0; i < registry->count; i++) {
         const struct override *override = registry->overrides[i];
 
-        of_op |= override->op == entry->shape.op;
-        usable |= override->op == entry->shape.op &&
-                  override->backend == entry->dispatcher->machine.backend;
+        of_op |= override->op == known->shape.op;
+        usable |= override->op == known->shape.op &&
+                  override->backend == known->dispatcher->machine.backend;
     }
     if (decision->reference_only)
         return "the policy says `use: reference`";
@@ -53,129 +62,146 @@ static const char *why_no_candidate(const struct entry *entry, const struct deci
                  : "no override of this op is installed";
 }
 
-static void gather(struct entry *entry, uint64_t request_started_ns,
+/* Fills the decision. A request's preferences can overrule a candidate's own status. */
+static void gather(struct known_call *known, uint64_t request_started_ns,
                    const struct preferences *preferences, struct decision *decision)
 {
-    const struct dispatcher *dispatcher = entry->dispatcher;
+    const struct dispatcher *dispatcher = known->dispatcher;
     const struct override *overrides[REGISTRY_MAX_OVERRIDES];
 
-    denials_now(entry->dispatcher);
-    decision->match = entry_match(entry);
+    denials_now(known->dispatcher);
+    decision->match = known_call_match(known);
     const struct policy_settings *settings = decision->match.settings;
     decision->reference_only = !settings->use_auto && settings->use_count == 0;
-    decision->count = policy_candidates(settings, dispatcher_registry(dispatcher), entry->shape.op,
+    decision->count = policy_candidates(settings, dispatcher_registry(dispatcher), known->shape.op,
                                         dispatcher->machine.backend, overrides);
-    decision->why_none = decision->count ? "" : why_no_candidate(entry, decision);
+    decision->why_none = decision->count ? "" : why_no_candidate(known, decision);
     for (size_t i = 0; i < decision->count; i++) {
-        struct attempt *attempt = decision->attempts[i] = entry_attempt(entry, overrides[i]);
-        struct candidate *candidate = &decision->candidates[i];
+        struct call_candidate *candidate = decision->candidates[i] =
+            known_call_candidate(known, overrides[i]);
+        struct candidate_status *status = &decision->statuses[i];
 
-        *candidate = attempt_view(attempt, request_started_ns, &decision->details[i]);
-        if (preferences && preferences->repeatable && is_shipped_but_slower(attempt))
-            *candidate = (struct candidate){CANDIDATE_READY};
-        if (is_shut_out(attempt, preferences)) {
-            candidate->state = CANDIDATE_UNSUPPORTED;
+        *status = call_candidate_status(candidate, request_started_ns, &decision->details[i]);
+        if (preferences && preferences->repeatable && is_shipped_but_slower(candidate))
+            *status = (struct candidate_status){CANDIDATE_READY};
+        if (is_excluded(candidate, preferences)) {
+            status->state = CANDIDATE_UNSUPPORTED;
             decision->details[i] = "the caller asked for another override alone";
-        } else if (settings->use_auto && attempt->variant && candidate->state != CANDIDATE_DENIED &&
-                   is_unwanted(attempt, preferences)) {
-            candidate->state = CANDIDATE_UNWANTED;
+        } else if (settings->use_auto && candidate->variant && status->state != CANDIDATE_DENIED &&
+                   is_unwanted(candidate, preferences)) {
+            status->state = CANDIDATE_UNWANTED;
             decision->details[i] = "the caller prefers its own kernel, and the policy does not "
                                    "name this one in `use`";
-        } else if (preferences && preferences->holds_context && entry->device->is_exclusive &&
-                   choose_is_unproven(candidate->state)) {
-            candidate->state = CANDIDATE_BLOCKED;
+        } else if (preferences && preferences->holds_context && known->device->is_exclusive &&
+                   choose_is_unproven(status->state)) {
+            status->state = CANDIDATE_BLOCKED;
             decision->details[i] = MACHINE_WHY_EXCLUSIVE;
         }
     }
-    decision->choice = choose(decision->candidates, decision->count, decision->reference_only);
+    decision->choice = choose(decision->statuses, decision->count, decision->reference_only);
 }
 
-void decide(struct entry *entry, uint64_t request_started_ns, struct decision *decision)
+void decide(struct known_call *known, uint64_t request_started_ns, struct decision *decision)
 {
-    gather(entry, request_started_ns, &PREFERENCES_NONE, decision);
+    gather(known, request_started_ns, &PREFERENCES_NONE, decision);
 }
 
-static void set_pursued(struct entry *entry, uint64_t since_ns)
+/* The list keeps a hold on each call in it. A `since_ns` of 0 takes the call off. */
+static void set_in_progress(struct known_call *known, uint64_t since_ns)
 {
-    bool was = entry->pursued_since_ns != 0;
+    bool was = known->in_progress_since_ns != 0;
 
-    entry->pursued_since_ns = since_ns;
+    known->in_progress_since_ns = since_ns;
     if (since_ns && !was) {
-        entry_hold(entry);
-        entry->dispatcher->pursued_count++;
-        LIST_INSERT_HEAD(&entry->dispatcher->pursued, entry, pursued_link);
+        known_call_hold(known);
+        known->dispatcher->in_progress_count++;
+        LIST_INSERT_HEAD(&known->dispatcher->in_progress, known, in_progress_link);
     } else if (!since_ns && was) {
-        LIST_REMOVE(entry, pursued_link);
-        entry->dispatcher->pursued_count--;
-        entry_release(entry);
+        LIST_REMOVE(known, in_progress_link);
+        known->dispatcher->in_progress_count--;
+        known_call_release(known);
     }
 }
 
-static void advance(struct attempt *attempt, enum candidate_state state)
+static void compile_or_try(struct call_candidate *candidate, enum candidate_state state)
 {
-    struct entry *entry = attempt->entry;
-    const struct policy_settings *settings = entry_match(entry).settings;
-    struct compile_limits limits = {settings->compile_timeout_ms, settings->compile_memory_bytes};
+    struct known_call *known = candidate->known;
 
     if (state == CANDIDATE_UNTRIED)
-        proving_ask(attempt);
+        trial_queue_add(candidate);
     if (state != CANDIDATE_NEW)
         return;
-    variant_compile(attempt->variant, limits, entry);
-    /* A GPU context takes about as long to make as a kernel does to compile. */
-    if (entry->dispatcher->machine.backend == BACKEND_CUDA && !entry->device->is_exclusive &&
-        !proving_proof(attempt))
-        executor_warm(&entry->dispatcher->trial_executors[entry->device->index]);
+    prepare_kernel(candidate);
+    /* Start the trial process too: making its GPU context takes about as long as the compile. */
+    if (known->dispatcher->machine.backend == BACKEND_CUDA && !known->device->is_exclusive &&
+        !trial_queue_proof(candidate))
+        executor_warm(&known->dispatcher->trial_executors[known->device->index]);
 }
 
-/* True if the entry should be pursued, as more steps will follow. */
-static bool take_step(struct entry *entry, uint64_t request_started_ns,
+/* Decides, and starts the next step. True if more will follow, so the call is in progress. */
+static bool take_step(struct known_call *known, uint64_t request_started_ns,
                       const struct preferences *preferences, struct decision *decision)
 {
-    gather(entry, request_started_ns, preferences, decision);
+    gather(known, request_started_ns, preferences, decision);
 
     struct choice choice = decision->choice;
     if (choice.prepare != CHOICE_NONE)
-        attempt_prepare(decision->attempts[choice.prepare], true);
+        call_candidate_prepare(decision->candidates[choice.prepare], true);
     if (choice.advance != CHOICE_NONE)
-        advance(decision->attempts[choice.advance], decision->candidates[choice.advance].state);
+        compile_or_try(decision->candidates[choice.advance],
+                       decision->statuses[choice.advance].state);
     if (choice.prepare != CHOICE_NONE || choice.advance != CHOICE_NONE)
-        gather(entry, request_started_ns, preferences, decision);
+        gather(known, request_started_ns, preferences, decision);
     for (int i = 0; i < (int)decision->count && i != decision->choice.serves; i++)
-        objection_record(decision->attempts[i]);
+        policy_refusal_record(decision->candidates[i]);
 
-    bool has_room = entry->pursued_since_ns || entry->dispatcher->pursued_count < MAX_PURSUED;
+    bool has_room =
+        known->in_progress_since_ns || known->dispatcher->in_progress_count < MAX_IN_PROGRESS;
     return choice.prepare != CHOICE_NONE || (choice.advance != CHOICE_NONE && has_room);
 }
 
-void decide_and_start(struct entry *entry, uint64_t request_started_ns,
+void decide_and_start(struct known_call *known, uint64_t request_started_ns,
                       struct preferences preferences, struct decision *decision)
 {
-    bool more = take_step(entry, request_started_ns, &preferences, decision);
+    bool more = take_step(known, request_started_ns, &preferences, decision);
 
-    /* The pursuit is of the best candidate, of which such a request says nothing. */
+    /* Background work is for the best candidate, and this request did not ask about that. */
     if (preferences.only)
         return;
     if (more) {
-        for (struct attempt *attempt = entry->attempts; attempt; attempt = attempt->next)
-            attempt->unwanted = is_unwanted(attempt, &preferences) &&
-                                (attempt->unwanted || !entry->pursued_since_ns);
-        set_pursued(entry, request_started_ns);
+        for (struct call_candidate *candidate = known->candidates; candidate;
+             candidate = candidate->next)
+            candidate->unwanted = is_unwanted(candidate, &preferences) &&
+                                  (candidate->unwanted || !known->in_progress_since_ns);
+        set_in_progress(known, request_started_ns);
     } else if (!preferences.unwanted_count) {
-        /* Otherwise the entry may be pursued for a request that wants more than this one. */
-        set_pursued(entry, 0);
+        /* With unwanted overrides, the work may be for another request that does want them. */
+        set_in_progress(known, 0);
     }
 }
 
-void decide_pursue(struct dispatcher *dispatcher)
+void decide_advance(struct dispatcher *dispatcher)
 {
     struct decision decision;
 
-    for (struct entry *entry = LIST_FIRST(&dispatcher->pursued), *next; entry; entry = next) {
-        next = LIST_NEXT(entry, pursued_link);
-        if (!take_step(entry, entry->pursued_since_ns, NULL, &decision))
-            set_pursued(entry, 0);
+    for (struct known_call *known = LIST_FIRST(&dispatcher->in_progress), *next; known;
+         known = next) {
+        next = LIST_NEXT(known, in_progress_link);
+        if (!take_step(known, known->in_progress_since_ns, NULL, &decision))
+            set_in_progress(known, 0);
     }
+}
+
+bool decide_wants_trial(const struct call_candidate *candidate)
+{
+    struct decision decision;
+
+    decide(candidate->known, clock_now_ns(), &decision);
+    for (size_t i = 0; i < decision.count; i++) {
+        if (decision.candidates[i] == candidate)
+            return decision.statuses[i].state == CANDIDATE_ON_TRIAL;
+    }
+    return false;
 }
 
 static void set_reason(struct outcome *outcome, const struct override *override, const char *reason,
@@ -204,11 +230,11 @@ void decide_outcome(const struct decision *decision, struct outcome *outcome)
               decision->match.rule ? decision->match.rule : "");
     if (choice.serves != CHOICE_NONE)
         text_copy(outcome->served_by, sizeof outcome->served_by,
-                  attempt_override(decision->attempts[choice.serves])->name);
+                  decision->candidates[choice.serves]->override->name);
     if (choice.passed_over != CHOICE_NONE) {
-        const struct attempt *attempt = decision->attempts[choice.passed_over];
-        set_reason(outcome, attempt_override(attempt), choice.reason,
-                   decision->details[choice.passed_over], attempt->denial);
+        const struct call_candidate *candidate = decision->candidates[choice.passed_over];
+        set_reason(outcome, candidate->override, choice.reason,
+                   decision->details[choice.passed_over], candidate->denial);
     } else if (choice.reason) {
         set_reason(outcome, NULL, choice.reason, decision->why_none, "");
     }

@@ -1,14 +1,17 @@
-/* Gathers what `choose` needs for an entry, and sets going the work that its answer calls for. */
+/*
+ * Decides what serves a call: gathers each candidate's status, lets `choose` pick, and starts the
+ * planning, compile or trial that a better candidate needs.
+ */
 #pragma once
 
 #include "daemon/dispatch/call_candidate.h"
 
-/* Every pointer lasts until control returns to the loop. */
+/* The arrays run in parallel, best first. Pointers are valid until control returns to the loop. */
 struct decision {
     struct policy_match match;
     size_t count;
-    struct attempt *attempts[REGISTRY_MAX_OVERRIDES];
-    struct candidate candidates[REGISTRY_MAX_OVERRIDES];
+    struct call_candidate *candidates[REGISTRY_MAX_OVERRIDES];
+    struct candidate_status statuses[REGISTRY_MAX_OVERRIDES];
     const char *details[REGISTRY_MAX_OVERRIDES];
     bool reference_only;
     const char *why_none; /* in words, if there is no candidate */
@@ -36,21 +39,28 @@ struct preferences {
 
 #define PREFERENCES_NONE ((struct preferences){0})
 
-/* Starts nothing. */
-void decide(struct entry *entry, uint64_t request_started_ns, struct decision *decision);
+/* Decides with no preferences, and starts no compile or trial. */
+void decide(struct known_call *known, uint64_t request_started_ns, struct decision *decision);
 
-/* The same, for a call to be served: starts planning, compiling and trials, in the background. */
-void decide_and_start(struct entry *entry, uint64_t request_started_ns,
+/*
+ * Decides for a call that is to be served, and starts the next step of the background work. That
+ * work goes on after the request has been answered.
+ */
+void decide_and_start(struct known_call *known, uint64_t request_started_ns,
                       struct preferences preferences, struct decision *decision);
 
-/* Takes the next step for entries whose requests may have stopped waiting. */
-void decide_pursue(struct dispatcher *dispatcher);
+/* Takes the next step for every known call whose work is in progress. */
+void decide_advance(struct dispatcher *dispatcher);
 
+/* False if the override was denied, replaced or dropped from the policy while its trial waited. */
+bool decide_wants_trial(const struct call_candidate *candidate);
+
+/* Puts a decision into the words of a reply. */
 void decide_outcome(const struct decision *decision, struct outcome *outcome);
 
-/* Makes the reference the one that serves, because of `override`, which may be NULL. */
+/* Changes the outcome so that the reference serves, because of `override`, which may be NULL. */
 void decide_fall_back(struct outcome *outcome, const struct override *override, const char *reason,
                       const char *detail, const char *denial);
 
-/* Borrows from both arguments. */
+/* The message points into both arguments. */
 Ovd__Outcome decide_message(struct outcome *outcome, const struct device *device);

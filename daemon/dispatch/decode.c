@@ -20,15 +20,15 @@ static int decode_layout(const Ovd__Tensor *tensor, struct ovd_layout *layout, s
     return 0;
 }
 
-static int decode_tensor(struct client *client, const Ovd__Tensor *tensor, struct decoded_run *run,
+static int decode_tensor(struct buffer **slots, const Ovd__Tensor *tensor, struct decoded_run *run,
                          struct error *err)
 {
     struct ovd_layout layout;
     struct buffer *buffer = NULL;
     int rc = decode_layout(tensor, &layout, err);
 
-    if (!rc && client)
-        rc = buffer_get(client, tensor->buffer, &buffer, err);
+    if (!rc && slots)
+        rc = buffer_get(slots, tensor->buffer, &buffer, err);
     if (rc)
         return error_set(err, rc, "tensor '%.80s': %s", tensor->name, err->message);
 
@@ -61,9 +61,9 @@ static int check_buffers(struct decoded_run *run, struct error *err)
     return 0;
 }
 
-/* With no client, each tensor is taken to have memory of its own, unless it says otherwise. */
-static int decode(const struct machine *machine, struct client *client, const Ovd__Run *message,
-                  struct decoded_run *run, struct error *err)
+/* With NULL `slots`, each tensor is taken to have memory of its own, unless it gives `same_as`. */
+int decode_run(const struct machine *machine, struct buffer **slots, const Ovd__Run *message,
+               struct decoded_run *run, struct error *err)
 {
     const struct op *op;
     int rc = op_find(message->op, &op, err);
@@ -76,8 +76,8 @@ static int decode(const struct machine *machine, struct client *client, const Ov
     if (*message->device)
         rc = machine_find_device(machine, message->device, &run->device, err);
     for (size_t i = 0; !rc && i < message->n_tensors; i++)
-        rc = decode_tensor(client, message->tensors[i], run, err);
-    for (size_t i = 0; !rc && !client && i < message->n_tensors; i++) {
+        rc = decode_tensor(slots, message->tensors[i], run, err);
+    for (size_t i = 0; !rc && !slots && i < message->n_tensors; i++) {
         const Ovd__Tensor *tensor = message->tensors[i];
         if (*tensor->same_as)
             rc = call_set_same_as(&run->call, tensor->name, tensor->same_as, err);
@@ -96,16 +96,10 @@ static int decode(const struct machine *machine, struct client *client, const Ov
     return rc;
 }
 
-int decode_run(struct client *client, const Ovd__Run *message, struct decoded_run *run,
-               struct error *err)
-{
-    return decode(&client->daemon->dispatcher.machine, client, message, run, err);
-}
-
 int decode_without_buffers(const struct machine *machine, const Ovd__Run *message,
                            struct decoded_run *run, struct error *err)
 {
-    return decode(machine, NULL, message, run, err);
+    return decode_run(machine, NULL, message, run, err);
 }
 
 void decode_release(struct decoded_run *run)

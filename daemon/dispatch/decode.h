@@ -1,4 +1,4 @@
-/* Turns a Run message into a checked call on a client's own buffers. */
+/* Turns a Run message into a call that has been checked against its op's contract. */
 #pragma once
 
 #include "daemon/dispatch/buffer.h"
@@ -12,11 +12,14 @@ struct decoded_run {
     const struct device *device;
 };
 
-/* After success the caller must decode_release it. */
-int decode_run(struct client *client, const Ovd__Run *message, struct decoded_run *run,
-               struct error *err);
+/* Finds each tensor's buffer in a client's `slots`. After success, call decode_release. */
+int decode_run(const struct machine *machine, struct buffer **slots, const Ovd__Run *message,
+               struct decoded_run *run, struct error *err);
 void decode_release(struct decoded_run *run);
 
-/* Ignores the buffers, and takes only alignment from the offsets. There is nothing to release. */
+/*
+ * For a call that will not run here, such as a lease's. Ignores the buffers' ids, and takes only
+ * alignment from the offsets. There is nothing to release.
+ */
 int decode_without_buffers(const struct machine *machine, const Ovd__Run *message,
                            struct decoded_run *run, struct error *err);

@@ -6,12 +6,11 @@
 #include "base/text.h"
 #include "daemon/denials/blame.h"
 #include "daemon/denials/policy_bans.h"
-#include "daemon/dispatch/replan.h"
-#include "daemon/dispatch/trial_queue.h"
-#include "daemon/policy/names.h"
 #include "proto/frame.h"
 
-/* A client that holds a lease asks nothing, so only a timer can tell it that the date has changed.
+/*
+ * A client that holds a lease sends no requests, so only a timer can notice a change of date for
+ * it.
  */
 #define CLOCK_CHECK_MS 500
 
@@ -41,7 +40,9 @@ struct denylist *denials_now(struct dispatcher *dispatcher)
 
 void denials_lift(struct dispatcher *dispatcher, const char *id, const char *by, const char *note)
 {
-    proving_forget(dispatcher, id);
+    /* The class's proof has the same id. Without it, the override gets a new trial. */
+    store_remove(dispatcher->proofs, id, true);
+    dispatcher->proof_serial++;
     denylist_remove(&dispatcher->denylist, id, by, note);
 }
 
@@ -81,14 +82,11 @@ static void apply_lifts(struct dispatcher *dispatcher)
     free(search.found.ids);
 }
 
-static const struct override *find_by_hash(const struct registry *registry, const char *files_hash,
-                                           const char *code_hash)
+static const struct override *find_by_hash(const struct registry *registry, const char *hash)
 {
     for (size_t i = 0; i < registry->count; i++) {
-        const struct override *override = registry->overrides[i];
-
-        if (strcmp(override->hash, files_hash) == 0 || strcmp(override->code_hash, code_hash) == 0)
-            return override;
+        if (strcmp(registry->overrides[i]->hash, hash) == 0)
+            return registry->overrides[i];
     }
     return NULL;
 }
@@ -106,23 +104,23 @@ static struct override *load_archived(const struct dispatcher *dispatcher, const
 }
 
 /*
- * A live denial of format 1 has the hash of its override's folder, and not yet that of its code.
- * The code is that of an installed override, or else in the archive, which it blocks to read.
+ * A denial from live data in store format 1 has the hash of its override's folder, but no code
+ * hash. This adds one, from the installed override, or if `may_block` from the archive's copy.
  */
 static void link_to_code(struct dispatcher *dispatcher, bool may_block)
 {
     struct denylist *list = &dispatcher->denylist;
-    const struct indexed_denial *entry;
+    const struct indexed_denial *indexed;
     struct id_list unlinked = {0};
 
-    LIST_FOREACH (entry, &list->index.live, live_link) {
-        if (!*entry->code_key)
-            add_id(&unlinked, entry->id);
+    LIST_FOREACH (indexed, &list->index.live, live_link) {
+        if (!*indexed->code_key)
+            add_id(&unlinked, indexed->id);
     }
     for (size_t i = 0; i < unlinked.count; i++) {
         Ovd__Denial *stored = store_get(list->store, unlinked.ids[i]), denial = *stored;
         const struct override *override =
-            find_by_hash(dispatcher_registry(dispatcher), denial.override_hash, "");
+            find_by_hash(dispatcher_registry(dispatcher), denial.override_hash);
         struct override *archived = NULL;
 
         if (!override && may_block)
@@ -164,13 +162,26 @@ static void on_clock_check(uv_timer_t *timer)
 
     if (denials_now(dispatcher)->serial != serial)
         dispatcher_wake(dispatcher);
+    if (LIST_EMPTY(&dispatcher->denylist.index.timed))
+        uv_timer_stop(timer);
 }
 
-/* The policy waits for the loop to run, by when events are kept. No request comes before that. */
+void denials_watch_clock(struct dispatcher *dispatcher)
+{
+    uv_timer_t *timer = &dispatcher->clock_check;
+
+    if (!LIST_EMPTY(&dispatcher->denylist.index.timed) && !uv_is_active((uv_handle_t *)timer))
+        uv_timer_start(timer, on_clock_check, CLOCK_CHECK_MS, CLOCK_CHECK_MS);
+}
+
+/*
+ * The policy's bans are applied on the loop's first turn, because only then does the journal keep
+ * their events. No request can come before that.
+ */
 static void on_first_turn(uv_timer_t *timer)
 {
     denials_follow_policy(timer->data);
-    uv_timer_start(timer, on_clock_check, CLOCK_CHECK_MS, CLOCK_CHECK_MS);
+    denials_watch_clock(timer->data);
 }
 
 void denials_init(struct dispatcher *dispatcher)
@@ -186,63 +197,7 @@ void denials_init(struct dispatcher *dispatcher)
     uv_unref((uv_handle_t *)&dispatcher->clock_check);
 }
 
-static const char *why_ban_is_foreign(const struct dispatcher *dispatcher, const struct ban *ban)
-{
-    const struct value_set *users = &ban->matcher.users;
-    size_t user = 0;
-
-    while (user < users->count && !names_is_uid(users->ranges[user].min))
-        user++;
-    if (user && user == users->count)
-        return "a user that this machine lacks";
-    for (int i = 0; i < dispatcher->machine.device_count; i++) {
-        struct origin origin = dispatcher_origin(dispatcher, &dispatcher->machine.devices[i],
-                                                 users->count ? (uid_t)users->ranges[user].min : 0);
-        struct origin_values values = matcher_number_origin(&origin);
-
-        if (matcher_takes_origin(&ban->matcher, &values))
-            return NULL;
-    }
-    return "another device";
-}
-
-/* For a denial of this machine, and of this override's code. It asks no planner. */
-static bool has_another_plan(struct dispatcher *dispatcher, const struct override *override,
-                             const Ovd__Denial *denial)
-{
-    const struct device *device = dispatcher->machine.devices;
-    const struct variant *variant;
-
-    while (strcmp(device->model, denial->device_model) != 0)
-        device++;
-    return strcmp(override->hash, denial->override_hash) != 0 &&
-           replan(dispatcher, override, device, denial, false, &variant) == REPLAN_CHANGED;
-}
-
-const char *denials_why_foreign(struct dispatcher *dispatcher, const Ovd__Denial *denial)
-{
-    const struct registry *registry = dispatcher_registry(dispatcher);
-    const struct override *override = registry_find(registry, denial->override);
-    const struct ban *ban =
-        *denial->source ? policy_bans_find(&dispatcher->denylist, denial->id) : NULL;
-    const char *why = ban ? why_ban_is_foreign(dispatcher, ban)
-                          : denial_why_foreign(denial, &dispatcher->machine);
-    const struct override *same_code =
-        override && strcmp(override->code_hash, denial->code_hash) == 0
-            ? override
-            : find_by_hash(registry, "", denial->code_hash);
-
-    if (why ||
-        (same_code && !denial_is_ban(denial) && !has_another_plan(dispatcher, same_code, denial)))
-        return why;
-    if (!override)
-        return "an override that is not installed";
-    if (*denial->override_hash && strcmp(denial->override_hash, override->hash) != 0)
-        return "another version of the override";
-    return NULL;
-}
-
-struct verdict denials_blame(struct dispatcher *dispatcher, const struct suspect *suspect,
+struct verdict denials_blame(struct dispatcher *dispatcher, const struct suspect *target,
                              enum denylist_scope scope, const struct failure *failure)
 {
     static const char *const REASONS[] = {REASONS_OF_DENIALS};
@@ -250,7 +205,7 @@ struct verdict denials_blame(struct dispatcher *dispatcher, const struct suspect
     dispatcher->counters.denials++;
     for (size_t i = 0; i < COUNTERS_REASON_COUNT; i++)
         dispatcher->counters.denials_by_reason[i] += strcmp(REASONS[i], failure->reason) == 0;
-    archive_keep(&dispatcher->archive, suspect->override);
+    archive_keep(&dispatcher->archive, target->override);
     dispatcher_wake(dispatcher);
-    return blame_record(denials_now(dispatcher), suspect, scope, failure);
+    return blame_record(denials_now(dispatcher), target, scope, failure);
 }

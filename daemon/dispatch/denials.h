@@ -1,27 +1,26 @@
-/* The dispatcher's denials: keeping them in step with the clock and the policy, and making them. */
+/* Makes and lifts denials, and keeps the denylist in step with the clock and the policy. */
 #pragma once
 
 #include "daemon/dispatch/dispatcher.h"
 
-/* Once the stores are open. Blocks. */
+/* Call it once the stores are open. It may block on the disk. */
 void denials_init(struct dispatcher *dispatcher);
 
-/* The denylist, as of now. Each decision, listing and change begins with this. */
+/* The denylist, brought up to the present. Each decision, listing and change begins with this. */
 struct denylist *denials_now(struct dispatcher *dispatcher);
 
-/* After the policy or the overrides have changed. */
+/* Applies the policy's bans and lifts. Call it after the policy or the overrides have changed. */
 void denials_follow_policy(struct dispatcher *dispatcher);
 
 /* Gives imported live denials of format 1 the code hash of their override, if it is installed. */
 void denials_link_to_code(struct dispatcher *dispatcher);
 
-/* What a denial is for, if that keeps it from applying to this daemon. Otherwise NULL. */
-const char *denials_why_foreign(struct dispatcher *dispatcher, const Ovd__Denial *denial);
+/* If any denial has an end time, starts the timer that looks for it. Call it after a change. */
+void denials_watch_clock(struct dispatcher *dispatcher);
 
-/* Denies for a failure that has a reason. */
-struct verdict denials_blame(struct dispatcher *dispatcher, const struct suspect *suspect,
+/* Stores a denial for a failure that has a reason, and archives the override's files. */
+struct verdict denials_blame(struct dispatcher *dispatcher, const struct suspect *target,
                              enum denylist_scope scope, const struct failure *failure);
 
-/* Removes a stored denial, so that its override is tried again. `by` and `note` are for the event.
- */
+/* Removes a stored denial, so that its override is tried again. `by` and `note` go in the event. */
 void denials_lift(struct dispatcher *dispatcher, const char *id, const char *by, const char *note);

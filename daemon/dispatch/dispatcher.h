@@ -1,6 +1,7 @@
 /* The state behind every decision: overrides, policy, verdicts, compiled code and known shapes. */
 #pragma once
 
+#include "base/lru_table.h"
 #include "daemon/children/compiler_pool.h"
 #include "daemon/children/executor/executor.h"
 #include "daemon/children/planner.h"
@@ -8,70 +9,66 @@
 #include "daemon/denials/denylist.h"
 #include "daemon/denials/faults.h"
 #include "daemon/dispatch/counters.h"
-#include "daemon/dispatch/eviction.h"
 #include "daemon/policy/live.h"
-
-#define DISPATCH_BUCKETS 1024
-
-/* An override's planner: its code, and the process that runs it. */
-struct planning {
-    LIST_ENTRY(planning) link;
-    struct variant *code;
-    struct planner planner;
-};
 
 struct dispatcher {
     uv_loop_t *loop;
     struct machine machine;
     struct live_policy *policy;
-    struct denylist denylist; /* see denials.h */
-    uv_timer_t clock_check;
+    struct counters counters;
+
+    struct denylist denylist; /* use denials_now for anything that depends on the time */
+    uv_timer_t clock_check;   /* runs while any denial has an end time */
     struct faults faults;
     struct generation generation;
     struct archive archive;
-    struct pool pool;
+
+    struct pool pool; /* the compilers */
     struct executor executors[MACHINE_MAX_DEVICES], trial_executors[MACHINE_MAX_DEVICES];
-    LIST_HEAD(, planning) plannings;
+    LIST_HEAD(, override_planner) planners;
     uint64_t idle_exit_ms;
-    struct counters counters;
+    unsigned buffer_count; /* of all clients */
 
     struct store *proofs;
-    uint64_t proof_serial;          /* changes whenever a proof comes or goes */
-    TAILQ_HEAD(, proving) provings; /* oldest first */
-    unsigned on_trial;              /* those that are running or waiting to */
+    uint64_t proof_serial;                  /* changes whenever a proof is added or removed */
+    TAILQ_HEAD(, queued_trial) trial_queue; /* oldest first */
+    unsigned on_trial;                      /* the trials that are running or waiting to */
 
-    char *cache_folder;
-    struct error cache_problem; /* the last write's */
-    struct eviction eviction;
     LIST_HEAD(, variant) variants;
+    char *cache_folder;
+    struct error cache_problem; /* why the last write to the cache failed, if it did */
+    struct eviction {
+        uint64_t limit_bytes;
+        uint64_t cache_bytes; /* the cache's size after the last trim */
+        bool due;             /* the cache may have grown since the last trim began */
+        bool running;
+    } eviction;
 
-    LIST_HEAD(, entry) buckets[DISPATCH_BUCKETS];
-    TAILQ_HEAD(, entry) unused; /* least recently used first */
-    size_t unused_count;
-    LIST_HEAD(, entry) pursued;
-    size_t pursued_count;
+    struct lru_table known_calls;        /* those in use are pinned */
+    LIST_HEAD(, known_call) in_progress; /* those that are being planned, compiled or tried */
+    size_t in_progress_count;
 
-    /* Runs soon after anything has happened that a waiting request may care about. */
+    /* Set by scheduler_start, so that the lower files of this folder can call the higher ones. */
     uv_idle_t wake;
+    uv_idle_cb on_wake;
+    bool (*evict_known_call)(struct dispatcher *dispatcher); /* false if all are in use */
+
+    /* Set by the owner. Runs after each wake, to let waiting requests look again. */
     void (*woken)(struct dispatcher *dispatcher);
 };
 
-/* The loop, machine, policy, stores and `woken` must be set. `scratch` must outlive it. */
-void dispatcher_init(struct dispatcher *dispatcher, const char *scratch,
-                     const struct executor_settings *settings);
-
+/*
+ * Call this after any change that background work or a waiting request may depend on. The scheduler
+ * then runs once, on the next turn of the loop.
+ */
 void dispatcher_wake(struct dispatcher *dispatcher);
 
-/* Lasts until control returns to the loop. The overrides in it last for good. */
+/* The registry is valid until control returns to the loop. Its overrides are never freed. */
 const struct registry *dispatcher_registry(const struct dispatcher *dispatcher);
 
-/* Borrows from the device. */
+/* Where a call comes from, as the policy matches it. The result points into the device. */
 struct origin dispatcher_origin(const struct dispatcher *dispatcher, const struct device *device,
                                 uid_t user);
 
-/* Made on first use, and never freed. */
-struct planning *dispatcher_planning(struct dispatcher *dispatcher,
-                                     const struct override *override);
-
-/* Takes a loan back from every executor, and closes its descriptor. */
-void dispatcher_close_shared_fd(struct dispatcher *dispatcher, struct shared_fd *loan);
+/* Revokes a shared descriptor from every executor, and closes it. */
+void dispatcher_close_shared_fd(struct dispatcher *dispatcher, struct shared_fd *shared);

@@ -13,7 +13,10 @@ struct trim {
     struct dispatcher *dispatcher;
     uint64_t left_bytes;
     unsigned removed;
-    /* Code that is in memory is used with no read of its file. */
+    /*
+     * Using code that is in memory does not touch its file, so the trim first sets the files'
+     * times.
+     */
     struct use {
         char hash[DIGEST_TEXT_BYTES];
         struct timespec time;
@@ -42,8 +45,7 @@ static void on_trimmed(uv_work_t *work, int status)
     dispatcher->eviction.running = false;
     free(trim->uses);
     free(trim);
-    if (dispatcher->eviction.due)
-        eviction_start(dispatcher);
+    eviction_advance(dispatcher);
 }
 
 static void list_uses(struct trim *trim)
@@ -65,17 +67,17 @@ static void list_uses(struct trim *trim)
     }
 }
 
-void eviction_start(struct dispatcher *dispatcher)
+void eviction_advance(struct dispatcher *dispatcher)
 {
     struct eviction *eviction = &dispatcher->eviction;
 
-    eviction->due = eviction->running;
-    if (eviction->running)
+    if (!eviction->due || eviction->running)
         return;
 
     struct trim *trim = alloc_zeroed(1, sizeof *trim);
     trim->dispatcher = dispatcher;
     list_uses(trim);
+    eviction->due = false;
     eviction->running = true;
     uv_queue_work(dispatcher->loop, &trim->work, trim_cache, on_trimmed);
 }

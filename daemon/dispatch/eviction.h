@@ -1,16 +1,7 @@
-/* Keeping the cache of compiled code within its limit, from another thread. */
+/* Keeps the disk cache of compiled code within --cache-limit. The trimming runs on a thread. */
 #pragma once
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "daemon/dispatch/dispatcher.h"
 
-struct dispatcher;
-
-struct eviction {
-    uint64_t limit_bytes;
-    uint64_t cache_bytes; /* as the last trim left it */
-    bool running, due;
-};
-
-/* For when the cache may have grown. */
-void eviction_start(struct dispatcher *dispatcher);
+/* Starts a trim if dispatcher->eviction.due is set and none is running. */
+void eviction_advance(struct dispatcher *dispatcher);

@@ -3,10 +3,17 @@
 #include <stdlib.h>
 
 #include "base/alloc.h"
+#include "base/array.h"
 #include "proto/frame.h"
 
-/* Scalars are left out: they seldom vary, and the comparison still tells them apart. */
-static size_t bucket_of(const struct call *call)
+struct key {
+    const struct call *call;
+    const struct device *device;
+    uid_t user;
+};
+
+/* Scalars are left out of the hash: they seldom vary, and `matches` still tells them apart. */
+static uint64_t hash_of(const struct call *call)
 {
     static const unsigned char KEY[crypto_shorthash_KEYBYTES];
     size_t bytes = (size_t)call->op->operand_count * sizeof(struct ovd_operand);
@@ -14,7 +21,7 @@ static size_t bucket_of(const struct call *call)
 
     crypto_shorthash((unsigned char *)&hash, (const unsigned char *)call->problem.operands, bytes,
                      KEY);
-    return hash % DISPATCH_BUCKETS;
+    return hash;
 }
 
 /* call_init zeroes a problem and it has no padding, so equal problems have equal bytes. */
@@ -23,106 +30,125 @@ static bool same_problem(const void *a, const void *b)
     return memcmp(a, b, sizeof(struct ovd_problem)) == 0;
 }
 
-struct entry *entry_get(struct dispatcher *dispatcher, const struct call *call,
-                        const struct device *device, uid_t user)
+static bool matches(const struct lru_item *item, const void *wanted)
 {
-    size_t bucket = bucket_of(call);
-    struct entry *entry;
+    const struct known_call *known = CONTAINER_OF(item, struct known_call, item);
+    const struct key *key = wanted;
 
-    LIST_FOREACH (entry, &dispatcher->buckets[bucket], bucket_link) {
-        if (entry->device == device && entry->user == user && entry->shape.op == call->op &&
-            same_problem(&entry->problem, &call->problem)) {
-            entry_hold(entry);
-            return entry;
-        }
-    }
-    entry = alloc_zeroed(1, sizeof *entry);
-    entry->dispatcher = dispatcher;
-    entry->references = 1;
-    entry->device = device;
-    entry->user = user;
-    entry->problem = call->problem;
-    entry->shape = shape_of(call);
-    LIST_INSERT_HEAD(&dispatcher->buckets[bucket], entry, bucket_link);
-    return entry;
+    return known->device == key->device && known->user == key->user &&
+           known->shape.op == key->call->op && same_problem(&known->problem, &key->call->problem);
 }
 
-void entry_hold(struct entry *entry)
+struct known_call *known_call_get(struct dispatcher *dispatcher, const struct call *call,
+                                  const struct device *device, uid_t user)
 {
-    if (entry->references++ == 0) {
-        TAILQ_REMOVE(&entry->dispatcher->unused, entry, unused_link);
-        entry->dispatcher->unused_count--;
+    uint64_t hash = hash_of(call);
+    struct lru_item *item =
+        lru_table_find(&dispatcher->known_calls, hash, matches, &(struct key){call, device, user});
+    struct known_call *known;
+
+    if (item) {
+        known = CONTAINER_OF(item, struct known_call, item);
+    } else {
+        known = alloc_zeroed(1, sizeof *known);
+        known->dispatcher = dispatcher;
+        known->device = device;
+        known->user = user;
+        known->problem = call->problem;
+        known->shape = shape_of(call);
+        lru_table_add_newest(&dispatcher->known_calls, &known->item, hash);
     }
+    known_call_hold(known);
+    return known;
 }
 
-static void evict(struct entry *entry)
+void known_call_hold(struct known_call *known)
 {
-    entry_hold(entry);
-    LIST_REMOVE(entry, bucket_link);
-    while (entry->attempts) {
-        struct attempt *attempt = entry->attempts;
-        entry->attempts = attempt->next;
-        variant_release(attempt->variant);
-        frame_free(attempt->proof);
-        free(attempt->plan);
-        free(attempt);
-    }
-    free(entry);
+    lru_table_pin(&known->dispatcher->known_calls, &known->item);
 }
 
-bool entry_evict_unused(struct dispatcher *dispatcher)
+void known_call_release(struct known_call *known)
 {
-    if (!dispatcher->unused_count)
+    struct dispatcher *dispatcher = known->dispatcher;
+
+    lru_table_unpin(&dispatcher->known_calls, &known->item);
+    if (dispatcher->known_calls.count > KNOWN_CALL_MAX_UNUSED)
+        known_call_evict_unused(dispatcher);
+}
+
+bool known_call_evict_unused(struct dispatcher *dispatcher)
+{
+    struct lru_item *oldest = lru_table_oldest(&dispatcher->known_calls);
+
+    if (!oldest)
         return false;
-    evict(TAILQ_FIRST(&dispatcher->unused));
+
+    struct known_call *known = CONTAINER_OF(oldest, struct known_call, item);
+    lru_table_remove(&dispatcher->known_calls, oldest);
+    while (known->candidates) {
+        struct call_candidate *candidate = known->candidates;
+        known->candidates = candidate->next;
+        variant_release(candidate->variant);
+        frame_free(candidate->proof);
+        free(candidate->plan);
+        free(candidate);
+    }
+    free(known);
     return true;
 }
 
-void entry_release(struct entry *entry)
+struct policy_match known_call_match(struct known_call *known)
 {
-    if (!entry || --entry->references)
-        return;
+    const struct live_policy_state *live = live_policy_state(known->dispatcher->policy);
 
-    struct dispatcher *dispatcher = entry->dispatcher;
-    if (dispatcher->unused_count == ENTRY_KEEP)
-        evict(TAILQ_FIRST(&dispatcher->unused));
-    TAILQ_INSERT_TAIL(&dispatcher->unused, entry, unused_link);
-    dispatcher->unused_count++;
-}
+    if (known->policy_serial != live->serial + 1) {
+        struct origin origin = dispatcher_origin(known->dispatcher, known->device, known->user);
 
-struct policy_match entry_match(struct entry *entry)
-{
-    const struct live_policy_state *live = live_policy_state(entry->dispatcher->policy);
-
-    if (entry->policy_serial != live->serial + 1) {
-        struct origin origin = dispatcher_origin(entry->dispatcher, entry->device, entry->user);
-
-        entry->policy_serial = live->serial + 1;
-        entry->match = policy_match(live->policy, &entry->shape, &origin);
+        known->policy_serial = live->serial + 1;
+        known->match = policy_match(live->policy, &known->shape, &origin);
     }
-    return entry->match;
+    return known->match;
 }
 
-struct suspect entry_suspect(struct entry *entry, const struct variant *code)
+struct suspect known_call_target(struct known_call *known, const struct variant *code)
 {
-    return (struct suspect){
-        code->recipe.override, code->hash,    code->recipe.planner, &entry->dispatcher->machine,
-        entry->device,         &entry->shape, &entry->problem,      entry_match(entry).settings};
+    return (struct suspect){code->recipe.override, code->hash,
+                            code->recipe.planner,  &known->dispatcher->machine,
+                            known->device,         &known->shape,
+                            &known->problem,       known_call_match(known).settings};
 }
 
-struct attempt *entry_attempt(struct entry *entry, const struct override *override)
+static struct override_planner *get_planner(struct dispatcher *dispatcher,
+                                            const struct override *override)
 {
-    struct attempt *attempt = entry->attempts;
+    struct override_planner *planner;
 
-    while (attempt && attempt->planning->planner.override != override)
-        attempt = attempt->next;
-    if (attempt)
-        return attempt;
+    LIST_FOREACH (planner, &dispatcher->planners, link) {
+        if (planner->process.override == override)
+            return planner;
+    }
+    planner = alloc_zeroed(1, sizeof *planner);
+    planner->code = variant_get(dispatcher, &(struct recipe){override, .planner = true});
+    planner_init(&planner->process, dispatcher->loop, override, dispatcher->idle_exit_ms);
+    LIST_INSERT_HEAD(&dispatcher->planners, planner, link);
+    return planner;
+}
 
-    attempt = alloc_zeroed(1, sizeof *attempt);
-    attempt->entry = entry;
-    attempt->planning = dispatcher_planning(entry->dispatcher, override);
-    attempt->next = entry->attempts;
-    entry->attempts = attempt;
-    return attempt;
+struct call_candidate *known_call_candidate(struct known_call *known,
+                                            const struct override *override)
+{
+    struct call_candidate *candidate = known->candidates;
+
+    while (candidate && candidate->override != override)
+        candidate = candidate->next;
+    if (candidate)
+        return candidate;
+
+    candidate = alloc_zeroed(1, sizeof *candidate);
+    candidate->known = known;
+    candidate->override = override;
+    candidate->planner = get_planner(known->dispatcher, override);
+    candidate->next = known->candidates;
+    known->candidates = candidate;
+    return candidate;
 }

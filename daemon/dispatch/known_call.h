@@ -1,70 +1,85 @@
-/* What is known of each exact problem on each device for each user, kept so that a repeat costs no
- * planning. */
+/*
+ * What the daemon remembers of each exact call: its rule in the policy, and each override's plan
+ * for it. A repeated call then needs no planning. The key is the problem, the device and the user.
+ */
 #pragma once
 
 #include "daemon/dispatch/variant.h"
 
-/* Beyond those in use, the most recently used this many are kept. */
-#define ENTRY_KEEP 1024
+/* How many known calls are kept besides those in use. The least recently used goes first. */
+#define KNOWN_CALL_MAX_UNUSED 1024
 
-/* The user of an entry that is only to be planned; see replan.h. */
-#define ENTRY_NO_USER ((uid_t)-1)
+/* The user of a call that nobody has made: it is only planned, to compare with a denial's plan. */
+#define KNOWN_CALL_NO_USER ((uid_t)-1)
 
-/* One override's standing on one entry. */
-struct attempt {
-    struct question question; /* first, so that a question leads back to its attempt */
-    struct attempt *next;
-    struct entry *entry;
-    struct planning *planning;
-    bool asking;    /* the planner has the question */
-    bool may_blame; /* a request to run, and not only to explain, wants the answer */
-    bool unwanted;  /* by every request that the entry is pursued for */
-    struct setback setback;
-    struct ovd_plan *plan;   /* NULL until planned */
-    struct variant *variant; /* NULL unless the plan applies */
-    uint64_t checked_serial; /* the denylist's serial, plus 1, when the next two were set */
-    bool denied;
-    bool replanning; /* `denied` stands only until a planner has answered; see replan.h */
-    struct verdict verdict;
-    char class_id[DENIAL_ID_BYTES]; /* set with `variant` */
-    uint64_t proof_serial;          /* the dispatcher's, plus 1, when the next was set */
-    Ovd__Proof *proof;              /* NULL if there is none */
-    /* Set by each attempt_view. Why the policy refuses it, if it does, and the denial that says so.
-     */
-    struct failure objection;
-    char denial[DENIAL_ID_BYTES];
+/* An override's planner: its compiled code, and the process that runs it. Never freed. */
+struct override_planner {
+    LIST_ENTRY(override_planner) link;
+    struct variant *code;
+    struct planner process;
 };
 
-struct entry {
-    LIST_ENTRY(entry) bucket_link;
-    TAILQ_ENTRY(entry) unused_link;
-    LIST_ENTRY(entry) pursued_link;
+/* One override as a candidate for one known call, which owns it. */
+struct call_candidate {
+    struct question query; /* first, so that the planner's callbacks can cast it back */
+    struct call_candidate *next;
+    struct known_call *known;
+    const struct override *override;
+    struct override_planner *planner;
+    bool unwanted; /* every request behind the work in progress listed the override as unwanted */
+
+    bool asking;             /* the planner has the query */
+    bool may_blame;          /* a real call wants the plan, so a planner's failure makes a denial */
+    struct backoff backoff;  /* after a planner's failure that made no denial */
+    struct ovd_plan *plan;   /* NULL until planned */
+    struct variant *variant; /* NULL until planned, and if the planner declined */
+    char class_id[DENIAL_ID_BYTES]; /* the id of its proof; set with `variant` */
+
+    /* The last search for a denial, which holds while the denylist's serial stays the same. */
+    uint64_t checked_serial; /* that serial plus 1, or 0 to search again */
+    bool denied;
+    bool replanning; /* `denied` holds only until a planner has answered; see replan.h */
+    struct verdict brief;
+
+    /* The last search for a proof, which holds while dispatcher->proof_serial stays the same. */
+    uint64_t proof_serial; /* that serial plus 1 */
+    Ovd__Proof *proof;     /* NULL if there is none */
+
+    /* Set anew by each call_candidate_status. */
+    struct failure refusal; /* why the policy refuses the override; no reason if it does not */
+    char denial[DENIAL_ID_BYTES]; /* the id of the denial that covers it, or "" */
+};
+
+struct known_call {
+    struct lru_item item; /* pinned once for each hold */
     struct dispatcher *dispatcher;
-    unsigned references;
     const struct device *device;
     uid_t user;
     struct ovd_problem problem;
     struct shape shape;
     uint64_t policy_serial; /* the policy's serial, plus 1, when `match` was set */
     struct policy_match match;
-    bool supposed; /* in a dry run: `match` is another policy's, and this one's bans do not count */
-    struct attempt *attempts;
-    uint64_t pursued_since_ns; /* 0 unless it is in dispatcher->pursued */
+    bool supposed; /* during a dry run: `match` is made up, and the policy's bans do not count */
+    struct call_candidate *candidates;
+    LIST_ENTRY(known_call) in_progress_link;
+    uint64_t in_progress_since_ns; /* 0 unless it is in dispatcher->in_progress */
 };
 
-/* Finds or makes the entry of a checked call. Each call needs an entry_release. */
-struct entry *entry_get(struct dispatcher *dispatcher, const struct call *call,
-                        const struct device *device, uid_t user);
-void entry_hold(struct entry *entry);
-void entry_release(struct entry *entry);
+/* Finds or makes the known call for a checked call. Each get and each hold needs a release. */
+struct known_call *known_call_get(struct dispatcher *dispatcher, const struct call *call,
+                                  const struct device *device, uid_t user);
+void known_call_hold(struct known_call *known);
+void known_call_release(struct known_call *known);
 
-/* Forgets the least recently used entry that nothing holds. False if there is none. */
-bool entry_evict_unused(struct dispatcher *dispatcher);
+/* Forgets the least recently used known call that nothing holds. False if there is none. */
+bool known_call_evict_unused(struct dispatcher *dispatcher);
 
-/* The rule for it, under the policy now in force. */
-struct policy_match entry_match(struct entry *entry);
+/* The call's rule and settings under the policy in force. */
+struct policy_match known_call_match(struct known_call *known);
 
-/* Some of an override's code, as it was used on this entry. */
-struct suspect entry_suspect(struct entry *entry, const struct variant *code);
+/* Describes a kernel or planner as used on this call, for finding or making a denial. */
+struct suspect known_call_target(struct known_call *known, const struct variant *code);
 
-struct attempt *entry_attempt(struct entry *entry, const struct override *override);
+/* Finds or makes the call's candidate for an override. */
+struct call_candidate *known_call_candidate(struct known_call *known,
+                                            const struct override *override);

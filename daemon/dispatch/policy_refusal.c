@@ -1,49 +1,49 @@
 #include "daemon/dispatch/policy_refusal.h"
-#include "daemon/dispatch/denials.h"
 
+#include "daemon/dispatch/denials.h"
 #include "daemon/dispatch/trial_queue.h"
 #include "daemon/registry/binary.h"
 #include "proto/reason.h"
 
-static enum denylist_scope scope_of(const struct failure *objection)
+static enum denylist_scope scope_of(const struct failure *refusal)
 {
-    return strcmp(objection->reason, REASON_SLOWER) == 0 ? DENY_CLASS : DENY_VARIANT;
+    return strcmp(refusal->reason, REASON_SLOWER) == 0 ? DENY_CLASS : DENY_VARIANT;
 }
 
-bool objection_find(struct attempt *attempt)
+bool policy_refusal_find(struct call_candidate *candidate)
 {
-    struct entry *entry = attempt->entry;
-    const struct policy_settings *settings = entry_match(entry).settings;
-    const struct variant *variant = attempt->variant;
+    struct known_call *known = candidate->known;
+    const struct policy_settings *settings = known_call_match(known).settings;
+    const struct variant *variant = candidate->variant;
     const struct override *override = variant->recipe.override;
-    const Ovd__Proof *proof = proving_proof(attempt);
-    struct failure *objection = &attempt->objection;
+    const Ovd__Proof *proof = trial_queue_proof(candidate);
+    struct failure *refusal = &candidate->refusal;
 
-    /* It has no record: a stored denial with this reason means that a trial caught it out. */
-    if (trial_too_unsteady(override, settings, objection))
+    /* This refusal is never stored: a denial with its reason means that a trial saw a race. */
+    if (trial_too_unsteady(override, settings, refusal))
         return true;
-    if (!binary_refuses(override, entry->device->target.sm, settings->allow_ptx, objection) &&
-        !footprint_exceeds(&variant->footprint, settings->max_local_bytes, objection) &&
-        !(proof && trial_too_slow(proof, settings, objection)))
+    if (!binary_refuses(override, known->device->target.sm, settings->allow_ptx, refusal) &&
+        !footprint_exceeds(&variant->footprint, settings->max_local_bytes, refusal) &&
+        !(proof && trial_too_slow(proof, settings, refusal)))
         return false;
 
-    struct suspect suspect = entry_suspect(entry, variant);
-    denylist_id(&suspect, scope_of(objection), attempt->denial);
-    if (!denylist_has(&entry->dispatcher->denylist, attempt->denial, objection->reason))
-        *attempt->denial = '\0';
+    struct suspect target = known_call_target(known, variant);
+    denylist_id(&target, scope_of(refusal), candidate->denial);
+    if (!denylist_has(&known->dispatcher->denylist, candidate->denial, refusal->reason))
+        *candidate->denial = '\0';
     return true;
 }
 
-void objection_record(struct attempt *attempt)
+void policy_refusal_record(struct call_candidate *candidate)
 {
-    const struct failure *objection = &attempt->objection;
+    const struct failure *refusal = &candidate->refusal;
 
-    if (!objection->reason || *attempt->denial ||
-        strcmp(objection->reason, REASON_NONDETERMINISTIC) == 0)
+    if (!refusal->reason || *candidate->denial ||
+        strcmp(refusal->reason, REASON_NONDETERMINISTIC) == 0)
         return;
 
-    struct suspect suspect = entry_suspect(attempt->entry, attempt->variant);
-    struct verdict verdict =
-        denials_blame(attempt->entry->dispatcher, &suspect, scope_of(objection), objection);
-    memcpy(attempt->denial, verdict.id, sizeof attempt->denial);
+    struct suspect target = known_call_target(candidate->known, candidate->variant);
+    struct verdict brief =
+        denials_blame(candidate->known->dispatcher, &target, scope_of(refusal), refusal);
+    memcpy(candidate->denial, brief.id, sizeof candidate->denial);
 }

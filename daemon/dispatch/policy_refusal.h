@@ -1,13 +1,14 @@
 /*
- * What a policy holds against an override that is not at fault: its code, or its speed. This is
- * worked out at each decision, so an edit of the policy lifts it, and its denial is only a record.
+ * Finds why the policy refuses an override that has not failed: it is nondeterministic, is PTX,
+ * needs too much local memory, or is slower than the reference. This is worked out at each
+ * decision, so editing the policy lifts it. The denial that is stored for it is only a record.
  */
 #pragma once
 
 #include "daemon/dispatch/known_call.h"
 
-/* For an attempt that has a variant. Sets its objection and, if that is on record, its denial. */
-bool objection_find(struct attempt *attempt);
+/* For a candidate that has a variant. Sets its `refusal`, and its `denial` if one is stored. */
+bool policy_refusal_find(struct call_candidate *candidate);
 
-/* Puts the objection on record, if it has one that is not. */
-void objection_record(struct attempt *attempt);
+/* Stores a denial for the candidate's refusal, if it has a refusal and none is stored. */
+void policy_refusal_record(struct call_candidate *candidate);

@@ -1,7 +1,7 @@
 #include "daemon/dispatch/replan.h"
 
-#include "daemon/dispatch/call_candidate.h"
 #include "daemon/dispatch/decode.h"
+#include "daemon/dispatch/prepare.h"
 
 static void add_number(struct digest *digest, int64_t number)
 {
@@ -52,20 +52,21 @@ void replan_hash(const struct ovd_plan *plan, char hash[DIGEST_TEXT_BYTES])
     digest_end(&digest, hash);
 }
 
-static enum replan_result judge(struct attempt *attempt, const Ovd__Denial *denial, bool may_ask)
+static enum replan_result compare_plan(struct call_candidate *candidate, const Ovd__Denial *denial,
+                                       bool may_ask)
 {
     char hash[DIGEST_TEXT_BYTES];
 
-    if (attempt->variant) {
-        replan_hash(attempt->plan, hash);
+    if (candidate->variant) {
+        replan_hash(candidate->plan, hash);
         return !*denial->plan_hash || strcmp(denial->plan_hash, hash) == 0 ? REPLAN_SAME
                                                                            : REPLAN_CHANGED;
     }
-    if (attempt->plan)
+    if (candidate->plan)
         return REPLAN_CHANGED;
-    if (!may_ask || attempt->setback.retry_ns || attempt->planning->code->setback.retry_ns)
+    if (!may_ask || candidate->backoff.retry_ns || candidate->planner->code->backoff.retry_ns)
         return REPLAN_UNKNOWN;
-    attempt_prepare(attempt, false);
+    prepare_plan(candidate, false, NULL);
     return REPLAN_ASKED;
 }
 
@@ -81,11 +82,12 @@ enum replan_result replan(struct dispatcher *dispatcher, const struct override *
         decoded.call.op != override->op)
         return REPLAN_UNKNOWN;
 
-    struct entry *entry = entry_get(dispatcher, &decoded.call, device, ENTRY_NO_USER);
-    struct attempt *attempt = entry_attempt(entry, override);
-    enum replan_result result = judge(attempt, denial, may_ask);
+    struct known_call *known =
+        known_call_get(dispatcher, &decoded.call, device, KNOWN_CALL_NO_USER);
+    struct call_candidate *candidate = known_call_candidate(known, override);
+    enum replan_result result = compare_plan(candidate, denial, may_ask);
 
-    *variant = attempt->variant;
-    entry_release(entry);
+    *variant = candidate->variant;
+    known_call_release(known);
     return result;
 }

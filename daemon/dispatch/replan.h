@@ -1,12 +1,13 @@
 /*
- * A denial from live data outlasts every edit that leaves the kernel's code and plan as they were.
- * To tell whether the plan has, the call that failed is given to today's planner.
+ * A denial from live data outlasts every edit that leaves the kernel's code and plan as they were,
+ * because a new trial would not find the failure again. To tell whether the plan has changed, the
+ * call that failed is given to the installed planner.
  */
 #pragma once
 
 #include "daemon/dispatch/known_call.h"
 
-/* Denials store it, so to change how it is made is to change the store's format. */
+/* Denials store this hash, so changing how it is made changes the store's format. */
 void replan_hash(const struct ovd_plan *plan, char hash[DIGEST_TEXT_BYTES]);
 
 enum replan_result {
@@ -16,7 +17,9 @@ enum replan_result {
     REPLAN_CHANGED,
 };
 
-/* With REPLAN_SAME, *variant is the one that the call has now, until control returns to the loop.
+/*
+ * Compares a denial's plan with the override's plan for the same call. With REPLAN_SAME, *variant
+ * is that call's variant, valid until control returns to the loop.
  */
 enum replan_result replan(struct dispatcher *dispatcher, const struct override *override,
                           const struct device *device, const Ovd__Denial *denial, bool may_ask,

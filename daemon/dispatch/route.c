@@ -3,18 +3,17 @@
 #include "daemon/denials/denial_id.h"
 #include "proto/frame.h"
 
-static Ovd__Fault *find_report(const struct attempt *attempt, uid_t uid)
+static Ovd__Fault *find_report(const struct call_candidate *candidate, uid_t uid)
 {
-    const struct entry *entry = attempt->entry;
-    struct faults *faults = &entry->dispatcher->faults;
+    const struct known_call *known = candidate->known;
+    struct faults *faults = &known->dispatcher->faults;
     char class[SHAPE_TEXT_BYTES];
 
     if (!faults->count)
         return NULL;
-    return faults_find(faults, uid, attempt->class_id,
-                       (struct fault_scope){attempt_override(attempt)->code_hash,
-                                            entry->device->model,
-                                            denial_id_class(&entry->shape, class)});
+    return faults_find(faults, uid, candidate->class_id,
+                       (struct fault_scope){candidate->override->code_hash, known->device->model,
+                                            denial_id_class(&known->shape, class)});
 }
 
 struct route route_of(const struct decision *decision, uid_t uid)
@@ -22,9 +21,9 @@ struct route route_of(const struct decision *decision, uid_t uid)
     if (decision->choice.serves == CHOICE_NONE)
         return (struct route){ROUTE_DECLINED, "declined"};
 
-    const struct attempt *attempt = decision->attempts[decision->choice.serves];
-    const char *why = policy_why_isolated(decision->match.settings, attempt_override(attempt));
-    Ovd__Fault *fault = find_report(attempt, uid);
+    const struct call_candidate *candidate = decision->candidates[decision->choice.serves];
+    const char *why = policy_why_isolated(decision->match.settings, candidate->override);
+    Ovd__Fault *fault = find_report(candidate, uid);
     if (!why && !fault)
         return (struct route){ROUTE_LEASED, "leased"};
 

@@ -1,247 +1,232 @@
 #include "daemon/dispatch/trial_queue.h"
-#include "daemon/dispatch/denials.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 
 #include "base/alloc.h"
 #include "base/log.h"
-#include "daemon/dispatch/decide.h"
+#include "daemon/dispatch/denials.h"
 #include "proto/frame.h"
 
-/* A trial that is put off is forgotten if no request has come for it this long after it was due. */
+/* A postponed trial is forgotten if no request has wanted it this long after its retry time. */
 #define FORGET_NS (60000 * NS_PER_MS)
 
-/* One for each variant, model of device and class. */
-struct proving {
-    struct trial trial; /* first, so that a trial leads back to its proving */
-    TAILQ_ENTRY(proving) link;
+/* There is at most one for each variant, model of device and shape class. */
+struct queued_trial {
+    struct trial trial; /* first, so that the trial's callback can cast it back */
+    TAILQ_ENTRY(queued_trial) link;
     char id[DENIAL_ID_BYTES];
-    enum { PROVING_PUT_OFF, PROVING_QUEUED, PROVING_RUNNING } state;
-    struct attempt *attempt; /* whose entry it holds, unless it is put off */
+    enum { TRIAL_POSTPONED, TRIAL_QUEUED, TRIAL_RUNNING } state;
+    struct call_candidate *candidate; /* its known call is held; NULL while postponed */
     uint64_t started_ns, policy_serial;
-    struct setback setback;
+    struct backoff backoff;
     char problem[OVERRIDE_NAME_BYTES + SHAPE_TEXT_BYTES + FAILURE_DETAIL_BYTES + 16];
 };
 
-static Ovd__Proof *stored_proof(struct attempt *attempt)
+static Ovd__Proof *stored_proof(struct call_candidate *candidate)
 {
-    struct dispatcher *dispatcher = attempt->entry->dispatcher;
+    struct dispatcher *dispatcher = candidate->known->dispatcher;
     char class[SHAPE_TEXT_BYTES];
 
-    if (attempt->proof_serial == dispatcher->proof_serial + 1)
-        return attempt->proof;
-    attempt->proof_serial = dispatcher->proof_serial + 1;
-    frame_free(attempt->proof);
-    attempt->proof = store_get(dispatcher->proofs, attempt->class_id);
-    /* Ids are short. One that two classes share must not let either serve on the other's proof. */
-    if (attempt->proof && (strcmp(attempt->proof->variant, attempt->variant->hash) != 0 ||
-                           strcmp(attempt->proof->shape_class,
-                                  denial_id_class(&attempt->entry->shape, class)) != 0)) {
-        frame_free(attempt->proof);
-        attempt->proof = NULL;
+    if (candidate->proof_serial == dispatcher->proof_serial + 1)
+        return candidate->proof;
+    candidate->proof_serial = dispatcher->proof_serial + 1;
+    frame_free(candidate->proof);
+    candidate->proof = store_get(dispatcher->proofs, candidate->class_id);
+    /* Ids are short. If two classes share one, neither may serve on the other's proof. */
+    if (candidate->proof && (strcmp(candidate->proof->variant, candidate->variant->hash) != 0 ||
+                             strcmp(candidate->proof->shape_class,
+                                    denial_id_class(&candidate->known->shape, class)) != 0)) {
+        frame_free(candidate->proof);
+        candidate->proof = NULL;
     }
-    return attempt->proof;
+    return candidate->proof;
 }
 
-Ovd__Proof *proving_proof(struct attempt *attempt)
+/* A proof on shrunk tensors stops counting once the policy allows trials more memory. */
+Ovd__Proof *trial_queue_proof(struct call_candidate *candidate)
 {
-    Ovd__Proof *proof = stored_proof(attempt);
-    uint64_t allowed_bytes = entry_match(attempt->entry).settings->trial_memory_bytes;
+    Ovd__Proof *proof = stored_proof(candidate);
+    uint64_t allowed_bytes = known_call_match(candidate->known).settings->trial_memory_bytes;
 
     return proof && proof->shrunk && proof->trial_memory_bytes < allowed_bytes ? NULL : proof;
 }
 
-void proving_forget(struct dispatcher *dispatcher, const char *id)
+static struct queued_trial *find(const struct call_candidate *candidate)
 {
-    store_remove(dispatcher->proofs, id, true);
-    dispatcher->proof_serial++;
-}
+    struct queued_trial *queued;
 
-static struct proving *find(const struct attempt *attempt)
-{
-    struct proving *proving;
-
-    TAILQ_FOREACH (proving, &attempt->entry->dispatcher->provings, link) {
-        if (strcmp(proving->id, attempt->class_id) == 0)
+    TAILQ_FOREACH (queued, &candidate->known->dispatcher->trial_queue, link) {
+        if (strcmp(queued->id, candidate->class_id) == 0)
             break;
     }
-    return proving;
+    return queued;
 }
 
-/* A new policy may give it the memory that it lacked. */
-static bool is_stale(const struct dispatcher *dispatcher, const struct proving *proving)
+/*
+ * Whether an entry can be forgotten. A new policy ends a backoff, as it may allow the memory that
+ * the trial lacked.
+ */
+static bool is_stale(const struct dispatcher *dispatcher, const struct queued_trial *queued)
 {
-    return proving->state == PROVING_PUT_OFF &&
-           (!proving->setback.count ||
-            proving->policy_serial != live_policy_state(dispatcher->policy)->serial ||
-            clock_now_ns() > proving->setback.retry_ns + FORGET_NS);
+    return queued->state == TRIAL_POSTPONED &&
+           (!queued->backoff.count ||
+            queued->policy_serial != live_policy_state(dispatcher->policy)->serial ||
+            clock_now_ns() > queued->backoff.retry_ns + FORGET_NS);
 }
 
-enum candidate_state proving_state(struct attempt *attempt, uint64_t request_started_ns,
-                                   const char **detail)
+enum candidate_state trial_queue_state(struct call_candidate *candidate,
+                                       uint64_t request_started_ns, const char **detail)
 {
     *detail = "";
-    if (proving_proof(attempt))
+    if (trial_queue_proof(candidate))
         return CANDIDATE_READY;
 
-    const struct proving *proving = find(attempt);
-    if (proving && proving->state != PROVING_PUT_OFF) {
+    const struct queued_trial *queued = find(candidate);
+    if (queued && queued->state != TRIAL_POSTPONED) {
         *detail = "it is on trial";
         return CANDIDATE_ON_TRIAL;
     }
-    if (proving && !is_stale(attempt->entry->dispatcher, proving) &&
-        setback_holds(&proving->setback, request_started_ns)) {
-        *detail = proving->setback.detail;
-        return setback_state(&proving->setback);
+    if (queued && !is_stale(candidate->known->dispatcher, queued) &&
+        backoff_is_active(&queued->backoff, request_started_ns)) {
+        *detail = queued->backoff.detail;
+        return backoff_state(&queued->backoff);
     }
     *detail = "it has not had its trial yet";
     return CANDIDATE_UNTRIED;
 }
 
-void proving_ask(struct attempt *attempt)
+void trial_queue_add(struct call_candidate *candidate)
 {
-    struct dispatcher *dispatcher = attempt->entry->dispatcher;
-    struct proving *proving = find(attempt);
+    struct dispatcher *dispatcher = candidate->known->dispatcher;
+    struct queued_trial *queued = find(candidate);
 
-    if (dispatcher->on_trial == PROVING_MAX_QUEUED)
+    if (dispatcher->on_trial == TRIAL_QUEUE_MAX_TRIALS)
         return;
-    if (proving)
-        TAILQ_REMOVE(&dispatcher->provings, proving, link);
+    if (queued)
+        TAILQ_REMOVE(&dispatcher->trial_queue, queued, link);
     else
-        proving = alloc_zeroed(1, sizeof *proving);
-    TAILQ_INSERT_TAIL(&dispatcher->provings, proving, link);
-    memcpy(proving->id, attempt->class_id, sizeof proving->id);
-    proving->state = PROVING_QUEUED;
-    proving->attempt = attempt;
-    entry_hold(attempt->entry);
+        queued = alloc_zeroed(1, sizeof *queued);
+    TAILQ_INSERT_TAIL(&dispatcher->trial_queue, queued, link);
+    memcpy(queued->id, candidate->class_id, sizeof queued->id);
+    queued->state = TRIAL_QUEUED;
+    queued->candidate = candidate;
+    known_call_hold(candidate->known);
     dispatcher->on_trial++;
     dispatcher_wake(dispatcher);
 }
 
-/* Without a setback it is stale at once. */
-static void leave_queue(struct proving *proving, const struct failure *setback)
+/* With a `failure`, the trial is postponed. With NULL, the next advance frees it. */
+static void leave_queue(struct queued_trial *queued, const struct failure *failure)
 {
-    struct entry *entry = proving->attempt->entry;
+    struct known_call *known = queued->candidate->known;
 
-    if (setback)
-        setback_record(&proving->setback, setback);
+    if (failure)
+        backoff_record(&queued->backoff, failure);
     else
-        proving->setback = (struct setback){0};
-    proving->state = PROVING_PUT_OFF;
-    proving->attempt = NULL;
-    entry->dispatcher->on_trial--;
-    dispatcher_wake(entry->dispatcher);
-    entry_release(entry);
+        queued->backoff = (struct backoff){0};
+    queued->state = TRIAL_POSTPONED;
+    queued->candidate = NULL;
+    known->dispatcher->on_trial--;
+    dispatcher_wake(known->dispatcher);
+    known_call_release(known);
 }
 
-static void keep_proof(struct proving *proving)
+static void keep_proof(struct queued_trial *queued)
 {
-    const struct attempt *attempt = proving->attempt;
-    struct entry *entry = attempt->entry;
-    Ovd__Proof proof = trial_proof(&proving->trial.record);
+    const struct call_candidate *candidate = queued->candidate;
+    struct known_call *known = candidate->known;
+    Ovd__Proof proof = trial_proof(&queued->trial.record);
     char class[SHAPE_TEXT_BYTES];
 
-    proof.id = proving->id;
-    proof.override = (char *)attempt_override(attempt)->name;
-    proof.variant = attempt->variant->hash;
-    proof.code_hash = (char *)attempt_override(attempt)->code_hash;
-    proof.device_model = (char *)entry->device->model;
-    proof.shape_class = denial_id_class(&entry->shape, class);
-    proof.trial_memory_bytes = proving->trial.order.memory_bytes;
+    proof.id = queued->id;
+    proof.override = (char *)candidate->override->name;
+    proof.variant = candidate->variant->hash;
+    proof.code_hash = (char *)candidate->override->code_hash;
+    proof.device_model = (char *)known->device->model;
+    proof.shape_class = denial_id_class(&known->shape, class);
+    proof.trial_memory_bytes = queued->trial.order.memory_bytes;
     proof.created = time(NULL);
     proof.release = OVD_VERSION;
-    store_put(entry->dispatcher->proofs, proof.id, &proof.base, true);
-    entry->dispatcher->proof_serial++;
+    store_put(known->dispatcher->proofs, proof.id, &proof.base, true);
+    known->dispatcher->proof_serial++;
     log_info("%s is proven for %s, in %" PRIu64 " ms", proof.override, class,
-             (clock_now_ns() - proving->started_ns) / NS_PER_MS);
+             (clock_now_ns() - queued->started_ns) / NS_PER_MS);
 }
 
 static void on_finished(struct trial *trial, const struct failure *failure)
 {
-    struct proving *proving = (struct proving *)trial;
-    struct attempt *attempt = proving->attempt;
-    struct entry *entry = attempt->entry;
-    struct suspect suspect = entry_suspect(entry, attempt->variant);
+    struct queued_trial *queued = (struct queued_trial *)trial;
+    struct call_candidate *candidate = queued->candidate;
+    struct known_call *known = candidate->known;
+    struct suspect target = known_call_target(known, candidate->variant);
     char class[SHAPE_TEXT_BYTES];
 
     if (!failure) {
-        keep_proof(proving);
+        keep_proof(queued);
     } else if (failure->reason) {
-        denials_blame(entry->dispatcher, &suspect, DENY_CLASS, failure);
+        denials_blame(known->dispatcher, &target, DENY_CLASS, failure);
     } else {
-        snprintf(proving->problem, sizeof proving->problem, "%s is pending for %s: %s",
-                 suspect.override->name, denial_id_class(&entry->shape, class), failure->detail);
-        log_warn("%s", proving->problem);
+        snprintf(queued->problem, sizeof queued->problem, "%s is pending for %s: %s",
+                 target.override->name, denial_id_class(&known->shape, class), failure->detail);
+        log_warn("%s", queued->problem);
     }
-    leave_queue(proving, failure && !failure->reason ? failure : NULL);
+    leave_queue(queued, failure && !failure->reason ? failure : NULL);
 }
 
-/* While it waited, the override may have been denied, replaced, or taken out of the policy. */
-static bool is_wanted(const struct proving *proving)
+static void start(struct dispatcher *dispatcher, struct queued_trial *queued)
 {
-    struct decision decision;
+    struct call_candidate *candidate = queued->candidate;
+    struct known_call *known = candidate->known;
+    const struct policy_settings *settings = known_call_match(known).settings;
 
-    decide(proving->attempt->entry, clock_now_ns(), &decision);
-    for (size_t i = 0; i < decision.count; i++) {
-        if (decision.attempts[i] == proving->attempt)
-            return decision.candidates[i].state == CANDIDATE_ON_TRIAL;
-    }
-    return false;
-}
-
-static void start(struct dispatcher *dispatcher, struct proving *proving)
-{
-    struct attempt *attempt = proving->attempt;
-    struct entry *entry = attempt->entry;
-    const struct policy_settings *settings = entry_match(entry).settings;
-
-    proving->state = PROVING_RUNNING;
-    proving->started_ns = clock_now_ns();
-    proving->policy_serial = live_policy_state(dispatcher->policy)->serial;
-    proving->trial.order = (struct trial_order){&dispatcher->trial_executors[entry->device->index],
-                                                &attempt->planning->planner,
-                                                &attempt->variant->code,
-                                                &entry->problem,
-                                                attempt->plan,
-                                                settings->trial_memory_bytes,
-                                                settings->launch_timeout_ms};
-    proving->trial.finished = on_finished;
+    queued->state = TRIAL_RUNNING;
+    queued->started_ns = clock_now_ns();
+    queued->policy_serial = live_policy_state(dispatcher->policy)->serial;
+    queued->trial.order = (struct trial_order){&dispatcher->trial_executors[known->device->index],
+                                               &candidate->planner->process,
+                                               &candidate->variant->code,
+                                               &known->problem,
+                                               candidate->plan,
+                                               settings->trial_memory_bytes,
+                                               settings->launch_timeout_ms};
+    queued->trial.finished = on_finished;
     dispatcher->counters.trials++;
-    trial_start(&proving->trial);
+    trial_start(&queued->trial);
 }
 
-void proving_advance(struct dispatcher *dispatcher)
+void trial_queue_advance(struct dispatcher *dispatcher,
+                         bool (*is_wanted)(const struct call_candidate *candidate))
 {
     bool busy[MACHINE_MAX_DEVICES] = {0};
 
-    for (struct proving *proving = TAILQ_FIRST(&dispatcher->provings), *next; proving;
-         proving = next) {
-        next = TAILQ_NEXT(proving, link);
-        if (is_stale(dispatcher, proving)) {
-            TAILQ_REMOVE(&dispatcher->provings, proving, link);
-            free(proving);
-        } else if (proving->state != PROVING_PUT_OFF) {
-            /* One that is running is ahead of any that waits for the same device. */
-            bool *device_busy = &busy[proving->attempt->entry->device->index];
-            if (proving->state == PROVING_QUEUED && !*device_busy) {
-                if (is_wanted(proving))
-                    start(dispatcher, proving);
+    for (struct queued_trial *queued = TAILQ_FIRST(&dispatcher->trial_queue), *next; queued;
+         queued = next) {
+        next = TAILQ_NEXT(queued, link);
+        if (is_stale(dispatcher, queued)) {
+            TAILQ_REMOVE(&dispatcher->trial_queue, queued, link);
+            free(queued);
+        } else if (queued->state != TRIAL_POSTPONED) {
+            /* A running trial is ahead in the queue of any that waits for the same device. */
+            bool *device_busy = &busy[queued->candidate->known->device->index];
+            if (queued->state == TRIAL_QUEUED && !*device_busy) {
+                if (is_wanted(queued->candidate))
+                    start(dispatcher, queued);
                 else
-                    leave_queue(proving, NULL);
+                    leave_queue(queued, NULL);
             }
-            *device_busy |= proving->state == PROVING_RUNNING;
+            *device_busy |= queued->state == TRIAL_RUNNING;
         }
     }
 }
 
-void proving_list_problems(const struct dispatcher *dispatcher,
-                           void (*add)(void *context, const char *problem), void *context)
+void trial_queue_list_problems(const struct dispatcher *dispatcher,
+                               void (*add)(void *context, const char *problem), void *context)
 {
-    const struct proving *proving;
+    const struct queued_trial *queued;
 
-    TAILQ_FOREACH (proving, &dispatcher->provings, link) {
-        if (proving->setback.count && !is_stale(dispatcher, proving))
-            add(context, proving->problem);
+    TAILQ_FOREACH (queued, &dispatcher->trial_queue, link) {
+        if (queued->backoff.count && !is_stale(dispatcher, queued))
+            add(context, queued->problem);
     }
 }

@@ -1,4 +1,7 @@
-/* The trials that shape classes are waiting for, one at a time on each device, and their proofs. */
+/*
+ * Queues a trial for each shape class that lacks a proof, runs one at a time on each device, and
+ * stores the result as a proof or a denial.
+ */
 #pragma once
 
 #include "daemon/children/trial.h"
@@ -6,24 +9,22 @@
 #include "daemon/dispatch/known_call.h"
 
 /* Past this many, a shape stays untried until a later request finds room. */
-#define PROVING_MAX_QUEUED 256
+#define TRIAL_QUEUE_MAX_TRIALS 256
 
-/* Each takes an attempt that has a variant. The proof is the attempt's, and may be NULL. */
-Ovd__Proof *proving_proof(struct attempt *attempt);
+/* The proof of a candidate that has a variant, or NULL. The candidate owns it. */
+Ovd__Proof *trial_queue_proof(struct call_candidate *candidate);
 
-/* For one whose code is ready. */
-enum candidate_state proving_state(struct attempt *attempt, uint64_t request_started_ns,
-                                   const char **detail);
+/* For a candidate whose kernel is compiled: ready, on trial, untried, or backing off. */
+enum candidate_state trial_queue_state(struct call_candidate *candidate,
+                                       uint64_t request_started_ns, const char **detail);
 
-/* For CANDIDATE_UNTRIED. */
-void proving_ask(struct attempt *attempt);
+/* Queues the trial of a candidate that is CANDIDATE_UNTRIED. */
+void trial_queue_add(struct call_candidate *candidate);
 
-/* Starts each trial whose turn has come. */
-void proving_advance(struct dispatcher *dispatcher);
+/* Starts each trial whose turn has come, or drops it if `is_wanted` says no. */
+void trial_queue_advance(struct dispatcher *dispatcher,
+                         bool (*is_wanted)(const struct call_candidate *candidate));
 
-/* Has the class with this id tried anew. */
-void proving_forget(struct dispatcher *dispatcher, const char *id);
-
-/* Why each trial that was lately put off could not be held. */
-void proving_list_problems(const struct dispatcher *dispatcher,
-                           void (*add)(void *context, const char *problem), void *context);
+/* Calls `add` with the cause of each trial that lately could not be run. */
+void trial_queue_list_problems(const struct dispatcher *dispatcher,
+                               void (*add)(void *context, const char *problem), void *context);

@@ -1,5 +1,4 @@
 #include "daemon/dispatch/variant.h"
-#include "daemon/dispatch/denials.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -9,11 +8,10 @@
 #include "base/log.h"
 #include "daemon/children/descriptors.h"
 #include "daemon/children/headers.h"
-#include "daemon/dispatch/known_call.h"
 #include "daemon/store/cache.h"
 
 /* A read or a write of the cache, on another thread. It holds a reference to the variant. */
-struct transfer {
+struct cache_io {
     uv_work_t work;
     struct variant *variant;
     int result;
@@ -36,7 +34,7 @@ static void hash_recipe(const struct machine *machine, const struct recipe *reci
         digest_add_text(&digest, recipe->defines[i].name);
         digest_add(&digest, &recipe->defines[i].value, sizeof recipe->defines[i].value);
     }
-    /* A proof is of a variant, and says nothing of the kernels that its trial did not launch. */
+    /* The kernels' names count, because a proof covers only the kernels that its trial launched. */
     for (int i = 0; i < OVD_MAX_LAUNCHES; i++)
         digest_add_text(&digest, recipe->kernels[i]);
     digest_end(&digest, hash);
@@ -71,27 +69,27 @@ void variant_release(struct variant *variant)
     free(variant);
 }
 
-/* Code takes a descriptor, so the shapes that were used longest ago give theirs up. */
+/* Loaded code takes a descriptor. If none is spare, evicts old known calls to release theirs. */
 static bool make_room(struct variant *variant)
 {
     struct descriptor_shares shares = descriptors_shares();
     struct failure failure;
 
     while (shared_fd_code_count() >= shares.code) {
-        if (entry_evict_unused(variant->dispatcher))
+        if (variant->dispatcher->evict_known_call(variant->dispatcher))
             continue;
         failure_set(&failure, NULL,
                     "an RLIMIT_NOFILE of %u allows %u pieces of compiled code, and all are in use",
                     shares.limit, shares.code);
-        setback_record(&variant->setback, &failure);
+        backoff_record(&variant->backoff, &failure);
         return false;
     }
-    variant->setback = (struct setback){0};
+    variant->backoff = (struct backoff){0};
     return true;
 }
 
-/* `code_fd` is negative if there is no code. */
-static void settle(struct variant *variant, int code_fd)
+/* Ends a load or a compile. Takes `code_fd`, which is negative if there is no code. */
+static void set_code(struct variant *variant, int code_fd)
 {
     bool usable =
         code_fd >= 0 && footprint_read(code_fd, &variant->footprint) && make_room(variant);
@@ -105,42 +103,41 @@ static void settle(struct variant *variant, int code_fd)
     dispatcher_wake(variant->dispatcher);
 }
 
-static void start_transfer(struct variant *variant, uv_work_cb work, uv_after_work_cb after)
+static void start_cache_io(struct variant *variant, uv_work_cb work, uv_after_work_cb after)
 {
-    struct transfer *transfer = alloc_zeroed(1, sizeof *transfer);
+    struct cache_io *io = alloc_zeroed(1, sizeof *io);
 
-    transfer->variant = variant;
+    io->variant = variant;
     variant->references++;
-    uv_queue_work(variant->dispatcher->loop, &transfer->work, work, after);
+    uv_queue_work(variant->dispatcher->loop, &io->work, work, after);
 }
 
-static void end_transfer(struct transfer *transfer)
+static void end_cache_io(struct cache_io *io)
 {
-    variant_release(transfer->variant);
-    free(transfer);
+    variant_release(io->variant);
+    free(io);
 }
 
 static void read_cache(uv_work_t *work)
 {
-    struct transfer *transfer = (struct transfer *)work;
-    const struct variant *variant = transfer->variant;
+    struct cache_io *io = (struct cache_io *)work;
+    const struct variant *variant = io->variant;
 
-    transfer->result =
-        cache_read(variant->dispatcher->cache_folder, variant->hash, &transfer->error);
+    io->result = cache_read(variant->dispatcher->cache_folder, variant->hash, &io->error);
 }
 
 static void on_cache_read(uv_work_t *work, int status)
 {
-    struct transfer *transfer = (struct transfer *)work;
-    struct variant *variant = transfer->variant;
+    struct cache_io *io = (struct cache_io *)work;
+    struct variant *variant = io->variant;
 
     (void)status;
-    if (transfer->result >= 0)
+    if (io->result >= 0)
         variant->dispatcher->counters.cache_hits += !variant->recipe.planner;
-    else if (transfer->result != ERR_NOT_FOUND)
-        log_warn("%s: it will be built again", transfer->error.message);
-    settle(variant, transfer->result);
-    end_transfer(transfer);
+    else if (io->result != ERR_NOT_FOUND)
+        log_warn("%s: it will be built again", io->error.message);
+    set_code(variant, io->result);
+    end_cache_io(io);
 }
 
 void variant_load(struct variant *variant)
@@ -148,80 +145,80 @@ void variant_load(struct variant *variant)
     if (variant->state != VARIANT_UNSEEN)
         return;
     variant->state = VARIANT_LOADING;
-    start_transfer(variant, read_cache, on_cache_read);
+    start_cache_io(variant, read_cache, on_cache_read);
 }
 
 static void write_cache(uv_work_t *work)
 {
-    struct transfer *transfer = (struct transfer *)work;
-    const struct variant *variant = transfer->variant;
+    struct cache_io *io = (struct cache_io *)work;
+    const struct variant *variant = io->variant;
 
-    if (cache_write(variant->dispatcher->cache_folder, variant->hash, variant->code.fd,
-                    &transfer->error))
-        error_format(&transfer->error, ERR_SYSTEM, "compiled code is held in memory only: %s",
-                     text_sanitize(transfer->error.message, false));
+    if (cache_write(variant->dispatcher->cache_folder, variant->hash, variant->code.fd, &io->error))
+        error_format(&io->error, ERR_SYSTEM, "compiled code is held in memory only: %s",
+                     text_sanitize(io->error.message, false));
 }
 
 static void on_cache_written(uv_work_t *work, int status)
 {
-    struct transfer *transfer = (struct transfer *)work;
+    struct cache_io *io = (struct cache_io *)work;
 
     (void)status;
-    if (transfer->error.code)
-        log_warn("%s", transfer->error.message);
-    transfer->variant->dispatcher->cache_problem = transfer->error;
-    eviction_start(transfer->variant->dispatcher);
-    end_transfer(transfer);
+    if (io->error.code)
+        log_warn("%s", io->error.message);
+    io->variant->dispatcher->cache_problem = io->error;
+    io->variant->dispatcher->eviction.due = true;
+    dispatcher_wake(io->variant->dispatcher);
+    end_cache_io(io);
 }
 
-static void compile_failed(struct variant *variant, const struct failure *failure)
+static void back_off(struct variant *variant, const struct failure *failure)
 {
-    if (failure->reason && variant->asker) {
-        struct suspect suspect = entry_suspect(variant->asker, variant);
-        denials_blame(variant->dispatcher, &suspect, DENY_VARIANT, failure);
-    } else {
-        log_warn("%s is held up: %s", variant->recipe.override->name, failure->detail);
-        setback_record(&variant->setback, failure);
-    }
-    settle(variant, -1);
+    log_warn("%s is held up: %s", variant->recipe.override->name, failure->detail);
+    backoff_record(&variant->backoff, failure);
+    set_code(variant, -1);
 }
 
 static void on_compiled(void *context, const struct compile_result *result)
 {
     struct variant *variant = context;
+    bool is_blamed = result->code_fd < 0 && result->failure.reason && variant->compiled;
 
-    if (result->code_fd < 0) {
-        compile_failed(variant, &result->failure);
+    if (is_blamed) {
+        set_code(variant, -1);
+    } else if (result->code_fd < 0) {
+        back_off(variant, &result->failure);
     } else {
         log_info("compiled %s %s of %s in %" PRIu64 " ms",
                  variant->recipe.planner ? "planner" : "variant", variant->hash,
                  variant->recipe.override->name, result->elapsed_ms);
-        variant->setback = (struct setback){0};
-        settle(variant, result->code_fd);
+        variant->backoff = (struct backoff){0};
+        set_code(variant, result->code_fd);
         if (variant->state == VARIANT_READY)
-            start_transfer(variant, write_cache, on_cache_written);
+            start_cache_io(variant, write_cache, on_cache_written);
     }
-    entry_release(variant->asker);
+    if (variant->compiled)
+        variant->compiled(variant->context, variant, is_blamed ? &result->failure : NULL);
     variant_release(variant);
 }
 
-void variant_compile(struct variant *variant, struct compile_limits limits, struct entry *asker)
+bool variant_compile(struct variant *variant, struct compile_limits limits,
+                     variant_compiled *compiled, void *context)
 {
     struct dispatcher *dispatcher = variant->dispatcher;
     struct failure failure;
     struct error err;
 
     if (variant->state != VARIANT_ABSENT)
-        return;
+        return false;
     variant->state = VARIANT_COMPILING;
-    variant->asker = asker;
+    variant->compiled = compiled;
+    variant->context = context;
     if (pool_compile(&dispatcher->pool, &variant->recipe, limits, on_compiled, variant, &err)) {
         failure_set(&failure, NULL, "%s", err.message);
-        compile_failed(variant, &failure);
-        return;
+        back_off(variant, &failure);
+        return false;
     }
-    if (asker)
-        entry_hold(asker);
     variant->references++;
     dispatcher->counters.compiles += !variant->recipe.planner;
+    return true;
 }

@@ -1,24 +1,18 @@
-/* Clients that died inside a host kernel: each is reported unless something else ended it. */
+/*
+ * Reads the ledger of a client that is leaving, and reports the faults that it met in leased
+ * kernels. One that died inside a host kernel is reported too, unless something else ended it.
+ */
 #pragma once
 
-#include <sys/queue.h>
-#include <uv.h>
+#include "daemon/monitor/monitor.h"
 
-struct client;
-struct daemon;
-struct records;
+void client_exit_start(struct monitor *monitor);
 
-/* Those whose cause is not known yet. It starts as zeros. */
-struct deaths {
-    LIST_HEAD(, death) pending;
-    unsigned count;
-    uv_timer_t timer;
-};
+/* For a connection that is ending. Counts its last calls, and closes its ledger. */
+void client_exit_collect(struct client *client);
 
-void deaths_start(struct daemon *daemon);
+/* The same for every client that has hung up, though the loop may not have noticed yet. */
+void client_exit_collect_all(struct server *server);
 
-/* For a client that has closed its socket with its token in the ledger. Ends its fault file. */
-void deaths_add(struct client *client, const struct records *records);
-
-/* Settles those whose cause can be known by now and, once the daemon is stopping, all the rest. */
-void deaths_settle(struct daemon *daemon);
+/* Concludes each death whose cause is known by now, or every one if the server is stopping. */
+void client_exit_settle(struct monitor *monitor);

@@ -14,44 +14,44 @@
 _Static_assert(MAX_HOLDINGS * sizeof(struct ledger_record) +
                        CLIENT_MAX_CLIENTS * 2 * (size_t)CLIENT_COMMAND_BYTES <
                    FRAME_REPLY_LIMIT_BYTES - (64 << 10),
-               "a census fits in a reply, with a denial beside it");
+               "a scan fits in a reply, with a denial beside it");
 
-void census_begin(struct census *census, const struct daemon *daemon)
+void client_scan_begin(struct client_scan *scan, const struct server *server)
 {
     const struct client *client;
     size_t enrolled = 0;
 
-    LIST_FOREACH (client, &daemon->clients, link)
+    LIST_FOREACH (client, &server->clients, link)
         enrolled += client->ledger >= 0;
-    *census = (struct census){.next_serial = daemon->client_serial,
-                              .share = MAX_HOLDINGS / (enrolled ? enrolled : 1),
-                              .room = MAX_HOLDINGS};
+    *scan = (struct client_scan){.next_serial = server->client_serial,
+                                 .max_each = MAX_HOLDINGS / (enrolled ? enrolled : 1),
+                                 .max_left = MAX_HOLDINGS};
 }
 
-void census_begin_holders(struct census *census, const struct daemon *daemon,
-                          const struct override *override, const struct op_filter *pattern)
+void client_scan_begin_holders(struct client_scan *scan, const struct server *server,
+                               const struct override *override, const struct op_filter *pattern)
 {
-    census_begin(census, daemon);
-    census->override = override;
-    census->pattern = pattern;
+    client_scan_begin(scan, server);
+    scan->override = override;
+    scan->pattern = pattern;
 }
 
 /* A class that cannot be read counts as covered: to name too many is the lesser harm. */
-static bool is_covered(const struct census *census, const struct ledger_record *record)
+static bool is_covered(const struct client_scan *scan, const struct ledger_record *record)
 {
     struct shape class;
     struct error ignored;
 
-    if (strcmp(record->override, census->override->name) != 0)
+    if (strcmp(record->override, scan->override->name) != 0)
         return false;
-    return shape_pattern_text(census->override->op, record->shape_class, &class, &ignored) ||
-           !shape_has_class(&class) || pattern_covers(census->pattern, &class) != COVERS_NONE;
+    return shape_pattern_text(scan->override->op, record->shape_class, &class, &ignored) ||
+           !shape_has_class(&class) || pattern_covers(scan->pattern, &class) != COVERS_NONE;
 }
 
-static bool is_wanted(const struct census *census, const struct ledger_record *record)
+static bool is_wanted(const struct client_scan *scan, const struct ledger_record *record)
 {
-    if (census->override)
-        return record->captured && is_covered(census, record);
+    if (scan->override)
+        return record->captured && is_covered(scan, record);
     return record->captured || record->leased_shapes;
 }
 
@@ -77,84 +77,84 @@ static void add_holding(Ovd__Client *message, const struct ledger_record *record
     message->holdings[message->n_holdings++] = holding;
 }
 
-static void add_holdings(struct census *census, Ovd__Client *message, const struct records *records,
-                         bool captured)
+static void add_holdings(struct client_scan *scan, Ovd__Client *message,
+                         const struct ledger_snapshot *snapshot, bool captured)
 {
-    for (size_t i = 0; i < records->count; i++) {
-        const struct ledger_record *record = &records->list[i];
+    for (size_t i = 0; i < snapshot->count; i++) {
+        const struct ledger_record *record = &snapshot->list[i];
 
-        if ((record->captured != 0) != captured || !is_wanted(census, record))
+        if ((record->captured != 0) != captured || !is_wanted(scan, record))
             continue;
-        if (message->n_holdings == census->share || !census->room) {
+        if (message->n_holdings == scan->max_each || !scan->max_left) {
             message->omitted++;
         } else {
             add_holding(message, record);
-            census->room--;
+            scan->max_left--;
         }
     }
 }
 
 /* Gives the number of records that it read. */
-static size_t visit(struct census *census, const struct client *client)
+static size_t visit(struct client_scan *scan, const struct client *client)
 {
-    struct records records = records_read(client->ledger);
+    struct ledger_snapshot snapshot = ledger_snapshot_read(client->ledger);
     Ovd__Client *message = alloc_zeroed(1, sizeof *message);
 
     ovd__client__init(message);
     message->pid = (uint32_t)client->peer.pid;
     message->uid = client->peer.uid;
     message->command = alloc_string(client->command);
-    for (int i = 0; i < CLIENT_MAX_BUFFERS; i++)
+    for (int i = 0; i < BUFFER_SLOTS; i++)
         message->buffers += client->buffers[i] != NULL;
-    /* Captured kernels first: no denial takes them away, so they are the last to be left out. */
-    add_holdings(census, message, &records, true);
-    add_holdings(census, message, &records, false);
-    free(records.list);
-    if (census->override && !message->n_holdings && !message->omitted) {
+    /* Captured kernels go first, to be the last omitted: no denial can take them from a graph. */
+    add_holdings(scan, message, &snapshot, true);
+    add_holdings(scan, message, &snapshot, false);
+    free(snapshot.list);
+    if (scan->override && !message->n_holdings && !message->omitted) {
         frame_free(message);
     } else {
-        census->clients = alloc_resize(census->clients, census->count + 1, sizeof(Ovd__Client *));
-        census->clients[census->count++] = message;
+        scan->clients = alloc_resize(scan->clients, scan->count + 1, sizeof(Ovd__Client *));
+        scan->clients[scan->count++] = message;
     }
-    return records.count;
+    return snapshot.count;
 }
 
-static bool is_counted(const struct census *census, const struct client *asker,
+static bool is_counted(const struct client_scan *scan, const struct client *asker,
                        const struct client *client)
 {
     bool has_left = client->token && client->ledger < 0;
 
-    if (census->override)
+    if (scan->override)
         return client->ledger >= 0;
     return client != asker && !has_left && client_may_see(asker, client->peer.uid);
 }
 
-bool census_awaited(struct census *census, struct request *request)
+bool client_scan_awaited(struct client_scan *scan, struct request *request)
 {
     const struct client *asker = request->client, *client;
     size_t records = 0;
 
-    LIST_FOREACH (client, &asker->daemon->clients, link) {
-        if (!asker->channel || client->serial > census->next_serial ||
-            !is_counted(census, asker, client))
+    LIST_FOREACH (client, &asker->server->clients, link) {
+        if (!asker->channel || client->serial > scan->next_serial ||
+            !is_counted(scan, asker, client))
             continue;
-        if (records >= RECORDS_PER_TURN) {
+        if (records >= LEDGER_SNAPSHOT_RECORDS_PER_TURN) {
             request_wait(request, clock_now_ns());
             return true;
         }
-        if (command_awaited(request, client))
+        if (command_line_awaited(request, client))
             return true;
-        records += visit(census, client);
-        census->next_serial = client->serial - 1;
+        records += visit(scan, client);
+        scan->next_serial = client->serial - 1;
     }
-    census->next_serial = 0;
+    scan->next_serial = 0;
     return false;
 }
 
-void census_clear(struct census *census)
+void client_scan_clear(struct client_scan *scan)
 {
-    for (size_t i = 0; i < census->count; i++)
-        frame_free(census->clients[i]);
-    free(census->clients);
-    *census = (struct census){0};
+    for (size_t i = 0; i < scan->count; i++)
+        frame_free(scan->clients[i]);
+    free(scan->clients);
+    *scan = (struct client_scan){0};
 }

@@ -1,26 +1,33 @@
-/* Who is connected and what they hold, gathered from the ledgers over several turns of the loop. */
+/*
+ * Lists the clients and the leases that they hold. Reading every ledger can take long, so a scan is
+ * spread over several turns of the loop.
+ */
 #pragma once
 
 #include "daemon/server/request.h"
 
-/* All zeros is a census that has ended, and found nobody. */
-struct census {
+/* All zeros is a scan that has ended and found nobody. */
+struct client_scan {
     Ovd__Client **clients; /* newest first */
     size_t count;
-    uint64_t next_serial; /* of the newest client that is still to be visited */
-    size_t share, room;   /* of holdings: for one client, and for all that are left */
+    uint64_t next_serial;      /* of the newest client that is still to be visited */
+    size_t max_each, max_left; /* holdings to list: for one client, and for all the rest */
     const struct override *override;
     const struct op_filter *pattern; /* borrowed */
 };
 
-/* Of every client that the asker may see, but itself. */
-void census_begin(struct census *census, const struct daemon *daemon);
+/* Begins a scan of every client that the asker may see, except the asker. */
+void client_scan_begin(struct client_scan *scan, const struct server *server);
 
-/* Of the clients whose graphs hold this override's kernel for a class that the pattern reaches. */
-void census_begin_holders(struct census *census, const struct daemon *daemon,
-                          const struct override *override, const struct op_filter *pattern);
+/*
+ * Begins a scan for clients whose CUDA graphs hold the override on a class that the pattern covers.
+ */
+void client_scan_begin_holders(struct client_scan *scan, const struct server *server,
+                               const struct override *override, const struct op_filter *pattern);
 
-/* Takes it further. True if it has not ended, and the request will be resumed to call again. */
-bool census_awaited(struct census *census, struct request *request);
+/*
+ * Continues the scan. True if it has not ended: the request will be resumed, and must call again.
+ */
+bool client_scan_awaited(struct client_scan *scan, struct request *request);
 
-void census_clear(struct census *census);
+void client_scan_clear(struct client_scan *scan);

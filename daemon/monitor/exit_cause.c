@@ -13,8 +13,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-/* Linux's SO_PEERPIDFD and PIDFD_GET_INFO, which are newer than the headers that ovd builds with.
- */
+/* Linux's SO_PEERPIDFD and PIDFD_GET_INFO, declared here because older headers lack them. */
 struct process_info {
     uint64_t mask, cgroup;
     uint32_t ids[11];
@@ -52,7 +51,9 @@ static enum exit_cause classify_signal(int signal)
     return BIT(signal) & FAULT_SIGNALS ? EXIT_CAUSE_FAULT : EXIT_CAUSE_OTHER;
 }
 
-/* Linux does not tell which thread called exit, so a failure is taken to be the kernel's. */
+/*
+ * Linux does not say which thread called exit, so a failing status is blamed on the leased kernel.
+ */
 static enum exit_cause classify(struct ending ending)
 {
     int code = WEXITSTATUS(ending.status);
@@ -78,8 +79,8 @@ static long long stat_field(const char *line, int number)
 }
 
 /*
- * Works until the process is reaped. To a reader who may not trace it, the exit code shows as 0,
- * and its link `exe` is refused rather than missing.
+ * Reads the exit status from /proc, which works until the process is reaped. A reader who may not
+ * trace the process sees a status of 0, and is refused the link `exe`, which is how that is told.
  */
 static enum exit_cause ask_proc(pid_t pid, struct ending *ending)
 {
@@ -115,7 +116,7 @@ int exit_cause_open(int socket)
                                                                                           : pidfd;
 }
 
-/* The pidfd comes second and prevails: by then the pid may have been reaped, or be another's. */
+/* The pidfd is asked last and overrules /proc, because the pid may belong to another process. */
 enum exit_cause exit_cause_of(pid_t pid, int pidfd)
 {
     struct ending seen = {0};

@@ -8,7 +8,7 @@ enum exit_cause {
     EXIT_CAUSE_PENDING, /* it may be known once the parent has reaped the process */
     EXIT_CAUSE_ALIVE,
     EXIT_CAUSE_FAULT, /* a signal that faulty code raises, such as SIGSEGV, or an exit in failure */
-    EXIT_CAUSE_OTHER, /* any other signal, or an exit that is clean or answers one */
+    EXIT_CAUSE_OTHER, /* any other signal, a clean exit, or an exit in answer to a signal */
 };
 
 /* A pidfd of the socket's peer, even if that has gone, or -1. The caller closes it. */

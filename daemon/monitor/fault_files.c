@@ -21,7 +21,7 @@
 #define SWEEP_MS 250
 #define FILES_PER_SWEEP 32
 #define CHECK_MS 2000 /* between looks at the size of a connected client's file */
-#define STOP_PATIENCE_MS 5000
+#define STOP_TIMEOUT_MS 5000
 
 #define TASKS_WHEN_RELEASED (FAULT_TASK_READ | FAULT_TASK_REMOVE)
 
@@ -29,7 +29,7 @@ struct client_file {
     TAILQ_ENTRY(client_file) link, queue_link;
     uint64_t serial; /* of its client, or 0 once that has no connection */
     unsigned uid, pid, tag;
-    unsigned tasks; /* that are yet to start. It is in the queue while it has any. */
+    unsigned tasks; /* still to start; the file is in the queue while it has any */
     uint64_t check_due_ns;
     char command[CLIENT_COMMAND_BYTES];
     fault_file_created *created; /* NULL if nobody waits for it */
@@ -38,19 +38,20 @@ struct client_file {
 
 struct fault_work {
     uv_work_t work;
-    struct daemon *daemon;
+    struct fault_files *files;
     struct client_file *file;
     struct fault_io io;
 };
 
-static void report_entry(struct daemon *daemon, const struct reporter *reporter,
+static void report_entry(struct fault_files *files, const struct reporter *reporter,
                          const struct fault_entry *entry)
 {
     struct ledger_record record = {.fault = entry->fault};
 
     memcpy(record.class_id, entry->class_id, sizeof record.class_id - 1);
     memcpy(record.shape_class, entry->shape_class, sizeof record.shape_class - 1);
-    report_add(daemon, reporter, &record, REPORT_DIED ", while no daemon could see why");
+    fault_report_add(files->dispatcher, reporter, &record,
+                     FAULT_REPORT_DIED ", while no daemon could see why");
 }
 
 static struct fault_io begin_io(const struct fault_files *files, const struct client_file *file,
@@ -64,7 +65,7 @@ static struct fault_io begin_io(const struct fault_files *files, const struct cl
     return io;
 }
 
-static void hand_over(struct client_file *file, const struct fault_io *io)
+static void report_created(struct client_file *file, const struct fault_io *io)
 {
     fault_file_created *created = file->created;
     struct error err = {0};
@@ -79,17 +80,16 @@ static void hand_over(struct client_file *file, const struct fault_io *io)
         close(io->fd);
 }
 
-static void end_io(struct daemon *daemon, struct client_file *file, struct fault_io *io)
+static void end_io(struct fault_files *files, struct client_file *file, struct fault_io *io)
 {
-    struct fault_files *files = &daemon->fault_files;
     struct reporter reporter = {file->uid, (pid_t)file->pid};
 
     memcpy(reporter.command, io->command, sizeof reporter.command);
     text_sanitize(reporter.command, false);
     for (size_t i = 0; !files->stopped && i < io->count; i++)
-        report_entry(daemon, &reporter, &io->entries[i]);
+        report_entry(files, &reporter, &io->entries[i]);
     if (io->tasks & FAULT_TASK_CREATE)
-        hand_over(file, io);
+        report_created(file, io);
     if (io->is_gone) {
         if (file->tasks)
             TAILQ_REMOVE(&files->queue, file, queue_link);
@@ -105,24 +105,23 @@ static void perform(uv_work_t *work)
     fault_io_perform(&((struct fault_work *)work)->io);
 }
 
-static void start_next(struct daemon *daemon);
+static void start_next(struct fault_files *files);
 
 static void on_performed(uv_work_t *done, int status)
 {
     struct fault_work *work = (struct fault_work *)done;
-    struct daemon *daemon = work->daemon;
+    struct fault_files *files = work->files;
 
     (void)status;
-    end_io(daemon, work->file, &work->io);
+    end_io(files, work->file, &work->io);
     free(work);
-    daemon->fault_files.busy = false;
-    start_next(daemon);
+    files->busy = false;
+    start_next(files);
 }
 
 /* One file at a time, so that a slow disk blocks only one of the pool's threads. */
-static void start_next(struct daemon *daemon)
+static void start_next(struct fault_files *files)
 {
-    struct fault_files *files = &daemon->fault_files;
     struct client_file *file = TAILQ_FIRST(&files->queue);
 
     if (!file || files->busy || files->stopped)
@@ -130,28 +129,30 @@ static void start_next(struct daemon *daemon)
 
     struct fault_work *work = alloc_zeroed(1, sizeof *work);
     unsigned tasks = file->tasks & FAULT_TASK_CREATE ? FAULT_TASK_CREATE : file->tasks;
-    *work = (struct fault_work){.daemon = daemon, .file = file, .io = begin_io(files, file, tasks)};
+    *work = (struct fault_work){.files = files, .file = file, .io = begin_io(files, file, tasks)};
     file->tasks &= ~tasks;
     if (!file->tasks)
         TAILQ_REMOVE(&files->queue, file, queue_link);
     files->busy = true;
-    uv_queue_work(daemon->dispatcher.loop, &work->work, perform, on_performed);
+    uv_queue_work(files->dispatcher->loop, &work->work, perform, on_performed);
 }
 
-static void enqueue(struct daemon *daemon, struct client_file *file, unsigned tasks)
+static void enqueue(struct fault_files *files, struct client_file *file, unsigned tasks)
 {
     if (!file->tasks)
-        TAILQ_INSERT_TAIL(&daemon->fault_files.queue, file, queue_link);
+        TAILQ_INSERT_TAIL(&files->queue, file, queue_link);
     file->tasks |= tasks;
     file->check_due_ns = clock_after_ms(CHECK_MS);
-    start_next(daemon);
+    start_next(files);
 }
 
-/* Files take turns, by going to the end of the list. */
+/*
+ * Checks the sizes of connected clients' files, and removes those whose clients have exited. Files
+ * that are visited go to the end of the list, so that all get a turn.
+ */
 static void on_sweep(uv_timer_t *timer)
 {
-    struct daemon *daemon = timer->data;
-    struct fault_files *files = &daemon->fault_files;
+    struct fault_files *files = timer->data;
     struct client_file *due[FILES_PER_SWEEP], *file;
     uint64_t now_ns = clock_now_ns();
     size_t count = 0;
@@ -167,31 +168,35 @@ static void on_sweep(uv_timer_t *timer)
     for (size_t i = 0; i < count; i++) {
         TAILQ_REMOVE(&files->all, due[i], link);
         TAILQ_INSERT_TAIL(&files->all, due[i], link);
-        enqueue(daemon, due[i], due[i]->serial ? FAULT_TASK_CHECK : FAULT_TASK_REMOVE);
+        enqueue(files, due[i], due[i]->serial ? FAULT_TASK_CHECK : FAULT_TASK_REMOVE);
     }
 }
 
-static void orphan(struct daemon *daemon, struct client_file *file, unsigned tasks)
+/* Parts a file from its connection. It is removed once its client has exited. Accepts NULL. */
+static void detach(struct fault_files *files, struct client_file *file, unsigned tasks)
 {
     if (!file)
         return;
     file->serial = 0;
-    enqueue(daemon, file, TASKS_WHEN_RELEASED | tasks);
+    enqueue(files, file, TASKS_WHEN_RELEASED | tasks);
 }
 
-static struct client_file *add(struct daemon *daemon, struct client_file value)
+static struct client_file *add(struct fault_files *files, struct client_file value)
 {
     struct client_file *file = alloc_zeroed(1, sizeof *file);
 
     *file = value;
-    if (!uv_is_active((uv_handle_t *)&daemon->fault_files.sweep))
-        uv_timer_start(&daemon->fault_files.sweep, on_sweep, SWEEP_MS, SWEEP_MS);
-    TAILQ_INSERT_TAIL(&daemon->fault_files.all, file, link);
+    if (!uv_is_active((uv_handle_t *)&files->sweep))
+        uv_timer_start(&files->sweep, on_sweep, SWEEP_MS, SWEEP_MS);
+    TAILQ_INSERT_TAIL(&files->all, file, link);
     return file;
 }
 
-/* The path is made anew from the numbers, so no file of another name is ever touched. */
-static void adopt(struct daemon *daemon, char *name)
+/*
+ * Takes over a file left by an earlier daemon. Its path is rebuilt from the numbers in its name, so
+ * no file of another name is ever touched.
+ */
+static void recover(struct fault_files *files, char *name)
 {
     struct client_file file = {.uid = (unsigned)strtoul(name, &name, 10)};
 
@@ -202,63 +207,63 @@ static void adopt(struct daemon *daemon, char *name)
         return;
     file.tag = (unsigned)strtoul(name + 1, NULL, 16);
 
-    /* No client is served yet, and none may be until these reports are in force. */
-    struct fault_io io = begin_io(&daemon->fault_files, &file, TASKS_WHEN_RELEASED);
+    /* This blocks, because no client may be served until these reports are in force. */
+    struct fault_io io = begin_io(files, &file, TASKS_WHEN_RELEASED);
     fault_io_perform(&io);
-    end_io(daemon, add(daemon, file), &io);
+    end_io(files, add(files, file), &io);
 }
 
-void fault_files_start(struct daemon *daemon)
+void fault_files_start(struct fault_files *files, struct dispatcher *dispatcher,
+                       const char *state_folder)
 {
-    struct fault_files *files = &daemon->fault_files;
-
-    files->folder = alloc_format("%s/" FOLDER, daemon->state_folder);
+    files->dispatcher = dispatcher;
+    files->folder = alloc_format("%s/" FOLDER, state_folder);
     TAILQ_INIT(&files->all);
     TAILQ_INIT(&files->queue);
-    uv_timer_init(daemon->dispatcher.loop, &files->sweep);
-    files->sweep.data = daemon;
+    uv_timer_init(files->dispatcher->loop, &files->sweep);
+    files->sweep.data = files;
 
     DIR *folder = opendir(files->folder);
     if (!folder)
         return;
     for (struct dirent *entry; (entry = readdir(folder));)
-        adopt(daemon, entry->d_name);
+        recover(files, entry->d_name);
     closedir(folder);
 }
 
-void fault_files_stop(struct daemon *daemon)
+void fault_files_stop(struct fault_files *files)
 {
-    struct fault_files *files = &daemon->fault_files;
-    uint64_t until_ns = clock_after_ms(STOP_PATIENCE_MS);
+    uint64_t until_ns = clock_after_ms(STOP_TIMEOUT_MS);
 
     if (!files->folder)
         return;
-    /* The sweep adds nothing meanwhile, but keeps the loop turning. */
+    /* While the disk is busy the sweep queues nothing, but its timer keeps uv_run returning. */
     while (files->busy && clock_now_ns() < until_ns)
-        uv_run(daemon->dispatcher.loop, UV_RUN_ONCE);
+        uv_run(files->dispatcher->loop, UV_RUN_ONCE);
     files->stopped = true;
     uv_timer_stop(&files->sweep);
 }
 
-static struct client_file *find(struct daemon *daemon, uint64_t serial)
+static struct client_file *find(struct fault_files *files, uint64_t serial)
 {
     struct client_file *file;
 
-    TAILQ_FOREACH (file, &daemon->fault_files.all, link) {
+    TAILQ_FOREACH (file, &files->all, link) {
         if (file->serial == serial)
             break;
     }
     return file;
 }
 
-int fault_files_check_room(const struct client *client, struct error *err)
+int fault_files_check_room(struct fault_files *files, const struct client *client,
+                           struct error *err)
 {
     const struct client_file *file;
     unsigned count = 0, own = 0;
 
-    if (find(client->daemon, client->serial))
+    if (find(files, client->serial))
         return error_set(err, ERR_INVALID, "a connection may have only one fault file");
-    TAILQ_FOREACH (file, &client->daemon->fault_files.all, link) {
+    TAILQ_FOREACH (file, &files->all, link) {
         count++;
         own += file->uid == client->peer.uid;
     }
@@ -268,7 +273,8 @@ int fault_files_check_room(const struct client *client, struct error *err)
     return 0;
 }
 
-void fault_files_create(const struct client *client, fault_file_created *created, void *context)
+void fault_files_create(struct fault_files *files, const struct client *client,
+                        fault_file_created *created, void *context)
 {
     struct client_file file = {.serial = client->serial,
                                .uid = client->peer.uid,
@@ -278,32 +284,32 @@ void fault_files_create(const struct client *client, fault_file_created *created
                                .context = context};
 
     memcpy(file.command, client->command, sizeof file.command);
-    enqueue(client->daemon, add(client->daemon, file), FAULT_TASK_CREATE);
+    enqueue(files, add(files, file), FAULT_TASK_CREATE);
 }
 
-void fault_files_cancel(struct daemon *daemon, const void *context)
+void fault_files_cancel(struct fault_files *files, const void *context)
 {
     struct client_file *file;
 
-    TAILQ_FOREACH (file, &daemon->fault_files.all, link) {
+    TAILQ_FOREACH (file, &files->all, link) {
         if (file->created && file->context == context) {
             file->created = NULL;
-            orphan(daemon, file, 0);
+            detach(files, file, 0);
         }
     }
 }
 
-bool fault_files_has(struct daemon *daemon, uint64_t serial)
+bool fault_files_has(struct fault_files *files, uint64_t serial)
 {
-    return find(daemon, serial) != NULL;
+    return find(files, serial) != NULL;
 }
 
-void fault_files_release(struct daemon *daemon, uint64_t serial)
+void fault_files_release(struct fault_files *files, uint64_t serial)
 {
-    orphan(daemon, find(daemon, serial), 0);
+    detach(files, find(files, serial), 0);
 }
 
-void fault_files_remove(struct daemon *daemon, uint64_t serial)
+void fault_files_remove(struct fault_files *files, uint64_t serial)
 {
-    orphan(daemon, find(daemon, serial), FAULT_TASK_DROP_DEATHS);
+    detach(files, find(files, serial), FAULT_TASK_DROP_DEATHS);
 }

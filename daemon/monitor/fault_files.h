@@ -1,46 +1,44 @@
 /*
- * The files in which clients' faults outlast a daemon: see proto/fault_file.h. Only the daemon can
- * name one, and the name gives the user, so a client can report for nobody else. The client's
- * descriptor holds a lock on it, which shows when the client has gone. After the start, the
- * disk is used only from the thread pool.
+ * Keeps the files in which clients record faults, so that a fault outlasts the daemon. The layout
+ * is in proto/fault_file.h. The daemon names each file after its user, so a client cannot report
+ * for another. The client's descriptor holds a lock on the file, which shows when the client has
+ * gone. After the start, only the thread pool uses the disk.
  */
 #pragma once
 
-#include <stdbool.h>
-#include <sys/queue.h>
-#include <uv.h>
-
-#include "base/error.h"
-
-struct client;
-struct daemon;
+#include "daemon/server/client.h"
 
 /* It starts as zeros. */
 struct fault_files {
+    struct dispatcher *dispatcher;
     char *folder;
     TAILQ_HEAD(, client_file) all, queue;
     bool busy, stopped;
     uv_timer_t sweep;
 };
 
-/* Reports what an earlier daemon's clients have left. Needs the stores. */
-void fault_files_start(struct daemon *daemon);
+/* Reports the faults that an earlier daemon's clients left behind. The stores must be open. */
+void fault_files_start(struct fault_files *files, struct dispatcher *dispatcher,
+                       const char *state_folder);
 
 /* Runs the loop until the work that is queued has been done, or the disk has taken too long. */
-void fault_files_stop(struct daemon *daemon);
+void fault_files_stop(struct fault_files *files);
 
-int fault_files_check_room(const struct client *client, struct error *err);
+/* Fails if the client has a file already, or a limit has been reached. */
+int fault_files_check_room(struct fault_files *files, const struct client *client,
+                           struct error *err);
 
 /* `created` runs later, unless that is cancelled. It borrows `fd`, or gets -1 and `why`. */
 typedef void fault_file_created(void *context, int fd, const struct error *why);
-void fault_files_create(const struct client *client, fault_file_created *created, void *context);
-void fault_files_cancel(struct daemon *daemon, const void *context);
+void fault_files_create(struct fault_files *files, const struct client *client,
+                        fault_file_created *created, void *context);
+void fault_files_cancel(struct fault_files *files, const void *context);
 
 /* These take the serial of a client, which need not have a file. */
-bool fault_files_has(struct daemon *daemon, uint64_t serial);
+bool fault_files_has(struct fault_files *files, uint64_t serial);
 
-/* Its connection has ended but it may live on, so its file is read again once it has gone. */
-void fault_files_release(struct daemon *daemon, uint64_t serial);
+/* For a client that disconnected but may live on. Its file is read now, and again when it exits. */
+void fault_files_release(struct fault_files *files, uint64_t serial);
 
-/* It has died, and that has been dealt with. Only the CUDA faults in its file are reported. */
-void fault_files_remove(struct daemon *daemon, uint64_t serial);
+/* For a client whose death the caller has judged. Only the CUDA faults in its file are reported. */
+void fault_files_remove(struct fault_files *files, uint64_t serial);

@@ -53,7 +53,7 @@ static void take_entries(struct fault_io *io, int fd)
 }
 
 /* Blocks can also be allocated past a file's end, where its size does not show them. */
-static void cut_back(int fd)
+static void truncate_excess(int fd)
 {
     struct stat info;
 
@@ -65,7 +65,7 @@ static void cut_back(int fd)
     (void)!ftruncate(fd, FILE_BYTES);
 }
 
-static void visit(struct fault_io *io)
+static void inspect(struct fault_io *io)
 {
     int fd = open(io->path, OPEN_FLAGS);
 
@@ -78,7 +78,7 @@ static void visit(struct fault_io *io)
     if (io->is_gone)
         unlink(io->path);
     else
-        cut_back(fd);
+        truncate_excess(fd);
     close(fd);
 }
 
@@ -88,5 +88,5 @@ void fault_io_perform(struct fault_io *io)
     if (io->tasks & FAULT_TASK_CREATE)
         create(io);
     else
-        visit(io);
+        inspect(io);
 }

@@ -1,16 +1,17 @@
-/* The disk's part of keeping a fault file. It blocks, and touches nothing but its argument. */
+/* The blocking work on one fault file. It touches only its argument, so it can run on a thread. */
 #pragma once
 
 #include "daemon/server/client.h"
 #include "proto/fault_file.h"
 
-/* Every task but the first also cuts back a file that has outgrown its layout. */
+/* Flags. Every task but the first also truncates a file that has outgrown its layout. */
 enum fault_task {
     FAULT_TASK_CREATE = 1,
     FAULT_TASK_CHECK = 2,
-    FAULT_TASK_REMOVE = 4,      /* if nobody holds it any more, once it has been read */
-    FAULT_TASK_READ = 8,        /* even if somebody does */
-    FAULT_TASK_DROP_DEATHS = 16 /* the daemon saw its client die, and has judged that itself */
+    FAULT_TASK_REMOVE = 4, /* read and remove it, if its client has let go of the lock */
+    FAULT_TASK_READ = 8,   /* read it even if the client still has the lock */
+    /* Skip its deaths: the daemon saw the client die, and judged that. */
+    FAULT_TASK_DROP_DEATHS = 16
 };
 
 struct fault_io {
@@ -20,7 +21,7 @@ struct fault_io {
     char command[CLIENT_COMMAND_BYTES]; /* to write in a new file, or as it was read */
 
     int fd;         /* of a new file, which is locked */
-    int open_errno; /* why there is none */
+    int open_errno; /* why `fd` is -1 */
     bool is_gone;
     struct fault_entry *entries; /* to report, and erased from the file. The caller frees them. */
     size_t count;

@@ -2,13 +2,13 @@
 
 #include "daemon/dispatch/trial_queue.h"
 
-char *health_of_device(const struct daemon *daemon, int index, char out[FAILURE_DETAIL_BYTES])
+char *health_of_device(const struct monitor *monitor, int index, char out[FAILURE_DETAIL_BYTES])
 {
-    const struct executor *executor = &daemon->dispatcher.executors[index];
+    const struct executor *executor = &monitor->dispatcher->executors[index];
     uint64_t waiting_ms = executor_waiting_ms(executor);
 
     text_copy(out, FAILURE_DETAIL_BYTES, executor->problem);
-    if (!*out && waiting_ms > daemon->options->stall_timeout_ms)
+    if (!*out && waiting_ms > monitor->stall_timeout_ms)
         snprintf(out, FAILURE_DETAIL_BYTES, "it has work, and has finished none for %.1f s",
                  (double)waiting_ms / 1000);
     return out;
@@ -16,7 +16,7 @@ char *health_of_device(const struct daemon *daemon, int index, char out[FAILURE_
 
 static void add_problem(void *context, const char *problem)
 {
-    struct problems *problems = context;
+    struct health_problems *problems = context;
 
     for (size_t i = 0; problem && i < problems->count; i++) {
         if (strcmp(problems->list[i], problem) == 0)
@@ -26,16 +26,16 @@ static void add_problem(void *context, const char *problem)
         problems->list[problems->count++] = (char *)problem;
 }
 
-struct problems health_problems(const struct daemon *daemon)
+struct health_problems health_problems(const struct monitor *monitor)
 {
-    const struct dispatcher *dispatcher = &daemon->dispatcher;
+    const struct dispatcher *dispatcher = monitor->dispatcher;
     const struct registry *registry = dispatcher_registry(dispatcher);
     const struct variant *variant;
-    struct problems problems = {0};
+    struct health_problems problems = {0};
 
-    for (size_t i = 0; i < DAEMON_STORES; i++)
-        add_problem(&problems, store_problem(daemon->stores[i]));
-    add_problem(&problems, daemon->upkeep.problem.message);
+    for (size_t i = 0; i < MONITOR_STORES; i++)
+        add_problem(&problems, store_problem(monitor->stores[i]));
+    add_problem(&problems, monitor->server->repair_problem.message);
     add_problem(&problems, dispatcher->generation.problem.message);
     add_problem(&problems, dispatcher->cache_problem.message);
     add_problem(&problems, dispatcher->machine.cc.problem);
@@ -46,11 +46,11 @@ struct problems health_problems(const struct daemon *daemon)
                         "no trial is held, and only stored proofs serve: " MACHINE_WHY_MPS);
     }
     LIST_FOREACH (variant, &dispatcher->variants, link) {
-        if (variant->setback.count)
-            add_problem(&problems, variant->setback.detail);
+        if (variant->backoff.count)
+            add_problem(&problems, variant->backoff.detail);
     }
     for (size_t i = 0; i < registry->problem_count; i++)
         add_problem(&problems, registry->problems[i]);
-    proving_list_problems(dispatcher, add_problem, &problems);
+    trial_queue_list_problems(dispatcher, add_problem, &problems);
     return problems;
 }

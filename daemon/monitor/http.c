@@ -10,12 +10,12 @@
 #include "daemon/monitor/ledger_counts.h"
 #include "daemon/monitor/metrics.h"
 
-struct visit {
-    uv_tcp_t socket; /* first, so that its callbacks lead back to the visit */
-    TAILQ_ENTRY(visit) link;
-    struct daemon *daemon;
+struct http_connection {
+    uv_tcp_t socket;
+    TAILQ_ENTRY(http_connection) link;
+    struct http *http;
     uv_timer_t deadline;
-    uv_idle_t harvest;
+    uv_idle_t ledger_reader;
     int open_handles;
     uint64_t cursor;
     uv_write_t write;
@@ -26,165 +26,166 @@ struct visit {
 
 static void on_closed(uv_handle_t *handle)
 {
-    struct visit *visit = handle->data;
+    struct http_connection *connection = handle->data;
 
-    if (--visit->open_handles)
+    if (--connection->open_handles)
         return;
-    free(visit->response);
-    free(visit);
+    free(connection->response);
+    free(connection);
 }
 
-static void end_visit(struct visit *visit)
+static void end_connection(struct http_connection *connection)
 {
-    if (uv_is_closing((uv_handle_t *)&visit->socket))
+    if (uv_is_closing((uv_handle_t *)&connection->socket))
         return;
-    TAILQ_REMOVE(&visit->daemon->http.visits, visit, link);
-    visit->daemon->http.visit_count--;
-    uv_close((uv_handle_t *)&visit->socket, on_closed);
-    uv_close((uv_handle_t *)&visit->deadline, on_closed);
-    uv_close((uv_handle_t *)&visit->harvest, on_closed);
+    TAILQ_REMOVE(&connection->http->connections, connection, link);
+    connection->http->connection_count--;
+    uv_close((uv_handle_t *)&connection->socket, on_closed);
+    uv_close((uv_handle_t *)&connection->deadline, on_closed);
+    uv_close((uv_handle_t *)&connection->ledger_reader, on_closed);
 }
 
 static void on_written(uv_write_t *write, int status)
 {
     (void)status;
-    end_visit(write->handle->data);
+    end_connection(write->handle->data);
 }
 
-static bool is_method(const struct visit *visit, const char *method)
+static bool is_method(const struct http_connection *connection, const char *method)
 {
-    return strncmp(visit->request, method, strlen(method)) == 0;
+    return strncmp(connection->request, method, strlen(method)) == 0;
 }
 
-static void respond(struct visit *visit, const char *status, const char *body)
+static void respond(struct http_connection *connection, const char *status, const char *body)
 {
-    visit->response = alloc_format("HTTP/1.1 %s\r\n"
-                                   "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
-                                   "Content-Length: %zu\r\nAllow: GET, HEAD\r\n"
-                                   "Connection: close\r\n\r\n%s",
-                                   status, strlen(body), is_method(visit, "HEAD ") ? "" : body);
+    connection->response =
+        alloc_format("HTTP/1.1 %s\r\n"
+                     "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
+                     "Content-Length: %zu\r\nAllow: GET, HEAD\r\n"
+                     "Connection: close\r\n\r\n%s",
+                     status, strlen(body), is_method(connection, "HEAD ") ? "" : body);
 
-    uv_buf_t whole = uv_buf_init(visit->response, (unsigned)strlen(visit->response));
-    if (uv_write(&visit->write, (uv_stream_t *)&visit->socket, &whole, 1, on_written))
-        end_visit(visit);
+    uv_buf_t whole = uv_buf_init(connection->response, (unsigned)strlen(connection->response));
+    if (uv_write(&connection->write, (uv_stream_t *)&connection->socket, &whole, 1, on_written))
+        end_connection(connection);
 }
 
-static void on_harvest_turn(uv_idle_t *harvest)
+static void read_ledgers(uv_idle_t *ledger_reader)
 {
-    struct visit *visit = harvest->data;
+    struct http_connection *connection = ledger_reader->data;
 
-    if (!harvest_step(visit->daemon, &visit->cursor))
+    if (!ledger_counts_step(connection->http->monitor, &connection->cursor))
         return;
-    uv_idle_stop(harvest);
+    uv_idle_stop(ledger_reader);
 
-    char *text = metrics_text(visit->daemon);
-    respond(visit, "200 OK", text);
+    char *text = metrics_text(connection->http->monitor);
+    respond(connection, "200 OK", text);
     free(text);
 }
 
-static void report_health(struct visit *visit)
+static void report_health(struct http_connection *connection)
 {
-    const struct machine *machine = &visit->daemon->dispatcher.machine;
+    const struct machine *machine = &connection->http->monitor->dispatcher->machine;
     char body[4096] = "", problem[FAILURE_DETAIL_BYTES];
 
     for (int i = 0; i < machine->device_count; i++) {
-        if (*health_of_device(visit->daemon, i, problem))
+        if (*health_of_device(connection->http->monitor, i, problem))
             text_append(body, sizeof body, "%s: %s\n", machine->devices[i].name, problem);
     }
-    respond(visit, *body ? "503 Service Unavailable" : "200 OK", *body ? body : "ok\n");
+    respond(connection, *body ? "503 Service Unavailable" : "200 OK", *body ? body : "ok\n");
 }
 
-static bool is_path(const struct visit *visit, const char *path)
+static bool is_path(const struct http_connection *connection, const char *path)
 {
-    const char *target = strchr(visit->request, ' ') + 1;
+    const char *target = strchr(connection->request, ' ') + 1;
 
     return strcspn(target, " ?") == strlen(path) && strncmp(target, path, strlen(path)) == 0;
 }
 
-static void route(struct visit *visit)
+static void route(struct http_connection *connection)
 {
-    if (!is_method(visit, "GET ") && !is_method(visit, "HEAD "))
-        respond(visit, "405 Method Not Allowed", "expected GET or HEAD\n");
-    else if (is_path(visit, "/metrics"))
-        uv_idle_start(&visit->harvest, on_harvest_turn);
-    else if (is_path(visit, "/healthz"))
-        report_health(visit);
+    if (!is_method(connection, "GET ") && !is_method(connection, "HEAD "))
+        respond(connection, "405 Method Not Allowed", "expected GET or HEAD\n");
+    else if (is_path(connection, "/metrics"))
+        uv_idle_start(&connection->ledger_reader, read_ledgers);
+    else if (is_path(connection, "/healthz"))
+        report_health(connection);
     else
-        respond(visit, "404 Not Found", "expected /metrics or /healthz\n");
+        respond(connection, "404 Not Found", "expected /metrics or /healthz\n");
 }
 
-static void give_room(uv_handle_t *socket, size_t wanted, uv_buf_t *room)
+static void on_alloc(uv_handle_t *socket, size_t wanted, uv_buf_t *room)
 {
-    struct visit *visit = socket->data;
+    struct http_connection *connection = socket->data;
 
     (void)wanted;
-    *room = uv_buf_init(visit->request + visit->received_bytes,
-                        (unsigned)(HTTP_REQUEST_LIMIT_BYTES - visit->received_bytes));
+    *room = uv_buf_init(connection->request + connection->received_bytes,
+                        (unsigned)(HTTP_REQUEST_LIMIT_BYTES - connection->received_bytes));
 }
 
 static void on_read(uv_stream_t *socket, ssize_t size, const uv_buf_t *room)
 {
-    struct visit *visit = socket->data;
+    struct http_connection *connection = socket->data;
 
     (void)room;
     if (size < 0) {
-        end_visit(visit);
+        end_connection(connection);
         return;
     }
-    visit->received_bytes += (size_t)size;
+    connection->received_bytes += (size_t)size;
 
-    bool whole = strstr(visit->request, "\n\r\n") || strstr(visit->request, "\n\n");
-    if (!whole && visit->received_bytes < HTTP_REQUEST_LIMIT_BYTES)
+    bool whole = strstr(connection->request, "\n\r\n") || strstr(connection->request, "\n\n");
+    if (!whole && connection->received_bytes < HTTP_REQUEST_LIMIT_BYTES)
         return;
     uv_read_stop(socket);
-    visit->has_asked = true;
+    connection->has_asked = true;
     if (whole)
-        route(visit);
+        route(connection);
     else
-        respond(visit, "431 Request Header Fields Too Large", "the limit is 8 KiB\n");
+        respond(connection, "431 Request Header Fields Too Large", "the limit is 8 KiB\n");
 }
 
 static void on_deadline(uv_timer_t *deadline)
 {
-    end_visit(deadline->data);
+    end_connection(deadline->data);
 }
 
 /* The oldest that has sent no whole request, or else the oldest. */
-static struct visit *choose_evicted(const struct http *http)
+static struct http_connection *choose_evicted(const struct http *http)
 {
-    struct visit *visit;
+    struct http_connection *connection;
 
-    TAILQ_FOREACH (visit, &http->visits, link) {
-        if (!visit->has_asked)
-            return visit;
+    TAILQ_FOREACH (connection, &http->connections, link) {
+        if (!connection->has_asked)
+            return connection;
     }
-    return TAILQ_FIRST(&http->visits);
+    return TAILQ_FIRST(&http->connections);
 }
 
-static void on_connection(uv_stream_t *server, int status)
+static void on_connection(uv_stream_t *listener, int status)
 {
-    struct daemon *daemon = server->data;
-    struct http *http = &daemon->http;
+    struct http *http = listener->data;
 
     if (status < 0)
         return;
-    while (http->visit_count >= descriptors_shares().http)
-        end_visit(choose_evicted(http));
+    while (http->connection_count >= descriptors_shares().http)
+        end_connection(choose_evicted(http));
 
-    struct visit *visit = alloc_zeroed(1, sizeof *visit);
-    visit->daemon = daemon;
-    visit->cursor = HARVEST_FROM_THE_START;
-    visit->open_handles = 3;
-    uv_tcp_init(server->loop, &visit->socket);
-    uv_timer_init(server->loop, &visit->deadline);
-    uv_idle_init(server->loop, &visit->harvest);
-    visit->socket.data = visit->deadline.data = visit->harvest.data = visit;
-    TAILQ_INSERT_TAIL(&http->visits, visit, link);
-    http->visit_count++;
-    uv_timer_start(&visit->deadline, on_deadline, HTTP_VISIT_TIMEOUT_MS, 0);
-    if (uv_accept(server, (uv_stream_t *)&visit->socket) ||
-        uv_read_start((uv_stream_t *)&visit->socket, give_room, on_read))
-        end_visit(visit);
+    struct http_connection *connection = alloc_zeroed(1, sizeof *connection);
+    connection->http = http;
+    connection->cursor = LEDGER_COUNTS_FROM_THE_START;
+    connection->open_handles = 3;
+    uv_tcp_init(listener->loop, &connection->socket);
+    uv_timer_init(listener->loop, &connection->deadline);
+    uv_idle_init(listener->loop, &connection->ledger_reader);
+    connection->socket.data = connection->deadline.data = connection->ledger_reader.data =
+        connection;
+    TAILQ_INSERT_TAIL(&http->connections, connection, link);
+    http->connection_count++;
+    uv_timer_start(&connection->deadline, on_deadline, HTTP_CONNECTION_TIMEOUT_MS, 0);
+    if (uv_accept(listener, (uv_stream_t *)&connection->socket) ||
+        uv_read_start((uv_stream_t *)&connection->socket, on_alloc, on_read))
+        end_connection(connection);
 }
 
 static char *format_address(const struct sockaddr_storage *address, char *out, size_t size)
@@ -198,23 +199,24 @@ static char *format_address(const struct sockaddr_storage *address, char *out, s
     return out;
 }
 
-int http_start(struct daemon *daemon, struct error *err)
+int http_start(struct http *http, struct monitor *monitor, struct sockaddr_storage address,
+               struct error *err)
 {
-    struct sockaddr_storage address = daemon->options->http;
-    uv_tcp_t *server = &daemon->http.server;
+    uv_tcp_t *listener = &http->listener;
     char text[INET6_ADDRSTRLEN + 8];
 
     if (address.ss_family == AF_UNSPEC)
         return 0;
-    TAILQ_INIT(&daemon->http.visits);
-    uv_tcp_init(daemon->dispatcher.loop, server);
-    server->data = daemon;
+    TAILQ_INIT(&http->connections);
+    uv_tcp_init(monitor->dispatcher->loop, listener);
+    listener->data = http;
+    http->monitor = monitor;
 
-    int rc = uv_tcp_bind(server, (struct sockaddr *)&address, 0);
+    int rc = uv_tcp_bind(listener, (struct sockaddr *)&address, 0);
     if (!rc)
-        rc = uv_listen((uv_stream_t *)server, SOMAXCONN, on_connection);
+        rc = uv_listen((uv_stream_t *)listener, SOMAXCONN, on_connection);
     if (!rc)
-        rc = uv_tcp_getsockname(server, (struct sockaddr *)&address, &(int){sizeof address});
+        rc = uv_tcp_getsockname(listener, (struct sockaddr *)&address, &(int){sizeof address});
     format_address(&address, text, sizeof text);
     if (rc)
         return error_set(err, ERR_SYSTEM, "--http: cannot listen on %s: %s", text, uv_strerror(rc));
@@ -224,9 +226,9 @@ int http_start(struct daemon *daemon, struct error *err)
 
 void http_stop(struct http *http)
 {
-    if (!http->server.data)
+    if (!http->monitor)
         return;
-    while (http->visit_count)
-        end_visit(TAILQ_FIRST(&http->visits));
-    uv_close((uv_handle_t *)&http->server, NULL);
+    while (http->connection_count)
+        end_connection(TAILQ_FIRST(&http->connections));
+    uv_close((uv_handle_t *)&http->listener, NULL);
 }

@@ -1,23 +1,21 @@
-/* The optional listener for /metrics and /healthz: one request a connection, and nothing to change.
+/*
+ * The optional HTTP listener for /metrics and /healthz. Read-only, with one request a connection.
  */
 #pragma once
 
-#include <sys/queue.h>
-#include <uv.h>
-
-#include "base/error.h"
+#include "daemon/monitor/monitor.h"
 
 #define HTTP_REQUEST_LIMIT_BYTES 8192
-#define HTTP_VISIT_TIMEOUT_MS 10000
-
-struct daemon;
+#define HTTP_CONNECTION_TIMEOUT_MS 10000
 
 struct http {
-    uv_tcp_t server; /* its data is the daemon, while it is open */
-    TAILQ_HEAD(, visit) visits;
-    unsigned visit_count;
+    struct monitor *monitor; /* NULL unless it has been started with an address */
+    uv_tcp_t listener;
+    TAILQ_HEAD(, http_connection) connections;
+    unsigned connection_count;
 };
 
-/* Does nothing unless the options give an address. */
-int http_start(struct daemon *daemon, struct error *err);
+/* Does nothing if the address is AF_UNSPEC. `http` must be zeroed. */
+int http_start(struct http *http, struct monitor *monitor, struct sockaddr_storage address,
+               struct error *err);
 void http_stop(struct http *http);

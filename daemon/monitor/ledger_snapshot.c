@@ -8,7 +8,7 @@
 
 #define END_TEXT(text) ((text)[sizeof(text) - 1] = '\0')
 
-int records_check(int fd, struct error *err)
+int ledger_snapshot_check(int fd, struct error *err)
 {
     uint64_t size;
 
@@ -22,15 +22,17 @@ int records_check(int fd, struct error *err)
     return 0;
 }
 
-/* Not mapped: a page that the client never touched would then be allocated at our expense. */
-struct records records_read(int fd)
+/*
+ * Reads and does not map: a page that the client never touched would be allocated at our expense.
+ */
+struct ledger_snapshot ledger_snapshot_read(int fd)
 {
     struct {
         uint64_t token, count;
     } head;
 
     if (pread(fd, &head, sizeof head, 0) != sizeof head || !head.count)
-        return (struct records){0};
+        return (struct ledger_snapshot){0};
 
     size_t count = head.count < LEDGER_MAX_RECORDS ? head.count : LEDGER_MAX_RECORDS;
     struct ledger_record *list = alloc_zeroed(count, sizeof *list);
@@ -43,10 +45,10 @@ struct records records_read(int fd)
         END_TEXT(list[i].variant);
         END_TEXT(list[i].shape_class);
     }
-    return (struct records){head.token, count, list};
+    return (struct ledger_snapshot){head.token, count, list};
 }
 
-Ovd__Proof *records_proof(const struct ledger_record *record, struct store *proofs)
+Ovd__Proof *ledger_snapshot_proof(const struct ledger_record *record, struct store *proofs)
 {
     return database_is_id(record->class_id) ? store_get(proofs, record->class_id) : NULL;
 }

@@ -3,6 +3,7 @@
 #include <assert.h>
 #include <inttypes.h>
 
+#include "base/array.h"
 #include "base/text.h"
 #include "daemon/monitor/health.h"
 
@@ -37,7 +38,7 @@ static void write_calls(struct page *page, const struct activity *activity)
     begin(page, "calls_total", "counter",
           "Calls served by a leased override, an isolated one, the reference, or the client.");
     for (size_t i = 0; op_table[i]; i++) {
-        const struct totals *totals = &activity->by_op[i];
+        const struct activity_totals *totals = &activity->by_op[i];
         uint64_t calls[] = {totals->leased, totals->overridden - totals->leased,
                             totals->calls - totals->overridden - totals->declined,
                             totals->declined};
@@ -98,7 +99,7 @@ static void write_denials(struct page *page, const struct denial_index *index)
     write_tallies(page, index, false);
 }
 
-static void write_devices(struct page *page, const struct daemon *daemon)
+static void write_devices(struct page *page, const struct monitor *monitor)
 {
     static const char *const METRICS[][3] = {
         {"device_healthy", "gauge", "0 if the device has failed or stalled."},
@@ -110,9 +111,9 @@ static void write_devices(struct page *page, const struct daemon *daemon)
 
     for (size_t metric = 0; metric < ARRAY_COUNT(METRICS); metric++) {
         begin(page, METRICS[metric][0], METRICS[metric][1], METRICS[metric][2]);
-        for (int i = 0; i < daemon->dispatcher.machine.device_count; i++) {
-            const struct executor *executor = &daemon->dispatcher.executors[i];
-            double values[ARRAY_COUNT(METRICS)] = {!*health_of_device(daemon, i, problem),
+        for (int i = 0; i < monitor->dispatcher->machine.device_count; i++) {
+            const struct executor *executor = &monitor->dispatcher->executors[i];
+            double values[ARRAY_COUNT(METRICS)] = {!*health_of_device(monitor, i, problem),
                                                    (double)executor_waiting_ms(executor) / 1000,
                                                    executor->queued, executor->life};
 
@@ -121,22 +122,22 @@ static void write_devices(struct page *page, const struct daemon *daemon)
     }
 }
 
-static void write_gauges(struct page *page, const struct daemon *daemon)
+static void write_gauges(struct page *page, const struct monitor *monitor)
 {
-    const struct dispatcher *dispatcher = &daemon->dispatcher;
+    const struct dispatcher *dispatcher = monitor->dispatcher;
     const struct live_policy_state *policy = live_policy_state(dispatcher->policy);
     const struct {
         const char *name, *help;
         uint64_t value;
     } gauges[] = {
-        {"start_time_seconds", "When the daemon started.", (uint64_t)daemon->started},
-        {"problems", "Problems that make the daemon degraded.", health_problems(daemon).count},
+        {"start_time_seconds", "When the daemon started.", (uint64_t)monitor->started},
+        {"problems", "Problems that make the daemon degraded.", health_problems(monitor).count},
         {"policy_error", "1 while an edit is not in force.", policy->error != NULL},
         {"policy_warning", "1 if the policy in force has a warning.",
          *policy_warnings(policy->policy) != NULL},
         {"policy_loaded_time_seconds", "When the policy was read.", (uint64_t)policy->loaded},
-        {"clients", "Connections.", daemon->client_count},
-        {"buffers", "Clients' buffers.", daemon->buffer_count},
+        {"clients", "Connections.", monitor->server->client_count},
+        {"buffers", "Clients' buffers.", dispatcher->buffer_count},
         {"compiling", "Compiles that are running or waiting to.",
          dispatcher->pool.running + dispatcher->pool.queued},
         {"on_trial", "Trials that are running or waiting to.", dispatcher->on_trial},
@@ -148,7 +149,7 @@ static void write_gauges(struct page *page, const struct daemon *daemon)
         single(page, gauges[i].name, "gauge", gauges[i].help, gauges[i].value);
 }
 
-char *metrics_text(const struct daemon *daemon)
+char *metrics_text(const struct monitor *monitor)
 {
     char *text;
     size_t size;
@@ -157,14 +158,14 @@ char *metrics_text(const struct daemon *daemon)
     assert(page.stream);
     begin(&page, "build_info", "gauge", "The release and the back end.");
     fprintf(page.stream, "ovd_build_info{release=\"" OVD_VERSION "\",backend=\"%s\"} 1\n",
-            backend_name(daemon->dispatcher.machine.backend));
+            backend_name(monitor->dispatcher->machine.backend));
     begin(&page, "policy_info", "gauge", "The SHA-256 of the policy in force.");
-    sample(&page, "hash", policy_hash(live_policy_state(daemon->dispatcher.policy)->policy), 1);
-    write_gauges(&page, daemon);
-    write_devices(&page, daemon);
-    write_calls(&page, &daemon->activity);
-    write_counters(&page, &daemon->dispatcher.counters);
-    write_denials(&page, &daemon->dispatcher.denylist.index);
+    sample(&page, "hash", policy_hash(live_policy_state(monitor->dispatcher->policy)->policy), 1);
+    write_gauges(&page, monitor);
+    write_devices(&page, monitor);
+    write_calls(&page, &monitor->activity);
+    write_counters(&page, &monitor->dispatcher->counters);
+    write_denials(&page, &monitor->dispatcher->denylist.index);
     fclose(page.stream);
     return text;
 }

@@ -1,7 +1,7 @@
 /* The daemon's state in Prometheus's text format. No label takes its values from a client. */
 #pragma once
 
-#include "daemon/daemon.h"
+#include "daemon/monitor/monitor.h"
 
-/* The caller frees it. Leased calls count as far as they have been harvested. */
-char *metrics_text(const struct daemon *daemon);
+/* The caller frees it. Leased calls count only as far as ledger_counts_step has read them. */
+char *metrics_text(const struct monitor *monitor);

@@ -1,5 +1,4 @@
-#include "daemon/dispatch/buffer.h"
-
+/* Requests to add and release buffers. */
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -7,16 +6,17 @@
 #include <unistd.h>
 
 #include "base/alloc.h"
+#include "base/array.h"
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/units.h"
-#include "daemon/server/request.h"
+#include "daemon/requests/handlers.h"
 
 #define DEVICE_LIMIT_BYTES (UINT64_C(1) << 44)
 #define MAX_INTERRUPTIONS 3
 
-/* Device memory takes the executor's help, to allocate it or to see that it can be mapped. */
-struct adding {
+/* A request for device memory, which an executor must allocate or check that it can map. */
+struct add_request {
     struct request request;
     struct job job;
     struct executor *executor;
@@ -25,52 +25,23 @@ struct adding {
     int interruptions;
 };
 
-int buffer_get(struct client *client, uint64_t id, struct buffer **found, struct error *err)
-{
-    struct buffer *buffer = client->buffers[id % CLIENT_MAX_BUFFERS];
-
-    if (!buffer || !id || buffer->id != id)
-        return error_set(err, ERR_NOT_FOUND, "this connection has no buffer %" PRIu64, id);
-    buffer->references++;
-    *found = buffer;
-    return 0;
-}
-
-void buffer_put(struct buffer *buffer)
-{
-    if (!buffer || --buffer->references)
-        return;
-    dispatcher_close_shared_fd(&buffer->daemon->dispatcher, &buffer->memory);
-    buffer->daemon->buffer_count--;
-    free(buffer);
-}
-
-static void empty_slot(struct client *client, size_t slot)
-{
-    buffer_put(client->buffers[slot]);
-    client->buffers[slot] = NULL;
-}
-
-void buffer_release_all(struct client *client)
-{
-    for (size_t slot = 0; slot < CLIENT_MAX_BUFFERS; slot++)
-        empty_slot(client, slot);
-}
-
-int buffer_release(struct incoming *in, struct error *err)
+int buffers_release(struct incoming *in, struct error *err)
 {
     Ovd__Empty done = OVD__EMPTY__INIT;
     uint64_t id = in->message->release_buffer->id;
     struct buffer *buffer;
-    int rc = buffer_get(in->client, id, &buffer, err);
+    int rc = buffer_get(in->client->buffers, id, &buffer, err);
 
     if (rc)
         return rc;
-    /* A job gives up a large buffer after each isolated call, and may need that memory next. */
+    /*
+     * Free the backup memory too: a job releases a large buffer after each isolated call, and may
+     * need that GPU memory next.
+     */
     if (buffer->memory.kind == SHARED_FD_DEVICE_MEMORY)
         backup_memory_trim(
-            &in->client->daemon->dispatcher.executors[buffer->device->index].backup_memory);
-    empty_slot(in->client, id % CLIENT_MAX_BUFFERS);
+            &in->client->server->dispatcher->executors[buffer->device->index].backup_memory);
+    buffer_empty_slot(in->client->buffers, id % BUFFER_SLOTS);
     buffer_put(buffer);
     client_reply(in->client, in->message->id, REPLY(DONE, done, &done), -1);
     return 0;
@@ -93,10 +64,10 @@ static int check_size(uint64_t size, enum shared_fd_kind kind, struct error *err
 
 static int check_total(const struct client *client, uint64_t size, struct error *err)
 {
-    uint64_t limit = client->daemon->options->client_memory_bytes, held = 0;
+    uint64_t limit = client->server->client_memory_bytes, held = 0;
     char text[UNITS_TEXT_BYTES];
 
-    for (size_t slot = 0; slot < CLIENT_MAX_BUFFERS; slot++)
+    for (size_t slot = 0; slot < BUFFER_SLOTS; slot++)
         held += client->buffers[slot] ? client->buffers[slot]->memory.size : 0;
     if (held + size <= limit)
         return 0;
@@ -129,11 +100,11 @@ static int check_vmm(int fd, enum backend backend, struct error *err)
     return 0;
 }
 
-/* Sets the buffer's device and memory, but leaves its descriptor, if it has one yet, in in->fd. */
+/* Sets the buffer's device and memory. Its descriptor, if there is one yet, stays in in->fd. */
 static int describe(struct incoming *in, struct buffer *buffer, struct error *err)
 {
     const Ovd__AddBuffer *add = in->message->add_buffer;
-    const struct machine *machine = &in->client->daemon->dispatcher.machine;
+    const struct machine *machine = &in->client->server->dispatcher->machine;
     bool on_gpu = machine->backend == BACKEND_CUDA && add->kind != OVD__BUFFER_KIND__BUFFER_MEMFD;
     const struct device *device;
 
@@ -156,13 +127,14 @@ static int describe(struct incoming *in, struct buffer *buffer, struct error *er
     return in->fd < 0 ? err->code : 0;
 }
 
-static Ovd__Buffer hand_over(struct client *client, size_t slot)
+/* Makes the buffer usable in calls, and describes it for the reply. */
+static Ovd__Buffer assign_id(struct client *client, size_t slot)
 {
     struct buffer *buffer = client->buffers[slot];
     Ovd__Buffer message = OVD__BUFFER__INIT;
     struct stat info;
 
-    buffer->id = buffer->memory.id * CLIENT_MAX_BUFFERS + slot;
+    buffer->id = buffer->memory.id * BUFFER_SLOTS + slot;
     buffer->identity =
         !buffer->device && fstat(buffer->memory.fd, &info) == 0 ? info.st_ino : ~buffer->id;
     message.id = buffer->id;
@@ -175,7 +147,7 @@ static Ovd__Buffer hand_over(struct client *client, size_t slot)
 
 static void prepare(struct job *job, struct assignment *assignment)
 {
-    struct adding *adding = CONTAINER_OF(job, struct adding, job);
+    struct add_request *adding = CONTAINER_OF(job, struct add_request, job);
     struct shared_fd *memory = &adding->request.client->buffers[adding->slot]->memory;
 
     assignment->task.kind = adding->allocate ? TASK_ALLOCATE : TASK_MAP;
@@ -187,65 +159,65 @@ static void prepare(struct job *job, struct assignment *assignment)
 
 static void resume(struct request *request)
 {
-    struct adding *adding = (struct adding *)request;
+    struct add_request *adding = (struct add_request *)request;
 
     request_watch_job(request, adding->executor, &adding->job);
     if (request->answered)
-        empty_slot(request->client, adding->slot);
+        buffer_empty_slot(request->client->buffers, adding->slot);
 }
 
 static void finished(struct job *job, const struct job_result *result)
 {
-    struct adding *adding = CONTAINER_OF(job, struct adding, job);
+    struct add_request *adding = CONTAINER_OF(job, struct add_request, job);
     struct client *client = adding->request.client;
     struct shared_fd *memory = &client->buffers[adding->slot]->memory;
     struct error err;
 
     if (result->end == JOB_INTERRUPTED && ++adding->interruptions < MAX_INTERRUPTIONS) {
         executor_submit(adding->executor, job, true);
-        dispatcher_wake(&client->daemon->dispatcher);
+        dispatcher_wake(client->server->dispatcher);
     } else if (result->end != JOB_DONE) {
-        empty_slot(client, adding->slot);
+        buffer_empty_slot(client->buffers, adding->slot);
         request_fail(&adding->request, &result->error);
     } else if (adding->allocate && (memory->fd = client_keep_descriptor(result->fd, &err)) < 0) {
-        empty_slot(client, adding->slot);
+        buffer_empty_slot(client->buffers, adding->slot);
         request_fail(&adding->request, &err);
     } else {
         if (adding->allocate)
             memory->size = result->size;
 
-        Ovd__Buffer message = hand_over(client, adding->slot);
+        Ovd__Buffer message = assign_id(client, adding->slot);
         if (!request_reply(&adding->request, REPLY(BUFFER, buffer, &message),
                            adding->allocate ? memory->fd : -1))
-            empty_slot(client, adding->slot);
+            buffer_empty_slot(client->buffers, adding->slot);
     }
 }
 
 static void ask_executor(const struct incoming *in, size_t slot, bool allocate)
 {
-    static const struct request_kind KIND = {sizeof(struct adding), resume};
-    struct adding *adding = request_new(in, &KIND);
+    static const struct request_kind KIND = {sizeof(struct add_request), resume};
+    struct add_request *adding = request_new(in, &KIND);
 
     adding->job = (struct job){.owner = in->client, .prepare = prepare, .finished = finished};
     adding->executor =
-        &in->client->daemon->dispatcher.executors[in->client->buffers[slot]->device->index];
+        &in->client->server->dispatcher->executors[in->client->buffers[slot]->device->index];
     adding->slot = slot;
     adding->allocate = allocate;
     request_wait(&adding->request, CLOCK_NEVER);
     executor_submit(adding->executor, &adding->job, false);
 }
 
-int buffer_add(struct incoming *in, struct error *err)
+int buffers_add(struct incoming *in, struct error *err)
 {
     struct client *client = in->client;
-    struct buffer buffer = {.daemon = client->daemon, .references = 1};
+    struct buffer buffer = {.dispatcher = client->server->dispatcher, .references = 1};
     bool allocate = in->message->add_buffer->kind == OVD__BUFFER_KIND__BUFFER_DEVICE;
     size_t slot = 0;
 
-    while (slot < CLIENT_MAX_BUFFERS && client->buffers[slot])
+    while (slot < BUFFER_SLOTS && client->buffers[slot])
         slot++;
-    if (slot == CLIENT_MAX_BUFFERS)
-        return error_set(err, ERR_LIMIT, "a client may have %d buffers", CLIENT_MAX_BUFFERS);
+    if (slot == BUFFER_SLOTS)
+        return error_set(err, ERR_LIMIT, "a client may have %d buffers", BUFFER_SLOTS);
 
     int rc = describe(in, &buffer, err);
     if (!rc)
@@ -255,14 +227,14 @@ int buffer_add(struct incoming *in, struct error *err)
     buffer.memory.fd = in->fd;
     in->fd = -1;
     client->buffers[slot] = memcpy(alloc_zeroed(1, sizeof buffer), &buffer, sizeof buffer);
-    client->daemon->buffer_count++;
+    buffer.dispatcher->buffer_count++;
     if (buffer.device) {
         ask_executor(in, slot, allocate);
     } else {
-        Ovd__Buffer message = hand_over(client, slot);
+        Ovd__Buffer message = assign_id(client, slot);
         if (!client_reply(client, in->message->id, REPLY(BUFFER, buffer, &message),
                           allocate ? buffer.memory.fd : -1))
-            empty_slot(client, slot);
+            buffer_empty_slot(client->buffers, slot);
     }
     return 0;
 }

@@ -1,98 +1,135 @@
-/* Listing, adding and removing denials. Each reply waits until the disk has what it tells of. */
+/*
+ * Requests to list, add, preview and remove denials. A reply waits until its denials are on disk.
+ */
 #include <stdlib.h>
 
 #include "base/alloc.h"
 #include "base/clock.h"
 #include "base/text.h"
 #include "daemon/dispatch/denials.h"
+#include "daemon/dispatch/foreign_denial.h"
 #include "daemon/monitor/client_scan.h"
 #include "daemon/monitor/ledger_counts.h"
-#include "daemon/requests/ban_impact.h"
-#include "daemon/server/author.h"
+#include "daemon/policy/pattern.h"
+#include "daemon/requests/handlers.h"
 #include "proto/frame.h"
 
 #define MAX_DURATION_MS (UINT64_C(86400000) * 36500)
 
-struct telling {
+struct deny_request {
     struct request request;
     Ovd__Denials denials;
     bool changed;
     /* The rest is for a ban that is added or previewed. */
     struct op_filter pattern;
-    struct census holders;
+    struct client_scan holders;
     bool previewing;
-    uint64_t harvest_cursor;
+    uint64_t ledger_cursor;
 };
 
-/* A preview counts leased calls too, which are in the clients' ledgers. */
-static bool traffic_awaited(struct telling *telling)
+/* Sets reply->traffic: the classes that the override has served, and that the ban would cover. */
+static void list_affected(const struct activity *activity, const char *override,
+                          const struct op_filter *pattern, Ovd__Denials *reply)
 {
-    struct daemon *daemon = telling->request.client->daemon;
+    const struct activity_row *row;
+    char class[SHAPE_TEXT_BYTES];
 
-    if (!telling->previewing)
+    reply->traffic = alloc_zeroed(activity->count, sizeof(Ovd__Traffic *));
+    TAILQ_FOREACH (row, &activity->rows, link) {
+        const struct activity_override *served = activity_find_override(row, override);
+        enum pattern_cover cover = served ? pattern_covers(pattern, &row->class) : COVERS_NONE;
+
+        if (cover == COVERS_NONE)
+            continue;
+
+        Ovd__Traffic *traffic = reply->traffic[reply->n_traffic++] =
+            alloc_zeroed(1, sizeof *traffic);
+        ovd__traffic__init(traffic);
+        traffic->op = alloc_string(row->class.op->name);
+        traffic->shape_class = alloc_string(shape_format(&row->class, class));
+        traffic->calls = served->calls;
+        traffic->seen = served->seen;
+        traffic->partly = cover == COVERS_SOME;
+    }
+}
+
+static void free_affected(Ovd__Denials *reply)
+{
+    for (size_t i = 0; i < reply->n_traffic; i++)
+        frame_free(reply->traffic[i]);
+    free(reply->traffic);
+}
+
+/* True while a preview is still reading the clients' ledgers, which count their leased calls. */
+static bool preview_awaited(struct deny_request *pending)
+{
+    struct monitor *monitor = monitor_of(pending->request.client);
+
+    if (!pending->previewing)
         return false;
-    if (!harvest_step(daemon, &telling->harvest_cursor)) {
-        request_wait(&telling->request, clock_now_ns());
+    if (!ledger_counts_step(monitor, &pending->ledger_cursor)) {
+        request_wait(&pending->request, clock_now_ns());
         return true;
     }
-    telling->previewing = false;
-    traffic_find(&daemon->activity, telling->denials.denials[0]->override, &telling->pattern,
-                 &telling->denials);
+    pending->previewing = false;
+    list_affected(&monitor->activity, pending->denials.denials[0]->override, &pending->pattern,
+                  &pending->denials);
     return false;
 }
 
 static void resume(struct request *request)
 {
-    struct telling *telling = (struct telling *)request;
-    const char *problem = store_problem(request->client->daemon->dispatcher.denylist.store);
+    struct deny_request *pending = (struct deny_request *)request;
+    const char *problem = store_problem(request->client->server->dispatcher->denylist.store);
 
-    if (traffic_awaited(telling) || census_awaited(&telling->holders, request) ||
+    if (preview_awaited(pending) || client_scan_awaited(&pending->holders, request) ||
         request_awaits_store(request))
         return;
-    telling->denials.n_holders = telling->holders.count;
-    telling->denials.holders = telling->holders.clients;
-    if (problem && telling->changed)
-        telling->denials.warning = (char *)problem;
-    request_reply(request, REPLY(DENIALS, denials, &telling->denials), -1);
+    pending->denials.n_holders = pending->holders.count;
+    pending->denials.holders = pending->holders.clients;
+    if (problem && pending->changed)
+        pending->denials.warning = (char *)problem;
+    request_reply(request, REPLY(DENIALS, denials, &pending->denials), -1);
 }
 
 static void release(struct request *request)
 {
-    struct telling *telling = (struct telling *)request;
+    struct deny_request *pending = (struct deny_request *)request;
 
-    traffic_free(&telling->denials);
-    denylist_free_page(&telling->denials);
-    census_clear(&telling->holders);
-    matcher_clear_filter(&telling->pattern);
+    free_affected(&pending->denials);
+    denylist_free_page(&pending->denials);
+    client_scan_clear(&pending->holders);
+    matcher_clear_filter(&pending->pattern);
 }
 
-/* Takes the page. The caller then resumes the request. */
-static struct telling *tell(const struct incoming *in, const Ovd__Denials *page, bool changed)
+/* Takes ownership of the page. The caller must then resume the request. */
+static struct deny_request *begin_reply(const struct incoming *in, const Ovd__Denials *page,
+                                        bool changed)
 {
-    static const struct request_kind KIND = {sizeof(struct telling), resume, release};
-    struct telling *telling = request_new(in, &KIND);
+    static const struct request_kind KIND = {sizeof(struct deny_request), resume, release};
+    struct deny_request *pending = request_new(in, &KIND);
 
-    telling->denials = *page;
-    telling->changed = changed;
+    pending->denials = *page;
+    pending->changed = changed;
     if (changed)
-        dispatcher_wake(&in->client->daemon->dispatcher);
-    return telling;
+        dispatcher_wake(in->client->server->dispatcher);
+    return pending;
 }
 
 int deny_list(struct incoming *in, struct error *err)
 {
     const Ovd__ListDenials *message = in->message->list_denials;
-    struct dispatcher *dispatcher = &in->client->daemon->dispatcher;
+    struct dispatcher *dispatcher = in->client->server->dispatcher;
     Ovd__Denials page = OVD__DENIALS__INIT;
 
     (void)err;
     denylist_page(denials_now(dispatcher), message->prefix, message->after, &page);
     for (size_t i = 0; i < page.n_denials; i++) {
-        const char *why = denials_why_foreign(dispatcher, page.denials[i]);
+        const char *why = foreign_denial_why(dispatcher, page.denials[i]);
         if (why)
             page.denials[i]->foreign = alloc_string(why);
     }
-    resume(&tell(in, &page, false)->request);
+    resume(&begin_reply(in, &page, false)->request);
     return 0;
 }
 
@@ -119,11 +156,11 @@ static int check_note(const char *note, struct error *err)
 
 static int ban(struct incoming *in, const Ovd__AddDenial *message, bool preview, struct error *err)
 {
-    struct dispatcher *dispatcher = &in->client->daemon->dispatcher;
+    struct dispatcher *dispatcher = in->client->server->dispatcher;
     Ovd__Denials page = OVD__DENIALS__INIT;
     const struct override *override;
     struct op_filter pattern;
-    char author[AUTHOR_BYTES];
+    char author[CLIENT_AUTHOR_BYTES];
 
     if (find_override(dispatcher_registry(dispatcher), message->override, &override, err) ||
         check_note(message->note, err))
@@ -139,18 +176,18 @@ static int ban(struct incoming *in, const Ovd__AddDenial *message, bool preview,
     int64_t duration_s =
         message->duration_ms ? (int64_t)((message->duration_ms + 999) / 1000) + 1 : 0;
     Ovd__Denial *denial = denial_new_ban(override->name, &pattern, message->note,
-                                         author_describe(in->client, message->by, author));
+                                         client_describe_author(in->client, message->by, author));
     if (!(preview ? denylist_prepare_ban : denylist_add_ban)(denials_now(dispatcher), denial,
                                                              duration_s))
         page.warning = "it was already denied for longer: remove the denial first to shorten it";
     denylist_append(&page, denial);
 
-    struct telling *telling = tell(in, &page, !preview);
-    telling->pattern = pattern;
-    telling->previewing = preview;
-    telling->harvest_cursor = HARVEST_FROM_THE_START;
-    census_begin_holders(&telling->holders, in->client->daemon, override, &telling->pattern);
-    resume(&telling->request);
+    struct deny_request *pending = begin_reply(in, &page, !preview);
+    pending->pattern = pattern;
+    pending->previewing = preview;
+    pending->ledger_cursor = LEDGER_COUNTS_FROM_THE_START;
+    client_scan_begin_holders(&pending->holders, in->client->server, override, &pending->pattern);
+    resume(&pending->request);
     return 0;
 }
 
@@ -190,11 +227,11 @@ static int find_one(struct denylist *denylist, const char *prefix, Ovd__Denials 
 
 int deny_remove(struct incoming *in, struct error *err)
 {
-    struct dispatcher *dispatcher = &in->client->daemon->dispatcher;
+    struct dispatcher *dispatcher = in->client->server->dispatcher;
     struct denylist *denylist = denials_now(dispatcher);
     const Ovd__RemoveDenials *message = in->message->remove_denials;
     Ovd__Denials page = OVD__DENIALS__INIT;
-    char author[AUTHOR_BYTES];
+    char author[CLIENT_AUTHOR_BYTES];
     int rc = check_note(message->note, err);
 
     if (message->n_ids > DENYLIST_PAGE_DENIALS)
@@ -206,9 +243,9 @@ int deny_remove(struct incoming *in, struct error *err)
         denylist_free_page(&page);
         return rc;
     }
-    author_describe(in->client, message->by, author);
+    client_describe_author(in->client, message->by, author);
     for (size_t i = 0; i < page.n_denials; i++)
         denials_lift(dispatcher, page.denials[i]->id, author, message->note);
-    resume(&tell(in, &page, true)->request);
+    resume(&begin_reply(in, &page, true)->request);
     return 0;
 }

@@ -1,19 +1,24 @@
-/* Enrolling for leases: a client's ledger in exchange for the files that it needs. */
+/*
+ * Requests that prepare a client for leases. It gives the daemon its ledger, and gets the
+ * generation file, the generation page and a fault file.
+ */
 #include "base/clock.h"
 #include "daemon/monitor/ledger_counts.h"
+#include "daemon/requests/handlers.h"
 #include "daemon/server/command_line.h"
+#include "daemon/server/socket_repair.h"
 
 /* Half of the time that libovd gives a silent daemon. */
-#define FAULT_FILE_PATIENCE_MS 1000
+#define FAULT_FILE_TIMEOUT_MS 1000
 
-/* A fault report names its client's command, which can be read only while the client lives. */
+/* Waits for the client's command line: a fault report names it, and it cannot be read later. */
 static void resume(struct request *request)
 {
     const struct client *client = request->client;
-    const struct generation *generation = &client->daemon->dispatcher.generation;
+    const struct generation *generation = &client->server->dispatcher->generation;
     Ovd__Empty enrolled = OVD__EMPTY__INIT;
 
-    if (command_awaited(request, client))
+    if (command_line_awaited(request, client))
         return;
     if (generation->file)
         request_reply(request, REPLY(ENROLLED, enrolled, &enrolled), generation->reader);
@@ -30,14 +35,14 @@ int enrol_begin(struct incoming *in, struct error *err)
         return error_set(err, ERR_INVALID, "a client may enrol only once on a connection");
     if (!in->message->enrol->token)
         return error_set(err, ERR_INVALID, "the token must not be 0");
-    if (records_check(in->fd, err))
+    if (ledger_snapshot_check(in->fd, err))
         return err->code;
-    if (upkeep_generation(client->daemon, err))
+    if (socket_repair_generation(client->server, err))
         return err->code;
     client->token = in->message->enrol->token;
     client->ledger = in->fd;
     in->fd = -1;
-    harvest_begin(client);
+    ledger_counts_begin(client);
     resume(request_new(in, &KIND));
     return 0;
 }
@@ -60,7 +65,7 @@ int enrol_open_page(struct incoming *in, struct error *err)
 {
     if (check_enrolled(in->client, err))
         return err->code;
-    reply_with(in, in->client->daemon->dispatcher.generation.page);
+    reply_with(in, in->client->server->dispatcher->generation.page);
     return 0;
 }
 
@@ -77,15 +82,15 @@ static void on_fault_file(void *request, int fd, const struct error *why)
 /* Leases work without the file, so a slow disk must not use up the client's time. */
 static void await_fault_file(struct request *request)
 {
-    uint64_t until_ns = request->started_ns + FAULT_FILE_PATIENCE_MS * NS_PER_MS;
+    uint64_t until_ns = request->started_ns + FAULT_FILE_TIMEOUT_MS * NS_PER_MS;
 
-    if (until_ns > request_last_call_ns(request))
-        until_ns = request_last_call_ns(request);
+    if (until_ns > request_wait_limit_ns(request))
+        until_ns = request_wait_limit_ns(request);
     if (request->client->channel && clock_now_ns() < until_ns) {
         request_wait(request, until_ns);
         return;
     }
-    fault_files_cancel(request->client->daemon, request);
+    fault_files_cancel(&monitor_of(request->client)->fault_files, request);
     request_fail(request, &(struct error){ERR_SYSTEM,
                                           "cannot make a fault file: the disk is not responding"});
 }
@@ -93,12 +98,13 @@ static void await_fault_file(struct request *request)
 int enrol_open_fault_file(struct incoming *in, struct error *err)
 {
     static const struct request_kind KIND = {sizeof(struct request), await_fault_file};
+    struct fault_files *files = &monitor_of(in->client)->fault_files;
 
-    if (check_enrolled(in->client, err) || fault_files_check_room(in->client, err))
+    if (check_enrolled(in->client, err) || fault_files_check_room(files, in->client, err))
         return err->code;
 
     struct request *request = request_new(in, &KIND);
-    fault_files_create(in->client, on_fault_file, request);
+    fault_files_create(files, in->client, on_fault_file, request);
     await_fault_file(request);
     return 0;
 }

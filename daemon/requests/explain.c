@@ -1,18 +1,20 @@
 /*
- * What would serve a shape, and why. Explaining asks planners and the cache, but compiles and
- * denies nothing. Warming first does all that a call would, but run.
+ * Requests that ask what would serve a shape, and why. `explain` asks planners and the cache, but
+ * compiles no kernel and denies nothing. `warm` also compiles and tries, as a call would, but runs
+ * nothing.
  */
 #include <stdlib.h>
 
 #include "daemon/dispatch/route.h"
 #include "daemon/dispatch/trial_queue.h"
+#include "daemon/monitor/monitor.h"
 #include "daemon/policy/wire.h"
+#include "daemon/requests/handlers.h"
 #include "daemon/requests/suppose.h"
-#include "daemon/server/request.h"
 
 struct explain {
     struct request request;
-    struct entry *entry;
+    struct known_call *known;
     bool eventually, wait;
     struct supposition *supposition; /* NULL for the policy in force */
 };
@@ -33,15 +35,15 @@ static Ovd__Candidate describe_candidate(const struct decision *decision, size_t
     if (index == decision->count)
         return message;
 
-    struct attempt *attempt = decision->attempts[index];
-    const char *reason = choose_reason(&decision->candidates[index]);
-    message.name = (char *)attempt_override(attempt)->name;
-    message.state = (char *)STATES[decision->candidates[index].state];
+    struct call_candidate *candidate = decision->candidates[index];
+    const char *reason = choose_reason(&decision->statuses[index]);
+    message.name = (char *)candidate->override->name;
+    message.state = (char *)STATES[decision->statuses[index].state];
     message.reason = (char *)(reason ? reason : "");
     message.detail = (char *)decision->details[index];
-    message.denial = attempt->denial;
-    message.variant = attempt->variant ? attempt->variant->hash : "";
-    message.proof = attempt->variant ? proving_proof(attempt) : NULL;
+    message.denial = candidate->denial;
+    message.variant = candidate->variant ? candidate->variant->hash : "";
+    message.proof = candidate->variant ? trial_queue_proof(candidate) : NULL;
     return message;
 }
 
@@ -49,8 +51,8 @@ static void assume_proven(struct decision *decision)
 {
     if (decision->choice.advance == CHOICE_NONE)
         return;
-    decision->candidates[decision->choice.advance].state = CANDIDATE_READY;
-    decision->choice = choose(decision->candidates, decision->count, decision->reference_only);
+    decision->statuses[decision->choice.advance].state = CANDIDATE_READY;
+    decision->choice = choose(decision->statuses, decision->count, decision->reference_only);
 }
 
 static void reply(struct explain *explain, struct decision *decision, bool as_if_proven)
@@ -69,13 +71,13 @@ static void reply(struct explain *explain, struct decision *decision, bool as_if
         assume_proven(decision);
     decide_outcome(decision, &outcome);
 
-    Ovd__Outcome outcome_message = decide_message(&outcome, explain->entry->device);
-    struct route route = route_of(decision, explain->entry->user);
+    Ovd__Outcome outcome_message = decide_message(&outcome, explain->known->device);
+    struct route route = route_of(decision, explain->known->user);
     message.outcome = &outcome_message;
     message.route = route.name;
     message.route_detail = route.why;
     message.settings = &settings;
-    message.n_shape = wire_shape(&shape, &explain->entry->shape);
+    message.n_shape = wire_shape(&shape, &explain->known->shape);
     message.shape = shape.list;
     message.n_candidates = decision->count + 1;
     message.candidates = list;
@@ -85,18 +87,18 @@ static void reply(struct explain *explain, struct decision *decision, bool as_if
 static void resume(struct request *request)
 {
     struct explain *explain = (struct explain *)request;
-    uint64_t until_ns = request->client->channel ? request_last_call_ns(request) : 0;
+    uint64_t until_ns = request->client->channel ? request_wait_limit_ns(request) : 0;
     struct decision decision;
     bool waiting = false;
 
-    suppose_decide(explain->supposition, explain->entry, request->started_ns, &decision);
+    suppose_decide(explain->supposition, explain->known, request->started_ns, &decision);
     for (size_t i = 0; i < decision.count && clock_now_ns() < until_ns; i++) {
-        if (decision.candidates[i].state == CANDIDATE_PREPARING) {
-            attempt_prepare(decision.attempts[i], false);
+        if (decision.statuses[i].state == CANDIDATE_PREPARING) {
+            call_candidate_prepare(decision.candidates[i], false);
             waiting = true;
         }
     }
-    /* A call that would wait for a compile and a trial gets that override, if all goes well. */
+    /* If a real call would wait for the compile and the trial, answer as if both had passed. */
     if (waiting)
         request_wait(request, until_ns);
     else if (!request_awaits_store(request))
@@ -107,11 +109,11 @@ static void resume(struct request *request)
 static void resume_warming(struct request *request)
 {
     struct explain *explain = (struct explain *)request;
-    uint64_t until_ns = request->client->channel ? request_last_call_ns(request) : 0;
+    uint64_t until_ns = request->client->channel ? request_wait_limit_ns(request) : 0;
     struct decision decision;
     struct outcome outcome;
 
-    decide_and_start(explain->entry, request->started_ns, PREFERENCES_NONE, &decision);
+    decide_and_start(explain->known, request->started_ns, PREFERENCES_NONE, &decision);
     if (explain->wait && clock_now_ns() < until_ns &&
         (decision.choice.prepare != CHOICE_NONE || decision.choice.advance != CHOICE_NONE)) {
         request_wait(request, until_ns);
@@ -119,10 +121,10 @@ static void resume_warming(struct request *request)
         int serves = decision.choice.serves;
 
         decide_outcome(&decision, &outcome);
-        activity_record(
-            &request->client->daemon->activity, &explain->entry->shape,
-            &(struct usage){outcome.served_by, outcome.reason,
-                            serves == CHOICE_NONE ? "" : decision.attempts[serves]->class_id});
+        activity_record(&monitor_of(request->client)->activity, &explain->known->shape,
+                        &(struct activity_usage){
+                            outcome.served_by, outcome.reason,
+                            serves == CHOICE_NONE ? "" : decision.candidates[serves]->class_id});
         reply(explain, &decision, false);
     }
 }
@@ -131,15 +133,15 @@ static void release(struct request *request)
 {
     struct explain *explain = (struct explain *)request;
 
-    entry_release(explain->entry);
+    known_call_release(explain->known);
     free(explain->supposition);
 }
 
-/* After success the caller must entry_release it. */
-static int find_entry(const struct client *asker, const Ovd__Explain *message, struct entry **entry,
-                      struct error *err)
+/* After success the caller must release *known. */
+static int find_known_call(const struct client *asker, const Ovd__Explain *message,
+                           struct known_call **known, struct error *err)
 {
-    struct dispatcher *dispatcher = &asker->daemon->dispatcher;
+    struct dispatcher *dispatcher = asker->server->dispatcher;
     uid_t user = message->user_case ? message->uid : asker->peer.uid;
     const struct device *device;
     const struct op *op;
@@ -150,30 +152,30 @@ static int find_entry(const struct client *asker, const Ovd__Explain *message, s
         shape_example(op, message->keys, message->n_keys, &call, err) ||
         machine_find_device(&dispatcher->machine, message->device, &device, err))
         return err->code;
-    *entry = entry_get(dispatcher, &call, device, user);
+    *known = known_call_get(dispatcher, &call, device, user);
     return 0;
 }
 
 int explain_begin(struct incoming *in, struct error *err)
 {
     static const struct request_kind KIND = {sizeof(struct explain), resume, release};
-    struct dispatcher *dispatcher = &in->client->daemon->dispatcher;
+    struct dispatcher *dispatcher = in->client->server->dispatcher;
     const Ovd__Explain *message = in->message->explain;
     struct supposition *supposition = NULL;
-    struct entry *entry = NULL;
+    struct known_call *known = NULL;
 
-    /* It would run the planners of overrides that the policy keeps out. */
+    /* A supposition needs privilege, as it can run planners that the policy keeps out. */
     if (message->suppose &&
         (client_check_privilege(in->client, "suppose another policy", err) ||
          suppose_read(message->suppose, dispatcher_registry(dispatcher), &supposition, err)))
         return err->code;
-    if (find_entry(in->client, message, &entry, err)) {
+    if (find_known_call(in->client, message, &known, err)) {
         free(supposition);
         return err->code;
     }
 
     struct explain *explain = request_new(in, &KIND);
-    explain->entry = entry;
+    explain->known = known;
     explain->eventually = message->eventually;
     explain->supposition = supposition;
     resume(&explain->request);
@@ -184,15 +186,15 @@ int explain_warm(struct incoming *in, struct error *err)
 {
     static const struct request_kind KIND = {sizeof(struct explain), resume_warming, release};
     const Ovd__Warm *message = in->message->warm;
-    struct entry *entry = NULL;
+    struct known_call *known = NULL;
 
     if (!message->shape)
         return error_set(err, ERR_INVALID, "the request to warm has no shape");
-    if (find_entry(in->client, message->shape, &entry, err))
+    if (find_known_call(in->client, message->shape, &known, err))
         return err->code;
 
     struct explain *explain = request_new(in, &KIND);
-    explain->entry = entry;
+    explain->known = known;
     explain->wait = message->wait;
     resume_warming(&explain->request);
     return 0;

@@ -1,6 +1,6 @@
-/* Listing and clearing fault reports. Each reply waits until the disk has what it tells of. */
+/* Requests to list and clear fault reports. A reply waits until the store is written. */
 #include "base/text.h"
-#include "daemon/server/request.h"
+#include "daemon/requests/handlers.h"
 #include "proto/frame.h"
 
 /* A report is under 1 KiB, so a page is well within a reply. */
@@ -13,7 +13,7 @@ struct page {
     char next[DENIAL_ID_BYTES];
 };
 
-struct telling {
+struct fault_request {
     struct request request;
     struct page page;
     bool changed;
@@ -27,41 +27,41 @@ static void free_page(struct page *page)
 
 static void resume(struct request *request)
 {
-    struct telling *telling = (struct telling *)request;
-    const char *problem = store_problem(request->client->daemon->dispatcher.faults.store);
+    struct fault_request *pending = (struct fault_request *)request;
+    const char *problem = store_problem(request->client->server->dispatcher->faults.store);
     Ovd__Faults message = OVD__FAULTS__INIT;
 
     if (request_awaits_store(request))
         return;
-    if (problem && telling->changed)
+    if (problem && pending->changed)
         message.warning = (char *)problem;
-    message.n_faults = telling->page.count;
-    message.faults = telling->page.list;
-    message.omitted = telling->page.omitted;
-    message.next = telling->page.next;
+    message.n_faults = pending->page.count;
+    message.faults = pending->page.list;
+    message.omitted = pending->page.omitted;
+    message.next = pending->page.next;
     request_reply(request, REPLY(FAULTS, faults, &message), -1);
 }
 
 static void release(struct request *request)
 {
-    free_page(&((struct telling *)request)->page);
+    free_page(&((struct fault_request *)request)->page);
 }
 
-/* Takes what the page holds. */
-static int tell(const struct incoming *in, const struct page *page, bool changed)
+/* Takes ownership of the page's reports. */
+static int begin_reply(const struct incoming *in, const struct page *page, bool changed)
 {
-    static const struct request_kind KIND = {sizeof(struct telling), resume, release};
-    struct telling *telling = request_new(in, &KIND);
+    static const struct request_kind KIND = {sizeof(struct fault_request), resume, release};
+    struct fault_request *pending = request_new(in, &KIND);
 
-    telling->page = *page;
-    telling->changed = changed;
-    resume(&telling->request);
+    pending->page = *page;
+    pending->changed = changed;
+    resume(&pending->request);
     return 0;
 }
 
 int fault_list(struct incoming *in, struct error *err)
 {
-    struct store *store = in->client->daemon->dispatcher.faults.store;
+    struct store *store = in->client->server->dispatcher->faults.store;
     struct page page = {0};
 
     (void)err;
@@ -77,7 +77,7 @@ int fault_list(struct incoming *in, struct error *err)
         else
             frame_free(fault);
     }
-    return tell(in, &page, false);
+    return begin_reply(in, &page, false);
 }
 
 static bool has(const struct page *page, const char *id)
@@ -130,7 +130,7 @@ static void clear_all(struct faults *faults, struct page *page)
 
 int fault_clear(struct incoming *in, struct error *err)
 {
-    struct faults *faults = &in->client->daemon->dispatcher.faults;
+    struct faults *faults = &in->client->server->dispatcher->faults;
     const Ovd__ClearFaults *message = in->message->clear_faults;
     struct page page = {0};
     int rc = 0;
@@ -150,5 +150,5 @@ int fault_clear(struct incoming *in, struct error *err)
         faults_remove(faults, page.list[i]->id);
     if (message->all)
         clear_all(faults, &page);
-    return tell(in, &page, true);
+    return begin_reply(in, &page, true);
 }

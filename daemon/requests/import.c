@@ -4,18 +4,19 @@
 #include "base/text.h"
 #include "daemon/common/event.h"
 #include "daemon/dispatch/denials.h"
-#include "daemon/server/author.h"
-#include "daemon/server/request.h"
+#include "daemon/dispatch/foreign_denial.h"
+#include "daemon/monitor/monitor.h"
+#include "daemon/requests/handlers.h"
 
-struct merging {
+struct import_request {
     struct request request;
     Ovd__Imported counts;
 };
 
 static void resume(struct request *request)
 {
-    Ovd__Imported *counts = &((struct merging *)request)->counts;
-    const char *problem = store_problem(request->client->daemon->dispatcher.denylist.store);
+    Ovd__Imported *counts = &((struct import_request *)request)->counts;
+    const char *problem = store_problem(request->client->server->dispatcher->denylist.store);
 
     if (request_awaits_store(request))
         return;
@@ -24,7 +25,7 @@ static void resume(struct request *request)
     request_reply(request, REPLY(IMPORTED, imported, counts), -1);
 }
 
-static void merge_denial(struct dispatcher *dispatcher, Ovd__Denial denial, Ovd__Imported *counts)
+static void import_denial(struct dispatcher *dispatcher, Ovd__Denial denial, Ovd__Imported *counts)
 {
     char id[DENIAL_ID_BYTES];
     struct error ignored;
@@ -35,14 +36,14 @@ static void merge_denial(struct dispatcher *dispatcher, Ovd__Denial denial, Ovd_
     enum denylist_merged merged =
         denylist_merge(denials_now(dispatcher), &denial, &dispatcher->machine);
     counts->denials_added += merged == MERGED_ADDED;
-    counts->denials_foreign += merged == MERGED_ADDED && denials_why_foreign(dispatcher, &denial);
+    counts->denials_foreign += merged == MERGED_ADDED && foreign_denial_why(dispatcher, &denial);
     counts->denials_known += merged == MERGED_KNOWN;
     counts->denials_expired += merged == MERGED_EXPIRED;
     counts->denials_lifted += merged == MERGED_LIFTED;
 }
 
-static void merge_shape(struct activity *activity, const Ovd__KnownShape *known,
-                        Ovd__Imported *counts)
+static void import_shape(struct activity *activity, const Ovd__KnownShape *known,
+                         Ovd__Imported *counts)
 {
     struct error ignored;
     struct shape shape;
@@ -55,22 +56,22 @@ static void merge_shape(struct activity *activity, const Ovd__KnownShape *known,
         counts->shapes_skipped++;
 }
 
-/* Everything in it has been checked. */
-static void merge(struct client *client, const Ovd__Import *message, Ovd__Imported *counts)
+/* The message's denials and shapes must have been checked. */
+static void import_all(struct client *client, const Ovd__Import *message, Ovd__Imported *counts)
 {
-    struct daemon *daemon = client->daemon;
-    char author[AUTHOR_BYTES];
+    struct monitor *monitor = monitor_of(client);
+    char author[CLIENT_AUTHOR_BYTES];
 
     for (size_t i = 0; i < message->n_denials; i++)
-        merge_denial(&daemon->dispatcher, *message->denials[i], counts);
+        import_denial(monitor->dispatcher, *message->denials[i], counts);
     for (size_t i = 0; i < message->n_shapes; i++)
-        merge_shape(&daemon->activity, message->shapes[i], counts);
-    dispatcher_wake(&daemon->dispatcher);
+        import_shape(&monitor->activity, message->shapes[i], counts);
+    dispatcher_wake(monitor->dispatcher);
     client->imported += counts->denials_added;
     if (client->imported && !message->more) {
-        denials_link_to_code(&daemon->dispatcher);
+        denials_link_to_code(monitor->dispatcher);
         log_event("info", EVENT_IMPORT, "", "denials imported: %zu, by %s", client->imported,
-                  author_describe(client, message->by, author));
+                  client_describe_author(client, message->by, author));
         client->imported = 0;
     }
 }
@@ -89,12 +90,12 @@ static int check_denial(const struct registry *registry, const Ovd__Denial *deni
     return 0;
 }
 
-/* A reply and not an error, so that the client can tell which of its lines it was. */
+/* Replies and gives true if a denial is invalid. A reply can say which one, and an error cannot. */
 static bool refuses_a_denial(const struct incoming *in)
 {
     const Ovd__Import *message = in->message->import_entries;
     Ovd__Imported refusal = OVD__IMPORTED__INIT;
-    const struct registry *registry = dispatcher_registry(&in->client->daemon->dispatcher);
+    const struct registry *registry = dispatcher_registry(in->client->server->dispatcher);
     struct error why;
 
     for (; refusal.invalid_index < message->n_denials; refusal.invalid_index++) {
@@ -107,9 +108,9 @@ static bool refuses_a_denial(const struct incoming *in)
     return false;
 }
 
-int merge_begin(struct incoming *in, struct error *err)
+int import_begin(struct incoming *in, struct error *err)
 {
-    static const struct request_kind KIND = {sizeof(struct merging), resume};
+    static const struct request_kind KIND = {sizeof(struct import_request), resume};
     const Ovd__Import *message = in->message->import_entries;
     struct shape shape;
 
@@ -120,10 +121,10 @@ int merge_begin(struct incoming *in, struct error *err)
     if (refuses_a_denial(in))
         return 0;
 
-    struct merging *merging = request_new(in, &KIND);
-    ovd__imported__init(&merging->counts);
+    struct import_request *import = request_new(in, &KIND);
+    ovd__imported__init(&import->counts);
     if (!message->check_only)
-        merge(in->client, message, &merging->counts);
-    resume(&merging->request);
+        import_all(in->client, message, &import->counts);
+    resume(&import->request);
     return 0;
 }

@@ -1,27 +1,30 @@
-/* A client asks whether it may go on using a kernel that the daemon would no longer choose. */
+/* A request to know if a client may keep using a kernel that the daemon would not choose today. */
 #include "daemon/dispatch/call_candidate.h"
 #include "daemon/dispatch/decode.h"
 #include "daemon/dispatch/denials.h"
 #include "daemon/policy/wire.h"
 #include "daemon/requests/handlers.h"
 
-/* Of a variant that this call no longer has, the plan is not known: any live denial of its code
- * counts. */
-static bool is_denied(struct entry *entry, const struct override *override, const char *variant)
+/*
+ * If the call has another variant today, the plan of the client's is not known. Then any denial of
+ * its code from live data counts.
+ */
+static bool is_denied(struct known_call *known, const struct override *override,
+                      const char *variant)
 {
-    struct dispatcher *dispatcher = entry->dispatcher;
+    struct dispatcher *dispatcher = known->dispatcher;
     struct denylist *denylist = denials_now(dispatcher);
-    struct attempt *attempt = entry_attempt(entry, override);
-    struct suspect suspect = {override, variant, .machine = &dispatcher->machine, entry->device,
-                              &entry->shape};
-    struct origin origin = dispatcher_origin(dispatcher, entry->device, entry->user);
-    struct verdict verdict;
+    struct call_candidate *candidate = known_call_candidate(known, override);
+    struct suspect target = {override, variant, .machine = &dispatcher->machine, known->device,
+                             &known->shape};
+    struct origin origin = dispatcher_origin(dispatcher, known->device, known->user);
+    struct verdict brief;
 
-    if (attempt->variant && strcmp(attempt->variant->hash, variant) == 0)
-        return attempt_is_denied(attempt);
-    return denylist_find_ban(denylist, override, &entry->shape, &origin, &verdict) ||
-           denylist_find(denylist, &suspect, &verdict) ||
-           denylist_find_by_code(denylist, &suspect, NULL, NULL, &verdict);
+    if (candidate->variant && strcmp(candidate->variant->hash, variant) == 0)
+        return call_candidate_is_denied(candidate);
+    return denylist_find_ban(denylist, override, &known->shape, &origin, &brief) ||
+           denylist_find(denylist, &target, &brief) ||
+           denylist_find_by_code(denylist, &target, NULL, NULL, &brief);
 }
 
 static bool is_allowed(struct dispatcher *dispatcher, uid_t user, const Ovd__CheckLease *message,
@@ -33,15 +36,15 @@ static bool is_allowed(struct dispatcher *dispatcher, uid_t user, const Ovd__Che
     if (!override || override->op != decoded->call.op)
         return false;
 
-    struct entry *entry = entry_get(dispatcher, &decoded->call, decoded->device, user);
-    bool allowed = !is_denied(entry, override, message->variant);
-    entry_release(entry);
+    struct known_call *known = known_call_get(dispatcher, &decoded->call, decoded->device, user);
+    bool allowed = !is_denied(known, override, message->variant);
+    known_call_release(known);
     return allowed;
 }
 
-int lease_check(struct incoming *in, struct error *err)
+int lease_check_begin(struct incoming *in, struct error *err)
 {
-    struct dispatcher *dispatcher = &in->client->daemon->dispatcher;
+    struct dispatcher *dispatcher = in->client->server->dispatcher;
     const Ovd__CheckLease *message = in->message->check_lease;
     Ovd__LeaseChecked checked = OVD__LEASE_CHECKED__INIT;
     struct decoded_run decoded;

@@ -1,35 +1,36 @@
 /* A request for the list of clients. */
 #include "daemon/monitor/client_scan.h"
+#include "daemon/requests/handlers.h"
 
 struct listing {
     struct request request;
-    struct census census;
+    struct client_scan scan;
 };
 
 static void resume(struct request *request)
 {
-    struct census *census = &((struct listing *)request)->census;
+    struct client_scan *scan = &((struct listing *)request)->scan;
     Ovd__Clients message = OVD__CLIENTS__INIT;
 
-    if (census_awaited(census, request))
+    if (client_scan_awaited(scan, request))
         return;
-    message.n_clients = census->count;
-    message.clients = census->clients;
+    message.n_clients = scan->count;
+    message.clients = scan->clients;
     request_reply(request, REPLY(CLIENTS, clients, &message), -1);
 }
 
 static void release(struct request *request)
 {
-    census_clear(&((struct listing *)request)->census);
+    client_scan_clear(&((struct listing *)request)->scan);
 }
 
-int roster_list(struct incoming *in, struct error *err)
+int list_clients_begin(struct incoming *in, struct error *err)
 {
     static const struct request_kind KIND = {sizeof(struct listing), resume, release};
     struct listing *listing = request_new(in, &KIND);
 
     (void)err;
-    census_begin(&listing->census, in->client->daemon);
+    client_scan_begin(&listing->scan, in->client->server);
     resume(&listing->request);
     return 0;
 }

@@ -5,7 +5,7 @@
 #include "daemon/dispatch/decide.h"
 #include "daemon/monitor/ledger_counts.h"
 #include "daemon/monitor/metrics.h"
-#include "daemon/server/request.h"
+#include "daemon/requests/handlers.h"
 #include "proto/frame.h"
 
 _Static_assert(ACTIVITY_MAX_ROWS *(2 * SHAPE_TEXT_BYTES + 250) < FRAME_REPLY_LIMIT_BYTES &&
@@ -16,7 +16,7 @@ _Static_assert(ACTIVITY_MAX_ROWS *(2 * SHAPE_TEXT_BYTES + 250) < FRAME_REPLY_LIM
 struct reading {
     struct request request;
     uint64_t cursor;
-    void (*reply)(struct request *request, struct daemon *daemon);
+    void (*reply)(struct request *request, struct monitor *monitor);
 };
 
 static void resume(struct request *request)
@@ -25,85 +25,86 @@ static void resume(struct request *request)
 
     if (request_is_abandoned(request))
         request_fail_late(request);
-    else if (harvest_step(request->client->daemon, &reading->cursor))
-        reading->reply(request, request->client->daemon);
+    else if (ledger_counts_step(monitor_of(request->client), &reading->cursor))
+        reading->reply(request, monitor_of(request->client));
     else
         request_wait(request, clock_now_ns());
 }
 
-static int read_ledgers(const struct incoming *in, void (*reply)(struct request *, struct daemon *))
+static int read_ledgers(const struct incoming *in,
+                        void (*reply)(struct request *, struct monitor *))
 {
     static const struct request_kind KIND = {sizeof(struct reading), resume};
     struct reading *reading = request_new(in, &KIND);
 
-    reading->cursor = HARVEST_FROM_THE_START;
+    reading->cursor = LEDGER_COUNTS_FROM_THE_START;
     reading->reply = reply;
     resume(&reading->request);
     return 0;
 }
 
-static const char *pending_work(struct entry *entry)
+static const char *pending_work(struct known_call *known)
 {
     struct decision decision;
 
-    decide(entry, entry->pursued_since_ns, &decision);
+    decide(known, known->in_progress_since_ns, &decision);
     if (decision.choice.advance == CHOICE_NONE)
         return decision.choice.prepare == CHOICE_NONE ? NULL : "planning";
-    return decision.candidates[decision.choice.advance].state < CANDIDATE_UNTRIED ? "compiling"
-                                                                                  : "trial";
+    return decision.statuses[decision.choice.advance].state < CANDIDATE_UNTRIED ? "compiling"
+                                                                                : "trial";
 }
 
-static void mark_pending(struct daemon *daemon)
+static void mark_pending(struct monitor *monitor)
 {
     struct activity_row *row;
-    struct entry *entry;
+    struct known_call *known;
 
-    TAILQ_FOREACH (row, &daemon->activity.rows, link)
+    TAILQ_FOREACH (row, &monitor->activity.rows, link)
         row->pending = NULL;
-    LIST_FOREACH (entry, &daemon->dispatcher.pursued, pursued_link) {
-        row = activity_find(&daemon->activity, &entry->shape);
+    LIST_FOREACH (known, &monitor->dispatcher->in_progress, in_progress_link) {
+        row = activity_find(&monitor->activity, &known->shape);
         if (row && !row->pending)
-            row->pending = pending_work(entry);
+            row->pending = pending_work(known);
     }
 }
 
-static void reply_activity(struct request *request, struct daemon *daemon)
+static void reply_activity(struct request *request, struct monitor *monitor)
 {
-    mark_pending(daemon);
+    mark_pending(monitor);
 
-    Ovd__Activity message = activity_list(&daemon->activity, daemon->dispatcher.proofs);
+    Ovd__Activity message = activity_list(&monitor->activity, monitor->dispatcher->proofs);
     request_reply(request, REPLY(ACTIVITY, activity, &message), -1);
     activity_free_list(&message);
 }
 
-int monitor_activity(struct incoming *in, struct error *err)
+int monitoring_activity(struct incoming *in, struct error *err)
 {
     (void)err;
     return read_ledgers(in, reply_activity);
 }
 
-static void reply_metrics(struct request *request, struct daemon *daemon)
+static void reply_metrics(struct request *request, struct monitor *monitor)
 {
     Ovd__Metrics message = OVD__METRICS__INIT;
 
-    message.text = metrics_text(daemon);
+    message.text = metrics_text(monitor);
     request_reply(request, REPLY(METRICS, metrics, &message), -1);
     free(message.text);
 }
 
-int monitor_metrics(struct incoming *in, struct error *err)
+int monitoring_metrics(struct incoming *in, struct error *err)
 {
     (void)err;
     return read_ledgers(in, reply_metrics);
 }
 
-/* A fault report names a user's command. */
+/* Only privileged clients see fault events, because they name a user's command line. */
 static bool is_private(const Ovd__Event *event)
 {
     return strcmp(event->kind, EVENT_FAULT) == 0 || strcmp(event->kind, EVENT_FAULT_CLEARED) == 0;
 }
 
-int monitor_events(struct incoming *in, struct error *err)
+int monitoring_events(struct incoming *in, struct error *err)
 {
     Ovd__Event *list[JOURNAL_MAX_EVENTS], *event;
     Ovd__Events message = OVD__EVENTS__INIT;
@@ -112,7 +113,7 @@ int monitor_events(struct incoming *in, struct error *err)
     (void)err;
     message.events = list;
     while (message.n_events < JOURNAL_MAX_EVENTS &&
-           (event = journal_next(&in->client->daemon->journal, after))) {
+           (event = journal_next(&monitor_of(in->client)->journal, after))) {
         after = event->serial;
         if (is_private(event) && !client_is_privileged(in->client))
             frame_free(event);

@@ -6,7 +6,7 @@
 #include "daemon/children/child.h"
 #include "daemon/monitor/health.h"
 #include "daemon/policy/wire.h"
-#include "daemon/server/request.h"
+#include "daemon/requests/handlers.h"
 #include "proto/frame.h"
 
 #define POLICY_PART_BYTES (1 << 20)
@@ -21,9 +21,9 @@ struct policy_report {
     char path[PATH_MAX], error[ERROR_MESSAGE_BYTES];
 };
 
-static size_t list_devices(struct daemon *daemon, struct device_list *out)
+static size_t list_devices(struct monitor *monitor, struct device_list *out)
 {
-    struct dispatcher *dispatcher = &daemon->dispatcher;
+    struct dispatcher *dispatcher = monitor->dispatcher;
 
     for (int i = 0; i < dispatcher->machine.device_count; i++) {
         struct device *device = &dispatcher->machine.devices[i];
@@ -34,14 +34,14 @@ static size_t list_devices(struct daemon *daemon, struct device_list *out)
         message->number = device->number;
         message->model = device->model;
         message->arch = device->arch;
-        message->problem = health_of_device(daemon, i, out->problems[i]);
+        message->problem = health_of_device(monitor, i, out->problems[i]);
     }
     return (size_t)dispatcher->machine.device_count;
 }
 
 int status_hello(struct incoming *in, struct error *err)
 {
-    struct dispatcher *dispatcher = &in->client->daemon->dispatcher;
+    struct dispatcher *dispatcher = in->client->server->dispatcher;
     Ovd__Welcome welcome = OVD__WELCOME__INIT;
     struct device_list devices;
 
@@ -54,7 +54,7 @@ int status_hello(struct incoming *in, struct error *err)
     welcome.version = WIRE_VERSION;
     welcome.release = OVD_VERSION;
     welcome.backend = (char *)backend_name(dispatcher->machine.backend);
-    welcome.n_devices = list_devices(in->client->daemon, &devices);
+    welcome.n_devices = list_devices(monitor_of(in->client), &devices);
     welcome.devices = devices.list;
     client_reply(in->client, in->message->id, REPLY(WELCOME, welcome, &welcome), -1);
     return 0;
@@ -112,8 +112,8 @@ static uint64_t executor_starts(const struct dispatcher *dispatcher)
 
 int status_report(struct incoming *in, struct error *err)
 {
-    struct daemon *daemon = in->client->daemon;
-    struct dispatcher *dispatcher = &daemon->dispatcher;
+    struct monitor *monitor = monitor_of(in->client);
+    struct dispatcher *dispatcher = monitor->dispatcher;
 #define COUNTER(name, value) {PROTOBUF_C_MESSAGE_INIT(&ovd__counter__descriptor), #name, value},
 #define X(name, help) COUNTER(name, dispatcher->counters.name)
     Ovd__Counter counters[] = {COUNTER_TABLE(X)
@@ -124,7 +124,7 @@ int status_report(struct incoming *in, struct error *err)
     Ovd__Executor executors[MACHINE_MAX_DEVICES], *executor_list[MACHINE_MAX_DEVICES];
     Ovd__Status status = OVD__STATUS__INIT;
     char socket[PATH_MAX], state[PATH_MAX];
-    struct problems problems = health_problems(daemon);
+    struct health_problems problems = health_problems(monitor);
     struct policy_report policy;
     struct device_list devices;
     bool is_cuda = dispatcher->machine.backend == BACKEND_CUDA;
@@ -134,19 +134,19 @@ int status_report(struct incoming *in, struct error *err)
         counter_list[i] = &counters[i];
     status.release = OVD_VERSION;
     status.pid = (uint32_t)getpid();
-    status.started = daemon->started;
+    status.started = monitor->started;
     status.backend = (char *)backend_name(dispatcher->machine.backend);
     status.backend_reason = dispatcher->machine.why_host;
     status.driver = is_cuda ? dispatcher->machine.driver : "";
     status.compiler = is_cuda ? dispatcher->machine.nvrtc.version : dispatcher->machine.cc.version;
     status.sandbox = (char *)dispatcher->machine.sandbox;
     status.sandbox_reason = dispatcher->machine.sandbox_reason;
-    status.socket = text_copy_clean(socket, sizeof socket, daemon->listener.path);
+    status.socket = text_copy_clean(socket, sizeof socket, monitor->server->listener.path);
     /* ovctl opens this folder, so a newline in its name must stay. */
-    text_copy(state, sizeof state, daemon->state_folder);
+    text_copy(state, sizeof state, monitor->state_folder);
     status.state = text_sanitize(state, true);
     status.policy = report_policy(dispatcher, &policy);
-    status.n_devices = list_devices(in->client->daemon, &devices);
+    status.n_devices = list_devices(monitor_of(in->client), &devices);
     status.devices = devices.list;
     status.n_executors = list_executors(dispatcher, executors, executor_list);
     status.executors = executor_list;
@@ -154,8 +154,8 @@ int status_report(struct incoming *in, struct error *err)
     status.counters = counter_list;
     status.n_problems = problems.count;
     status.problems = problems.list;
-    status.clients = daemon->client_count;
-    status.buffers = daemon->buffer_count;
+    status.clients = monitor->server->client_count;
+    status.buffers = dispatcher->buffer_count;
     status.compiling = dispatcher->pool.running + dispatcher->pool.queued;
     status.on_trial = dispatcher->on_trial;
     status.faults = dispatcher->faults.count;
@@ -165,7 +165,7 @@ int status_report(struct incoming *in, struct error *err)
 
 int status_list_overrides(struct incoming *in, struct error *err)
 {
-    const struct registry *registry = dispatcher_registry(&in->client->daemon->dispatcher);
+    const struct registry *registry = dispatcher_registry(in->client->server->dispatcher);
     struct wire_overrides list;
 
     (void)err;
@@ -176,7 +176,7 @@ int status_list_overrides(struct incoming *in, struct error *err)
 
 int status_show_policy(struct incoming *in, struct error *err)
 {
-    const struct dispatcher *dispatcher = &in->client->daemon->dispatcher;
+    const struct dispatcher *dispatcher = in->client->server->dispatcher;
     const char *text = live_policy_state(dispatcher->policy)->text;
     Ovd__PolicyText part = OVD__POLICY_TEXT__INIT;
     struct policy_report policy;
@@ -192,7 +192,7 @@ int status_show_policy(struct incoming *in, struct error *err)
 static void on_reloaded(void *context)
 {
     struct request *request = context;
-    struct dispatcher *dispatcher = &request->client->daemon->dispatcher;
+    struct dispatcher *dispatcher = request->client->server->dispatcher;
     struct policy_report policy;
 
     dispatcher_wake(dispatcher);
@@ -204,6 +204,6 @@ int status_reload_policy(struct incoming *in, struct error *err)
     static const struct request_kind KIND = {sizeof(struct request)};
 
     (void)err;
-    live_policy_reload(in->client->daemon->dispatcher.policy, on_reloaded, request_new(in, &KIND));
+    live_policy_reload(in->client->server->dispatcher->policy, on_reloaded, request_new(in, &KIND));
     return 0;
 }

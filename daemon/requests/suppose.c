@@ -4,7 +4,7 @@
 
 #include "base/alloc.h"
 
-/* The others are limits on compiles and launches, which no explanation makes. */
+/* The settings left out only limit compiles and launches, and an explanation makes neither. */
 static int read_settings(const Ovd__Settings *given, struct policy_settings *settings,
                          struct error *err)
 {
@@ -51,15 +51,15 @@ int suppose_read(const Ovd__Supposition *message, const struct registry *registr
     return 0;
 }
 
-void suppose_decide(const struct supposition *supposition, struct entry *entry,
+void suppose_decide(const struct supposition *supposition, struct known_call *known,
                     uint64_t request_started_ns, struct decision *decision)
 {
-    struct policy_match real = entry_match(entry);
+    struct policy_match real = known_call_match(known);
 
     if (supposition)
-        entry->match = (struct policy_match){supposition->rule, &supposition->settings};
-    entry->supposed = supposition != NULL;
-    decide(entry, request_started_ns, decision);
-    entry->supposed = false;
-    entry->match = real;
+        known->match = (struct policy_match){supposition->rule, &supposition->settings};
+    known->supposed = supposition != NULL;
+    decide(known, request_started_ns, decision);
+    known->supposed = false;
+    known->match = real;
 }

@@ -1,4 +1,4 @@
-/* Deciding as if a policy that is not in force were. */
+/* Dry runs: deciding under a rule that the client gives, in place of the policy in force. */
 #pragma once
 
 #include "daemon/dispatch/decide.h"
@@ -9,10 +9,10 @@ struct supposition {
     const struct override *use[REGISTRY_MAX_OVERRIDES];
 };
 
-/* The caller frees it. */
+/* Checks the message against the registry. The caller frees *supposition. */
 int suppose_read(const Ovd__Supposition *message, const struct registry *registry,
                  struct supposition **supposition, struct error *err);
 
-/* As `decide`, which it is if `supposition` is NULL. */
-void suppose_decide(const struct supposition *supposition, struct entry *entry,
+/* Like `decide`, but under the supposition, unless that is NULL. */
+void suppose_decide(const struct supposition *supposition, struct known_call *known,
                     uint64_t request_started_ns, struct decision *decision);

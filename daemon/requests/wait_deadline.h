@@ -4,11 +4,12 @@
 #include "daemon/dispatch/decide.h"
 #include "daemon/server/request.h"
 
-struct patience {
+struct wait_deadline {
     uint64_t until_ns; /* 0 if there is nothing to wait for */
-    bool for_verdict;  /* and not only for planning and the cache */
+    bool for_proof;    /* it waits for a compile and a trial, not only for planning and the cache */
 };
 
 /* `wait` is the call's own flag. Under `first_call: auto` it waits until `brief_until_ns`. */
-struct patience patience_of(const struct request *request, const struct decision *decision,
-                            bool wait, uint64_t brief_until_ns);
+struct wait_deadline wait_deadline_of(const struct request *request,
+                                      const struct decision *decision, bool wait,
+                                      uint64_t brief_until_ns);

@@ -1,17 +1,17 @@
 /*
- * Which connections the daemon takes. Past the places for clients, it has a few for operators:
- * connections of root or its own user, which may ask and order anything but hold nothing.
+ * Decides which connections get a slot. Beyond the slots for clients there are a few for operators,
+ * so that root and the daemon's user can still reach a full daemon. A connection in an operator's
+ * slot may send any request, except to add a buffer, enrol or run.
  */
 #pragma once
 
 #include "daemon/server/client.h"
 
-/* For a connection that is already in the daemon's list. ERR_LIMIT if clients have no place for it.
- */
+/* ERR_LIMIT if there is no client's slot for it. It must be in the server's list already. */
 int admission_check_client(const struct client *client, struct error *err);
 
-/* Whether a connection that was refused a client's place may have an operator's. */
+/* Whether a connection that was refused a client's slot may have an operator's. */
 bool admission_allows_operator(const struct client *client);
 
-/* The connection that must go so that `newcomer` has an operator's place. NULL if none need go. */
+/* The connection to drop so that `newcomer` gets an operator's slot. NULL if one is free. */
 struct client *admission_choose_evicted(const struct client *newcomer);

@@ -8,15 +8,15 @@
 #include "base/clock.h"
 #include "base/text.h"
 
-#define PATIENCE_MS 200
+#define READ_TIMEOUT_MS 200
 
 /*
- * A read waits for a lock on the client's memory, which a driver can hold for long. So it is done
- * on a thread, and one at a time, which leaves the other threads to the stores.
+ * Reading /proc/PID/cmdline waits for a lock on the client's memory, which a GPU driver can hold
+ * for long. So reads run on a thread, and only one at a time, to leave threads for the stores.
  */
 struct reading {
     uv_work_t work;
-    struct daemon *daemon;
+    struct server *server;
     uint64_t serial;
     pid_t pid;
     char text[CLIENT_COMMAND_BYTES];
@@ -45,28 +45,28 @@ static void read_command(uv_work_t *work)
 static void on_read(uv_work_t *work, int status)
 {
     struct reading *reading = (struct reading *)work;
-    struct daemon *daemon = reading->daemon;
+    struct server *server = reading->server;
     struct client *client;
 
     (void)status;
-    LIST_FOREACH (client, &daemon->clients, link) {
+    LIST_FOREACH (client, &server->clients, link) {
         if (client->serial == reading->serial) {
             text_copy_clean(client->command, sizeof client->command, reading->text);
             client->has_command = true;
         }
     }
     free(reading);
-    daemon->reading_command = false;
-    command_read_missing(daemon);
+    server->reading_command = false;
+    command_line_read_missing(server);
 }
 
-void command_read_missing(struct daemon *daemon)
+void command_line_read_missing(struct server *server)
 {
     const struct client *client, *oldest = NULL;
 
-    if (daemon->reading_command)
+    if (server->reading_command)
         return;
-    LIST_FOREACH (client, &daemon->clients, link) {
+    LIST_FOREACH (client, &server->clients, link) {
         if (!client->has_command)
             oldest = client;
     }
@@ -75,18 +75,18 @@ void command_read_missing(struct daemon *daemon)
 
     struct reading *reading = alloc_zeroed(1, sizeof *reading);
     *reading =
-        (struct reading){.daemon = daemon, .serial = oldest->serial, .pid = oldest->peer.pid};
-    daemon->reading_command = true;
-    uv_queue_work(daemon->dispatcher.loop, &reading->work, read_command, on_read);
+        (struct reading){.server = server, .serial = oldest->serial, .pid = oldest->peer.pid};
+    server->reading_command = true;
+    uv_queue_work(server->dispatcher->loop, &reading->work, read_command, on_read);
 }
 
-bool command_awaited(struct request *request, const struct client *client)
+bool command_line_awaited(struct request *request, const struct client *client)
 {
     uint64_t now_ns = clock_now_ns();
 
     if (client->has_command || !request->client->channel ||
-        now_ns >= request_last_call_ns(request) ||
-        now_ns >= request->started_ns + PATIENCE_MS * NS_PER_MS)
+        now_ns >= request_wait_limit_ns(request) ||
+        now_ns >= request->started_ns + READ_TIMEOUT_MS * NS_PER_MS)
         return false;
     request_wait(request, now_ns);
     return true;

@@ -4,7 +4,7 @@
 #include "daemon/server/request.h"
 
 /* Reads, in the background, the command of each client that lacks one. */
-void command_read_missing(struct daemon *daemon);
+void command_line_read_missing(struct server *server);
 
-/* True if the request should wait a moment for this client's command. It is then resumed. */
-bool command_awaited(struct request *request, const struct client *client);
+/* True if the request should wait a moment for this client's command line. It will be resumed. */
+bool command_line_awaited(struct request *request, const struct client *client);

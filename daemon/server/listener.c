@@ -39,7 +39,7 @@ static int share(const struct listener *listener, const char *path, mode_t mode,
     return 0;
 }
 
-/* The permissions of a folder that an operator chose and made are the operator's business. */
+/* Makes the socket's folder. One that an operator chose and made keeps its permissions. */
 static int prepare_folder(const struct listener *listener, struct error *err)
 {
     char *copy = alloc_string(listener->path), *folder = dirname(copy);
@@ -134,7 +134,7 @@ int listener_claim(struct listener *listener, const char *path, const char *grou
     if (!rc)
         rc = prepare_folder(listener, err);
     if (!rc)
-        rc = socket_folders_record(&listener->folders, &listener->address, err);
+        rc = socket_folder_record(&listener->folders, &listener->address, err);
     if (!rc && group)
         warn_if_out_of_reach(listener);
     if (!rc)
@@ -146,7 +146,7 @@ int listener_reclaim(struct listener *listener, struct error *err)
 {
     bool had_lock = listener_has_lock(listener);
 
-    if (socket_folders_restore(&listener->folders, &listener->address, err) ||
+    if (socket_folder_restore(&listener->folders, &listener->address, err) ||
         (listener->in_tmp && socket_path_check_folder(listener->path, err)) ||
         (!had_lock && take_lock(listener, err)))
         return err->code;
@@ -154,7 +154,7 @@ int listener_reclaim(struct listener *listener, struct error *err)
         return 0;
     if (!remove_stale(listener, err))
         return prepare_folder(listener, err);
-    /* The socket may be that of a daemon whose lock was removed, and which will want it back. */
+    /* The socket may belong to a daemon whose lock was removed. Let it take the lock again. */
     if (!had_lock) {
         close(listener->lock);
         listener->lock = -1;
@@ -200,7 +200,7 @@ static void close_socket(struct listener *listener)
     listener->socket = -1;
 }
 
-/* bind gives the file the socket's own mode, so it is never open to anyone else. */
+/* bind gives the file the socket's own mode, so with fchmod first it is never open to others. */
 static int bind_socket(const struct listener *listener, int fd, struct stat *file,
                        struct error *err)
 {
@@ -239,7 +239,11 @@ int listener_start(struct listener *listener, uv_loop_t *loop, struct error *err
     listener->bound = file;
     listener->poll = poll;
     poll->data = listener->pause.data = listener;
-    /* The loop's clock is rounded down to a millisecond, and may lag by another. */
+    /*
+     * Accept nobody until clients of an earlier daemon have had time to see the new generation
+     * file. The 2 ms are for the loop's clock, which is rounded down to a millisecond and may lag
+     * by another.
+     */
     uv_update_time(loop);
     uv_timer_start(&listener->pause, resume, GENERATION_HANDOVER_MS + 2, 0);
     return 0;

@@ -12,8 +12,8 @@
 struct listener {
     char path[PATH_MAX];
     struct sockaddr_un address;
-    gid_t group;             /* -1: the owner alone */
-    bool is_default, in_tmp; /* as socket_path_of_user has it */
+    gid_t group;             /* that may connect; -1 for the owner alone */
+    bool is_default, in_tmp; /* no path was given; the default fell back to /tmp */
     struct socket_folders folders;
     int lock, socket;
     struct stat bound; /* the socket's file, whose inode is not reused while the socket is open */
@@ -22,11 +22,11 @@ struct listener {
     void (*accepted)(struct listener *listener, int socket); /* takes the socket */
 };
 
-/* Makes sure that the path is ours to use, without listening yet. Both strings may be NULL. */
+/* Takes the path's lock and removes a stale socket, but does not listen. Strings may be NULL. */
 int listener_claim(struct listener *listener, const char *path, const char *group,
                    struct error *err);
 
-/* The same again, after the socket, its lock or a folder has been removed or replaced. */
+/* Claims the path again, after the socket, its lock or a folder has been removed or replaced. */
 int listener_reclaim(struct listener *listener, struct error *err);
 
 /* Whether the file at each path is still the one that this daemon holds. */
@@ -36,5 +36,5 @@ bool listener_has_lock(const struct listener *listener);
 /* Listens on a path that has been claimed, in place of any earlier socket. */
 int listener_start(struct listener *listener, uv_loop_t *loop, struct error *err);
 
-/* Removes the socket's file, unless that is another's by now. */
+/* Stops listening, and removes the socket's file unless something else has replaced it. */
 void listener_stop(struct listener *listener);

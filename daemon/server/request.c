@@ -17,16 +17,16 @@ uint64_t request_deadline_ns(const Ovd__Request *message)
 void *request_new(const struct incoming *in, const struct request_kind *kind)
 {
     struct request *request = alloc_zeroed(1, kind->size);
-    struct daemon *daemon = in->client->daemon;
+    struct server *server = in->client->server;
 
     request->kind = kind;
     request->client = in->client;
     request->id = in->message->id;
     request->started_ns = clock_now_ns();
     request->deadline_ns = request_deadline_ns(in->message);
-    uv_timer_init(daemon->dispatcher.loop, &request->timer);
+    uv_timer_init(server->dispatcher->loop, &request->timer);
     request->timer.data = request;
-    TAILQ_INSERT_TAIL(&daemon->requests, request, link);
+    TAILQ_INSERT_TAIL(&server->requests, request, link);
     in->client->request_count++;
     in->client->unanswered++;
     return request;
@@ -36,10 +36,11 @@ static void on_closed(uv_handle_t *timer)
 {
     struct request *request = timer->data;
 
-    TAILQ_REMOVE(&request->client->daemon->requests, request, link);
+    TAILQ_REMOVE(&request->client->server->requests, request, link);
     if (request->kind->release)
         request->kind->release(request);
-    client_request_ended(request->client);
+    request->client->request_count--;
+    client_release_if_done(request->client);
     free(request);
 }
 
@@ -81,7 +82,7 @@ void request_wait(struct request *request, uint64_t until_ns)
         uv_timer_start(&request->timer, on_timer, clock_ms_until(until_ns) + 1, 0);
 }
 
-uint64_t request_last_call_ns(const struct request *request)
+uint64_t request_wait_limit_ns(const struct request *request)
 {
     if (request->deadline_ns == CLOCK_NEVER || request->deadline_ns <= request->started_ns)
         return request->deadline_ns;
@@ -115,7 +116,7 @@ void request_watch_job(struct request *request, struct executor *executor, struc
 
 bool request_awaits_store(struct request *request)
 {
-    const struct dispatcher *dispatcher = &request->client->daemon->dispatcher;
+    const struct dispatcher *dispatcher = request->client->server->dispatcher;
     uint64_t until_ns = store_busy_until_ns(dispatcher->denylist.store);
 
     if (!until_ns)
@@ -127,22 +128,22 @@ bool request_awaits_store(struct request *request)
     return until_ns != 0;
 }
 
-bool request_any_delays_shutdown(const struct daemon *daemon)
+bool request_any_delays_shutdown(const struct server *server)
 {
     const struct request *request;
 
-    TAILQ_FOREACH (request, &daemon->requests, link) {
+    TAILQ_FOREACH (request, &server->requests, link) {
         if (request->delays_shutdown && !request->answered)
             return true;
     }
     return false;
 }
 
-void request_resume_all(struct daemon *daemon, const struct client *client)
+void request_resume_all(struct server *server, const struct client *client)
 {
     struct request *request;
 
-    TAILQ_FOREACH (request, &daemon->requests, link) {
+    TAILQ_FOREACH (request, &server->requests, link) {
         if (!request->answered && request->kind->resume && (!client || request->client == client))
             request->kind->resume(request);
     }

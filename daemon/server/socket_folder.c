@@ -4,8 +4,8 @@
 #include <stdbool.h>
 #include <unistd.h>
 
-int socket_folders_record(struct socket_folders *folders, const struct sockaddr_un *socket,
-                          struct error *err)
+int socket_folder_record(struct socket_folders *folders, const struct sockaddr_un *socket,
+                         struct error *err)
 {
     folders->count = 0;
     for (size_t length = 1; socket->sun_path[length]; length++) {
@@ -23,7 +23,10 @@ int socket_folders_record(struct socket_folders *folders, const struct sockaddr_
     return 0;
 }
 
-/* A group that the daemon cannot give it must not pass its rights on to the daemon's own. */
+/*
+ * If the folder cannot be given its old group, it has the daemon's. That group must not inherit the
+ * old one's rights, so it gets only those of others.
+ */
 static int make(const struct socket_folder *folder, const char *path, struct error *err)
 {
     mode_t mode = folder->mode;
@@ -56,8 +59,8 @@ static int restore(const struct socket_folder *folder, const char *path, struct 
     return check_owner(path, link.st_uid, folder->link_user, err);
 }
 
-int socket_folders_restore(const struct socket_folders *folders, const struct sockaddr_un *socket,
-                           struct error *err)
+int socket_folder_restore(const struct socket_folders *folders, const struct sockaddr_un *socket,
+                          struct error *err)
 {
     for (size_t i = 0; i < folders->count; i++) {
         struct sockaddr_un folder = *socket;

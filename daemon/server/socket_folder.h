@@ -1,4 +1,4 @@
-/* The folders on the way to the socket: how they were at the start, and making them so again. */
+/* Records the owners and modes of the folders in the socket's path, to remake them if removed. */
 #pragma once
 
 #include <sys/stat.h>
@@ -17,9 +17,9 @@ struct socket_folders {
     } each[sizeof((struct sockaddr_un *)0)->sun_path];
 };
 
-int socket_folders_record(struct socket_folders *folders, const struct sockaddr_un *socket,
-                          struct error *err);
+int socket_folder_record(struct socket_folders *folders, const struct sockaddr_un *socket,
+                         struct error *err);
 
 /* Makes those that are missing. Refuses one that another user has put there since. */
-int socket_folders_restore(const struct socket_folders *folders, const struct sockaddr_un *socket,
-                           struct error *err);
+int socket_folder_restore(const struct socket_folders *folders, const struct sockaddr_un *socket,
+                          struct error *err);

@@ -3,18 +3,17 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "daemon/common/event.h"
-#include "daemon/daemon.h"
 #include "proto/generation.h"
 
 #define CHECK_MS 250
 
-/* An `rm -r` that is under way would fail if files came back before it had finished. */
+/* The wait before a repair. An `rm -r` would fail if files came back before it had finished. */
 #define SETTLE_MS 50
 
-int upkeep_generation(struct daemon *daemon, struct error *err)
+int socket_repair_generation(struct server *server, struct error *err)
 {
-    struct generation *generation = &daemon->dispatcher.generation;
-    const struct listener *listener = &daemon->listener;
+    struct generation *generation = &server->dispatcher->generation;
+    const struct listener *listener = &server->listener;
     struct error before = generation->problem;
     bool is_first = !generation->number && !before.code, changed;
 
@@ -38,36 +37,36 @@ int upkeep_generation(struct daemon *daemon, struct error *err)
     return 0;
 }
 
-static void note_failure(struct daemon *daemon, const struct error *why)
+static void note_failure(struct server *server, const struct error *why)
 {
     struct error now;
 
     error_format(&now, why->code, "cannot take back %s, and will keep trying: %s",
-                 daemon->listener.path, why->message);
+                 server->listener.path, why->message);
     text_sanitize(now.message, false);
-    if (strcmp(now.message, daemon->upkeep.problem.message) != 0)
+    if (strcmp(now.message, server->repair_problem.message) != 0)
         log_event("error", EVENT_SOCKET, "", "%s", now.message);
-    daemon->upkeep.problem = now;
+    server->repair_problem = now;
 }
 
 static void on_check(uv_timer_t *timer);
 
-/* In the order of a start, so that the generation file is there before any client is. */
+/* Repairs in the same order as a start, so that the generation file is there before any client. */
 static void on_settled(uv_timer_t *timer)
 {
-    struct daemon *daemon = timer->data;
-    struct listener *listener = &daemon->listener;
+    struct server *server = timer->data;
+    struct listener *listener = &server->listener;
     bool had_socket = listener_has_socket(listener);
     struct error err, ignored;
     int rc = listener_reclaim(listener, &err);
 
-    upkeep_generation(daemon, &ignored);
+    socket_repair_generation(server, &ignored);
     if (!rc && !had_socket)
         rc = listener_start(listener, timer->loop, &err);
     if (rc) {
-        note_failure(daemon, &err);
+        note_failure(server, &err);
     } else {
-        daemon->upkeep.problem = (struct error){0};
+        server->repair_problem = (struct error){0};
         log_event("warning", EVENT_SOCKET, "",
                   had_socket
                       ? "the lock of %s was removed or replaced, and has been taken again"
@@ -79,29 +78,29 @@ static void on_settled(uv_timer_t *timer)
 
 static void on_check(uv_timer_t *timer)
 {
-    struct daemon *daemon = timer->data;
+    struct server *server = timer->data;
     struct error ignored;
 
-    if (!listener_has_socket(&daemon->listener) || !listener_has_lock(&daemon->listener)) {
+    if (!listener_has_socket(&server->listener) || !listener_has_lock(&server->listener)) {
         uv_timer_start(timer, on_settled, SETTLE_MS, 0);
         return;
     }
-    daemon->upkeep.problem = (struct error){0};
-    upkeep_generation(daemon, &ignored);
+    server->repair_problem = (struct error){0};
+    socket_repair_generation(server, &ignored);
     uv_timer_start(timer, on_check, CHECK_MS, 0);
 }
 
-void upkeep_start(struct daemon *daemon)
+void socket_repair_start(struct server *server)
 {
-    uv_timer_t *timer = &daemon->upkeep.timer;
+    uv_timer_t *timer = &server->repair_timer;
 
-    uv_timer_init(daemon->dispatcher.loop, timer);
-    timer->data = daemon;
+    uv_timer_init(server->dispatcher->loop, timer);
+    timer->data = server;
     uv_timer_start(timer, on_check, CHECK_MS, 0);
 }
 
-void upkeep_stop(struct daemon *daemon)
+void socket_repair_stop(struct server *server)
 {
-    if (daemon->upkeep.timer.data)
-        uv_timer_stop(&daemon->upkeep.timer);
+    if (server->repair_timer.data)
+        uv_timer_stop(&server->repair_timer);
 }

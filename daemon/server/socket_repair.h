@@ -1,20 +1,13 @@
 /* Puts the socket, its lock and the generation file back if they are removed or replaced. */
 #pragma once
 
-#include <uv.h>
+#include "daemon/server/server.h"
 
-#include "base/error.h"
+/* Starts the periodic check. The server must be listening. */
+void socket_repair_start(struct server *server);
 
-struct daemon;
+/* Accepts a server whose check never started. */
+void socket_repair_stop(struct server *server);
 
-struct upkeep {
-    uv_timer_t timer;
-    struct error problem; /* why the socket's path cannot be had back; empty while it is ours */
-};
-
-/* For a daemon that listens. */
-void upkeep_start(struct daemon *daemon);
-void upkeep_stop(struct daemon *daemon);
-
-/* Sees to the generation file now. Fails if there is none to give to a client. */
-int upkeep_generation(struct daemon *daemon, struct error *err);
+/* Rewrites a missing or changed generation file. Fails if there is none to give a client. */
+int socket_repair_generation(struct server *server, struct error *err);

@@ -52,7 +52,7 @@ static void forget_oldest(struct activity *activity)
     TAILQ_REMOVE(&activity->rows, row, link);
     LIST_REMOVE(row, bucket_link);
     activity->count--;
-    free(row->servers);
+    free(row->overrides);
     free(row);
 }
 
@@ -90,7 +90,7 @@ bool activity_add(struct activity *activity, const struct shape *shape)
     return true;
 }
 
-static void add_usage(struct totals *totals, const struct usage *usage)
+static void add_usage(struct activity_totals *totals, const struct activity_usage *usage)
 {
     totals->calls += usage->calls;
     totals->overridden += *usage->class_id ? usage->calls : 0;
@@ -99,33 +99,33 @@ static void add_usage(struct totals *totals, const struct usage *usage)
     totals->kernel_us += usage->kernel_us;
 }
 
-struct activity_server *activity_find_server(const struct activity_row *row, const char *name)
+struct activity_override *activity_find_override(const struct activity_row *row, const char *name)
 {
-    for (size_t i = 0; i < row->server_count; i++) {
-        if (strcmp(row->servers[i].name, name) == 0)
-            return &row->servers[i];
+    for (size_t i = 0; i < row->override_count; i++) {
+        if (strcmp(row->overrides[i].name, name) == 0)
+            return &row->overrides[i];
     }
     return NULL;
 }
 
 /* A client's ledger can name anything, so the count is bounded. */
-static void credit_server(struct activity_row *row, const struct usage *usage)
+static void credit_override(struct activity_row *row, const struct activity_usage *usage)
 {
-    struct activity_server *server = activity_find_server(row, usage->served_by);
+    struct activity_override *served = activity_find_override(row, usage->served_by);
 
-    if (!server && row->server_count < ACTIVITY_MAX_SERVERS) {
-        row->servers = alloc_resize(row->servers, row->server_count + 1, sizeof *server);
-        server = memset(&row->servers[row->server_count++], 0, sizeof *server);
-        text_copy(server->name, sizeof server->name, usage->served_by);
+    if (!served && row->override_count < ACTIVITY_MAX_OVERRIDES) {
+        row->overrides = alloc_resize(row->overrides, row->override_count + 1, sizeof *served);
+        served = memset(&row->overrides[row->override_count++], 0, sizeof *served);
+        text_copy(served->name, sizeof served->name, usage->served_by);
     }
-    if (server) {
-        server->calls += usage->calls;
-        server->seen = row->seen;
+    if (served) {
+        served->calls += usage->calls;
+        served->seen = row->seen;
     }
 }
 
 struct activity_row *activity_record(struct activity *activity, const struct shape *shape,
-                                     const struct usage *usage)
+                                     const struct activity_usage *usage)
 {
     struct activity_row *row = activity_find(activity, shape);
 
@@ -139,8 +139,8 @@ struct activity_row *activity_record(struct activity *activity, const struct sha
     add_usage(&activity->by_op[op_index(shape->op)], usage);
     row->seen = time(NULL);
     if (*usage->class_id)
-        credit_server(row, usage);
-    /* A client's own calls are heard of late, and must not hide a decision that has come since. */
+        credit_override(row, usage);
+    /* Calls in a client are counted late, so they must not overwrite a newer decision. */
     if (usage->in_client && *row->served_by)
         return row;
     text_copy(row->served_by, sizeof row->served_by, usage->served_by);
@@ -240,7 +240,7 @@ void activity_init(struct activity *activity)
     while (count < ACTIVITY_MAX_ROWS && store_next_id(activity->store, id)) {
         Ovd__KnownShape *known = store_get(activity->store, id);
 
-        /* One that only a later release can read stays in the store for it. */
+        /* A shape that only a later release can parse is skipped, and stays in the store. */
         if (known && !activity_parse(known, &stored[count].shape, &ignored))
             stored[count++].seen = known->seen;
         frame_free(known);
@@ -257,7 +257,7 @@ void activity_clear(struct activity *activity)
 {
     for (struct activity_row *row = TAILQ_FIRST(&activity->rows), *next; row; row = next) {
         next = TAILQ_NEXT(row, link);
-        free(row->servers);
+        free(row->overrides);
         free(row);
     }
     free(activity->by_op);

@@ -1,4 +1,4 @@
-/* The shape classes that the daemon has met, and what their calls came to. */
+/* The activity table: each shape class that the daemon has met, and what served its calls. */
 #pragma once
 
 #include <sys/queue.h>
@@ -9,16 +9,16 @@
 
 /* Past this many, the least recently seen is forgotten. */
 #define ACTIVITY_MAX_ROWS 4096
-#define ACTIVITY_MAX_SERVERS 32
+#define ACTIVITY_MAX_OVERRIDES 32
 #define ACTIVITY_BUCKETS 2048
 
-struct totals {
+struct activity_totals {
     uint64_t calls, overridden, leased, declined;
     double kernel_us;
 };
 
-/* An override that has served a class, or been chosen to. */
-struct activity_server {
+/* An override that has served a class, or has been chosen for it. */
+struct activity_override {
     char name[OVERRIDE_NAME_BYTES];
     uint64_t calls;
     int64_t seen;
@@ -29,51 +29,51 @@ struct activity_row {
     TAILQ_ENTRY(activity_row) link;
     char id[DENIAL_ID_BYTES];
     struct shape class, example;
-    struct totals totals;
-    struct activity_server *servers;
-    size_t server_count;
+    struct activity_totals totals;
+    struct activity_override *overrides;
+    size_t override_count;
     int64_t seen;
     uint64_t first_lease_ns; /* when a lease was first asked for; 0 if none has been */
     char served_by[OVERRIDE_NAME_BYTES], reason[32];
     char class_id[DENIAL_ID_BYTES]; /* of the proof of `served_by`; empty for the reference */
-    const char *pending;            /* scratch, for whoever is making a report */
+    const char *pending; /* the background work on it, or NULL; set just before a listing */
 };
 
-/* The classes outlive the daemon, in the store. Their counts do not. */
+/* The classes are kept in the store across restarts. Their counts are not. */
 struct activity {
     struct store *store;
     LIST_HEAD(, activity_row) buckets[ACTIVITY_BUCKETS];
     TAILQ_HEAD(activity_rows, activity_row) rows; /* the most recently seen first */
     size_t count;
-    struct totals *by_op; /* in the order of op_table; these forget nothing */
+    struct activity_totals *by_op; /* in the order of op_table; these include forgotten rows */
 };
 
-/* Some calls, or with none, only a decision. */
-struct usage {
+/* What to record: some calls, or with `calls` at 0, only a decision. */
+struct activity_usage {
     const char *served_by, *reason, *class_id;
     uint64_t calls;
     bool in_client; /* leased, or declined if there is no class_id */
     double kernel_us;
 };
 
-/* For one whose store has just been opened. */
+/* Loads the classes. The struct must be zeroed, but for a store that has just been opened. */
 void activity_init(struct activity *activity);
 
 /* Frees what it holds, but not its store. */
 void activity_clear(struct activity *activity);
 
-/* Each takes a shape that has a class, and gives its row. Only the first may give NULL. */
+/* Both take a shape that has a class, and give its row. Only the first may give NULL. */
 struct activity_row *activity_find(struct activity *activity, const struct shape *shape);
 struct activity_row *activity_record(struct activity *activity, const struct shape *shape,
-                                     const struct usage *usage);
+                                     const struct activity_usage *usage);
 
-/* NULL if that override is not one of the row's. */
-struct activity_server *activity_find_server(const struct activity_row *row, const char *name);
+/* NULL if that override has not served the row's class. */
+struct activity_override *activity_find_override(const struct activity_row *row, const char *name);
 
 /* Makes a new class known, as the least recently seen. False if there is no room. */
 bool activity_add(struct activity *activity, const struct shape *shape);
 
-/* Reads a shape as an import gives it, and as the store does. Keys may be left out. */
+/* Parses a stored or imported shape. Keys may be left out. */
 int activity_parse(const Ovd__KnownShape *known, struct shape *shape, struct error *err);
 
 struct activity_description {

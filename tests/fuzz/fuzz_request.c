@@ -6,24 +6,20 @@
 #include "tests/fuzz/accepted_call.h"
 #include "tests/fuzz/edits.h"
 
-static struct daemon supervisor;
-static struct buffer buffers[EDITS_BUFFER_COUNT], *slots[CLIENT_MAX_BUFFERS];
-static struct client client = {.daemon = &supervisor, .buffers = slots};
+static struct machine machine = {.devices = {{0, 0, "host0"}, {1, 1, "host1"}}, .device_count = 2};
+static struct buffer buffers[EDITS_BUFFER_COUNT], *slots[BUFFER_SLOTS];
 
 /* One for each operand, then a second registration of the first, and one on the second device. */
 int LLVMFuzzerInitialize(int *argc, char ***argv)
 {
-    struct machine *machine = &supervisor.dispatcher.machine;
-
     (void)argc;
     (void)argv;
-    *machine = (struct machine){.devices = {{0, 0, "host0"}, {1, 1, "host1"}}, .device_count = 2};
     for (unsigned i = 0; i < EDITS_BUFFER_COUNT; i++) {
-        buffers[i] = (struct buffer){&supervisor, .references = 1, .id = i + 1, .identity = i};
+        buffers[i] = (struct buffer){.references = 1, .id = i + 1, .identity = i};
         slots[i + 1] = &buffers[i];
     }
     buffers[EDITS_BUFFER_COUNT - 2].identity = buffers[0].identity;
-    buffers[EDITS_BUFFER_COUNT - 1].device = &machine->devices[1];
+    buffers[EDITS_BUFFER_COUNT - 1].device = &machine.devices[1];
     return 0;
 }
 
@@ -47,7 +43,7 @@ static void check_round_trip(const struct call *call, const Ovd__Run *message)
 {
     struct decoded_run run;
     struct error err;
-    int rc = decode_run(&client, message, &run, &err);
+    int rc = decode_run(&machine, slots, message, &run, &err);
 
     assert(!rc);
     struct shape sent = shape_of(call), got = shape_of(&run.call);
@@ -59,7 +55,7 @@ static void check_with_buffers(const Ovd__Run *message, struct bytes values)
 {
     struct decoded_run run;
     struct error err;
-    int rc = decode_run(&client, message, &run, &err);
+    int rc = decode_run(&machine, slots, message, &run, &err);
 
     if (rc) {
         fuzz_check_refusal(rc, &err, "");
@@ -83,7 +79,7 @@ static void check_without_buffers(const Ovd__Run *message, struct bytes values)
 {
     struct decoded_run run;
     struct error err;
-    int rc = decode_without_buffers(&supervisor.dispatcher.machine, message, &run, &err);
+    int rc = decode_without_buffers(&machine, message, &run, &err);
 
     if (rc)
         fuzz_check_refusal(rc, &err, "");

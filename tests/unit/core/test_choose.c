@@ -36,7 +36,7 @@ static const char *describe(const char *letters, struct choice choice, char out[
 
 static void test_choices(void **state)
 {
-    struct candidate candidates[4];
+    struct candidate_status candidates[4];
     char got[96], expected[96];
 
     (void)state;
@@ -44,7 +44,7 @@ static void test_choices(void **state)
         const char *letters = CASES[i].candidates;
         for (size_t j = 0; letters[j]; j++)
             candidates[j] =
-                (struct candidate){strchr(LETTERS, letters[j]) - LETTERS, "launch_fault"};
+                (struct candidate_status){strchr(LETTERS, letters[j]) - LETTERS, "launch_fault"};
         assert_string_equal(describe(letters, choose(candidates, strlen(letters), false), got),
                             describe(letters, CASES[i].choice, expected));
     }
