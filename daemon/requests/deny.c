@@ -31,11 +31,11 @@ struct deny_request {
 static void list_affected(const struct activity *activity, const char *override,
                           const struct op_filter *pattern, Ovd__Denials *reply)
 {
-    const struct activity_row *row;
+    const struct activity_row *row = NULL;
     char class[SHAPE_TEXT_BYTES];
 
-    reply->traffic = alloc_zeroed(activity->count, sizeof(Ovd__Traffic *));
-    TAILQ_FOREACH (row, &activity->rows, link) {
+    reply->traffic = alloc_zeroed(activity->rows.count, sizeof(Ovd__Traffic *));
+    while ((row = activity_next(activity, row))) {
         const struct activity_override *served = activity_find_override(row, override);
         enum pattern_cover cover = served ? pattern_covers(pattern, &row->class) : COVERS_NONE;
 

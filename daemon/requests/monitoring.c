@@ -56,10 +56,10 @@ static const char *pending_work(struct known_call *known)
 
 static void mark_pending(struct monitor *monitor)
 {
-    struct activity_row *row;
+    struct activity_row *row = NULL;
     struct known_call *known;
 
-    TAILQ_FOREACH (row, &monitor->activity.rows, link)
+    while ((row = activity_next(&monitor->activity, row)))
         row->pending = NULL;
     LIST_FOREACH (known, &monitor->dispatcher->in_progress, in_progress_link) {
         row = activity_find(&monitor->activity, &known->shape);

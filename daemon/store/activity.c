@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/alloc.h"
+#include "base/array.h"
 #include "base/text.h"
 #include "daemon/denials/denial_id.h"
 #include "proto/frame.h"
@@ -12,14 +13,14 @@ static size_t value_bytes(const struct shape *shape)
     return (size_t)shape->op->attr_count * sizeof *shape->values;
 }
 
-static size_t bucket_of(const struct shape *class)
+static uint64_t hash_of(const struct shape *class)
 {
     static const unsigned char KEY[crypto_shorthash_KEYBYTES];
     uint64_t hash;
 
     crypto_shorthash((unsigned char *)&hash, (const unsigned char *)class->values,
                      value_bytes(class), KEY);
-    return hash % ACTIVITY_BUCKETS;
+    return hash;
 }
 
 /* Stored shapes are found by these ids: to change how they are made is to change the format. */
@@ -31,43 +32,56 @@ static void make_id(const struct shape *shape, char id[DENIAL_ID_BYTES])
                  DENIAL_ID_BYTES);
 }
 
+static struct activity_row *row_of(const struct lru_item *item)
+{
+    return item ? CONTAINER_OF(item, struct activity_row, item) : NULL;
+}
+
+static bool matches(const struct lru_item *item, const void *key)
+{
+    const struct shape *held = &CONTAINER_OF(item, struct activity_row, item)->class, *class = key;
+
+    return held->op == class->op && memcmp(held->values, class->values, value_bytes(class)) == 0;
+}
+
 struct activity_row *activity_find(struct activity *activity, const struct shape *shape)
 {
     struct shape class = shape_class(shape);
-    struct activity_row *row;
 
-    LIST_FOREACH (row, &activity->buckets[bucket_of(&class)], bucket_link) {
-        if (row->class.op == class.op &&
-            memcmp(row->class.values, class.values, value_bytes(&class)) == 0)
-            break;
-    }
-    return row;
+    return row_of(lru_table_find(&activity->rows, hash_of(&class), matches, &class));
+}
+
+struct activity_row *activity_next(const struct activity *activity, const struct activity_row *row)
+{
+    return row_of(row ? lru_table_older(&row->item) : lru_table_newest(&activity->rows));
+}
+
+static void free_row(struct activity *activity, struct activity_row *row)
+{
+    lru_table_remove(&activity->rows, &row->item);
+    free(row->overrides);
+    free(row);
 }
 
 static void forget_oldest(struct activity *activity)
 {
-    struct activity_row *row = TAILQ_LAST(&activity->rows, activity_rows);
+    struct activity_row *row =
+        CONTAINER_OF(lru_table_oldest(&activity->rows), struct activity_row, item);
 
     store_remove(activity->store, row->id, false);
-    TAILQ_REMOVE(&activity->rows, row, link);
-    LIST_REMOVE(row, bucket_link);
-    activity->count--;
-    free(row->overrides);
-    free(row);
+    free_row(activity, row);
 }
 
 static struct activity_row *append(struct activity *activity, const struct shape *shape)
 {
     struct activity_row *row = alloc_zeroed(1, sizeof *row);
 
-    if (activity->count == ACTIVITY_MAX_ROWS)
+    if (activity->rows.count == ACTIVITY_MAX_ROWS)
         forget_oldest(activity);
     make_id(shape, row->id);
     row->class = shape_class(shape);
     row->example = *shape;
-    LIST_INSERT_HEAD(&activity->buckets[bucket_of(&row->class)], row, bucket_link);
-    TAILQ_INSERT_TAIL(&activity->rows, row, link);
-    activity->count++;
+    lru_table_add_oldest(&activity->rows, &row->item, hash_of(&row->class));
     return row;
 }
 
@@ -84,7 +98,7 @@ static void save(struct activity *activity, const struct activity_row *row, int6
 
 bool activity_add(struct activity *activity, const struct shape *shape)
 {
-    if (activity->count == ACTIVITY_MAX_ROWS)
+    if (activity->rows.count == ACTIVITY_MAX_ROWS)
         return false;
     save(activity, append(activity, shape), 0);
     return true;
@@ -133,8 +147,7 @@ struct activity_row *activity_record(struct activity *activity, const struct sha
         row = append(activity, shape);
     if (!row->seen)
         save(activity, row, time(NULL));
-    TAILQ_REMOVE(&activity->rows, row, link);
-    TAILQ_INSERT_HEAD(&activity->rows, row, link);
+    lru_table_touch(&activity->rows, &row->item);
     add_usage(&row->totals, usage);
     add_usage(&activity->by_op[op_index(shape->op)], usage);
     row->seen = time(NULL);
@@ -149,8 +162,13 @@ struct activity_row *activity_record(struct activity *activity, const struct sha
     return row;
 }
 
-Ovd__ShapeActivity *activity_describe(struct activity_row *row, struct activity_description *out)
+/* The caller frees it. It points into the row. */
+static Ovd__ShapeActivity *describe(struct activity_row *row)
 {
+    struct {
+        Ovd__ShapeActivity message; /* first, so that freeing it frees the texts too */
+        char class[SHAPE_TEXT_BYTES], example[SHAPE_TEXT_BYTES];
+    } *out = alloc_zeroed(1, sizeof *out);
     Ovd__ShapeActivity *message = &out->message;
 
     ovd__shape_activity__init(message);
@@ -181,12 +199,11 @@ static double speedup_of(const struct activity_row *row, struct store *proofs)
 Ovd__Activity activity_list(const struct activity *activity, struct store *proofs)
 {
     Ovd__Activity list = OVD__ACTIVITY__INIT;
-    struct activity_row *row;
+    struct activity_row *row = NULL;
 
-    list.shapes = alloc_zeroed(activity->count, sizeof(Ovd__ShapeActivity *));
-    TAILQ_FOREACH (row, &activity->rows, link) {
-        Ovd__ShapeActivity *shape =
-            activity_describe(row, alloc_zeroed(1, sizeof(struct activity_description)));
+    list.shapes = alloc_zeroed(activity->rows.count, sizeof(Ovd__ShapeActivity *));
+    while ((row = activity_next(activity, row))) {
+        Ovd__ShapeActivity *shape = describe(row);
 
         shape->speedup = speedup_of(row, proofs);
         list.shapes[list.n_shapes++] = shape;
@@ -235,7 +252,7 @@ void activity_init(struct activity *activity)
     struct error ignored;
     size_t count = 0;
 
-    TAILQ_INIT(&activity->rows);
+    lru_table_init(&activity->rows);
     activity->by_op = alloc_zeroed(op_index(NULL), sizeof *activity->by_op);
     while (count < ACTIVITY_MAX_ROWS && store_next_id(activity->store, id)) {
         Ovd__KnownShape *known = store_get(activity->store, id);
@@ -255,10 +272,7 @@ void activity_init(struct activity *activity)
 
 void activity_clear(struct activity *activity)
 {
-    for (struct activity_row *row = TAILQ_FIRST(&activity->rows), *next; row; row = next) {
-        next = TAILQ_NEXT(row, link);
-        free(row->overrides);
-        free(row);
-    }
+    for (struct activity_row *row; (row = activity_next(activity, NULL));)
+        free_row(activity, row);
     free(activity->by_op);
 }

@@ -1,8 +1,7 @@
 /* The activity table: each shape class that the daemon has met, and what served its calls. */
 #pragma once
 
-#include <sys/queue.h>
-
+#include "base/lru_table.h"
 #include "daemon/registry/registry.h"
 #include "daemon/store/store.h"
 #include "kernels/contract/shape.h"
@@ -10,7 +9,6 @@
 /* Past this many, the least recently seen is forgotten. */
 #define ACTIVITY_MAX_ROWS 4096
 #define ACTIVITY_MAX_OVERRIDES 32
-#define ACTIVITY_BUCKETS 2048
 
 struct activity_totals {
     uint64_t calls, overridden, leased, declined;
@@ -25,8 +23,7 @@ struct activity_override {
 };
 
 struct activity_row {
-    LIST_ENTRY(activity_row) bucket_link;
-    TAILQ_ENTRY(activity_row) link;
+    struct lru_item item;
     char id[DENIAL_ID_BYTES];
     struct shape class, example;
     struct activity_totals totals;
@@ -42,9 +39,7 @@ struct activity_row {
 /* The classes are kept in the store across restarts. Their counts are not. */
 struct activity {
     struct store *store;
-    LIST_HEAD(, activity_row) buckets[ACTIVITY_BUCKETS];
-    TAILQ_HEAD(activity_rows, activity_row) rows; /* the most recently seen first */
-    size_t count;
+    struct lru_table rows;         /* in the order in which they were last seen */
     struct activity_totals *by_op; /* in the order of op_table; these include forgotten rows */
 };
 
@@ -67,6 +62,9 @@ struct activity_row *activity_find(struct activity *activity, const struct shape
 struct activity_row *activity_record(struct activity *activity, const struct shape *shape,
                                      const struct activity_usage *usage);
 
+/* Steps through the rows, the most recently seen first, from NULL to NULL. */
+struct activity_row *activity_next(const struct activity *activity, const struct activity_row *row);
+
 /* NULL if that override has not served the row's class. */
 struct activity_override *activity_find_override(const struct activity_row *row, const char *name);
 
@@ -75,14 +73,6 @@ bool activity_add(struct activity *activity, const struct shape *shape);
 
 /* Parses a stored or imported shape. Keys may be left out. */
 int activity_parse(const Ovd__KnownShape *known, struct shape *shape, struct error *err);
-
-struct activity_description {
-    Ovd__ShapeActivity message;
-    char class[SHAPE_TEXT_BYTES], example[SHAPE_TEXT_BYTES];
-};
-
-/* All but `speedup`, which is in a proof. The message points into the row and into `out`. */
-Ovd__ShapeActivity *activity_describe(struct activity_row *row, struct activity_description *out);
 
 /*
  * Describes every row, the most recently seen first. Speedups come from `proofs`, which may be

@@ -1,1 +1,0 @@
-#include "daemon/store/activity.h"
