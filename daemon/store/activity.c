@@ -5,7 +5,7 @@
 #include "base/alloc.h"
 #include "base/array.h"
 #include "base/text.h"
-#include "daemon/denials/denial_id.h"
+#include "daemon/store/class_text.h"
 #include "proto/frame.h"
 
 static size_t value_bytes(const struct shape *shape)

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/alloc.h"
+#include "daemon/dispatch/scheduler.h"
 #include "daemon/registry/installed.h"
 #include "tests/bench/measure.h"
 
@@ -53,7 +54,7 @@ void decider_open(struct decider *decider, const struct subject *subject)
     if (op_find("rms_norm", &op, &err) || shape_example_text(op, keys, &decider->call, &err) ||
         open_parts(dispatcher, subject->folder, &err))
         measure_fail(err.message);
-    dispatcher_init(dispatcher, subject->folder,
+    scheduler_start(dispatcher, subject->folder,
                     &(struct executor_settings){.loop = dispatcher->loop,
                                                 .backend = dispatcher->machine.backend,
                                                 .idle_exit_ms = TIMEOUT_MS,
@@ -71,14 +72,15 @@ void decider_open(struct decider *decider, const struct subject *subject)
 void decider_decide(struct decider *decider, bool afresh)
 {
     struct dispatcher *dispatcher = &decider->dispatcher;
-    struct entry *entry = entry_get(dispatcher, &decider->call, dispatcher->machine.devices, 0);
+    struct known_call *known =
+        known_call_get(dispatcher, &decider->call, dispatcher->machine.devices, 0);
     struct decision decision;
 
     if (afresh) {
-        entry->policy_serial = 0;
+        known->policy_serial = 0;
         dispatcher->denylist.serial++;
     }
-    decide_and_start(entry, clock_now_ns(), PREFERENCES_NONE, &decision);
+    decide_and_start(known, clock_now_ns(), PREFERENCES_NONE, &decision);
     decide_outcome(&decision, &decider->outcome);
-    entry_release(entry);
+    known_call_release(known);
 }

@@ -1,4 +1,6 @@
-/* The supervisor's deciding, in this process, on the policy and state of a subject that is stopped.
+/*
+ * Runs the supervisor's dispatcher inside the benchmark, to time decisions with no socket in the
+ * way. It uses the policy and the state folder of a daemon that has been stopped.
  */
 #pragma once
 
@@ -8,13 +10,12 @@
 /* Starts as zeros, and lasts as long as the process. */
 struct decider {
     struct dispatcher dispatcher;
-    struct call call; /* the subject's */
+    struct call call; /* the call that the daemon was set up to serve */
     struct outcome outcome;
 };
 
-/* Returns once an override serves the call. The program must play the daemon's --role. */
+/* Returns once an override serves the call. main() must handle --role, as it starts children. */
 void decider_open(struct decider *decider, const struct subject *subject);
 
-/* What the supervisor does to decide a run. With `afresh`, as after a new policy and a new denial.
- */
+/* Decides as for a run. `afresh` first voids the cached policy match and search for denials. */
 void decider_decide(struct decider *decider, bool afresh);
