@@ -12,13 +12,13 @@
 
 #define EDGES (TRIAL_MAX_SIZES - 1)
 
-static void next_exam(struct trial *trial);
+static void next_size(struct trial *trial);
 
 static struct call requested(const struct trial *trial)
 {
     struct call call;
 
-    call_from_problem(&call, trial->order.planner->override->op, trial->order.problem);
+    call_from_problem(&call, trial->params.planner->override->op, trial->params.problem);
     return call;
 }
 
@@ -40,17 +40,20 @@ static void fail(struct trial *trial, const struct failure *cause)
 static void ask_planner(struct trial *trial)
 {
     trial->question.problem = &trial->call.problem;
-    planner_ask(trial->order.planner, &trial->question);
+    planner_ask(trial->params.planner, &trial->question);
 }
 
-/* The size in hand cannot be run. Any exam but the first can be done without. */
-static void pass_over(struct trial *trial)
+/*
+ * Skips the current size, which cannot be run. If no size has passed yet, the trial cannot do
+ * without one, so this halves the token count instead.
+ */
+static void skip_size(struct trial *trial)
 {
     struct call call = requested(trial), smaller;
     int64_t last = resize_tokens(&trial->call);
 
     if (trial->record.size_count) {
-        next_exam(trial);
+        next_size(trial);
         return;
     }
     for (int64_t tokens = last / 2; tokens > 0; tokens /= 2) {
@@ -73,8 +76,11 @@ static bool has_run(const struct trial_record *record, int64_t tokens)
     return false;
 }
 
-/* The caller's could make any kernel look right, as an eps of infinity does. */
-static bool take_usual_scalars(struct call *call)
+/*
+ * Replaces the call's scalars with the op's defaults, and returns whether any changed. A client's
+ * own scalars could make any kernel look right, as an eps of infinity does.
+ */
+static bool use_default_scalars(struct call *call)
 {
     const struct op *op = call->op;
     bool changed = false;
@@ -83,7 +89,7 @@ static bool take_usual_scalars(struct call *call)
         if (op_shape_fixes_scalar(op, i))
             continue;
 
-        /* Where the class tells zero from the rest, the call must stay in its class. */
+        /* If the class depends on whether this scalar is zero, keep the call in its class. */
         double *value = &call->problem.scalars[i].value;
         bool classed = op_attr_index(op, op->scalars[i].name) >= 0;
         double usual = classed ? *value != 0 : op->scalars[i].fallback;
@@ -94,6 +100,7 @@ static bool take_usual_scalars(struct call *call)
     return changed;
 }
 
+/* The largest token count in the requested call's class. */
 static int64_t top_edge(const struct trial *trial)
 {
     struct call call = requested(trial);
@@ -102,7 +109,10 @@ static int64_t top_edge(const struct trial *trial)
     return shape_class(&shape).values[call.op->token_attr(shape.values)];
 }
 
-/* After the first size come the edges, and then every size again with the usual scalars. */
+/*
+ * Sets trial->call for a step. Step 0 is the class's low edge and step 1 its top edge. Later steps
+ * repeat each size that passed, with default scalars. False if the step has nothing new to run.
+ */
 static bool take_step(struct trial *trial, size_t step)
 {
     struct call call = requested(trial);
@@ -113,13 +123,13 @@ static bool take_step(struct trial *trial, size_t step)
                !has_run(&trial->record, resize_tokens(&trial->call));
     if (!resize_call(&call, trial->record.tokens[step - EDGES], &trial->call))
         trial->call = call;
-    return take_usual_scalars(&trial->call);
+    return use_default_scalars(&trial->call);
 }
 
-static void next_exam(struct trial *trial)
+static void next_size(struct trial *trial)
 {
     while (trial->steps < EDGES + trial->record.size_count) {
-        /* A low edge that did not run moves up, as the code may take only multiples. */
+        /* If the low edge did not run, try a higher one: the kernel may take only multiples. */
         if (trial->steps == 1 && trial->record.size_count == 1 &&
             top_edge(trial) / 2 + 2 * trial->inset < trial->record.tokens[0]) {
             trial->inset *= 2;
@@ -139,35 +149,35 @@ static void prepare(struct job *job, struct assignment *assignment)
     struct task *task = &assignment->task;
     int64_t tokens = resize_tokens(&trial->call);
     int64_t first = trial->record.size_count ? trial->record.tokens[0] : tokens;
-    uint64_t spare_bytes = executor_trial_bytes(trial->order.executor);
+    uint64_t spare_bytes = executor_trial_bytes(trial->params.executor);
 
-    task->kind = TASK_EXAM;
+    task->kind = TASK_TRIAL;
     task->deadline_ns = CLOCK_NEVER;
-    task->shared_fd = trial->order.code->id;
+    task->shared_fd = trial->params.code->id;
     text_copy(task->op, sizeof task->op, trial->call.op->name);
-    task->terms = (struct check_terms){
-        MIN(trial->order.memory_bytes, spare_bytes), (uint64_t)tokens,
-        .gpu_bound = spare_bytes < trial->order.memory_bytes, .brief = tokens != first,
-        .may_vary = trial->order.planner->override->nondeterministic};
+    task->check_options = (struct check_options){
+        MIN(trial->params.memory_bytes, spare_bytes), (uint64_t)tokens,
+        .gpu_bound = spare_bytes < trial->params.memory_bytes, .brief = tokens != first,
+        .may_vary = trial->params.planner->override->nondeterministic};
     task->problem = trial->call.problem;
     task->plan = trial->plan;
-    assignment->loans[assignment->loan_count++] = trial->order.code;
-    /* The top edge has up to twice the work that the deadline was set for. */
-    assignment->launch_timeout_ms = trial->order.launch_timeout_ms * (tokens > first ? 2 : 1);
+    assignment->loans[assignment->loan_count++] = trial->params.code;
+    /* The top edge has up to twice the work that the timeout was chosen for. */
+    assignment->launch_timeout_ms = trial->params.launch_timeout_ms * (tokens > first ? 2 : 1);
 }
 
-static void on_examined(struct job *job, const struct job_result *result)
+static void on_checked(struct job *job, const struct job_result *result)
 {
     struct trial *trial = CONTAINER_OF(job, struct trial, job);
     struct trial_record *record = &trial->record;
-    struct failure trouble;
+    struct failure failure;
 
     if (result->end == JOB_DONE) {
         if (!record->size_count)
             record->timing = result->report.timing;
         if (trial->steps <= EDGES)
             record->tokens[record->size_count++] = resize_tokens(&trial->call);
-        next_exam(trial);
+        next_size(trial);
     } else if (result->failure.reason) {
         fail(trial, &result->failure);
     } else if (result->report.no_room || result->failure.timeout) {
@@ -175,27 +185,27 @@ static void on_examined(struct job *job, const struct job_result *result)
                     result->failure.timeout ? "--reference-timeout" : "memory",
                     result->error.message);
         trial->too_large.lasting = true;
-        pass_over(trial);
+        skip_size(trial);
     } else if (result->end == JOB_INTERRUPTED && (result->gave_way || !trial->interrupted)) {
         trial->interrupted |= !result->gave_way;
-        executor_submit(trial->order.executor, job, true);
+        executor_submit(trial->params.executor, job, true);
     } else {
-        failure_set(&trouble, NULL, "%s", result->error.message);
-        trouble.lasting = result->error.code == ERR_UNSUPPORTED;
-        fail(trial, &trouble);
+        failure_set(&failure, NULL, "%s", result->error.message);
+        failure.lasting = result->error.code == ERR_UNSUPPORTED;
+        fail(trial, &failure);
     }
 }
 
 static bool same_variant(const struct trial *trial, const struct ovd_plan *plan)
 {
-    struct recipe a = pool_kernel_recipe(NULL, trial->question.target, trial->order.plan);
+    struct recipe a = pool_kernel_recipe(NULL, trial->question.target, trial->params.plan);
     struct recipe b = pool_kernel_recipe(NULL, trial->question.target, plan);
 
     return memcmp(a.defines, b.defines, sizeof a.defines) == 0 &&
            memcmp(a.kernels, b.kernels, sizeof a.kernels) == 0;
 }
 
-/* A size that needs other code has a trial of its own, when somebody asks for it. */
+/* A size that needs another variant is skipped. It gets its own trial when a client calls it. */
 static void on_planned(struct question *question, const struct ovd_plan *plan,
                        const struct failure *failure)
 {
@@ -204,25 +214,25 @@ static void on_planned(struct question *question, const struct ovd_plan *plan,
     if (!plan) {
         fail(trial, failure);
     } else if (*plan->declined || !same_variant(trial, plan)) {
-        pass_over(trial);
+        skip_size(trial);
     } else {
         trial->plan = *plan;
-        executor_submit(trial->order.executor, &trial->job, false);
+        executor_submit(trial->params.executor, &trial->job, false);
     }
 }
 
 void trial_start(struct trial *trial)
 {
     *trial = (struct trial){
-        trial->order,
-        trial->finished,
-        .question = {.target = &trial->order.executor->device->target, .answered = on_planned},
-        .job = {.prepare = prepare, .finished = on_examined},
+        .params = trial->params,
+        .finished = trial->finished,
+        .question = {.target = &trial->params.executor->device->target, .answered = on_planned},
+        .job = {.prepare = prepare, .finished = on_checked},
         .call = requested(trial),
-        .plan = *trial->order.plan,
+        .plan = *trial->params.plan,
         .inset = 1,
     };
-    executor_submit(trial->order.executor, &trial->job, false);
+    executor_submit(trial->params.executor, &trial->job, false);
 }
 
 Ovd__Proof trial_proof(struct trial_record *record)

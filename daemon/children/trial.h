@@ -1,6 +1,7 @@
 /*
- * One trial, from the supervisor's side: picks the token counts to run, has each planned, and gives
- * each to a trial executor as one exam. The daemon and `ovctl override check` both use it.
+ * One trial, as the supervisor sees it. It picks the token counts to test, has each planned, and
+ * sends each to a trial executor as one checked run. The daemon and `ovctl override check` both use
+ * it.
  */
 #pragma once
 
@@ -9,10 +10,10 @@
 #include "daemon/policy/policy.h"
 #include "ovd.pb-c.h"
 
-/* The requested count, or as many as fit, and the two edges of its class. */
+/* The requested token count (or the largest that fits), and the two edges of its class. */
 #define TRIAL_MAX_SIZES 3
 
-/* Everything that these point to must last until the trial has finished. */
+/* What to test. Everything that these point to must last until the trial has finished. */
 struct trial_order {
     struct executor *executor; /* one with `for_trials` set */
     struct planner *planner;
@@ -22,40 +23,51 @@ struct trial_order {
     uint64_t memory_bytes, launch_timeout_ms;
 };
 
+/* The sizes that have passed. */
 struct trial_record {
     int64_t tokens[TRIAL_MAX_SIZES];
     size_t size_count;
+    /* The requested size did not fit, so the first size is a smaller one. */
     bool shrunk;
     struct check_timing timing; /* of the first size */
 };
 
 struct trial {
-    struct trial_order order;
-    /* `failure` is NULL if it passed, has no reason if it could not be held, and is borrowed. */
+    union {
+        struct trial_order params, order;
+    };
+    /*
+     * `failure` is borrowed. It is NULL if the override passed. Its reason is NULL if the trial
+     * could not be run, which says nothing against the override.
+     */
     void (*finished)(struct trial *trial, const struct failure *failure);
     struct trial_record record;
 
-    /* The rest is the trial's own. */
+    /* The rest is private to trial.c. */
     struct question question;
     struct job job;
-    struct call call; /* the size in hand */
+    struct call call; /* the size that is being tested */
     struct ovd_plan plan;
+    /* What to report if no size fits. */
     struct failure too_large;
     size_t steps;  /* taken since the first size */
-    int64_t inset; /* of the low edge, from the top of the class below */
+    int64_t inset; /* how far the low edge lies above the top of the class below */
+    /* The trial has had its one retry after a trial process died. */
     bool interrupted;
 };
 
-/* Set `order` and `finished` first. `finished` runs once, and may do so before this returns. */
+/* Set `params` and `finished` first. `finished` runs once, and may do so before this returns. */
 void trial_start(struct trial *trial);
 
-/* The record's part of a Proof, which borrows from it. */
+/* A Proof with the fields that the record gives. It borrows from the record. */
 Ovd__Proof trial_proof(struct trial_record *record);
 
-/* Whether a policy turns down an override for what its manifest declares. If so, fills *failure. */
+/*
+ * Whether the policy refuses an override that is declared nondeterministic. If so, sets *failure.
+ */
 bool trial_too_unsteady(const struct override *override, const struct policy_settings *settings,
                         struct failure *failure);
 
-/* Whether a policy turns down a kernel that has passed, for its speed. If so, fills *failure. */
+/* Whether the policy refuses a proven kernel for being slower. If so, sets *failure. */
 bool trial_too_slow(const Ovd__Proof *proof, const struct policy_settings *settings,
                     struct failure *failure);

@@ -19,14 +19,14 @@ struct check {
     struct device device;
     struct call calls[MAX_SHAPES];
     size_t count;
-    struct workshop workshop;
-    struct tryout tryout;
-    struct product products[MAX_SHAPES];
+    struct offline_build build;
+    struct offline_trial trial;
+    struct build_result results[MAX_SHAPES];
     struct shape_report reports[MAX_SHAPES];
 };
 
-/* With no GPU to ask, a planner is told of a typical one. */
-static int imagine_gpu(const char *arch, struct device *device, struct error *err)
+/* With --arch there is no GPU to query, so describe a typical GPU of that architecture. */
+static int assume_gpu(const char *arch, struct device *device, struct error *err)
 {
     static const struct ovd_target LARGE[] = {{80, 108, 163 << 10},
                                               {87, 16, 163 << 10},
@@ -57,7 +57,7 @@ static int find_device(struct check *check, struct error *err)
     struct machine machine;
 
     if (cuda && *arch)
-        return imagine_gpu(arch, &check->device, err);
+        return assume_gpu(arch, &check->device, err);
     if (machine_probe(uv_default_loop(), cuda ? MACHINE_CUDA : MACHINE_HOST, NULL, &machine, err))
         return error_set(err, ERR_UNSUPPORTED, "%s%s", err->message,
                          cuda ? "; give --arch to compile without a GPU" : "");
@@ -126,15 +126,15 @@ static struct policy_match match_call(const struct check *check, const struct ca
 static Ovd__ShapeReport *check_call(struct check *check, size_t index)
 {
     const struct call *call = &check->calls[index];
-    struct product *product = &check->products[index];
+    struct build_result *result = &check->results[index];
     struct shape_report *report = &check->reports[index];
     struct policy_match match = match_call(check, call);
 
-    check->workshop.settings = match.settings;
-    workshop_build(&check->workshop, call, product);
-    if (product->code_fd >= 0 && !product->failed && !*check->request->arch)
-        tryout_hold(&check->tryout, call, product, &report->record);
-    report_shape(report, check->override, call, product);
+    check->build.settings = match.settings;
+    offline_build_call(&check->build, call, result);
+    if (result->code_fd >= 0 && !result->failed && !*check->request->arch)
+        offline_trial_run(&check->trial, call, result, &report->record);
+    shape_report_fill(report, check->override, call, result);
     report->message.rule = (char *)(match.rule ? match.rule : "");
     return &report->message;
 }
@@ -147,16 +147,16 @@ static int check_calls(struct check *check, void (*send)(Ovd__OverrideReport *re
     Ovd__ShapeReport *shapes[MAX_SHAPES];
     bool failed = false, taken = false;
 
-    if (workshop_open(&check->workshop, check->override, check->device.target, err))
+    if (offline_build_open(&check->build, check->override, check->device.target, err))
         return err->code;
-    tryout_init(&check->tryout, &check->workshop, &check->device);
+    offline_trial_init(&check->trial, &check->build, &check->device);
     for (size_t i = 0; i < check->count; i++) {
         shapes[i] = check_call(check, i);
-        failed |= check->products[i].failed;
-        taken |= !*check->products[i].plan.declined;
+        failed |= check->results[i].failed;
+        taken |= !*check->results[i].plan.declined;
     }
-    tryout_close(&check->tryout);
-    workshop_close(&check->workshop);
+    offline_trial_close(&check->trial);
+    offline_build_close(&check->build);
     report.override = &identity;
     report.arch = check->device.arch;
     report.device_model = check->device.model;
@@ -165,11 +165,11 @@ static int check_calls(struct check *check, void (*send)(Ovd__OverrideReport *re
     report.n_shapes = check->count;
     send(&report);
     for (size_t i = 0; i < check->count; i++)
-        workshop_discard(&check->products[i]);
+        build_result_free(&check->results[i]);
     return 0;
 }
 
-/* It joins the registry too, unless its name is taken, so that the policy may name it. */
+/* The override is added to the registry too, unless its name is taken, so a policy can name it. */
 static int load_folder(struct registry *registry, const char *folder, struct override **loaded,
                        struct error *err)
 {

@@ -64,8 +64,8 @@ static int answer_question(const struct policy *policy, const struct registry *r
     return 0;
 }
 
-int review_policy(const struct registry *registry, const Ovd__CheckPolicy *request,
-                  void (*send)(Ovd__PolicyReport *report), struct error *err)
+int check_policy(const struct registry *registry, const Ovd__CheckPolicy *request,
+                 void (*send)(Ovd__PolicyReport *report), struct error *err)
 {
     struct answer *answers = alloc_zeroed(request->n_questions, sizeof *answers);
     Ovd__PolicyReport report = OVD__POLICY_REPORT__INIT;

@@ -1,9 +1,12 @@
-/* Checking a policy file: whether it is valid, what is amiss in it, and what it says of shapes. */
+/*
+ * `ovctl policy check`: validates a policy file, and reports its warnings and what it would choose
+ * for given shapes.
+ */
 #pragma once
 
 #include "daemon/registry/registry.h"
 #include "offline.pb-c.h"
 
-/* On success, `send` has had the report. */
-int review_policy(const struct registry *registry, const Ovd__CheckPolicy *request,
-                  void (*send)(Ovd__PolicyReport *report), struct error *err);
+/* On success it has called `send` once, with a report that is only borrowed. */
+int check_policy(const struct registry *registry, const Ovd__CheckPolicy *request,
+                 void (*send)(Ovd__PolicyReport *report), struct error *err);

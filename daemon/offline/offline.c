@@ -22,7 +22,7 @@
                                     .body_case = OVD__OFFLINE_REPLY__BODY_##CASE,             \
                                     .member = (value)})
 
-/* If ovctl has gone, the next read says so. */
+/* A failure to send is ignored: if ovctl has gone, the next read says so. */
 static void send_reply(const Ovd__OfflineReply *reply)
 {
     struct error err;
@@ -47,7 +47,7 @@ static void send_policy(Ovd__PolicyReport *report)
 
 static int list_denials(const char *state, const Ovd__ListDenials *request, struct error *err)
 {
-    /* To open a store is to read all of it, so it stays open for the list's later pages. */
+    /* Opening a store reads all of it, so keep it open for the list's later pages. */
     static struct denylist denylist;
     Ovd__Denials page = OVD__DENIALS__INIT;
     int rc = denylist.store
@@ -113,7 +113,7 @@ static int answer_with(struct registry *registry, const Ovd__OfflineRequest *req
 
     switch (request->body_case) {
     case OVD__OFFLINE_REQUEST__BODY_CHECK_POLICY:
-        return review_policy(registry, request->check_policy, send_policy, err);
+        return check_policy(registry, request->check_policy, send_policy, err);
     case OVD__OFFLINE_REQUEST__BODY_CHECK_OVERRIDE:
         return check_override(registry, request->check_override, send_report, err);
     case OVD__OFFLINE_REQUEST__BODY_LIST_OVERRIDES:

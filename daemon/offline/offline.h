@@ -1,4 +1,5 @@
+/* `ovd --role offline`: the process that ovctl starts for commands that work without a daemon. */
 #pragma once
 
-/* Answers ovctl's requests that need no daemon, until it closes the socket. See offline.proto. */
+/* Answers the requests of offline.proto until ovctl closes the socket. Returns an exit status. */
 int offline_serve(void);

@@ -9,127 +9,127 @@
 #include "base/text.h"
 #include "daemon/registry/binary.h"
 
-/* The planner leaves as soon as it has answered, so none is left when the workshop closes. */
+/* The planner's process exits as soon as it has answered, so that uv_run returns. */
 #define PLANNER_IDLE_MS 0
 
 struct step {
     struct question question;
-    struct product *product;
+    struct build_result *result;
 };
 
-int workshop_open(struct workshop *workshop, const struct override *override,
-                  struct ovd_target target, struct error *err)
+int offline_build_open(struct offline_build *build, const struct override *override,
+                       struct ovd_target target, struct error *err)
 {
     char temporary[PATH_MAX] = P_tmpdir;
 
     uv_os_tmpdir(temporary, &(size_t){sizeof temporary});
-    *workshop = (struct workshop){override, target, &policy_builtin_settings,
-                                  alloc_format("%s/ovd-check-XXXXXX", temporary)};
-    if (!mkdtemp(workshop->scratch)) {
+    *build = (struct offline_build){override, target, &policy_builtin_settings,
+                                    alloc_format("%s/ovd-check-XXXXXX", temporary)};
+    if (!mkdtemp(build->scratch)) {
         error_format(err, ERR_SYSTEM, "cannot make a folder in %s: %m", temporary);
-        free(workshop->scratch);
+        free(build->scratch);
         return ERR_SYSTEM;
     }
-    pool_init(&workshop->pool, uv_default_loop(), workshop->scratch);
-    planner_init(&workshop->planner, uv_default_loop(), override, PLANNER_IDLE_MS);
+    pool_init(&build->pool, uv_default_loop(), build->scratch);
+    planner_init(&build->planner, uv_default_loop(), override, PLANNER_IDLE_MS);
     return 0;
 }
 
-void workshop_close(struct workshop *workshop)
+void offline_build_close(struct offline_build *build)
 {
-    if (workshop->planner.code_fd >= 0)
-        close(workshop->planner.code_fd);
-    file_remove_tree(workshop->scratch);
-    free(workshop->scratch);
+    if (build->planner.code_fd >= 0)
+        close(build->planner.code_fd);
+    file_remove_tree(build->scratch);
+    free(build->scratch);
 }
 
-void workshop_reject(struct product *product, const struct failure *failure)
+void build_result_fail(struct build_result *result, const struct failure *failure)
 {
-    product->failed = true;
-    product->failure = *failure;
-    product->failure.evidence =
+    result->failed = true;
+    result->failure = *failure;
+    result->failure.evidence =
         text_sanitize(alloc_string(failure->evidence ? failure->evidence : ""), true);
 }
 
-static void on_compiled(void *context, const struct compile_result *result)
+static void on_compiled(void *context, const struct compile_result *compiled)
 {
-    struct product *product = context;
+    struct build_result *result = context;
 
-    free(product->log);
-    product->log = text_sanitize(alloc_string(result->log), true);
-    product->code_fd = result->code_fd;
-    product->compile_ms = result->elapsed_ms;
-    if (result->code_fd < 0)
-        workshop_reject(product, &result->failure);
+    free(result->log);
+    result->log = text_sanitize(alloc_string(compiled->log), true);
+    result->code_fd = compiled->code_fd;
+    result->compile_ms = compiled->elapsed_ms;
+    if (compiled->code_fd < 0)
+        build_result_fail(result, &compiled->failure);
 }
 
-static void compile(struct workshop *workshop, const struct recipe *recipe,
-                    struct compile_limits limits, struct product *product)
+static void compile(struct offline_build *build, const struct recipe *recipe,
+                    struct compile_limits limits, struct build_result *result)
 {
     struct failure failure;
     struct error err;
 
-    if (pool_compile(&workshop->pool, recipe, limits, on_compiled, product, &err)) {
+    if (pool_compile(&build->pool, recipe, limits, on_compiled, result, &err)) {
         failure_set(&failure, NULL, "%s", err.message);
-        workshop_reject(product, &failure);
+        build_result_fail(result, &failure);
     }
-    uv_run(workshop->pool.loop, UV_RUN_DEFAULT);
+    uv_run(build->pool.loop, UV_RUN_DEFAULT);
 }
 
 static void on_answer(struct question *question, const struct ovd_plan *plan,
                       const struct failure *failure)
 {
-    struct product *product = ((struct step *)question)->product;
+    struct build_result *result = ((struct step *)question)->result;
 
     if (plan)
-        product->plan = *plan;
+        result->plan = *plan;
     else
-        workshop_reject(product, failure);
+        build_result_fail(result, failure);
 }
 
-static void build_kernels(struct workshop *workshop, struct product *product)
+static void build_kernels(struct offline_build *build, struct build_result *result)
 {
-    const struct policy_settings *settings = workshop->settings;
+    const struct policy_settings *settings = build->settings;
     struct compile_limits limits = {settings->compile_timeout_ms, settings->compile_memory_bytes};
-    struct recipe recipe =
-        pool_kernel_recipe(workshop->override, &workshop->target, &product->plan);
+    struct recipe recipe = pool_kernel_recipe(build->override, &build->target, &result->plan);
     struct failure failure;
 
-    if (binary_refuses(workshop->override, workshop->target.sm, settings->allow_ptx, &failure)) {
-        workshop_reject(product, &failure);
+    if (binary_refuses(build->override, build->target.sm, settings->allow_ptx, &failure)) {
+        build_result_fail(result, &failure);
         return;
     }
-    compile(workshop, &recipe, limits, product);
-    if (!product->failed && footprint_read(product->code_fd, &product->footprint) &&
-        footprint_exceeds(&product->footprint, settings->max_local_bytes, &failure))
-        workshop_reject(product, &failure);
+    compile(build, &recipe, limits, result);
+    if (!result->failed && footprint_read(result->code_fd, &result->footprint) &&
+        footprint_exceeds(&result->footprint, settings->max_local_bytes, &failure))
+        build_result_fail(result, &failure);
 }
 
-void workshop_build(struct workshop *workshop, const struct call *call, struct product *product)
+void offline_build_call(struct offline_build *build, const struct call *call,
+                        struct build_result *result)
 {
     struct step step = {
-        {.problem = &call->problem, .target = &workshop->target, .answered = on_answer}, product};
+        {.problem = &call->problem, .target = &build->target, .answered = on_answer}, result};
 
-    *product = (struct product){.code_fd = -1, .log = alloc_string("")};
-    if (workshop->planner.code_fd < 0) {
-        compile(workshop, &(struct recipe){workshop->override, .planner = true},
-                pool_planner_limits, product);
-        workshop->planner.code_fd = product->code_fd;
-        product->code_fd = -1;
-        product->compile_ms = 0;
+    *result = (struct build_result){.code_fd = -1, .log = alloc_string("")};
+    if (build->planner.code_fd < 0) {
+        compile(build, &(struct recipe){build->override, .planner = true}, pool_planner_limits,
+                result);
+        build->planner.code_fd = result->code_fd;
+        result->code_fd = -1;
+        result->compile_ms = 0;
     }
-    if (!product->failed) {
-        planner_ask(&workshop->planner, &step.question);
-        uv_run(workshop->pool.loop, UV_RUN_DEFAULT);
+    if (!result->failed) {
+        planner_ask(&build->planner, &step.question);
+        uv_run(build->pool.loop, UV_RUN_DEFAULT);
     }
-    if (!product->failed && !*product->plan.declined)
-        build_kernels(workshop, product);
+    if (!result->failed && !*result->plan.declined)
+        build_kernels(build, result);
 }
 
-void workshop_discard(struct product *product)
+void build_result_free(struct build_result *result)
 {
-    if (product->code_fd >= 0)
-        close(product->code_fd);
-    free((char *)product->failure.evidence);
-    free(product->log);
+    if (result->code_fd >= 0)
+        close(result->code_fd);
+    free((char *)result->failure.evidence);
+    free(result->log);
 }

@@ -6,32 +6,34 @@
 #include "daemon/children/planner.h"
 #include "daemon/policy/policy.h"
 
-struct workshop {
+struct offline_build {
     const struct override *override;
     struct ovd_target target;
-    const struct policy_settings *settings; /* the built-in ones, until its owner sets others */
+    const struct policy_settings *settings; /* the built-in ones, until the caller sets others */
     char *scratch;
     struct pool pool;
     struct planner planner;
 };
 
-struct product {
+/* The plan and the compiled code for one call, or why there are none. */
+struct build_result {
     struct ovd_plan plan;
     int code_fd; /* -1 unless it compiled */
     struct footprint footprint;
     bool failed;
-    struct failure failure; /* it owns its evidence */
+    struct failure failure; /* owns its `evidence` */
     char *log;              /* never NULL */
     uint64_t compile_ms;
 };
 
-int workshop_open(struct workshop *workshop, const struct override *override,
-                  struct ovd_target target, struct error *err);
-void workshop_close(struct workshop *workshop);
+int offline_build_open(struct offline_build *build, const struct override *override,
+                       struct ovd_target target, struct error *err);
+void offline_build_close(struct offline_build *build);
 
-/* The caller must workshop_discard the product. */
-void workshop_build(struct workshop *workshop, const struct call *call, struct product *product);
-void workshop_discard(struct product *product);
+/* Plans and compiles one call. The caller must pass the result to build_result_free. */
+void offline_build_call(struct offline_build *build, const struct call *call,
+                        struct build_result *result);
+void build_result_free(struct build_result *result);
 
-/* For a product that has not failed yet. It copies the failure. */
-void workshop_reject(struct product *product, const struct failure *failure);
+/* Marks a result as failed, with a copy of `failure`. It must not have failed already. */
+void build_result_fail(struct build_result *result, const struct failure *failure);

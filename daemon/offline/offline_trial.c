@@ -3,70 +3,73 @@
 #include "base/array.h"
 #include "daemon/children/child.h"
 
-/* The executor is dismissed after each trial, and ovctl has a deadline of its own. */
-#define PATIENCE_MS (24 * 3600 * 1000)
+/* In effect no timeout: the process is stopped after each trial, and ovctl has its own deadline. */
+#define NO_TIMEOUT_MS (24 * 3600 * 1000)
 
-void tryout_init(struct tryout *tryout, struct workshop *workshop, const struct device *device)
+void offline_trial_init(struct offline_trial *offline, struct offline_build *build,
+                        const struct device *device)
 {
-    tryout->workshop = workshop;
-    executor_init(&tryout->executor,
-                  &(struct executor_settings){.loop = workshop->pool.loop,
-                                              .backend = workshop->override->backend,
+    offline->build = build;
+    executor_init(&offline->executor,
+                  &(struct executor_settings){.loop = build->pool.loop,
+                                              .backend = build->override->backend,
                                               .for_trials = true,
-                                              .idle_exit_ms = PATIENCE_MS,
-                                              .reference_timeout_ms = PATIENCE_MS},
+                                              .idle_exit_ms = NO_TIMEOUT_MS,
+                                              .reference_timeout_ms = NO_TIMEOUT_MS},
                   device);
 }
 
-void tryout_close(struct tryout *tryout)
+void offline_trial_close(struct offline_trial *offline)
 {
-    uv_close((uv_handle_t *)&tryout->executor.spin, NULL);
-    uv_run(tryout->workshop->pool.loop, UV_RUN_DEFAULT);
+    uv_close((uv_handle_t *)&offline->executor.spin, NULL);
+    uv_run(offline->build->pool.loop, UV_RUN_DEFAULT);
 }
 
 static void on_finished(struct trial *trial, const struct failure *failure)
 {
-    struct tryout *tryout = CONTAINER_OF(trial, struct tryout, trial);
+    struct offline_trial *offline = CONTAINER_OF(trial, struct offline_trial, trial);
 
     if (failure)
-        workshop_reject(tryout->product, failure);
-    /* Its idle deadline comes now, so the loop ends, and the next shape gets a fresh process. */
-    if (tryout->executor.state == EXECUTOR_IDLE)
-        child_watch(tryout->executor.child, 0);
+        build_result_fail(offline->result, failure);
+    /* Expire the idle process now, so that uv_run returns and the next shape gets a new process. */
+    if (offline->executor.state == EXECUTOR_IDLE)
+        child_watch(offline->executor.child, 0);
 }
 
-/* After the trial, so that an author learns all else without writing a policy. */
-static bool is_not_allowed(const struct workshop *workshop, struct trial_record *record,
+/*
+ * Asked only after the trial, so that an author sees the trial's result without writing a policy.
+ */
+static bool is_not_allowed(const struct offline_build *build, struct trial_record *record,
                            struct failure *failure)
 {
     Ovd__Proof proof = trial_proof(record);
 
-    return trial_too_unsteady(workshop->override, workshop->settings, failure) ||
-           trial_too_slow(&proof, workshop->settings, failure);
+    return trial_too_unsteady(build->override, build->settings, failure) ||
+           trial_too_slow(&proof, build->settings, failure);
 }
 
-void tryout_hold(struct tryout *tryout, const struct call *call, struct product *product,
-                 struct trial_record *record)
+void offline_trial_run(struct offline_trial *offline, const struct call *call,
+                       struct build_result *result, struct trial_record *record)
 {
-    struct workshop *workshop = tryout->workshop;
-    struct shared_fd code = shared_fd_new(SHARED_FD_CODE, product->code_fd, 0);
+    struct offline_build *build = offline->build;
+    struct shared_fd code = shared_fd_new(SHARED_FD_CODE, result->code_fd, 0);
     struct failure failure;
 
-    tryout->product = product;
-    tryout->trial =
-        (struct trial){.order = {.executor = &tryout->executor,
-                                 .planner = &workshop->planner,
-                                 .code = &code,
-                                 .problem = &call->problem,
-                                 .plan = &product->plan,
-                                 .memory_bytes = workshop->settings->trial_memory_bytes,
-                                 .launch_timeout_ms = workshop->settings->launch_timeout_ms},
+    offline->result = result;
+    offline->trial =
+        (struct trial){.params = {.executor = &offline->executor,
+                                  .planner = &build->planner,
+                                  .code = &code,
+                                  .problem = &call->problem,
+                                  .plan = &result->plan,
+                                  .memory_bytes = build->settings->trial_memory_bytes,
+                                  .launch_timeout_ms = build->settings->launch_timeout_ms},
                        .finished = on_finished};
-    trial_start(&tryout->trial);
-    uv_run(workshop->pool.loop, UV_RUN_DEFAULT);
-    if (product->failed)
+    trial_start(&offline->trial);
+    uv_run(build->pool.loop, UV_RUN_DEFAULT);
+    if (result->failed)
         return;
-    *record = tryout->trial.record;
-    if (is_not_allowed(workshop, record, &failure))
-        workshop_reject(product, &failure);
+    *record = offline->trial.record;
+    if (is_not_allowed(build, record, &failure))
+        build_result_fail(result, &failure);
 }

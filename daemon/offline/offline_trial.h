@@ -1,19 +1,23 @@
-/* Holds the trial of what a workshop has built, and judges it by the workshop's settings. */
+/* Runs the trial of an offline build's code, and judges it by that build's policy settings. */
 #pragma once
 
 #include "daemon/children/trial.h"
 #include "daemon/offline/offline_build.h"
 
-struct tryout {
-    struct workshop *workshop;
+struct offline_trial {
+    struct offline_build *build;
     struct executor executor;
     struct trial trial;
-    struct product *product;
+    struct build_result *result;
 };
 
-void tryout_init(struct tryout *tryout, struct workshop *workshop, const struct device *device);
-void tryout_close(struct tryout *tryout);
+void offline_trial_init(struct offline_trial *offline, struct offline_build *build,
+                        const struct device *device);
+void offline_trial_close(struct offline_trial *offline);
 
-/* Blocks, and may reject the product. If its results were right, sets *record even so. */
-void tryout_hold(struct tryout *tryout, const struct call *call, struct product *product,
-                 struct trial_record *record);
+/*
+ * Blocks until the trial ends, and marks `result` as failed if the override does not pass. It sets
+ * *record if the kernel was correct, even if the policy then refuses it.
+ */
+void offline_trial_run(struct offline_trial *offline, const struct call *call,
+                       struct build_result *result, struct trial_record *record);

@@ -5,18 +5,21 @@
 #include "base/text.h"
 #include "proto/reason.h"
 
-/* Without a log from ptxas, a prebuilt cubin has its footprint, and host code only its plan. */
-static size_t read_resources(const struct product *product, enum backend backend,
+/*
+ * Lists the kernels and their resources, from ptxas's log. A prebuilt cubin has no log, so its
+ * footprint is used. For host code there are only the names in the plan.
+ */
+static size_t read_resources(const struct build_result *result, enum backend backend,
                              struct kernel_resources *resources)
 {
-    const struct footprint *footprint = &product->footprint;
-    const char *log = product->log;
+    const struct footprint *footprint = &result->footprint;
+    const char *log = result->log;
     size_t count = 0;
 
     if (backend == BACKEND_HOST) {
-        for (; count < product->plan.launch_count; count++)
+        for (; count < result->plan.launch_count; count++)
             text_copy(resources[count].name, sizeof resources->name,
-                      product->plan.launches[count].kernel);
+                      result->plan.launches[count].kernel);
         return count;
     }
     while (count < REPORT_MAX_KERNELS && ptxas_report_next(&log, &resources[count]))
@@ -29,11 +32,11 @@ static size_t read_resources(const struct product *product, enum backend backend
     return 1;
 }
 
-static void add_kernels(struct shape_report *report, const struct product *product,
+static void add_kernels(struct shape_report *report, const struct build_result *result,
                         enum backend backend)
 {
     report->message.kernels = report->kernel_list;
-    report->message.n_kernels = read_resources(product, backend, report->resources);
+    report->message.n_kernels = read_resources(result, backend, report->resources);
     for (size_t i = 0; i < report->message.n_kernels; i++) {
         struct kernel_resources *from = &report->resources[i];
         Ovd__KernelReport *to = report->kernel_list[i] = &report->kernels[i];
@@ -58,32 +61,32 @@ static void add_defines(struct shape_report *report, const struct ovd_plan *plan
     }
 }
 
-void report_shape(struct shape_report *report, const struct override *override,
-                  const struct call *call, struct product *product)
+void shape_report_fill(struct shape_report *report, const struct override *override,
+                       const struct call *call, struct build_result *result)
 {
     Ovd__ShapeReport *message = &report->message;
-    struct failure *failure = &product->failure;
+    struct failure *failure = &result->failure;
     struct shape shape = shape_of(call);
 
     ovd__shape_report__init(message);
     message->n_shape = wire_shape(&report->shape, &shape);
     message->shape = report->shape.list;
-    message->log = product->log;
-    message->compile_ms = (uint32_t)product->compile_ms;
-    add_defines(report, &product->plan);
-    if (product->code_fd >= 0)
-        add_kernels(report, product, override->backend);
+    message->log = result->log;
+    message->compile_ms = (uint32_t)result->compile_ms;
+    add_defines(report, &result->plan);
+    if (result->code_fd >= 0)
+        add_kernels(report, result, override->backend);
     if (report->record.size_count) {
         report->proof = trial_proof(&report->record);
         message->proof = &report->proof;
     }
-    if (product->failed) {
+    if (result->failed) {
         message->result = (char *)(failure->reason ? failure->reason : REASON_PENDING);
         message->detail = failure->detail;
         message->evidence = (char *)failure->evidence;
-    } else if (*product->plan.declined) {
+    } else if (*result->plan.declined) {
         message->result = REASON_UNSUPPORTED;
-        message->detail = product->plan.declined;
+        message->detail = result->plan.declined;
     } else {
         message->result = message->proof ? "passed" : "compiled";
     }

@@ -1,4 +1,4 @@
-/* What the workshop found for one call, as a message. */
+/* The part of `ovctl override check`'s report that covers one call. */
 #pragma once
 
 #include "daemon/children/ptxas_report.h"
@@ -9,10 +9,10 @@
 
 #define REPORT_MAX_KERNELS 32
 
-/* Room for the message's parts. It starts as zeros. */
+/* A ShapeReport, and the storage that it points into. Starts as zeros. */
 struct shape_report {
     Ovd__ShapeReport message;
-    struct trial_record record; /* its owner sets this, if a trial found the results right */
+    struct trial_record record; /* the caller sets this, if a trial found the kernel correct */
     struct wire_shape shape;
     char defines[OVD_MAX_DEFINES][64], *define_list[OVD_MAX_DEFINES];
     struct kernel_resources resources[REPORT_MAX_KERNELS];
@@ -20,6 +20,6 @@ struct shape_report {
     Ovd__Proof proof;
 };
 
-/* Fills in the message, which borrows from `product`. */
-void report_shape(struct shape_report *report, const struct override *override,
-                  const struct call *call, struct product *product);
+/* Fills in report->message, which borrows from `result`. */
+void shape_report_fill(struct shape_report *report, const struct override *override,
+                       const struct call *call, struct build_result *result);

@@ -18,7 +18,10 @@ bool accuracy_wants(const struct accuracy *accuracy, const char *operand, int64_
     return !accuracy->parts;
 }
 
-/* Non-finite matches non-finite, and so does a value so large that rounding may overflow. */
+/*
+ * The absolute error of one element. Any two non-finite values match. So does a non-finite result
+ * where the exact value is at least `overflow`, as rounding may have overflowed.
+ */
 static double difference(const struct accuracy_tile *tile, int64_t i, double overflow)
 {
     double got = tile->got[i], exact = tile->exact[i];
@@ -40,7 +43,9 @@ void accuracy_fail(struct accuracy *accuracy, const char *format, ...)
     va_end(args);
 }
 
-/* The first that is off both for its own size and for its share of the tile's, or else the worst.
+/*
+ * The element to name in a failure: the first whose error is too large both for its own size and
+ * for its share of the tile's allowance. If there is none, the worst.
  */
 static int64_t first_wrong(const struct accuracy_tile *tile, double overflow, double relative,
                            double allowed)
@@ -76,13 +81,13 @@ static void add_whole(struct accuracy *accuracy, const struct accuracy_tile *til
     accuracy->exact_squares += exacts;
     accuracy->tolerance = fmax(accuracy->tolerance, tolerance);
 
-    double allowed = (tolerance + tile->slack) * sqrt(exacts) + tile->doubt +
+    double allowed = (tolerance + tile->slack) * sqrt(exacts) + tile->error_bound +
                      dtype_floor(tile->dtype) * sqrt((double)tile->count);
     if (!(sqrt(errors) > allowed) || accuracy->failed)
         return;
 
     int64_t at = first_wrong(tile, overflow, tolerance + tile->slack, allowed);
-    if (accuracy->discreet)
+    if (accuracy->hide_values)
         accuracy_fail(accuracy, "element %" PRId64 " of %s is wrong", tile->first + at,
                       tile->operand);
     else
@@ -90,7 +95,7 @@ static void add_whole(struct accuracy *accuracy, const struct accuracy_tile *til
                       tile->first + at, tile->operand, tile->got[at], tile->exact[at]);
 }
 
-/* A tile that the caller's part cuts is judged on what is left, but with the whole's allowance. */
+/* If only some of a tile is in accuracy->parts, that much is judged, with the whole's allowance. */
 void accuracy_add(struct accuracy *accuracy, const struct accuracy_tile *tile)
 {
     struct accuracy_tile rest = *tile;
@@ -109,7 +114,7 @@ void accuracy_add(struct accuracy *accuracy, const struct accuracy_tile *tile)
     rest.count = end - first;
     rest.got += first;
     rest.exact += first;
-    rest.doubt += (tolerance + tile->slack) * sqrt(lost);
+    rest.error_bound += (tolerance + tile->slack) * sqrt(lost);
     add_whole(accuracy, &rest);
 }
 

@@ -1,4 +1,7 @@
-/* Compares outputs with exact values, a tile at a time, so that no bad part hides in a whole. */
+/*
+ * Compares a kernel's outputs with exact values. Each tile is judged by itself, so that one bad
+ * tile cannot hide in the total error.
+ */
 #pragma once
 
 #include <math.h>
@@ -7,26 +10,29 @@
 
 #include "kernels/contract/portable.h"
 
+/* The elements of one output that hold results. */
 struct accuracy_part {
     const struct ovd_operand *output; /* NULL past the last part */
     struct offset_range range;
 };
 
-/* Starts as zeros. */
+/* The result of a check. Starts as zeros. */
 struct accuracy {
     double error_squares, exact_squares;
     double tolerance; /* the loosest of the outputs' dtypes */
     bool sampled;     /* only part of the output was compared element by element */
-    bool discreet;    /* the caller's to set: the values are a client's, so none is quoted */
+    bool hide_values; /* set by the caller: the values are a client's, so quote none */
     bool failed;
     /*
-     * The caller's to set, or NULL. Only these parts of the outputs hold results, and the caller
-     * has screened them all. So a check that would sample need look only at the suspects.
+     * Set by the caller, or NULL for all. Only these parts of the outputs hold results. The caller
+     * has compared them all with the reference's, so a check that would sample need look only at
+     * the rows in op_data.suspects.
      */
     const struct accuracy_part *parts;
     char first_wrong[160]; /* when failed: the first wrong element of the first bad tile */
 };
 
+/* Consecutive elements of one output, with their exact values. */
 struct accuracy_tile {
     const char *operand;
     int dtype;
@@ -34,14 +40,14 @@ struct accuracy_tile {
     int64_t count;
     const float *got;
     const double *exact;
-    double slack; /* relative error to allow beyond the dtype's, where a sum cancels */
-    double doubt; /* the same as an absolute error, in the 2-norm over the tile */
-    int coarsest; /* a looser dtype that the values came from, or 0 */
+    double slack;       /* relative error to allow beyond the dtype's, where a sum cancels */
+    double error_bound; /* absolute error to allow on top, in the 2-norm over the tile */
+    int coarsest;       /* a coarser dtype whose tolerance applies instead, or 0 */
 };
 
 /*
- * Whether any of these elements of one row, by their row-major numbers, is in the caller's parts.
- * accuracy_add ignores those that are not, so this only saves the work of computing them.
+ * Whether any of these elements of one row is in accuracy->parts. `first` is a row-major number.
+ * accuracy_add ignores other elements anyway, so this only saves computing them.
  */
 bool accuracy_wants(const struct accuracy *accuracy, const char *operand, int64_t first,
                     int64_t count);
@@ -53,7 +59,7 @@ static inline double finite_square(double value)
     return isfinite(value) ? value * value : 0;
 }
 
-/* For a fault that is no matter of rounding. Only the first is kept. */
+/* Records a failure that is not a matter of rounding. Only the first failure is kept. */
 void accuracy_fail(struct accuracy *accuracy, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 

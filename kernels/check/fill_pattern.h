@@ -1,4 +1,7 @@
-/* Generated values as data: each depends only on the stroke and its row and column. C and CUDA. */
+/*
+ * A fill pattern describes the generated values of one tensor. Each value depends only on the
+ * pattern, the row and the column, so a CPU and a GPU can both compute it. For C and CUDA.
+ */
 #pragma once
 
 #include <math.h>
@@ -6,29 +9,30 @@
 
 #include "kernels/contract/portable.h"
 
-#define STROKE_ROW_KINDS 7
+#define FILL_ROW_KINDS 7
 
 /* Each row is uniform in centre ± its own radius, which lies between radius/spread and radius. */
 struct random_range {
     float centre, radius, spread;
-    float extreme; /* how many times larger an awkward row may be; 0 for no awkward values */
+    float extreme; /* how many times larger an edge-case row may be; 0 for no edge cases */
 };
 
-struct stroke {
+struct fill_pattern {
     struct ovd_layout layout;
     long long rows;
     int dtype;
-    uint64_t seed, turn; /* `turn` moves the awkward kinds along the rows */
+    uint64_t seed, turn; /* `turn` shifts which rows get which kind of edge case */
     struct random_range range;
     struct offset_range skipped;     /* these elements are left alone */
-    long long nan_row, infinity_row; /* for awkward values; each may be past the last row */
+    long long nan_row, infinity_row; /* with edge cases; each may be past the last row */
 };
 
-struct stroke_row {
+struct fill_row {
     long long number;
     float radius;
     int one_signed;
-    long long lone, nan, infinity; /* columns, or -1 */
+    /* The columns of the only nonzero value, the NaN and the infinity. Each may be -1. */
+    long long lone, nan, infinity;
 };
 
 PORTABLE uint64_t random_bits(uint64_t seed, uint64_t index)
@@ -45,30 +49,34 @@ PORTABLE float random_uniform(uint64_t seed, uint64_t index)
     return (float)(int32_t)(random_bits(seed, index) >> 40) * 0x1p-23F - 1;
 }
 
-PORTABLE long long stroke_pick(const struct stroke *stroke, long long draw, long long count)
+/* A random number below `count`. Each `draw` gives an independent one. */
+PORTABLE long long fill_pick(const struct fill_pattern *pattern, long long draw, long long count)
 {
-    return (long long)((random_bits(stroke->seed + 1, ~(uint64_t)draw) >> 16) % (uint64_t)count);
+    return (long long)((random_bits(pattern->seed + 1, ~(uint64_t)draw) >> 16) % (uint64_t)count);
 }
 
-/* Where a row has its lone element, its NaN or its infinity. */
-PORTABLE long long stroke_odd_column(const struct stroke *stroke, long long row)
+/* The column in which a row has its only nonzero value, its NaN or its infinity, if it has one. */
+PORTABLE long long fill_special_column(const struct fill_pattern *pattern, long long row)
 {
-    return stroke_pick(stroke, row + 2, stroke->layout.size[stroke->layout.rank - 1]);
+    return fill_pick(pattern, row + 2, pattern->layout.size[pattern->layout.rank - 1]);
 }
 
-/* No kind of row is hard on a sum in fp32, as equal terms would be, since such sums are allowed. */
-PORTABLE struct stroke_row stroke_row_of(const struct stroke *stroke, long long number)
+/*
+ * With edge cases, rows take turns at being ordinary, large, zero, tiny, of one sign, or zero but
+ * for one element. None has equal terms: those would defeat a sum in fp32, which kernels may use.
+ */
+PORTABLE struct fill_row fill_row_of(const struct fill_pattern *pattern, long long number)
 {
     enum { LARGE = 1, ZERO, TINY, ONE_SIGNED, LONE };
-    struct random_range range = stroke->range;
-    float shrink = powf(range.spread, fabsf(random_uniform(~stroke->seed, (uint64_t)number)));
-    struct stroke_row row = {number, range.radius / shrink, 0, -1, -1, -1};
+    struct random_range range = pattern->range;
+    float shrink = powf(range.spread, fabsf(random_uniform(~pattern->seed, (uint64_t)number)));
+    struct fill_row row = {number, range.radius / shrink, 0, -1, -1, -1};
 
     if (range.extreme == 0)
         return row;
 
-    long long column = stroke_odd_column(stroke, number);
-    uint64_t kind = ((uint64_t)number + stroke->turn) % STROKE_ROW_KINDS;
+    long long column = fill_special_column(pattern, number);
+    uint64_t kind = ((uint64_t)number + pattern->turn) % FILL_ROW_KINDS;
 
     if (kind == LARGE)
         row.radius = range.radius * range.extreme;
@@ -76,20 +84,20 @@ PORTABLE struct stroke_row stroke_row_of(const struct stroke *stroke, long long 
         row.radius = kind == ZERO ? 0 : range.radius / range.extreme / range.extreme;
     row.one_signed = kind == ONE_SIGNED;
     row.lone = kind == LONE ? column : -1;
-    row.nan = number == stroke->nan_row ? column : -1;
-    row.infinity = number == stroke->infinity_row ? column : -1;
+    row.nan = number == pattern->nan_row ? column : -1;
+    row.infinity = number == pattern->infinity_row ? column : -1;
     return row;
 }
 
-PORTABLE float stroke_value(const struct stroke *stroke, const struct stroke_row *row,
-                            long long column)
+PORTABLE float fill_value(const struct fill_pattern *pattern, const struct fill_row *row,
+                          long long column)
 {
-    long long columns = stroke->layout.size[stroke->layout.rank - 1];
-    float value = random_uniform(stroke->seed, (uint64_t)(row->number * columns + column));
+    long long columns = pattern->layout.size[pattern->layout.rank - 1];
+    float value = random_uniform(pattern->seed, (uint64_t)(row->number * columns + column));
 
     if (column == row->nan || column == row->infinity)
         return column == row->nan ? NAN : copysignf(INFINITY, value);
     if (row->lone >= 0 && column != row->lone)
         return 0;
-    return stroke->range.centre + row->radius * (row->one_signed ? -fabsf(value) : value);
+    return pattern->range.centre + row->radius * (row->one_signed ? -fabsf(value) : value);
 }

@@ -3,11 +3,11 @@
 
 #include "kernels/contract/call.h"
 
-/* Starts as zeros. All are by operand, and the first two point at its first element. */
+/* Starts as zeros. Each array is indexed by operand. */
 struct op_data {
-    void *now[OVD_MAX_OPERANDS];    /* the caller's */
-    void *before[OVD_MAX_OPERANDS]; /* for an output that is updated: as it was before the run */
-    /* May be NULL. A flag for each row that a check which samples must not leave out. */
+    void *now[OVD_MAX_OPERANDS];    /* each tensor's first element; the caller owns them */
+    void *before[OVD_MAX_OPERANDS]; /* a copy of each updated output, from before the run */
+    /* A flag for each row that a check must not skip when it samples. May be NULL. */
     const uint8_t *suspects[OVD_MAX_OPERANDS];
 };
 
@@ -16,8 +16,9 @@ void op_data_generate(const struct op *op, const struct ovd_problem *problem,
                       const struct op_data *data, uint64_t seed);
 
 /*
- * An input as the call found it. One that was written over is in its output's `before`.
- * Inline because libovd links the ops, and must not link op_data.c, whose allocation can abort.
+ * An input as it was before the run. One that was overwritten in place is in its output's `before`.
+ * This is inline because libovd links the ops, and must not link op_data.c, whose allocation can
+ * abort.
  */
 static inline const void *op_data_input(const struct ovd_problem *problem,
                                         const struct op_data *data, int index)

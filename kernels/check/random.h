@@ -1,36 +1,37 @@
-/* What an op's `generate` works with, so that one generator serves for a CPU and for a GPU. */
+/* The functions with which an op's `generate` fills tensors, whether on a CPU or on a GPU. */
 #pragma once
 
 #include <stdbool.h>
 
 #include "kernels/check/fill_pattern.h"
 
-/* Of an operand in which the same memory comes again every `period` elements. */
+/* Describes an operand that a trial has mapped onto the same memory every `period` elements. */
 struct repetition {
     struct offset_range part; /* the elements that share their memory; empty if none do */
     long long period;
 };
 
+/* Where the tensors to fill are, and how to write to that device. */
 struct painter {
-    void *const *data; /* by operand: its first element, wherever that lies */
-    bool awkward;      /* include the values that kernels get wrong */
-    void (*paint)(const struct stroke *stroke, void *data);
-    void (*move)(void *to, const void *from_here, uint64_t bytes);
+    void *const *data; /* by operand: the device address of its first element */
+    bool edge_cases;   /* include the values that kernels tend to get wrong */
+    void (*fill)(const struct fill_pattern *pattern, void *data);
+    void (*copy)(void *to, const void *from_host, uint64_t bytes);
     struct repetition repetitions[OVD_MAX_OPERANDS];
 };
 
-/* For tensors in this process's own memory. It borrows `data`. */
+/* A filler for tensors in host memory, which borrows `data`, and its two functions. */
 struct painter random_painter(void *const *data);
-void random_paint_here(const struct stroke *stroke, void *data);
-void random_move_here(void *to, const void *from, uint64_t bytes);
+void random_host_fill(const struct fill_pattern *pattern, void *data);
+void random_host_copy(void *to, const void *from, uint64_t bytes);
 
-/* Leaves an absent operand alone. */
+/* Fills an operand with random values. Does nothing if the operand is absent. */
 void random_fill(const struct painter *painter, const struct ovd_operand *operand, uint64_t seed,
                  struct random_range range);
 
 /*
- * Fills the part of an operand that has the sizes of `view`, and begins `first` elements in.
- * It leaves out elements that share their memory with others.
+ * Puts NaN in the part of an operand that has the layout of `view` and begins `first` elements in.
+ * It skips elements that share their memory with others.
  */
 void random_fill_nan(const struct painter *painter, const struct ovd_operand *view, int64_t first);
 

@@ -1,3 +1,4 @@
+/* The kinds of device that kernels run on. */
 #pragma once
 
 enum backend { BACKEND_HOST, BACKEND_CUDA, BACKEND_COUNT };

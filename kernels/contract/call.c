@@ -146,7 +146,10 @@ static bool same_tensor(const struct call *call, int a, int b)
            memcmp(&first->layout, &second->layout, sizeof first->layout) == 0;
 }
 
-/* A retry after a failed launch must find the inputs as they were, or else in a backup. */
+/*
+ * An output may overlap only the input that it replaces, which is then backed up. Otherwise a retry
+ * after a failed launch could find its inputs overwritten.
+ */
 static int check_overlaps(struct call *call, int out, struct error *err)
 {
     const struct op_operand *specs = call->op->operands;

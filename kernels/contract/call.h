@@ -1,9 +1,13 @@
-/* One request for an op: its tensors and scalars, and the checks that every op shares. */
+/*
+ * A call: one request for an op, with its tensors and scalars, and the checks that all ops share.
+ */
 #pragma once
 
 #include "kernels/contract/op.h"
 
-/* The caller gives `buffer` its meaning. Equal numbers mean the same memory. */
+/*
+ * Where a tensor lies. `buffer` is any id that the caller chooses: equal ids mean the same memory.
+ */
 struct place {
     uint64_t buffer;
     uint64_t offset; /* bytes */
@@ -15,12 +19,12 @@ struct call {
     struct place places[OVD_MAX_OPERANDS];
 };
 
-/* No operands, and every scalar at its default. Operand i is placed at the start of buffer i. */
+/* Starts a call with no tensors and default scalars. Operand i is at the start of buffer i. */
 void call_init(struct call *call, const struct op *op);
 
 /*
- * The call of a checked problem, with operand i in buffer i, as aligned as the problem says. An
- * output that is in place lies in its input's.
+ * Rebuilds a call from a checked problem. Operand i is in buffer i, with the alignment that the
+ * problem gives it. An output that is written in place is in its input's buffer.
  */
 void call_from_problem(struct call *call, const struct op *op, const struct ovd_problem *problem);
 
@@ -33,16 +37,16 @@ int call_set_scalar(struct call *call, const char *name, double value, struct er
 int call_set_same_as(struct call *call, const char *name, const char *other, struct error *err);
 
 /*
- * Checks layouts, alignment, the op's contract, and that no output overlaps anything else, unless
- * it is the very input that it may replace. Then completes call->problem. Until it has passed, a
- * call must not be described, planned or run.
+ * Checks layouts, alignment and the op's contract, and that no output overlaps anything but the one
+ * input that it may replace. Then it sets each operand's `align` and `in_place`. A call must pass
+ * this before it is described, planned or run.
  */
 int call_check(struct call *call, struct error *err);
 
-/* The output of a checked problem that is written over input `index`, or -1. */
+/* The index of the output that is written in place over input `index`, or -1. */
 int call_replaced_by(const struct ovd_problem *problem, int index);
 
-/* `addresses` is by operand. Gives each input that is written over the address of its output. */
+/* `addresses` is indexed by operand. Points each input that is written in place at its output. */
 void call_share_addresses(const struct ovd_problem *problem, void **addresses);
 
 /* The bytes from an operand's first element to the end of its last. 0 if absent or empty. */
@@ -55,8 +59,11 @@ int call_check_reach(const struct call *call, int index, uint64_t buffer_bytes, 
 int call_mismatch(const struct ovd_operand *operand, const struct ovd_operand *other,
                   const char *expected, struct error *err);
 
-/* For an op's `add_outputs`: lays an output over the input that it may replace. */
+/* For an op's `add_outputs`: places an output over the input that it may replace. */
 void call_put_in_place(struct call *call, int output);
 
-/* For an op's `example`: places an operand so that it has just the alignment that `key` gave. */
+/*
+ * For an op's `example`: places an operand so that it is aligned to `align` bytes and no more.
+ * `key` names the attribute in an error.
+ */
 int call_misalign(struct call *call, int index, const char *key, int64_t align, struct error *err);

@@ -9,15 +9,15 @@
 #include "ovd_half.h"
 
 static const struct dtype_facts {
-    const char *names[4];         /* ours first */
+    const char *names[4];         /* ovd's own name comes first */
     double tolerance, floor, max; /* not for i32 */
 } DTYPES[] = {
-    /* The floors: GPUs may flush f32's subnormals, and f16's are 2^-24 apart. */
+    /* The floors are set by subnormals: GPUs may flush f32's to zero, and f16's are 2^-24 apart. */
     [OVD_F32] = {{"f32", "float32", "float", "fp32"}, 1e-5, FLT_MIN, FLT_MAX},
     [OVD_F16] = {{"f16", "float16", "half", "fp16"}, 1e-3, 0x1p-24, 65504},
     [OVD_BF16] = {{"bf16", "bfloat16"}, 4e-3, FLT_MIN, 0x1.fep127},
     [OVD_I32] = {{"i32", "int32"}},
-    /* The tolerance is for products of e4m3 inputs, which tensor cores sum in few bits. */
+    /* This tolerance is for products of e4m3 inputs, which tensor cores add with few bits. */
     [OVD_E4M3] = {{"e4m3", "float8_e4m3fn"}, 6e-3, 0x1p-9, 448},
 };
 

@@ -17,7 +17,7 @@ const char *dtype_name(int dtype);
 /* Ignores case and takes PyTorch's spellings. 0 if the name is unknown. */
 int dtype_parse(const char *name);
 
-/* "f32, f16". Returns `out`. */
+/* Writes a set as a list, such as "f32, f16". Returns `out`. */
 char *dtype_format_set(unsigned set, char out[DTYPE_SET_TEXT_BYTES]);
 
 /* The largest relative error, in the 2-norm, that a right kernel may show. */
@@ -29,6 +29,6 @@ double dtype_floor(int dtype);
 /* The largest finite value. */
 double dtype_max(int dtype);
 
-/* `count` elements of one of DTYPE_FLOATS, from element `first` in steps of `stride`. */
+/* Loads `count` elements of one of DTYPE_FLOATS, from element `first` in steps of `stride`. */
 void dtype_load(int dtype, const void *data, int64_t first, int64_t stride, int64_t count,
                 float *values);

@@ -21,7 +21,7 @@ int layout_check(struct ovd_layout *layout, struct error *err)
                 err, ERR_INVALID,
                 "has size %lld and stride %lld in dimension %d: neither may be negative",
                 layout->size[i], layout->stride[i], i);
-        /* A zero must not hide the other sizes, whose product is a count of rows. */
+        /* Bound the other sizes even in an empty tensor, as their product is its row count. */
         if (layout->size[i] == 0)
             empty = true;
         else if (!product_fits(elements, layout->size[i], &elements))
@@ -76,7 +76,7 @@ bool layout_is_dense(const struct ovd_layout *layout)
     return layout_span(layout) == layout_elements(layout);
 }
 
-/* Each dimension must step over all that the dimensions with smaller strides can reach. */
+/* Each dimension's stride must exceed all that the dimensions with smaller strides can reach. */
 bool layout_is_unique(const struct ovd_layout *layout)
 {
     if (layout_elements(layout) == 0)

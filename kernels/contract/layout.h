@@ -1,4 +1,4 @@
-/* Arithmetic on sizes and strides. All but layout_check need a layout that has passed it. */
+/* Arithmetic on a tensor's sizes and strides. A layout must pass layout_check before other use. */
 #pragma once
 
 #include <stdbool.h>
@@ -7,11 +7,11 @@
 #include "base/error.h"
 #include "ovd_override.h"
 
-/* Bounds each size, stride, element count and reach, so that later sums cannot overflow. */
+/* Bounds each size, stride, element count and size * stride, so that later sums cannot overflow. */
 #define LAYOUT_MAX_ELEMENTS (INT64_C(1) << 48)
 #define LAYOUT_TEXT_BYTES 192
 
-/* Checks the rank, sizes and strides, and zeroes the strides that address nothing. */
+/* Checks the rank, sizes and strides. Zeroes unused strides, as of a dimension of size 1. */
 int layout_check(struct ovd_layout *layout, struct error *err);
 
 /* Row-major with no gaps. Sizes that are too large are left for layout_check to refuse. */
@@ -21,19 +21,19 @@ int64_t layout_elements(const struct ovd_layout *layout);
 
 bool layout_same_sizes(const struct ovd_layout *a, const struct ovd_layout *b);
 
-/* The elements from the first to the last, gaps included. 0 for an empty tensor. */
+/* The number of elements from the first to the last, gaps included. 0 for an empty tensor. */
 int64_t layout_span(const struct ovd_layout *layout);
 
-/* Whether a layout that is unique has no gaps, whatever the order of its dimensions. */
+/* Whether the layout has no gaps, whatever the order of its dimensions. It must be unique. */
 bool layout_is_dense(const struct ovd_layout *layout);
 
-/* False unless it is certain that no two indices share an element. */
+/* True only if it is certain that no two indices address the same element. */
 bool layout_is_unique(const struct ovd_layout *layout);
 
-/* With its last two dimensions swapped. It must have two. */
+/* The layout with its last two dimensions swapped. It must have at least two. */
 struct ovd_layout layout_transposed(const struct ovd_layout *layout);
 
-/* The same elements in order of address, in as few dimensions as will do. It must be unique. */
+/* The same elements in order of address, in as few dimensions as possible. It must be unique. */
 struct ovd_layout layout_by_address(const struct ovd_layout *layout);
 
 /* Copies a tensor's elements, and not its gaps, between two places with the same layout. */

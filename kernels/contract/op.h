@@ -1,4 +1,7 @@
-/* An op's contract and references. Everything outside an op's folder works from this alone. */
+/*
+ * struct op: an op's operands, attributes, checks and reference kernels. Code outside an op's
+ * folder knows the op only through this.
+ */
 #pragma once
 
 #include <stdbool.h>
@@ -25,44 +28,61 @@ struct op_operand {
     unsigned dtypes; /* a set of DTYPE_BIT */
     bool output;
     bool optional;
-    unsigned coarsened_by;   /* for an output: the inputs, as bits, whose dtypes loosen its bound */
-    int coarsest;            /* for an output: a looser dtype whose bound it always has, or 0 */
-    const char *may_replace; /* for an output: the input that it may be written over, or NULL */
+    /* For an output: a mask of inputs. The output gets the loosest tolerance of their dtypes. */
+    unsigned coarsened_by;
+    /* For an output: a coarser dtype whose tolerance it always gets, or 0. */
+    int coarsest;
+    /* For an output: the name of the input that it may overwrite in place, or NULL. */
+    const char *may_replace;
 };
 
 struct op_scalar {
     const char *name;
+    /* The value when a call gives none. */
     double fallback;
 };
 
 /*
- * An attribute is a policy's match key and one of ovctl's KEY=VALUE keys. It may have a scalar's
- * name: the key then means the attribute, and the op sets the scalar from it.
+ * An attribute is one property of a call's shape, such as m or dtype. Policies match on it, and
+ * ovctl takes it as KEY=VALUE. If it has a scalar's name, the key means the attribute, and the op
+ * sets the scalar from it.
  */
 struct op_attr {
     const char *name;
-    /* The default: a value, or an earlier attribute to copy. NULL leaves it to `example`. */
+    /*
+     * The default: a value, or the name of an earlier attribute to copy. If NULL, `example`
+     * decides.
+     */
     const char *fallback;
     const char *help;
-    const char *const *words; /* NULL-ended, and a value is an index into it; NULL for a number */
-    bool alignment;           /* a number that is a power of two up to OVD_MAX_ALIGN */
-    /* A flag for whether its scalar is not zero. A call's key may give the scalar itself. */
+    /* Its possible values, NULL-ended. A value is an index into this. NULL for a number. */
+    const char *const *words;
+    bool alignment; /* a number that is a power of two up to OVD_MAX_ALIGN */
+    /*
+     * It is a flag for whether the scalar of that name is nonzero. A key may give the scalar's
+     * value.
+     */
     bool nonzero;
-    bool implied; /* left out of the ids of denials while it equals the attribute that it copies */
+    /* It is left out of denials' ids while it equals the attribute that it copies by default. */
+    bool implied;
 };
 
-/* For `words`. The second is indexed by enum ovd_dtype, so OP_FLOAT_WORDS by dtype - OVD_F32. */
+/*
+ * Lists for op_attr.words. The second is indexed by enum ovd_dtype, and OP_FLOAT_WORDS by dtype -
+ * OVD_F32.
+ */
 extern const char *const op_flag_words[], *const op_float_or_none_words[];
 #define OP_FLOAT_WORDS (op_float_or_none_words + OVD_F32)
 
+/* The plain kernel that answers when no override may, and that overrides are compared with. */
 struct op_reference {
-    /* Takes every valid problem. */
+    /* Must accept every valid problem. */
     void (*plan)(const struct ovd_problem *, const struct ovd_target *, struct ovd_plan *);
     ovd_host_kernel *host_kernel; /* runs each launch on the host back end */
     const char *cuda_image;       /* a fatbin with every kernel that the plan names */
     /*
-     * Edits a plan so that it need write only parts[i] of each output i. A trial runs the reference
-     * for each slice of a large output, so this is for slow ones. May be NULL.
+     * Edits a plan so that it may skip all but parts[i] of each output i. A trial runs the
+     * reference once for each slice of a large output, so a slow reference needs this. May be NULL.
      */
     void (*narrow)(const struct ovd_problem *, const struct offset_range *parts, struct ovd_plan *);
 };
@@ -74,50 +94,52 @@ struct op {
     const struct op_scalar *scalars;
     const struct op_attr *attrs;
     int operand_count, scalar_count, attr_count;
-    /* NULL-ended. Each is a set of keys with spaces between, for checking an override. */
+    /* The shapes that `ovctl override check` tries by default, as "KEY=VALUE ...". NULL-ended. */
     const char *const *sample_shapes[BACKEND_COUNT];
 
-    /* Checks that dtypes, sizes and scalars agree. Each tensor by itself has passed call_check. */
+    /* Checks that dtypes, sizes and scalars agree. call_check has checked each tensor by itself. */
     int (*check)(const struct ovd_problem *problem, struct error *err);
-    /* Whether this output is read, or partly left as it was. May be NULL, for never. */
+    /* Whether the op reads this output, or leaves part of it unchanged. NULL means never. */
     bool (*updates)(const struct ovd_problem *problem, int output);
+    /* Sets the value of each attribute for a checked problem. */
     void (*describe)(const struct ovd_problem *problem, int64_t *values);
     /* The attribute that counts tokens, which a shape class rounds up to a power of two. */
     int (*token_attr)(const int64_t *values);
-    /* The dimensions of an operand, as bits, whose sizes multiply to that count. */
+    /* A mask of the operand's dimensions whose sizes multiply to the token count. */
     unsigned (*token_dims)(const struct ovd_problem *problem, int operand);
     /*
-     * How many tokens each index of that dimension stands for, where an operand has one for each
-     * whole block of them. May be NULL, for always 1.
+     * How many tokens one index of that dimension covers, for an operand with one entry for each
+     * whole block of tokens, such as block scales. NULL means always 1.
      */
     int64_t (*token_block)(const struct ovd_problem *problem, int operand);
     /* Sets the operands of a call that has these attribute values. */
     int (*example)(const int64_t *values, struct call *call, struct error *err);
     /*
-     * Given the inputs, sets the outputs, contiguous. Attributes that choose among outputs, or say
-     * how to read an input, are honoured unless they are SHAPE_ANY. Bad inputs are left for
-     * `check`.
+     * Adds contiguous outputs to a call that has its inputs. It honours attributes that choose
+     * among outputs, or say how to read an input, unless they are SHAPE_ANY. Bad inputs are left
+     * for `check`.
      */
     void (*add_outputs)(const int64_t *values, struct call *call);
-    /* Fills the inputs, and the outputs that are updated, by the calls of random.h. */
+    /* Fills the inputs and the updated outputs. They may be on a GPU, so it uses only random.h. */
     void (*generate)(const struct ovd_problem *problem, const struct painter *painter,
                      uint64_t seed);
+    /* Compares the outputs with values computed in fp64, through accuracy.h. */
     void (*verify)(const struct ovd_problem *problem, const struct op_data *data,
                    struct accuracy *result);
 
     struct op_reference reference[BACKEND_COUNT];
 };
 
-/* NULL-ended. The build makes it from the ops' folders. */
+/* Every op, NULL-ended. The build generates this table from the folders in kernels/ops. */
 extern const struct op *const op_table[];
 
 /* Ignores case. The error lists the ops that exist. */
 int op_find(const char *name, const struct op **op, struct error *err);
 
-/* The op's place in op_table. For NULL, that is the number of ops. */
+/* The op's index in op_table. For NULL, that is the number of ops. */
 size_t op_index(const struct op *op);
 
-/* Each gives an index, or -1. Attributes ignore case. */
+/* Each returns an index, or -1. The names of scalars and attributes ignore case. */
 int op_operand_index(const struct op *op, const char *name);
 int op_scalar_index(const struct op *op, const char *name);
 int op_attr_index(const struct op *op, const char *name);
@@ -125,7 +147,7 @@ int op_attr_index(const struct op *op, const char *name);
 /* Whether a call's shape gives the value of scalar `index`, so that it needs no key of its own. */
 bool op_shape_fixes_scalar(const struct op *op, int index);
 
-/* The earlier attribute whose value attribute `index` takes by default, or -1. */
+/* The earlier attribute that attribute `index` copies by default, or -1. */
 int op_attr_source(const struct op *op, int index);
 
 /*

@@ -92,7 +92,7 @@ int plan_check(const struct ovd_plan *plan, const struct op *op, enum backend ba
     return rc;
 }
 
-/* As bits. */
+/* A mask of the operands that some launch receives. */
 static unsigned tensors_passed(const struct ovd_plan *plan)
 {
     unsigned passed = 0;
@@ -131,7 +131,9 @@ void plan_decline_if_partial(struct ovd_plan *plan, const struct op *op,
     }
     for (int i = 0; i < op->operand_count; i++) {
         const struct op_operand *spec = &op->operands[i];
-        /* Beside an empty tensor, the outputs are empty too, or sums of nothing. */
+        /*
+         * If any tensor is empty, the outputs are empty or sums of nothing, so no input is needed.
+         */
         bool needed = spec->output || !empty;
 
         if (needed && (present & ~empty & ~passed) >> i & 1) {

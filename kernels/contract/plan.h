@@ -1,4 +1,7 @@
-/* Plans are data: this checks one, and turns its slots into a kernel's arguments. */
+/*
+ * A plan is a planner's list of launches, with slots for their arguments. This checks a plan, and
+ * binds its slots to one call's addresses and scalars.
+ */
 #pragma once
 
 #include "kernels/contract/op.h"
@@ -12,17 +15,17 @@ struct plan_memory {
     void *workspace;
 };
 
-/* Takes any bytes. A plan that passes is safe to compile and to bind, or has declined. */
+/* Accepts untrusted bytes. A plan that passes has declined, or is safe to compile and to bind. */
 int plan_check(const struct ovd_plan *plan, const struct op *op, enum backend backend,
                struct error *err);
 
 /*
- * Makes a checked plan decline if no launch gets one of the call's tensors. Its
- * planner may be older than that operand, and cannot be blamed for not knowing of it.
+ * Makes a checked plan decline if one of the call's tensors is passed to no launch. The planner may
+ * be older than that operand, so this is not held against it.
  */
 void plan_decline_if_partial(struct ovd_plan *plan, const struct op *op,
                              const struct ovd_problem *problem);
 
-/* A layout's argument points into *problem. A tensor map's is only its number. */
+/* Fills in a launch's arguments. A layout's points into *problem. A tensor map's is its index. */
 void plan_bind(const struct ovd_launch *launch, const struct ovd_problem *problem,
                const struct plan_memory *memory, union ovd_arg args[OVD_MAX_SLOTS]);

@@ -1,9 +1,9 @@
-/* For headers that are compiled both as C and as CUDA. */
+/* Definitions for headers that are compiled both as C and as CUDA. */
 #pragma once
 
 #include "ovd_override.h"
 
-/* Part of a tensor: the elements that lie from `first` up to `end` elements after its address. */
+/* Part of a tensor: the elements whose offsets from its address are in [first, end). */
 struct offset_range {
     long long first, end;
 };
@@ -11,7 +11,7 @@ struct offset_range {
 #ifdef __CUDACC__
 #define PORTABLE __device__ inline
 
-/* As in ovd_override.h, whose functions are for C alone. */
+/* ovd_override.h has the same function, but only for C. */
 PORTABLE long long ovd_offset(const struct ovd_layout *layout, long long rank, long long index)
 {
     long long offset = 0;
@@ -28,7 +28,7 @@ PORTABLE long long ovd_offset(const struct ovd_layout *layout, long long rank, l
 #define PORTABLE static inline
 #endif
 
-/* Whether it has any of the offsets from `low` to `high`, which are both included. */
+/* Whether the range has any offset from `low` to `high`, both included. */
 PORTABLE int offset_range_meets(struct offset_range range, long long low, long long high)
 {
     return high >= range.first && low < range.end && range.first < range.end;

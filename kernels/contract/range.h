@@ -8,12 +8,12 @@
 
 #define RANGE_TEXT_BYTES 64
 
-/* Both ends are included. An open range has 0, or INT64_MAX. */
+/* Both ends are included. An open end is 0 or INT64_MAX. */
 struct value_range {
     int64_t min, max, multiple_of;
 };
 
-/* After a slash comes `multiple_of`. A range that holds no number is an error. */
+/* The number after a slash is `multiple_of`. A range that holds no number is an error. */
 int range_parse(const char *text, struct value_range *range, struct error *err);
 
 /* Returns `out`. */
@@ -21,8 +21,8 @@ char *range_format(const struct value_range *range, char out[RANGE_TEXT_BYTES]);
 
 bool range_has(const struct value_range *range, int64_t value);
 
-/* The largest multiple up to `max`, which is in the range unless that is empty. */
+/* The largest multiple that is at most `max`. It is in the range unless the range is empty. */
 int64_t range_last(const struct value_range *range);
 
-/* The number that stands for it: its largest, or if it has no end, its smallest above 0. */
+/* The number to use for a range: its largest, or if it has no upper end, its smallest above 0. */
 int64_t range_representative(const struct value_range *range);

@@ -10,11 +10,12 @@ int64_t resize_tokens(const struct call *call)
     return shape.values[call->op->token_attr(shape.values)];
 }
 
-/* Those of an operand's dimensions that count tokens and have more than one. */
+/* The dimensions of an operand that count tokens and have a size above 1. */
 struct token_dims {
     struct ovd_layout layout;
+    /* The index of each in the operand's own layout. */
     int place[OVD_MAX_RANK];
-    unsigned bits; /* all that count tokens, whatever their size */
+    unsigned bits; /* a mask of all that count tokens, whatever their size */
 };
 
 static struct token_dims token_dims_of(const struct call *call, int index)
@@ -56,7 +57,10 @@ static int next_outer(const struct ovd_layout *layout, int inner)
     return outer;
 }
 
-/* The dimensions outside `dim` move to suit, each by a multiple of `grain` elements. */
+/*
+ * Sets the size of `dim`, and moves the strides outside it to make room. Each moves by a multiple
+ * of `grain` elements. False if a stride would overflow.
+ */
 static bool stretch(struct ovd_layout *layout, int dim, int64_t size, int64_t grain)
 {
     const struct ovd_layout old = *layout;
@@ -74,7 +78,7 @@ static bool stretch(struct ovd_layout *layout, int dim, int64_t size, int64_t gr
     return true;
 }
 
-/* A size of 0 or 1 has no stride to go by, so the operand is then laid out afresh. */
+/* A dimension of size 0 or 1 has no stride to keep, so the operand is then made contiguous. */
 static bool resize_blocks(struct ovd_layout *layout, int dim, int64_t blocks, int64_t grain)
 {
     if (layout->size[dim] > 1)
@@ -126,7 +130,10 @@ bool resize_call(const struct call *call, int64_t tokens, struct call *resized)
 {
     struct error err;
 
-    /* Padding keeps the alignment of a stride that the count is part of, but it adds gaps. */
+    /*
+     * Try without padding first. Padding keeps the alignment of a stride that depends on the token
+     * count, but it adds gaps.
+     */
     for (int padded = 0; tokens > 0 && padded < 2; padded++) {
         bool fits = true;
 

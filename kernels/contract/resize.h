@@ -1,12 +1,14 @@
-/* The same call with another count of tokens. */
+/* Makes the same call with another token count, so that a trial can test the edges of a class. */
 #pragma once
 
 #include "kernels/contract/call.h"
 
+/* The call's own token count. */
 int64_t resize_tokens(const struct call *call);
 
 /*
  * Keeps the order of each operand's dimensions, the gaps between them and every other attribute, or
- * returns false. Where tokens lie in several strides, the count is rounded towards the call's own.
+ * else returns false. If the tokens span dimensions that cannot be merged, only the outermost is
+ * resized, and the count is rounded towards the call's own.
  */
 bool resize_call(const struct call *call, int64_t tokens, struct call *resized);

@@ -85,7 +85,7 @@ int shape_parse_item(const struct op_attr *attr, const char **list, struct value
         return error_set(err, ERR_INVALID, "%s: %s", attr->name, err->message);
     if (!attr->alignment)
         return 0;
-    /* The representative of a range of alignments must be one itself. */
+    /* range_representative must give a power of two, so lower the range's end to one. */
     for (value = OVD_MAX_ALIGN; value > 1 && !range_has(item, value);)
         value /= 2;
     if (range_has(item, value))
@@ -115,7 +115,7 @@ static int parse_list(const struct op_attr *attr, const char *list, int64_t *val
                       struct error *err)
 {
     for (struct value_range item; list;) {
-        /* As a list, 4,096 would be two small numbers, and not the one that was meant. */
+        /* Refuse 4,096, which is meant as one number but would be read as a list of two. */
         if (*value != SHAPE_ANY && list[0] == '0' && isdigit((unsigned char)list[1]))
             return error_set(err, ERR_INVALID,
                              "%s: '%.80s' starts with a zero: write numbers as 4096 or 4_096",
@@ -152,7 +152,7 @@ static int parse_scalar(struct call *call, const char *name, const char *text, s
     return call_set_scalar(call, name, value, err);
 }
 
-/* The key of a `nonzero` attribute: one of its words, or else the scalar's value. */
+/* Parses the value of a `nonzero` attribute: one of its words, or else the scalar's value. */
 static int parse_nonzero(const struct op_attr *attr, const char *text, struct call *call,
                          int64_t *value, struct error *err)
 {

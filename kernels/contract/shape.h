@@ -1,4 +1,7 @@
-/* A shape: the values of an op's attributes, and their KEY=VALUE text. */
+/*
+ * A shape is the values of an op's attributes for one call. Its class is all the shapes whose token
+ * counts round up to the same power of two. This converts between shapes, calls and KEY=VALUE text.
+ */
 #pragma once
 
 #include "kernels/contract/call.h"
@@ -13,7 +16,7 @@ struct shape {
     int64_t values[OP_MAX_ATTRS]; /* SHAPE_ANY only in a pattern */
 };
 
-/* One attribute's value. Words ignore case, dtypes take PyTorch's names, yes/no true/false. */
+/* Parses one value. Words ignore case. PyTorch's dtype names and true/false are accepted too. */
 int shape_parse_value(const struct op_attr *attr, const char *text, int64_t *value,
                       struct error *err);
 const char *shape_format_value(const struct op_attr *attr, int64_t value,
@@ -26,24 +29,25 @@ const char *shape_format_value(const struct op_attr *attr, int64_t value,
 int shape_parse_item(const struct op_attr *attr, const char **list, struct value_range *item,
                      struct error *err);
 
-/* What one of `keys` gives for this attribute, if that is a range or a list. Otherwise NULL. */
+/* The text that `keys` give for this attribute, if that is a range or a list. Otherwise NULL. */
 const char *shape_find_list(const struct op_attr *attr, char *const *keys, size_t count);
 
-/* A pattern: attributes that no key names are SHAPE_ANY. */
+/* Parses a pattern: a shape in which the attributes that no key names are SHAPE_ANY. */
 int shape_parse_pattern(const struct op *op, char *const *keys, size_t count, struct shape *pattern,
                         struct error *err);
 
 /*
- * The same, but keys may name scalars too. They are set in *call, which has no tensors yet. A key
- * may also have a range or a list, and then gives the representative of its first item.
+ * Like shape_parse_pattern, but keys may name scalars too. Those are set in *call, which has no
+ * tensors yet. A key may also have a range or a list, and then gives range_representative of its
+ * first item.
  */
 int shape_parse_keys(const struct op *op, char *const *keys, size_t count, struct shape *pattern,
                      struct call *call, struct error *err);
 
 /*
- * A checked call of the shape that `keys` describe, with defaults for what they leave out. Keys
- * may name scalars too. Operand i lies in buffer i, at the offset that gives it its alignment,
- * unless it is in place.
+ * Makes a checked call of the shape that `keys` describe, with defaults for what they leave out.
+ * Keys may name scalars too. Unless it is in place, operand i lies in buffer i, at an offset that
+ * gives it its alignment.
  */
 int shape_example(const struct op *op, char *const *keys, size_t count, struct call *call,
                   struct error *err);
@@ -62,7 +66,7 @@ int shape_unknown_key(const struct op *op, const char *name, bool scalars, struc
 
 struct shape shape_of(const struct call *call);
 
-/* False for a pattern with gaps, or a count of tokens with no power of two to be rounded up to. */
+/* False if an attribute is SHAPE_ANY, or the token count is above SHAPE_MAX_TOKENS. */
 bool shape_has_class(const struct shape *shape);
 
 /* The shape with its token dimension rounded up to a power of two. */
@@ -83,7 +87,7 @@ char *shape_format_class(const struct shape *shape, char out[SHAPE_TEXT_BYTES]);
 char *shape_format_with_class(const struct shape *shape, char out[SHAPE_TEXT_BYTES]);
 
 /*
- * shape_format_class, from all the keys of a class whose op was not recorded. The op is the one
- * that has just those keys. If none has, the text is copied.
+ * Like shape_format_class, for a class that is known only as text. The op is the one that has
+ * exactly those keys. If no op has, the text is copied.
  */
 char *shape_format_class_text(const char *keys, char out[SHAPE_TEXT_BYTES]);

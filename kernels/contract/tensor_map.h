@@ -1,4 +1,4 @@
-/* Checking a plan's TMA descriptors. */
+/* Checks the tensor maps (Hopper's TMA descriptors) in a plan, without calling CUDA. */
 #pragma once
 
 #include "base/error.h"
@@ -7,7 +7,7 @@
 #define TENSOR_MAP_LEAST_SWIZZLE_BYTES 32
 #define TENSOR_MAP_LEAST_PROMOTION_BYTES 64
 
-/* Takes any bytes. The rules that depend on the dtype and the address are left to the driver. */
+/* Accepts untrusted bytes. Rules that depend on the dtype or the address are left to the driver. */
 int tensor_map_check(const struct ovd_tensor_map *map, int operand_count, struct error *err);
 
 /*

@@ -8,7 +8,7 @@
 
 struct ovd_target;
 
-/* cuda.h renames some of these to versioned symbols. The table follows, as it uses the macros. */
+/* cuda.h's macros rename some of these to versioned symbols, and the table gets the same names. */
 #define CUDA_FUNCTIONS(X)                \
     X(cuInit)                            \
     X(cuDriverGetVersion)                \
@@ -84,7 +84,7 @@ int cuda_find_device(const char *uuid, CUdevice *device, struct error *err);
 
 int cuda_device_target(CUdevice device, struct ovd_target *target, struct error *err);
 
-/* Whether this process would share one context's faults with other processes. */
+/* Whether this process would be an MPS client, and so share its faults with other processes. */
 bool cuda_device_is_under_mps(CUdevice device);
 
 /* Whether a context of this process would keep every other process off the GPU. */

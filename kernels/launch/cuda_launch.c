@@ -1,8 +1,10 @@
 #include "kernels/launch/cuda_launch.h"
 
-#include "kernels/launch/cuda_tensor_map.h"
+#include "kernels/contract/tensor_map.h"
 
-/* The limit is never lowered: a plan that was prepared earlier may need more of the same kernel. */
+/*
+ * Only ever raises the limit: a plan that was prepared earlier may need more for the same kernel.
+ */
 static CUresult allow_shared_bytes(CUfunction kernel, int bytes)
 {
     const CUfunction_attribute LIMIT = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
@@ -12,7 +14,7 @@ static CUresult allow_shared_bytes(CUfunction kernel, int bytes)
     return result || allowed >= bytes ? result : cuda.cuFuncSetAttribute(kernel, LIMIT, bytes);
 }
 
-/* A kernel declares its own cluster. One of over 8 blocks needs leave, which GPUs may refuse. */
+/* A kernel declares its own cluster size. Over 8 blocks it must opt in, which a GPU may refuse. */
 static CUresult allow_cluster(CUfunction kernel)
 {
     enum { PORTABLE_CLUSTER = 8 };
@@ -42,6 +44,38 @@ int cuda_launch_prepare(CUmodule module, const struct ovd_plan *plan,
     return 0;
 }
 
+/* `map` has passed tensor_map_check. `dtype` and `address` are its operand's. */
+static CUresult encode_tensor_map(const struct ovd_tensor_map *map, int dtype, void *address,
+                                  CUtensorMap *encoded)
+{
+    static const CUtensorMapDataType TYPES[] = {
+        [OVD_F32] = CU_TENSOR_MAP_DATA_TYPE_FLOAT32,   [OVD_F16] = CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+        [OVD_BF16] = CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, [OVD_I32] = CU_TENSOR_MAP_DATA_TYPE_INT32,
+        [OVD_E4M3] = CU_TENSOR_MAP_DATA_TYPE_UINT8,
+    };
+    static const cuuint32_t EVERY_ELEMENT[OVD_MAX_MAP_RANK] = {1, 1, 1, 1, 1};
+    cuuint64_t sizes[OVD_MAX_MAP_RANK], strides[OVD_MAX_MAP_RANK];
+    cuuint64_t bytes = (cuuint64_t)ovd_dtype_bytes(dtype);
+    cuuint32_t box[OVD_MAX_MAP_RANK];
+
+    if (dtype < OVD_F32 || dtype > OVD_E4M3)
+        return CUDA_ERROR_INVALID_VALUE;
+    for (int i = 0; i < map->rank; i++) {
+        sizes[i] = (cuuint64_t)map->size[i];
+        strides[i] = (cuuint64_t)map->stride[i] * bytes;
+        box[i] = (cuuint32_t)map->box[i];
+    }
+    return cuda.cuTensorMapEncodeTiled(
+        encoded, TYPES[dtype], (cuuint32_t)map->rank,
+        cuda_pointer((CUdeviceptr)address + (CUdeviceptr)map->offset * bytes), sizes, strides + 1,
+        box, EVERY_ELEMENT, CU_TENSOR_MAP_INTERLEAVE_NONE,
+        (CUtensorMapSwizzle)tensor_map_span_code(map->swizzle_bytes,
+                                                 TENSOR_MAP_LEAST_SWIZZLE_BYTES),
+        (CUtensorMapL2promotion)tensor_map_span_code(map->l2_promotion_bytes,
+                                                     TENSOR_MAP_LEAST_PROMOTION_BYTES),
+        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+}
+
 static CUresult launch_one(const struct ovd_launch *launch, CUfunction kernel,
                            const struct ovd_problem *problem, const struct plan_memory *memory,
                            CUstream stream)
@@ -68,7 +102,7 @@ static CUresult launch_one(const struct ovd_launch *launch, CUfunction kernel,
 
     for (uint32_t i = 0; i < launch->tensor_map_count; i++) {
         const struct ovd_tensor_map *map = &launch->tensor_maps[i];
-        CUresult result = tensor_map_encode(map, problem->operands[map->operand].dtype,
+        CUresult result = encode_tensor_map(map, problem->operands[map->operand].dtype,
                                             memory->operands[map->operand], &maps[i]);
         if (result)
             return result;

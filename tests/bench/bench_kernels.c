@@ -31,8 +31,8 @@ struct bench {
     const struct override *named; /* or NULL */
     double copy_bytes_per_us;
     const struct suite *suite;
-    struct workshop *workshops; /* one for each override that the suite may time, by priority */
-    size_t workshop_count;
+    struct offline_build *builds; /* one for each override that the suite may time, by priority */
+    size_t build_count;
 };
 
 static void check(const struct subject *subject)
@@ -64,37 +64,37 @@ static void print_time(const struct sample *sample, double us)
 }
 
 /* False if it declines. */
-static bool time_override(const struct bench *bench, struct workshop *workshop,
+static bool time_override(const struct bench *bench, struct offline_build *build,
                           struct sample *sample, double limit_us)
 {
-    struct product product;
+    struct build_result result;
 
-    workshop_build(workshop, &sample->call, &product);
-    if (product.failed)
-        measure_fail(product.failure.detail);
+    offline_build_call(build, &sample->call, &result);
+    if (result.failed)
+        measure_fail(result.failure.detail);
 
-    bool takes = product.code_fd >= 0;
+    bool takes = result.code_fd >= 0;
     if (takes) {
-        double us = time_plan(bench, sample, &product.plan, product.code_fd);
+        double us = time_plan(bench, sample, &result.plan, result.code_fd);
         print_time(sample, us);
-        printf(" %6.1f%% %s", 100 * limit_us / us, workshop->override->name);
-        if (product.plan.launches[0].early_start) {
-            product.plan.launches[0].early_start = 0;
+        printf(" %6.1f%% %s", 100 * limit_us / us, build->override->name);
+        if (result.plan.launches[0].early_start) {
+            result.plan.launches[0].early_start = 0;
             printf(" (%.1f%% with no early start)",
-                   100 * limit_us / time_plan(bench, sample, &product.plan, product.code_fd));
+                   100 * limit_us / time_plan(bench, sample, &result.plan, result.code_fd));
         }
     }
-    workshop_discard(&product);
+    build_result_free(&result);
     return takes;
 }
 
 static void time_first_taker(const struct bench *bench, struct sample *sample, double limit_us)
 {
-    for (size_t i = 0; i < bench->workshop_count; i++) {
-        if (time_override(bench, &bench->workshops[i], sample, limit_us))
+    for (size_t i = 0; i < bench->build_count; i++) {
+        if (time_override(bench, &bench->builds[i], sample, limit_us))
             return;
     }
-    if (bench->workshop_count)
+    if (bench->build_count)
         printf(" %10s", "declines");
 }
 
@@ -118,28 +118,28 @@ static void time_shape(struct bench *bench, const char *shape, int width)
     sample_free(&sample);
 }
 
-static void open_workshops(struct bench *bench)
+static void open_builds(struct bench *bench)
 {
     struct error err;
 
-    bench->workshops = alloc_zeroed(REGISTRY_MAX_OVERRIDES, sizeof *bench->workshops);
+    bench->builds = alloc_zeroed(REGISTRY_MAX_OVERRIDES, sizeof *bench->builds);
     for (size_t i = 0; i < bench->registry.count; i++) {
         const struct override *override = bench->registry.overrides[i];
 
         if (override->op != bench->suite->op || override->backend != bench->machine.backend ||
             (bench->named && override != bench->named))
             continue;
-        if (workshop_open(&bench->workshops[bench->workshop_count++], override,
-                          bench->machine.devices[0].target, &err))
+        if (offline_build_open(&bench->builds[bench->build_count++], override,
+                               bench->machine.devices[0].target, &err))
             measure_fail(err.message);
     }
 }
 
-static void close_workshops(struct bench *bench)
+static void close_builds(struct bench *bench)
 {
-    while (bench->workshop_count)
-        workshop_close(&bench->workshops[--bench->workshop_count]);
-    free(bench->workshops);
+    while (bench->build_count)
+        offline_build_close(&bench->builds[--bench->build_count]);
+    free(bench->builds);
 }
 
 static void time_suite(struct bench *bench, const struct suite *suite, const char *const *shapes)
@@ -147,14 +147,14 @@ static void time_suite(struct bench *bench, const struct suite *suite, const cha
     int width = 0;
 
     bench->suite = suite;
-    open_workshops(bench);
+    open_builds(bench);
     for (const char *const *shape = shapes; *shape; shape++)
         width = (int)strlen(*shape) > width ? (int)strlen(*shape) : width;
     printf("\n%-*s %9s %10s %8s %10s %8s %7s\n", width, suite->op->name, "at copy", "reference",
            "TFLOP/s", "override", "TFLOP/s", "of copy");
     for (const char *const *shape = shapes; *shape; shape++)
         time_shape(bench, *shape, width);
-    close_workshops(bench);
+    close_builds(bench);
 }
 
 static void open_device(struct bench *bench)

@@ -2,7 +2,7 @@
 
 #define ALIGN_BYTES 256
 
-/* A copy has its tensor's layout, gaps included. */
+/* A backup has the same layout as its tensor, gaps included. */
 uint64_t backup_operand_bytes(const struct op *op, const struct ovd_problem *problem, int index)
 {
     uint64_t bytes =

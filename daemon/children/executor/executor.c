@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "base/array.h"
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/text.h"
@@ -14,22 +15,26 @@
 
 #define START_TIMEOUT_MS 60000
 #define REAP_TIMEOUT_MS 10000
-#define LOAD_ALLOWANCE_MS \
-    500 /* loading an override's code may take this much longer than running it */
+/* Loading an override's code may take this much longer than its launch timeout. */
+#define LOAD_ALLOWANCE_MS 500
 #define MAX_FAILED_STARTS 3
 
-/* Enough for the next step of a trial, and less than a job takes to start. */
+/*
+ * How long an idle executor keeps a GPU that is in exclusive-process mode. That is enough for a
+ * trial's next size to arrive, and less than a user's process takes to start.
+ */
 #define EXCLUSIVE_IDLE_MS 50
 
 /*
- * Of a GPU's memory. An H100's context takes 262 MiB once it has given up its stack. The executor
- * also keeps some to copy tensors through, and a job loads kernels and keeps a buffer.
+ * Estimates of the GPU memory that counts against --gpu-memory. An H100's context takes 262 MiB
+ * once its stack is freed. The serving executor also keeps memory to copy tensors through, and
+ * libovd in a client loads kernels and keeps a buffer.
  */
 #define CONTEXT_BYTES (UINT64_C(288) << 20)
 #define EXECUTOR_BYTES (CONTEXT_BYTES + (UINT64_C(96) << 20))
 #define JOB_BYTES (UINT64_C(96) << 20)
 
-static void pump(struct executor *executor);
+static void run_next_job(struct executor *executor);
 
 const char *executor_state_name(enum executor_state state)
 {
@@ -38,7 +43,7 @@ const char *executor_state_name(enum executor_state state)
     return NAMES[state];
 }
 
-static const char *title(const struct executor *executor)
+static const char *process_name(const struct executor *executor)
 {
     return executor->settings.for_trials ? "trial process" : "executor";
 }
@@ -51,7 +56,7 @@ void executor_report_problem(struct executor *executor, const char *problem)
                   executor->device->name, executor->problem);
 }
 
-/* Each state but the last has a deadline, which on_overdue acts on. */
+/* Changes state, and sets the deadline that on_overdue acts on. OFF and STUCK have none. */
 static void enter(struct executor *executor, enum executor_state state)
 {
     executor->state = state;
@@ -71,7 +76,7 @@ static void enter(struct executor *executor, enum executor_state state)
     }
 }
 
-/* For when an executor has finished starting, or has no process any more. */
+/* Call this when the executor has finished starting, or its process is gone. */
 static void let_peer_start(struct executor *executor)
 {
     if (executor->peer && executor->peer->awaits_peer)
@@ -118,15 +123,19 @@ static void give_up_starting(struct executor *executor, int code, const char *wh
     fail_queue(executor, code);
 }
 
-/* Decides the running job's fate. It hears of it only once nothing can write any more. */
-static void condemn(struct executor *executor, const char *reason, const char *detail)
+/*
+ * Records how the running job ends, ahead of killing its process. The job is told only once the
+ * process is reaped, when nothing can write its outputs. `reason` is NULL if its code is not to
+ * blame.
+ */
+static void record_outcome(struct executor *executor, const char *reason, const char *detail)
 {
-    struct job_result *verdict = &executor->verdict;
+    struct job_result *outcome = &executor->outcome;
 
-    *verdict = (struct job_result){reason ? JOB_FAILED : JOB_INTERRUPTED, .fd = -1};
-    failure_set(&verdict->failure, reason, "%s", detail);
-    verdict->failure.evidence = verdict->error.message;
-    error_format(&verdict->error, ERR_DEVICE, "%s", detail);
+    *outcome = (struct job_result){reason ? JOB_FAILED : JOB_INTERRUPTED, .fd = -1};
+    failure_set(&outcome->failure, reason, "%s", detail);
+    outcome->failure.evidence = outcome->error.message;
+    error_format(&outcome->error, ERR_DEVICE, "%s", detail);
     if (!executor->settings.for_trials)
         log_event("warning", EVENT_EXECUTOR_RESTART, executor->device->name,
                   "the executor of %s is gone or going: %s", executor->device->name, detail);
@@ -136,7 +145,7 @@ void executor_interrupt(struct executor *executor, const char *why)
 {
     if (executor->state != EXECUTOR_BUSY)
         return;
-    condemn(executor, NULL, why);
+    record_outcome(executor, NULL, why);
     enter(executor, EXECUTOR_STOPPING);
 }
 
@@ -147,6 +156,17 @@ static const char *reason_for(const Ovd__ChildReply *reply, uint32_t finding)
 
     return reply->verdict == OVD__CHILD_VERDICT__CHILD_FAULT ? REASONS[finding % FINDING_COUNT]
                                                              : NULL;
+}
+
+/* Works out whether the running job, which has failed, may be retried. */
+static void assess_failure(struct executor *executor, struct job_result *result)
+{
+    struct job *job = executor->job;
+
+    if (!job)
+        return;
+    job->touched |= job->backup_bytes && executor->shm->outputs != SHM_OUTPUTS_UNTOUCHED;
+    backup_memory_assess(&executor->backup_memory, job, executor->launch_timeout_ms != 0, result);
 }
 
 static void on_task_reply(struct executor *executor, const Ovd__ChildReply *reply, int fd)
@@ -161,10 +181,10 @@ static void on_task_reply(struct executor *executor, const Ovd__ChildReply *repl
     } else if (reply->verdict == OVD__CHILD_VERDICT__CHILD_REFUSED) {
         result.end = JOB_REFUSED;
         error_format(&result.error, -(int)reply->error->code, "%s", reply->error->message);
-        backup_memory_assess(&executor->backup_memory, executor->job, &result);
+        assess_failure(executor, &result);
     } else {
-        condemn(executor, reason_for(reply, result.report.finding), reply->error->message);
-        executor->verdict.report = result.report;
+        record_outcome(executor, reason_for(reply, result.report.finding), reply->error->message);
+        executor->outcome.report = result.report;
         enter(executor, EXECUTOR_STOPPING);
         return;
     }
@@ -195,29 +215,34 @@ static void on_reply(void *owner, const Ovd__ChildReply *reply, int fd)
         if (starting)
             give_up_starting(executor, -(int)reply->error->code, reply->error->message);
     }
-    pump(executor);
+    run_next_job(executor);
 }
 
 static enum phase read_phase(const struct executor *executor, uint64_t *since_ns)
 {
-    uint64_t word = executor->desk->progress, now_ns = clock_now_ns();
+    uint64_t word = executor->shm->progress, now_ns = clock_now_ns();
 
-    /* A wild host kernel can write to the desk too, so a time from it is never in the future. */
+    /* A faulty host kernel can overwrite the shared memory, so distrust a time in the future. */
     *since_ns = word > now_ns ? 0 : word;
-    return (enum phase)(word & DESK_PHASE_MASK);
+    return (enum phase)(word & SHM_PHASE_MASK);
 }
 
-/* An override's clock starts at its launch, not when its job was sent. */
-static void check_job(struct executor *executor)
+/*
+ * The launch watchdog: kills the process if its current phase has lasted too long, and otherwise
+ * sets the next deadline. An override's time counts from its launch, not from when its job was
+ * sent.
+ */
+static void check_job_timeout(struct executor *executor)
 {
     char text[UNITS_TEXT_BYTES], detail[FAILURE_DETAIL_BYTES];
     uint64_t since_ns, launch_ms = executor->launch_timeout_ms;
     enum phase phase = read_phase(executor, &since_ns);
-    uint64_t allowed_ms =
-        !launch_ms || phase == PHASE_OTHER ? executor->settings.reference_timeout_ms
-        : phase == PHASE_LOADING           ? launch_ms + LOAD_ALLOWANCE_MS
-        : phase == PHASE_CROWDED           ? CROWDED_DEADLINES * launch_ms + CROWDED_ALLOWANCE_MS
-                                           : launch_ms;
+    uint64_t allowed_ms = !launch_ms || phase == PHASE_OTHER
+                              ? executor->settings.reference_timeout_ms
+                          : phase == PHASE_LOADING ? launch_ms + LOAD_ALLOWANCE_MS
+                          : phase == PHASE_WITH_NEIGHBOUR
+                              ? NEIGHBOUR_TIMEOUT_FACTOR * launch_ms + NEIGHBOUR_ALLOWANCE_MS
+                              : launch_ms;
 
     if (phase == PHASE_OTHER && since_ns < executor->job_started_ns)
         since_ns = executor->job_started_ns;
@@ -228,10 +253,10 @@ static void check_job(struct executor *executor)
         return;
     }
     snprintf(detail, sizeof detail, "the %s was still running after %s",
-             phase == PHASE_OTHER ? title(executor) : "kernel",
+             phase == PHASE_OTHER ? process_name(executor) : "kernel",
              units_format_duration(allowed_ms, text));
-    condemn(executor, phase == PHASE_OTHER ? NULL : REASON_LAUNCH_TIMEOUT, detail);
-    executor->verdict.failure.timeout = true;
+    record_outcome(executor, phase == PHASE_OTHER ? NULL : REASON_LAUNCH_TIMEOUT, detail);
+    executor->outcome.failure.timeout = true;
     enter(executor, EXECUTOR_STOPPING);
 }
 
@@ -240,11 +265,11 @@ static void declare_stuck(struct executor *executor)
     enter(executor, EXECUTOR_STUCK);
     executor_report_problem(executor, "its executor has outlived SIGKILL");
     let_peer_start(executor);
-    executor->verdict.end = JOB_LOST;
-    error_format(&executor->verdict.error, ERR_UNSETTLED,
+    executor->outcome.end = JOB_LOST;
+    error_format(&executor->outcome.error, ERR_UNSETTLED,
                  "%s, and its executor cannot be stopped: it may still write",
-                 executor->verdict.failure.detail);
-    finish_job(executor, &executor->verdict);
+                 executor->outcome.failure.detail);
+    finish_job(executor, &executor->outcome);
     fail_queue(executor, ERR_DEVICE);
 }
 
@@ -263,7 +288,7 @@ static void on_overdue(void *owner)
         enter(executor, EXECUTOR_STOPPING);
         break;
     case EXECUTOR_BUSY:
-        check_job(executor);
+        check_job_timeout(executor);
         break;
     default:
         declare_stuck(executor);
@@ -276,39 +301,41 @@ static void on_ended(void *owner, const struct child_end *end)
     enum executor_state last = executor->state;
     char detail[FAILURE_DETAIL_BYTES];
     uint64_t since_ns;
-    bool guilty =
+    bool kernel_at_fault =
         last == EXECUTOR_BUSY && !end->outside && read_phase(executor, &since_ns) != PHASE_OTHER;
 
     executor->child = NULL;
     enter(executor, EXECUTOR_OFF);
-    snprintf(detail, sizeof detail, "the %s %s", title(executor), end->how);
-    /* A host kernel can spoil its process for the next one, which gets a new process to prove it
-     * in. */
-    if (executor->shared && executor->settings.backend == BACKEND_HOST)
-        guilty = false;
+    snprintf(detail, sizeof detail, "the %s %s", process_name(executor), end->how);
+    /*
+     * A host kernel can corrupt its process and so crash a later kernel. If several overrides have
+     * run here, blame none: the job is retried in a new process, where a second crash is its own.
+     */
+    if (executor->ran_other_code && executor->settings.backend == BACKEND_HOST)
+        kernel_at_fault = false;
     if (last < EXECUTOR_STOPPING)
-        condemn(executor, guilty ? REASON_LAUNCH_FAULT : NULL, detail);
-    backup_memory_assess(&executor->backup_memory, executor->job, &executor->verdict);
-    munmap(executor->desk, sizeof *executor->desk);
+        record_outcome(executor, kernel_at_fault ? REASON_LAUNCH_FAULT : NULL, detail);
+    assess_failure(executor, &executor->outcome);
+    munmap(executor->shm, sizeof *executor->shm);
     if (last == EXECUTOR_STARTING && ++executor->failed_starts == MAX_FAILED_STARTS)
         give_up_starting(executor, ERR_DEVICE, detail);
     if (executor->settings.for_trials)
         let_peer_start(executor);
-    finish_job(executor, &executor->verdict);
-    pump(executor);
+    finish_job(executor, &executor->outcome);
+    run_next_job(executor);
     let_peer_start(executor);
 }
 
-/* Returns the desk's descriptor. */
-static int map_desk(struct executor *executor, struct error *err)
+/* Creates the memory that is shared with a new process. Returns its descriptor. */
+static int map_shm(struct executor *executor, struct error *err)
 {
-    int fd = memfd_create("ovd-desk", MFD_CLOEXEC);
+    int fd = memfd_create("ovd-executor-shm", MFD_CLOEXEC);
 
-    executor->desk =
-        fd < 0 || ftruncate(fd, sizeof *executor->desk)
+    executor->shm =
+        fd < 0 || ftruncate(fd, sizeof *executor->shm)
             ? MAP_FAILED
-            : mmap(NULL, sizeof *executor->desk, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    if (executor->desk != MAP_FAILED)
+            : mmap(NULL, sizeof *executor->shm, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (executor->shm != MAP_FAILED)
         return fd;
     error_format(err, ERR_SYSTEM, "cannot start the executor: %m");
     if (fd >= 0)
@@ -321,7 +348,7 @@ static int start(struct executor *executor, struct error *err)
     static const struct child_events EVENTS = {on_reply, on_overdue, on_ended};
     Ovd__ChildRequest request = OVD__CHILD_REQUEST__INIT;
     Ovd__StartExecutor body = OVD__START_EXECUTOR__INIT;
-    int fd = map_desk(executor, err);
+    int fd = map_shm(executor, err);
 
     if (fd < 0)
         return fd;
@@ -330,7 +357,7 @@ static int start(struct executor *executor, struct error *err)
         child_start(executor->settings.loop, executor->settings.for_trials ? "trial" : "executor",
                     &EVENTS, executor, &executor->child, err);
     if (rc) {
-        munmap(executor->desk, sizeof *executor->desk);
+        munmap(executor->shm, sizeof *executor->shm);
     } else {
         body.cuda = executor->settings.backend == BACKEND_CUDA;
         body.old_driver = (char *)executor->device->old_driver;
@@ -341,16 +368,19 @@ static int start(struct executor *executor, struct error *err)
         request.body_case = OVD__CHILD_REQUEST__BODY_START;
         request.start = &body;
         child_send(executor->child, &request, fd);
-        executor->life++;
+        executor->starts++;
         executor->first_code = 0;
-        executor->shared = false;
+        executor->ran_other_code = false;
         enter(executor, EXECUTOR_STARTING);
     }
     close(fd);
     return rc;
 }
 
-/* Stops a trial process that is in the way. */
+/*
+ * Whether this executor must wait before it starts a process. A trial executor waits while the
+ * serving one starts. The serving one stops any trial process, and waits until that is gone.
+ */
 static bool must_await_peer(const struct executor *executor)
 {
     struct executor *peer = executor->peer;
@@ -358,8 +388,8 @@ static bool must_await_peer(const struct executor *executor)
     if (!peer || executor->settings.for_trials)
         return peer && (peer->state == EXECUTOR_STARTING || peer->awaits_peer);
     if (peer->state != EXECUTOR_OFF && peer->state < EXECUTOR_STOPPING) {
-        condemn(peer, NULL, "the trial process gave way to the executor");
-        peer->verdict.gave_way = true;
+        record_outcome(peer, NULL, "the trial process gave way to the executor");
+        peer->outcome.gave_way = true;
         enter(peer, EXECUTOR_STOPPING);
     }
     return peer->state == EXECUTOR_STOPPING;
@@ -369,7 +399,7 @@ void executor_warm(struct executor *executor)
 {
     struct error err;
 
-    /* One that cannot start leaves the turn to a peer that was waiting for it. */
+    /* If this executor fails to start, go on to start a peer that was waiting for it. */
     while (executor && executor->state == EXECUTOR_OFF) {
         executor->awaits_peer = must_await_peer(executor);
         if (executor->awaits_peer || !start(executor, &err))
@@ -389,52 +419,54 @@ uint64_t executor_trial_bytes(const struct executor *executor)
                                                        : 0;
 }
 
-bool executor_holds(const struct executor *executor, const struct shared_fd *loan)
+bool executor_holds(const struct executor *executor, const struct shared_fd *shared)
 {
     return executor->child &&
-           loan->holder[executor->device->index][executor->settings.for_trials] == executor->life;
+           shared->holder[executor->device->index][executor->settings.for_trials] ==
+               executor->starts;
 }
 
-static void lend(struct executor *executor, struct shared_fd *loan)
+static void share_fd(struct executor *executor, struct shared_fd *shared)
 {
     Ovd__ChildRequest request = OVD__CHILD_REQUEST__INIT;
     Ovd__Lend body = OVD__LEND__INIT;
 
-    loan->holder[executor->device->index][executor->settings.for_trials] = executor->life;
-    body.id = loan->id;
-    body.kind = loan->kind;
-    body.size = loan->size;
+    shared->holder[executor->device->index][executor->settings.for_trials] = executor->starts;
+    body.id = shared->id;
+    body.kind = shared->kind;
+    body.size = shared->size;
     request.body_case = OVD__CHILD_REQUEST__BODY_LEND;
     request.lend = &body;
-    child_send(executor->child, &request, loan->fd);
+    child_send(executor->child, &request, shared->fd);
 }
 
-void executor_recall(struct executor *executor, struct shared_fd *loan)
+void executor_recall(struct executor *executor, struct shared_fd *shared)
 {
     Ovd__ChildRequest request = OVD__CHILD_REQUEST__INIT;
 
     request.body_case = OVD__CHILD_REQUEST__BODY_RECALL;
-    request.recall = loan->id;
-    if (executor_holds(executor, loan)) {
+    request.recall = shared->id;
+    if (executor_holds(executor, shared)) {
         child_send(executor->child, &request, -1);
-        executor->recalled = true;
+        executor->revoke_sent = true;
     }
-    loan->holder[executor->device->index][executor->settings.for_trials] = 0;
+    shared->holder[executor->device->index][executor->settings.for_trials] = 0;
 }
 
+/* Polls the result mailbox on each turn of the loop, for at most settings.spin_ns. */
 static void on_spin(uv_idle_t *spin)
 {
     struct executor *executor = spin->data;
-    struct desk *desk = executor->desk;
+    struct executor_shm *shm = executor->shm;
 
-    if (!tray_is_full(&desk->results) &&
+    if (!mailbox_is_full(&shm->results) &&
         clock_now_ns() < executor->job_started_ns + executor->settings.spin_ns)
         return;
     uv_idle_stop(spin);
-    if (tray_close(&desk->results)) {
+    if (mailbox_close(&shm->results)) {
         Ovd__ChildReply reply = OVD__CHILD_REPLY__INIT;
         reply.verdict = OVD__CHILD_VERDICT__CHILD_DONE;
-        reply.kernel_us = desk->kernel_us;
+        reply.kernel_us = shm->kernel_us;
         on_reply(executor, &reply, -1);
     }
 }
@@ -443,19 +475,19 @@ static void send_assignment(struct executor *executor, const struct assignment *
 {
     Ovd__ChildRequest request = OVD__CHILD_REQUEST__INIT;
     size_t bytes = task_bytes(&assignment->task);
-    bool use_tray = executor->settings.spin_ns && !executor->recalled;
+    bool use_mailbox = executor->settings.spin_ns && !executor->revoke_sent;
 
-    executor->recalled = false;
+    executor->revoke_sent = false;
     for (size_t i = 0; i < assignment->loan_count; i++) {
-        /* A task must not overtake the loans that it needs. */
+        /* Descriptors go by the socket, so a task that needs a new one must follow it there. */
         if (!executor_holds(executor, assignment->loans[i])) {
-            lend(executor, assignment->loans[i]);
-            use_tray = false;
+            share_fd(executor, assignment->loans[i]);
+            use_mailbox = false;
         }
     }
-    if (use_tray) {
-        memcpy(&executor->desk->task, &assignment->task, bytes);
-        if (tray_fill(&executor->desk->tasks))
+    if (use_mailbox) {
+        memcpy(&executor->shm->task, &assignment->task, bytes);
+        if (mailbox_fill(&executor->shm->tasks))
             return;
     }
     request.body_case = OVD__CHILD_REQUEST__BODY_TASK;
@@ -463,7 +495,7 @@ static void send_assignment(struct executor *executor, const struct assignment *
     child_send(executor->child, &request, -1);
 }
 
-static void dispatch(struct executor *executor, struct job *job)
+static void start_job(struct executor *executor, struct job *job)
 {
     struct job *before = backup_memory_make_room(&executor->backup_memory, job);
     struct assignment assignment;
@@ -476,14 +508,16 @@ static void dispatch(struct executor *executor, struct job *job)
     job->state = JOB_RUNNING;
     memset(&assignment, 0, sizeof assignment);
     job->prepare(job, &assignment);
-    backup_memory_lend(&executor->backup_memory, job, &assignment);
+    backup_memory_assign(&executor->backup_memory, job, &assignment);
+    if (job->backup_bytes)
+        executor->shm->outputs = SHM_OUTPUTS_UNTOUCHED;
     if (executor->settings.spin_ns)
-        tray_open(&executor->desk->results);
+        mailbox_open(&executor->shm->results);
     send_assignment(executor, &assignment);
     if (assignment.launch_timeout_ms) {
         executor->first_code =
             executor->first_code ? executor->first_code : assignment.task.shared_fd;
-        executor->shared |= executor->first_code != assignment.task.shared_fd;
+        executor->ran_other_code |= executor->first_code != assignment.task.shared_fd;
     }
     executor->job = job;
     executor->is_restoring = assignment.task.kind == TASK_RESTORE;
@@ -494,20 +528,23 @@ static void dispatch(struct executor *executor, struct job *job)
         uv_idle_start(&executor->spin, on_spin);
 }
 
-static void pump(struct executor *executor)
+static void run_next_job(struct executor *executor)
 {
     if (TAILQ_EMPTY(&executor->queue))
         return;
     if (executor->state == EXECUTOR_IDLE)
-        dispatch(executor, TAILQ_FIRST(&executor->queue));
+        start_job(executor, TAILQ_FIRST(&executor->queue));
     else if (executor->state == EXECUTOR_STUCK)
         fail_queue(executor, ERR_DEVICE);
     else
         executor_warm(executor);
 }
 
-/* Each owner has one job in a round, so a long queue delays only the owner that made it. */
-static void take_turn(struct executor *executor, struct job *job)
+/*
+ * Inserts a job in round-robin order. Each owner has at most one job in a round, so a long queue
+ * delays only the owner that made it.
+ */
+static void enqueue_fairly(struct executor *executor, struct job *job)
 {
     struct job *other = TAILQ_LAST(&executor->queue, job_queue);
 
@@ -538,17 +575,43 @@ void executor_submit(struct executor *executor, struct job *job, bool retry)
     if (retry)
         TAILQ_INSERT_HEAD(&executor->queue, job, link);
     else
-        take_turn(executor, job);
+        enqueue_fairly(executor, job);
     executor->queued++;
-    pump(executor);
+    run_next_job(executor);
+}
+
+static struct job *next_job(struct backup_memory *backup)
+{
+    struct executor *executor = CONTAINER_OF(backup, struct executor, backup_memory);
+
+    return executor->job ? executor->job : TAILQ_FIRST(&executor->queue);
+}
+
+static void revoke_backup(struct backup_memory *backup)
+{
+    struct executor *executor = CONTAINER_OF(backup, struct executor, backup_memory);
+
+    /*
+     * If the process has a copy, close ours at once. The process's close is then the last one, so
+     * the memory is free by the time it takes its next task.
+     */
+    if (executor->state <= EXECUTOR_BUSY && executor_holds(executor, &backup->memory))
+        close(backup->memory.fd);
+    else
+        shared_fd_close(&backup->memory, executor->settings.loop);
+    executor_recall(executor, &backup->memory);
 }
 
 void executor_init(struct executor *executor, const struct executor_settings *settings,
                    const struct device *device)
 {
+    static const struct backup_memory_hooks HOOKS = {next_job, revoke_backup};
+    bool on_gpu = settings->backend == BACKEND_CUDA;
+
     *executor = (struct executor){.settings = *settings, .device = device};
     TAILQ_INIT(&executor->queue);
-    backup_memory_init(&executor->backup_memory, executor);
+    backup_memory_init(&executor->backup_memory, &HOOKS,
+                       on_gpu ? SHARED_FD_DEVICE_MEMORY : SHARED_FD_HOST_MEMORY, settings->loop);
     uv_idle_init(settings->loop, &executor->spin);
     executor->spin.data = executor;
 }

@@ -1,11 +1,12 @@
 /*
- * Memory that the supervisor shares with one executor.
+ * Memory that the supervisor shares with one executor process. It has two uses.
  *
- * It shows the executor's progress, so that a launch costs no message: the supervisor looks only
- * when a deadline passes or the executor dies, to learn whose code was running and since when.
+ * The executor records in it what it is running, and since when, so that a launch costs no message.
+ * The supervisor reads that only when a deadline passes or the executor dies.
  *
- * It also has two trays, a short cut past the socket. A side opens its tray only while it is
- * polling, and whoever finds a tray closed uses the socket, so nobody sleeps on a tray.
+ * It also holds two mailboxes, which carry tasks and results faster than the socket does. A
+ * receiver keeps its mailbox open only while it polls. A sender that finds it closed uses the
+ * socket, so nobody ever has to be woken for a mailbox.
  */
 #pragma once
 
@@ -13,54 +14,64 @@
 
 #include "daemon/children/executor/task.h"
 
-enum phase { PHASE_OTHER, PHASE_LOADING, PHASE_KERNEL, PHASE_CROWDED };
+/*
+ * What the executor is doing. In every phase but PHASE_OTHER, a kernel's own code may be running.
+ */
+enum phase { PHASE_OTHER, PHASE_LOADING, PHASE_KERNEL, PHASE_WITH_NEIGHBOUR };
 
-/* Beside a trial's neighbour, a kernel has this many of its deadlines, and this much more. */
-#define CROWDED_DEADLINES 4
-#define CROWDED_ALLOWANCE_MS 100
+/*
+ * A trial also runs a kernel beside a neighbour, which competes for the device. The kernel then
+ * gets this multiple of its launch timeout, plus this allowance.
+ */
+#define NEIGHBOUR_TIMEOUT_FACTOR 4
+#define NEIGHBOUR_ALLOWANCE_MS 100
 
-#define DESK_PHASE_MASK UINT64_C(3)
+#define SHM_PHASE_MASK UINT64_C(3)
 
-struct tray {
+struct mailbox {
     _Atomic uint64_t state;
 };
 
-/* The task lies between the trays, so that each side polls a cache line of its own. */
-struct desk {
-    struct tray tasks; /* the executor's */
+/* The task lies between the mailboxes, so that each side polls a cache line of its own. */
+struct executor_shm {
+    struct mailbox tasks; /* the executor polls this */
     struct task task;
-    struct tray results; /* the supervisor's; only for a run, audit or restore that succeeded */
+    /* The supervisor polls this. It reports only a run, audit or restore that succeeded. */
+    struct mailbox results;
     double kernel_us;
-    _Atomic uint64_t progress; /* the time in ns, with the phase in its two low bits */
-    /* DESK_UNTOUCHED, from the supervisor, until the executor may write the task's outputs. */
+    _Atomic uint64_t progress; /* when the phase began, in ns, with the phase in the low bits */
+    /*
+     * The supervisor sets this to SHM_OUTPUTS_UNTOUCHED before a task. The executor clears it
+     * before anything may write the task's outputs.
+     */
     _Atomic uint64_t outputs;
 };
 
-/* Values that a wild write is not likely to hit on. */
-#define TRAY_OPEN UINT64_C(0x6f76645f6f70656e)
-#define TRAY_FULL UINT64_C(0x6f76645f66756c6c)
-#define DESK_UNTOUCHED UINT64_C(0x6f76645f73616d65)
+/* Magic values, which a faulty kernel's stray write is unlikely to produce. */
+#define MAILBOX_OPEN UINT64_C(0x6f76645f6f70656e)
+#define MAILBOX_FULL UINT64_C(0x6f76645f66756c6c)
+#define SHM_OUTPUTS_UNTOUCHED UINT64_C(0x6f76645f73616d65)
 
-static inline void tray_open(struct tray *tray)
+static inline void mailbox_open(struct mailbox *mailbox)
 {
-    tray->state = TRAY_OPEN;
+    mailbox->state = MAILBOX_OPEN;
 }
 
-/* Write the contents first. False if the tray is not open. */
-static inline bool tray_fill(struct tray *tray)
+/* Marks the mailbox as full, after the caller has written the contents. False if it is not open. */
+static inline bool mailbox_fill(struct mailbox *mailbox)
 {
-    uint64_t expected = TRAY_OPEN;
+    uint64_t expected = MAILBOX_OPEN;
 
-    return atomic_compare_exchange_strong(&tray->state, &expected, TRAY_FULL);
+    return atomic_compare_exchange_strong(&mailbox->state, &expected, MAILBOX_FULL);
 }
 
-static inline bool tray_is_full(const struct tray *tray)
+static inline bool mailbox_is_full(const struct mailbox *mailbox)
 {
-    return tray->state == TRAY_FULL;
+    return mailbox->state == MAILBOX_FULL;
 }
 
-/* True if it had been filled, even at the last moment. */
-static inline bool tray_close(struct tray *tray)
+/* Closes the mailbox. True if it was filled, even at the last moment. */
+static inline bool mailbox_close(struct mailbox *mailbox)
 {
-    return atomic_exchange(&tray->state, 0) == TRAY_FULL;
+    return atomic_exchange(&mailbox->state, 0) == MAILBOX_FULL;
 }

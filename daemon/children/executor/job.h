@@ -1,4 +1,4 @@
-/* Work for an executor, and how it ended. */
+/* A job: one piece of work in an executor's queue, and how it ended. */
 #pragma once
 
 #include <sys/queue.h>
@@ -7,43 +7,45 @@
 #include "daemon/children/executor/shared_fd.h"
 #include "daemon/common/failure.h"
 
+/* What a job sends to the executor when its turn comes. */
 struct assignment {
     struct task task;
-    struct shared_fd *loans[OVD_MAX_OPERANDS + 3]; /* and the socket, the code and the backup */
+    /* What the task needs: its operands, the client's socket, the code and the backup. */
+    struct shared_fd *loans[OVD_MAX_OPERANDS + 3];
     size_t loan_count;
     uint64_t launch_timeout_ms; /* for an override; 0 for anything else */
 };
 
 enum job_end {
     JOB_DONE,
-    JOB_REFUSED,     /* it could not start or finish, and the executor is well */
+    JOB_REFUSED,     /* it could not start or finish, but the executor lives on */
     JOB_FAILED,      /* its code hung or faulted: `failure` has a reason */
-    JOB_INTERRUPTED, /* it may run again: the executor died through no fault of the job's, say */
-    JOB_LOST,        /* it cannot run again; `failure` may have a reason all the same */
+    JOB_INTERRUPTED, /* it may be retried, as when the executor died for another reason */
+    JOB_LOST,        /* it must not be retried; `failure` may still have a reason */
 };
 
-/* Nothing of the job is running any more, unless error.code is ERR_UNSETTLED. */
+/* When a job gets its result, none of its code is running, unless error.code is ERR_UNSETTLED. */
 struct job_result {
     enum job_end end;
     struct error error;
     struct failure failure;
     double kernel_us;
-    int fd; /* the callee's: allocated memory, or -1 */
+    int fd; /* TASK_ALLOCATE's memory, which `finished` then owns; or -1 */
     uint64_t size;
     struct check_report report;
-    bool gave_way; /* with JOB_INTERRUPTED: it was stopped so that the executor could start */
+    bool gave_way; /* with JOB_INTERRUPTED: a trial made way for the serving executor */
 };
 
-/* The submitter's memory. Unless it is cancelled, `finished` runs once for each submission. */
+/* The submitter owns the job. `finished` runs once for each submission that is not cancelled. */
 struct job {
     TAILQ_ENTRY(job) link;
     enum { JOB_IDLE, JOB_QUEUED, JOB_RUNNING } state;
     const void *owner; /* owners take turns, and each one's jobs keep their order */
-    uint64_t round;    /* the executor's: the round of turns in which it runs */
-    /* Runs when the job's turn comes, so that it can use all that is known by then. */
+    uint64_t round;    /* set by the executor: the round-robin round in which it runs */
+    /* Fills in the assignment. It runs when the job's turn comes, so it sees the latest state. */
     void (*prepare)(struct job *job, struct assignment *assignment);
     void (*finished)(struct job *job, const struct job_result *result);
-    uint64_t backup_bytes;    /* the room that it needs in the vault */
-    unsigned backup_failures; /* enough of them, and it goes without */
-    bool touched;             /* a try has got as far as changing the outputs that it updates */
+    uint64_t backup_bytes;    /* the backup memory that it needs */
+    unsigned backup_failures; /* failures to allocate that; after too many, it gets none */
+    bool touched;             /* an earlier try may have changed the outputs that it updates */
 };

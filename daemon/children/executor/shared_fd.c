@@ -27,13 +27,13 @@ static void on_closed(uv_fs_t *request)
     free(request);
 }
 
-void shared_fd_close(struct shared_fd *loan, uv_loop_t *loop)
+void shared_fd_close(struct shared_fd *shared, uv_loop_t *loop)
 {
-    code_count -= loan->kind == SHARED_FD_CODE;
+    code_count -= shared->kind == SHARED_FD_CODE;
     /* The last close frees the memory, which for a large buffer takes long. */
-    if (loan->size < SLOW_CLOSE_BYTES)
-        close(loan->fd);
+    if (shared->size < SLOW_CLOSE_BYTES)
+        close(shared->fd);
     else
-        uv_fs_close(loop, alloc_zeroed(1, sizeof(uv_fs_t)), loan->fd, on_closed);
-    loan->fd = -1;
+        uv_fs_close(loop, alloc_zeroed(1, sizeof(uv_fs_t)), shared->fd, on_closed);
+    shared->fd = -1;
 }

@@ -1,4 +1,7 @@
-/* A descriptor that the supervisor owns, and lends to executors. */
+/*
+ * A shared fd: a descriptor for memory, code or a client's socket, which the supervisor owns and
+ * executors get copies of. It outlives any executor, so a new one can take over with nothing lost.
+ */
 #pragma once
 
 #include <uv.h>
@@ -11,14 +14,18 @@ struct shared_fd {
     enum shared_fd_kind kind;
     int fd;
     uint64_t size;
-    /* For each device, the life of its executor that has it, and of the one for trials. */
+    /*
+     * By device, and then by settings.for_trials: the executor's `starts` when it was sent a copy.
+     * Once that process is replaced, the number no longer matches.
+     */
     uint32_t holder[MACHINE_MAX_DEVICES][2];
 };
 
+/* Takes ownership of `fd`, and gives it an id that is never reused. */
 struct shared_fd shared_fd_new(enum shared_fd_kind kind, int fd, uint64_t size);
 
-/* The loans of SHARED_FD_CODE that are open. */
+/* How many shared fds of kind SHARED_FD_CODE are open. */
 unsigned shared_fd_code_count(void);
 
-/* After executor_recall on every executor that may hold it. Leaves `fd` at -1. */
-void shared_fd_close(struct shared_fd *loan, uv_loop_t *loop);
+/* Call executor_revoke first, on every executor that may hold a copy. Leaves `fd` at -1. */
+void shared_fd_close(struct shared_fd *shared, uv_loop_t *loop);

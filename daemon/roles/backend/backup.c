@@ -1,7 +1,10 @@
 #include "daemon/roles/backend/backup.h"
 
-int backup_exchange(const struct execution *execution, const struct plan_memory *memory,
-                    executor_copy *copy, struct error *err)
+#include "daemon/children/executor/backup_size.h"
+#include "daemon/roles/backend/progress.h"
+
+int backup_save_or_restore(const struct execution *execution, const struct plan_memory *memory,
+                           backend_copy *copy, struct error *err)
 {
     char *saved = execution->backup;
 
@@ -18,6 +21,6 @@ int backup_exchange(const struct execution *execution, const struct plan_memory 
             return rc;
         saved += room;
     }
-    executor_touch_outputs();
+    progress_touch_outputs();
     return 0;
 }

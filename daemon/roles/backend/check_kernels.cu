@@ -1,11 +1,13 @@
-// The kernels behind probes.h.
+// The GPU kernels that fill, digest and compare a checked run's tensors.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
 
 #include "kernels/contract/portable.h"
 
-// Only outputs are loaded, and none is e4m3.
+// check_kernels.h needs ovd_load and ovd_store, which ovd_half.h defines only for C. Only outputs
+// are loaded, and no output is e4m3.
+
 __device__ inline float ovd_load(int dtype, const void *data, long long index)
 {
     return dtype == OVD_F32   ? static_cast<const float *>(data)[index]
@@ -29,26 +31,26 @@ __device__ inline void ovd_store(int dtype, void *data, long long index, float v
 #include "daemon/roles/backend/check_kernels.h"
 
 // A warp takes one piece of a row at a time.
-extern "C" __global__ void paint(const __grid_constant__ stroke stroke, void *data)
+extern "C" __global__ void fill(const __grid_constant__ fill_pattern pattern, void *data)
 {
     constexpr long long PIECE = 1024;
-    long long last = stroke.layout.rank - 1, columns = stroke.layout.size[last];
-    long long stride = stroke.layout.stride[last];
+    long long last = pattern.layout.rank - 1, columns = pattern.layout.size[last];
+    long long stride = pattern.layout.stride[last];
     long long pieces = (columns + PIECE - 1) / PIECE, warps = gridDim.x * blockDim.x / 32;
 
-    for (long long i = (blockIdx.x * blockDim.x + threadIdx.x) / 32; i < stroke.rows * pieces;
+    for (long long i = (blockIdx.x * blockDim.x + threadIdx.x) / 32; i < pattern.rows * pieces;
          i += warps) {
-        long long start = ovd_offset(&stroke.layout, last, i / pieces);
+        long long start = ovd_offset(&pattern.layout, last, i / pieces);
         long long first = i % pieces * PIECE, end = min(columns, first + PIECE);
 
-        if (offset_range_has(stroke.skipped, start + first * stride) &&
-            offset_range_has(stroke.skipped, start + (end - 1) * stride))
+        if (offset_range_has(pattern.skipped, start + first * stride) &&
+            offset_range_has(pattern.skipped, start + (end - 1) * stride))
             continue;
 
-        stroke_row row = stroke_row_of(&stroke, i / pieces);
+        fill_row row = fill_row_of(&pattern, i / pieces);
         for (long long at = first + threadIdx.x % 32; at < end; at += 32) {
-            if (!offset_range_has(stroke.skipped, start + at * stride))
-                ovd_store(stroke.dtype, data, start + at * stride, stroke_value(&stroke, &row, at));
+            if (!offset_range_has(pattern.skipped, start + at * stride))
+                ovd_store(pattern.dtype, data, start + at * stride, fill_value(&pattern, &row, at));
         }
     }
 }
@@ -71,13 +73,13 @@ extern "C" __global__ void digest(const __grid_constant__ regions regions, diges
                   sum);
 }
 
-extern "C" __global__ void screen(const __grid_constant__ screening screening, int *doubted)
+extern "C" __global__ void compare(const __grid_constant__ comparison comparison, int *differs)
 {
-    long long tiles = screen_tiles_per_row(&screening);
+    long long tiles = compare_tiles_per_row(&comparison);
 
-    for (long long i = screening.first_row * tiles + blockIdx.x * blockDim.x + threadIdx.x;
-         i < screening.end_row * tiles; i += gridDim.x * blockDim.x) {
-        if (screen_doubts(&screening, i / tiles, i % tiles))
-            *doubted = screening.flags[i / tiles] = 1;
+    for (long long i = comparison.first_row * tiles + blockIdx.x * blockDim.x + threadIdx.x;
+         i < comparison.end_row * tiles; i += gridDim.x * blockDim.x) {
+        if (compare_tile_differs(&comparison, i / tiles, i % tiles))
+            *differs = comparison.flags[i / tiles] = 1;
     }
 }

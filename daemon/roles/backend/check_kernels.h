@@ -1,13 +1,16 @@
-/* The sums that an exam does where the tensors lie, a piece at a time. C and CUDA. */
+/*
+ * Digests and comparisons of tensors, computed on the device that holds them. Both back ends use
+ * these functions, so this header is for C and CUDA.
+ */
 #pragma once
 
 #include "kernels/check/fill_pattern.h"
 
 #define DIGEST_CHUNKS 256
 #define DIGEST_MAX_REGIONS 17
-#define SCREEN_COLUMNS 64
+#define COMPARE_TILE_COLUMNS 64
 
-/* Both are multiples of 8. */
+/* The address and the size are both multiples of 8. */
 struct region {
     char *at;
     uint64_t bytes;
@@ -17,24 +20,25 @@ struct regions {
     struct region each[DIGEST_MAX_REGIONS];
 };
 
+/* Each region is digested in chunks, so that a change can be located. */
 struct digests {
     uint64_t of[DIGEST_MAX_REGIONS][DIGEST_CHUNKS];
 };
 
-/* Where a chunk begins, in words. It ends where the next begins. */
+/* Where a chunk begins, in 8-byte words. It ends where the next begins. */
 PORTABLE uint64_t digest_chunk_start(const struct region *region, uint64_t chunk)
 {
     return region->bytes / 8 * chunk / DIGEST_CHUNKS;
 }
 
-/* A chunk's digest is the sum of these, so a change to any one word is sure to change it. */
+/* A chunk's digest is the sum of these terms. A change to any one word is sure to change it. */
 PORTABLE uint64_t digest_term(const struct region *region, uint64_t word)
 {
     return random_bits(((const uint64_t *)region->at)[word], word);
 }
 
-/* An output, and the reference's in the same layout. */
-struct screening {
+/* One output of an override, to compare with the reference's, which has the same layout. */
+struct comparison {
     struct ovd_layout layout;
     long long first_row, end_row;
     struct offset_range part; /* the elements to compare, which all lie in those rows */
@@ -44,28 +48,32 @@ struct screening {
     uint8_t *flags; /* one for each row */
 };
 
-PORTABLE long long screen_tiles_per_row(const struct screening *screening)
+PORTABLE long long compare_tiles_per_row(const struct comparison *comparison)
 {
-    return (screening->layout.size[screening->layout.rank - 1] + SCREEN_COLUMNS - 1) /
-           SCREEN_COLUMNS;
+    return (comparison->layout.size[comparison->layout.rank - 1] + COMPARE_TILE_COLUMNS - 1) /
+           COMPARE_TILE_COLUMNS;
 }
 
-/* Both sides are rounded, so the largest element may be one step apart and still be right. */
-PORTABLE int screen_doubts(const struct screening *screening, long long row, long long tile)
+/*
+ * Whether a tile is further from the reference's than the tolerance allows. Both sides are rounded,
+ * so the largest element may also differ by one unit in the last place.
+ */
+PORTABLE int compare_tile_differs(const struct comparison *comparison, long long row,
+                                  long long tile)
 {
-    const struct ovd_layout *layout = &screening->layout;
+    const struct ovd_layout *layout = &comparison->layout;
     long long last = layout->rank - 1, start = ovd_offset(layout, last, row), count = 0;
     double errors = 0, squares = 0, peak = 0;
 
-    for (long long i = tile * SCREEN_COLUMNS; i < layout->size[last] && count < SCREEN_COLUMNS;
-         i++, count++) {
+    for (long long i = tile * COMPARE_TILE_COLUMNS;
+         i < layout->size[last] && count < COMPARE_TILE_COLUMNS; i++, count++) {
         long long at = start + i * layout->stride[last];
 
-        if (!offset_range_has(screening->part, at))
+        if (!offset_range_has(comparison->part, at))
             continue;
 
-        double got = ovd_load(screening->dtype, screening->got, at);
-        double expected = ovd_load(screening->dtype, screening->expected, at);
+        double got = ovd_load(comparison->dtype, comparison->got, at);
+        double expected = ovd_load(comparison->dtype, comparison->expected, at);
         if (!isfinite(got) && !isfinite(expected))
             continue;
         if (!isfinite(got - expected))
@@ -74,6 +82,6 @@ PORTABLE int screen_doubts(const struct screening *screening, long long row, lon
         squares += expected * expected;
         peak = fabs(expected) > peak ? fabs(expected) : peak;
     }
-    return sqrt(errors) > screening->tolerance * sqrt(squares) + screening->rounding * peak +
-                              screening->floor * sqrt((double)count);
+    return sqrt(errors) > comparison->tolerance * sqrt(squares) + comparison->rounding * peak +
+                              comparison->floor * sqrt((double)count);
 }

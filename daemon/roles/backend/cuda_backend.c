@@ -1,4 +1,5 @@
-/* The cuda back end: one context, one stream, and a wait after each plan. */
+#include "daemon/roles/backend/cuda_backend.h"
+
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -11,6 +12,7 @@
 #include "daemon/roles/backend/cuda_blame.h"
 #include "daemon/roles/backend/cuda_primitives.h"
 #include "daemon/roles/backend/cuda_staging.h"
+#include "daemon/roles/backend/progress.h"
 #include "kernels/contract/layout.h"
 #include "kernels/launch/cuda_launch.h"
 #include "kernels/launch/cuda_vmm.h"
@@ -38,7 +40,7 @@ static int load_copy_kernel(struct error *err)
     return cuda_check(result, "loading the copy kernel", err);
 }
 
-/* MPS and the compute mode may have changed since the daemon started, so each process looks. */
+/* MPS and the compute mode may have changed since the daemon started, so each process checks. */
 static int open_context(const Ovd__StartExecutor *request, bool *is_exclusive, struct error *err)
 {
     if (cuda_load(err) || cuda_find_device(request->device, &device, err))
@@ -49,8 +51,8 @@ static int open_context(const Ovd__StartExecutor *request, bool *is_exclusive, s
     if (cuda_open_context(request->device, &device, &stream, err))
         return err->code;
     /*
-     * Half of a new context is a stack for every thread that the GPU can run. The driver makes one
-     * again for a kernel whose need it knows.
+     * Half of a new context's memory is a stack for every thread that the GPU can run, so free
+     * that. The driver allocates a stack again when it can tell that a kernel needs one.
      */
     return cuda_check(cuda.cuCtxSetLimit(CU_LIMIT_STACK_SIZE, 0), "giving up the stack", err);
 }
@@ -75,7 +77,7 @@ static int open_device(const Ovd__StartExecutor *request, bool *is_exclusive, st
             "loading the reference kernels", err);
     if (!rc)
         rc = load_copy_kernel(err);
-    return rc ? rc : cuda_instruments_open(device, stream, err);
+    return rc ? rc : cuda_primitives_open(device, stream, err);
 }
 
 static int map(int fd, uint64_t size, void **address, struct error *err)
@@ -109,7 +111,10 @@ static int allocate(uint64_t *size, int *fd, struct error *err)
     return cuda_check(result, "clearing the buffer", err);
 }
 
-/* A driver that is older than NVRTC takes most of its code, and may refuse code that is right. */
+/*
+ * A driver that is older than NVRTC loads most of NVRTC's output, but may refuse correct code. So
+ * on such a driver, a failure to load is not held against the override.
+ */
 static int blame_old_driver(int rc, Ovd__ChildVerdict *verdict, struct error *err)
 {
     if (rc != ERR_DEVICE || !*old_driver)
@@ -131,7 +136,10 @@ static int load(int fd, void **code, Ovd__ChildVerdict *verdict, struct error *e
         return error_set(err, ERR_SYSTEM, "cannot map the code: %m");
 
     CUresult result = cuda.cuModuleLoadData((CUmodule *)code, image);
-    /* The driver cannot know how deep code recurses, so any with a frame gets a job's stack. */
+    /*
+     * The driver cannot know how deep code recurses. So code with a stack frame gets CUDA's default
+     * stack, as it would have in a client's process.
+     */
     if (!result && footprint_read(fd, &footprint) && footprint.stack_bytes)
         cuda.cuCtxSetLimit(CU_LIMIT_STACK_SIZE, DEFAULT_STACK_BYTES);
     munmap(image, (size_t)info.st_size);
@@ -162,15 +170,15 @@ static int launch_and_wait(const struct execution *execution, const struct plan_
         return rc;
     }
 
-    uint64_t started_ns = executor_mark(execution->phase);
+    uint64_t started_ns = progress_mark(execution->phase);
     CUresult result = execution->gpu_clock ? cuda.cuEventRecord(started, stream) : CUDA_SUCCESS;
     if (!result)
         result = cuda_launch(execution->plan, kernels, execution->problem, memory, stream);
     if (!result && execution->gpu_clock)
         result = cuda.cuEventRecord(ended, stream);
-    /* Even after a failed launch: an earlier one of the plan may be running. */
+    /* Wait even if a launch failed: an earlier launch of the plan may still be running. */
     CUresult waited = cuda.cuStreamSynchronize(stream);
-    *kernel_us = (double)(executor_mark(PHASE_OTHER) - started_ns) / 1000;
+    *kernel_us = (double)(progress_mark(PHASE_OTHER) - started_ns) / 1000;
 
     result = waited ? waited : result;
     if (!result && execution->gpu_clock && !cuda.cuEventElapsedTime(&ms, started, ended))
@@ -195,6 +203,7 @@ static int copy(const struct ovd_operand *operand, void *to, const void *from, s
     return cuda_check(result, "copying an output", err);
 }
 
+/* For a step that runs no override code. Any failure but lack of memory ends this process. */
 static int blame_machine(int rc, Ovd__ChildVerdict *verdict)
 {
     *verdict =
@@ -202,14 +211,14 @@ static int blame_machine(int rc, Ovd__ChildVerdict *verdict)
     return rc;
 }
 
-static int run(const struct execution *execution, executor_launch *launch, double *kernel_us,
+static int run(const struct execution *execution, backend_launch *launch, double *kernel_us,
                Ovd__ChildVerdict *verdict, struct error *err)
 {
     struct plan_memory memory = {0};
     int rc = blame_machine(staging_begin(execution, stream, &memory, err), verdict);
 
     if (!rc)
-        rc = blame_machine(backup_exchange(execution, &memory, copy, err), verdict);
+        rc = blame_machine(backup_save_or_restore(execution, &memory, copy, err), verdict);
     if (!rc)
         rc = launch(execution, &memory, kernel_us, verdict, err);
     if (!rc)
@@ -218,5 +227,15 @@ static int run(const struct execution *execution, executor_launch *launch, doubl
     return rc;
 }
 
-const struct executor_backend executor_cuda = {
-    load, unload, run, launch_and_wait, copy, &instruments_cuda, allocate, open_device, map, unmap};
+const struct executor_backend cuda_backend = {
+    .load = load,
+    .unload = unload,
+    .run = run,
+    .launch = launch_and_wait,
+    .copy = copy,
+    .primitives = &cuda_primitives,
+    .allocate = allocate,
+    .open = open_device,
+    .map = map,
+    .unmap = unmap,
+};

@@ -1,6 +1,6 @@
 #include "daemon/roles/backend/cuda_blame.h"
 
-/* By number, since a driver may be newer than the toolkit whose header this is built with. */
+/* These are given by number, as the driver may be newer than the toolkit's header. */
 enum { ERROR_CONTAINED = 226, ERROR_KEY_ROTATION = 916 };
 
 Ovd__ChildVerdict cuda_blame(CUresult result)

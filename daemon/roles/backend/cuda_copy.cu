@@ -1,4 +1,4 @@
-// Copies a tensor that has gaps, which may be another tensor's and so must not be written.
+// Copies a tensor's elements and skips the gaps between them, which may belong to another tensor.
 #include "kernels/contract/portable.h"
 
 extern "C" __global__ void copy_elements(char *to, const char *from,

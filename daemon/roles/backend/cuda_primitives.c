@@ -8,29 +8,39 @@
 
 extern const char check_kernels_image[], neighbour_image[];
 
-enum kernel { PAINT, DIGEST, SCREEN, LITTER, GRAZE, AWAIT, DISMISS, KERNEL_COUNT };
+enum kernel {
+    FILL,
+    DIGEST,
+    COMPARE,
+    DIRTY_SHARED_MEMORY,
+    NEIGHBOUR_RUN,
+    NEIGHBOUR_AWAIT_START,
+    NEIGHBOUR_STOP,
+    KERNEL_COUNT
+};
 
-/* In device memory. */
-struct readings {
+/* The check kernels' results and the neighbour's state. */
+struct results {
     struct digests digests;
-    struct neighbourhood place;
-    int doubted;
+    struct neighbour_state state;
+    int differs;
 };
 
 static CUfunction kernels[KERNEL_COUNT];
 static CUmemLocation location;
 static CUstream main_stream, side_stream;
-static struct readings *readings;
+static struct results *results;
 static int multiprocessors, shared_bytes;
-static unsigned visits;
+static unsigned neighbour_runs;
 static CUresult first_failure;
 
+/* Keeps the first error for `synchronize` to report. */
 static void note(CUresult result)
 {
     first_failure = first_failure ? first_failure : result;
 }
 
-static int trouble(struct error *err)
+static int synchronize(struct error *err)
 {
     note(cuda.cuStreamSynchronize(main_stream));
     return cuda_check(first_failure, "checking a kernel's work", err);
@@ -39,9 +49,9 @@ static int trouble(struct error *err)
 static void launch(enum kernel kernel, CUstream stream, unsigned blocks, unsigned threads,
                    void **parameters)
 {
-    CUlaunchConfig config = {
-        blocks, kernel == DIGEST ? DIGEST_MAX_REGIONS : 1,     1,     threads, 1,
-        1,      kernel == LITTER ? (unsigned)shared_bytes : 0, stream};
+    unsigned rows = kernel == DIGEST ? DIGEST_MAX_REGIONS : 1;
+    unsigned shared = kernel == DIRTY_SHARED_MEMORY ? (unsigned)shared_bytes : 0;
+    CUlaunchConfig config = {blocks, rows, 1, threads, 1, 1, shared, stream};
 
     note(cuda.cuLaunchKernelEx(&config, kernels[kernel], parameters, NULL));
 }
@@ -67,7 +77,7 @@ static void release(char *address, uint64_t bytes)
     cuda.cuMemFree((CUdeviceptr)address);
 }
 
-static struct pages create(uint64_t bytes)
+static struct pages create_pages(uint64_t bytes)
 {
     CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED, .location = location};
     CUmemGenericAllocationHandle handle;
@@ -76,7 +86,7 @@ static struct pages create(uint64_t bytes)
                                                             : (struct pages){handle, bytes};
 }
 
-static void drop(struct pages pages)
+static void release_pages(struct pages pages)
 {
     if (pages.bytes)
         cuda.cuMemRelease(pages.handle);
@@ -89,7 +99,7 @@ static char *reserve(uint64_t bytes)
     return cuda.cuMemAddressReserve(&address, bytes, 0, 0, 0) ? NULL : cuda_pointer(address);
 }
 
-/* A range that is partly mapped cannot be unmapped, so a failure here ends the process. */
+/* A range that is partly mapped cannot be unmapped, so a failure is kept and ends the process. */
 static bool map(char *address, struct pages pages, uint64_t repeats)
 {
     CUmemAccessDesc access = {location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
@@ -114,70 +124,73 @@ static void set(void *to, int byte, uint64_t bytes)
         note(cuda.cuMemsetD8Async((CUdeviceptr)to, (unsigned char)byte, bytes, main_stream));
 }
 
-static void move(void *to, const void *from, uint64_t bytes)
+static void copy(void *to, const void *from, uint64_t bytes)
 {
     if (bytes)
         note(cuda.cuMemcpyAsync((CUdeviceptr)to, (CUdeviceptr)from, bytes, main_stream));
     note(cuda.cuStreamSynchronize(main_stream));
 }
 
-static void paint(const struct stroke *stroke, void *data)
+static void fill(const struct fill_pattern *pattern, void *data)
 {
-    launch(PAINT, main_stream, (unsigned)multiprocessors * BLOCKS_PER_MULTIPROCESSOR, THREADS,
-           (void *[]){(void *)stroke, &data});
+    launch(FILL, main_stream, (unsigned)multiprocessors * BLOCKS_PER_MULTIPROCESSOR, THREADS,
+           (void *[]){(void *)pattern, &data});
 }
 
 static void digest(const struct regions *regions, struct digests *digests)
 {
-    struct digests *there = &readings->digests;
+    struct digests *on_device = &results->digests;
 
-    set(there, 0, sizeof *there);
-    launch(DIGEST, main_stream, DIGEST_CHUNKS, THREADS, (void *[]){(void *)regions, &there});
-    move(digests, there, sizeof *there);
+    set(on_device, 0, sizeof *on_device);
+    launch(DIGEST, main_stream, DIGEST_CHUNKS, THREADS, (void *[]){(void *)regions, &on_device});
+    copy(digests, on_device, sizeof *on_device);
 }
 
-static bool screen(const struct screening *screening)
+static bool compare(const struct comparison *comparison)
 {
-    int doubted = 0, *there = &readings->doubted;
+    int differs = 0, *on_device = &results->differs;
 
-    set(there, 0, sizeof *there);
-    launch(SCREEN, main_stream, (unsigned)multiprocessors * BLOCKS_PER_MULTIPROCESSOR, THREADS,
-           (void *[]){(void *)screening, &there});
-    move(&doubted, there, sizeof *there);
-    return doubted;
+    set(on_device, 0, sizeof *on_device);
+    launch(COMPARE, main_stream, (unsigned)multiprocessors * BLOCKS_PER_MULTIPROCESSOR, THREADS,
+           (void *[]){(void *)comparison, &on_device});
+    copy(&differs, on_device, sizeof *on_device);
+    return differs;
 }
 
-/* Each visit has another number of warps, so that it upsets the schedulers differently. */
-static void crowd(struct region pasture, double life_us)
+/* Each run of the neighbour has a different number of warps, to disturb scheduling differently. */
+static void start_neighbour(struct region memory, double limit_us)
 {
-    struct neighbourhood *place = &readings->place;
-    unsigned blocks = (unsigned)multiprocessors, arrivals = ++visits * blocks;
-    unsigned shared_words = (unsigned)shared_bytes / 4, rubbish = visits % 2 ? ~0U : 0x7f7f7f7f;
-    uint64_t words = pasture.bytes / 8, life_ns = (uint64_t)(life_us * 1000);
+    struct neighbour_state *state = &results->state;
+    unsigned blocks = (unsigned)multiprocessors, arrivals = ++neighbour_runs * blocks;
+    unsigned shared_words = (unsigned)shared_bytes / 4,
+             garbage = neighbour_runs % 2 ? ~0U : 0x7f7f7f7f;
+    uint64_t words = memory.bytes / 8, limit_ns = (uint64_t)(limit_us * 1000);
 
     note(cuda.cuStreamSynchronize(main_stream));
-    launch(LITTER, side_stream, blocks, THREADS, (void *[]){&shared_words, &rubbish});
-    launch(GRAZE, side_stream, blocks, 32 * (1 + visits % 5),
-           (void *[]){&place, &pasture.at, &words, &visits, &life_ns});
-    launch(AWAIT, main_stream, 1, 1, (void *[]){&place, &arrivals, &life_ns});
+    launch(DIRTY_SHARED_MEMORY, side_stream, blocks, THREADS, (void *[]){&shared_words, &garbage});
+    launch(NEIGHBOUR_RUN, side_stream, blocks, 32 * (1 + neighbour_runs % 5),
+           (void *[]){&state, &memory.at, &words, &neighbour_runs, &limit_ns});
+    launch(NEIGHBOUR_AWAIT_START, main_stream, 1, 1, (void *[]){&state, &arrivals, &limit_ns});
 }
 
-static bool disperse(void)
+static bool stop_neighbour(void)
 {
-    struct neighbourhood *place = &readings->place;
-    unsigned harmed = 0;
+    struct neighbour_state *state = &results->state;
+    unsigned corrupted = 0;
 
-    launch(DISMISS, main_stream, 1, 1, (void *[]){&place, &visits});
+    launch(NEIGHBOUR_STOP, main_stream, 1, 1, (void *[]){&state, &neighbour_runs});
     note(cuda.cuStreamSynchronize(side_stream));
-    move(&harmed, &place->harmed, sizeof harmed);
-    return !harmed;
+    copy(&corrupted, &state->corrupted, sizeof corrupted);
+    return !corrupted;
 }
 
-int cuda_instruments_open(CUdevice device, CUstream stream, struct error *err)
+int cuda_primitives_open(CUdevice device, CUstream stream, struct error *err)
 {
-    static const char *const NAMES[] = {"paint", "digest", "screen", "litter",
-                                        "graze", "await",  "dismiss"};
-    CUmodule probes = NULL, neighbour = NULL;
+    static const char *const NAMES[] = {"fill",          "digest",
+                                        "compare",       "dirty_shared_memory",
+                                        "neighbour_run", "neighbour_await_start",
+                                        "neighbour_stop"};
+    CUmodule checks = NULL, neighbour = NULL;
     CUdeviceptr address = 0;
 
     location = (CUmemLocation){.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device};
@@ -187,21 +200,42 @@ int cuda_instruments_open(CUdevice device, CUstream stream, struct error *err)
                                    device));
     note(cuda.cuDeviceGetAttribute(&shared_bytes,
                                    CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, device));
-    note(cuda.cuModuleLoadData(&probes, check_kernels_image));
+    note(cuda.cuModuleLoadData(&checks, check_kernels_image));
     note(cuda.cuModuleLoadData(&neighbour, neighbour_image));
     for (int i = 0; i < KERNEL_COUNT; i++)
-        note(cuda.cuModuleGetFunction(&kernels[i], i < LITTER ? probes : neighbour, NAMES[i]));
-    note(cuda.cuFuncSetAttribute(kernels[LITTER], CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                 shared_bytes));
-    /* A multiprocessor's split between cache and shared memory is fixed while it has a block. */
-    note(cuda.cuFuncSetAttribute(kernels[GRAZE], CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+        note(cuda.cuModuleGetFunction(&kernels[i], i < DIRTY_SHARED_MEMORY ? checks : neighbour,
+                                      NAMES[i]));
+    note(cuda.cuFuncSetAttribute(kernels[DIRTY_SHARED_MEMORY],
+                                 CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes));
+    /*
+     * A multiprocessor's split between cache and shared memory is fixed while it runs a block. So
+     * the neighbour asks for the most shared memory, to leave room for the kernel under test.
+     */
+    note(cuda.cuFuncSetAttribute(kernels[NEIGHBOUR_RUN],
+                                 CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
                                  CU_SHAREDMEM_CARVEOUT_MAX_SHARED));
-    note(cuda.cuMemAlloc(&address, sizeof *readings));
-    readings = cuda_pointer(address);
-    set(readings, 0, sizeof *readings);
-    return trouble(err);
+    note(cuda.cuMemAlloc(&address, sizeof *results));
+    results = cuda_pointer(address);
+    set(results, 0, sizeof *results);
+    return synchronize(err);
 }
 
-const struct instruments instruments_cuda = {
-    256 << 20, free_bytes, allocate, release, create, drop,  reserve,  map,    unreserve,
-    set,       move,       paint,    digest,  screen, crowd, disperse, trouble};
+const struct primitives cuda_primitives = {
+    .small_bytes = 256 << 20,
+    .free_bytes = free_bytes,
+    .allocate = allocate,
+    .release = release,
+    .create_pages = create_pages,
+    .release_pages = release_pages,
+    .reserve = reserve,
+    .map = map,
+    .unreserve = unreserve,
+    .set = set,
+    .copy = copy,
+    .fill = fill,
+    .digest = digest,
+    .compare = compare,
+    .start_neighbour = start_neighbour,
+    .stop_neighbour = stop_neighbour,
+    .synchronize = synchronize,
+};

@@ -34,7 +34,7 @@ static int reserve(uint64_t bytes, struct error *err)
     return rc;
 }
 
-/* An input that is written over travels as its output. */
+/* 0 if the operand needs no device copy. An input that is written in place uses its output's. */
 static uint64_t staged_bytes(const struct execution *execution, int index)
 {
     return execution->in_host_memory[index] && call_replaced_by(execution->problem, index) < 0
@@ -49,7 +49,7 @@ int staging_begin(const struct execution *execution, CUstream stream, struct pla
     int count = execution->op->operand_count;
     bool copied = false;
 
-    /* A copy keeps the alignment that the planner was told of. */
+    /* Each copy keeps its original's alignment, which the plan relies on. */
     for (int i = 0; i < count; i++) {
         offsets[i] = (end + ALIGN_BYTES - 1) / ALIGN_BYTES * ALIGN_BYTES +
                      (uintptr_t)execution->operands[i] % ALIGN_BYTES;

@@ -1,10 +1,10 @@
-/* Device memory for one execution: its workspace, and copies of operands in host memory. */
+/* Temporary GPU memory for one call: its workspace, and copies of its operands in host memory. */
 #pragma once
 
 #include "daemon/roles/backend/backend.h"
 #include "kernels/launch/cuda_driver.h"
 
-/* Fills *memory, and returns once the inputs, and outputs that are updated, are on the device. */
+/* Fills in *memory. Returns once the inputs and the updated outputs are on the GPU. */
 int staging_begin(const struct execution *execution, CUstream stream, struct plan_memory *memory,
                   struct error *err);
 
@@ -12,5 +12,5 @@ int staging_begin(const struct execution *execution, CUstream stream, struct pla
 int staging_copy_out(const struct execution *execution, CUstream stream,
                      const struct plan_memory *memory, struct error *err);
 
-/* Gives back the memory, unless it is small enough to keep for the next execution. */
+/* Frees the memory, unless it is small enough to keep for the next call. */
 void staging_end(void);

@@ -1,18 +1,20 @@
-/* The host back end: kernels are C functions, called on the clients' own memory. */
+#include "daemon/roles/backend/host_backend.h"
+
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "base/file.h"
 #include "daemon/roles/backend/backup.h"
-#include "daemon/roles/backend/primitives.h"
+#include "daemon/roles/backend/host_primitives.h"
+#include "daemon/roles/backend/progress.h"
 #include "daemon/roles/role.h"
 #include "kernels/contract/layout.h"
 #include "kernels/launch/host_launch.h"
 
 #define POPULATE_FROM_BYTES (16 << 20)
 
-/* The linker has resolved every symbol, so a failure to load is the machine's. */
+/* The linker has resolved every symbol, so a failure to load is not the override's fault. */
 static int load(int fd, void **code, Ovd__ChildVerdict *verdict, struct error *err)
 {
     *verdict = OVD__CHILD_VERDICT__CHILD_REFUSED;
@@ -21,12 +23,15 @@ static int load(int fd, void **code, Ovd__ChildVerdict *verdict, struct error *e
 
 static void unload(int fd, void *code)
 {
-    executor_mark(PHASE_LOADING);
+    progress_mark(PHASE_LOADING);
     role_unload_code(fd, code);
-    executor_mark(PHASE_OTHER);
+    progress_mark(PHASE_OTHER);
 }
 
-/* Page faults are the machine's time, and must not count against the kernel's deadline. */
+/*
+ * Faults large operands in ahead of the launch, so that page faults do not count against the
+ * kernel's timeout.
+ */
 static void populate(const struct execution *execution)
 {
     for (int i = 0; i < execution->op->operand_count; i++) {
@@ -34,7 +39,7 @@ static void populate(const struct execution *execution)
         uint64_t bytes = call_operand_bytes(operand);
         size_t before = (uintptr_t)execution->operands[i] % (size_t)getpagesize();
 
-        /* A sparse view would fault in pages that the kernel never touches. */
+        /* Skip a sparse view, whose span is mostly pages that the kernel never touches. */
         if (bytes >= POPULATE_FROM_BYTES &&
             layout_span(&operand->layout) <= 4 * layout_elements(&operand->layout))
             madvise((char *)execution->operands[i] - before, bytes + before,
@@ -64,13 +69,13 @@ static int call_kernels(const struct execution *execution, const struct plan_mem
     if (host_launch_prepare(execution->code, execution->op, execution->plan, kernels, err))
         return ERR_DEVICE;
 
-    uint64_t started_ns = executor_mark(execution->phase);
+    uint64_t started_ns = progress_mark(execution->phase);
     host_launch(execution->plan, kernels, execution->problem, memory);
-    *kernel_us = (double)(executor_mark(PHASE_OTHER) - started_ns) / 1000;
+    *kernel_us = (double)(progress_mark(PHASE_OTHER) - started_ns) / 1000;
     return 0;
 }
 
-static int run(const struct execution *execution, executor_launch *launch, double *kernel_us,
+static int run(const struct execution *execution, backend_launch *launch, double *kernel_us,
                Ovd__ChildVerdict *verdict, struct error *err)
 {
     int64_t workspace_bytes = execution->plan->workspace_bytes;
@@ -83,15 +88,22 @@ static int run(const struct execution *execution, executor_launch *launch, doubl
                          (long long)workspace_bytes);
     memcpy(memory.operands, execution->operands, sizeof memory.operands);
     populate(execution);
-    backup_exchange(execution, &memory, copy, err);
+    backup_save_or_restore(execution, &memory, copy, err);
 
     int rc = launch(execution, &memory, kernel_us, verdict, err);
-    /* This is where an overrun of the workspace aborts. */
-    executor_mark(execution->phase);
+    /* If the kernel overran its workspace, free() aborts. Blame that on the kernel. */
+    progress_mark(execution->phase);
     free(memory.workspace);
-    executor_mark(PHASE_OTHER);
+    progress_mark(PHASE_OTHER);
     return rc;
 }
 
-const struct executor_backend executor_host = {
-    load, unload, run, call_kernels, copy, &instruments_host, allocate};
+const struct executor_backend host_backend = {
+    .load = load,
+    .unload = unload,
+    .run = run,
+    .launch = call_kernels,
+    .copy = copy,
+    .primitives = &host_primitives,
+    .allocate = allocate,
+};

@@ -1,3 +1,5 @@
+#include "daemon/roles/backend/host_primitives.h"
+
 #include <inttypes.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -7,18 +9,20 @@
 
 #include "base/file.h"
 #include "daemon/roles/backend/neighbour.h"
-#include "daemon/roles/backend/primitives.h"
 #include "kernels/check/random.h"
 
 static struct {
     pthread_t thread;
-    struct region pasture;
-    atomic_bool wanted, harmed;
+    struct region memory;
+    atomic_bool running, corrupted;
 } neighbour;
 
 static struct error failure;
 
-/* libuv's figure leaves out the page cache, which on a busy machine is most of what can be had. */
+/*
+ * Reads MemAvailable. libuv's figure leaves out the page cache, which on a busy machine is most of
+ * the memory that can be had.
+ */
 static uint64_t free_bytes(void)
 {
     uint64_t limit = uv_get_constrained_memory(), bytes = 0;
@@ -49,7 +53,7 @@ static void release(char *address, uint64_t bytes)
     munmap(address, bytes);
 }
 
-static struct pages create(uint64_t bytes)
+static struct pages create_pages(uint64_t bytes)
 {
     struct error ignored;
     int fd = file_of_zeros(bytes, &ignored);
@@ -57,13 +61,13 @@ static struct pages create(uint64_t bytes)
     return fd < 0 ? (struct pages){0} : (struct pages){(uint64_t)fd, bytes};
 }
 
-static void drop(struct pages pages)
+static void release_pages(struct pages pages)
 {
     if (pages.bytes)
         close((int)pages.handle);
 }
 
-/* Where nothing is mapped over them, they read as zeros and take memory only once written. */
+/* Addresses with nothing mapped over them read as zeros, and take memory only once written. */
 static char *reserve(uint64_t bytes)
 {
     char *address = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
@@ -100,59 +104,74 @@ static void digest(const struct regions *regions, struct digests *digests)
     }
 }
 
-static bool screen(const struct screening *screening)
+static bool compare(const struct comparison *comparison)
 {
-    bool doubted = false;
+    bool differs = false;
 
-    for (long long row = screening->first_row; row < screening->end_row; row++) {
-        for (long long tile = 0; tile < screen_tiles_per_row(screening); tile++) {
-            screening->flags[row] |= (uint8_t)screen_doubts(screening, row, tile);
-            doubted |= screening->flags[row];
+    for (long long row = comparison->first_row; row < comparison->end_row; row++) {
+        for (long long tile = 0; tile < compare_tiles_per_row(comparison); tile++) {
+            comparison->flags[row] |= (uint8_t)compare_tile_differs(comparison, row, tile);
+            differs |= comparison->flags[row];
         }
     }
-    return doubted;
+    return differs;
 }
 
-static void *graze(void *unused)
+static void *neighbour_run(void *unused)
 {
-    volatile uint64_t *words = (uint64_t *)neighbour.pasture.at;
+    volatile uint64_t *words = (uint64_t *)neighbour.memory.at;
 
-    for (uint64_t i = 0; neighbour.wanted; i = (i + 1) % (neighbour.pasture.bytes / 8)) {
-        if (words[i] != PASTURE_WORD)
-            neighbour.harmed = true;
-        words[i] = PASTURE_WORD;
+    for (uint64_t i = 0; neighbour.running; i = (i + 1) % (neighbour.memory.bytes / 8)) {
+        if (words[i] != NEIGHBOUR_WORD)
+            neighbour.corrupted = true;
+        words[i] = NEIGHBOUR_WORD;
     }
     return unused;
 }
 
-static void crowd(struct region pasture, double life_us)
+static void start_neighbour(struct region memory, double limit_us)
 {
-    (void)life_us;
-    neighbour.pasture = pasture;
-    neighbour.wanted = true;
+    (void)limit_us;
+    neighbour.memory = memory;
+    neighbour.running = true;
 
-    int rc = pthread_create(&neighbour.thread, NULL, graze, NULL);
+    int rc = pthread_create(&neighbour.thread, NULL, neighbour_run, NULL);
     if (rc) {
-        neighbour.wanted = false;
+        neighbour.running = false;
         error_format(&failure, ERR_SYSTEM, "cannot start a thread: %s", strerror(rc));
     }
 }
 
-static bool disperse(void)
+static bool stop_neighbour(void)
 {
-    if (atomic_exchange(&neighbour.wanted, false))
+    if (atomic_exchange(&neighbour.running, false))
         pthread_join(neighbour.thread, NULL);
-    return !neighbour.harmed;
+    return !neighbour.corrupted;
 }
 
-static int trouble(struct error *err)
+static int synchronize(struct error *err)
 {
     if (failure.code)
         *err = failure;
     return failure.code;
 }
 
-const struct instruments instruments_host = {
-    256 << 10, free_bytes, allocate, release,  create,           drop,
-    reserve,   map,        release,  set,      random_move_here, random_paint_here,
-    digest,    screen,     crowd,    disperse, trouble};
+const struct primitives host_primitives = {
+    .small_bytes = 256 << 10,
+    .free_bytes = free_bytes,
+    .allocate = allocate,
+    .release = release,
+    .create_pages = create_pages,
+    .release_pages = release_pages,
+    .reserve = reserve,
+    .map = map,
+    .unreserve = release,
+    .set = set,
+    .copy = random_host_copy,
+    .fill = random_host_fill,
+    .digest = digest,
+    .compare = compare,
+    .start_neighbour = start_neighbour,
+    .stop_neighbour = stop_neighbour,
+    .synchronize = synchronize,
+};

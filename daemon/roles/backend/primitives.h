@@ -1,6 +1,7 @@
 /*
- * What an exam needs of a back end, besides launching. Addresses are the device's, and work is done
- * in order. A failure is kept for `trouble`, and makes every later answer meaningless.
+ * The operations on device memory that a checked run needs from a back end. Addresses are the
+ * device's, and operations take effect in order. Most return no error: the first failure is kept
+ * for `synchronize` to report, and makes every later answer meaningless.
  */
 #pragma once
 
@@ -12,40 +13,41 @@
 /* The unit in which memory is mapped. */
 #define PAGE_BYTES (UINT64_C(2) << 20)
 
-/* Memory that has no address yet. */
+/* Physical memory that has no address yet. */
 struct pages {
     uint64_t handle;
     uint64_t bytes; /* 0 if there is none */
 };
 
-struct instruments {
-    uint64_t small_bytes; /* tensors up to this size are quick enough for many rounds */
+struct primitives {
+    uint64_t small_bytes; /* operands up to this total size are quick enough for many rounds */
     uint64_t (*free_bytes)(void);
     char *(*allocate)(uint64_t bytes); /* NULL if there is no room */
     void (*release)(char *address, uint64_t bytes);
 
-    /* Pages last until they have been dropped, and every range that maps them is given back. */
-    struct pages (*create)(uint64_t bytes);
-    void (*drop)(struct pages pages);
-    char *(*reserve)(uint64_t bytes); /* addresses alone; NULL if there are none */
+    /* Pages are freed once they are released, and every range that maps them is unreserved. */
+    struct pages (*create_pages)(uint64_t bytes);
+    void (*release_pages)(struct pages pages);
+    char *(*reserve)(uint64_t bytes); /* addresses with no memory; NULL on failure */
     bool (*map)(char *address, struct pages pages, uint64_t repeats);
     void (*unreserve)(char *address, uint64_t bytes);
 
     void (*set)(void *to, int byte, uint64_t bytes);
-    /* Either end may be in this process's own memory. Returns once the bytes have arrived. */
-    void (*move)(void *to, const void *from, uint64_t bytes);
-    void (*paint)(const struct stroke *stroke, void *data);
+    /* Either end may be in host memory. Returns once the bytes have arrived. */
+    void (*copy)(void *to, const void *from, uint64_t bytes);
+    void (*fill)(const struct fill_pattern *pattern, void *data);
     void (*digest)(const struct regions *regions, struct digests *digests);
-    /* Sets the flag of each row that has a doubtful tile, and says whether any has. */
-    bool (*screen)(const struct screening *screening);
+    /* Sets the flag of each row in which a tile differs. Returns whether any flag is set. */
+    bool (*compare)(const struct comparison *comparison);
 
-    /* Starts a neighbour on a pasture of PASTURE_BYTE. It may leave by itself after `life_us`. */
-    void (*crowd)(struct region pasture, double life_us);
-    /* Ends it. False if it found its own data changed. */
-    bool (*disperse)(void);
+    /*
+     * Starts the neighbour: other work on the device, which keeps checking and rewriting `memory`.
+     * That must be full of NEIGHBOUR_BYTE. The neighbour may stop by itself after `limit_us`.
+     */
+    void (*start_neighbour)(struct region memory, double limit_us);
+    /* Stops the neighbour. False if it found its memory changed. */
+    bool (*stop_neighbour)(void);
 
-    /* Waits for the work so far. */
-    int (*trouble)(struct error *err);
+    /* Waits for all operations so far, and returns the first failure. */
+    int (*synchronize)(struct error *err);
 };
-
-extern const struct instruments instruments_host, instruments_cuda;

@@ -4,7 +4,7 @@
 
 #include "base/array.h"
 
-/* The same pages, so many times in a row. */
+/* The same pages, mapped `repeats` times in a row. */
 struct run {
     struct pages pages;
     uint64_t repeats;
@@ -22,7 +22,8 @@ static bool divides_a_stride(const struct ovd_operand *operand, uint64_t bytes)
 
 struct alias alias_shape_periodic(const struct ovd_operand *operand, uint64_t bytes, uint64_t most)
 {
-    /* The head is one page, a period is an odd count of pages, and the tail is one to two periods.
+    /*
+     * The head is one page, a period is an odd number of pages, and the tail is one to two periods.
      */
     uint64_t pages = ((most / PAGE_BYTES - 1) / 3 - 1) | 1;
 
@@ -33,7 +34,7 @@ struct alias alias_shape_periodic(const struct ovd_operand *operand, uint64_t by
     return (struct alias){PAGE_BYTES, period, rest / period - 1, period + rest % period};
 }
 
-static bool open_runs(const struct instruments *kit, struct alias *alias, const struct run *runs,
+static bool open_runs(const struct primitives *device, struct alias *alias, const struct run *runs,
                       size_t count)
 {
     uint64_t bytes = 0;
@@ -44,29 +45,31 @@ static bool open_runs(const struct instruments *kit, struct alias *alias, const 
         bytes += runs[i].pages.bytes * runs[i].repeats;
     }
 
-    char *at = kit->reserve(bytes);
+    char *at = device->reserve(bytes);
     if (!at)
         return false;
     alias->taken = (struct region){at, bytes};
     for (size_t i = 0; i < count; i++) {
-        if (!kit->map(at, runs[i].pages, runs[i].repeats))
+        if (!device->map(at, runs[i].pages, runs[i].repeats))
             return false;
         at += runs[i].pages.bytes * runs[i].repeats;
     }
     return true;
 }
 
-bool alias_open_periodic(const struct instruments *kit, struct alias *alias)
+/* Maps the pages twice: once each, as `own`, and then with the repeats, as `whole`. */
+bool alias_open_periodic(const struct primitives *device, struct alias *alias)
 {
-    struct pages head = kit->create(alias->head), period = kit->create(alias->period);
-    struct pages tail = kit->create(alias->tail);
+    struct pages head = device->create_pages(alias->head),
+                 period = device->create_pages(alias->period);
+    struct pages tail = device->create_pages(alias->tail);
     const struct run runs[] = {
         {head, 1}, {period, 1}, {tail, 1}, {head, 1}, {period, alias->repeats}, {tail, 1}};
-    bool opened = open_runs(kit, alias, runs, ARRAY_COUNT(runs));
+    bool opened = open_runs(device, alias, runs, ARRAY_COUNT(runs));
 
-    kit->drop(head);
-    kit->drop(period);
-    kit->drop(tail);
+    device->release_pages(head);
+    device->release_pages(period);
+    device->release_pages(tail);
     if (opened) {
         alias->own = (struct region){alias->taken.at, alias->head + alias->period + alias->tail};
         alias->whole = alias->own.at + alias->own.bytes;
@@ -74,22 +77,22 @@ bool alias_open_periodic(const struct instruments *kit, struct alias *alias)
     return opened;
 }
 
-bool alias_open_window(const struct instruments *kit, struct alias *alias, uint64_t window,
+bool alias_open_window(const struct primitives *device, struct alias *alias, uint64_t window,
                        uint64_t reach, struct pages sink)
 {
-    struct pages own = kit->create(window);
+    struct pages own = device->create_pages(window);
     struct run side = {sink, sink.bytes ? howmany(reach, sink.bytes) : 0};
-    bool opened = open_runs(kit, alias, (struct run[]){side, {own, 1}, side}, 3);
+    bool opened = open_runs(device, alias, (struct run[]){side, {own, 1}, side}, 3);
 
-    kit->drop(own);
+    device->release_pages(own);
     if (opened)
         alias->own = (struct region){alias->taken.at + side.repeats * sink.bytes, window};
     return opened;
 }
 
-void alias_close(const struct instruments *kit, struct alias *alias)
+void alias_close(const struct primitives *device, struct alias *alias)
 {
     if (alias->taken.at)
-        kit->unreserve(alias->taken.at, alias->taken.bytes);
+        device->unreserve(alias->taken.at, alias->taken.bytes);
     *alias = (struct alias){0};
 }

@@ -1,23 +1,19 @@
 /*
- * Inside an executor: runs an override on memory of its own and checks what it did. Both calls
- * fail with CHILD_FAULT and report->finding if the override is wrong, and with CHILD_REFUSED and
- * report->no_room if it does not fit.
+ * A checked run executes an override on guarded memory, and checks it for stray writes and wrong
+ * results. A trial does so on generated data, and also checks determinism and speed. An audit does
+ * so on a copy of a client's call.
+ *
+ * Both fail with CHILD_FAULT and report->finding if the override is wrong, and with CHILD_REFUSED
+ * and report->no_room if the tensors do not fit. For both, execution->launch_context must point to
+ * a struct check_request.
  */
 #pragma once
 
-#include "daemon/children/executor/check_report.h"
-#include "daemon/roles/backend/backend.h"
+#include "daemon/roles/checked_run/check_request.h"
 
-struct check_order {
-    const struct executor_backend *backend;
-    const struct op_reference *reference;
-    const struct ovd_plan *reference_plan;
-    struct check_terms terms;
-    struct check_report *report;
-};
+/* Checks one size of a trial. It ignores execution->operands. */
+int checked_run_trial(const struct execution *execution, Ovd__ChildVerdict *verdict,
+                      struct error *err);
 
-/* On generated data. It does not look at the execution's operands. */
-int exam_hold(const struct execution *execution, Ovd__ChildVerdict *verdict, struct error *err);
-
-/* Stands in for a back end's `launch`. The outputs change only if it succeeds. */
-executor_launch exam_audit;
+/* Pass this to a back end's `run` in place of its `launch`. The outputs change only on success. */
+backend_launch checked_run_audit;

@@ -5,248 +5,266 @@
 #include "kernels/check/random.h"
 #include "kernels/contract/layout.h"
 
-static const struct ovd_operand *operand_of(const struct rig *rig, int index)
+static const struct ovd_operand *operand_of(const struct guarded_memory *guarded, int index)
 {
-    return &rig->execution->problem->operands[index];
+    return &guarded->execution->problem->operands[index];
 }
 
-bool rig_is_output(const struct rig *rig, int field)
+bool guarded_is_output(const struct guarded_memory *guarded, int buffer)
 {
-    return field < rig->execution->op->operand_count && operand_of(rig, field)->dtype &&
-           rig->execution->op->operands[field].output;
+    return buffer < guarded->execution->op->operand_count && operand_of(guarded, buffer)->dtype &&
+           guarded->execution->op->operands[buffer].output;
 }
 
-/* An input that is written over lies in its output's field, and is put back as that is. */
-static bool has_field(const struct rig *rig, int index)
+/* An input that is written in place lies in its output's buffer, and is reset along with it. */
+static bool has_buffer(const struct guarded_memory *guarded, int index)
 {
-    return operand_of(rig, index)->dtype && call_replaced_by(rig->execution->problem, index) < 0;
+    return operand_of(guarded, index)->dtype &&
+           call_replaced_by(guarded->execution->problem, index) < 0;
 }
 
-int rig_open(struct rig *rig, const struct execution *execution, const struct plan_memory *source,
-             Ovd__ChildVerdict *verdict, struct error *err)
+int guarded_open(struct guarded_memory *guarded, const struct execution *execution,
+                 const struct plan_memory *source, Ovd__ChildVerdict *verdict, struct error *err)
 {
-    const struct check_order *order = execution->exam;
+    const struct check_request *request = execution->launch_context;
 
-    *rig =
-        (struct rig){execution, order, order->backend->instruments, verdict, err, .source = source};
-    if (arena_open(&rig->arena, execution, !source, err)) {
-        order->report->no_room = true;
+    *guarded = (struct guarded_memory){execution, request, request->backend->primitives,
+                                       verdict,   err,     .source = source};
+    if (arena_open(&guarded->arena, execution, request, !source, err)) {
+        request->report->no_room = true;
         *verdict = OVD__CHILD_VERDICT__CHILD_REFUSED;
         return err->code;
     }
-    rig->twins.workspace = rig->arena.reference_workspace;
+    guarded->expected.workspace = guarded->arena.reference_workspace;
     return 0;
 }
 
-static int check_instruments(const struct rig *rig)
+/* A failure of the device's primitives voids any finding, and ends the process. */
+static int check_device(const struct guarded_memory *guarded)
 {
-    int rc = rig->kit->trouble(rig->err);
+    int rc = guarded->device->synchronize(guarded->err);
 
     if (rc) {
-        rig->order->report->finding = FINDING_NONE;
-        *rig->verdict = OVD__CHILD_VERDICT__CHILD_BROKEN;
+        guarded->request->report->finding = FINDING_NONE;
+        *guarded->verdict = OVD__CHILD_VERDICT__CHILD_BROKEN;
     }
     return rc;
 }
 
-int rig_close(struct rig *rig, int rc)
+int guarded_close(struct guarded_memory *guarded, int rc)
 {
-    /* After a launch has failed, so does all else, and the launch is to blame. */
-    if ((!rc || rig->order->report->finding || rig->order->report->no_room) &&
-        check_instruments(rig))
-        rc = rig->err->code;
-    arena_close(&rig->arena, rig->kit);
+    /* After a failed launch, every later operation fails too. Keep the launch's error then. */
+    if ((!rc || guarded->request->report->finding || guarded->request->report->no_room) &&
+        check_device(guarded))
+        rc = guarded->err->code;
+    arena_close(&guarded->arena, guarded->device);
     return rc;
 }
 
 /*
- * 0xff makes NaNs, which pass where the answer is one, and stay as they are when added to. So they
- * take turns with small numbers where kernels write, and with huge ones where they read.
+ * The byte that a buffer is filled with. 0xff makes NaNs, which expose most faults. But an
+ * unwritten NaN passes where the answer is NaN, and adding to a NaN leaves it unchanged. So rounds
+ * alternate it with 0x3c (small numbers) where kernels write, and with 0x7f (huge ones) where they
+ * read.
  */
-static int poison_of(const struct rig *rig, int field)
+static int poison_of(const struct guarded_memory *guarded, int buffer)
 {
     static const int POISONS[2][2] = {{0x7f, 0xff}, {0xff, 0x3c}};
 
-    return POISONS[field >= FIELD_WORKSPACE || rig_is_output(rig, field)][rig->round % 2];
+    return POISONS[buffer >= BUFFER_WORKSPACE || guarded_is_output(guarded, buffer)]
+                  [guarded->round % 2];
 }
 
-void rig_poison(const struct rig *rig, int field)
+void guarded_poison(const struct guarded_memory *guarded, int buffer)
 {
-    struct region region = rig->arena.fields.each[field];
+    struct region region = guarded->arena.buffers.each[buffer];
 
-    if (field == FIELD_WORKSPACE)
-        region =
-            (struct region){rig->memory.workspace, (uint64_t)rig->execution->plan->workspace_bytes};
-    rig->kit->set(region.at, poison_of(rig, field), region.bytes);
+    if (buffer == BUFFER_WORKSPACE)
+        region = (struct region){guarded->actual.workspace,
+                                 (uint64_t)guarded->execution->plan->workspace_bytes};
+    guarded->device->set(region.at, poison_of(guarded, buffer), region.bytes);
 }
 
-void rig_copy(const struct rig *rig, int operand, void *to, const void *from)
+void guarded_copy(const struct guarded_memory *guarded, int operand, void *to, const void *from)
 {
-    const struct ovd_operand *tensor = operand_of(rig, operand);
-    struct region field = rig->arena.fields.each[operand];
+    const struct ovd_operand *tensor = operand_of(guarded, operand);
+    struct region buffer = guarded->arena.buffers.each[operand];
     int64_t bytes = (int64_t)call_operand_bytes(tensor);
-    int64_t start = field.at - (char *)rig->memory.operands[operand];
-    int64_t first = MAX(start, 0), end = MIN(start + (int64_t)field.bytes, bytes);
-    struct error ignored; /* a copy fails only when the device has, which the instruments see */
+    int64_t start = buffer.at - (char *)guarded->actual.operands[operand];
+    int64_t first = MAX(start, 0), end = MIN(start + (int64_t)buffer.bytes, bytes);
+    struct error ignored; /* a failed copy means a failed device, which is noticed later */
 
     if (end - first < bytes && layout_is_dense(&tensor->layout))
-        rig->kit->move((char *)to + first, (const char *)from + first, (uint64_t)(end - first));
+        guarded->device->copy((char *)to + first, (const char *)from + first,
+                              (uint64_t)(end - first));
     else if (bytes)
-        rig->order->backend->copy(tensor, to, from, &ignored);
+        guarded->request->backend->copy(tensor, to, from, &ignored);
 }
 
 /*
- * Where in its field a tensor starts. In odd rounds it has no more alignment than the planner was
- * promised, and starts by turns at the end of a cache line and near its start.
+ * The offset at which a tensor starts in its buffer. In odd rounds the tensor has no more alignment
+ * than the planner was promised, and starts by turns at the end of a cache line and near its start.
  */
-static int64_t start_in_field(const struct rig *rig, int index)
+static int64_t start_in_buffer(const struct guarded_memory *guarded, int index)
 {
-    int64_t align = operand_of(rig, index)->align;
-    int64_t least = rig->round % 4 == 1 ? ARENA_LINE_BYTES - align : align;
+    int64_t align = operand_of(guarded, index)->align;
+    int64_t least = guarded->round % 4 == 1 ? ARENA_LINE_BYTES - align : align;
 
-    return ARENA_GUARD_BYTES + (rig->round % 2 ? least : align % OVD_MAX_ALIGN);
+    return ARENA_GUARD_BYTES + (guarded->round % 2 ? least : align % OVD_MAX_ALIGN);
 }
 
-/* A window stays where it is, and the tensor moves so that the slice lies in it. */
-void rig_select(struct rig *rig, int64_t slice, bool with_whole)
+/* An output's window cannot move, so the tensor is moved until the slice lies in the window. */
+void guarded_select(struct guarded_memory *guarded, int64_t slice, bool with_whole)
 {
-    const struct arena *arena = &rig->arena;
+    const struct arena *arena = &guarded->arena;
 
     for (int i = 0; i < OVD_MAX_OPERANDS; i++) {
-        if (!rig_is_output(rig, i))
+        if (!guarded_is_output(guarded, i))
             continue;
 
         struct offset_range part = slicing_range(&arena->slicing, i, slice);
-        int64_t skipped = part.first * ovd_dtype_bytes(operand_of(rig, i)->dtype);
-        int64_t start = start_in_field(rig, i);
+        int64_t skipped = part.first * ovd_dtype_bytes(operand_of(guarded, i)->dtype);
+        int64_t start = start_in_buffer(guarded, i);
 
         if (arena->aliases[i].own.at)
             start -= skipped - skipped % ARENA_ALIGN_BYTES;
-        rig->memory.operands[i] = arena->fields.each[i].at + start;
-        rig->twins.operands[i] = arena->fields.each[FIELD_TWINS + i].at + start;
-        rig->parts[i] = with_whole || arena->slicing.is_cut[i] ? part : (struct offset_range){0};
+        guarded->actual.operands[i] = arena->buffers.each[i].at + start;
+        guarded->expected.operands[i] = arena->buffers.each[BUFFER_EXPECTED + i].at + start;
+        guarded->parts[i] =
+            with_whole || arena->slicing.is_cut[i] ? part : (struct offset_range){0};
     }
-    call_share_addresses(rig->execution->problem, rig->memory.operands);
-    call_share_addresses(rig->execution->problem, rig->twins.operands);
+    call_share_addresses(guarded->execution->problem, guarded->actual.operands);
+    call_share_addresses(guarded->execution->problem, guarded->expected.operands);
 }
 
-/* The whole words within the part that is checked. What lies outside may differ from run to run. */
-static struct region part_of(const struct rig *rig, int output)
+/*
+ * The whole words inside the part of an output that is checked. Bytes outside that part may differ
+ * from run to run.
+ */
+static struct region part_of(const struct guarded_memory *guarded, int output)
 {
-    char *start = rig->memory.operands[output];
-    int bytes = ovd_dtype_bytes(operand_of(rig, output)->dtype);
-    char *first = start + rig->parts[output].first * bytes;
-    char *end = start + rig->parts[output].end * bytes;
+    char *start = guarded->actual.operands[output];
+    int bytes = ovd_dtype_bytes(operand_of(guarded, output)->dtype);
+    char *first = start + guarded->parts[output].first * bytes;
+    char *end = start + guarded->parts[output].end * bytes;
 
     first += -(uintptr_t)first % 8;
     return (struct region){first, end > first ? (uint64_t)(end - first) / 8 * 8 : 0};
 }
 
-void rig_digest(const struct rig *rig, bool outputs, struct digests *digests)
+void guarded_digest(const struct guarded_memory *guarded, bool outputs, struct digests *digests)
 {
     struct regions chosen = {0};
 
-    for (int i = 0; i <= FIELD_WORKSPACE; i++) {
-        if (rig_is_output(rig, i) == outputs)
-            chosen.each[i] = outputs && rig->arena.slicing.count > 1 ? part_of(rig, i)
-                                                                     : rig->arena.fields.each[i];
+    for (int i = 0; i <= BUFFER_WORKSPACE; i++) {
+        if (guarded_is_output(guarded, i) == outputs)
+            chosen.each[i] = outputs && guarded->arena.slicing.count > 1
+                                 ? part_of(guarded, i)
+                                 : guarded->arena.buffers.each[i];
     }
-    rig->kit->digest(&chosen, digests);
+    guarded->device->digest(&chosen, digests);
 }
 
-/* Of a tensor that starts this many bytes into an alias. */
-static struct repetition repetition_of(const struct rig *rig, int index, const struct alias *alias,
-                                       int64_t start)
+/* Which elements repeat, in a tensor that starts `start` bytes into an alias. */
+static struct repetition repetition_of(const struct guarded_memory *guarded, int index,
+                                       const struct alias *alias, int64_t start)
 {
-    int64_t bytes = ovd_dtype_bytes(operand_of(rig, index)->dtype);
+    int64_t bytes = ovd_dtype_bytes(operand_of(guarded, index)->dtype);
     int64_t first = ((int64_t)alias->head - start) / bytes, period = (int64_t)alias->period / bytes;
 
     return (struct repetition){{first, first + period * (int64_t)alias->repeats}, period};
 }
 
-void rig_fill(struct rig *rig, unsigned round)
+void guarded_fill(struct guarded_memory *guarded, unsigned round)
 {
-    const struct execution *execution = rig->execution;
-    const struct arena *arena = &rig->arena;
-    struct region workspace = arena->fields.each[FIELD_WORKSPACE];
+    const struct execution *execution = guarded->execution;
+    const struct arena *arena = &guarded->arena;
+    struct region workspace = arena->buffers.each[BUFFER_WORKSPACE];
     void *data[OVD_MAX_OPERANDS] = {0};
-    struct painter painter = {data, round > 0, rig->kit->paint, rig->kit->move};
+    struct painter painter = {data, round > 0, guarded->device->fill, guarded->device->copy};
 
-    rig->round = round;
-    rig->memory.workspace = workspace.at + ARENA_GUARD_BYTES;
-    rig->kit->set(workspace.at, poison_of(rig, FIELD_WORKSPACE), workspace.bytes);
+    guarded->round = round;
+    guarded->actual.workspace = workspace.at + ARENA_GUARD_BYTES;
+    guarded->device->set(workspace.at, poison_of(guarded, BUFFER_WORKSPACE), workspace.bytes);
     for (int i = 0; i < execution->op->operand_count; i++) {
         const struct alias *alias = &arena->aliases[i];
-        int64_t start = start_in_field(rig, i);
+        int64_t start = start_in_buffer(guarded, i);
 
         if (arena->before[i]) {
             data[i] = arena->before[i];
-            painter.repetitions[i] = repetition_of(rig, i, &arena->before_aliases[i], 0);
-        } else if (has_field(rig, i) && !rig_is_output(rig, i)) {
-            data[i] = (alias->whole ? alias->whole : arena->fields.each[i].at) + start;
-            rig->memory.operands[i] = rig->twins.operands[i] = data[i];
-            painter.repetitions[i] = repetition_of(rig, i, alias, start);
-            rig_poison(rig, i);
+            painter.repetitions[i] = repetition_of(guarded, i, &arena->before_aliases[i], 0);
+        } else if (has_buffer(guarded, i) && !guarded_is_output(guarded, i)) {
+            data[i] = (alias->whole ? alias->whole : arena->buffers.each[i].at) + start;
+            guarded->actual.operands[i] = guarded->expected.operands[i] = data[i];
+            painter.repetitions[i] = repetition_of(guarded, i, alias, start);
+            guarded_poison(guarded, i);
         }
-        if (rig->source && data[i])
-            rig->kit->move(data[i], rig->source->operands[i],
-                           call_operand_bytes(operand_of(rig, i)));
-        if (operand_of(rig, i)->in_place)
-            painter.repetitions[operand_of(rig, i)->in_place - 1] = painter.repetitions[i];
+        if (guarded->source && data[i])
+            guarded->device->copy(data[i], guarded->source->operands[i],
+                                  call_operand_bytes(operand_of(guarded, i)));
+        if (operand_of(guarded, i)->in_place)
+            painter.repetitions[operand_of(guarded, i)->in_place - 1] = painter.repetitions[i];
     }
     call_share_addresses(execution->problem, data);
-    if (!rig->source)
-        execution->op->generate(execution->problem, &painter, rig->order->terms.seed + round);
-    rig_digest(rig, false, &rig->seal);
+    if (!guarded->source)
+        execution->op->generate(execution->problem, &painter,
+                                guarded->request->options.seed + round);
+    guarded_digest(guarded, false, &guarded->input_digests);
 }
 
-static void reset_outputs(const struct rig *rig, int first_field, const struct plan_memory *memory)
+static void reset_outputs(const struct guarded_memory *guarded, int first_buffer,
+                          const struct plan_memory *memory)
 {
     for (int i = 0; i < OVD_MAX_OPERANDS; i++) {
-        if (rig_is_output(rig, i))
-            rig_poison(rig, first_field + i);
-        if (rig->arena.before[i])
-            rig_copy(rig, i, memory->operands[i], rig->arena.before[i]);
+        if (guarded_is_output(guarded, i))
+            guarded_poison(guarded, first_buffer + i);
+        if (guarded->arena.before[i])
+            guarded_copy(guarded, i, memory->operands[i], guarded->arena.before[i]);
     }
 }
 
-void rig_reset(const struct rig *rig, int litter)
+void guarded_reset(const struct guarded_memory *guarded, int workspace_byte)
 {
-    reset_outputs(rig, 0, &rig->memory);
-    rig->kit->set(rig->memory.workspace, litter, (uint64_t)rig->execution->plan->workspace_bytes);
+    reset_outputs(guarded, 0, &guarded->actual);
+    guarded->device->set(guarded->actual.workspace, workspace_byte,
+                         (uint64_t)guarded->execution->plan->workspace_bytes);
 }
 
-int rig_launch(const struct rig *rig, enum phase phase, double *us)
+int guarded_launch(const struct guarded_memory *guarded, enum phase phase, double *us)
 {
-    struct execution execution = *rig->execution;
+    struct execution execution = *guarded->execution;
 
     execution.phase = phase;
     execution.gpu_clock = true;
-    return check_instruments(rig)
-               ? rig->err->code
-               : rig->order->backend->launch(&execution, &rig->memory, us, rig->verdict, rig->err);
+    return check_device(guarded)
+               ? guarded->err->code
+               : guarded->request->backend->launch(&execution, &guarded->actual, us,
+                                                   guarded->verdict, guarded->err);
 }
 
-int rig_run_reference(const struct rig *rig, bool timed, double *us)
+int guarded_run_reference(const struct guarded_memory *guarded, bool timed, double *us)
 {
-    const struct op_reference *kernels = rig->order->reference;
-    struct ovd_plan plan = *rig->order->reference_plan;
-    struct execution reference = {rig->execution->op, rig->execution->problem, &plan,
+    const struct op_reference *kernels = guarded->request->reference;
+    struct ovd_plan plan = *guarded->request->reference_plan;
+    struct execution reference = {guarded->execution->op, guarded->execution->problem, &plan,
                                   .gpu_clock = true};
 
-    if (!timed && kernels->narrow && rig->arena.slicing.count > 1)
-        kernels->narrow(reference.problem, rig->parts, &plan);
-    reset_outputs(rig, FIELD_TWINS, &rig->twins);
-    if (check_instruments(rig))
-        return rig->err->code;
-    if (!rig->order->backend->launch(&reference, &rig->twins, us, rig->verdict, rig->err))
+    if (!timed && kernels->narrow && guarded->arena.slicing.count > 1)
+        kernels->narrow(reference.problem, guarded->parts, &plan);
+    reset_outputs(guarded, BUFFER_EXPECTED, &guarded->expected);
+    if (check_device(guarded))
+        return guarded->err->code;
+    if (!guarded->request->backend->launch(&reference, &guarded->expected, us, guarded->verdict,
+                                           guarded->err))
         return 0;
-    if (*rig->verdict == OVD__CHILD_VERDICT__CHILD_FAULT)
-        *rig->verdict = OVD__CHILD_VERDICT__CHILD_BROKEN;
-    return error_set(rig->err, rig->err->code, "the reference failed: %s", rig->err->message);
+    if (*guarded->verdict == OVD__CHILD_VERDICT__CHILD_FAULT)
+        *guarded->verdict = OVD__CHILD_VERDICT__CHILD_BROKEN;
+    return error_set(guarded->err, guarded->err->code, "the reference failed: %s",
+                     guarded->err->message);
 }
 
-int rig_find(const struct rig *rig, enum finding finding, const char *format, ...)
+int guarded_report(const struct guarded_memory *guarded, enum finding finding, const char *format,
+                   ...)
 {
     char text[ERROR_MESSAGE_BYTES];
     va_list args;
@@ -254,7 +272,7 @@ int rig_find(const struct rig *rig, enum finding finding, const char *format, ..
     va_start(args, format);
     vsnprintf(text, sizeof text, format, args);
     va_end(args);
-    rig->order->report->finding = finding;
-    *rig->verdict = OVD__CHILD_VERDICT__CHILD_FAULT;
-    return error_set(rig->err, ERR_DEVICE, "%s", text);
+    guarded->request->report->finding = finding;
+    *guarded->verdict = OVD__CHILD_VERDICT__CHILD_FAULT;
+    return error_set(guarded->err, ERR_DEVICE, "%s", text);
 }

@@ -1,58 +1,69 @@
-/* The runs of an exam on its memory: filling it, placing the tensors in it, and launching. */
+/*
+ * The guarded memory of one checked run: fills it with data and poison, places the tensors in it,
+ * and launches the override or the reference on it. arena.h describes the buffers.
+ */
 #pragma once
 
 #include "daemon/roles/checked_run/arena.h"
 
-struct rig {
+struct guarded_memory {
     const struct execution *execution;
-    const struct check_order *order;
-    const struct instruments *kit;
+    const struct check_request *request;
+    const struct primitives *device;
     Ovd__ChildVerdict *verdict;
     struct error *err;
 
     struct arena arena;
-    struct plan_memory memory, twins;            /* the override's and the reference's */
-    struct offset_range parts[OVD_MAX_OPERANDS]; /* of each output: what a run is checked on */
+    struct plan_memory actual, expected; /* the addresses for the override, and for the reference */
+    struct offset_range parts[OVD_MAX_OPERANDS]; /* by output: the elements that are checked */
 
+    /* The operands of the client's call in an audit. NULL in a trial. */
     const struct plan_memory *source;
     unsigned round;
-    struct digests seal; /* of the inputs and the workspace, as they were filled */
+    struct digests input_digests; /* of the inputs and the workspace, just after filling */
 };
 
 /* `source` is the data to copy, or NULL to generate it. */
-int rig_open(struct rig *rig, const struct execution *execution, const struct plan_memory *source,
-             Ovd__ChildVerdict *verdict, struct error *err);
-
-/* Takes the exam's result and returns it, unless the instruments failed and voided it. */
-int rig_close(struct rig *rig, int rc);
-
-bool rig_is_output(const struct rig *rig, int field);
-
-/* Of the outputs' fields, or else of the inputs' and the workspace's. */
-void rig_digest(const struct rig *rig, bool outputs, struct digests *digests);
-
-/* Fills the inputs and sets the seal. Rounds differ in their data, poison and addresses. */
-void rig_fill(struct rig *rig, unsigned round);
+int guarded_open(struct guarded_memory *guarded, const struct execution *execution,
+                 const struct plan_memory *source, Ovd__ChildVerdict *verdict, struct error *err);
 
 /*
- * After rig_fill: has the next runs write this slice to the outputs' fields. An output that is
- * whole in each slice is checked only if `with_whole`.
+ * Frees the memory, even if opening failed. Returns `rc`, the run's result, unless a failure of the
+ * device has voided that.
  */
-void rig_select(struct rig *rig, int64_t slice, bool with_whole);
+int guarded_close(struct guarded_memory *guarded, int rc);
 
-/* Gives a field's poison to all of it. For the workspace's, to what lies between the guards. */
-void rig_poison(const struct rig *rig, int field);
+bool guarded_is_output(const struct guarded_memory *guarded, int buffer);
 
-/* Copies an output's elements, and not its gaps: at least those that now lie in its field. */
-void rig_copy(const struct rig *rig, int operand, void *to, const void *from);
+/* Digests the outputs' buffers, or if `outputs` is false, those of the inputs and the workspace. */
+void guarded_digest(const struct guarded_memory *guarded, bool outputs, struct digests *digests);
 
-/* Poisons the outputs, and the workspace with `litter`. Then, or some time after, launch. */
-void rig_reset(const struct rig *rig, int litter);
-int rig_launch(const struct rig *rig, enum phase phase, double *us);
+/* Fills the inputs and records their digests. Rounds differ in data, poison and alignment. */
+void guarded_fill(struct guarded_memory *guarded, unsigned round);
 
-/* Into the twins. Unless it is `timed`, it may leave out what is not being checked. */
-int rig_run_reference(const struct rig *rig, bool timed, double *us);
+/*
+ * Call this after guarded_fill. It chooses the slice that the next runs write to the
+ * outputs' buffers. Outputs that are not sliced are checked only if `with_whole`.
+ */
+void guarded_select(struct guarded_memory *guarded, int64_t slice, bool with_whole);
 
-/* Blames the override. Returns a code. */
-int rig_find(const struct rig *rig, enum finding finding, const char *format, ...)
-    __attribute__((format(printf, 3, 4)));
+/* Fills a buffer with poison. In the workspace's buffer, it leaves the guards alone. */
+void guarded_poison(const struct guarded_memory *guarded, int buffer);
+
+/* Copies an output's elements, but not its gaps. It may skip elements outside the window. */
+void guarded_copy(const struct guarded_memory *guarded, int operand, void *to, const void *from);
+
+/*
+ * Prepares for a launch: poisons the outputs, puts back the starting values of updated ones, and
+ * fills the workspace with `workspace_byte`.
+ */
+void guarded_reset(const struct guarded_memory *guarded, int workspace_byte);
+/* Runs the override, and waits for it. */
+int guarded_launch(const struct guarded_memory *guarded, enum phase phase, double *us);
+
+/* Runs the reference into `expected`. Unless `timed`, it may skip what is not being checked. */
+int guarded_run_reference(const struct guarded_memory *guarded, bool timed, double *us);
+
+/* Records a finding against the override, and returns an error code. */
+int guarded_report(const struct guarded_memory *guarded, enum finding finding, const char *format,
+                   ...) __attribute__((format(printf, 3, 4)));

@@ -1,12 +1,11 @@
-/*
- * The device screens the outputs against the reference's. That can only raise a doubt, as neither
- * side is exact, so the op's own check against fp64 has the last word.
- */
-#include "daemon/roles/checked_run/inspect.h"
+#include "daemon/roles/checked_run/results.h"
+
+#include "daemon/roles/backend/host_primitives.h"
 #include "kernels/check/accuracy.h"
 #include "kernels/check/op_data.h"
 #include "kernels/contract/dtype.h"
 
+/* An output's tolerance: that of its dtype, or of a coarser dtype that its values come from. */
 static double tolerance_of(const struct execution *execution, int output)
 {
     const struct ovd_operand *operands = execution->problem->operands;
@@ -20,127 +19,136 @@ static double tolerance_of(const struct execution *execution, int output)
     return tolerance;
 }
 
-static bool screen(const struct rig *rig, int output)
+/* Compares one output with the reference's on the device, and flags the rows that differ. */
+static bool compare(const struct guarded_memory *guarded, int output)
 {
-    const struct ovd_operand *operand = &rig->execution->problem->operands[output];
+    const struct ovd_operand *operand = &guarded->execution->problem->operands[output];
     int64_t rows = ovd_rows(&operand->layout);
-    struct offset_range among = slicing_rows(&operand->layout, rig->parts[output]);
-    struct screening screening = {operand->layout,
-                                  among.first,
-                                  among.end,
-                                  rig->parts[output],
-                                  operand->dtype,
-                                  tolerance_of(rig->execution, output),
-                                  dtype_tolerance(operand->dtype),
-                                  dtype_floor(operand->dtype),
-                                  rig->memory.operands[output],
-                                  rig->twins.operands[output],
-                                  rig->arena.flags[output]};
+    struct offset_range among = slicing_rows(&operand->layout, guarded->parts[output]);
+    struct comparison comparison = {operand->layout,
+                                    among.first,
+                                    among.end,
+                                    guarded->parts[output],
+                                    operand->dtype,
+                                    tolerance_of(guarded->execution, output),
+                                    dtype_tolerance(operand->dtype),
+                                    dtype_floor(operand->dtype),
+                                    guarded->actual.operands[output],
+                                    guarded->expected.operands[output],
+                                    guarded->arena.flags[output]};
 
-    rig->kit->set(screening.flags, 0, (uint64_t)rows);
-    return rig->kit->screen(&screening);
+    guarded->device->set(comparison.flags, 0, (uint64_t)rows);
+    return guarded->device->compare(&comparison);
 }
 
-/* The judge's copies in host memory. Only the pages that are copied to take any. */
+/* Copies of device tensors in host memory. Only the pages that are written take memory. */
 struct fetched {
     struct alias copies[3 * OVD_MAX_OPERANDS];
     int count;
     bool short_of_memory;
 };
 
-/* Copies the bytes from `first` up to `end`, of so many. NULL stays NULL. */
-static void *fetch_part(const struct rig *rig, char *from, uint64_t bytes, struct offset_range part,
-                        struct fetched *fetched)
+/* Copies only the bytes in `part`, of a tensor of `bytes`. A host tensor is not copied at all. */
+static void *fetch_part(const struct guarded_memory *guarded, char *from, uint64_t bytes,
+                        struct offset_range part, struct fetched *fetched)
 {
-    if (!from || rig->kit == &instruments_host)
+    if (!from || guarded->device == &host_primitives)
         return from;
 
-    char *copy = instruments_host.reserve(bytes + 1);
+    char *copy = host_primitives.reserve(bytes + 1);
     fetched->copies[fetched->count++].taken = (struct region){copy, bytes + 1};
     if (copy)
-        rig->kit->move(copy + part.first, from + part.first, (uint64_t)(part.end - part.first));
+        guarded->device->copy(copy + part.first, from + part.first,
+                              (uint64_t)(part.end - part.first));
     fetched->short_of_memory |= !copy;
     return copy;
 }
 
-static void *fetch(const struct rig *rig, void *from, uint64_t bytes, struct fetched *fetched)
+static void *fetch(const struct guarded_memory *guarded, void *from, uint64_t bytes,
+                   struct fetched *fetched)
 {
-    return fetch_part(rig, from, bytes, (struct offset_range){0, (long long)bytes}, fetched);
+    return fetch_part(guarded, from, bytes, (struct offset_range){0, (long long)bytes}, fetched);
 }
 
-/* Data that repeat on the device repeat in the copy, which takes no more memory than they do. */
-static void *fetch_input(const struct rig *rig, char *from, uint64_t bytes,
+/* If the input is an alias, so is its copy, which then takes no more memory than the original. */
+static void *fetch_input(const struct guarded_memory *guarded, char *from, uint64_t bytes,
                          const struct alias *alias, struct fetched *fetched)
 {
-    if (!alias->whole || rig->kit == &instruments_host)
-        return fetch(rig, from, bytes, fetched);
+    if (!alias->whole || guarded->device == &host_primitives)
+        return fetch(guarded, from, bytes, fetched);
 
     struct alias *copy = &fetched->copies[fetched->count++];
     *copy = (struct alias){alias->head, alias->period, alias->repeats, alias->tail};
-    if (!alias_open_periodic(&instruments_host, copy)) {
+    if (!alias_open_periodic(&host_primitives, copy)) {
         fetched->short_of_memory = true;
         return NULL;
     }
-    rig->kit->move(copy->own.at, alias->own.at, alias->own.bytes);
+    guarded->device->copy(copy->own.at, alias->own.at, alias->own.bytes);
     return copy->whole + (from - alias->whole);
 }
 
-static void fetch_operand(const struct rig *rig, int index, struct op_data *data,
+static void fetch_operand(const struct guarded_memory *guarded, int index, struct op_data *data,
                           struct fetched *fetched)
 {
-    const struct arena *arena = &rig->arena;
-    const struct ovd_operand *operand = &rig->execution->problem->operands[index];
+    const struct arena *arena = &guarded->arena;
+    const struct ovd_operand *operand = &guarded->execution->problem->operands[index];
     uint64_t bytes = call_operand_bytes(operand);
     int size = ovd_dtype_bytes(operand->dtype);
-    struct offset_range part = {rig->parts[index].first * size, rig->parts[index].end * size};
+    struct offset_range part = {guarded->parts[index].first * size,
+                                guarded->parts[index].end * size};
 
-    if (rig_is_output(rig, index))
-        data->now[index] = fetch_part(rig, rig->memory.operands[index], bytes, part, fetched);
-    else if (call_replaced_by(rig->execution->problem, index) < 0)
+    if (guarded_is_output(guarded, index))
         data->now[index] =
-            fetch_input(rig, rig->memory.operands[index], bytes, &arena->aliases[index], fetched);
+            fetch_part(guarded, guarded->actual.operands[index], bytes, part, fetched);
+    else if (call_replaced_by(guarded->execution->problem, index) < 0)
+        data->now[index] = fetch_input(guarded, guarded->actual.operands[index], bytes,
+                                       &arena->aliases[index], fetched);
     data->before[index] =
-        fetch_input(rig, arena->before[index], bytes, &arena->before_aliases[index], fetched);
+        fetch_input(guarded, arena->before[index], bytes, &arena->before_aliases[index], fetched);
     if (bytes)
         data->suspects[index] =
-            fetch(rig, arena->flags[index], (uint64_t)ovd_rows(&operand->layout), fetched);
+            fetch(guarded, arena->flags[index], (uint64_t)ovd_rows(&operand->layout), fetched);
 }
 
-static int judge(const struct rig *rig)
+/* Runs the op's own check against fp64, on the CPU. */
+static int verify_in_fp64(const struct guarded_memory *guarded)
 {
-    const struct execution *execution = rig->execution;
+    const struct execution *execution = guarded->execution;
     struct accuracy_part parts[OVD_MAX_OPERANDS + 1] = {0}, *part = parts;
-    struct accuracy accuracy = {.discreet = rig->source != NULL,
-                                .parts = rig->arena.is_aliased ? parts : NULL};
+    struct accuracy accuracy = {.hide_values = guarded->source != NULL,
+                                .parts = guarded->arena.is_aliased ? parts : NULL};
     struct fetched fetched = {0};
     struct op_data data = {0};
 
     for (int i = 0; i < execution->op->operand_count; i++) {
-        fetch_operand(rig, i, &data, &fetched);
-        if (rig_is_output(rig, i))
-            *part++ = (struct accuracy_part){&execution->problem->operands[i], rig->parts[i]};
+        fetch_operand(guarded, i, &data, &fetched);
+        if (guarded_is_output(guarded, i))
+            *part++ = (struct accuracy_part){&execution->problem->operands[i], guarded->parts[i]};
     }
     call_share_addresses(execution->problem, data.now);
     if (!fetched.short_of_memory)
         execution->op->verify(execution->problem, &data, &accuracy);
     for (int i = 0; i < fetched.count; i++)
-        alias_close(&instruments_host, &fetched.copies[i]);
+        alias_close(&host_primitives, &fetched.copies[i]);
     if (fetched.short_of_memory) {
-        *rig->verdict = OVD__CHILD_VERDICT__CHILD_REFUSED;
-        return error_set(rig->err, ERR_LIMIT, "there is no host memory to check the result in");
+        *guarded->verdict = OVD__CHILD_VERDICT__CHILD_REFUSED;
+        return error_set(guarded->err, ERR_LIMIT, "there is no host memory to check the result in");
     }
-    return accuracy.failed ? rig_find(rig, FINDING_WRONG, "%s", accuracy.first_wrong) : 0;
+    return accuracy.failed
+               ? guarded_report(guarded, FINDING_WRONG_RESULT, "%s", accuracy.first_wrong)
+               : 0;
 }
 
-int inspect_results(const struct rig *rig, double *reference_us)
+int results_check(const struct guarded_memory *guarded, double *reference_us)
 {
-    bool doubted = false;
+    bool differs = false;
 
-    if (rig_run_reference(rig, false, reference_us))
-        return rig->err->code;
+    if (guarded_run_reference(guarded, false, reference_us))
+        return guarded->err->code;
     for (int i = 0; i < OVD_MAX_OPERANDS; i++) {
-        if (rig_is_output(rig, i) && call_operand_bytes(&rig->execution->problem->operands[i]))
-            doubted |= screen(rig, i);
+        if (guarded_is_output(guarded, i) &&
+            call_operand_bytes(&guarded->execution->problem->operands[i]))
+            differs |= compare(guarded, i);
     }
-    return doubted ? judge(rig) : 0;
+    return differs ? verify_in_fp64(guarded) : 0;
 }

@@ -18,9 +18,11 @@ static uint64_t output_bytes(const struct op *op, const struct ovd_problem *prob
 }
 
 /*
+ * Whether a correct kernel's results in a slice are independent of the writes that are lost.
+ *
  * A kernel may read a row of one output to compute the same row of another, so a slice must have
- * the same rows of each. In place it reads its output in any case: then no row may be cut, and no
- * output may sum over the rows.
+ * the same rows of each. A kernel that works in place always reads its output. Then no row may be
+ * split, and no output may be a sum over the rows.
  */
 static bool is_self_contained(const struct slicing *slicing, const struct op *op, bool by_rows)
 {
@@ -68,7 +70,7 @@ bool slicing_plan(struct slicing *slicing, const struct op *op, const struct ovd
            is_self_contained(slicing, op, by_rows);
 }
 
-/* Where a slice begins, or the one before it ends. */
+/* The offset at which a slice begins, and the one before it ends. */
 static int64_t boundary(const struct slicing *slicing, const struct ovd_layout *layout,
                         int64_t slice)
 {

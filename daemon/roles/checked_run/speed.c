@@ -9,7 +9,7 @@
 #define USUAL_PAIRS 5
 #define USUAL_BUDGET_US 100e3
 
-/* The sample that `rank` others are below. */
+/* The sample at this position in ascending order, counting from 0. */
 static double ranked(const double *samples, int count, int rank)
 {
     double found = INFINITY;
@@ -24,7 +24,7 @@ static double ranked(const double *samples, int count, int rank)
     return found;
 }
 
-/* Noise only adds time. So the override has its best run, and the reference a good one. */
+/* Noise only adds time, so compare the override's best run with the reference's lower quartile. */
 struct check_timing speed_judge(const struct speed *speed)
 {
     double best_us = ranked(speed->kernel_us, speed->pairs, 0);

@@ -5,15 +5,15 @@
 
 #define SPEED_MAX_PAIRS 15
 
-/* Starts as zeros. Each pair is timed one straight after the other. */
+/* Starts as zeros. A pair is one run of the override, and one of the reference straight after. */
 struct speed {
     double kernel_us[SPEED_MAX_PAIRS], reference_us[SPEED_MAX_PAIRS];
     int pairs;
-    bool is_rough; /* the tensors were aliases, which a cache holds better than real ones */
+    bool is_rough; /* the tensors were aliases, which caches hold better than real ones */
 };
 
-/* Leaves `bytes` at 0. There must be a pair. */
+/* Needs at least one pair. Leaves the result's `bytes` at 0. */
 struct check_timing speed_judge(const struct speed *speed);
 
-/* A bad verdict is stored, so it takes more evidence than a good one. */
+/* Whether to time another pair. A verdict of `slower` denies the override, so it takes more. */
 bool speed_needs_more(const struct speed *speed);

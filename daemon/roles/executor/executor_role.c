@@ -1,4 +1,4 @@
-/* The child that owns a device, and does one task at a time on it. */
+/* The executor process: it owns one device, and runs the supervisor's tasks on it one at a time. */
 #include <poll.h>
 #include <sched.h>
 #include <sys/mman.h>
@@ -6,55 +6,47 @@
 
 #include "base/clock.h"
 #include "daemon/children/child.h"
-#include "daemon/roles/backend/backup.h"
+#include "daemon/children/executor/backup_size.h"
+#include "daemon/roles/backend/cuda_backend.h"
+#include "daemon/roles/backend/host_backend.h"
+#include "daemon/roles/backend/progress.h"
 #include "daemon/roles/checked_run/checked_run.h"
 #include "daemon/roles/executor/held_fds.h"
 #include "daemon/roles/role.h"
+#include "daemon/roles/sandbox/sandbox.h"
 #include "proto/frame.h"
 
-static const struct executor_backend *backend = &executor_host;
+static const struct executor_backend *backend = &host_backend;
 static enum backend backend_kind = BACKEND_HOST;
 static struct ovd_target target;
-static struct desk *desk;
+static struct executor_shm *shm;
 static uint64_t spin_ns;
 
-uint64_t executor_mark(enum phase phase)
+/* Turns the task's ids into addresses and loaded code. */
+static int resolve(const struct task *task, struct execution *execution, Ovd__ChildVerdict *verdict,
+                   struct error *err)
 {
-    uint64_t now_ns = clock_now_ns();
-
-    desk->progress = (now_ns & ~DESK_PHASE_MASK) | phase;
-    return now_ns;
-}
-
-void executor_touch_outputs(void)
-{
-    desk->outputs = 0;
-}
-
-static int gather(const struct task *task, struct execution *execution, Ovd__ChildVerdict *verdict,
-                  struct error *err)
-{
-    const struct holding *holding;
+    const struct held_fd *held;
     int rc = op_find(task->op, &execution->op, err);
 
     for (int i = 0; !rc && i < execution->op->operand_count; i++) {
-        if (!task->problem.operands[i].dtype || task->kind == TASK_EXAM)
+        if (!task->problem.operands[i].dtype || task->kind == TASK_TRIAL)
             continue;
-        rc = holdings_use(backend, task->places[i].buffer, &holding, verdict, err);
+        rc = held_fds_use(backend, task->places[i].buffer, &held, verdict, err);
         if (!rc) {
-            execution->operands[i] = (char *)holding->address + task->places[i].offset;
-            execution->in_host_memory[i] = holding->kind == SHARED_FD_HOST_MEMORY;
+            execution->operands[i] = (char *)held->address + task->places[i].offset;
+            execution->in_host_memory[i] = held->kind == SHARED_FD_HOST_MEMORY;
         }
     }
     /* Two buffers may be the same memory, mapped twice. */
     call_share_addresses(&task->problem, execution->operands);
     if (!rc && task->backup) {
-        rc = holdings_use(backend, task->backup, &holding, verdict, err);
-        execution->backup = rc ? NULL : holding->address;
+        rc = held_fds_use(backend, task->backup, &held, verdict, err);
+        execution->backup = rc ? NULL : held->address;
     }
     if (!rc && task->shared_fd) {
-        rc = holdings_use(backend, task->shared_fd, &holding, verdict, err);
-        execution->code = rc ? NULL : holding->address;
+        rc = held_fds_use(backend, task->shared_fd, &held, verdict, err);
+        execution->code = rc ? NULL : held->address;
     }
     return rc;
 }
@@ -73,16 +65,19 @@ static void plan_reference(const struct execution *execution, struct ovd_plan *p
     execution->op->reference[backend_kind].plan(execution->problem, &target, plan);
 }
 
-static int examine(const struct task *task, struct execution execution, struct check_report *report,
-                   double *kernel_us, Ovd__ChildVerdict *verdict, struct error *err)
+static int run_checked(const struct task *task, struct execution execution,
+                       struct check_report *report, double *kernel_us, Ovd__ChildVerdict *verdict,
+                       struct error *err)
 {
     struct ovd_plan reference_plan;
 
     plan_reference(&execution, &reference_plan);
-    execution.exam = &(struct check_order){backend, &execution.op->reference[backend_kind],
-                                           &reference_plan, task->terms, report};
-    return task->kind == TASK_EXAM ? exam_hold(&execution, verdict, err)
-                                   : backend->run(&execution, exam_audit, kernel_us, verdict, err);
+    execution.launch_context =
+        &(struct check_request){backend, &execution.op->reference[backend_kind], &reference_plan,
+                                task->check_options, report};
+    return task->kind == TASK_TRIAL
+               ? checked_run_trial(&execution, verdict, err)
+               : backend->run(&execution, checked_run_audit, kernel_us, verdict, err);
 }
 
 static int launch_nothing(const struct execution *execution, const struct plan_memory *memory,
@@ -96,10 +91,14 @@ static int launch_nothing(const struct execution *execution, const struct plan_m
     return 0;
 }
 
+/* A back end's `run` puts the backup back before it launches, so this runs it with no kernel. */
 static int restore(struct execution execution, double *kernel_us, Ovd__ChildVerdict *verdict,
                    struct error *err)
 {
-    /* A GPU's back end would copy these to the GPU, or fill them from there with stale bytes. */
+    /*
+     * Only the updated outputs need staging. A GPU's back end would copy the other operands to the
+     * GPU for nothing, or overwrite them with stale bytes from there.
+     */
     for (int i = 0; i < execution.op->operand_count; i++)
         execution.in_host_memory[i] &= op_updates(execution.op, execution.problem, i);
     execution.phase = PHASE_OTHER;
@@ -114,7 +113,7 @@ static int run(struct task *task, struct check_report *report, double *kernel_us
                                   .phase = PHASE_KERNEL,
                                   .gpu_clock = task->gpu_clock,
                                   .restore = task->restore};
-    int rc = gather(task, &execution, verdict, err);
+    int rc = resolve(task, &execution, verdict, err);
 
     if (!rc && task->kind == TASK_RESTORE)
         return restore(execution, kernel_us, verdict, err);
@@ -122,11 +121,11 @@ static int run(struct task *task, struct check_report *report, double *kernel_us
         rc = check_deadline(task, verdict, err);
     if (rc)
         return rc;
-    if (task->kind != TASK_EXAM && task->shared_fd && !task->backup &&
+    if (task->kind != TASK_TRIAL && task->shared_fd && !task->backup &&
         backup_bytes(execution.op, &task->problem))
         return error_set(err, ERR_MEMORY, "there is no memory to back up the output first");
     if (task->kind != TASK_RUN)
-        return examine(task, execution, report, kernel_us, verdict, err);
+        return run_checked(task, execution, report, kernel_us, verdict, err);
     if (!task->shared_fd)
         plan_reference(&execution, &task->plan);
     return backend->run(&execution, backend->launch, kernel_us, verdict, err);
@@ -137,18 +136,18 @@ static void perform(struct task *task)
     Ovd__ChildReply reply = OVD__CHILD_REPLY__INIT;
     Ovd__ChildVerdict verdict = OVD__CHILD_VERDICT__CHILD_REFUSED;
     struct check_report report = {0};
-    const struct holding *holding;
+    const struct held_fd *held;
     struct error err;
     int rc, fd = -1;
 
-    if (task->kind <= TASK_EXAM) {
+    if (task->kind <= TASK_TRIAL) {
         rc = run(task, &report, &reply.kernel_us, &verdict, &err);
         reply.report = CHILD_BYTES(&report);
-        desk->kernel_us = reply.kernel_us;
-        if (!rc && task->kind != TASK_EXAM && tray_fill(&desk->results))
+        shm->kernel_us = reply.kernel_us;
+        if (!rc && task->kind != TASK_TRIAL && mailbox_fill(&shm->results))
             return;
     } else if (task->kind == TASK_MAP) {
-        rc = holdings_use(backend, task->shared_fd, &holding, &verdict, &err);
+        rc = held_fds_use(backend, task->shared_fd, &held, &verdict, &err);
     } else {
         reply.size = task->size;
         rc = backend->allocate(&reply.size, &fd, &err);
@@ -164,35 +163,40 @@ static bool start(const Ovd__StartExecutor *request, int fd)
     struct error err;
 
     spin_ns = request->spin_ns;
-    desk = mmap(NULL, sizeof *desk, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    shm = mmap(NULL, sizeof *shm, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     close(fd);
-    if (desk == MAP_FAILED || !child_unpack(request->target, &target, sizeof target))
+    if (shm == MAP_FAILED || !child_unpack(request->target, &target, sizeof target))
         return false;
+    progress_init(shm);
 #if OVD_HAVE_CUDA
     if (request->cuda) {
-        backend = &executor_cuda;
+        backend = &cuda_backend;
         backend_kind = BACKEND_CUDA;
     }
 #endif
     bool is_exclusive = false;
-    int rc = backend->open ? backend->open(request, &is_exclusive, &err) : 0;
+    /* The sandbox binds only threads that start later, and the CUDA driver starts some. */
+    int rc = sandbox_enter(request->cuda ? SANDBOX_GPU : SANDBOX_HOST_CODE, NULL, NULL, &err);
+    if (!rc && backend->open)
+        rc = backend->open(request, &is_exclusive, &err);
     reply.exclusive = is_exclusive;
     role_reply(&reply, rc ? OVD__CHILD_VERDICT__CHILD_BROKEN : OVD__CHILD_VERDICT__CHILD_DONE, &err,
                -1);
     return true;
 }
 
-static bool obey(const Ovd__ChildRequest *request, int fd)
+/* False if the request is malformed, which ends the process. */
+static bool handle_request(const Ovd__ChildRequest *request, int fd)
 {
     struct task task = {0};
 
-    if (!desk)
+    if (!shm)
         return request->body_case == OVD__CHILD_REQUEST__BODY_START && start(request->start, fd);
     switch (request->body_case) {
     case OVD__CHILD_REQUEST__BODY_LEND:
-        return holdings_add(request->lend, fd);
+        return held_fds_add(request->lend, fd);
     case OVD__CHILD_REQUEST__BODY_RECALL:
-        holdings_remove(backend, request->recall);
+        held_fds_remove(backend, request->recall);
         return true;
     case OVD__CHILD_REQUEST__BODY_TASK:
         if (request->task.len > sizeof task)
@@ -207,18 +211,18 @@ static bool obey(const Ovd__ChildRequest *request, int fd)
     }
 }
 
-/* Polls the tray until the socket has something, or the time is up. */
-static bool take_from_tray(struct task *task)
+/* Polls the task mailbox until it is filled, the socket is readable, or spin_ns has passed. */
+static bool take_from_mailbox(struct task *task)
 {
     uint64_t until_ns = clock_now_ns() + spin_ns;
 
-    tray_open(&desk->tasks);
+    mailbox_open(&shm->tasks);
     while (!poll(&(struct pollfd){ROLE_SOCKET_FD, POLLIN, 0}, 1, 0) &&
-           !tray_is_full(&desk->tasks) && clock_now_ns() < until_ns)
+           !mailbox_is_full(&shm->tasks) && clock_now_ns() < until_ns)
         sched_yield();
-    if (!tray_close(&desk->tasks))
+    if (!mailbox_close(&shm->tasks))
         return false;
-    memcpy(task, &desk->task, task_bytes(&desk->task));
+    memcpy(task, &shm->task, task_bytes(&shm->task));
     return true;
 }
 
@@ -230,15 +234,17 @@ int role_executor(void)
         int fd;
         Ovd__ChildRequest *request = role_receive(&fd);
 
-        good = obey(request, fd);
+        good = handle_request(request, fd);
         frame_free(request);
-        while (good && spin_ns && take_from_tray(&task))
+        while (good && spin_ns && take_from_mailbox(&task))
             perform(&task);
     }
     return 1;
 }
 
-/* If the machine runs short of memory, this process is the one to lose. */
+/*
+ * A trial process is an executor that asks to be killed first when the machine runs out of memory.
+ */
 int role_trial(void)
 {
     FILE *score = fopen("/proc/self/oom_score_adj", "we");

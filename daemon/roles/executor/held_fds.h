@@ -1,9 +1,12 @@
-/* The loans that an executor holds. Each is mapped or loaded when a task first needs it. */
+/*
+ * The executor's copies of the supervisor's shared fds, by id. Each is mapped or loaded when a task
+ * first needs it.
+ */
 #pragma once
 
 #include "daemon/roles/backend/backend.h"
 
-struct holding {
+struct held_fd {
     uint64_t id;
     enum shared_fd_kind kind;
     int fd;
@@ -11,9 +14,10 @@ struct holding {
     void *address; /* the mapping or the loaded code; NULL until first use */
 };
 
-/* Takes `fd`. False if the loan makes no sense. */
-bool holdings_add(const Ovd__Lend *loan, int fd);
-void holdings_remove(const struct executor_backend *backend, uint64_t id);
+/* Takes ownership of `fd`. False if the message is invalid. */
+bool held_fds_add(const Ovd__Lend *message, int fd);
+void held_fds_remove(const struct executor_backend *backend, uint64_t id);
 
-int holdings_use(const struct executor_backend *backend, uint64_t id, const struct holding **used,
+/* Finds a descriptor by its id, and maps or loads it if this is its first use. */
+int held_fds_use(const struct executor_backend *backend, uint64_t id, const struct held_fd **used,
                  Ovd__ChildVerdict *verdict, struct error *err);

@@ -1,10 +1,10 @@
-/* The way between a call of grouped_gemm and its attributes, in both directions. */
+/* Converts a call of grouped_gemm to its attributes, and attributes to an example call. */
 #include "kernels/contract/call.h"
 #include "kernels/contract/layout.h"
 #include "kernels/ops/grouped_gemm/grouped_gemm.h"
 #include "kernels/ops/grouped_gemm/scales.h"
 
-/* A dimension of size 1 has no stride of its own, so it counts as unit when the other is not. */
+/* A dimension of size 1 has no stride of its own. It counts as stride 1 if the other's is not. */
 static int64_t order_of(const struct ovd_layout *layout)
 {
     struct gemm_strides strides = gemm_strides_of(layout);
@@ -18,7 +18,7 @@ static int64_t order_of(const struct ovd_layout *layout)
     return layout->size[layout->rank - 2] == 1 ? GEMM_COLUMN_MAJOR : GEMM_STRIDED;
 }
 
-/* The bytes that divide the address of each of its rows, or of its columns if column-major. */
+/* The alignment in bytes of each of the operand's rows, or of its columns if it is column-major. */
 static int64_t alignment_of(const struct ovd_operand *operand)
 {
     struct gemm_strides strides = gemm_strides_of(&operand->layout);
@@ -57,7 +57,7 @@ static void set_output(const int64_t *values, struct call *call)
     bool accumulate = values[GEMM_ATTR_ACCUMULATE] == 1;
     struct gemm gemm = gemm_of(&call->problem);
 
-    /* So that the error is about the groups, and not about the size of out. */
+    /* Keep out small, so that `check` complains of the groups and not of out's size. */
     if (gemm.groups > GEMM_MAX_GROUPS)
         gemm.groups = 0;
     call->problem.scalars[GEMM_ACCUMULATE].value = accumulate;
@@ -75,8 +75,8 @@ static void transpose(struct ovd_layout *layout)
 }
 
 /*
- * A file holds only row-major tensors, so there `column` means that it has the transpose, and that
- * of the block scales too, as checkpoints do.
+ * The inputs come from a file, which holds only row-major tensors. So a layout of `column` means
+ * that the file has the transpose, and the transpose of the block scales too, as checkpoints do.
  */
 void gemm_add_outputs(const int64_t *values, struct call *call)
 {
@@ -93,7 +93,7 @@ void gemm_add_outputs(const int64_t *values, struct call *call)
     set_output(values, call);
 }
 
-/* Gives an operand that has its sizes this order, with each row or column padded to `align`. */
+/* Sets the strides of an operand that has its sizes, with each row or column padded to `align`. */
 static int arrange(struct call *call, int index, int64_t order, const char *key, int64_t align,
                    struct error *err)
 {
@@ -123,7 +123,10 @@ static void set_input(struct call *call, int index, int64_t dtype, bool grouped,
     call->problem.operands[index].layout = layout_contiguous(2 + grouped, sizes + !grouped);
 }
 
-/* `none` is the attribute's default, so with e4m3 it stands for the usual scaling. */
+/*
+ * Adds the scale tensors. `none` is the attribute's default, so with e4m3 it means the usual
+ * scaling for the form.
+ */
 static int set_scales(int scaling, struct call *call, struct error *err)
 {
     struct ovd_operand *operands = call->problem.operands;

@@ -21,7 +21,6 @@ static const struct op_scalar SCALARS[] = {[GEMM_ACCUMULATE] = {"accumulate", 0}
 static const char *const FORMS[] = {"m", "k", "n", "batched", "masked", NULL};
 static const char *const DTYPES[] = {"f32", "f16", "bf16", [GEMM_DTYPE_E4M3] = "e4m3", NULL};
 static const char *const LAYOUTS[] = {"row", "column", "strided", NULL};
-const char *const gemm_scaling_words[] = {"none", "row", "block", NULL};
 
 static const struct op_attr ATTRS[] = {
     [GEMM_ATTR_FORM] = {"form", "m", "what the groups divide", FORMS},
@@ -63,29 +62,6 @@ static const char *const HOST_SAMPLE_SHAPES[] = {
     "form=m groups=4 m=100 n=200 k=300 dtype=e4m3 scaling=block b_layout=column",
     NULL,
 };
-
-struct gemm gemm_of(const struct ovd_problem *problem)
-{
-    const struct ovd_operand *operands = problem->operands;
-    const struct ovd_layout *a = &operands[GEMM_A].layout, *b = &operands[GEMM_B].layout;
-    int whole = operands[GEMM_COUNTS].dtype ? GEMM_FORM_MASKED : GEMM_FORM_BATCHED;
-    int form = a->rank == 2 ? (b->rank == 2 ? GEMM_FORM_K : GEMM_FORM_M)
-                            : (b->rank == 2 ? GEMM_FORM_N : whole);
-    struct gemm gemm = gemm_from_layouts(form, a, b, &operands[GEMM_OUT].layout,
-                                         &operands[gemm_bounds_index(problem)].layout);
-
-    if (operands[GEMM_SCALE_A].dtype)
-        gemm_set_scales(&gemm, a, &operands[GEMM_SCALE_A].layout, &operands[GEMM_SCALE_B].layout);
-    return gemm;
-}
-
-struct ovd_layout gemm_out_layout(const struct gemm *gemm)
-{
-    long long sizes[] = {gemm->groups, gemm->m, gemm->n};
-    int shared = gemm_shares_out(gemm);
-
-    return layout_contiguous(3 - shared, sizes + shared);
-}
 
 static int check_ranks(const struct ovd_problem *problem, struct error *err)
 {
@@ -175,7 +151,7 @@ static int check(const struct ovd_problem *problem, struct error *err)
 static bool updates(const struct ovd_problem *problem, int output)
 {
     (void)output;
-    return gemm_accumulates(problem) || problem->operands[GEMM_COUNTS].dtype;
+    return gemm_updates_out(problem);
 }
 
 static int token_attr(const int64_t *values)

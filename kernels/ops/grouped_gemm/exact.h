@@ -1,4 +1,4 @@
-/* One tile of a piece's product in fp64, on the CPU. */
+/* Computes one tile of a piece's product in fp64, for the host reference and for the check. */
 #pragma once
 
 #include <stdint.h>
@@ -12,7 +12,7 @@ struct exact_inputs {
     const struct gemm *gemm;
     int dtype;
     const void *a, *b;
-    const float *scale_a, *scale_b; /* if gemm->scaling says so */
+    const float *scale_a, *scale_b; /* unused if gemm->scaling is GEMM_UNSCALED */
 };
 
 /* The scale of an element of a, and of one of b. */
@@ -31,7 +31,7 @@ static inline double exact_scale_b(const struct exact_inputs *in, int64_t group,
 struct exact_tile {
     struct gemm_piece part;
     double sum[EXACT_ROWS][EXACT_COLUMNS];
-    /* What bounds the error of a sum in fp32: its size along the way, and that of its terms. */
+    /* For bounding the error of an fp32 sum: the largest partial sum, and the terms' sizes. */
     double peak[EXACT_ROWS][EXACT_COLUMNS];
     double a_squares[EXACT_ROWS], b_squares[EXACT_COLUMNS];
 };

@@ -7,7 +7,7 @@
 #include "kernels/contract/dtype.h"
 #include "ovd_half.h"
 
-/* In tolerances. Rounding to bf16 then makes about one right row in a million a suspect. */
+/* A multiple of the tolerance. Rounding to bf16 then flags about one correct row in a million. */
 #define THRESHOLD 2
 
 struct block {
@@ -16,7 +16,9 @@ struct block {
     struct gemm_strides strides;
     long long group;
     struct gemm_range rows, columns;
-    /* For a and b, if they are scaled: exact_scale_a or exact_scale_b, and what it takes. */
+    /*
+     * If the block is of a scaled a or b: exact_scale_a or exact_scale_b, and its first argument.
+     */
     double (*scale)(const struct exact_inputs *, int64_t group, int64_t row, int64_t column);
     const struct exact_inputs *inputs;
 };
@@ -25,7 +27,10 @@ struct projection {
     double sum, squares;
 };
 
-/* Adds each row times the `sum`s of `weights` to `result`, in order of address. */
+/*
+ * Multiplies the block by the vector of weights[j].sum, and adds that to result[i].sum. It reads
+ * the block in order of address.
+ */
 static void project(struct block block, const struct projection *weights, struct projection *result)
 {
     int64_t rows = gemm_length(block.rows), columns = gemm_length(block.columns);
@@ -46,8 +51,8 @@ static void project(struct block block, const struct projection *weights, struct
     }
 }
 
-bool *screen_rows(const struct exact_inputs *inputs, const struct screen_output *out,
-                  const struct gemm_piece *piece)
+bool *freivalds_suspects(const struct exact_inputs *inputs, const struct freivalds_output *out,
+                         const struct gemm_piece *piece)
 {
     const struct gemm *gemm = inputs->gemm;
     int64_t rows = gemm_length(piece->rows), columns = gemm_length(piece->columns);

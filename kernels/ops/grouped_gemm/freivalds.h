@@ -1,8 +1,8 @@
 /*
- * A check of every row of a piece for the cost of reading its tensors once. With random signs v,
- * out·v must be close to a·(b·v). Rounding can make a right row miss that by chance, so a miss
- * only makes the row a suspect. Of a row that should have a NaN or an infinity, it sees only that
- * there is one.
+ * Freivalds' check of every row of a piece, for the cost of reading its tensors once. With a vector
+ * v of random signs, out·v must be close to a·(b·v). Rounding can make a correct row miss by
+ * chance, so a miss only makes the row a suspect. In a row that should have a NaN or an infinity,
+ * this checks only that there is one.
  */
 #pragma once
 
@@ -10,12 +10,12 @@
 
 #include "kernels/ops/grouped_gemm/exact.h"
 
-struct screen_output {
+struct freivalds_output {
     int dtype;
     const void *now;
-    const void *before; /* what it was added to, or NULL */
+    const void *before; /* out before an accumulating call, or NULL */
 };
 
-/* One flag for each of the piece's rows. The caller frees them. NULL if memory is short. */
-bool *screen_rows(const struct exact_inputs *inputs, const struct screen_output *out,
-                  const struct gemm_piece *piece);
+/* Returns a flag for each of the piece's rows, which the caller frees. NULL if memory is short. */
+bool *freivalds_suspects(const struct exact_inputs *inputs, const struct freivalds_output *out,
+                         const struct gemm_piece *piece);

@@ -11,19 +11,22 @@
 #define LARGE_WEIGHT 6
 
 /*
- * The rows past the last offset, which are filled with NaN. They are several tiles, but few enough
- * to lie in the tail of an aliased input, whose memory no other row shares.
+ * The most rows to leave past the last offset, which are filled with NaN. That is several tiles. It
+ * is also few enough to fit at the end of a trial's aliased input, where rows do not share memory.
  */
 #define MAX_UNUSED 600
 
 enum kind { ORDINARY, EMPTY, LARGE, TINY };
 
-/* The seed turns this wheel, so each kind gets to be first and last. */
+/*
+ * The kinds of group come in a cycle, which the seed rotates so that each gets to be first and
+ * last.
+ */
 static enum kind kind_of(uint64_t seed, int64_t group)
 {
-    static const enum kind WHEEL[] = {ORDINARY, EMPTY, LARGE, TINY, ORDINARY, EMPTY, TINY};
+    static const enum kind CYCLE[] = {ORDINARY, EMPTY, LARGE, TINY, ORDINARY, EMPTY, TINY};
 
-    return WHEEL[(seed + (uint64_t)group) % ARRAY_COUNT(WHEEL)];
+    return CYCLE[(seed + (uint64_t)group) % ARRAY_COUNT(CYCLE)];
 }
 
 /* Uniform in [0, 1]. */
@@ -37,7 +40,10 @@ static int64_t tiny_size(uint64_t seed, int64_t group)
     return kind_of(seed, group) == TINY ? 1 + llround(draw(seed, group) * (TINY_LIMIT - 1)) : 0;
 }
 
-/* Its share of what the tiny groups leave. One or two groups must not all come out small. */
+/*
+ * A group's share of the rows that the tiny groups leave. With only one or two groups, the first is
+ * always large.
+ */
 static double weight_of(const struct gemm *gemm, uint64_t seed, int64_t group)
 {
     enum kind kind = kind_of(seed, group);
@@ -76,7 +82,7 @@ static void fill_offs(const struct gemm *gemm, int64_t size, int *offs, uint64_t
     }
 }
 
-/* In order of address, which is many times faster for a large column-major tensor. */
+/* Transposes a column-major operand, as filling in order of address is many times faster. */
 static struct ovd_operand by_address(struct ovd_operand operand)
 {
     const struct ovd_layout *layout = &operand.layout;
@@ -92,7 +98,7 @@ void gemm_fill_matrices(const struct ovd_problem *problem, const struct painter 
 {
     static const int MATRICES[] = {GEMM_A, GEMM_B, GEMM_OUT};
 
-    for (int i = 0; i < 2 + op_updates(&grouped_gemm_op, problem, GEMM_OUT); i++) {
+    for (int i = 0; i < 2 + gemm_updates_out(problem); i++) {
         struct ovd_operand view = by_address(problem->operands[MATRICES[i]]);
         /* In e4m3, large rows reach its largest value, and tiny ones its subnormals. */
         float radius = view.dtype == OVD_E4M3 ? 28 : 2;
@@ -101,13 +107,13 @@ void gemm_fill_matrices(const struct ovd_problem *problem, const struct painter 
             painter, &view, seed,
             (struct random_range){.centre = 0, .radius = radius, .spread = 4, .extreme = 16});
     }
-    /* Each is drawn by itself, from a wide range that is far from 1, so a wrong one shows. */
+    /* Each scale is drawn separately, from a wide range far from 1, so that a wrong one shows. */
     for (int i = GEMM_SCALE_A; i <= GEMM_SCALE_B; i++)
         random_fill(painter, &problem->operands[i], seed,
                     (struct random_range){.centre = 0.08F, .radius = 0.06F, .spread = 1});
 }
 
-/* Not if elements are shared, as NaN would then be everywhere. */
+/* Puts NaN in a block of an operand, unless its indices share elements, as the NaN would spread. */
 static void poison(const struct painter *painter, const struct ovd_operand *operand,
                    struct gemm_strides strides, int64_t group, struct gemm_range rows,
                    struct gemm_range columns)
@@ -121,7 +127,7 @@ static void poison(const struct painter *painter, const struct ovd_operand *oper
         random_fill_nan(painter, &view, gemm_at(strides, group, rows.first, columns.first));
 }
 
-/* The scales that go with a range of the depth, which has whole blocks or is all there is. */
+/* The scale blocks for a range of the depth. The range is whole blocks, or the entire depth. */
 static struct gemm_range scales_of(const struct gemm *gemm, struct gemm_range depth)
 {
     int64_t partial = gemm->form == GEMM_FORM_K ? 0 : GEMM_SCALE_BLOCK - 1;
@@ -132,7 +138,7 @@ static struct gemm_range scales_of(const struct gemm *gemm, struct gemm_range de
                                (depth.end + partial) / GEMM_SCALE_BLOCK};
 }
 
-/* Puts NaN in what a piece that no group has would read: of a, of b, or in form k of both. */
+/* Puts NaN in the inputs of a piece that belongs to no group: in a, in b, or in form k in both. */
 static void poison_piece(const struct ovd_problem *problem, const struct painter *painter,
                          const struct gemm *gemm, struct gemm_piece piece, bool scales)
 {
@@ -149,7 +155,7 @@ static void poison_piece(const struct ovd_problem *problem, const struct painter
     }
 }
 
-/* NaN where no group should read: padding, what is past the last offset, and their scales. */
+/* Puts NaN where no group should read: padding, what is past the last offset, and their scales. */
 static void poison_unread(const struct ovd_problem *problem, const struct painter *painter,
                           const struct gemm *gemm, const int *bounds)
 {
@@ -171,7 +177,7 @@ static void poison_unread(const struct ovd_problem *problem, const struct painte
      : gemm->form == GEMM_FORM_M ? &rest.rows
                                  : &rest.columns)
         ->first = cursor;
-    /* Form k's row scales are the groups' own. */
+    /* In form k, every row scale belongs to a group, so none is poisoned. */
     poison_piece(problem, painter, gemm, rest, !by_depth || gemm->scaling == GEMM_BLOCK_SCALED);
 }
 

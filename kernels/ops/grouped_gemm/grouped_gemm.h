@@ -55,19 +55,25 @@ static inline bool gemm_accumulates(const struct ovd_problem *problem)
     return problem->scalars[GEMM_ACCUMULATE].value != 0;
 }
 
-/* Unless f32 is asked for. */
+/* Whether out's old contents matter: they are added to, or kept past a group's count. */
+static inline bool gemm_updates_out(const struct ovd_problem *problem)
+{
+    return gemm_accumulates(problem) || problem->operands[GEMM_COUNTS].dtype;
+}
+
+/* The dtype of out for inputs of this dtype, unless the caller asks for f32. */
 static inline int gemm_out_dtype(int dtype)
 {
     return dtype == OVD_E4M3 ? OVD_BF16 : dtype;
 }
 
-/* Needs a and b to have 2 or 3 dimensions. */
+/* The problem's form, sizes and strides. a and b must have 2 or 3 dimensions. */
 struct gemm gemm_of(const struct ovd_problem *problem);
 
 /* The sizes that `out` must have, contiguous. */
 struct ovd_layout gemm_out_layout(const struct gemm *gemm);
 
-/* What gemm_generate does before it draws the groups: it fills all but offs and counts. */
+/* The first step of gemm_generate: fills every input but offs and counts. */
 void gemm_fill_matrices(const struct ovd_problem *problem, const struct painter *painter,
                         uint64_t seed);
 

@@ -6,16 +6,19 @@
 
 #include "kernels/contract/portable.h"
 
-/* The CUDA reference's block, which its plan must know too. */
+/* The threads in a block of the CUDA reference, which its plan must know too. */
 #define GEMM_CUDA_THREADS 256
 
-/* The terms that share a scale in block scaling. So do as many columns of b, except in form k. */
+/*
+ * In block scaling, this many terms along the depth share a scale. So do this many columns of b,
+ * except in form k.
+ */
 #define GEMM_SCALE_BLOCK 128
 
 enum gemm_scaling { GEMM_UNSCALED, GEMM_ROW_SCALED, GEMM_BLOCK_SCALED };
 enum gemm_form { GEMM_FORM_M, GEMM_FORM_K, GEMM_FORM_N, GEMM_FORM_BATCHED, GEMM_FORM_MASKED };
 
-/* In elements. A tensor of two dimensions is shared by the groups, so `group` is 0. */
+/* In elements. All groups share a tensor of two dimensions, so its `group` is 0. */
 struct gemm_strides {
     long long group, row, column;
 };
@@ -24,7 +27,7 @@ struct gemm {
     int form, scaling;
     long long groups, m, n, k;
     struct gemm_strides a, b, out;
-    struct gemm_strides scale_a, scale_b; /* along the depth, from block to block, or else 0 */
+    struct gemm_strides scale_a, scale_b; /* the stride along the depth is per block, or 0 */
     long long bounds_stride;
 };
 
@@ -40,9 +43,9 @@ struct gemm_piece {
 PORTABLE struct gemm_strides gemm_strides_of(const struct ovd_layout *layout)
 {
     struct gemm_strides flat = {0, layout->stride[0], layout->stride[1]};
-    struct gemm_strides deep = {layout->stride[0], layout->stride[1], layout->stride[2]};
+    struct gemm_strides grouped = {layout->stride[0], layout->stride[1], layout->stride[2]};
 
-    return layout->rank == 3 ? deep : flat;
+    return layout->rank == 3 ? grouped : flat;
 }
 
 /* `bounds` is the layout of offs or counts, and all zero if there is neither. */
@@ -69,11 +72,14 @@ PORTABLE long long gemm_at(struct gemm_strides strides, long long group, long lo
     return group * strides.group + row * strides.row + column * strides.column;
 }
 
-/* With one dimension, the groups share the scales, or in form k have `width` each in turn. */
+/*
+ * The strides of row scales. If they have one dimension, the groups share them, except in form k,
+ * where each group has the next `width` of them.
+ */
 PORTABLE struct gemm_strides gemm_row_scale_strides(int form, const struct ovd_layout *layout,
                                                     long long width)
 {
-    /* In a call that is yet to be checked, the width may be far more than there are scales. */
+    /* Avoid an overflow: in an unchecked call, the width may far exceed the number of scales. */
     long long each = form == GEMM_FORM_K && width < layout->size[0] ? width : 0;
     struct gemm_strides flat = {each * layout->stride[0], layout->stride[0], 0};
     struct gemm_strides grouped = {layout->stride[0], layout->stride[1], 0};
@@ -91,14 +97,14 @@ PORTABLE void gemm_set_scales(struct gemm *gemm, const struct ovd_layout *a,
         return;
     }
 
-    struct gemm_strides turned = gemm_row_scale_strides(gemm->form, scale_b, gemm->n);
-    struct gemm_strides of_b = {turned.group, 0, turned.row};
+    struct gemm_strides by_column = gemm_row_scale_strides(gemm->form, scale_b, gemm->n);
+    struct gemm_strides of_b = {by_column.group, 0, by_column.row};
     gemm->scaling = GEMM_ROW_SCALED;
     gemm->scale_a = gemm_row_scale_strides(gemm->form, scale_a, gemm->m);
     gemm->scale_b = of_b;
 }
 
-/* Where the scale of an element of a lies. */
+/* The offset of the scale of an element of a. */
 PORTABLE long long gemm_scale_a_at(const struct gemm *gemm, long long group, long long row,
                                    long long depth)
 {
@@ -133,7 +139,7 @@ PORTABLE long long gemm_clamp(long long value, long long low, long long high)
     return value < low ? low : value > high ? high : value;
 }
 
-/* Whether the groups divide one matrix of out between them, and do not have one each. */
+/* Whether the groups divide one matrix of out between them, instead of having one each. */
 PORTABLE int gemm_shares_out(const struct gemm *gemm)
 {
     return gemm->form == GEMM_FORM_M || gemm->form == GEMM_FORM_N;
@@ -151,7 +157,9 @@ PORTABLE long long gemm_divided_size(const struct gemm *gemm)
     return gemm->form == GEMM_FORM_M ? gemm->m : gemm->form == GEMM_FORM_N ? gemm->n : gemm->k;
 }
 
-/* Ask for the pieces in order. *cursor starts at 0, and is where the last group ended. */
+/*
+ * Returns piece `index`. Ask for them in order: *cursor starts at 0, and is where the last ended.
+ */
 PORTABLE struct gemm_piece gemm_next_piece(const struct gemm *gemm, const int *bounds,
                                            long long index, long long *cursor)
 {

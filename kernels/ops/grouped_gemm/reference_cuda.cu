@@ -18,50 +18,50 @@ static_assert(SIDE * SIDE == GEMM_CUDA_THREADS);
 
 template <typename T> constexpr bool SCALED = std::is_same_v<T, __nv_fp8_e4m3>;
 
-// Sums move from fp32 to fp64 this often, so their error does not grow with the depth. They are
-// scaled as they move.
+// Sums move from fp32 to fp64 after this many terms, so that their error does not grow with the
+// depth. They are scaled as they move.
 template <typename T> constexpr int RUN = SCALED<T> ? GEMM_SCALE_BLOCK : 32 * SIDE;
 
-// One step's worth of an operand: WIDTH rows of a, or columns of b. The padding spreads the stores
-// over the banks.
-template <int WIDTH> struct alignas(16) Slab {
+// An operand's tile for one step, in shared memory: WIDTH rows of a, or columns of b. The padding
+// spreads the stores over the banks.
+template <int WIDTH> struct alignas(16) SharedTile {
     float at[SIDE][WIDTH + 4];
 };
 
-// Carries a thread's share of each slab, through registers so that the next loads are in flight
-// while a step is summed. Neighbouring threads read along the dimension with the smaller stride.
-template <typename T, int WIDTH> struct Carrier {
+// Loads a thread's share of each SharedTile through registers, so that the next loads are in flight
+// while a step is summed. Adjacent threads read along the dimension with the smaller stride.
+template <typename T, int WIDTH> struct TileLoader {
     const T *next;
-    i64 wide_stride, deep_stride;
+    i64 width_stride, k_stride;
     int across, down, width;
-    T held[WIDTH / SIDE];
+    T prefetched[WIDTH / SIDE];
 
-    __device__ Carrier(const T *corner, i64 wide, i64 deep, i64 left)
-        : wide_stride(wide), deep_stride(deep), width(min(left, i64(WIDTH)))
+    __device__ TileLoader(const T *corner, i64 wide, i64 k_step, i64 left)
+        : width_stride(wide), k_stride(k_step), width(min(left, i64(WIDTH)))
     {
-        across = deep < wide ? threadIdx.x / SIDE : threadIdx.x % SIDE;
-        down = deep < wide ? threadIdx.x % SIDE : threadIdx.x / SIDE;
-        next = corner + across * wide + down * deep;
+        across = k_step < wide ? threadIdx.x / SIDE : threadIdx.x % SIDE;
+        down = k_step < wide ? threadIdx.x % SIDE : threadIdx.x / SIDE;
+        next = corner + across * wide + down * k_step;
     }
 
     __device__ void fetch(i64 depth_left)
     {
         for (int i = 0; i < WIDTH / SIDE; i++) {
             bool inside = down < depth_left && across + i * SIDE < width;
-            held[i] = inside ? next[i * SIDE * wide_stride] : T(0.0f);
+            prefetched[i] = inside ? next[i * SIDE * width_stride] : T(0.0f);
         }
-        next += SIDE * deep_stride;
+        next += SIDE * k_stride;
     }
 
-    __device__ void deliver(Slab<WIDTH> &slab) const
+    __device__ void store_to(SharedTile<WIDTH> &tile) const
     {
         for (int i = 0; i < WIDTH / SIDE; i++)
-            slab.at[down][across + i * SIDE] = float(held[i]);
+            tile.at[down][across + i * SIDE] = float(prefetched[i]);
     }
 };
 
-__shared__ Slab<ROWS> a_slab;
-__shared__ Slab<COLUMNS> b_slab;
+__shared__ SharedTile<ROWS> a_tile;
+__shared__ SharedTile<COLUMNS> b_tile;
 
 __device__ int own_row(int i)
 {
@@ -80,7 +80,7 @@ __device__ void add_step(float (&sums)[4][8])
     for (int k = 0; k < SIDE; k++) {
         for (int i = 0; i < 4; i++) {
             for (int j = 0; j < 8; j++)
-                sums[i][j] += a_slab.at[k][own_row(i)] * b_slab.at[k][own_column(j)];
+                sums[i][j] += a_tile.at[k][own_row(i)] * b_tile.at[k][own_column(j)];
         }
     }
 }
@@ -89,7 +89,7 @@ struct Tensors {
     const void *a, *b;
     void *out;
     bool out_f32, accumulate;
-    offset_range part; // of out: tiles that lie wholly outside it are left out
+    offset_range part; // tiles that lie wholly outside this part of out are skipped
     const float *scale_a, *scale_b;
 };
 
@@ -104,7 +104,7 @@ template <typename T> __device__ void store(const Tensors &tensors, i64 at, doub
         static_cast<Narrow *>(tensors.out)[at] = Narrow(float(sum));
 }
 
-// Rows and columns that are not the piece's take the scales of its last, and are not stored.
+// Rows and columns past the piece's end use the scales of its last one. They are never stored.
 __device__ double scale_of(const gemm &gemm, const Tensors &tensors, const gemm_piece &piece,
                            i64 row, i64 column, i64 depth)
 {
@@ -119,11 +119,12 @@ __device__ void do_tile(const gemm &gemm, const Tensors &tensors, const gemm_pie
                         i64 column)
 {
     i64 first = piece.depth.first, left = gemm_length(piece.depth);
-    Carrier<T, ROWS> a(static_cast<const T *>(tensors.a) + gemm_at(gemm.a, piece.group, row, first),
-                       gemm.a.row, gemm.a.column, piece.rows.end - row);
-    Carrier<T, COLUMNS> b(static_cast<const T *>(tensors.b) +
-                              gemm_at(gemm.b, piece.group, first, column),
-                          gemm.b.column, gemm.b.row, piece.columns.end - column);
+    TileLoader<T, ROWS> a(static_cast<const T *>(tensors.a) +
+                              gemm_at(gemm.a, piece.group, row, first),
+                          gemm.a.row, gemm.a.column, piece.rows.end - row);
+    TileLoader<T, COLUMNS> b(static_cast<const T *>(tensors.b) +
+                                 gemm_at(gemm.b, piece.group, first, column),
+                             gemm.b.column, gemm.b.row, piece.columns.end - column);
     double totals[4][8] = {};
 
     a.fetch(left);
@@ -133,8 +134,8 @@ __device__ void do_tile(const gemm &gemm, const Tensors &tensors, const gemm_pie
 #pragma unroll 1
         for (int done = 0; done < RUN<T> && left > 0; done += SIDE) {
             __syncthreads();
-            a.deliver(a_slab);
-            b.deliver(b_slab);
+            a.store_to(a_tile);
+            b.store_to(b_tile);
             __syncthreads();
             left -= SIDE;
             a.fetch(left);
@@ -161,7 +162,7 @@ __device__ void do_tile(const gemm &gemm, const Tensors &tensors, const gemm_pie
 template <typename T>
 __device__ void do_pieces(const gemm &gemm, const Tensors &tensors, const int *bounds)
 {
-    i64 cursor = 0, tile = blockIdx.x; // counted from the first tile of the piece in hand
+    i64 cursor = 0, tile = blockIdx.x; // counted from the current piece's first tile
 
     for (i64 index = 0; index < gemm_piece_count(&gemm); index++) {
         gemm_piece piece = gemm_next_piece(&gemm, bounds, index, &cursor);
@@ -200,7 +201,7 @@ extern "C" __global__ void __launch_bounds__(GEMM_CUDA_THREADS)
         do_pieces<__nv_bfloat16>(gemm, tensors, bounds);
 }
 
-// A kernel of its own, so that the registers that scales take cost the other dtypes nothing.
+// FP8 has a separate kernel, so that the other dtypes do not pay for the registers of scales.
 extern "C" __global__ void __launch_bounds__(GEMM_CUDA_THREADS)
     grouped_gemm_scaled(const void *a, ovd_layout a_layout, const void *b, ovd_layout b_layout,
                         void *out, ovd_layout out_layout, const int *bounds,

@@ -2,7 +2,7 @@
 #include "kernels/contract/layout.h"
 #include "kernels/ops/grouped_gemm/grouped_gemm.h"
 
-/* Each block walks all the groups, so there are only enough blocks to even out their work. */
+/* Each block walks all the groups, so launch only enough blocks to balance the work. */
 #define BLOCKS_PER_MULTIPROCESSOR 4
 
 /* The first of the two arguments that give the part of out to write. */

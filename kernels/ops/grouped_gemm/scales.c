@@ -23,9 +23,9 @@ static long long blocks_in(long long size)
 static struct ovd_layout block_layout(const struct gemm *gemm, bool of_a)
 {
     bool by_depth = gemm->form == GEMM_FORM_K;
-    long long deep = by_depth ? gemm->k / GEMM_SCALE_BLOCK : blocks_in(gemm->k);
-    long long a[] = {gemm->groups, gemm->m, deep};
-    long long b[] = {gemm->groups, deep, by_depth ? gemm->n : blocks_in(gemm->n)};
+    long long k_blocks = by_depth ? gemm->k / GEMM_SCALE_BLOCK : blocks_in(gemm->k);
+    long long a[] = {gemm->groups, gemm->m, k_blocks};
+    long long b[] = {gemm->groups, k_blocks, by_depth ? gemm->n : blocks_in(gemm->n)};
     int shared = by_depth || (of_a && gemm->form == GEMM_FORM_M);
 
     return layout_contiguous(3 - shared, (of_a ? a : b) + shared);
@@ -38,7 +38,10 @@ struct ovd_layout gemm_scale_layout(const struct gemm *gemm, int scaling, int op
     return scaling == GEMM_BLOCK_SCALED ? block_layout(gemm, of_a) : row_layout(gemm, of_a);
 }
 
-/* scale_a chooses the scaling, so it may have the sizes of either, and scale_b must follow. */
+/*
+ * scale_a's sizes choose the scaling, so its error lists both kinds. scale_b's lists the one
+ * chosen.
+ */
 static int refuse_sizes(const struct ovd_problem *problem, const struct gemm *gemm, int index,
                         struct error *err)
 {

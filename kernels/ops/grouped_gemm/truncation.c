@@ -8,10 +8,10 @@
 #define RUN GEMM_SCALE_BLOCK
 #define FRACTION_BITS 13
 
-/* An instruction adds 32 terms. It cuts the sum so far on the way in, and again on the way out. */
+/* An instruction adds 32 terms. It truncates the running sum once on input and once on output. */
 #define CUTS_OF_THE_SUM (2 * RUN / 32)
 
-/* A subnormal is aligned by its exponent, which is that of the least normal value. */
+/* The hardware aligns a subnormal by its exponent, which is that of the least normal value. */
 #define LEAST_NORMAL 0x1p-6
 
 /* One element of out. */
@@ -30,7 +30,7 @@ static double b_of(const struct dot *dot, int64_t k)
     return ovd_load(OVD_E4M3, dot->in->b, gemm_at(dot->in->gemm->b, dot->group, k, dot->column));
 }
 
-/* No less than any of these terms, or the sum of any run of them. */
+/* An upper bound on the size of any of these terms, and of the sum of any consecutive ones. */
 static double peak_of(const struct dot *dot, struct gemm_range depth)
 {
     double sum = 0, low = 0, high = 0, largest = 0;
@@ -46,7 +46,10 @@ static double peak_of(const struct dot *dot, struct gemm_range depth)
     return fmax(high - low, largest);
 }
 
-/* A term has only 8 bits, so most lose nothing. Each of the others loses less than one unit. */
+/*
+ * The most that one run of terms can lose. A term has only 8 bits, so most lose nothing. Each of
+ * the others loses less than one unit of the last bit that is kept.
+ */
 static double loss_of(const struct dot *dot, struct gemm_range run, double peak)
 {
     /* The kernel's own sums are a little off, and may reach the next power of two. */
@@ -63,7 +66,10 @@ static double loss_of(const struct dot *dot, struct gemm_range run, double peak)
 static double bound_of(const struct dot *dot, struct gemm_range depth)
 {
     const struct gemm *gemm = dot->in->gemm;
-    /* Such a group may start anywhere, so a kernel's runs need not be the ones here. */
+    /*
+     * In form k with row scales a group may start anywhere, so a kernel's runs of terms need not
+     * line up with the ones here.
+     */
     int64_t margin = gemm->form == GEMM_FORM_K && gemm->scaling == GEMM_ROW_SCALED ? RUN : 0;
     double bound = 0;
 
@@ -81,8 +87,8 @@ static double bound_of(const struct dot *dot, struct gemm_range depth)
     return bound;
 }
 
-double truncation_doubt(const struct exact_inputs *inputs, const struct gemm_piece *part,
-                        int64_t row)
+double truncation_error_bound(const struct exact_inputs *inputs, const struct gemm_piece *part,
+                              int64_t row)
 {
     double squares = 0;
 

@@ -12,18 +12,21 @@
 #include "kernels/ops/grouped_gemm/truncation.h"
 #include "ovd_half.h"
 
-/* About a second's multiply-adds. Past this, tiles are sampled and rows are screened. */
+/*
+ * In multiply-adds, about a second's worth. In a larger call, tiles are sampled, and Freivalds'
+ * check picks further rows to compare.
+ */
 #define WORK_BUDGET 0x1p31
 #define SUSPECT_BUDGET (8 * WORK_BUDGET)
-#define PART_BUDGET (2 * WORK_BUDGET) /* for the suspects in one of many parts of out */
+#define PART_BUDGET (2 * WORK_BUDGET) /* for suspects when out is checked in many parts */
 
 struct check {
     struct gemm gemm;
     struct exact_inputs inputs;
-    struct screen_output out;
+    struct freivalds_output out;
     struct accuracy *result;
     const uint8_t *flagged; /* the caller's suspects, or NULL */
-    double suspect_work;    /* spent on rows that proved right, as when many overflow */
+    double suspect_work;    /* spent on suspects that proved correct, as when many overflow */
 };
 
 /* The row-major number of an element of out. */
@@ -33,8 +36,8 @@ static int64_t number_of(const struct gemm *gemm, int64_t group, int64_t row, in
 }
 
 /*
- * How far a sum in fp32 may stray, in units of its peak: rounding errors add up like a random walk,
- * but tensor cores truncate, so theirs add up in line.
+ * The error of an fp32 sum, as a share of its largest partial sum. Rounding errors add up like a
+ * random walk. But tensor cores truncate, so their errors grow linearly.
  */
 static double drift(int dtype, int64_t depth)
 {
@@ -53,25 +56,25 @@ static void compare_row(const struct check *check, const struct exact_tile *tile
 {
     const struct gemm_piece *part = &tile->part;
     int64_t row = part->rows.first + i, count = gemm_length(part->columns);
-    double exact[EXACT_COLUMNS], doubts = 0;
+    double exact[EXACT_COLUMNS], bound_squares = 0;
     double per_peak = drift(check->inputs.dtype, gemm_length(part->depth));
     float got[EXACT_COLUMNS];
 
     for (int64_t j = 0; j < count; j++) {
         int64_t at = gemm_at(check->gemm.out, part->group, row, part->columns.first + j);
         double old = check->out.before ? ovd_load(OVD_F32, check->out.before, at) : 0;
-        /* No less than the sum of the terms' magnitudes, which covers cancellation. */
+        /* An upper bound on the sum of the terms' magnitudes, which covers cancellation. */
         double terms = sqrt(tile->a_squares[i] * tile->b_squares[j]);
-        double doubt = per_peak * (tile->peak[i][j] + fabs(old)) + 2 * FLT_EPSILON * terms;
+        double error_bound = per_peak * (tile->peak[i][j] + fabs(old)) + 2 * FLT_EPSILON * terms;
 
         got[j] = ovd_load(check->out.dtype, check->out.now, at);
         exact[j] = old + tile->sum[i][j];
-        if (!isfinite(doubt))
+        if (!isfinite(error_bound))
             continue;
         /* A right kernel's sum may overflow on the way. */
         if (terms > FLT_MAX && !isfinite(got[j]))
             exact[j] = got[j];
-        doubts += doubt * doubt;
+        bound_squares += error_bound * error_bound;
     }
 
     struct accuracy_tile compared = {"out",
@@ -80,11 +83,11 @@ static void compare_row(const struct check *check, const struct exact_tile *tile
                                      count,
                                      got,
                                      exact,
-                                     .doubt = sqrt(doubts),
+                                     .error_bound = sqrt(bound_squares),
                                      .coarsest = check->inputs.dtype};
-    /* It is slow to work out, and few rows need it. */
+    /* The FP8 bound is slow to compute, so add it only for a row that would fail without it. */
     if (check->inputs.dtype == OVD_E4M3 && !check->result->failed && !would_pass(&compared))
-        compared.doubt += truncation_doubt(&check->inputs, part, row);
+        compared.error_bound += truncation_error_bound(&check->inputs, part, row);
     accuracy_add(check->result, &compared);
 }
 
@@ -112,18 +115,18 @@ static void check_tiles(const struct check *check, const struct gemm_piece *piec
 
 static void check_suspects(struct check *check, const struct gemm_piece *piece)
 {
-    bool screened = check->result->parts != NULL;
-    bool *suspects = screened ? NULL : screen_rows(&check->inputs, &check->out, piece);
+    bool has_parts = check->result->parts != NULL;
+    bool *suspects = has_parts ? NULL : freivalds_suspects(&check->inputs, &check->out, piece);
     struct gemm_piece one = *piece;
 
     for (int64_t i = 0; i < gemm_length(piece->rows) && !check->result->failed; i++) {
-        bool suspect = suspects ? suspects[i] : !screened;
+        bool suspect = suspects ? suspects[i] : !has_parts;
 
         one.rows = (struct gemm_range){piece->rows.first + i, piece->rows.first + i + 1};
         if (check->flagged)
             suspect |= check->flagged[number_of(&check->gemm, piece->group, one.rows.first, 0) /
                                       check->gemm.n];
-        if (suspect && check->suspect_work < (screened ? PART_BUDGET : SUSPECT_BUDGET)) {
+        if (suspect && check->suspect_work < (has_parts ? PART_BUDGET : SUSPECT_BUDGET)) {
             check_tiles(check, &one, 1);
             check->suspect_work += work_of(&one);
         }
@@ -136,6 +139,7 @@ static bool is_wanted(const struct check *check, int64_t group, int64_t row, int
     return accuracy_wants(check->result, "out", number_of(&check->gemm, group, row, column), 1);
 }
 
+/* In the masked form, the rows of out past a group's count must be unchanged. */
 static void check_padding(const struct check *check, const struct gemm_piece *piece,
                           const char *before)
 {

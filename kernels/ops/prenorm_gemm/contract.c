@@ -1,4 +1,4 @@
-/* prenorm_gemm's operands and attributes, and the way between a call and its shape. */
+/* prenorm_gemm's operands, attributes and generated inputs, and which calls are valid. */
 #include "base/array.h"
 #include "kernels/check/random.h"
 #include "kernels/contract/call.h"
@@ -119,8 +119,8 @@ static int example(const int64_t *values, struct call *call, struct error *err)
 }
 
 /*
- * Rows of b differ little in scale, so that each counts in a row of out. So do ordinary rows of a,
- * as a trial compares 64 elements of sqr_sum at a time.
+ * Rows of b differ little in scale, so that an error in any column shows in a row of out. So do the
+ * ordinary rows of a, because a trial compares 64 elements of sqr_sum at a time.
  */
 static void generate(const struct ovd_problem *problem, const struct painter *painter,
                      uint64_t seed)

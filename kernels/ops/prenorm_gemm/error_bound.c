@@ -1,6 +1,7 @@
 /*
- * The worst that TF32 could do to a long sum would hide the loss of a part of it. But a is exact in
- * TF32, and there are only a few ways to round b, so what each does to these inputs is worked out.
+ * A worst-case bound for TF32 would be loose enough to hide a missing part of a long sum. But a is
+ * exact in TF32, and there are only three ways to round b. So this computes the error that each of
+ * them gives on these inputs.
  */
 #include "kernels/ops/prenorm_gemm/error_bound.h"
 
@@ -23,13 +24,14 @@ static float to_tf32(float value, enum rounding rounding)
     return ovd_float_from_bits(bits >> DROPPED << DROPPED);
 }
 
-/* Rounding errors add up like a random walk, but tensor cores truncate, so theirs add in line. */
+/* Rounding errors add up like a random walk. But tensor cores truncate, so theirs grow linearly. */
 double prenorm_drift(int64_t k)
 {
     return FLT_EPSILON * (2 * sqrt((double)k) + (double)k / 16);
 }
 
-double prenorm_doubt(struct prenorm_tensor a, struct prenorm_tensor b, int64_t row, int64_t column)
+double prenorm_error_bound(struct prenorm_tensor a, struct prenorm_tensor b, int64_t row,
+                           int64_t column)
 {
     int64_t k = a.layout->size[1];
     double errors[ROUNDINGS] = {0}, worst = 0;

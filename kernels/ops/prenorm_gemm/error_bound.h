@@ -3,8 +3,9 @@
 
 #include "kernels/ops/prenorm_gemm/exact.h"
 
-/* For a sum of `k` terms in fp32, as a share of the largest value that it passes through. */
+/* The error of an fp32 sum of `k` terms, as a share of its largest partial sum. */
 double prenorm_drift(int64_t k);
 
-/* For an element of out, as an absolute error. Not finite if a right kernel may overflow. */
-double prenorm_doubt(struct prenorm_tensor a, struct prenorm_tensor b, int64_t row, int64_t column);
+/* The absolute error to allow in an element of out. Not finite if a correct kernel may overflow. */
+double prenorm_error_bound(struct prenorm_tensor a, struct prenorm_tensor b, int64_t row,
+                           int64_t column);

@@ -4,7 +4,7 @@
 
 #include "ovd_half.h"
 
-/* The terms that are widened at a time. */
+/* How many terms are converted to float at a time. */
 #define DEPTH 512
 
 /* Sums that are kept side by side, so that additions need not wait for each other. */

@@ -1,4 +1,4 @@
-/* The sums in fp64, for the host reference to store and the check to judge. */
+/* Computes prenorm_gemm's sums in fp64, for the host reference and for the check. */
 #pragma once
 
 #include <stdint.h>
@@ -12,12 +12,12 @@ struct prenorm_tensor {
     const struct ovd_layout *layout;
 };
 
-/* Neighbours in one row of out, up to PRENORM_TILE of them. */
+/* Up to PRENORM_TILE adjacent elements in one row of out. */
 struct prenorm_tile {
     int64_t row, column, count;
 };
 
-/* In elements. The column of a vector is 0. */
+/* An element's offset. For a vector, pass 0 as the column. */
 static inline int64_t prenorm_at(struct prenorm_tensor tensor, int64_t row, int64_t column)
 {
     return row * tensor.layout->stride[0] + column * tensor.layout->stride[1];

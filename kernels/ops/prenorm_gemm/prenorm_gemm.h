@@ -5,10 +5,13 @@
 
 enum { PRENORM_A, PRENORM_B, PRENORM_OUT, PRENORM_SQR_SUM, PRENORM_OPERANDS };
 
-/* The references take a tensor and a layout for each operand, then the first row and the end. */
+/*
+ * The references' arguments are a tensor and a layout for each operand. This slot and the next then
+ * give the range of rows to compute.
+ */
 #define PRENORM_ROWS_SLOT (2 * PRENORM_OPERANDS)
 
-/* It has as many bits as TF32, and so the same tolerance. */
+/* f16 has as many bits of precision as TF32, so out gets its tolerance. */
 #define PRENORM_LIKE_TF32 OVD_F16
 
 extern const struct op prenorm_gemm_op;

@@ -15,7 +15,7 @@ using i64 = long long;
 constexpr int THREADS = PRENORM_THREADS, ROWS = PRENORM_ROWS, COLUMNS = PRENORM_COLUMNS;
 constexpr int SUMS = PRENORM_SUMS, WIDTH = SUMS / ROWS;
 
-// Sums are in fp32 for this many terms, of which a thread has few, and then go on in fp64.
+// A block sums this many terms in fp32, which is few for each thread, and then goes on in fp64.
 constexpr i64 STRETCH = 64 * THREADS;
 
 template <typename Element> struct Tensor {

@@ -7,7 +7,10 @@
 
 #define MAX_BLOCKS (1 << 20)
 
-/* Few tiles are cut along K to make up to BUSY_BLOCKS parts, each a multiple of PART_GRAIN long. */
+/*
+ * When there are few tiles, each is split along K, to make up to BUSY_BLOCKS parts in all. A part's
+ * length is a multiple of PART_GRAIN.
+ */
 #define BUSY_BLOCKS 512
 #define PART_GRAIN 512
 
@@ -85,7 +88,7 @@ void prenorm_gemm_plan_cuda(const struct ovd_problem *problem, const struct ovd_
     if (!m)
         return;
 
-    /* With no columns or no terms there is still a tile and a part, as the outputs are written. */
+    /* With no columns or no terms, the outputs must still be written, so keep one tile and part. */
     int64_t across = MAX(1, howmany(n, PRENORM_COLUMNS)), grains = MAX(1, howmany(k, PART_GRAIN));
     int64_t tiles = howmany(m, PRENORM_ROWS) * across, most_parts = MAX(1, BUSY_BLOCKS / tiles);
     int64_t each = howmany(grains, most_parts);

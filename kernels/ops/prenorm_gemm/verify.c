@@ -1,6 +1,7 @@
 /*
- * Checks prenorm_gemm's outputs against fp64. In a large call, out is compared on a sample of rows
- * and on suspects. Every row is screened: with random signs v, out·v must be close to a·(bᵀv).
+ * Checks prenorm_gemm's outputs against fp64. In a large call, out is compared only on a sample of
+ * rows and on suspects. Freivalds' check finds the suspects: with a vector v of random signs, out·v
+ * must be close to a·(bᵀv).
  */
 #include <float.h>
 #include <math.h>
@@ -14,12 +15,14 @@
 #include "kernels/ops/prenorm_gemm/error_bound.h"
 #include "ovd_half.h"
 
-/* In multiply-adds. Suspects use theirs up only by proving right, as when many overflow. */
+/*
+ * In multiply-adds. The second limits work on suspects that prove correct, as when many overflow.
+ */
 #define WORK_BUDGET 0x1p28
 #define SUSPECT_BUDGET 0x1p34
 
-/* In tolerances. Truncating to TF32 then makes about one right row in a million a suspect. */
-#define SCREEN_THRESHOLD 2
+/* A multiple of the tolerance. Truncating to TF32 then flags about one correct row in a million. */
+#define FREIVALDS_THRESHOLD 2
 
 struct check {
     struct prenorm_tensor a, b, out, sqr_sum;
@@ -42,14 +45,14 @@ static void compare_squares(const struct check *check, int64_t row)
     /* Each square that is subnormal may be flushed. */
     accuracy_add(check->result,
                  &(struct accuracy_tile){"sqr_sum", OVD_F32, row, 1, &got, &exact, .slack = slack,
-                                         .doubt = FLT_MIN * (double)check->k});
+                                         .error_bound = FLT_MIN * (double)check->k});
 }
 
 static void compare_tile(const struct check *check, struct prenorm_tile tile)
 {
-    double exact[PRENORM_TILE], doubts = 0;
+    double exact[PRENORM_TILE], bound_squares = 0;
     float got[PRENORM_TILE];
-    struct accuracy strict = {.discreet = true};
+    struct accuracy strict = {.hide_values = true};
     struct accuracy_tile compared = {
         "out", OVD_F32, tile.row * check->n + tile.column, tile.count,
         got,   exact,   .coarsest = PRENORM_LIKE_TF32,
@@ -59,19 +62,19 @@ static void compare_tile(const struct check *check, struct prenorm_tile tile)
     for (int64_t j = 0; j < tile.count; j++)
         got[j] = stored(check->out, tile.row, tile.column + j);
 
-    /* Doubts cost much more than the sums, and few tiles need them. */
+    /* Error bounds cost much more than the sums, so compute them only if the tile fails without. */
     accuracy_add(&strict, &compared);
     for (int64_t j = 0; strict.failed && !check->result->failed && j < tile.count; j++) {
         if (!isfinite(exact[j]))
             continue;
 
-        double doubt = prenorm_doubt(check->a, check->b, tile.row, tile.column + j);
-        if (isfinite(doubt))
-            doubts += doubt * doubt;
+        double error_bound = prenorm_error_bound(check->a, check->b, tile.row, tile.column + j);
+        if (isfinite(error_bound))
+            bound_squares += error_bound * error_bound;
         else
             exact[j] = got[j];
     }
-    compared.doubt = sqrt(doubts);
+    compared.error_bound = sqrt(bound_squares);
     accuracy_add(check->result, &compared);
 }
 
@@ -99,8 +102,8 @@ static float *fold_b(const struct check *check)
     return folded;
 }
 
-/* Of a row that should have a NaN or an infinity, this sees only that there is one. */
-static bool fails_screen(const struct check *check, struct prenorm_tensor folded, int64_t row)
+/* In a row that should have a NaN or an infinity, this checks only that there is one. */
+static bool fails_freivalds(const struct check *check, struct prenorm_tensor folded, int64_t row)
 {
     double expected, got = 0, squares = 0;
 
@@ -113,7 +116,7 @@ static bool fails_screen(const struct check *check, struct prenorm_tensor folded
     if (!isfinite(expected) || !isfinite(got))
         return isfinite(expected) || isfinite(got);
     return fabs(got - expected) >
-           SCREEN_THRESHOLD * dtype_tolerance(PRENORM_LIKE_TF32) * sqrt(squares);
+           FREIVALDS_THRESHOLD * dtype_tolerance(PRENORM_LIKE_TF32) * sqrt(squares);
 }
 
 static void compare_some_rows(const struct check *check, double share, const uint8_t *flagged)
@@ -127,7 +130,7 @@ static void compare_some_rows(const struct check *check, double share, const uin
             compare_row(check, row);
         } else if (!check->result->failed && suspect_work < SUSPECT_BUDGET &&
                    ((flagged && flagged[row]) || !folded.data ||
-                    fails_screen(check, folded, row))) {
+                    fails_freivalds(check, folded, row))) {
             compare_row(check, row);
             suspect_work += (double)check->n * (double)check->k;
         }
@@ -135,7 +138,10 @@ static void compare_some_rows(const struct check *check, double share, const uin
     free(folded.data);
 }
 
-/* Where the caller has screened both outputs. It has one flag for all of sqr_sum. */
+/*
+ * For when the caller has compared both outputs with the reference's, and flagged the rows that
+ * differ. All of sqr_sum is one row, so it has one flag.
+ */
 static void compare_suspects(const struct check *check, const struct op_data *data)
 {
     const uint8_t *out = data->suspects[PRENORM_OUT], *sqr_sum = data->suspects[PRENORM_SQR_SUM];

@@ -1,4 +1,4 @@
-/* rms_norm's operands and attributes, and the way between a call and its shape. */
+/* rms_norm's operands, attributes and generated inputs, and which calls are valid. */
 #include <math.h>
 
 #include "base/array.h"
@@ -108,7 +108,7 @@ static int check_scalars(const struct ovd_problem *problem, struct error *err)
     return 0;
 }
 
-/* The weight or the bias. */
+/* Checks the weight or the bias. */
 static int check_row(const struct ovd_operand *row, const struct ovd_operand *x, struct error *err)
 {
     if (row->dtype && ((row->dtype != x->dtype && row->dtype != OVD_F32) || row->layout.rank != 1 ||
@@ -157,7 +157,10 @@ static int check(const struct ovd_problem *problem, struct error *err)
     return check_scalars(problem, err);
 }
 
-/* Each pairing has a word of its own, so that a verdict on one does not cover another. */
+/*
+ * The `in_place` attribute. Each combination has its own value, so that a proof or a denial of one
+ * does not cover another.
+ */
 static int64_t replaced(const struct ovd_operand *operands)
 {
     const struct ovd_operand *residual_out = &operands[RMS_NORM_RESIDUAL_OUT];
@@ -265,7 +268,7 @@ static void generate(const struct ovd_problem *problem, const struct painter *pa
                      uint64_t seed)
 {
     /* A weight that gets an offset is stored about 1 lower, as Gemma's is. */
-    int centre = !painter->awkward - (problem->scalars[RMS_NORM_WEIGHT_OFFSET].value != 0);
+    int centre = !painter->edge_cases - (problem->scalars[RMS_NORM_WEIGHT_OFFSET].value != 0);
     /* The square of an extreme value overflows f16, and that of a tiny one is lost beside eps. */
     struct random_range rows = {.centre = 0, .radius = 8, .spread = 64, .extreme = 2048};
 

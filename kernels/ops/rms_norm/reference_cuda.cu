@@ -1,7 +1,6 @@
 // rms_norm for any sizes, strides and alignment. A block takes one part of one row, and reads it
-// twice. When a row has several parts, a first launch leaves each part's sum in the workspace.
-// A thread writes only elements that it has just read for the last time, so outputs may be in
-// place.
+// twice. When a row has several parts, a first launch leaves each part's sum in the workspace. A
+// thread writes an element only after its last read of it, so outputs may be in place.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
@@ -12,8 +11,8 @@ namespace
 
 using i64 = long long;
 
-// A thread takes this many neighbours at a time whatever the layout, so the order of the sum, and
-// with it every bit of the result, is the same for a tensor and for its contiguous copy.
+// A thread takes this many adjacent elements at a time, whatever the layout. So a tensor and its
+// contiguous copy are summed in the same order, and give the same bits.
 constexpr int PACK = 8;
 
 template <typename T> struct alignas(16) Pack {
@@ -94,7 +93,8 @@ template <typename T> struct RowAddends {
             bias.load(first, end, others);
         else
             return;
-        // Never fused with the product before it, which might be done on one path and not another.
+        // __fadd_rn is never fused with the product before it. A plain addition might be fused on
+        // one path and not on another, which would change the bits.
         for (int i = 0; i < PACK; i++)
             values[i] = __fadd_rn(values[i], others[i]);
     }
@@ -120,7 +120,7 @@ struct Addends {
     }
 };
 
-// Stands for both of the above in the kernels for plain calls, which so pay nothing for them.
+// Replaces Addends and RowAddends in the kernels for plain calls, so those pay nothing for them.
 struct NoAddends {
     template <typename T> __device__ NoAddends row(i64) const
     {

@@ -44,7 +44,7 @@ static void store(const struct rms_norm_row *row, int64_t i, float value)
     ovd_store(row->dtype, (void *)row->data, row->first + i * row->step, value);
 }
 
-/* Gives the row's rstd. */
+/* Normalises one row, and returns its rstd. */
 static float norm_row(const union ovd_arg *args, int64_t row, int64_t n)
 {
     const struct rms_norm_row x = row_of(args, X, DTYPE, row), y = row_of(args, Y, OUT_DTYPE, row);
@@ -58,7 +58,7 @@ static float norm_row(const union ovd_arg *args, int64_t row, int64_t n)
 
     for (int64_t i = 0; i < n; i++) {
         float h = rms_norm_h(&x, &residual, i);
-        /* What is rounded is the fp32 product with the rstd that the caller gets. */
+        /* round_before_weight rounds the fp32 product of h and the rstd that the caller gets. */
         double value = rounds ? ovd_round(x.dtype, h * (float)scale) : h * scale;
 
         if (weight.data) {

@@ -38,7 +38,7 @@ static void pass_addends(struct ovd_launch *launch, const struct ovd_problem *pr
     ovd_pass_integer(launch, problem->operands[RMS_NORM_BIAS].dtype);
 }
 
-/* The rows that have an output. */
+/* How many rows have anything to write. Empty rows still have an rstd. */
 static int64_t rows_to_write(const struct ovd_problem *problem)
 {
     const struct ovd_layout *x = &problem->operands[RMS_NORM_X].layout;

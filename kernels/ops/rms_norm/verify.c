@@ -83,11 +83,11 @@ static void verify_y(const struct row *row, double rstd, double slack, struct ac
             product_squares += isfinite(y[i]) ? finite_square(product) : 0;
         }
         /* h * rstd may also underflow, and the factor then magnifies what was lost. */
-        double doubt =
+        double error_bound =
             dtype_floor(held) * sqrt(factor_squares) + product_error * sqrt(product_squares);
-        accuracy_add(result,
-                     &(struct accuracy_tile){"y", row->y.dtype, row->first + column, count, y,
-                                             exact, slack + rounding, doubt, rounds ? held : 0});
+        accuracy_add(result, &(struct accuracy_tile){"y", row->y.dtype, row->first + column, count,
+                                                     y, exact, slack + rounding, error_bound,
+                                                     rounds ? held : 0});
     }
 }
 
@@ -119,12 +119,14 @@ void rms_norm_verify(const struct ovd_problem *problem, const struct op_data *da
         double squares = rms_norm_row_squares(&row.x, &row.residual, n);
         double mean = squares / (double)n, exact = 1 / sqrt(mean + eps);
         /* How far an fp32 sum may move mean + eps: by rounding, and by squares that underflow. */
-        double doubt = (eps < 0 ? SUM_ERROR * mean : 0) + FLT_MIN;
-        double slack = doubt / fabs(mean + eps);
+        double error_bound = (eps < 0 ? SUM_ERROR * mean : 0) + FLT_MIN;
+        double slack = error_bound / fabs(mean + eps);
 
         if (row.residual.data)
             verify_residual_out(&row, result);
-        /* In these rows a right kernel may give any answer. */
+        /*
+         * Skip a row whose fp32 sum may overflow or cancel: a correct kernel may give any answer.
+         */
         if (isfinite(squares) && (squares > FLT_MAX / 2 || slack > 0.5))
             continue;
         if (!isfinite(slack))

@@ -1,4 +1,4 @@
-/* rms_norm_backward's operands and attributes, and the way between a call and its shape. */
+/* rms_norm_backward's operands, attributes and generated inputs, and which calls are valid. */
 #include <math.h>
 
 #include "base/array.h"
@@ -77,7 +77,7 @@ static bool has_one_for_each_row(const struct ovd_layout *layout, const struct o
     return layout_same_sizes(layout, &kept) || layout_same_sizes(layout, &dropped);
 }
 
-/* NULL if the operand suits x, or else what it should have been. */
+/* NULL if the operand's dtype and sizes agree with x. Otherwise, what they should have been. */
 static const char *misfit(const struct ovd_operand *operand, const struct ovd_operand *x)
 {
     const struct ovd_layout *layout = &operand->layout;
@@ -200,17 +200,19 @@ static int example(const int64_t *values, struct call *call, struct error *err)
 }
 
 /*
- * rstd is drawn apart from x, so x stays near unit size and x * rstd under 10: results fit in f16.
- * Rows of dy differ little in scale, so that each counts in dweight and dbias.
+ * rstd is drawn independently of x. So x stays near unit size, which keeps x * rstd under 10 and
+ * the results within f16. Rows of dy differ little in scale, so that each counts in dweight and
+ * dbias.
  *
- * In a long row of random signs, mean(g * u) is too small to show in dx. It is large in the awkward
- * rows where x and dy have one sign, provided that the weight does not average zero.
+ * In a long row of random signs, the term mean(g * u) is too small to show in dx (g and u are as in
+ * exact.c). It is large in the edge-case rows where x and dy have one sign, provided that the
+ * weight does not average zero.
  */
 static void generate(const struct ovd_problem *problem, const struct painter *painter,
                      uint64_t seed)
 {
     bool offset = problem->scalars[BACKWARD_WEIGHT_OFFSET].value != 0;
-    float weight = (painter->awkward ? 0.5F : 1) - (float)offset;
+    float weight = (painter->edge_cases ? 0.5F : 1) - (float)offset;
     const struct random_range ranges[] = {
         [BACKWARD_DY] = {.radius = 1, .spread = 2, .extreme = 16},
         [BACKWARD_X] = {.radius = 3, .spread = 3, .extreme = 2},

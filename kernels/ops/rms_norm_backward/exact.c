@@ -10,13 +10,13 @@
 /* The relative error of one operation in fp32. */
 #define ROUNDING 0x1p-24
 
-/* One fp32 accumulator is taken to add up to RUN_TERMS terms, and 1 in RUN_SHARE of the whole. */
+/* Assume that one fp32 accumulator adds at most RUN_TERMS terms, plus 1/RUN_SHARE of them all. */
 #define RUN_TERMS 4096
 #define RUN_SHARE 128
 
 struct sum {
     double total;
-    double magnitude; /* of the terms' absolute values */
+    double magnitude; /* the sum of the terms' absolute values */
     double peak;      /* the largest running total */
 };
 
@@ -35,11 +35,12 @@ static void sum_add(struct sum *sum, double term)
 }
 
 /*
- * Terms that cancel leave errors in proportion to their magnitude. Equal terms all round one way,
- * so a run of them errs in proportion to its length. Neither bound multiplies the magnitude by the
- * count, as the worst case would: that would hide a missing term among a few thousand.
+ * The error to allow in an fp32 sum of `count` terms. Terms that cancel leave errors in proportion
+ * to their magnitude. Equal terms all round one way, so a run of them errs in proportion to its
+ * length. The true worst case multiplies the magnitude by the count, but that would hide a missing
+ * term among a few thousand.
  */
-static double sum_doubt(const struct sum *sum, int64_t count)
+static double sum_error_bound(const struct sum *sum, int64_t count)
 {
     int64_t run = MIN(count, RUN_TERMS + count / RUN_SHARE);
 
@@ -120,7 +121,7 @@ static void exact_row(const struct backward_call *call, int64_t row, backward_si
             sum_add(&dot, terms.g[i] * terms.u[i]);
     }
 
-    double mean = dot.total / (double)n, mean_doubt = sum_doubt(&dot, n) / (double)n;
+    double mean = dot.total / (double)n, mean_bound = sum_error_bound(&dot, n) / (double)n;
     for (int64_t column = 0; place(call, &tile, column); column += BACKWARD_TILE) {
         load_terms(call, &tile, &terms);
         if (dresidual->dtype)
@@ -128,17 +129,17 @@ static void exact_row(const struct backward_call *call, int64_t row, backward_si
         for (int64_t i = 0; i < tile.count; i++) {
             double inner = fabs(terms.g[i]) + fabs(terms.u[i] * mean);
             double outer = fabs(terms.rstd) * inner + fabsf(added[i]);
-            double strayed = fabs(terms.rstd) * (fabs(terms.u[i]) * mean_doubt + 2 * FLT_MIN);
-            bool overflows = MAX(inner, outer) > FLT_MAX / 2 || isinf(mean_doubt);
+            double strayed = fabs(terms.rstd) * (fabs(terms.u[i]) * mean_bound + 2 * FLT_MIN);
+            bool overflows = MAX(inner, outer) > FLT_MAX / 2 || isinf(mean_bound);
 
             tile.exact[i] = terms.rstd * (terms.g[i] - terms.u[i] * mean) + added[i];
-            tile.doubt[i] = overflows ? INFINITY : 8 * ROUNDING * outer + strayed;
+            tile.error_bound[i] = overflows ? INFINITY : 8 * ROUNDING * outer + strayed;
         }
         sink(call, &tile, context);
     }
 }
 
-/* dweight and dbias, in the columns where the tile has been placed. */
+/* Computes dweight and dbias in the tile's columns. */
 static void exact_columns(const struct backward_call *call, struct backward_tile *tile,
                           backward_sink *sink, void *context)
 {
@@ -160,7 +161,7 @@ static void exact_columns(const struct backward_call *call, struct backward_tile
             continue;
         for (int64_t i = 0; i < tile->count; i++) {
             tile->exact[i] = sums[which][i].total;
-            tile->doubt[i] = sum_doubt(&sums[which][i], m);
+            tile->error_bound[i] = sum_error_bound(&sums[which][i], m);
         }
         sink(call, tile, context);
     }
@@ -168,8 +169,7 @@ static void exact_columns(const struct backward_call *call, struct backward_tile
 
 static bool is_wanted(const struct backward_call *call, int operand, int64_t first, int64_t count)
 {
-    return !call->check ||
-           accuracy_wants(call->check, rms_norm_backward_op.operands[operand].name, first, count);
+    return !call->check || accuracy_wants(call->check, call->tensors[operand].name, first, count);
 }
 
 void backward_exact(const struct backward_call *call, backward_sink *sink, void *context)

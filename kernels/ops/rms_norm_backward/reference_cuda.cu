@@ -89,8 +89,9 @@ __device__ double dot_of(const Inputs &in, const Part &part)
     return dot;
 }
 
-// Each thread has sums for a pack of columns, as has every `lanes`-th thread after it. The block's
-// totals go to `out`, or if there are several bands to their places in `partials`.
+// Adds up the threads' sums for one band. Each thread has sums for one pack of columns, and every
+// `lanes`-th thread has the same columns. The totals go to `out`, or to `partials` if there are
+// several bands.
 __device__ void finish_band(const double (&sums)[PACK], const Tensor &out, i64 first_column,
                             int lanes, i64 band, i64 bands, double *partials)
 {
@@ -113,7 +114,7 @@ __device__ void finish_band(const double (&sums)[PACK], const Tensor &out, i64 f
     __syncthreads();
 }
 
-// A warp for each column.
+// Adds up the bands' partial sums, with one warp for each column.
 __device__ void add_bands(const Tensor &out, i64 bands, const double *partials)
 {
     i64 column = i64(blockIdx.x) * (THREADS / 32) + threadIdx.x / 32;

@@ -4,7 +4,7 @@
 #define BACKWARD_THREADS 256
 
 /*
- * A thread takes this many neighbours at a time whatever the layout, so a tensor and its contiguous
- * copy give the same bits.
+ * A thread takes this many adjacent elements at a time, whatever the layout. So a tensor and its
+ * contiguous copy give the same bits.
  */
 #define BACKWARD_PACK 8

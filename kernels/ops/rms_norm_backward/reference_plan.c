@@ -10,7 +10,7 @@
 #define PART_GRAIN 16384
 #define MAX_PARTS 4096
 
-/* For the sums over rows: the blocks to aim for, and the rows that make a thread worth having. */
+/* For dweight and dbias: the number of blocks to aim for, and the fewest rows for a thread. */
 #define SUM_BLOCKS 1024
 #define MIN_THREAD_ROWS 8
 
@@ -33,7 +33,7 @@ void rms_norm_backward_plan_host(const struct ovd_problem *problem, const struct
     pass_call(ovd_launch(plan, "rms_norm_backward_host_reference", 1, 1), problem);
 }
 
-/* The work is in `pieces` pieces of `size`, and their sums meet in the workspace. */
+/* The work is split into `pieces` of `size`, whose partial sums go to the workspace. */
 struct division {
     int64_t m, pieces, size, lanes;
 };

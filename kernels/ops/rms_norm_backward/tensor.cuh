@@ -61,7 +61,7 @@ struct Tensor {
         T at[BACKWARD_PACK];
     };
 
-    // Null unless 16-byte accesses will do.
+    // Null unless the pack can be read or written with 16-byte accesses.
     template <typename T> __device__ static Pack<T> *as_pack(T *at, i64 step, i64 count)
     {
         bool whole = step == 1 && count >= BACKWARD_PACK && reinterpret_cast<size_t>(at) % 16 == 0;

@@ -6,28 +6,28 @@
 #include "kernels/contract/dtype.h"
 #include "kernels/ops/rms_norm_backward/exact.h"
 
-static void judge(const struct backward_call *call, struct backward_tile *tile, void *result)
+static void compare_tile(const struct backward_call *call, struct backward_tile *tile, void *result)
 {
     const struct backward_tensor *output = &call->tensors[tile->operand];
     double overflow = dtype_max(output->dtype) * (1 - dtype_tolerance(output->dtype));
-    double doubt_squares = 0;
+    double bound_squares = 0;
     float got[BACKWARD_TILE];
 
     backward_load(output, tile, got);
     for (int64_t i = 0; i < tile->count; i++) {
-        double exact = tile->exact[i], doubt = tile->doubt[i];
+        double exact = tile->exact[i], error_bound = tile->error_bound[i];
 
         if (!isfinite(exact))
             continue;
-        if (isinf(doubt) || (!isfinite(got[i]) && fabs(exact) + doubt > overflow))
+        if (isinf(error_bound) || (!isfinite(got[i]) && fabs(exact) + error_bound > overflow))
             tile->exact[i] = got[i];
         else
-            doubt_squares += doubt * doubt;
+            bound_squares += error_bound * error_bound;
     }
     accuracy_add(result, &(struct accuracy_tile){
-                             rms_norm_backward_op.operands[tile->operand].name, output->dtype,
+                             output->name, output->dtype,
                              tile->row * ovd_columns(output->layout) + tile->column, tile->count,
-                             got, tile->exact, .doubt = sqrt(doubt_squares)});
+                             got, tile->exact, .error_bound = sqrt(bound_squares)});
 }
 
 void rms_norm_backward_verify(const struct ovd_problem *problem, const struct op_data *data,
@@ -38,7 +38,8 @@ void rms_norm_backward_verify(const struct ovd_problem *problem, const struct op
 
     for (int i = 0; i < BACKWARD_OPERANDS; i++) {
         const struct ovd_operand *operand = &problem->operands[i];
-        call.tensors[i] = (struct backward_tensor){operand->dtype, data->now[i], &operand->layout};
+        call.tensors[i] =
+            (struct backward_tensor){operand->dtype, data->now[i], &operand->layout, operand->name};
     }
-    backward_exact(&call, judge, result);
+    backward_exact(&call, compare_tile, result);
 }

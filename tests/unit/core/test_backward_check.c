@@ -28,7 +28,7 @@ static int release(void **state)
     return 0;
 }
 
-static void make(const char *keys, bool awkward, uint64_t seed)
+static void make(const char *keys, bool edge_cases, uint64_t seed)
 {
     char all[SHAPE_TEXT_BYTES];
     struct error err;
@@ -42,7 +42,7 @@ static void make(const char *keys, bool awkward, uint64_t seed)
     n = ovd_columns(&call.problem.operands[BACKWARD_X].layout);
 
     struct painter painter = random_painter(data.now);
-    painter.awkward = awkward;
+    painter.edge_cases = edge_cases;
     rms_norm_backward_op.generate(&call.problem, &painter, seed);
 }
 

@@ -110,7 +110,7 @@ static void test_awkward_rows_pass(void **state)
         struct gemm_sample sample = gemm_sample(keys, seed);
         struct painter painter = random_painter(sample.data.now);
 
-        painter.awkward = true;
+        painter.edge_cases = true;
         gemm_generate(&sample.call.problem, &painter, seed);
         op_data_forget(&sample.data);
         op_data_remember(&grouped_gemm_op, &sample.call.problem, &sample.data);
@@ -190,7 +190,8 @@ static void test_the_screen_takes_the_scales(void **state)
     multiply(&sample, trunc);
     ((float *)data[GEMM_SCALE_A])[17 * 3 + 2] += 1;
 
-    bool *suspects = screen_rows(&in, &(struct screen_output){OVD_F32, data[GEMM_OUT]}, &piece);
+    bool *suspects =
+        freivalds_suspects(&in, &(struct freivalds_output){OVD_F32, data[GEMM_OUT]}, &piece);
     for (int row = 0; row < 40; row++)
         assert_int_equal(suspects[row], row == 17);
     free(suspects);

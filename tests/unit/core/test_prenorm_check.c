@@ -28,7 +28,7 @@ struct kernel {
 static const struct kernel F32 = {0, ~0U}, TRUNCATING = {0, ~0x1fffU};
 static const struct kernel ROUNDING = {0x1000, ~0x1fffU};
 
-static struct sample sample_of(const char *keys, uint64_t seed, bool awkward)
+static struct sample sample_of(const char *keys, uint64_t seed, bool edge_cases)
 {
     struct sample s = {example_of(&prenorm_gemm_op, keys)};
     const struct ovd_operand *operands = s.call.problem.operands;
@@ -36,7 +36,7 @@ static struct sample sample_of(const char *keys, uint64_t seed, bool awkward)
 
     for (int i = 0; i < PRENORM_OPERANDS; i++)
         s.data.now[i] = alloc_zeroed(call_operand_bytes(&operands[i]), 1);
-    painter.awkward = awkward;
+    painter.edge_cases = edge_cases;
     prenorm_gemm_op.generate(&s.call.problem, &painter, seed);
     s.m = operands[PRENORM_A].layout.size[0];
     s.n = operands[PRENORM_B].layout.size[0];
