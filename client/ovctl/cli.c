@@ -9,16 +9,58 @@
 #include "base/text.h"
 #include "base/units.h"
 
-/* getopt_long returns 1 for a word, and characters for short options and mistakes. */
+/*
+ * getopt_long returns 1 for an argument that is not an option, and a character for a short option
+ * or a mistake. Long options are numbered above those.
+ */
 #define WORD 1
 #define FIRST_OPTION 256
 
-static int refuse_option(int mistake, const char *typed, struct error *err)
+const struct option_spec cli_options[OPTION_COUNT] = {
+    [OPTION_SOCKET] = {"socket", "PATH",
+                       "the daemon's socket (default: $OVD_SOCKET, else yours, else the system's)"},
+    [OPTION_JSON] = {"json", NULL, "print the answer as JSON"},
+    [OPTION_TIMEOUT] = {"timeout", "DURATION", "how long to wait for each answer"},
+    [OPTION_HELP] = {"help", NULL, "print help"},
+    [OPTION_VERSION] = {"version", NULL, "print the release"},
+    [OPTION_IN] = {"in", "FILE", "read the inputs from a safetensors file"},
+    [OPTION_OUT] = {"out", "FILE", "write every output to a safetensors file"},
+    [OPTION_DEVICE] = {"device", "DEVICE",
+                       "a name or number from `ovctl status` (default: the first)"},
+    [OPTION_WAIT] = {"wait", NULL, "wait until an override is proven, as `first_call: wait` does"},
+    [OPTION_REFERENCE] = {"reference", NULL, "use no override"},
+    [OPTION_CHECK] = {"check", NULL, "compare the outputs with fp64, and fail if they are wrong"},
+    [OPTION_SEED] = {"seed", "NUMBER", "the seed of the generated inputs (default: 0)"},
+    [OPTION_STATE] = {"state", "DIR", "read this state folder, with no daemon"},
+    [OPTION_FOR] = {"for", "DURATION",
+                    "let the denial expire, as in 30m, 1h or 7d (default: never)"},
+    [OPTION_NOTE] = {"note", "TEXT", "why, for the record"},
+    [OPTION_ALL] = {"all", NULL, "clear every report, of every user"},
+    [OPTION_BACKEND] = {"backend", "NAME",
+                        "cuda or host (default: the one that ovd would use here)"},
+    [OPTION_ARCH] = {"arch", "ARCH", "only compile, for a GPU such as sm_90"},
+    [OPTION_CALL] = {"call", "FILE", "check the exact call in this JSON file, in place of keys"},
+    [OPTION_POLICY] = {"policy", "FILE", "take the limits and allowances from this policy"},
+    [OPTION_OVERRIDES] = {"overrides", "DIR",
+                          "an override's folder, or a folder of them; may be repeated"},
+    [OPTION_OP] = {"op", "OP", "only those of this op"},
+    [OPTION_OVERRIDE] = {"override", "NAME", "only those of this override"},
+    [OPTION_REASON] = {"reason", "REASON", "only those with this reason, such as launch_timeout"},
+    [OPTION_NEWER] = {"newer-than", "AGE", "only those made within this time, as in 1h"},
+    [OPTION_OLDER] = {"older-than", "AGE", "only those made longer ago than this, as in 7d"},
+    [OPTION_FOLLOW] = {"follow", NULL, "go on printing events as they come, through restarts"},
+    [OPTION_ONCE] = {"once", NULL, "print the table once, as when the output is not a terminal"},
+    [OPTION_INTERVAL] = {"interval", "DURATION", "the time between updates (default: 1s)"},
+    [OPTION_DRY_RUN] = {"dry-run", NULL, "change nothing, and show what it would affect"},
+    [OPTION_USER] = {"user", "USER", "as for a call of this user, by name or uid (default: you)"},
+};
+
+static int refuse_option(int found, const char *typed, struct error *err)
 {
     if (optopt >= FIRST_OPTION) {
         const struct option_spec *spec = &cli_options[optopt - FIRST_OPTION];
-        return mistake == ':' ? error_set(err, ERR_USAGE, "--%s needs %s", spec->name, spec->value)
-                              : error_set(err, ERR_USAGE, "--%s takes no value", spec->name);
+        return found == ':' ? error_set(err, ERR_USAGE, "--%s needs %s", spec->name, spec->value)
+                            : error_set(err, ERR_USAGE, "--%s takes no value", spec->name);
     }
     return optopt ? error_set(err, ERR_USAGE, "unknown option '-%c'", optopt)
                   : error_set(err, ERR_USAGE, "unknown option '%.80s'", typed);
@@ -73,7 +115,7 @@ static int find_in_group(struct cli *cli, struct error *err)
     const char *word = cli->arg_count ? take_word(cli) : NULL;
     char known[160] = "";
 
-    for (const struct command *row = cli_commands; row->name; row++) {
+    for (const struct command *row = cli->commands; row->name; row++) {
         if (!cli_in_group(row, cli->group))
             continue;
         const char *name = strchr(row->name, ' ') + 1;
@@ -96,12 +138,12 @@ static int find_command(struct cli *cli, struct error *err)
     if (cli->arg_count && strcmp(cli->args[0], "help") == 0)
         cli->options[OPTION_HELP] = take_word(cli);
     if (!cli->arg_count) {
-        cli->command = cli->options[OPTION_HELP] ? NULL : cli_commands;
+        cli->command = cli->options[OPTION_HELP] ? NULL : cli->commands;
         return 0;
     }
 
     const char *word = take_word(cli);
-    for (const struct command *row = cli_commands; row->name; row++) {
+    for (const struct command *row = cli->commands; row->name; row++) {
         if (strcmp(row->name, word) == 0) {
             cli->command = row;
             return 0;
@@ -160,9 +202,11 @@ int cli_count(const struct cli *cli, enum cli_option option, int64_t *count, str
     return text && units_parse_count(text, count, err) ? bad_value(option, err) : 0;
 }
 
-int cli_parse(int argc, char **argv, struct cli *cli, struct error *err)
+int cli_parse(const struct command *commands, int argc, char **argv, struct cli *cli,
+              struct error *err)
 {
-    *cli = (struct cli){.args = alloc_zeroed((size_t)argc + 1, sizeof *cli->args),
+    *cli = (struct cli){.commands = commands,
+                        .args = alloc_zeroed((size_t)argc + 1, sizeof *cli->args),
                         .folders = alloc_zeroed((size_t)argc + 1, sizeof *cli->folders)};
 
     int rc = split_arguments(argc, argv, cli, err);
@@ -172,7 +216,7 @@ int cli_parse(int argc, char **argv, struct cli *cli, struct error *err)
         find_command(cli, &(struct error){0});
     if (rc || !cli->command || cli->options[OPTION_HELP] || cli->options[OPTION_VERSION])
         return rc;
-    /* In a command that takes --overrides, it is also short for that. */
+    /* In a command that takes --overrides, --override is an abbreviation of that. */
     if (cli->options[OPTION_OVERRIDE] && cli->command->options & OPTION(OVERRIDES)) {
         cli->options[OPTION_OVERRIDES] = cli->options[OPTION_OVERRIDE];
         cli->options[OPTION_OVERRIDE] = NULL;

@@ -1,4 +1,4 @@
-/* The command line: the tables of options and commands, and one parsed invocation. */
+/* ovctl's command line: its options, what describes a command, and the parser. */
 #pragma once
 
 #include <jansson.h>
@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 
-/* These never cross the wire, so they are not in the shared table of errors. */
+/* Error codes of ovctl's own. They never cross the wire, so they are not in base/error.h. */
 enum {
     ERR_USAGE = -100,
     ERR_IN_FILE = -101, /* the message begins with a file's position, where editors look for it */
@@ -50,6 +50,7 @@ enum cli_option {
 
 #define OPTION(name) (1U << OPTION_##name)
 _Static_assert(OPTION_COUNT <= 32, "a command's options are bits of an unsigned");
+/* Every command takes the options that come before OPTION_IN. */
 #define GLOBAL_OPTIONS (OPTION(IN) - 1)
 #define CONTROL_TIMEOUT_MS 5000
 
@@ -67,39 +68,41 @@ struct command {
     size_t min_args, max_args;
     const char *summary;
     const char *details;
-    /* Sets *answer, even on failure if the failure is the answer. The caller frees it. */
+    /*
+     * Does the command, and sets *answer, which the caller prints and frees. It may set one even if
+     * it fails, as `health` does.
+     */
     int (*act)(struct cli *cli, json_t **answer, struct error *err);
-    void (*print)(const json_t *answer);
-    unsigned options;
-    int timeout_ms;  /* the default */
-    bool lists_keys; /* its help ends with each op's keys */
+    void (*print)(const json_t *answer); /* unless --json was given */
+    unsigned options;                    /* OPTION() bits, besides the global ones */
+    int timeout_ms;                      /* the default of --timeout */
+    bool lists_keys;                     /* its help ends with each op's keys */
 };
 
 extern const struct option_spec cli_options[OPTION_COUNT];
 
-/* Ends with a row that has no name. The first is what a bare `ovctl` runs. */
-extern const struct command cli_commands[];
-
 struct cli {
-    const struct command *command; /* NULL when help for `group`, or for everything, is wanted */
+    const struct command *commands; /* all of them, ending with a row that has no name */
+    const struct command *command;  /* NULL if the help of `group`, or all help, is wanted */
     const char *group;
     const char *options[OPTION_COUNT]; /* NULL if not given, and "" for a flag */
     char **args;                       /* the words after the command's name */
     size_t arg_count;
-    char **folders; /* every --overrides */
+    char **folders; /* the value of every --overrides */
     size_t folder_count;
     int timeout_ms;
 };
 
-/* *cli points into argv. The caller clears it, whatever the result. */
-int cli_parse(int argc, char **argv, struct cli *cli, struct error *err);
+/* *cli points into argv. The caller must call cli_clear, whatever the result. */
+int cli_parse(const struct command *commands, int argc, char **argv, struct cli *cli,
+              struct error *err);
 void cli_clear(struct cli *cli);
 
 bool cli_in_group(const struct command *command, const char *group);
 
-/* An option as a message takes it: "" if it was not given. */
+/* An option's value for a protobuf string field: "" if it was not given. */
 char *cli_text(const struct cli *cli, enum cli_option option);
 
-/* Both leave the result alone if the option was not given. */
+/* Each parses an option's value, and leaves the result alone if the option was not given. */
 int cli_duration(const struct cli *cli, enum cli_option option, uint64_t *ms, struct error *err);
 int cli_count(const struct cli *cli, enum cli_option option, int64_t *count, struct error *err);

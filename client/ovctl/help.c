@@ -14,7 +14,7 @@
 #define TERM_BYTES 96
 #define TEXT_BYTES 512
 
-/* The text's own line breaks suit a wide page. A terminal gets others. */
+/* On a terminal, the text is wrapped to its width. Anywhere else it keeps its own line breaks. */
 static void print_paragraph(const char *text)
 {
     char *copy = alloc_string(text);
@@ -107,10 +107,10 @@ static void print_command(const struct command *command)
         print_op(*op);
 }
 
-static void print_overview(const char *group)
+static void print_overview(const struct command *commands, const char *group)
 {
     puts("Usage: ovctl COMMAND [OPTION...]\n\nInspect and control the ovd daemon.\n\nCommands:");
-    for (const struct command *row = cli_commands; row->name; row++) {
+    for (const struct command *row = commands; row->name; row++) {
         char term[TERM_BYTES];
         snprintf(term, sizeof term, "%s %s", row->name, row->arguments);
         if (!group || cli_in_group(row, group))
@@ -127,5 +127,5 @@ void help_print(const struct cli *cli)
     if (cli->command)
         print_command(cli->command);
     else
-        print_overview(cli->group);
+        print_overview(cli->commands, cli->group);
 }

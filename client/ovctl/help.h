@@ -3,5 +3,5 @@
 
 #include "client/ovctl/cli.h"
 
-/* For the command, else the group, else the program. */
+/* Prints the help of the command, or else of its group, or else of the whole program. */
 void help_print(const struct cli *cli);

@@ -4,6 +4,7 @@
 #include <signal.h>
 #include <stdio.h>
 
+#include "client/ovctl/commands/command_table.h"
 #include "client/ovctl/help.h"
 #include "client/ovctl/output/print.h"
 
@@ -52,12 +53,12 @@ int main(int argc, char **argv)
     struct error err = {0};
     struct cli cli;
 
-    /* Tables measure UTF-8. A write that fails must be an error to report, not a signal. */
+    /* The locale lets tables measure UTF-8. A failed write must give an error, not a signal. */
     setlocale(LC_CTYPE, "C.UTF-8");
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
 
-    int rc = cli_parse(argc, argv, &cli, &err);
+    int rc = cli_parse(command_table, argc, argv, &cli, &err);
     if (!rc && cli.options[OPTION_HELP])
         help_print(&cli);
     else if (!rc && cli.options[OPTION_VERSION])

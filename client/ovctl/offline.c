@@ -12,7 +12,7 @@
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/units.h"
-#include "client/ovctl/output/to_json.h"
+#include "client/ovctl/output/member.h"
 #include "client/ovctl/remote.h"
 #include "proto/frame.h"
 
@@ -74,6 +74,8 @@ int offline_ask(const struct cli *cli, Ovd__OfflineRequest *request, const char 
     int sockets[2];
     pid_t pid = 0;
 
+    if (cli->options[OPTION_STATE])
+        request->state = cli_text(cli, OPTION_STATE);
     request->override_folders = cli->folders;
     request->n_override_folders = cli->folder_count;
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, sockets))
@@ -86,7 +88,7 @@ int offline_ask(const struct cli *cli, Ovd__OfflineRequest *request, const char 
         return rc;
     }
     rc = exchange(sockets[0], request, cli->timeout_ms, &reply, err);
-    /* One that has answered cleans up and leaves at end-of-file. */
+    /* A child that has answered cleans up and exits when its socket closes. */
     close(sockets[0]);
     if (rc)
         kill(pid, SIGKILL);
@@ -100,26 +102,28 @@ int offline_ask(const struct cli *cli, Ovd__OfflineRequest *request, const char 
 int offline_ask_like_daemon(const struct cli *cli, Ovd__OfflineRequest *request, const char *body,
                             json_t **answer, struct error *err)
 {
-    struct cli borrowed = *cli;
+    struct cli adjusted = *cli;
     json_t *listing = NULL, *override;
     size_t i;
 
-    borrowed.timeout_ms = REMOTE_QUICK_ANSWER_MS;
-    if (cli->folder_count || remote_list_overrides(&borrowed, &listing, err))
+    adjusted.timeout_ms = REMOTE_QUICK_ANSWER_MS;
+    if (cli->folder_count || remote_list_overrides(&adjusted, &listing, err))
         return offline_ask(cli, request, body, answer, err);
 
     const json_t *overrides = json_object_get(listing, "overrides");
-    borrowed.timeout_ms = cli->timeout_ms;
-    borrowed.folders = alloc_zeroed(json_array_size(overrides), sizeof *borrowed.folders);
+    adjusted.timeout_ms = cli->timeout_ms;
+    adjusted.folders = alloc_zeroed(json_array_size(overrides), sizeof *adjusted.folders);
     json_array_foreach (overrides, i, override) {
-        const char *path = view_string(override, "path", "");
-        /* The daemon works from a snapshot, so the folder may be gone, or another user's. */
-        if (!json_is_true(json_object_get(override, "shipped")) && access(path, R_OK | X_OK) == 0)
-            borrowed.folders[borrowed.folder_count++] = (char *)path;
+        const char *path = member_string(override, "path", "");
+        /*
+         * The daemon uses its own copy, so the folder may be gone by now, or closed to this user.
+         */
+        if (!member_is_true(override, "shipped") && access(path, R_OK | X_OK) == 0)
+            adjusted.folders[adjusted.folder_count++] = (char *)path;
     }
 
-    int rc = offline_ask(&borrowed, request, body, answer, err);
-    free(borrowed.folders);
+    int rc = offline_ask(&adjusted, request, body, answer, err);
+    free(adjusted.folders);
     json_decref(listing);
     return rc;
 }

@@ -1,13 +1,27 @@
-/* Work that needs no daemon goes to `ovd --role offline`, so that the daemon's own code does it. */
+/*
+ * Requests that need no running daemon. ovctl starts `ovd --role offline` for each, so that the
+ * daemon's own code answers them.
+ */
 #pragma once
 
 #include "client/ovctl/cli.h"
 #include "offline.pb-c.h"
 
-/* Like remote_ask. The request's override folders are set from --overrides. */
+/* A request with one member of its body set, as REQUEST makes one for the daemon. */
+#define OFFLINE_REQUEST(CASE, member, value)                                            \
+    (&(Ovd__OfflineRequest){PROTOBUF_C_MESSAGE_INIT(&ovd__offline_request__descriptor), \
+                            .body_case = OVD__OFFLINE_REQUEST__BODY_##CASE, .member = (value)})
+
+/*
+ * As remote_ask. Sets the request's override folders from --overrides, and its state from any
+ * --state.
+ */
 int offline_ask(const struct cli *cli, Ovd__OfflineRequest *request, const char *body,
                 json_t **answer, struct error *err);
 
-/* The same, but with no --overrides, it takes the folders of a daemon that answers quickly. */
+/*
+ * As offline_ask. But if --overrides was not given and a daemon answers quickly, it uses that
+ * daemon's override folders.
+ */
 int offline_ask_like_daemon(const struct cli *cli, Ovd__OfflineRequest *request, const char *body,
                             json_t **answer, struct error *err);

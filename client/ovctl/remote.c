@@ -1,5 +1,6 @@
 #include "client/ovctl/remote.h"
 
+#include "client/ovctl/output/member.h"
 #include "client/ovctl/output/to_json.h"
 #include "proto/frame.h"
 
@@ -10,7 +11,10 @@ int remote_check(int rc, struct error *err)
 
 int remote_connect(const struct cli *cli, ovd_client **client, struct error *err)
 {
-    /* However long the command may take, a daemon that is alive greets at once. */
+    /*
+     * A live daemon answers the handshake at once, so a command's long default timeout does not
+     * apply.
+     */
     int timeout_ms = cli->options[OPTION_TIMEOUT] || cli->timeout_ms < CONTROL_TIMEOUT_MS
                          ? cli->timeout_ms
                          : CONTROL_TIMEOUT_MS;
@@ -21,10 +25,7 @@ int remote_connect(const struct cli *cli, ovd_client **client, struct error *err
 int remote_unwrap(const ProtobufCMessage *reply, const char *body, json_t **answer,
                   struct error *err)
 {
-    json_t *whole = view_message(reply);
-
-    *answer = json_incref(json_object_get(whole, body));
-    json_decref(whole);
+    *answer = member_take(view_message(reply), body);
     return *answer ? 0 : error_set(err, ERR_PROTOCOL, "the reply holds no %s", body);
 }
 
@@ -63,8 +64,7 @@ int remote_activity(const struct cli *cli, json_t **shapes, struct error *err)
     int rc =
         remote_ask(cli, REQUEST(LIST_ACTIVITY, list_activity, NOTHING), "activity", &activity, err);
 
-    *shapes = json_incref(json_object_get(activity, "shapes"));
-    json_decref(activity);
+    *shapes = member_take(activity, "shapes");
     return rc;
 }
 
@@ -74,7 +74,7 @@ json_t *remote_one_of_each_model(const json_t *status)
     size_t i;
 
     json_array_foreach (json_object_get(status, "devices"), i, device) {
-        const char *model = view_string(device, "model", "");
+        const char *model = member_string(device, "model", "");
         if (!json_object_get(models, model))
             json_array_append(devices, device);
         json_object_set(models, model, device);

@@ -4,7 +4,7 @@
 #include "client/lib/control.h"
 #include "client/ovctl/cli.h"
 
-/* For a daemon that the command can do without. */
+/* How long to wait for a daemon that the command can do without. */
 #define REMOTE_QUICK_ANSWER_MS 1000
 
 /* A request with one member of its body set, as in REQUEST(STATUS, status, NOTHING). */
@@ -16,15 +16,17 @@
 /* The caller closes *client. */
 int remote_connect(const struct cli *cli, ovd_client **client, struct error *err);
 
-/* Passes on libovd's result, with its message. */
+/* Returns `rc`, a result of libovd's. If that is an error, copies libovd's message to *err. */
 int remote_check(int rc, struct error *err);
 
-/* Connects, asks, and hangs up. *answer is the reply's member `body` as JSON; the caller frees it.
+/*
+ * Connects, sends the request, and disconnects. *answer is the reply's member named `body`, as
+ * JSON, and the caller frees it.
  */
 int remote_ask(const struct cli *cli, Ovd__Request *request, const char *body, json_t **answer,
                struct error *err);
 
-/* The same, on a connection that stays open. */
+/* As remote_ask, on a connection that stays open. */
 int remote_call(const struct cli *cli, ovd_client *client, Ovd__Request *request, const char *body,
                 json_t **answer, struct error *err);
 
@@ -38,5 +40,5 @@ int remote_status(const struct cli *cli, json_t **answer, struct error *err);
 /* The shape classes that the daemon knows, the most recently seen first. */
 int remote_activity(const struct cli *cli, json_t **shapes, struct error *err);
 
-/* The first of a status's devices of each model, as verdicts hold for a model. A new reference. */
+/* A new list with the first device of each model in a status. A verdict holds for a whole model. */
 json_t *remote_one_of_each_model(const json_t *status);

@@ -6,10 +6,11 @@
 #include "client/ovctl/commands/commands.h"
 #include "client/ovctl/files/callfile.h"
 #include "client/ovctl/offline.h"
+#include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
 #include "client/ovctl/output/to_json.h"
 
-/* Gathers the shapes' kernels in one list too, where they carry their shape. */
+/* Adds `kernels` to the report: the kernels of all shapes in one list, each with its shape. */
 static void gather_kernels(json_t *report)
 {
     json_t *kernels = json_array(), *shape, *kernel;
@@ -27,7 +28,7 @@ static void gather_kernels(json_t *report)
 
 static bool has_failed(const json_t *shape)
 {
-    const char *result = view_string(shape, "result", "");
+    const char *result = member_string(shape, "result", "");
 
     return strcmp(result, "passed") != 0 && strcmp(result, "compiled") != 0 &&
            strcmp(result, "unsupported") != 0;
@@ -35,14 +36,15 @@ static bool has_failed(const json_t *shape)
 
 static int name_the_failure(const json_t *report, struct error *err)
 {
-    const char *name = view_string(json_object_get(report, "override"), "name", "");
+    const char *name = member_string(json_object_get(report, "override"), "name", "");
     json_t *shape;
     size_t i;
 
     json_array_foreach (json_object_get(report, "shapes"), i, shape) {
         if (has_failed(shape))
             return error_set(err, ERR_INVALID, "%s failed with %s: %s", name,
-                             view_string(shape, "result", ""), view_string(shape, "detail", ""));
+                             member_string(shape, "result", ""),
+                             member_string(shape, "detail", ""));
     }
     return error_set(err, ERR_UNSUPPORTED, "%s declined every shape, so nothing was compiled",
                      name);
@@ -50,7 +52,6 @@ static int name_the_failure(const json_t *report, struct error *err)
 
 static int ask(const struct cli *cli, json_t **answer, struct error *err)
 {
-    Ovd__OfflineRequest request = OVD__OFFLINE_REQUEST__INIT;
     Ovd__CheckOverride check = OVD__CHECK_OVERRIDE__INIT;
     Ovd__ExactCall exact = OVD__EXACT_CALL__INIT;
     struct call call;
@@ -72,10 +73,9 @@ static int ask(const struct cli *cli, json_t **answer, struct error *err)
         exact.problem = (ProtobufCBinaryData){sizeof call.problem, (uint8_t *)&call.problem};
         check.call = &exact;
     }
-    request.body_case = OVD__OFFLINE_REQUEST__BODY_CHECK_OVERRIDE;
-    request.check_override = &check;
 
-    int rc = offline_ask_like_daemon(cli, &request, "report", answer, err);
+    int rc = offline_ask_like_daemon(cli, OFFLINE_REQUEST(CHECK_OVERRIDE, check_override, &check),
+                                     "report", answer, err);
     return rc == ERR_INVALID ? ERR_USAGE : rc;
 }
 
@@ -88,10 +88,10 @@ int override_check(struct cli *cli, json_t **answer, struct error *err)
     if (rc)
         *answer = json_pack("{sn sn sn sb s[]}", "override", "arch", "device_model", "ok", false,
                             "shapes");
-    else if (!json_is_true(json_object_get(*answer, "ok")))
+    else if (!member_is_true(*answer, "ok"))
         rc = name_the_failure(*answer, err);
     gather_kernels(*answer);
-    json_object_set_new(*answer, "error", view_text(rc ? err->message : NULL));
+    json_object_set_new(*answer, "error", to_json_text(rc ? err->message : NULL));
     return rc;
 }
 
@@ -106,16 +106,16 @@ static void print_shape(const json_t *shape)
 
     putchar('\n');
     print_fields(shape, FIELDS);
-    if (view_integer(shape, "compile_ms"))
-        print_field("compile", "%lld ms", view_integer(shape, "compile_ms"));
+    if (member_integer(shape, "compile_ms"))
+        print_field("compile", "%lld ms", member_integer(shape, "compile_ms"));
     json_array_foreach (json_object_get(shape, "kernels"), i, kernel) {
         /* The host's compiler reports no figures. */
-        if (view_integer(kernel, "registers"))
-            print_field("kernel",
-                        "%s: %lld registers; bytes of stack %lld, spills %lld, shared %lld",
-                        view_string(kernel, "name", ""), view_integer(kernel, "registers"),
-                        view_integer(kernel, "stack_bytes"), view_integer(kernel, "spill_bytes"),
-                        view_integer(kernel, "shared_bytes"));
+        if (member_integer(kernel, "registers"))
+            print_field(
+                "kernel", "%s: %lld registers; bytes of stack %lld, spills %lld, shared %lld",
+                member_string(kernel, "name", ""), member_integer(kernel, "registers"),
+                member_integer(kernel, "stack_bytes"), member_integer(kernel, "spill_bytes"),
+                member_integer(kernel, "shared_bytes"));
     }
     if (json_is_object(json_object_get(shape, "proof")))
         print_proof(json_object_get(shape, "proof"));

@@ -4,22 +4,19 @@
 #include "base/array.h"
 #include "client/ovctl/commands/commands.h"
 #include "client/ovctl/commands/holdings.h"
+#include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
-#include "client/ovctl/output/to_json.h"
 #include "client/ovctl/remote.h"
 
 int clients_list(struct cli *cli, json_t **answer, struct error *err)
 {
-    Ovd__Request request = OVD__REQUEST__INIT;
     json_t *reply;
 
-    request.body_case = OVD__REQUEST__BODY_LIST_CLIENTS;
-    request.list_clients = &(Ovd__Empty)OVD__EMPTY__INIT;
-    int rc = remote_ask(cli, &request, "clients", &reply, err);
+    int rc = remote_ask(cli, REQUEST(LIST_CLIENTS, list_clients, NOTHING), "clients", &reply, err);
     if (rc)
         return rc;
 
-    *answer = holdings_view(json_object_get(reply, "clients"));
+    *answer = holdings_split(json_object_get(reply, "clients"));
     json_decref(reply);
     return 0;
 }
@@ -47,7 +44,7 @@ static void print_summary(const json_t *clients)
             size_t count = json_array_size(json_object_get(client, LISTS[j]));
             json_object_set_new(row, LISTS[j], json_integer((json_int_t)count));
         }
-        if (!view_integer(row, "omitted"))
+        if (!member_integer(row, "omitted"))
             json_object_del(row, "omitted");
         json_array_append_new(rows, row);
     }
@@ -61,7 +58,7 @@ static void add_rows(json_t *rows, const json_t *client, const char *list, const
     size_t i;
 
     json_array_foreach (json_object_get(client, list), i, holding) {
-        json_t *row = json_pack("{sI ss}", "pid", view_integer(client, "pid"), "kind", kind);
+        json_t *row = json_pack("{sI ss}", "pid", member_integer(client, "pid"), "kind", kind);
 
         json_object_update(row, holding);
         json_array_append_new(rows, row);

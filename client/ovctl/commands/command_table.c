@@ -1,50 +1,12 @@
-/* The tables behind dispatch, option parsing and help. */
+#include "client/ovctl/commands/command_table.h"
+
 #include "client/ovctl/commands/commands.h"
 
 #define ANY SIZE_MAX
 #define REVIEW_TIMEOUT_MS (60 * 1000)
 #define LONG_TIMEOUT_MS (10 * 60 * 1000)
 
-const struct option_spec cli_options[OPTION_COUNT] = {
-    [OPTION_SOCKET] = {"socket", "PATH",
-                       "the daemon's socket (default: $OVD_SOCKET, else yours, else the system's)"},
-    [OPTION_JSON] = {"json", NULL, "print the answer as JSON"},
-    [OPTION_TIMEOUT] = {"timeout", "DURATION", "how long to wait for each answer"},
-    [OPTION_HELP] = {"help", NULL, "print help"},
-    [OPTION_VERSION] = {"version", NULL, "print the release"},
-    [OPTION_IN] = {"in", "FILE", "read the inputs from a safetensors file"},
-    [OPTION_OUT] = {"out", "FILE", "write every output to a safetensors file"},
-    [OPTION_DEVICE] = {"device", "DEVICE",
-                       "a name or number from `ovctl status` (default: the first)"},
-    [OPTION_WAIT] = {"wait", NULL, "wait until an override is proven, as `first_call: wait` does"},
-    [OPTION_REFERENCE] = {"reference", NULL, "use no override"},
-    [OPTION_CHECK] = {"check", NULL, "compare the outputs with fp64, and fail if they are wrong"},
-    [OPTION_SEED] = {"seed", "NUMBER", "the seed of the generated inputs (default: 0)"},
-    [OPTION_STATE] = {"state", "DIR", "read this state folder, with no daemon"},
-    [OPTION_FOR] = {"for", "DURATION",
-                    "let the denial expire, as in 30m, 1h or 7d (default: never)"},
-    [OPTION_NOTE] = {"note", "TEXT", "why, for the record"},
-    [OPTION_ALL] = {"all", NULL, "clear every report, of every user"},
-    [OPTION_BACKEND] = {"backend", "NAME",
-                        "cuda or host (default: the one that ovd would use here)"},
-    [OPTION_ARCH] = {"arch", "ARCH", "only compile, for a GPU such as sm_90"},
-    [OPTION_CALL] = {"call", "FILE", "check the exact call in this JSON file, in place of keys"},
-    [OPTION_POLICY] = {"policy", "FILE", "take the limits and allowances from this policy"},
-    [OPTION_OVERRIDES] = {"overrides", "DIR",
-                          "an override's folder, or a folder of them; may be repeated"},
-    [OPTION_OP] = {"op", "OP", "only those of this op"},
-    [OPTION_OVERRIDE] = {"override", "NAME", "only those of this override"},
-    [OPTION_REASON] = {"reason", "REASON", "only those with this reason, such as launch_timeout"},
-    [OPTION_NEWER] = {"newer-than", "AGE", "only those made within this time, as in 1h"},
-    [OPTION_OLDER] = {"older-than", "AGE", "only those made longer ago than this, as in 7d"},
-    [OPTION_FOLLOW] = {"follow", NULL, "go on printing events as they come, through restarts"},
-    [OPTION_ONCE] = {"once", NULL, "print the table once, as when the output is not a terminal"},
-    [OPTION_INTERVAL] = {"interval", "DURATION", "the time between updates (default: 1s)"},
-    [OPTION_DRY_RUN] = {"dry-run", NULL, "change nothing, and show what it would affect"},
-    [OPTION_USER] = {"user", "USER", "as for a call of this user, by name or uid (default: you)"},
-};
-
-const struct command cli_commands[] = {
+const struct command command_table[] = {
     {"status", "", 0, 0, "show the daemon's health, policy, devices and counters",
      "This is what `ovctl` does with no command.", status_get, status_print, 0, CONTROL_TIMEOUT_MS},
     {"health", "", 0, 0, "check that the daemon answers, and that its devices make progress",

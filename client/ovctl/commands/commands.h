@@ -1,4 +1,7 @@
-/* Each command's two halves: one makes the JSON answer, and the other prints it for people. */
+/*
+ * The two functions of each command: one makes its JSON answer, and the other prints that as text.
+ * command_table.c lists them.
+ */
 #pragma once
 
 #include "client/ovctl/cli.h"

@@ -18,7 +18,7 @@ static uint64_t buffer_bytes(const struct call *call, int index)
     return bytes ? bytes : 1;
 }
 
-/* The number after `label` on a line of a kernel's file, times `unit`. UINT64_MAX if none. */
+/* The number after `label` on a line of a /proc or /sys file, times `unit`. UINT64_MAX if none. */
 static uint64_t read_figure(const char *path, const char *label, uint64_t unit)
 {
     FILE *file = fopen(path, "re");
@@ -56,44 +56,45 @@ static int check_memory(const struct call *call, struct error *err)
     return 0;
 }
 
-static int add_buffer(struct job *job, int index, int timeout_ms, struct error *err)
+static int add_buffer(struct daemon_call *run, int index, int timeout_ms, struct error *err)
 {
-    uint64_t bytes = buffer_bytes(&job->call, index);
+    uint64_t bytes = buffer_bytes(&run->call, index);
     void *address;
-    int rc = ovd_buffer_create_host(job->client, bytes, timeout_ms, &job->buffers[index]);
+    int rc = ovd_buffer_create_host(run->client, bytes, timeout_ms, &run->buffers[index]);
 
     if (!rc)
-        rc = ovd_buffer_map(job->buffers[index], &address);
+        rc = ovd_buffer_map(run->buffers[index], &address);
     if (rc)
         return remote_check(rc, err);
-    if (job->call.op->operands[index].output &&
-        !op_updates(job->call.op, &job->call.problem, index))
+    if (run->call.op->operands[index].output &&
+        !op_updates(run->call.op, &run->call.problem, index))
         memset(address, POISON_BYTE, bytes);
-    job->data.now[index] = (char *)address + job->call.places[index].offset;
+    run->data.now[index] = (char *)address + run->call.places[index].offset;
     return 0;
 }
 
-int job_prepare(struct job *job, const struct cli *cli, struct error *err)
+int daemon_call_prepare(struct daemon_call *run, const struct cli *cli, struct error *err)
 {
-    int rc = check_memory(&job->call, err);
+    int rc = check_memory(&run->call, err);
 
     if (!rc)
-        rc = remote_connect(cli, &job->client, err);
-    for (int i = 0; !rc && i < job->call.op->operand_count; i++) {
-        if (job->call.problem.operands[i].dtype && job->call.places[i].buffer == (uint64_t)i)
-            rc = add_buffer(job, i, cli->timeout_ms, err);
+        rc = remote_connect(cli, &run->client, err);
+    for (int i = 0; !rc && i < run->call.op->operand_count; i++) {
+        if (run->call.problem.operands[i].dtype && run->call.places[i].buffer == (uint64_t)i)
+            rc = add_buffer(run, i, cli->timeout_ms, err);
     }
     /* An output that is in place has no buffer of its own. */
-    for (int i = 0; !rc && i < job->call.op->operand_count; i++) {
-        job->buffers[i] = job->buffers[job->call.places[i].buffer];
-        job->data.now[i] = job->data.now[job->call.places[i].buffer];
+    for (int i = 0; !rc && i < run->call.op->operand_count; i++) {
+        run->buffers[i] = run->buffers[run->call.places[i].buffer];
+        run->data.now[i] = run->data.now[run->call.places[i].buffer];
     }
     return rc;
 }
 
-int job_run(struct job *job, const struct cli *cli, struct ovd_result *result, struct error *err)
+int daemon_call_run(struct daemon_call *run, const struct cli *cli, struct ovd_result *result,
+                    struct error *err)
 {
-    const struct call *call = &job->call;
+    const struct call *call = &run->call;
     int64_t sizes[OVD_MAX_OPERANDS][OVD_MAX_RANK], strides[OVD_MAX_OPERANDS][OVD_MAX_RANK];
     struct ovd_tensor tensors[OVD_MAX_OPERANDS];
     struct ovd_scalar scalars[OVD_MAX_SCALARS];
@@ -117,7 +118,7 @@ int job_run(struct job *job, const struct cli *cli, struct ovd_result *result, s
         if (operand->dtype)
             tensors[request.tensor_count++] = (struct ovd_tensor){
                 .name = operand->name,
-                .buffer = job->buffers[i],
+                .buffer = run->buffers[i],
                 .offset = call->places[i].offset,
                 .dtype = (enum ovd_dtype)operand->dtype,
                 .rank = (int)operand->layout.rank,
@@ -130,7 +131,7 @@ int job_run(struct job *job, const struct cli *cli, struct ovd_result *result, s
             (struct ovd_scalar){call->problem.scalars[i].name, call->problem.scalars[i].value};
     *result = (struct ovd_result){.size = sizeof *result};
 
-    int rc = ovd_run(job->client, &request, cli->timeout_ms, result);
+    int rc = ovd_run(run->client, &request, cli->timeout_ms, result);
     /* libovd's message warns about the buffers, which ovctl never touches again. */
     if (rc == OVD_ERR_UNSETTLED)
         return error_set(err, ERR_TIMEOUT, "%s did not finish in time, and may still be running",
@@ -138,9 +139,9 @@ int job_run(struct job *job, const struct cli *cli, struct ovd_result *result, s
     return remote_check(rc, err);
 }
 
-void job_clear(struct job *job)
+void daemon_call_clear(struct daemon_call *run)
 {
-    op_data_forget(&job->data);
-    ovd_close(job->client);
-    *job = (struct job){0};
+    op_data_forget(&run->data);
+    ovd_close(run->client);
+    *run = (struct daemon_call){0};
 }

@@ -1,4 +1,4 @@
-/* One call through libovd, with each operand in a host buffer of its own. */
+/* The call that `ovctl run` has the daemon run, with each operand in a host buffer of its own. */
 #pragma once
 
 #include "client/lib/ovd.h"
@@ -7,7 +7,7 @@
 #include "kernels/contract/call.h"
 
 /* Starts as zeros. Its owner sets `call`, which must have passed call_check. */
-struct job {
+struct daemon_call {
     struct call call;
     ovd_client *client;
     ovd_buffer *buffers[OVD_MAX_OPERANDS];
@@ -15,10 +15,11 @@ struct job {
 };
 
 /*
- * Connects and makes the buffers, unless they exceed the available memory. Outputs hold NaN, or
- * zeros if the call updates them.
+ * Connects and makes the buffers. Fails if they exceed the available memory. Outputs start as NaN,
+ * or as zeros if the call reads them too.
  */
-int job_prepare(struct job *job, const struct cli *cli, struct error *err);
+int daemon_call_prepare(struct daemon_call *run, const struct cli *cli, struct error *err);
 
-int job_run(struct job *job, const struct cli *cli, struct ovd_result *result, struct error *err);
-void job_clear(struct job *job);
+int daemon_call_run(struct daemon_call *run, const struct cli *cli, struct ovd_result *result,
+                    struct error *err);
+void daemon_call_clear(struct daemon_call *run);

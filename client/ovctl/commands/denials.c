@@ -1,21 +1,17 @@
 #include "client/ovctl/commands/denials.h"
 
 #include "client/ovctl/offline.h"
+#include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
-#include "client/ovctl/output/to_json.h"
 #include "client/ovctl/remote.h"
 
 static int fetch_page(const struct cli *cli, Ovd__ListDenials *query, json_t **page,
                       struct error *err)
 {
-    Ovd__OfflineRequest request = OVD__OFFLINE_REQUEST__INIT;
-
-    if (!cli->options[OPTION_STATE])
-        return remote_ask(cli, REQUEST(LIST_DENIALS, list_denials, query), "denials", page, err);
-    request.state = (char *)cli->options[OPTION_STATE];
-    request.body_case = OVD__OFFLINE_REQUEST__BODY_LIST_DENIALS;
-    request.list_denials = query;
-    return offline_ask(cli, &request, "denials", page, err);
+    if (cli->options[OPTION_STATE])
+        return offline_ask(cli, OFFLINE_REQUEST(LIST_DENIALS, list_denials, query), "denials", page,
+                           err);
+    return remote_ask(cli, REQUEST(LIST_DENIALS, list_denials, query), "denials", page, err);
 }
 
 int denials_visit(const struct cli *cli, const char *prefix,
@@ -34,7 +30,7 @@ int denials_visit(const struct cli *cli, const char *prefix,
         json_decref(previous);
         json_array_foreach (json_object_get(page, "denials"), i, denial)
             visit(context, denial);
-        query.after = (char *)view_string(page, "next", NULL);
+        query.after = (char *)member_string(page, "next", NULL);
     } while (query.after);
     print_warning(page);
     json_decref(page);

@@ -1,8 +1,10 @@
-/* Going through the denials of the daemon, or of the folder in --state, in order of id. */
+/* Fetches denials page by page, in order of id, from the daemon or from the folder in --state. */
 #pragma once
 
 #include "client/ovctl/cli.h"
 
-/* Visits those whose ids begin with `prefix`. A denial is borrowed. */
+/*
+ * Calls `visit` for each denial whose id begins with `prefix`. The denial is a borrowed reference.
+ */
 int denials_visit(const struct cli *cli, const char *prefix,
                   void (*visit)(void *context, json_t *denial), void *context, struct error *err);

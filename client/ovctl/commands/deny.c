@@ -1,4 +1,5 @@
 /* ovctl deny list and show. */
+#include <string.h>
 #include <strings.h>
 
 #include "base/array.h"
@@ -6,8 +7,10 @@
 #include "client/ovctl/commands/commands.h"
 #include "client/ovctl/commands/denials.h"
 #include "client/ovctl/files/callfile.h"
+#include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
 #include "client/ovctl/output/settings.h"
+#include "client/ovctl/output/sort.h"
 #include "client/ovctl/output/to_json.h"
 #include "proto/reason.h"
 
@@ -37,7 +40,7 @@ static int read_age(const struct cli *cli, enum cli_option option, json_t **then
     int rc = cli_duration(cli, option, &ms, err);
     time_t seconds = time(NULL) - (time_t)(ms / 1000);
 
-    *then = ms ? view_time(seconds > 0 ? seconds : 1) : NULL;
+    *then = ms ? to_json_time(seconds > 0 ? seconds : 1) : NULL;
     return rc;
 }
 
@@ -58,13 +61,13 @@ static int read_filter(const struct cli *cli, struct filter *filter, struct erro
 
 static bool has(const json_t *denial, const char *key, const char *wanted)
 {
-    return !wanted || strcasecmp(view_string(denial, key, ""), wanted) == 0;
+    return !wanted || strcasecmp(member_string(denial, key, ""), wanted) == 0;
 }
 
-static void sift(void *context, json_t *denial)
+static void keep_if_matches(void *context, json_t *denial)
 {
     const struct filter *filter = context;
-    const char *created = view_string(denial, "created", "");
+    const char *created = member_string(denial, "created", "");
 
     if (has(denial, "op", filter->op) && has(denial, "override", filter->override) &&
         has(denial, "reason", filter->reason) &&
@@ -79,9 +82,9 @@ int deny_list(struct cli *cli, json_t **answer, struct error *err)
     int rc = read_filter(cli, &filter, err);
 
     if (!rc)
-        rc = denials_visit(cli, "", sift, &filter, err);
+        rc = denials_visit(cli, "", keep_if_matches, &filter, err);
     if (!rc)
-        *answer = view_oldest_first(filter.passed);
+        *answer = sort_oldest_first(filter.passed);
     json_decref(filter.earliest);
     json_decref(filter.latest);
     json_decref(filter.passed);
@@ -91,7 +94,8 @@ int deny_list(struct cli *cli, json_t **answer, struct error *err)
 int deny_show(struct cli *cli, json_t **answer, struct error *err)
 {
     json_t *denials = json_array();
-    int rc = denials_visit(cli, cli->args[0], sift, &(struct filter){.passed = denials}, err);
+    int rc =
+        denials_visit(cli, cli->args[0], keep_if_matches, &(struct filter){.passed = denials}, err);
     size_t count = json_array_size(denials);
 
     if (!rc && count == 0)
@@ -155,7 +159,7 @@ void deny_print_one(const json_t *answer)
     };
 
     print_fields(answer, FIELDS);
-    if (json_is_true(json_object_get(answer, "live")))
+    if (member_is_true(answer, "live"))
         print_field("live", "it failed on a client's own data, which is not kept");
     settings_print(json_object_get(answer, "settings"));
     callfile_print(json_object_get(answer, "call"));

@@ -4,6 +4,7 @@
 #include "client/ovctl/commands/commands.h"
 #include "client/ovctl/commands/holdings.h"
 #include "client/ovctl/commands/users.h"
+#include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
 #include "client/ovctl/output/to_json.h"
 #include "client/ovctl/remote.h"
@@ -17,8 +18,8 @@ static void warn_of_holders(const json_t *holders)
         print_diagnostic("ovctl: warning: these clients' graphs hold a kernel that the denial "
                          "covers, and keep it until they capture again:");
     json_array_foreach (holders, i, client)
-        print_diagnostic("  pid %lld, user %s: %s", view_integer(client, "pid"),
-                         view_string(client, "user", ""), view_string(client, "command", "?"));
+        print_diagnostic("  pid %lld, user %s: %s", member_integer(client, "pid"),
+                         member_string(client, "user", ""), member_string(client, "command", "?"));
 }
 
 int deny_add(struct cli *cli, json_t **answer, struct error *err)
@@ -34,13 +35,13 @@ int deny_add(struct cli *cli, json_t **answer, struct error *err)
     add.by = users_operator();
 
     int rc = cli_duration(cli, OPTION_FOR, &add.duration_ms, err);
-    /* A dry run is another request, as a daemon that did not know a flag would add the ban. */
+    /* A dry run is a request of its own. An older daemon would ignore a flag, and add the ban. */
     if (!rc)
         rc = remote_ask(cli,
                         dry_run ? REQUEST(PREVIEW_DENIAL, preview_denial, &add)
                                 : REQUEST(ADD_DENIAL, add_denial, &add),
                         "denials", &reply, err);
-    /* Only the daemon knows the override's op, so it is the judge of the keys. */
+    /* Only the daemon knows the override's op, so it is what finds a usage error in the keys. */
     if (rc)
         return rc == ERR_INVALID ? ERR_USAGE : rc;
 
@@ -53,7 +54,7 @@ int deny_add(struct cli *cli, json_t **answer, struct error *err)
         json_object_set(*answer, "traffic", json_object_get(reply, "traffic"));
     }
 
-    json_t *holders = holdings_view(json_object_get(reply, "holders"));
+    json_t *holders = holdings_split(json_object_get(reply, "holders"));
     warn_of_holders(holders);
     json_object_set_new(*answer, "holders", holders);
     json_decref(reply);
@@ -64,16 +65,15 @@ static void print_traffic(const json_t *answer)
 {
     static const struct column COLUMNS[] = {
         {"CALLS", "calls"}, {"LAST SEEN", "seen"}, {"STOPS", "stops"}, {"SHAPE", "shape"}, {NULL}};
-    const char *override = view_string(answer, "override", "");
+    const char *override = member_string(answer, "override", "");
     json_t *rows = json_array(), *class;
     size_t i;
 
     json_array_foreach (json_object_get(answer, "traffic"), i, class) {
-        json_t *row = view_with_brief_shape(class);
+        json_t *row = to_json_with_brief_shape(class);
 
-        json_object_set_new(
-            row, "stops",
-            json_string(json_is_true(json_object_get(class, "partly")) ? "part" : "all"));
+        json_object_set_new(row, "stops",
+                            json_string(member_is_true(class, "partly") ? "part" : "all"));
         json_array_append_new(rows, row);
     }
     if (json_array_size(rows)) {
@@ -90,7 +90,7 @@ static void print_traffic(const json_t *answer)
 
 void deny_print_added(const json_t *answer)
 {
-    if (json_is_true(json_object_get(answer, "dry_run")))
+    if (member_is_true(answer, "dry_run"))
         print_traffic(answer);
     else
         deny_print_one(answer);

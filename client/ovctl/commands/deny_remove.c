@@ -1,11 +1,11 @@
 /* ovctl deny rm. */
 #include "client/ovctl/commands/commands.h"
 #include "client/ovctl/commands/users.h"
+#include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
-#include "client/ovctl/output/to_json.h"
 #include "client/ovctl/remote.h"
 
-/* As many as a daemon takes in one request. */
+/* The most ids that a daemon takes in one request. */
 #define BATCH_IDS 200
 
 static int remove_ids(const struct cli *cli, char **ids, size_t count, json_t *answer,
@@ -29,7 +29,7 @@ static int remove_ids(const struct cli *cli, char **ids, size_t count, json_t *a
     return rc;
 }
 
-/* Those that `deny list` shows with the same options, but for the policy's. */
+/* Removes the denials that `deny list` shows with the same options, except the policy's bans. */
 static int remove_listed(struct cli *cli, json_t *answer, struct error *err)
 {
     json_t *listed = NULL, *denial;
@@ -41,12 +41,12 @@ static int remove_listed(struct cli *cli, json_t *answer, struct error *err)
         rc = error_set(err, ERR_NOT_FOUND, "there is no %sdenial of '%.80s'",
                        cli->options[OPTION_REASON] ? "such " : "", cli->options[OPTION_OVERRIDE]);
     json_array_foreach (listed, i, denial) {
-        if (view_string(denial, "source", NULL))
+        if (member_string(denial, "source", NULL))
             json_array_append(json_object_get(answer, "kept"), denial);
         else if (cli->options[OPTION_DRY_RUN])
             json_array_append(json_object_get(answer, "removed"), denial);
         else
-            ids[count++] = (char *)view_string(denial, "id", "");
+            ids[count++] = (char *)member_string(denial, "id", "");
         if (count == BATCH_IDS || (count && i + 1 == json_array_size(listed))) {
             if ((rc = remove_ids(cli, ids, count, answer, err)))
                 break;
@@ -79,19 +79,18 @@ int deny_remove(struct cli *cli, json_t **answer, struct error *err)
         *answer = json_incref(result);
     if (!rc && kept)
         rc = error_set(err, ERR_INVALID, "%s is still banned by %s: remove the ban there",
-                       view_string(kept, "override", ""), view_string(kept, "added_by", ""));
+                       member_string(kept, "override", ""), member_string(kept, "added_by", ""));
     json_decref(result);
     return rc;
 }
 
 void deny_print_removed(const json_t *answer)
 {
-    const char *verb =
-        json_is_true(json_object_get(answer, "dry_run")) ? "Would remove" : "Removed";
+    const char *verb = member_is_true(answer, "dry_run") ? "Would remove" : "Removed";
     json_t *denial;
     size_t i;
 
     json_array_foreach (json_object_get(answer, "removed"), i, denial)
-        print_line("%s %s (%s, %s).", verb, view_string(denial, "id", ""),
-                   view_string(denial, "override", ""), view_string(denial, "reason", ""));
+        print_line("%s %s (%s, %s).", verb, member_string(denial, "id", ""),
+                   member_string(denial, "override", ""), member_string(denial, "reason", ""));
 }

@@ -7,8 +7,8 @@
 #include "base/alloc.h"
 #include "client/ovctl/commands/commands.h"
 #include "client/ovctl/offline.h"
+#include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
-#include "client/ovctl/output/to_json.h"
 #include "client/ovctl/remote.h"
 
 #define FOLLOW_INTERVAL_MS 250
@@ -21,19 +21,18 @@ static int fetch(const struct cli *cli, ovd_client *client, Ovd__ListEvents *que
     int rc =
         remote_call(cli, client, REQUEST(LIST_EVENTS, list_events, query), "events", &reply, err);
 
-    *events = json_incref(json_object_get(reply, "events"));
+    *events = member_take(reply, "events");
     json_array_foreach (*events, i, event)
-        query->after = (uint64_t)view_integer(event, "serial");
-    json_decref(reply);
+        query->after = (uint64_t)member_integer(event, "serial");
     return rc;
 }
 
 static void print_event(const json_t *event)
 {
-    char *lead = alloc_format("%s  %-16s  ", view_string(event, "created", ""),
-                              view_string(event, "kind", ""));
+    char *lead = alloc_format("%s  %-16s  ", member_string(event, "created", ""),
+                              member_string(event, "kind", ""));
 
-    print_item(lead, "%s", view_string(event, "message", ""));
+    print_item(lead, "%s", member_string(event, "message", ""));
     free(lead);
 }
 
@@ -52,7 +51,10 @@ static void print_as_they_come(const struct cli *cli, const json_t *events)
     }
 }
 
-/* Ends when nobody reads any more, which poll reports whatever it is asked. libovd reconnects. */
+/*
+ * Prints events until stdout's reader leaves, which poll reports even with no events requested. If
+ * the daemon restarts, libovd reconnects.
+ */
 static int follow(const struct cli *cli, ovd_client *client, struct error *err)
 {
     Ovd__ListEvents query = OVD__LIST_EVENTS__INIT;
@@ -76,18 +78,14 @@ static int follow(const struct cli *cli, ovd_client *client, struct error *err)
 
 static int read_folder(const struct cli *cli, json_t **events, struct error *err)
 {
-    Ovd__OfflineRequest request = OVD__OFFLINE_REQUEST__INIT;
     json_t *reply = NULL;
 
     if (cli->options[OPTION_FOLLOW])
         return error_set(err, ERR_USAGE, "--follow needs a daemon, so not with --state");
-    request.state = (char *)cli->options[OPTION_STATE];
-    request.body_case = OVD__OFFLINE_REQUEST__BODY_LIST_EVENTS;
-    request.list_events = NOTHING;
 
-    int rc = offline_ask(cli, &request, "events", &reply, err);
-    *events = json_incref(json_object_get(reply, "events"));
-    json_decref(reply);
+    int rc =
+        offline_ask(cli, OFFLINE_REQUEST(LIST_EVENTS, list_events, NOTHING), "events", &reply, err);
+    *events = member_take(reply, "events");
     return rc;
 }
 

@@ -7,12 +7,13 @@
 #include "client/ovctl/commands/explain_classes.h"
 #include "client/ovctl/commands/keys.h"
 #include "client/ovctl/commands/users.h"
+#include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
 #include "client/ovctl/output/settings.h"
 #include "client/ovctl/output/to_json.h"
 #include "client/ovctl/remote.h"
 
-/* The shape's keys, with the ranges and lists that were given in place of their representatives. */
+/* The shape's keys as text. A key that was given as a range or a list is shown as it was given. */
 static json_t *describe_keys(const struct cli *cli, const struct op *op, const json_t *shape)
 {
     json_t *keys = json_copy((json_t *)shape);
@@ -20,11 +21,11 @@ static json_t *describe_keys(const struct cli *cli, const struct op *op, const j
     for (int i = 0; i < op->attr_count; i++) {
         const char *list = shape_find_list(&op->attrs[i], cli->args + 1, cli->arg_count - 1);
         if (list)
-            json_object_set_new(keys, op->attrs[i].name, view_text(list));
+            json_object_set_new(keys, op->attrs[i].name, to_json_text(list));
     }
 
     char *text = print_to_string(keys);
-    json_t *value = view_text(text);
+    json_t *value = to_json_text(text);
     free(text);
     json_decref(keys);
     return value;
@@ -32,7 +33,6 @@ static json_t *describe_keys(const struct cli *cli, const struct op *op, const j
 
 int explain_shape(struct cli *cli, json_t **answer, struct error *err)
 {
-    Ovd__Request request = OVD__REQUEST__INIT;
     Ovd__Explain explain = OVD__EXPLAIN__INIT;
     json_t *explanation;
     struct call call;
@@ -46,9 +46,7 @@ int explain_shape(struct cli *cli, json_t **answer, struct error *err)
     explain.keys = cli->args + 1;
     explain.n_keys = cli->arg_count - 1;
     explain.device = cli_text(cli, OPTION_DEVICE);
-    request.body_case = OVD__REQUEST__BODY_EXPLAIN;
-    request.explain = &explain;
-    rc = remote_ask(cli, &request, "explanation", &explanation, err);
+    rc = remote_ask(cli, REQUEST(EXPLAIN, explain, &explain), "explanation", &explanation, err);
     if (rc)
         return rc;
 
@@ -59,7 +57,7 @@ int explain_shape(struct cli *cli, json_t **answer, struct error *err)
     json_object_del(*answer, "kernel_us");
     json_object_set_new(*answer, "keys",
                         describe_keys(cli, call.op, json_object_get(*answer, "shape")));
-    rc = traffic_explain(cli, call.op, *answer, err);
+    rc = explain_classes_add(cli, &explain, *answer, err);
     if (rc) {
         json_decref(*answer);
         *answer = NULL;
@@ -78,7 +76,7 @@ static void print_candidates(const json_t *candidates)
 
     /* Only a denial's reason says more than the state does. */
     json_array_foreach (rows, i, row) {
-        if (strcmp(view_string(row, "state", ""), "denied") != 0)
+        if (strcmp(member_string(row, "state", ""), "denied") != 0)
             json_object_del(row, "reason");
     }
     print_table(rows, COLUMNS);
@@ -93,8 +91,8 @@ static void print_proofs(const json_t *candidates)
     json_array_foreach (candidates, i, candidate) {
         const json_t *proof = json_object_get(candidate, "proof");
         if (json_is_object(proof)) {
-            print_field("trial", "of %s, at %s", view_string(candidate, "name", ""),
-                        view_string(proof, "created", ""));
+            print_field("trial", "of %s, at %s", member_string(candidate, "name", ""),
+                        member_string(proof, "created", ""));
             print_proof(proof);
             putchar('\n');
         }
@@ -103,8 +101,8 @@ static void print_proofs(const json_t *candidates)
 
 static void print_route(const json_t *answer)
 {
-    const char *route = view_string(answer, "route", "declined");
-    const char *why = view_string(answer, "route_detail", NULL);
+    const char *route = member_string(answer, "route", "declined");
+    const char *why = member_string(answer, "route_detail", NULL);
 
     if (strcmp(route, "declined") != 0)
         print_field("route", "%s%s%s", route, why ? ", because " : "", why ? why : "");
@@ -113,9 +111,9 @@ static void print_route(const json_t *answer)
 static void print_shape(const json_t *answer)
 {
     char *exact = print_to_string(json_object_get(answer, "shape"));
-    const char *keys = view_string(answer, "keys", "");
+    const char *keys = member_string(answer, "keys", "");
 
-    print_field("op", "%s", view_string(answer, "op", ""));
+    print_field("op", "%s", member_string(answer, "op", ""));
     print_field("shape", "%s", keys);
     if (strcmp(keys, exact) != 0)
         print_field("taken as", "%s", exact);
@@ -139,5 +137,5 @@ void explain_print(const json_t *answer)
     print_proofs(json_object_get(answer, "candidates"));
     print_outcome("would serve", answer);
     print_route(answer);
-    traffic_print(answer);
+    explain_classes_print(answer);
 }

@@ -1,13 +1,13 @@
 #include "client/ovctl/commands/explain_classes.h"
 
 #include "client/ovctl/commands/keys.h"
-#include "client/ovctl/commands/users.h"
 #include "client/ovctl/files/inventory.h"
+#include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
 #include "client/ovctl/output/to_json.h"
 #include "client/ovctl/remote.h"
 
-/* Each may keep the daemon waiting for a planner. */
+/* The most classes to explain, since each may have to wait for a planner. */
 #define MAX_CLASSES 32
 
 /* Moves the shape, within its class, to a token count that the keys allow. False if none is. */
@@ -34,16 +34,14 @@ static bool bring_within(const struct cli *cli, const struct shape *pattern, str
     return true;
 }
 
-static int explain_class(const struct cli *cli, const json_t *known, const struct shape *shape,
-                         json_t *classes, struct error *err)
+static int explain_class(const struct cli *cli, const Ovd__Explain *base, const json_t *known,
+                         const struct shape *shape, json_t *classes, struct error *err)
 {
     struct keys_question question;
-    Ovd__Explain *message = keys_question(&question, shape, cli_text(cli, OPTION_DEVICE));
+    Ovd__Explain *message = keys_question(&question, shape, base);
     json_t *reply = NULL;
-    int rc = users_ask_as(cli, message, err);
+    int rc = remote_ask(cli, REQUEST(EXPLAIN, explain, message), "explanation", &reply, err);
 
-    if (!rc)
-        rc = remote_ask(cli, REQUEST(EXPLAIN, explain, message), "explanation", &reply, err);
     if (!rc) {
         json_t *row =
             json_pack("{ss so sO sO}", "op", shape->op->name, "shape", view_shape(shape), "keys",
@@ -56,7 +54,8 @@ static int explain_class(const struct cli *cli, const json_t *known, const struc
     return rc;
 }
 
-int traffic_explain(const struct cli *cli, const struct op *op, json_t *answer, struct error *err)
+int explain_classes_add(const struct cli *cli, const Ovd__Explain *base, json_t *answer,
+                        struct error *err)
 {
     json_t *activity = NULL, *classes = json_array(), *known;
     json_int_t omitted = 0;
@@ -71,15 +70,15 @@ int traffic_explain(const struct cli *cli, const struct op *op, json_t *answer, 
         json_t *moved;
 
         if (rc ||
-            !inventory_takes(view_string(known, "op", ""), json_object_get(known, "example"),
-                             &shape) ||
-            shape.op != op || !bring_within(cli, &pattern, &shape))
+            !list_file_parse_shape(member_string(known, "op", ""),
+                                   json_object_get(known, "example"), &shape) ||
+            shape.op != pattern.op || !bring_within(cli, &pattern, &shape))
             continue;
         moved = view_shape(&shape);
         if (json_array_size(classes) == MAX_CLASSES)
             omitted++;
-        else if (inventory_takes(op->name, moved, &shape))
-            rc = explain_class(cli, known, &shape, classes, err);
+        else if (list_file_parse_shape(pattern.op->name, moved, &shape))
+            rc = explain_class(cli, base, known, &shape, classes, err);
         json_decref(moved);
     }
     json_object_set_new(answer, "classes", classes);
@@ -88,7 +87,7 @@ int traffic_explain(const struct cli *cli, const struct op *op, json_t *answer, 
     return rc;
 }
 
-void traffic_print(const json_t *answer)
+void explain_classes_print(const json_t *answer)
 {
     static const struct column COLUMNS[] = {
         {"CALLS", "calls"},
@@ -107,14 +106,15 @@ void traffic_print(const json_t *answer)
     json_array_foreach (classes, i, class) {
         has_others |=
             !json_equal(json_object_get(class, "shape"), json_object_get(answer, "shape"));
-        json_array_append_new(rows, view_with_brief_shape(class));
+        json_array_append_new(rows, to_json_with_brief_shape(class));
     }
     if (has_others) {
         putchar('\n');
         print_line("Classes with these keys that the daemon has met, the latest first:");
         print_table(rows, COLUMNS);
     }
-    if (view_integer(answer, "classes_omitted"))
-        print_line("There are %lld more: give more keys.", view_integer(answer, "classes_omitted"));
+    if (member_integer(answer, "classes_omitted"))
+        print_line("There are %lld more: give more keys.",
+                   member_integer(answer, "classes_omitted"));
     json_decref(rows);
 }

@@ -1,14 +1,18 @@
-/* For `explain`: the shape classes that the daemon has met, of those that some keys match. */
+/*
+ * The part of `ovctl explain` that lists the shape classes which the daemon has met and the keys
+ * match.
+ */
 #pragma once
 
 #include "client/ovctl/cli.h"
-#include "kernels/contract/op.h"
+#include "ovd.pb-c.h"
 
 /*
- * The arguments are OP KEY=VALUE..., where a key that is left out matches anything. Sets the
- * answer's `classes` to what would serve each, and `classes_omitted`.
+ * Sets the answer's `classes` to what would serve each, and `classes_omitted` to how many did not
+ * fit. A key that the command line leaves out matches anything. `base` gives the device and user.
  */
-int traffic_explain(const struct cli *cli, const struct op *op, json_t *answer, struct error *err);
+int explain_classes_add(const struct cli *cli, const Ovd__Explain *base, json_t *answer,
+                        struct error *err);
 
 /* Prints nothing if the only class is that of the answer's own shape. */
-void traffic_print(const json_t *answer);
+void explain_classes_print(const json_t *answer);

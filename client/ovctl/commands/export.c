@@ -5,6 +5,7 @@
 #include "client/ovctl/commands/denials.h"
 #include "client/ovctl/files/inventory.h"
 #include "client/ovctl/files/output_file.h"
+#include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
 #include "client/ovctl/output/to_json.h"
 
@@ -19,8 +20,11 @@ static void write_denial(void *context, json_t *denial)
 {
     struct writing *writing = context;
 
-    /* The policy file carries these, and lifts them. An imported copy would outlast that. */
-    if (strcmp(view_string(denial, "source", ""), "policy") == 0)
+    /*
+     * A policy's bans travel with the policy file. An imported copy would outlive their removal
+     * there.
+     */
+    if (strcmp(member_string(denial, "source", ""), "policy") == 0)
         return;
     inventory_write_denial(writing->stream, denial);
     writing->denials++;
@@ -49,13 +53,13 @@ int export_file(struct cli *cli, json_t **answer, struct error *err)
         error_format(&unread, rc, "%s", err->message);
         rc = 0;
     }
-    /* Exact shapes, since a node of any release may import them. */
+    /* Write exact shapes with no ranges, which a node of any release can import. */
     json_array_foreach (writing.shapes, i, shape)
         json_object_del(shape, "keys");
     if (!rc && strcmp(path, "-") == 0)
         rc = write_contents(stdout, &writing, err);
-    else if (!rc && !(rc = output_write(path, write_contents, &writing, err)))
-        *answer = json_pack("{so sI sI}", "path", view_text(path), "denials", writing.denials,
+    else if (!rc && !(rc = output_file_write(path, write_contents, &writing, err)))
+        *answer = json_pack("{so sI sI}", "path", to_json_text(path), "denials", writing.denials,
                             "shapes", (json_int_t)json_array_size(writing.shapes));
     if (!rc && unread.code)
         print_diagnostic("ovctl: warning: no shapes were exported: %s", unread.message);

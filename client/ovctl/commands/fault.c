@@ -2,29 +2,27 @@
 #include <stdio.h>
 
 #include "client/ovctl/commands/commands.h"
+#include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
-#include "client/ovctl/output/to_json.h"
+#include "client/ovctl/output/sort.h"
 #include "client/ovctl/remote.h"
 
 int fault_list(struct cli *cli, json_t **answer, struct error *err)
 {
-    Ovd__Request request = OVD__REQUEST__INIT;
     Ovd__ListFaults query = OVD__LIST_FAULTS__INIT;
     json_t *faults = json_array(), *page = NULL;
     int rc;
 
-    request.body_case = OVD__REQUEST__BODY_LIST_FAULTS;
-    request.list_faults = &query;
     do {
         json_t *previous = page; /* it owns query.after */
         page = NULL;
-        rc = remote_ask(cli, &request, "faults", &page, err);
+        rc = remote_ask(cli, REQUEST(LIST_FAULTS, list_faults, &query), "faults", &page, err);
         json_decref(previous);
         json_array_extend(faults, json_object_get(page, "faults"));
-        query.after = (char *)view_string(page, "next", NULL);
+        query.after = (char *)member_string(page, "next", NULL);
     } while (query.after);
     if (!rc)
-        *answer = view_oldest_first(faults);
+        *answer = sort_oldest_first(faults);
     json_decref(page);
     json_decref(faults);
     return rc;
@@ -32,7 +30,6 @@ int fault_list(struct cli *cli, json_t **answer, struct error *err)
 
 int fault_clear(struct cli *cli, json_t **answer, struct error *err)
 {
-    Ovd__Request request = OVD__REQUEST__INIT;
     Ovd__ClearFaults clearing = OVD__CLEAR_FAULTS__INIT;
     json_t *reply;
 
@@ -41,9 +38,7 @@ int fault_clear(struct cli *cli, json_t **answer, struct error *err)
     clearing.all = cli->options[OPTION_ALL] != NULL;
     if (clearing.all == (cli->arg_count != 0))
         return error_set(err, ERR_USAGE, "fault clear needs either ids or --all");
-    request.body_case = OVD__REQUEST__BODY_CLEAR_FAULTS;
-    request.clear_faults = &clearing;
-    int rc = remote_ask(cli, &request, "faults", &reply, err);
+    int rc = remote_ask(cli, REQUEST(CLEAR_FAULTS, clear_faults, &clearing), "faults", &reply, err);
     if (rc)
         return rc;
 
@@ -82,8 +77,8 @@ void fault_print_cleared(const json_t *answer)
     if (!json_array_size(cleared))
         print_line("No fault reports.");
     json_array_foreach (cleared, i, fault)
-        print_line("Cleared %s (%s, user %s).", view_string(fault, "id", ""),
-                   view_string(fault, "override", ""), view_string(fault, "user", ""));
-    if (view_integer(answer, "omitted"))
-        print_line("Cleared %lld more.", view_integer(answer, "omitted"));
+        print_line("Cleared %s (%s, user %s).", member_string(fault, "id", ""),
+                   member_string(fault, "override", ""), member_string(fault, "user", ""));
+    if (member_integer(answer, "omitted"))
+        print_line("Cleared %lld more.", member_integer(answer, "omitted"));
 }

@@ -2,8 +2,8 @@
 #include <stdio.h>
 
 #include "client/ovctl/commands/commands.h"
+#include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
-#include "client/ovctl/output/to_json.h"
 #include "client/ovctl/remote.h"
 
 int health_get(struct cli *cli, json_t **answer, struct error *err)
@@ -17,10 +17,10 @@ int health_get(struct cli *cli, json_t **answer, struct error *err)
 
     json_t *problems = json_array();
     json_array_foreach (json_object_get(status, "devices"), i, device) {
-        const char *problem = view_string(device, "problem", NULL);
+        const char *problem = member_string(device, "problem", NULL);
         if (problem)
-            json_array_append_new(problems,
-                                  json_sprintf("%s: %s", view_string(device, "name", ""), problem));
+            json_array_append_new(
+                problems, json_sprintf("%s: %s", member_string(device, "name", ""), problem));
     }
     json_decref(status);
 
@@ -34,7 +34,7 @@ void health_print(const json_t *answer)
     json_t *problem;
     size_t i;
 
-    if (json_is_true(json_object_get(answer, "healthy")))
+    if (member_is_true(answer, "healthy"))
         print_line("ok");
     json_array_foreach (json_object_get(answer, "problems"), i, problem)
         print_line("%s", json_string_value(problem));
@@ -47,5 +47,5 @@ int metrics_get(struct cli *cli, json_t **answer, struct error *err)
 
 void metrics_print(const json_t *answer)
 {
-    fputs(view_string(answer, "text", ""), stdout);
+    fputs(member_string(answer, "text", ""), stdout);
 }

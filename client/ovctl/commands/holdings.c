@@ -1,8 +1,8 @@
 #include "client/ovctl/commands/holdings.h"
 
-#include "client/ovctl/output/to_json.h"
+#include "client/ovctl/output/member.h"
 
-static json_t *view_client(json_t *given)
+static json_t *split_client(json_t *given)
 {
     json_t *client = json_copy(given), *leases = json_array(), *captured = json_array(), *holding;
     size_t i;
@@ -11,9 +11,9 @@ static json_t *view_client(json_t *given)
         json_t *bare = json_copy(holding);
 
         json_object_del(bare, "captured");
-        if (view_integer(holding, "shapes"))
+        if (member_integer(holding, "shapes"))
             json_array_append(leases, bare);
-        if (json_is_true(json_object_get(holding, "captured")))
+        if (member_is_true(holding, "captured"))
             json_array_append(captured, bare);
         json_decref(bare);
     }
@@ -23,11 +23,11 @@ static json_t *view_client(json_t *given)
     return client;
 }
 
-json_t *holdings_view(const json_t *clients)
+json_t *holdings_split(const json_t *clients)
 {
     json_t *list = json_array();
 
     for (size_t i = json_array_size(clients); i > 0; i--)
-        json_array_append_new(list, view_client(json_array_get(clients, i - 1)));
+        json_array_append_new(list, split_client(json_array_get(clients, i - 1)));
     return list;
 }

@@ -1,7 +1,7 @@
-/* Clients as answers show them, with their holdings parted into `leases` and `captured`. */
+/* Splits each client's `holdings` into the two lists that ovctl shows: `leases` and `captured`. */
 #pragma once
 
 #include <jansson.h>
 
-/* Takes a reply's list of clients, as JSON. Returns a new reference, with the oldest first. */
-json_t *holdings_view(const json_t *clients);
+/* `clients` is a reply's list, as JSON. Returns a new list, with the oldest client first. */
+json_t *holdings_split(const json_t *clients);

@@ -7,7 +7,7 @@ int keys_example(const struct cli *cli, struct call *call, struct error *err)
 
     if (!rc)
         rc = shape_example(op, cli->args + 1, cli->arg_count - 1, call, err);
-    /* A shape past a limit is well formed, and refused. */
+    /* A shape that exceeds a limit is refused, but is no usage error. */
     return rc && rc != ERR_LIMIT ? ERR_USAGE : rc;
 }
 
@@ -57,13 +57,13 @@ int keys_check_agreement(const struct cli *cli, const struct shape *pattern,
 }
 
 Ovd__Explain *keys_question(struct keys_question *out, const struct shape *shape,
-                            const char *device)
+                            const Ovd__Explain *base)
 {
     Ovd__Explain *message = &out->message;
 
-    ovd__explain__init(message);
+    *message = *base;
     message->op = (char *)shape->op->name;
-    message->device = (char *)device;
+    message->n_keys = 0;
     message->keys = out->keys;
     for (char *rest = shape_format(shape, out->text); rest;)
         out->keys[message->n_keys++] = strsep(&rest, " ");

@@ -1,20 +1,19 @@
 /* ovctl override list and new. */
 #include "client/ovctl/commands/commands.h"
 #include "client/ovctl/offline.h"
+#include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
-#include "client/ovctl/output/to_json.h"
 #include "client/ovctl/remote.h"
 
 int override_list(struct cli *cli, json_t **answer, struct error *err)
 {
-    Ovd__OfflineRequest request = OVD__OFFLINE_REQUEST__INIT;
     json_t *listing, *problem;
     size_t i;
 
-    request.body_case = OVD__OFFLINE_REQUEST__BODY_LIST_OVERRIDES;
-    request.list_overrides = &(Ovd__Empty)OVD__EMPTY__INIT;
-    int rc = cli->folder_count ? offline_ask(cli, &request, "overrides", &listing, err)
-                               : remote_list_overrides(cli, &listing, err);
+    int rc = cli->folder_count
+                 ? offline_ask(cli, OFFLINE_REQUEST(LIST_OVERRIDES, list_overrides, NOTHING),
+                               "overrides", &listing, err)
+                 : remote_list_overrides(cli, &listing, err);
     if (rc)
         return rc;
 
@@ -22,8 +21,7 @@ int override_list(struct cli *cli, json_t **answer, struct error *err)
         if (json_is_string(problem))
             print_diagnostic("ovctl: warning: %s", json_string_value(problem));
     }
-    *answer = json_incref(json_object_get(listing, "overrides"));
-    json_decref(listing);
+    *answer = member_take(listing, "overrides");
     return 0;
 }
 
@@ -42,7 +40,7 @@ void override_print_list(const json_t *answer)
     size_t i;
 
     json_array_foreach (rows, i, row) {
-        if (json_is_true(json_object_get(row, "shipped")))
+        if (member_is_true(row, "shipped"))
             json_object_set_new(row, "path", json_string("(shipped)"));
     }
     if (json_array_size(rows))
@@ -54,17 +52,15 @@ void override_print_list(const json_t *answer)
 
 int override_new(struct cli *cli, json_t **answer, struct error *err)
 {
-    Ovd__OfflineRequest request = OVD__OFFLINE_REQUEST__INIT;
     Ovd__NewOverride wanted = OVD__NEW_OVERRIDE__INIT;
     json_t *folder;
 
     wanted.name = cli->args[0];
     wanted.op = cli->args[1];
     wanted.backend = cli_text(cli, OPTION_BACKEND);
-    request.body_case = OVD__OFFLINE_REQUEST__BODY_NEW_OVERRIDE;
-    request.new_override = &wanted;
 
-    int rc = offline_ask(cli, &request, "folder", &folder, err);
+    int rc = offline_ask(cli, OFFLINE_REQUEST(NEW_OVERRIDE, new_override, &wanted), "folder",
+                         &folder, err);
     if (rc)
         return rc == ERR_INVALID ? ERR_USAGE : rc;
     *answer = json_incref(json_object_get(folder, "override"));
@@ -79,5 +75,5 @@ void override_print_new(const json_t *answer)
 
     print_override(answer);
     print_fields(answer, FILES);
-    print_field("next", "ovctl override check ./%s", view_string(answer, "name", ""));
+    print_field("next", "ovctl override check ./%s", member_string(answer, "name", ""));
 }

@@ -9,14 +9,16 @@
 #include "client/ovctl/commands/commands.h"
 #include "client/ovctl/commands/policy_diff.h"
 #include "client/ovctl/offline.h"
+#include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
 #include "client/ovctl/output/to_json.h"
 #include "client/ovctl/remote.h"
 #include "proto/frame.h"
 
-static int judge(json_t *policy, struct error *err)
+static int set_ok_or_fail(json_t *policy, struct error *err)
 {
-    const char *error = view_string(policy, "error", NULL), *path = view_string(policy, "path", "");
+    const char *error = member_string(policy, "error", NULL),
+               *path = member_string(policy, "path", "");
 
     json_object_set_new(policy, "ok", json_boolean(!error));
     if (!error)
@@ -26,58 +28,55 @@ static int judge(json_t *policy, struct error *err)
     return error_set(err, code, "%s", error);
 }
 
-static void add_changes(const struct cli *cli, const struct handover *handover, json_t *report)
+static void add_changes(const struct cli *cli, const struct policy_diff *diff, json_t *report)
 {
     json_t *changes;
     struct error err;
 
-    if (handover_compare(cli, handover, json_object_get(report, "answers"), &changes, &err)) {
+    if (policy_diff_compare(cli, diff, json_object_get(report, "answers"), &changes, &err)) {
         print_diagnostic("ovctl: warning: cannot tell which shapes would change hands: %s",
                          err.message);
     } else {
         json_object_set(report, "changes", changes);
-        json_object_set_new(report, "compared", json_integer((json_int_t)handover->count));
+        json_object_set_new(report, "compared", json_integer((json_int_t)diff->count));
     }
     json_decref(changes);
 }
 
 int policy_check(struct cli *cli, json_t **answer, struct error *err)
 {
-    Ovd__OfflineRequest request = OVD__OFFLINE_REQUEST__INIT;
     Ovd__CheckPolicy check = OVD__CHECK_POLICY__INIT;
-    struct handover handover = {0};
+    struct policy_diff diff = {0};
     json_t *report = NULL;
 
     if (!cli->folder_count)
-        handover_begin(cli, &handover);
+        policy_diff_begin(cli, &diff);
     check.path = cli->args[0];
-    check.questions = handover.questions;
-    check.n_questions = handover.count;
-    request.body_case = OVD__OFFLINE_REQUEST__BODY_CHECK_POLICY;
-    request.check_policy = &check;
-    int rc = offline_ask_like_daemon(cli, &request, "policy", &report, err);
-    if (!rc && handover.activity)
-        add_changes(cli, &handover, report);
+    check.questions = diff.questions;
+    check.n_questions = diff.count;
+    int rc = offline_ask_like_daemon(cli, OFFLINE_REQUEST(CHECK_POLICY, check_policy, &check),
+                                     "policy", &report, err);
+    if (!rc && diff.activity)
+        add_changes(cli, &diff, report);
     json_object_del(report, "answers");
-    *answer = json_pack("{so so si s[] sn si sn si si}", "path", view_text(cli->args[0]), "error",
-                        view_text(rc ? err->message : NULL), "rules", 0, "warnings", "changes",
-                        "compared", 0, "hash", "bans", 0, "lifts", 0);
+    *answer = json_pack("{so so si s[] sn si sn si si}", "path", to_json_text(cli->args[0]),
+                        "error", to_json_text(rc ? err->message : NULL), "rules", 0, "warnings",
+                        "changes", "compared", 0, "hash", "bans", 0, "lifts", 0);
     json_object_update_new(*answer, report);
-    handover_clear(&handover);
-    return judge(*answer, err);
+    policy_diff_clear(&diff);
+    return set_ok_or_fail(*answer, err);
 }
 
 int policy_reload(struct cli *cli, json_t **answer, struct error *err)
 {
-    Ovd__Request request = OVD__REQUEST__INIT;
-
-    request.body_case = OVD__REQUEST__BODY_RELOAD_POLICY;
-    request.reload_policy = &(Ovd__Empty)OVD__EMPTY__INIT;
-    int rc = remote_ask(cli, &request, "policy", answer, err);
-    return rc ? rc : judge(*answer, err);
+    int rc = remote_ask(cli, REQUEST(RELOAD_POLICY, reload_policy, NOTHING), "policy", answer, err);
+    return rc ? rc : set_ok_or_fail(*answer, err);
 }
 
-/* Starts again if the policy changes between two parts. The caller frees *text. */
+/*
+ * Fetches the policy's text in parts, and starts again if it changes meanwhile. The caller frees
+ * *text.
+ */
 static int fetch_text(const struct cli *cli, ovd_client *client, json_t **status, char **text,
                       struct error *err)
 {
@@ -94,7 +93,7 @@ static int fetch_text(const struct cli *cli, ovd_client *client, json_t **status
             (reply->body_case != OVD__REPLY__BODY_POLICY_TEXT || !reply->policy_text->policy))
             rc = error_set(err, ERR_PROTOCOL, "the reply holds no policy");
         if (!rc && query.offset &&
-            strcmp(view_string(*status, "hash", ""), reply->policy_text->policy->hash) != 0) {
+            strcmp(member_string(*status, "hash", ""), reply->policy_text->policy->hash) != 0) {
             query.offset = 0;
         } else if (!rc) {
             ProtobufCBinaryData part = reply->policy_text->text;
@@ -129,14 +128,16 @@ int policy_show(struct cli *cli, json_t **answer, struct error *err)
     return rc;
 }
 
-/* Byte for byte, so that it can be compared. YAML has no control characters to keep from a
- * terminal. */
+/*
+ * The text is printed byte for byte, so that it can be compared with a file. Valid YAML has no
+ * control characters that could harm a terminal.
+ */
 void policy_print_text(const json_t *answer)
 {
-    if (view_string(answer, "error", NULL))
+    if (member_string(answer, "error", NULL))
         print_diagnostic("ovctl: warning: an edit is not in force: %s",
-                         view_string(answer, "error", ""));
-    fputs(view_string(answer, "text", ""), stdout);
+                         member_string(answer, "error", ""));
+    fputs(member_string(answer, "text", ""), stdout);
 }
 
 char *policy_count_entries(const json_t *policy, char out[POLICY_COUNTS_BYTES])
@@ -145,7 +146,7 @@ char *policy_count_entries(const json_t *policy, char out[POLICY_COUNTS_BYTES])
 
     *out = '\0';
     for (size_t i = 0; i < ARRAY_COUNT(KINDS); i++) {
-        long long count = view_integer(policy, KINDS[i][0]);
+        long long count = member_integer(policy, KINDS[i][0]);
 
         if (i == 0 || count)
             text_append(out, POLICY_COUNTS_BYTES, "%s%lld %s", i ? ", " : "", count,
@@ -160,19 +161,19 @@ static void print_if_valid(const json_t *policy, const char *verdict)
     json_t *warning;
     size_t i;
 
-    if (!json_is_true(json_object_get(policy, "ok")))
+    if (!member_is_true(policy, "ok"))
         return;
     json_array_foreach (json_object_get(policy, "warnings"), i, warning)
         print_diagnostic("%s", json_string_value(warning));
-    print_line("%s is %s, with %s.", view_string(policy, "path", "The shipped policy"), verdict,
+    print_line("%s is %s, with %s.", member_string(policy, "path", "The shipped policy"), verdict,
                policy_count_entries(policy, counts));
 }
 
 void policy_print_check(const json_t *answer)
 {
     print_if_valid(answer, "valid");
-    if (view_integer(answer, "compared"))
-        handover_print(json_object_get(answer, "changes"), view_integer(answer, "compared"));
+    if (member_integer(answer, "compared"))
+        policy_diff_print(json_object_get(answer, "changes"), member_integer(answer, "compared"));
 }
 
 void policy_print_reload(const json_t *answer)

@@ -1,4 +1,6 @@
-/* Which of a daemon's recent shapes another policy would give to another kernel, or another route.
+/*
+ * For `policy check`: finds which of the daemon's recent shapes would get another kernel or route
+ * under the policy that is being checked.
  */
 #pragma once
 
@@ -6,9 +8,10 @@
 #include "kernels/contract/shape.h"
 #include "offline.pb-c.h"
 
-#define HANDOVER_MAX_SHAPES 1024
+#define POLICY_DIFF_MAX_SHAPES 1024
 
-struct handover_case {
+/* One shape on one device. */
+struct policy_diff_case {
     struct shape shape;
     const json_t *device, *activity;
     Ovd__PolicyQuestion question;
@@ -16,20 +19,20 @@ struct handover_case {
 };
 
 /* All zeros means that there is no daemon to compare with. */
-struct handover {
+struct policy_diff {
     json_t *status, *activity;
-    struct handover_case *cases;
-    Ovd__PolicyQuestion **questions; /* for the other policy, one for each case */
+    struct policy_diff_case *cases;
+    Ovd__PolicyQuestion **questions; /* for the checked policy, one a case */
     size_t count;
 };
 
 /* If a daemon answers quickly, lists its recent shapes, on one device of each model. */
-void handover_begin(const struct cli *cli, struct handover *handover);
+void policy_diff_begin(const struct cli *cli, struct policy_diff *diff);
 
-/* Takes the other policy's answers to the questions. The caller frees *changes. */
-int handover_compare(const struct cli *cli, const struct handover *handover, const json_t *answers,
-                     json_t **changes, struct error *err);
+/* `answers` are the checked policy's answers to the questions. The caller frees *changes. */
+int policy_diff_compare(const struct cli *cli, const struct policy_diff *diff,
+                        const json_t *answers, json_t **changes, struct error *err);
 
-void handover_clear(struct handover *handover);
+void policy_diff_clear(struct policy_diff *diff);
 
-void handover_print(const json_t *changes, long long compared);
+void policy_diff_print(const json_t *changes, long long compared);

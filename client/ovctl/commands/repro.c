@@ -11,6 +11,7 @@
 #include "client/ovctl/files/callfile.h"
 #include "client/ovctl/files/repro_script.h"
 #include "client/ovctl/offline.h"
+#include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
 #include "client/ovctl/output/settings.h"
 #include "client/ovctl/output/to_json.h"
@@ -18,7 +19,7 @@
 #define DENIAL_FILE "denial.json"
 #define SCRIPT_FILE "repro.sh"
 
-static const char *const NAMES[] = {SCRIPT_OVERRIDE, SCRIPT_POLICY, SCRIPT_CALL, DENIAL_FILE,
+static const char *const NAMES[] = {REPRO_OVERRIDE, REPRO_POLICY, REPRO_CALL, DENIAL_FILE,
                                     SCRIPT_FILE};
 
 struct repro {
@@ -32,22 +33,22 @@ struct repro {
 static int read_call(struct repro *repro, struct error *err)
 {
     json_t *call = json_object_get(repro->denial, "call");
-    const char *id = view_string(repro->denial, "id", "");
+    const char *id = member_string(repro->denial, "id", "");
 
-    if (strcmp(view_string(repro->denial, "reason", ""), "operator") == 0)
+    if (strcmp(member_string(repro->denial, "reason", ""), "operator") == 0)
         return error_set(err, ERR_UNSUPPORTED,
                          "%s was added by an operator, so it has no failure to reproduce", id);
     if (!json_is_object(call) || !json_is_object(json_object_get(repro->denial, "settings")))
         return error_set(err, ERR_UNSUPPORTED,
                          "%s does not record its call: give its shape to `ovctl override check`",
                          id);
-    repro->live = json_is_true(json_object_get(repro->denial, "live"));
+    repro->live = member_is_true(repro->denial, "live");
     return callfile_parse(call, &repro->call, err)
                ? error_set(err, ERR_INVALID, "the call of %s: %s", id, err->message)
                : 0;
 }
 
-static int claim_folder(const char *folder, struct error *err)
+static int make_empty_folder(const char *folder, struct error *err)
 {
     struct dirent **entries;
     int rc = file_make_folders(folder, 0777, err);
@@ -65,21 +66,18 @@ static int claim_folder(const char *folder, struct error *err)
 
 static int copy_override(struct cli *cli, struct repro *repro, struct error *err)
 {
-    Ovd__OfflineRequest request = OVD__OFFLINE_REQUEST__INIT;
     Ovd__RecoverOverride recover = OVD__RECOVER_OVERRIDE__INIT;
+    Ovd__OfflineRequest *request = OFFLINE_REQUEST(RECOVER_OVERRIDE, recover_override, &recover);
     json_t *status = NULL, *copied = NULL;
     int rc = cli->options[OPTION_STATE] ? 0 : status_get(cli, &status, err);
 
-    recover.hash = (char *)view_string(repro->denial, "override_hash", "");
-    recover.folder = alloc_format("%s/" SCRIPT_OVERRIDE, repro->folder);
-    request.state = (char *)view_string(status, "state", cli_text(cli, OPTION_STATE));
-    request.body_case = OVD__OFFLINE_REQUEST__BODY_RECOVER_OVERRIDE;
-    request.recover_override = &recover;
+    recover.hash = (char *)member_string(repro->denial, "override_hash", "");
+    recover.folder = alloc_format("%s/" REPRO_OVERRIDE, repro->folder);
+    request->state = (char *)member_string(status, "state", "");
     if (!rc)
-        rc = offline_ask(cli, &request, "folder", &copied, err);
-    repro->override = json_incref(json_object_get(copied, "override"));
+        rc = offline_ask(cli, request, "folder", &copied, err);
+    repro->override = member_take(copied, "override");
     free(recover.folder);
-    json_decref(copied);
     json_decref(status);
     return rc;
 }
@@ -97,7 +95,7 @@ static int write_file(const struct repro *repro, const char *name, char *text, s
     return rc;
 }
 
-/* With every digit of its numbers, so that a scalar reads back the same. */
+/* Keeps every digit of each number, so that a scalar reads back the same. */
 static char *json_text(const json_t *value)
 {
     char *bare = json_dumps(value, JSON_INDENT(2)), *text = alloc_format("%s\n", bare);
@@ -110,7 +108,7 @@ static char *policy_text(const struct repro *repro)
 {
     json_t *policy = settings_as_policy(json_object_get(repro->denial, "settings")), *value;
     char *text = alloc_format("version: 1\ndefaults:\n  use: [\"%s\"]\n",
-                              view_string(repro->override, "name", ""));
+                              member_string(repro->override, "name", ""));
     const char *key;
 
     if (repro->live)
@@ -130,18 +128,19 @@ static int fill_folder(struct cli *cli, struct repro *repro, struct error *err)
         return err->code;
 
     bool cuda =
-        strcmp(view_string(repro->override, "backend", ""), backend_name(BACKEND_CUDA)) == 0;
-    if (write_file(repro, SCRIPT_POLICY, policy_text(repro), err) ||
-        write_file(repro, SCRIPT_CALL, json_text(json_object_get(repro->denial, "call")), err) ||
+        strcmp(member_string(repro->override, "backend", ""), backend_name(BACKEND_CUDA)) == 0;
+    if (write_file(repro, REPRO_POLICY, policy_text(repro), err) ||
+        write_file(repro, REPRO_CALL, json_text(json_object_get(repro->denial, "call")), err) ||
         write_file(repro, DENIAL_FILE, json_text(repro->denial), err) ||
         write_file(repro, SCRIPT_FILE,
-                   script_make(&repro->call, cuda ? BACKEND_CUDA : BACKEND_HOST, repro->live), err))
+                   repro_script_make(&repro->call, cuda ? BACKEND_CUDA : BACKEND_HOST, repro->live),
+                   err))
         return err->code;
     return 0;
 }
 
-/* So that a second try finds the folder as the first did. */
-static void take_back(const char *folder, bool existed)
+/* Removes what was written, so that a second try finds the folder as the first did. */
+static void remove_written(const char *folder, bool existed)
 {
     for (size_t i = 0; i < ARRAY_COUNT(NAMES); i++) {
         char *path = alloc_format("%s/%s", folder, NAMES[i]);
@@ -156,7 +155,8 @@ static json_t *describe(const struct repro *repro)
 {
     /* The script's interpreter would take a path that begins with a sign for an option. */
     const char *dot = strchr("-+", *repro->folder) ? "./" : "";
-    char *path = alloc_format("%s%s/" SCRIPT_FILE, dot, repro->folder), *word = script_quote(path);
+    char *path = alloc_format("%s%s/" SCRIPT_FILE, dot, repro->folder),
+         *word = repro_script_quote(path);
     char *command = alloc_format("%s%s", word, repro->live ? " INPUTS.safetensors" : "");
     json_t *files = json_array();
 
@@ -164,8 +164,8 @@ static json_t *describe(const struct repro *repro)
         json_array_append_new(files, json_string(NAMES[i]));
 
     json_t *answer = json_pack("{sO so so sb so}", "id", json_object_get(repro->denial, "id"),
-                               "folder", view_text(repro->folder), "files", files, "live",
-                               repro->live, "command", view_text(command));
+                               "folder", to_json_text(repro->folder), "files", files, "live",
+                               repro->live, "command", to_json_text(command));
     free(command);
     free(word);
     free(path);
@@ -181,9 +181,9 @@ int deny_repro(struct cli *cli, json_t **answer, struct error *err)
     if (!rc)
         rc = read_call(&repro, err);
     if (!rc)
-        rc = claim_folder(repro.folder, err);
+        rc = make_empty_folder(repro.folder, err);
     if (!rc && (rc = fill_folder(cli, &repro, err)))
-        take_back(repro.folder, existed);
+        remove_written(repro.folder, existed);
     if (!rc)
         *answer = describe(&repro);
     json_decref(repro.override);
@@ -197,10 +197,10 @@ void deny_print_repro(const json_t *answer)
         {"denial", "id"}, {"folder", "folder"}, {"files", "files"}, {NULL}};
 
     print_fields(answer, HEAD);
-    if (json_is_true(json_object_get(answer, "live"))) {
+    if (member_is_true(answer, "live")) {
         print_field("live", "It failed on a client's own data, which is not kept, and which");
         print_field("", "generated data cannot stand in for. Save that call's inputs, and the");
         print_field("", "script gives them to `ovctl run --in` under `audit: 100%%`.");
     }
-    print_field("command", "%s", view_string(answer, "command", ""));
+    print_field("command", "%s", member_string(answer, "command", ""));
 }

@@ -5,21 +5,22 @@
 #include "client/ovctl/commands/daemon_call.h"
 #include "client/ovctl/commands/keys.h"
 #include "client/ovctl/files/safetensors.h"
+#include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
 #include "client/ovctl/output/to_json.h"
 #include "kernels/check/accuracy.h"
 
-static int prepare_generated(struct job *job, const struct cli *cli, struct error *err)
+static int prepare_generated(struct daemon_call *run, const struct cli *cli, struct error *err)
 {
     int64_t seed = 0;
     int rc = cli_count(cli, OPTION_SEED, &seed, err);
 
     if (!rc)
-        rc = keys_example(cli, &job->call, err);
+        rc = keys_example(cli, &run->call, err);
     if (!rc)
-        rc = job_prepare(job, cli, err);
+        rc = daemon_call_prepare(run, cli, err);
     if (!rc)
-        op_data_generate(job->call.op, &job->call.problem, &job->data, (uint64_t)seed);
+        op_data_generate(run->call.op, &run->call.problem, &run->data, (uint64_t)seed);
     return rc;
 }
 
@@ -82,29 +83,29 @@ static int describe_file(const struct cli *cli, const struct shape *pattern,
     return keys_check_agreement(cli, pattern, call, err);
 }
 
-static int prepare_from_file(struct job *job, const struct cli *cli, struct error *err)
+static int prepare_from_file(struct daemon_call *run, const struct cli *cli, struct error *err)
 {
     struct safetensors_file file;
     struct shape pattern;
-    int rc = keys_pattern(cli, &pattern, &job->call, err);
+    int rc = keys_pattern(cli, &pattern, &run->call, err);
 
     if (rc)
         return rc;
     rc = safetensors_open(cli->options[OPTION_IN], &file, err);
     if (!rc)
-        rc = describe_file(cli, &pattern, &file, &job->call, err);
+        rc = describe_file(cli, &pattern, &file, &run->call, err);
     if (!rc)
-        rc = job_prepare(job, cli, err);
+        rc = daemon_call_prepare(run, cli, err);
     for (size_t i = 0; !rc && i < file.count; i++) {
         const struct safetensors_entry *entry = &file.entries[i];
-        int index = op_operand_index(job->call.op, entry->name);
-        rc = safetensors_read(&file, entry, job->data.now[index], err);
+        int index = op_operand_index(run->call.op, entry->name);
+        rc = safetensors_read(&file, entry, run->data.now[index], err);
     }
     safetensors_close(&file);
     return rc;
 }
 
-static int prepare(struct job *job, const struct cli *cli, struct error *err)
+static int prepare(struct daemon_call *run, const struct cli *cli, struct error *err)
 {
     const char *const *options = cli->options;
 
@@ -112,7 +113,7 @@ static int prepare(struct job *job, const struct cli *cli, struct error *err)
         return error_set(err, ERR_USAGE, "--in and --out go together");
     if (options[OPTION_IN] && options[OPTION_SEED])
         return error_set(err, ERR_USAGE, "--seed is for generated inputs, so not with --in");
-    return options[OPTION_IN] ? prepare_from_file(job, cli, err) : prepare_generated(job, cli, err);
+    return options[OPTION_IN] ? prepare_from_file(run, cli, err) : prepare_generated(run, cli, err);
 }
 
 static json_t *describe_run(const struct call *call, const struct ovd_result *result)
@@ -122,76 +123,78 @@ static json_t *describe_run(const struct call *call, const struct ovd_result *re
 
     for (int i = 0; i < call->op->scalar_count; i++)
         json_object_set_new(scalars, call->problem.scalars[i].name,
-                            view_real(call->problem.scalars[i].value));
+                            to_json_real(call->problem.scalars[i].value));
     /* clang-format off */
     return json_pack("{ss so so so so so so so so so sn sn}",
                      "op", call->op->name,
                      "shape", view_shape(&shape),
                      "scalars", scalars,
-                     "served_by", view_text(result->served_by),
-                     "reason", view_text(result->reason),
-                     "detail", view_text(result->detail),
-                     "rule", view_text(result->rule),
-                     "denial", view_text(result->denial),
-                     "device", view_text(result->device),
-                     "kernel_us", view_real(result->kernel_us),
+                     "served_by", to_json_text(result->served_by),
+                     "reason", to_json_text(result->reason),
+                     "detail", to_json_text(result->detail),
+                     "rule", to_json_text(result->rule),
+                     "denial", to_json_text(result->denial),
+                     "device", to_json_text(result->device),
+                     "kernel_us", to_json_real(result->kernel_us),
                      "check",
                      "out");
     /* clang-format on */
 }
 
-static int check_outputs(const struct job *job, json_t *answer, struct error *err)
+static int check_outputs(const struct daemon_call *run, json_t *answer, struct error *err)
 {
     struct accuracy accuracy = {0};
 
-    job->call.op->verify(&job->call.problem, &job->data, &accuracy);
+    run->call.op->verify(&run->call.problem, &run->data, &accuracy);
     json_object_set_new(answer, "check",
                         json_pack("{sb sb so so so}", "ok", !accuracy.failed, "sampled",
-                                  accuracy.sampled, "error", view_real(accuracy_error(&accuracy)),
-                                  "tolerance", view_real(accuracy.tolerance), "first_wrong",
-                                  view_text(accuracy.first_wrong)));
+                                  accuracy.sampled, "error",
+                                  to_json_real(accuracy_error(&accuracy)), "tolerance",
+                                  to_json_real(accuracy.tolerance), "first_wrong",
+                                  to_json_text(accuracy.first_wrong)));
     if (accuracy.failed)
         return error_set(err, ERR_INVALID, "%s gave a wrong result: %s",
-                         view_string(answer, "served_by", ""), accuracy.first_wrong);
+                         member_string(answer, "served_by", ""), accuracy.first_wrong);
     return 0;
 }
 
-static int save_outputs(const struct job *job, const char *path, json_t *answer, struct error *err)
+static int save_outputs(const struct daemon_call *run, const char *path, json_t *answer,
+                        struct error *err)
 {
     struct safetensors_tensor tensors[OVD_MAX_OPERANDS];
     size_t count = 0;
 
-    for (int i = 0; i < job->call.op->operand_count; i++) {
-        const struct ovd_operand *operand = &job->call.problem.operands[i];
-        if (job->call.op->operands[i].output && operand->dtype)
-            tensors[count++] = (struct safetensors_tensor){operand, job->data.now[i]};
+    for (int i = 0; i < run->call.op->operand_count; i++) {
+        const struct ovd_operand *operand = &run->call.problem.operands[i];
+        if (run->call.op->operands[i].output && operand->dtype)
+            tensors[count++] = (struct safetensors_tensor){operand, run->data.now[i]};
     }
 
     int rc = safetensors_write(path, tensors, count, err);
     if (!rc)
-        json_object_set_new(answer, "out", view_text(path));
+        json_object_set_new(answer, "out", to_json_text(path));
     return rc;
 }
 
 int run_op(struct cli *cli, json_t **answer, struct error *err)
 {
     struct ovd_result result;
-    struct job job = {0};
-    int rc = prepare(&job, cli, err);
+    struct daemon_call run = {0};
+    int rc = prepare(&run, cli, err);
 
     if (!rc && cli->options[OPTION_CHECK])
-        op_data_remember(job.call.op, &job.call.problem, &job.data);
+        op_data_remember(run.call.op, &run.call.problem, &run.data);
     if (!rc)
-        rc = job_run(&job, cli, &result, err);
+        rc = daemon_call_run(&run, cli, &result, err);
     if (!rc) {
-        *answer = describe_run(&job.call, &result);
+        *answer = describe_run(&run.call, &result);
         if (cli->options[OPTION_CHECK])
-            rc = check_outputs(&job, *answer, err);
+            rc = check_outputs(&run, *answer, err);
         if (!rc && cli->options[OPTION_OUT])
-            rc = save_outputs(&job, cli->options[OPTION_OUT], *answer, err);
+            rc = save_outputs(&run, cli->options[OPTION_OUT], *answer, err);
         json_object_set_new(*answer, "ok", json_boolean(!rc));
     }
-    job_clear(&job);
+    daemon_call_clear(&run);
     return rc;
 }
 
@@ -200,10 +203,10 @@ static void print_check(const json_t *check)
     const json_t *error = json_object_get(check, "error");
 
     print_field("check", "%s: relative error %.3g%s, tolerance %g",
-                json_is_true(json_object_get(check, "ok")) ? "passed" : "FAILED",
+                member_is_true(check, "ok") ? "passed" : "FAILED",
                 json_is_number(error) ? json_number_value(error) : INFINITY,
-                json_is_true(json_object_get(check, "sampled")) ? " in a sample" : "",
-                json_number_value(json_object_get(check, "tolerance")));
+                member_is_true(check, "sampled") ? " in a sample" : "",
+                member_number(check, "tolerance"));
 }
 
 void run_print(const json_t *answer)
@@ -215,7 +218,7 @@ void run_print(const json_t *answer)
 
     print_fields(answer, FIELDS);
     print_outcome("served by", answer);
-    print_field("kernel time", "%.1f us", json_number_value(json_object_get(answer, "kernel_us")));
+    print_field("kernel time", "%.1f us", member_number(answer, "kernel_us"));
     if (json_is_object(check))
         print_check(check);
     print_fields(answer, SAVED);

@@ -5,17 +5,19 @@
 #include "client/ovctl/commands/commands.h"
 #include "client/ovctl/files/inventory.h"
 #include "client/ovctl/offline.h"
+#include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
+#include "client/ovctl/output/sort.h"
 #include "client/ovctl/output/to_json.h"
 #include "client/ovctl/remote.h"
 
-/* Not by age, so that two lists can be compared. */
+/* Shapes are sorted by keys and not by age, so that two lists can be compared. */
 static int by_op_and_keys(const void *a, const void *b)
 {
     const json_t *first = *(json_t *const *)a, *second = *(json_t *const *)b;
     char *keys[] = {print_to_string(json_object_get(first, "shape")),
                     print_to_string(json_object_get(second, "shape"))};
-    int order = strcmp(view_string(first, "op", ""), view_string(second, "op", ""));
+    int order = strcmp(member_string(first, "op", ""), member_string(second, "op", ""));
 
     if (!order)
         order = strverscmp(keys[0], keys[1]);
@@ -26,18 +28,14 @@ static int by_op_and_keys(const void *a, const void *b)
 
 static int fetch(const struct cli *cli, json_t **known, struct error *err)
 {
-    Ovd__OfflineRequest request = OVD__OFFLINE_REQUEST__INIT;
     json_t *activity = NULL;
 
     if (!cli->options[OPTION_STATE])
         return remote_activity(cli, known, err);
-    request.state = (char *)cli->options[OPTION_STATE];
-    request.body_case = OVD__OFFLINE_REQUEST__BODY_LIST_SHAPES;
-    request.list_shapes = NOTHING;
 
-    int rc = offline_ask(cli, &request, "activity", &activity, err);
-    *known = json_incref(json_object_get(activity, "shapes"));
-    json_decref(activity);
+    int rc = offline_ask(cli, OFFLINE_REQUEST(LIST_SHAPES, list_shapes, NOTHING), "activity",
+                         &activity, err);
+    *known = member_take(activity, "shapes");
     return rc;
 }
 
@@ -48,10 +46,10 @@ static json_t *describe(const json_t *row)
     struct error ignored;
     const struct op *op;
     struct shape shape;
-    bool known = !op_find(view_string(row, "op", ""), &op, &ignored) &&
+    bool known = !op_find(member_string(row, "op", ""), &op, &ignored) &&
                  !shape_pattern_text(op, keys, &shape, &ignored);
     json_t *item = json_pack("{sO sO so}", "op", json_object_get(row, "op"), "shape", example,
-                             "keys", known ? view_with_class(&shape) : view_text(keys));
+                             "keys", known ? to_json_class_keys(&shape) : to_json_text(keys));
 
     free(keys);
     return item;
@@ -66,7 +64,7 @@ int shapes_list(struct cli *cli, json_t **answer, struct error *err)
     json_array_foreach (known, i, row)
         json_array_append_new(shapes, describe(row));
     if (!rc)
-        *answer = view_sorted(shapes, by_op_and_keys);
+        *answer = sort_list(shapes, by_op_and_keys);
     json_decref(shapes);
     json_decref(known);
     return rc;

@@ -2,8 +2,8 @@
 #include <stdio.h>
 
 #include "client/ovctl/commands/commands.h"
+#include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
-#include "client/ovctl/output/to_json.h"
 #include "client/ovctl/remote.h"
 
 static bool is_degraded(const json_t *status)
@@ -12,11 +12,11 @@ static bool is_degraded(const json_t *status)
     size_t i;
 
     json_array_foreach (json_object_get(status, "devices"), i, device) {
-        if (view_string(device, "problem", NULL))
+        if (member_string(device, "problem", NULL))
             return true;
     }
     return json_array_size(json_object_get(status, "problems")) ||
-           view_string(json_object_get(status, "policy"), "error", NULL);
+           member_string(json_object_get(status, "policy"), "error", NULL);
 }
 
 int status_get(struct cli *cli, json_t **answer, struct error *err)
@@ -31,14 +31,14 @@ int status_get(struct cli *cli, json_t **answer, struct error *err)
 
 static void print_policy(const json_t *policy)
 {
-    const char *error = view_string(policy, "error", NULL);
+    const char *error = member_string(policy, "error", NULL);
     char counts[POLICY_COUNTS_BYTES];
     json_t *warning;
     size_t i;
 
-    print_field("policy", "%s (%s, loaded %s)", view_string(policy, "path", "shipped"),
-                policy_count_entries(policy, counts), view_string(policy, "loaded", "never"));
-    print_field("policy hash", "%s", view_string(policy, "hash", "unknown"));
+    print_field("policy", "%s (%s, loaded %s)", member_string(policy, "path", "shipped"),
+                policy_count_entries(policy, counts), member_string(policy, "loaded", "never"));
+    print_field("policy hash", "%s", member_string(policy, "hash", "unknown"));
     json_array_foreach (json_object_get(policy, "warnings"), i, warning)
         print_field("", "%s", json_string_value(warning));
     if (error)
@@ -91,17 +91,17 @@ void status_print(const json_t *answer)
     static const struct column LOAD[] = {{"clients", "clients"},     {"buffers", "buffers"},
                                          {"compiling", "compiling"}, {"on trial", "on_trial"},
                                          {"faults", "faults"},       {NULL}};
-    const char *why = view_string(answer, "backend_reason", NULL);
-    const char *lacks = view_string(answer, "sandbox_reason", NULL);
+    const char *why = member_string(answer, "backend_reason", NULL);
+    const char *lacks = member_string(answer, "sandbox_reason", NULL);
     json_t *problem;
     size_t i;
 
-    print_field("daemon", "ovd %s, pid %lld, started %s", view_string(answer, "release", ""),
-                view_integer(answer, "pid"), view_string(answer, "started", ""));
-    print_field("back end", "%s%s%s", view_string(answer, "backend", ""), why ? ", because " : "",
+    print_field("daemon", "ovd %s, pid %lld, started %s", member_string(answer, "release", ""),
+                member_integer(answer, "pid"), member_string(answer, "started", ""));
+    print_field("back end", "%s%s%s", member_string(answer, "backend", ""), why ? ", because " : "",
                 why ? why : "");
-    if (view_string(answer, "sandbox", NULL))
-        print_field("sandbox", "%s%s%s", view_string(answer, "sandbox", ""),
+    if (member_string(answer, "sandbox", NULL))
+        print_field("sandbox", "%s%s%s", member_string(answer, "sandbox", ""),
                     lacks ? ", because " : "", lacks ? lacks : "");
     print_fields(answer, HEAD);
     print_policy(json_object_get(answer, "policy"));

@@ -6,17 +6,19 @@
 #include "base/alloc.h"
 #include "base/clock.h"
 #include "client/ovctl/commands/commands.h"
+#include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
 #include "client/ovctl/output/screen.h"
+#include "client/ovctl/output/sort.h"
 #include "client/ovctl/output/to_json.h"
 #include "client/ovctl/remote.h"
 
-#define USUAL_INTERVAL_MS 1000
+#define DEFAULT_INTERVAL_MS 1000
 #define HEADING_LINES 3
 
 static int compare_by(const json_t *a, const json_t *b, const char *key)
 {
-    double first = view_number(a, key), second = view_number(b, key);
+    double first = member_number(a, key), second = member_number(b, key);
 
     return (first < second) - (first > second);
 }
@@ -34,7 +36,7 @@ static int busiest_first(const void *a, const void *b)
 static void sort_shapes(json_t *sample)
 {
     json_object_set_new(sample, "shapes",
-                        view_sorted(json_object_get(sample, "shapes"), busiest_first));
+                        sort_list(json_object_get(sample, "shapes"), busiest_first));
 }
 
 static int take_sample(const struct cli *cli, json_t **sample, struct error *err)
@@ -50,9 +52,9 @@ static int take_sample(const struct cli *cli, json_t **sample, struct error *err
         json_t *shapes = json_array();
 
         json_array_foreach (json_object_get(status, "executors"), i, item)
-            queued += view_integer(item, "queued");
+            queued += member_integer(item, "queued");
         json_array_foreach (known, i, item) {
-            if (view_string(item, "seen", NULL))
+            if (member_string(item, "seen", NULL))
                 json_array_append(shapes, item);
         }
         *sample = json_pack("{sO sO sI sO sO so}", "started", json_object_get(status, "started"),
@@ -75,16 +77,16 @@ static json_t *format_time(double us)
 
 static json_t *describe(const json_t *shape)
 {
-    json_t *row = view_with_brief_shape(shape);
+    json_t *row = to_json_with_brief_shape(shape);
 
-    if (view_integer(shape, "calls"))
+    if (member_integer(shape, "calls"))
         json_object_set_new(row, "share",
-                            json_sprintf("%.0f%%", 100 * view_number(shape, "share_overridden")));
-    if (view_number(shape, "kernel_us") > 0)
-        json_object_set_new(row, "time", format_time(view_number(shape, "kernel_us")));
-    if (view_number(shape, "speedup") > 0)
-        json_object_set_new(row, "gain", json_sprintf("%.1fx", view_number(shape, "speedup")));
-    if (view_string(shape, "pending", NULL))
+                            json_sprintf("%.0f%%", 100 * member_number(shape, "share_overridden")));
+    if (member_number(shape, "kernel_us") > 0)
+        json_object_set_new(row, "time", format_time(member_number(shape, "kernel_us")));
+    if (member_number(shape, "speedup") > 0)
+        json_object_set_new(row, "gain", json_sprintf("%.1fx", member_number(shape, "speedup")));
+    if (member_string(shape, "pending", NULL))
         json_object_set(row, "reason", json_object_get(shape, "pending"));
     return row;
 }
@@ -109,9 +111,9 @@ static void print_sample(const json_t *sample, size_t max_rows)
 
     print_line(
         "since %s: %zu classes; now %lld clients, %lld queued, %lld compiling, %lld on trial",
-        view_string(sample, "started", ""), json_array_size(shapes),
-        view_integer(sample, "clients"), view_integer(sample, "queued"),
-        view_integer(sample, "compiling"), view_integer(sample, "on_trial"));
+        member_string(sample, "started", ""), json_array_size(shapes),
+        member_integer(sample, "clients"), member_integer(sample, "queued"),
+        member_integer(sample, "compiling"), member_integer(sample, "on_trial"));
     for (size_t i = 0; i < json_array_size(shapes) && i < max_rows; i++)
         json_array_append_new(rows, describe(json_array_get(shapes, i)));
     print_line("%s", "");
@@ -122,7 +124,9 @@ static void print_sample(const json_t *sample, size_t max_rows)
     json_decref(rows);
 }
 
-/* Notes what each class has done since `earlier`, which is what this last returned, and frees that.
+/*
+ * Adds each class's rate and recent time to the sample. `earlier` is NULL or what this returned for
+ * the last sample, and is freed. Returns this sample's classes, by name.
  */
 static json_t *add_rates(json_t *sample, json_t *earlier, double seconds)
 {
@@ -131,17 +135,17 @@ static json_t *add_rates(json_t *sample, json_t *earlier, double seconds)
 
     json_array_foreach (json_object_get(sample, "shapes"), i, shape) {
         char *keys = print_to_string(json_object_get(shape, "shape"));
-        char *name = alloc_format("%s %s %s", view_string(sample, "started", ""),
-                                  view_string(shape, "op", ""), keys);
+        char *name = alloc_format("%s %s %s", member_string(sample, "started", ""),
+                                  member_string(shape, "op", ""), keys);
         const json_t *before = json_object_get(earlier, name);
-        double calls = view_number(shape, "calls") - view_number(before, "calls");
+        double calls = member_number(shape, "calls") - member_number(before, "calls");
 
         json_object_set_new(shape, "rate",
                             earlier && calls >= 0 ? json_sprintf("%.0f", calls / seconds)
                                                   : json_string("-"));
         json_object_set_new(
             shape, "recent_us",
-            view_real(view_number(shape, "kernel_us") - view_number(before, "kernel_us")));
+            to_json_real(member_number(shape, "kernel_us") - member_number(before, "kernel_us")));
         json_object_set(index, name, shape);
         free(name);
         free(keys);
@@ -151,7 +155,9 @@ static json_t *add_rates(json_t *sample, json_t *earlier, double seconds)
     return index;
 }
 
-/* Takes the first sample. It outlasts the daemon, and says so while there is none. */
+/*
+ * Redraws until the user leaves, and waits while the daemon is gone. Frees `sample`, the first one.
+ */
 static void watch(const struct cli *cli, json_t *sample, uint64_t interval_ms)
 {
     json_t *earlier = NULL;
@@ -183,7 +189,7 @@ static void watch(const struct cli *cli, json_t *sample, uint64_t interval_ms)
 
 int top_show(struct cli *cli, json_t **answer, struct error *err)
 {
-    uint64_t interval_ms = USUAL_INTERVAL_MS;
+    uint64_t interval_ms = DEFAULT_INTERVAL_MS;
     json_t *sample = NULL;
     int rc = cli_duration(cli, OPTION_INTERVAL, &interval_ms, err);
 

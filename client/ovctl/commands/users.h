@@ -4,7 +4,8 @@
 #include "client/ovctl/cli.h"
 #include "ovd.pb-c.h"
 
-/* The name of whoever runs ovctl, or ran sudo to. It may be empty, and lasts until the next call.
+/*
+ * The name of the user who ran ovctl, or who ran sudo for it. May be empty. It is a static buffer.
  */
 char *users_operator(void);
 

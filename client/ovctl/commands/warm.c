@@ -6,22 +6,24 @@
 #include "client/ovctl/commands/keys.h"
 #include "client/ovctl/commands/users.h"
 #include "client/ovctl/files/inventory.h"
+#include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
 #include "client/ovctl/output/to_json.h"
 #include "client/ovctl/output/wrap.h"
 #include "client/ovctl/remote.h"
 #include "proto/reason.h"
 
-/* Shapes begun ahead of the one awaited: enough to keep every compiler busy. */
-#define AHEAD 16
+/* How many steps are started ahead of the one being waited for, to keep every compiler busy. */
+#define STEPS_AHEAD 16
 #define BAR "##############################"
 
-/* Its steps are each shape on each device. */
+/* One run of `ovctl warm`. It has a step for each shape on each device. */
 struct warming {
     const struct cli *cli;
     ovd_client *client;
-    struct inventory inventory;
+    struct inventory file;
     json_t *devices;
+    Ovd__Explain as_user; /* has only the uid from --user */
 };
 
 static void show_progress(size_t done, size_t total)
@@ -41,27 +43,28 @@ static void clear_progress(void)
         fputs("\r\033[K", stderr);
 }
 
-/* With `results`, it waits for the verdict, and adds it to them. */
-static int take_step(const struct warming *job, size_t step, json_t *results, struct error *err)
+/*
+ * With NULL `results`, it only starts the step. Otherwise it waits, and adds the verdict to them.
+ */
+static int take_step(const struct warming *warming, size_t step, json_t *results, struct error *err)
 {
-    size_t device_count = json_array_size(job->devices);
-    const struct inventory_shape *entry = &job->inventory.shapes[step / device_count];
-    const json_t *device = json_array_get(job->devices, step % device_count);
+    size_t device_count = json_array_size(warming->devices);
+    const struct list_file_shape *entry = &warming->file.shapes[step / device_count];
+    const json_t *device = json_array_get(warming->devices, step % device_count);
     Ovd__Warm message = OVD__WARM__INIT;
     struct keys_question question;
     json_t *reply = NULL;
 
-    message.shape = keys_question(&question, &entry->shape, view_string(device, "name", ""));
+    message.shape = keys_question(&question, &entry->shape, &warming->as_user);
+    message.shape->device = (char *)member_string(device, "name", "");
     message.wait = results != NULL;
 
-    int rc = users_ask_as(job->cli, message.shape, err);
-    if (!rc)
-        rc = remote_call(job->cli, job->client, REQUEST(WARM, warm, &message), "explanation",
-                         &reply, err);
+    int rc = remote_call(warming->cli, warming->client, REQUEST(WARM, warm, &message),
+                         "explanation", &reply, err);
     if (!rc && results) {
-        json_t *result =
-            json_pack("{sI ss so so}", "line", (json_int_t)entry->line, "op", entry->shape.op->name,
-                      "shape", view_shape(&entry->shape), "keys", view_with_class(&entry->shape));
+        json_t *result = json_pack("{sI ss so so}", "line", (json_int_t)entry->line, "op",
+                                   entry->shape.op->name, "shape", view_shape(&entry->shape),
+                                   "keys", to_json_class_keys(&entry->shape));
         json_object_update(result, json_object_get(reply, "outcome"));
         json_object_del(result, "kernel_us");
         json_array_append_new(results, result);
@@ -70,32 +73,33 @@ static int take_step(const struct warming *job, size_t step, json_t *results, st
     return rc;
 }
 
-static int take_steps(const struct warming *job, json_t *results, struct error *err)
+static int take_steps(const struct warming *warming, json_t *results, struct error *err)
 {
-    size_t total = job->inventory.shape_count * json_array_size(job->devices), begun = 0;
+    size_t total = warming->file.shape_count * json_array_size(warming->devices), begun = 0;
     int rc = 0;
 
     for (size_t done = 0; !rc && done < total; done++) {
         show_progress(done, total);
-        for (; !rc && begun < total && begun < done + AHEAD; begun++)
-            rc = take_step(job, begun, NULL, err);
+        for (; !rc && begun < total && begun < done + STEPS_AHEAD; begun++)
+            rc = take_step(warming, begun, NULL, err);
         if (!rc)
-            rc = take_step(job, done, results, err);
+            rc = take_step(warming, done, results, err);
     }
     clear_progress();
     return rc;
 }
 
-static int choose_devices(struct warming *job, struct error *err)
+static int choose_devices(struct warming *warming, struct error *err)
 {
     json_t *status = NULL;
     int rc = 0;
 
-    if (job->cli->options[OPTION_DEVICE]) {
-        job->devices = json_pack("[{so}]", "name", view_text(job->cli->options[OPTION_DEVICE]));
+    if (warming->cli->options[OPTION_DEVICE]) {
+        warming->devices =
+            json_pack("[{so}]", "name", to_json_text(warming->cli->options[OPTION_DEVICE]));
     } else {
-        rc = remote_status(job->cli, &status, err);
-        job->devices = remote_one_of_each_model(status);
+        rc = remote_status(warming->cli, &status, err);
+        warming->devices = remote_one_of_each_model(status);
     }
     json_decref(status);
     return rc;
@@ -108,9 +112,9 @@ static int summarise(json_t *results, json_t **answer, struct error *err)
     size_t i;
 
     json_array_foreach (results, i, result) {
-        if (strcmp(view_string(result, "reason", ""), REASON_PENDING) == 0)
+        if (strcmp(member_string(result, "reason", ""), REASON_PENDING) == 0)
             pending++;
-        else if (strcmp(view_string(result, "served_by", ""), "reference") == 0)
+        else if (strcmp(member_string(result, "served_by", ""), "reference") == 0)
             reference++;
         else
             ready++;
@@ -122,25 +126,27 @@ static int summarise(json_t *results, json_t **answer, struct error *err)
 
 int warm_file(struct cli *cli, json_t **answer, struct error *err)
 {
-    struct warming job = {cli};
+    struct warming warming = {cli, .as_user = OVD__EXPLAIN__INIT};
     json_t *results = json_array();
-    int rc = inventory_load(cli->args[0], &job.inventory, err);
+    int rc = list_file_load(cli->args[0], &warming.file, err);
 
-    if (!rc && job.inventory.strange_count)
+    if (!rc && warming.file.unusable_count)
         rc =
-            error_set(err, ERR_IN_FILE, "%s:%s", cli->args[0], job.inventory.first_strange.message);
+            error_set(err, ERR_IN_FILE, "%s:%s", cli->args[0], warming.file.first_unusable.message);
     if (!rc)
-        rc = remote_connect(cli, &job.client, err);
+        rc = remote_connect(cli, &warming.client, err);
     if (!rc)
-        rc = choose_devices(&job, err);
+        rc = choose_devices(&warming, err);
+    if (!rc && warming.file.shape_count)
+        rc = users_ask_as(cli, &warming.as_user, err);
     if (!rc)
-        rc = take_steps(&job, results, err);
+        rc = take_steps(&warming, results, err);
     if (!rc)
         rc = summarise(results, answer, err);
     json_decref(results);
-    json_decref(job.devices);
-    ovd_close(job.client);
-    inventory_clear(&job.inventory);
+    json_decref(warming.devices);
+    ovd_close(warming.client);
+    inventory_clear(&warming.file);
     return rc;
 }
 
@@ -154,15 +160,15 @@ void warm_print(const json_t *answer)
     size_t i;
 
     json_array_foreach (json_object_get(answer, "shapes"), i, result) {
-        if (view_string(result, "reason", NULL))
-            json_array_append_new(rows, view_with_brief_shape(result));
+        if (member_string(result, "reason", NULL))
+            json_array_append_new(rows, to_json_with_brief_shape(result));
     }
     if (json_array_size(rows)) {
         print_table(rows, COLUMNS);
         putchar('\n');
     }
     print_line("Shapes with an override ready: %lld. Left to the reference: %lld. Pending: %lld.",
-               view_integer(answer, "overridden"), view_integer(answer, "reference"),
-               view_integer(answer, "pending"));
+               member_integer(answer, "overridden"), member_integer(answer, "reference"),
+               member_integer(answer, "pending"));
     json_decref(rows);
 }

@@ -4,8 +4,8 @@
 
 #include "base/file.h"
 #include "base/text.h"
+#include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
-#include "client/ovctl/output/to_json.h"
 #include "kernels/contract/dtype.h"
 #include "kernels/contract/layout.h"
 
@@ -32,12 +32,12 @@ static int parse_tensor(json_t *tensor, size_t number, struct call *call, struct
     long long size[OVD_MAX_RANK];
     const char *name, *dtype, *same_as = NULL;
     json_int_t offset = 0;
-    json_error_t complaint;
+    json_error_t problem;
 
-    if (json_unpack_ex(tensor, &complaint, JSON_STRICT, "{ss ss so s?o s?I s?s}", "name", &name,
+    if (json_unpack_ex(tensor, &problem, JSON_STRICT, "{ss ss so s?o s?I s?s}", "name", &name,
                        "dtype", &dtype, "sizes", &sizes, "strides", &strides, "offset", &offset,
                        "same_as", &same_as))
-        return error_set(err, ERR_INVALID, "tensors[%zu]: %s", number, complaint.text);
+        return error_set(err, ERR_INVALID, "tensors[%zu]: %s", number, problem.text);
     if (!dtype_parse(dtype))
         return error_set(err, ERR_INVALID, "tensor '%.80s': '%.80s' is not a dtype", name, dtype);
 
@@ -52,7 +52,7 @@ static int parse_tensor(json_t *tensor, size_t number, struct call *call, struct
                            (struct place){number, (uint64_t)offset}, err);
 }
 
-/* Text stands for what JSON has no number for: "inf" or "nan". */
+/* JSON has no number for "inf" or "nan", so those come as text. */
 static int parse_scalar(const char *name, const json_t *value, struct call *call, struct error *err)
 {
     const char *text = json_string_value(value);
@@ -67,14 +67,14 @@ static int parse_scalar(const char *name, const json_t *value, struct call *call
 int callfile_parse(json_t *json, struct call *call, struct error *err)
 {
     json_t *tensors, *scalars = NULL, *item;
-    json_error_t complaint;
+    json_error_t problem;
     const struct op *op;
     const char *name;
     size_t i;
 
-    if (json_unpack_ex(json, &complaint, JSON_STRICT, "{ss so s?o}", "op", &name, "tensors",
-                       &tensors, "scalars", &scalars))
-        return error_set(err, ERR_INVALID, "%s", complaint.text);
+    if (json_unpack_ex(json, &problem, JSON_STRICT, "{ss so s?o}", "op", &name, "tensors", &tensors,
+                       "scalars", &scalars))
+        return error_set(err, ERR_INVALID, "%s", problem.text);
     if (!json_is_array(tensors) || (scalars && !json_is_object(scalars)))
         return error_set(err, ERR_INVALID, "expected a list of tensors, and an object of scalars");
     if (op_find(name, &op, err))
@@ -85,8 +85,8 @@ int callfile_parse(json_t *json, struct call *call, struct error *err)
             return err->code;
     }
     json_array_foreach (tensors, i, item) {
-        const char *same_as = view_string(item, "same_as", NULL);
-        if (same_as && call_set_same_as(call, view_string(item, "name", ""), same_as, err))
+        const char *same_as = member_string(item, "same_as", NULL);
+        if (same_as && call_set_same_as(call, member_string(item, "name", ""), same_as, err))
             return err->code;
     }
     json_object_foreach (scalars, name, item) {
@@ -98,7 +98,7 @@ int callfile_parse(json_t *json, struct call *call, struct error *err)
 
 int callfile_read(const char *path, struct call *call, struct error *err)
 {
-    json_error_t complaint;
+    json_error_t problem;
     size_t size;
     char *text;
 
@@ -106,11 +106,11 @@ int callfile_read(const char *path, struct call *call, struct error *err)
         return err->code;
 
     size_t skip = text_byte_order_mark_size(text);
-    json_t *json = json_loadb(text + skip, size - skip, JSON_REJECT_DUPLICATES, &complaint);
+    json_t *json = json_loadb(text + skip, size - skip, JSON_REJECT_DUPLICATES, &problem);
     free(text);
     if (!json)
-        return error_set(err, ERR_INVALID, "%s:%d:%d: %s", path, complaint.line, complaint.column,
-                         complaint.text);
+        return error_set(err, ERR_INVALID, "%s:%d:%d: %s", path, problem.line, problem.column,
+                         problem.text);
 
     int rc = callfile_parse(json, call, err);
     json_decref(json);
@@ -126,11 +126,12 @@ void callfile_print(const json_t *json)
     json_array_foreach (json_object_get(json, "tensors"), i, tensor) {
         char *sizes = print_to_string(json_object_get(tensor, "sizes"));
         char *strides = print_to_string(json_object_get(tensor, "strides"));
-        const char *same_as = view_string(tensor, "same_as", "");
+        const char *same_as = member_string(tensor, "same_as", "");
 
         print_field(i ? "" : "tensors", "%s: %s [%s], strides [%s], offset %lld%s%s",
-                    view_string(tensor, "name", ""), view_string(tensor, "dtype", ""), sizes,
-                    strides, view_integer(tensor, "offset"), *same_as ? ", same as " : "", same_as);
+                    member_string(tensor, "name", ""), member_string(tensor, "dtype", ""), sizes,
+                    strides, member_integer(tensor, "offset"), *same_as ? ", same as " : "",
+                    same_as);
         free(sizes);
         free(strides);
     }

@@ -9,5 +9,5 @@
 int callfile_parse(json_t *json, struct call *call, struct error *err);
 int callfile_read(const char *path, struct call *call, struct error *err);
 
-/* Nothing if it is null. */
+/* Prints nothing if `json` is null. */
 void callfile_print(const json_t *json);

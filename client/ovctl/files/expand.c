@@ -4,7 +4,7 @@
 
 #include "base/alloc.h"
 
-/* One key's place in its list. */
+/* The current item in one key's list of values. */
 struct cursor {
     const char *list, *rest; /* `list` is NULL for a key that has one value, or is left out */
     struct value_range item;
@@ -18,62 +18,67 @@ struct expansion {
     size_t count, tried;
 };
 
-static bool has_class(const struct expansion *job, const struct shape *shape)
+static bool has_class(const struct expansion *expansion, const struct shape *shape)
 {
     struct shape class = shape_class(shape);
 
-    for (size_t i = 0; i < job->count; i++) {
-        struct shape other = shape_class(&job->shapes[i]);
+    for (size_t i = 0; i < expansion->count; i++) {
+        struct shape other = shape_class(&expansion->shapes[i]);
         if (memcmp(other.values, class.values, sizeof class.values) == 0)
             return true;
     }
     return false;
 }
 
-static int add(struct expansion *job, const struct shape *shape, bool known, struct error *err)
+static int add(struct expansion *expansion, const struct shape *shape, bool known,
+               struct error *err)
 {
-    if (++job->tried > EXPAND_MAX_SHAPES)
+    if (++expansion->tried > EXPAND_MAX_SHAPES)
         return error_set(err, ERR_LIMIT, "the keys stand for more than %d shapes",
                          EXPAND_MAX_SHAPES);
     if (!known) {
-        job->shapes = alloc_resize(job->shapes, job->count + 1, sizeof *job->shapes);
-        job->shapes[job->count++] = *shape;
+        expansion->shapes =
+            alloc_resize(expansion->shapes, expansion->count + 1, sizeof *expansion->shapes);
+        expansion->shapes[expansion->count++] = *shape;
     }
     return 0;
 }
 
-static int add_combination(struct expansion *job, struct error *err)
+static int add_combination(struct expansion *expansion, struct error *err)
 {
-    struct shape shape = job->given;
+    struct shape shape = expansion->given;
     int rc;
 
     for (int i = 0; i < shape.op->attr_count; i++) {
-        if (job->cursors[i].list)
-            shape.values[i] = range_representative(&job->cursors[i].item);
+        if (expansion->cursors[i].list)
+            shape.values[i] = range_representative(&expansion->cursors[i].item);
     }
     if ((rc = shape_fill_defaults(&shape, err)))
         return rc;
 
     int tokens = shape.op->token_attr(shape.values);
-    struct value_range counts = job->cursors[tokens].item;
+    struct value_range counts = expansion->cursors[tokens].item;
     if (shape.values[tokens] > SHAPE_MAX_TOKENS)
         return error_set(err, ERR_LIMIT, "the shape has too many tokens");
     if (counts.min == counts.max || !shape.values[tokens] || counts.max == INT64_MAX)
-        return add(job, &shape, false, err);
+        return add(expansion, &shape, false, err);
     for (int64_t top = 1; !rc; top *= 2) {
         struct value_range part = {counts.min, top < counts.max ? top : counts.max,
                                    counts.multiple_of};
 
         shape.values[tokens] = range_last(&part);
         if (shape.values[tokens] > top / 2 && range_has(&part, shape.values[tokens]))
-            rc = add(job, &shape, has_class(job, &shape), err);
+            rc = add(expansion, &shape, has_class(expansion, &shape), err);
         if (top >= range_last(&counts))
             break;
     }
     return rc;
 }
 
-/* Moves a cursor on. False if it had reached its list's end, and has begun again. */
+/*
+ * Moves a cursor to its next item. False if the list had ended, and the cursor is back at the
+ * first.
+ */
 static bool advance(struct cursor *cursor, const struct op_attr *attr)
 {
     bool has_more = cursor->rest != NULL;
@@ -89,25 +94,25 @@ static bool advance(struct cursor *cursor, const struct op_attr *attr)
 int expand_keys(const struct op *op, char *const *keys, size_t key_count, struct shape **shapes,
                 size_t *count, struct error *err)
 {
-    struct expansion job = {0};
-    int rc = shape_parse_keys(op, keys, key_count, &job.given, &job.scalars, err);
+    struct expansion expansion = {0};
+    int rc = shape_parse_keys(op, keys, key_count, &expansion.given, &expansion.scalars, err);
 
     for (int i = 0; !rc && i < op->attr_count; i++) {
-        job.cursors[i].list = shape_find_list(&op->attrs[i], keys, key_count);
-        advance(&job.cursors[i], &op->attrs[i]);
+        expansion.cursors[i].list = shape_find_list(&op->attrs[i], keys, key_count);
+        advance(&expansion.cursors[i], &op->attrs[i]);
     }
     for (int i = 0; !rc && i < op->attr_count;) {
-        rc = add_combination(&job, err);
-        for (i = 0; i < op->attr_count && !advance(&job.cursors[i], &op->attrs[i]);)
+        rc = add_combination(&expansion, err);
+        for (i = 0; i < op->attr_count && !advance(&expansion.cursors[i], &op->attrs[i]);)
             i++;
     }
-    for (size_t i = 0; !rc && i < job.count; i++) {
-        struct call call = job.scalars;
+    for (size_t i = 0; !rc && i < expansion.count; i++) {
+        struct call call = expansion.scalars;
 
-        if (!(rc = shape_make_call(&job.shapes[i], &call, err)))
-            job.shapes[i] = shape_of(&call);
+        if (!(rc = shape_make_call(&expansion.shapes[i], &call, err)))
+            expansion.shapes[i] = shape_of(&call);
     }
-    *shapes = job.shapes;
-    *count = job.count;
+    *shapes = expansion.shapes;
+    *count = expansion.count;
     return rc;
 }

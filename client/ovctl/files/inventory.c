@@ -10,6 +10,7 @@
 #include "client/ovctl/cli.h"
 #include "client/ovctl/files/expand.h"
 #include "client/ovctl/output/from_json.h"
+#include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
 #include "client/ovctl/output/to_json.h"
 #include "client/ovctl/output/wrap.h"
@@ -18,7 +19,10 @@
 #define BLANKS " \t"
 #define MAX_KEYS (OP_MAX_ATTRS + OVD_MAX_SCALARS)
 
-/* These are one daemon's own, or repeat others. Equal denials make equal lines without them. */
+/*
+ * Fields that are specific to one daemon, or repeat others. They are left out, so that equal
+ * denials from different nodes make equal lines.
+ */
 static const char *const LOCAL_FIELDS[] = {"hits", "foreign", "keys", NULL};
 
 static int read_version(char *rest, struct error *err)
@@ -27,48 +31,44 @@ static int read_version(char *rest, struct error *err)
     int64_t version;
 
     if (!word || units_parse_count(word, &version, err))
-        return error_set(err, ERR_INVALID, "expected `version %d`", INVENTORY_VERSION);
-    if (version != INVENTORY_VERSION)
+        return error_set(err, ERR_INVALID, "expected `version %d`", LIST_FILE_VERSION);
+    if (version != LIST_FILE_VERSION)
         return error_set(err, ERR_VERSION, "the file has version %s: this release reads version %d",
-                         word, INVENTORY_VERSION);
+                         word, LIST_FILE_VERSION);
     return 0;
 }
 
-static int read_denial(const char *text, size_t line, struct inventory *inventory,
-                       struct error *err)
+static int read_denial(const char *text, size_t line, struct inventory *file, struct error *err)
 {
-    json_error_t mistake;
-    json_t *object = json_loads(text, JSON_REJECT_DUPLICATES, &mistake);
+    json_error_t problem;
+    json_t *object = json_loads(text, JSON_REJECT_DUPLICATES, &problem);
     ProtobufCMessage *denial;
 
     if (!object)
-        return error_set(err, ERR_INVALID, "the denial is not JSON: %s", mistake.text);
+        return error_set(err, ERR_INVALID, "the denial is not JSON: %s", problem.text);
     for (const char *const *name = LOCAL_FIELDS; *name; name++)
         json_object_del(object, *name);
 
-    int rc = unview_message(object, &ovd__denial__descriptor, &denial, err);
-    inventory->denials =
-        alloc_resize(inventory->denials, inventory->denial_count + 1, sizeof *inventory->denials);
-    inventory->denials[inventory->denial_count++] =
-        (struct inventory_denial){line, (Ovd__Denial *)denial};
+    int rc = from_json_message(object, &ovd__denial__descriptor, &denial, err);
+    file->denials = alloc_resize(file->denials, file->denial_count + 1, sizeof *file->denials);
+    file->denials[file->denial_count++] = (struct list_file_denial){line, (Ovd__Denial *)denial};
     json_decref(object);
     return rc;
 }
 
-static int add_shapes(const struct shape *shapes, size_t count, size_t line,
-                      struct inventory *inventory, struct error *err)
+static int add_shapes(const struct shape *shapes, size_t count, size_t line, struct inventory *file,
+                      struct error *err)
 {
-    if (inventory->shape_count + count > line + INVENTORY_MAX_EXPANSION)
+    if (file->shape_count + count > line + LIST_FILE_MAX_EXPANSION)
         return error_set(err, ERR_LIMIT, "the ranges and lists stand for over %d shapes",
-                         INVENTORY_MAX_EXPANSION);
-    inventory->shapes =
-        alloc_resize(inventory->shapes, inventory->shape_count + count, sizeof *inventory->shapes);
+                         LIST_FILE_MAX_EXPANSION);
+    file->shapes = alloc_resize(file->shapes, file->shape_count + count, sizeof *file->shapes);
     for (size_t i = 0; i < count; i++)
-        inventory->shapes[inventory->shape_count++] = (struct inventory_shape){line, shapes[i]};
+        file->shapes[file->shape_count++] = (struct list_file_shape){line, shapes[i]};
     return 0;
 }
 
-static int read_shape(const char *name, char *rest, size_t line, struct inventory *inventory,
+static int read_shape(const char *name, char *rest, size_t line, struct inventory *file,
                       struct error *err)
 {
     char *keys[MAX_KEYS];
@@ -85,19 +85,19 @@ static int read_shape(const char *name, char *rest, size_t line, struct inventor
     if (!rc)
         rc = expand_keys(op, keys, count, &shapes, &shape_count, err);
     if (!rc) {
-        rc = add_shapes(shapes, shape_count, line, inventory, err);
+        rc = add_shapes(shapes, shape_count, line, file, err);
     } else if (pairs && pairs == count) {
-        if (!inventory->strange_count++)
-            error_format(&inventory->first_strange, ERR_IN_FILE, "%zu: %s", line, err->message);
+        if (!file->unusable_count++)
+            error_format(&file->first_unusable, ERR_IN_FILE, "%zu: %s", line, err->message);
         rc = 0;
     }
     free(shapes);
     return rc;
 }
 
-static int read_entry(char *text, size_t line, struct inventory *inventory, struct error *err)
+static int read_entry(char *text, size_t line, struct inventory *file, struct error *err)
 {
-    /* On any line, as files are joined end to end. */
+    /* A byte order mark may begin any line, since files can be concatenated. */
     char *rest = text + text_byte_order_mark_size(text);
     const char *word = strtok_r(rest, BLANKS, &rest);
 
@@ -106,12 +106,12 @@ static int read_entry(char *text, size_t line, struct inventory *inventory, stru
     if (strcmp(word, "version") == 0)
         return read_version(rest, err);
     if (strcmp(word, "denial") == 0)
-        return read_denial(rest, line, inventory, err);
-    return read_shape(word, rest, line, inventory, err);
+        return read_denial(rest, line, file, err);
+    return read_shape(word, rest, line, file, err);
 }
 
-/* Gives the bytes that it took, which are 0 at the end, or a negative code. */
-static int read_line(FILE *stream, char text[INVENTORY_LINE_LIMIT_BYTES + 1], int start,
+/* Reads a line into text + start. Returns the bytes read, 0 at the end, or a negative code. */
+static int read_line(FILE *stream, char text[LIST_FILE_LINE_LIMIT_BYTES + 1], int start,
                      struct error *err)
 {
     int length = start, byte;
@@ -119,9 +119,9 @@ static int read_line(FILE *stream, char text[INVENTORY_LINE_LIMIT_BYTES + 1], in
     while ((byte = getc(stream)) != EOF && byte != '\n' && byte != '\r') {
         if (byte == '\0')
             return error_set(err, ERR_INVALID, "there is a NUL byte: save the file as UTF-8");
-        if (length == INVENTORY_LINE_LIMIT_BYTES)
+        if (length == LIST_FILE_LINE_LIMIT_BYTES)
             return error_set(err, ERR_LIMIT, "the line is over the limit of %d KiB",
-                             INVENTORY_LINE_LIMIT_BYTES >> 10);
+                             LIST_FILE_LINE_LIMIT_BYTES >> 10);
         text[length++] = (char)byte;
     }
     text[length] = '\0';
@@ -132,8 +132,8 @@ static int read_line(FILE *stream, char text[INVENTORY_LINE_LIMIT_BYTES + 1], in
     return length - start + (byte != EOF);
 }
 
-/* The same, but joins the lines of a shape that a terminal has shown wrapped, and counts them. */
-static int read_joined_lines(FILE *stream, char text[INVENTORY_LINE_LIMIT_BYTES + 1], size_t *lines,
+/* As read_line, but joins lines that end in a backslash, as a wrapped shape does. Counts *lines. */
+static int read_joined_lines(FILE *stream, char text[LIST_FILE_LINE_LIMIT_BYTES + 1], size_t *lines,
                              struct error *err)
 {
     for (int start = 0, total = 0;;) {
@@ -145,7 +145,7 @@ static int read_joined_lines(FILE *stream, char text[INVENTORY_LINE_LIMIT_BYTES 
             return taken;
         total += taken;
         if (end == start || text[end - 1] != '\\' || strchr(text + start, '#') ||
-            total > INVENTORY_LINE_LIMIT_BYTES)
+            total > LIST_FILE_LINE_LIMIT_BYTES)
             return total;
         start = end - 1;
     }
@@ -154,55 +154,55 @@ static int read_joined_lines(FILE *stream, char text[INVENTORY_LINE_LIMIT_BYTES 
 static int too_large(const char *path, struct error *err)
 {
     return error_set(err, ERR_IN_FILE, "%s: the file is over the limit of %d GiB: split it", path,
-                     INVENTORY_LIMIT_BYTES >> 30);
+                     LIST_FILE_LIMIT_BYTES >> 30);
 }
 
-int inventory_read(FILE *stream, const char *path, struct inventory *inventory, struct error *err)
+int inventory_read(FILE *stream, const char *path, struct inventory *file, struct error *err)
 {
-    char text[INVENTORY_LINE_LIMIT_BYTES + 1];
+    char text[LIST_FILE_LINE_LIMIT_BYTES + 1];
     size_t total_bytes = 0, lines = 0;
 
-    *inventory = (struct inventory){0};
-    while (total_bytes <= INVENTORY_LIMIT_BYTES) {
+    *file = (struct inventory){0};
+    while (total_bytes <= LIST_FILE_LIMIT_BYTES) {
         size_t line = lines + 1;
         int taken = read_joined_lines(stream, text, &lines, err);
 
         if (taken == 0)
             return 0;
-        if (taken < 0 || read_entry(text, line, inventory, err))
+        if (taken < 0 || read_entry(text, line, file, err))
             return error_set(err, ERR_IN_FILE, "%s:%zu: %s", path, line, err->message);
         total_bytes += (size_t)taken;
     }
     return too_large(path, err);
 }
 
-int inventory_load(const char *path, struct inventory *inventory, struct error *err)
+int list_file_load(const char *path, struct inventory *file, struct error *err)
 {
     FILE *stream = strcmp(path, "-") == 0 ? stdin : fopen(path, "re");
     struct stat info;
 
-    *inventory = (struct inventory){0};
+    *file = (struct inventory){0};
     if (!stream)
         return error_set(err, ERR_NOT_FOUND, "%s: %m", path);
 
-    int rc = fstat(fileno(stream), &info) == 0 && info.st_size > INVENTORY_LIMIT_BYTES
+    int rc = fstat(fileno(stream), &info) == 0 && info.st_size > LIST_FILE_LIMIT_BYTES
                  ? too_large(path, err)
-                 : inventory_read(stream, path, inventory, err);
+                 : inventory_read(stream, path, file, err);
     if (stream != stdin)
         fclose(stream);
     return rc;
 }
 
-void inventory_clear(struct inventory *inventory)
+void inventory_clear(struct inventory *file)
 {
-    for (size_t i = 0; i < inventory->denial_count; i++)
-        frame_free(inventory->denials[i].denial);
-    free(inventory->denials);
-    free(inventory->shapes);
-    *inventory = (struct inventory){0};
+    for (size_t i = 0; i < file->denial_count; i++)
+        frame_free(file->denials[i].denial);
+    free(file->denials);
+    free(file->shapes);
+    *file = (struct inventory){0};
 }
 
-bool inventory_takes(const char *op, const json_t *keys, struct shape *shape)
+bool list_file_parse_shape(const char *op, const json_t *keys, struct shape *shape)
 {
     char *text = print_to_string(keys);
     struct error ignored;
@@ -218,13 +218,13 @@ bool inventory_takes(const char *op, const json_t *keys, struct shape *shape)
 
 static void write_shape(FILE *stream, const json_t *item)
 {
-    json_t *brief = view_with_brief_shape(item), *keys = json_object_get(brief, "shape");
-    const char *op = view_string(item, "op", "");
+    json_t *brief = to_json_with_brief_shape(item), *keys = json_object_get(brief, "shape");
+    const char *op = member_string(item, "op", "");
     char *text = print_to_string(keys);
     struct shape shape;
 
-    /* A line that could not be read again would spoil the file. */
-    if (inventory_takes(op, keys, &shape)) {
+    /* A shape that could not be read back is commented out, or it would make the file invalid. */
+    if (list_file_parse_shape(op, keys, &shape)) {
         char *line = alloc_format("%s %s", op, text);
         wrap_write(stream, wrap_limit(stream), "", line);
         free(line);
@@ -240,7 +240,7 @@ void inventory_write_shapes(FILE *stream, const json_t *shapes)
     json_t *item;
     size_t i;
 
-    fprintf(stream, "version %d\n", INVENTORY_VERSION);
+    fprintf(stream, "version %d\n", LIST_FILE_VERSION);
     json_array_foreach (shapes, i, item)
         write_shape(stream, item);
 }

@@ -11,7 +11,7 @@
 
 struct output {
     const char *path;
-    output_contents *contents;
+    output_file_contents *contents;
     void *context;
 };
 
@@ -62,7 +62,8 @@ static mode_t new_file_mode(void)
     return DEFFILEMODE & ~mask;
 }
 
-int output_write(const char *path, output_contents *contents, void *context, struct error *err)
+int output_file_write(const char *path, output_file_contents *contents, void *context,
+                      struct error *err)
 {
     struct output output = {path, contents, context};
     struct stat old;

@@ -1,11 +1,14 @@
-/* Writing a file that the user named. It is made beside its place, and renamed once it is whole. */
+/*
+ * Writes a file that the user named, through a temporary file that is renamed once it is complete.
+ */
 #pragma once
 
 #include <stdio.h>
 
 #include "base/error.h"
 
-/* It need not check its writes. If it fails, what was at the path stays. */
-typedef int output_contents(FILE *stream, void *context, struct error *err);
+/* Writes the contents, and need not check its writes. If it fails, the old file stays as it was. */
+typedef int output_file_contents(FILE *stream, void *context, struct error *err);
 
-int output_write(const char *path, output_contents *contents, void *context, struct error *err);
+int output_file_write(const char *path, output_file_contents *contents, void *context,
+                      struct error *err);

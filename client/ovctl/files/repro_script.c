@@ -10,7 +10,10 @@
 
 #define PLAIN_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_+-./"
 
-/* Such a word survives a terminal and JSON. The shell would drop a newline at its very end. */
+/*
+ * Spells the text with printf's octal escapes, which are safe in a terminal and in JSON. The shell
+ * would drop a newline at its very end.
+ */
 static char *quote_in_octal(const char *text)
 {
     char *word = alloc_zeroed(4 * strlen(text) + 32, 1), *end = stpcpy(word, "\"$(printf -- '");
@@ -22,7 +25,7 @@ static char *quote_in_octal(const char *text)
     return word;
 }
 
-char *script_quote(const char *text)
+char *repro_script_quote(const char *text)
 {
     if (!text_is_clean(text, false))
         return quote_in_octal(text);
@@ -82,9 +85,9 @@ static void write_keys(FILE *script, const struct call *call)
 
 static const char ON_GENERATED_DATA[] =
     "# Options are passed on: with --arch sm_90, it only compiles, and needs no GPU.\n"
-    "exec \"${programs}ovctl\" override check \"$here/" SCRIPT_OVERRIDE
-    "\" --call \"$here/" SCRIPT_CALL "\" \\\n"
-    "    --policy \"$here/" SCRIPT_POLICY "\" \"$@\"\n";
+    "exec \"${programs}ovctl\" override check \"$here/" REPRO_OVERRIDE
+    "\" --call \"$here/" REPRO_CALL "\" \\\n"
+    "    --policy \"$here/" REPRO_POLICY "\" \"$@\"\n";
 
 static const char START_A_DAEMON[] =
     "# It failed on a client's own data, so a daemon of its own audits a call on those tensors.\n"
@@ -94,9 +97,9 @@ static const char START_A_DAEMON[] =
     "fi\n"
     "work=$(realpath -- \"$(mktemp -d)\")\n"
     "export OVD_SOCKET=\"$work/socket\"\n"
-    "\"${programs}ovd\" --state \"$work/state\" --policy \"$here/" SCRIPT_POLICY
+    "\"${programs}ovd\" --state \"$work/state\" --policy \"$here/" REPRO_POLICY
     "\" --backend %s \\\n"
-    "    --overrides \"$here/" SCRIPT_OVERRIDE "\" 2>\"$work/log\" &\n"
+    "    --overrides \"$here/" REPRO_OVERRIDE "\" 2>\"$work/log\" &\n"
     "daemon=$!\n"
     "trap 'kill $daemon 2>/dev/null && wait $daemon; rm -rf \"$work\"' EXIT\n"
     "trap 'exit 1' HUP INT TERM\n"
@@ -105,9 +108,9 @@ static const char START_A_DAEMON[] =
     "    sleep 0.05\n"
     "done\n";
 
-char *script_make(const struct call *call, enum backend backend, bool live)
+char *repro_script_make(const struct call *call, enum backend backend, bool live)
 {
-    char *programs = file_beside_program(""), *quoted = script_quote(programs), *text;
+    char *programs = file_beside_program(""), *quoted = repro_script_quote(programs), *text;
     size_t size;
     FILE *script = open_memstream(&text, &size);
 

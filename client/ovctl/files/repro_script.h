@@ -5,14 +5,18 @@
 
 #include "kernels/contract/call.h"
 
-/* The names that it expects beside it. */
-#define SCRIPT_OVERRIDE "override"
-#define SCRIPT_POLICY "policy.yaml"
-#define SCRIPT_CALL "call.json"
+/* The files that the script expects in its own folder. */
+#define REPRO_OVERRIDE "override"
+#define REPRO_POLICY "policy.yaml"
+#define REPRO_CALL "call.json"
 
-/* With `live`, it takes a file of tensors as its argument. The caller frees the text. */
-char *script_make(const struct call *call, enum backend backend, bool live);
+/*
+ * Returns the script, which the caller frees. `live` is for a failure on a client's own data: the
+ * script then takes a file of tensors as its argument.
+ */
+char *repro_script_make(const struct call *call, enum backend backend, bool live);
 
-/* `text` as one word for a shell, in printable text. It must not end in a newline. The caller frees
- * it. */
-char *script_quote(const char *text);
+/*
+ * Quotes `text`, which must not end in a newline, as one printable shell word. The caller frees it.
+ */
+char *repro_script_quote(const char *text);

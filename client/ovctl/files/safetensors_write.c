@@ -10,7 +10,7 @@
 
 #define DATA_ALIGN_BYTES 8
 
-/* The format allows no gaps, so only this order keeps every tensor aligned for a mapping reader. */
+/* The format allows no gaps. Only this order keeps every tensor aligned, for readers that mmap. */
 static int widest_first(const void *a, const void *b)
 {
     const struct safetensors_tensor *first = a, *second = b;
@@ -18,7 +18,7 @@ static int widest_first(const void *a, const void *b)
     return ovd_dtype_bytes(second->operand->dtype) - ovd_dtype_bytes(first->operand->dtype);
 }
 
-/* Padded with spaces. The caller frees it. */
+/* The header is padded with spaces to align the data. The caller frees it. */
 static char *make_header(const struct safetensors_tensor *tensors, size_t count)
 {
     json_t *header = json_object();
@@ -72,5 +72,5 @@ int safetensors_write(const char *path, struct safetensors_tensor *tensors, size
                       struct error *err)
 {
     qsort(tensors, count, sizeof *tensors, widest_first);
-    return output_write(path, write_contents, &(struct contents){tensors, count}, err);
+    return output_file_write(path, write_contents, &(struct contents){tensors, count}, err);
 }

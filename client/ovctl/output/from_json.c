@@ -13,7 +13,7 @@ static int expected(const char *what, struct error *err)
     return error_set(err, ERR_INVALID, "expected %s", what);
 }
 
-/* Written out again and compared, since timegm would take the 31st of February. */
+/* The time is formatted again and compared, since timegm would accept the 31st of February. */
 static int read_time(const json_t *value, int64_t *seconds, struct error *err)
 {
     struct tm utc = {0};
@@ -22,7 +22,7 @@ static int read_time(const json_t *value, int64_t *seconds, struct error *err)
                    ? timegm(&utc)
                    : 0;
 
-    json_t *again = view_time(*seconds);
+    json_t *again = to_json_time(*seconds);
     bool same = json_equal(again, value);
     json_decref(again);
     return same ? 0 : expected("a time in UTC, as in \"2026-01-31T09:30:00Z\"", err);
@@ -39,7 +39,7 @@ static int read_integer(const json_t *value, int64_t min, int64_t max, int64_t *
     return 0;
 }
 
-/* What JSON has no number for comes as text. */
+/* Infinities and NaN come as text, since JSON has no number for them. */
 static int read_real(const json_t *value, double *number, struct error *err)
 {
     const char *text = json_string_value(value);
@@ -63,7 +63,7 @@ static int read_value(const json_t *value, const ProtobufCFieldDescriptor *field
         ((char **)values)[i] = alloc_string(text ? text : "");
         return text ? 0 : expected("text in quotes", err);
     case PROTOBUF_C_TYPE_MESSAGE:
-        return unview_message(value, field->descriptor, &((ProtobufCMessage **)values)[i], err);
+        return from_json_message(value, field->descriptor, &((ProtobufCMessage **)values)[i], err);
     case PROTOBUF_C_TYPE_BOOL:
         ((protobuf_c_boolean *)values)[i] = json_is_true(value);
         return json_is_boolean(value) ? 0 : expected("true or false", err);
@@ -78,7 +78,7 @@ static int read_value(const json_t *value, const ProtobufCFieldDescriptor *field
         return rc;
     case PROTOBUF_C_TYPE_INT64:
     case PROTOBUF_C_TYPE_UINT64:
-        if (view_is_time(field))
+        if (to_json_is_time(field))
             return read_time(value, &((int64_t *)values)[i], err);
         return read_integer(value, field->type == PROTOBUF_C_TYPE_INT64 ? INT64_MIN : 0, INT64_MAX,
                             &((int64_t *)values)[i], err);
@@ -105,7 +105,7 @@ static json_t *as_pairs(const json_t *object, const ProtobufCFieldDescriptor *fi
 static int read_list(const json_t *value, const ProtobufCFieldDescriptor *field, void **values,
                      size_t *count, struct error *err)
 {
-    bool by_name = view_is_by_name(field);
+    bool by_name = to_json_is_by_name(field);
 
     if (by_name ? !json_is_object(value) : !json_is_array(value))
         return expected(by_name ? "an object" : "a list", err);
@@ -132,8 +132,8 @@ static int read_member(const json_t *value, const ProtobufCFieldDescriptor *fiel
     return read_value(value, field, member, 0, err);
 }
 
-int unview_message(const json_t *object, const ProtobufCMessageDescriptor *type,
-                   ProtobufCMessage **message, struct error *err)
+int from_json_message(const json_t *object, const ProtobufCMessageDescriptor *type,
+                      ProtobufCMessage **message, struct error *err)
 {
     const char *name;
     json_t *value;

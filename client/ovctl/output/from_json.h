@@ -1,4 +1,4 @@
-/* Messages from JSON: the reverse of view_message, for a denial and what it holds. */
+/* Makes protobuf messages from JSON. It reverses to_json_message, for denials and suppositions. */
 #pragma once
 
 #include <jansson.h>
@@ -10,5 +10,5 @@
  * A member that is null or missing leaves its field empty, and an unknown one is an error. The
  * caller frees *message with frame_free, whatever the result.
  */
-int unview_message(const json_t *object, const ProtobufCMessageDescriptor *type,
-                   ProtobufCMessage **message, struct error *err);
+int from_json_message(const json_t *object, const ProtobufCMessageDescriptor *type,
+                      ProtobufCMessage **message, struct error *err);

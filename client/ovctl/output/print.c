@@ -8,13 +8,13 @@
 
 #include "base/alloc.h"
 #include "base/text.h"
+#include "client/ovctl/output/member.h"
 #include "client/ovctl/output/table.h"
-#include "client/ovctl/output/to_json.h"
 #include "client/ovctl/output/wrap.h"
 
 #define LABEL_WIDTH 12
 
-/* Of standard output. Negative for no limit. */
+/* Lines that may still be written to stdout. Negative for no limit. */
 static int lines_left = -1;
 
 /* Lines for standard output that are shown together or not at all. */
@@ -103,7 +103,7 @@ void print_item(const char *lead, const char *format, ...)
 
 void print_warning(const json_t *reply)
 {
-    const char *warning = view_string(reply, "warning", NULL);
+    const char *warning = member_string(reply, "warning", NULL);
 
     if (warning)
         print_diagnostic("ovctl: warning: %s", warning);
@@ -189,7 +189,7 @@ static int column_width(const json_t *rows, const struct column *column)
     return widest && widest < heading ? heading : widest;
 }
 
-/* The headings if `row` is NULL. */
+/* Prints the headings if `row` is NULL. */
 static void print_row(const json_t *row, const struct column *columns,
                       const struct table_column *layout, size_t count, int limit)
 {
@@ -225,13 +225,13 @@ void print_table(const json_t *rows, const struct column *columns)
 
 bool print_evidence(const json_t *failure)
 {
-    const char *text = view_string(failure, "evidence", NULL);
+    const char *text = member_string(failure, "evidence", NULL);
 
-    if (!text || strstr(view_string(failure, "detail", ""), text))
+    if (!text || strstr(member_string(failure, "detail", ""), text))
         return false;
 
     char *copy = text_sanitize(alloc_string(text), true);
-    /* How wide a tab is depends on where a line is broken. */
+    /* Tabs become spaces on a terminal, since a tab's width depends on where the line is broken. */
     for (char *tab = copy; wrap_limit(stdout) != WRAP_UNLIMITED && (tab = strchr(tab, '\t'));)
         *tab = ' ';
     puts("\nEvidence:");
@@ -245,11 +245,11 @@ bool print_evidence(const json_t *failure)
 
 void print_outcome(const char *verb, const json_t *outcome)
 {
-    const char *reason = view_string(outcome, "reason", NULL);
-    const char *detail = view_string(outcome, "detail", NULL);
-    const char *denial = view_string(outcome, "denial", NULL);
+    const char *reason = member_string(outcome, "reason", NULL);
+    const char *detail = member_string(outcome, "detail", NULL);
+    const char *denial = member_string(outcome, "denial", NULL);
 
-    print_field(verb, "%s", view_string(outcome, "served_by", ""));
+    print_field(verb, "%s", member_string(outcome, "served_by", ""));
     if (reason)
         print_field("reason", "%s%s%s", reason, detail ? ": " : "", detail ? detail : "");
     if (denial)
@@ -269,12 +269,12 @@ void print_proof(const json_t *proof)
     char *tokens = print_to_string(json_object_get(proof, "tokens"));
 
     print_field("token counts", "%s%s", tokens,
-                json_is_true(json_object_get(proof, "shrunk"))
+                member_is_true(proof, "shrunk")
                     ? " (the count that was asked for did not fit in memory or in time)"
                     : "");
-    print_field("time", "%.1f us, %.1f GB/s", view_number(proof, "kernel_us"),
-                view_number(proof, "gb_per_s"));
-    print_field("reference", "%.1f us%s", view_number(proof, "reference_us"),
-                json_is_true(json_object_get(proof, "slower")) ? ", which is clearly faster" : "");
+    print_field("time", "%.1f us, %.1f GB/s", member_number(proof, "kernel_us"),
+                member_number(proof, "gb_per_s"));
+    print_field("reference", "%.1f us%s", member_number(proof, "reference_us"),
+                member_is_true(proof, "slower") ? ", which is clearly faster" : "");
     free(tokens);
 }

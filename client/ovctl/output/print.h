@@ -1,6 +1,6 @@
 /*
- * Answers as text for people. Everything that passes through here is made safe for a terminal, and
- * on one is laid out to fit its width. Nothing is cut short.
+ * Prints answers as text for people. Control characters are replaced, and on a terminal the text is
+ * laid out to fit its width. No value is truncated.
  */
 #pragma once
 
@@ -14,33 +14,38 @@ struct column {
     const char *absent; /* shown for null or empty; if NULL, the field or column may be left out */
 };
 
-/* One line, on stdout and on stderr. */
+/* Each prints one line: the first on stdout, the second on stderr. */
 void print_line(const char *format, ...) __attribute__((format(printf, 1, 2)));
 void print_diagnostic(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
-/* A line that begins with `lead`, as a term of a list does. If it wraps, it keeps clear of that. */
+/* A line that begins with `lead`. If it wraps, the later lines are indented past the lead. */
 void print_item(const char *lead, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
-/* Standard output has room for this many more lines. It stops at the first row that needs more. */
+/* Limits stdout to `count` more lines. Output stops at the first row that does not fit. */
 void print_limit_lines(int count);
 
-/* A reply's `warning`, if it has one, on stderr. */
+/* Prints a reply's `warning`, if it has one, on stderr. */
 void print_warning(const json_t *reply);
 
 /* A label and a value, aligned with the fields around it. */
 void print_field(const char *label, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
-/* An object is shown as KEY=VALUE words, here and in tables. */
+/* Each prints members of objects. A member that is itself an object is shown as KEY=VALUE words. */
 void print_fields(const json_t *object, const struct column *fields);
 void print_table(const json_t *rows, const struct column *columns);
 
-/* An object's `evidence` as indented lines, unless its `detail` says it all. Whether it printed. */
+/*
+ * Prints an object's `evidence`, indented, unless its `detail` contains that. True if it printed.
+ */
 bool print_evidence(const json_t *failure);
 
 /* The fields of a reply's Outcome: what served, and why nothing better did. */
 void print_outcome(const char *verb, const json_t *outcome);
 
-/* The fields that say which override this is, and those of a trial that it passed. */
+/*
+ * The first prints an override's name, op, back end and folder. The second prints a trial's
+ * figures.
+ */
 void print_override(const json_t *override);
 void print_proof(const json_t *proof);
 

@@ -7,10 +7,10 @@
 #include <termios.h>
 #include <unistd.h>
 
-#define USUAL_LINES 24
+#define DEFAULT_LINES 24
 #define MAX_WAIT_MS 86400000
 
-static struct termios usual_keyboard;
+static struct termios saved_termios;
 static bool has_keyboard;
 static volatile sig_atomic_t leaving;
 
@@ -22,20 +22,20 @@ static void on_signal(int number)
 void screen_open(void)
 {
     static const int SIGNALS[] = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGWINCH, 0};
-    static char picture[1 << 16];
+    static char frame[1 << 16];
 
     for (const int *number = SIGNALS; *number; number++)
         signal(*number, on_signal);
-    /* Stopping would leave the shell on this screen. */
+    /* Ctrl-Z would leave the shell on the alternate screen. */
     signal(SIGTSTP, SIG_IGN);
-    has_keyboard = tcgetattr(STDIN_FILENO, &usual_keyboard) == 0;
+    has_keyboard = tcgetattr(STDIN_FILENO, &saved_termios) == 0;
     if (has_keyboard) {
-        struct termios keyboard = usual_keyboard;
+        struct termios keyboard = saved_termios;
         keyboard.c_lflag &= ~(tcflag_t)(ICANON | ECHO);
         tcsetattr(STDIN_FILENO, TCSANOW, &keyboard);
     }
-    /* One write for each picture, so that it does not flicker. */
-    setvbuf(stdout, picture, _IOFBF, sizeof picture);
+    /* One write for each frame, so that it does not flicker. */
+    setvbuf(stdout, frame, _IOFBF, sizeof frame);
     /* The alternate screen, no wrapping, and no cursor. */
     fputs("\033[?1049h\033[?7l\033[?25l", stdout);
 }
@@ -45,7 +45,7 @@ void screen_close(void)
     fputs("\033[?25h\033[?7h\033[?1049l", stdout);
     fflush(stdout);
     if (has_keyboard)
-        tcsetattr(STDIN_FILENO, TCSANOW, &usual_keyboard);
+        tcsetattr(STDIN_FILENO, TCSANOW, &saved_termios);
 }
 
 int screen_clear(void)
@@ -54,7 +54,7 @@ int screen_clear(void)
 
     ioctl(STDOUT_FILENO, TIOCGWINSZ, &size);
     fputs("\033[H\033[J", stdout);
-    return (size.ws_row ? size.ws_row : USUAL_LINES) - 1;
+    return (size.ws_row ? size.ws_row : DEFAULT_LINES) - 1;
 }
 
 bool screen_show(uint64_t ms)

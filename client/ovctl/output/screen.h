@@ -1,4 +1,4 @@
-/* The whole terminal, for a view that is drawn again and again. */
+/* Full-screen output, for `ovctl top`. */
 #pragma once
 
 #include <stdbool.h>
@@ -8,8 +8,8 @@
 void screen_open(void);
 void screen_close(void);
 
-/* Begins a picture, and gives the lines that it may have. */
+/* Begins a new frame, and returns how many lines it may have. */
 int screen_clear(void);
 
-/* Shows it for a while. False if the user wants to leave, by q or by a signal. */
+/* Shows the frame for `ms`. False if the user wants to leave, by q or by a signal. */
 bool screen_show(uint64_t ms);

@@ -6,8 +6,8 @@
 #include "base/array.h"
 #include "base/text.h"
 #include "base/units.h"
+#include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
-#include "client/ovctl/output/to_json.h"
 
 #define KEYS_PER_LINE 4
 
@@ -25,9 +25,9 @@ static char *format_share(uint64_t ppm, char out[UNITS_TEXT_BYTES])
 
 static const struct {
     const char *key;
-    const char *field; /* NULL if it is the key: a word or a flag */
+    const char *field; /* of a number; NULL for a word or a flag, whose field is `key` */
     char *(*format)(uint64_t value, char out[UNITS_TEXT_BYTES]);
-    const char *absent; /* for a word that a stored denial may lack */
+    const char *absent; /* the value of a word that an old stored denial lacks */
 } SETTINGS[] = {
     {"compile_timeout", "compile_timeout_ms", units_format_duration},
     {"compile_memory", "compile_memory_bytes", units_format_size},
@@ -48,12 +48,12 @@ json_t *settings_as_policy(const json_t *settings)
 
     for (size_t i = 0; i < ARRAY_COUNT(SETTINGS); i++) {
         const char *key = SETTINGS[i].key, *field = SETTINGS[i].field;
-        const char *flag = json_is_true(json_object_get(settings, key)) ? "true" : "false";
-        const char *word = view_string(settings, key, SETTINGS[i].absent);
+        const char *flag = member_is_true(settings, key) ? "true" : "false";
+        const char *word = member_string(settings, key, SETTINGS[i].absent);
         char text[UNITS_TEXT_BYTES];
 
         if (field)
-            word = SETTINGS[i].format((uint64_t)view_integer(settings, field), text);
+            word = SETTINGS[i].format((uint64_t)member_integer(settings, field), text);
         json_object_set_new(policy, key, json_string(word ? word : flag));
     }
     return policy;
@@ -69,7 +69,7 @@ void settings_print(const json_t *settings)
         char line[256] = "";
         for (size_t i = first; i < first + KEYS_PER_LINE && i < ARRAY_COUNT(SETTINGS); i++)
             text_append(line, sizeof line, "%s%s %s", *line ? ", " : "", SETTINGS[i].key,
-                        view_string(policy, SETTINGS[i].key, ""));
+                        member_string(policy, SETTINGS[i].key, ""));
         print_field(first ? "" : "settings", "%s", line);
     }
     json_decref(policy);

@@ -1,10 +1,10 @@
-/* A reply's Settings, in the words of a policy file. */
+/* Shows a reply's Settings message with the keys and units of a policy file. */
 #pragma once
 
 #include <jansson.h>
 
-/* An object of each policy key's text. The caller frees it. */
+/* Returns an object that maps each policy key to its value as text. The caller frees it. */
 json_t *settings_as_policy(const json_t *settings);
 
-/* Nothing if they are null. */
+/* Prints nothing if `settings` is null. */
 void settings_print(const json_t *settings);

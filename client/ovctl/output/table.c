@@ -27,7 +27,7 @@ void table_fit(struct table_column *columns, size_t count, int limit)
     }
 }
 
-/* Padding waits for the next cell, so no line ends in spaces. */
+/* Padding is written only before the next cell, so that no line ends in spaces. */
 static void write_beside(FILE *stream, int limit, const struct table_column *columns, size_t count,
                          char *const *cells)
 {
@@ -38,7 +38,7 @@ static void write_beside(FILE *stream, int limit, const struct table_column *col
 
         if (!columns[i].width || columns[i].below)
             continue;
-        /* Only a column that has the line to itself can be this wide. */
+        /* A cell can be this wide only if table_fit has moved every other column below. */
         if (wrap_width(text) > limit) {
             wrap_write(stream, limit, "", text);
             return;
@@ -52,7 +52,7 @@ static void write_beside(FILE *stream, int limit, const struct table_column *col
     fputc('\n', stream);
 }
 
-/* Short cells share a line. Keys have theirs to themselves, so that they are easy to copy. */
+/* Short cells share a line. A cell of KEY=VALUE words gets its own, so that it is easy to copy. */
 static void write_below(FILE *stream, int limit, const struct table_column *columns, size_t count,
                         char *const *cells)
 {

@@ -10,9 +10,11 @@ struct table_column {
     bool below; /* its cells go under their rows, each after the label */
 };
 
-/* Moves columns below, the widest first, until the rest fit. The first stays. */
+/*
+ * Marks columns as `below`, the widest first, until the rest fit in `limit`. The first never moves.
+ */
 void table_fit(struct table_column *columns, size_t count, int limit);
 
-/* Writes a row, or with no cells the headings. */
+/* Writes a row, or the headings if `cells` is NULL. */
 void table_write_row(FILE *stream, int limit, const struct table_column *columns, size_t count,
                      char *const *cells);

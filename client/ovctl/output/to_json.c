@@ -3,17 +3,17 @@
 #include <math.h>
 #include <pwd.h>
 #include <stdlib.h>
-#include <time.h>
 
 #include "base/alloc.h"
 #include "base/array.h"
 #include "base/text.h"
 #include "base/units.h"
+#include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
 #include "kernels/contract/dtype.h"
 #include "ovd.pb-c.h"
 
-json_t *view_text(const char *text)
+json_t *to_json_text(const char *text)
 {
     if (!text || !*text)
         return json_null();
@@ -24,12 +24,12 @@ json_t *view_text(const char *text)
     return value;
 }
 
-json_t *view_real(double value)
+json_t *to_json_real(double value)
 {
     return isfinite(value) ? json_real(value) : json_null();
 }
 
-bool view_is_time(const ProtobufCFieldDescriptor *field)
+bool to_json_is_time(const ProtobufCFieldDescriptor *field)
 {
     static const char *const TIMES[] = {"created", "expires", "loaded", "seen", "started"};
 
@@ -40,24 +40,24 @@ bool view_is_time(const ProtobufCFieldDescriptor *field)
     return false;
 }
 
-json_t *view_time(time_t seconds)
+json_t *to_json_time(time_t seconds)
 {
     struct tm utc;
     char text[40] = "";
 
     if (seconds && gmtime_r(&seconds, &utc))
         strftime(text, sizeof text, "%FT%TZ", &utc);
-    return view_text(text);
+    return to_json_text(text);
 }
 
-/* A scalar must be kept even if JSON has no number for it. */
-static json_t *view_scalar(double value)
+/* An infinity or NaN becomes text, not null, so that the call can be read back. */
+static json_t *to_json_scalar(double value)
 {
     return isfinite(value) ? json_real(value) : json_sprintf("%g", value);
 }
 
-/* "m=8 dtype=f32" as a shape. The op is not known here, and the text may be a client's own. */
-static json_t *view_keys(const char *keys)
+/* Turns "m=8 dtype=f32" into an object. The text may come from a client, so no op is assumed. */
+static json_t *to_json_keys(const char *keys)
 {
     char *copy = text_sanitize(alloc_string(keys), false), *rest = copy;
     json_t *object = json_object();
@@ -69,7 +69,7 @@ static json_t *view_keys(const char *keys)
 
         if (value)
             json_object_set_new(object, name,
-                                units_parse_count(value, &number, &ignored) ? view_text(value)
+                                units_parse_count(value, &number, &ignored) ? to_json_text(value)
                                                                             : json_integer(number));
     }
     free(copy);
@@ -80,35 +80,35 @@ static void set_class(json_t *object, const char *class)
 {
     char keys[SHAPE_TEXT_BYTES];
 
-    json_object_set_new(object, "shape", view_keys(class));
-    json_object_set_new(object, "keys", view_text(shape_format_class_text(class, keys)));
+    json_object_set_new(object, "shape", to_json_keys(class));
+    json_object_set_new(object, "keys", to_json_text(shape_format_class_text(class, keys)));
     json_object_del(object, "shape_class");
 }
 
-/* A denial of one class reaches beyond the shape that failed. */
-static json_t *view_denial_keys(const json_t *denial)
+/* A denial's keys. One of a whole class gets the class's range, not only the shape that failed. */
+static json_t *to_json_denial_keys(const json_t *denial)
 {
     char *text = print_to_string(json_object_get(denial, "shape")), keys[SHAPE_TEXT_BYTES];
     struct error ignored;
     const struct op *op;
     struct shape shape;
-    bool is_class = strcmp(view_string(denial, "scope", ""), "class") == 0 &&
-                    !op_find(view_string(denial, "op", ""), &op, &ignored) &&
+    bool is_class = strcmp(member_string(denial, "scope", ""), "class") == 0 &&
+                    !op_find(member_string(denial, "op", ""), &op, &ignored) &&
                     !shape_pattern_text(op, text, &shape, &ignored);
-    json_t *value = view_text(is_class ? shape_format_with_class(&shape, keys) : text);
+    json_t *value = to_json_text(is_class ? shape_format_with_class(&shape, keys) : text);
 
     free(text);
     return value;
 }
 
-static json_t *view_user(uid_t uid)
+static json_t *to_json_user(uid_t uid)
 {
     const struct passwd *user = getpwuid(uid);
 
-    return user ? view_text(user->pw_name) : json_sprintf("%u", uid);
+    return user ? to_json_text(user->pw_name) : json_sprintf("%u", uid);
 }
 
-/* Where what people want of a message is not just its fields. */
+/* Adds and removes members, for the messages whose JSON is not just their fields. */
 static json_t *adapt(const ProtobufCMessage *message, json_t *object)
 {
     const ProtobufCMessageDescriptor *type = message->descriptor;
@@ -116,20 +116,20 @@ static json_t *adapt(const ProtobufCMessage *message, json_t *object)
     if (type == &ovd__proof__descriptor) {
         const Ovd__Proof *proof = (const Ovd__Proof *)message;
         json_object_set_new(object, "gb_per_s",
-                            view_real((double)proof->bytes / proof->kernel_us / 1e3));
+                            to_json_real((double)proof->bytes / proof->kernel_us / 1e3));
     } else if (type == &ovd__scalar__descriptor) {
-        json_object_set_new(object, "value", view_scalar(((const Ovd__Scalar *)message)->value));
+        json_object_set_new(object, "value", to_json_scalar(((const Ovd__Scalar *)message)->value));
     } else if (type == &ovd__tensor__descriptor) {
         int dtype = ((const Ovd__Tensor *)message)->dtype;
         json_object_set_new(object, "dtype",
-                            view_text(dtype_valid(dtype) ? dtype_name(dtype) : ""));
+                            to_json_text(dtype_valid(dtype) ? dtype_name(dtype) : ""));
         json_object_del(object, "buffer");
         if (!*((const Ovd__Tensor *)message)->same_as)
             json_object_del(object, "same_as");
     } else if (type == &ovd__client__descriptor) {
-        json_object_set_new(object, "user", view_user(((const Ovd__Client *)message)->uid));
+        json_object_set_new(object, "user", to_json_user(((const Ovd__Client *)message)->uid));
     } else if (type == &ovd__denial__descriptor) {
-        json_object_set_new(object, "keys", view_denial_keys(object));
+        json_object_set_new(object, "keys", to_json_denial_keys(object));
         json_object_del(object, "terms");
     } else if (type == &ovd__holding__descriptor) {
         set_class(object, ((const Ovd__Holding *)message)->shape_class);
@@ -137,15 +137,15 @@ static json_t *adapt(const ProtobufCMessage *message, json_t *object)
         set_class(object, ((const Ovd__Traffic *)message)->shape_class);
     } else if (type == &ovd__fault__descriptor) {
         const Ovd__Fault *fault = (const Ovd__Fault *)message;
-        json_object_set_new(object, "user", view_user(fault->uid));
+        json_object_set_new(object, "user", to_json_user(fault->uid));
         set_class(object, fault->shape_class);
     } else if (type == &ovd__shape_activity__descriptor) {
         const Ovd__ShapeActivity *row = (const Ovd__ShapeActivity *)message;
         set_class(object, row->shape_class);
-        json_object_set_new(object, "example", view_keys(row->example));
-        json_object_set_new(object, "speedup", view_real(row->speedup > 0 ? row->speedup : NAN));
+        json_object_set_new(object, "example", to_json_keys(row->example));
+        json_object_set_new(object, "speedup", to_json_real(row->speedup > 0 ? row->speedup : NAN));
         json_object_set_new(object, "share_overridden",
-                            view_real((double)row->overridden / (double)row->calls));
+                            to_json_real((double)row->overridden / (double)row->calls));
     } else if (type == &ovd__run__descriptor) {
         return json_pack("{sO sO sO}", "op", json_object_get(object, "op"), "tensors",
                          json_object_get(object, "tensors"), "scalars",
@@ -156,17 +156,17 @@ static json_t *adapt(const ProtobufCMessage *message, json_t *object)
 
 /* The schema has no recursive message, so its depth bounds this recursion. */
 /* NOLINTBEGIN(misc-no-recursion) */
-static json_t *view_value(const ProtobufCFieldDescriptor *field, const void *values, size_t i)
+static json_t *to_json_value(const ProtobufCFieldDescriptor *field, const void *values, size_t i)
 {
     switch (field->type) {
     case PROTOBUF_C_TYPE_STRING:
-        return view_text(((char *const *)values)[i]);
+        return to_json_text(((char *const *)values)[i]);
     case PROTOBUF_C_TYPE_MESSAGE:
         return view_message(((ProtobufCMessage *const *)values)[i]);
     case PROTOBUF_C_TYPE_BOOL:
         return json_boolean(((const protobuf_c_boolean *)values)[i]);
     case PROTOBUF_C_TYPE_DOUBLE:
-        return view_real(((const double *)values)[i]);
+        return to_json_real(((const double *)values)[i]);
     case PROTOBUF_C_TYPE_INT32:
         return json_integer(((const int32_t *)values)[i]);
     case PROTOBUF_C_TYPE_UINT32:
@@ -174,7 +174,7 @@ static json_t *view_value(const ProtobufCFieldDescriptor *field, const void *val
     case PROTOBUF_C_TYPE_INT64:
     case PROTOBUF_C_TYPE_UINT64: {
         int64_t number = ((const int64_t *)values)[i];
-        return view_is_time(field) ? view_time(number) : json_integer(number);
+        return to_json_is_time(field) ? to_json_time(number) : json_integer(number);
     }
     default:
         return json_null();
@@ -191,27 +191,27 @@ static json_t *by_name(json_t *list)
     json_array_foreach (list, i, pair) {
         json_object_foreach (pair, key, value) {
             if (strcmp(key, "name") != 0)
-                json_object_set(object, view_string(pair, "name", ""), value);
+                json_object_set(object, member_string(pair, "name", ""), value);
         }
     }
     json_decref(list);
     return object;
 }
 
-bool view_is_by_name(const ProtobufCFieldDescriptor *field)
+bool to_json_is_by_name(const ProtobufCFieldDescriptor *field)
 {
     return field->descriptor == &ovd__attribute__descriptor ||
            field->descriptor == &ovd__counter__descriptor ||
            field->descriptor == &ovd__scalar__descriptor;
 }
 
-static json_t *view_list(const ProtobufCFieldDescriptor *field, const void *values, size_t count)
+static json_t *to_json_list(const ProtobufCFieldDescriptor *field, const void *values, size_t count)
 {
     json_t *list = json_array();
 
     for (size_t i = 0; i < count; i++)
-        json_array_append_new(list, view_value(field, values, i));
-    return view_is_by_name(field) ? by_name(list) : list;
+        json_array_append_new(list, to_json_value(field, values, i));
+    return to_json_is_by_name(field) ? by_name(list) : list;
 }
 
 json_t *view_message(const ProtobufCMessage *message)
@@ -229,10 +229,10 @@ json_t *view_message(const ProtobufCMessage *message)
         if (field->label == PROTOBUF_C_LABEL_REPEATED)
             json_object_set_new(
                 object, field->name,
-                view_list(field, *(void *const *)member, *(const size_t *)quantifier));
+                to_json_list(field, *(void *const *)member, *(const size_t *)quantifier));
         else if (!(field->flags & PROTOBUF_C_FIELD_FLAG_ONEOF) ||
                  *(const uint32_t *)quantifier == field->id)
-            json_object_set_new(object, field->name, view_value(field, member, 0));
+            json_object_set_new(object, field->name, to_json_value(field, member, 0));
     }
 
     json_t *adapted = adapt(message, object);
@@ -254,24 +254,24 @@ json_t *view_shape(const struct shape *shape)
     return object;
 }
 
-json_t *view_with_class(const struct shape *shape)
+json_t *to_json_class_keys(const struct shape *shape)
 {
     char keys[SHAPE_TEXT_BYTES];
 
     return json_string(shape_format_with_class(shape, keys));
 }
 
-json_t *view_with_brief_shape(const json_t *object)
+json_t *to_json_with_brief_shape(const json_t *object)
 {
     const json_t *shape = json_object_get(object, "shape");
-    const char *keys = view_string(object, "keys", NULL);
+    const char *keys = member_string(object, "keys", NULL);
     json_t *copy = json_copy((json_t *)object);
-    json_t *brief = keys ? view_keys(keys) : json_copy((json_t *)shape);
+    json_t *brief = keys ? to_json_keys(keys) : json_copy((json_t *)shape);
     struct error ignored;
     const struct op *op;
 
     json_object_set_new(copy, "shape", brief);
-    if (op_find(view_string(object, "op", ""), &op, &ignored))
+    if (op_find(member_string(object, "op", ""), &op, &ignored))
         return copy;
     for (int i = 0; i < op->attr_count; i++) {
         const struct op_attr *attr = &op->attrs[i];
@@ -282,57 +282,13 @@ json_t *view_with_brief_shape(const json_t *object)
             strcmp(attr->name, "dtype") == 0)
             continue;
 
-        json_t *usual = source >= 0   ? json_incref(json_object_get(shape, op->attrs[source].name))
-                        : attr->words ? json_string(attr->fallback)
-                                      : json_integer(strtol(attr->fallback, NULL, 10));
-        if (json_equal(value, usual))
+        json_t *default_value = source >= 0
+                                    ? json_incref(json_object_get(shape, op->attrs[source].name))
+                                : attr->words ? json_string(attr->fallback)
+                                              : json_integer(strtol(attr->fallback, NULL, 10));
+        if (json_equal(value, default_value))
             json_object_del(brief, attr->name);
-        json_decref(usual);
+        json_decref(default_value);
     }
     return copy;
-}
-
-/* RFC 3339 times in UTC sort as text. */
-static int compare_age(const void *a, const void *b)
-{
-    const json_t *first = *(json_t *const *)a, *second = *(json_t *const *)b;
-    int order = strcmp(view_string(first, "created", ""), view_string(second, "created", ""));
-
-    return order ? order : strcmp(view_string(first, "id", ""), view_string(second, "id", ""));
-}
-
-json_t *view_oldest_first(const json_t *list)
-{
-    return view_sorted(list, compare_age);
-}
-
-json_t *view_sorted(const json_t *list, int (*compare)(const void *a, const void *b))
-{
-    size_t count = json_array_size(list);
-    json_t **order = alloc_zeroed(count, sizeof(json_t *)), *sorted = json_array();
-
-    for (size_t i = 0; i < count; i++)
-        order[i] = json_array_get(list, i);
-    qsort(order, count, sizeof(json_t *), compare);
-    for (size_t i = 0; i < count; i++)
-        json_array_append(sorted, order[i]);
-    free(order);
-    return sorted;
-}
-
-const char *view_string(const json_t *object, const char *key, const char *fallback)
-{
-    const char *text = json_string_value(json_object_get(object, key));
-
-    return text ? text : fallback;
-}
-
-long long view_integer(const json_t *object, const char *key)
-{
-    return json_integer_value(json_object_get(object, key));
-}
-
-double view_number(const json_t *object, const char *key)
-{
-    return json_number_value(json_object_get(object, key));
 }

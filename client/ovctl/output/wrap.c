@@ -6,7 +6,7 @@
 #include <sys/ioctl.h>
 #include <wchar.h>
 
-#define USUAL_COLUMNS 80
+#define DEFAULT_COLUMNS 80
 #define MIN_COLUMNS 20
 /* Text that would have less room than this beside its lead goes under it, at SHORT_INDENT. */
 #define MIN_ROOM_COLUMNS 32
@@ -28,11 +28,14 @@ int wrap_limit(FILE *stream)
     if (!is_terminal)
         return WRAP_UNLIMITED;
     if (!size.ws_col)
-        return USUAL_COLUMNS;
+        return DEFAULT_COLUMNS;
     return size.ws_col < MIN_COLUMNS ? MIN_COLUMNS : size.ws_col;
 }
 
-/* Gives the first character's bytes. One that the C library does not know may be wide. */
+/*
+ * Returns the first character's length in bytes, and sets its *width. A character that the C
+ * library does not know counts as wide.
+ */
 static size_t measure_character(const char *text, size_t size, int *width)
 {
     wchar_t character;
@@ -72,7 +75,7 @@ static void break_line(struct line *line, const char *ending, int indent)
     line->column = indent;
 }
 
-/* A word that is broken goes on with no indent, so that a shell joins the parts of a key. */
+/* A broken word continues with no indent, so that a shell joins the parts of a key again. */
 static void write_word(struct line *line, const char *word, size_t size, int reserved)
 {
     bool key = is_key(word);

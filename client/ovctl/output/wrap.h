@@ -3,10 +3,10 @@
 
 #include <stdio.h>
 
-/* The width of anything but a terminal. No text is wider. */
+/* The limit of a stream that is not a terminal. No text is wider. */
 #define WRAP_UNLIMITED (1 << 30)
 
-/* The columns that a line on this stream may take, as of now. */
+/* The current width of the stream, in columns. */
 int wrap_limit(FILE *stream);
 
 /* A wide character takes two columns, and a combining one none. */

@@ -2,6 +2,7 @@
 #include "unit.h"
 
 #include "base/array.h"
+#include "client/ovctl/commands/command_table.h"
 #include "client/ovctl/commands/keys.h"
 
 static struct cli cli;
@@ -18,7 +19,7 @@ static int parse(const char *line)
         argv[argc++] = word;
     argv[argc] = NULL;
     cli_clear(&cli);
-    return cli_parse(argc, argv, &cli, &err);
+    return cli_parse(command_table, argc, argv, &cli, &err);
 }
 
 static int clear(void **state)
@@ -128,7 +129,7 @@ static void every_option_belongs_to_a_command(void **state)
     unsigned used = GLOBAL_OPTIONS;
 
     (void)state;
-    for (const struct command *row = cli_commands; row->name; row++) {
+    for (const struct command *row = command_table; row->name; row++) {
         assert_true(row->act && row->print && row->timeout_ms > 0);
         used |= row->options;
     }

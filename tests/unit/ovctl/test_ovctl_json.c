@@ -63,9 +63,9 @@ static void a_reply_shows_only_the_body_it_holds(void **state)
 static void what_json_cannot_hold_is_replaced(void **state)
 {
     (void)state;
-    assert_json(view_text("a\x1b[2J\xff\nb\xc3\xa9"), "\"a?[2J?\\nb\xc3\xa9\"");
-    assert_json(view_real(INFINITY), "null");
-    assert_json(view_real(NAN), "null");
+    assert_json(to_json_text("a\x1b[2J\xff\nb\xc3\xa9"), "\"a?[2J?\\nb\xc3\xa9\"");
+    assert_json(to_json_real(INFINITY), "null");
+    assert_json(to_json_real(NAN), "null");
 }
 
 static void a_shown_call_parses_back(void **state)
