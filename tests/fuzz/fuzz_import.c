@@ -3,7 +3,7 @@
  * An input is such a file. It is also taken as a packed denial, as any client can send those.
  */
 #include "client/ovctl/cli.h"
-#include "client/ovctl/files/inventory.h"
+#include "client/ovctl/files/list_file.h"
 #include "client/ovctl/output/to_json.h"
 #include "daemon/denials/import.h"
 #include "tests/fuzz/fuzz.h"

@@ -1,7 +1,7 @@
 #include "client/ovctl/commands/explain_classes.h"
 
 #include "client/ovctl/commands/keys.h"
-#include "client/ovctl/files/inventory.h"
+#include "client/ovctl/files/list_file.h"
 #include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
 #include "client/ovctl/output/to_json.h"

@@ -3,7 +3,7 @@
 
 #include "client/ovctl/commands/commands.h"
 #include "client/ovctl/commands/denials.h"
-#include "client/ovctl/files/inventory.h"
+#include "client/ovctl/files/list_file.h"
 #include "client/ovctl/files/output_file.h"
 #include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"

@@ -5,7 +5,7 @@
 
 #include "base/alloc.h"
 #include "client/ovctl/commands/keys.h"
-#include "client/ovctl/files/inventory.h"
+#include "client/ovctl/files/list_file.h"
 #include "client/ovctl/output/from_json.h"
 #include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "client/ovctl/commands/commands.h"
-#include "client/ovctl/files/inventory.h"
+#include "client/ovctl/files/list_file.h"
 #include "client/ovctl/offline.h"
 #include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"

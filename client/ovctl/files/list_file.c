@@ -1,4 +1,4 @@
-#include "client/ovctl/files/inventory.h"
+#include "client/ovctl/files/list_file.h"
 
 #include <stdlib.h>
 #include <string.h>
