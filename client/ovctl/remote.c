@@ -25,7 +25,7 @@ int remote_connect(const struct cli *cli, ovd_client **client, struct error *err
 int remote_unwrap(const ProtobufCMessage *reply, const char *body, json_t **answer,
                   struct error *err)
 {
-    *answer = member_take(view_message(reply), body);
+    *answer = member_take(to_json_message(reply), body);
     return *answer ? 0 : error_set(err, ERR_PROTOCOL, "the reply holds no %s", body);
 }
 

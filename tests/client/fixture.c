@@ -80,8 +80,8 @@ static Ovd__Reply *ask(int socket, Ovd__Request *request)
     return (Ovd__Reply *)reply;
 }
 
-/* -1 if nothing listens. */
-static int dial(const struct fixture *fixture)
+/* Returns a connected socket, or -1 if nothing listens. */
+static int connect_to_daemon(const struct fixture *fixture)
 {
     struct sockaddr_un address;
     struct error err;
@@ -98,7 +98,7 @@ Ovd__Reply *fixture_ask(const struct fixture *fixture, Ovd__Request *request)
 {
     Ovd__Request greeting = OVD__REQUEST__INIT;
     Ovd__Hello hello = OVD__HELLO__INIT;
-    int socket = dial(fixture);
+    int socket = connect_to_daemon(fixture);
 
     hello.version = WIRE_VERSION;
     greeting.body_case = OVD__REQUEST__BODY_HELLO;
@@ -143,7 +143,7 @@ bool fixture_is_busy(const struct fixture *fixture)
 
 static bool is_listening(const struct fixture *fixture)
 {
-    int socket = dial(fixture);
+    int socket = connect_to_daemon(fixture);
 
     if (waitpid(fixture->daemon, NULL, WNOHANG))
         fail_msg("the daemon did not start");

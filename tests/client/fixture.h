@@ -10,7 +10,10 @@
 #include "ovd.pb-c.h"
 #include "tests/unit/unit.h"
 
-/* For what should succeed, on a machine however busy; and for what should time out. */
+/*
+ * Timeouts. The first is for calls that should succeed, however busy the machine is, and the second
+ * for calls that should time out.
+ */
 #define PATIENT_MS 60000
 #define BRIEF_MS 200
 
@@ -53,12 +56,16 @@ void fixture_restart(struct fixture *fixture);
     (&(Ovd__Request){PROTOBUF_C_MESSAGE_INIT(&ovd__request__descriptor), \
                      .body_case = OVD__REQUEST__BODY_##BODY, .field = (message)})
 
-/* These ask on a connection of their own, so they do not move the library along. */
-Ovd__Reply *fixture_ask(const struct fixture *fixture, Ovd__Request *request); /* for frame_free */
+/* These use a connection of their own, so they do not make the library read or reconnect. */
+/* the caller frees it */
+Ovd__Reply *fixture_ask(const struct fixture *fixture, Ovd__Request *request);
 unsigned fixture_buffer_count(const struct fixture *fixture);
 bool fixture_is_busy(const struct fixture *fixture);
 
-/* The library's descriptors: those of loaded code, which outlast a client, or all the others. */
+/*
+ * Counts libovd's descriptors. With `code`, those of loaded code, which outlast a client. Otherwise
+ * all the others.
+ */
 int fixture_count_descriptors(bool code);
 
 /* A listening socket that nobody accepts from. */
@@ -76,7 +83,7 @@ void fixture_check(int rc, int code, const char *words, const char *file, int li
 #define assert_ok(call) fixture_check((call), 0, "", __FILE__, __LINE__)
 #define assert_fails(call, code, words) fixture_check((call), (code), (words), __FILE__, __LINE__)
 
-/* For a call given BRIEF_MS: it fails so, and not long after that. */
+/* Asserts that a call with a timeout of BRIEF_MS fails with this error, and not long after that. */
 #define assert_fails_in_time(call, code, words)             \
     do {                                                    \
         uint64_t late_ns = clock_after_ms(BRIEF_MS + 2000); \

@@ -44,7 +44,7 @@ static void fill(struct gemm_data *data, int32_t first_bound)
     data->bounds[1] = GEMM_ROWS - 1;
 }
 
-/* -1 for a row that stays as it is. */
+/* The row's group, or -1 for a row that the op leaves unchanged. */
 static int group_of(const struct gemm_data *data, bool masked, int row)
 {
     if (masked)

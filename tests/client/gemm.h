@@ -6,10 +6,10 @@
 enum { GEMM_GROUPS = 2, GEMM_ROWS = 4, GEMM_DEPTH = 8, GEMM_COLUMNS = 8 };
 enum { GEMM_VIEW_A, GEMM_VIEW_B, GEMM_VIEW_BOUNDS, GEMM_VIEW_OUT, GEMM_VIEWS };
 
-/* The first bound that sets off tests/faulty's gemm_fault. It means the same as 0. */
+/* As the first bound, this triggers tests/faulty's gemm_fault. Other kernels treat it as 0. */
 #define GEMM_MAGIC_BOUND (-1000000)
 
-/* Small whole numbers, so that results are exact. */
+/* The values are small whole numbers, so that results are exact. */
 struct gemm_data {
     float a[GEMM_GROUPS * GEMM_ROWS][GEMM_DEPTH];
     float b[GEMM_GROUPS][GEMM_DEPTH][GEMM_COLUMNS];
@@ -20,7 +20,7 @@ struct gemm_data {
 /* It points into itself, so it must not be moved. */
 struct gemm_job {
     ovd_client *client;
-    bool masked; /* or else of form m, and accumulating */
+    bool masked; /* if false, the call is of form m and accumulates */
     struct gemm_data *memory;
     struct ovd_view views[GEMM_VIEWS];
     struct ovd_call call;

@@ -35,7 +35,7 @@ struct job {
     char error[1024];
 };
 
-/* `data` is the buffer's memory, or a copy of it. Both fill the inputs. */
+/* Each sets up a job, and fills its inputs. `data` is the buffer's memory, or a copy of it. */
 void job_init(struct job *job, ovd_client *client, ovd_buffer *buffer, struct job_data *data);
 void job_create(struct job *job, ovd_client *client);
 
@@ -43,7 +43,7 @@ void job_create(struct job *job, ovd_client *client);
 void job_fill(struct job *job, unsigned seed);
 void job_spoil_outputs(struct job *job);
 
-/* Plants the value that sets off the override of fixture_setup_spinning. */
+/* Writes the input value that makes the override of fixture_setup_spinning spin. */
 void job_make_spin(struct job *job);
 
 /* These four make no assertion, so any thread or child may call them. */

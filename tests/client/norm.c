@@ -41,7 +41,9 @@ static bool put(struct norm *norm)
     return place_put(norm->memory, &norm->copy, sizeof norm->copy, norm->call.stream);
 }
 
-/* Only the outputs, so that they are checked against the inputs that were put. */
+/*
+ * Copies back only the outputs, so that they are checked against the inputs as they were written.
+ */
 static bool get(struct norm *norm)
 {
     size_t inputs = offsetof(struct job_data, y);

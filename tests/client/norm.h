@@ -24,10 +24,13 @@ void norm_init(struct norm *norm, ovd_client *client);
 
 /* These make no assertion, so any thread or child may call them. */
 
-/* Moves all the tensors, but not what they hold. */
+/* Points the tensors at other memory, without copying their contents. */
 void norm_move(struct norm *norm, char *memory);
 
-/* New inputs, and outputs that are surely wrong. The second plants the faulty overrides' value. */
+/*
+ * Each writes new inputs, and outputs that are surely wrong. The second adds the value that
+ * triggers the overrides in tests/faulty.
+ */
 bool norm_fill(struct norm *norm, unsigned seed);
 bool norm_fill_with_magic(struct norm *norm);
 
@@ -35,10 +38,10 @@ int norm_dispatch(struct norm *norm, int timeout_ms);
 bool norm_is_right(struct norm *norm);
 bool norm_is_untouched(struct norm *norm);
 
-/* Fills it and calls. Gives the route, or -1 for an error or outputs that do not suit the route. */
+/* Fills the tensors and calls. Returns the route, or -1 for an error or the wrong outputs. */
 int norm_route(struct norm *norm);
 
-/* The same, with OVD_CALL_WAIT. */
+/* As norm_route, with OVD_CALL_WAIT. */
 int norm_final_route(struct norm *norm);
 
 /* `by` is "reference" or an override's name without its back end. NULL matches anything. */

@@ -6,7 +6,7 @@
 /* `defaults` are the policy's, such as "use: [spin.*], run: leased". Slow overrides are allowed. */
 void operator_set_policy(const struct fixture *fixture, const char *defaults);
 
-/* `key` may be NULL, and a duration of 0 is for good. */
+/* `key` may be NULL. A duration of 0 means that the denial never expires. */
 void operator_deny(const struct fixture *fixture, const char *override, const char *key,
                    uint64_t duration_ms);
 size_t operator_count_denials(const struct fixture *fixture);
@@ -15,7 +15,7 @@ void operator_remove_denials(const struct fixture *fixture);
 size_t operator_count_faults(const struct fixture *fixture);
 void operator_clear_faults(const struct fixture *fixture);
 
-/* One of `ovctl status`. */
+/* A counter from `ovctl status`. */
 uint64_t operator_counter(const struct fixture *fixture, const char *name);
 
 /* The sum of what `ovctl clients` shows for a process. */

@@ -144,7 +144,8 @@ static void test_releasing_makes_room_at_the_limit(void **state)
     assert_ok(ovd_buffer_create_host(fixture->client, 1, PATIENT_MS, &buffer));
 }
 
-/* The kernel drops a descriptor that does not fit, which costs the library its place in the stream.
+/*
+ * Linux drops a received descriptor when the table is full. libovd must report that, and recover.
  */
 static void test_recovers_from_a_full_descriptor_table(void **state)
 {

@@ -18,7 +18,7 @@
         }                                                                       \
     } while (0)
 
-/* It stops itself before its report and after it, so that the test can act in between. */
+/* The child that faults. It stops itself before and after its report, so that the test can act. */
 static int be_victim(const char *socket)
 {
     ovd_client *client;

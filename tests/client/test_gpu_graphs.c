@@ -8,10 +8,10 @@
 
 #define assert_cuda(call) assert_int_equal((call), CUDA_SUCCESS)
 
-/* Long enough to get a lease under it. */
+/* A denial that lasts long enough for the test to get a lease before it expires. */
 #define BRIEF_DENIAL_MS 2000
 
-/* In the strictest mode, where a wait or an allocation on any thread spoils the capture. */
+/* Begins a capture in the strictest mode, where a wait or an allocation on any thread breaks it. */
 static void begin(const struct norm *norm)
 {
     assert_cuda(EXTRA_CUDA(cuStreamBeginCapture)(norm->call.stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
@@ -31,7 +31,7 @@ static CUgraphExec end(const struct norm *norm, size_t expected_nodes)
     return replay;
 }
 
-/* No assertion may fail in a capture, which would go on into the next test. */
+/* It makes no assertion, since a failure would leave the capture open for the next test. */
 static int route_in_capture(struct norm *norm)
 {
     return norm_dispatch(norm, PATIENT_MS) ? -1 : (int)norm->result.route;
@@ -166,7 +166,9 @@ static void test_renews_a_lease_after_an_unrelated_denial(void **state)
     assert_int_equal(operator_counter(fixture, "leases"), leases + 1);
 }
 
-/* The better one's code could not be loaded, and the call would be declined. */
+/*
+ * A better kernel's code cannot be loaded during a capture, so asking would get the call declined.
+ */
 static void test_looks_for_nothing_better(void **state)
 {
     struct fixture *fixture = *state;

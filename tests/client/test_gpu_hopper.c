@@ -20,7 +20,7 @@ enum form { FORM_M, FORM_K, FORMS };
 enum { X, W, Y, OFFS, TENSORS };
 enum edge { FIRST_BYTE, LAST_BYTE };
 
-/* In bf16. The inputs are -1, 0 or 1, so that results are exact. */
+/* The tensors, in bf16. The inputs are -1, 0 or 1, so that results are exact. */
 struct layer {
     uint16_t x[TOKENS][DEPTH], w[GROUPS][DEPTH][COLUMNS], y[TOKENS][COLUMNS];
     int32_t offs[GROUPS];
@@ -38,7 +38,7 @@ static const struct {
 static const int32_t OFFSETS[][GROUPS] = {{1, 247, TOKENS}, {0, 131, 131}, {70, 135, 201}};
 
 /* One mapping for each tensor, with nothing mapped on either side of it. */
-static CUdeviceptr islands[TENSORS];
+static CUdeviceptr mappings[TENSORS];
 static size_t island_bytes;
 static void *stream;
 
@@ -59,10 +59,10 @@ static void map_islands(void)
     for (size_t i = 0; i < TENSORS; i++) {
         CUmemGenericAllocationHandle handle;
 
-        islands[i] = sea + (2 * i + 1) * island_bytes;
+        mappings[i] = sea + (2 * i + 1) * island_bytes;
         assert_cuda(cuda.cuMemCreate(&handle, island_bytes, &kind, 0));
-        assert_cuda(cuda.cuMemMap(islands[i], island_bytes, 0, handle, 0));
-        assert_cuda(cuda.cuMemSetAccess(islands[i], island_bytes, &access, 1));
+        assert_cuda(cuda.cuMemMap(mappings[i], island_bytes, 0, handle, 0));
+        assert_cuda(cuda.cuMemSetAccess(mappings[i], island_bytes, &access, 1));
         assert_cuda(cuda.cuMemRelease(handle));
     }
 }
@@ -71,7 +71,7 @@ static void move_to(enum edge edge)
 {
     for (int i = 0; i < TENSORS; i++)
         addresses[i] =
-            cuda_pointer(islands[i] + (edge == LAST_BYTE ? island_bytes - PARTS[i].bytes : 0));
+            cuda_pointer(mappings[i] + (edge == LAST_BYTE ? island_bytes - PARTS[i].bytes : 0));
 }
 
 static uint16_t to_bf16(float value)
@@ -142,7 +142,7 @@ static void compute_w(struct layer *layer, int group, int first, int end)
     }
 }
 
-/* By value, since a sum of zero may have either sign. */
+/* Compares values and not bits, since a sum of zero may have either sign. */
 static void assert_right(enum form form)
 {
     int out = output_of(form);
@@ -215,7 +215,7 @@ static CUgraphExec capture(ovd_client *client, enum form form)
     return replay;
 }
 
-/* The tensors also move under one lease, which a descriptor that was kept would not follow. */
+/* The tensors also move under one lease, which shows that tensor maps are encoded for each call. */
 static void test_tensors_at_the_edges_of_their_mappings(void **state)
 {
     struct fixture *fixture = *state;

@@ -1,7 +1,7 @@
 /* ovd_dispatch with a daemon that is missing, frozen or killed. */
 #include "tests/client/norm.h"
 
-#define PATIENCE_MS 2000
+#define SILENCE_LIMIT_MS 2000
 
 static void test_a_daemon_that_comes_later(void **state)
 {
@@ -21,11 +21,13 @@ static void test_a_daemon_that_comes_later(void **state)
     assert_served(&norm, OVD_LEASED, "rms_norm");
 }
 
-/* The calls would wait for a minute each, or failing that for the library's patience each. */
+/*
+ * Only the first call may wait for the frozen daemon. If each did, the total would be far longer.
+ */
 static void assert_waits_once(struct fixture *fixture, struct norm *norm)
 {
     const int calls = 20;
-    uint64_t late_ns = clock_after_ms(calls * PATIENCE_MS / 2);
+    uint64_t late_ns = clock_after_ms(calls * SILENCE_LIMIT_MS / 2);
 
     fixture_freeze(fixture);
     for (int i = 1; i <= calls; i++) {

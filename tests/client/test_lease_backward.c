@@ -1,5 +1,4 @@
-/* rms_norm_backward through ovd_dispatch, where an empty input does not mean that nothing is due.
- */
+/* rms_norm_backward through ovd_dispatch. Even with no rows, it has outputs to write. */
 #include "tests/client/operator.h"
 #include "tests/client/place.h"
 
@@ -16,7 +15,7 @@ static void *allocate(void *context, int tensor, uint64_t bytes)
     return place_allocate(bytes);
 }
 
-/* u is 1 throughout, so dx is rstd times dy's distance from its mean. Every sum is exact. */
+/* The normalised x is 1 throughout, so dx is rstd * (dy - mean(dy)). Every sum is exact. */
 static void fill(struct data *data)
 {
     memset(data, 0xff, sizeof *data);

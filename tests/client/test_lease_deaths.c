@@ -82,7 +82,7 @@ static pid_t end_while_spinning(struct norm *norm, int number)
     _exit(0);
 }
 
-/* It is reaped only afterwards, since an older Linux forgets then how a process ended. */
+/* The child is reaped last, since an older Linux forgets how a process ended once it is reaped. */
 static size_t count_faults_after(struct fixture *fixture, pid_t child, int number)
 {
     siginfo_t info;
@@ -109,7 +109,10 @@ static void test_only_a_faults_signal_is_reported(void **state)
     assert_int_equal(count_faults_after(*state, end_while_spinning(&norm, SIGABRT), SIGABRT), 1);
 }
 
-/* With `enrols`, it first makes a call, and stops itself until it is sent SIGCONT. */
+/*
+ * Forks a child that dies in a kernel. With `enrols`, it first makes a call, and then stops itself
+ * until it is sent SIGCONT.
+ */
 static pid_t spawn_victim(struct norm *norm, bool enrols)
 {
     pid_t child = fork();
@@ -200,7 +203,7 @@ static void test_a_death_between_calls_with_no_daemon(void **state)
     assert_int_equal(operator_count_faults(*state), 0);
 }
 
-/* test_gpu_faults.c has a real fault make the mark. */
+/* This test writes the mark itself. In test_gpu_faults.c, a real fault makes it. */
 static void test_a_marked_record_waits_for_the_next_daemon(void **state)
 {
     struct fixture *fixture = *state;

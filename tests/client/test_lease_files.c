@@ -1,4 +1,4 @@
-/* Whatever happens to the daemon's files, a job lives on and meets each denial. */
+/* Whatever happens to the daemon's files, a job survives, and every denial still reaches it. */
 #include <fcntl.h>
 #include <glob.h>
 #include <signal.h>

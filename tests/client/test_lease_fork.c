@@ -17,7 +17,7 @@ static pid_t spawn(bool (*work)(struct norm *norm), struct norm *norm)
     return child;
 }
 
-/* Once it has ended or stopped. */
+/* Waits until the child has ended or stopped. */
 static int status_of(pid_t child)
 {
     int status;
@@ -112,7 +112,7 @@ static bool runs_isolated_often(struct norm *norm)
 
 static int descriptors_before;
 
-/* A ledger, the generation file and a fault file. */
+/* The files are its ledger, the generation file and a fault file. */
 static bool holds_only_its_files_and_runs(struct norm *norm)
 {
     norm->job.eps.value *= 2;

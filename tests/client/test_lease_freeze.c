@@ -50,7 +50,7 @@ static void test_keeps_its_kernel_when_a_better_one_comes(void **state)
     assert_comes_to_serve(&norm, OVD_LEASED, "spin");
     assert_string_equal(norm.result.reason, "");
 
-    /* A new daemon has to plan it first, though it has no use for it. */
+    /* A new daemon must first plan the frozen override, which it would not otherwise choose. */
     fixture_restart(fixture);
     norm.job.sizes[0]--;
     assert_comes_to_serve(&norm, OVD_LEASED, "spin");

@@ -1,4 +1,4 @@
-/* OVD_CALL_OR_REFERENCE. */
+/* Calls of ovd_dispatch with OVD_CALL_OR_REFERENCE. */
 #include "tests/client/gemm.h"
 #include "tests/client/norm.h"
 #include "tests/client/operator.h"

@@ -56,8 +56,8 @@ static int refuse(void *context)
     return 0;
 }
 
-/* It comes first, since a process never unloads code. */
-static void test_code_is_loaded_only_with_leave(void **state)
+/* This test must run first, since a process never unloads code. */
+static void test_code_is_loaded_only_if_may_load_allows(void **state)
 {
     struct fixture *fixture = *state;
     struct norm norm;
@@ -104,7 +104,7 @@ static void test_the_structs_may_end_before_these_fields(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        lease_test(test_code_is_loaded_only_with_leave),
+        lease_test(test_code_is_loaded_only_if_may_load_allows),
         lease_test(test_a_step_keeps_its_kernel),
         lease_test(test_a_denial_takes_it_and_says_so),
         lease_test(test_a_checked_call_that_is_wrong_is_an_error),

@@ -1,4 +1,6 @@
-/* Many threads in ovd_dispatch, while the daemon changes its mind and is restarted. */
+/*
+ * Many threads in ovd_dispatch, while the daemon's policy and denials change and it is restarted.
+ */
 #include "tests/client/norm.h"
 #include "tests/client/operator.h"
 
@@ -20,7 +22,7 @@ static void *work(void *context)
     struct worker *worker = context;
     ovd_client *client = worker->norm.job.client;
 
-    /* It gives the thread a GPU context, which its own copies need. */
+    /* This first call gives the thread a GPU context, which its own copies need. */
     worker->failures += norm_dispatch(&worker->norm, PATIENT_MS) != 0;
     for (unsigned i = 0; !stop; i++) {
         char choices[64];
@@ -58,7 +60,7 @@ static void finish(void)
         assert_int_equal(workers[i].failures, 0);
 }
 
-/* The call that is under way may have begun too early, but the one after it has not. */
+/* A call in progress may have begun before the change, so this checks the call after it. */
 static bool all_take_next(enum ovd_route route)
 {
     bool all = true;

@@ -120,7 +120,7 @@ static int open_session(struct fixture *fixture)
     return socket;
 }
 
-/* A run with no tensors, which is all that a daemon in name only needs. Returns its id. */
+/* Starts a run with no tensors, which the fake daemon does not need. Returns its id. */
 static uint64_t start_run(struct fixture *fixture, struct job *job, int socket, int timeout_ms)
 {
     *job = (struct job){.client = fixture->client,
@@ -288,7 +288,7 @@ static void test_executor_that_would_not_die(void **state)
     assert_settled_only_by_eof(*state, socket);
 }
 
-static void test_late_word_of_an_executor_that_would_not_die(void **state)
+static void test_late_report_of_an_executor_that_would_not_die(void **state)
 {
     int socket = open_session(*state);
     struct job job;
@@ -323,7 +323,7 @@ static void test_failed_send_settles_nothing(void **state)
     assert_settled_only_by_eof(fixture, socket);
 }
 
-static void test_parting_words_are_reported(void **state)
+static void test_error_before_end_of_file_is_reported(void **state)
 {
     int socket = open_session(*state);
     struct job job;
@@ -385,10 +385,10 @@ int main(void)
         folder_test(test_goodbye_settles_a_run_whose_executor_lives_on),
         folder_test(test_late_buffer_is_released),
         folder_test(test_executor_that_would_not_die),
-        folder_test(test_late_word_of_an_executor_that_would_not_die),
+        folder_test(test_late_report_of_an_executor_that_would_not_die),
         folder_test(test_garbled_stream_settles_nothing),
         folder_test(test_failed_send_settles_nothing),
-        folder_test(test_parting_words_are_reported),
+        folder_test(test_error_before_end_of_file_is_reported),
         folder_test(test_daemon_without_a_generation_page_gives_no_lease),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,7 +1,7 @@
 /* Deadlines, settling and reconnecting, with a daemon that is slow, frozen or killed. */
 #include "tests/client/job.h"
 
-/* Leaves the job's next run to spin, with no compile or trial ahead of it. */
+/* Sets the job up so that its next run spins at once, with no compile or trial first. */
 static void prepare_to_spin(struct job *job, ovd_client *client)
 {
     job_create(job, client);
@@ -100,7 +100,9 @@ static void test_run_waits_for_its_buffers_to_settle(void **state)
     assert_runs_right(&elsewhere);
     assert_true(fixture_is_busy(fixture));
 
-    /* The other device is free, so only the library stands between this run and the garbage. */
+    /*
+     * The other device is idle, so only libovd keeps this run from racing with the unsettled one.
+     */
     job.request = elsewhere.request;
     job.request.tensors = job.tensors;
     assert_runs_right(&job);

@@ -10,19 +10,19 @@
 
 #define PATH "fleet.txt"
 
-static int read_bytes(struct bytes bytes, struct inventory *inventory, struct error *err)
+static int read_bytes(struct bytes bytes, struct list_file *file, struct error *err)
 {
     FILE *stream = fmemopen((void *)bytes.data, bytes.size, "r");
-    int rc = inventory_read(stream, PATH, inventory, err);
+    int rc = list_file_read(stream, PATH, file, err);
 
     fclose(stream);
     return rc;
 }
 
 /* Writes as `export` does, and reads that back. */
-static struct inventory exported(void (*write)(FILE *, const json_t *), json_t *entry)
+static struct list_file exported(void (*write)(FILE *, const json_t *), json_t *entry)
 {
-    struct inventory inventory;
+    struct list_file file;
     struct error err;
     char *text;
     size_t size;
@@ -31,24 +31,24 @@ static struct inventory exported(void (*write)(FILE *, const json_t *), json_t *
     write(stream, entry);
     fclose(stream);
 
-    int rc = read_bytes((struct bytes){(uint8_t *)text, size}, &inventory, &err);
+    int rc = read_bytes((struct bytes){(uint8_t *)text, size}, &file, &err);
     assert(!rc);
     free(text);
     json_decref(entry);
-    return inventory;
+    return file;
 }
 
 /* A shape that keys cannot give is written as a comment, but none may come back as another. */
 static void check_shape(const struct shape *shape)
 {
-    struct inventory again =
-        exported(inventory_write_shapes,
-                 json_pack("[{ss so}]", "op", shape->op->name, "shape", view_shape(shape)));
+    struct list_file again =
+        exported(list_file_write_shapes,
+                 json_pack("[{ss so}]", "op", shape->op->name, "shape", to_json_shape(shape)));
 
     assert(shape_has_class(shape) && again.shape_count <= 1);
     if (again.shape_count)
         assert(memcmp(&again.shapes[0].shape, shape, sizeof *shape) == 0);
-    inventory_clear(&again);
+    list_file_clear(&again);
 }
 
 static bool is_accepted(const Ovd__Denial *denial, char id[DENIAL_ID_BYTES])
@@ -75,10 +75,10 @@ static void check_denial(const Ovd__Denial *read)
         return;
     stored.id = id;
 
-    struct inventory again = exported(inventory_write_denial, view_message(&stored.base));
+    struct list_file again = exported(list_file_write_denial, to_json_message(&stored.base));
     assert(again.denial_count == 1 && is_accepted(again.denials[0].denial, id_again));
     assert(strcmp(id, id_again) == 0 && again.denials[0].denial->expires == stored.expires);
-    inventory_clear(&again);
+    list_file_clear(&again);
 }
 
 static void check_packed(const uint8_t *data, size_t size)
@@ -87,7 +87,7 @@ static void check_packed(const uint8_t *data, size_t size)
     char id[DENIAL_ID_BYTES];
 
     if (denial && is_accepted(denial, id)) {
-        json_t *listed = view_message(&denial->base);
+        json_t *listed = to_json_message(&denial->base);
         assert(json_is_object(listed));
         json_decref(listed);
     }
@@ -96,20 +96,20 @@ static void check_packed(const uint8_t *data, size_t size)
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    struct inventory inventory;
+    struct list_file file;
     struct error err;
-    int rc = read_bytes((struct bytes){data, size}, &inventory, &err);
+    int rc = read_bytes((struct bytes){data, size}, &file, &err);
 
     if (rc) {
         fuzz_check_refusal(rc, &err, PATH ":");
         assert(rc == ERR_IN_FILE);
         assert(strtoul(err.message + strlen(PATH ":"), NULL, 10) - 1 < size);
     }
-    for (size_t i = 0; !rc && i < inventory.shape_count; i++)
-        check_shape(&inventory.shapes[i].shape);
-    for (size_t i = 0; !rc && i < inventory.denial_count; i++)
-        check_denial(inventory.denials[i].denial);
-    inventory_clear(&inventory);
+    for (size_t i = 0; !rc && i < file.shape_count; i++)
+        check_shape(&file.shapes[i].shape);
+    for (size_t i = 0; !rc && i < file.denial_count; i++)
+        check_denial(file.denials[i].denial);
+    list_file_clear(&file);
     check_packed(data, size);
     return 0;
 }

@@ -44,7 +44,7 @@ static int explain_class(const struct cli *cli, const Ovd__Explain *base, const 
 
     if (!rc) {
         json_t *row =
-            json_pack("{ss so sO sO}", "op", shape->op->name, "shape", view_shape(shape), "keys",
+            json_pack("{ss so sO sO}", "op", shape->op->name, "shape", to_json_shape(shape), "keys",
                       json_object_get(known, "keys"), "calls", json_object_get(known, "calls"));
         json_object_update(row, json_object_get(reply, "outcome"));
         json_object_del(row, "kernel_us");
@@ -74,7 +74,7 @@ int explain_classes_add(const struct cli *cli, const Ovd__Explain *base, json_t 
                                    json_object_get(known, "example"), &shape) ||
             shape.op != pattern.op || !bring_within(cli, &pattern, &shape))
             continue;
-        moved = view_shape(&shape);
+        moved = to_json_shape(&shape);
         if (json_array_size(classes) == MAX_CLASSES)
             omitted++;
         else if (list_file_parse_shape(pattern.op->name, moved, &shape))

@@ -26,7 +26,7 @@ static void write_denial(void *context, json_t *denial)
      */
     if (strcmp(member_string(denial, "source", ""), "policy") == 0)
         return;
-    inventory_write_denial(writing->stream, denial);
+    list_file_write_denial(writing->stream, denial);
     writing->denials++;
 }
 
@@ -35,7 +35,7 @@ static int write_contents(FILE *stream, void *context, struct error *err)
     struct writing *writing = context;
 
     writing->stream = stream;
-    inventory_write_shapes(stream, writing->shapes);
+    list_file_write_shapes(stream, writing->shapes);
     return denials_visit(writing->cli, "", write_denial, writing, err);
 }
 

@@ -18,7 +18,7 @@ _Static_assert(BATCH_ENTRIES *(SHAPE_TEXT_BYTES + 64) < BATCH_BYTES, "a batch of
 struct importing {
     const struct cli *cli;
     ovd_client *client;
-    struct inventory file;
+    struct list_file file;
     bool check_only;
     json_t *totals;
 };
@@ -58,7 +58,7 @@ static int send_batch(struct importing *importing, Ovd__Import *message, size_t 
 
 static int send_denials(struct importing *importing, struct error *err)
 {
-    const struct inventory *file = &importing->file;
+    const struct list_file *file = &importing->file;
     Ovd__Denial *list[BATCH_ENTRIES];
     Ovd__Import message = OVD__IMPORT__INIT;
     int rc = 0;
@@ -142,7 +142,7 @@ int import_file(struct cli *cli, json_t **answer, struct error *err)
     }
     json_decref(importing.totals);
     ovd_close(importing.client);
-    inventory_clear(&importing.file);
+    list_file_clear(&importing.file);
     return rc;
 }
 

@@ -99,7 +99,7 @@ static int fetch_text(const struct cli *cli, ovd_client *client, json_t **status
             ProtobufCBinaryData part = reply->policy_text->text;
 
             json_decref(*status);
-            *status = view_message(&reply->policy_text->policy->base);
+            *status = to_json_message(&reply->policy_text->policy->base);
             *text = alloc_resize(*text, query.offset + part.len + 1, 1);
             if ((more = part.len > 0))
                 memcpy(*text + query.offset, part.data, part.len);

@@ -104,8 +104,8 @@ static int compare(const struct cli *cli, ovd_client *client, const struct polic
         json_array_append_new(
             changes,
             json_pack("{ss so so sO sO sO sO}", "op", item->shape.op->name, "shape",
-                      view_shape(&item->shape), "keys", to_json_class_keys(&item->shape), "device",
-                      json_object_get(item->device, "name"), "calls",
+                      to_json_shape(&item->shape), "keys", to_json_class_keys(&item->shape),
+                      "device", json_object_get(item->device, "name"), "calls",
                       json_object_get(item->activity, "calls"), "from", before, "to", after));
     json_decref(before);
     json_decref(after);

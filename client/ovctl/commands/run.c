@@ -127,7 +127,7 @@ static json_t *describe_run(const struct call *call, const struct ovd_result *re
     /* clang-format off */
     return json_pack("{ss so so so so so so so so so sn sn}",
                      "op", call->op->name,
-                     "shape", view_shape(&shape),
+                     "shape", to_json_shape(&shape),
                      "scalars", scalars,
                      "served_by", to_json_text(result->served_by),
                      "reason", to_json_text(result->reason),

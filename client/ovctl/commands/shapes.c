@@ -72,5 +72,5 @@ int shapes_list(struct cli *cli, json_t **answer, struct error *err)
 
 void shapes_print(const json_t *answer)
 {
-    inventory_write_shapes(stdout, answer);
+    list_file_write_shapes(stdout, answer);
 }

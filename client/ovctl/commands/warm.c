@@ -21,7 +21,7 @@
 struct warming {
     const struct cli *cli;
     ovd_client *client;
-    struct inventory file;
+    struct list_file file;
     json_t *devices;
     Ovd__Explain as_user; /* has only the uid from --user */
 };
@@ -63,7 +63,7 @@ static int take_step(const struct warming *warming, size_t step, json_t *results
                          "explanation", &reply, err);
     if (!rc && results) {
         json_t *result = json_pack("{sI ss so so}", "line", (json_int_t)entry->line, "op",
-                                   entry->shape.op->name, "shape", view_shape(&entry->shape),
+                                   entry->shape.op->name, "shape", to_json_shape(&entry->shape),
                                    "keys", to_json_class_keys(&entry->shape));
         json_object_update(result, json_object_get(reply, "outcome"));
         json_object_del(result, "kernel_us");
@@ -146,7 +146,7 @@ int warm_file(struct cli *cli, json_t **answer, struct error *err)
     json_decref(results);
     json_decref(warming.devices);
     ovd_close(warming.client);
-    inventory_clear(&warming.file);
+    list_file_clear(&warming.file);
     return rc;
 }
 

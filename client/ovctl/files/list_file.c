@@ -38,7 +38,7 @@ static int read_version(char *rest, struct error *err)
     return 0;
 }
 
-static int read_denial(const char *text, size_t line, struct inventory *file, struct error *err)
+static int read_denial(const char *text, size_t line, struct list_file *file, struct error *err)
 {
     json_error_t problem;
     json_t *object = json_loads(text, JSON_REJECT_DUPLICATES, &problem);
@@ -56,7 +56,7 @@ static int read_denial(const char *text, size_t line, struct inventory *file, st
     return rc;
 }
 
-static int add_shapes(const struct shape *shapes, size_t count, size_t line, struct inventory *file,
+static int add_shapes(const struct shape *shapes, size_t count, size_t line, struct list_file *file,
                       struct error *err)
 {
     if (file->shape_count + count > line + LIST_FILE_MAX_EXPANSION)
@@ -68,7 +68,7 @@ static int add_shapes(const struct shape *shapes, size_t count, size_t line, str
     return 0;
 }
 
-static int read_shape(const char *name, char *rest, size_t line, struct inventory *file,
+static int read_shape(const char *name, char *rest, size_t line, struct list_file *file,
                       struct error *err)
 {
     char *keys[MAX_KEYS];
@@ -95,7 +95,7 @@ static int read_shape(const char *name, char *rest, size_t line, struct inventor
     return rc;
 }
 
-static int read_entry(char *text, size_t line, struct inventory *file, struct error *err)
+static int read_entry(char *text, size_t line, struct list_file *file, struct error *err)
 {
     /* A byte order mark may begin any line, since files can be concatenated. */
     char *rest = text + text_byte_order_mark_size(text);
@@ -157,12 +157,12 @@ static int too_large(const char *path, struct error *err)
                      LIST_FILE_LIMIT_BYTES >> 30);
 }
 
-int inventory_read(FILE *stream, const char *path, struct inventory *file, struct error *err)
+int list_file_read(FILE *stream, const char *path, struct list_file *file, struct error *err)
 {
     char text[LIST_FILE_LINE_LIMIT_BYTES + 1];
     size_t total_bytes = 0, lines = 0;
 
-    *file = (struct inventory){0};
+    *file = (struct list_file){0};
     while (total_bytes <= LIST_FILE_LIMIT_BYTES) {
         size_t line = lines + 1;
         int taken = read_joined_lines(stream, text, &lines, err);
@@ -176,30 +176,30 @@ int inventory_read(FILE *stream, const char *path, struct inventory *file, struc
     return too_large(path, err);
 }
 
-int list_file_load(const char *path, struct inventory *file, struct error *err)
+int list_file_load(const char *path, struct list_file *file, struct error *err)
 {
     FILE *stream = strcmp(path, "-") == 0 ? stdin : fopen(path, "re");
     struct stat info;
 
-    *file = (struct inventory){0};
+    *file = (struct list_file){0};
     if (!stream)
         return error_set(err, ERR_NOT_FOUND, "%s: %m", path);
 
     int rc = fstat(fileno(stream), &info) == 0 && info.st_size > LIST_FILE_LIMIT_BYTES
                  ? too_large(path, err)
-                 : inventory_read(stream, path, file, err);
+                 : list_file_read(stream, path, file, err);
     if (stream != stdin)
         fclose(stream);
     return rc;
 }
 
-void inventory_clear(struct inventory *file)
+void list_file_clear(struct list_file *file)
 {
     for (size_t i = 0; i < file->denial_count; i++)
         frame_free(file->denials[i].denial);
     free(file->denials);
     free(file->shapes);
-    *file = (struct inventory){0};
+    *file = (struct list_file){0};
 }
 
 bool list_file_parse_shape(const char *op, const json_t *keys, struct shape *shape)
@@ -235,7 +235,7 @@ static void write_shape(FILE *stream, const json_t *item)
     json_decref(brief);
 }
 
-void inventory_write_shapes(FILE *stream, const json_t *shapes)
+void list_file_write_shapes(FILE *stream, const json_t *shapes)
 {
     json_t *item;
     size_t i;
@@ -245,7 +245,7 @@ void inventory_write_shapes(FILE *stream, const json_t *shapes)
         write_shape(stream, item);
 }
 
-void inventory_write_denial(FILE *stream, const json_t *denial)
+void list_file_write_denial(FILE *stream, const json_t *denial)
 {
     json_t *shown = json_object(), *value;
     const char *name;

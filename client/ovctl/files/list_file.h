@@ -27,7 +27,7 @@ struct list_file_denial {
     Ovd__Denial *denial;
 };
 
-struct inventory {
+struct list_file {
     struct list_file_shape *shapes;
     struct list_file_denial *denials;
     size_t shape_count, denial_count;
@@ -40,9 +40,9 @@ struct inventory {
  * Each reads a whole file. Errors are ERR_IN_FILE, and read "path:line: message". The caller must
  * clear *file, whatever the result. list_file_load takes "-" for standard input.
  */
-int inventory_read(FILE *stream, const char *path, struct inventory *file, struct error *err);
-int list_file_load(const char *path, struct inventory *file, struct error *err);
-void inventory_clear(struct inventory *file);
+int list_file_read(FILE *stream, const char *path, struct list_file *file, struct error *err);
+int list_file_load(const char *path, struct list_file *file, struct error *err);
+void list_file_clear(struct list_file *file);
 
 /*
  * Parses a shape that the daemon sent as JSON into *shape. False if no call can be made from its
@@ -51,5 +51,5 @@ void inventory_clear(struct inventory *file);
 bool list_file_parse_shape(const char *op, const json_t *keys, struct shape *shape);
 
 /* Writes the version line, and then the shapes: objects with `op`, `shape` and perhaps `keys`. */
-void inventory_write_shapes(FILE *stream, const json_t *shapes);
-void inventory_write_denial(FILE *stream, const json_t *denial);
+void list_file_write_shapes(FILE *stream, const json_t *shapes);
+void list_file_write_denial(FILE *stream, const json_t *denial);

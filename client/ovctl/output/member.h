@@ -1,6 +1,4 @@
-/*
- * Reads the members of JSON objects. A NULL object, or a member of another type, counts as missing.
- */
+/* Reads members of JSON objects. A member of another type, or of a NULL object, is missing. */
 #pragma once
 
 #include <jansson.h>

@@ -42,12 +42,9 @@ bool to_json_is_time(const ProtobufCFieldDescriptor *field)
 
 json_t *to_json_time(time_t seconds)
 {
-    struct tm utc;
-    char text[40] = "";
+    char text[UNITS_TEXT_BYTES];
 
-    if (seconds && gmtime_r(&seconds, &utc))
-        strftime(text, sizeof text, "%FT%TZ", &utc);
-    return to_json_text(text);
+    return to_json_text(seconds ? units_format_date(seconds, text) : "");
 }
 
 /* An infinity or NaN becomes text, not null, so that the call can be read back. */
@@ -162,7 +159,7 @@ static json_t *to_json_value(const ProtobufCFieldDescriptor *field, const void *
     case PROTOBUF_C_TYPE_STRING:
         return to_json_text(((char *const *)values)[i]);
     case PROTOBUF_C_TYPE_MESSAGE:
-        return view_message(((ProtobufCMessage *const *)values)[i]);
+        return to_json_message(((ProtobufCMessage *const *)values)[i]);
     case PROTOBUF_C_TYPE_BOOL:
         return json_boolean(((const protobuf_c_boolean *)values)[i]);
     case PROTOBUF_C_TYPE_DOUBLE:
@@ -214,7 +211,7 @@ static json_t *to_json_list(const ProtobufCFieldDescriptor *field, const void *v
     return to_json_is_by_name(field) ? by_name(list) : list;
 }
 
-json_t *view_message(const ProtobufCMessage *message)
+json_t *to_json_message(const ProtobufCMessage *message)
 {
     if (!message)
         return json_null();
@@ -241,7 +238,7 @@ json_t *view_message(const ProtobufCMessage *message)
 }
 /* NOLINTEND(misc-no-recursion) */
 
-json_t *view_shape(const struct shape *shape)
+json_t *to_json_shape(const struct shape *shape)
 {
     json_t *object = json_object();
 

@@ -18,7 +18,7 @@
  * A call takes the form that files/callfile.h reads. A `shape_class` becomes `shape` and `keys`,
  * which is the text that `deny add` takes. A denial gains `keys` too.
  */
-json_t *view_message(const ProtobufCMessage *message);
+json_t *to_json_message(const ProtobufCMessage *message);
 
 /* Sanitized, with newlines and tabs kept. Null for NULL or "". */
 json_t *to_json_text(const char *text);
@@ -29,7 +29,7 @@ json_t *to_json_real(double value);
 /* Null for 0. */
 json_t *to_json_time(time_t seconds);
 
-json_t *view_shape(const struct shape *shape);
+json_t *to_json_shape(const struct shape *shape);
 
 /* The shape as KEY=VALUE text, with the range of token counts of its class, as in m=65..128. */
 json_t *to_json_class_keys(const struct shape *shape);

@@ -11,7 +11,7 @@
 #include "kernels/ops/rms_norm/rms_norm.h"
 #include "ovd.pb-c.h"
 
-/* Takes the reference. */
+/* Frees `value`. */
 static void assert_json(json_t *value, const char *expected)
 {
     char *text = json_dumps(value, JSON_COMPACT | JSON_ENCODE_ANY);
@@ -37,9 +37,10 @@ static void a_denial_has_times_nulls_and_a_shape(void **state)
     denial.n_shape = 2;
     denial.created = 86400 + 3661;
     denial.hits = 3;
-    assert_json(view_message(&denial.base), "\"shape\":{\"m\":1099511627776,\"dtype\":\"bf16\"}");
+    assert_json(to_json_message(&denial.base),
+                "\"shape\":{\"m\":1099511627776,\"dtype\":\"bf16\"}");
     assert_json(
-        view_message(&denial.base),
+        to_json_message(&denial.base),
         "\"evidence\":null,\"created\":\"1970-01-02T01:01:01Z\",\"expires\":null,\"hits\":3");
 }
 
@@ -55,8 +56,8 @@ static void a_reply_shows_only_the_body_it_holds(void **state)
     status.n_counters = 1;
     reply.body_case = OVD__REPLY__BODY_STATUS;
     reply.status = &status;
-    assert_json(view_message(&reply.base), "{\"id\":0,\"status\":{");
-    assert_json(view_message(&reply.base),
+    assert_json(to_json_message(&reply.base), "{\"id\":0,\"status\":{");
+    assert_json(to_json_message(&reply.base),
                 "\"policy\":null,\"devices\":[],\"executors\":[],\"counters\":{\"requests\":0}");
 }
 
@@ -94,7 +95,7 @@ static void a_shown_call_parses_back(void **state)
     run.scalars = (Ovd__Scalar *[]){&eps};
     run.n_scalars = 1;
 
-    json_t *shown = view_message(&run.base);
+    json_t *shown = to_json_message(&run.base);
     assert_int_equal(callfile_parse(shown, &call, &err), 0);
     assert_int_equal(call.problem.operands[RMS_NORM_X].dtype, OVD_BF16);
     assert_int_equal(call.problem.operands[RMS_NORM_X].align, 4);
@@ -113,7 +114,7 @@ static void a_shown_shape_parses_back(void **state)
     (void)state;
     assert_int_equal(shape_example(&rms_norm_op, keys, 4, &call, &err), 0);
     struct shape shape = shape_of(&call);
-    json_t *object = view_shape(&shape);
+    json_t *object = to_json_shape(&shape);
     char *text = print_to_string(object);
 
     for (char *word = strtok(text, " "); word; word = strtok(NULL, " "))

@@ -206,7 +206,7 @@ static void replacing_keeps_the_mode_and_a_link(void **state)
     assert_int_equal(file.count, 2);
 }
 
-/* The limit on a file's size fails the first byte, then the second, until a write gets through. */
+/* RLIMIT_FSIZE makes the write fail at the first byte, then the second, until one succeeds. */
 static void a_failed_write_leaves_the_old_file_alone(void **state)
 {
     struct rlimit before;
