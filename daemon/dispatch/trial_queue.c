@@ -145,7 +145,7 @@ static void keep_proof(struct queued_trial *queued)
     proof.code_hash = (char *)candidate->override->code_hash;
     proof.device_model = (char *)known->device->model;
     proof.shape_class = denial_id_class(&known->shape, class);
-    proof.trial_memory_bytes = queued->trial.order.memory_bytes;
+    proof.trial_memory_bytes = queued->trial.params.memory_bytes;
     proof.created = time(NULL);
     proof.release = OVD_VERSION;
     store_put(known->dispatcher->proofs, proof.id, &proof.base, true);
@@ -183,13 +183,13 @@ static void start(struct dispatcher *dispatcher, struct queued_trial *queued)
     queued->state = TRIAL_RUNNING;
     queued->started_ns = clock_now_ns();
     queued->policy_serial = live_policy_state(dispatcher->policy)->serial;
-    queued->trial.order = (struct trial_order){&dispatcher->trial_executors[known->device->index],
-                                               &candidate->planner->process,
-                                               &candidate->variant->code,
-                                               &known->problem,
-                                               candidate->plan,
-                                               settings->trial_memory_bytes,
-                                               settings->launch_timeout_ms};
+    queued->trial.params = (struct trial_order){&dispatcher->trial_executors[known->device->index],
+                                                &candidate->planner->process,
+                                                &candidate->variant->code,
+                                                &known->problem,
+                                                candidate->plan,
+                                                settings->trial_memory_bytes,
+                                                settings->launch_timeout_ms};
     queued->trial.finished = on_finished;
     dispatcher->counters.trials++;
     trial_start(&queued->trial);

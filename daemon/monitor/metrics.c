@@ -115,7 +115,7 @@ static void write_devices(struct page *page, const struct monitor *monitor)
             const struct executor *executor = &monitor->dispatcher->executors[i];
             double values[ARRAY_COUNT(METRICS)] = {!*health_of_device(monitor, i, problem),
                                                    (double)executor_waiting_ms(executor) / 1000,
-                                                   executor->queued, executor->life};
+                                                   executor->queued, executor->starts};
 
             sample(page, "device", executor->device->name, values[metric]);
         }

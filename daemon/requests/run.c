@@ -204,7 +204,7 @@ static void choose_code(struct run *run, struct assignment *assignment)
     assignment->loans[assignment->loan_count++] = &run->candidate->variant->code;
     if (settings->audit_ppm && randombytes_uniform(UNITS_WHOLE_PPM) < settings->audit_ppm) {
         assignment->task.kind = TASK_AUDIT;
-        assignment->task.terms.memory_bytes = settings->trial_memory_bytes;
+        assignment->task.check_options.memory_bytes = settings->trial_memory_bytes;
         run->audited = true;
     }
 }

@@ -106,7 +106,7 @@ static uint64_t executor_starts(const struct dispatcher *dispatcher)
     uint64_t starts = 0;
 
     for (int i = 0; i < dispatcher->machine.device_count; i++)
-        starts += dispatcher->executors[i].life;
+        starts += dispatcher->executors[i].starts;
     return starts;
 }
 
