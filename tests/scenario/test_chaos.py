@@ -9,9 +9,9 @@ import warnings
 
 import pytest
 
-from chaos import mayhem, mix
-from chaos.crowd import Crowd
-from chaos.stage import Stage
+from chaos import disruptions, workload
+from chaos.chaos_run import Stage
+from chaos.client_pool import Crowd
 from harness import both_backends, wait_until
 from harness.rms_norm import RmsNorm
 
@@ -50,10 +50,10 @@ def test_chaos(stage):
         descriptors.append(stage.daemon.descriptor_count())
         if LONG:
             memory.append(stage.private_kib())
-    mayhem.kill_supervisor(stage)
+    disruptions.kill_supervisor(stage)
 
     tally, ledger = stage.tally, stage.ledger
-    print(f"calls: {dict(tally)}\nmayhem: {dict(sorted(stage.done.items()))}")
+    print(f"calls: {dict(tally)}\ndisruptions: {dict(sorted(stage.done.items()))}")
     print(f"denials: {len(ledger.true)} true, {len(ledger.passing)} false but passing, ", end="")
     print(f"{len(ledger.verified)} acknowledged and found after a restart, ", end="")
     print(f"{ledger.warnings} held in memory only")
@@ -67,7 +67,7 @@ def test_chaos(stage):
             None
         }
 
-    assert set(stage.done) == set(mayhem.deck(stormy=True, disk=stage.volume.path))
+    assert set(stage.done) == set(disruptions.deck(stormy=True, disk=stage.volume.path))
     assert tally["checked"] >= STORM_CALLS + sum(STEADY_ACTS)
     assert tally["checked"] > (tally["calls"] - tally["no_daemon"]) / 2
     assert all(
@@ -80,13 +80,13 @@ def test_chaos(stage):
 
 def test_crowd_sees_a_wrong_answer(start_daemon):
     daemon = start_daemon(faulty="live_wrong")
-    with Crowd(daemon, [mix.Kind(64, magic=True)], seed=1) as crowd:
+    with Crowd(daemon, [workload.Kind(64, magic=True)], seed=1) as crowd:
         wait_until(lambda: crowd.read() or crowd.failures, "a wrong answer")
     assert all(f"y is wrong ({daemon.faulty})" in failure for failure in crowd.failures)
 
 
 def test_ledger_sees_a_lost_denial(stage):
-    assert mayhem.add_denial(stage)
+    assert disruptions.add_denial(stage)
     stage.daemon.kill()
     shutil.rmtree(stage.state / "denials")
     with pytest.raises(AssertionError, match="acknowledged denials are lost"):
@@ -94,13 +94,13 @@ def test_ledger_sees_a_lost_denial(stage):
 
 
 def test_ledger_sees_a_ban_that_does_not_bind(stage):
-    ban = stage.ban(mix.BUSY).denials[0]
+    ban = stage.ban(workload.BUSY).denials[0]
     stage.client.call(remove_denials={"ids": [ban.id]})
     with (
         pytest.raises(AssertionError, match=f"denial {ban.id} did not bind"),
-        Crowd(stage.daemon, mix.SHIPPED, seed=1) as stage.crowd,
+        Crowd(stage.daemon, workload.SHIPPED, seed=1) as stage.crowd,
     ):
-        stage.await_lease(mix.BUSY)
+        stage.await_lease(workload.BUSY)
 
 
 def test_clock_is_stepped(stage):

@@ -10,9 +10,9 @@ import threading
 import time
 from pathlib import Path
 
-from chaos import mayhem, mix
-from chaos.crowd import Crowd
-from chaos.ledger import NS_PER_S, Ledger
+from chaos import disruptions, workload
+from chaos.client_pool import Crowd
+from chaos.denial_checker import NS_PER_S, Ledger
 from chaos.volume import Volume
 from harness import FAULTY, PATIENCE_S, wait_until
 from harness.clock import Clock
@@ -30,7 +30,7 @@ UNUSED_N = 10_000  # no client has rows this long
 class Stage:
     def __init__(self, daemon, seed):
         self.daemon, self.random = daemon, random.Random(seed)
-        self.kinds = mix.kinds(daemon.backend)
+        self.kinds = workload.kinds(daemon.backend)
         names = sorted({self._override_of(kind) for kind in self.kinds if kind.override})
         daemon.overrides = [flat_copy(FAULTY / name, daemon.folder / name) for name in names]
         daemon.args += ["--idle-exit", "2s"]
@@ -59,7 +59,7 @@ class Stage:
 
     def write_policy(self, mood=None):
         self.mood = mood
-        self.daemon.write_policy(mix.policy(self.daemon.backend, mood, self.policy_bans))
+        self.daemon.write_policy(workload.policy(self.daemon.backend, mood, self.policy_bans))
 
     def _reload(self):
         self.write_policy()
@@ -217,10 +217,10 @@ class Stage:
     def revoking(self):
         """Clients hold leases as the block begins. After it, a ban must still take them away."""
         self.free_disk()
-        self.await_lease(mix.BUSY)
+        self.await_lease(workload.BUSY)
         yield
-        ban = self.ban(mix.BUSY).denials[0]
-        self.await_calls(mix.BUSY)
+        ban = self.ban(workload.BUSY).denials[0]
+        self.await_calls(workload.BUSY)
         self.forgive(lambda denial: denial.id == ban.id)
 
     def forgive(self, chosen):
@@ -245,10 +245,10 @@ class Stage:
             self.forgive(lambda denial: denial.reason == "wrong_result")
             # A new variant has no back-off to wait out, and one that fails leaves no code behind.
             with Client(self.daemon.socket) as client:
-                RmsNorm(client, (1, mix.LONG_ROW + 1 + next(self.serial))).send()
+                RmsNorm(client, (1, workload.LONG_ROW + 1 + next(self.serial))).send()
 
     def _play_deck(self):
-        cards = list(mayhem.deck(self.stormy, self.volume.path).items())
+        cards = list(disruptions.deck(self.stormy, self.volume.path).items())
         self.random.shuffle(cards)
         misses = collections.Counter()
         # A card that misses goes to the bottom.
@@ -267,7 +267,7 @@ class Stage:
         """Plays whole decks until that many calls are checked. Only a storm restarts the daemon."""
         self.stormy = stormy
         # The shipped override gets two calls in three.
-        kinds = mix.SHIPPED * 2 + self.kinds
+        kinds = workload.SHIPPED * 2 + self.kinds
         with Crowd(self.daemon, kinds, self.random.getrandbits(31)) as self.crowd:
             if not stormy:
                 wait_until(lambda: self.crowd.read() or self.crowd.tally["leased"], "a lease")

@@ -1,4 +1,4 @@
-"""What is done to the state folder, the socket and the generation file. See mayhem.py."""
+"""What is done to the state folder, the socket and the generation file. See disruptions.py."""
 
 import contextlib
 import shutil

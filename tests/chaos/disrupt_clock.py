@@ -1,6 +1,6 @@
-"""What is done to the daemon's clock, under timed bans. See mayhem.py."""
+"""What is done to the daemon's clock, under timed bans. See disruptions.py."""
 
-from chaos import mix
+from chaos import workload
 
 HOUR_S = 3600
 STEPS_S = [2 * HOUR_S, 72 * HOUR_S, 400 * 24 * HOUR_S, 50 * 365 * 24 * HOUR_S]
@@ -24,10 +24,10 @@ def _is_listed(stage, denial):
 def outlast_ban(stage):
     """A ban ends once the date and the uptime both say so. If a step brings it back, it binds."""
     stage.free_disk()
-    denial = stage.ban(mix.BUSY, BRIEF_S).denials[0]
+    denial = stage.ban(workload.BUSY, BRIEF_S).denials[0]
     jump = stage.random.choice(STEPS_S[:3])
     stage.clock.step(jump)
-    stage.await_calls(mix.BUSY)
+    stage.await_calls(workload.BUSY)
     assert _is_listed(stage, denial)
     stage.clock.step(-2 * jump)
     stage.ledger.note_time_passing(BRIEF_S + 2)
@@ -36,11 +36,11 @@ def outlast_ban(stage):
     stage.clock.step(jump)
     assert not _is_listed(stage, denial), "a ban has outlasted both clocks"
 
-    stage.await_lease(mix.BUSY)
+    stage.await_lease(workload.BUSY)
     stage.clock.step(-jump)
     if _is_listed(stage, denial):
         stage.ledger.note_banned(denial)
-        stage.await_calls(mix.BUSY)
+        stage.await_calls(workload.BUSY)
         stage.forgive(lambda listed: listed.id == denial.id)
     stage.clock.step(jump)
     return True

@@ -7,8 +7,8 @@ import signal
 import time
 from functools import partial
 
-from chaos import family, mayhem_clock, mayhem_files, mix
-from chaos.crowd import ALLOWANCE_S
+from chaos import descendants, disrupt_clock, disrupt_files, workload
+from chaos.client_pool import ALLOWANCE_S
 from harness import wait_until
 
 HUNT_S = 2
@@ -18,8 +18,8 @@ AMBUSHES = 6
 
 def _victims(stage, role):
     """A compiler's own children count as compilers."""
-    found = [child for child in family.of(stage.daemon.pid) if child.name == f"ovd-{role}"]
-    return found + [child for parent in found for child in family.of(parent.pid)]
+    found = [child for child in descendants.of(stage.daemon.pid) if child.name == f"ovd-{role}"]
+    return found + [child for parent in found for child in descendants.of(parent.pid)]
 
 
 def _send(pidfd, number):
@@ -35,7 +35,7 @@ def _resume(pidfd):
 
 
 def _signal(stage, pid, number, resume_after_s):
-    if (pidfd := family.pin(stage.daemon.pid, pid)) is None:
+    if (pidfd := descendants.pin(stage.daemon.pid, pid)) is None:
         return False
     landed = _send(pidfd, number)
     stage.in_background(resume_after_s, partial(_resume, pidfd))
@@ -66,7 +66,7 @@ def volley(stage):
     stage.make_work()
     landed, end = 0, time.monotonic() + VOLLEY_S
     while time.monotonic() < end:
-        if children := family.of(stage.daemon.pid):
+        if children := descendants.of(stage.daemon.pid):
             victim = stage.random.choice(children)
             number = stage.random.choice([signal.SIGKILL, signal.SIGSTOP])
             landed += _signal(stage, victim.pid, number, stage.random.uniform(0, 0.4))
@@ -80,7 +80,7 @@ def ambush(stage):
     for _ in range(AMBUSHES):
         stage.idle(0.05)
         for victim in _victims(stage, "executor"):
-            if (pidfd := family.pin(stage.daemon.pid, victim.pid)) is not None:
+            if (pidfd := descendants.pin(stage.daemon.pid, victim.pid)) is not None:
                 _send(pidfd, signal.SIGSTOP)
                 time.sleep(0.05)
                 _send(pidfd, signal.SIGCONT)
@@ -123,17 +123,17 @@ def _await_policy(stage, valid):
 
 
 def write_valid_policy(stage):
-    stage.write_policy(stage.random.choice(mix.MOODS))
+    stage.write_policy(stage.random.choice(workload.MOODS))
     return _await_policy(stage, valid=True)
 
 
 def write_invalid_policy(stage):
-    stage.daemon.write_policy(stage.random.choice(mix.INVALID_POLICIES))
+    stage.daemon.write_policy(stage.random.choice(workload.INVALID_POLICIES))
     return _await_policy(stage, valid=False)
 
 
 def add_denial(stage):
-    return not stage.ban_any(stage.random.choice([None, mayhem_clock.HOUR_S])).warning
+    return not stage.ban_any(stage.random.choice([None, disrupt_clock.HOUR_S])).warning
 
 
 def ban_by_policy(stage):
@@ -174,19 +174,19 @@ def deck(stormy, disk):
         "add denial": add_denial,
         "policy ban": ban_by_policy,
         "remove denials": remove_denials,
-        "damage state": mayhem_files.damage_state,
-        "remove state": mayhem_files.remove_state,
-        "remove parts of state": mayhem_files.remove_parts_of_state,
-        "remove socket": mayhem_files.remove_socket,
-        "damage generation": mayhem_files.damage_generation,
+        "damage state": disrupt_files.damage_state,
+        "remove state": disrupt_files.remove_state,
+        "remove parts of state": disrupt_files.remove_parts_of_state,
+        "remove socket": disrupt_files.remove_socket,
+        "damage generation": disrupt_files.damage_generation,
     }
     if stormy:
         cards |= {
             "kill supervisor": kill_supervisor,
-            "damage stopped state": mayhem_files.damage_stopped_state,
-            "clock forward": partial(mayhem_clock.step, 1),
-            "clock back": partial(mayhem_clock.step, -1),
-            "outlast ban": mayhem_clock.outlast_ban,
+            "damage stopped state": disrupt_files.damage_stopped_state,
+            "clock forward": partial(disrupt_clock.step, 1),
+            "clock back": partial(disrupt_clock.step, -1),
+            "outlast ban": disrupt_clock.outlast_ban,
         }
     if disk:
         cards["fill disk"] = fill_disk
