@@ -1,4 +1,4 @@
-"""A daemon, its crowd and the books that are kept on both, through the acts of a chaos run."""
+"""One chaos run: a daemon, the clients that call it, and the checks on both, phase by phase."""
 
 import collections
 import contextlib
@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 
 from chaos import disruptions, workload
-from chaos.client_pool import Crowd
-from chaos.denial_checker import NS_PER_S, Ledger
+from chaos.client_pool import ClientPool
+from chaos.denial_checker import NS_PER_S, DenialChecker
 from chaos.volume import Volume
 from harness import FAULTY, PATIENCE_S, wait_until
 from harness.clock import Clock
@@ -27,14 +27,16 @@ REMEMBERED_SHAPES = 1024
 UNUSED_N = 10_000  # no client has rows this long
 
 
-class Stage:
+class ChaosRun:
     def __init__(self, daemon, seed):
         self.daemon, self.random = daemon, random.Random(seed)
         self.kinds = workload.kinds(daemon.backend)
         names = sorted({self._override_of(kind) for kind in self.kinds if kind.override})
         daemon.overrides = [flat_copy(FAULTY / name, daemon.folder / name) for name in names]
         daemon.args += ["--idle-exit", "2s"]
-        self.ledger = Ledger({(self._override_of(kind), kind.earns) for kind in self.kinds})
+        self.checker = DenialChecker(
+            {(self._override_of(kind), kind.denied_for) for kind in self.kinds}
+        )
         self.volume = Volume(daemon)
         self.state = self.volume.state
         # In a folder of its own, which can be removed.
@@ -42,8 +44,8 @@ class Stage:
         daemon.env["OVD_SOCKET"] = str(daemon.socket)
         self.clock = Clock(daemon)
         self.override_for = {kind.n: self._override_of(kind) for kind in self.kinds}
-        self.client = self.crowd = self.mood = None
-        self.stormy, self.began = False, time.monotonic()
+        self.client = self.pool = self.defaults = None
+        self.with_restarts, self.began = False, time.monotonic()
         self.policy_bans = []  # the keys of each
         self.serial = itertools.count()
         self.timers, self.signals = [], 0
@@ -57,16 +59,16 @@ class Stage:
     def _override_of(self, kind):
         return f"{kind.override or 'rms_norm'}.{self.daemon.backend}"
 
-    def write_policy(self, mood=None):
-        self.mood = mood
-        self.daemon.write_policy(workload.policy(self.daemon.backend, mood, self.policy_bans))
+    def write_policy(self, defaults=None):
+        self.defaults = defaults
+        self.daemon.write_policy(workload.policy(self.daemon.backend, defaults, self.policy_bans))
 
     def _reload(self):
         self.write_policy()
         assert not self.client.call(reload_policy={}).error
 
     def try_start(self):
-        """Gives what the daemon printed if it refuses to start."""
+        """Returns what the daemon printed if it refuses to start."""
         self.write_policy()
         known = len(self.daemon.log())
         try:
@@ -116,29 +118,31 @@ class Stage:
     def idle(self, seconds):
         time.sleep(seconds)
         self._run_timers(time.monotonic())
-        if self.ledger.in_doubt and self._has_written_all():
-            self.ledger.end_doubt()
+        if self.checker.may_be_unsaved and self._has_written_all():
+            self.checker.end_unsaved()
 
     def free_disk(self):
-        if self.ledger.in_doubt:
+        if self.checker.may_be_unsaved:
             self.volume.free()
-        wait_until(lambda: self.idle(0) or not self.ledger.in_doubt, "the denials to be written")
+        wait_until(
+            lambda: self.idle(0) or not self.checker.may_be_unsaved, "the denials to be written"
+        )
 
-    def _hear(self, crowd):
-        """Checks the calls that have been read since the last time, and gives them."""
-        assert not crowd.failures, "\n".join(crowd.failures[:20])
-        calls, crowd.calls = crowd.calls, []
+    def _check_calls(self, pool):
+        """Checks the calls that have been read since the last time, and returns them."""
+        assert not pool.failures, "\n".join(pool.failures[:20])
+        calls, pool.calls = pool.calls, []
         for call in calls:
-            self.ledger.note_call(call, self.override_for[call.keys["n"]])
+            self.checker.note_call(call, self.override_for[call.keys["n"]])
         return calls
 
     def _new_calls(self):
-        if not self.crowd:
+        if not self.pool:
             return []
-        self.crowd.read()
-        return self._hear(self.crowd)
+        self.pool.read()
+        return self._check_calls(self.pool)
 
-    def _assert_binds(self, ban):
+    def _assert_enforced(self, ban):
         """Most bans are of shapes that no client calls, so the daemon is asked what it would do."""
         keys = [f"{name}={value}" for name, value in attributes(ban.shape).items()]
         suppose = {"use": [ban.override], "settings": {"run": "isolated"}}
@@ -148,15 +152,15 @@ class Stage:
     def audit(self, restarted=False):
         self._new_calls()
         denials = self.client.denials()
-        self.ledger.audit(denials, restarted)
+        self.checker.audit(denials, restarted)
         for denial in denials:
             # A supposition sets the policy's bans aside. Those are all of shapes that are called.
             if denial.reason == "operator" and not denial.source:
-                self._assert_binds(denial)
+                self._assert_enforced(denial)
         return denials
 
     def ban(self, keys, seconds=None, note=""):
-        """Denies the shipped override. Gives the reply."""
+        """Denies the shipped override. Returns the reply."""
         began = time.monotonic_ns()
         request = {
             "override": self.daemon.shipped,
@@ -167,8 +171,8 @@ class Stage:
         reply = self.client.call(add_denial=request)
         if not reply.warning:
             until = began + seconds * NS_PER_S if seconds else math.inf
-            self.ledger.note_banned(reply.denials[0], until)
-        self.ledger.warnings += "memory only" in reply.warning
+            self.checker.note_banned(reply.denials[0], until)
+        self.checker.warnings += "memory only" in reply.warning
         return reply
 
     def ban_any(self, seconds=None, note=""):
@@ -179,13 +183,13 @@ class Stage:
     def ban_by_policy(self, bans):
         """Replaces the policy's `deny` list, which every later policy keeps."""
         earlier = [denial.id for denial in self.audit() if denial.source]
-        self.ledger.note_removed(earlier, time.monotonic_ns())
+        self.checker.note_removed(earlier, time.monotonic_ns())
         self.policy_bans = bans
         self._reload()
         listed = [denial for denial in self.audit() if denial.source]
         assert [attributes(denial.shape) for denial in listed] == bans
         for denial in listed:
-            self.ledger.note_banned(denial)
+            self.checker.note_banned(denial)
 
     def _await_dispatches(self, keys, count, served_by=None):
         since, found = time.monotonic_ns(), []
@@ -209,7 +213,7 @@ class Stage:
         self._await_dispatches(keys, 12)
 
     def await_lease(self, keys):
-        if self.mood:
+        if self.defaults:
             self._reload()
         self._await_dispatches(keys, 4, self.daemon.shipped)
 
@@ -221,67 +225,67 @@ class Stage:
         yield
         ban = self.ban(workload.BUSY).denials[0]
         self.await_calls(workload.BUSY)
-        self.forgive(lambda denial: denial.id == ban.id)
+        self.remove_denials(lambda denial: denial.id == ban.id)
 
-    def forgive(self, chosen):
+    def remove_denials(self, chosen):
         ids = [denial.id for denial in self.audit() if not denial.source and chosen(denial)]
         began = time.monotonic_ns()
         # A large transaction would leave so many free pages that a full disk went unfelt.
         for first in range(0, len(ids), 4):
             self.client.call(remove_denials={"ids": ids[first : first + 4]})
-        self.ledger.note_removed(ids, began)
+        self.checker.note_removed(ids, began)
         return bool(ids)
 
     def make_work(self):
         """Has something planned, compiled and tried."""
-        if self.stormy:
-            # A replaced version stays in the daemon by design, so a steady act edits nothing.
+        if self.with_restarts:
+            # A replaced version stays in the daemon by design, so only this phase edits one.
             override, began = self.random.choice(self.daemon.overrides), time.monotonic_ns()
             with open(override / "kernel.h", "a") as source:
                 source.write("/* revised */\n")
             self._reload()
-            self.ledger.note_edited(override.name, began)
+            self.checker.note_edited(override.name, began)
         else:
-            self.forgive(lambda denial: denial.reason == "wrong_result")
+            self.remove_denials(lambda denial: denial.reason == "wrong_result")
             # A new variant has no back-off to wait out, and one that fails leaves no code behind.
             with Client(self.daemon.socket) as client:
                 RmsNorm(client, (1, workload.LONG_ROW + 1 + next(self.serial))).send()
 
-    def _play_deck(self):
-        cards = list(disruptions.deck(self.stormy, self.volume.path).items())
-        self.random.shuffle(cards)
+    def _run_round(self):
+        actions = list(disruptions.by_name(self.with_restarts, self.volume.path).items())
+        self.random.shuffle(actions)
         misses = collections.Counter()
-        # A card that misses goes to the bottom.
-        while cards:
-            name, card = cards.pop(0)
+        # A disruption that found no target is tried again after the others.
+        while actions:
+            name, action = actions.pop(0)
             print(f"{time.monotonic() - self.began:6.1f} s: {name}")
-            if card(self):
+            if action(self):
                 self.done[name] += 1
             else:
                 misses[name] += 1
                 assert misses[name] < MAX_MISSES, f"could not {name}"
-                cards.append((name, card))
+                actions.append((name, action))
             self.idle(self.random.uniform(0, 0.15))
 
-    def act(self, calls, stormy):
-        """Plays whole decks until that many calls are checked. Only a storm restarts the daemon."""
-        self.stormy = stormy
+    def run_phase(self, calls, with_restarts):
+        """Runs rounds of every disruption until that many calls have been checked."""
+        self.with_restarts = with_restarts
         # The shipped override gets two calls in three.
         kinds = workload.SHIPPED * 2 + self.kinds
-        with Crowd(self.daemon, kinds, self.random.getrandbits(31)) as self.crowd:
-            if not stormy:
-                wait_until(lambda: self.crowd.read() or self.crowd.tally["leased"], "a lease")
+        with ClientPool(self.daemon, kinds, self.random.getrandbits(31)) as self.pool:
+            if not with_restarts:
+                wait_until(lambda: self.pool.read() or self.pool.tally["leased"], "a lease")
             while True:
-                self._play_deck()
+                self._run_round()
                 self.audit()
-                if self.crowd.tally["checked"] >= calls:
+                if self.pool.tally["checked"] >= calls:
                     break
             self._finish_pending()
-        crowd, self.crowd = self.crowd, None
-        self._hear(crowd)
-        self.ledger.forget_ended_spans()
-        worst = max(self.tally["worst_overrun_us"], crowd.tally["worst_overrun_us"])
-        self.tally.update(crowd.tally)
+        pool, self.pool = self.pool, None
+        self._check_calls(pool)
+        self.checker.forget_ended_spans()
+        worst = max(self.tally["worst_overrun_us"], pool.tally["worst_overrun_us"])
+        self.tally.update(pool.tally)
         self.tally["worst_overrun_us"] = worst
         self.free_disk()
 
@@ -302,22 +306,22 @@ class Stage:
     def recover(self):
         """Left alone, each sound override must serve again. All code is then loaded."""
         self.ban_by_policy([])
-        # A trial that the crowd set off could deny an override again, whose code would not load.
+        # A trial that the clients set off could deny an override again, whose code would not load.
         wait_until(self._is_idle, "compiles and trials to end", RECOVERY_S)
-        self.forgive(lambda _: True)
-        # A remembered shape's size depends on its history. Like ones make rests comparable.
+        self.remove_denials(lambda _: True)
+        # A remembered shape's size depends on its history. Fill the cache with equal ones.
         for eps in range(1, REMEMBERED_SHAPES + 1):
             self.client.explain(f"m=2 n=64 dtype=f32 eps={eps}")
         with Client(self.daemon.socket) as client:
             client.socket.settimeout(RECOVERY_S)
             for kind in self.kinds:
-                for rows in [2] if kind.earns else kind.row_counts():
+                for rows in [2] if kind.denied_for else kind.row_counts():
                     outcome = self._serve(client, kind, rows)
                     served = outcome.served_by == self._override_of(kind)
-                    assert served or outcome.reason == kind.earns, outcome
+                    assert served or outcome.reason == kind.denied_for, outcome
         self.audit()
 
-    def rest(self):
+    def await_idle(self):
         """The store's process may stay, as the daemon keeps its descriptors in any case."""
 
         def is_alone():

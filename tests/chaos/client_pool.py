@@ -28,7 +28,7 @@ class Call(NamedTuple):
         return cls(*outcome, keys, int(began), int(ended))
 
 
-class Crowd:
+class ClientPool:
     """64 clients that call for as long as the `with` block lasts."""
 
     def __init__(self, daemon, kinds, seed):
@@ -39,7 +39,7 @@ class Crowd:
 
     def __enter__(self):
         # A file, since a pipe that filled up would stall the callers.
-        path = self.daemon.folder / "crowd"
+        path = self.daemon.folder / "clients.log"
         with open(path, "w") as output:
             self.process = subprocess.Popen(
                 [BUILD / "tests/chaos_crowd", *map(str, self.arguments)],

@@ -20,7 +20,7 @@ def _overwrite(path, offset, data):
             raise
 
 
-def _spoil_bytes(path, size, random):
+def _corrupt_bytes(path, size, random):
     """LMDB keeps its roots in the first two pages, and a page's header in its first sector."""
     pages = -(-size // PAGE_BYTES)
     start = random.randrange(random.choice([min(2, pages), pages, pages])) * PAGE_BYTES
@@ -42,8 +42,8 @@ def _spoil_bytes(path, size, random):
     return f"{name} over {len(data)} bytes at {start}"
 
 
-def spoil(path, random):
-    """Damages a file in place. Gives whether there was anything to damage."""
+def corrupt(path, random):
+    """Damages a file in place. Returns whether there was anything to damage."""
     try:
         if not (size := path.stat().st_size):
             return False
@@ -54,7 +54,7 @@ def spoil(path, random):
             os.truncate(path, length)
             what = f"cut to {length} bytes"
         else:
-            what = _spoil_bytes(path, size, random)
+            what = _corrupt_bytes(path, size, random)
     except FileNotFoundError:
         return False
     print(f"{path.parent.name}/{path.name}, of {size} bytes: {what}")

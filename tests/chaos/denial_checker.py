@@ -1,4 +1,4 @@
-"""The denials that a daemon has acknowledged: whether it has kept, obeyed and deserved them."""
+"""Checks that a daemon keeps and enforces the denials it acknowledged, and makes no false one."""
 
 import collections
 import math
@@ -25,55 +25,57 @@ class Span:
         return in_time and self.keys.items() <= call.keys.items()
 
 
-class Ledger:
-    """Times are CLOCK_MONOTONIC in nanoseconds, as the crowd's are. No step moves them."""
+class DenialChecker:
+    """Times are CLOCK_MONOTONIC in nanoseconds, as the clients' are, so the date is irrelevant."""
 
-    def __init__(self, earned):
-        self.earned = earned  # pairs of an override and a reason
-        self.owed = {}  # the time until which each id must be listed
+    def __init__(self, expected):
+        self.expected = expected  # pairs of an override and a reason
+        self.required = {}  # the time until which each id must be listed
         self.spans = collections.defaultdict(list)  # by id
         self.warnings = 0
         self.removed_at, self.edited_at = {}, {}
-        self.doubts = []  # the times in which the disk may have refused a write
-        self.verified, self.true, self.passing = set(), set(), set()
+        self.unsaved_periods = []  # the times in which the disk may have refused a write
+        self.verified, self.true, self.temporary = set(), set(), set()
         self.turned_away = collections.Counter()  # calls that a ban covered, by libovd's function
 
     @property
-    def in_doubt(self):
-        return bool(self.doubts) and self.doubts[-1][1] == math.inf
+    def may_be_unsaved(self):
+        return bool(self.unsaved_periods) and self.unsaved_periods[-1][1] == math.inf
 
-    def begin_doubt(self):
-        if not self.in_doubt:
-            self.doubts.append([time.monotonic_ns(), math.inf])
+    def begin_unsaved(self):
+        if not self.may_be_unsaved:
+            self.unsaved_periods.append([time.monotonic_ns(), math.inf])
 
-    def end_doubt(self):
-        self.doubts[-1][1] = time.monotonic_ns()
+    def end_unsaved(self):
+        self.unsaved_periods[-1][1] = time.monotonic_ns()
 
     def note_banned(self, denial, until=math.inf):
         """An operator's ban has been acknowledged. It may end by itself after `until`."""
-        self.owed[denial.id] = max(until, self.owed.get(denial.id, 0))
+        self.required[denial.id] = max(until, self.required.get(denial.id, 0))
         span = Span(denial.override, attributes(denial.shape), time.monotonic_ns(), until)
         self.spans[denial.id].append(span)
 
     def note_call(self, call, override):
-        """Checks a call of the crowd's, for which the policy has only that override."""
+        """Checks a client's call, for which the policy allows only that override."""
         for denial_id, spans in self.spans.items():
             if any(span.override == override and span.covers(call) for span in spans):
                 assert call.served_by != override, f"denial {denial_id} did not bind: {call}"
                 self.turned_away[call.function] += 1
                 break
         if call.denial and call.reason != "operator":
-            self._note_told(call, override)
+            self._note_reported(call, override)
 
-    def _note_told(self, call, override):
-        """A run's reply has no warning to give, so it counts only while the disk has room."""
-        doubtful = any(call.began <= end and start <= call.ended for start, end in self.doubts)
-        if doubtful or call.began <= self.removed_at.get(call.denial, 0):
+    def _note_reported(self, call, override):
+        """A run's reply cannot warn of an unsaved denial, so it counts only while there is room."""
+        unsaved = any(
+            call.began <= end and start <= call.ended for start, end in self.unsaved_periods
+        )
+        if unsaved or call.began <= self.removed_at.get(call.denial, 0):
             return
-        self.owed[call.denial] = math.inf
+        self.required[call.denial] = math.inf
         spans = self.spans[call.denial]
         if (
-            (override, call.reason) in self.earned
+            (override, call.reason) in self.expected
             and call.began > self.edited_at.get(override, 0)
             and not any(span.keys == call.keys and span.until == math.inf for span in spans)
         ):
@@ -86,7 +88,7 @@ class Ledger:
     def note_removed(self, ids, began):
         """They were lifted at some time between `began` and now."""
         for denial_id in ids:
-            self.owed.pop(denial_id, None)
+            self.required.pop(denial_id, None)
             self._end(self.spans.get(denial_id, []), began)
         self.removed_at |= dict.fromkeys(ids, time.monotonic_ns())
 
@@ -99,7 +101,7 @@ class Ledger:
     def note_time_passing(self, seconds):
         """The daemon's date and uptime are about to advance, and timed bans to end sooner."""
         now, skipped = time.monotonic_ns(), seconds * NS_PER_S
-        self.owed = {denial_id: until - skipped for denial_id, until in self.owed.items()}
+        self.required = {denial_id: until - skipped for denial_id, until in self.required.items()}
         for spans in self.spans.values():
             for span in spans:
                 self._end([span], max(now, span.until - skipped))
@@ -114,7 +116,7 @@ class Ledger:
 
     def due(self):
         now = time.monotonic_ns()
-        return {denial_id for denial_id, until in self.owed.items() if until > now}
+        return {denial_id for denial_id, until in self.required.items() if until > now}
 
     def audit(self, denials, restarted=False):
         """`denials` must have been listed after all that has been noted."""
@@ -124,8 +126,8 @@ class Ledger:
         if restarted:
             self.verified |= due
         for denial in denials:
-            if (denial.override, denial.reason) in self.earned:
+            if (denial.override, denial.reason) in self.expected:
                 self.true.add((denial.id, denial.reason))
             elif denial.reason != "operator":
                 assert denial.expires, f"a false denial is permanent:\n{denial}"
-                self.passing.add(denial.id)
+                self.temporary.add(denial.id)

@@ -4,22 +4,22 @@ import os
 
 from harness import processes
 
-# Reading all of /proc takes longer than a small compile, so other people's are read only once.
-_strangers = set()
+# Reading all of /proc takes longer than a small compile, so unrelated processes are read only once.
+_unrelated = set()
 
 
 def of(pid):
-    """Those that are neither stopped nor dead."""
+    """The descendants of `pid` that are neither stopped nor dead."""
     alive = {int(name) for name in os.listdir("/proc") if name.isdigit()}
-    table = list(filter(None, map(processes.find, alive - _strangers)))
+    table = list(filter(None, map(processes.find, alive - _unrelated)))
     ours = {process.pid for process in processes.descendants(os.getpid(), table)}
-    _strangers.clear()
-    _strangers.update(alive - ours)
+    _unrelated.clear()
+    _unrelated.update(alive - ours)
     return [process for process in processes.descendants(pid, table) if process.state not in "TZ"]
 
 
-def pin(ancestor, pid):
-    """A pidfd, or None if the pid has gone or has passed to a stranger."""
+def open_pidfd(ancestor, pid):
+    """A pidfd, or None if the pid has gone or has been reused outside the tree of `ancestor`."""
     try:
         pidfd = os.pidfd_open(pid)
     except ProcessLookupError:

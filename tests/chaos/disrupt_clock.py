@@ -1,4 +1,4 @@
-"""What is done to the daemon's clock, under timed bans. See disruptions.py."""
+"""Disruptions of the daemon's clock, while timed bans are in force. See disruptions.py."""
 
 from chaos import workload
 
@@ -7,40 +7,40 @@ STEPS_S = [2 * HOUR_S, 72 * HOUR_S, 400 * 24 * HOUR_S, 50 * 365 * 24 * HOUR_S]
 BRIEF_S = 90  # it ends only when the test lets time pass
 
 
-def step(direction, stage):
-    """The date stays wrong through the cards that follow, restarts included."""
-    stage.ban_any(HOUR_S)
-    stage.ban({"m": stage.random.randint(1, 8), "n": 64}, HOUR_S)
-    true_now = stage.clock.elapsed_s - stage.clock.wall_s
-    stage.clock.step(true_now + direction * stage.random.choice(STEPS_S))
-    stage.audit()
+def step(direction, run):
+    """The date stays wrong through the disruptions that follow, restarts included."""
+    run.ban_any(HOUR_S)
+    run.ban({"m": run.random.randint(1, 8), "n": 64}, HOUR_S)
+    true_now = run.clock.elapsed_s - run.clock.wall_s
+    run.clock.step(true_now + direction * run.random.choice(STEPS_S))
+    run.audit()
     return True
 
 
-def _is_listed(stage, denial):
-    return denial.id in {listed.id for listed in stage.audit()}
+def _is_listed(run, denial):
+    return denial.id in {listed.id for listed in run.audit()}
 
 
-def outlast_ban(stage):
-    """A ban ends once the date and the uptime both say so. If a step brings it back, it binds."""
-    stage.free_disk()
-    denial = stage.ban(workload.BUSY, BRIEF_S).denials[0]
-    jump = stage.random.choice(STEPS_S[:3])
-    stage.clock.step(jump)
-    stage.await_calls(workload.BUSY)
-    assert _is_listed(stage, denial)
-    stage.clock.step(-2 * jump)
-    stage.ledger.note_time_passing(BRIEF_S + 2)
-    stage.clock.pass_time(BRIEF_S + 2)
-    assert _is_listed(stage, denial), "a ban has ended before its date"
-    stage.clock.step(jump)
-    assert not _is_listed(stage, denial), "a ban has outlasted both clocks"
+def outlast_ban(run):
+    """A ban ends once the date and the uptime both say so. If it comes back, it is enforced."""
+    run.free_disk()
+    denial = run.ban(workload.BUSY, BRIEF_S).denials[0]
+    jump = run.random.choice(STEPS_S[:3])
+    run.clock.step(jump)
+    run.await_calls(workload.BUSY)
+    assert _is_listed(run, denial)
+    run.clock.step(-2 * jump)
+    run.checker.note_time_passing(BRIEF_S + 2)
+    run.clock.pass_time(BRIEF_S + 2)
+    assert _is_listed(run, denial), "a ban has ended before its date"
+    run.clock.step(jump)
+    assert not _is_listed(run, denial), "a ban has outlasted both clocks"
 
-    stage.await_lease(workload.BUSY)
-    stage.clock.step(-jump)
-    if _is_listed(stage, denial):
-        stage.ledger.note_banned(denial)
-        stage.await_calls(workload.BUSY)
-        stage.forgive(lambda listed: listed.id == denial.id)
-    stage.clock.step(jump)
+    run.await_lease(workload.BUSY)
+    run.clock.step(-jump)
+    if _is_listed(run, denial):
+        run.checker.note_banned(denial)
+        run.await_calls(workload.BUSY)
+        run.remove_denials(lambda listed: listed.id == denial.id)
+    run.clock.step(jump)
     return True

@@ -12,7 +12,7 @@ class Kind(NamedTuple):
     dtype: str = "f32"
     in_place: bool = False
     override: str | None = None
-    earns: str | None = None  # the one reason for which it deserves a denial
+    denied_for: str | None = None  # the one reason for which it deserves a denial
     magic: bool = False
 
     def __str__(self):
@@ -28,13 +28,13 @@ SHIPPED = [Kind(64), Kind(64, in_place=True), Kind(1000, "bf16"), Kind(1000, "bf
 BUSY = {"n": 1000}  # the keys of a third of all calls
 OTHERS = [
     Kind(80, override="workspace"),
-    Kind(96, override="fault", earns="launch_fault", magic=True),
-    Kind(88, in_place=True, override="fault", earns="launch_fault", magic=True),
-    Kind(104, override="spin", earns="launch_timeout", magic=True),
-    Kind(112, override="wrong_row", earns="wrong_result"),
-    Kind(LONG_ROW, override="compile_error", earns="compile_error"),
+    Kind(96, override="fault", denied_for="launch_fault", magic=True),
+    Kind(88, in_place=True, override="fault", denied_for="launch_fault", magic=True),
+    Kind(104, override="spin", denied_for="launch_timeout", magic=True),
+    Kind(112, override="wrong_row", denied_for="wrong_result"),
+    Kind(LONG_ROW, override="compile_error", denied_for="compile_error"),
 ]
-HOST_ONLY = [Kind(120, override="planner_crash", earns="planner_fault")]
+HOST_ONLY = [Kind(120, override="planner_crash", denied_for="planner_fault")]
 
 INVALID_POLICIES = [
     "version: 1\nrules: [",
@@ -44,14 +44,20 @@ INVALID_POLICIES = [
     "",
 ]
 # Each is the defaults of a valid policy.
-MOODS = [{}, {"run": "isolated"}, {"audit": "10%"}, {"first_call": "wait"}, {"use": "reference"}]
+POLICY_DEFAULTS = [
+    {},
+    {"run": "isolated"},
+    {"audit": "10%"},
+    {"first_call": "wait"},
+    {"use": "reference"},
+]
 
 
 def kinds(backend):
     return SHIPPED + OTHERS + (HOST_ONLY if backend == "host" else [])
 
 
-def policy(backend, mood=None, bans=()):
+def policy(backend, defaults=None, bans=()):
     """A rule gives each override its own row length, so that nothing else can stand in for it."""
     rules = {
         kind.n: {
@@ -63,6 +69,6 @@ def policy(backend, mood=None, bans=()):
         for kind in kinds(backend)
         if kind.override
     }
-    defaults = {"use": f"rms_norm.{backend}", **(mood or {})}
+    defaults = {"use": f"rms_norm.{backend}", **(defaults or {})}
     deny = [{"override": f"rms_norm.{backend}", "match": keys} for keys in bans]
     return {"defaults": defaults, "rules": list(rules.values()), "deny": deny}
