@@ -4,7 +4,7 @@
 // several parts, their sums go to the workspace and a second launch adds them up.
 #include <cuda_bf16.h>
 
-#include "kernels/ops/prenorm_gemm/reference_cuda.h"
+#include "kernels/ops/prenorm_gemm/reference_sizes.h"
 #include "ovd_override.h"
 
 namespace

@@ -3,7 +3,7 @@
 
 #include "kernels/contract/portable.h"
 #include "kernels/ops/prenorm_gemm/prenorm_gemm.h"
-#include "kernels/ops/prenorm_gemm/reference_cuda.h"
+#include "kernels/ops/prenorm_gemm/reference_sizes.h"
 
 #define MAX_BLOCKS (1 << 20)
 

@@ -1,7 +1,7 @@
 /* The plans of rms_norm_backward's references. How work is divided depends on the sizes alone. */
 #include <sys/param.h>
 
-#include "kernels/ops/rms_norm_backward/reference_cuda.h"
+#include "kernels/ops/rms_norm_backward/reference_sizes.h"
 #include "kernels/ops/rms_norm_backward/rms_norm_backward.h"
 
 #define MAX_BLOCKS (1 << 20)

@@ -6,7 +6,7 @@
 #include <cuda_fp16.h>
 
 #include "kernels/contract/portable.h"
-#include "kernels/ops/rms_norm_backward/reference_cuda.h"
+#include "kernels/ops/rms_norm_backward/reference_sizes.h"
 
 using i64 = long long;
 using Values = float[BACKWARD_PACK];
