@@ -56,7 +56,7 @@ def test_tma_adds_each_product_once(gemm_client, kernel, case):
 
 
 @cases(
-    # No cluster: one team's columns or fewer, and both teams'.
+    # No cluster: one warpgroup's columns or fewer, and both warpgroups'.
     *(case(f"m-{n}", **FORWARD | {"n": n}) for n in (8, 128)),
     # The last cluster's second block has all its columns, or none. With 263, TMA does not store.
     *(case(f"m-{n}", **FORWARD | {"n": n}) for n in (256, 263, 264, 384)),

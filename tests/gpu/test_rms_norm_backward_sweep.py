@@ -57,7 +57,7 @@ FAMILIES = {
         case((8, 1024), views=shifted("dy", "weight")),
         case((8, 1024), "f32", views=shifted("dx", "dweight")),
         case((8, 4097), **ALL, views=shifted(*OPERANDS)),
-        # Late in a cache line, and with teams to spare after the last row.
+        # Late in a cache line, and with threads to spare after the last row.
         case((4225, 1001), dbias="f32", views=shifted("dy", "x", by=1001)),
         case((7, 100), dbias="f32", views=shifted("dy", "x", by=8)),
     ],

@@ -63,7 +63,7 @@ def test_grouped_gemm_uses_no_local_memory(ovctl, arch, keys):
 )
 def test_hopper_uses_no_local_memory(ovctl, keys, tma_stores, cluster):
     (shape,) = assert_no_local_memory(ovctl, HOPPER, "sm_90", *keys.split())["shapes"]
-    assert {f"OUT_MAPPED={tma_stores}", f"CLUSTER={cluster}"} <= set(shape["defines"])
+    assert {f"TMA_STORE={tma_stores}", f"CLUSTER={cluster}"} <= set(shape["defines"])
 
 
 def test_hopper_plans_for_fewer_multiprocessors_than_a_cluster_has_blocks(ovctl, tmp_path):

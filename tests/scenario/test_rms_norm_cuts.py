@@ -1,4 +1,4 @@
-"""How the RMSNorm overrides cut a row, as far as that shows without a GPU."""
+"""How the RMSNorm overrides partition a row, as far as that shows without a GPU."""
 
 import pytest
 
@@ -29,15 +29,15 @@ def test_wide_rows_are_read_once_where_there_are_clusters(ovctl, override, keys)
 @pytest.mark.parametrize("override", [FORWARD, BACKWARD])
 def test_a_threads_code_does_not_grow_with_a_huge_row(ovctl, override):
     wide, huge = (defines(ovctl, override, "sm_90", f"m=1 n={1 << bits}") for bits in (20, 28))
-    assert {name for name in wide if wide[name] != huge[name]} == {"N", "PARTS"}
+    assert {name for name in wide if wide[name] != huge[name]} == {"N", "SEGMENTS"}
 
 
 @pytest.mark.parametrize("n", [24, 4096, 16384, 100000])
-def test_a_row_is_cut_alike_wherever_it_lies(ovctl, n):
+def test_a_row_is_partitioned_alike_wherever_it_lies(ovctl, n):
     plain = defines(ovctl, FORWARD, "sm_90", f"m=1 n={n}")
     moved = defines(ovctl, FORWARD, "sm_90", f"m=999 n={n} align=2 layout=sliced")
     changed = {name for name in plain if plain[name] != moved[name]}
-    assert changed == {"SLICED", "SHIFTED"}
+    assert changed == {"STRIDED", "MISALIGNED"}
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100", "sm_120"])
@@ -59,4 +59,4 @@ def test_a_row_is_cut_alike_wherever_it_lies(ovctl, n):
     ],
 )
 def test_the_most_crowded_variants_use_no_local_memory(ovctl, arch, override, keys):
-    assert defines(ovctl, override, arch, keys)["HELD"] >= 1
+    assert defines(ovctl, override, arch, keys)["THREAD_PACKS"] >= 1

@@ -184,15 +184,19 @@ PLANS = {
     "norm_in_clusters": Plan(rms_norm, {"m": 8, "n": 65536}, set()),
     "norm_in_two_passes": Plan(rms_norm, {"m": 2, "n": 1 << 20}, {"row_totals"}),
     "dx": Plan(rms_norm_backward, {"m": 512, "n": 4096, "dweight": "none"}, set()),
-    "dweight": Plan(rms_norm_backward, {"m": 512, "n": 4096, "dweight": "bf16"}, {"add_crews"}),
+    "dweight": Plan(
+        rms_norm_backward, {"m": 512, "n": 4096, "dweight": "bf16"}, {"reduce_partials"}
+    ),
     "dx_in_two_passes": Plan(
         rms_norm_backward, {"m": 2, "n": 1 << 19, "dweight": "none"}, {"row_totals"}
     ),
     "dweight_in_two_passes": Plan(
-        rms_norm_backward, {"m": 2, "n": 1 << 19, "dweight": "bf16"}, {"row_totals", "add_crews"}
+        rms_norm_backward,
+        {"m": 2, "n": 1 << 19, "dweight": "bf16"},
+        {"row_totals", "reduce_partials"},
     ),
     "prenorm_in_whole_tiles": Plan(prenorm_gemm, {"m": 13824, "n": 24, "k": 1024}, set()),
-    "prenorm_in_parts": Plan(prenorm_gemm, {"m": 137, "n": 24, "k": 7168}, {"add_parts"}),
+    "prenorm_in_parts": Plan(prenorm_gemm, {"m": 137, "n": 24, "k": 7168}, {"reduce_partials"}),
     "gemm": Plan(grouped_gemm, {"groups": 4, "m": 512, "n": 256, "k": 2048}, set()),
     "gemm_with_a_counter": Plan(
         grouped_gemm, {"groups": 2, "m": 2560, "n": 2048, "k": 4096}, {"clear_counter"}

@@ -1,5 +1,5 @@
-// Finds the group that owns a strip: a row of tiles, counted through all groups. The groups' sizes
-// are read here, on the device, and are not trusted.
+// Finds the group that owns an M tile: a row of output tiles, numbered through all the groups. The
+// groups' sizes are read here, on the device, and are clamped because nothing has checked them.
 #pragma once
 
 #include "terms.h"
@@ -12,16 +12,17 @@ struct Groups {
     int count, m, n, k;
 };
 
-// A group's rows, or with BY_DEPTH its terms.
-struct Share {
+// A group's rows, or with GROUPED_K its part of k. `end` is exclusive.
+struct Range {
     int first, end;
 };
 
-// With BY_ROWS, the rows past the last offset are one more share, of group 0 and with no terms.
-struct Owner {
+// With GROUPED_M, the rows past the last offset count as an extra group. It has index 0 and an
+// empty k_range, so those rows become zeros.
+struct GroupInfo {
     int group;
-    Share rows, terms;
-    unsigned first_strip, strips;
+    Range rows, k_range;
+    unsigned first_m_tile, m_tiles;
 };
 
 template <typename T, typename Combine> __device__ inline T scan(int lane, T value, Combine combine)
@@ -34,65 +35,65 @@ template <typename T, typename Combine> __device__ inline T scan(int lane, T val
     return value;
 }
 
-// A whole warp looks at a window of 32 groups, one to a lane. The window only moves on.
-class GroupWindow
+// A warp scans 32 groups at a time, one for each lane. The scan only moves forwards.
+class GroupScanner
 {
   public:
-    // False if there is no such strip. `count_strips` says how many some rows make.
+    // False if there is no such M tile. `count_m_tiles` gives the M tiles in a range of rows.
     template <typename Count>
-    __device__ bool find(const Groups &groups, int lane, unsigned strip, Count count_strips,
-                         Owner &owner)
+    __device__ bool find(const Groups &groups, int lane, unsigned m_tile, Count count_m_tiles,
+                         GroupInfo &info)
     {
-        for (; window <= groups.count; window += 32) {
-            Share share = read_share(groups, lane);
-            bool empty = share.first == share.end;
-            bool idle = DIVISION == BY_DEPTH
-                            ? window + lane >= groups.count || (ACCUMULATE && empty)
+        for (; first_group <= groups.count; first_group += 32) {
+            Range range = read_range(groups, lane);
+            bool empty = range.first == range.end;
+            bool idle = GROUPING == GROUPED_K
+                            ? first_group + lane >= groups.count || (ACCUMULATE && empty)
                             : empty;
-            unsigned strips = idle ? 0 : count_strips(rows_of(groups, share));
+            unsigned m_tiles = idle ? 0 : count_m_tiles(rows_of(groups, range));
             unsigned through =
-                strips_before + scan(lane, strips, [](unsigned x, unsigned y) { return x + y; });
-            unsigned reached = __ballot_sync(ALL_LANES, strip < through);
+                m_tiles_before + scan(lane, m_tiles, [](unsigned x, unsigned y) { return x + y; });
+            unsigned reached = __ballot_sync(ALL_LANES, m_tile < through);
 
             if (reached) {
-                int from = __ffs(reached) - 1, group = window + from;
+                int from = __ffs(reached) - 1, group = first_group + from;
 
-                share = {__shfl_sync(ALL_LANES, share.first, from),
-                         __shfl_sync(ALL_LANES, share.end, from)};
-                owner.group = group < groups.count ? group : 0;
-                owner.rows = rows_of(groups, share);
-                owner.terms = share;
-                if (DIVISION != BY_DEPTH)
-                    owner.terms = {0, group < groups.count ? groups.k : 0};
-                owner.first_strip = __shfl_sync(ALL_LANES, through - strips, from);
-                owner.strips = __shfl_sync(ALL_LANES, strips, from);
+                range = {__shfl_sync(ALL_LANES, range.first, from),
+                         __shfl_sync(ALL_LANES, range.end, from)};
+                info.group = group < groups.count ? group : 0;
+                info.rows = rows_of(groups, range);
+                info.k_range = range;
+                if (GROUPING != GROUPED_K)
+                    info.k_range = {0, group < groups.count ? groups.k : 0};
+                info.first_m_tile = __shfl_sync(ALL_LANES, through - m_tiles, from);
+                info.m_tiles = __shfl_sync(ALL_LANES, m_tiles, from);
                 return true;
             }
-            strips_before = __shfl_sync(ALL_LANES, through, 31);
-            end_before = __shfl_sync(ALL_LANES, share.end, 31);
+            m_tiles_before = __shfl_sync(ALL_LANES, through, 31);
+            end_before = __shfl_sync(ALL_LANES, range.end, 31);
         }
         return false;
     }
 
   private:
-    unsigned strips_before = 0;
-    int window = 0, end_before = 0;
+    unsigned m_tiles_before = 0;
+    int first_group = 0, end_before = 0;
 
-    __device__ static Share rows_of(const Groups &groups, Share share)
+    __device__ static Range rows_of(const Groups &groups, Range range)
     {
-        return DIVISION == BY_DEPTH ? Share{0, groups.m} : share;
+        return GROUPING == GROUPED_K ? Range{0, groups.m} : range;
     }
 
-    __device__ Share read_share(const Groups &groups, int lane) const
+    __device__ Range read_range(const Groups &groups, int lane) const
     {
-        int group = window + lane, size = DIVISION == BY_DEPTH ? groups.k : groups.m;
-        int end = DIVISION == BY_ROWS && !ACCUMULATE ? size : 0;
+        int group = first_group + lane, size = GROUPING == GROUPED_K ? groups.k : groups.m;
+        int end = GROUPING == GROUPED_M && !ACCUMULATE ? size : 0;
 
         if (group < groups.count)
-            end = DIVISION == BY_BATCH ? size : min(groups.bounds[group * groups.stride], size);
-        if (DIVISION == BY_BATCH || DIVISION == BY_COUNT)
+            end = GROUPING == BATCHED ? size : min(groups.bounds[group * groups.stride], size);
+        if (GROUPING == BATCHED || GROUPING == MASKED)
             return {0, max(end, 0)};
-        if (DIVISION == BY_DEPTH && SCALING == BLOCK_SCALED)
+        if (GROUPING == GROUPED_K && SCALING == BLOCK_SCALED)
             end &= -SCALE_BLOCK;
         end = scan(lane, max(end, end_before), [](int x, int y) { return max(x, y); });
         int first = __shfl_up_sync(ALL_LANES, end, 1);

@@ -1,4 +1,4 @@
-// From sums to the output's dtype.
+// Rounds fp32 accumulators to the output's dtype.
 #pragma once
 
 #include <ovd_override.h>

@@ -1,16 +1,18 @@
-/* What the planners and the kernels must agree on. */
+/* Constants that the grouped_gemm planners and kernels share. */
 #pragma once
 
-/* What the groups divide. Form n is BY_ROWS on the transposed problem. */
-#define BY_ROWS 1
-#define BY_DEPTH 2
-#define BY_BATCH 3
-#define BY_COUNT 4
+/* The values of GROUPING. Form n is GROUPED_M on the transposed problem. */
+#define GROUPED_M 1
+#define GROUPED_K 2
+#define BATCHED 3
+#define MASKED 4
 
-/* How a and b are scaled. */
+/* The values of SCALING: how a and b are scaled. */
 #define UNSCALED 0
 #define ROW_SCALED 1
 #define BLOCK_SCALED 2
 
-/* The terms that share a block's scale. So do as many columns of b, except with BY_DEPTH. */
+/*
+ * A block scale covers this much of k. Except with GROUPED_K, it also covers as many columns of b.
+ */
 #define SCALE_BLOCK 128

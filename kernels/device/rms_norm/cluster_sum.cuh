@@ -1,9 +1,10 @@
-// A sum over a cluster of PARTS blocks, through distributed shared memory.
+// RowSum for a row that is split across a cluster of SEGMENTS blocks. It uses distributed shared
+// memory.
 //
-// Each warp sends its sum to every block, whose barrier counts the bytes that arrive. A sender
-// needs no fence, so no thread waits for its global loads and stores. A block cannot end before all
-// that is sent to it has come. Turns alternate between two mailboxes: a warp is at most one turn
-// ahead.
+// Each warp sends its sum to every block with st.async, and the receiver's mbarrier counts the
+// bytes. Senders need no fence, so no thread waits for its own global loads and stores. A block
+// cannot exit before everything sent to it has arrived. Successive sums alternate between two
+// mailboxes, which is enough because a warp is at most one sum ahead of the others.
 #pragma once
 
 #include "cluster_scope.cuh"
@@ -14,15 +15,15 @@ class RowSum
 
     struct Mailbox {
         unsigned long long barrier;
-        float sums[PARTS * WARPS];
+        float sums[SEGMENTS * WARPS];
     };
 
-    unsigned turn = 0;
+    unsigned iteration = 0;
 
-    __device__ static Mailbox &mailbox(unsigned turn)
+    __device__ static Mailbox &mailbox(unsigned iteration)
     {
         __shared__ Mailbox mailboxes[2];
-        return mailboxes[turn % 2];
+        return mailboxes[iteration % 2];
     }
 
     __device__ static unsigned in_block(const void *pointer, unsigned rank)
@@ -46,23 +47,23 @@ class RowSum
         asm volatile("barrier.cluster.arrive.relaxed.aligned;");
     }
 
-    // Every thread of the cluster gets the same bits.
-    __device__ float operator()(float value, const Seat &seat)
+    // Every thread of the cluster gets a bitwise identical result.
+    __device__ float operator()(float value, const ThreadMap &thread_map)
     {
-        Mailbox &box = mailbox(turn);
+        Mailbox &box = mailbox(iteration);
         unsigned lane = threadIdx.x % 32, barrier = shared_address(&box.barrier), arrived;
 
         value = warp_sum(value);
-        if (turn == 0)
+        if (iteration == 0)
             asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
         if (threadIdx.x == 0)
             asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier),
                          "n"(int(sizeof box.sums))
                          : "memory");
-        if (lane < PARTS)
+        if (lane < SEGMENTS)
             asm volatile(
                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::
-                    "r"(in_block(&box.sums[seat.part * WARPS + threadIdx.x / 32], lane)),
+                    "r"(in_block(&box.sums[thread_map.segment * WARPS + threadIdx.x / 32], lane)),
                 "f"(value), "r"(in_block(&box.barrier, lane))
                 : "memory");
         do {
@@ -71,15 +72,15 @@ class RowSum
                          ".shared::cta.b64 done, [%1], %2;"
                          "  selp.u32 %0, 1, 0, done; }"
                          : "=r"(arrived)
-                         : "r"(barrier), "r"(turn / 2 % 2)
+                         : "r"(barrier), "r"(iteration / 2 % 2)
                          : "memory");
         } while (!arrived);
         asm volatile(CLUSTER_ACQUIRE ::: "memory");
-        turn++;
+        iteration++;
         value = 0;
 #pragma unroll
-        for (int i = 0; i < PARTS * WARPS; i += 32)
-            value += i + lane < PARTS * WARPS ? box.sums[i + lane] : 0;
+        for (int i = 0; i < SEGMENTS * WARPS; i += 32)
+            value += i + lane < SEGMENTS * WARPS ? box.sums[i + lane] : 0;
         return warp_sum(value);
     }
 };

@@ -1,4 +1,4 @@
-/* For planners: which tensors the kernels can reach, and how they are told where rows lie. */
+/* For the RMSNorm planners: which layouts the kernels support, and how rows are passed to them. */
 #ifndef OPERANDS_H
 #define OPERANDS_H
 
@@ -11,7 +11,7 @@ static inline int dtype_of(const struct ovd_operand *operand)
     return operand ? operand->dtype : 0;
 }
 
-/* The dimensions in front of the row, merged as far as they go. */
+/* The leading dimensions, which number the rows, merged where their strides allow. */
 static inline struct ovd_layout rows_of(const struct ovd_operand *operand)
 {
     return ovd_collapse(&operand->layout, operand->layout.rank - 1);
@@ -29,8 +29,8 @@ static inline int is_unaligned(const struct ovd_operand *operand)
     return operand && operand->align < PACK_BYTES;
 }
 
-/* Why the kernels cannot reach an operand, or NULL. */
-static inline const char *obstacle(const struct ovd_operand *operand)
+/* Why the kernels do not support an operand's layout, or NULL if they do. */
+static inline const char *why_unsupported(const struct ovd_operand *operand)
 {
     const struct ovd_layout *layout = &operand->layout;
 
@@ -51,7 +51,7 @@ static inline int declines(const struct ovd_problem *problem, struct ovd_plan *p
         ovd_decline(plan, "there are 2^31 rows or more");
     for (int i = 0; i < OVD_MAX_OPERANDS && !*plan->declined; i++) {
         const struct ovd_operand *operand = &problem->operands[i];
-        const char *why = operand->dtype ? obstacle(operand) : NULL;
+        const char *why = operand->dtype ? why_unsupported(operand) : NULL;
         if (why)
             ovd_decline(plan, "%s %s", operand->name, why);
     }
@@ -62,8 +62,8 @@ static inline int declines(const struct ovd_problem *problem, struct ovd_plan *p
 #define ROW_TENSORS 4
 struct row_tensors {
     const struct ovd_operand *operands[ROW_TENSORS];
-    int sliced;  /* some have gaps between their rows */
-    int shifted; /* some rows start or end off a 16-byte boundary */
+    int strided;    /* some have gaps between their rows */
+    int misaligned; /* some rows start or end off a 16-byte boundary */
 };
 
 static inline struct row_tensors find_rows(const struct ovd_problem *problem,
@@ -77,14 +77,14 @@ static inline struct row_tensors find_rows(const struct ovd_problem *problem,
             continue;
         struct ovd_layout rows = rows_of(operand);
         int64_t lengths = rows.stride[0] | rows.stride[1] | ovd_columns(&operand->layout);
-        tensors.sliced |= !is_contiguous(operand);
-        tensors.shifted |=
+        tensors.strided |= !is_contiguous(operand);
+        tensors.misaligned |=
             is_unaligned(operand) || lengths % (PACK_BYTES / ovd_dtype_bytes(operand->dtype));
     }
     return tensors;
 }
 
-/* Adds the arguments of a ROWS_PARAMETERS for each. */
+/* For each tensor, passes the arguments that the kernel declares with ROWS_PARAMETERS. */
 static inline void pass_rows(struct ovd_launch *launch, const struct row_tensors *tensors)
 {
     for (int i = 0; i < ROW_TENSORS; i++) {

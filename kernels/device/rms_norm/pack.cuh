@@ -1,4 +1,5 @@
-// Sixteen bytes of a tensor in registers, and the way between them and floats.
+// A pack is 16 bytes of a tensor in registers: one vectorised load or store. These functions move
+// packs, and convert them to and from floats.
 #pragma once
 
 #include <ovd_override.h>
@@ -11,13 +12,13 @@ template <int TYPE> constexpr int BYTES = TYPE == OVD_F32 ? 4 : 2;
 template <int TYPE> constexpr int PACK_VALUES = sizeof(Pack) / BYTES<TYPE>;
 
 // How far past a 16-byte boundary an address is.
-__device__ inline int shift_of(const void *address)
+__device__ inline int misalignment(const void *address)
 {
     return reinterpret_cast<unsigned long long>(address) % sizeof(Pack);
 }
 
-// The 16 bytes that start `shift` bytes into `low` and go on into `high`.
-__device__ inline Pack straddle(Pack low, Pack high, int shift)
+// The 16 bytes that start `shift` bytes into `low` and continue into `high`.
+__device__ inline Pack funnel_shift(Pack low, Pack high, int shift)
 {
     unsigned words[8];
     Pack pack;
@@ -35,8 +36,8 @@ __device__ inline Pack straddle(Pack low, Pack high, int shift)
     return pack;
 }
 
-// Inputs are marked to leave L2 last, so that dirty output lines leave first, soon after they are
-// written. Memory takes writes in that order about 2% faster.
+// The L2 policy for inputs is evict_last, so that dirty output lines are evicted first, soon after
+// they are written. DRAM takes writes in that order about 2% faster.
 __device__ inline unsigned long long input_policy()
 {
     unsigned long long policy;
@@ -44,7 +45,7 @@ __device__ inline unsigned long long input_policy()
     return policy;
 }
 
-// Loads are volatile so that they stay where they are written, all ahead of the first use.
+// Loads are volatile so that the compiler does not move them: all are issued before the first use.
 __device__ inline Pack load(const Pack *from)
 {
     Pack pack;
@@ -70,7 +71,7 @@ __device__ inline void store(Pack *to, Pack pack)
                  "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3]));
 }
 
-// Stops the compiler from keeping a pack's floats for later use, at twice the registers.
+// Stops the compiler from keeping a pack's unpacked floats for later, which doubles the registers.
 __device__ inline void keep_packed(Pack &pack)
 {
     for (unsigned &word : pack.word)

@@ -1,9 +1,9 @@
-/* Operands may have any strides. These tell the planner whether they are plain rows. */
+/* For planners. Operands may have any strides, and these say whether one is evenly spaced rows. */
 #pragma once
 
 #include <ovd_override.h>
 
-/* The elements from one row to the next, or -1 if no one number says it or a row has gaps. */
+/* The stride between rows, or -1 if they are unevenly spaced or a row has gaps. */
 static inline int64_t row_stride(const struct ovd_operand *operand)
 {
     const struct ovd_layout *layout = &operand->layout;
@@ -13,7 +13,7 @@ static inline int64_t row_stride(const struct ovd_operand *operand)
     return dense && rows.rank <= 1 ? rows.stride[0] : -1;
 }
 
-/* An operand that the caller left out is NULL. */
+/* `operand` may be NULL, for one that the caller left out. */
 static inline int has_gaps(const struct ovd_operand *operand)
 {
     if (!operand)

@@ -1,11 +1,11 @@
-// The planner's definitions, and the types that the kernel's parts share.
+// Constants and types for the whole kernel. The planner defines:
 //
 //   DTYPE, OUT_DTYPE, ACCUMULATE
-//   DIVISION         one of terms.h's BY_ values
-//   SCALING          one of terms.h's ways, and UNSCALED unless DTYPE is e4m3
-//   A_DEEP, B_DEEP   whether the operand's neighbours in memory lie along the depth
-//   OUT_MAPPED       whether TMA can write the output
-//   CLUSTER          the blocks whose tiles lie side by side, and share their rows of a
+//   GROUPING               what the groups divide: see constants.h
+//   SCALING                see constants.h; UNSCALED unless DTYPE is e4m3
+//   A_K_MAJOR, B_K_MAJOR   whether the operand is contiguous along k
+//   TMA_STORE              whether TMA can write the output
+//   CLUSTER                the blocks with adjacent tiles along n, which share a by multicast
 #pragma once
 
 #include <ovd_override.h>
@@ -19,53 +19,55 @@ using u64 = unsigned long long;
 
 constexpr bool FP8 = DTYPE == OVD_E4M3;
 
-// A step is one line deep. A chunk is the elements in 16 bytes.
+// A step of the main loop covers TILE_K, which is one 128-byte line. A chunk is 16 bytes.
 constexpr int ELEMENT_BYTES = FP8 ? 1 : 2;
-constexpr int STEP = LINE_BYTES / ELEMENT_BYTES, CHUNK = 16 / ELEMENT_BYTES;
+constexpr int TILE_K = LINE_BYTES / ELEMENT_BYTES, CHUNK = 16 / ELEMENT_BYTES;
 
-// The teams share out a tile's columns, or in FP8 its panels of rows.
-constexpr int TEAM_COLUMNS = TILE_COLUMNS / TEAMS, TEAM_PANELS = MOST_ROWS / PANEL_LINES / TEAMS;
+// The consumer warpgroups split a tile by columns, or in FP8 by subtiles of rows.
+constexpr int WARPGROUP_COLUMNS = TILE_N / CONSUMERS,
+              WARPGROUP_SUBTILES = MAX_TILE_M / SUBTILE_LINES / CONSUMERS;
 
 // wgmma multiplies a tile's rows in multiples of this.
-constexpr int HEIGHT_STEP = FP8 ? PANEL_LINES : 16;
+constexpr int HEIGHT_STEP = FP8 ? SUBTILE_LINES : 16;
 
-// A team's sums leave in slabs, each of which fills a panel.
+// A warpgroup writes its accumulators in epilogue tiles, each the size of a subtile.
 constexpr int LINE_COLUMNS = LINE_BYTES / OUT_BYTES;
-constexpr int SLAB_COLUMNS = FP8 ? LINE_COLUMNS : TEAM_COLUMNS;
-constexpr int SLAB_ROWS = PANEL_BYTES / (SLAB_COLUMNS * OUT_BYTES);
-constexpr int SLABS = MOST_ROWS * TEAM_COLUMNS * OUT_BYTES / PANEL_BYTES;
+constexpr int EPI_TILE_N = FP8 ? LINE_COLUMNS : WARPGROUP_COLUMNS;
+constexpr int EPI_TILE_M = SUBTILE_BYTES / (EPI_TILE_N * OUT_BYTES);
+constexpr int EPI_TILES = MAX_TILE_M * WARPGROUP_COLUMNS * OUT_BYTES / SUBTILE_BYTES;
 
-// A box must start on a 16-byte boundary, and a group need not. So a tile may start up to seven
-// rows early, and skip those.
-constexpr bool ROWS_START_EARLY = DIVISION == BY_ROWS && !A_DEEP;
+// A TMA box must start on a 16-byte boundary, and a group need not. So a tile may start up to seven
+// rows early, and skip those rows when it stores.
+constexpr bool ROWS_START_EARLY = GROUPING == GROUPED_M && !A_K_MAJOR;
 
-// Likewise up to 15 terms early, which are then cleared.
-constexpr bool TERMS_START_EARLY = DIVISION == BY_DEPTH && SCALING == ROW_SCALED;
+// For the same reason it may start up to 15 elements early along k. mask_k.cuh zeroes those.
+constexpr bool K_STARTS_EARLY = GROUPING == GROUPED_K && SCALING == ROW_SCALED;
 
-static_assert(FP8 ? SCALING != UNSCALED && A_DEEP && B_DEEP
+static_assert(FP8 ? SCALING != UNSCALED && A_K_MAJOR && B_K_MAJOR
                   : SCALING == UNSCALED && (DTYPE == OVD_F16 || DTYPE == OVD_BF16));
 static_assert(OUT_DTYPE == OVD_F32 || (OUT_DTYPE == (FP8 ? OVD_BF16 : DTYPE) && !ACCUMULATE));
-static_assert(FP8 || DIVISION != BY_DEPTH || !(A_DEEP || B_DEEP), "only whole lines are cut off");
-static_assert(!(OUT_MAPPED && ROWS_START_EARLY), "only a panel's last lines can be cut off");
-static_assert(TEAM_COLUMNS == PANEL_LINES && STEP == (FP8 ? SCALE_BLOCK : PANEL_LINES));
+static_assert(FP8 || GROUPING != GROUPED_K || !(A_K_MAJOR || B_K_MAJOR),
+              "TMA clips only whole lines");
+static_assert(!(TMA_STORE && ROWS_START_EARLY), "TMA clips only a box's last lines");
+static_assert(WARPGROUP_COLUMNS == SUBTILE_LINES && TILE_K == (FP8 ? SCALE_BLOCK : SUBTILE_LINES));
 
 struct alignas(16) Tile {
     int group;
-    int row, rows; // none: the block has had all its tiles
+    int row, rows; // no rows means that the block has no more tiles
     int column;
-    int first_term, terms;
+    int k_start, k_count;
     int skipped_rows;
-    int alone; // whether no other tile reads this part of b
+    int sole_reader_of_b; // whether no other tile reads this part of b
 
-    __device__ int early_terms() const
+    __device__ int early_k() const
     {
-        return TERMS_START_EARLY && terms ? first_term % unsigned(CHUNK) : 0;
+        return K_STARTS_EARLY && k_count ? k_start % unsigned(CHUNK) : 0;
     }
 
-    // A tile with no terms takes one step, over zeros.
+    // A tile with an empty range of k takes one step, over zeros.
     __device__ int steps() const
     {
-        return max((early_terms() + terms + STEP - 1) / STEP, 1);
+        return max((early_k() + k_count + TILE_K - 1) / TILE_K, 1);
     }
 };
 

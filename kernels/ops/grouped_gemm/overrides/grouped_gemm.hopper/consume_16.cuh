@@ -1,37 +1,37 @@
-// A team's main loop for bf16 and f16.
+// A consumer warpgroup's main loop for bf16 and f16.
 #pragma once
 
 #include "multiply_16.cuh"
 #include "ring.cuh"
 #include "store_16.cuh"
 
-// A stage is released a step late, so that the tensor cores always have one queued.
-__device__ inline void consume(Shared &shared, Ring ring, const Output &out, int team)
+// Each stage is released one step late, so that the tensor cores always have a wgmma queued.
+__device__ inline void consume(Shared &shared, Pipeline pipeline, const Output &out, int warpgroup)
 {
-    Writer writer(out, shared.outgoing[team], team);
-    Sums sums = {};
+    Epilogue epilogue(out, shared.out_buffers[warpgroup], warpgroup);
+    Accumulators acc = {};
 
     for (;;) {
-        ring.await_full();
+        pipeline.await_full();
 
-        Tile tile = ring.tile();
+        Tile tile = pipeline.tile();
         int rows = uniform(tile.rows), steps = uniform(tile.steps());
         if (!rows)
             break;
         tile.rows = rows;
 #pragma unroll 1
         for (int step = 0; step < steps; step++) {
-            ring.await_full();
-            multiply(sums, ring.a_panels(), ring.b_panel(team), rows, step);
+            pipeline.await_full();
+            multiply(acc, pipeline.a_subtiles(), pipeline.b_subtile(warpgroup), rows, step);
             await_earlier_steps();
             if (step)
-                ring.release(ring.previous());
-            ring.advance();
-            writer.proceed(tile, step, steps);
+                pipeline.release(pipeline.previous());
+            pipeline.advance();
+            epilogue.proceed(tile, step, steps);
         }
-        await_sums(sums);
-        ring.release(ring.previous());
-        writer.take(tile, sums);
+        await_accumulators(acc);
+        pipeline.release(pipeline.previous());
+        epilogue.take(tile, acc);
     }
-    writer.finish();
+    epilogue.finish();
 }

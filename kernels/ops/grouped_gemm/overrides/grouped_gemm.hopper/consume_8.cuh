@@ -1,72 +1,74 @@
-// A team's main loop for FP8.
+// A consumer warpgroup's main loop for FP8.
 #pragma once
 
 #include "store_8.cuh"
 #include "trim.cuh"
 
-// A tile's steps, for a team with that many panels. Leaves the ring at the last.
-template <int PANELS>
-__device__ inline void run_steps(Sums &sums, Ring &ring, Writer &writer, const Tile &tile, int team)
+// Runs a tile's steps for a warpgroup that has SUBTILES subtiles of its rows. Leaves `pipeline` at
+// the last step's stage, which is not released.
+template <int SUBTILES>
+__device__ inline void run_steps(Accumulators &acc, Pipeline &pipeline, Epilogue &epilogue,
+                                 const Tile &tile, int warpgroup)
 {
     int last = uniform(tile.steps()) - 1, pause = 0;
     Partial partial = {};
-    unsigned stage = describe<true>(ring.b_panel(0));
+    unsigned stage = make_descriptor<true>(pipeline.b_subtile(0));
 
 #pragma unroll 1
     for (int step = 0;; step++) {
-        Factors factors(ring);
-        Ring next = ring;
+        ScaleFragment scale_fragment(pipeline);
+        Pipeline next = pipeline;
         unsigned next_stage;
         bool ready;
         auto look_ahead = [&] {
             next.advance();
-            next_stage = describe<true>(next.b_panel(0));
+            next_stage = make_descriptor<true>(next.b_subtile(0));
             ready = next.is_full();
         };
 
-        if (TERMS_START_EARLY && PANELS)
-            trim_step(ring, tile, step, team, PANELS);
-        if (PANELS == 2)
-            multiply(sums, partial, factors, stage, team, 0, [] {});
-        if (PANELS)
-            multiply(sums, partial, factors, stage, team, PANELS - 1, look_ahead);
+        if (K_STARTS_EARLY && SUBTILES)
+            mask_step(pipeline, tile, step, warpgroup, SUBTILES);
+        if (SUBTILES == 2)
+            multiply(acc, partial, scale_fragment, stage, warpgroup, 0, [] {});
+        if (SUBTILES)
+            multiply(acc, partial, scale_fragment, stage, warpgroup, SUBTILES - 1, look_ahead);
         else
             look_ahead();
-        ring.release(ring.current(), step != last);
+        pipeline.release(pipeline.current(), step != last);
         if (step == pause || !ready) {
             if (step == pause)
-                pause = writer.proceed(tile, ring, step, last);
+                pause = epilogue.proceed(tile, pipeline, step, last);
             if (step == last)
                 break;
             next.await_full();
         }
-        ring = next;
+        pipeline = next;
         stage = next_stage;
     }
 }
 
-__device__ inline void consume(Shared &shared, Ring ring, const Output &out, int team)
+__device__ inline void consume(Shared &shared, Pipeline pipeline, const Output &out, int warpgroup)
 {
-    Writer writer(out, shared.outgoing[team][0], team);
+    Epilogue epilogue(out, shared.out_buffers[warpgroup][0], warpgroup);
 
-    for (;; ring.advance()) {
-        ring.await_full();
+    for (;; pipeline.advance()) {
+        pipeline.await_full();
 
-        Tile tile = ring.tile();
-        int panels = uniform(count_panels(tile, team));
+        Tile tile = pipeline.tile();
+        int subtiles = uniform(count_subtiles(tile, warpgroup));
         if (!uniform(tile.rows))
             break;
 
-        Sums sums = {};
-        if (panels == 2)
-            run_steps<2>(sums, ring, writer, tile, team);
-        else if (panels == 1)
-            run_steps<1>(sums, ring, writer, tile, team);
+        Accumulators acc = {};
+        if (subtiles == 2)
+            run_steps<2>(acc, pipeline, epilogue, tile, warpgroup);
+        else if (subtiles == 1)
+            run_steps<1>(acc, pipeline, epilogue, tile, warpgroup);
         else
-            run_steps<0>(sums, ring, writer, tile, team);
+            run_steps<0>(acc, pipeline, epilogue, tile, warpgroup);
         if (SCALING == ROW_SCALED)
-            apply_row_scales(sums, Factors(ring), team, panels);
-        writer.take(tile, sums, ring, panels);
+            apply_row_scales(acc, ScaleFragment(pipeline), warpgroup, subtiles);
+        epilogue.take(tile, acc, pipeline, subtiles);
     }
-    writer.give_back(ring);
+    epilogue.give_back(pipeline);
 }

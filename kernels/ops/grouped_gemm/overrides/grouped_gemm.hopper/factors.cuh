@@ -1,20 +1,20 @@
-// The scales of one thread's sums, from a stage of the ring.
+// Reads the FP8 scales for one thread's accumulators from a pipeline stage.
 #pragma once
 
 #include "scales.cuh"
 
-class Factors
+class ScaleFragment
 {
   public:
-    __device__ explicit Factors(const Ring &ring) : scales(ring.scales())
+    __device__ explicit ScaleFragment(const Pipeline &pipeline) : scales(pipeline.scales())
     {
     }
 
-    // For each of the team's panels in turn, best while the tensor cores work on it.
-    __device__ void read(int panel, bool is_first)
+    // Call this for each of the warpgroup's subtiles in turn, ideally while its wgmma runs.
+    __device__ void read(int subtile, bool is_first)
     {
-        const float *row = scales + TILE_COLUMNS + panel * PANEL_LINES +
-                           threadIdx.x % TEAM_THREADS / 32 * 16 + threadIdx.x % 32 / 4;
+        const float *row = scales + TILE_N + subtile * SUBTILE_LINES +
+                           threadIdx.x % WARPGROUP_THREADS / 32 * 16 + threadIdx.x % 32 / 4;
         float common = SCALE_EACH_COLUMN ? 1 : *scales;
 
         rows[0] = row[0] * common;
@@ -24,19 +24,19 @@ class Factors
             kept[i] = read_run(i);
     }
 
-    __device__ float of(int sum) const
+    __device__ float of(int index) const
     {
         if (!SCALE_EACH_COLUMN)
-            return rows[sum / 2 % 2];
+            return rows[index / 2 % 2];
 
-        float4 run = sum / 8 < KEPT_RUNS ? kept[sum / 8] : read_run(sum / 8);
+        float4 run = index / 8 < KEPT_RUNS ? kept[index / 8] : read_run(index / 8);
         float columns[] = {run.x, run.y, run.z, run.w};
-        return rows[sum / 2 % 2] * columns[sum / 4 % 2 * 2 + sum % 2];
+        return rows[index / 2 % 2] * columns[index / 4 % 2 * 2 + index % 2];
     }
 
   private:
-    // The runs of 16 columns whose scales there are registers for. The others are read for each
-    // panel, which takes shared memory's time from the tensor cores.
+    // The scales of this many runs of 16 columns stay in registers. The rest are read again for
+    // each subtile, which takes shared memory bandwidth from the tensor cores.
     static constexpr int KEPT_RUNS = 3;
 
     const float *const scales;

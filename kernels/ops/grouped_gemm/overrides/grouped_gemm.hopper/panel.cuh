@@ -1,50 +1,50 @@
-// Moves panels between a tensor and shared memory, with TMA.
+// TMA loads and stores between a tensor and shared memory.
 //
-// A panel must stop at its group's last line, which a descriptor made on the host cannot know. So
-// in the planner's maps, a line's address is the sum of three coordinates:
+// A box must stop at its group's last line, which a tensor map made on the host cannot know. So in
+// the planner's maps, a line's address is the sum of three coordinates:
 //
-//   fence   steps by a line, and has FENCE_LINES of them. A box starts so near its end that the
-//           unwanted lines fall outside, where TMA reads zeros and writes nothing
-//   end     steps by a line too, and is where the wanted lines end
-//   back    is always FENCE_LINES. Its stride wraps the 64-bit sum, to go back that many lines
+//   clip   steps by a line, and has size CLIP_LINES. A box starts so near its end that the
+//          unwanted lines are out of bounds, where TMA reads zeros and writes nothing
+//   end    also steps by a line, and is where the wanted lines end
+//   back   is always CLIP_LINES. Its stride wraps the 64-bit sum, to go back that many lines
 //
-// So no descriptor ever changes. An origin before the tensor cannot take the place of `back`: TMA
-// faults unless the origin is mapped.
+// So no tensor map is ever rewritten on the device. An origin before the tensor cannot replace
+// `back`, because TMA faults unless the origin is mapped memory.
 #pragma once
 
 #include "config.cuh"
 
 template <int LINES> struct Box {
     const ovd_encoded_map *map;
-    int start, fence, end, group;
+    int start, clip, end, group;
 
-    // `lines` is how many are left in the group from `line` on: any number.
+    // `lines` is how many the group has from `line` on. It may be negative, or more than LINES.
     __device__ Box(const ovd_encoded_map *map, int group, int line, int lines, int start)
-        : map(map), start(start), fence(FENCE_LINES - max(min(lines, LINES), 0)),
-          end(line + (FENCE_LINES - fence)), group(group)
+        : map(map), start(start), clip(CLIP_LINES - max(min(lines, LINES), 0)),
+          end(line + (CLIP_LINES - clip)), group(group)
     {
     }
 };
 
-// Of out, from that column of the tile on.
-__device__ inline Box<SLAB_ROWS> slab_box(const ovd_encoded_map *map, const Tile &tile, int slab,
-                                          int column)
+// The box of out for an epilogue tile, starting at `column` within the tile.
+__device__ inline Box<EPI_TILE_M> epi_tile_box(const ovd_encoded_map *map, const Tile &tile,
+                                               int epi_tile, int column)
 {
-    int above = slab * SLAB_ROWS;
+    int above = epi_tile * EPI_TILE_M;
 
-    return {map, DIVISION == BY_ROWS ? 0 : tile.group, tile.row + above, tile.rows - above,
+    return {map, GROUPING == GROUPED_M ? 0 : tile.group, tile.row + above, tile.rows - above,
             tile.column + column};
 }
 
 #define BOX_OPERANDS(box) \
-    "l"(box.map), "r"(box.start), "r"(box.fence), "r"(box.end), "r"(box.group), "r"(FENCE_LINES)
+    "l"(box.map), "r"(box.start), "r"(box.clip), "r"(box.end), "r"(box.group), "r"(CLIP_LINES)
 #define BOX "[%0, {%1, %2, %3, %4, %5}]"
 #define LOAD "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
 #define STORE "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group"
 #define ADD "cp.reduce.async.bulk.tensor.5d.global.shared::cta.add.bulk_group"
 
-// What is not kept leaves L2 first. There is no evict_last: it would gain about 1% at most, and its
-// lines would stay in the way of later kernels.
+// Data that is not kept is evicted from L2 first. evict_last is not used: it would gain about 1% at
+// most, and its lines would crowd out those of later kernels.
 __device__ inline u64 cache_policy(bool keep)
 {
     u64 policy;
@@ -67,29 +67,29 @@ template <int LINES> __device__ inline void prefetch(const Box<LINES> &box)
 }
 
 template <int LINES>
-__device__ inline void load(const Box<LINES> &panel, unsigned to, unsigned barrier, u64 policy)
+__device__ inline void load(const Box<LINES> &subtile, unsigned to, unsigned barrier, u64 policy)
 {
-    asm volatile(LOAD ".L2::cache_hint [%6], " BOX ", [%7], %8;" ::BOX_OPERANDS(panel), "r"(to),
+    asm volatile(LOAD ".L2::cache_hint [%6], " BOX ", [%7], %8;" ::BOX_OPERANDS(subtile), "r"(to),
                  "r"(barrier), "l"(policy)
                  : "memory");
 }
 
-// To the same place in every block of the cluster, and counted on each one's barrier.
+// Writes to the same offset in every block of the cluster, and signals each block's barrier.
 template <int LINES>
-__device__ inline void load_for_all(const Box<LINES> &panel, unsigned to, unsigned barrier,
-                                    u64 policy)
+__device__ inline void load_multicast(const Box<LINES> &subtile, unsigned to, unsigned barrier,
+                                      u64 policy)
 {
     constexpr unsigned short ALL_BLOCKS = (1 << CLUSTER) - 1;
 
     if (CLUSTER == 1)
-        return load(panel, to, barrier, policy);
+        return load(subtile, to, barrier, policy);
     asm volatile(LOAD ".multicast::cluster.L2::cache_hint [%6], " BOX
-                      ", [%7], %8, %9;" ::BOX_OPERANDS(panel),
+                      ", [%7], %8, %9;" ::BOX_OPERANDS(subtile),
                  "r"(to), "r"(barrier), "h"(ALL_BLOCKS), "l"(policy)
                  : "memory");
 }
 
-// With ACCUMULATE each element gets one addition, so no order can change its bits.
+// With ACCUMULATE each element gets exactly one addition, so the result is still repeatable.
 template <int LINES> __device__ inline void store(const Box<LINES> &box, unsigned from)
 {
     if (ACCUMULATE)
@@ -103,14 +103,14 @@ __device__ inline void commit_stores()
     asm volatile("cp.async.bulk.commit_group;");
 }
 
-// Until this thread's stores, but for the last PENDING, have read their shared memory.
+// Waits until this thread's stores, except the last PENDING, have read their shared memory.
 template <int PENDING = 0> __device__ inline void await_stores()
 {
     asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 
-// Lets TMA see what this thread has written to shared memory.
-__device__ inline void show_to_tma()
+// Makes this thread's writes to shared memory visible to TMA and wgmma.
+__device__ inline void fence_async_proxy()
 {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

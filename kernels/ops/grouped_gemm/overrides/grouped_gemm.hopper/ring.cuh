@@ -1,40 +1,40 @@
-// The stages of shared memory that the producer fills and the teams empty, each with one step of a
-// tile: b's two panels, then a's. A tile's first stage also says what the tile is.
+// The pipeline of shared memory stages that the producer fills and the consumers release. A stage
+// holds one step of a tile: b's two subtiles, then a's. A tile's first stage also holds its Tile.
 #pragma once
 
 #include "shared.cuh"
 
-// One warp's place in the ring.
-class Ring
+// One warp's position in the pipeline.
+class Pipeline
 {
   public:
-    // Thinner tiles make more stages.
-    __device__ Ring(Shared &shared, int most_rows)
-        : shared(&shared), panels(TEAMS + divide_up(most_rows, PANEL_LINES)),
-          stages(min(RING_PANELS / panels, MOST_STAGES))
+    // Tiles with fewer rows leave room for more stages.
+    __device__ Pipeline(Shared &shared, int max_rows)
+        : shared(&shared), subtiles(CONSUMERS + divide_up(max_rows, SUBTILE_LINES)),
+          stages(min(PIPELINE_SUBTILES / subtiles, MAX_STAGES))
     {
     }
 
-    __device__ unsigned b_panel(int team) const
+    __device__ unsigned b_subtile(int warpgroup) const
     {
-        return shared_address(panel(team));
+        return shared_address(subtile(warpgroup));
     }
 
-    __device__ unsigned a_panels() const
+    __device__ unsigned a_subtiles() const
     {
-        return b_panel(TEAMS);
+        return b_subtile(CONSUMERS);
     }
 
-    // Counted through b's, then a's.
-    __device__ char *panel(int index) const
+    // The index counts b's subtiles first, then a's.
+    __device__ char *subtile(int index) const
     {
-        return shared->stages[stage * panels + index];
+        return shared->stages[stage * subtiles + index];
     }
 
-    // One for each line of those panels.
+    // The stage's FP8 scales: one for each line of its subtiles.
     __device__ float *scales() const
     {
-        return shared->scales + stage * panels * PANEL_LINES;
+        return shared->scales + stage * subtiles * SUBTILE_LINES;
     }
 
     __device__ unsigned full() const
@@ -49,29 +49,29 @@ class Ring
 
     __device__ void await_empty() const
     {
-        await_phase(shared_address(&shared->empty[stage]), lap ^ 1);
+        await_phase(shared_address(&shared->empty[stage]), phase ^ 1);
     }
 
     __device__ void await_full() const
     {
-        await_phase(full(), lap);
+        await_phase(full(), phase);
     }
 
     __device__ bool is_full() const
     {
-        return has_phase_ended(full(), lap);
+        return has_phase_ended(full(), phase);
     }
 
     __device__ void advance()
     {
         if (++stage == stages) {
             stage = 0;
-            lap ^= 1;
+            phase ^= 1;
         }
     }
 
-    // After the stage that says there are no more tiles, which nobody releases. A block may not
-    // leave while another can still arrive on its barriers.
+    // The producer calls this after the stage that marks the end of the tiles, which is never
+    // released. A block must not exit while another can still arrive on its barriers.
     __device__ void drain()
     {
         for (int i = 1; i < stages; i++) {
@@ -90,9 +90,9 @@ class Ring
         return (stage ? stage : stages) - 1;
     }
 
-    // Gives up a stage. This block's producer overwrites the tile and the scales, which plain loads
-    // have read, so the arrival here is a release. The other block's overwrites only a's panels,
-    // and the caller has waited for whatever read those.
+    // Releases a stage to the producers. This block's producer overwrites the Tile and the scales,
+    // which were read with plain loads, so the local arrival has release semantics. The other
+    // block's producer overwrites only a's subtiles, and the caller has waited for their readers.
     __device__ void release(int which, bool wanted = true) const
     {
         unsigned barrier = shared_address(&shared->empty[which]);
@@ -113,7 +113,7 @@ class Ring
 
   private:
     Shared *shared;
-    int panels, stages;
+    int subtiles, stages;
     int stage = 0;
-    unsigned lap = 0;
+    unsigned phase = 0;
 };

@@ -1,85 +1,87 @@
-// Says which part of which group a block's tile is, from the number of its cluster's tile.
+// The tile scheduler: maps the index of a cluster's tile to a block's group, rows and columns.
 #pragma once
 
 #include "config.cuh"
 
-// For a whole warp, with BY_COUNT. The planner sees only the room in groups that may be near empty.
+// The most rows that a tile needs with MASKED. The planner knows only the groups' capacity, and
+// they may be nearly empty. A whole warp calls this.
 __device__ inline int tallest_tile(const Groups &groups, int limit)
 {
     int fullest = 1;
 
     for (int group = threadIdx.x % 32; group < groups.count; group += 32)
         fullest = max(fullest, min(groups.bounds[group * groups.stride], limit));
-    return divide_up(__reduce_max_sync(ALL_LANES, fullest), PANEL_LINES) * PANEL_LINES;
+    return divide_up(__reduce_max_sync(ALL_LANES, fullest), SUBTILE_LINES) * SUBTILE_LINES;
 }
 
-// For one whole warp.
+// A whole warp uses it together.
 class Scheduler
 {
   public:
-    __device__ Scheduler(const Groups &groups, int most_rows) : groups(groups), most_rows(most_rows)
+    __device__ Scheduler(const Groups &groups, int max_rows) : groups(groups), max_rows(max_rows)
     {
     }
 
-    // The numbers must rise.
+    // Indices must increase from call to call.
     __device__ Tile find(unsigned index)
     {
-        unsigned across = divide_up(groups.n, CLUSTER * TILE_COLUMNS);
-        auto count_strips = [&](Share rows) {
-            return divide_up(rows.end - first_row(rows), most_rows);
+        unsigned across = divide_up(groups.n, CLUSTER * TILE_N);
+        auto count_m_tiles = [&](Range rows) {
+            return divide_up(rows.end - first_row(rows), max_rows);
         };
-        Owner owner;
+        GroupInfo info;
         Tile tile = {};
 
-        if (window.find(groups, threadIdx.x % 32, index / across, count_strips, owner))
-            tile = place(owner, index - owner.first_strip * across, across);
+        if (scanner.find(groups, threadIdx.x % 32, index / across, count_m_tiles, info))
+            tile = place(info, index - info.first_m_tile * across, across);
         return tile;
     }
 
   private:
-    // Tiles go down a band of up to this many strips before they go across, so that those in
+    // Tiles are rasterised down a band of up to this many M tiles and then across, so that those in
     // progress at one time share their operands in L2.
     static constexpr unsigned BAND = 8;
 
-    // Strips are cut at multiples of this: what wgmma can skip, or whole lines of a.
-    static constexpr unsigned GRAIN = A_DEEP ? HEIGHT_STEP : PANEL_LINES;
+    // Tile heights are multiples of this: wgmma's granularity, or whole lines if a is M-major.
+    static constexpr unsigned GRAIN = A_K_MAJOR ? HEIGHT_STEP : SUBTILE_LINES;
 
     const Groups groups;
-    const int most_rows;
-    GroupWindow window;
+    const int max_rows;
+    GroupScanner scanner;
 
-    __device__ static int first_row(Share rows)
+    __device__ static int first_row(Range rows)
     {
         return ROWS_START_EARLY ? rows.first & -CHUNK : rows.first;
     }
 
-    // The group's tile number `own`. Every other band goes backwards, to start where L2 is warm.
-    __device__ Tile place(const Owner &owner, unsigned own, unsigned across) const
+    // The tile with index `own` in its group. Alternate bands go backwards, to start where L2 is
+    // warm.
+    __device__ Tile place(const GroupInfo &info, unsigned own, unsigned across) const
     {
-        unsigned tallest = divide_up(owner.strips, divide_up(owner.strips, BAND));
+        unsigned tallest = divide_up(info.m_tiles, divide_up(info.m_tiles, BAND));
         unsigned band = own / across / tallest, top = band * tallest;
-        unsigned height = min(tallest, owner.strips - top), inner = own - top * across;
-        unsigned span = band % 2 ? across - 1 - inner / height : inner / height;
+        unsigned height = min(tallest, info.m_tiles - top), inner = own - top * across;
+        unsigned n_tile = band % 2 ? across - 1 - inner / height : inner / height;
         Tile tile;
 
-        tile.group = owner.group;
-        tile.column = (span * CLUSTER + rank_in_cluster()) * TILE_COLUMNS;
-        tile.first_term = owner.terms.first;
-        tile.terms = owner.terms.end - owner.terms.first;
-        tile.alone = owner.strips == 1;
-        cut_strip(owner, top + inner % height, tile);
+        tile.group = info.group;
+        tile.column = (n_tile * CLUSTER + rank_in_cluster()) * TILE_N;
+        tile.k_start = info.k_range.first;
+        tile.k_count = info.k_range.end - info.k_range.first;
+        tile.sole_reader_of_b = info.m_tiles == 1;
+        set_rows(info, top + inner % height, tile);
         return tile;
     }
 
-    // A group's strips are as equal as can be, so that none is too thin to hide its loads.
-    __device__ static void cut_strip(const Owner &owner, unsigned strip, Tile &tile)
+    // A group's M tiles have nearly equal heights, so that none is too short to hide its loads.
+    __device__ static void set_rows(const GroupInfo &info, unsigned m_tile, Tile &tile)
     {
-        int first = first_row(owner.rows);
-        unsigned grains = divide_up(owner.rows.end - first, GRAIN);
-        unsigned each = grains / owner.strips, larger = grains % owner.strips;
+        int first = first_row(info.rows);
+        unsigned grains = divide_up(info.rows.end - first, GRAIN);
+        unsigned each = grains / info.m_tiles, larger = grains % info.m_tiles;
 
-        tile.row = first + (strip * each + min(strip, larger)) * GRAIN;
-        tile.rows = min(int((each + (strip < larger)) * GRAIN), owner.rows.end - tile.row);
-        tile.skipped_rows = max(owner.rows.first - tile.row, 0);
+        tile.row = first + (m_tile * each + min(m_tile, larger)) * GRAIN;
+        tile.rows = min(int((each + (m_tile < larger)) * GRAIN), info.rows.end - tile.row);
+        tile.skipped_rows = max(info.rows.first - tile.row, 0);
     }
 };

@@ -4,15 +4,16 @@
 #include "cluster_scope.cuh"
 #include "config.cuh"
 
-// The ring keeps a block from getting more than a tile for each stage ahead of the other.
-constexpr int MAILBOXES = 2 * MOST_STAGES;
+// Slots for tile indices sent to the cluster's other block. The pipeline keeps one block from
+// leading the other by more than a tile for each stage, so these are enough.
+constexpr int MAILBOXES = 2 * MAX_STAGES;
 
 struct Shared {
-    char stages[RING_PANELS][PANEL_BYTES];
-    char outgoing[TEAMS][FP8 ? 1 : 2][PANEL_BYTES];
-    float scales[FP8 ? RING_PANELS * PANEL_LINES : 4]; // one for each line of a panel
-    u64 full[MOST_STAGES], empty[MOST_STAGES], posted[MAILBOXES];
-    Tile tiles[MOST_STAGES];
+    char stages[PIPELINE_SUBTILES][SUBTILE_BYTES];
+    char out_buffers[CONSUMERS][FP8 ? 1 : 2][SUBTILE_BYTES];
+    float scales[FP8 ? PIPELINE_SUBTILES * SUBTILE_LINES : 4]; // one for each line
+    u64 full[MAX_STAGES], empty[MAX_STAGES], posted[MAILBOXES];
+    Tile tiles[MAX_STAGES];
     unsigned mailboxes[MAILBOXES];
 };
 
@@ -23,8 +24,8 @@ __device__ inline unsigned shared_address(const void *pointer)
     return __cvta_generic_to_shared(pointer);
 }
 
-// The compiler would read a slow special register to work out the address at each use. FP8 has no
-// step queued to hide that.
+// Left to itself, the compiler recomputes this address from a slow special register at each use.
+// The FP8 loop has no queued wgmma to hide that, so there a shuffle keeps it in a register.
 __device__ inline Shared *find_shared()
 {
     extern __shared__ __align__(8 * LINE_BYTES) Shared shared[];
@@ -35,14 +36,14 @@ __device__ inline Shared *find_shared()
         __cvta_shared_to_generic(unsigned(uniform(shared_address(shared)))));
 }
 
-// The same place in another block of the cluster.
+// Maps a shared memory address to the same offset in another block of the cluster.
 __device__ inline unsigned in_block(unsigned rank, unsigned address)
 {
     asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
     return address;
 }
 
-// In a cluster of two. The rank comes from the address, as blockIdx is a slow special register.
+// For clusters of two. The rank comes from the address, as blockIdx is a slow special register.
 __device__ inline unsigned in_other_block(unsigned address)
 {
     unsigned rank;
@@ -58,26 +59,26 @@ __device__ inline void set_up_barrier(u64 &barrier, int arrivals)
                  : "memory");
 }
 
-// A stage is full when the producer has arrived, and in FP8 the lanes that copy scales too.
-// Loads go to every block, so a stage is empty only when the teams' warps have left it in all.
+// A stage is full when the producer has arrived, and in FP8 the scale warp's lanes too. Loads are
+// multicast, so a stage is empty only when the consumer warps of every block have released it.
 __device__ inline void set_up_barriers(Shared &shared)
 {
     if (threadIdx.x < MAILBOXES) {
-        if (threadIdx.x < MOST_STAGES) {
+        if (threadIdx.x < MAX_STAGES) {
             set_up_barrier(shared.full[threadIdx.x], FP8 ? 1 + 32 : 1);
-            set_up_barrier(shared.empty[threadIdx.x], CLUSTER * TEAMS * TEAM_THREADS / 32);
+            set_up_barrier(shared.empty[threadIdx.x], CLUSTER * CONSUMERS * WARPGROUP_THREADS / 32);
         }
         set_up_barrier(shared.posted[threadIdx.x], 1);
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
 }
 
-__device__ inline void meet_team(int team)
+__device__ inline void warpgroup_sync(int warpgroup)
 {
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + team), "n"(TEAM_THREADS) : "memory");
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(WARPGROUP_THREADS) : "memory");
 }
 
-// Arrives. The phase then ends when that many bytes have come.
+// Arrives on the barrier, whose phase then completes once that many bytes have been written.
 __device__ inline void expect_bytes(unsigned barrier, unsigned bytes)
 {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
@@ -103,7 +104,7 @@ __device__ inline void await_phase(unsigned barrier, unsigned parity)
                  : "memory");
 }
 
-// Does not wait.
+// Tests the barrier without waiting.
 __device__ inline bool has_phase_ended(unsigned barrier, unsigned parity)
 {
     unsigned ended;

@@ -1,88 +1,92 @@
-// When FP8 tiles are written: at once, as no registers are spare. So that a team need not wait for
-// TMA to read each slab, it borrows its own panels of a in the tile's last stage.
+// The epilogue for FP8. No registers are spare, so a tile is stored as soon as it is finished. To
+// avoid waiting for TMA to read each epilogue tile, a warpgroup borrows its own subtiles of a in
+// the tile's last stage as extra buffers.
 #pragma once
 
 #include "multiply_8.cuh"
 #include "slab.cuh"
 
-class Writer
+class Epilogue
 {
   public:
-    __device__ Writer(const Output &out, char *spare, int team) : out(out), spare(spare), team(team)
+    __device__ Epilogue(const Output &out, char *spare, int warpgroup)
+        : out(out), spare(spare), warpgroup(warpgroup)
     {
     }
 
-    // At the tile's last stage, which is now this writer's to release.
-    __device__ void take(const Tile &tile, const Sums &sums, const Ring &ring, int panels)
+    // `pipeline` is at the tile's last stage. The epilogue keeps that stage until give_back().
+    __device__ void take(const Tile &tile, const Accumulators &acc, const Pipeline &pipeline,
+                         int subtiles)
     {
 #pragma unroll
-        for (int slab = 0; slab < SLABS && slab / ACROSS < panels; slab++) {
-            int turn = panels == 1 ? slab % 2 : slab % 3;
-            char *panel = turn ? ring.panel(TEAMS + panel_of_team(team, turn - 1)) : spare;
+        for (int epi_tile = 0; epi_tile < EPI_TILES && epi_tile / ACROSS < subtiles; epi_tile++) {
+            int which = subtiles == 1 ? epi_tile % 2 : epi_tile % 3;
+            char *subtile =
+                which ? pipeline.subtile(CONSUMERS + subtile_index(warpgroup, which - 1)) : spare;
 
-            if (slab == 0 || slab > panels) {
-                if (panels == 1)
+            if (epi_tile == 0 || epi_tile > subtiles) {
+                if (subtiles == 1)
                     await_stores<1>();
                 else
                     await_stores<2>();
-                meet_team(team);
+                warpgroup_sync(warpgroup);
             }
-            lay_out_upright(slab_of(sums, slab), panel);
-            fetch(tile, slab + SLABS_AHEAD);
-            if (OUT_MAPPED)
-                show_to_tma();
-            meet_team(team);
-            send_slab(out, part_of(tile, slab), 0, panel);
+            write_to_shared(convert_epi_tile(acc, epi_tile), subtile);
+            fetch(tile, epi_tile + PREFETCH_AHEAD);
+            if (TMA_STORE)
+                fence_async_proxy();
+            warpgroup_sync(warpgroup);
+            store_epi_tile(out, part_of(tile, epi_tile), 0, subtile);
         }
-        borrowed = ring.current();
+        borrowed = pipeline.current();
     }
 
-    // After the next tile's first step. Returns the step after which to call again, up to its last.
-    __device__ int proceed(const Tile &next, const Ring &ring, int step, int last)
+    // Call this after the next tile's first step. Returns the step after which to call it again.
+    __device__ int proceed(const Tile &next, const Pipeline &pipeline, int step, int last)
     {
         constexpr int STEPS_TO_FETCH = 8;
         int fetch_step = ACCUMULATE ? max(last - STEPS_TO_FETCH, 0) : last;
 
         if (step == 0)
-            give_back(ring);
+            give_back(pipeline);
         if (ACCUMULATE && step == fetch_step) {
 #pragma unroll 1
-            for (int slab = 0; slab < SLABS_AHEAD; slab++)
-                fetch(next, slab);
+            for (int epi_tile = 0; epi_tile < PREFETCH_AHEAD; epi_tile++)
+                fetch(next, epi_tile);
         }
         return step < fetch_step ? fetch_step : last;
     }
 
-    __device__ void give_back(const Ring &ring) const
+    __device__ void give_back(const Pipeline &pipeline) const
     {
         await_stores();
         __syncwarp();
-        ring.release(borrowed, borrowed >= 0);
+        pipeline.release(borrowed, borrowed >= 0);
     }
 
   private:
-    static constexpr int ACROSS = TILE_COLUMNS / SLAB_COLUMNS;
-    static constexpr int SLABS_AHEAD = 2;
-    static_assert(TEAM_PANELS == 2);
+    static constexpr int ACROSS = TILE_N / EPI_TILE_N;
+    static constexpr int PREFETCH_AHEAD = 2;
+    static_assert(WARPGROUP_SUBTILES == 2);
 
     const Output &out;
     char *const spare;
-    const int team;
+    const int warpgroup;
     int borrowed = -1;
 
-    __device__ Tile part_of(Tile tile, int slab) const
+    __device__ Tile part_of(Tile tile, int epi_tile) const
     {
-        int above = panel_of_team(team, slab / ACROSS) * PANEL_LINES;
+        int above = subtile_index(warpgroup, epi_tile / ACROSS) * SUBTILE_LINES;
 
         tile.row += above;
         tile.rows -= above;
-        tile.column += slab % ACROSS * SLAB_COLUMNS;
+        tile.column += epi_tile % ACROSS * EPI_TILE_N;
         return tile;
     }
 
-    __device__ void fetch(const Tile &tile, int slab) const
+    __device__ void fetch(const Tile &tile, int epi_tile) const
     {
-        if (slab < SLABS)
-            fetch_slab(out, part_of(tile, slab), 0);
+        if (epi_tile < EPI_TILES)
+            prefetch_epi_tile(out, part_of(tile, epi_tile), 0);
     }
 };

@@ -1,51 +1,52 @@
-// Numbers the tiles that a cluster takes. The first is the cluster's own number.
+// Gives a cluster the indices of its tiles. The first is the cluster's own index.
 //
-// With a counter, clusters then draw the next tile as they come free. That evens out tiles of
-// unequal cost, and keeps tiles that share an operand close in time, so that L2 still has it.
-// Without one, which saves the launch that clears it, they take turns.
+// With a counter in global memory, each cluster then takes the next tile when it becomes free. That
+// evens out tiles of unequal cost, and keeps tiles that share an operand close in time, so that L2
+// still has it. Small problems go round robin instead, which saves the launch that clears the
+// counter.
 #pragma once
 
 #include "shared.cuh"
 
-// For one whole warp in each block. A cluster's first block draws, and posts the number to the
-// other.
-class Tickets
+// The producer warp of each block uses it. A cluster's first block increments the counter, and
+// sends the index to the other.
+class WorkCounter
 {
   public:
-    __device__ Tickets(Shared &shared, unsigned *counter) : shared(shared), counter(counter)
+    __device__ WorkCounter(Shared &shared, unsigned *counter) : shared(shared), counter(counter)
     {
     }
 
-    // A little before the block needs its next tile.
-    __device__ void draw()
+    // Call this a little before the block needs its next tile, to hide the atomic's latency.
+    __device__ void fetch_next()
     {
         unsigned clusters = gridDim.x / CLUSTER;
 
         if (!counter) {
-            number += clusters;
+            tile_index += clusters;
         } else if (rank_in_cluster() == 0) {
             if (threadIdx.x % 32 == 0) {
-                number = clusters + atomicAdd(counter, 1);
+                tile_index = clusters + atomicAdd(counter, 1);
                 if (CLUSTER > 1)
                     post();
             }
-            number = uniform(number);
+            tile_index = uniform(tile_index);
         }
-        drawn++;
+        fetched++;
     }
 
     __device__ unsigned current()
     {
-        if (counter && drawn && rank_in_cluster() != 0) {
-            unsigned slot = (drawn - 1) % MAILBOXES;
+        if (counter && fetched && rank_in_cluster() != 0) {
+            unsigned slot = (fetched - 1) % MAILBOXES;
             unsigned barrier = shared_address(&shared.posted[slot]);
 
             if (threadIdx.x % 32 == 0)
-                expect_bytes(barrier, sizeof number);
-            await_phase(barrier, (drawn - 1) / MAILBOXES % 2);
-            number = uniform(shared.mailboxes[slot]);
+                expect_bytes(barrier, sizeof tile_index);
+            await_phase(barrier, (fetched - 1) / MAILBOXES % 2);
+            tile_index = uniform(shared.mailboxes[slot]);
         }
-        return number;
+        return tile_index;
     }
 
   private:
@@ -53,16 +54,16 @@ class Tickets
 
     Shared &shared;
     unsigned *const counter;
-    unsigned number = blockIdx.x / CLUSTER, drawn = 0;
+    unsigned tile_index = blockIdx.x / CLUSTER, fetched = 0;
 
     __device__ void post() const
     {
-        unsigned slot = drawn % MAILBOXES;
+        unsigned slot = fetched % MAILBOXES;
 
         asm volatile(
             "st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(
                 in_block(1, shared_address(&shared.mailboxes[slot]))),
-            "r"(number), "r"(in_block(1, shared_address(&shared.posted[slot])))
+            "r"(tile_index), "r"(in_block(1, shared_address(&shared.posted[slot])))
             : "memory");
     }
 };

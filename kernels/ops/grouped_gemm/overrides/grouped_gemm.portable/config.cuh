@@ -1,14 +1,14 @@
-// The planner's definitions, and the types that the kernel's parts share.
+// Constants and types for the whole kernel. The planner defines:
 //
 //   DTYPE, OUT_DTYPE, ACCUMULATE
-//   DIVISION          one of terms.h's BY_ values
-//   SCALING           one of terms.h's, and UNSCALED unless DTYPE is e4m3
-//   A_DEEP, B_DEEP    whether the operand's neighbours in memory lie along the depth
-//   ALIGNED           whether both operands can be copied a chunk at a time
-//   OVERHANG          whether, even so, one of them ends part of the way through a chunk
-//   TILE_M, TILE_N    a block's part of the output, shared by WARPS_M x WARPS_N warps
-//   STAGES            the steps that shared memory holds
-//   RESIDENT          the blocks that a multiprocessor should hold
+//   GROUPING               what the groups divide: see constants.h
+//   SCALING                see constants.h; UNSCALED unless DTYPE is e4m3
+//   A_K_MAJOR, B_K_MAJOR   whether the operand is contiguous along k
+//   ALIGNED                whether both operands can be copied in whole chunks
+//   PARTIAL_CHUNK          whether, even so, one of them ends in the middle of a chunk
+//   TILE_M, TILE_N         a block's tile of the output, shared by WARPS_M x WARPS_N warps
+//   STAGES                 the pipeline's stages, each of which holds one step of TILE_K
+//   RESIDENT               the blocks that should be resident on an SM
 #pragma once
 
 #include <ovd_override.h>
@@ -19,8 +19,8 @@
 using i64 = long long;
 
 constexpr int WARPS = WARPS_M * WARPS_N, THREADS = 32 * WARPS;
-constexpr int LINE_BYTES = 2 * STEP;
-constexpr int SWEEP = THREADS / 8; // the lines in which each thread has one chunk
+constexpr int LINE_BYTES = 2 * TILE_K;
+constexpr int LINES_PER_PASS = THREADS / 8; // a pass copies one chunk for each thread
 constexpr int A_BYTES = TILE_M * LINE_BYTES, STAGE_BYTES = (TILE_M + TILE_N) * LINE_BYTES;
 constexpr unsigned LAST_STAGE = (STAGES - 1) * STAGE_BYTES;
 
@@ -33,12 +33,12 @@ constexpr bool FP8 = sizeof(Element) == 1;
 
 static_assert(FP8 ? DTYPE == OVD_E4M3 : DTYPE == OVD_F16 || DTYPE == OVD_BF16);
 static_assert(OUT_DTYPE == OVD_F32 || (OUT_DTYPE == (FP8 ? OVD_BF16 : DTYPE) && !ACCUMULATE));
-static_assert(TILE_M % STEP == 0 && TILE_N % STEP == 0 && STAGES >= 2);
+static_assert(TILE_M % TILE_K == 0 && TILE_N % TILE_K == 0 && STAGES >= 2);
 
-// "Wide" is along the rows of a or the columns of b, and "deep" is along k. In elements.
+// Strides are in elements. mn_stride is between the rows of a, or the columns of b.
 struct Operand {
     const Element *data;
-    i64 group, wide, deep;
+    i64 group, mn_stride, k_stride;
     i64 span; // from its first element to the end of its last
 };
 
@@ -47,21 +47,22 @@ struct Output {
     i64 group, row, column;
 };
 
-// A copy must start on a chunk's boundary, and a group need not. So a tile may start up to seven
-// rows or terms early, and skip those.
-constexpr bool ROWS_START_EARLY = DIVISION == BY_ROWS && ALIGNED && !A_DEEP;
-constexpr bool TERMS_START_EARLY =
-    DIVISION == BY_DEPTH && SCALING != BLOCK_SCALED && ALIGNED && (A_DEEP || B_DEEP);
+// cp.async must start on a chunk's boundary, and a group need not. So a tile may start up to seven
+// elements early along m or k, and skip those.
+constexpr bool ROWS_START_EARLY = GROUPING == GROUPED_M && ALIGNED && !A_K_MAJOR;
+constexpr bool K_STARTS_EARLY =
+    GROUPING == GROUPED_K && SCALING != BLOCK_SCALED && ALIGNED && (A_K_MAJOR || B_K_MAJOR);
 
 struct Tile {
     int group;
     int row, skipped_rows, rows;
     int column, columns;
-    int first_term, skipped_terms, terms;
+    int k_start, skipped_k, k_count;
 };
 
-// Each part of the kernel takes one of these for each tile. It hides that the answer is always the
-// same, or the compiler would hold every part's addresses in registers throughout, and spill.
+// The thread's index. Each phase of the kernel reads it again for each tile, through volatile asm.
+// If the compiler knew it to be constant, it would keep every phase's addresses in registers
+// throughout, and spill.
 struct Thread {
     unsigned id;
 
@@ -82,8 +83,9 @@ struct Thread {
     }
 };
 
-// Keeps one running address, where the compiler would work out each of its values ahead, and spill.
-template <typename T> __device__ inline void keep_running(T *&address)
+// Forces one pointer that is incremented. The compiler would compute all its values ahead, and
+// spill.
+template <typename T> __device__ inline void pin_pointer(T *&address)
 {
     asm volatile("" : "+l"(address));
     __builtin_assume(__isGlobal(address));
@@ -94,8 +96,8 @@ __device__ inline unsigned next_stage(unsigned stage)
     return stage == LAST_STAGE ? 0 : stage + STAGE_BYTES;
 }
 
-// Where a chunk lies in a stage. Each line's chunks are permuted, so that the same chunk of eight
-// lines covers all banks.
+// A chunk's byte offset in a stage. Each line's chunks are swizzled, so that the same chunk of
+// eight lines covers all banks.
 __device__ inline unsigned chunk_offset(unsigned line, unsigned chunk)
 {
     return line * LINE_BYTES + (chunk ^ line % 8) * 16;

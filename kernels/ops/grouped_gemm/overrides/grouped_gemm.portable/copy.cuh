@@ -1,8 +1,10 @@
-// Two ways to copy one step of one operand into shared memory.
+// Two ways to copy one step of one operand into shared memory. "Rows" here are a's rows or b's
+// columns.
 //
-// An operand's part of a stage is WIDTH lines. If it is DEEP, a line is one row's terms. If not, a
-// line is one term of 64 rows, and each 64 lines make a panel. Terms outside the tile's own become
-// zeros. Rows outside it may hold anything, since nothing that is stored depends on them.
+// An operand takes WIDTH lines of a stage. If it is K_MAJOR, a line is one row's TILE_K elements.
+// If not, a line is 64 rows at one k, and each 64 lines make a subtile. Elements outside the tile's
+// range of k become zeros. Rows outside the tile may hold anything, since nothing that is stored
+// depends on them.
 #pragma once
 
 #include "widen.cuh"
@@ -15,8 +17,8 @@
 #endif
 
 // The part of an operand that a tile needs.
-struct Strip {
-    const Element *corner;
+struct OperandTile {
+    const Element *origin;
     int width;
 };
 
@@ -27,7 +29,7 @@ __device__ inline void copy_chunk(const Operand &operand, unsigned to, const Ele
     constexpr int SIZE = sizeof(Element);
 
     // compute-sanitizer counts a cp.async of any bytes as a read of the whole chunk.
-    if (OVERHANG && from == operand.data + (operand.span & -CHUNK) && bytes && wanted) {
+    if (PARTIAL_CHUNK && from == operand.data + (operand.span & -CHUNK) && bytes && wanted) {
 #pragma unroll 1
         for (int at = 0; at < CHUNK * SIZE; at += SIZE) {
             unsigned short value = at < bytes ? __ldg(from + at / SIZE) : 0;
@@ -42,56 +44,56 @@ __device__ inline void copy_chunk(const Operand &operand, unsigned to, const Ele
                  : "memory");
 }
 
-// With cp.async, for an aligned operand. Eight threads take a line, so the block takes a sweep of
-// lines at a time. It leaves e4m3 for widen_stage.
-template <int WIDTH, bool DEEP> class ChunkCopier
+// Copies an aligned operand with cp.async. Eight threads take a line, so each pass of the block
+// copies LINES_PER_PASS lines. e4m3 is left for widen_stage to convert.
+template <int WIDTH, bool K_MAJOR> class ChunkCopier
 {
   public:
-    __device__ void aim(const Operand &operand, Strip strip, int skipped_steps)
+    __device__ void init(const Operand &operand, OperandTile source, int skipped_steps)
     {
         Thread thread;
         int line = thread.id / 8, along = thread.id % 8 * CHUNK;
 
-        from = strip.corner + line * pitch(operand) + along +
-               skipped_steps * STEP * (DEEP ? 1 : operand.deep);
-        width_left = strip.width - (DEEP ? line : along);
+        from = source.origin + line * pitch(operand) + along +
+               skipped_steps * TILE_K * (K_MAJOR ? 1 : operand.k_stride);
+        width_left = source.width - (K_MAJOR ? line : along);
     }
 
-    // One of `parts` shares of the step. They must be asked for in order.
-    __device__ void copy(const Operand &operand, Thread thread, unsigned stage, int terms, int part,
-                         int parts)
+    // Copies one of `parts` shares of the step. The shares must be copied in order.
+    __device__ void copy(const Operand &operand, Thread thread, unsigned stage, int k_count,
+                         int part, int parts)
     {
         int line = thread.id / 8, chunk = thread.id % 8;
         unsigned to = stage + chunk_offset(line, chunk) + (FP8 ? narrow_offset(line) : 0);
 
 #pragma unroll
         for (int i = part * COUNT / parts; i < (part + 1) * COUNT / parts; i++) {
-            int down = i / PANELS * SWEEP, along = i % PANELS * STEP;
+            int down = i / SUBTILES * LINES_PER_PASS, along = i % SUBTILES * TILE_K;
 
-            if (DEEP)
-                copy_chunk(operand, to + down * LINE_BYTES, from, bytes_in(terms - chunk * CHUNK),
+            if (K_MAJOR)
+                copy_chunk(operand, to + down * LINE_BYTES, from, bytes_in(k_count - chunk * CHUNK),
                            down < width_left);
             else
                 copy_chunk(operand, to + (down + along) * LINE_BYTES, from + along,
-                           line + down < terms ? bytes_in(width_left - along) : 0, true);
-            if (i % PANELS == PANELS - 1)
-                from +=
-                    DEEP && i == COUNT - 1 ? STEP - down * pitch(operand) : SWEEP * pitch(operand);
-            keep_running(from);
+                           line + down < k_count ? bytes_in(width_left - along) : 0, true);
+            if (i % SUBTILES == SUBTILES - 1)
+                from += K_MAJOR && i == COUNT - 1 ? TILE_K - down * pitch(operand)
+                                                  : LINES_PER_PASS * pitch(operand);
+            pin_pointer(from);
         }
     }
 
   private:
-    static constexpr int COUNT = WIDTH / SWEEP;
-    static constexpr int PANELS = DEEP ? 1 : WIDTH / STEP;
-    static_assert(SWEEP % 8 == 0 && STEP % SWEEP == 0);
+    static constexpr int COUNT = WIDTH / LINES_PER_PASS;
+    static constexpr int SUBTILES = K_MAJOR ? 1 : WIDTH / TILE_K;
+    static_assert(LINES_PER_PASS % 8 == 0 && TILE_K % LINES_PER_PASS == 0);
 
     const Element *from;
     int width_left;
 
     __device__ static i64 pitch(const Operand &operand)
     {
-        return DEEP ? operand.wide : operand.deep;
+        return K_MAJOR ? operand.mn_stride : operand.k_stride;
     }
 
     __device__ static int bytes_in(int elements)
@@ -100,34 +102,36 @@ template <int WIDTH, bool DEEP> class ChunkCopier
     }
 };
 
-// Through registers, for any strides. A warp takes a line at a time, two elements to a lane. It
-// widens e4m3 on the way.
-template <int WIDTH, bool DEEP>
-__device__ inline void copy_elements(const Operand &operand, Strip strip, unsigned stage,
-                                     int skipped_terms, int terms)
+// Copies through registers, for any strides, and converts e4m3 on the way. A warp takes a line at a
+// time, with two elements for each lane.
+template <int WIDTH, bool K_MAJOR>
+__device__ inline void copy_elements(const Operand &operand, OperandTile source, unsigned stage,
+                                     int skipped_k, int k_count)
 {
-    constexpr int LINES = DEEP ? WIDTH : STEP;
+    constexpr int LINES = K_MAJOR ? WIDTH : TILE_K;
     constexpr int BATCH = ALIGNED ? 2 : 8; // lines in flight: an aligned kernel has few registers
     static_assert(LINES % (BATCH * WARPS) == 0);
-    i64 pitch = DEEP ? operand.wide : operand.deep, gap = DEEP ? operand.deep : operand.wide;
-    auto is_term = [&](int term) { return term >= skipped_terms && term < terms; };
-    auto is_row = [&](int row) { return row < strip.width; };
+    i64 pitch = K_MAJOR ? operand.mn_stride : operand.k_stride,
+        gap = K_MAJOR ? operand.k_stride : operand.mn_stride;
+    auto in_k_range = [&](int k_index) { return k_index >= skipped_k && k_index < k_count; };
+    auto is_row = [&](int row) { return row < source.width; };
     Thread thread;
 
 #pragma unroll 1
     for (unsigned start = 0; start < WIDTH; start += BATCH * WARPS) {
-        int line = start % LINES + thread.warp(), along = start / LINES * STEP + 2 * thread.lane();
-        const Element *from = strip.corner + line * pitch + along * gap;
+        int line = start % LINES + thread.warp(),
+            along = start / LINES * TILE_K + 2 * thread.lane();
+        const Element *from = source.origin + line * pitch + along * gap;
         unsigned short values[BATCH][2];
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
             for (int j = 0; j < 2; j++) {
-                bool inside = DEEP ? is_row(line + i * WARPS) && is_term(along + j)
-                                   : is_term(line + i * WARPS) && is_row(along + j);
+                bool inside = K_MAJOR ? is_row(line + i * WARPS) && in_k_range(along + j)
+                                      : in_k_range(line + i * WARPS) && is_row(along + j);
                 values[i][j] = inside ? __ldg(from + j * gap) : 0;
             }
             from += WARPS * pitch;
-            keep_running(from);
+            pin_pointer(from);
         }
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {

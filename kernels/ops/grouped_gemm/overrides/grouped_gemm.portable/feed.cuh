@@ -1,34 +1,34 @@
-// The pipeline that keeps STAGES - 1 steps of a tile's operands on their way into shared memory.
+// The cp.async pipeline, which keeps STAGES - 1 steps of a tile's operands in flight.
 #pragma once
 
 #include "copy.cuh"
 
-class Feed
+class Prefetcher
 {
   public:
-    // The copies of one step are spread over this many parts of an earlier step.
+    // One step's copies are issued in this many parts, between the mmas of an earlier step.
     static constexpr int PARTS = 3;
 
-    __device__ Feed(const Operand &a, const Operand &b, unsigned shared)
+    __device__ Prefetcher(const Operand &a, const Operand &b, unsigned shared)
         : a(a), b(b), shared(shared)
     {
     }
 
-    // Fills all stages but one. Nobody may still be reading them.
+    // Starts to fill all stages but one. No thread may still be reading them.
     __device__ void start(const Tile &tile)
     {
-        // cp.async can leave out the end of a chunk, but not its start.
-        bool ragged = TERMS_START_EARLY && tile.skipped_terms;
+        // cp.async can zero-fill the end of a chunk, but not its start.
+        bool masks_first_step = K_STARTS_EARLY && tile.skipped_k;
 
-        a_strip = strip_of(a, tile, tile.row, tile.rows);
-        b_strip = strip_of(b, tile, tile.column, tile.columns);
-        terms = tile.terms;
+        a_source = operand_tile(a, tile, tile.row, tile.rows);
+        b_source = operand_tile(b, tile, tile.column, tile.columns);
+        k_count = tile.k_count;
         stage = 0;
-        oldest_is_wide = ragged;
-        a_copier.aim(a, a_strip, ragged);
-        b_copier.aim(b, b_strip, ragged);
-        if (ragged) {
-            copy_by_elements(tile.skipped_terms);
+        oldest_is_widened = masks_first_step;
+        a_copier.init(a, a_source, masks_first_step);
+        b_copier.init(b, b_source, masks_first_step);
+        if (masks_first_step) {
+            copy_by_elements(tile.skipped_k);
             end_step();
         }
 #pragma unroll 1
@@ -43,26 +43,26 @@ class Feed
     __device__ void copy_part(Thread thread, int part)
     {
         if (ALIGNED) {
-            a_copier.copy(a, thread, shared + stage, terms, part, PARTS);
-            b_copier.copy(b, thread, shared + stage + A_BYTES, terms, part, PARTS);
-        } else if (part == 0 && terms > 0) {
+            a_copier.copy(a, thread, shared + stage, k_count, part, PARTS);
+            b_copier.copy(b, thread, shared + stage + A_BYTES, k_count, part, PARTS);
+        } else if (part == 0 && k_count > 0) {
             copy_by_elements(0);
         }
         if (part == PARTS - 1)
             end_step();
     }
 
-    // Until the oldest step on its way, which is in that stage, is ready for every thread.
+    // Waits until the oldest step in flight, in the stage `oldest`, is ready for every thread.
     __device__ void wait(Thread thread, unsigned oldest)
     {
         asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
-        if (FP8 && ALIGNED && !oldest_is_wide)
+        if (FP8 && ALIGNED && !oldest_is_widened)
             widen_stage(thread, oldest);
-        oldest_is_wide = false;
+        oldest_is_widened = false;
         __syncthreads();
     }
 
-    // Until nobody is writing or reading any stage.
+    // Waits until no thread is writing or reading any stage.
     __device__ static void drain()
     {
         asm volatile("cp.async.wait_group 0;" ::: "memory");
@@ -72,32 +72,33 @@ class Feed
   private:
     const Operand a, b;
     const unsigned shared;
-    Strip a_strip, b_strip;
-    ChunkCopier<TILE_M, A_DEEP> a_copier;
-    ChunkCopier<TILE_N, B_DEEP> b_copier;
-    int terms;      // still to copy
-    unsigned stage; // the next to fill, in bytes
-    bool oldest_is_wide;
+    OperandTile a_source, b_source;
+    ChunkCopier<TILE_M, A_K_MAJOR> a_copier;
+    ChunkCopier<TILE_N, B_K_MAJOR> b_copier;
+    int k_count;    // how much of k is still to copy
+    unsigned stage; // the byte offset of the next to fill
+    bool oldest_is_widened;
 
-    __device__ static Strip strip_of(const Operand &operand, const Tile &tile, int row, int rows)
+    __device__ static OperandTile operand_tile(const Operand &operand, const Tile &tile, int row,
+                                               int rows)
     {
-        return {operand.data + tile.group * operand.group + row * operand.wide +
-                    tile.first_term * operand.deep,
+        return {operand.data + tile.group * operand.group + row * operand.mn_stride +
+                    tile.k_start * operand.k_stride,
                 rows};
     }
 
-    __device__ void copy_by_elements(int skipped_terms)
+    __device__ void copy_by_elements(int skipped_k)
     {
-        copy_elements<TILE_M, A_DEEP>(a, a_strip, shared + stage, skipped_terms, terms);
-        copy_elements<TILE_N, B_DEEP>(b, b_strip, shared + stage + A_BYTES, skipped_terms, terms);
-        a_strip.corner += STEP * a.deep;
-        b_strip.corner += STEP * b.deep;
+        copy_elements<TILE_M, A_K_MAJOR>(a, a_source, shared + stage, skipped_k, k_count);
+        copy_elements<TILE_N, B_K_MAJOR>(b, b_source, shared + stage + A_BYTES, skipped_k, k_count);
+        a_source.origin += TILE_K * a.k_stride;
+        b_source.origin += TILE_K * b.k_stride;
     }
 
     __device__ void end_step()
     {
         asm volatile("cp.async.commit_group;" ::: "memory");
-        terms -= STEP;
+        k_count -= TILE_K;
         stage = next_stage(stage);
     }
 };

@@ -1,3 +1,4 @@
+/* Chooses the tile size, the warps and the pipeline's depth. */
 #include "product.h"
 #include "steps.h"
 
@@ -6,8 +7,8 @@
 #define MAX_TILES (1 << 30)
 
 /*
- * Tiles differ in cost, so there are more blocks than fit at once, and the GPU evens them out. Far
- * more would waste time on blocks that find no tile.
+ * Tiles differ in cost, so this many waves of blocks are launched, and the GPU's scheduler evens
+ * them out. Far more would waste time on blocks that find no tile.
  */
 #define WAVES 12
 
@@ -27,34 +28,36 @@ static int64_t span_of(struct matrix matrix)
 
 static int shared_bytes(struct tiling tiling)
 {
-    return tiling.stages * (tiling.m + tiling.n) * STEP * 2;
+    return tiling.stages * (tiling.m + tiling.n) * TILE_K * 2;
 }
 
-/* No fewer than there are, whatever the groups' sizes. */
-static int64_t most_tiles(const struct product *p, struct tiling tiling)
+/* An upper bound on the tiles, whatever the groups' sizes. */
+static int64_t max_tiles(const struct product *p, struct tiling tiling)
 {
-    return most_strips(p, tiling.m) * divide_up(p->n, tiling.n);
+    return max_m_tiles(p, tiling.m) * divide_up(p->n, tiling.n);
 }
 
-/* The same if the rows are spread evenly. */
+/* The number of tiles if the rows are spread evenly over the groups. */
 static int64_t likely_tiles(const struct product *p, struct tiling tiling)
 {
-    int64_t strips = divide_up(p->m, tiling.m), busy = p->groups < p->m ? p->groups : p->m;
+    int64_t m_tiles = divide_up(p->m, tiling.m), busy = p->groups < p->m ? p->groups : p->m;
 
-    if (p->division != BY_ROWS)
-        return most_tiles(p, tiling);
-    return (strips > busy ? strips : busy) * divide_up(p->n, tiling.n);
+    if (p->grouping != GROUPED_M)
+        return max_tiles(p, tiling);
+    return (m_tiles > busy ? m_tiles : busy) * divide_up(p->n, tiling.n);
 }
 
-/* One GPU uses three tilings for a dtype, which bounds the variants of a sweep over tokens. */
+/*
+ * One GPU uses only three tilings for a dtype, so few variants are compiled as token counts vary.
+ */
 static struct tiling choose_tiling(const struct product *p, int aligned,
                                    const struct ovd_target *target)
 {
     static const struct tiling UNALIGNED = {64, 128, 2, 2, 2, 2}, SMALL = {64, 128, 2, 2, 3, 3};
-    /* The first that fits. The last fits every GPU. */
+    /* The first that fits in shared memory is used. The last fits every GPU. */
     static const struct tiling LARGE[] = {
         {128, 256, 2, 4, 4, 1}, {128, 256, 2, 4, 3, 1}, {128, 128, 2, 4, 3, 1}};
-    /* These leave registers for scales, and for a second set of sums. */
+    /* These leave registers for scales, and for a second set of accumulators. */
     static const struct tiling SCALED_SMALL = {64, 128, 2, 2, 3, 2},
                                SCALED_LARGE = {128, 128, 2, 4, 3, 1};
     int i = 0;
@@ -73,7 +76,7 @@ static void add_launch(const struct product *p, struct tiling tiling,
                        const struct ovd_target *target, struct ovd_plan *plan)
 {
     int64_t blocks = (int64_t)target->multiprocessors * tiling.resident * WAVES;
-    int64_t tiles = most_tiles(p, tiling);
+    int64_t tiles = max_tiles(p, tiling);
     struct ovd_launch *launch =
         ovd_launch(plan, "grouped_gemm", (uint32_t)(tiles < blocks ? tiles : blocks),
                    (uint32_t)(32 * tiling.warps_m * tiling.warps_n));
@@ -99,18 +102,18 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
 
     if (dtype != OVD_BF16 && dtype != OVD_F16 && dtype != OVD_E4M3)
         ovd_decline(plan, "a and b are not bf16, f16 or e4m3");
-    else if (most_tiles(&p, tiling) == 0 || p.m == 0)
+    else if (max_tiles(&p, tiling) == 0 || p.m == 0)
         ovd_decline(plan, "out is empty");
     else if (p.m > MAX_SIZE || p.n > MAX_SIZE || p.k > MAX_SIZE)
         ovd_decline(plan, "m, n or k is 2^31 or more");
-    else if (most_tiles(&p, tiling) > MAX_TILES)
+    else if (max_tiles(&p, tiling) > MAX_TILES)
         ovd_decline(plan, "there could be over 2^30 tiles");
     if (*plan->declined)
         return;
 
     define_product(plan, problem, &p);
     ovd_define(plan, "ALIGNED", aligned);
-    ovd_define(plan, "OVERHANG", aligned && (span_of(p.a) | span_of(p.b)) % CHUNK);
+    ovd_define(plan, "PARTIAL_CHUNK", aligned && (span_of(p.a) | span_of(p.b)) % CHUNK);
     ovd_define(plan, "TILE_M", tiling.m);
     ovd_define(plan, "TILE_N", tiling.n);
     ovd_define(plan, "WARPS_M", tiling.warps_m);

@@ -1,10 +1,10 @@
-// Hands a block its tiles.
+// The tile scheduler: gives a block its tiles, one after another.
 #pragma once
 
 #include "config.cuh"
 
-// Tiles go down a band of this many before they go across, so that those in progress at one time
-// share their operands in L2.
+// Tiles are rasterised down a band of this many M tiles and then across, so that those in progress
+// at one time share their operands in L2.
 constexpr unsigned BAND = 2048 / TILE_M;
 
 // Every warp works out the same tiles for itself.
@@ -15,45 +15,45 @@ class Scheduler
     __device__ bool next(const Groups &groups, Tile &tile)
     {
         unsigned across = (groups.n + (TILE_N - 1u)) / TILE_N;
-        auto count_strips = [](Share rows) {
+        auto count_m_tiles = [](Range rows) {
             return (rows.end - first_row(rows) + (TILE_M - 1u)) / TILE_M;
         };
-        Owner owner;
+        GroupInfo info;
 
-        if (!window.find(groups, Thread().lane(), index / across, count_strips, owner))
+        if (!scanner.find(groups, Thread().lane(), index / across, count_m_tiles, info))
             return false;
-        tile = place(groups, owner, index - owner.first_strip * across, across);
+        tile = place(groups, info, index - info.first_m_tile * across, across);
         index += gridDim.x;
         return true;
     }
 
   private:
-    GroupWindow window;
+    GroupScanner scanner;
     unsigned index = blockIdx.x;
 
-    __device__ static int first_row(Share rows)
+    __device__ static int first_row(Range rows)
     {
         return ROWS_START_EARLY ? rows.first & -CHUNK : rows.first;
     }
 
-    // The group's tile number `own`.
-    __device__ static Tile place(const Groups &groups, const Owner &owner, unsigned own,
+    // The tile with index `own` in its group.
+    __device__ static Tile place(const Groups &groups, const GroupInfo &info, unsigned own,
                                  unsigned across)
     {
-        unsigned top = own / across / BAND * BAND, height = min(BAND, owner.strips - top);
+        unsigned top = own / across / BAND * BAND, height = min(BAND, info.m_tiles - top);
         unsigned inner = own - top * across;
-        Share rows = owner.rows, terms = owner.terms;
+        Range rows = info.rows, k_range = info.k_range;
         Tile tile;
 
-        tile.group = owner.group;
+        tile.group = info.group;
         tile.row = first_row(rows) + (top + inner % height) * TILE_M;
         tile.skipped_rows = ROWS_START_EARLY ? max(rows.first - tile.row, 0) : 0;
         tile.rows = min(rows.end - tile.row, TILE_M);
         tile.column = inner / height * TILE_N;
         tile.columns = min(groups.n - tile.column, TILE_N);
-        tile.skipped_terms = TERMS_START_EARLY ? terms.first % CHUNK : 0;
-        tile.first_term = terms.first - tile.skipped_terms;
-        tile.terms = terms.first < terms.end ? terms.end - tile.first_term : 0;
+        tile.skipped_k = K_STARTS_EARLY ? k_range.first % CHUNK : 0;
+        tile.k_start = k_range.first - tile.skipped_k;
+        tile.k_count = k_range.first < k_range.end ? k_range.end - tile.k_start : 0;
         return tile;
     }
 };

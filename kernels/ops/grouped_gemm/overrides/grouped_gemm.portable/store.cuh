@@ -1,10 +1,11 @@
-// Writes a warp's sums to the output, straight from registers.
+// The epilogue: writes a warp's accumulators to the output, straight from registers.
 #pragma once
 
 #include "round.cuh"
 #include "sums.cuh"
 
-// Four lanes each hold one pair from each of four blocks. Gives each lane one block's four pairs.
+// Four lanes each hold one pair of columns from each of four mma tiles. Afterwards each lane holds
+// one mma tile's four pairs, which are contiguous in out.
 __device__ inline void transpose_pairs(int lane, unsigned (&pairs)[4])
 {
 #pragma unroll
@@ -21,37 +22,37 @@ __device__ inline void transpose_pairs(int lane, unsigned (&pairs)[4])
     }
 }
 
-// A lane's two rows of one slat, each from the warp's first column.
+// A lane's two rows of one M fragment, each addressed at the warp's first column.
 struct Rows {
     char *start[2];
     bool wanted[2];
     int lane;
 
-    __device__ Rows(const Output &out, const Tile &tile, Thread thread, int slat)
+    __device__ Rows(const Output &out, const Tile &tile, Thread thread, int m_frag)
         : lane(thread.lane())
     {
         for (int half = 0; half < 2; half++) {
-            int row = slat_row(thread, slat) + half * 8 + lane / 4;
+            int row = frag_row(thread, m_frag) + half * 8 + lane / 4;
             i64 at = tile.group * out.group + (i64(tile.row) + row) * out.row +
-                     (i64(tile.column) + span_column(thread, 0)) * out.column;
+                     (i64(tile.column) + frag_column(thread, 0)) * out.column;
             start[half] = static_cast<char *>(out.data) + at * OUT_BYTES;
             wanted[half] = row >= tile.skipped_rows && row < tile.rows;
         }
     }
 };
 
-using Slat = float[2 * SPANS][4];
+using FragAccumulators = float[2 * FRAGS_N][4];
 
-__device__ inline void store_chunks(const Rows &rows, int columns, const Slat &sums)
+__device__ inline void store_chunks(const Rows &rows, int columns, const FragAccumulators &acc)
 {
-    static_assert(SPANS % 2 == 0);
+    static_assert(FRAGS_N % 2 == 0);
 #pragma unroll
-    for (int i = 0; i < SPANS; i++) {
+    for (int i = 0; i < FRAGS_N; i++) {
         int half = i % 2, first = i / 2 * 4, column = (first + rows.lane % 4) * CHUNK;
         unsigned pairs[4];
 #pragma unroll
         for (int j = 0; j < 4; j++)
-            pairs[j] = round_pair(sums[first + j][2 * half], sums[first + j][2 * half + 1]);
+            pairs[j] = round_pair(acc[first + j][2 * half], acc[first + j][2 * half + 1]);
         transpose_pairs(rows.lane, pairs);
         if (rows.wanted[half] && column < columns)
             *reinterpret_cast<uint4 *>(rows.start[half] + column * OUT_BYTES) =
@@ -59,7 +60,7 @@ __device__ inline void store_chunks(const Rows &rows, int columns, const Slat &s
     }
 }
 
-// In assembly, as the compiler would branch round each load and so wait for them one by one.
+// A predicated load. The compiler would branch round each load, and so wait for them one by one.
 __device__ inline float2 load_if(bool wanted, const float2 *from)
 {
     float2 pair = {};
@@ -71,21 +72,21 @@ __device__ inline float2 load_if(bool wanted, const float2 *from)
     return pair;
 }
 
-__device__ inline void store_float_pairs(const Rows &rows, int columns, const Slat &sums)
+__device__ inline void store_float_pairs(const Rows &rows, int columns, const FragAccumulators &acc)
 {
     int first = rows.lane % 4 * 2;
     auto at = [&](int i) {
         return reinterpret_cast<float2 *>(rows.start[i % 2]) + first / 2 + i / 2 * 4;
     };
     auto wanted = [&](int i) { return rows.wanted[i % 2] && i / 2 * 8 < columns - first; };
-    float2 old[4 * SPANS];
+    float2 old[4 * FRAGS_N];
 
 #pragma unroll
-    for (int i = 0; ACCUMULATE && i < 4 * SPANS; i++)
+    for (int i = 0; ACCUMULATE && i < 4 * FRAGS_N; i++)
         old[i] = load_if(wanted(i), at(i));
 #pragma unroll
-    for (int i = 0; i < 4 * SPANS; i++) {
-        float low = sums[i / 2][i % 2 * 2], high = sums[i / 2][i % 2 * 2 + 1];
+    for (int i = 0; i < 4 * FRAGS_N; i++) {
+        float low = acc[i / 2][i % 2 * 2], high = acc[i / 2][i % 2 * 2 + 1];
         float2 pair =
             ACCUMULATE ? make_float2(old[i].x + low, old[i].y + high) : make_float2(low, high);
         if (wanted(i))
@@ -103,7 +104,8 @@ __device__ inline void store_element(char *to, float sum)
         *reinterpret_cast<float *>(to) = sum;
 }
 
-__device__ inline void store_elements(const Rows &rows, i64 stride, int columns, const Slat &sums)
+__device__ inline void store_elements(const Rows &rows, i64 stride, int columns,
+                                      const FragAccumulators &acc)
 {
     int first = rows.lane % 4 * 2;
 
@@ -111,34 +113,34 @@ __device__ inline void store_elements(const Rows &rows, i64 stride, int columns,
     for (int half = 0; half < 2; half++) {
         char *to = rows.start[half] + first * stride * OUT_BYTES;
 #pragma unroll
-        for (int i = 0; i < 4 * SPANS; i++) {
+        for (int i = 0; i < 4 * FRAGS_N; i++) {
             if (rows.wanted[half] && i / 2 * 8 + i % 2 < columns - first)
-                store_element(to, sums[i / 2][2 * half + i % 2]);
+                store_element(to, acc[i / 2][2 * half + i % 2]);
             to += (i % 2 ? 7 : 1) * stride * OUT_BYTES;
-            keep_running(to);
+            pin_pointer(to);
         }
     }
 }
 
-__device__ inline void store(const Output &out, const Tile &tile, const Sums &sums)
+__device__ inline void store(const Output &out, const Tile &tile, const Accumulators &acc)
 {
     i64 addresses =
         reinterpret_cast<i64>(out.data) | (out.group | out.row | tile.columns) * OUT_BYTES;
-    bool wide = out.column == 1 && addresses % (OUT_DTYPE == OVD_F32 ? 8 : 16) == 0;
+    bool vectorised = out.column == 1 && addresses % (OUT_DTYPE == OVD_F32 ? 8 : 16) == 0;
     Thread thread;
-    int columns = tile.columns - span_column(thread, 0);
+    int columns = tile.columns - frag_column(thread, 0);
 
 #pragma unroll
-    for (int slat = 0; slat < SLATS; slat++) {
-        Rows rows(out, tile, thread, slat);
+    for (int m_frag = 0; m_frag < FRAGS_M; m_frag++) {
+        Rows rows(out, tile, thread, m_frag);
 
-        if (slat_row(thread, slat) >= tile.rows)
+        if (frag_row(thread, m_frag) >= tile.rows)
             break;
-        if (!wide)
-            store_elements(rows, out.column, columns, sums.at[slat]);
+        if (!vectorised)
+            store_elements(rows, out.column, columns, acc.at[m_frag]);
         else if constexpr (OUT_DTYPE == OVD_F32)
-            store_float_pairs(rows, columns, sums.at[slat]);
+            store_float_pairs(rows, columns, acc.at[m_frag]);
         else
-            store_chunks(rows, columns, sums.at[slat]);
+            store_chunks(rows, columns, acc.at[m_frag]);
     }
 }

@@ -1,26 +1,27 @@
-// Which of a tile's sums each warp and lane holds.
+// Which of a tile's accumulators each warp and lane holds.
 #pragma once
 
 #include "config.cuh"
 
-// A warp has SLATS runs of 16 rows, by SPANS runs of 16 columns. The warps' slats alternate, so
-// that all of them save work on a tile that is short of rows.
-constexpr int SLATS = TILE_M / 16 / WARPS_M, SPANS = TILE_N / 16 / WARPS_N;
+// A warp has FRAGS_M fragments of 16 rows by FRAGS_N fragments of 16 columns. The warps' M
+// fragments are interleaved, so that every warp saves work on a short tile.
+constexpr int FRAGS_M = TILE_M / 16 / WARPS_M, FRAGS_N = TILE_N / 16 / WARPS_N;
 
-static_assert(SLATS * 16 * WARPS_M == TILE_M && SPANS * 16 * WARPS_N == TILE_N);
-static_assert(!(WARPS_M & (WARPS_M - 1)) && !(SPANS & (SPANS - 1)));
+static_assert(FRAGS_M * 16 * WARPS_M == TILE_M && FRAGS_N * 16 * WARPS_N == TILE_N);
+static_assert(!(WARPS_M & (WARPS_M - 1)) && !(FRAGS_N & (FRAGS_N - 1)));
 
-// For each 16 x 8 block, a lane has two neighbouring columns of row lane / 4, then of 8 rows down.
-struct Sums {
-    float at[SLATS][2 * SPANS][4];
+// For each 16 x 8 mma tile, a lane has two adjacent columns of row lane / 4, and of the row 8
+// below.
+struct Accumulators {
+    float at[FRAGS_M][2 * FRAGS_N][4];
 };
 
-__device__ inline int slat_row(Thread thread, int slat)
+__device__ inline int frag_row(Thread thread, int m_frag)
 {
-    return (slat * WARPS_M + thread.warp() / WARPS_N) * 16;
+    return (m_frag * WARPS_M + thread.warp() / WARPS_N) * 16;
 }
 
-__device__ inline int span_column(Thread thread, int span)
+__device__ inline int frag_column(Thread thread, int n_frag)
 {
-    return (thread.warp() % WARPS_N * SPANS + span) * 16;
+    return (thread.warp() % WARPS_N * FRAGS_N + n_frag) * 16;
 }

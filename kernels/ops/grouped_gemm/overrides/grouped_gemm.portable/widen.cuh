@@ -1,9 +1,9 @@
-// From e4m3 to f16, which holds each of its values exactly, so that any GPU's mma can take it.
+// Converts e4m3 to f16, which holds every value exactly, so that any GPU's mma can take it.
 #pragma once
 
 #include "config.cuh"
 
-// The low (0) or high (1) two of four bytes. By hand, as sm_80 has no cvt for e4m3.
+// Converts the low (0) or high (1) two of four bytes. sm_80 has no cvt for e4m3.
 __device__ inline unsigned widen_pair(unsigned bytes, int half)
 {
     constexpr unsigned BOTH = 0x10001, F16_256 = 0x5c00;
@@ -19,16 +19,17 @@ __device__ inline unsigned widen_pair(unsigned bytes, int half)
     return pair;
 }
 
-// Where in its 16 bytes a chunk of e4m3 arrives. The halves alternate, to use all banks.
+// A chunk of e4m3 is copied into one half of its 16 bytes. The halves alternate, to use all banks.
 __device__ inline unsigned narrow_offset(unsigned line)
 {
     return line % 2 * CHUNK;
 }
 
-// In place. A thread takes the chunks that it copied, so it need not wait for the others.
+// Converts a stage in place. A thread takes the chunks that it copied, so it needs no barrier.
 __device__ inline void widen_stage(Thread thread, unsigned stage)
 {
-    constexpr int COUNT = (TILE_M + TILE_N) / SWEEP, BATCH = 4, PITCH = SWEEP * LINE_BYTES;
+    constexpr int COUNT = (TILE_M + TILE_N) / LINES_PER_PASS, BATCH = 4,
+                  PITCH = LINES_PER_PASS * LINE_BYTES;
     static_assert(COUNT % BATCH == 0);
     unsigned line = thread.id / 8, to = stage + chunk_offset(line, thread.id % 8);
     unsigned from = to + narrow_offset(line);

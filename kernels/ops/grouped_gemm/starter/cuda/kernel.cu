@@ -1,6 +1,6 @@
 // Each group's product on the tensor cores, for any strides. A block takes a 64 x 64 tile of out,
-// and each of its four warps a quarter. The planner defines FORM, DTYPE, OUT_DTYPE, ACCUMULATE, and
-// A_ALONG_K and B_ALONG_K for an input whose neighbours along k are neighbours in memory.
+// and each of its four warps a quarter. The planner defines FORM, DTYPE, OUT_DTYPE and ACCUMULATE.
+// It also defines A_K_MAJOR and B_K_MAJOR, which say whether that input is contiguous along k.
 //
 // Elements are copied one by one. Wider copies, with cp.async, are the first thing to try for
 // speed.
@@ -8,42 +8,42 @@
 #include "number.cuh"
 
 constexpr int THREADS = 128, TILE = 64, STEP = 32;
-// To a multiprocessor. Left to choose, the compiler may spill registers to fit one more.
+// Blocks on each SM. Without this bound, the compiler may spill registers to fit one more.
 constexpr int BLOCKS = 3;
-constexpr int SHARE = TILE * STEP / THREADS;
+constexpr int THREAD_ELEMENTS = TILE * STEP / THREADS;
 
-// One step along k of TILE lines: rows of a, or columns of b. The padding spreads it over the
-// banks.
-union Slab {
+// One step along k of TILE lines, which are rows of a or columns of b. The padding avoids bank
+// conflicts.
+union SharedTile {
     unsigned short at[TILE][STEP + 2];
     unsigned pairs[TILE][STEP / 2 + 1];
 };
 
-// A thread's share of a slab, on its way to shared memory. A warp reads neighbours in memory.
-template <bool ALONG_K> struct Share {
-    static constexpr int LINE_GAP = ALONG_K ? THREADS / STEP : 0;
-    static constexpr int TERM_GAP = ALONG_K ? 0 : THREADS / TILE;
-    int line = ALONG_K ? threadIdx.x / STEP : threadIdx.x % TILE;
-    int term = ALONG_K ? threadIdx.x % STEP : threadIdx.x / TILE;
-    unsigned short held[SHARE];
+// A thread's elements of a SharedTile, on their way from global memory. A warp's loads coalesce.
+template <bool K_MAJOR> struct Fragment {
+    static constexpr int LINE_GAP = K_MAJOR ? THREADS / STEP : 0;
+    static constexpr int TERM_GAP = K_MAJOR ? 0 : THREADS / TILE;
+    int line = K_MAJOR ? threadIdx.x / STEP : threadIdx.x % TILE;
+    int term = K_MAJOR ? threadIdx.x % STEP : threadIdx.x / TILE;
+    unsigned short held[THREAD_ELEMENTS];
 
     // What lies outside the group may be NaN, or not there at all, so zeros take its place.
-    __device__ Share(const unsigned short *corner, long long line_stride, long long term_stride,
-                     int lines, int terms)
+    __device__ Fragment(const unsigned short *origin, long long line_stride, long long term_stride,
+                        int lines, int terms)
     {
-        const unsigned short *from = corner + line * line_stride + term * term_stride;
+        const unsigned short *from = origin + line * line_stride + term * term_stride;
 #pragma unroll
-        for (int i = 0; i < SHARE; i++) {
+        for (int i = 0; i < THREAD_ELEMENTS; i++) {
             held[i] = line + i * LINE_GAP < lines && term + i * TERM_GAP < terms ? *from : 0;
             from += LINE_GAP * line_stride + TERM_GAP * term_stride;
         }
     }
 
-    __device__ void put(Slab &slab) const
+    __device__ void put(SharedTile &tile) const
     {
 #pragma unroll
-        for (int i = 0; i < SHARE; i++)
-            slab.at[line + i * LINE_GAP][term + i * TERM_GAP] = held[i];
+        for (int i = 0; i < THREAD_ELEMENTS; i++)
+            tile.at[line + i * LINE_GAP][term + i * TERM_GAP] = held[i];
     }
 };
 
@@ -55,7 +55,8 @@ template <bool ALONG_K> struct Share {
 
 // A warp adds 16 terms to the 16 x 8 block at `row` and `column`. A lane holds two neighbouring
 // columns of row lane / 4, and the same of the row 8 further down.
-__device__ void mma(float (&sums)[4], const Slab &a, const Slab &b, int row, int column, int term)
+__device__ void mma(float (&sums)[4], const SharedTile &a, const SharedTile &b, int row, int column,
+                    int term)
 {
     int lane = threadIdx.x % 32, pair = term / 2 + lane % 4;
     const unsigned *upper = a.pairs[row + lane / 4], *lower = a.pairs[row + lane / 4 + 8];
@@ -77,7 +78,7 @@ struct Tensors {
 // Loops over `sums` are unrolled, as an array that is indexed at run time goes to local memory.
 __device__ void do_tile(const Tensors &t, const product &p, long long row, long long column)
 {
-    __shared__ Slab a_slab, b_slab;
+    __shared__ SharedTile a_tile, b_tile;
     int rows = clamp(p.row_end - row, 0, TILE), columns = clamp(p.column_end - column, 0, TILE);
     int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     int warp_row = warp / 2 * 32, warp_column = warp % 2 * 32;
@@ -85,20 +86,20 @@ __device__ void do_tile(const Tensors &t, const product &p, long long row, long 
 
     for (long long k = p.depth; k < p.depth_end; k += STEP) {
         int terms = clamp(p.depth_end - k, 0, STEP);
-        Share<A_ALONG_K> a(t.a + offset_of(t.as, p.group, row, k), t.as.row, t.as.column, rows,
-                           terms);
-        Share<B_ALONG_K> b(t.b + offset_of(t.bs, p.group, k, column), t.bs.column, t.bs.row,
-                           columns, terms);
+        Fragment<A_K_MAJOR> a(t.a + offset_of(t.as, p.group, row, k), t.as.row, t.as.column, rows,
+                              terms);
+        Fragment<B_K_MAJOR> b(t.b + offset_of(t.bs, p.group, k, column), t.bs.column, t.bs.row,
+                              columns, terms);
 
         __syncthreads(); // every warp has finished with the last step
-        a.put(a_slab);
-        b.put(b_slab);
+        a.put(a_tile);
+        b.put(b_tile);
         __syncthreads(); // this step is all there
 #pragma unroll
         for (int term = 0; term < STEP; term += 16) {
 #pragma unroll
             for (int i = 0; i < 8; i++)
-                mma(sums[i], a_slab, b_slab, warp_row + i / 4 * 16, warp_column + i % 4 * 8, term);
+                mma(sums[i], a_tile, b_tile, warp_row + i / 4 * 16, warp_column + i % 4 * 8, term);
         }
     }
 #pragma unroll

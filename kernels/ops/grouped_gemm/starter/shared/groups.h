@@ -21,7 +21,7 @@ struct product {
     long long group, row, row_end, column, column_end, depth, depth_end;
 };
 
-/* In elements. A tensor of two dimensions is shared by the groups. */
+/* Strides are in elements. A tensor of two dimensions is shared by the groups. */
 struct strides {
     long long group, row, column;
 };
@@ -51,8 +51,8 @@ INLINE long long product_count(int form, struct sizes sizes)
 }
 
 /*
- * Ask for them in order. *cursor starts at 0, and is where the last group ended. `bounds` is offs
- * or counts, whose values nobody has checked.
+ * Call this for each product in order. *cursor starts at 0, and holds where the last group ended.
+ * `bounds` is offs or counts, whose values nothing has checked.
  */
 INLINE struct product next_product(int form, struct sizes sizes, const int *bounds, long long group,
                                    long long *cursor)

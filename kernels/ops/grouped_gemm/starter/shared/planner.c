@@ -42,8 +42,8 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
     ovd_define(plan, "OUT_DTYPE", out->dtype);
     ovd_define(plan, "ACCUMULATE", ovd_scalar(problem, "accumulate") != 0);
     if (target->sm) {
-        ovd_define(plan, "A_ALONG_K", strides_of(&a->layout).column == 1);
-        ovd_define(plan, "B_ALONG_K", strides_of(&b->layout).row == 1);
+        ovd_define(plan, "A_K_MAJOR", strides_of(&a->layout).column == 1);
+        ovd_define(plan, "B_K_MAJOR", strides_of(&b->layout).row == 1);
     }
 
     /*

@@ -1,25 +1,26 @@
-// Copies steps of a and b into shared memory, with cp.async.
+// Prefetches steps of a and b into shared memory, with cp.async.
 #pragma once
 
 #include "split.cuh"
 
-constexpr int A_BYTES = MOST_ROWS * STEP * 2, BOTH_BYTES = STAGE_BYTES(SPANS, STEP);
+constexpr int A_BYTES = MAX_TILE_M * TILE_K * 2, BYTES_PER_STAGE = STAGE_BYTES(FRAGS_N, TILE_K);
 
-// A lane reads 8 terms at a time: one 16-byte chunk of a, or two of b. In odd rows the chunks are
-// permuted, so that eight lanes over two rows cover all banks.
+// A lane reads 8 elements along k at a time: one 16-byte chunk of a, or two of b. In odd rows the
+// chunks are swizzled, so that eight lanes over two rows cover all banks.
 template <int BYTES> __device__ inline unsigned chunk_offset(unsigned row, unsigned chunk)
 {
-    return row * STEP * BYTES + (chunk ^ row % 2 * (BYTES == 2 ? 4 : 1)) * 16;
+    return row * TILE_K * BYTES + (chunk ^ row % 2 * (BYTES == 2 ? 4 : 1)) * 16;
 }
 
-// Of one operand, with elements of that many bytes. Terms past k become zeros. Rows past the last
-// may hold anything, since nothing that is stored depends on them.
+// Copies one operand, whose elements have BYTES bytes. Elements past k become zeros. Rows past the
+// last may hold anything, since nothing that is stored depends on them.
 template <int BYTES, int ROWS> class Copier
 {
   public:
-    __device__ Copier(const char *corner, i64 stride, int rows, int terms)
-        : from(corner + row() * stride * BYTES + chunk() * 16), sweep(SWEEP * stride * BYTES),
-          rows_left(rows - row()), terms_left(terms - chunk() * 16 / BYTES)
+    __device__ Copier(const char *origin, i64 stride, int rows, int k_count)
+        : from(origin + row() * stride * BYTES + chunk() * 16),
+          pass_stride(ROWS_PER_PASS * stride * BYTES), rows_left(rows - row()),
+          k_left(k_count - chunk() * 16 / BYTES)
     {
     }
 
@@ -28,22 +29,23 @@ template <int BYTES, int ROWS> class Copier
         unsigned to = stage + chunk_offset<BYTES>(row(), chunk());
 
 #pragma unroll
-        for (int i = 0; i * SWEEP < ROWS; i++) {
-            if (i * SWEEP < rows_left)
-                copy(to + i * SWEEP * STEP * BYTES, from + i * sweep, terms_left > 0 ? 16 : 0);
+        for (int i = 0; i * ROWS_PER_PASS < ROWS; i++) {
+            if (i * ROWS_PER_PASS < rows_left)
+                copy(to + i * ROWS_PER_PASS * TILE_K * BYTES, from + i * pass_stride,
+                     k_left > 0 ? 16 : 0);
         }
-        from += STEP * BYTES;
-        terms_left -= STEP;
+        from += TILE_K * BYTES;
+        k_left -= TILE_K;
     }
 
   private:
-    static constexpr int CHUNKS = STEP * BYTES / 16, SWEEP = THREADS / CHUNKS;
-    static_assert(SWEEP % 2 == 0);
+    static constexpr int CHUNKS = TILE_K * BYTES / 16, ROWS_PER_PASS = THREADS / CHUNKS;
+    static_assert(ROWS_PER_PASS % 2 == 0);
 
     const char *from;
-    const i64 sweep;
+    const i64 pass_stride;
     const int rows_left;
-    int terms_left;
+    int k_left;
 
     __device__ static int row()
     {
@@ -78,32 +80,32 @@ struct Inputs {
     i64 b_stride;
 };
 
-// Asks L2 for the first steps of a. Unlike a load, it may come before the earlier kernel has ended.
+// Prefetches the first steps of a into L2. Unlike a load, this may precede await_earlier_kernel().
 __device__ inline void prefetch_steps(const Inputs &in, const Split &split, unsigned tile,
                                       unsigned first_step, unsigned steps)
 {
 #if __CUDA_ARCH__ >= 900
     constexpr unsigned STEPS_AHEAD = 4;
-    int terms = min(int(min(steps, STEPS_AHEAD) * STEP), int(split.k - first_step * STEP));
+    int k_count = min(int(min(steps, STEPS_AHEAD) * TILE_K), int(split.k - first_step * TILE_K));
 
-    if (threadIdx.x < split.rows_of(tile) && terms > 0)
+    if (threadIdx.x < split.rows_of(tile) && k_count > 0)
         asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
                          in.a + 2 * ((tile * split.tile_rows + threadIdx.x) * in.a_stride +
-                                     first_step * STEP)),
-                     "r"(2 * terms));
+                                     first_step * TILE_K)),
+                     "r"(2 * k_count));
 #endif
 }
 
-// Keeps STAGES - 1 of some steps of one tile on their way.
-class Feed
+// The pipeline for a range of one tile's steps. It keeps STAGES - 1 of them in flight.
+class Prefetcher
 {
   public:
-    // Nobody may still be reading the stages.
-    __device__ Feed(const Inputs &in, const Split &split, unsigned tile, unsigned first_step,
-                    int steps, const char *stages)
-        : a(in.a + 2 * (tile * split.tile_rows * in.a_stride + first_step * STEP), in.a_stride,
-            split.rows_of(tile), split.k - first_step * STEP),
-          b(in.b + 4LL * first_step * STEP, in.b_stride, split.n, split.k - first_step * STEP),
+    // No thread may still be reading the stages.
+    __device__ Prefetcher(const Inputs &in, const Split &split, unsigned tile, unsigned first_step,
+                          int steps, const char *stages)
+        : a(in.a + 2 * (tile * split.tile_rows * in.a_stride + first_step * TILE_K), in.a_stride,
+            split.rows_of(tile), split.k - first_step * TILE_K),
+          b(in.b + 4LL * first_step * TILE_K, in.b_stride, split.n, split.k - first_step * TILE_K),
           stages(stages), steps_left(steps)
     {
 #pragma unroll 1
@@ -111,24 +113,24 @@ class Feed
             fill();
     }
 
-    // For the whole block. The step is good until the next call.
+    // Returns the next step's stage, which is valid until the next call. The whole block calls it.
     __device__ const char *next()
     {
         asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
         __syncthreads();
         fill();
-        return stages + stage * BOTH_BYTES;
+        return stages + stage * BYTES_PER_STAGE;
     }
 
   private:
-    Copier<2, MOST_ROWS> a;
-    Copier<4, SPANS * SPAN_COLUMNS> b;
+    Copier<2, MAX_TILE_M> a;
+    Copier<4, FRAGS_N * MMA_N> b;
     const char *const stages;
     int steps_left, stage = 0;
 
     __device__ void fill()
     {
-        unsigned to = __cvta_generic_to_shared(stages) + stage * BOTH_BYTES;
+        unsigned to = __cvta_generic_to_shared(stages) + stage * BYTES_PER_STAGE;
 
         if (steps_left-- > 0) {
             a.copy_step(to);

@@ -1,35 +1,36 @@
-// One step of a tile, from shared memory through the tensor cores into a warp's sums.
+// One step of a tile, from shared memory through the tensor cores into a warp's accumulators.
 //
-// The warps form crews. Each crew takes its own terms of a step, and its warps take turns at the
-// slats, which are runs of 16 rows. So a warp reads and rounds a term of b once for several slats.
+// The warps form K_SLICES sets, each of which takes its own slice of the step along k. The warps of
+// a set take alternate M fragments of 16 rows. So a warp reads and rounds each element of b once
+// for several fragments.
 #pragma once
 
 #include "feed.cuh"
 
-constexpr int CREW_WARPS = WARPS / CREWS, SLATS = MOST_ROWS / 16 / CREW_WARPS;
-constexpr int RUN = 32, RUNS = STEP / RUN / CREWS;
+constexpr int SLICE_WARPS = WARPS / K_SLICES, FRAGS_M = MAX_TILE_M / 16 / SLICE_WARPS;
+constexpr int K_BLOCK = 32, K_BLOCKS = TILE_K / K_BLOCK / K_SLICES;
 
-static_assert(RUNS * RUN * CREWS == STEP && SLATS * 16 * CREW_WARPS == MOST_ROWS);
+static_assert(K_BLOCKS * K_BLOCK * K_SLICES == TILE_K && FRAGS_M * 16 * SLICE_WARPS == MAX_TILE_M);
 
-// Of a slat, a lane has row lane / 4 and the one 8 below: two neighbouring columns of each span,
-// and the squares of a quarter of the terms.
-struct Slat {
-    float products[SPANS][4], squares[2];
+// In an M fragment, a lane has row lane / 4 and the row 8 below. For each it holds two adjacent
+// columns of every N fragment, and the sum of squares over a quarter of k.
+struct FragAccumulators {
+    float products[FRAGS_N][4], squares[2];
 };
 
-using Sums = Slat[SLATS];
+using Accumulators = FragAccumulators[FRAGS_M];
 
-__device__ inline int own_crew()
+__device__ inline int own_k_slice()
 {
-    return threadIdx.x / 32 % CREWS;
+    return threadIdx.x / 32 % K_SLICES;
 }
 
-__device__ inline int first_row(int slat)
+__device__ inline int first_row(int m_frag)
 {
-    return (slat * CREW_WARPS + threadIdx.x / 32 / CREWS) * 16;
+    return (m_frag * SLICE_WARPS + threadIdx.x / 32 / K_SLICES) * 16;
 }
 
-// mma itself would truncate, which biases every sum.
+// Rounds to nearest. mma itself would truncate, which biases every sum.
 __device__ inline unsigned round_to_tf32(float value)
 {
     unsigned rounded;
@@ -50,29 +51,30 @@ __device__ inline void mma(float (&sums)[4], const unsigned (&a)[4], unsigned b0
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// The order of a run's terms is free, so a lane takes eight neighbours: the `chunk` of a's row.
-__device__ inline void read_b(unsigned (&b)[8], const char *stage, int span, unsigned chunk)
+// Any order along k will do if a and b agree, so a lane takes eight adjacent elements: those that
+// match `chunk` of a's row.
+__device__ inline void read_b(unsigned (&b)[8], const char *stage, int n_frag, unsigned chunk)
 {
-    unsigned row = span * SPAN_COLUMNS + threadIdx.x % 32 / 4;
+    unsigned row = n_frag * MMA_N + threadIdx.x % 32 / 4;
 
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         float4 four = *reinterpret_cast<const float4 *>(stage + A_BYTES +
                                                         chunk_offset<4>(row, 2 * chunk + half));
-        float terms[] = {four.x, four.y, four.z, four.w};
+        float values[] = {four.x, four.y, four.z, four.w};
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            b[4 * half + i] = round_to_tf32(terms[i]);
+            b[4 * half + i] = round_to_tf32(values[i]);
     }
 }
 
-// Gives the operands of four mma, and adds their squares.
-__device__ inline void read_a(unsigned (&a)[4][4], float (&squares)[2], const char *stage, int slat,
-                              unsigned chunk)
+// Loads a's operands for four mmas, and adds their squares to `squares`.
+__device__ inline void read_a(unsigned (&a)[4][4], float (&squares)[2], const char *stage,
+                              int m_frag, unsigned chunk)
 {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        unsigned row = first_row(slat) + 8 * half + threadIdx.x % 32 / 4;
+        unsigned row = first_row(m_frag) + 8 * half + threadIdx.x % 32 / 4;
         uint4 four = *reinterpret_cast<const uint4 *>(stage + chunk_offset<2>(row, chunk));
         unsigned pairs[] = {four.x, four.y, four.z, four.w};
         float sum = 0;
@@ -87,34 +89,35 @@ __device__ inline void read_a(unsigned (&a)[4][4], float (&squares)[2], const ch
     }
 }
 
-// A run is summed apart, as the tensor cores truncate each addition and a long sum would drift.
-__device__ inline void add_run(Sums &sums, const char *stage, unsigned chunk)
+// Each k block is summed from zero and then added in fp32, because the tensor cores truncate each
+// addition and a long sum would drift.
+__device__ inline void add_k_block(Accumulators &sums, const char *stage, unsigned chunk)
 {
-    unsigned a[4][4], b[SPANS][8];
+    unsigned a[4][4], b[FRAGS_N][8];
 
 #pragma unroll
-    for (int slat = 0; slat < SLATS; slat++) {
-        read_a(a, sums[slat].squares, stage, slat, chunk);
+    for (int m_frag = 0; m_frag < FRAGS_M; m_frag++) {
+        read_a(a, sums[m_frag].squares, stage, m_frag, chunk);
 #pragma unroll
-        for (int span = 0; span < SPANS; span++) {
-            float run[4] = {};
+        for (int n_frag = 0; n_frag < FRAGS_N; n_frag++) {
+            float block_sum[4] = {};
 
-            if (slat == 0)
-                read_b(b[span], stage, span, chunk);
+            if (m_frag == 0)
+                read_b(b[n_frag], stage, n_frag, chunk);
 #pragma unroll
             for (int i = 0; i < 4; i++)
-                mma(run, a[i], b[span][2 * i], b[span][2 * i + 1]);
+                mma(block_sum, a[i], b[n_frag][2 * i], b[n_frag][2 * i + 1]);
 #pragma unroll
             for (int i = 0; i < 4; i++)
-                sums[slat].products[span][i] += run[i];
+                sums[m_frag].products[n_frag][i] += block_sum[i];
         }
     }
 }
 
-// All slats of a short tile too: skipping some would keep the others from overlapping.
-__device__ inline void add_step(Sums &sums, const char *stage)
+// Even a short tile computes every M fragment: branches would keep them from overlapping.
+__device__ inline void add_step(Accumulators &sums, const char *stage)
 {
 #pragma unroll 1
-    for (int run = 0; run < RUNS; run++)
-        add_run(sums, stage, (own_crew() * RUNS + run) * 4 + threadIdx.x % 4);
+    for (int k_block = 0; k_block < K_BLOCKS; k_block++)
+        add_k_block(sums, stage, (own_k_slice() * K_BLOCKS + k_block) * 4 + threadIdx.x % 4);
 }

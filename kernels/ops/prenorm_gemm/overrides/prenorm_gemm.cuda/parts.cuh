@@ -1,24 +1,24 @@
-// Adds up the parts of a tile's result: those of a block's crews, then those of several blocks.
+// Reduces a tile's partial results: first across a block's k slices, then across blocks.
 #pragma once
 
 #include "multiply.cuh"
 
-constexpr int PART_COLUMNS = SPANS * SPAN_COLUMNS, CREW_FLOATS = PART_FLOATS(MOST_ROWS, SPANS);
+constexpr int PARTIAL_COLUMNS = FRAGS_N * MMA_N, SLICE_FLOATS = PARTIAL_FLOATS(MAX_TILE_M, FRAGS_N);
 
-static_assert(CREWS * CREW_FLOATS * 4 <= STAGES * BOTH_BYTES);
+static_assert(K_SLICES * SLICE_FLOATS * 4 <= STAGES * BYTES_PER_STAGE);
 
 __device__ inline void add(float4 &sums, float4 more)
 {
     sums = {sums.x + more.x, sums.y + more.y, sums.z + more.z, sums.w + more.w};
 }
 
-// Writes four floats of a finished tile, from that place in a part, to the outputs.
-__device__ inline void deliver(const Split &split, unsigned tile, unsigned at, float4 four)
+// Writes four floats of a finished tile to the outputs. `at` is their index in a partial result.
+__device__ inline void store_outputs(const Split &split, unsigned tile, unsigned at, float4 four)
 {
     const Outputs &outputs = split.outputs;
-    unsigned products = split.tile_rows * PART_COLUMNS, column = at % PART_COLUMNS;
+    unsigned products = split.tile_rows * PARTIAL_COLUMNS, column = at % PARTIAL_COLUMNS;
     bool squares = at >= products;
-    unsigned row = tile * split.tile_rows + (squares ? at - products : at / PART_COLUMNS);
+    unsigned row = tile * split.tile_rows + (squares ? at - products : at / PARTIAL_COLUMNS);
     float *to = squares ? outputs.sqr_sum + row * outputs.sqr_row
                         : outputs.out + row * outputs.row + column * outputs.column;
     i64 stride = squares ? outputs.sqr_row : outputs.column;
@@ -34,8 +34,9 @@ __device__ inline void deliver(const Split &split, unsigned tile, unsigned at, f
         to[i * stride] = sums[i];
 }
 
-// Into the crew's part, which is laid out for the tallest tile.
-__device__ inline void lay_out(const Slat &sums, unsigned first_row, float *part)
+// Writes to the k slice's partial result in shared memory, which is laid out for MAX_TILE_M rows.
+__device__ inline void write_to_shared(const FragAccumulators &sums, unsigned first_row,
+                                       float *partial)
 {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
@@ -45,72 +46,76 @@ __device__ inline void lay_out(const Slat &sums, unsigned first_row, float *part
         squares += __shfl_xor_sync(~0u, squares, 1);
         squares += __shfl_xor_sync(~0u, squares, 2);
         if (threadIdx.x % 4 == 0)
-            part[MOST_ROWS * PART_COLUMNS + row] = squares;
+            partial[MAX_TILE_M * PARTIAL_COLUMNS + row] = squares;
 #pragma unroll
-        for (int span = 0; span < SPANS; span++) {
-            float *to = part + row * PART_COLUMNS + span * SPAN_COLUMNS + threadIdx.x % 4 * 2;
-            *reinterpret_cast<float2 *>(to) = {sums.products[span][2 * half],
-                                               sums.products[span][2 * half + 1]};
+        for (int n_frag = 0; n_frag < FRAGS_N; n_frag++) {
+            float *to = partial + row * PARTIAL_COLUMNS + n_frag * MMA_N + threadIdx.x % 4 * 2;
+            *reinterpret_cast<float2 *>(to) = {sums.products[n_frag][2 * half],
+                                               sums.products[n_frag][2 * half + 1]};
         }
     }
 }
 
-// For the whole block, whose stages are now spare. With no `part` to fill, the tile is finished.
-// Memory idles meanwhile, so this is kept short: no bounds, and no division by n.
-__device__ inline void add_crews(const Split &split, unsigned tile, const Sums &sums, float *spare,
-                                 float *part)
+// The whole block calls this once it has finished with its stages, which are `spare`. If `partial`
+// is null, the tile is finished and goes to the outputs. DRAM idles meanwhile, so the loop is kept
+// short, with no bounds checks and no division by n.
+__device__ inline void reduce_k_slices(const Split &split, unsigned tile, const Accumulators &sums,
+                                       float *spare, float *partial)
 {
-    unsigned products = split.tile_rows * PART_COLUMNS;
+    unsigned products = split.tile_rows * PARTIAL_COLUMNS;
 
     __syncthreads();
 #pragma unroll
-    for (int slat = 0; slat < SLATS; slat++)
-        lay_out(sums[slat], first_row(slat), spare + own_crew() * CREW_FLOATS);
+    for (int m_frag = 0; m_frag < FRAGS_M; m_frag++)
+        write_to_shared(sums[m_frag], first_row(m_frag), spare + own_k_slice() * SLICE_FLOATS);
     __syncthreads();
 #pragma unroll 1
-    for (unsigned at = 4 * threadIdx.x; at < split.part_floats(); at += 4 * THREADS) {
-        const float *from = spare + (at < products ? at : at - products + MOST_ROWS * PART_COLUMNS);
+    for (unsigned at = 4 * threadIdx.x; at < split.partial_floats(); at += 4 * THREADS) {
+        const float *from =
+            spare + (at < products ? at : at - products + MAX_TILE_M * PARTIAL_COLUMNS);
         float4 four = {};
 #pragma unroll
-        for (int crew = 0; crew < CREWS; crew++)
-            add(four, *reinterpret_cast<const float4 *>(from + crew * CREW_FLOATS));
-        if (part)
-            *reinterpret_cast<float4 *>(part + at) = four;
+        for (int k_slice = 0; k_slice < K_SLICES; k_slice++)
+            add(four, *reinterpret_cast<const float4 *>(from + k_slice * SLICE_FLOATS));
+        if (partial)
+            *reinterpret_cast<float4 *>(partial + at) = four;
         else
-            deliver(split, tile, at, four);
+            store_outputs(split, tile, at, four);
     }
     __syncthreads();
 }
 
-// For whole warps. Each `ways` neighbouring threads take four floats, and share out the parts.
-__device__ inline void add_blocks(const Split &split, unsigned tile, unsigned thread, unsigned ways)
+// Whole warps call this. Each `ways` adjacent threads take four floats, and divide the blocks'
+// partial results between them.
+__device__ inline void reduce_blocks(const Split &split, unsigned tile, unsigned thread,
+                                     unsigned ways)
 {
-    unsigned first = tile * split.steps / split.share;
-    unsigned last = ((tile + 1) * split.steps - 1) / split.share;
+    unsigned first = tile * split.steps / split.block_steps;
+    unsigned last = ((tile + 1) * split.steps - 1) / split.block_steps;
     unsigned at = thread / ways * 4, way = thread % ways;
-    unsigned floats = split.part_floats();
+    unsigned floats = split.partial_floats();
     float4 sums = {};
 
     await_earlier_kernel();
     if (first == last)
         return;
-    for (unsigned start = first + way; start <= last && at < floats; start += ADDER_LOADS * ways) {
-        float4 parts[ADDER_LOADS] = {};
+    for (unsigned start = first + way; start <= last && at < floats; start += REDUCE_LOADS * ways) {
+        float4 partials[REDUCE_LOADS] = {};
 #pragma unroll
-        for (int i = 0; i < ADDER_LOADS; i++) {
+        for (int i = 0; i < REDUCE_LOADS; i++) {
             unsigned block = start + i * ways;
             if (block <= last)
-                parts[i] = __ldcg(
-                    reinterpret_cast<const float4 *>(split.part_of(block, block == first) + at));
+                partials[i] = __ldcg(
+                    reinterpret_cast<const float4 *>(split.partial_of(block, block == first) + at));
         }
 #pragma unroll
-        for (int i = 0; i < ADDER_LOADS; i++)
-            add(sums, parts[i]);
+        for (int i = 0; i < REDUCE_LOADS; i++)
+            add(sums, partials[i]);
     }
     for (unsigned distance = 1; distance < ways; distance *= 2) {
         auto across = [&](float sum) { return __shfl_xor_sync(~0u, sum, distance); };
         add(sums, {across(sums.x), across(sums.y), across(sums.z), across(sums.w)});
     }
     if (way == 0 && at < floats)
-        deliver(split, tile, at, sums);
+        store_outputs(split, tile, at, sums);
 }

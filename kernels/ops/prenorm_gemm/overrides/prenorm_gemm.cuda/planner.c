@@ -1,26 +1,27 @@
+/* Chooses the pipeline from n, and splits the work along k so that every SM has some. */
 #include <ovd_override.h>
 
 #include "tiles.h"
 
 #define MAX_N 128
-/* The kernels count rows, terms and steps in 32 bits. */
+/* The kernels count rows, k and steps in 32 bits. */
 #define MAX_COUNT (1 << 30)
 
-/* More loads in flight than these make the memory slower. */
-#define MOST_STAGES 3
-#define LEAST_STEP 64
-#define LEAST_BUSY_PERCENT 75
-/* With this many tiles to a block, cutting them would even out too little to pay for a launch. */
+/* More loads in flight than this slow DRAM down. */
+#define MAX_STAGES 3
+#define MIN_TILE_K 64
+#define MIN_BUSY_PERCENT 75
+/* With this many tiles for each block, splitting them gains too little to pay for a launch. */
 #define TILES_LEFT_WHOLE 8
 
 /* As split.cuh describes. */
 struct split {
     int64_t m, n, k;
-    int64_t tile_rows, tiles, steps, share;
+    int64_t tile_rows, tiles, steps, block_steps;
 };
 
 struct pipeline {
-    int spans, crews, step, stages;
+    int frags_n, k_slices, tile_k, stages;
 };
 
 static int64_t divide_up(int64_t a, int64_t b)
@@ -28,38 +29,41 @@ static int64_t divide_up(int64_t a, int64_t b)
     return (a + b - 1) / b;
 }
 
-/* More crews give each warp more rows, and so more sums to hold. */
+/*
+ * More k slices give each warp more rows, and so more accumulators. A wide out has room for fewer.
+ */
 static struct pipeline choose_pipeline(int64_t n, const struct ovd_target *target)
 {
-    int spans = (int)divide_up(n, SPAN_COLUMNS), crews = spans <= 4 ? 4 : spans <= 8 ? 2 : 1;
-    int step = crews == 4 ? 2 * LEAST_STEP : LEAST_STEP;
-    int stages = target->max_shared_bytes / STAGE_BYTES(spans, step);
+    int frags_n = (int)divide_up(n, MMA_N), k_slices = frags_n <= 4 ? 4 : frags_n <= 8 ? 2 : 1;
+    int tile_k = k_slices == 4 ? 2 * MIN_TILE_K : MIN_TILE_K;
+    int stages = target->max_shared_bytes / STAGE_BYTES(frags_n, tile_k);
 
-    return (struct pipeline){spans, crews, step, stages < MOST_STAGES ? stages : MOST_STAGES};
+    return (struct pipeline){frags_n, k_slices, tile_k, stages < MAX_STAGES ? stages : MAX_STAGES};
 }
 
 /*
- * A block's loads pause where its share enters another tile. So tiles are cut into whole shares if
- * that uses most of the multiprocessors, which is enough to keep the memory busy.
+ * A block's loads pause where its range of steps crosses into another tile. So plain split-K, where
+ * none does, is used if it keeps enough SMs busy to saturate DRAM. Otherwise it is stream-K.
  */
-static struct split choose_split(int64_t m, int64_t n, int64_t k, int step, int64_t blocks)
+static struct split choose_split(int64_t m, int64_t n, int64_t k, int tile_k, int64_t blocks)
 {
-    struct split split = {m, n, k, .tiles = divide_up(m, MOST_ROWS), .steps = divide_up(k, step)};
-    int64_t cuts = split.tiles >= TILES_LEFT_WHOLE * blocks ? 1 : blocks / split.tiles;
+    struct split split = {m, n, k, .tiles = divide_up(m, MAX_TILE_M),
+                          .steps = divide_up(k, tile_k)};
+    int64_t splits = split.tiles >= TILES_LEFT_WHOLE * blocks ? 1 : blocks / split.tiles;
 
     split.tile_rows = divide_up(m, 4 * split.tiles) * 4;
-    if (100 * cuts * split.tiles >= LEAST_BUSY_PERCENT * blocks) {
-        split.share = divide_up(split.steps, cuts);
-        split.steps = divide_up(split.steps, split.share) * split.share;
+    if (100 * splits * split.tiles >= MIN_BUSY_PERCENT * blocks) {
+        split.block_steps = divide_up(split.steps, splits);
+        split.steps = divide_up(split.steps, split.block_steps) * split.block_steps;
     } else {
-        split.share = divide_up(split.tiles * split.steps, blocks);
+        split.block_steps = divide_up(split.tiles * split.steps, blocks);
     }
     return split;
 }
 
-static int64_t part_floats(const struct split *split)
+static int64_t partial_floats(const struct split *split)
 {
-    return PART_FLOATS(split->tile_rows, divide_up(split->n, SPAN_COLUMNS));
+    return PARTIAL_FLOATS(split->tile_rows, divide_up(split->n, MMA_N));
 }
 
 static struct ovd_launch *add_launch(const struct ovd_problem *problem,
@@ -85,20 +89,20 @@ static struct ovd_launch *add_launch(const struct ovd_problem *problem,
     ovd_pass_integer(launch, split->k);
     ovd_pass_integer(launch, split->tile_rows);
     ovd_pass_integer(launch, split->steps);
-    ovd_pass_integer(launch, split->share);
+    ovd_pass_integer(launch, split->block_steps);
     return launch;
 }
 
-/* Up to a warp's threads share the parts of four floats, so that each needs one round of loads. */
-static void shape_adders(const struct split *split, struct ovd_launch *launch)
+/* Up to 32 threads share the partial results of four floats, so each needs one round of loads. */
+static void shape_reduction(const struct split *split, struct ovd_launch *launch)
 {
-    int64_t parts = divide_up(split->steps, split->share), ways = 1;
+    int64_t partials = divide_up(split->steps, split->block_steps), ways = 1;
 
-    while (ways < 32 && ways * ADDER_LOADS < parts)
+    while (ways < 32 && ways * REDUCE_LOADS < partials)
         ways *= 2;
-    launch->block[0] = ADDER_THREADS;
+    launch->block[0] = REDUCE_THREADS;
     launch->grid[0] = (uint32_t)split->tiles;
-    launch->grid[1] = (uint32_t)divide_up(part_floats(split) / 4 * ways, ADDER_THREADS);
+    launch->grid[1] = (uint32_t)divide_up(partial_floats(split) / 4 * ways, REDUCE_THREADS);
     ovd_pass_integer(launch, ways);
 }
 
@@ -110,8 +114,8 @@ static int is_aligned(const struct ovd_operand *matrix)
            stride[0] * ovd_dtype_bytes(matrix->dtype) % 16 == 0;
 }
 
-static const char *objection(const struct ovd_operand *a, const struct ovd_operand *b,
-                             const struct ovd_target *target)
+static const char *why_unsupported(const struct ovd_operand *a, const struct ovd_operand *b,
+                                   const struct ovd_target *target)
 {
     int64_t m = a->layout.size[0], n = b->layout.size[0], k = a->layout.size[1];
 
@@ -125,7 +129,7 @@ static const char *objection(const struct ovd_operand *a, const struct ovd_opera
         return "k is not a multiple of 8";
     if (!is_aligned(a) || !is_aligned(b))
         return "a or b has no dense rows that start on 16-byte boundaries";
-    if ((m | k) >= MAX_COUNT || divide_up(m, MOST_ROWS) * divide_up(k, LEAST_STEP) >= MAX_COUNT)
+    if ((m | k) >= MAX_COUNT || divide_up(m, MAX_TILE_M) * divide_up(k, MIN_TILE_K) >= MAX_COUNT)
         return "m or k reaches 2^30, or their product about 2^43";
     return NULL;
 }
@@ -134,7 +138,7 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
                    struct ovd_plan *plan)
 {
     const struct ovd_operand *a = ovd_operand(problem, "a"), *b = ovd_operand(problem, "b");
-    const char *why = objection(a, b, target);
+    const char *why = why_unsupported(a, b, target);
 
     if (why) {
         ovd_decline(plan, "%s", why);
@@ -143,24 +147,25 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
 
     struct pipeline pipeline = choose_pipeline(b->layout.size[0], target);
     struct split split = choose_split(a->layout.size[0], b->layout.size[0], a->layout.size[1],
-                                      pipeline.step, target->multiprocessors);
-    int64_t blocks = divide_up(split.tiles * split.steps, split.share);
+                                      pipeline.tile_k, target->multiprocessors);
+    int64_t blocks = divide_up(split.tiles * split.steps, split.block_steps);
 
-    ovd_define(plan, "SPANS", pipeline.spans);
+    ovd_define(plan, "FRAGS_N", pipeline.frags_n);
     ovd_define(plan, "STAGES", pipeline.stages);
-    ovd_define(plan, "CREWS", pipeline.crews);
-    ovd_define(plan, "STEP", pipeline.step);
-    if (split.share % split.steps)
-        plan->workspace_bytes = 2 * blocks * part_floats(&split) * 4;
+    ovd_define(plan, "K_SLICES", pipeline.k_slices);
+    ovd_define(plan, "TILE_K", pipeline.tile_k);
+    if (split.block_steps % split.steps)
+        plan->workspace_bytes = 2 * blocks * partial_floats(&split) * 4;
 
     struct ovd_launch *launch = add_launch(problem, target, &split, "prenorm_gemm", plan);
     launch->grid[0] = (uint32_t)blocks;
     launch->block[0] = THREADS;
-    launch->shared_bytes = (uint32_t)(pipeline.stages * STAGE_BYTES(pipeline.spans, pipeline.step));
+    launch->shared_bytes =
+        (uint32_t)(pipeline.stages * STAGE_BYTES(pipeline.frags_n, pipeline.tile_k));
     ovd_pass_tensor(launch, a);
     ovd_pass_integer(launch, a->layout.stride[0]);
     ovd_pass_tensor(launch, b);
     ovd_pass_integer(launch, b->layout.stride[0]);
     if (plan->workspace_bytes)
-        shape_adders(&split, add_launch(problem, target, &split, "add_parts", plan));
+        shape_reduction(&split, add_launch(problem, target, &split, "reduce_partials", plan));
 }

@@ -1,7 +1,7 @@
-// How the work is cut. The steps of all tiles, one tile after another, are dealt out in equal
-// shares, one to a block. A tile that one block has whole goes straight to the outputs. Otherwise
-// each block leaves its part in the workspace, and a second launch adds them in a fixed order. So
-// no block waits for another, and it cannot matter which are running.
+// How blocks share the work (stream-K). The steps of all tiles, one tile after another, are divided
+// into equal ranges, one for each block. A tile that one block computes alone goes straight to the
+// outputs. Otherwise each block writes a partial result to the workspace, and a second launch adds
+// them in a fixed order. So no block waits for another, and they need not all be resident at once.
 #pragma once
 
 #include "tiles.h"
@@ -20,8 +20,8 @@ struct Split {
     float *workspace;
     unsigned m, n, k;
     unsigned tile_rows; // a multiple of 4
-    unsigned steps;     // of a tile, some of which may lie past k
-    unsigned share;
+    unsigned steps;     // in a tile; some may lie past k
+    unsigned block_steps;
 
     __device__ unsigned tiles() const
     {
@@ -33,15 +33,15 @@ struct Split {
         return min(tile_rows, m - tile * tile_rows);
     }
 
-    __device__ unsigned part_floats() const
+    __device__ unsigned partial_floats() const
     {
-        return PART_FLOATS(tile_rows, SPANS);
+        return PARTIAL_FLOATS(tile_rows, FRAGS_N);
     }
 
-    // A block has at most one part that starts a tile, and one that does not.
-    __device__ float *part_of(unsigned block, bool starts_tile) const
+    // A block has at most one partial result that starts a tile, and one that does not.
+    __device__ float *partial_of(unsigned block, bool starts_tile) const
     {
-        return workspace + (2 * block + starts_tile) * part_floats();
+        return workspace + (2 * block + starts_tile) * partial_floats();
     }
 };
 
@@ -54,7 +54,8 @@ __device__ inline void launch_dependents()
 #endif
 }
 
-// A launch may start early, and work out its addresses meanwhile.
+// A launch may start while the previous kernel is finishing. It must wait here before it accesses
+// global memory, except to prefetch.
 __device__ inline void await_earlier_kernel()
 {
 #if __CUDA_ARCH__ >= 900

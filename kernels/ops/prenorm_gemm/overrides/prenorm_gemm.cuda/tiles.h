@@ -1,18 +1,18 @@
 /* The sizes that the planner and the kernels must agree on. */
 #pragma once
 
-/* A tile is up to MOST_ROWS rows of a. One mma takes 16 of them, and makes a span of 8 columns. */
+/* A tile is up to MAX_TILE_M rows of a. One mma takes 16 of them, and makes MMA_N columns. */
 #define WARPS 8
 #define THREADS (32 * WARPS)
-#define MOST_ROWS 128
-#define SPAN_COLUMNS 8
+#define MAX_TILE_M 128
+#define MMA_N 8
 
 /* A stage of shared memory holds one step of a's rows, then of b's. */
-#define STAGE_BYTES(spans, step) ((MOST_ROWS * 2 + SPAN_COLUMNS * 4 * (spans)) * (step))
+#define STAGE_BYTES(frags_n, tile_k) ((MAX_TILE_M * 2 + MMA_N * 4 * (frags_n)) * (tile_k))
 
-/* A part of a tile's result: its rows of out in whole spans, then their sums of squares. */
-#define PART_FLOATS(rows, spans) ((rows) * (SPAN_COLUMNS * (spans) + 1))
+/* A tile's partial result: its rows of out, in whole N fragments, then their sums of squares. */
+#define PARTIAL_FLOATS(rows, frags_n) ((rows) * (MMA_N * (frags_n) + 1))
 
-/* A thread that adds up parts has this many loads in flight. */
-#define ADDER_THREADS 128
-#define ADDER_LOADS 8
+/* reduce_partials' block size, and the loads that each of its threads has in flight. */
+#define REDUCE_THREADS 128
+#define REDUCE_LOADS 8

@@ -1,7 +1,7 @@
 /* out = a * transpose(b), and sqr_sum = the sum of a^2 over each row. */
 #include <ovd_half.h>
 
-/* Sums that are kept side by side, so that the compiler can use vectors. */
+/* The number of independent partial sums, which lets the compiler vectorise the loop. */
 #define LANES 8
 
 ovd_host_kernel prenorm_gemm;

@@ -1,32 +1,34 @@
-// dweight and dbias: sums over rows, in an order that the shape and the GPU's size decide.
+// dweight and dbias are sums over rows. Their order depends only on the shape and the SM count.
 //
-// A thread adds up its own rows, a block then its teams, and add_crews the blocks.
+// Each thread sums its own rows in registers, each block then sums its threads, and the kernel
+// reduce_partials sums the blocks.
 #pragma once
 
 #include "window.cuh"
 
 struct ColumnSums {
-    float values[HELD][VALUES] = {};
+    float values[THREAD_PACKS][VALUES] = {};
 
-    // Writes the block's sums, given the first column of a row of N. It overwrites the ring.
-    __device__ void write(float *row, const Seat &seat) const
+    // Writes the block's sums into `row`, which has N floats. Overwrites the prefetch stages.
+    __device__ void write(float *row, const ThreadMap &thread_map) const
     {
-        float *teams = reinterpret_cast<float *>(dynamic_shared);
+        float *staged = reinterpret_cast<float *>(dynamic_shared);
 
         __syncthreads();
 #pragma unroll
-        for (int i = 0; i < HELD; i++) {
+        for (int i = 0; i < THREAD_PACKS; i++) {
             for (int k = 0; k < VALUES; k += 4)
-                dynamic_shared[(seat.team * SPAN + seat.pack(i) * VALUES + k) / 4] =
-                    repack<OVD_F32>(values[i] + k);
+                dynamic_shared[(thread_map.block_row * SEGMENT_COLUMNS +
+                                thread_map.pack(i) * VALUES + k) /
+                               4] = repack<OVD_F32>(values[i] + k);
         }
         __syncthreads();
-        for (int column = threadIdx.x; column < seat.columns; column += THREADS) {
+        for (int column = threadIdx.x; column < thread_map.columns; column += THREADS) {
             float sum = 0;
 #pragma unroll 8
-            for (int team = 0; team < TEAMS; team++)
-                sum += teams[team * SPAN + column];
-            row[seat.first_column() + column] = sum;
+            for (int block_row = 0; block_row < ROWS_PER_BLOCK; block_row++)
+                sum += staged[block_row * SEGMENT_COLUMNS + column];
+            row[thread_map.first_column() + column] = sum;
         }
     }
 };
@@ -43,20 +45,23 @@ template <int TYPE> __device__ inline void store_element(void *vector, i64 colum
 }
 
 #if DWEIGHT || DBIAS
-// `partials` is [sums][crews][N], with blockIdx.y the sum. blockDim.y threads share a column.
-extern "C" __global__ void __launch_bounds__(ADDERS)
-    add_crews(const float *partials, i64 crews, void *dweight, void *dbias)
+// `partials` is [sums][block_groups][N], and blockIdx.y picks dweight or dbias. blockDim.y threads
+// share a column.
+extern "C" __global__ void __launch_bounds__(REDUCE_THREADS)
+    reduce_partials(const float *partials, i64 block_groups, void *dweight, void *dbias)
 {
     constexpr int BATCH = 10; // loads in flight
-    __shared__ float sums[ADDERS];
+    __shared__ float sums[REDUCE_THREADS];
     i64 column = i64(blockIdx.x) * blockDim.x + threadIdx.x;
     float sum = 0;
 
     await_earlier_kernel();
-    for (int first = threadIdx.y; column < N && first < crews; first += BATCH * blockDim.y) {
+    for (int first = threadIdx.y; column < N && first < block_groups; first += BATCH * blockDim.y) {
         float terms[BATCH];
-        for (int i = 0, crew = first; i < BATCH; i++, crew += blockDim.y)
-            terms[i] = crew < crews ? partials[(blockIdx.y * crews + crew) * N + column] : 0;
+        for (int i = 0, block_group = first; i < BATCH; i++, block_group += blockDim.y)
+            terms[i] = block_group < block_groups
+                           ? partials[(blockIdx.y * block_groups + block_group) * N + column]
+                           : 0;
         for (float term : terms)
             sum += term;
     }

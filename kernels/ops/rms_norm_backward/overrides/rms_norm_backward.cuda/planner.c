@@ -1,11 +1,12 @@
+/* Partitions rows for kernel.cu within a thread's registers and a block's shared memory. */
 #include "cut.h"
 
 #define BLOCK 512
-#define RING_BYTES (30 << 10) /* reads in flight: with many more, memory gets slower */
-#define MAX_HELD_COLUMNS 32
+#define PIPELINE_BYTES (30 << 10) /* reads in flight; many more slow DRAM down */
+#define MAX_THREAD_COLUMNS 32
 #define BLOCK_PACKS (4 * BLOCK)
 #define TWO_PASS_WAVES 4
-#define ADDERS 512
+#define REDUCE_THREADS 512
 
 enum { DY, X, DRESIDUAL, DX };
 static const char *const ROW_NAMES[] = {"dy", "x", "dresidual", "dx"};
@@ -14,117 +15,125 @@ struct job {
     struct row_tensors tensors;
     const struct ovd_operand *x, *weight, *dweight, *dbias;
     int64_t m, sums;
-    struct cut cut;
-    int64_t stages, crews;
+    struct partition partition;
+    int64_t stages, block_groups;
 };
 
-static int64_t stage_bytes(const struct job *job, const struct cut *cut)
+static int64_t stage_bytes(const struct job *job, const struct partition *partition)
 {
     const struct row_tensors *tensors = &job->tensors;
 
-    return window_bytes(cut, 1, tensors->shifted) +
-           window_bytes(cut, width_of(tensors->operands[DY], job->x), tensors->shifted) +
-           window_bytes(cut, width_of(tensors->operands[DRESIDUAL], job->x), tensors->shifted);
+    return row_buffer_bytes(partition, 1, tensors->misaligned) +
+           row_buffer_bytes(partition, width_of(tensors->operands[DY], job->x),
+                            tensors->misaligned) +
+           row_buffer_bytes(partition, width_of(tensors->operands[DRESIDUAL], job->x),
+                            tensors->misaligned);
 }
 
-/* The weights, and the windows on dx. */
-static int64_t fixed_bytes(const struct job *job, const struct cut *cut)
+/* Shared memory outside the stages: the weights, and the buffers for dx. */
+static int64_t fixed_bytes(const struct job *job, const struct partition *partition)
 {
-    return cut->lanes * cut->held * width_of(job->weight, job->x) * PACK_BYTES +
-           window_bytes(cut, job->tensors.shifted, 1);
+    return partition->row_threads * partition->thread_packs * width_of(job->weight, job->x) *
+               PACK_BYTES +
+           row_buffer_bytes(partition, job->tensors.misaligned, 1);
 }
 
-static int64_t stages_that_fit(const struct job *job, const struct cut *cut,
+static int64_t stages_that_fit(const struct job *job, const struct partition *partition,
                                const struct ovd_target *target)
 {
-    return (target->max_shared_bytes - STATIC_SHARED_BYTES - fixed_bytes(job, cut)) /
-           stage_bytes(job, cut);
+    return (target->max_shared_bytes - STATIC_SHARED_BYTES - fixed_bytes(job, partition)) /
+           stage_bytes(job, partition);
 }
 
 /*
- * Of a thread's 128, those for its share of a row and its column sums. The others unpack and shift,
- * which takes a few more of them from sm_100 on.
+ * How many of a thread's 128 registers may hold row data and column sums. The rest go to unpacking
+ * and shifting, which take a few more from sm_100 on.
  */
 static int64_t row_registers(const struct job *job, const struct ovd_target *target)
 {
     int64_t spare = target->sm >= 100 ? 8 : 0;
 
-    if (job->tensors.shifted)
+    if (job->tensors.misaligned)
         return width_of(job->weight, job->x) > 1 || job->dbias ? 56 : 64 - spare;
     return (job->x->dtype == OVD_F32 ? 96 : 80) - spare;
 }
 
-/* Each pack of each input takes registers for its address too, and more in an awkward layout. */
-static int64_t most_addressed(const struct job *job)
+/* Addresses limit a thread's packs too: each takes registers, and more in an awkward layout. */
+static int64_t max_addressed_packs(const struct job *job)
 {
-    int adds = job->tensors.operands[DRESIDUAL] != NULL, sliced = job->tensors.sliced;
+    int adds = job->tensors.operands[DRESIDUAL] != NULL, strided = job->tensors.strided;
 
-    if (job->tensors.shifted)
-        return adds ? 2 : sliced || packs_of(job->x) > BLOCK_PACKS ? 3 : 4;
-    return !adds ? 8 : sliced ? 3 : 4;
+    if (job->tensors.misaligned)
+        return adds ? 2 : strided || packs_of(job->x) > BLOCK_PACKS ? 3 : 4;
+    return !adds ? 8 : strided ? 3 : 4;
 }
 
-/* The most packs of a row that a thread of a full block takes without spilling registers. */
-static int64_t most_held(const struct job *job, const struct ovd_target *target)
+/* The most packs of a row that a thread of a full block can hold without spilling. */
+static int64_t max_thread_packs(const struct job *job, const struct ovd_target *target)
 {
     int64_t values = PACK_BYTES / ovd_dtype_bytes(job->x->dtype);
     int64_t packs = 1 + width_of(job->tensors.operands[DY], job->x) +
                     width_of(job->tensors.operands[DRESIDUAL], job->x);
     int64_t registers = packs * 4 + job->sums * values;
-    struct cut cut = {.parts = 1, .lanes = BLOCK, .teams = 1};
+    struct partition partition = {.segments = 1, .row_threads = BLOCK, .rows_per_block = 1};
 
-    cut.held = smaller(row_registers(job, target) / registers, MAX_HELD_COLUMNS / values);
-    cut.held = smaller(cut.held, most_addressed(job));
-    while (cut.held > 1 && stages_that_fit(job, &cut, target) < 1)
-        cut.held--;
-    return cut.held;
+    partition.thread_packs =
+        smaller(row_registers(job, target) / registers, MAX_THREAD_COLUMNS / values);
+    partition.thread_packs = smaller(partition.thread_packs, max_addressed_packs(job));
+    while (partition.thread_packs > 1 && stages_that_fit(job, &partition, target) < 1)
+        partition.thread_packs--;
+    return partition.thread_packs;
 }
 
-static struct cut choose_cut(const struct job *job, const struct ovd_target *target)
+static struct partition choose_partition(const struct job *job, const struct ovd_target *target)
 {
-    int64_t packs = packs_of(job->x), most = most_held(job, target);
-    /* Shifted rows cost a thread more for each row, so it takes more of one. */
-    int64_t held = smaller(job->tensors.shifted && packs > WARP ? 4 : 2, most);
-    int64_t parts = 1;
+    int64_t packs = packs_of(job->x), max_packs = max_thread_packs(job, target);
+    /* Misaligned rows have a higher fixed cost for each thread, so each takes more packs. */
+    int64_t thread_packs = smaller(job->tensors.misaligned && packs > WARP ? 4 : 2, max_packs);
+    int64_t segments = 1;
 
-    while (packs > parts * smaller(BLOCK_PACKS, most * BLOCK) && parts < cluster_limit(target))
-        parts *= 2;
+    while (packs > segments * smaller(BLOCK_PACKS, max_packs * BLOCK) &&
+           segments < cluster_limit(target))
+        segments *= 2;
 
-    int apart = packs > parts * most * BLOCK, sums_rows = job->tensors.operands[DX] != NULL;
-    if (apart) {
-        held = smaller(held, 2); /* both passes are in one kernel, which leaves fewer registers */
-        parts = divide_up(packs, held * BLOCK);
+    int exceeds_cluster = packs > segments * max_packs * BLOCK,
+        sums_rows = job->tensors.operands[DX] != NULL;
+    if (exceeds_cluster) {
+        thread_packs =
+            smaller(thread_packs, 2); /* one kernel has both passes, so fewer registers are free */
+        segments = divide_up(packs, thread_packs * BLOCK);
     }
 
-    struct cut cut = cut_row(packs, parts, smaller(divide_up(packs, parts * held), BLOCK), BLOCK);
-    /* The slack around each of many narrow windows can be more than a small GPU has room for. */
-    while (cut.teams > 1 && stages_that_fit(job, &cut, target) < 1)
-        cut.teams /= 2;
-    cut.two_passes = sums_rows && apart;
-    cut.cluster = sums_rows && !apart && cut.parts > 1;
-    return cut;
+    struct partition partition = partition_row(
+        packs, segments, smaller(divide_up(packs, segments * thread_packs), BLOCK), BLOCK);
+    /* With many narrow rows, the buffers' padding can exceed a small GPU's shared memory. */
+    while (partition.rows_per_block > 1 && stages_that_fit(job, &partition, target) < 1)
+        partition.rows_per_block /= 2;
+    partition.two_passes = sums_rows && exceeds_cluster;
+    partition.cluster = sums_rows && !exceeds_cluster && partition.segments > 1;
+    return partition;
 }
 
 /*
- * A block takes a multiprocessor, and all crews should run at once. A cluster must lie within one
- * group of multiprocessors, and groups differ in size, so clusters past a pair leave some unused.
+ * A block fills an SM, and all block groups should be resident at once. A cluster must fit in one
+ * GPC, and GPCs differ in size, so clusters of more than two blocks leave some SMs unused.
  */
-static int64_t choose_crews(const struct job *job, const struct ovd_target *target)
+static int64_t choose_block_groups(const struct job *job, const struct ovd_target *target)
 {
     int64_t blocks = target->multiprocessors;
 
-    if (job->cut.cluster && job->cut.parts > 2)
+    if (job->partition.cluster && job->partition.segments > 2)
         blocks = blocks * 7 / 8;
-    else if (!job->cut.cluster && job->cut.parts > 1)
+    else if (!job->partition.cluster && job->partition.segments > 1)
         blocks *= TWO_PASS_WAVES;
-    return smaller(divide_up(job->m, job->cut.teams),
-                   blocks > job->cut.parts ? blocks / job->cut.parts : 1);
+    return smaller(divide_up(job->m, job->partition.rows_per_block),
+                   blocks > job->partition.segments ? blocks / job->partition.segments : 1);
 }
 
 static void pass_partials(struct ovd_launch *launch, const struct job *job)
 {
     if (job->sums)
-        ovd_pass_workspace(launch, sums_bytes(&job->cut, job->m));
+        ovd_pass_workspace(launch, sums_bytes(&job->partition, job->m));
     else
         ovd_pass_tensor(launch, NULL);
 }
@@ -132,12 +141,13 @@ static void pass_partials(struct ovd_launch *launch, const struct job *job)
 static void launch_pass(const struct ovd_problem *problem, const struct ovd_target *target,
                         const struct job *job, enum pass pass, struct ovd_plan *plan)
 {
-    const struct cut *cut = &job->cut;
-    struct ovd_launch *launch = launch_early(plan, target, "rms_norm_backward",
-                                             job->crews * cut->parts, cut->lanes * cut->teams);
-    int64_t bytes = job->stages * stage_bytes(job, cut) + fixed_bytes(job, cut);
+    const struct partition *partition = &job->partition;
+    struct ovd_launch *launch =
+        launch_early(plan, target, "rms_norm_backward", job->block_groups * partition->segments,
+                     partition->row_threads * partition->rows_per_block);
+    int64_t bytes = job->stages * stage_bytes(job, partition) + fixed_bytes(job, partition);
 
-    /* Over half keeps a second block off the multiprocessor, where it would double the work. */
+    /* Taking over half of the shared memory stops two blocks sharing an SM while another idles. */
     launch->shared_bytes = (uint32_t)larger(bytes, target->max_shared_bytes / 2 + 1);
     pass_rows(launch, &job->tensors);
     ovd_pass_tensor(launch, ovd_operand(problem, "rstd"));
@@ -145,26 +155,26 @@ static void launch_pass(const struct ovd_problem *problem, const struct ovd_targ
     ovd_pass_scalar(launch, problem, "weight_offset");
     ovd_pass_integer(launch, job->m);
     ovd_pass_integer(launch, pass);
-    pass_sums(launch, cut, job->m);
+    pass_sums(launch, partition, job->m);
     pass_partials(launch, job);
 }
 
-/* Enough threads share a column that each has only a few crews to add. */
-static void launch_adders(const struct ovd_target *target, const struct job *job,
-                          struct ovd_plan *plan)
+/* Enough threads share a column that each adds only a few partial sums. */
+static void launch_reduction(const struct ovd_target *target, const struct job *job,
+                             struct ovd_plan *plan)
 {
     int64_t depth = 1;
 
-    while (depth * 8 < job->crews && depth < ADDERS / WARP)
+    while (depth * 8 < job->block_groups && depth < REDUCE_THREADS / WARP)
         depth *= 2;
 
-    int64_t columns = ADDERS / depth;
+    int64_t columns = REDUCE_THREADS / depth;
     struct ovd_launch *launch = launch_early(
-        plan, target, "add_crews", divide_up(ovd_columns(&job->x->layout), columns), columns);
+        plan, target, "reduce_partials", divide_up(ovd_columns(&job->x->layout), columns), columns);
     launch->grid[1] = (uint32_t)job->sums;
     launch->block[1] = (uint32_t)depth;
     pass_partials(launch, job);
-    ovd_pass_integer(launch, job->crews);
+    ovd_pass_integer(launch, job->block_groups);
     ovd_pass_tensor(launch, job->dweight);
     ovd_pass_tensor(launch, job->dbias);
 }
@@ -172,17 +182,17 @@ static void launch_adders(const struct ovd_target *target, const struct job *job
 static void define_job(const struct ovd_problem *problem, const struct job *job,
                        struct ovd_plan *plan)
 {
-    define_cut(plan, job->x, &job->cut, &job->tensors);
+    define_partition(plan, job->x, &job->partition, &job->tensors);
     ovd_define(plan, "DY_DTYPE", job->tensors.operands[DY]->dtype);
     ovd_define(plan, "WEIGHT", dtype_of(job->weight));
-    ovd_define(plan, "SHIFTED_VECTORS", is_unaligned(job->weight));
+    ovd_define(plan, "MISALIGNED_VECTORS", is_unaligned(job->weight));
     ovd_define(plan, "OFFSET", ovd_scalar(problem, "weight_offset") != 0);
     ovd_define(plan, "DRESIDUAL", job->tensors.operands[DRESIDUAL] != NULL);
     ovd_define(plan, "DX", job->tensors.operands[DX] != NULL);
     ovd_define(plan, "DWEIGHT", dtype_of(job->dweight));
     ovd_define(plan, "DBIAS", dtype_of(job->dbias));
     ovd_define(plan, "STAGES", job->stages);
-    ovd_define(plan, "ADDERS", ADDERS);
+    ovd_define(plan, "REDUCE_THREADS", REDUCE_THREADS);
 }
 
 void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *target,
@@ -200,20 +210,20 @@ void ovd_make_plan(const struct ovd_problem *problem, const struct ovd_target *t
     };
     job.m = ovd_rows(&job.x->layout);
     job.sums = (job.dweight != NULL) + (job.dbias != NULL);
-    job.cut = choose_cut(&job, target);
-    job.crews = choose_crews(&job, target);
-    job.stages = smaller(divide_up(RING_BYTES, stage_bytes(&job, &job.cut)),
-                         stages_that_fit(&job, &job.cut, target));
+    job.partition = choose_partition(&job, target);
+    job.block_groups = choose_block_groups(&job, target);
+    job.stages = smaller(divide_up(PIPELINE_BYTES, stage_bytes(&job, &job.partition)),
+                         stages_that_fit(&job, &job.partition, target));
     define_job(problem, &job, plan);
 
-    plan->workspace_bytes = sums_bytes(&job.cut, job.m) + job.sums * job.crews *
-                                                              ovd_columns(&job.x->layout) *
-                                                              (int64_t)sizeof(float);
-    if (job.cut.two_passes) {
+    plan->workspace_bytes = sums_bytes(&job.partition, job.m) + job.sums * job.block_groups *
+                                                                    ovd_columns(&job.x->layout) *
+                                                                    (int64_t)sizeof(float);
+    if (job.partition.two_passes) {
         launch_pass(problem, target, &job, SUM_PASS, plan);
-        launch_totals(plan, target, &job.cut, job.m);
+        launch_totals(plan, target, &job.partition, job.m);
     }
-    launch_pass(problem, target, &job, job.cut.two_passes ? APPLY_PASS : ONLY_PASS, plan);
+    launch_pass(problem, target, &job, job.partition.two_passes ? APPLY_PASS : ONLY_PASS, plan);
     if (job.sums)
-        launch_adders(target, &job, plan);
+        launch_reduction(target, &job, plan);
 }

@@ -30,7 +30,7 @@ __device__ float sum_every(unsigned step, float value)
     return values[threadIdx.x % step];
 }
 
-// In the order in which the planner passed them. An operand that the caller left out is null.
+// The arguments, in the order in which the planner passed them. An absent operand is null.
 #define PARAMETERS                                                                                 \
     const Number<DY_DTYPE> *dy, const Number<X_DTYPE> *x, const float *rstd,                       \
         const Number<WEIGHT_DTYPE> *weight, const Number<X_DTYPE> *dresidual, Number<X_DTYPE> *dx, \

@@ -25,7 +25,7 @@ void rms_norm_backward(const union ovd_arg *args)
     float offset = args[14].scalar;
     double *weight_sums = args[15].pointer, *bias_sums = weight_sums + n;
 
-    /* The workspace starts with whatever was left in it. */
+    /* ovd does not clear the workspace. */
     memset(weight_sums, 0, 2 * n * sizeof *weight_sums);
     for (int64_t row = 0; row < rows; row++) {
         double dot = 0;
