@@ -2,7 +2,7 @@
 // groups' sizes are read here, on the device, and are clamped because nothing has checked them.
 #pragma once
 
-#include "terms.h"
+#include "constants.h"
 
 constexpr unsigned ALL_LANES = ~0u;
 

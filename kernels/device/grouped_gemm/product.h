@@ -3,7 +3,7 @@
 
 #include <ovd_override.h>
 
-#include "terms.h"
+#include "constants.h"
 
 /* Strides are in elements. For out, mn_stride is along m and k_stride is along n. */
 struct matrix {

@@ -5,7 +5,7 @@
 // row_totals adds those, and a second pass reads the row again.
 #pragma once
 
-#include "window.cuh"
+#include "row_buffer.cuh"
 
 enum Pass { ONLY_PASS, SUM_PASS, APPLY_PASS }; // as in partition.h
 

@@ -3,12 +3,12 @@
 // accumulates each output in order of k, so results are bitwise repeatable.
 //
 // config.cuh lists the planner's definitions, and tiles.h explains tiles, subtiles and lines.
-#include "feed.cuh"
+#include "producer.cuh"
 
 #if SCALING == UNSCALED
-#include "consume_16.cuh"
+#include "consumer_16.cuh"
 #else
-#include "consume_8.cuh"
+#include "consumer_8.cuh"
 #endif
 
 // Every thread starts with 168 registers. In FP8 the producer warpgroup keeps more, for scales.

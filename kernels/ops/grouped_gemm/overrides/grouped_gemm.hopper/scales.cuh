@@ -2,7 +2,7 @@
 // not TMA. That takes a warp of its own, since the producer warp has no time to spare.
 #pragma once
 
-#include "ring.cuh"
+#include "pipeline.cuh"
 
 // Whether each column of b has its own scale, rather than one for the tile.
 constexpr bool SCALE_EACH_COLUMN = SCALING == ROW_SCALED || GROUPING == GROUPED_K;

@@ -14,7 +14,7 @@
 #include <ovd_override.h>
 
 #include "groups.cuh"
-#include "steps.h"
+#include "tiles.h"
 
 using i64 = long long;
 

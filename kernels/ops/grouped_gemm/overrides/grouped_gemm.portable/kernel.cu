@@ -1,9 +1,9 @@
 // Grouped GEMM with mma.sync. Each block loops over tiles, and starts to prefetch the next tile's
 // operands before it stores the current one. One warp accumulates each output in order of k, so
 // results are bitwise repeatable. config.cuh lists the planner's definitions.
-#include "multiply.cuh"
+#include "epilogue.cuh"
+#include "main_loop.cuh"
 #include "schedule.cuh"
-#include "store.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     grouped_gemm(const Element *a, i64 a_group, i64 a_mn_stride, i64 a_k_stride, const Element *b,

@@ -1,6 +1,6 @@
 /* Chooses the tile size, the warps and the pipeline's depth. */
 #include "product.h"
-#include "steps.h"
+#include "tiles.h"
 
 /* The kernel counts rows and tiles in 32 bits. */
 #define MAX_SIZE INT32_MAX

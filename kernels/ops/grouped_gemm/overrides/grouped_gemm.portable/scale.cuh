@@ -1,7 +1,7 @@
 // Applies e4m3's scales to a warp's accumulators.
 #pragma once
 
-#include "sums.cuh"
+#include "accumulators.cuh"
 
 // Strides are as in Operand, except that k_stride is between blocks of SCALE_BLOCK.
 struct Scales {

@@ -5,7 +5,7 @@
 //   TILE_K     how much of k one step of the main loop covers
 //   STAGES     the pipeline's stages, each of which holds one step
 //   K_SLICES   the sets of warps that split a step along k
-#include "parts.cuh"
+#include "reduce.cuh"
 
 // Both kernels' first arguments.
 #define SPLIT_PARAMETERS                                                                           \

@@ -1,5 +1,5 @@
 /* Partitions rows for kernel.cu, and launches it in one pass or two. */
-#include "cut.h"
+#include "partition.h"
 
 #define BLOCK 256
 

@@ -4,7 +4,7 @@
 // reduce_partials sums the blocks.
 #pragma once
 
-#include "window.cuh"
+#include "row_buffer.cuh"
 
 struct ColumnSums {
     float values[THREAD_PACKS][VALUES] = {};

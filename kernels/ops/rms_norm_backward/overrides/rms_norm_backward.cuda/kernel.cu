@@ -9,7 +9,7 @@
 // thread_map.cuh explains the other definitions.
 #define NAMED_BARRIERS 1
 #include "column_sums.cuh"
-#include "feed.cuh"
+#include "prefetch.cuh"
 
 using Weights = RowBuffer<or_dtype(WEIGHT)>;
 

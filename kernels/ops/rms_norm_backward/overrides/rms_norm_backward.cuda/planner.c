@@ -1,5 +1,5 @@
 /* Partitions rows for kernel.cu within a thread's registers and a block's shared memory. */
-#include "cut.h"
+#include "partition.h"
 
 #define BLOCK 512
 #define PIPELINE_BYTES (30 << 10) /* reads in flight; many more slow DRAM down */

@@ -5,7 +5,7 @@
 // for several fragments.
 #pragma once
 
-#include "feed.cuh"
+#include "prefetch.cuh"
 
 constexpr int SLICE_WARPS = WARPS / K_SLICES, FRAGS_M = MAX_TILE_M / 16 / SLICE_WARPS;
 constexpr int K_BLOCK = 32, K_BLOCKS = TILE_K / K_BLOCK / K_SLICES;

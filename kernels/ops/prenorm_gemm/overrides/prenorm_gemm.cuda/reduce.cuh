@@ -1,7 +1,7 @@
 // Reduces a tile's partial results: first across a block's k slices, then across blocks.
 #pragma once
 
-#include "multiply.cuh"
+#include "mma.cuh"
 
 constexpr int PARTIAL_COLUMNS = FRAGS_N * MMA_N, SLICE_FLOATS = PARTIAL_FLOATS(MAX_TILE_M, FRAGS_N);
 

@@ -1,11 +1,11 @@
 // The producer: one warp that finds the block's tiles and loads their operands with TMA.
 #pragma once
 
-#include "panel.cuh"
-#include "ring.cuh"
+#include "pipeline.cuh"
 #include "scales.cuh"
 #include "schedule.cuh"
-#include "tickets.cuh"
+#include "tma.cuh"
+#include "work_counter.cuh"
 
 constexpr int A_LINES = A_BOX_LINES(A_K_MAJOR), B_LINES = B_BOX_LINES(FP8);
 

@@ -2,7 +2,7 @@
 // stores it one epilogue tile at a time while the tensor cores work on the next tile.
 #pragma once
 
-#include "slab.cuh"
+#include "epilogue_tile.cuh"
 
 // Epilogue tiles before this index are stored at once, and the rest wait in registers. Four fit,
 // which is half of an f32 tile. Without TMA, addresses need those registers, so no f32 tile waits.

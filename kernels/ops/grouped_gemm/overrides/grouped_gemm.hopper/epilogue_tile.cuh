@@ -2,8 +2,8 @@
 // much of a warpgroup's result as fills one subtile.
 #pragma once
 
-#include "panel.cuh"
 #include "shared.cuh"
+#include "tma.cuh"
 #include "wgmma.cuh"
 
 struct Output {

@@ -1,9 +1,9 @@
 // A consumer warpgroup's main loop for bf16 and f16.
 #pragma once
 
-#include "multiply_16.cuh"
-#include "ring.cuh"
-#include "store_16.cuh"
+#include "epilogue_16.cuh"
+#include "mma_16.cuh"
+#include "pipeline.cuh"
 
 // Each stage is released one step late, so that the tensor cores always have a wgmma queued.
 __device__ inline void consume(Shared &shared, Pipeline pipeline, const Output &out, int warpgroup)

@@ -1,8 +1,8 @@
 // A consumer warpgroup's main loop for FP8.
 #pragma once
 
-#include "store_8.cuh"
-#include "trim.cuh"
+#include "epilogue_8.cuh"
+#include "mask_k.cuh"
 
 // Runs a tile's steps for a warpgroup that has SUBTILES subtiles of its rows. Leaves `pipeline` at
 // the last step's stage, which is not released.

@@ -3,8 +3,8 @@
 // the tile's last stage as extra buffers.
 #pragma once
 
-#include "multiply_8.cuh"
-#include "slab.cuh"
+#include "epilogue_tile.cuh"
+#include "mma_8.cuh"
 
 class Epilogue
 {

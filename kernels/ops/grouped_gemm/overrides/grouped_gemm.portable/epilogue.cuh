@@ -1,8 +1,8 @@
 // The epilogue: writes a warp's accumulators to the output, straight from registers.
 #pragma once
 
+#include "accumulators.cuh"
 #include "round.cuh"
-#include "sums.cuh"
 
 // Four lanes each hold one pair of columns from each of four mma tiles. Afterwards each lane holds
 // one mma tile's four pairs, which are contiguous in out.

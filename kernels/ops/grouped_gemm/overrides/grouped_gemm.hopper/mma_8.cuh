@@ -10,7 +10,7 @@
 // columns in each of two rows that are 8 apart.
 #pragma once
 
-#include "factors.cuh"
+#include "scale_fragment.cuh"
 #include "wgmma.cuh"
 
 constexpr int SUBTILE_ACCS = SUBTILE_LINES * TILE_N / WARPGROUP_THREADS;

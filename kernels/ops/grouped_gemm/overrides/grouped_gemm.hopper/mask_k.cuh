@@ -2,8 +2,8 @@
 // group's boundary falls within a line.
 #pragma once
 
-#include "multiply_8.cuh"
-#include "panel.cuh"
+#include "mma_8.cuh"
+#include "tma.cuh"
 
 // The bytes of a word that lie before `end`, as a mask.
 __device__ inline unsigned bytes_before(int end)

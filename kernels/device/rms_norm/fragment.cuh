@@ -2,7 +2,7 @@
 // is two packs if the tensor is f32 and x is not, and otherwise one.
 #pragma once
 
-#include "seat.cuh"
+#include "thread_map.cuh"
 
 template <int TYPE> struct Fragment {
     static constexpr int PACKS = VALUES / PACK_VALUES<TYPE>;

@@ -5,7 +5,7 @@
 // thread has the same columns at any alignment, and results do not depend on the row's address.
 #pragma once
 
-#include "group.cuh"
+#include "fragment.cuh"
 
 // Copies are up to 10% slower if a warp's access straddles cache lines, or has different offsets
 // within a line in global and shared memory. So they are aligned to PAD_PACKS packs: a cache line,

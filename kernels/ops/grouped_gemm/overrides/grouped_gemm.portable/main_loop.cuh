@@ -1,7 +1,7 @@
 // The main loop: from shared memory through the tensor cores into a warp's accumulators.
 #pragma once
 
-#include "feed.cuh"
+#include "prefetch.cuh"
 #include "scale.cuh"
 
 constexpr int K_BLOCKS = TILE_K / 16;
