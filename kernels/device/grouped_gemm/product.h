@@ -104,17 +104,17 @@ static inline struct product product_of(const struct ovd_problem *problem)
 /*
  * Whether k is the contiguous dimension. One of size 1 has stride 0, and may count as contiguous.
  */
-static inline int is_k_major(struct matrix matrix, int64_t width, int64_t depth)
+static inline int is_k_major(struct matrix matrix, int64_t width, int64_t k)
 {
     if (matrix.k_stride == 1 || matrix.mn_stride == 1)
         return matrix.k_stride == 1;
-    return depth == 1 || (width != 1 && matrix.k_stride < matrix.mn_stride);
+    return k == 1 || (width != 1 && matrix.k_stride < matrix.mn_stride);
 }
 
-static inline int is_aligned(struct matrix matrix, int64_t width, int64_t depth)
+static inline int is_aligned(struct matrix matrix, int64_t width, int64_t k)
 {
-    int k_major = is_k_major(matrix, width, depth);
-    int dense = k_major ? matrix.k_stride == 1 || depth == 1 : matrix.mn_stride == 1 || width == 1;
+    int k_major = is_k_major(matrix, width, k);
+    int dense = k_major ? matrix.k_stride == 1 || k == 1 : matrix.mn_stride == 1 || width == 1;
     int64_t strides = matrix.group | (k_major ? matrix.mn_stride : matrix.k_stride);
 
     return dense && matrix.operand->align >= 16 &&

@@ -71,18 +71,18 @@ static int is_large(const struct product *p, const struct ovd_target *target)
 }
 
 /* tma.cuh explains the five dimensions. */
-static void pass_map(struct ovd_launch *launch, struct matrix matrix, int64_t width, int64_t depth,
+static void pass_map(struct ovd_launch *launch, struct matrix matrix, int64_t width, int64_t k,
                      int64_t box_lines)
 {
     const struct ovd_operand *operand = matrix.operand;
-    int k_major = is_k_major(matrix, width, depth), bytes = ovd_dtype_bytes(operand->dtype);
+    int k_major = is_k_major(matrix, width, k), bytes = ovd_dtype_bytes(operand->dtype);
     int64_t line = k_major ? matrix.mn_stride : matrix.k_stride;
     struct ovd_tensor_map map = {
         .operand = operand->index,
         .rank = 5,
         .swizzle_bytes = LINE_BYTES,
         .l2_promotion_bytes = LINE_BYTES,
-        .size = {k_major ? depth : width, CLIP_LINES, (k_major ? width : depth) + 1,
+        .size = {k_major ? k : width, CLIP_LINES, (k_major ? width : k) + 1,
                  operand->layout.rank == 3 ? operand->layout.size[0] : 1, CLIP_LINES + 1},
         .stride = {1, line, line, matrix.group, WRAP_BYTES / bytes - line},
         .box = {LINE_BYTES / bytes, box_lines, 1, 1, 1},

@@ -159,7 +159,7 @@ class ThreadRow
     {
 #pragma unroll
         for (int i = 0; i < THREAD_PACKS; i++) {
-            float values[VALUES], factors[VALUES], terms[VALUES];
+            float values[VALUES], factors[VALUES], biases[VALUES];
             // Without a barrier, ptxas starts every load of this loop at once, and then spills.
             if (THREAD_PACKS > 4 && (BIAS || (STAGED && i % 2 == 0)))
                 __syncwarp();
@@ -168,7 +168,7 @@ class ThreadRow
             if (!WEIGHT_FIRST)
                 fetch_weights(i);
             if constexpr (BIAS != 0)
-                load_columns<or_dtype(BIAS)>(args.bias, thread_map, i).to_floats(terms);
+                load_columns<or_dtype(BIAS)>(args.bias, thread_map, i).to_floats(biases);
             h[i].to_floats(values);
             for (float &value : values)
                 value = __fmul_rn(value, scale);
@@ -178,7 +178,7 @@ class ThreadRow
                 weights[i].to_floats(factors);
             for (int k = 0; k < VALUES; k++) {
                 float factor = !WEIGHT ? 1 : OFFSET ? factors[k] + args.offset : factors[k];
-                values[k] = BIAS ? fmaf(values[k], factor, terms[k]) : values[k] * factor;
+                values[k] = BIAS ? fmaf(values[k], factor, biases[k]) : values[k] * factor;
             }
             put(args.y, false, Fragment<OUT_DTYPE>::from_floats(values), i);
         }

@@ -163,16 +163,16 @@ static void launch_pass(const struct ovd_problem *problem, const struct ovd_targ
 static void launch_reduction(const struct ovd_target *target, const struct job *job,
                              struct ovd_plan *plan)
 {
-    int64_t depth = 1;
+    int64_t column_threads = 1;
 
-    while (depth * 8 < job->block_groups && depth < REDUCE_THREADS / WARP)
-        depth *= 2;
+    while (column_threads * 8 < job->block_groups && column_threads < REDUCE_THREADS / WARP)
+        column_threads *= 2;
 
-    int64_t columns = REDUCE_THREADS / depth;
+    int64_t columns = REDUCE_THREADS / column_threads;
     struct ovd_launch *launch = launch_early(
         plan, target, "reduce_partials", divide_up(ovd_columns(&job->x->layout), columns), columns);
     launch->grid[1] = (uint32_t)job->sums;
-    launch->block[1] = (uint32_t)depth;
+    launch->block[1] = (uint32_t)column_threads;
     pass_partials(launch, job);
     ovd_pass_integer(launch, job->block_groups);
     ovd_pass_tensor(launch, job->dweight);
