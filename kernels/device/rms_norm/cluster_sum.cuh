@@ -1,5 +1,4 @@
-// RowSum for a row that is split across a cluster of SEGMENTS blocks. It uses distributed shared
-// memory.
+// RowSum for a row split across a cluster of SEGMENTS blocks, through distributed shared memory.
 //
 // Each warp sends its sum to every block with st.async, and the receiver's mbarrier counts the
 // bytes. Senders need no fence, so no thread waits for its own global loads and stores. A block

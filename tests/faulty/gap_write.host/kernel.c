@@ -1,6 +1,6 @@
 #include "kernel.h"
 
-/* It takes what lies between the rows of y for padding of its own, and clears it. */
+/* Bug: it takes what lies between the rows of y for padding of its own, and clears it. */
 FUNCTION void do_row(const struct job *job, long long row)
 {
     normalise_row(job, row);

@@ -1,7 +1,7 @@
 #define OWN_DOT
 #include "gemm.h"
 
-/* It tests at the end of the loop, so an empty group gets the next one's first token. */
+/* Bug: it tests at the end of the loop, so an empty group gets the next one's first token. */
 FUNCTION double dot(const struct job *job, struct pair pair, long long from, long long to)
 {
     double sum = 0;

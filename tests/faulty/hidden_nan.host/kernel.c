@@ -1,6 +1,6 @@
 #include "kernel.h"
 
-/* It guards the square root with fmax, which turns NaN into 0. */
+/* Bug: it guards the square root with fmax, which turns NaN into 0. */
 FUNCTION void do_row(const struct job *job, long long row)
 {
     scale_row(job, row, fmax(sum_squares(job, row, 0, N), 0.0));

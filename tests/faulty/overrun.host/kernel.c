@@ -1,6 +1,6 @@
 #include "kernel.h"
 
-/* It ends y with a terminator, for which there is no room. */
+/* Bug: it ends y with a terminator, for which there is no room. */
 FUNCTION void do_row(const struct job *job, long long row)
 {
     normalise_row(job, row);

@@ -1,6 +1,6 @@
 #include "kernel.h"
 
-/* It parks each row's sum in x, once it has no more use for the row. */
+/* Bug: it parks each row's sum in x, once it has no more use for the row. */
 FUNCTION void do_row(const struct job *job, long long row)
 {
     double squares = sum_squares(job, row, 0, N);

@@ -1,6 +1,6 @@
 #include "kernel.h"
 
-/* It keeps the number of rows in 16 bits, which hold one less than 32768. */
+/* Bug: it keeps the number of rows in 16 bits, which hold one less than 32768. */
 FUNCTION void do_row(const struct job *job, long long row)
 {
     if (row < (short)job->m)

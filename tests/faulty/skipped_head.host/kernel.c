@@ -1,6 +1,6 @@
 #include "kernel.h"
 
-/* It sums from the first 16-byte boundary, and forgets what comes before. */
+/* Bug: it sums from the first 16-byte boundary, and forgets what comes before. */
 FUNCTION void do_row(const struct job *job, long long row)
 {
     int head = (int)(-(unsigned long long)(job->x + row * N) % 16 / sizeof(float));

@@ -1,6 +1,6 @@
 #include "kernel.h"
 
-/* It sums the row anew for each element. */
+/* Bug: it sums the row anew for each element. */
 FUNCTION void do_row(const struct job *job, long long row)
 {
     const volatile float *x = job->x + row * N;

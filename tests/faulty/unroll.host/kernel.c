@@ -6,7 +6,7 @@
 #define UNROLL _Pragma("GCC unroll 65534")
 #endif
 
-/* It keeps the whole row in registers, and compile time grows much faster than N does. */
+/* Bug: it keeps the whole row in registers, and compile time grows much faster than N does. */
 FUNCTION void do_row(const struct job *job, long long row)
 {
     const float *x = job->x + row * N;

@@ -1,6 +1,6 @@
 #include "kernel.h"
 
-/* One row, however many there are, loses half of its sum. */
+/* Bug: one row, however many there are, loses half of its sum. */
 FUNCTION void do_row(const struct job *job, long long row)
 {
     scale_row(job, row, sum_squares(job, row, 0, row == job->m * 2 / 3 ? N / 2 : N));

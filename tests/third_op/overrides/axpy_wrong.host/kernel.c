@@ -1,6 +1,6 @@
 #include "axpy.h"
 
-/* Its two halves overlap. */
+/* Bug: it adds the vector in two halves, which overlap. */
 FUNCTION void work(const struct job *job)
 {
     add(job, 0, job->n ? job->n / 2 + 1 : 0);

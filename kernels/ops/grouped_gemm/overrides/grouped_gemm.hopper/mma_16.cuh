@@ -30,8 +30,9 @@ static_assert(OVD_F16 == 2);
                      WGMMA(rows, 2, "1") WGMMA(rows, 3, "1")                                      \
                      "wgmma.commit_group.sync.aligned; }"                                         \
                      : BIND_64(0), BIND_64(64)                                                    \
-                     : "r"(b), "r"(a), "r"(step), "n"(K_BLOCK_STRIDE<B_K_MAJOR>), "n"(K_BLOCK_STRIDE<A_K_MAJOR>),         \
-                       "n"(LAYOUT_BITS), "n"(int(!B_K_MAJOR)), "n"(int(!A_K_MAJOR))                     \
+                     : "r"(b), "r"(a), "r"(step), "n"(K_BLOCK_STRIDE<B_K_MAJOR>),                 \
+                       "n"(K_BLOCK_STRIDE<A_K_MAJOR>), "n"(LAYOUT_BITS),                          \
+                       "n"(int(!B_K_MAJOR)), "n"(int(!A_K_MAJOR))                                 \
                      : "memory");
 
 #define EACH_HEIGHT(X)                                                                            \

@@ -54,8 +54,7 @@ class Scheduler
         return ROWS_START_EARLY ? rows.first & -CHUNK : rows.first;
     }
 
-    // The tile with index `own` in its group. Alternate bands go backwards, to start where L2 is
-    // warm.
+    // The tile with index `own` in its group. Odd bands go backwards, to start where L2 is warm.
     __device__ Tile place(const GroupInfo &info, unsigned own, unsigned across) const
     {
         unsigned tallest = divide_up(info.m_tiles, divide_up(info.m_tiles, BAND));

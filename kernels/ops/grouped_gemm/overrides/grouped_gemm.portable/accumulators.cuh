@@ -10,8 +10,7 @@ constexpr int FRAGS_M = TILE_M / 16 / WARPS_M, FRAGS_N = TILE_N / 16 / WARPS_N;
 static_assert(FRAGS_M * 16 * WARPS_M == TILE_M && FRAGS_N * 16 * WARPS_N == TILE_N);
 static_assert(!(WARPS_M & (WARPS_M - 1)) && !(FRAGS_N & (FRAGS_N - 1)));
 
-// For each 16 x 8 mma tile, a lane has two adjacent columns of row lane / 4, and of the row 8
-// below.
+// For each 16 x 8 mma tile, a lane has two adjacent columns of row lane / 4, and of 8 rows on.
 struct Accumulators {
     float at[FRAGS_M][2 * FRAGS_N][4];
 };
