@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from ovd.torch._experts_choice import MOE_MODULE, register_experts
+from ovd.torch._experts.choice import MOE_MODULE, register_experts
 from ovd.torch._patch import patch, patch_norms
 
 _MODULE = "transformers.modeling_utils"

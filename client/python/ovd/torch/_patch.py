@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from ovd.torch import _experts_choice, _native
-from ovd.torch._formula import Formula, Prober
-from ovd.torch._served import Served, change_class, runs_its_class, served_class
+from ovd.torch import _native
+from ovd.torch._experts.choice import switch, switch_back
+from ovd.torch._norm_class import Served, change_class, runs_its_class, served_class
+from ovd.torch._norm_formula import Formula, Prober
 
 _NORM_NAME = re.compile(r"rms_?norm|l2norm", re.IGNORECASE)
 # A probe cannot show what a class does only on some device or in some mode, so it confirms the
@@ -90,7 +91,7 @@ def patch(model: nn.Module) -> PatchReport:
     that it agrees with their own code.
     """
     report = patch_norms(model)
-    report.experts, report.experts_left = _experts_choice.switch(_modules(model))
+    report.experts, report.experts_left = switch(_modules(model))
     return report
 
 
@@ -102,4 +103,4 @@ def unpatch(model: nn.Module) -> list[str]:
         if isinstance(module, Served) and Served in type(module).__bases__:
             change_class(module, module.stock_class)
             restored.append(name)
-    return restored + _experts_choice.switch_back(modules)
+    return restored + switch_back(modules)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 from transformers.integrations import moe
 
-from ovd.torch._experts_ops import (
+from ovd.torch._experts.ops import (
     bias_rows,
     cast,
     collect,
@@ -17,7 +17,7 @@ from ovd.torch._experts_ops import (
     unsort,
     weighted_sum,
 )
-from ovd.torch._experts_swiglu import factors, swiglu
+from ovd.torch._experts.swiglu import factors, swiglu
 
 _SILU = (nn.SiLU, type(ACT2FN["silu"]))
 _USUAL_GATE = getattr(moe, "_default_apply_gate", NotImplemented)

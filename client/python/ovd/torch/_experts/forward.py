@@ -17,10 +17,10 @@ from torch._dynamo.source import AttrSource
 from transformers.integrations import moe
 
 from ovd.torch import _native, _ops
-from ovd.torch._experts_choice import Patched, choice_of, default_choice
-from ovd.torch._experts_layer import compute, projections
-from ovd.torch._experts_probe import dispatchers
-from ovd.torch._experts_verdicts import verdict
+from ovd.torch._experts.choice import Patched, choice_of, default_choice
+from ovd.torch._experts.layer import compute, projections
+from ovd.torch._experts.probe import dispatchers
+from ovd.torch._experts.verdicts import verdict
 
 _Forward = Callable[..., Tensor]
 

@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from ovd.torch._formula import Formula
-from ovd.torch._module_norm import module_rms_norm
+from ovd.torch._norm_formula import Formula
+from ovd.torch._norm_forward import module_rms_norm
 
 
 class Served(nn.Module):

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from ovd.torch._isolation import RefusedError
-from ovd.torch._served import Served
+from ovd.torch._experts.confinement import RefusedError
+from ovd.torch._norm_class import Served
 
 _PLAIN = (bool, int, float, str, bytes, type(None), enum.Enum, torch.dtype, torch.device)
 _MISSING = object()

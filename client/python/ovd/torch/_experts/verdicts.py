@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from transformers.integrations import moe
 
-from ovd.torch._experts_probe import Verdict, probe, unchecked
-from ovd.torch._experts_stand_in import (
+from ovd.torch._experts.probe import Verdict, probe, unchecked
+from ovd.torch._experts.stand_in import (
     Reads,
     describe,
     members,

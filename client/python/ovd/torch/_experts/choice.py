@@ -59,7 +59,7 @@ def register_experts() -> None:
     Lets transformers take experts_implementation="ovd". It imports transformers. If ovd's shim
     cannot be loaded, the name stands for transformers' default.
     """
-    from ovd.torch._experts import experts_forward
+    from ovd.torch._experts.forward import experts_forward
 
     _table().register(_NAME, experts_forward if _native.load() else _table()[default_choice()])
 
@@ -79,7 +79,7 @@ def choice_of(config: Any) -> str | None:
 
 def _obstacle(experts: Modules, configs: list[Any]) -> str | None:
     """What keeps the whole model from changing, as its modules share their config."""
-    from ovd.torch._experts_probe import has_own_table
+    from ovd.torch._experts.probe import has_own_table
 
     if not _native.load():
         return "ovd's shim could not be loaded"
@@ -92,7 +92,7 @@ def _obstacle(experts: Modules, configs: list[Any]) -> str | None:
 
 
 def _reason_to_leave(module: nn.Module, obstacle: str | None) -> str | None:
-    from ovd.torch._experts_verdicts import verdict
+    from ovd.torch._experts.verdicts import verdict
 
     choice = choice_of(module.config)
     if obstacle and choice != _NAME:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations import moe
 
-from ovd.torch._experts_layer import compute, projections
-from ovd.torch._experts_stand_in import Reads, StandIns
-from ovd.torch._isolation import RefusedError, gradients, run_isolated
+from ovd.torch._experts.confinement import RefusedError, gradients, run_isolated
+from ovd.torch._experts.layer import compute, projections
+from ovd.torch._experts.stand_in import Reads, StandIns
 
 Forward = Callable[..., Tensor]
 
