@@ -5,7 +5,7 @@ def test_importing_starts_and_compiles_nothing(run_script, tmp_path):
     done = run_script(
         """
         import os, sys
-        import ovd
+        import ovd._core
         assert "torch" not in sys.modules
         import torch
 

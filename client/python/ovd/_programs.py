@@ -1,4 +1,4 @@
-"""The `ovd` and `ovctl` commands of a pip installation, which become the real programs."""
+"""The `ovd` and `ovctl` commands of a pip installation, which exec the real programs."""
 
 import os
 import signal
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 
-def _become(name: str) -> NoReturn:
+def _exec(name: str) -> NoReturn:
     # Python ignores these two, and an ignored signal stays ignored across exec.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
@@ -15,8 +15,8 @@ def _become(name: str) -> NoReturn:
 
 
 def ovd() -> NoReturn:
-    _become("ovd")
+    _exec("ovd")
 
 
 def ovctl() -> NoReturn:
-    _become("ovctl")
+    _exec("ovctl")

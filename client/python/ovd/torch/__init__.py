@@ -1,6 +1,6 @@
 """ovd for PyTorch. Importing this starts no CUDA and no thread, and compiles nothing."""
 
-from ovd.torch._experts.choice import register_experts
+from ovd.torch._experts.switch import register_experts
 from ovd.torch._grouped_gemm import grouped_gemm
 from ovd.torch._hooks import disable, enable
 from ovd.torch._patch import PatchReport, patch, unpatch

@@ -43,7 +43,7 @@ def _check(words: list[str]) -> None:
 
 
 def _search_first(folder: str) -> None:
-    """Takes the place of the current folder, which -m has put first unless -P was given."""
+    """Puts `folder` first in sys.path, in place of the current folder that -m adds without -P."""
     sys.path[: 0 if sys.flags.safe_path else 1] = [folder]
 
 

@@ -8,7 +8,8 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from ovd.torch._experts.choice import MOE_MODULE, register_experts
+from ovd.torch._experts.choice import MOE_MODULE
+from ovd.torch._experts.switch import register_experts
 from ovd.torch._patch import patch, patch_norms
 
 _MODULE = "transformers.modeling_utils"
@@ -24,7 +25,7 @@ def _is_part_of_another(model: object, model_class: type) -> bool:
 
 
 def _hook(module: ModuleType) -> None:
-    """Every model's constructor ends with post_init, however the model is made."""
+    """Wraps post_init, which every model's constructor calls last, however the model is made."""
     model_class = module.PreTrainedModel
     stock = model_class.post_init
 

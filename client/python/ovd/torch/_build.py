@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
-PACKAGE = Path(__file__).parents[1]
-LIBOVD = PACKAGE / "lib/libovd.so.1"
+from ovd._core import LIBOVD, PACKAGE
+
 SOURCES = Path(__file__).with_name("shim")
 COMPILE_TIMEOUT_S = 600
 
@@ -23,7 +23,7 @@ def _cache_folder() -> Path:
 
 
 def _flags() -> list[str]:
-    """All that do not name a path."""
+    """The compiler's flags, except those that name a path. They count in the cache's key."""
     flags = ["-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-lc10", "-ltorch_cpu"]
     flags.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
     return [*flags, "-DOVD_TORCH_CUDA", "-ltorch_cuda"] if torch.version.cuda else flags
@@ -40,7 +40,7 @@ def _name() -> str:
 
 def _compile(output: Path) -> None:
     root = Path(torch.__file__).parent
-    # One unit, since PyTorch's headers take most of the time.
+    # All sources are compiled as one unit, since parsing PyTorch's headers takes most of the time.
     unit = "".join(f"#include <{source.name}>\n" for source in sorted(SOURCES.glob("*.cpp")))
     command = [
         *shlex.split(os.environ.get("CXX") or "c++"),
@@ -62,18 +62,21 @@ def _compile(output: Path) -> None:
 
 
 def shim() -> Path:
-    """The compiled shim. Raises OSError or subprocess.SubprocessError."""
+    """
+    Returns the path of the shim, and compiles it first if it is not in the cache. Raises OSError or
+    subprocess.SubprocessError.
+    """
     path = _cache_folder() / _name()
     if path.exists():
         return path
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Ranks that start together share one compile, and the lock goes with a process that dies.
+    # Ranks that start together share one compile. The lock is released if its holder dies.
     with open(path.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not path.exists():
             if os.isatty(2):
                 print(f"ovd: compiling for PyTorch {torch.__version__}, once", file=sys.stderr)
-            # The compiler of a process that was killed may still be writing a draft of its own.
+            # The name has the pid in it, as a killed process's compiler may still be writing.
             draft = path.with_suffix(f".{os.getpid()}.draft")
             _compile(draft)
             draft.replace(path)

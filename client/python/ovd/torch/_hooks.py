@@ -1,4 +1,4 @@
-"""Putting the shim's kernels in the place of aten's."""
+"""enable() and disable(), which replace aten's kernels with the shim's, and restore them."""
 
 from ovd.torch import _native
 

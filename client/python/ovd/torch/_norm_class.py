@@ -1,6 +1,6 @@
 """
-The classes of patched modules. Only a module's class changes, so its parameters, hooks and other
-state stay its own, and a copy of it calls itself and not its original.
+The classes of patched norm modules. Patching changes only a module's class. So it keeps its
+parameters, hooks and other state, and a copy of it calls its own forward, not the original's.
 """
 
 import copy
@@ -16,7 +16,7 @@ from ovd.torch._norm_formula import Formula
 from ovd.torch._norm_forward import module_rms_norm
 
 
-class Served(nn.Module):
+class PatchedNorm(nn.Module):
     stock_class: ClassVar[type[nn.Module]]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -24,20 +24,21 @@ class Served(nn.Module):
         rebuild = copyreg._reconstructor  # type: ignore[attr-defined]
         return rebuild, (self.stock_class, object, None), self.__getstate__()  # type: ignore[no-untyped-call]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Served":
-        twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(nn.Module.__getstate__(self), memo))  # type: ignore[no-untyped-call]
-        return twin
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PatchedNorm":
+        clone = memo[id(self)] = object.__new__(type(self))
+        clone.__setstate__(copy.deepcopy(nn.Module.__getstate__(self), memo))  # type: ignore[no-untyped-call]
+        return clone
 
 
 @functools.cache
-def served_class(stock: type[nn.Module], formula: Formula) -> type[nn.Module]:
+def patched_class(stock: type[nn.Module], formula: Formula) -> type[nn.Module]:
     eps_name, weighted, weight_offset, round_before_weight = formula
 
     def forward(self: Any, x: Any = None, **named: Any) -> Any:
         if named or type(x) is not torch.Tensor:
             return stock.forward(self, **named) if x is None else stock.forward(self, x, **named)
-        # Module.__getattr__ is slow. Wrappers such as DataParallel do move the weight elsewhere.
+        # Look in _parameters first, as Module.__getattr__ is slow. Wrappers such as DataParallel
+        # move the weight elsewhere.
         weight = self._parameters.get("weight")
         if weight is None and weighted:
             weight = self.weight
@@ -48,17 +49,17 @@ def served_class(stock: type[nn.Module], formula: Formula) -> type[nn.Module]:
         y = module_rms_norm(x, weight, eps, weight_offset, round_before_weight, dtype)
         return stock.forward(self, x) if y is None else y
 
-    # The same name, as transformers tells norms by it when it initialises weights.
-    return type(stock.__name__, (Served, stock), {"forward": forward, "stock_class": stock})
+    # Keep the name, by which transformers recognises a norm when it initialises weights.
+    return type(stock.__name__, (PatchedNorm, stock), {"forward": forward, "stock_class": stock})
 
 
-def _entry(module: nn.Module) -> str:
-    """The attribute that leads to the module's maths. accelerate's wrappers call _old_forward."""
+def _forward_name(module: nn.Module) -> str:
+    """The attribute that holds the module's own forward. accelerate moves it to _old_forward."""
     return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
 
 
 def runs_its_class(module: nn.Module) -> bool:
-    return bool(getattr(module, _entry(module)) == MethodType(type(module).forward, module))
+    return bool(getattr(module, _forward_name(module)) == MethodType(type(module).forward, module))
 
 
 def change_class(module: nn.Module, new: type[nn.Module]) -> None:

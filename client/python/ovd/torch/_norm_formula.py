@@ -17,7 +17,7 @@ class Formula(NamedTuple):
     eps_name: str
     weighted: bool
     weight_offset: float
-    # The output's dtype is then the promotion of x's and the weight's, and otherwise x's.
+    # If set, the output's dtype is the promotion of x's and the weight's. Otherwise it is x's.
     round_before_weight: bool
 
     def evaluate(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -45,13 +45,16 @@ def _settings(module: nn.Module) -> dict[str, object]:
 
 
 def _width(module: nn.Module) -> int:
-    """A weight that is sharded away has no elements, and any width will do."""
+    """The width to probe at. If the weight is absent or sharded away, any will do."""
     weight = module._parameters.get("weight")
     return (0 if weight is None else weight.numel()) or 64
 
 
 def _reproduces(formula: Formula, module: nn.Module) -> bool:
-    """Runs the class's code on a stand-in, as the module may be on a GPU or hold no data."""
+    """
+    Whether the formula gives the same bits as the class's code. That runs on a stand-in, as the
+    module itself may be on a GPU or hold no data.
+    """
     stand_in = object.__new__(type(module))
     nn.Module.__init__(stand_in)
     vars(stand_in).update(_settings(module))
@@ -61,7 +64,7 @@ def _reproduces(formula: Formula, module: nn.Module) -> bool:
     def sample(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
-    # The second half is so small that eps shows.
+    # The second half of x is made so small that eps affects the result.
     x, weight = sample(2, 1 + _PROBE_ELEMENTS // width, width), sample(width)
     x[1] *= abs(eps) ** 0.5
     for x_dtype, weight_dtype in itertools.product(_PROBE_DTYPES, repeat=2):
@@ -85,7 +88,9 @@ def _probe(module: nn.Module) -> Formula | str:
 
 
 class Prober:
-    """Probes alike modules once."""
+    """
+    Finds the formulas of modules, with one probe for all that have the same class and settings.
+    """
 
     def __init__(self) -> None:
         self._known: dict[object, Formula | str] = {}

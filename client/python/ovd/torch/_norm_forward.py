@@ -1,4 +1,4 @@
-"""The body of a patched norm module: ovd where it serves, and otherwise PyTorch."""
+"""The forward pass of a patched norm module: ovd where it serves, and otherwise PyTorch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +24,7 @@ torch.library.register_autograd(
 
 
 class _Served(torch.autograd.Function):
-    """Gives an output that exists already its place in the graph."""
+    """Attaches an output that has already been computed to the autograd graph."""
 
     @staticmethod
     def forward(
@@ -46,7 +46,8 @@ def _has_daemon(for_gpu: bool) -> bool:
     return _native.require().has_daemon("cuda" if for_gpu else "host")
 
 
-# As torch.compiler.assume_constant_result does, which takes seconds to import the compiler.
+# This is what torch.compiler.assume_constant_result does. Calling that would import the compiler,
+# which takes seconds.
 vars(_has_daemon)["_dynamo_marked_constant"] = True
 
 
@@ -80,13 +81,14 @@ def _serve(
         return _offer_or_stock(x, weight, eps, offset, *rest)[0] if _has_daemon(x.is_cuda) else None
     if learns and x.is_inference():
         return None
-    # A checkpoint must save the same tensors when it runs again, even after a denial. And a
-    # declined call must round in one way in both runs, of which only one may be recording.
+    # Under a checkpoint, use the op that never returns None. Both runs then save the same tensors,
+    # even after a denial, and round a declined call alike, even if only one of them records
+    # gradients.
     if _may_recompute():
         return _offer_or_stock(x, weight, eps, offset, *rest)[0]
     outputs = _offer(x, weight, eps, offset, *rest)
     if learns and outputs[0] is not None:
-        # In a tuple, y is not an input, which autograd would hand back as a view.
+        # y is passed inside a tuple. If it were an input, autograd would return a view of it.
         return _attach(x, weight, eps, offset, outputs)
     return outputs[0]
 
@@ -99,7 +101,10 @@ def module_rms_norm(
     round_before_weight: bool,
     out_dtype: torch.dtype,
 ) -> Tensor | None:
-    """None if the module is to run its own code. `x` is no subclass, and the shim is loaded."""
+    """
+    Returns None if the module must run its own code. `x` must be a plain Tensor, and the shim
+    loaded.
+    """
     if (
         type(weight) not in _PLAIN_WEIGHTS
         or x.dim() == 0

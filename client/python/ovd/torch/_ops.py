@@ -16,8 +16,8 @@ DEVICES = ("cpu", "cuda") if torch.version.cuda else ("cpu",)
 
 def define(name: str, schema: str, fake: Callable[..., Any]) -> Any:
     """
-    The op starts with a kernel that loads the shim, whose own then take over. So a graph can be
-    traced before anything has been compiled.
+    Defines an op. Its first kernel loads the shim, whose kernels then replace that one. So a graph
+    can be traced before the shim has been compiled.
     """
     library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.ovd, name).default
@@ -35,7 +35,7 @@ def define(name: str, schema: str, fake: Callable[..., Any]) -> Any:
         return op(*args)
 
     def checked_fake(*args: Any) -> Any:
-        # One meta tensor sends a call here, which would leave the others' result unwritten.
+        # One meta tensor is enough to send a call here, and real tensors would get no result.
         if len({arg.is_meta for arg in args if isinstance(arg, torch.Tensor)}) > 1:
             raise ValueError(f"ovd: {name}: some tensors are on the meta device, and some are not")
         return fake(*args)
@@ -46,7 +46,7 @@ def define(name: str, schema: str, fake: Callable[..., Any]) -> Any:
 
 
 def refuse_tangents(name: str, *tensors: torch.Tensor | None) -> None:
-    """PyTorch would take an op with no forward-mode derivative to have one of zero."""
+    """Raises for forward-mode AD, where PyTorch would silently take the derivative to be zero."""
     if forward_ad._current_level >= 0 and any(
         each is not None and _unpack_dual(each).tangent is not None for each in tensors
     ):
@@ -54,7 +54,7 @@ def refuse_tangents(name: str, *tensors: torch.Tensor | None) -> None:
 
 
 def is_observed() -> bool:
-    """Whether something transforms or watches a module's ops, and must find PyTorch's own."""
+    """Whether a transform, tracer or dispatch mode is active. Those must see PyTorch's own ops."""
     if torch.compiler.is_compiling():
         # Releases that have this flag may trace is_exporting() as True under torch.compile too.
         return bool(getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting()))

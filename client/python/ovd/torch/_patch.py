@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from ovd.torch import _native
-from ovd.torch._experts.choice import switch, switch_back
-from ovd.torch._norm_class import Served, change_class, runs_its_class, served_class
+from ovd.torch._experts.switch import switch, switch_back
+from ovd.torch._norm_class import PatchedNorm, change_class, patched_class, runs_its_class
 from ovd.torch._norm_formula import Formula, Prober
 
 _NORM_NAME = re.compile(r"rms_?norm|l2norm", re.IGNORECASE)
-# A probe cannot show what a class does only on some device or in some mode, so it confirms the
-# formula only of classes that are known to have no such branches.
+# Only these families are patched. A probe cannot see what a class does on another device or in
+# another mode, and their norms are known to have no such branches.
 _FAMILIES = re.compile(
     r"transformers\.models\.\w*(llama|mistral|ministral|mixtral|pixtral|voxtral|qwen|gemma)"
 )
@@ -34,8 +34,9 @@ def _describe(kind: str, patched: list[str], left: dict[str, str]) -> str:
 @dataclass
 class PatchReport:
     """
-    A model's norms, by their names in it: those that use ovd, and why each other does not. Then the
-    same for its experts modules.
+    What patch() did, by each module's name in the model. `patched` lists the norms that use ovd,
+    and `left` gives the reason for each that does not. `experts` and `experts_left` are the same
+    for experts modules.
     """
 
     patched: list[str] = field(default_factory=list)
@@ -70,7 +71,7 @@ def patch_norms(model: nn.Module) -> PatchReport:
     modules, report, prober = _modules(model), PatchReport(), Prober()
     loaded = _native.load() is not None
     for name, module in modules:
-        if isinstance(module, Served):
+        if isinstance(module, PatchedNorm):
             report.patched.append(name)
         elif isinstance(module, nn.RMSNorm) or _NORM_NAME.search(type(module).__name__):
             found = _examine(module, prober) if loaded else "ovd's shim could not be loaded"
@@ -78,7 +79,7 @@ def patch_norms(model: nn.Module) -> PatchReport:
                 report.left[name] = found
             else:
                 stock: type = type(module)
-                change_class(module, served_class(stock, found))
+                change_class(module, patched_class(stock, found))
                 report.patched.append(name)
     return report
 
@@ -99,8 +100,9 @@ def unpatch(model: nn.Module) -> list[str]:
     """Gives the model's patched norms and experts their own code back, and returns their names."""
     modules, restored = _modules(model), []
     for name, module in modules:
-        # Not a class that another library has derived from ours since: it would lose its changes.
-        if isinstance(module, Served) and Served in type(module).__bases__:
+        # Skip a class that another library has since derived from ours, which would lose its
+        # changes.
+        if isinstance(module, PatchedNorm) and PatchedNorm in type(module).__bases__:
             change_class(module, module.stock_class)
             restored.append(name)
     return restored + switch_back(modules)

@@ -26,7 +26,7 @@ def _backward(ctx: Any, d_out: Tensor, d_sqr_sum: Tensor) -> tuple[Tensor | None
     a, b = ctx.saved_tensors
     needs_da, needs_db = ctx.needs_input_grad
     da = db = None
-    # The meta device has no autocast to turn off.
+    # Not a.device.type, which may be "meta", for which there is no autocast.
     with torch.autocast("cuda" if a.is_cuda else "cpu", enabled=False):
         if needs_da:
             da = torch.addcmul(d_out @ b, a, d_sqr_sum[:, None], value=2).to(a.dtype)

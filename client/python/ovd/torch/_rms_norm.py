@@ -55,8 +55,9 @@ def _overwrite(
     ):
         _run_in_place(x, *options, bias, residual)
         return
-    # The backward pass needs what was normalised: x, which is about to go, or the sum, which the
-    # next layer overwrites. So it gets a copy, as with PyTorch's own in-place ops.
+    # The backward pass needs the tensor that was normalised. That is x, which is about to be
+    # overwritten, or the sum, which the next layer overwrites. So it gets a copy, as with PyTorch's
+    # own in-place ops.
     _refuse_leaf("x", x)
     if residual is None:
         x.copy_(_run(x.clone(), *options, x.dtype, bias)[0])
@@ -135,7 +136,7 @@ def rms_norm(
     elif residual is None:
         y = _run(x, *options, out_dtype or x.dtype, bias)[0]
     else:
-        # Under autocast a layer's output is narrower than the stream that it is added to.
+        # Under autocast, a layer's output has a narrower dtype than the residual.
         if residual.dtype != x.dtype and torch.is_autocast_enabled(x.device.type):
             dtype = torch.promote_types(x.dtype, residual.dtype)
             x, residual = x.to(dtype), residual.to(dtype)

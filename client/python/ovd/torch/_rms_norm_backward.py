@@ -40,7 +40,10 @@ def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
 def _differentiable(
     ctx: Any, dy: Tensor, x: Tensor, weight: Tensor | None, dresidual: Tensor | None
 ) -> Gradients:
-    """For a second derivative, rstd must be seen to depend on x. Autograd casts the results."""
+    """
+    The gradients in PyTorch ops, for create_graph. rstd is computed again, so that autograd sees it
+    depend on x. Autograd casts the results.
+    """
     dy, x = dy.float(), x.float()
     rstd = torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + ctx.eps)
     u = x * rstd

@@ -12,7 +12,7 @@ from ovd.torch._autopatch import patch_new_models
 
 def _print_stats() -> None:
     stats = ovd.torch.stats()
-    # A data loader's workers have nothing to tell.
+    # A data loader's workers make no calls, so they print nothing.
     if multiprocessing.parent_process() is None or any(any(op.values()) for op in stats.values()):
         sys.stderr.write(f"ovd: stats: {json.dumps(stats)}\n")
 

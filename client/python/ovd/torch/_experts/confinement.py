@@ -1,4 +1,4 @@
-"""Runs a probe's forward and backward passes on the CPU, so that the job cannot tell."""
+"""Runs a probe's forward and backward passes on the CPU, with no effect that the job can see."""
 
 import heapq
 import itertools
@@ -40,7 +40,7 @@ def _rms_norm(
     return (x * rstd * (1 if weight is None else weight)).to(x.dtype), rstd
 
 
-# These would be counted in stats(), and their shapes would be sent to the daemon.
+# Plain versions of ops that would reach ovd, be counted in stats(), and be sent to the daemon.
 _SUBSTITUTES: dict[str, Callable[..., Any]] = {
     "ovd::experts_mm": _grouped_product,
     "aten::_grouped_mm": _grouped_product,
@@ -50,7 +50,7 @@ _SUBSTITUTES: dict[str, Callable[..., Any]] = {
 
 
 class _Confined(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """Keeps ops from the job's random numbers, from its devices and from ovd."""
+    """Keeps a probe's ops away from the job's random numbers, its devices, and ovd."""
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -74,7 +74,7 @@ class _Confined(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
 
 class _NoGradientHooks(TorchFunctionMode):
-    """gradients() would not run such a hook."""
+    """Refuses hooks on gradients, which gradients() would not run."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -84,10 +84,10 @@ class _NoGradientHooks(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def run_isolated(work: Callable[[], _Result]) -> _Result:
+def run_confined(work: Callable[[], _Result]) -> _Result:
     """
-    A new thread has none of the caller's modes: no_grad, inference mode, autocast, the default
-    device, a checkpoint's hooks, tracing and fake tensors are all per thread.
+    Runs `work` on a new thread, which has none of the caller's modes: no_grad, inference mode,
+    autocast, the default device, a checkpoint's hooks, tracing and fake tensors are all per thread.
     """
     results: list[_Result] = []
     errors: list[BaseException] = []
@@ -115,7 +115,7 @@ def run_isolated(work: Callable[[], _Result]) -> _Result:
 
 
 def _apply(node: Any, given: dict[int, Tensor]) -> list[tuple[tuple[Any, int], Tensor | None]]:
-    """Each edge that leaves a node of the autograd graph, with its gradient."""
+    """Runs one node of the autograd graph. Returns each edge that leaves it, with its gradient."""
     gradients = [
         given[i] if i in given else torch.zeros(each.shape, dtype=each.dtype, device="cpu")
         for i, each in enumerate(node._input_metadata)

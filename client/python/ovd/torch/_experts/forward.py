@@ -16,7 +16,8 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from transformers.integrations import moe
 
-from ovd.torch import _native, _ops
+from ovd import _core
+from ovd.torch import _ops
 from ovd.torch._experts.choice import Patched, choice_of, default_choice
 from ovd.torch._experts.layer import compute, projections
 from ovd.torch._experts.probe import dispatchers
@@ -28,7 +29,8 @@ _PLAIN = (nn.Parameter, Tensor)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # aten's grouped product takes only rows that start on these boundaries.
 _ALIGN_BYTES = 16
-# Before that, its CPU kernel also refuses weights that are mapped from a file at an odd address.
+# Before PyTorch 2.11, aten's CPU kernel also refuses weights at an unaligned address, as those
+# mapped from a file may be.
 _CPU_TAKES_ANY_ADDRESS = torch.__version__ >= "2.11"
 
 
@@ -54,7 +56,7 @@ def _takes(x: Tensor, w_in: Tensor, w_out: Tensor) -> bool:
 
 @functools.cache
 def _warn_once(class_name: str, reason: str) -> None:
-    _native._warn(f"ovd leaves {class_name} to transformers: {reason}")
+    _core.warn(f"ovd leaves {class_name} to transformers: {reason}")
 
 
 class _EagerConfig:
@@ -68,7 +70,10 @@ class _EagerConfig:
 
 
 def _inherited_own_code(module: Any, *args: Tensor, **named: Any) -> Tensor:
-    """If a class and its base both look their implementation up, both must find "eager"."""
+    """
+    Runs the module's own code when both its class and a base class look their implementation up. It
+    runs on a view of the module in which both find "eager".
+    """
     view = object.__new__(type(module))
     vars(view).update(vars(module), config=_EagerConfig(module.config))
     out: Tensor = dispatchers(type(module))[0](view, *args, **named)
@@ -77,8 +82,9 @@ def _inherited_own_code(module: Any, *args: Tensor, **named: Any) -> Tensor:
 
 def _fallback(module: Any) -> _Forward:
     """
-    What computes the calls that ovd does not: what patch() has replaced. If "ovd" was chosen by
-    name, it is transformers' default if that gives the class's own numbers, and else its own code.
+    The forward for calls that ovd does not compute. After patch(), that is the implementation which
+    was replaced. If the user chose "ovd", it is transformers' default, unless that disagrees with
+    the class's own code, which is then used.
     """
     choice, found = choice_of(module.config), verdict(module)
     if found.reason and not isinstance(choice, Patched):
@@ -91,7 +97,8 @@ def _fallback(module: Any) -> _Forward:
     return stock
 
 
-# The compiler takes no function as a constant, so it is given the name of an attribute of this.
+# torch.compile cannot take a function as a constant. So each fallback is stored here, and the
+# compiler gets its attribute's name.
 _fallbacks = types.SimpleNamespace()
 _traced = threading.local()
 
@@ -106,9 +113,9 @@ def _decision(module: nn.Module) -> tuple[bool, str]:
 
 def _decide_while_tracing(context: Any) -> None:
     """
-    The compiler calls this in place of tracing it, so it can probe the real module. One graph may
-    serve many modules, and settings may change, so the graph is guarded on a property that decides
-    again.
+    torch.compile runs this while it traces, so it can probe the real module. One graph may serve
+    many modules, and their settings may change, so the graph is guarded on a property that makes
+    the decision again.
     """
     variable = context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker()
     module = variable.value
@@ -127,7 +134,7 @@ def _traced_decision(part: int) -> Any:
 def experts_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **others: Any
 ) -> Tensor:
-    """ovd knows no further arguments, so a call that has any is transformers' to compute."""
+    """The forward that transformers calls. A call with extra arguments is left to transformers."""
     tracing = torch.compiler.is_dynamo_compiling()
     if tracing:
         comptime(_decide_while_tracing)

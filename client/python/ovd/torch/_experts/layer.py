@@ -39,9 +39,9 @@ def _is_swiglu(module: Any, gate: Any) -> bool:
 
 def _f16_scale(weights: Tensor, a: Tensor, factor: Tensor | None) -> Tensor:
     """
-    The part of each row's routing weight that goes before the down projection in f16. It is at most
-    1, so no value is larger than with the whole weight applied afterwards. For a large row it is
-    the whole of a small weight, so a product that only fits once weighted does not overflow.
+    In f16, a row's routing weight is split in two, and this is the part applied before the down
+    projection. It is at most 1, so it makes no value larger. For a large row with a small weight it
+    is the whole weight, so a product that fits f16 only once weighted does not overflow.
     """
     largest = torch.linalg.vector_norm(a.detach(), torch.inf, 1, keepdim=True).float()
     if factor is not None:
@@ -66,12 +66,13 @@ def compute(
     gate = module._apply_gate if module.has_gate else module.act_fn
     is_swiglu = _is_swiglu(module, gate)
 
-    # Stable, since the order of the rows is that of the sum in a weight's gradient.
+    # The sort is stable, since the order of the rows decides the order of summing a weight's
+    # gradient.
     chosen, order = index.reshape(-1).sort(stable=True)
     experts = torch.arange(count, dtype=chosen.dtype, device=chosen.device)
     offs = torch.searchsorted(chosen, experts, right=True, out_int32=True)
 
-    # A wider x is cast to f16 last, as the sum that is its gradient may not fit f16.
+    # In f16, x is cast after it is spread, since its gradient is a sum that may not fit f16.
     rows = cast(spread(x, order, top_k), dtype) if is_f16 else spread(cast(x, dtype), order, top_k)
     rows = product(rows, w_in, offs)
     if has_bias:
@@ -83,7 +84,8 @@ def compute(
     weighs_first = 2 * inner <= width and not is_f16 and not has_bias
     weights = cast(weights, torch.float32 if is_f16 else dtype)
     if not (weighs_first and is_swiglu):
-        # Another rank's slots. SwiGLU needs no mask: it is zero there, and meets only products.
+        # Zero the weights of other ranks' slots. Scaled SwiGLU needs no mask: its rows there are
+        # zero, and only products read them.
         weights = weights.masked_fill(index >= count, 0)
 
     if weighs_first:

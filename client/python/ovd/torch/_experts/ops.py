@@ -3,7 +3,7 @@ The steps of a mixture of experts, each with a gradient that makes few passes ov
 
 A slot is one of a token's top_k choices, numbered token * top_k + choice. A row is a slot's place
 once the slots are sorted by expert, and `order` gives each row's slot. Function.apply costs as much
-as a launch, so each step goes round it when autograd is off.
+as a launch, so each step bypasses it when autograd is off.
 """
 
 from collections.abc import Callable
@@ -15,15 +15,15 @@ from torch import Tensor
 
 from ovd.torch import _ops
 
-# Up to here launches cost more than bytes. A scatter is one launch, but moves rows more slowly than
-# a gather, which first needs the inverse of the order.
+# Up to this many rows, launches cost more than memory traffic. A scatter is one launch, but moves
+# rows more slowly than a gather, which first needs the inverse of the order.
 _FEW_ROWS = 1024
 # The most elements of a weighted sum's terms that are held in f32 at once.
 _PIECE_MAX_ELEMENTS = 1 << 24
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Decoding is bound by the host, where even a cast that does nothing shows."""
+    """Skips a cast that would do nothing, since decoding is limited by host time."""
     return x if x.dtype == dtype else x.to(dtype)
 
 
@@ -54,7 +54,7 @@ class _Product(torch.autograd.Function):
         if b is not None:
             da = product(b, dy.mT, offs).mT if ctx.form_k else product(dy, b.mT, offs)
         if a is not None:
-            # In b's own layout, or autograd would copy it.
+            # Compute db in b's own layout, or autograd would copy it.
             flipped = ctx.by_columns and not ctx.form_k
             db = product(dy.mT, a, offs).mT if flipped else product(a.mT, dy, offs)
         return da, db, None
@@ -124,7 +124,7 @@ def _spread(x: Tensor, order: Tensor, top_k: int) -> Tensor:
 
 def _unsort(rows: Tensor, order: Tensor) -> Tensor:
     count = rows.shape[0]
-    # Compiled, the gather becomes part of the sum that follows.
+    # Under torch.compile, always gather, which is fused into the sum that follows.
     if not torch.compiler.is_compiling() and count <= _FEW_ROWS:
         return torch.empty_like(rows).index_copy_(0, order, rows)
     places = torch.arange(count, device=order.device)
@@ -149,7 +149,7 @@ class _Unsort(torch.autograd.Function):
 
 
 class _Spread(torch.autograd.Function):
-    """Autograd's own gradient of a gather adds atomically, or sorts again."""
+    """This exists because autograd's own gradient of a gather adds atomically, or sorts again."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, order: Tensor, top_k: int) -> Tensor:

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations import moe
 
-from ovd.torch._experts.confinement import RefusedError, gradients, run_isolated
+from ovd.torch._experts.confinement import RefusedError, gradients, run_confined
 from ovd.torch._experts.layer import compute, projections
 from ovd.torch._experts.stand_in import Reads, StandIns
 
 Forward = Callable[..., Tensor]
 
 _TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 5e-2, torch.float16: 1e-2}
-# The other cases use no more experts than this, as a module's own code loops over them.
+# Cases without `every_expert` use at most this many, as a module's own code loops over them.
 _FEW_EXPERTS = 3
 
 
@@ -50,7 +50,7 @@ class Verdict(NamedTuple):
     reason: str | None
     # Whether transformers' grouped implementation was shown to agree with the module's own code.
     default_agrees: bool
-    # The settings that it depends on.
+    # The settings that the verdict depends on.
     reads: Reads
 
 
@@ -76,7 +76,10 @@ def _ours(module: Any, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
 
 
 def _inputs(stand_ins: StandIns, case: _Case) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Routing weights have both signs and many sizes, and do not add up to one."""
+    """
+    Returns x, index, weights and dy. The weights have both signs and many sizes, and do not sum to
+    1.
+    """
     count = stand_ins.experts
     used = count if case.every_expert else min(count, _FEW_EXPERTS)
     tokens, top_k = max(case.tokens, used * case.every_expert), min(case.top_k, used)
@@ -92,7 +95,7 @@ def _inputs(stand_ins: StandIns, case: _Case) -> tuple[Tensor, Tensor, Tensor, T
 
 
 def _run(forward: Forward, module: nn.Module, case: _Case, *inputs: Tensor) -> list[Tensor]:
-    """The output, and then any gradients."""
+    """Returns the output, followed by any gradients."""
     x, index, weights, dy = (each.clone() for each in inputs)
     with torch.set_grad_enabled(case.with_gradients):
         out = forward(module, x.requires_grad_(), index, weights.requires_grad_())
@@ -110,7 +113,7 @@ def _near(got: Tensor, wanted: Tensor, by_rows: bool) -> bool:
 
 
 def _difference(got: list[Tensor], wanted: list[Tensor]) -> str | None:
-    # By tokens, or those with large weights would hide the others.
+    # Compare token by token, or those with large weights would hide the others.
     if not _near(got[0], wanted[0], by_rows=got[0].dtype == torch.float32):
         return "results"
     same = all(_near(*pair, by_rows=False) for pair in zip(got[1:], wanted[1:], strict=True))
@@ -124,7 +127,8 @@ def _compare(stand_ins: StandIns, own: Forward) -> Verdict:
     for case in _CASES:
         given = (modules[case.dtype].train(case.training), case, *_inputs(stand_ins, case))
         if case.with_sentinels:
-            # Code that refuses such slots gives them no other meaning.
+            # If the own code raises on such slots, it gives them no meaning that ovd could differ
+            # from.
             with contextlib.suppress(RuntimeError, IndexError):
                 ours_differ = ours_differ or _difference(_run(_ours, *given), _run(own, *given))
             continue
@@ -142,7 +146,8 @@ def _compare(stand_ins: StandIns, own: Forward) -> Verdict:
 
 
 def _compare_at_any_size(module: nn.Module, reads: Reads, own: Forward) -> Verdict:
-    # Settings keep their values if the code runs so, since a width may also select a behaviour.
+    # First try with the settings unchanged, since one that equals a width may also select a
+    # behaviour. Shrink them with the widths only if the code fails.
     with contextlib.suppress(RuntimeError, IndexError, ValueError, AssertionError):
         return _compare(StandIns(module, reads, resize_settings=False), own)
     return _compare(StandIns(module, reads, resize_settings=True), own)
@@ -165,9 +170,9 @@ def unchecked(error: Exception, reads: Reads) -> Verdict:
 
 
 def probe(module: nn.Module) -> Verdict:
-    """Reads no tensor of the module's, and never raises."""
+    """Probes the module. It reads none of the module's tensor data, and never raises."""
     reads = Reads({}, {})
     try:
-        return run_isolated(lambda: _probe(module, reads))
+        return run_confined(lambda: _probe(module, reads))
     except Exception as error:
         return unchecked(error, reads)

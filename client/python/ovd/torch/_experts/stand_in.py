@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from ovd.torch._experts.confinement import RefusedError
-from ovd.torch._norm_class import Served
+from ovd.torch._norm_class import PatchedNorm
 
 _PLAIN = (bool, int, float, str, bytes, type(None), enum.Enum, torch.dtype, torch.device)
 _MISSING = object()
@@ -25,14 +25,14 @@ _INNER = 8
 
 
 def stock_class(module: nn.Module) -> type[nn.Module]:
-    if isinstance(module, Served):
+    if isinstance(module, PatchedNorm):
         return module.stock_class
     kind: type[nn.Module] = parametrize.type_before_parametrizations(module)
     return kind
 
 
 def members(module: nn.Module) -> dict[str, Any]:
-    """Its settings, tensors and submodules."""
+    """A module's settings, tensors and submodules, by name."""
     found: dict[str, Any] = vars(module) | module._parameters | module._buffers | module._modules
     if parametrize.is_parametrized(module):
         found |= {name: each.original for name, each in found["parametrizations"].items()}
@@ -43,7 +43,10 @@ def members(module: nn.Module) -> dict[str, Any]:
 
 
 def describe(value: Any) -> object:
-    """Hashable, and equal for values whose copies are alike. It keeps no tensor or module alive."""
+    """
+    A hashable key that is equal for values whose stand-ins would be alike. It keeps no tensor or
+    module alive.
+    """
     if isinstance(value, _PLAIN):
         return type(value), value
     if isinstance(value, Tensor):
@@ -64,12 +67,15 @@ def describe(value: Any) -> object:
 
 
 def _shape(tensor: Tensor) -> tuple[int, ...]:
-    """DeepSpeed empties a parameter that it has sharded."""
+    """The full shape, even of a parameter that DeepSpeed has sharded and so emptied."""
     return tuple(getattr(tensor, "ds_shape", tensor.shape))
 
 
 class Reads(NamedTuple):
-    """The settings that code has looked for in a module and its config, each by describe()."""
+    """
+    The settings that the probed code read from a module and its config, each as describe() gives
+    it.
+    """
 
     module: dict[str, object]
     config: dict[str, object]
@@ -142,19 +148,19 @@ class StandIns:
             self._shapes[f"{name}_bias"] = (self.experts, n)
 
     def sample(self, *shape: int) -> Tensor:
-        """From a generator of its own, which the probe's ban on random ops does not cover."""
+        """Random values from a private generator, exempt from the probe's ban on random ops."""
         with torch._C._DisableTorchDispatch():
             return torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
 
     def build(self, dtype: torch.dtype) -> Any:
-        def note_and_get(twin: object, name: str) -> Any:
+        def note_and_get(clone: object, name: str) -> Any:
             self._note(name)
-            return object.__getattribute__(twin, name)
+            return object.__getattribute__(clone, name)
 
-        twin = self.copy("", self._module, dtype, {})
-        kind = type(twin)
-        twin.__class__ = type(kind.__name__, (kind,), {"__getattribute__": note_and_get})
-        return twin
+        clone = self.copy("", self._module, dtype, {})
+        kind = type(clone)
+        clone.__class__ = type(kind.__name__, (kind,), {"__getattribute__": note_and_get})
+        return clone
 
     def _note(self, name: str) -> None:
         if name not in self.reads.module and name not in _BOOKKEEPING and name != "config":
@@ -191,15 +197,15 @@ class StandIns:
         return nn.Parameter(values) if learns else values
 
     def _submodule(self, module: nn.Module, dtype: torch.dtype, made: dict[int, Any]) -> nn.Module:
-        twin = made[id(module)] = object.__new__(stock_class(module))
-        nn.Module.__init__(twin)
+        clone = made[id(module)] = object.__new__(stock_class(module))
+        nn.Module.__init__(clone)
         # Not by setattr, which loaders patch to put new parameters on the meta device.
         for name, value in members(module).items():
             value = self.copy(name, value, dtype, made)
             if isinstance(value, nn.Parameter):
-                twin._parameters[name] = value
+                clone._parameters[name] = value
             elif isinstance(value, nn.Module):
-                twin._modules[name] = value
+                clone._modules[name] = value
             else:
-                vars(twin)[name] = value
-        return twin
+                vars(clone)[name] = value
+        return clone

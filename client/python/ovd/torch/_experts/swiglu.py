@@ -1,6 +1,7 @@
 """
-SwiGLU on rows that hold gate and then up. Each gradient writes its two halves side by side, where
-autograd would join them in another pass.
+SwiGLU on rows whose first half is the gate, and whose second is the up projection. Each backward
+pass writes both halves of its gradient into one tensor, where autograd would join them in another
+pass.
 """
 
 from collections.abc import Callable
@@ -49,7 +50,8 @@ class _ScaledSwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor, scale: Tensor) -> Tensor:
         active, scaled = factors(gate_up, scale)
-        # When an input has no gradient transformers keeps less, and the factors would exceed that.
+        # Save the factors only if every input needs a gradient. Otherwise they would take more
+        # memory than transformers' code does.
         kept = (active, scaled) if all(ctx.needs_input_grad) else ()
         ctx.save_for_backward(gate_up, scale, *kept)
         return active * scaled if kept else active.mul_(scaled)

@@ -18,27 +18,29 @@ from ovd.torch._experts.stand_in import (
 
 # A module whose settings change at every step must not pay for a probe at every step.
 _MAX_PROBES = 16
-_UNSETTLED = Verdict("its settings keep changing", False, Reads({}, {}))
+_KEEPS_CHANGING = Verdict("its settings keep changing", False, Reads({}, {}))
 
 
 class _Record(NamedTuple):
     verdict: Verdict
-    # None if a setting can change in place, which identities do not show.
+    # From _identities(). None if a setting is mutable, since its id would not show a change.
     identities: list[object] | None
-    # The values of the settings, held so that no others can take their ids.
+    # The settings' values, kept alive so that no other object can get their ids.
     values: object
     probes: int
 
 
 _records: weakref.WeakKeyDictionary[nn.Module, _Record] = weakref.WeakKeyDictionary()
-# Alike modules, such as a model's layers, share a probe if they agree in the settings that it read.
+# Verdicts by _structure(). Modules such as a model's layers share a probe, if they agree in the
+# settings that it read.
 _verdicts: dict[object, list[Verdict]] = {}
 
 
 def _identities(module: Any) -> list[object]:
-    """Differs once an attribute has been set. Every call makes one, so it must be cheap."""
+    """A list that changes when any attribute is set. Every call makes one, so it must be cheap."""
     found: list[object] = [id(type(module)), *map(id, vars(module).values())]
-    # Sharding and offloading swap the tensors at each call. One that is None is absent.
+    # Sharding and offloading swap the tensors at each call, so use their names and types, not their
+    # ids. The type shows whether one is None.
     for tensors in (module._parameters, module._buffers):
         if tensors:
             found += (*tensors, *map(type, tensors.values()))
@@ -72,7 +74,7 @@ def _examine(module: nn.Module, probes: int) -> _Record:
     if found is None and probes < _MAX_PROBES:
         found, probes = probe(module), probes + 1
         known.append(found)
-    found = found or _UNSETTLED
+    found = found or _KEEPS_CHANGING
     identities = None if _has_mutable_setting(module, found.reads) else _identities(module)
     return _Record(found, identities, (structure, read_again(module, found.reads)), probes)
 

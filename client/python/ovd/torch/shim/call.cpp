@@ -114,7 +114,7 @@ void *Call::allocate(void *context, int index, uint64_t bytes) noexcept
         }
 
         const Output &output = call.outputs_[index];
-        /* An empty tensor of the caller's has no address either. */
+        /* libovd also asks for an existing output that is empty, since its address is NULL. */
         if (!output.tensor)
             return nullptr;
         options = options.dtype(output.dtype);
@@ -139,10 +139,10 @@ int Call::may_load(void *context) noexcept
     }
 }
 
-/* Ctrl-C ends a wait. Asking clears the signal, so it is set again for Python to raise. */
+/* Ctrl-C ends a wait. Checking for it clears the flag, so set that again for Python to raise. */
 static int is_interrupted(void *) noexcept
 {
-    /* Only the main thread hears signals. */
+    /* Python handles signals only in the main thread. */
     if (gettid() != getpid())
         return 0;
 
@@ -170,13 +170,16 @@ static int dispatch_while_warming(ovd_call &call, int64_t left_ms, ovd_call_resu
 int Call::dispatch(uint64_t flags, const char *unwanted, ovd_call_result &result)
 {
     bool deterministic = at::globalContext().deterministicAlgorithms();
-    steps::Place place = steps::of_call(deterministic);
+    steps::CallStep call_step = steps::of_call(deterministic);
     ovd_call call = {
-        sizeof call, tally_.op, views_,
-        view_count_, scalars_,  scalar_count_,
-        OVD_HOST,    nullptr,   allocate,
-        this,        unwanted,  flags | place.flags | (deterministic ? OVD_CALL_REPEATABLE : 0),
-        place.step,  may_load,  is_interrupted};
+        sizeof call,    tally_.op,
+        views_,         view_count_,
+        scalars_,       scalar_count_,
+        OVD_HOST,       nullptr,
+        allocate,       this,
+        unwanted,       flags | call_step.flags | (deterministic ? OVD_CALL_REPEATABLE : 0),
+        call_step.step, may_load,
+        is_interrupted};
     int64_t warming_ms = session_warming().left_us.load(std::memory_order_relaxed) / 1000;
     c10::OptionalDeviceGuard guard;
 
@@ -201,7 +204,10 @@ int Call::dispatch(uint64_t flags, const char *unwanted, ovd_call_result &result
     return rc;
 }
 
-/* PyTorch's own kernel may need no workspace. If it too runs out of memory, it will say so. */
+/*
+ * Leaves the call to PyTorch, even after running out of memory. Its kernel may need no workspace,
+ * and if it runs out too, it raises its own error.
+ */
 bool Call::leave_after_error()
 {
     session_record_error(tally_, obstacle_.c_str());

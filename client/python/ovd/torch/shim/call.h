@@ -13,7 +13,10 @@ namespace shim
 
 using Optional = std::optional<at::Tensor>;
 
-/* Sizes and strides are borrowed, so they must last as long as the call. */
+/*
+ * Add the tensors and scalars, and then call offer, offer_checked or run. Sizes and strides are
+ * borrowed, so they must last as long as the call.
+ */
 class Call
 {
   public:
@@ -22,27 +25,35 @@ class Call
     {
     }
 
-    /* An input, or an output that exists. With `sizes`, a contiguous tensor is seen with those. */
+    /*
+     * Adds an input, or an output that exists. With `sizes`, the op sees a contiguous tensor as
+     * that shape.
+     */
     void tensor(const char *name, const at::Tensor &tensor);
     void tensor(const char *name, const at::Tensor &tensor, at::IntArrayRef sizes);
     void tensor(const char *name, const Optional &tensor);
 
     /*
-     * An output that is made, in `tensor`, only if the call is served. It is contiguous unless it
-     * has `strides`, and the op sees it with the sizes `seen`.
+     * Adds an output that is allocated, into `tensor`, only if the call is served. It has `sizes`,
+     * and is contiguous unless it has `strides`. The op sees it with the sizes `seen`.
      */
     void output(const char *name, at::Tensor &tensor, at::ScalarType dtype, at::IntArrayRef sizes,
                 at::IntArrayRef seen, at::IntArrayRef strides = {});
 
     void scalar(const char *name, double value);
 
-    /* False if ovd does not serve it, for whatever reason. */
+    /*
+     * Has ovd serve the call. False if it does not, for whatever reason. `unwanted` is as in
+     * ovd_call.
+     */
     bool offer(const char *unwanted = nullptr);
 
-    /* The same, but it throws if the call is wrong. */
+    /* As offer, but throws if the call breaks the op's contract. */
     bool offer_checked(const char *unwanted = nullptr);
 
-    /* With the reference if need be. Throws if the call is wrong. */
+    /*
+     * Always serves the call, with the reference if need be. Throws if it breaks the op's contract.
+     */
     void run();
 
   private:
@@ -79,7 +90,9 @@ inline bool is_given(const Optional &tensor)
     return tensor && tensor->defined();
 }
 
-/* Before a call describes a tensor that it changes. Throws if PyTorch forbids the change. */
+/*
+ * Call this before adding a tensor that the op will change. Throws if PyTorch forbids the change.
+ */
 inline void prepare_to_write(const at::Tensor &tensor)
 {
     tensor.unsafeGetTensorImpl()->bump_version();

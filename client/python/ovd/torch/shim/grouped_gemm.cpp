@@ -46,7 +46,10 @@ static void add_scales(Call &call, const Optional &scale_a, const Optional &scal
     call.tensor("scale_b", scale_b);
 }
 
-/* Gives aten's result, or none if an override or the reference has written the call's output. */
+/*
+ * Returns aten's result, or nothing if an override or the reference has written the call's output.
+ * `is_plain` means that the call has no counts and does not accumulate, which aten cannot do.
+ */
 static Optional serve_or_leave(Call &call, const Product &product, bool is_plain)
 {
     Stock stock = is_plain ? stock_for(product) : Stock::NONE;

@@ -8,7 +8,10 @@ namespace shim::grouped_gemm
 
 extern Tally tally;
 
-/* Adds these inputs, and an output with aten's strides. That is undefined if ovd declines. */
+/*
+ * Adds these inputs and an output with aten's strides, and offers the call. Returns the output,
+ * which is an undefined tensor if ovd declines.
+ */
 at::Tensor offer_as_aten(Call &call, const at::Tensor &a, const at::Tensor &b, const Optional &offs,
                          at::ScalarType out_dtype, const char *unwanted);
 

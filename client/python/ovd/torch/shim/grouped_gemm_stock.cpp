@@ -41,7 +41,7 @@ Order aten_order(const at::Tensor &matrices)
     return by_columns ? Order::BY_COLUMNS : by_rows ? Order::BY_ROWS : Order::REFUSED;
 }
 
-/* aten has one kernel for bf16 on sm_90 and sm_100. */
+/* aten has a single grouped kernel only for bf16 on sm_90 and sm_100. */
 bool stock_loops_on_gpu(const at::Tensor &a)
 {
     if (!a.is_cuda())
@@ -115,7 +115,10 @@ Stock stock_for(const Product &product)
     return is_given(offs) && streams::is_captured(a.device()) ? Stock::NONE : Stock::LOOP;
 }
 
-/* `dim` is the one that the offsets divide. Wide elements make the pass over the rows quicker. */
+/*
+ * Zeroes `out` past the last offset along `dim`. Where it can, it fills 8 bytes at a time, for
+ * speed.
+ */
 static at::Tensor zero_unused(const at::Tensor &out, int64_t dim, const at::Tensor &offs)
 {
     at::Tensor unused = at::arange(out.size(dim), offs.options()).ge(offs.select(0, -1));
@@ -164,7 +167,10 @@ at::Tensor stock_product(const Product &product, Stock stock)
     return multiply_and_fill({a, b, ordered, scale_a, scale_b, out_dtype}, stock);
 }
 
-/* Form m with a copy of its group's matrix for each row. Rows past the last offset are not zero. */
+/*
+ * Computes form m as a bmm, with a copy of its group's matrix for each row. Rows past the last
+ * offset are not zeroed.
+ */
 static at::Tensor row_by_row(const at::Tensor &a, const at::Tensor &b, const at::Tensor &offs)
 {
     at::Tensor groups = at::searchsorted(offs, at::arange(a.size(0), offs.options()), false, true)
@@ -174,7 +180,7 @@ static at::Tensor row_by_row(const at::Tensor &a, const at::Tensor &b, const at:
     at::Tensor out = at::empty({a.size(0), b.size(-1)}, a.options());
     at::Tensor rows = out.unsqueeze(1);
 
-    /* Autocast leaves a call with an output alone. */
+    /* Autocast does not apply to the variant with an output. */
     at::bmm_out(rows, a.unsqueeze(1), matrices);
     return out;
 }

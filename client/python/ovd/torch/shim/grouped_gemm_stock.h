@@ -1,4 +1,7 @@
-/* PyTorch's own grouped products: which calls they take, and how they give what ovd's op would. */
+/*
+ * PyTorch's own ("stock") grouped products: which calls they accept, and how to make them give the
+ * same result as ovd's op.
+ */
 #pragma once
 
 #include "call.h"
@@ -13,12 +16,13 @@ constexpr int64_t ATEN_ALIGN_BYTES = 16;
 
 enum class Order : uint8_t { REFUSED, BY_ROWS, BY_COLUMNS };
 
+/* Whether aten sees the matrices as row-major or column-major, or refuses their layout. */
 Order aten_order(const at::Tensor &matrices);
 
 /* Whether aten calls cuBLAS for each group, having read the offsets on the host. */
 bool stock_loops_on_gpu(const at::Tensor &a);
 
-/* Whether aten's kernel for row scaling takes these. It has rules for the offsets too. */
+/* Whether aten's kernel for row scaling accepts these. The offsets' values are not checked. */
 bool aten_takes_scaled(const at::Tensor &a, const at::Tensor &b, const at::Tensor &scale_a,
                        const at::Tensor &scale_b, const Optional &offs);
 
@@ -33,13 +37,16 @@ struct Product {
 
 enum class Stock : uint8_t { NONE, KERNEL, LOOP };
 
-/* How aten can compute a product whatever its offsets hold. The product may yet prove invalid. */
+/*
+ * How aten can compute the product, for any values of the offsets: not at all, with its one kernel,
+ * or with a loop over the groups. This does not check that the product is valid.
+ */
 Stock stock_for(const Product &product);
 
-/* For a valid product. The result is contiguous, and zero past the last offset. */
+/* Computes a valid product with aten. The result is contiguous, and zero past the last offset. */
 at::Tensor stock_product(const Product &product, Stock stock);
 
-/* The same for form m or k, with offsets that are in order and in range. */
+/* As stock_product, for form m or k with offsets that are in order and in range. */
 at::Tensor stock_experts_mm(const at::Tensor &a, const at::Tensor &b, const at::Tensor &offs);
 
 } // namespace shim::grouped_gemm

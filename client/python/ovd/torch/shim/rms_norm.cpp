@@ -15,7 +15,7 @@ using Outputs = std::tuple<at::Tensor, at::Tensor>;
 
 static Tally tally("rms_norm");
 
-/* A call that normalises the last `dims` dimensions. More than one takes contiguous tensors. */
+/* A call that normalises the last `dims` dimensions. Several dimensions need contiguous tensors. */
 struct Norm {
     Call call;
     Rows rows;
@@ -49,7 +49,7 @@ struct Norm {
         rows.like_rstd("rstd", rstd, at::kFloat);
     }
 
-    /* False if it is left to aten. ovd's reference stands in only where aten has no such op. */
+    /* False if the call is left to aten. ovd's reference is used only where aten has no such op. */
     bool serve(bool aten_has_it)
     {
         if (!aten_has_it)
@@ -71,7 +71,7 @@ static bool aten_has(const at::Tensor &x, const Optional &weight, double weight_
             (weight->dtype() == x.dtype() && weight_offset == 0 && !round_before_weight));
 }
 
-/* aten's compiled kernel itself, whatever has been put in its place. The results are contiguous. */
+/* Calls aten's own kernel, bypassing any hook. The results are contiguous. */
 static Outputs stock(const at::Tensor &x, const Optional &weight, double eps)
 {
     at::IntArrayRef shape = x.sizes().slice(x.dim() - 1);
@@ -164,7 +164,7 @@ static bool is_ours(const at::Tensor &x, at::IntArrayRef shape, const Optional &
             (x.is_contiguous() && (!is_given(weight) || weight->is_contiguous())));
 }
 
-/* `STOCK` is aten's compiled kernel itself. */
+/* `STOCK` is aten's own kernel, which computes what ovd declines. */
 template <auto STOCK>
 static Outputs hook(const at::Tensor &x, at::IntArrayRef shape, const Optional &weight,
                     std::optional<double> eps)

@@ -14,7 +14,7 @@ using Pair = std::tuple<at::Tensor, at::Tensor>;
 using Mask = std::array<bool, 2>;
 using Dtype = std::optional<at::ScalarType>;
 
-/* As many as rms_norm_backward.cuda takes. */
+/* The most strides between rows that rms_norm_backward.cuda accepts. */
 constexpr int64_t MAX_ROW_STRIDES = 2;
 
 static Tally tally("rms_norm_backward");
@@ -41,7 +41,10 @@ static int64_t count_rows(const at::Tensor &x, int64_t dims)
     return c10::multiply_integers(x.sizes().slice(0, x.dim() - dims));
 }
 
-/* Whether rows have no gaps within them, none is repeated, and few strides lead to them. */
+/*
+ * Whether each row is contiguous, none is repeated, and at most MAX_ROW_STRIDES strides locate
+ * them.
+ */
 static bool has_plain_rows(const at::Tensor &tensor)
 {
     at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
@@ -59,8 +62,8 @@ static bool has_plain_rows(const at::Tensor &tensor)
 }
 
 /*
- * The dy of `y.sum()` is one number, expanded, and that of attention's heads is permuted. aten
- * would copy such a tensor too, so a call that is then declined has lost nothing.
+ * Copies a tensor whose layout the kernels do not take, such as the dy of `y.sum()`, which is one
+ * number expanded. aten would copy it too, so a call that is then declined loses nothing.
  */
 static void gather_rows(at::Tensor &tensor, int64_t dims)
 {
@@ -107,7 +110,7 @@ static bool offer(Inputs &in, const Wanted &wanted, Gradients &out)
     return call.offer();
 }
 
-/* What aten's kernel computes, in rstd's dtype. It has none for the CPU. */
+/* The same maths as aten's CUDA kernel, in rstd's dtype. aten has no kernel for the CPU. */
 static Pair formula(const at::Tensor &dy, const at::Tensor &x, at::IntArrayRef shape,
                     const at::Tensor &rstd, const Optional &weight, Mask mask)
 {
@@ -215,7 +218,7 @@ offer_or_stock(const at::Tensor &dy, const at::Tensor &x, const at::Tensor &rstd
     return {std::move(out.dx), std::move(out.dweight), std::move(out.dbias)};
 }
 
-/* `STOCK` is aten's compiled kernel itself, whatever has been put in its place. */
+/* `STOCK` is aten's own kernel, which computes what ovd declines. */
 template <auto STOCK>
 static Pair hook(const at::Tensor &dy, const at::Tensor &x, at::IntArrayRef shape,
                  const at::Tensor &rstd, const Optional &weight, Mask mask)
@@ -239,8 +242,8 @@ static Pair hook(const at::Tensor &dy, const at::Tensor &x, at::IntArrayRef shap
 
 static Hook hooks([](torch::Library &aten) {
     /*
-     * Once the forward op has a CPU kernel, autograd calls a backward op that has none. This one
-     * stays for good, beneath the hook, since a graph may outlive disable().
+     * Once the forward op has a CPU kernel, autograd calls the backward op, for which aten has
+     * none. So register one permanently, beneath the hook, since a graph may outlive disable().
      */
     [[maybe_unused]] static torch::Library &lasting = session_new_library("aten")->impl(
         "_fused_rms_norm_backward", at::kCPU, TORCH_FN(stock_on_cpu));

@@ -1,4 +1,4 @@
-/* What a norm and its backward pass share: how their tensors are shown to libovd. */
+/* Adds the tensors of rms_norm and of its backward pass to a Call, as rows. */
 #pragma once
 
 #include "call.h"
@@ -6,13 +6,16 @@
 namespace shim
 {
 
-/* x, as the rows of a norm over its last `dims` dimensions. It must last as long as the call. */
+/*
+ * Treats x as the rows of a norm over its last `dims` dimensions. It must last as long as the call.
+ */
 class Rows
 {
   public:
     /*
-     * Seen flat, all ways to cut the same rows into batches share one lease. That takes contiguous
-     * tensors with x's sizes, and is the only way to see more than one dimension as a row.
+     * With `is_flat`, the op sees x as a matrix, so inputs that differ only in their batch
+     * dimensions share one lease. That needs contiguous tensors with x's sizes, and is required if
+     * dims > 1.
      */
     Rows(Call &call, const at::Tensor &x, int64_t dims, bool is_flat)
         : call_(call), sizes_(x.sizes()), rstd_sizes_(sizes_.begin(), sizes_.end()), dims_(dims),
@@ -24,7 +27,10 @@ class Rows
         }
     }
 
-    /* Each of these adds a tensor that exists, or with a dtype an output that is yet to be made. */
+    /*
+     * Each adds a tensor with the shape of x, of one row, or of rstd. The overloads with a dtype
+     * add an output that is yet to be allocated.
+     */
     void like_x(const char *name, const at::Tensor &tensor)
     {
         if (is_flat_)
@@ -74,7 +80,9 @@ class Rows
     bool is_flat_;
 };
 
-/* If not, aten either computes the norm in a way of its own or refuses it in its own words. */
+/*
+ * Whether ovd may take the call. Any other is left to aten, to compute or to raise its own error.
+ */
 inline bool is_plain_norm(const at::Tensor &x, at::IntArrayRef shape, const Optional &weight)
 {
     auto dims = static_cast<int64_t>(shape.size());

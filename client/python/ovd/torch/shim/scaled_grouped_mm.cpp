@@ -10,25 +10,23 @@
 namespace shim::grouped_gemm::scaled
 {
 
-/* use_fast_accum lets aten sum less exactly. ovd has no such mode, and gives its usual result. */
-constexpr bool SERVE_FAST_ACCUM = true;
-
-static at::Tensor decline(const char *reason)
+static at::Tensor decline()
 {
-    tally.count(OVD_DECLINED, "", reason);
+    tally.count(OVD_DECLINED, "", "unsupported");
     return {};
 }
 
-/* Undefined if the call is left to aten. The op's contract makes aten's other checks. */
+/*
+ * Returns an undefined tensor if the call is left to aten. The op's contract covers aten's other
+ * checks. use_fast_accum is ignored: it lets aten sum less exactly, and ovd has no such mode.
+ */
 static at::Tensor offer(const at::Tensor &a, const at::Tensor &b, const at::Tensor &scale_a,
                         const at::Tensor &scale_b, const Optional &offs,
-                        std::optional<at::ScalarType> out_dtype, bool use_fast_accum)
+                        std::optional<at::ScalarType> out_dtype)
 {
     if (!aten_takes_scaled(a, b, scale_a, scale_b, offs) ||
         out_dtype.value_or(at::kBFloat16) != at::kBFloat16)
-        return decline("unsupported");
-    if (use_fast_accum && !SERVE_FAST_ACCUM)
-        return decline("unwanted");
+        return decline();
 
     Call call(tally, a);
 
@@ -42,9 +40,8 @@ static at::Tensor hook(const at::Tensor &a, const at::Tensor &b, const at::Tenso
                        const Optional &scale_result, std::optional<at::ScalarType> out_dtype,
                        bool use_fast_accum)
 {
-    at::Tensor out = !bias && !scale_result
-                         ? offer(a, b, scale_a, scale_b, offs, out_dtype, use_fast_accum)
-                         : decline("unsupported");
+    at::Tensor out =
+        !bias && !scale_result ? offer(a, b, scale_a, scale_b, offs, out_dtype) : decline();
 
     if (out.defined())
         return out;
@@ -58,7 +55,7 @@ static bool is_row_wise(const at::ITensorListRef &scales, at::IntArrayRef recipe
            recipes[0] == static_cast<int64_t>(at::blas::ScalingType::RowWise);
 }
 
-/* Behind F.scaled_grouped_mm. With row scaling, aten ignores the swizzles. */
+/* The op that F.scaled_grouped_mm calls. With row scaling, aten ignores the swizzles. */
 template <typename Scales>
 static at::Tensor hook_v2(const at::Tensor &a, const at::Tensor &b, Scales scale_a,
                           at::IntArrayRef recipe_a, at::IntArrayRef swizzle_a, Scales scale_b,
@@ -69,8 +66,7 @@ static at::Tensor hook_v2(const at::Tensor &a, const at::Tensor &b, Scales scale
     bool is_ours = is_row_wise(scale_a, recipe_a) && is_row_wise(scale_b, recipe_b) && !bias &&
                    contraction_dim.empty();
     at::Tensor out =
-        is_ours ? offer(a, b, scale_a.front(), scale_b.front(), offs, out_dtype, use_fast_accum)
-                : decline("unsupported");
+        is_ours ? offer(a, b, scale_a.front(), scale_b.front(), offs, out_dtype) : decline();
 
     if (out.defined())
         return out;

@@ -1,4 +1,4 @@
-/* The functions named ovd_torch_ are for _native.py, and none may run beside another. */
+/* The process's client, and the ovd_torch_ functions that _native.py calls, one at a time. */
 #include "session.h"
 
 #include <cstring>
@@ -13,8 +13,8 @@ constexpr int REPORT_TIMEOUT_MS = 1000, PROBE_TIMEOUT_MS = 2000;
 
 static ovd_client *client;
 static void (*warn)(const char *message);
-static std::atomic<bool> told_of_absence, told_of_report, told_of_error, told_of_change,
-    told_of_chance;
+static std::atomic<bool> warned_of_no_daemon, warned_of_fault_report, warned_of_error,
+    warned_of_change, warned_of_no_verdict;
 static Warming warming;
 static std::terminate_handler next_terminate_handler;
 
@@ -28,19 +28,21 @@ Warming &session_warming()
     return warming;
 }
 
-static void warn_once(std::atomic<bool> &told, const char *what, const char *why)
+static void warn_once(std::atomic<bool> &warned, const char *what, const char *why)
 {
-    if (!told.load(std::memory_order_relaxed) && !told.exchange(true))
+    if (!warned.load(std::memory_order_relaxed) && !warned.exchange(true))
         warn(c10::str(what, why).c_str());
 }
 
-static void warn_of_absence(const char *why)
+static void warn_of_no_daemon(const char *why)
 {
-    warn_once(told_of_absence, "ovd serves no new shape for now: ", why);
+    warn_once(warned_of_no_daemon, "ovd serves no new shape for now: ", why);
 }
 
-/* Whether the call had no override for want of a verdict, and not because of one. */
-static bool is_unsettled(const ovd_call_result &result)
+/*
+ * Whether the call got no override because a verdict is missing, rather than because of a verdict.
+ */
+static bool lacks_verdict(const ovd_call_result &result)
 {
     std::string_view reason = result.reason;
 
@@ -52,29 +54,29 @@ static bool is_unsettled(const ovd_call_result &result)
 void session_record(Tally &tally, const ovd_call_result &result, bool deterministic)
 {
     tally.count(result.route, result.served_by, result.reason);
-    if (*result.reason && is_unsettled(result)) {
+    if (*result.reason && lacks_verdict(result)) {
         warming.missed.store(true, std::memory_order_relaxed);
         if (!std::strcmp(result.reason, "no_daemon"))
-            warn_of_absence(result.detail);
+            warn_of_no_daemon(result.detail);
         else if (deterministic)
-            warn_once(told_of_chance,
+            warn_once(warned_of_no_verdict,
                       "ovd leaves a shape to PyTorch that another run or rank may serve: ",
                       result.detail);
     }
     if (result.flags & OVD_RESULT_CHANGED)
-        warn_once(told_of_change,
+        warn_once(warned_of_change,
                   "ovd has had to change a kernel that was in use, so a recomputation or a "
                   "deterministic run may not give the same bits: ",
                   result.detail);
     if (result.route == OVD_ISOLATED && std::strstr(result.detail, "fault report"))
-        warn_once(told_of_report,
+        warn_once(warned_of_fault_report,
                   "ovd is slow until an operator sees to `ovctl fault list`: ", result.detail);
 }
 
 void session_record_error(Tally &tally, const char *why)
 {
     tally.count(OVD_DECLINED, "", "error");
-    warn_once(told_of_error, "ovd left a call to PyTorch: ", why);
+    warn_once(warned_of_error, "ovd left a call to PyTorch: ", why);
 }
 
 void session_report_faults()
@@ -82,14 +84,14 @@ void session_report_faults()
     ovd_report_faults(client, REPORT_TIMEOUT_MS, nullptr);
 }
 
-/* PyTorch often meets a fault in a destructor or on a thread of its own, and Python never hears. */
+/* PyTorch often meets a fault in a destructor or on its own thread, and ends in std::terminate. */
 static void report_and_terminate()
 {
     session_report_faults();
     next_terminate_handler();
 }
 
-/* None is destroyed at exit, when other threads may still be in its kernels. */
+/* Libraries are never destroyed at exit, when other threads may still be in their kernels. */
 torch::Library *session_new_library(const char *name)
 {
     return new torch::Library(torch::Library::IMPL, name, std::nullopt, __FILE__, __LINE__);
@@ -106,7 +108,7 @@ static void start()
 #endif
 }
 
-/* Replacing aten's kernels is what the user asked for. */
+/* Drops PyTorch's warning that a kernel is being replaced, which is what the user asked for. */
 struct Silence : c10::WarningHandler {
     void process(const c10::Warning &) override
     {
@@ -117,7 +119,7 @@ struct Silence : c10::WarningHandler {
 
 extern "C" {
 
-/* NULL if the path cannot be a socket's. The client before it is closed. */
+/* Opens a new client, and closes the previous one. NULL if `path` is not valid for a socket. */
 OVD_API ovd_client *ovd_torch_connect(const char *path, void (*warn)(const char *message))
 {
     ovd_client *fresh;
@@ -125,8 +127,8 @@ OVD_API ovd_client *ovd_torch_connect(const char *path, void (*warn)(const char 
     if (ovd_open(path, &fresh))
         return nullptr;
     shim::warn = warn;
-    shim::told_of_absence = shim::told_of_report = shim::told_of_error = false;
-    shim::told_of_change = shim::told_of_chance = false;
+    shim::warned_of_no_daemon = shim::warned_of_fault_report = shim::warned_of_error = false;
+    shim::warned_of_change = shim::warned_of_no_verdict = false;
     if (ovd_client *old = std::exchange(shim::client, fresh))
         ovd_close(old);
     else
@@ -141,7 +143,7 @@ OVD_API bool ovd_torch_probe(const char *path, const char *backend)
     bool found = !ovd_connect(path, shim::PROBE_TIMEOUT_MS, &probe);
 
     if (!found)
-        shim::warn_of_absence(ovd_last_error());
+        shim::warn_of_no_daemon(ovd_last_error());
     found = found && !std::strcmp(ovd_backend(probe), backend);
     ovd_close(probe);
     return found;
@@ -161,7 +163,7 @@ OVD_API void ovd_torch_set_hooks(bool enabled)
     shim::Hook::run_all(*aten);
 }
 
-/* Until warming ends, calls wait for their verdicts: for this long in all. */
+/* Until warming ends, calls wait for their verdicts, for at most `timeout_us` in all. */
 OVD_API void ovd_torch_begin_warming(int64_t timeout_us)
 {
     shim::steps::begin_next();
@@ -170,10 +172,10 @@ OVD_API void ovd_torch_begin_warming(int64_t timeout_us)
 }
 
 /* Gives the time that is left, and whether each call meanwhile had its verdict. */
-OVD_API int64_t ovd_torch_end_warming(bool *settled)
+OVD_API int64_t ovd_torch_end_warming(bool *complete)
 {
     shim::steps::begin_next();
-    *settled = !shim::warming.missed;
+    *complete = !shim::warming.missed;
     return shim::warming.left_us.exchange(0);
 }
 

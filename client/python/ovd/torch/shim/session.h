@@ -19,7 +19,9 @@ class Tally
 
     void count(int64_t route, const char *served_by, const char *reason);
 
-    /* A line for each outcome of each op, with tabs between its five fields. */
+    /*
+     * A line for each outcome of each op: op, route, kernel, reason and count, with tabs between.
+     */
     static std::string describe_all();
     static void reset_all();
 
@@ -41,7 +43,9 @@ class Tally
     Outcome outcomes_[MAX_OUTCOMES] = {};
 };
 
-/* Define one at file scope, and its function is called when the time comes. */
+/*
+ * Define one at file scope, and run_all will call its function. So each op's file registers itself.
+ */
 template <typename... Args> struct Installer {
     explicit Installer(void (*function)(torch::Library &, Args...)) noexcept
         : install(function), next(std::exchange(first, this))
@@ -62,21 +66,24 @@ template <typename... Args> struct Installer {
 /* Puts kernels in the place of aten's, at enable(). */
 using Hook = Installer<>;
 
-/* Gives the ops that Python defines their kernels for one kind of device, once there is a client.
+/*
+ * Registers the kernels of the ops in torch.ops.ovd for one kind of device, at the first connect.
  */
 using Kernels = Installer<at::DeviceType>;
 
 ovd_client *session_client();
 
-/* While warm() runs its work. */
+/* The state of a warm() that is running its work. */
 struct Warming {
-    std::atomic<int64_t> left_us{0}; /* that calls may yet spend waiting for verdicts */
-    std::atomic<bool> missed{false}; /* a call was declined that another might not be */
+    std::atomic<int64_t> left_us{0}; /* how long calls may still wait for verdicts */
+    std::atomic<bool> missed{false}; /* a call got no override for lack of a verdict */
 };
 
 Warming &session_warming();
 
-/* For kernels of the namespace `name`, which last until the caller deletes it. */
+/*
+ * A library for registering kernels in the namespace `name`. They last until the caller deletes it.
+ */
 torch::Library *session_new_library(const char *name);
 
 /* Each counts a call, and warns of each kind of trouble once. */

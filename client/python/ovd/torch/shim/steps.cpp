@@ -25,11 +25,14 @@ namespace shim::steps
 
 using Clock = std::chrono::steady_clock;
 
-/* The starts of steps that are remembered. */
+/* How many starts of steps are remembered. */
 constexpr size_t MAX_STARTS = 1 << 16;
 
-/* An observer slows PyTorch's ops, and a step with no daemon is always outdated. */
-constexpr std::chrono::milliseconds OBSERVER_REST(100);
+/*
+ * The least time between two observers (see observe). One slows PyTorch's ops, and with no daemon
+ * every step is outdated, so there would always be one.
+ */
+constexpr std::chrono::milliseconds OBSERVER_INTERVAL(100);
 
 struct Start {
     uint64_t thread, first_node, step;
@@ -39,7 +42,7 @@ struct Start {
 struct Shared {
     std::mutex lock;
     std::deque<Start> starts;
-    std::atomic<uint64_t> latest{1};    /* step */
+    std::atomic<uint64_t> latest{1};    /* the newest step */
     std::atomic<uint64_t> last_used{0}; /* the latest step that a call has had */
     std::atomic<uint64_t> outdated{0};  /* the latest step that a call has found outdated */
     std::atomic<bool> recomputes_inference{false};
@@ -50,12 +53,12 @@ static Shared &shared = *new Shared; // NOLINT(cert-err58-cpp)
 [[maybe_unused]] static const int fork_handlers = pthread_atfork(
     [] { shared.lock.lock(); }, [] { shared.lock.unlock(); }, [] { shared.lock.unlock(); });
 
-/* A thread's forward passes. */
+/* The state of this thread's forward passes. */
 static thread_local struct {
     uint64_t step = 0;
-    uint64_t next_node = 0;     /* at its last call */
-    bool had_hooks = false;     /* likewise */
-    bool deterministic = false; /* when its step began */
+    uint64_t next_node = 0;     /* autograd's next number, at the thread's last call */
+    bool had_hooks = false;     /* has_hooks(), at that call */
+    bool deterministic = false; /* the mode when its step began */
     at::CallbackHandle observer = 0;
     Clock::time_point next_observer;
 } forward;
@@ -113,7 +116,10 @@ void begin_next()
               at::globalContext().deterministicAlgorithms());
 }
 
-/* Autograd's threads get copies of an observer, and PyTorch may put back an older list of them. */
+/*
+ * Whether this thread's observer is installed. That has to be looked up, since autograd's threads
+ * get copies of an observer, and PyTorch may restore an older list of them.
+ */
 static bool is_observing()
 {
     const auto &callbacks = at::get_record_function_tls_().sorted_tls_callbacks_;
@@ -123,8 +129,9 @@ static bool is_observing()
 }
 
 /*
- * PyTorch calls this as each op or Function starts. The compiler turns forward-mode gradients on
- * for some ops of its own, so only the start of a Function shows that the last one has ended.
+ * The observer, which PyTorch calls as each op or Function starts. It begins a new step once the
+ * thread is outside any checkpoint, and removes itself. The compiler turns forward-mode gradients
+ * on for some ops of its own, so only the start of a Function shows that the last one has ended.
  */
 static std::unique_ptr<at::ObserverContext> observe(const at::RecordFunction &starting)
 {
@@ -139,7 +146,10 @@ static std::unique_ptr<at::ObserverContext> observe(const at::RecordFunction &st
     return nullptr;
 }
 
-/* A job may make all its calls inside checkpoints, so other ops must show when it is outside. */
+/*
+ * A job may make all its calls inside checkpoints, where no step can begin. So an outdated step
+ * installs an observer, which uses the job's other ops to see when it is outside.
+ */
 void after_call(bool is_outdated)
 {
     if (is_outdated)
@@ -147,13 +157,13 @@ void after_call(bool is_outdated)
     if (shared.outdated.load(std::memory_order_relaxed) < forward.step || is_in_backward() ||
         !may_be_in_checkpoint() || Clock::now() < forward.next_observer || is_observing())
         return;
-    forward.next_observer = Clock::now() + OBSERVER_REST;
+    forward.next_observer = Clock::now() + OBSERVER_INTERVAL;
     forward.observer = at::addThreadLocalCallback(
         at::RecordFunctionCallback(observe).scopes({at::RecordScope::FUNCTION}));
 }
 
-/* In deterministic mode a step never ends by itself, since when a lease comes is chance. */
-static Place of_forward_call(bool deterministic)
+/* In deterministic mode a step never ends by itself, since a lease's arrival time varies by run. */
+static CallStep of_forward_call(bool deterministic)
 {
     bool is_outside = !may_be_in_checkpoint(), may_end = !deterministic || !forward.deterministic;
     bool is_inference = c10::AutogradState::get_tls_state().get_inference_mode();
@@ -173,7 +183,9 @@ static Place of_forward_call(bool deterministic)
     return {forward.step, OVD_CALL_WAIT_BRIEFLY};
 }
 
-/* 0 if its thread has made no call, which leaves nothing to recompute. */
+/*
+ * The step in which the node was made. 0 if its thread has made no call, so none can be recomputed.
+ */
 static uint64_t step_of(const torch::autograd::Node &node)
 {
     std::lock_guard guard(shared.lock);
@@ -185,7 +197,10 @@ static uint64_t step_of(const torch::autograd::Node &node)
     return 0;
 }
 
-/* The pass holds the flag, so one that ends in an exception drops it. */
+/*
+ * Returns a flag that is set when the current backward pass ends. The pass holds the only strong
+ * reference, so a weak one expires if the pass ends in an exception.
+ */
 static std::shared_ptr<std::atomic<bool>> watch_pass()
 {
     auto has_ended = std::make_shared<std::atomic<bool>>(false);
@@ -216,7 +231,7 @@ static uint64_t step_in_backward()
     return backward.step = step_of(*node);
 }
 
-static Place of_backward_call(bool deterministic)
+static CallStep of_backward_call(bool deterministic)
 {
     uint64_t step = step_in_backward();
 
@@ -226,14 +241,14 @@ static Place of_backward_call(bool deterministic)
             OVD_CALL_WAIT_BRIEFLY | OVD_CALL_RECOMPUTED};
 }
 
-Place of_call(bool deterministic)
+CallStep of_call(bool deterministic)
 {
-    Place place =
+    CallStep call_step =
         is_in_backward() ? of_backward_call(deterministic) : of_forward_call(deterministic);
 
-    if (place.step > shared.last_used.load(std::memory_order_relaxed))
-        shared.last_used = place.step;
-    return place;
+    if (call_step.step > shared.last_used.load(std::memory_order_relaxed))
+        shared.last_used = call_step.step;
+    return call_step;
 }
 
 } // namespace shim::steps

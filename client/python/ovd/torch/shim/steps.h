@@ -9,18 +9,24 @@
 namespace shim::steps
 {
 
-struct Place {
+struct CallStep {
     uint64_t step;  /* for ovd_call.step */
     uint64_t flags; /* to add to ovd_call.flags */
 };
 
-/* For a call that this thread is about to make. */
-Place of_call(bool deterministic);
+/* The step and flags for a call that this thread is about to make. */
+CallStep of_call(bool deterministic);
 
-/* For a call that it has made, outside deterministic mode. Ends a step that is outdated. */
+/*
+ * Call this after a call that had a step, outside deterministic mode. If a better kernel is ready,
+ * it arranges for the step to end.
+ */
 void after_call(bool is_outdated);
 
-/* Lets this thread's next calls have the newest leases, unless it is within a checkpoint. */
+/*
+ * Begins a new step, so that this thread's next calls get the newest leases. Does nothing inside a
+ * checkpoint or a backward pass.
+ */
 void begin_next();
 
 } // namespace shim::steps

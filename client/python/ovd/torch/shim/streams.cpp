@@ -26,11 +26,12 @@ using Clock = std::chrono::steady_clock;
 constexpr int HIGHEST_PRIORITY = -3;
 
 /*
- * A job that overlaps its communication is seldom idle on all streams at a call. So now and then a
- * call waits for its own stream to drain, which costs the GPU nothing, and a moment more.
+ * A job that overlaps its communication is seldom idle on all streams at a call. So a call may wait
+ * up to MAX_DRAIN for its own stream to drain, which costs the GPU nothing, and GRACE more for the
+ * others. After a wait that fails, there is none for a backoff that doubles.
  */
-constexpr auto MAX_DRAIN = 200ms, MOMENT = 10ms;
-constexpr Clock::duration FIRST_REST = 1s, MAX_REST = 64s;
+constexpr auto MAX_DRAIN = 200ms, GRACE = 10ms;
+constexpr Clock::duration FIRST_BACKOFF = 1s, MAX_BACKOFF = 64s;
 
 template <typename... Args> static auto driver(const char *name)
 {
@@ -48,8 +49,10 @@ void *current([[maybe_unused]] c10::Device device)
     return stream;
 }
 
-/* The driver refuses this for the default stream while one that it would wait for is being
- * captured. */
+/*
+ * An error counts as capturing. The query fails for the default stream while a stream that it would
+ * wait for is being captured.
+ */
 static bool is_capturing(void *stream)
 {
     static const auto get_status = driver<void *, int *>("cuStreamIsCapturing");
@@ -75,7 +78,7 @@ static bool is_busy(void *stream)
     return !is_capturing(stream) && query(stream) == NOT_READY;
 }
 
-/* Meanwhile this thread's queries of streams spoil no other thread's capture. */
+/* While one exists, this thread's queries of streams cannot invalidate another thread's capture. */
 class RelaxedCapture
 {
   public:
@@ -102,8 +105,9 @@ class RelaxedCapture
 };
 
 /*
- * Querying a whole context would spoil any capture, so each stream is queried. A pool hands its
- * streams out in turn, which lists them.
+ * Lists PyTorch's streams, to be queried one by one, since querying the whole context would
+ * invalidate any capture. A pool hands out its streams in turn, so this takes them until one
+ * repeats.
  */
 static std::vector<void *> list_streams(c10::Device device)
 {
@@ -125,7 +129,7 @@ static std::vector<void *> list_streams(c10::Device device)
 struct Gpu {
     std::vector<void *> streams;
     Clock::time_point next_wait;
-    Clock::duration rest = FIRST_REST;
+    Clock::duration backoff = FIRST_BACKOFF;
 };
 
 bool are_others_idle(c10::Device device)
@@ -149,10 +153,10 @@ bool are_others_idle(c10::Device device)
             return false;
         if (Clock::now() < start + MAX_DRAIN && is_busy(own))
             own_busy_until = Clock::now();
-        if (Clock::now() > own_busy_until + MOMENT) {
+        if (Clock::now() > own_busy_until + GRACE) {
             guard.lock();
-            gpu.next_wait = Clock::now() + gpu.rest;
-            gpu.rest = std::min(2 * gpu.rest, MAX_REST);
+            gpu.next_wait = Clock::now() + gpu.backoff;
+            gpu.backoff = std::min(2 * gpu.backoff, MAX_BACKOFF);
             return false;
         }
         std::this_thread::sleep_for(200us);

@@ -6,19 +6,19 @@
 namespace shim::streams
 {
 
-/* The current one, as a CUstream. NULL on the CPU. */
+/* PyTorch's current stream, as a CUstream. NULL on the CPU. */
 void *current(c10::Device device);
 
 /* Whether the current stream is being captured into a CUDA graph. */
 bool is_captured(c10::Device device);
 
 /*
- * Loading a kernel waits for all that the GPU has been given, and holds up every other thread's
- * launches meanwhile. This says whether that is the current stream's work alone.
+ * Whether all of PyTorch's streams but the current one are idle. Loading a kernel waits for every
+ * stream, and blocks other threads' launches meanwhile, so it is done only then.
  */
 bool are_others_idle(c10::Device device);
 
-/* Of a GPU's compute capability. */
+/* The major number of a GPU's compute capability. */
 int major_of(c10::Device device);
 
 } // namespace shim::streams

@@ -1,3 +1,4 @@
+/* The counts of calls behind ovd.torch.stats(). session.h declares Tally. */
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
