@@ -37,6 +37,9 @@ if(OVD_HAVE_CUDA)
   ovd_client_test(gpu_graphs lease_fixture)
   ovd_client_test(gpu_hopper lease_fixture)
   ovd_client_test(gpu_streams lease_fixture)
+  # They time the GPU's work, and make it fault.
+  set_tests_properties(client.gpu client.gpu_faults client.gpu_graphs client.gpu_hopper
+                       client.gpu_streams PROPERTIES RUN_SERIAL ON)
 endif()
 
 # Built here too, so that the project's warnings and linters see them.
