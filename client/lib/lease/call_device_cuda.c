@@ -10,15 +10,15 @@
 
 static int describe(struct call_device *device, struct error *err)
 {
-    CUdevice device = 0;
+    CUdevice gpu = 0;
     CUresult result = cuda.cuCtxGetCurrent((CUcontext *)&device->context);
 
     if (!result)
-        result = cuda.cuCtxGetDevice(&device);
+        result = cuda.cuCtxGetDevice(&gpu);
     if (cuda_check(result, "querying the context", err) ||
-        cuda_device_target(device, &device->target, err))
+        cuda_device_target(gpu, &device->target, err))
         return err->code;
-    return cuda_device_uuid(device, device->name, err);
+    return cuda_device_uuid(gpu, device->name, err);
 }
 
 static int enter(const struct call_device *device, struct error *err)
