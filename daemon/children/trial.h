@@ -33,9 +33,7 @@ struct trial_record {
 };
 
 struct trial {
-    union {
-        struct trial_order params, order;
-    };
+    struct trial_order params;
     /*
      * `failure` is borrowed. It is NULL if the override passed. Its reason is NULL if the trial
      * could not be run, which says nothing against the override.

@@ -41,9 +41,7 @@ struct executor {
     enum executor_state state;
     struct child *child;
     /* How many processes it has started. This also identifies the current one. */
-    union {
-        uint32_t starts, life;
-    };
+    uint32_t starts;
     unsigned failed_starts;
     /* The id of the first override code that this process ran, or 0. */
     uint64_t first_code;

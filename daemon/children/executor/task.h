@@ -39,9 +39,7 @@ struct task {
     bool gpu_clock;
     bool restore;    /* an earlier try filled the backup: copy it over the outputs first */
     uint64_t backup; /* the id of the backup memory, or 0 */
-    union {
-        struct check_options check_options, terms;
-    };
+    struct check_options check_options;
     struct ovd_problem problem;
     struct place places[OVD_MAX_OPERANDS];
     struct ovd_plan plan; /* an override's; the executor plans the reference itself */
