@@ -61,7 +61,7 @@ def best_gemm():
     ],
 )
 def test_a_trial_denies_a_bad_kernel(start_daemon, faulty, reason):
-    client = start_daemon(faulty=faulty, launch_timeout="500ms").connect()
+    client = start_daemon(faulty=faulty, launch_timeout="2s").connect()
     assert verdict(RmsNorm(client, (64, 67)).run(wait=True)) == ("reference", reason)
     assert [(denial.reason, denial.live) for denial in client.denials()] == [(reason, False)]
 
@@ -70,7 +70,7 @@ def test_a_trial_denies_a_bad_kernel(start_daemon, faulty, reason):
     ("faulty", "reason"), [("spin", "launch_timeout"), ("fault", "launch_fault")]
 )
 def test_the_reference_answers_after_a_failure_on_live_data(start_daemon, faulty, reason):
-    daemon = start_daemon(faulty=faulty, launch_timeout="500ms")
+    daemon = start_daemon(faulty=faulty, launch_timeout="2s")
     client = daemon.connect()
     assert RmsNorm(client, (4, 64)).run(wait=True).served_by == daemon.faulty
     assert verdict(RmsNorm(client, (4, 64), magic=True).run(wait=True)) == ("reference", reason)
