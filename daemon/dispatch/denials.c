@@ -4,7 +4,7 @@
 
 #include "base/alloc.h"
 #include "base/text.h"
-#include "daemon/denials/blame.h"
+#include "daemon/denials/auto_deny.h"
 #include "daemon/denials/policy_bans.h"
 #include "proto/frame.h"
 

@@ -9,7 +9,7 @@
 #include "daemon/denials/denylist.h"
 #include "daemon/denials/faults.h"
 #include "daemon/dispatch/counters.h"
-#include "daemon/policy/live.h"
+#include "daemon/policy/live_policy.h"
 
 struct dispatcher {
     uv_loop_t *loop;

@@ -6,7 +6,7 @@
 #include "base/alloc.h"
 #include "base/text.h"
 #include "daemon/policy/shadow.h"
-#include "daemon/policy/wire.h"
+#include "daemon/policy/to_proto.h"
 
 #define MAX_WARNINGS 200
 

@@ -10,7 +10,7 @@
 #include "base/text.h"
 #include "daemon/children/machine.h"
 #include "daemon/denials/archive.h"
-#include "daemon/policy/wire.h"
+#include "daemon/policy/to_proto.h"
 #include "daemon/registry/manifest.h"
 
 #define STARTER_NAME "name: starter\n"

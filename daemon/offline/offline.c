@@ -11,7 +11,7 @@
 #include "daemon/offline/check_override.h"
 #include "daemon/offline/check_policy.h"
 #include "daemon/offline/copy.h"
-#include "daemon/policy/wire.h"
+#include "daemon/policy/to_proto.h"
 #include "daemon/registry/installed.h"
 #include "daemon/store/activity.h"
 #include "daemon/store/journal.h"

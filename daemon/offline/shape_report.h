@@ -4,7 +4,7 @@
 #include "daemon/children/ptxas_report.h"
 #include "daemon/children/trial.h"
 #include "daemon/offline/offline_build.h"
-#include "daemon/policy/wire.h"
+#include "daemon/policy/to_proto.h"
 #include "offline.pb-c.h"
 
 #define REPORT_MAX_KERNELS 32

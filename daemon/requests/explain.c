@@ -8,7 +8,7 @@
 #include "daemon/dispatch/route.h"
 #include "daemon/dispatch/trial_queue.h"
 #include "daemon/monitor/monitor.h"
-#include "daemon/policy/wire.h"
+#include "daemon/policy/to_proto.h"
 #include "daemon/requests/handlers.h"
 #include "daemon/requests/suppose.h"
 

@@ -6,7 +6,7 @@
 #include "daemon/dispatch/decode.h"
 #include "daemon/dispatch/route.h"
 #include "daemon/monitor/monitor.h"
-#include "daemon/policy/wire.h"
+#include "daemon/policy/to_proto.h"
 #include "daemon/requests/handlers.h"
 #include "daemon/requests/wait_deadline.h"
 #include "proto/reason.h"

@@ -2,7 +2,7 @@
 #include "daemon/dispatch/call_candidate.h"
 #include "daemon/dispatch/decode.h"
 #include "daemon/dispatch/denials.h"
-#include "daemon/policy/wire.h"
+#include "daemon/policy/to_proto.h"
 #include "daemon/requests/handlers.h"
 
 /*

@@ -5,7 +5,7 @@
 #include "base/text.h"
 #include "daemon/children/child.h"
 #include "daemon/monitor/health.h"
-#include "daemon/policy/wire.h"
+#include "daemon/policy/to_proto.h"
 #include "daemon/requests/handlers.h"
 #include "proto/frame.h"
 

@@ -8,7 +8,7 @@
 #include "base/text.h"
 #include "daemon/children/channel.h"
 #include "daemon/children/child.h"
-#include "daemon/policy/wire.h"
+#include "daemon/policy/to_proto.h"
 
 bool client_is_privileged(const struct client *client)
 {

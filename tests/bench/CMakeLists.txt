@@ -22,7 +22,7 @@ if(OVD_HAVE_CUDA)
   set_target_properties(bench_kernels PROPERTIES BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR})
 endif()
 
-add_executable(bench_scale bench_scale.c decider.c hoard.c)
+add_executable(bench_scale bench_scale.c decider.c large_state.c)
 target_link_libraries(bench_scale PRIVATE ovd_bench_subject ovd_roles)
 if(OVD_HAVE_CUDA)
   set_target_properties(bench_scale PROPERTIES BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR})

@@ -5,7 +5,7 @@
 #include "base/array.h"
 #include "daemon/roles/roles.h"
 #include "tests/bench/decider.h"
-#include "tests/bench/hoard.h"
+#include "tests/bench/large_state.h"
 #include "tests/bench/measure.h"
 
 #define ROUNDS 41

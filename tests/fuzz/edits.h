@@ -1,7 +1,7 @@
 /* Bytes as edits to a Run message. Most random messages would fail the very first check. */
 #pragma once
 
-#include "daemon/policy/wire.h"
+#include "daemon/policy/to_proto.h"
 #include "tests/fuzz/fuzz.h"
 
 #define EDITS_BUFFER_COUNT (OVD_MAX_OPERANDS + 2)

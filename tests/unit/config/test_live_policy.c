@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "daemon/policy/live.h"
+#include "daemon/policy/live_policy.h"
 #include "fixture.h"
 
 #define DEADLINE_MS 10000

@@ -6,7 +6,7 @@
 
 #include "base/file.h"
 #include "base/text.h"
-#include "daemon/denials/blame.h"
+#include "daemon/denials/auto_deny.h"
 #include "daemon/roles/roles.h"
 #include "example.h"
 #include "proto/frame.h"

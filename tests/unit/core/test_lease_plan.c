@@ -3,7 +3,7 @@
 
 #include "base/alloc.h"
 #include "client/lib/lease/decode.h"
-#include "daemon/policy/wire.h"
+#include "daemon/policy/to_proto.h"
 #include "unit.h"
 
 static const struct ovd_tensor_map MAPS[] = {

@@ -1,4 +1,4 @@
-#include "tests/bench/hoard.h"
+#include "tests/bench/large_state.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
@@ -7,7 +7,7 @@
 #include "base/alloc.h"
 #include "client/lib/control.h"
 #include "daemon/denials/denylist.h"
-#include "daemon/policy/wire.h"
+#include "daemon/policy/to_proto.h"
 #include "daemon/store/disk_copy.h"
 #include "tests/bench/measure.h"
 

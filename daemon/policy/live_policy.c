@@ -1,4 +1,4 @@
-#include "daemon/policy/live.h"
+#include "daemon/policy/live_policy.h"
 
 #include <assert.h>
 #include <malloc.h>

@@ -1,4 +1,4 @@
-#include "daemon/policy/wire.h"
+#include "daemon/policy/to_proto.h"
 
 #include "base/array.h"
 #include "base/text.h"

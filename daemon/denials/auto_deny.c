@@ -1,7 +1,7 @@
-#include "daemon/denials/blame.h"
+#include "daemon/denials/auto_deny.h"
 
 #include "base/text.h"
-#include "daemon/policy/wire.h"
+#include "daemon/policy/to_proto.h"
 #include "proto/frame.h"
 
 static struct verdict put_failure(struct denylist *list, const struct suspect *target,
