@@ -18,7 +18,7 @@ int main(int argc, char **argv)
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
     if (argc == 3 && strcmp(argv[1], "--role") == 0)
-        return roles_play(argv[2]);
+        return roles_main(argv[2]);
     if (options_parse(argc, argv, &options, &err)) {
         fprintf(stderr, "ovd: %s\nTry 'ovd --help'.\n", text_sanitize(err.message, false));
         return 2;

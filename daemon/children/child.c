@@ -155,7 +155,7 @@ static void on_timer(uv_timer_t *timer)
     }
 }
 
-void child_watch(struct child *child, uint64_t ms)
+void child_set_deadline(struct child *child, uint64_t ms)
 {
     child->allowed_ms = ms;
     child->excused = false;

@@ -32,7 +32,7 @@ int child_pid(const struct child *child);
 void child_send(struct child *child, const Ovd__ChildRequest *request, int fd);
 
 /* Sets the child's deadline, replacing any earlier one. `overdue` is called when it passes. */
-void child_watch(struct child *child, uint64_t ms);
+void child_set_deadline(struct child *child, uint64_t ms);
 
 /* Kills the process group. No reply follows, and the deadline is cleared. */
 void child_kill(struct child *child);

@@ -16,12 +16,12 @@
 #define MIN_WIDTH 2
 #define MAX_WIDTH 4
 
-const struct compile_limits pool_planner_limits = {30000, UINT64_C(2) << 30};
+const struct compile_limits compile_limits_for_planners = {30000, UINT64_C(2) << 30};
 
 struct compile {
     TAILQ_ENTRY(compile) link;
-    struct pool *pool;
-    struct recipe recipe;
+    struct compiler_pool *pool;
+    struct compile_recipe recipe;
     struct compile_limits limits;
     void (*done)(void *context, const struct compile_result *result);
     void *context;
@@ -31,10 +31,11 @@ struct compile {
     uv_work_t cleanup;
 };
 
-struct recipe pool_kernel_recipe(const struct override *override, const struct ovd_target *target,
-                                 const struct ovd_plan *plan)
+struct compile_recipe compile_recipe_for_plan(const struct override *override,
+                                              const struct ovd_target *target,
+                                              const struct ovd_plan *plan)
 {
-    struct recipe recipe = {override, .sm = target->sm, .define_count = plan->define_count};
+    struct compile_recipe recipe = {override, .sm = target->sm, .define_count = plan->define_count};
 
     for (uint32_t i = 0; i < plan->define_count; i++) {
         text_copy(recipe.defines[i].name, sizeof recipe.defines[i].name, plan->defines[i].name);
@@ -45,11 +46,11 @@ struct recipe pool_kernel_recipe(const struct override *override, const struct o
     return recipe;
 }
 
-void pool_init(struct pool *pool, uv_loop_t *loop, const char *scratch)
+void compiler_pool_init(struct compiler_pool *pool, uv_loop_t *loop, const char *scratch)
 {
     unsigned half = uv_available_parallelism() / 2;
 
-    *pool = (struct pool){.loop = loop, .scratch = scratch};
+    *pool = (struct compiler_pool){.loop = loop, .scratch = scratch};
     pool->width = half < MIN_WIDTH ? MIN_WIDTH : half > MAX_WIDTH ? MAX_WIDTH : half;
     TAILQ_INIT(&pool->queue);
 }
@@ -122,13 +123,13 @@ static void on_folder_removed(uv_work_t *work, int status)
     release(work->data);
 }
 
-static void start_queued(struct pool *pool);
+static void start_queued(struct compiler_pool *pool);
 
 static void on_ended(void *owner, const struct child_end *end)
 {
     struct compile *compile = owner;
     struct compile_result result = {.code_fd = -1, .log = ""};
-    struct pool *pool = compile->pool;
+    struct compiler_pool *pool = compile->pool;
 
     /* NVRTC runs inside the child, so a source can crash it. For C, the child only starts cc. */
     failure_set(&result.failure, !end->outside && compile->recipe.sm ? REASON_COMPILE_ERROR : NULL,
@@ -142,7 +143,7 @@ static void on_ended(void *owner, const struct child_end *end)
 
 static void send_job(const struct compile *compile)
 {
-    const struct recipe *recipe = &compile->recipe;
+    const struct compile_recipe *recipe = &compile->recipe;
     const struct override *override = recipe->override;
     Ovd__ChildRequest request = OVD__CHILD_REQUEST__INIT;
     Ovd__Compile job = OVD__COMPILE__INIT;
@@ -178,7 +179,7 @@ static void send_job(const struct compile *compile)
 static int start(struct compile *compile, struct error *err)
 {
     static const struct child_events EVENTS = {on_reply, on_overdue, on_ended};
-    struct pool *pool = compile->pool;
+    struct compiler_pool *pool = compile->pool;
 
     compile->started_ns = clock_now_ns();
     int rc = child_start(pool->loop, "compiler", &EVENTS, compile, &compile->child, err);
@@ -187,11 +188,11 @@ static int start(struct compile *compile, struct error *err)
     pool->running += !compile->recipe.planner;
     compile->folder = scratch_path(pool->scratch, compile->started_ns);
     send_job(compile);
-    child_watch(compile->child, compile->limits.timeout_ms);
+    child_set_deadline(compile->child, compile->limits.timeout_ms);
     return 0;
 }
 
-static void start_queued(struct pool *pool)
+static void start_queued(struct compiler_pool *pool)
 {
     struct compile *compile;
     struct error err;
@@ -208,15 +209,17 @@ static void start_queued(struct pool *pool)
     }
 }
 
-int pool_compile(struct pool *pool, const struct recipe *recipe, struct compile_limits limits,
-                 void (*done)(void *context, const struct compile_result *result), void *context,
-                 struct error *err)
+int compiler_pool_submit(struct compiler_pool *pool, const struct compile_recipe *recipe,
+                         struct compile_limits limits,
+                         void (*done)(void *context, const struct compile_result *result),
+                         void *context, struct error *err)
 {
     /* Planners go outside the pool, so that kernels which take forever cannot hold them up. */
     bool at_once = recipe->planner || pool->running < pool->width;
 
-    if (!at_once && pool->queued == POOL_MAX_QUEUED)
-        return error_set(err, ERR_LIMIT, "%d compiles are waiting already", POOL_MAX_QUEUED);
+    if (!at_once && pool->queued == COMPILER_POOL_MAX_QUEUED)
+        return error_set(err, ERR_LIMIT, "%d compiles are waiting already",
+                         COMPILER_POOL_MAX_QUEUED);
 
     struct compile *compile = alloc_zeroed(1, sizeof *compile);
     *compile = (struct compile){

@@ -7,10 +7,10 @@
 #include "daemon/common/failure.h"
 #include "daemon/registry/registry.h"
 
-#define POOL_MAX_QUEUED 256
+#define COMPILER_POOL_MAX_QUEUED 256
 
 /* All the inputs of a compile except the compiler, and the names of the kernels to launch. */
-struct recipe {
+struct compile_recipe {
     const struct override *override;
     bool planner;
     int sm; /* 0 for C */
@@ -20,8 +20,9 @@ struct recipe {
 };
 
 /* The recipe for a checked plan's kernels. Unused parts of its arrays are zero. */
-struct recipe pool_kernel_recipe(const struct override *override, const struct ovd_target *target,
-                                 const struct ovd_plan *plan);
+struct compile_recipe compile_recipe_for_plan(const struct override *override,
+                                              const struct ovd_target *target,
+                                              const struct ovd_plan *plan);
 
 struct compile_limits {
     uint64_t timeout_ms;
@@ -29,7 +30,7 @@ struct compile_limits {
 };
 
 /* The fixed limits for compiling a planner. Those for kernels come from the policy. */
-extern const struct compile_limits pool_planner_limits;
+extern const struct compile_limits compile_limits_for_planners;
 
 struct compile_result {
     int code_fd; /* the callback must close it; -1 after a failure */
@@ -38,7 +39,7 @@ struct compile_result {
     uint64_t elapsed_ms;
 };
 
-struct pool {
+struct compiler_pool {
     uv_loop_t *loop;
     const char *scratch;
     TAILQ_HEAD(, compile) queue;
@@ -46,9 +47,10 @@ struct pool {
 };
 
 /* Compiles make folders in `scratch`, which must outlive the pool. */
-void pool_init(struct pool *pool, uv_loop_t *loop, const char *scratch);
+void compiler_pool_init(struct compiler_pool *pool, uv_loop_t *loop, const char *scratch);
 
 /* Unless this fails, `done` runs once, from the loop. The deadline starts with the child. */
-int pool_compile(struct pool *pool, const struct recipe *recipe, struct compile_limits limits,
-                 void (*done)(void *context, const struct compile_result *result), void *context,
-                 struct error *err);
+int compiler_pool_submit(struct compiler_pool *pool, const struct compile_recipe *recipe,
+                         struct compile_limits limits,
+                         void (*done)(void *context, const struct compile_result *result),
+                         void *context, struct error *err);

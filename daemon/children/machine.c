@@ -122,7 +122,7 @@ static void run_probe(uv_loop_t *loop, bool cuda, struct machine *machine, struc
     request.body_case = OVD__CHILD_REQUEST__BODY_PROBE;
     request.probe = &body;
     child_send(probe->child, &request, -1);
-    child_watch(probe->child, PROBE_TIMEOUT_MS);
+    child_set_deadline(probe->child, PROBE_TIMEOUT_MS);
     while (probe->child)
         uv_run(loop, UV_RUN_ONCE);
 }

@@ -12,7 +12,7 @@ static void start_next(struct planner *planner);
 static void answer(struct planner *planner, const struct ovd_plan *plan,
                    const struct failure *failure)
 {
-    struct question *query = planner->current;
+    struct plan_query *query = planner->current;
 
     planner->current = NULL;
     if (query)
@@ -56,7 +56,7 @@ static void on_reply(void *owner, const Ovd__ChildReply *reply, int fd)
         answer(planner, NULL, &failure);
         return;
     }
-    child_watch(planner->child, planner->idle_exit_ms);
+    child_set_deadline(planner->child, planner->idle_exit_ms);
     answer(planner, &plan, NULL);
     start_next(planner);
 }
@@ -104,13 +104,13 @@ static void ask_child(struct planner *planner)
     request.body_case = OVD__CHILD_REQUEST__BODY_MAKE_PLAN;
     request.make_plan = &body;
     child_send(planner->child, &request, is_new ? planner->code_fd : -1);
-    child_watch(planner->child, PLANNER_TIMEOUT_MS);
+    child_set_deadline(planner->child, PLANNER_TIMEOUT_MS);
 }
 
 static void start_next(struct planner *planner)
 {
     while (!planner->current && !planner->stopping && !TAILQ_EMPTY(&planner->queue)) {
-        struct question *query = TAILQ_FIRST(&planner->queue);
+        struct plan_query *query = TAILQ_FIRST(&planner->queue);
 
         TAILQ_REMOVE(&planner->queue, query, link);
         planner->queued--;
@@ -130,7 +130,7 @@ void planner_init(struct planner *planner, uv_loop_t *loop, const struct overrid
     TAILQ_INIT(&planner->queue);
 }
 
-void planner_ask(struct planner *planner, struct question *query)
+void planner_ask(struct planner *planner, struct plan_query *query)
 {
     struct failure failure;
 
@@ -140,7 +140,7 @@ void planner_ask(struct planner *planner, struct question *query)
         query->answered(query, NULL, &failure);
         return;
     }
-    struct question *overtaken = query->urgent ? TAILQ_FIRST(&planner->queue) : NULL;
+    struct plan_query *overtaken = query->urgent ? TAILQ_FIRST(&planner->queue) : NULL;
     while (overtaken && overtaken->urgent)
         overtaken = TAILQ_NEXT(overtaken, link);
     if (overtaken)

@@ -11,15 +11,15 @@
 #define PLANNER_MAX_QUEUED 1024
 
 /* A request for one plan. The caller owns it, and must keep it until `answered` has run. */
-struct question {
-    TAILQ_ENTRY(question) link;
+struct plan_query {
+    TAILQ_ENTRY(plan_query) link;
     const struct ovd_problem *problem;
     const struct ovd_target *target;
     bool urgent; /* goes ahead of those that are not */
     /* Called when its turn comes. If it returns false, `answered` gets NULL for both arguments. */
-    bool (*still_wanted)(struct question *query);
+    bool (*still_wanted)(struct plan_query *query);
     /* Gets a plan that has passed plan_check, or else a failure. Both are borrowed. */
-    void (*answered)(struct question *query, const struct ovd_plan *plan,
+    void (*answered)(struct plan_query *query, const struct ovd_plan *plan,
                      const struct failure *failure);
 };
 
@@ -30,8 +30,8 @@ struct planner {
     int code_fd; /* borrowed; set it before the first query */
     struct child *child;
     bool stopping;
-    struct question *current;
-    TAILQ_HEAD(, question) queue;
+    struct plan_query *current;
+    TAILQ_HEAD(, plan_query) queue;
     unsigned queued;
 };
 
@@ -39,4 +39,4 @@ void planner_init(struct planner *planner, uv_loop_t *loop, const struct overrid
                   uint64_t idle_exit_ms);
 
 /* `answered` runs exactly once, and may do so before this returns. */
-void planner_ask(struct planner *planner, struct question *query);
+void planner_ask(struct planner *planner, struct plan_query *query);

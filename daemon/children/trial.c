@@ -161,7 +161,7 @@ static void prepare(struct job *job, struct assignment *assignment)
         .may_vary = trial->params.planner->override->nondeterministic};
     task->problem = trial->call.problem;
     task->plan = trial->plan;
-    assignment->loans[assignment->loan_count++] = trial->params.code;
+    assignment->shared_fds[assignment->shared_fd_count++] = trial->params.code;
     /* The top edge has up to twice the work that the timeout was chosen for. */
     assignment->launch_timeout_ms = trial->params.launch_timeout_ms * (tokens > first ? 2 : 1);
 }
@@ -198,15 +198,16 @@ static void on_checked(struct job *job, const struct job_result *result)
 
 static bool same_variant(const struct trial *trial, const struct ovd_plan *plan)
 {
-    struct recipe a = pool_kernel_recipe(NULL, trial->question.target, trial->params.plan);
-    struct recipe b = pool_kernel_recipe(NULL, trial->question.target, plan);
+    struct compile_recipe a =
+        compile_recipe_for_plan(NULL, trial->question.target, trial->params.plan);
+    struct compile_recipe b = compile_recipe_for_plan(NULL, trial->question.target, plan);
 
     return memcmp(a.defines, b.defines, sizeof a.defines) == 0 &&
            memcmp(a.kernels, b.kernels, sizeof a.kernels) == 0;
 }
 
 /* A size that needs another variant is skipped. It gets its own trial when a client calls it. */
-static void on_planned(struct question *question, const struct ovd_plan *plan,
+static void on_planned(struct plan_query *question, const struct ovd_plan *plan,
                        const struct failure *failure)
 {
     struct trial *trial = CONTAINER_OF(question, struct trial, question);
@@ -249,8 +250,8 @@ Ovd__Proof trial_proof(struct trial_record *record)
     return proof;
 }
 
-bool trial_too_unsteady(const struct override *override, const struct policy_settings *settings,
-                        struct failure *failure)
+bool trial_refuses_nondeterministic(const struct override *override,
+                                    const struct policy_settings *settings, struct failure *failure)
 {
     if (!override->nondeterministic || settings->allow_nondeterministic)
         return false;
@@ -259,8 +260,8 @@ bool trial_too_unsteady(const struct override *override, const struct policy_set
     return true;
 }
 
-bool trial_too_slow(const Ovd__Proof *proof, const struct policy_settings *settings,
-                    struct failure *failure)
+bool trial_refuses_slower(const Ovd__Proof *proof, const struct policy_settings *settings,
+                          struct failure *failure)
 {
     if (!proof->slower || settings->allow_slower)
         return false;

@@ -14,7 +14,7 @@
 #define TRIAL_MAX_SIZES 3
 
 /* What to test. Everything that these point to must last until the trial has finished. */
-struct trial_order {
+struct trial_params {
     struct executor *executor; /* one with `for_trials` set */
     struct planner *planner;
     struct shared_fd *code;
@@ -33,7 +33,7 @@ struct trial_record {
 };
 
 struct trial {
-    struct trial_order params;
+    struct trial_params params;
     /*
      * `failure` is borrowed. It is NULL if the override passed. Its reason is NULL if the trial
      * could not be run, which says nothing against the override.
@@ -42,7 +42,7 @@ struct trial {
     struct trial_record record;
 
     /* The rest is private to trial.c. */
-    struct question question;
+    struct plan_query question;
     struct job job;
     struct call call; /* the size that is being tested */
     struct ovd_plan plan;
@@ -63,9 +63,10 @@ Ovd__Proof trial_proof(struct trial_record *record);
 /*
  * Whether the policy refuses an override that is declared nondeterministic. If so, sets *failure.
  */
-bool trial_too_unsteady(const struct override *override, const struct policy_settings *settings,
-                        struct failure *failure);
+bool trial_refuses_nondeterministic(const struct override *override,
+                                    const struct policy_settings *settings,
+                                    struct failure *failure);
 
 /* Whether the policy refuses a proven kernel for being slower. If so, sets *failure. */
-bool trial_too_slow(const Ovd__Proof *proof, const struct policy_settings *settings,
-                    struct failure *failure);
+bool trial_refuses_slower(const Ovd__Proof *proof, const struct policy_settings *settings,
+                          struct failure *failure);

@@ -45,7 +45,7 @@ static void on_written(uv_work_t *work, int status)
     archive->written(archive->context);
 }
 
-void archive_keep(struct archive *archive, const struct override *override)
+void archive_save(struct archive *archive, const struct override *override)
 {
     struct archive_job *job = alloc_zeroed(1, sizeof *job);
 

@@ -27,7 +27,7 @@ struct archive {
  * Queues a copy for a worker thread, which skips files that are already there. `override` must stay
  * valid until the copy is written.
  */
-void archive_keep(struct archive *archive, const struct override *override);
+void archive_save(struct archive *archive, const struct override *override);
 
 /*
  * While copies are being written, returns the time until which a reply should wait for them.

@@ -4,24 +4,24 @@
 #include "daemon/policy/to_proto.h"
 #include "proto/frame.h"
 
-static struct verdict put_failure(struct denylist *list, const struct suspect *target,
-                                  enum denylist_scope scope, const struct failure *failure,
-                                  int64_t duration_s)
+static struct denial_brief put_failure(struct denylist *list, const struct denial_target *target,
+                                       enum denylist_scope scope, const struct failure *failure,
+                                       int64_t duration_s)
 {
     const struct override *override = target->override;
     bool is_c = target->planner || override->backend == BACKEND_HOST;
-    char id[DENIAL_ID_BYTES], evidence[DENYLIST_EVIDENCE_LIMIT_BYTES];
+    char id[STORE_ID_BYTES], evidence[DENYLIST_EVIDENCE_LIMIT_BYTES];
     Ovd__Denial denial = OVD__DENIAL__INIT;
-    struct wire_shape attributes;
+    struct proto_shape attributes;
     Ovd__Settings settings;
-    struct wire_call call;
+    struct proto_call call;
 
     denylist_id(target, scope, id);
     text_copy(evidence, sizeof evidence, failure->evidence ? failure->evidence : "");
     denial.id = id;
     denial.op = (char *) override->op->name;
     denial.override = (char *) override->name;
-    denial.n_shape = wire_shape(&attributes, target->shape);
+    denial.n_shape = to_proto_shape(&attributes, target->shape);
     denial.shape = attributes.list;
     denial.scope = scope == DENY_CLASS ? "class" : target->planner ? "override" : "variant";
     denial.reason = (char *)failure->reason;
@@ -36,15 +36,15 @@ static struct verdict put_failure(struct denylist *list, const struct suspect *t
     denial.driver = (char *)target->machine->driver;
     denial.release = OVD_VERSION;
     denial.override_hash = (char *) override->hash;
-    if (target->live_plan) {
+    if (target->live_plan_hash) {
         denial.live = true;
         denial.code_hash = (char *) override->code_hash;
-        denial.plan_hash = (char *)target->live_plan;
+        denial.plan_hash = (char *)target->live_plan_hash;
     }
     if (target->problem) {
-        settings = wire_settings(target->settings);
+        settings = to_proto_settings(target->settings);
         denial.settings = &settings;
-        denial.call = wire_call(&call, override->op, target->problem);
+        denial.call = to_proto_call(&call, override->op, target->problem);
     }
     return denylist_put_new(list, denial);
 }
@@ -53,7 +53,7 @@ static struct verdict put_failure(struct denylist *list, const struct suspect *t
  * Denies the whole variant once enough of its shape classes are denied. That denial is permanent
  * only if enough of the classes' denials are.
  */
-static void deny_variant_if_due(struct denylist *list, const struct suspect *target,
+static void deny_variant_if_due(struct denylist *list, const struct denial_target *target,
                                 const struct failure *last)
 {
     char prefix[DENIAL_GROUP_DIGITS + 1];
@@ -69,17 +69,17 @@ static void deny_variant_if_due(struct denylist *list, const struct suspect *tar
             permanent += denial->expires == 0;
         }
     }
-    if (classes < BLAME_CLASSES_PER_VARIANT)
+    if (classes < AUTO_DENY_CLASSES_PER_VARIANT)
         return;
     failure_set(&failure, last->reason, "it has failed on %d shape classes; on the last, %s",
                 classes, last->detail);
     failure.evidence = last->evidence;
     put_failure(list, target, DENY_VARIANT, &failure,
-                permanent < BLAME_CLASSES_PER_VARIANT ? BLAME_TIMEOUT_LIFE_S : 0);
+                permanent < AUTO_DENY_CLASSES_PER_VARIANT ? AUTO_DENY_TIMEOUT_DURATION_S : 0);
 }
 
-struct verdict blame_record(struct denylist *list, const struct suspect *target,
-                            enum denylist_scope scope, const struct failure *failure)
+struct denial_brief auto_deny_record(struct denylist *list, const struct denial_target *target,
+                                     enum denylist_scope scope, const struct failure *failure)
 {
     /* Expired denials stay in the store, to tell a repeated timeout from a first one. */
     Ovd__Denial *earlier = denylist_get(list, target, scope);
@@ -88,8 +88,9 @@ struct verdict blame_record(struct denylist *list, const struct suspect *target,
                   (earlier->expires == 0 || !denial_in_force(earlier, &list->now));
     frame_free(earlier);
 
-    struct verdict brief = put_failure(list, target, scope, failure,
-                                       failure->timeout && !repeat ? BLAME_TIMEOUT_LIFE_S : 0);
+    struct denial_brief brief =
+        put_failure(list, target, scope, failure,
+                    failure->timeout && !repeat ? AUTO_DENY_TIMEOUT_DURATION_S : 0);
     if (scope == DENY_CLASS && !denial_is_waivable(failure->reason))
         deny_variant_if_due(list, target, failure);
     return brief;

@@ -24,10 +24,10 @@ static const char *boot_id(void)
     return id;
 }
 
-struct moment moment_now(void)
+struct clock_reading clock_reading_now(void)
 {
     struct timespec uptime;
 
     clock_gettime(CLOCK_BOOTTIME, &uptime);
-    return (struct moment){time(NULL), uptime.tv_sec, boot_id()};
+    return (struct clock_reading){time(NULL), uptime.tv_sec, boot_id()};
 }

@@ -6,10 +6,10 @@
 
 #include <stdint.h>
 
-struct moment {
+struct clock_reading {
     int64_t date; /* seconds since 1970 */
     int64_t uptime;
     const char *boot_id; /* identifies this boot; a static string */
 };
 
-struct moment moment_now(void);
+struct clock_reading clock_reading_now(void);

@@ -37,7 +37,7 @@ Ovd__Denial *denial_new_ban(const char *override, const struct op_filter *patter
         if (pattern->attrs[i].count)
             denial->shape[denial->n_shape++] = new_attribute(pattern, i);
     }
-    denial->id = alloc_zeroed(DENIAL_ID_BYTES, 1);
+    denial->id = alloc_zeroed(STORE_ID_BYTES, 1);
     denial->op = alloc_string(pattern->op->name);
     denial->override = alloc_string(override);
     denial->scope = alloc_string(denial->n_shape ? "pattern" : "override");
@@ -60,14 +60,14 @@ bool denial_is_waivable(const char *reason)
            strcmp(reason, REASON_SLOWER) == 0;
 }
 
-int64_t denial_uptime_end(const Ovd__Denial *denial, const struct moment *now)
+int64_t denial_uptime_end(const Ovd__Denial *denial, const struct clock_reading *now)
 {
     const Ovd__DenialTerms *terms = denial->terms;
 
     return terms && strcmp(terms->boot_id, now->boot_id) == 0 ? terms->uptime_end : 0;
 }
 
-int64_t denial_end(const Ovd__Denial *denial, const struct moment *now)
+int64_t denial_end(const Ovd__Denial *denial, const struct clock_reading *now)
 {
     int64_t left = denial_uptime_end(denial, now) - now->uptime;
 
@@ -75,7 +75,7 @@ int64_t denial_end(const Ovd__Denial *denial, const struct moment *now)
                                                                              : denial->expires;
 }
 
-bool denial_in_force(const Ovd__Denial *denial, const struct moment *now)
+bool denial_in_force(const Ovd__Denial *denial, const struct clock_reading *now)
 {
     return denial && (!denial->expires || denial_end(denial, now) > now->date);
 }
@@ -140,7 +140,7 @@ bool denial_same_pattern(const Ovd__Denial *a, const Ovd__Denial *b)
     return same;
 }
 
-static bool make_ban_id(const Ovd__Denial *denial, char id[DENIAL_ID_BYTES])
+static bool make_ban_id(const Ovd__Denial *denial, char id[STORE_ID_BYTES])
 {
     struct op_filter pattern;
     struct error ignored;
@@ -155,7 +155,7 @@ static bool make_ban_id(const Ovd__Denial *denial, char id[DENIAL_ID_BYTES])
     return known;
 }
 
-bool denial_make_id(const Ovd__Denial *denial, char id[DENIAL_ID_BYTES])
+bool denial_make_id(const Ovd__Denial *denial, char id[STORE_ID_BYTES])
 {
     bool is_class = strcmp(denial->scope, "class") == 0;
     char text[SHAPE_TEXT_BYTES];
@@ -166,7 +166,7 @@ bool denial_make_id(const Ovd__Denial *denial, char id[DENIAL_ID_BYTES])
     if (!denial_shape(denial, &shape) || (is_class && !shape_has_class(&shape)))
         return false;
     denial_id_make(denial->variant, denial->device_model,
-                   is_class ? denial_id_class(&shape, text) : "*", id);
+                   is_class ? class_text_format(&shape, text) : "*", id);
     return true;
 }
 

@@ -28,13 +28,13 @@ bool denial_is_ban(const Ovd__Denial *denial);
 bool denial_is_waivable(const char *reason);
 
 /* The uptime at which the denial ends. 0 if it has none for this boot, so only the date counts. */
-int64_t denial_uptime_end(const Ovd__Denial *denial, const struct moment *now);
+int64_t denial_uptime_end(const Ovd__Denial *denial, const struct clock_reading *now);
 
 /* The date at which the denial ends, by whichever clock ends it later. 0 if it never does. */
-int64_t denial_end(const Ovd__Denial *denial, const struct moment *now);
+int64_t denial_end(const Ovd__Denial *denial, const struct clock_reading *now);
 
 /* Returns false if `denial` is NULL. */
-bool denial_in_force(const Ovd__Denial *denial, const struct moment *now);
+bool denial_in_force(const Ovd__Denial *denial, const struct clock_reading *now);
 
 /*
  * Parses the denial's keys into *pattern. They are looked up by name, so they survive changes to an
@@ -56,7 +56,7 @@ bool denial_same_pattern(const Ovd__Denial *a, const Ovd__Denial *b);
  * Computes the id from the denial's other fields. Returns false if this release cannot parse its
  * keys, or if a class's denial does not give a whole shape.
  */
-bool denial_make_id(const Ovd__Denial *denial, char id[DENIAL_ID_BYTES]);
+bool denial_make_id(const Ovd__Denial *denial, char id[STORE_ID_BYTES]);
 
 /* Why the denial cannot apply on this machine, such as "another compiler". NULL if it can. */
 const char *denial_why_foreign(const Ovd__Denial *denial, const struct machine *machine);

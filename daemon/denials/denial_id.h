@@ -15,7 +15,7 @@
 /* `first` and `second` are the two strings that name the group. */
 void denial_id_group(const char *first, const char *second, char prefix[DENIAL_GROUP_DIGITS + 1]);
 void denial_id_make(const char *first, const char *second, const char *key,
-                    char id[DENIAL_ID_BYTES]);
+                    char id[STORE_ID_BYTES]);
 
 /* Changes `id` to the next id of its group. This resolves a collision. */
-void denial_id_next(char id[DENIAL_ID_BYTES]);
+void denial_id_next(char id[STORE_ID_BYTES]);

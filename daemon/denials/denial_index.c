@@ -127,8 +127,8 @@ void denial_index_code_key(const char *code_hash, const char *model, const struc
     char class[SHAPE_TEXT_BYTES];
 
     digest_texts(
-        (const char *[]){code_hash, model, shape ? denial_id_class(shape, class) : "*", NULL}, key,
-        DIGEST_TEXT_BYTES);
+        (const char *[]){code_hash, model, shape ? class_text_format(shape, class) : "*", NULL},
+        key, DIGEST_TEXT_BYTES);
 }
 
 static void note_code(struct indexed_denial *entry, const Ovd__Denial *denial)
@@ -148,7 +148,7 @@ static int by_id(const void *a, const void *b)
 }
 
 struct denial_tally *denial_index_add(struct denial_index *index, const Ovd__Denial *denial,
-                                      const struct moment *now)
+                                      const struct clock_reading *now)
 {
     size_t tally = tally_of(index, denial);
     bool in_force = denial_in_force(denial, now);
@@ -181,7 +181,7 @@ struct denial_tally *denial_index_add(struct denial_index *index, const Ovd__Den
 }
 
 void denial_index_add_packed(struct denial_index *index, const uint8_t *packed, size_t size,
-                             const struct moment *now)
+                             const struct clock_reading *now)
 {
     struct skimmed skimmed = skim(packed, size);
     Ovd__Denial *denial = skimmed.needs_unpacking ? ovd__denial__unpack(NULL, size, packed) : NULL;
@@ -226,7 +226,7 @@ void denial_index_clear(struct denial_index *index)
 
 /* Shrinks the span of time in which no timed denial changes state, to allow for `entry`. */
 static void narrow_window(struct denial_index *index, const struct indexed_denial *entry,
-                          const struct moment *now)
+                          const struct clock_reading *now)
 {
     if (entry->expires <= now->date && entry->expires > index->date_from)
         index->date_from = entry->expires;
@@ -236,7 +236,7 @@ static void narrow_window(struct denial_index *index, const struct indexed_denia
         index->uptime_until = entry->uptime_end;
 }
 
-bool denial_index_follow_clock(struct denial_index *index, const struct moment *now,
+bool denial_index_follow_clock(struct denial_index *index, const struct clock_reading *now,
                                void (*changed)(void *context, const struct indexed_denial *denial),
                                void *context)
 {

@@ -23,7 +23,7 @@ struct denial_tally {
 
 /* The entry for a denial that is timed, live, or from the policy. Others are only counted. */
 struct indexed_denial {
-    char id[DENIAL_ID_BYTES];
+    char id[STORE_ID_BYTES];
     LIST_ENTRY(indexed_denial) timed_link, live_link, policy_link;
     size_t tally;
     int64_t expires, uptime_end;
@@ -46,11 +46,11 @@ struct denial_index {
  * start-up fast.
  */
 void denial_index_add_packed(struct denial_index *index, const uint8_t *packed, size_t size,
-                             const struct moment *now);
+                             const struct clock_reading *now);
 
 /* Adds a denial. Returns its tally, which is valid until the index is next changed. */
 struct denial_tally *denial_index_add(struct denial_index *index, const Ovd__Denial *denial,
-                                      const struct moment *now);
+                                      const struct clock_reading *now);
 
 /* Starts an override's tallies at 0, so that a monitor sees the first denial as an increase. */
 void denial_index_expect(struct denial_index *index, const char *override);
@@ -63,7 +63,7 @@ void denial_index_clear(struct denial_index *index);
  * Updates which timed denials are in force. One can come back into force if the date is set back.
  * Calls `changed` for each that changed, and returns whether any did.
  */
-bool denial_index_follow_clock(struct denial_index *index, const struct moment *now,
+bool denial_index_follow_clock(struct denial_index *index, const struct clock_reading *now,
                                void (*changed)(void *context, const struct indexed_denial *denial),
                                void *context);
 

@@ -17,7 +17,7 @@ static void index_packed(void *context, const char *id, const uint8_t *packed, s
     denial_index_add_packed(&list->index, packed, size, &list->now);
 }
 
-void denylist_open(struct denylist *list, struct moment now)
+void denylist_open(struct denylist *list, struct clock_reading now)
 {
     list->now = now;
     store_visit(list->store, index_packed, list);
@@ -48,19 +48,20 @@ static void log_timed_change(void *context, const struct indexed_denial *denial)
                                : "has expired");
 }
 
-void denylist_follow_clock(struct denylist *list, struct moment now)
+void denylist_follow_clock(struct denylist *list, struct clock_reading now)
 {
     list->now = now;
     if (denial_index_follow_clock(&list->index, &now, log_timed_change, list))
         denylist_note_change(list);
 }
 
-void denylist_id(const struct suspect *target, enum denylist_scope scope, char id[DENIAL_ID_BYTES])
+void denylist_id(const struct denial_target *target, enum denylist_scope scope,
+                 char id[STORE_ID_BYTES])
 {
     char text[SHAPE_TEXT_BYTES];
 
     denial_id_make(target->variant, target->device->model,
-                   scope == DENY_VARIANT ? "*" : denial_id_class(target->shape, text), id);
+                   scope == DENY_VARIANT ? "*" : class_text_format(target->shape, text), id);
 }
 
 Ovd__Denial *denylist_next_in_force(struct denylist *list, const char *prefix,
@@ -74,9 +75,9 @@ Ovd__Denial *denylist_next_in_force(struct denylist *list, const char *prefix,
     return previous;
 }
 
-static struct verdict brief_of(const struct denylist *list, const Ovd__Denial *denial)
+static struct denial_brief brief_of(const struct denylist *list, const Ovd__Denial *denial)
 {
-    struct verdict brief = {.expires = denial_end(denial, &list->now)};
+    struct denial_brief brief = {.expires = denial_end(denial, &list->now)};
 
     text_copy(brief.id, sizeof brief.id, denial->id);
     text_copy(brief.reason, sizeof brief.reason, denial->reason);
@@ -85,7 +86,7 @@ static struct verdict brief_of(const struct denylist *list, const Ovd__Denial *d
 }
 
 /* Fills *brief and returns true if `denial` is enforced. Frees `denial`, which may be NULL. */
-static bool take_brief(struct denylist *list, Ovd__Denial *denial, struct verdict *brief)
+static bool take_brief(struct denylist *list, Ovd__Denial *denial, struct denial_brief *brief)
 {
     bool found =
         denial && denial_in_force(denial, &list->now) && !denial_is_waivable(denial->reason);
@@ -103,7 +104,7 @@ static bool ban_covers(const Ovd__Denial *denial, const struct override *overrid
     struct error ignored;
     bool covers = denial_is_ban(denial) && strcmp(denial->override, override->name) == 0 &&
                   (!denial->n_shape || (!denial_pattern(denial, &pattern, &ignored) &&
-                                        matcher_filter_takes(&pattern, shape)));
+                                        matcher_filter_accepts(&pattern, shape)));
 
     matcher_clear_filter(&pattern);
     return covers;
@@ -111,7 +112,7 @@ static bool ban_covers(const Ovd__Denial *denial, const struct override *overrid
 
 bool denylist_find_ban(struct denylist *list, const struct override *override,
                        const struct shape *shape, const struct origin *origin,
-                       struct verdict *brief)
+                       struct denial_brief *brief)
 {
     char prefix[DENIAL_GROUP_DIGITS + 1];
     Ovd__Denial *denial = NULL;
@@ -146,23 +147,25 @@ static Ovd__Denial *get_if_applicable(struct denylist *list, const char *id,
     return NULL;
 }
 
-Ovd__Denial *denylist_get(struct denylist *list, const struct suspect *target,
+Ovd__Denial *denylist_get(struct denylist *list, const struct denial_target *target,
                           enum denylist_scope scope)
 {
-    char id[DENIAL_ID_BYTES];
+    char id[STORE_ID_BYTES];
 
     denylist_id(target, scope, id);
     return get_if_applicable(list, id, target->machine);
 }
 
-bool denylist_find(struct denylist *list, const struct suspect *target, struct verdict *brief)
+bool denylist_find(struct denylist *list, const struct denial_target *target,
+                   struct denial_brief *brief)
 {
     return take_brief(list, denylist_get(list, target, DENY_CLASS), brief) ||
            take_brief(list, denylist_get(list, target, DENY_VARIANT), brief);
 }
 
-bool denylist_find_by_code(struct denylist *list, const struct suspect *target,
-                           denylist_plan_test *is_of_plan, void *context, struct verdict *brief)
+bool denylist_find_by_code(struct denylist *list, const struct denial_target *target,
+                           denylist_plan_test *is_of_plan, void *context,
+                           struct denial_brief *brief)
 {
     char of_class[DIGEST_TEXT_BYTES], of_all[DIGEST_TEXT_BYTES];
     const struct indexed_denial *entry;
@@ -227,7 +230,7 @@ static Ovd__DenialTerms terms_of(const struct denylist *list, const Ovd__Denial 
     return terms;
 }
 
-struct verdict denylist_put_new(struct denylist *list, Ovd__Denial denial)
+struct denial_brief denylist_put_new(struct denylist *list, Ovd__Denial denial)
 {
     const struct ban *lift = list->policy ? denial_find_lift(&denial, list->policy) : NULL;
     Ovd__DenialTerms terms = terms_of(list, &denial);
@@ -366,7 +369,7 @@ void denylist_append(Ovd__Denials *page, Ovd__Denial *denial)
 
 void denylist_page(struct denylist *list, const char *prefix, const char *after, Ovd__Denials *page)
 {
-    char last[DENIAL_ID_BYTES];
+    char last[STORE_ID_BYTES];
     Ovd__Denial *denial;
     int count = 0;
 

@@ -14,16 +14,16 @@
 struct denylist {
     struct store *store;
     /* Every lookup and listing uses this time, so a listing shows exactly what is enforced. */
-    struct moment now;
-    uint64_t serial;                  /* changes whenever a denial is added or ends */
-    struct generation *generation;    /* bumped with the serial; may be NULL */
-    const struct policy *policy;      /* NULL until policy_bans_sync */
-    char (*ban_ids)[DENIAL_ID_BYTES]; /* one for each entry of the policy's `deny` list */
+    struct clock_reading now;
+    uint64_t serial;                 /* changes whenever a denial is added or ends */
+    struct generation *generation;   /* bumped with the serial; may be NULL */
+    const struct policy *policy;     /* NULL until policy_bans_sync */
+    char (*ban_ids)[STORE_ID_BYTES]; /* one for each entry of the policy's `deny` list */
     struct denial_index index;
 };
 
 /* What a denial is made for or looked up by: compiled code of an override, a device and a shape. */
-struct suspect {
+struct denial_target {
     const struct override *override;
     const char *variant; /* the hash of the compiled code */
     bool planner;        /* the code is the planner, so denying it denies the whole override */
@@ -33,19 +33,19 @@ struct suspect {
     /* Stored in the denial so that the failure can be reproduced. Both may be NULL. */
     const struct ovd_problem *problem;
     const struct policy_settings *settings;
-    const char *live_plan; /* NULL unless the code failed on a client's own data */
+    const char *live_plan_hash; /* NULL unless the code failed on a client's own data */
 };
 
 /* The few fields of a denial that are needed to decide a call and to explain the decision. */
-struct verdict {
-    char id[DENIAL_ID_BYTES];
+struct denial_brief {
+    char id[STORE_ID_BYTES];
     char reason[32];
     char detail[FAILURE_DETAIL_BYTES];
     int64_t expires;
 };
 
 /* Builds the index from list->store, which must be open. denylist_close leaves the store open. */
-void denylist_open(struct denylist *list, struct moment now);
+void denylist_open(struct denylist *list, struct clock_reading now);
 void denylist_close(struct denylist *list);
 
 /* Invalidates every cached decision and every lease, by changing the serial and the generation. */
@@ -55,18 +55,19 @@ void denylist_note_change(struct denylist *list);
  * Sets list->now. Expires the denials that have run out, and restores any that are in force again
  * because the date was set back.
  */
-void denylist_follow_clock(struct denylist *list, struct moment now);
+void denylist_follow_clock(struct denylist *list, struct clock_reading now);
 
 /* Finds a ban in force that covers the call. If `origin` is NULL, the policy's bans are ignored. */
 bool denylist_find_ban(struct denylist *list, const struct override *override,
                        const struct shape *shape, const struct origin *origin,
-                       struct verdict *brief);
+                       struct denial_brief *brief);
 
 /*
  * Finds a denial in force of the target's class, or else of its whole variant. Waivable denials are
  * ignored: they only record what the policy refused.
  */
-bool denylist_find(struct denylist *list, const struct suspect *target, struct verdict *brief);
+bool denylist_find(struct denylist *list, const struct denial_target *target,
+                   struct denial_brief *brief);
 
 /*
  * Finds a live denial of any variant with the same code hash as the target's override. A rebuilt
@@ -75,13 +76,15 @@ bool denylist_find(struct denylist *list, const struct suspect *target, struct v
  * unchanged. If `is_of_plan` is NULL, plans are not compared.
  */
 typedef bool denylist_plan_test(void *context, const Ovd__Denial *denial);
-bool denylist_find_by_code(struct denylist *list, const struct suspect *target,
-                           denylist_plan_test *is_of_plan, void *context, struct verdict *brief);
+bool denylist_find_by_code(struct denylist *list, const struct denial_target *target,
+                           denylist_plan_test *is_of_plan, void *context,
+                           struct denial_brief *brief);
 
 enum denylist_scope { DENY_CLASS, DENY_VARIANT };
 
 /* Computes the id that a denial of the target would have. A class's proof has the same id. */
-void denylist_id(const struct suspect *target, enum denylist_scope scope, char id[DENIAL_ID_BYTES]);
+void denylist_id(const struct denial_target *target, enum denylist_scope scope,
+                 char id[STORE_ID_BYTES]);
 
 /* Whether a denial with this id and reason is stored, expired or not. */
 bool denylist_has(struct denylist *list, const char *id, const char *reason);
@@ -90,7 +93,7 @@ bool denylist_has(struct denylist *list, const char *id, const char *reason);
  * Returns the stored denial of exactly this variant, expired or not, or NULL. The caller frees it
  * with frame_free.
  */
-Ovd__Denial *denylist_get(struct denylist *list, const struct suspect *target,
+Ovd__Denial *denylist_get(struct denylist *list, const struct denial_target *target,
                           enum denylist_scope scope);
 
 /*
@@ -101,7 +104,7 @@ Ovd__Denial *denylist_next_in_force(struct denylist *list, const char *prefix,
                                     Ovd__Denial *previous);
 
 /* Stores a denial that this daemon has just made, and logs an event for it. */
-struct verdict denylist_put_new(struct denylist *list, Ovd__Denial denial);
+struct denial_brief denylist_put_new(struct denylist *list, Ovd__Denial denial);
 
 /*
  * Fills in the id and times of a ban from denial_new_ban, without storing it. A `duration_s` of 0

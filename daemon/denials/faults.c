@@ -12,22 +12,22 @@
 #include "proto/frame.h"
 
 /* Stored reports are found by these ids: to change how they are made is to change the format. */
-static void make_id(uid_t uid, const char *class_id, char id[DENIAL_ID_BYTES])
+static void make_id(uid_t uid, const char *class_id, char id[STORE_ID_BYTES])
 {
     char user[16];
 
     snprintf(user, sizeof user, "%u", uid);
-    digest_texts((const char *[]){user, class_id, NULL}, id, DENIAL_ID_BYTES);
+    digest_texts((const char *[]){user, class_id, NULL}, id, STORE_ID_BYTES);
 }
 
-static void make_key(uid_t uid, struct fault_scope scope, char key[DENIAL_ID_BYTES])
+static void make_key(uid_t uid, struct fault_scope scope, char key[STORE_ID_BYTES])
 {
     char user[16];
 
     snprintf(user, sizeof user, "%u", uid);
     digest_texts(
         (const char *[]){user, scope.code_hash, scope.device_model, scope.class_keys, NULL}, key,
-        DENIAL_ID_BYTES);
+        STORE_ID_BYTES);
 }
 
 static struct fault_scope scope_of(const Ovd__Fault *fault)
@@ -38,7 +38,7 @@ static struct fault_scope scope_of(const Ovd__Fault *fault)
 /* The id of the report that has this scope, or NULL. No two have the same. */
 static const char *find_by_scope(const struct faults *faults, uid_t uid, struct fault_scope scope)
 {
-    char key[DENIAL_ID_BYTES];
+    char key[STORE_ID_BYTES];
 
     make_key(uid, scope, key);
     const struct record *record = table_find(faults->by_code.list, key);
@@ -47,7 +47,7 @@ static const char *find_by_scope(const struct faults *faults, uid_t uid, struct 
 
 static void index_scope(struct faults *faults, const Ovd__Fault *fault)
 {
-    char key[DENIAL_ID_BYTES];
+    char key[STORE_ID_BYTES];
 
     if (!*fault->code_hash)
         return;
@@ -67,7 +67,7 @@ static void set_scope(struct faults *faults, Ovd__Fault fault, struct fault_scop
 
 void faults_init(struct faults *faults, struct generation *generation)
 {
-    char after[DENIAL_ID_BYTES] = "";
+    char after[STORE_ID_BYTES] = "";
 
     faults->generation = generation;
     for (Ovd__Fault *fault; (fault = store_next(faults->store, "", after)); frame_free(fault)) {
@@ -80,7 +80,7 @@ void faults_init(struct faults *faults, struct generation *generation)
 Ovd__Fault *faults_find(struct faults *faults, uid_t uid, const char *class_id,
                         struct fault_scope scope)
 {
-    char id[DENIAL_ID_BYTES];
+    char id[STORE_ID_BYTES];
     const char *scoped = find_by_scope(faults, uid, scope);
 
     make_id(uid, class_id, id);
@@ -94,7 +94,7 @@ Ovd__Fault *faults_find(struct faults *faults, uid_t uid, const char *class_id,
 
 void faults_add(struct faults *faults, Ovd__Fault fault)
 {
-    char id[DENIAL_ID_BYTES];
+    char id[STORE_ID_BYTES];
 
     make_id(fault.uid, fault.class_id, id);
     Ovd__Fault *earlier = store_get(faults->store, id);
@@ -118,7 +118,7 @@ void faults_add(struct faults *faults, Ovd__Fault fault)
 void faults_remove(struct faults *faults, const char *id)
 {
     Ovd__Fault *fault = store_get(faults->store, id);
-    char key[DENIAL_ID_BYTES];
+    char key[STORE_ID_BYTES];
 
     make_key(fault->uid, scope_of(fault), key);
     free(table_take(&faults->by_code, key));

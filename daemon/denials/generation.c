@@ -189,7 +189,8 @@ static int open_file(struct generation *generation, const char *path, gid_t grou
     return err->code;
 }
 
-int generation_keep(struct generation *generation, const char *socket, gid_t group, bool *changed)
+int generation_ensure_file(struct generation *generation, const char *socket, gid_t group,
+                           bool *changed)
 {
     struct error *problem = &generation->problem;
     char *path = alloc_format("%s" GENERATION_SUFFIX, socket);
@@ -210,7 +211,7 @@ int generation_keep(struct generation *generation, const char *socket, gid_t gro
     return rc;
 }
 
-void generation_yield(struct generation *generation)
+void generation_release_file(struct generation *generation)
 {
     if (generation->file && !has_number(generation))
         munmap(take_file(generation), NUMBER_BYTES);

@@ -32,13 +32,14 @@ struct generation {
  * if that was needed. `group` may read the file, unless it is -1. Call this only while this daemon
  * owns the socket's path.
  */
-int generation_keep(struct generation *generation, const char *socket, gid_t group, bool *changed);
+int generation_ensure_file(struct generation *generation, const char *socket, gid_t group,
+                           bool *changed);
 
 /*
  * Stops writing the file if another daemon has taken it over. Call this after losing the socket's
  * path.
  */
-void generation_yield(struct generation *generation);
+void generation_release_file(struct generation *generation);
 
 /*
  * Call this at shutdown. It revokes the leases of clients that read an old file, since the next

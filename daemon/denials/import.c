@@ -118,7 +118,7 @@ static int check_spelling(const Ovd__Denial *denial, const struct op_filter *pat
     return rc ? rc : pattern_check_size(pattern, err);
 }
 
-int import_check(const Ovd__Denial *denial, char id[DENIAL_ID_BYTES], struct error *err)
+int import_check(const Ovd__Denial *denial, char id[STORE_ID_BYTES], struct error *err)
 {
     struct op_filter pattern;
 
@@ -133,6 +133,6 @@ int import_check(const Ovd__Denial *denial, char id[DENIAL_ID_BYTES], struct err
         rc = error_set(err, ERR_NOT_FOUND, "the shape is not a whole one");
     if (rc != ERR_NOT_FOUND || !database_is_id(denial->id))
         return rc;
-    text_copy(id, DENIAL_ID_BYTES, denial->id);
+    text_copy(id, STORE_ID_BYTES, denial->id);
     return 0;
 }

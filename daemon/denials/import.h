@@ -11,4 +11,4 @@
  * lacks its op or one of its keys, the denial can match nothing, and keeps the id that it came
  * with.
  */
-int import_check(const Ovd__Denial *denial, char id[DENIAL_ID_BYTES], struct error *err);
+int import_check(const Ovd__Denial *denial, char id[STORE_ID_BYTES], struct error *err);

@@ -21,7 +21,7 @@ static void do_not_free(void *text)
  * ban covers, so it is the same on every node. A duplicate ban's id also hashes its position.
  */
 static void claim_id(const Ovd__Denial *denial, const struct ban *ban, void **taken,
-                     char id[DENIAL_ID_BYTES])
+                     char id[STORE_ID_BYTES])
 {
     char *keys = pattern_format(bans_pattern(ban));
 
@@ -76,7 +76,7 @@ static void store_ban(struct denylist *list, Ovd__Denial denial)
     frame_free(earlier);
 }
 
-void policy_bans_follow(struct denylist *list, const struct policy *policy)
+void policy_bans_sync(struct denylist *list, const struct policy *policy)
 {
     const struct ban_list *bans = policy_deny_list(policy);
     void *taken_ids = NULL;
@@ -88,13 +88,13 @@ void policy_bans_follow(struct denylist *list, const struct policy *policy)
         Ovd__Denial *denial = make_denial(&bans->entries[i]);
 
         claim_id(denial, &bans->entries[i], &taken_ids, list->ban_ids[i]);
-        memcpy(denial->id, list->ban_ids[i], DENIAL_ID_BYTES);
+        memcpy(denial->id, list->ban_ids[i], STORE_ID_BYTES);
         store_ban(list, *denial);
         frame_free(denial);
     }
     for (struct indexed_denial *entry = LIST_FIRST(&list->index.from_policy), *next; entry;
          entry = next) {
-        char id[DENIAL_ID_BYTES];
+        char id[STORE_ID_BYTES];
 
         next = LIST_NEXT(entry, policy_link);
         if (!tfind(memcpy(id, entry->id, sizeof id), &taken_ids, compare_texts))

@@ -11,7 +11,7 @@
  * Adds, updates and removes stored denials to match `policy`, which must stay valid until the next
  * call. The caller applies the policy's lifts.
  */
-void policy_bans_follow(struct denylist *list, const struct policy *policy);
+void policy_bans_sync(struct denylist *list, const struct policy *policy);
 
 /* The entry of the `deny` list that the denial with this id mirrors, or NULL. */
 const struct ban *policy_bans_find(const struct denylist *list, const char *id);

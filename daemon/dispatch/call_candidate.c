@@ -23,7 +23,7 @@ static bool is_of_this_plan(void *context, const Ovd__Denial *denial)
 
 static bool kernel_is_denied(struct call_candidate *candidate, struct denylist *denylist)
 {
-    struct suspect target = known_call_target(candidate->known, candidate->variant);
+    struct denial_target target = known_call_target(candidate->known, candidate->variant);
 
     return denylist_find(denylist, &target, &candidate->brief) ||
            denylist_find_by_code(denylist, &target, is_of_this_plan, candidate, &candidate->brief);
@@ -37,7 +37,7 @@ bool call_candidate_is_denied(struct call_candidate *candidate)
     if (known->supposed || candidate->replanning ||
         candidate->checked_serial != denylist->serial + 1) {
         struct origin origin = dispatcher_origin(known->dispatcher, known->device, known->user);
-        struct suspect planner = known_call_target(known, candidate->planner->code);
+        struct denial_target planner = known_call_target(known, candidate->planner->code);
 
         candidate->checked_serial = known->supposed ? 0 : denylist->serial + 1;
         candidate->replanning = false;
@@ -107,7 +107,7 @@ struct candidate_status call_candidate_status(struct call_candidate *candidate,
 }
 
 /* The query itself holds the known call once, so any other hold is somebody waiting. */
-static bool still_wanted(struct question *query)
+static bool still_wanted(struct plan_query *query)
 {
     struct call_candidate *candidate = (struct call_candidate *)query;
 

@@ -24,7 +24,7 @@ struct outcome {
     char reason[32];
     char detail[OVERRIDE_NAME_BYTES + FAILURE_DETAIL_BYTES + 2];
     char rule[POLICY_RULE_NAME_BYTES];
-    char denial[DENIAL_ID_BYTES];
+    char denial[STORE_ID_BYTES];
 };
 
 /* What one request adds to the policy. */

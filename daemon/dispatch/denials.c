@@ -15,7 +15,7 @@
 #define CLOCK_CHECK_MS 500
 
 struct id_list {
-    char (*ids)[DENIAL_ID_BYTES];
+    char (*ids)[STORE_ID_BYTES];
     size_t count;
 };
 
@@ -34,7 +34,7 @@ static void add_id(struct id_list *list, const char *id)
 
 struct denylist *denials_now(struct dispatcher *dispatcher)
 {
-    denylist_follow_clock(&dispatcher->denylist, moment_now());
+    denylist_follow_clock(&dispatcher->denylist, clock_reading_now());
     return &dispatcher->denylist;
 }
 
@@ -150,7 +150,7 @@ void denials_follow_policy(struct dispatcher *dispatcher)
         if (override->backend == dispatcher->machine.backend)
             denial_index_expect(&dispatcher->denylist.index, override->name);
     }
-    policy_bans_follow(denials_now(dispatcher), live->policy);
+    policy_bans_sync(denials_now(dispatcher), live->policy);
     apply_lifts(dispatcher);
     link_to_code(dispatcher, false);
 }
@@ -188,7 +188,7 @@ void denials_init(struct dispatcher *dispatcher)
 {
     struct denylist *list = &dispatcher->denylist;
 
-    denylist_open(list, moment_now());
+    denylist_open(list, clock_reading_now());
     link_to_code(dispatcher, true);
     list->generation = &dispatcher->generation;
     uv_timer_init(dispatcher->loop, &dispatcher->clock_check);
@@ -197,15 +197,15 @@ void denials_init(struct dispatcher *dispatcher)
     uv_unref((uv_handle_t *)&dispatcher->clock_check);
 }
 
-struct verdict denials_blame(struct dispatcher *dispatcher, const struct suspect *target,
-                             enum denylist_scope scope, const struct failure *failure)
+struct denial_brief denials_blame(struct dispatcher *dispatcher, const struct denial_target *target,
+                                  enum denylist_scope scope, const struct failure *failure)
 {
     static const char *const REASONS[] = {REASONS_OF_DENIALS};
 
     dispatcher->counters.denials++;
     for (size_t i = 0; i < COUNTERS_REASON_COUNT; i++)
         dispatcher->counters.denials_by_reason[i] += strcmp(REASONS[i], failure->reason) == 0;
-    archive_keep(&dispatcher->archive, target->override);
+    archive_save(&dispatcher->archive, target->override);
     dispatcher_wake(dispatcher);
-    return blame_record(denials_now(dispatcher), target, scope, failure);
+    return auto_deny_record(denials_now(dispatcher), target, scope, failure);
 }

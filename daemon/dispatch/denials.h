@@ -19,8 +19,8 @@ void denials_link_to_code(struct dispatcher *dispatcher);
 void denials_watch_clock(struct dispatcher *dispatcher);
 
 /* Stores a denial for a failure that has a reason, and archives the override's files. */
-struct verdict denials_blame(struct dispatcher *dispatcher, const struct suspect *target,
-                             enum denylist_scope scope, const struct failure *failure);
+struct denial_brief denials_blame(struct dispatcher *dispatcher, const struct denial_target *target,
+                                  enum denylist_scope scope, const struct failure *failure);
 
 /* Removes a stored denial, so that its override is tried again. `by` and `note` go in the event. */
 void denials_lift(struct dispatcher *dispatcher, const char *id, const char *by, const char *note);

@@ -26,8 +26,8 @@ void dispatcher_close_shared_fd(struct dispatcher *dispatcher, struct shared_fd 
     if (shared->fd < 0)
         return;
     for (int i = 0; i < dispatcher->machine.device_count; i++) {
-        executor_recall(&dispatcher->executors[i], shared);
-        executor_recall(&dispatcher->trial_executors[i], shared);
+        executor_revoke(&dispatcher->executors[i], shared);
+        executor_revoke(&dispatcher->trial_executors[i], shared);
     }
     shared_fd_close(shared, dispatcher->loop);
 }

@@ -23,7 +23,7 @@ struct dispatcher {
     struct generation generation;
     struct archive archive;
 
-    struct pool pool; /* the compilers */
+    struct compiler_pool pool; /* the compilers */
     struct executor executors[MACHINE_MAX_DEVICES], trial_executors[MACHINE_MAX_DEVICES];
     LIST_HEAD(, override_planner) planners;
     uint64_t idle_exit_ms;

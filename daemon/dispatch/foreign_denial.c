@@ -27,7 +27,7 @@ static const char *why_ban_is_foreign(const struct dispatcher *dispatcher, const
                                                  users->count ? (uid_t)users->ranges[user].min : 0);
         struct origin_values values = matcher_number_origin(&origin);
 
-        if (matcher_takes_origin(&ban->matcher, &values))
+        if (matcher_accepts_origin(&ban->matcher, &values))
             return NULL;
     }
     return "another device";

@@ -110,12 +110,12 @@ struct policy_match known_call_match(struct known_call *known)
     return known->match;
 }
 
-struct suspect known_call_target(struct known_call *known, const struct variant *code)
+struct denial_target known_call_target(struct known_call *known, const struct variant *code)
 {
-    return (struct suspect){code->recipe.override, code->hash,
-                            code->recipe.planner,  &known->dispatcher->machine,
-                            known->device,         &known->shape,
-                            &known->problem,       known_call_match(known).settings};
+    return (struct denial_target){code->recipe.override, code->hash,
+                                  code->recipe.planner,  &known->dispatcher->machine,
+                                  known->device,         &known->shape,
+                                  &known->problem,       known_call_match(known).settings};
 }
 
 static struct override_planner *get_planner(struct dispatcher *dispatcher,
@@ -128,7 +128,7 @@ static struct override_planner *get_planner(struct dispatcher *dispatcher,
             return planner;
     }
     planner = alloc_zeroed(1, sizeof *planner);
-    planner->code = variant_get(dispatcher, &(struct recipe){override, .planner = true});
+    planner->code = variant_get(dispatcher, &(struct compile_recipe){override, .planner = true});
     planner_init(&planner->process, dispatcher->loop, override, dispatcher->idle_exit_ms);
     LIST_INSERT_HEAD(&dispatcher->planners, planner, link);
     return planner;

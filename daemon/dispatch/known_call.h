@@ -21,7 +21,7 @@ struct override_planner {
 
 /* One override as a candidate for one known call, which owns it. */
 struct call_candidate {
-    struct question query; /* first, so that the planner's callbacks can cast it back */
+    struct plan_query query; /* first, so that the planner's callbacks can cast it back */
     struct call_candidate *next;
     struct known_call *known;
     const struct override *override;
@@ -33,21 +33,21 @@ struct call_candidate {
     struct backoff backoff;  /* after a planner's failure that made no denial */
     struct ovd_plan *plan;   /* NULL until planned */
     struct variant *variant; /* NULL until planned, and if the planner declined */
-    char class_id[DENIAL_ID_BYTES]; /* the id of its proof; set with `variant` */
+    char class_id[STORE_ID_BYTES]; /* the id of its proof; set with `variant` */
 
     /* The last search for a denial, which holds while the denylist's serial stays the same. */
     uint64_t checked_serial; /* that serial plus 1, or 0 to search again */
     bool denied;
     bool replanning; /* `denied` holds only until a planner has answered; see replan.h */
-    struct verdict brief;
+    struct denial_brief brief;
 
     /* The last search for a proof, which holds while dispatcher->proof_serial stays the same. */
     uint64_t proof_serial; /* that serial plus 1 */
     Ovd__Proof *proof;     /* NULL if there is none */
 
     /* Set anew by each call_candidate_status. */
-    struct failure refusal; /* why the policy refuses the override; no reason if it does not */
-    char denial[DENIAL_ID_BYTES]; /* the id of the denial that covers it, or "" */
+    struct failure refusal;      /* why the policy refuses the override; no reason if it does not */
+    char denial[STORE_ID_BYTES]; /* the id of the denial that covers it, or "" */
 };
 
 struct known_call {
@@ -78,7 +78,7 @@ bool known_call_evict_unused(struct dispatcher *dispatcher);
 struct policy_match known_call_match(struct known_call *known);
 
 /* Describes a kernel or planner as used on this call, for finding or making a denial. */
-struct suspect known_call_target(struct known_call *known, const struct variant *code);
+struct denial_target known_call_target(struct known_call *known, const struct variant *code);
 
 /* Finds or makes the call's candidate for an override. */
 struct call_candidate *known_call_candidate(struct known_call *known,

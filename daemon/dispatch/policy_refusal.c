@@ -20,14 +20,14 @@ bool policy_refusal_find(struct call_candidate *candidate)
     struct failure *refusal = &candidate->refusal;
 
     /* This refusal is never stored: a denial with its reason means that a trial saw a race. */
-    if (trial_too_unsteady(override, settings, refusal))
+    if (trial_refuses_nondeterministic(override, settings, refusal))
         return true;
     if (!binary_refuses(override, known->device->target.sm, settings->allow_ptx, refusal) &&
         !footprint_exceeds(&variant->footprint, settings->max_local_bytes, refusal) &&
-        !(proof && trial_too_slow(proof, settings, refusal)))
+        !(proof && trial_refuses_slower(proof, settings, refusal)))
         return false;
 
-    struct suspect target = known_call_target(known, variant);
+    struct denial_target target = known_call_target(known, variant);
     denylist_id(&target, scope_of(refusal), candidate->denial);
     if (!denylist_has(&known->dispatcher->denylist, candidate->denial, refusal->reason))
         *candidate->denial = '\0';
@@ -42,8 +42,8 @@ void policy_refusal_record(struct call_candidate *candidate)
         strcmp(refusal->reason, REASON_NONDETERMINISTIC) == 0)
         return;
 
-    struct suspect target = known_call_target(candidate->known, candidate->variant);
-    struct verdict brief =
+    struct denial_target target = known_call_target(candidate->known, candidate->variant);
+    struct denial_brief brief =
         denials_blame(candidate->known->dispatcher, &target, scope_of(refusal), refusal);
     memcpy(candidate->denial, brief.id, sizeof candidate->denial);
 }

@@ -8,7 +8,7 @@ static void on_compiled(void *context, const struct variant *code, const struct 
     struct known_call *known = context;
 
     if (fault) {
-        struct suspect target = known_call_target(known, code);
+        struct denial_target target = known_call_target(known, code);
         denials_blame(known->dispatcher, &target, DENY_VARIANT, fault);
     }
     known_call_release(known);
@@ -24,24 +24,25 @@ static void compile(struct variant *code, struct compile_limits limits, struct k
 static void keep_plan(struct call_candidate *candidate, const struct ovd_plan *plan)
 {
     struct known_call *known = candidate->known;
-    struct recipe recipe = pool_kernel_recipe(candidate->override, &known->device->target, plan);
+    struct compile_recipe recipe =
+        compile_recipe_for_plan(candidate->override, &known->device->target, plan);
 
     candidate->plan = memcpy(alloc_zeroed(1, sizeof *plan), plan, sizeof *plan);
     candidate->variant = *plan->declined ? NULL : variant_get(known->dispatcher, &recipe);
     candidate->backoff = (struct backoff){0};
     candidate->checked_serial = 0;
     if (candidate->variant) {
-        struct suspect target = known_call_target(known, candidate->variant);
+        struct denial_target target = known_call_target(known, candidate->variant);
         denylist_id(&target, DENY_CLASS, candidate->class_id);
     }
 }
 
-static void on_answer(struct question *query, const struct ovd_plan *plan,
+static void on_answer(struct plan_query *query, const struct ovd_plan *plan,
                       const struct failure *failure)
 {
     struct call_candidate *candidate = (struct call_candidate *)query;
     struct known_call *known = candidate->known;
-    struct suspect target = known_call_target(known, candidate->planner->code);
+    struct denial_target target = known_call_target(known, candidate->planner->code);
 
     if (plan)
         keep_plan(candidate, plan);
@@ -56,23 +57,23 @@ static void on_answer(struct question *query, const struct ovd_plan *plan,
 }
 
 static void ask_planner(struct call_candidate *candidate,
-                        bool (*still_wanted)(struct question *query))
+                        bool (*still_wanted)(struct plan_query *query))
 {
     struct known_call *known = candidate->known;
 
     candidate->asking = true;
-    candidate->query = (struct question){.problem = &known->problem,
-                                         .target = &known->device->target,
-                                         .urgent = candidate->may_blame,
-                                         .still_wanted = still_wanted,
-                                         .answered = on_answer};
+    candidate->query = (struct plan_query){.problem = &known->problem,
+                                           .target = &known->device->target,
+                                           .urgent = candidate->may_blame,
+                                           .still_wanted = still_wanted,
+                                           .answered = on_answer};
     candidate->planner->process.code_fd = candidate->planner->code->code.fd;
     known_call_hold(known);
     planner_ask(&candidate->planner->process, &candidate->query);
 }
 
 void prepare_plan(struct call_candidate *candidate, bool may_blame,
-                  bool (*still_wanted)(struct question *query))
+                  bool (*still_wanted)(struct plan_query *query))
 {
     struct variant *planner_code = candidate->planner->code;
 
@@ -80,7 +81,7 @@ void prepare_plan(struct call_candidate *candidate, bool may_blame,
         variant_load(candidate->variant);
     } else if (planner_code->state != VARIANT_READY) {
         variant_load(planner_code);
-        compile(planner_code, pool_planner_limits, may_blame ? candidate->known : NULL);
+        compile(planner_code, compile_limits_for_planners, may_blame ? candidate->known : NULL);
     } else {
         candidate->may_blame |= may_blame;
         if (!candidate->asking)

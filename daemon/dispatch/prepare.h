@@ -12,7 +12,7 @@
  * the query when its turn comes.
  */
 void prepare_plan(struct call_candidate *candidate, bool may_blame,
-                  bool (*still_wanted)(struct question *query));
+                  bool (*still_wanted)(struct plan_query *query));
 
 /* Compiles the kernel of a planned candidate, unless that has begun. A fault makes a denial. */
 void prepare_kernel(struct call_candidate *candidate);

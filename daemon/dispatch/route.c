@@ -13,7 +13,7 @@ static Ovd__Fault *find_report(const struct call_candidate *candidate, uid_t uid
         return NULL;
     return faults_find(faults, uid, candidate->class_id,
                        (struct fault_scope){candidate->override->code_hash, known->device->model,
-                                            denial_id_class(&known->shape, class)});
+                                            class_text_format(&known->shape, class)});
 }
 
 struct route route_of(const struct decision *decision, uid_t uid)

@@ -47,7 +47,7 @@ void scheduler_start(struct dispatcher *dispatcher, const char *scratch,
     denials_init(dispatcher);
     faults_init(&dispatcher->faults, &dispatcher->generation);
     live_policy_observe(dispatcher->policy, on_policy_changed, dispatcher);
-    pool_init(&dispatcher->pool, dispatcher->loop, scratch);
+    compiler_pool_init(&dispatcher->pool, dispatcher->loop, scratch);
     for (int i = 0; i < machine->device_count; i++) {
         executor_init(&dispatcher->executors[i], settings, &machine->devices[i]);
         executor_init(&dispatcher->trial_executors[i], &for_trials, &machine->devices[i]);

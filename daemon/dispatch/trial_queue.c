@@ -15,7 +15,7 @@
 struct queued_trial {
     struct trial trial; /* first, so that the trial's callback can cast it back */
     TAILQ_ENTRY(queued_trial) link;
-    char id[DENIAL_ID_BYTES];
+    char id[STORE_ID_BYTES];
     enum { TRIAL_POSTPONED, TRIAL_QUEUED, TRIAL_RUNNING } state;
     struct call_candidate *candidate; /* its known call is held; NULL while postponed */
     uint64_t started_ns, policy_serial;
@@ -36,7 +36,7 @@ static Ovd__Proof *stored_proof(struct call_candidate *candidate)
     /* Ids are short. If two classes share one, neither may serve on the other's proof. */
     if (candidate->proof && (strcmp(candidate->proof->variant, candidate->variant->hash) != 0 ||
                              strcmp(candidate->proof->shape_class,
-                                    denial_id_class(&candidate->known->shape, class)) != 0)) {
+                                    class_text_format(&candidate->known->shape, class)) != 0)) {
         frame_free(candidate->proof);
         candidate->proof = NULL;
     }
@@ -144,7 +144,7 @@ static void keep_proof(struct queued_trial *queued)
     proof.variant = candidate->variant->hash;
     proof.code_hash = (char *)candidate->override->code_hash;
     proof.device_model = (char *)known->device->model;
-    proof.shape_class = denial_id_class(&known->shape, class);
+    proof.shape_class = class_text_format(&known->shape, class);
     proof.trial_memory_bytes = queued->trial.params.memory_bytes;
     proof.created = time(NULL);
     proof.release = OVD_VERSION;
@@ -159,7 +159,7 @@ static void on_finished(struct trial *trial, const struct failure *failure)
     struct queued_trial *queued = (struct queued_trial *)trial;
     struct call_candidate *candidate = queued->candidate;
     struct known_call *known = candidate->known;
-    struct suspect target = known_call_target(known, candidate->variant);
+    struct denial_target target = known_call_target(known, candidate->variant);
     char class[SHAPE_TEXT_BYTES];
 
     if (!failure) {
@@ -168,7 +168,7 @@ static void on_finished(struct trial *trial, const struct failure *failure)
         denials_blame(known->dispatcher, &target, DENY_CLASS, failure);
     } else {
         snprintf(queued->problem, sizeof queued->problem, "%s is pending for %s: %s",
-                 target.override->name, denial_id_class(&known->shape, class), failure->detail);
+                 target.override->name, class_text_format(&known->shape, class), failure->detail);
         log_warn("%s", queued->problem);
     }
     leave_queue(queued, failure && !failure->reason ? failure : NULL);
@@ -183,13 +183,13 @@ static void start(struct dispatcher *dispatcher, struct queued_trial *queued)
     queued->state = TRIAL_RUNNING;
     queued->started_ns = clock_now_ns();
     queued->policy_serial = live_policy_state(dispatcher->policy)->serial;
-    queued->trial.params = (struct trial_order){&dispatcher->trial_executors[known->device->index],
-                                                &candidate->planner->process,
-                                                &candidate->variant->code,
-                                                &known->problem,
-                                                candidate->plan,
-                                                settings->trial_memory_bytes,
-                                                settings->launch_timeout_ms};
+    queued->trial.params = (struct trial_params){&dispatcher->trial_executors[known->device->index],
+                                                 &candidate->planner->process,
+                                                 &candidate->variant->code,
+                                                 &known->problem,
+                                                 candidate->plan,
+                                                 settings->trial_memory_bytes,
+                                                 settings->launch_timeout_ms};
     queued->trial.finished = on_finished;
     dispatcher->counters.trials++;
     trial_start(&queued->trial);

@@ -18,7 +18,7 @@ struct cache_io {
     struct error error;
 };
 
-static void hash_recipe(const struct machine *machine, const struct recipe *recipe,
+static void hash_recipe(const struct machine *machine, const struct compile_recipe *recipe,
                         char hash[DIGEST_TEXT_BYTES])
 {
     struct digest digest;
@@ -40,7 +40,7 @@ static void hash_recipe(const struct machine *machine, const struct recipe *reci
     digest_end(&digest, hash);
 }
 
-struct variant *variant_get(struct dispatcher *dispatcher, const struct recipe *recipe)
+struct variant *variant_get(struct dispatcher *dispatcher, const struct compile_recipe *recipe)
 {
     char hash[DIGEST_TEXT_BYTES];
     struct variant *variant;
@@ -213,7 +213,8 @@ bool variant_compile(struct variant *variant, struct compile_limits limits,
     variant->state = VARIANT_COMPILING;
     variant->compiled = compiled;
     variant->context = context;
-    if (pool_compile(&dispatcher->pool, &variant->recipe, limits, on_compiled, variant, &err)) {
+    if (compiler_pool_submit(&dispatcher->pool, &variant->recipe, limits, on_compiled, variant,
+                             &err)) {
         failure_set(&failure, NULL, "%s", err.message);
         back_off(variant, &failure);
         return false;

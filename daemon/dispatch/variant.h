@@ -28,7 +28,7 @@ struct variant {
     struct dispatcher *dispatcher;
     unsigned references;
     char hash[DIGEST_TEXT_BYTES];
-    struct recipe recipe;
+    struct compile_recipe recipe;
     enum variant_state state;
     struct shared_fd code; /* this and the footprint are set once it is ready */
     struct footprint footprint;
@@ -39,7 +39,7 @@ struct variant {
 };
 
 /* Finds or makes the variant of a recipe. Each call needs a variant_release, which accepts NULL. */
-struct variant *variant_get(struct dispatcher *dispatcher, const struct recipe *recipe);
+struct variant *variant_get(struct dispatcher *dispatcher, const struct compile_recipe *recipe);
 void variant_release(struct variant *variant);
 
 /* If the variant is VARIANT_UNSEEN, reads it from the cache and then wakes the dispatcher. */

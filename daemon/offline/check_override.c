@@ -143,7 +143,7 @@ static int check_calls(struct check *check, void (*send)(Ovd__OverrideReport *re
                        struct error *err)
 {
     Ovd__OverrideReport report = OVD__OVERRIDE_REPORT__INIT;
-    Ovd__Override identity = wire_override(check->override);
+    Ovd__Override identity = to_proto_override(check->override);
     Ovd__ShapeReport *shapes[MAX_SHAPES];
     bool failed = false, taken = false;
 

@@ -53,7 +53,7 @@ static int answer_question(const struct policy *policy, const struct registry *r
     struct policy_match match = policy_match(policy, &shape, &origin);
     size_t count = policy_candidates(match.settings, registry, op, backend, candidates);
     ovd__supposition__init(&out->message);
-    out->settings = wire_settings(match.settings);
+    out->settings = to_proto_settings(match.settings);
     out->message.settings = &out->settings;
     out->message.rule = (char *)(match.rule ? match.rule : "");
     out->message.use = out->use;

@@ -38,7 +38,7 @@ static int copy(const struct override *override, const char *folder,
     if (write_files(override, folder, err) || override_load(folder, &written, err))
         return err->code;
 
-    Ovd__Override identity = wire_override(written);
+    Ovd__Override identity = to_proto_override(written);
     for (size_t i = 0; i < written->file_count; i++)
         names[i] = written->files[i].name;
     message.override = &identity;

@@ -55,7 +55,7 @@ static int list_denials(const char *state, const Ovd__ListDenials *request, stru
                  : store_open(NULL, state, &store_denials, NULL, NULL, &denylist.store, err);
 
     if (!rc) {
-        denylist.now = moment_now();
+        denylist.now = clock_reading_now();
         denylist_page(&denylist, request->prefix, request->after, &page);
         SEND(DENIALS, denials, &page);
     }
@@ -109,7 +109,7 @@ static int list_shapes(const char *state, struct error *err)
 static int answer_with(struct registry *registry, const Ovd__OfflineRequest *request,
                        struct error *err)
 {
-    struct wire_overrides overrides;
+    struct proto_overrides overrides;
 
     switch (request->body_case) {
     case OVD__OFFLINE_REQUEST__BODY_CHECK_POLICY:
@@ -117,7 +117,7 @@ static int answer_with(struct registry *registry, const Ovd__OfflineRequest *req
     case OVD__OFFLINE_REQUEST__BODY_CHECK_OVERRIDE:
         return check_override(registry, request->check_override, send_report, err);
     case OVD__OFFLINE_REQUEST__BODY_LIST_OVERRIDES:
-        SEND(OVERRIDES, overrides, wire_overrides(&overrides, registry));
+        SEND(OVERRIDES, overrides, to_proto_overrides(&overrides, registry));
         return 0;
     case OVD__OFFLINE_REQUEST__BODY_NEW_OVERRIDE:
         return copy_starter(registry, request->new_override, send_folder, err);
@@ -159,7 +159,7 @@ int offline_serve(void)
     frame_reader_init(&reader, &ovd__offline_request__descriptor, FRAME_REPLY_LIMIT_BYTES);
     while (!frame_receive(&reader, ROLE_SOCKET_FD, CLOCK_NEVER, &request, &fd, &err)) {
         if (answer((const Ovd__OfflineRequest *)request, &err)) {
-            Ovd__Error error = wire_error(&err);
+            Ovd__Error error = to_proto_error(&err);
             SEND(ERROR, error, &error);
         }
         frame_free(request);

@@ -13,7 +13,7 @@
 #define PLANNER_IDLE_MS 0
 
 struct step {
-    struct question question;
+    struct plan_query question;
     struct build_result *result;
 };
 
@@ -30,7 +30,7 @@ int offline_build_open(struct offline_build *build, const struct override *overr
         free(build->scratch);
         return ERR_SYSTEM;
     }
-    pool_init(&build->pool, uv_default_loop(), build->scratch);
+    compiler_pool_init(&build->pool, uv_default_loop(), build->scratch);
     planner_init(&build->planner, uv_default_loop(), override, PLANNER_IDLE_MS);
     return 0;
 }
@@ -63,20 +63,20 @@ static void on_compiled(void *context, const struct compile_result *compiled)
         build_result_fail(result, &compiled->failure);
 }
 
-static void compile(struct offline_build *build, const struct recipe *recipe,
+static void compile(struct offline_build *build, const struct compile_recipe *recipe,
                     struct compile_limits limits, struct build_result *result)
 {
     struct failure failure;
     struct error err;
 
-    if (pool_compile(&build->pool, recipe, limits, on_compiled, result, &err)) {
+    if (compiler_pool_submit(&build->pool, recipe, limits, on_compiled, result, &err)) {
         failure_set(&failure, NULL, "%s", err.message);
         build_result_fail(result, &failure);
     }
     uv_run(build->pool.loop, UV_RUN_DEFAULT);
 }
 
-static void on_answer(struct question *question, const struct ovd_plan *plan,
+static void on_answer(struct plan_query *question, const struct ovd_plan *plan,
                       const struct failure *failure)
 {
     struct build_result *result = ((struct step *)question)->result;
@@ -91,7 +91,8 @@ static void build_kernels(struct offline_build *build, struct build_result *resu
 {
     const struct policy_settings *settings = build->settings;
     struct compile_limits limits = {settings->compile_timeout_ms, settings->compile_memory_bytes};
-    struct recipe recipe = pool_kernel_recipe(build->override, &build->target, &result->plan);
+    struct compile_recipe recipe =
+        compile_recipe_for_plan(build->override, &build->target, &result->plan);
     struct failure failure;
 
     if (binary_refuses(build->override, build->target.sm, settings->allow_ptx, &failure)) {
@@ -112,8 +113,8 @@ void offline_build_call(struct offline_build *build, const struct call *call,
 
     *result = (struct build_result){.code_fd = -1, .log = alloc_string("")};
     if (build->planner.code_fd < 0) {
-        compile(build, &(struct recipe){build->override, .planner = true}, pool_planner_limits,
-                result);
+        compile(build, &(struct compile_recipe){build->override, .planner = true},
+                compile_limits_for_planners, result);
         build->planner.code_fd = result->code_fd;
         result->code_fd = -1;
         result->compile_ms = 0;

@@ -11,7 +11,7 @@ struct offline_build {
     struct ovd_target target;
     const struct policy_settings *settings; /* the built-in ones, until the caller sets others */
     char *scratch;
-    struct pool pool;
+    struct compiler_pool pool;
     struct planner planner;
 };
 

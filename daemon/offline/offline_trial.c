@@ -33,7 +33,7 @@ static void on_finished(struct trial *trial, const struct failure *failure)
         build_result_fail(offline->result, failure);
     /* Expire the idle process now, so that uv_run returns and the next shape gets a new process. */
     if (offline->executor.state == EXECUTOR_IDLE)
-        child_watch(offline->executor.child, 0);
+        child_set_deadline(offline->executor.child, 0);
 }
 
 /*
@@ -44,8 +44,8 @@ static bool is_not_allowed(const struct offline_build *build, struct trial_recor
 {
     Ovd__Proof proof = trial_proof(record);
 
-    return trial_too_unsteady(build->override, build->settings, failure) ||
-           trial_too_slow(&proof, build->settings, failure);
+    return trial_refuses_nondeterministic(build->override, build->settings, failure) ||
+           trial_refuses_slower(&proof, build->settings, failure);
 }
 
 void offline_trial_run(struct offline_trial *offline, const struct call *call,

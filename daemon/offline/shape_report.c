@@ -69,7 +69,7 @@ void shape_report_fill(struct shape_report *report, const struct override *overr
     struct shape shape = shape_of(call);
 
     ovd__shape_report__init(message);
-    message->n_shape = wire_shape(&report->shape, &shape);
+    message->n_shape = to_proto_shape(&report->shape, &shape);
     message->shape = report->shape.list;
     message->log = result->log;
     message->compile_ms = (uint32_t)result->compile_ms;

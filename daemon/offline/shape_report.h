@@ -13,7 +13,7 @@
 struct shape_report {
     Ovd__ShapeReport message;
     struct trial_record record; /* the caller sets this, if a trial found the kernel correct */
-    struct wire_shape shape;
+    struct proto_shape shape;
     char defines[OVD_MAX_DEFINES][64], *define_list[OVD_MAX_DEFINES];
     struct kernel_resources resources[REPORT_MAX_KERNELS];
     Ovd__KernelReport kernels[REPORT_MAX_KERNELS], *kernel_list[REPORT_MAX_KERNELS];

@@ -32,7 +32,7 @@ static int read_time(const struct document *doc, const struct field *field, int6
 
     if (fields_text(doc, field, &text))
         return ERR_INVALID;
-    return units_parse_date(text, seconds, doc->err) ? fields_blame(doc, field) : 0;
+    return units_parse_date(text, seconds, doc->err) ? fields_fail(doc, field) : 0;
 }
 
 /* The override need not be installed, or else uninstalling a banned one would break the policy. */
@@ -59,11 +59,11 @@ static int read_override(const struct reader *reader, const struct field *field,
     if (!override)
         return 0;
     ban->op = override->op;
-    if (!matcher_takes_op(&ban->matcher, override->op))
+    if (!matcher_accepts_op(&ban->matcher, override->op))
         return document_fail(doc, field->value,
                              "override: '%s' implements %s, which this entry never matches", name,
                              override->op->name);
-    if (!matcher_takes_backend(&ban->matcher, override->backend))
+    if (!matcher_accepts_backend(&ban->matcher, override->backend))
         return document_fail(
             doc, field->value,
             "override: '%s' is for the %s back end, which this entry never matches", name,
@@ -89,7 +89,7 @@ static int read_shared_keys(const struct reader *reader, const struct field *ent
     ban->note = text_sanitize(alloc_string(note), true);
     for (size_t end = strlen(ban->note); end > 0 && ban->note[end - 1] == '\n';)
         ban->note[--end] = '\0';
-    return pattern_check_size(bans_pattern(ban), doc->err) ? fields_blame(doc, &fields[KEY_MATCH])
+    return pattern_check_size(bans_pattern(ban), doc->err) ? fields_fail(doc, &fields[KEY_MATCH])
                                                            : 0;
 }
 

@@ -231,7 +231,7 @@ static void build(struct coverage *coverage)
 
     coverage->rules = alloc_zeroed(policy->rule_count, sizeof *coverage->rules);
     for (size_t i = 0; i < policy->rule_count; i++) {
-        if (matcher_takes_op(&policy->rules[i].matcher, coverage->op))
+        if (matcher_accepts_op(&policy->rules[i].matcher, coverage->op))
             coverage->rules[coverage->rule_count++].rule = &policy->rules[i];
     }
     for (int key = 0; key < KEY_FIRST_ATTR + coverage->op->attr_count; key++)

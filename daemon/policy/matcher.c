@@ -124,7 +124,7 @@ static int read_user(const struct document *doc, const struct field *item, struc
     if (fields_text(doc, item, &name))
         return ERR_INVALID;
     if (names_user(name, &user, doc->err))
-        return fields_blame(doc, item);
+        return fields_fail(doc, item);
     if (!names_is_uid(user) && !matcher->unknown_user)
         matcher->unknown_user = alloc_string(name);
     values_add(&matcher->users, user);
@@ -139,7 +139,7 @@ static int read_device(const struct document *doc, const struct field *item,
     if (fields_text(doc, item, &name))
         return ERR_INVALID;
     if (names_check_device(name, doc->err))
-        return fields_blame(doc, item);
+        return fields_fail(doc, item);
     values_add(&matcher->devices, names_device(name));
     return 0;
 }
@@ -284,12 +284,12 @@ void matcher_clear(struct matcher *matcher)
     free(matcher->unknown_user);
 }
 
-bool matcher_takes_op(const struct matcher *matcher, const struct op *op)
+bool matcher_accepts_op(const struct matcher *matcher, const struct op *op)
 {
     return matcher_filter(matcher, op) != NULL;
 }
 
-bool matcher_takes_backend(const struct matcher *matcher, enum backend backend)
+bool matcher_accepts_backend(const struct matcher *matcher, enum backend backend)
 {
     for (size_t i = 0; i < matcher->archs.count; i++) {
         if (matcher_backend_of_arch(matcher->archs.ranges[i].min) == backend)
@@ -298,7 +298,7 @@ bool matcher_takes_backend(const struct matcher *matcher, enum backend backend)
     return matcher->archs.count == 0 && values_accept(&matcher->backends, backend);
 }
 
-bool matcher_filter_takes(const struct op_filter *filter, const struct shape *shape)
+bool matcher_filter_accepts(const struct op_filter *filter, const struct shape *shape)
 {
     bool takes = filter && filter->op == shape->op;
 
@@ -320,7 +320,7 @@ struct origin_values matcher_number_origin(const struct origin *origin)
     return values;
 }
 
-bool matcher_takes_origin(const struct matcher *matcher, const struct origin_values *origin)
+bool matcher_accepts_origin(const struct matcher *matcher, const struct origin_values *origin)
 {
     bool device = false;
 
@@ -331,9 +331,9 @@ bool matcher_takes_origin(const struct matcher *matcher, const struct origin_val
            values_accept(&matcher->archs, origin->arch);
 }
 
-bool matcher_takes(const struct matcher *matcher, const struct shape *shape,
-                   const struct origin_values *origin)
+bool matcher_accepts(const struct matcher *matcher, const struct shape *shape,
+                     const struct origin_values *origin)
 {
-    return matcher_filter_takes(matcher_filter(matcher, shape->op), shape) &&
-           matcher_takes_origin(matcher, origin);
+    return matcher_filter_accepts(matcher_filter(matcher, shape->op), shape) &&
+           matcher_accepts_origin(matcher, origin);
 }

@@ -48,11 +48,11 @@ enum backend matcher_backend_of_arch(int64_t arch);
 const struct op_filter *matcher_filter(const struct matcher *matcher, const struct op *op);
 
 /* These two say whether the matcher can accept any call of that op, or on that back end. */
-bool matcher_takes_op(const struct matcher *matcher, const struct op *op);
-bool matcher_takes_backend(const struct matcher *matcher, enum backend backend);
-bool matcher_filter_takes(const struct op_filter *filter, const struct shape *shape);
+bool matcher_accepts_op(const struct matcher *matcher, const struct op *op);
+bool matcher_accepts_backend(const struct matcher *matcher, enum backend backend);
+bool matcher_filter_accepts(const struct op_filter *filter, const struct shape *shape);
 
 struct origin_values matcher_number_origin(const struct origin *origin);
-bool matcher_takes_origin(const struct matcher *matcher, const struct origin_values *origin);
-bool matcher_takes(const struct matcher *matcher, const struct shape *shape,
-                   const struct origin_values *origin);
+bool matcher_accepts_origin(const struct matcher *matcher, const struct origin_values *origin);
+bool matcher_accepts(const struct matcher *matcher, const struct shape *shape,
+                     const struct origin_values *origin);

@@ -278,7 +278,7 @@ const struct ban *policy_next_ban(const struct policy *policy, const struct ban 
          i < policy->deny.count; i++) {
         const struct ban *ban = &policy->deny.entries[i];
 
-        if (strcmp(ban->override, override) == 0 && matcher_takes(&ban->matcher, shape, &values))
+        if (strcmp(ban->override, override) == 0 && matcher_accepts(&ban->matcher, shape, &values))
             return ban;
     }
     return NULL;
@@ -291,7 +291,7 @@ struct policy_match policy_match(const struct policy *policy, const struct shape
 
     for (size_t i = 0; i < policy->rule_count; i++) {
         const struct policy_rule *rule = &policy->rules[i];
-        if (matcher_takes(&rule->matcher, shape, &values))
+        if (matcher_accepts(&rule->matcher, shape, &values))
             return (struct policy_match){*rule->name ? rule->name : NULL, &rule->settings.values};
     }
     return (struct policy_match){NULL, &policy->defaults.values};

@@ -46,7 +46,7 @@ static int read_quantity(const struct reader *reader, const struct setting *sett
 
     if (fields_text(reader->doc, field, &text))
         return ERR_INVALID;
-    return setting->parse(text, value, reader->doc->err) ? fields_blame(reader->doc, field) : 0;
+    return setting->parse(text, value, reader->doc->err) ? fields_fail(reader->doc, field) : 0;
 }
 
 /*
@@ -121,7 +121,7 @@ static int add_override(const struct reader *reader, const struct field *item, c
 
     if (!override)
         return unknown_override(reader, item, name);
-    if (reader->matcher && !matcher_takes_op(reader->matcher, override->op))
+    if (reader->matcher && !matcher_accepts_op(reader->matcher, override->op))
         return document_fail(reader->doc, item->value,
                              "use: '%s' implements %s, which this rule never matches", name,
                              override->op->name);
@@ -141,7 +141,7 @@ static int check_backends(const struct reader *reader, const struct field *field
     if (!reader->matcher || values->use_count == 0)
         return 0;
     for (size_t i = 0; i < values->use_count; i++) {
-        if (matcher_takes_backend(reader->matcher, values->use[i]->backend))
+        if (matcher_accepts_backend(reader->matcher, values->use[i]->backend))
             return 0;
     }
     return document_fail(reader->doc, field->value,

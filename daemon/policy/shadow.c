@@ -41,7 +41,7 @@ static bool never_matches(struct search *search, const struct policy_rule *rule)
     search->several = false;
     for (size_t i = 0; i < rule->matcher.filter_count; i++) {
         for (enum backend backend = 0; backend < BACKEND_COUNT; backend++) {
-            if (matcher_takes_backend(&rule->matcher, backend) &&
+            if (matcher_accepts_backend(&rule->matcher, backend) &&
                 !is_shadowed(search, rule, rule->matcher.filters[i].op, backend))
                 return false;
         }

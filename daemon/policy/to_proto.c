@@ -8,7 +8,7 @@ _Static_assert(SAME_DTYPE(F32) && SAME_DTYPE(F16) && SAME_DTYPE(BF16) && SAME_DT
                    SAME_DTYPE(E4M3),
                "the wire numbers dtypes as the kernels do");
 
-size_t wire_shape(struct wire_shape *out, const struct shape *shape)
+size_t to_proto_shape(struct proto_shape *out, const struct shape *shape)
 {
     size_t count = 0;
 
@@ -32,7 +32,8 @@ size_t wire_shape(struct wire_shape *out, const struct shape *shape)
     return count;
 }
 
-Ovd__Run *wire_call(struct wire_call *out, const struct op *op, const struct ovd_problem *problem)
+Ovd__Run *to_proto_call(struct proto_call *out, const struct op *op,
+                        const struct ovd_problem *problem)
 {
     Ovd__Run *run = &out->message;
 
@@ -79,7 +80,7 @@ static Ovd__TensorMap *fill_tensor_map(Ovd__TensorMap *message, const struct ovd
     return message;
 }
 
-static Ovd__Launch *fill_launch(struct wire_launch *out, const struct ovd_launch *launch)
+static Ovd__Launch *fill_launch(struct proto_launch *out, const struct ovd_launch *launch)
 {
     Ovd__Launch *message = &out->message;
 
@@ -104,14 +105,14 @@ static Ovd__Launch *fill_launch(struct wire_launch *out, const struct ovd_launch
     return message;
 }
 
-size_t wire_launches(struct wire_launches *out, const struct ovd_plan *plan)
+size_t to_proto_launches(struct proto_launches *out, const struct ovd_plan *plan)
 {
     for (uint32_t i = 0; i < plan->launch_count; i++)
         out->list[i] = fill_launch(&out->launches[i], &plan->launches[i]);
     return plan->launch_count;
 }
 
-Ovd__Settings wire_settings(const struct policy_settings *settings)
+Ovd__Settings to_proto_settings(const struct policy_settings *settings)
 {
     Ovd__Settings message = OVD__SETTINGS__INIT;
 
@@ -129,7 +130,7 @@ Ovd__Settings wire_settings(const struct policy_settings *settings)
     return message;
 }
 
-Ovd__Error wire_error(struct error *err)
+Ovd__Error to_proto_error(struct error *err)
 {
     Ovd__Error error = OVD__ERROR__INIT;
 
@@ -138,7 +139,7 @@ Ovd__Error wire_error(struct error *err)
     return error;
 }
 
-Ovd__Override wire_override(const struct override *override)
+Ovd__Override to_proto_override(const struct override *override)
 {
     Ovd__Override message = OVD__OVERRIDE__INIT;
 
@@ -153,11 +154,11 @@ Ovd__Override wire_override(const struct override *override)
     return message;
 }
 
-Ovd__Overrides *wire_overrides(struct wire_overrides *out, const struct registry *registry)
+Ovd__Overrides *to_proto_overrides(struct proto_overrides *out, const struct registry *registry)
 {
     ovd__overrides__init(&out->message);
     for (size_t i = 0; i < registry->count; i++) {
-        out->overrides[i] = wire_override(registry->overrides[i]);
+        out->overrides[i] = to_proto_override(registry->overrides[i]);
         out->list[i] = &out->overrides[i];
     }
     out->message.overrides = out->list;

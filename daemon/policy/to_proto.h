@@ -8,15 +8,15 @@
 #include "kernels/contract/shape.h"
 #include "ovd.pb-c.h"
 
-struct wire_shape {
+struct proto_shape {
     Ovd__Attribute attributes[OP_MAX_ATTRS];
     Ovd__Attribute *list[OP_MAX_ATTRS];
 };
 
 /* Fills out->list with the attributes that are not SHAPE_ANY. Returns their count. */
-size_t wire_shape(struct wire_shape *out, const struct shape *shape);
+size_t to_proto_shape(struct proto_shape *out, const struct shape *shape);
 
-struct wire_call {
+struct proto_call {
     Ovd__Run message;
     Ovd__Tensor tensors[OVD_MAX_OPERANDS], *tensor_list[OVD_MAX_OPERANDS];
     int64_t sizes[OVD_MAX_OPERANDS][OVD_MAX_RANK], strides[OVD_MAX_OPERANDS][OVD_MAX_RANK];
@@ -24,33 +24,34 @@ struct wire_call {
 };
 
 /* Describes a call without its buffers. Each tensor's offset gives only its alignment. */
-Ovd__Run *wire_call(struct wire_call *out, const struct op *op, const struct ovd_problem *problem);
+Ovd__Run *to_proto_call(struct proto_call *out, const struct op *op,
+                        const struct ovd_problem *problem);
 
-struct wire_launch {
+struct proto_launch {
     Ovd__Launch message;
     Ovd__Slot slots[OVD_MAX_SLOTS], *slot_list[OVD_MAX_SLOTS];
     Ovd__TensorMap tensor_maps[OVD_MAX_TENSOR_MAPS];
 };
 
-struct wire_launches {
-    struct wire_launch launches[OVD_MAX_LAUNCHES];
+struct proto_launches {
+    struct proto_launch launches[OVD_MAX_LAUNCHES];
     Ovd__Launch *list[OVD_MAX_LAUNCHES];
 };
 
 /* Fills out->list from a plan that has passed plan_check. Returns the number of launches. */
-size_t wire_launches(struct wire_launches *out, const struct ovd_plan *plan);
+size_t to_proto_launches(struct proto_launches *out, const struct ovd_plan *plan);
 
-Ovd__Settings wire_settings(const struct policy_settings *settings);
+Ovd__Settings to_proto_settings(const struct policy_settings *settings);
 
 /* Sanitizes err->message in place. */
-Ovd__Error wire_error(struct error *err);
+Ovd__Error to_proto_error(struct error *err);
 
-Ovd__Override wire_override(const struct override *override);
+Ovd__Override to_proto_override(const struct override *override);
 
-struct wire_overrides {
+struct proto_overrides {
     Ovd__Overrides message;
     Ovd__Override overrides[REGISTRY_MAX_OVERRIDES];
     Ovd__Override *list[REGISTRY_MAX_OVERRIDES];
 };
 
-Ovd__Overrides *wire_overrides(struct wire_overrides *out, const struct registry *registry);
+Ovd__Overrides *to_proto_overrides(struct proto_overrides *out, const struct registry *registry);

@@ -57,7 +57,7 @@ static int read_name(const struct document *doc, const struct field *field,
     if (fields_text(doc, field, &name))
         return ERR_INVALID;
     if (manifest_check_name(name, doc->err))
-        return fields_blame(doc, field);
+        return fields_fail(doc, field);
     text_copy(override->name, sizeof override->name, name);
     return 0;
 }
@@ -235,7 +235,7 @@ static int read_include(const struct document *doc, const struct field *field,
         char *folder =
             *given == '/' ? alloc_string(given) : alloc_format("%s/%s", override->path, given);
         if (add_folder(override, folder, doc->err))
-            rc = fields_blame(doc, &item);
+            rc = fields_fail(doc, &item);
         free(folder);
     }
     return rc;

@@ -153,8 +153,8 @@ static void prepare(struct job *job, struct assignment *assignment)
     assignment->task.kind = adding->allocate ? TASK_ALLOCATE : TASK_MAP;
     assignment->task.size = memory->size;
     assignment->task.shared_fd = memory->id;
-    assignment->loans[0] = memory;
-    assignment->loan_count = !adding->allocate;
+    assignment->shared_fds[0] = memory;
+    assignment->shared_fd_count = !adding->allocate;
 }
 
 static void resume(struct request *request)

@@ -59,8 +59,8 @@ static void reply(struct explain *explain, struct decision *decision, bool as_if
 {
     Ovd__Candidate candidates[REGISTRY_MAX_OVERRIDES + 1], *list[REGISTRY_MAX_OVERRIDES + 1];
     Ovd__Explanation message = OVD__EXPLANATION__INIT;
-    Ovd__Settings settings = wire_settings(decision->match.settings);
-    struct wire_shape shape;
+    Ovd__Settings settings = to_proto_settings(decision->match.settings);
+    struct proto_shape shape;
     struct outcome outcome;
 
     for (size_t i = 0; i <= decision->count; i++) {
@@ -77,7 +77,7 @@ static void reply(struct explain *explain, struct decision *decision, bool as_if
     message.route = route.name;
     message.route_detail = route.why;
     message.settings = &settings;
-    message.n_shape = wire_shape(&shape, &explain->known->shape);
+    message.n_shape = to_proto_shape(&shape, &explain->known->shape);
     message.shape = shape.list;
     message.n_candidates = decision->count + 1;
     message.candidates = list;

@@ -10,7 +10,7 @@ struct page {
     Ovd__Fault *list[PAGE_FAULTS];
     size_t count;
     uint32_t omitted;
-    char next[DENIAL_ID_BYTES];
+    char next[STORE_ID_BYTES];
 };
 
 struct fault_request {
@@ -114,7 +114,7 @@ static int find_one(struct store *store, const char *prefix, struct page *page, 
 
 static void clear_all(struct faults *faults, struct page *page)
 {
-    char after[DENIAL_ID_BYTES] = "";
+    char after[STORE_ID_BYTES] = "";
 
     for (Ovd__Fault *fault; (fault = store_next(faults->store, "", after));) {
         text_copy(after, sizeof after, fault->id);

@@ -27,7 +27,7 @@ static void resume(struct request *request)
 
 static void import_denial(struct dispatcher *dispatcher, Ovd__Denial denial, Ovd__Imported *counts)
 {
-    char id[DENIAL_ID_BYTES];
+    char id[STORE_ID_BYTES];
     struct error ignored;
 
     import_check(&denial, id, &ignored);
@@ -80,7 +80,7 @@ static int check_denial(const struct registry *registry, const Ovd__Denial *deni
                         struct error *err)
 {
     const struct override *override = registry_find(registry, denial->override);
-    char id[DENIAL_ID_BYTES];
+    char id[STORE_ID_BYTES];
 
     if (import_check(denial, id, err))
         return err->code;

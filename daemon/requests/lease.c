@@ -102,7 +102,7 @@ static void grant(struct lease_request *ask, Ovd__Lease lease, struct outcome *o
                   const struct call_candidate *candidate)
 {
     struct known_call *known = ask->known;
-    struct wire_launches launches;
+    struct proto_launches launches;
     double scalars[OVD_MAX_SCALARS];
 
     lease.n_scalars = (size_t)known->shape.op->scalar_count;
@@ -110,7 +110,7 @@ static void grant(struct lease_request *ask, Ovd__Lease lease, struct outcome *o
     for (size_t i = 0; i < lease.n_scalars; i++)
         scalars[i] = known->problem.scalars[i].value;
     lease.workspace_bytes = (uint64_t)candidate->plan->workspace_bytes;
-    lease.n_launches = wire_launches(&launches, candidate->plan);
+    lease.n_launches = to_proto_launches(&launches, candidate->plan);
     lease.launches = launches.list;
     known->dispatcher->counters.leases++;
     send_lease(ask, lease, outcome, candidate->variant->code.fd);

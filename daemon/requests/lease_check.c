@@ -15,10 +15,10 @@ static bool is_denied(struct known_call *known, const struct override *override,
     struct dispatcher *dispatcher = known->dispatcher;
     struct denylist *denylist = denials_now(dispatcher);
     struct call_candidate *candidate = known_call_candidate(known, override);
-    struct suspect target = {override, variant, .machine = &dispatcher->machine, known->device,
-                             &known->shape};
+    struct denial_target target = {override, variant, .machine = &dispatcher->machine,
+                                   known->device, &known->shape};
     struct origin origin = dispatcher_origin(dispatcher, known->device, known->user);
-    struct verdict brief;
+    struct denial_brief brief;
 
     if (candidate->variant && strcmp(candidate->variant->hash, variant) == 0)
         return call_candidate_is_denied(candidate);

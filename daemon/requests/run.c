@@ -172,12 +172,12 @@ static void on_turn(struct job *job, struct assignment *assignment)
     task->problem = call->problem;
     task->gpu_clock = run->gpu_clock;
     client_send_watch(run->request.client, run->executor);
-    assignment->loans[assignment->loan_count++] = &run->request.client->socket;
+    assignment->shared_fds[assignment->shared_fd_count++] = &run->request.client->socket;
     for (int i = 0; i < OVD_MAX_OPERANDS; i++) {
         struct buffer *buffer = run->decoded.buffers[i];
         if (buffer) {
             task->places[i] = (struct place){buffer->memory.id, call->places[i].offset};
-            assignment->loans[assignment->loan_count++] = &buffer->memory;
+            assignment->shared_fds[assignment->shared_fd_count++] = &buffer->memory;
         }
     }
     run->candidate = NULL;
@@ -201,7 +201,7 @@ static void choose_code(struct run *run, struct assignment *assignment)
     assignment->launch_timeout_ms = settings->launch_timeout_ms;
     assignment->task.plan = *run->candidate->plan;
     assignment->task.shared_fd = run->candidate->variant->code.id;
-    assignment->loans[assignment->loan_count++] = &run->candidate->variant->code;
+    assignment->shared_fds[assignment->shared_fd_count++] = &run->candidate->variant->code;
     if (settings->audit_ppm && randombytes_uniform(UNITS_WHOLE_PPM) < settings->audit_ppm) {
         assignment->task.kind = TASK_AUDIT;
         assignment->task.check_options.memory_bytes = settings->trial_memory_bytes;
@@ -298,12 +298,12 @@ static bool override_failed(struct run *run, const struct job_result *result)
     struct known_call *known = run->known;
 
     if (result->failure.reason) {
-        struct suspect target = known_call_target(known, run->candidate->variant);
+        struct denial_target target = known_call_target(known, run->candidate->variant);
         char plan_hash[DIGEST_TEXT_BYTES];
 
         replan_hash(run->candidate->plan, plan_hash);
-        target.live_plan = plan_hash;
-        struct verdict brief =
+        target.live_plan_hash = plan_hash;
+        struct denial_brief brief =
             denials_blame(known->dispatcher, &target, DENY_CLASS, &result->failure);
         fall_back(run, brief.reason, brief.detail, brief.id);
     } else if (result->end == JOB_REFUSED || run->interruptions++) {

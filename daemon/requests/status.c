@@ -166,11 +166,11 @@ int status_report(struct incoming *in, struct error *err)
 int status_list_overrides(struct incoming *in, struct error *err)
 {
     const struct registry *registry = dispatcher_registry(in->client->server->dispatcher);
-    struct wire_overrides list;
+    struct proto_overrides list;
 
     (void)err;
     client_reply(in->client, in->message->id,
-                 REPLY(OVERRIDES, overrides, wire_overrides(&list, registry)), -1);
+                 REPLY(OVERRIDES, overrides, to_proto_overrides(&list, registry)), -1);
     return 0;
 }
 

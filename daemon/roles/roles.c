@@ -8,7 +8,7 @@
 #include "daemon/offline/offline.h"
 #include "daemon/roles/role.h"
 
-int roles_play(const char *name)
+int roles_main(const char *name)
 {
     static const struct {
         const char *name;

@@ -3,4 +3,4 @@
 
 /* Runs `ovd --role NAME`, and returns the exit status. Any program that starts children must call
  * it. */
-int roles_play(const char *name);
+int roles_main(const char *name);

@@ -79,7 +79,7 @@ bool client_reply(struct client *client, uint64_t id, Ovd__Reply *reply, int fd)
 void client_refuse(struct client *client, uint64_t id, const struct error *why)
 {
     struct error copy = *why;
-    Ovd__Error error = wire_error(&copy);
+    Ovd__Error error = to_proto_error(&copy);
     Ovd__Reply *reply = REPLY(ERROR, error, &error);
 
     client->unsettled |= why->code == ERR_UNSETTLED;

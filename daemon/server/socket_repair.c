@@ -18,13 +18,13 @@ int socket_repair_generation(struct server *server, struct error *err)
     bool is_first = !generation->number && !before.code, changed;
 
     if (!listener_has_socket(listener) && !listener_has_lock(listener)) {
-        generation_yield(generation);
+        generation_release_file(generation);
         if (!generation->file)
             return error_set(err, ERR_SYSTEM, "nothing can be leased: the daemon has lost %s",
                              listener->path);
         return 0;
     }
-    if (generation_keep(generation, listener->path, listener->group, &changed)) {
+    if (generation_ensure_file(generation, listener->path, listener->group, &changed)) {
         *err = generation->problem;
         if (strcmp(before.message, err->message) != 0)
             log_event("error", EVENT_SOCKET, "", "%s", err->message);

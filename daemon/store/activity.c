@@ -24,12 +24,12 @@ static uint64_t hash_of(const struct shape *class)
 }
 
 /* Stored shapes are found by these ids: to change how they are made is to change the format. */
-static void make_id(const struct shape *shape, char id[DENIAL_ID_BYTES])
+static void make_id(const struct shape *shape, char id[STORE_ID_BYTES])
 {
     char class[SHAPE_TEXT_BYTES];
 
-    digest_texts((const char *[]){shape->op->name, denial_id_class(shape, class), NULL}, id,
-                 DENIAL_ID_BYTES);
+    digest_texts((const char *[]){shape->op->name, class_text_format(shape, class), NULL}, id,
+                 STORE_ID_BYTES);
 }
 
 static struct activity_row *row_of(const struct lru_item *item)
@@ -248,7 +248,7 @@ static int latest_first(const void *a, const void *b)
 void activity_init(struct activity *activity)
 {
     struct stored *stored = alloc_zeroed(ACTIVITY_MAX_ROWS, sizeof *stored);
-    char id[DENIAL_ID_BYTES] = "";
+    char id[STORE_ID_BYTES] = "";
     struct error ignored;
     size_t count = 0;
 

@@ -24,7 +24,7 @@ struct activity_override {
 
 struct activity_row {
     struct lru_item item;
-    char id[DENIAL_ID_BYTES];
+    char id[STORE_ID_BYTES];
     struct shape class, example;
     struct activity_totals totals;
     struct activity_override *overrides;
@@ -32,7 +32,7 @@ struct activity_row {
     int64_t seen;
     uint64_t first_lease_ns; /* when a lease was first asked for; 0 if none has been */
     char served_by[OVERRIDE_NAME_BYTES], reason[32];
-    char class_id[DENIAL_ID_BYTES]; /* of the proof of `served_by`; empty for the reference */
+    char class_id[STORE_ID_BYTES]; /* of the proof of `served_by`; empty for the reference */
     const char *pending; /* the background work on it, or NULL; set just before a listing */
 };
 

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-char *denial_id_class(const struct shape *shape, char out[SHAPE_TEXT_BYTES])
+char *class_text_format(const struct shape *shape, char out[SHAPE_TEXT_BYTES])
 {
     char value[SHAPE_VALUE_BYTES], copied[SHAPE_VALUE_BYTES];
     struct shape class = shape_class(shape);

@@ -7,4 +7,4 @@
 #include "kernels/contract/shape.h"
 
 /* Writes the class of `shape` as KEY=VALUE text, without keys at their defaults. Returns `out`. */
-char *denial_id_class(const struct shape *shape, char out[SHAPE_TEXT_BYTES]);
+char *class_text_format(const struct shape *shape, char out[SHAPE_TEXT_BYTES]);

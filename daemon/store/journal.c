@@ -9,15 +9,15 @@
 #include "daemon/common/event.h"
 #include "proto/frame.h"
 
-static char *make_id(uint64_t serial, char id[DENIAL_ID_BYTES])
+static char *make_id(uint64_t serial, char id[STORE_ID_BYTES])
 {
-    snprintf(id, DENIAL_ID_BYTES, "%016" PRIx64, serial);
+    snprintf(id, STORE_ID_BYTES, "%016" PRIx64, serial);
     return id;
 }
 
 Ovd__Event *journal_next(struct journal *journal, uint64_t after)
 {
-    char id[DENIAL_ID_BYTES];
+    char id[STORE_ID_BYTES];
 
     return store_next(journal->store, "", make_id(after, id));
 }
@@ -25,7 +25,7 @@ Ovd__Event *journal_next(struct journal *journal, uint64_t after)
 static void drop_oldest(struct journal *journal)
 {
     Ovd__Event *oldest = journal_next(journal, 0);
-    char id[DENIAL_ID_BYTES];
+    char id[STORE_ID_BYTES];
 
     if (oldest)
         store_remove(journal->store, make_id(oldest->serial, id), false);
@@ -36,7 +36,7 @@ static void drop_oldest(struct journal *journal)
 static void on_event(void *context, const char *kind, const char *subject, const char *line)
 {
     struct journal *journal = context;
-    char id[DENIAL_ID_BYTES], about[JOURNAL_TEXT_BYTES], message[JOURNAL_TEXT_BYTES];
+    char id[STORE_ID_BYTES], about[JOURNAL_TEXT_BYTES], message[JOURNAL_TEXT_BYTES];
     Ovd__Event event = OVD__EVENT__INIT;
     struct timespec now;
 

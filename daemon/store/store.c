@@ -69,13 +69,13 @@ static size_t position_after(struct record_list list, const char *id)
     return at + (at < list.count && strcmp(list.records[at]->id, id) == 0);
 }
 
-bool store_next_id(struct store *store, char id[DENIAL_ID_BYTES])
+bool store_next_id(struct store *store, char id[STORE_ID_BYTES])
 {
     struct record_list list = store->records.list;
     size_t at = position_after(list, id);
 
     if (at < list.count)
-        memcpy(id, list.records[at]->id, DENIAL_ID_BYTES);
+        memcpy(id, list.records[at]->id, STORE_ID_BYTES);
     return at < list.count;
 }
 

@@ -54,7 +54,7 @@ void *store_get(struct store *store, const char *id);
 void *store_next(struct store *store, const char *prefix, const char *after);
 
 /* Advances `id` to the next stored id. Start with "". Returns false after the last. */
-bool store_next_id(struct store *store, char id[DENIAL_ID_BYTES]);
+bool store_next_id(struct store *store, char id[STORE_ID_BYTES]);
 
 /* Calls `visit` with every packed message, in no set order. `visit` must not use the store. */
 typedef void store_visitor(void *context, const char *id, const uint8_t *packed, size_t size);

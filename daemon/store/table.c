@@ -22,7 +22,7 @@ struct record *record_new(const char *id, const uint8_t *packed, size_t size)
 
     assert(strlen(id) == STORE_ID_DIGITS && size <= UINT32_MAX);
     record->size = (uint32_t)size;
-    memcpy(record->id, id, DENIAL_ID_BYTES);
+    memcpy(record->id, id, STORE_ID_BYTES);
     if (packed)
         memcpy(record->packed, packed, size);
     return record;
@@ -144,7 +144,7 @@ bool table_index_block(struct table *table)
         size_t left = table->block_bytes - at;
 
         if (left < record_bytes(0) || left < record_bytes(record->size) ||
-            strnlen(record->id, DENIAL_ID_BYTES) != STORE_ID_DIGITS ||
+            strnlen(record->id, STORE_ID_BYTES) != STORE_ID_DIGITS ||
             strcmp(previous, record->id) >= 0)
             return false;
         insert(table, table->list.count, record);

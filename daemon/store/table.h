@@ -5,13 +5,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define DENIAL_ID_BYTES 17
-#define STORE_ID_DIGITS (DENIAL_ID_BYTES - 1)
+#define STORE_ID_BYTES 17
+#define STORE_ID_DIGITS (STORE_ID_BYTES - 1)
 
 /* A record never changes once it is filled, so another thread may read it. */
 struct record {
     uint32_t size;
-    char id[DENIAL_ID_BYTES];
+    char id[STORE_ID_BYTES];
     uint8_t is_removal; /* in a list of changes: remove the record with this id */
     uint8_t packed[];
 };

@@ -160,7 +160,7 @@ int fields_count(const struct document *doc, const struct field *field, int64_t 
 
     if (fields_text(doc, field, &text))
         return ERR_INVALID;
-    return units_parse_count(text, count, doc->err) ? fields_blame(doc, field) : 0;
+    return units_parse_count(text, count, doc->err) ? fields_fail(doc, field) : 0;
 }
 
 int fields_word(const struct document *doc, const struct field *field, const char *const *words,

@@ -41,5 +41,5 @@ int fields_op(const struct document *doc, const struct field *field, const struc
 int fields_backend(const struct document *doc, const struct field *field, enum backend *backend);
 
 /* Puts the field's position and name before the message in doc->err. Evaluates to ERR_INVALID. */
-#define fields_blame(doc, field) \
+#define fields_fail(doc, field) \
     document_fail((doc), (field)->value, "%s: %s", (field)->name, (doc)->err->message)

@@ -9,9 +9,9 @@
 void op_data_generate(const struct op *op, const struct ovd_problem *problem,
                       const struct op_data *data, uint64_t seed)
 {
-    struct painter painter = random_painter(data->now);
+    struct filler filler = random_host_filler(data->now);
 
-    op->generate(problem, &painter, seed);
+    op->generate(problem, &filler, seed);
 }
 
 void op_data_remember(const struct op *op, const struct ovd_problem *problem, struct op_data *data)

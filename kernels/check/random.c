@@ -27,9 +27,9 @@ void random_host_copy(void *to, const void *from, uint64_t bytes)
     memcpy(to, from, bytes);
 }
 
-struct painter random_painter(void *const *data)
+struct filler random_host_filler(void *const *data)
 {
-    return (struct painter){data, .fill = random_host_fill, .copy = random_host_copy};
+    return (struct filler){data, .fill = random_host_fill, .copy = random_host_copy};
 }
 
 /*
@@ -54,7 +54,7 @@ static long long pick_special_row(const struct fill_pattern *pattern, long long 
     return pattern->rows - 1;
 }
 
-static void fill(const struct painter *painter, const struct ovd_operand *operand, int64_t first,
+static void fill(const struct filler *filler, const struct ovd_operand *operand, int64_t first,
                  uint64_t seed, struct random_range range, struct offset_range skipped)
 {
     struct fill_pattern pattern = {operand->layout,
@@ -74,14 +74,14 @@ static void fill(const struct painter *painter, const struct ovd_operand *operan
         pattern.nan_row = pick_special_row(&pattern, 0);
         pattern.infinity_row = pick_special_row(&pattern, 1);
     }
-    painter->fill(&pattern,
-                  (char *)painter->data[operand->index] + first * ovd_dtype_bytes(operand->dtype));
+    filler->fill(&pattern,
+                 (char *)filler->data[operand->index] + first * ovd_dtype_bytes(operand->dtype));
 }
 
-void random_fill(const struct painter *painter, const struct ovd_operand *operand, uint64_t seed,
+void random_fill(const struct filler *filler, const struct ovd_operand *operand, uint64_t seed,
                  struct random_range range)
 {
-    struct repetition repetition = painter->repetitions[operand->index];
+    struct repetition repetition = filler->repetitions[operand->index];
     struct offset_range repeats = {repetition.part.first + repetition.period, repetition.part.end};
     struct random_range ordinary = {range.centre, range.radius, range.spread};
 
@@ -90,24 +90,24 @@ void random_fill(const struct painter *painter, const struct ovd_operand *operan
         struct ovd_operand span = *operand;
 
         span.layout = layout_contiguous(1, (long long[]){layout_span(&operand->layout)});
-        fill(painter, &span, 0, seed, ordinary, repeats);
+        fill(filler, &span, 0, seed, ordinary, repeats);
     }
-    fill(painter, operand, 0, seed, painter->edge_cases ? range : ordinary, repeats);
+    fill(filler, operand, 0, seed, filler->edge_cases ? range : ordinary, repeats);
 }
 
-void random_fill_nan(const struct painter *painter, const struct ovd_operand *view, int64_t first)
+void random_fill_nan(const struct filler *filler, const struct ovd_operand *view, int64_t first)
 {
-    fill(painter, view, first, 0, (struct random_range){.centre = NAN, .spread = 1},
-         painter->repetitions[view->index].part);
+    fill(filler, view, first, 0, (struct random_range){.centre = NAN, .spread = 1},
+         filler->repetitions[view->index].part);
 }
 
-void random_store(const struct painter *painter, const struct ovd_operand *operand,
+void random_store(const struct filler *filler, const struct ovd_operand *operand,
                   const int32_t *values)
 {
     int64_t count = operand->layout.size[0], stride = operand->layout.stride[0];
     int64_t run = stride == 1 ? count : 1;
 
     for (int64_t i = 0; i < count; i += run)
-        painter->copy((int32_t *)painter->data[operand->index] + i * stride, values + i,
-                      (uint64_t)run * sizeof *values);
+        filler->copy((int32_t *)filler->data[operand->index] + i * stride, values + i,
+                     (uint64_t)run * sizeof *values);
 }

@@ -12,7 +12,7 @@ struct repetition {
 };
 
 /* Where the tensors to fill are, and how to write to that device. */
-struct painter {
+struct filler {
     void *const *data; /* by operand: the device address of its first element */
     bool edge_cases;   /* include the values that kernels tend to get wrong */
     void (*fill)(const struct fill_pattern *pattern, void *data);
@@ -21,20 +21,20 @@ struct painter {
 };
 
 /* A filler for tensors in host memory, which borrows `data`, and its two functions. */
-struct painter random_painter(void *const *data);
+struct filler random_host_filler(void *const *data);
 void random_host_fill(const struct fill_pattern *pattern, void *data);
 void random_host_copy(void *to, const void *from, uint64_t bytes);
 
 /* Fills an operand with random values. Does nothing if the operand is absent. */
-void random_fill(const struct painter *painter, const struct ovd_operand *operand, uint64_t seed,
+void random_fill(const struct filler *filler, const struct ovd_operand *operand, uint64_t seed,
                  struct random_range range);
 
 /*
  * Puts NaN in the part of an operand that has the layout of `view` and begins `first` elements in.
  * It skips elements that share their memory with others.
  */
-void random_fill_nan(const struct painter *painter, const struct ovd_operand *view, int64_t first);
+void random_fill_nan(const struct filler *filler, const struct ovd_operand *view, int64_t first);
 
 /* Stores an i32 operand of one dimension. */
-void random_store(const struct painter *painter, const struct ovd_operand *operand,
+void random_store(const struct filler *filler, const struct ovd_operand *operand,
                   const int32_t *values);

@@ -21,7 +21,7 @@ struct accuracy;
 struct call;
 struct offset_range;
 struct op_data;
-struct painter;
+struct filler;
 
 struct op_operand {
     const char *name;
@@ -121,8 +121,7 @@ struct op {
      */
     void (*add_outputs)(const int64_t *values, struct call *call);
     /* Fills the inputs and the updated outputs. They may be on a GPU, so it uses only random.h. */
-    void (*generate)(const struct ovd_problem *problem, const struct painter *painter,
-                     uint64_t seed);
+    void (*generate)(const struct ovd_problem *problem, const struct filler *filler, uint64_t seed);
     /* Compares the outputs with values computed in fp64, through accuracy.h. */
     void (*verify)(const struct ovd_problem *problem, const struct op_data *data,
                    struct accuracy *result);

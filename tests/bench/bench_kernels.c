@@ -213,7 +213,7 @@ int main(int argc, char **argv)
     if (sodium_init() < 0)
         return 1;
     if (argc == 3 && strcmp(argv[1], "--role") == 0)
-        return roles_play(argv[2]);
+        return roles_main(argv[2]);
 
     const char *name = parse_options(&bench, argc, argv);
     argc -= optind - 1;

@@ -135,7 +135,7 @@ int main(int argc, char **argv)
     if (sodium_init() < 0)
         return 1;
     if (argc == 3 && strcmp(argv[1], "--role") == 0)
-        return roles_play(argv[2]);
+        return roles_main(argv[2]);
 
     prepare();
     printf("An rms_norm of 1 x 64, with no rule or denial, and with %d rules and %d denials\n"

@@ -48,7 +48,7 @@ void large_state_add_bans(const struct subject *subject, const char *override)
 }
 
 struct item {
-    char id[DENIAL_ID_BYTES];
+    char id[STORE_ID_BYTES];
     int number;
 };
 
@@ -70,15 +70,15 @@ static struct record *pack(const struct item *item, const struct failed_class *c
                            const char *override)
 {
     Ovd__Denial denial = OVD__DENIAL__INIT;
-    Ovd__Settings settings = wire_settings(&policy_builtin_settings);
+    Ovd__Settings settings = to_proto_settings(&policy_builtin_settings);
     char hash[DIGEST_TEXT_BYTES];
-    struct wire_shape shape;
-    struct wire_call call;
+    struct proto_shape shape;
+    struct proto_call call;
 
     denial.id = (char *)item->id;
     denial.op = (char *)class->call.op->name;
     denial.override = (char *) override;
-    denial.n_shape = wire_shape(&shape, &class->shape);
+    denial.n_shape = to_proto_shape(&shape, &class->shape);
     denial.shape = shape.list;
     denial.scope = "class";
     denial.reason = "wrong_result";
@@ -88,7 +88,7 @@ static struct record *pack(const struct item *item, const struct failed_class *c
     denial.device_model = (char *)DEVICE.model;
     denial.arch = (char *)DEVICE.arch;
     denial.release = OVD_VERSION;
-    denial.call = wire_call(&call, class->call.op, &class->call.problem);
+    denial.call = to_proto_call(&call, class->call.op, &class->call.problem);
     denial.settings = &settings;
 
     struct record *record = record_new(item->id, NULL, ovd__denial__get_packed_size(&denial));
@@ -108,7 +108,7 @@ static struct item *list_items(const struct failed_class classes[2])
     char hash[DIGEST_TEXT_BYTES];
 
     for (int i = 0; i < AUTOMATIC; i++) {
-        struct suspect suspect = {
+        struct denial_target suspect = {
             .variant = variant_of(i, hash), .device = &DEVICE, .shape = &classes[i % 2].shape};
         denylist_id(&suspect, DENY_CLASS, items[i].id);
         items[i].number = i;

@@ -146,11 +146,11 @@ static void make(const char *shape, struct sample *sample)
 
     struct gemm gemm = gemm_of(problem);
     int *bounds = sample->data.now[gemm_bounds_index(problem)];
-    struct painter painter = random_painter(sample->data.now);
+    struct filler filler = random_host_filler(sample->data.now);
     if (sizing == GENERATED)
-        gemm_generate(problem, &painter, 0);
+        gemm_generate(problem, &filler, 0);
     else
-        gemm_fill_matrices(problem, &painter, 1);
+        gemm_fill_matrices(problem, &filler, 1);
     for (long long i = 0; sizing != GENERATED && gemm.form != GEMM_FORM_BATCHED && i < gemm.groups;
          i++) {
         int start = i && gemm.form != GEMM_FORM_MASKED ? bounds[i - 1] : 0;

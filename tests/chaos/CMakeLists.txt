@@ -1,2 +1,2 @@
-add_executable(chaos_crowd caller.c clients.c sample.c)
-target_link_libraries(chaos_crowd PRIVATE lease_fixture)
+add_executable(chaos_clients caller.c clients.c sample.c)
+target_link_libraries(chaos_clients PRIVATE lease_fixture)

@@ -1,4 +1,4 @@
-"""Runs chaos_crowd, and reads what it prints."""
+"""Runs chaos_clients, and reads what it prints."""
 
 import subprocess
 from typing import NamedTuple
@@ -42,7 +42,7 @@ class ClientPool:
         path = self.daemon.folder / "clients.log"
         with open(path, "w") as output:
             self.process = subprocess.Popen(
-                [BUILD / "tests/chaos_crowd", *map(str, self.arguments)],
+                [BUILD / "tests/chaos_clients", *map(str, self.arguments)],
                 # The GPU's driver has waits that go by the date, so the clients keep the true one.
                 env={**self.daemon.env, "OVD_TEST_BACKEND": self.daemon.backend, "LD_PRELOAD": ""},
                 stdin=subprocess.PIPE,

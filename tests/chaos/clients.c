@@ -1,7 +1,7 @@
 /*
- * chaos_crowd SOCKET SEED ALLOWANCE_MS KIND...: the clients of a chaos run, which call until stdin
- * is closed. A kind is like "64,f32,in_place,magic". Beside what the callers print, there is a line
- * of "tally NAME=COUNT..." now and then, and at the end.
+ * chaos_clients SOCKET SEED ALLOWANCE_MS KIND...: the clients of a chaos run, which call until
+ * stdin is closed. A kind is like "64,f32,in_place,magic". Beside what the callers print, there is
+ * a line of "tally NAME=COUNT..." now and then, and at the end.
  */
 #include <inttypes.h>
 #include <poll.h>
@@ -19,7 +19,7 @@
 
 static _Noreturn void give_up(const char *why)
 {
-    fprintf(stderr, "chaos_crowd: %s\n", why);
+    fprintf(stderr, "chaos_clients: %s\n", why);
     exit(1);
 }
 

@@ -159,7 +159,7 @@ static void apply(const struct op *op, Ovd__Run *run, const uint8_t edit[EDIT_BY
     }
 }
 
-void edits_apply(struct wire_call *call, struct bytes edits)
+void edits_apply(struct proto_call *call, struct bytes edits)
 {
     const struct op *op;
     struct error err;

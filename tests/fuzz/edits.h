@@ -12,4 +12,4 @@
  * The seeds have "paaL" and "saaL", which add 0 to a size and to an offset: one byte from either
  * are the calls that are only just wrong.
  */
-void edits_apply(struct wire_call *call, struct bytes edits);
+void edits_apply(struct proto_call *call, struct bytes edits);

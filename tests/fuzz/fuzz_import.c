@@ -51,7 +51,7 @@ static void check_shape(const struct shape *shape)
     list_file_clear(&again);
 }
 
-static bool is_accepted(const Ovd__Denial *denial, char id[DENIAL_ID_BYTES])
+static bool is_accepted(const Ovd__Denial *denial, char id[STORE_ID_BYTES])
 {
     struct error err;
     int rc = import_check(denial, id, &err);
@@ -68,7 +68,7 @@ static bool is_accepted(const Ovd__Denial *denial, char id[DENIAL_ID_BYTES])
 /* What one node has taken must pass from it to the next, and be the same denial there. */
 static void check_denial(const Ovd__Denial *read)
 {
-    char id[DENIAL_ID_BYTES], id_again[DENIAL_ID_BYTES];
+    char id[STORE_ID_BYTES], id_again[STORE_ID_BYTES];
     Ovd__Denial stored = *read;
 
     if (!is_accepted(read, id))
@@ -84,7 +84,7 @@ static void check_denial(const Ovd__Denial *read)
 static void check_packed(const uint8_t *data, size_t size)
 {
     Ovd__Denial *denial = ovd__denial__unpack(NULL, size, data);
-    char id[DENIAL_ID_BYTES];
+    char id[STORE_ID_BYTES];
 
     if (denial && is_accepted(denial, id)) {
         json_t *listed = to_json_message(&denial->base);

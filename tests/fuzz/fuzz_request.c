@@ -103,7 +103,7 @@ static int read_call(struct bytes line, struct call *call, struct error *err)
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     struct bytes rest = {data, size};
-    struct wire_call wire;
+    struct proto_call wire;
     struct error err;
     struct call call;
     int rc = read_call(fuzz_take_until(&rest, '\n'), &call, &err);
@@ -113,7 +113,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         return 0;
     }
 
-    Ovd__Run *message = wire_call(&wire, call.op, &call.problem);
+    Ovd__Run *message = to_proto_call(&wire, call.op, &call.problem);
     place_in_buffers(&call, message);
     check_round_trip(&call, message);
     edits_apply(&wire, fuzz_take_until(&rest, '\n'));

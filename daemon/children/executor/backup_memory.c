@@ -95,7 +95,7 @@ void backup_memory_assign(struct backup_memory *backup, const struct job *job,
         return;
     assignment->task.backup = backup->memory.id;
     assignment->task.restore = job->touched;
-    assignment->loans[assignment->loan_count++] = &backup->memory;
+    assignment->shared_fds[assignment->shared_fd_count++] = &backup->memory;
     if (2 * job->backup_bytes + ROUNDING_BYTES >= backup->memory.size)
         keep(backup);
 }

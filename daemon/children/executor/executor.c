@@ -62,17 +62,18 @@ static void enter(struct executor *executor, enum executor_state state)
     executor->state = state;
     uv_idle_stop(&executor->spin);
     if (state == EXECUTOR_STARTING)
-        child_watch(executor->child, START_TIMEOUT_MS);
+        child_set_deadline(executor->child, START_TIMEOUT_MS);
     if (state == EXECUTOR_IDLE)
-        child_watch(executor->child,
-                    executor->is_exclusive ? EXCLUSIVE_IDLE_MS : executor->settings.idle_exit_ms);
+        child_set_deadline(executor->child, executor->is_exclusive
+                                                ? EXCLUSIVE_IDLE_MS
+                                                : executor->settings.idle_exit_ms);
     if (state == EXECUTOR_BUSY)
-        child_watch(executor->child, executor->launch_timeout_ms
-                                         ? executor->launch_timeout_ms
-                                         : executor->settings.reference_timeout_ms);
+        child_set_deadline(executor->child, executor->launch_timeout_ms
+                                                ? executor->launch_timeout_ms
+                                                : executor->settings.reference_timeout_ms);
     if (state == EXECUTOR_STOPPING) {
         child_kill(executor->child);
-        child_watch(executor->child, REAP_TIMEOUT_MS);
+        child_set_deadline(executor->child, REAP_TIMEOUT_MS);
     }
 }
 
@@ -249,7 +250,7 @@ static void check_job_timeout(struct executor *executor)
 
     uint64_t left_ms = clock_ms_until(since_ns + allowed_ms * NS_PER_MS);
     if (left_ms) {
-        child_watch(executor->child, launch_ms && launch_ms < left_ms ? launch_ms : left_ms);
+        child_set_deadline(executor->child, launch_ms && launch_ms < left_ms ? launch_ms : left_ms);
         return;
     }
     snprintf(detail, sizeof detail, "the %s was still running after %s",
@@ -429,23 +430,23 @@ bool executor_holds(const struct executor *executor, const struct shared_fd *sha
 static void share_fd(struct executor *executor, struct shared_fd *shared)
 {
     Ovd__ChildRequest request = OVD__CHILD_REQUEST__INIT;
-    Ovd__Lend body = OVD__LEND__INIT;
+    Ovd__ShareFd body = OVD__SHARE_FD__INIT;
 
     shared->holder[executor->device->index][executor->settings.for_trials] = executor->starts;
     body.id = shared->id;
     body.kind = shared->kind;
     body.size = shared->size;
-    request.body_case = OVD__CHILD_REQUEST__BODY_LEND;
-    request.lend = &body;
+    request.body_case = OVD__CHILD_REQUEST__BODY_SHARE_FD;
+    request.share_fd = &body;
     child_send(executor->child, &request, shared->fd);
 }
 
-void executor_recall(struct executor *executor, struct shared_fd *shared)
+void executor_revoke(struct executor *executor, struct shared_fd *shared)
 {
     Ovd__ChildRequest request = OVD__CHILD_REQUEST__INIT;
 
-    request.body_case = OVD__CHILD_REQUEST__BODY_RECALL;
-    request.recall = shared->id;
+    request.body_case = OVD__CHILD_REQUEST__BODY_REVOKE_FD;
+    request.revoke_fd = shared->id;
     if (executor_holds(executor, shared)) {
         child_send(executor->child, &request, -1);
         executor->revoke_sent = true;
@@ -478,10 +479,10 @@ static void send_assignment(struct executor *executor, const struct assignment *
     bool use_mailbox = executor->settings.spin_ns && !executor->revoke_sent;
 
     executor->revoke_sent = false;
-    for (size_t i = 0; i < assignment->loan_count; i++) {
+    for (size_t i = 0; i < assignment->shared_fd_count; i++) {
         /* Descriptors go by the socket, so a task that needs a new one must follow it there. */
-        if (!executor_holds(executor, assignment->loans[i])) {
-            share_fd(executor, assignment->loans[i]);
+        if (!executor_holds(executor, assignment->shared_fds[i])) {
+            share_fd(executor, assignment->shared_fds[i]);
             use_mailbox = false;
         }
     }
@@ -599,7 +600,7 @@ static void revoke_backup(struct backup_memory *backup)
         close(backup->memory.fd);
     else
         shared_fd_close(&backup->memory, executor->settings.loop);
-    executor_recall(executor, &backup->memory);
+    executor_revoke(executor, &backup->memory);
 }
 
 void executor_init(struct executor *executor, const struct executor_settings *settings,

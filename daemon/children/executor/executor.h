@@ -89,7 +89,7 @@ void executor_interrupt(struct executor *executor, const char *why);
 /* Whether the current process has a copy of the descriptor. */
 bool executor_holds(const struct executor *executor, const struct shared_fd *shared);
 /* Tells the current process to unmap and close its copy of the descriptor, if it has one. */
-void executor_recall(struct executor *executor, struct shared_fd *shared);
+void executor_revoke(struct executor *executor, struct shared_fd *shared);
 
 /* The GPU memory that --gpu-memory leaves for a trial's tensors. UINT64_MAX without a peer. */
 uint64_t executor_trial_bytes(const struct executor *executor);

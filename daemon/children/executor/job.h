@@ -11,8 +11,8 @@
 struct assignment {
     struct task task;
     /* What the task needs: its operands, the client's socket, the code and the backup. */
-    struct shared_fd *loans[OVD_MAX_OPERANDS + 3];
-    size_t loan_count;
+    struct shared_fd *shared_fds[OVD_MAX_OPERANDS + 3];
+    size_t shared_fd_count;
     uint64_t launch_timeout_ms; /* for an override; 0 for anything else */
 };
 

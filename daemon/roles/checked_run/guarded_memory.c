@@ -181,7 +181,7 @@ void guarded_fill(struct guarded_memory *guarded, unsigned round)
     const struct arena *arena = &guarded->arena;
     struct region workspace = arena->buffers.each[BUFFER_WORKSPACE];
     void *data[OVD_MAX_OPERANDS] = {0};
-    struct painter painter = {data, round > 0, guarded->device->fill, guarded->device->copy};
+    struct filler filler = {data, round > 0, guarded->device->fill, guarded->device->copy};
 
     guarded->round = round;
     guarded->actual.workspace = workspace.at + ARENA_GUARD_BYTES;
@@ -192,22 +192,22 @@ void guarded_fill(struct guarded_memory *guarded, unsigned round)
 
         if (arena->before[i]) {
             data[i] = arena->before[i];
-            painter.repetitions[i] = repetition_of(guarded, i, &arena->before_aliases[i], 0);
+            filler.repetitions[i] = repetition_of(guarded, i, &arena->before_aliases[i], 0);
         } else if (has_buffer(guarded, i) && !guarded_is_output(guarded, i)) {
             data[i] = (alias->whole ? alias->whole : arena->buffers.each[i].at) + start;
             guarded->actual.operands[i] = guarded->expected.operands[i] = data[i];
-            painter.repetitions[i] = repetition_of(guarded, i, alias, start);
+            filler.repetitions[i] = repetition_of(guarded, i, alias, start);
             guarded_poison(guarded, i);
         }
         if (guarded->source && data[i])
             guarded->device->copy(data[i], guarded->source->operands[i],
                                   call_operand_bytes(operand_of(guarded, i)));
         if (operand_of(guarded, i)->in_place)
-            painter.repetitions[operand_of(guarded, i)->in_place - 1] = painter.repetitions[i];
+            filler.repetitions[operand_of(guarded, i)->in_place - 1] = filler.repetitions[i];
     }
     call_share_addresses(execution->problem, data);
     if (!guarded->source)
-        execution->op->generate(execution->problem, &painter,
+        execution->op->generate(execution->problem, &filler,
                                 guarded->request->options.seed + round);
     guarded_digest(guarded, false, &guarded->input_digests);
 }

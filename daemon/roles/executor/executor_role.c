@@ -193,10 +193,10 @@ static bool handle_request(const Ovd__ChildRequest *request, int fd)
     if (!shm)
         return request->body_case == OVD__CHILD_REQUEST__BODY_START && start(request->start, fd);
     switch (request->body_case) {
-    case OVD__CHILD_REQUEST__BODY_LEND:
-        return held_fds_add(request->lend, fd);
-    case OVD__CHILD_REQUEST__BODY_RECALL:
-        held_fds_remove(backend, request->recall);
+    case OVD__CHILD_REQUEST__BODY_SHARE_FD:
+        return held_fds_add(request->share_fd, fd);
+    case OVD__CHILD_REQUEST__BODY_REVOKE_FD:
+        held_fds_remove(backend, request->revoke_fd);
         return true;
     case OVD__CHILD_REQUEST__BODY_TASK:
         if (request->task.len > sizeof task)

@@ -24,7 +24,7 @@ static struct held_fd *find(uint64_t id)
     return node ? *node : NULL;
 }
 
-bool held_fds_add(const Ovd__Lend *message, int fd)
+bool held_fds_add(const Ovd__ShareFd *message, int fd)
 {
     if (fd < 0 || message->kind < SHARED_FD_HOST_MEMORY ||
         message->kind > SHARED_FD_CLIENT_SOCKET || find(message->id))

@@ -15,7 +15,7 @@ struct held_fd {
 };
 
 /* Takes ownership of `fd`. False if the message is invalid. */
-bool held_fds_add(const Ovd__Lend *message, int fd);
+bool held_fds_add(const Ovd__ShareFd *message, int fd);
 void held_fds_remove(const struct executor_backend *backend, uint64_t id);
 
 /* Finds a descriptor by its id, and maps or loads it if this is its first use. */

@@ -154,7 +154,7 @@ static bool take_record(struct reading *reading, const char *id, MDB_val value)
 /* Reads every record. Keys must be in ascending order, which also ends a loop in damaged pages. */
 static int walk(struct reading *reading, MDB_cursor *cursor, struct error *err)
 {
-    char id[DENIAL_ID_BYTES] = "";
+    char id[STORE_ID_BYTES] = "";
     size_t other_keys = 0;
     MDB_val key, value;
     MDB_stat tree;

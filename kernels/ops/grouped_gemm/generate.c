@@ -93,7 +93,7 @@ static struct ovd_operand by_address(struct ovd_operand operand)
     return operand;
 }
 
-void gemm_fill_matrices(const struct ovd_problem *problem, const struct painter *painter,
+void gemm_fill_matrices(const struct ovd_problem *problem, const struct filler *filler,
                         uint64_t seed)
 {
     static const int MATRICES[] = {GEMM_A, GEMM_B, GEMM_OUT};
@@ -104,17 +104,17 @@ void gemm_fill_matrices(const struct ovd_problem *problem, const struct painter 
         float radius = view.dtype == OVD_E4M3 ? 28 : 2;
 
         random_fill(
-            painter, &view, seed,
+            filler, &view, seed,
             (struct random_range){.centre = 0, .radius = radius, .spread = 4, .extreme = 16});
     }
     /* Each scale is drawn separately, from a wide range far from 1, so that a wrong one shows. */
     for (int i = GEMM_SCALE_A; i <= GEMM_SCALE_B; i++)
-        random_fill(painter, &problem->operands[i], seed,
+        random_fill(filler, &problem->operands[i], seed,
                     (struct random_range){.centre = 0.08F, .radius = 0.06F, .spread = 1});
 }
 
 /* Puts NaN in a block of an operand, unless its indices share elements, as the NaN would spread. */
-static void poison(const struct painter *painter, const struct ovd_operand *operand,
+static void poison(const struct filler *filler, const struct ovd_operand *operand,
                    struct gemm_strides strides, int64_t group, struct gemm_range rows,
                    struct gemm_range columns)
 {
@@ -124,7 +124,7 @@ static void poison(const struct painter *painter, const struct ovd_operand *oper
         2, {gemm_length(rows), gemm_length(columns)}, {strides.row, strides.column}};
     view = by_address(view);
     if (operand->dtype && layout_is_unique(&operand->layout))
-        random_fill_nan(painter, &view, gemm_at(strides, group, rows.first, columns.first));
+        random_fill_nan(filler, &view, gemm_at(strides, group, rows.first, columns.first));
 }
 
 /* The scale blocks for a range of the depth. The range is whole blocks, or the entire depth. */
@@ -139,24 +139,24 @@ static struct gemm_range scales_of(const struct gemm *gemm, struct gemm_range de
 }
 
 /* Puts NaN in the inputs of a piece that belongs to no group: in a, in b, or in form k in both. */
-static void poison_piece(const struct ovd_problem *problem, const struct painter *painter,
+static void poison_piece(const struct ovd_problem *problem, const struct filler *filler,
                          const struct gemm *gemm, struct gemm_piece piece, bool scales)
 {
     const struct ovd_operand *operands = problem->operands;
     struct gemm_range blocks = scales ? scales_of(gemm, piece.depth) : (struct gemm_range){0, 0};
 
     if (gemm->form != GEMM_FORM_N) {
-        poison(painter, &operands[GEMM_A], gemm->a, piece.group, piece.rows, piece.depth);
-        poison(painter, &operands[GEMM_SCALE_A], gemm->scale_a, piece.group, piece.rows, blocks);
+        poison(filler, &operands[GEMM_A], gemm->a, piece.group, piece.rows, piece.depth);
+        poison(filler, &operands[GEMM_SCALE_A], gemm->scale_a, piece.group, piece.rows, blocks);
     }
     if (gemm->form == GEMM_FORM_N || gemm->form == GEMM_FORM_K) {
-        poison(painter, &operands[GEMM_B], gemm->b, piece.group, piece.depth, piece.columns);
-        poison(painter, &operands[GEMM_SCALE_B], gemm->scale_b, piece.group, blocks, piece.columns);
+        poison(filler, &operands[GEMM_B], gemm->b, piece.group, piece.depth, piece.columns);
+        poison(filler, &operands[GEMM_SCALE_B], gemm->scale_b, piece.group, blocks, piece.columns);
     }
 }
 
 /* Puts NaN where no group should read: padding, what is past the last offset, and their scales. */
-static void poison_unread(const struct ovd_problem *problem, const struct painter *painter,
+static void poison_unread(const struct ovd_problem *problem, const struct filler *filler,
                           const struct gemm *gemm, const int *bounds)
 {
     struct gemm_piece rest = {0, {0, gemm->m}, {0, gemm->n}, {0, gemm->k}};
@@ -169,7 +169,7 @@ static void poison_unread(const struct ovd_problem *problem, const struct painte
         if (gemm->form == GEMM_FORM_MASKED)
             piece.rows = (struct gemm_range){piece.rows.end, gemm->m};
         if (gemm->form == GEMM_FORM_MASKED || (by_depth && !gemm_length(piece.depth)))
-            poison_piece(problem, painter, gemm, piece, true);
+            poison_piece(problem, filler, gemm, piece, true);
     }
     if (gemm->form == GEMM_FORM_MASKED)
         return;
@@ -178,15 +178,15 @@ static void poison_unread(const struct ovd_problem *problem, const struct painte
                                  : &rest.columns)
         ->first = cursor;
     /* In form k, every row scale belongs to a group, so none is poisoned. */
-    poison_piece(problem, painter, gemm, rest, !by_depth || gemm->scaling == GEMM_BLOCK_SCALED);
+    poison_piece(problem, filler, gemm, rest, !by_depth || gemm->scaling == GEMM_BLOCK_SCALED);
 }
 
-void gemm_generate(const struct ovd_problem *problem, const struct painter *painter, uint64_t seed)
+void gemm_generate(const struct ovd_problem *problem, const struct filler *filler, uint64_t seed)
 {
     struct gemm gemm = gemm_of(problem);
     int bounds[GEMM_MAX_GROUPS] = {0};
 
-    gemm_fill_matrices(problem, painter, seed);
+    gemm_fill_matrices(problem, filler, seed);
     if (gemm.form == GEMM_FORM_BATCHED)
         return;
     if (gemm.form == GEMM_FORM_MASKED)
@@ -194,6 +194,6 @@ void gemm_generate(const struct ovd_problem *problem, const struct painter *pain
     else
         fill_offs(&gemm, gemm_divided_size(&gemm), bounds, seed);
     gemm.bounds_stride = 1;
-    poison_unread(problem, painter, &gemm, bounds);
-    random_store(painter, &problem->operands[gemm_bounds_index(problem)], bounds);
+    poison_unread(problem, filler, &gemm, bounds);
+    random_store(filler, &problem->operands[gemm_bounds_index(problem)], bounds);
 }

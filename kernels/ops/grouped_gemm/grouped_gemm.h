@@ -74,13 +74,13 @@ struct gemm gemm_of(const struct ovd_problem *problem);
 struct ovd_layout gemm_out_layout(const struct gemm *gemm);
 
 /* The first step of gemm_generate: fills every input but offs and counts. */
-void gemm_fill_matrices(const struct ovd_problem *problem, const struct painter *painter,
+void gemm_fill_matrices(const struct ovd_problem *problem, const struct filler *filler,
                         uint64_t seed);
 
 void gemm_describe(const struct ovd_problem *problem, int64_t *values);
 int gemm_example(const int64_t *values, struct call *call, struct error *err);
 void gemm_add_outputs(const int64_t *values, struct call *call);
-void gemm_generate(const struct ovd_problem *problem, const struct painter *painter, uint64_t seed);
+void gemm_generate(const struct ovd_problem *problem, const struct filler *filler, uint64_t seed);
 void gemm_verify(const struct ovd_problem *problem, const struct op_data *data,
                  struct accuracy *result);
 

@@ -122,12 +122,11 @@ static int example(const int64_t *values, struct call *call, struct error *err)
  * Rows of b differ little in scale, so that an error in any column shows in a row of out. So do the
  * ordinary rows of a, because a trial compares 64 elements of sqr_sum at a time.
  */
-static void generate(const struct ovd_problem *problem, const struct painter *painter,
-                     uint64_t seed)
+static void generate(const struct ovd_problem *problem, const struct filler *filler, uint64_t seed)
 {
-    random_fill(painter, &problem->operands[PRENORM_A], seed,
+    random_fill(filler, &problem->operands[PRENORM_A], seed,
                 (struct random_range){.radius = 2, .spread = 2, .extreme = 16});
-    random_fill(painter, &problem->operands[PRENORM_B], seed,
+    random_fill(filler, &problem->operands[PRENORM_B], seed,
                 (struct random_range){.radius = 1, .spread = 2, .extreme = 2});
 }
 

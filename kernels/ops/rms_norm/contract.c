@@ -264,19 +264,18 @@ static int example(const int64_t *values, struct call *call, struct error *err)
 }
 
 /* Rows differ in scale, so that a kernel which mixes them up cannot pass. */
-static void generate(const struct ovd_problem *problem, const struct painter *painter,
-                     uint64_t seed)
+static void generate(const struct ovd_problem *problem, const struct filler *filler, uint64_t seed)
 {
     /* A weight that gets an offset is stored about 1 lower, as Gemma's is. */
-    int centre = !painter->edge_cases - (problem->scalars[RMS_NORM_WEIGHT_OFFSET].value != 0);
+    int centre = !filler->edge_cases - (problem->scalars[RMS_NORM_WEIGHT_OFFSET].value != 0);
     /* The square of an extreme value overflows f16, and that of a tiny one is lost beside eps. */
     struct random_range rows = {.centre = 0, .radius = 8, .spread = 64, .extreme = 2048};
 
-    random_fill(painter, &problem->operands[RMS_NORM_X], seed, rows);
-    random_fill(painter, &problem->operands[RMS_NORM_RESIDUAL], seed, rows);
-    random_fill(painter, &problem->operands[RMS_NORM_BIAS], seed,
+    random_fill(filler, &problem->operands[RMS_NORM_X], seed, rows);
+    random_fill(filler, &problem->operands[RMS_NORM_RESIDUAL], seed, rows);
+    random_fill(filler, &problem->operands[RMS_NORM_BIAS], seed,
                 (struct random_range){.centre = 0, .radius = 1, .spread = 1});
-    random_fill(painter, &problem->operands[RMS_NORM_WEIGHT], seed,
+    random_fill(filler, &problem->operands[RMS_NORM_WEIGHT], seed,
                 (struct random_range){.centre = (float)centre, .radius = 0.75F, .spread = 1});
 }
 

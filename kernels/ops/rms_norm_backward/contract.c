@@ -208,11 +208,10 @@ static int example(const int64_t *values, struct call *call, struct error *err)
  * exact.c). It is large in the edge-case rows where x and dy have one sign, provided that the
  * weight does not average zero.
  */
-static void generate(const struct ovd_problem *problem, const struct painter *painter,
-                     uint64_t seed)
+static void generate(const struct ovd_problem *problem, const struct filler *filler, uint64_t seed)
 {
     bool offset = problem->scalars[BACKWARD_WEIGHT_OFFSET].value != 0;
-    float weight = (painter->edge_cases ? 0.5F : 1) - (float)offset;
+    float weight = (filler->edge_cases ? 0.5F : 1) - (float)offset;
     const struct random_range ranges[] = {
         [BACKWARD_DY] = {.radius = 1, .spread = 2, .extreme = 16},
         [BACKWARD_X] = {.radius = 3, .spread = 3, .extreme = 2},
@@ -222,7 +221,7 @@ static void generate(const struct ovd_problem *problem, const struct painter *pa
     };
 
     for (size_t i = 0; i < ARRAY_COUNT(ranges); i++)
-        random_fill(painter, &problem->operands[i], seed, ranges[i]);
+        random_fill(filler, &problem->operands[i], seed, ranges[i]);
 }
 
 const struct op rms_norm_backward_op = {

@@ -90,13 +90,12 @@ static int example(const int64_t *values, struct call *call, struct error *err)
     return 0;
 }
 
-static void generate(const struct ovd_problem *problem, const struct painter *painter,
-                     uint64_t seed)
+static void generate(const struct ovd_problem *problem, const struct filler *filler, uint64_t seed)
 {
     struct random_range range = {.centre = 0, .radius = 1, .spread = 1, .extreme = 256};
 
-    random_fill(painter, &problem->operands[AXPY_X], seed, range);
-    random_fill(painter, &problem->operands[AXPY_Y], seed, range);
+    random_fill(filler, &problem->operands[AXPY_X], seed, range);
+    random_fill(filler, &problem->operands[AXPY_Y], seed, range);
 }
 
 const struct op axpy_op = {

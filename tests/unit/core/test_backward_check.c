@@ -41,9 +41,9 @@ static void make(const char *keys, bool edge_cases, uint64_t seed)
     m = ovd_rows(&call.problem.operands[BACKWARD_X].layout);
     n = ovd_columns(&call.problem.operands[BACKWARD_X].layout);
 
-    struct painter painter = random_painter(data.now);
-    painter.edge_cases = edge_cases;
-    rms_norm_backward_op.generate(&call.problem, &painter, seed);
+    struct filler filler = random_host_filler(data.now);
+    filler.edge_cases = edge_cases;
+    rms_norm_backward_op.generate(&call.problem, &filler, seed);
 }
 
 static float get(int operand, int64_t at)

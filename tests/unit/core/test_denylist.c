@@ -13,7 +13,7 @@
 #include "proto/reason.h"
 
 #define NOW 1000000
-#define HOUR ((int64_t)BLAME_TIMEOUT_LIFE_S)
+#define HOUR ((int64_t)AUTO_DENY_TIMEOUT_DURATION_S)
 
 static const struct override OVERRIDE = {.name = "fast", .op = &rms_norm_op};
 static const struct failure TIMEOUT = {REASON_LAUNCH_TIMEOUT, true, "slow"};
@@ -23,7 +23,7 @@ static char state_folder[32], folder[64];
 static struct denylist list;
 static struct machine machine;
 static struct shape shape;
-static struct suspect suspect;
+static struct denial_target suspect;
 
 static void on_written(void *context)
 {
@@ -31,9 +31,9 @@ static void on_written(void *context)
 }
 
 /* A moment at which the date has never been set. */
-static struct moment at(int64_t date)
+static struct clock_reading at(int64_t date)
 {
-    return (struct moment){date, date - NOW + 100, "a boot"};
+    return (struct clock_reading){date, date - NOW + 100, "a boot"};
 }
 
 static int open_store(struct error *err)
@@ -65,7 +65,8 @@ static int set_up(void **state)
     machine.devices[0] = (struct device){.model = "one model"};
     machine.devices[1] = (struct device){.model = "another"};
     machine.device_count = 2;
-    suspect = (struct suspect){&OVERRIDE, "variant", false, &machine, &machine.devices[0], &shape};
+    suspect =
+        (struct denial_target){&OVERRIDE, "variant", false, &machine, &machine.devices[0], &shape};
     if (!mkdtemp(state_folder))
         return 1;
     snprintf(folder, sizeof folder, "%s/%s", state_folder, store_denials.name);
@@ -80,17 +81,17 @@ static int tear_down(void **state)
     return 0;
 }
 
-static struct verdict blame(const char *keys, const struct failure *failure, int64_t now)
+static struct denial_brief blame(const char *keys, const struct failure *failure, int64_t now)
 {
     shape = example_shape(keys);
     denylist_follow_clock(&list, at(now));
-    return blame_record(&list, &suspect, DENY_CLASS, failure);
+    return auto_deny_record(&list, &suspect, DENY_CLASS, failure);
 }
 
-static struct verdict ban(char *key, const char *note)
+static struct denial_brief ban(char *key, const char *note)
 {
     struct op_filter pattern;
-    struct verdict verdict;
+    struct denial_brief verdict;
     struct error err;
 
     assert_int_equal(pattern_parse(&rms_norm_op, &key, 1, &pattern, &err), 0);
@@ -103,9 +104,9 @@ static struct verdict ban(char *key, const char *note)
     return verdict;
 }
 
-static bool is_denied_at(const char *keys, struct moment now)
+static bool is_denied_at(const char *keys, struct clock_reading now)
 {
-    struct verdict verdict;
+    struct denial_brief verdict;
 
     shape = example_shape(keys);
     denylist_follow_clock(&list, now);
@@ -141,7 +142,7 @@ static void test_first_timeout_expires_and_a_repeat_does_not(void **state)
     assert_false(is_denied("m=5", NOW + HOUR));
     restart();
 
-    struct verdict repeat = blame("m=6", &TIMEOUT, NOW + HOUR);
+    struct denial_brief repeat = blame("m=6", &TIMEOUT, NOW + HOUR);
     assert_int_equal(repeat.expires, 0);
     denylist_remove(&list, repeat.id, "", "");
     assert_int_not_equal(blame("m=6", &TIMEOUT, NOW + HOUR).expires, 0);
@@ -149,7 +150,7 @@ static void test_first_timeout_expires_and_a_repeat_does_not(void **state)
 
 static void test_a_timed_denial_lasts_by_whichever_clock_gives_it_longer(void **state)
 {
-    struct moment ahead = at(NOW + 60), behind = at(NOW + 2 * HOUR);
+    struct clock_reading ahead = at(NOW + 60), behind = at(NOW + 2 * HOUR);
 
     (void)state;
     blame("m=5", &TIMEOUT, NOW);
@@ -211,17 +212,17 @@ static void test_a_class_names_only_the_options_in_use(void **state)
     char text[SHAPE_TEXT_BYTES];
 
     (void)state;
-    assert_string_equal(denial_id_class(&fused, text),
+    assert_string_equal(class_text_format(&fused, text),
                         "weight=bf16 bias=f32 residual=yes in_place=yes");
-    assert_string_equal(denial_id_class(&plain, text), "dtype=f32 weight=f32");
-    assert_string_equal(denial_id_class(&full, text),
+    assert_string_equal(class_text_format(&plain, text), "dtype=f32 weight=f32");
+    assert_string_equal(class_text_format(&full, text),
                         "weight=bf16 out_dtype=f32 weight_offset=yes round_before_weight=yes");
 }
 
 static void test_pages_merge_disk_and_memory(void **state)
 {
-    char after[DENIAL_ID_BYTES] = "", last[DENIAL_ID_BYTES] = "", variant[16];
-    struct verdict first = blame("", &FAULT, NOW);
+    char after[STORE_ID_BYTES] = "", last[STORE_ID_BYTES] = "", variant[16];
+    struct denial_brief first = blame("", &FAULT, NOW);
     int total = 2 * DENYLIST_PAGE_DENIALS + 10, listed = 0;
 
     (void)state;
@@ -251,7 +252,7 @@ static void test_pages_merge_disk_and_memory(void **state)
 /* Removing many large records in one commit is what makes LMDB leave its last pages unwritten. */
 static void test_store_opens_after_removals(void **state)
 {
-    char ids[40][DENIAL_ID_BYTES], note[1000] = "";
+    char ids[40][STORE_ID_BYTES], note[1000] = "";
 
     memset(note, 'x', sizeof note - 1);
     for (int count = 6; count < 40; count++) {
@@ -260,7 +261,7 @@ static void test_store_opens_after_removals(void **state)
             char key[32];
 
             snprintf(key, sizeof key, "m=%d", count * 100 + i);
-            memcpy(ids[i], ban(key, note).id, DENIAL_ID_BYTES);
+            memcpy(ids[i], ban(key, note).id, STORE_ID_BYTES);
             restart();
         }
         for (int i = count % 4; i < count; i++)
@@ -341,5 +342,5 @@ int main(int argc, char **argv)
 
     if (sodium_init() < 0)
         return 1;
-    return argc == 3 ? roles_play(argv[2]) : cmocka_run_group_tests(tests, NULL, NULL);
+    return argc == 3 ? roles_main(argv[2]) : cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -108,10 +108,10 @@ static void test_awkward_rows_pass(void **state)
         snprintf(keys, sizeof keys, "form=%s dtype=e4m3 groups=4 m=50 n=%d k=700 b_layout=column",
                  FORMS[seed % 6], seed < 6 ? 20 : 1);
         struct gemm_sample sample = gemm_sample(keys, seed);
-        struct painter painter = random_painter(sample.data.now);
+        struct filler filler = random_host_filler(sample.data.now);
 
-        painter.edge_cases = true;
-        gemm_generate(&sample.call.problem, &painter, seed);
+        filler.edge_cases = true;
+        gemm_generate(&sample.call.problem, &filler, seed);
         op_data_forget(&sample.data);
         op_data_remember(&grouped_gemm_op, &sample.call.problem, &sample.data);
         assert_both_cuts_pass(&sample);

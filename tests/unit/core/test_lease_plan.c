@@ -19,7 +19,7 @@ static const struct ovd_tensor_map MAPS[] = {
 };
 
 static struct ovd_plan plan;
-static struct wire_launches launches;
+static struct proto_launches launches;
 static struct lease received;
 
 /* The message borrows from the plan. Gives the first map in it, for a test to spoil. */
@@ -35,7 +35,7 @@ static Ovd__TensorMap *begin_message(void)
     struct ovd_launch *second = ovd_launch(&plan, "second", 1, 32);
     for (int i = 1; i <= OVD_MAX_TENSOR_MAPS; i++)
         ovd_pass_tensor_map(second, &MAPS[i % 2]);
-    assert_int_equal(wire_launches(&launches, &plan), 2);
+    assert_int_equal(to_proto_launches(&launches, &plan), 2);
     return launches.list[0]->slots[0]->tensor_map;
 }
 
@@ -90,7 +90,7 @@ static void test_a_map_may_be_passed_twice(void **state)
     (void)state;
     begin_message();
     ovd_pass(&plan.launches[0], OVD_SLOT_TENSOR_MAP, 0);
-    wire_launches(&launches, &plan);
+    to_proto_launches(&launches, &plan);
     assert_int_equal(deliver(BACKEND_CUDA, &err), 0);
     assert_int_equal(launch->slots[3].kind, OVD_SLOT_TENSOR_MAP);
     assert_memory_equal(&launch->tensor_maps[launch->slots[3].value], &MAPS[0], sizeof *MAPS);

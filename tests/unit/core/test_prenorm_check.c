@@ -32,12 +32,12 @@ static struct sample sample_of(const char *keys, uint64_t seed, bool edge_cases)
 {
     struct sample s = {example_of(&prenorm_gemm_op, keys)};
     const struct ovd_operand *operands = s.call.problem.operands;
-    struct painter painter = random_painter(s.data.now);
+    struct filler filler = random_host_filler(s.data.now);
 
     for (int i = 0; i < PRENORM_OPERANDS; i++)
         s.data.now[i] = alloc_zeroed(call_operand_bytes(&operands[i]), 1);
-    painter.edge_cases = edge_cases;
-    prenorm_gemm_op.generate(&s.call.problem, &painter, seed);
+    filler.edge_cases = edge_cases;
+    prenorm_gemm_op.generate(&s.call.problem, &filler, seed);
     s.m = operands[PRENORM_A].layout.size[0];
     s.n = operands[PRENORM_B].layout.size[0];
     s.k = operands[PRENORM_A].layout.size[1];

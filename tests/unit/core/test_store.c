@@ -85,7 +85,7 @@ static void write_file(const char *path, struct file file)
 /* The message lasts until the next call. Ids are scattered, so that writes touch many pages. */
 static Ovd__Denial *example(unsigned number)
 {
-    static char id[DENIAL_ID_BYTES], note[LONG_NOTE_BYTES + 1];
+    static char id[STORE_ID_BYTES], note[LONG_NOTE_BYTES + 1];
     static Ovd__Denial denial = OVD__DENIAL__INIT;
     size_t length = number % 29 == 3 ? LONG_NOTE_BYTES : 300;
 
@@ -610,5 +610,5 @@ int main(int argc, char **argv)
 
     if (sodium_init() < 0)
         return 1;
-    return argc == 3 ? roles_play(argv[2]) : cmocka_run_group_tests(tests, NULL, NULL);
+    return argc == 3 ? roles_main(argv[2]) : cmocka_run_group_tests(tests, NULL, NULL);
 }
