@@ -33,11 +33,11 @@ static struct sample_kind parse_kind(const char *text)
     return kind;
 }
 
-static void equip(struct caller *caller, const char *socket, bool lessee)
+static void connect_caller(struct caller *caller, const char *socket, bool uses_leases)
 {
     if (ovd_connect(socket, PATIENT_MS, &caller->client))
         give_up(ovd_last_error());
-    if (lessee) {
+    if (uses_leases) {
         caller->memory = place_allocate(SAMPLE_BYTES);
         caller->stream = place_new_stream();
     } else if (ovd_buffer_create_host(caller->client, SAMPLE_BYTES, PATIENT_MS, &caller->buffer) ||
@@ -76,7 +76,7 @@ int main(int argc, char **argv)
     for (int i = 0; i < CALLERS; i++) {
         callers[i].pool = &pool;
         callers[i].seed = (unsigned)rand_r(&seed);
-        equip(&callers[i], argv[1], i % CALLERS_PER_LESSEE == 0);
+        connect_caller(&callers[i], argv[1], i % CALLERS_PER_LESSEE == 0);
     }
     for (int i = 0; i < CALLERS; i++) {
         if (pthread_create(&callers[i].thread, NULL, caller_work, &callers[i]))

@@ -12,14 +12,14 @@ import pytest
 
 from harness import BUILD, ROOT
 
+PAGE = (ROOT / "docs/internals/design.md").read_text()
 SOURCE_FOLDERS = ("base", "proto", "kernels", "daemon", "client")
 
 
 def read_layers():
     """The page's table of folders, as {folder: the folders that it may use directly}."""
-    page = (ROOT / "docs/internals/design.md").read_text()
     rows = re.findall(
-        r"^\| `([\w/]+)` \|.*\|(.*)\|$", page.split("\n## The tree\n")[1].split("\n## ")[0], re.M
+        r"^\| `([\w/]+)` \|.*\|(.*)\|$", PAGE.split("\n## The tree\n")[1].split("\n## ")[0], re.M
     )
     return {folder: re.findall(r"`([\w/]+)`", uses) for folder, uses in rows}
 
@@ -102,6 +102,14 @@ def uses(request):
 
 def test_every_layer_exists():
     assert all((ROOT / name).is_dir() or (ROOT / f"{name}.c").is_file() for name in LAYERS)
+
+
+def test_the_files_that_the_page_names_exist():
+    named = re.findall(r"`([\w/]+/\w+\.[ch])`", PAGE)
+    assert len(named) > 10
+    assert not [
+        name for name in named if not ((ROOT / name).exists() or (ROOT / "daemon" / name).exists())
+    ]
 
 
 def test_folders_use_only_what_they_may(uses):
