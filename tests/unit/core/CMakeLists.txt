@@ -3,6 +3,7 @@ foreach(name accuracy backward_check call dtype gemm_check gemm_fp8_check gemm_i
   ovd_unit_test(${name} ovd_kernels)
 endforeach()
 ovd_unit_test(tensor_map ovd_launch)
+ovd_unit_test(lru_table ovd_base)
 ovd_unit_test(text ovd_base)
 ovd_unit_test(frame ovd_proto)
 ovd_unit_test(lease_plan ovd_roles ovd_client)
