@@ -1,17 +1,33 @@
-"""Fixtures of the scenario and GPU suites."""
+"""Hooks and fixtures that all the pytest suites share."""
 
 import contextlib
+import gc
+import os
 
 import pytest
+
+# Workers keep the cores busy, so threads of numpy or PyTorch would only spin. They read this once,
+# when they are imported.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 pytest.register_assert_rewrite("harness")
 
 from harness import PATIENCE_S, built_with_cuda, cuda, processes, sanitizers  # noqa: E402
+from harness.code_cache import CodeCache  # noqa: E402
 from harness.daemon import Daemon, private_environment  # noqa: E402
 from harness.grouped_gemm import override_of, start_compiles  # noqa: E402
 from harness.ovctl import Ovctl  # noqa: E402
 
 REPORTS = pytest.StashKey()
+# A worker of the PyTorch suite takes about a gigabyte of memory.
+MAX_WORKERS = 8
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """For `-n auto`: one more than the cores, since tests spend some of their time waiting."""
+    return min(len(os.sched_getaffinity(0)) + 1, MAX_WORKERS)
 
 
 def pytest_sessionstart(session):
@@ -19,6 +35,11 @@ def pytest_sessionstart(session):
     stack = contextlib.ExitStack()
     session.config.add_cleanup(stack.close)
     session.stash[REPORTS] = stack.enter_context(sanitizers.report_folder())
+
+
+def pytest_collection_finish():
+    """Spares every later garbage collection a walk over the modules and tests, which all stay."""
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -53,11 +74,24 @@ def backend(request):
     return "cuda" if request.node.get_closest_marker("gpu") else "host"
 
 
+@pytest.fixture(scope="module")
+def code_cache():
+    return CodeCache()
+
+
 @pytest.fixture
-def make_daemon(backend):
+def make_daemon(request, backend, code_cache):
     """Makes daemons that are not started yet, from the keywords of harness.daemon.Daemon."""
+
+    def make(**options):
+        daemon = stack.enter_context(contextlib.closing(Daemon(backend, **options)))
+        if backend == "host" and request.node.get_closest_marker("warm_cache"):
+            code_cache.copy_to(daemon)
+            stack.callback(code_cache.copy_from, daemon)
+        return daemon
+
     with contextlib.ExitStack() as stack:
-        yield lambda **options: stack.enter_context(contextlib.closing(Daemon(backend, **options)))
+        yield make
 
 
 @pytest.fixture

@@ -3,10 +3,13 @@
 import contextlib
 import ctypes
 import os
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
 PR_SET_CHILD_SUBREAPER = 36
+# How this process's command line starts. That of a pytest-xdist worker does not name pytest.
+OWN_COMMAND = " ".join(sys.orig_argv)[:40].strip()
 
 
 class Process(NamedTuple):

@@ -10,6 +10,8 @@ from harness.grouped_gemm import GroupedGemm
 from harness.rms_norm import RmsNorm
 from harness.wire import verdict
 
+pytestmark = pytest.mark.warm_cache
+
 
 def audits(client):
     counters = client.counters()

@@ -14,6 +14,8 @@ from harness.rms_norm import RmsNorm
 from harness.sanitizers import built_with_asan
 from harness.wire import WireError, verdict
 
+pytestmark = pytest.mark.warm_cache
+
 MANIFEST = "version: 1\nname: mine\nop: rms_norm\nbackend: host\nsource: kernel.c\n"
 
 

@@ -36,6 +36,7 @@ def assert_descriptors_kept(daemon, most):
     wait_until(lambda: daemon.descriptor_count() <= most, f"at most {most} descriptors")
 
 
+@pytest.mark.serial
 @both_backends
 def test_chaos(run):
     if not run.volume.path:

@@ -6,10 +6,15 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from harness import wait_until
 from harness.leases import MAX_RECORDS, Holder, enrolled
+from harness.processes import OWN_COMMAND
 from harness.rms_norm import RmsNorm
 from harness.users import NOBODY, acting_as, needs_root, start_with_group
+
+pytestmark = pytest.mark.warm_cache
 
 CONNECTS = "import socket as s,sys;c=s.socket(1);c.connect(sys.argv[1]);sys.stdin.read()"
 
@@ -27,7 +32,7 @@ def test_leases_and_captured_kernels(daemon):
 
     first, second = ovctl.json("clients")
     assert (first["pid"], first["user"]) == (os.getpid(), pwd.getpwuid(os.geteuid()).pw_name)
-    assert "pytest" in first["command"]
+    assert first["command"].startswith(OWN_COMMAND)
     assert (first["buffers"], first["omitted"]) == (8, 0)
     assert (second["buffers"], second["leases"], second["captured"]) == (0, [], [])
     shape = ovctl.json("explain", "rms_norm", *small.shape_class.split())["shape"]
@@ -38,7 +43,9 @@ def test_leases_and_captured_kernels(daemon):
     assert first["captured"] == [{**held, "shape": {**shape, "m": 16}, "shapes": 0, "calls": 2}]
 
     text = ovctl("clients").stdout
-    assert re.search(rf"^{os.getpid()} +\S+ +8 +1 +1 +.*pytest", text, re.MULTILINE)
+    assert re.search(
+        rf"^{os.getpid()} +\S+ +8 +1 +1 +.*{re.escape(OWN_COMMAND)}", text, re.MULTILINE
+    )
     assert re.search(rf" leased +{daemon.shipped} +3 +{1 << 40} +{keys[0]}$", text, re.M)
     assert re.search(rf" captured +{daemon.shipped} +0 +2 +{keys[1]}$", text, re.M)
 
@@ -122,6 +129,8 @@ def test_deny_add_names_the_graphs_that_it_covers(daemon):
 
     warning = daemon.ovctl("deny", "add", daemon.shipped).stderr
     assert "until they capture again" in warning
-    assert re.search(rf"^  pid {os.getpid()}, user .*pytest", warning, re.MULTILINE)
+    assert re.search(
+        rf"^  pid {os.getpid()}, user .*{re.escape(OWN_COMMAND)}", warning, re.MULTILINE
+    )
     holder.client.close()
     assert daemon.ovctl("deny", "add", daemon.shipped).stderr == ""

@@ -6,6 +6,8 @@ from harness import both_backends, wait_until
 from harness.rms_norm import RmsNorm
 from harness.wire import WireError, verdict
 
+pytestmark = pytest.mark.warm_cache
+
 
 def executors(client):
     return {executor.device: executor for executor in client.status().executors}

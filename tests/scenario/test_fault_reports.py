@@ -15,9 +15,12 @@ import pytest
 
 from harness import BUILD, both_backends, wait_until
 from harness.leases import MAX_RECORDS, TOKEN, Holder, enrolled
+from harness.processes import OWN_COMMAND
 from harness.rms_norm import RmsNorm
 from harness.users import NOBODY, acting_as, needs_root, start_with_group
 from harness.wire import Client, WireError
+
+pytestmark = pytest.mark.warm_cache
 
 DIED = "the process died inside the kernel"
 ILLEGAL_ADDRESS = 700
@@ -103,7 +106,7 @@ def test_process_that_dies_inside_a_kernel(daemon, client):
     os.waitpid(pid, 0)
     (fault,) = client.faults()
     assert (fault.pid, fault.detail, fault.override) == (pid, DIED, daemon.shipped)
-    assert "pytest" in fault.command
+    assert fault.command.startswith(OWN_COMMAND)
 
 
 def exit_inside_a_kernel(daemon, status, handled):
@@ -281,7 +284,7 @@ def test_fault_file_reports_for_its_own_user_alone(make_daemon):
 
     (fault,) = daemon.start().connect().faults()
     assert (fault.uid, fault.pid, fault.class_id) == (NOBODY, os.getpid(), lease.class_id)
-    assert "pytest" in fault.command
+    assert fault.command.startswith(OWN_COMMAND)
     assert list(notes.parent.iterdir()) == [notes]
 
 

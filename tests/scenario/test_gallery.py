@@ -9,7 +9,7 @@ from harness.grouped_gemm import GroupedGemm
 from harness.rms_norm import RmsNorm
 from harness.wire import verdict
 
-pytestmark = both_backends
+pytestmark = [both_backends, pytest.mark.warm_cache]
 
 
 def norm(m, n, **views):

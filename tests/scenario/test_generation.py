@@ -17,6 +17,8 @@ from harness.leases import Holder
 from harness.rms_norm import RmsNorm
 from harness.wire import WireError
 
+pytestmark = pytest.mark.warm_cache
+
 
 def file_of(daemon):
     return Path(f"{daemon.socket}.generation")

@@ -11,6 +11,8 @@ from harness.grouped_gemm import GroupedGemm
 from harness.leases import Holder
 from harness.wire import WireError, verdict
 
+pytestmark = pytest.mark.warm_cache
+
 NAME = "fp8.host"
 SHAPE = {"form": "k", "dtype": "e4m3", "groups": 3, "m": 9, "n": 10, "k": 700}
 KEYS = [f"{key}={value}" for key, value in SHAPE.items()]

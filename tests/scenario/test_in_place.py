@@ -18,6 +18,8 @@ from harness.rms_norm import RmsNorm, exact
 from harness.tensor import TOLERANCE, assert_close
 from harness.wire import WireError, verdict
 
+pytestmark = pytest.mark.warm_cache
+
 FAILURES = {
     "launch_fault": "fault(y);",
     "launch_timeout": "for (long long end = now_ns() + SPIN_NS; now_ns() < end;) {}",

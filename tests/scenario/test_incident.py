@@ -13,6 +13,8 @@ from harness.overrides import flat_copy
 from harness.rms_norm import RmsNorm
 from harness.wire import verdict
 
+pytestmark = pytest.mark.warm_cache
+
 
 class Node:
     """A daemon with a device of its own, and a job."""

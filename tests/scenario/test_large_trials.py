@@ -5,6 +5,8 @@ import pytest
 from harness import both_backends
 from harness.wire import verdict
 
+pytestmark = pytest.mark.warm_cache
+
 # An input then has some 20 MiB, and an output a window of 40.
 TRIAL_MEMORY = "136MiB"
 ROWS = "m=5120 n=4096 dtype=f32"

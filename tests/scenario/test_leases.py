@@ -76,6 +76,7 @@ def test_pending_until_proven_with_no_new_generation(daemon):
     assert holder.generation == lease.generation
 
 
+@pytest.mark.serial
 @pytest.mark.parametrize("how", ["flag", "policy"])
 def test_wait_that_runs_out_says_so(start_daemon, how):
     daemon = start_daemon(faulty="unroll", first_call="wait" if how == "policy" else "reference")

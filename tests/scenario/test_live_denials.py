@@ -10,6 +10,8 @@ from harness.leases import enrolled
 from harness.rms_norm import RmsNorm
 from harness.wire import verdict
 
+pytestmark = pytest.mark.warm_cache
+
 DENIED = ("reference", "wrong_result")
 
 

@@ -11,6 +11,8 @@ from harness.leases import enrolled
 from harness.metrics import metrics
 from harness.rms_norm import RmsNorm
 
+pytestmark = pytest.mark.warm_cache
+
 NORM = "rms_norm.host"
 HOUR = 3600
 

@@ -8,6 +8,8 @@ from harness import wait_until
 from harness.leases import enrolled
 from harness.rms_norm import RmsNorm
 
+pytestmark = pytest.mark.warm_cache
+
 KEYS = r"(?:\w+=\S+ )+\w+=\w+"
 # Each op's keys with a gap for the token count.
 OPS = [

@@ -39,6 +39,7 @@ def test_first_matching_rule_wins(start_daemon):
     assert client.counters()["fallbacks"] == 0
 
 
+@pytest.mark.serial
 @pytest.mark.parametrize("save", ["rename", "in_place"])
 def test_saved_file_takes_effect_within_a_second(start_daemon, save):
     daemon = start_daemon(policy="version: 1\n")

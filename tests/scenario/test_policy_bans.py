@@ -15,6 +15,8 @@ from harness.rms_norm import RmsNorm
 from harness.users import NOBODY, acting_as, needs_root, start_with_group
 from harness.wire import verdict
 
+pytestmark = pytest.mark.warm_cache
+
 NORM = "rms_norm.host"
 SERVED, BANNED = (NORM, ""), ("reference", "operator")
 ELSEWHERE = "GPU-00000000-0000-0000-0000-000000000000"

@@ -13,6 +13,8 @@ from harness.ovctl import Ovctl
 from harness.overrides import files_in, flat_copy
 from harness.rms_norm import RmsNorm
 
+pytestmark = pytest.mark.warm_cache
+
 
 def replay(ovctl, command, status=1):
     done = subprocess.run(

@@ -132,6 +132,7 @@ def test_a_second_retry_starts_from_the_first_copy(shared_daemon, client):
     assert not client.denials()
 
 
+@pytest.mark.serial
 @pytest.mark.parametrize(
     ("backend", "name", "memory"),
     [

@@ -69,6 +69,7 @@ def test_ready_candidate_serves_while_an_earlier_one_compiles(start_daemon):
     assert verdict(call.run()) == ("rms_norm.host", "pending")
 
 
+@pytest.mark.serial
 def test_waiting_gives_way_to_the_deadline(start_daemon):
     client = start_daemon(faulty="unroll").connect()
     RmsNorm(client, (2, 64)).run(wait=True)

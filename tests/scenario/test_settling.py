@@ -21,6 +21,7 @@ def test_request_past_its_deadline_never_starts(client):
     stays_true(call.y.untouched, "y is untouched")
 
 
+@pytest.mark.serial
 def test_queued_request_times_out_and_never_starts(start_daemon):
     daemon = start_daemon(faulty="spin", launch_timeout="2s")
     spinner, queued = RmsNorm(daemon.connect(), (3, 64)), RmsNorm(daemon.connect(), (64, 64))

@@ -13,6 +13,8 @@ from harness.leases import Holder, enrolled
 from harness.users import NOBODY, needs_root
 from harness.wire import Client
 
+pytestmark = pytest.mark.warm_cache
+
 FAILING = "will keep trying"
 
 

@@ -11,6 +11,8 @@ from harness.rms_norm import RmsNorm
 from harness.sweep import rms_norm_families, sweep
 from harness.wire import verdict
 
+pytestmark = pytest.mark.warm_cache
+
 PENDING = ("reference", "pending")
 
 

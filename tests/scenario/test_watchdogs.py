@@ -8,6 +8,8 @@ from harness import both_backends, wait_until, within
 from harness.rms_norm import Bystander, RmsNorm
 from harness.wire import attributes, verdict
 
+pytestmark = pytest.mark.serial
+
 SLACK_S = 1
 
 

@@ -73,6 +73,7 @@ def test_a_first_call_waits_only_in_a_training_step(cold, device):
     assert counts() == {"leased": 1}
 
 
+@pytest.mark.serial
 def test_that_wait_is_bounded_and_comes_once_for_a_class(use, start_daemon):
     use(start_daemon(faulty="unroll"))
     ovd.torch.enable()
