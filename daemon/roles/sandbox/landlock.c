@@ -33,10 +33,14 @@ static uint64_t write_access(long version)
            (version >= LANDLOCK_VERSION_WITH_TRUNCATE ? ACCESS_TRUNCATE : 0);
 }
 
-/* Returns 0 or a negative errno. A path that cannot be reached needs no rule. */
+/*
+ * Returns 0 or a negative errno. A path that cannot be reached needs no rule. Neither does a file
+ * that stands where a folder should, and Landlock would refuse to give it a folder's rights.
+ */
 static int allow(int ruleset, const char *path, uint64_t access)
 {
-    struct landlock_path_beneath_attr rule = {access, open(path, O_PATH | O_CLOEXEC)};
+    int only_folder = access & LANDLOCK_ACCESS_FS_MAKE_REG ? O_DIRECTORY : 0;
+    struct landlock_path_beneath_attr rule = {access, open(path, O_PATH | O_CLOEXEC | only_folder)};
 
     if (rule.parent_fd < 0)
         return errno == EMFILE || errno == ENFILE || errno == ENOMEM ? -errno : 0;
