@@ -11,6 +11,7 @@ import pytest
 
 from harness import both_backends
 from harness.rms_norm import RmsNorm
+from harness.wire import verdict
 
 # C that tries each action on the test's own files and daemon, and logs the ones that succeeded.
 TRY_EVERYTHING = r"""
@@ -134,6 +135,23 @@ def test_a_compiler_writes_only_in_its_own_folder(make_daemon, outside, tmp_path
     evidence = daemon.ovctl.json("deny", "show", denial.id)["evidence"]
     # A compiler's chmod and touch report success, and the fixture checks that they did nothing.
     assert_allowed(evidence, "read", "chmod", "touch")
+
+
+@pytest.mark.parametrize(
+    "action",
+    ['echo "$*" >>"$0.log"', f'{sys.executable} -c "import socket; socket.socket()"'],
+    ids=["keeps a log", "needs a socket"],
+)
+def test_a_compiler_that_the_sandbox_stops_gets_nothing_denied(make_daemon, tmp_path, action):
+    compiler = tmp_path / "cc"
+    compiler.write_text(f'#!/bin/sh\nset -e\n{action}\nexec cc "$@"\n')
+    compiler.chmod(0o755)
+    daemon = start_confined(make_daemon(env={"OVD_CC": str(compiler)}))
+    client = daemon.connect()
+    outcome = RmsNorm(client, (4, 64)).run(wait=True)
+    assert verdict(outcome) == ("reference", "pending")
+    assert "the C compiler could not work" in outcome.detail + daemon.log()
+    assert not client.denials()
 
 
 @both_backends

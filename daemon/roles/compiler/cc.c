@@ -52,6 +52,9 @@ static const char *const MACHINE_TROUBLES[] = {
     "error while loading shared libraries",
     "[Killed]",
     "File too large",
+    /* The sandbox's refusals, as when `cc` is a wrapper that keeps a log or calls a server. */
+    "Permission denied",
+    "Operation not permitted",
 };
 
 static const char *compiler(void)
