@@ -36,8 +36,7 @@ void channel_close(struct channel *channel);
 /* The caller keeps `fd`, which may be -1. A failure shows later, as the channel's end. */
 void channel_send(struct channel *channel, const ProtobufCMessage *message, int fd);
 
-/* As channel_send, but if `fd` cannot be queued it sends nothing and fails. The channel stays open.
- */
+/* As channel_send, but if `fd` cannot be queued it fails, sends nothing and stays open. */
 int channel_try_send(struct channel *channel, const ProtobufCMessage *message, int fd,
                      struct error *err);
 

@@ -30,15 +30,16 @@ struct child {
     const struct child_events *events;
     void *owner;
     uint64_t allowed_ms, due_ns;
-    unsigned continued_before;
-    bool excused, killed, has_replied;
+    unsigned continued_before; /* `continued`, when the deadline was set */
+    bool excused; /* it may have been frozen, and has had its one extension of this deadline */
+    bool killed, has_replied;
     bool is_executor;     /* so it does not count against the share of descriptors */
     struct child_end end; /* set when the supervisor kills it, else from the exit status */
 };
 
 static LIST_HEAD(, child) children;
 static bool shutting_down;
-static atomic_uint continued; /* the signal may come to any thread */
+static atomic_uint continued; /* counts SIGCONT, which may come to any thread */
 
 /* A plain handler: libuv would report the signal only after it has run the timers. */
 static void on_continue(int number)

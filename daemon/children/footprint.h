@@ -1,5 +1,4 @@
-/* The registers and local memory that compiled kernels use. The figures are appended to the code.
- */
+/* The registers and local memory that compiled kernels use, which are appended to their code. */
 #pragma once
 
 #include <stddef.h>

@@ -60,13 +60,11 @@ void trial_start(struct trial *trial);
 /* A Proof with the fields that the record gives. It borrows from the record. */
 Ovd__Proof trial_proof(struct trial_record *record);
 
-/*
- * Whether the policy refuses an override that is declared nondeterministic. If so, sets *failure.
- */
+/* Whether the policy refuses an override that is declared nondeterministic. If so, says why. */
 bool trial_refuses_nondeterministic(const struct override *override,
                                     const struct policy_settings *settings,
                                     struct failure *failure);
 
-/* Whether the policy refuses a proven kernel for being slower. If so, sets *failure. */
+/* Whether the policy refuses a proven kernel for being slower. If so, says why. */
 bool trial_refuses_slower(const Ovd__Proof *proof, const struct policy_settings *settings,
                           struct failure *failure);

@@ -36,9 +36,7 @@ static void on_finished(struct trial *trial, const struct failure *failure)
         child_set_deadline(offline->executor.child, 0);
 }
 
-/*
- * Asked only after the trial, so that an author sees the trial's result without writing a policy.
- */
+/* Asked only after the trial, so that an author sees its result without writing a policy. */
 static bool is_not_allowed(const struct offline_build *build, struct trial_record *record,
                            struct failure *failure)
 {

@@ -44,8 +44,7 @@ static int read_override(const struct reader *reader, const struct field *field,
     if (fields_text(doc, field, &name))
         return ERR_INVALID;
     text_copy(ban->override, sizeof ban->override, name);
-    if (!manifest_is_valid_name(name) || strcasecmp(name, "reference") == 0 ||
-        strcasecmp(name, "auto") == 0)
+    if (manifest_check_name(name, doc->err))
         return document_fail(doc, field->value,
                              "override: '%.80s' is not valid: expected one override's whole name",
                              name);
@@ -75,16 +74,13 @@ static int read_shared_keys(const struct reader *reader, const struct field *ent
                             const struct field *fields, struct ban *ban)
 {
     const struct document *doc = reader->doc;
-    const char *note = "";
+    const char *note;
 
     if (!fields[KEY_OVERRIDE].value)
         return document_fail(doc, entry->value, "missing key 'override'");
     if (matcher_read(doc, &fields[KEY_MATCH], &ban->matcher) ||
         read_override(reader, &fields[KEY_OVERRIDE], ban) ||
-        (!document_is_null(fields[KEY_NOTE].value) &&
-         (fields[KEY_NOTE].value->type != YAML_SCALAR_NODE ||
-          fields[KEY_NOTE].value->data.scalar.length) &&
-         fields_text(doc, &fields[KEY_NOTE], &note)))
+        fields_optional_text(doc, &fields[KEY_NOTE], &note))
         return ERR_INVALID;
     ban->note = text_sanitize(alloc_string(note), true);
     for (size_t end = strlen(ban->note); end > 0 && ban->note[end - 1] == '\n';)

@@ -50,12 +50,8 @@ struct dimension {
 /* One rule's values in one dimension. */
 struct extent {
     struct range_list *list;
-    size_t
-        /*
-         * Boxes move to the list's next range every `stride` boxes. If 0, each spans the whole
-         * list.
-         */
-        stride;
+    /* Boxes move to the list's next range every `stride` boxes. If 0, each spans the list. */
+    size_t stride;
 };
 
 struct indexed_rule {
@@ -72,8 +68,8 @@ struct coverage {
     int64_t *steps_left;
     struct dimension dimensions[MAX_KEYS];
     int dimension_count;
-    /* the rules that match the op; and the rule of each box */
-    struct indexed_rule *rules, **owners;
+    struct indexed_rule *rules;   /* those that match the op */
+    struct indexed_rule **owners; /* the rule of each box */
     size_t rule_count, enabled_count;
     struct kdtree *tree; /* NULL until it is needed */
     uint64_t search;

@@ -28,18 +28,13 @@ enum key {
     KEY_COUNT
 };
 
-bool manifest_is_valid_name(const char *name)
+int manifest_check_name(const char *name, struct error *err)
 {
     bool valid = isalnum((unsigned char)*name) && strlen(name) < OVERRIDE_NAME_BYTES;
 
     for (const char *at = name; *at; at++)
         valid = valid && (isalnum((unsigned char)*at) || strchr("._-", *at));
-    return valid;
-}
-
-int manifest_check_name(const char *name, struct error *err)
-{
-    if (!manifest_is_valid_name(name))
+    if (!valid)
         return error_set(err, ERR_INVALID,
                          "'%.80s' is not valid: expected up to %d letters, digits, '.', '_' or "
                          "'-', starting with a letter or digit",
@@ -173,12 +168,9 @@ static int read_nondeterministic(const struct document *doc, const struct field 
 static int read_description(const struct document *doc, const struct field *field,
                             struct override *override)
 {
-    const yaml_node_t *node = field->value;
-    bool blank =
-        document_is_null(node) || (node->type == YAML_SCALAR_NODE && node->data.scalar.length == 0);
-    const char *text = "";
+    const char *text;
 
-    if (!blank && fields_text(doc, field, &text))
+    if (fields_optional_text(doc, field, &text))
         return ERR_INVALID;
 
     char *line = alloc_string(text);

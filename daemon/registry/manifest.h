@@ -17,8 +17,5 @@ typedef int manifest_add_folder(struct override *override, const char *folder, s
  */
 int manifest_read(struct override *override, manifest_add_folder *add_folder, struct error *err);
 
-/* Whether `name` has the characters and the length that an override's name may have. */
-bool manifest_is_valid_name(const char *name);
-
-/* Fails with ERR_INVALID unless the name is valid and is not a word that policies reserve. */
+/* Fails with ERR_INVALID for a bad character or length, or for a word that policies reserve. */
 int manifest_check_name(const char *name, struct error *err);

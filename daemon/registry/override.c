@@ -13,10 +13,7 @@
 
 static int check_name(const char *path, const char *name, struct error *err)
 {
-    char shown[NAME_MAX + 1];
-
-    text_copy(shown, sizeof shown, name);
-    if (strcmp(text_sanitize(shown, false), name) != 0 || strpbrk(name, "\"\\"))
+    if (!text_is_clean(name, false) || strpbrk(name, "\"\\"))
         return error_set(err, ERR_INVALID,
                          "%s: a file's name must be printable UTF-8, without '\"' or '\\'", path);
     if (strcmp(name, "ovd_override.h") == 0)

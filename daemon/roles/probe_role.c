@@ -1,7 +1,5 @@
 /* The probe process: finds the GPUs and the compilers' versions, which can hang or crash. */
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 #include "base/log.h"
 #include "daemon/children/child.h"

@@ -41,6 +41,16 @@ void role_begin(const char *name)
         _exit(1);
 }
 
+void role_volunteer_for_oom_kill(void)
+{
+    FILE *file = fopen("/proc/self/oom_score_adj", "we");
+
+    if (file) {
+        fputs("1000", file);
+        fclose(file);
+    }
+}
+
 static void leave(const struct error *why)
 {
     if (why->code != ERR_DISCONNECTED)
@@ -88,8 +98,7 @@ int role_load_code(int fd, void **library, struct error *err)
 void role_unload_code(int fd, void *library)
 {
     dlclose(library);
-    /* The loader knows objects by their /proc/self/fd path, so keep the number if this stays
-     * loaded. */
+    /* The loader knows code by its /proc/self/fd path, so code that stays loaded keeps `fd`. */
     if (!host_launch_open(fd, RTLD_NOLOAD))
         close(fd);
 }

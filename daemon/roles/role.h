@@ -9,6 +9,12 @@
 /* Names the process, and has its whole process group killed when the supervisor dies. */
 void role_begin(const char *name);
 
+/*
+ * If the machine runs out of memory, Linux then kills this process rather than the user's job. Call
+ * it before entering the sandbox, which forbids it.
+ */
+void role_volunteer_for_oom_kill(void);
+
 /* Waits for a request. The caller frees it with frame_free, and owns *fd. */
 Ovd__ChildRequest *role_receive(int *fd);
 

@@ -154,6 +154,14 @@ int fields_text(const struct document *doc, const struct field *field, const cha
     return 0;
 }
 
+int fields_optional_text(const struct document *doc, const struct field *field, const char **text)
+{
+    *text = "";
+    if (document_is_null(field->value) || (scalar(field->value) && !*scalar(field->value)))
+        return 0;
+    return fields_text(doc, field, text);
+}
+
 int fields_count(const struct document *doc, const struct field *field, int64_t *count)
 {
     const char *text;

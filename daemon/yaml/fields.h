@@ -40,6 +40,9 @@ int fields_flag(const struct document *doc, const struct field *field, bool *fla
 int fields_op(const struct document *doc, const struct field *field, const struct op **op);
 int fields_backend(const struct document *doc, const struct field *field, enum backend *backend);
 
+/* As fields_text, but a key that is absent or has no value gives "". */
+int fields_optional_text(const struct document *doc, const struct field *field, const char **text);
+
 /* Puts the field's position and name before the message in doc->err. Evaluates to ERR_INVALID. */
 #define fields_fail(doc, field) \
     document_fail((doc), (field)->value, "%s: %s", (field)->name, (doc)->err->message)

@@ -14,9 +14,7 @@
 
 #include "daemon/children/executor/task.h"
 
-/*
- * What the executor is doing. In every phase but PHASE_OTHER, a kernel's own code may be running.
- */
+/* What the executor is doing. In every phase but PHASE_OTHER, a kernel's code may be running. */
 enum phase { PHASE_OTHER, PHASE_LOADING, PHASE_KERNEL, PHASE_WITH_NEIGHBOUR };
 
 /*

@@ -29,10 +29,7 @@ struct task {
     enum task_kind kind;
     uint64_t deadline_ns;
     uint64_t size; /* the bytes for TASK_ALLOCATE */
-    /*
-     * A shared fd's id. For TASK_MAP it is the memory. Otherwise it is the code, or 0 for the
-     * reference.
-     */
+    /* The id of the memory for TASK_MAP. Otherwise that of the code, or 0 for the reference. */
     uint64_t shared_fd;
     /* The rest is for tasks that have a call. Each place's buffer is a shared fd's id. */
     char op[32];

@@ -22,9 +22,7 @@ static bool divides_a_stride(const struct ovd_operand *operand, uint64_t bytes)
 
 struct alias alias_shape_periodic(const struct ovd_operand *operand, uint64_t bytes, uint64_t most)
 {
-    /*
-     * The head is one page, a period is an odd number of pages, and the tail is one to two periods.
-     */
+    /* The head is one page, a period an odd number of pages, and the tail one to two periods. */
     uint64_t pages = ((most / PAGE_BYTES - 1) / 3 - 1) | 1;
 
     while (pages > 3 && divides_a_stride(operand, pages * PAGE_BYTES))

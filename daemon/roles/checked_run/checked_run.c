@@ -194,10 +194,7 @@ static int run_round(struct guarded_memory *guarded, unsigned round)
 {
     bool brief = guarded->request->options.brief;
     int64_t count = guarded->arena.slicing.count, visits = brief ? MIN(count, BRIEF_SLICES) : count;
-    /*
-     * The check's own runs count as the first timed pair, unless the reference ran on one slice
-     * only.
-     */
+    /* The check's own runs are the first timed pair, unless the reference ran on only a slice. */
     struct speed speed = {.pairs = count == 1, .is_rough = guarded->arena.is_aliased};
 
     guarded_fill(guarded, round);

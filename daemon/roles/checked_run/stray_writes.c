@@ -23,9 +23,7 @@ static int report(const struct guarded_memory *guarded, int buffer, const char *
                           workspace ? "its workspace" : operand->name, at, bytes);
 }
 
-/*
- * The address at which the kernel sees byte `at` of a buffer. If the byte repeats, the first one.
- */
+/* The first address at which the kernel sees byte `at` of a buffer. An alias may have more. */
 static const char *address_of(const struct guarded_memory *guarded, int buffer, uint64_t at)
 {
     const struct alias *alias = &guarded->arena.aliases[buffer];

@@ -34,8 +34,7 @@ static const char *const FLAGS[] = {
     "c",
 };
 
-/* Messages of gcc, clang and the linker, under LC_ALL=C, that blame the machine and not the source.
- */
+/* Messages of gcc, clang and the linker, under LC_ALL=C, that blame the machine. */
 static const char *const MACHINE_TROUBLES[] = {
     "No space left on device",
     "Disk quota exceeded",
@@ -126,8 +125,7 @@ static int write_input(const Ovd__SourceFile *file, struct error *err)
     return rc;
 }
 
-/* Writes the sources and headers, and changes to the sources' folder so that logs have short names.
- */
+/* Writes the sources and headers. Enters the sources' folder, so that logs have short names. */
 static int lay_out(const Ovd__Compile *job, struct error *err)
 {
     int rc = 0;

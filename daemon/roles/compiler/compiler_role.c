@@ -4,7 +4,6 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 #include "base/file.h"
@@ -68,17 +67,6 @@ static void *watch_memory(void *limit)
     return NULL;
 }
 
-/* If the machine runs out of memory, Linux should kill this process rather than the user's job. */
-static void volunteer_for_oom_kill(void)
-{
-    FILE *file = fopen("/proc/self/oom_score_adj", "we");
-
-    if (file) {
-        fputs("1000", file);
-        fclose(file);
-    }
-}
-
 static int compile(const Ovd__Compile *job, struct toolchain_output *output, struct error *err)
 {
     if (!job->sm)
@@ -129,7 +117,7 @@ int role_compiler(void)
     if (request->body_case != OVD__CHILD_REQUEST__BODY_COMPILE ||
         request->compile->n_defines > OVD_MAX_DEFINES)
         return 1;
-    volunteer_for_oom_kill();
+    role_volunteer_for_oom_kill();
 
     int rc = enter_sandbox(request->compile, &err);
     if (!rc && pthread_create(&watcher, NULL, watch_memory, &request->compile->memory_bytes))

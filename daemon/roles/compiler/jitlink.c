@@ -28,8 +28,7 @@ static struct {
 #undef X
 } jit;
 
-/* nvJitLink.h only has inline wrappers. Every 12.x or 13.x library exports these versioned names.
- */
+/* nvJitLink.h only has inline wrappers. Every 12.x or 13.x library exports these names. */
 static void *find(void *library, const char *function)
 {
     char name[64];

@@ -12,8 +12,7 @@ struct toolchain_output {
     size_t size;
 };
 
-/* These fail with ERR_INVALID if the source is at fault, and with another code if the machine is.
- */
+/* These fail with ERR_INVALID if the source is at fault. Any other code blames the machine. */
 int toolchain_compile_c(const Ovd__Compile *job, struct toolchain_output *output,
                         struct error *err);
 int toolchain_compile_cuda(const Ovd__Compile *job, struct toolchain_output *output,

@@ -242,16 +242,8 @@ int role_executor(void)
     return 1;
 }
 
-/*
- * A trial process is an executor that asks to be killed first when the machine runs out of memory.
- */
 int role_trial(void)
 {
-    FILE *score = fopen("/proc/self/oom_score_adj", "we");
-
-    if (score) {
-        fputs("1000", score);
-        fclose(score);
-    }
+    role_volunteer_for_oom_kill();
     return role_executor();
 }

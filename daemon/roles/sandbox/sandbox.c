@@ -32,8 +32,7 @@ static int record(const char *feature, int result, struct sandbox_gaps *gaps, st
         gaps->feature_count++;
         return 0;
     }
-    /* These errors pass. Any other means that Linux, or a container around ovd, lacks the feature.
-     */
+    /* These errors are temporary. Any other means that Linux or a container lacks the feature. */
     if (result == -ENOMEM || result == -EMFILE || result == -ENFILE)
         return error_set(err, ERR_SYSTEM, "cannot set up %s: %s", feature, strerror(-result));
     text_append(gaps->text, sizeof gaps->text, "%s%s is not available (%s)",

@@ -10,7 +10,7 @@
 #include "base/error.h"
 #include "daemon/roles/sandbox/sandbox_kind.h"
 
-/* What Linux could not provide. An empty text means that the feature is in full force. */
+/* What Linux could not provide. An empty text means that the whole sandbox is in force. */
 struct sandbox_gaps {
     int feature_count; /* of Landlock and seccomp, how many are in force, fully or not */
     char text[192];
