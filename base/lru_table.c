@@ -53,6 +53,11 @@ struct lru_item *lru_table_older(const struct lru_item *item)
     return TAILQ_NEXT(item, age_link);
 }
 
+struct lru_item *lru_table_newer(const struct lru_item *item)
+{
+    return TAILQ_PREV(item, lru_order, age_link);
+}
+
 struct lru_item *lru_table_oldest(const struct lru_table *table)
 {
     return TAILQ_LAST(&table->by_age, lru_order);

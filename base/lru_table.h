@@ -43,6 +43,7 @@ void lru_table_unpin(struct lru_table *table, struct lru_item *item);
 struct lru_item *lru_table_newest(const struct lru_table *table);
 struct lru_item *lru_table_older(const struct lru_item *item);
 struct lru_item *lru_table_oldest(const struct lru_table *table);
+struct lru_item *lru_table_newer(const struct lru_item *item);
 
 /* The rest are inline, because libovd runs them on every leased call. */
 

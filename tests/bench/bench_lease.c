@@ -180,7 +180,8 @@ static void prove(struct bench *bench, enum ovd_route route)
 
 static void copy_launch(struct bench *bench)
 {
-    const struct lease *lease = cache_newest(&bench->subject.client->leases->cache);
+    const struct lease *lease =
+        (struct lease *)lru_table_newest(&bench->subject.client->leases->cache);
     struct plan_memory memory = {0};
 
     for (size_t i = 0; i < ARRAY_COUNT(bench->views); i++)

@@ -16,13 +16,13 @@ struct lease *cache_find(struct lru_table *cache, const struct call_key *key);
 void cache_insert(struct lru_table *cache, struct lease *lease);
 void cache_remove(struct lru_table *cache, struct lease *lease);
 
-/* These walk the leases from the most recently used, and give NULL at the end. */
-static inline struct lease *cache_newest(const struct lru_table *cache)
+/* These walk the leases from the least recently used, and give NULL at the end. */
+static inline struct lease *cache_oldest(const struct lru_table *cache)
 {
-    return (struct lease *)lru_table_newest(cache);
+    return (struct lease *)lru_table_oldest(cache);
 }
 
-static inline struct lease *cache_older(const struct lease *lease)
+static inline struct lease *cache_newer(const struct lease *lease)
 {
-    return (struct lease *)lru_table_older(&lease->item);
+    return (struct lease *)lru_table_newer(&lease->item);
 }

@@ -21,7 +21,7 @@ void client_leases_destroy(struct client_leases *leases)
     if (!leases)
         return;
     while (leases->cache.count)
-        cache_remove(&leases->cache, cache_newest(&leases->cache));
+        cache_remove(&leases->cache, cache_oldest(&leases->cache));
     holdings_clear(&leases->holdings);
     daemon_liveness_clear(&leases->liveness);
     fault_log_clear(&leases->fault_log);
@@ -35,7 +35,7 @@ void client_leases_destroy(struct client_leases *leases)
 static void drop_all_uncounted(struct client_leases *leases)
 {
     while (leases->cache.count) {
-        struct lease *lease = cache_newest(&leases->cache);
+        struct lease *lease = cache_oldest(&leases->cache);
 
         lease->result.route = OVD_DECLINED;
         cache_remove(&leases->cache, lease);
@@ -67,8 +67,8 @@ void client_leases_inherit(struct client_leases *leases)
         struct ledger_record *record = &holdings->ledger->records[i];
         memset(&record->calls, 0, sizeof *record - offsetof(struct ledger_record, calls));
     }
-    for (struct lease *each = cache_newest(&leases->cache), *next; each; each = next) {
-        next = cache_older(each);
+    for (struct lease *each = cache_oldest(&leases->cache), *next; each; each = next) {
+        next = cache_newer(each);
         holdings_count(each, 1);
         /* Asking again makes the child known to the daemon, if there still is one. */
         each->recheck_ns = 0;
@@ -99,20 +99,17 @@ int client_leases_select(struct api_call *api,
                          struct lease_list *list)
 {
     ovd_client *client = api->client;
-    size_t first = CACHE_LIMIT_LEASES;
 
     *list = (struct lease_list){calloc(CACHE_LIMIT_LEASES, sizeof(struct lease *))};
     if (!list->leases)
         return api_call_fail(api, ERR_MEMORY, "no memory for a list of leases");
     pthread_mutex_lock(&client->lock);
-    for (struct lease *each = cache_newest(&client->leases->cache); each;
-         each = cache_older(each)) {
+    for (struct lease *each = cache_oldest(&client->leases->cache); each;
+         each = cache_newer(each)) {
         if (wanted(client, each))
-            list->leases[--first] = lease_hold(each);
+            list->leases[list->count++] = lease_hold(each);
     }
     pthread_mutex_unlock(&client->lock);
-    list->count = CACHE_LIMIT_LEASES - first;
-    memmove(list->leases, list->leases + first, list->count * sizeof(struct lease *));
     return 0;
 }
 

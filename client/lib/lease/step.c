@@ -21,7 +21,7 @@ static struct lease *hold_lease_of(const struct step_range *range, uint64_t step
 static struct step_range *find_declined_in_any_layout(struct lru_table *cache,
                                                       const struct call_key *key, uint64_t step)
 {
-    for (struct lease *each = cache_newest(cache); each; each = cache_older(each)) {
+    for (struct lease *each = cache_oldest(cache); each; each = cache_newer(each)) {
         struct step_range *range = step_history_find(each->history, step);
 
         if (range && range->lease->result.route == OVD_DECLINED &&

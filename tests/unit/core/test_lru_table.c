@@ -39,6 +39,8 @@ static void assert_newest_first(const char *expected)
     assert_string_equal(names, expected);
     assert_int_equal(table.count, count);
     assert_ptr_equal(lru_table_oldest(&table), count ? item_of(names[count - 1]) : NULL);
+    for (size_t i = 0; i < count; i++)
+        assert_ptr_equal(lru_table_newer(item_of(names[i])), i ? item_of(names[i - 1]) : NULL);
 }
 
 static int fill(void **state)
