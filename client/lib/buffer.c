@@ -34,16 +34,14 @@ static int add(struct api_call *api, struct connection *connection, void *contex
 {
     ovd_buffer *buffer = context;
     Ovd__AddBuffer add_buffer = OVD__ADD_BUFFER__INIT;
-    Ovd__Request request = OVD__REQUEST__INIT;
-    struct exchange_args args = {.request = &request, .request_fd = buffer->fd};
+    struct exchange_args args = {REQUEST(ADD_BUFFER, add_buffer, &add_buffer),
+                                 .request_fd = buffer->fd};
 
     add_buffer.kind = buffer->kind;
     if (buffer->kind != OVD__BUFFER_KIND__BUFFER_MEMFD) {
         add_buffer.size = buffer->size;
         add_buffer.device = buffer->device;
     }
-    request.body_case = OVD__REQUEST__BODY_ADD_BUFFER;
-    request.add_buffer = &add_buffer;
 
     int rc = exchange_perform(api, connection, &args);
     if (rc)
@@ -271,14 +269,12 @@ static int unregister(struct api_call *api, const ovd_buffer *buffer)
 {
     struct connection *connection = api->client->current;
     Ovd__ReleaseBuffer release = OVD__RELEASE_BUFFER__INIT;
-    Ovd__Request request = OVD__REQUEST__INIT;
-    struct exchange_args args = {.request = &request, .request_fd = -1};
+    struct exchange_args args = {REQUEST(RELEASE_BUFFER, release_buffer, &release),
+                                 .request_fd = -1};
 
     if (!connection || connection->serial != buffer->connection)
         return 0;
     release.id = buffer->id;
-    request.body_case = OVD__REQUEST__BODY_RELEASE_BUFFER;
-    request.release_buffer = &release;
 
     int rc = exchange_perform(api, connection_hold(connection), &args);
     connection_drop(connection);

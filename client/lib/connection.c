@@ -115,15 +115,13 @@ static void send_releases(struct connection *connection)
 {
     while (connection->release_count && !connection->sending && !is_retired(connection)) {
         Ovd__ReleaseBuffer release = OVD__RELEASE_BUFFER__INIT;
-        Ovd__Request request = OVD__REQUEST__INIT;
+        Ovd__Request *request = REQUEST(RELEASE_BUFFER, release_buffer, &release);
         struct error ignored;
 
         release.id = connection->releases[connection->release_count - 1];
-        request.id = ++connection->client->last_serial;
-        request.body_case = OVD__REQUEST__BODY_RELEASE_BUFFER;
-        request.release_buffer = &release;
+        request->id = ++connection->client->last_serial;
 
-        int rc = frame_send(connection->socket, &request.base, -1, 0, &ignored);
+        int rc = frame_send(connection->socket, &request->base, -1, 0, &ignored);
         if (rc == ERR_TIMEOUT)
             return;
         if (rc)

@@ -11,6 +11,7 @@
 #include "client/lib/api_call.h"
 #include "client/lib/client.h"
 #include "client/lib/executor_pidfds.h"
+#include "client/lib/request.h"
 
 /* A result that is not an error: nothing was sent, so send the request on a new connection. */
 #define CONNECTION_RETIRED 1

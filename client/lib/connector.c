@@ -40,7 +40,8 @@ static int ensure_connection(struct api_call *api)
             rc = api_call_wait(api, &client->changed, "the daemon to accept a connection");
         } else {
             rc = connector_connect(api);
-            exchange_sweep(client);
+            /* This has no time to wait. It only keeps ended connections from piling up. */
+            exchange_settle(&(struct api_call){.client = client}, NULL);
         }
     }
     return rc;

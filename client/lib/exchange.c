@@ -256,13 +256,6 @@ int exchange_settle(struct api_call *api, const struct exchange_buffers *buffers
     return 0;
 }
 
-void exchange_sweep(ovd_client *client)
-{
-    struct api_call expired = {.client = client};
-
-    exchange_settle(&expired, NULL);
-}
-
 int ovd_settle(ovd_client *client, int timeout_ms)
 {
     struct api_call api;

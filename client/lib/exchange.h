@@ -27,6 +27,3 @@ int exchange_perform(struct api_call *api, struct connection *connection,
 
 /* Waits until no unsettled run names any of `buffers`. With NULL, waits for every unsettled run. */
 int exchange_settle(struct api_call *api, const struct exchange_buffers *buffers);
-
-/* Settles the runs that need no wait, so that connections that have ended do not pile up. */
-void exchange_sweep(ovd_client *client);

@@ -20,7 +20,7 @@ int gpu_map(struct api_call *api, const char *uuid, int fd, uint64_t bytes, void
     if (!rc)
         rc = cuda_vmm_map(device, fd, bytes, &pointer, &api->err);
     if (!rc)
-        *address = (void *)pointer; /* NOLINT(performance-no-int-to-ptr) */
+        *address = cuda_pointer(pointer);
     return rc;
 }
 

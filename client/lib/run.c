@@ -111,9 +111,7 @@ static int encode(struct api_call *api, struct encoded_run *encoded,
     run->reference = !!(source->flags & OVD_RUN_REFERENCE);
     run->gpu_clock = !!(source->flags & OVD_RUN_GPU_CLOCK);
 
-    encoded->request = (Ovd__Request)OVD__REQUEST__INIT;
-    encoded->request.body_case = OVD__REQUEST__BODY_RUN;
-    encoded->request.run = run;
+    encoded->request = *REQUEST(RUN, run, run);
     encoded->args = (struct exchange_args){
         .request = &encoded->request, .request_fd = -1, .buffers = &encoded->buffers};
     return rc;

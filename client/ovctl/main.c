@@ -4,7 +4,7 @@
 #include <signal.h>
 #include <stdio.h>
 
-#include "client/ovctl/commands/command_table.h"
+#include "client/ovctl/commands/commands.h"
 #include "client/ovctl/help.h"
 #include "client/ovctl/output/print.h"
 

@@ -13,8 +13,8 @@
                             .body_case = OVD__OFFLINE_REQUEST__BODY_##CASE, .member = (value)})
 
 /*
- * As remote_ask. Sets the request's override folders from --overrides, and its state from any
- * --state.
+ * As remote_ask. The reply must hold the member named `body`. Sets the request's override folders
+ * from --overrides, and its state from any --state.
  */
 int offline_ask(const struct cli *cli, Ovd__OfflineRequest *request, const char *body,
                 json_t **answer, struct error *err);

@@ -29,40 +29,42 @@ int remote_unwrap(const ProtobufCMessage *reply, const char *body, json_t **answ
     return *answer ? 0 : error_set(err, ERR_PROTOCOL, "the reply holds no %s", body);
 }
 
-int remote_call(const struct cli *cli, ovd_client *client, Ovd__Request *request, const char *body,
-                json_t **answer, struct error *err)
+int remote_call(const struct cli *cli, ovd_client *client, Ovd__Request *request, json_t **answer,
+                struct error *err)
 {
     Ovd__Reply *reply = NULL;
     int rc = remote_check(control_call(client, request, cli->timeout_ms, &reply), err);
 
-    if (!rc)
-        rc = remote_unwrap(&reply->base, body, answer, err);
+    /* libovd has checked that the reply's body is the one that answers the request. */
+    if (!rc) {
+        const ProtobufCFieldDescriptor *body =
+            protobuf_c_message_descriptor_get_field(&ovd__reply__descriptor, reply->body_case);
+        rc = remote_unwrap(&reply->base, body->name, answer, err);
+    }
     frame_free(reply);
     return rc;
 }
 
-int remote_ask(const struct cli *cli, Ovd__Request *request, const char *body, json_t **answer,
-               struct error *err)
+int remote_ask(const struct cli *cli, Ovd__Request *request, json_t **answer, struct error *err)
 {
     ovd_client *client = NULL;
     int rc = remote_connect(cli, &client, err);
 
     if (!rc)
-        rc = remote_call(cli, client, request, body, answer, err);
+        rc = remote_call(cli, client, request, answer, err);
     ovd_close(client);
     return rc;
 }
 
 int remote_status(const struct cli *cli, json_t **answer, struct error *err)
 {
-    return remote_ask(cli, REQUEST(STATUS, status, NOTHING), "status", answer, err);
+    return remote_ask(cli, REQUEST(STATUS, status, NOTHING), answer, err);
 }
 
 int remote_activity(const struct cli *cli, json_t **shapes, struct error *err)
 {
     json_t *activity = NULL;
-    int rc =
-        remote_ask(cli, REQUEST(LIST_ACTIVITY, list_activity, NOTHING), "activity", &activity, err);
+    int rc = remote_ask(cli, REQUEST(LIST_ACTIVITY, list_activity, NOTHING), &activity, err);
 
     *shapes = member_take(activity, "shapes");
     return rc;
@@ -85,6 +87,5 @@ json_t *remote_one_of_each_model(const json_t *status)
 
 int remote_list_overrides(const struct cli *cli, json_t **answer, struct error *err)
 {
-    return remote_ask(cli, REQUEST(LIST_OVERRIDES, list_overrides, NOTHING), "overrides", answer,
-                      err);
+    return remote_ask(cli, REQUEST(LIST_OVERRIDES, list_overrides, NOTHING), answer, err);
 }

@@ -2,16 +2,11 @@
 #pragma once
 
 #include "client/lib/control.h"
+#include "client/lib/request.h"
 #include "client/ovctl/cli.h"
 
 /* How long to wait for a daemon that the command can do without. */
 #define REMOTE_QUICK_ANSWER_MS 1000
-
-/* A request with one member of its body set, as in REQUEST(STATUS, status, NOTHING). */
-#define REQUEST(CASE, member, value)                                     \
-    (&(Ovd__Request){PROTOBUF_C_MESSAGE_INIT(&ovd__request__descriptor), \
-                     .body_case = OVD__REQUEST__BODY_##CASE, .member = (value)})
-#define NOTHING (&(Ovd__Empty)OVD__EMPTY__INIT)
 
 /* The caller closes *client. */
 int remote_connect(const struct cli *cli, ovd_client **client, struct error *err);
@@ -19,16 +14,12 @@ int remote_connect(const struct cli *cli, ovd_client **client, struct error *err
 /* Returns `rc`, a result of libovd's. If that is an error, copies libovd's message to *err. */
 int remote_check(int rc, struct error *err);
 
-/*
- * Connects, sends the request, and disconnects. *answer is the reply's member named `body`, as
- * JSON, and the caller frees it.
- */
-int remote_ask(const struct cli *cli, Ovd__Request *request, const char *body, json_t **answer,
-               struct error *err);
+/* Connects, sends the request, and disconnects. The caller frees *answer, the reply's body. */
+int remote_ask(const struct cli *cli, Ovd__Request *request, json_t **answer, struct error *err);
 
 /* As remote_ask, on a connection that stays open. */
-int remote_call(const struct cli *cli, ovd_client *client, Ovd__Request *request, const char *body,
-                json_t **answer, struct error *err);
+int remote_call(const struct cli *cli, ovd_client *client, Ovd__Request *request, json_t **answer,
+                struct error *err);
 
 /* Gives the member `body` of a reply as JSON, or an error if the reply holds something else. */
 int remote_unwrap(const ProtobufCMessage *reply, const char *body, json_t **answer,

@@ -74,17 +74,23 @@ struct op_attr {
 extern const char *const op_flag_words[], *const op_float_or_none_words[];
 #define OP_FLOAT_WORDS (op_float_or_none_words + OVD_F32)
 
+/* The types of the functions that an op defines outside its contract.c. Their uses follow. */
+typedef void op_plan(const struct ovd_problem *, const struct ovd_target *, struct ovd_plan *);
+typedef void op_narrow(const struct ovd_problem *, const struct offset_range *parts,
+                       struct ovd_plan *);
+typedef void op_verify(const struct ovd_problem *, const struct op_data *, struct accuracy *result);
+
 /* The plain kernel that answers when no override may, and that overrides are compared with. */
 struct op_reference {
     /* Must accept every valid problem. */
-    void (*plan)(const struct ovd_problem *, const struct ovd_target *, struct ovd_plan *);
+    op_plan *plan;
     ovd_host_kernel *host_kernel; /* runs each launch on the host back end */
     const char *cuda_image;       /* a fatbin with every kernel that the plan names */
     /*
      * Edits a plan so that it may skip all but parts[i] of each output i. A trial runs the
      * reference once for each slice of a large output, so a slow reference needs this. May be NULL.
      */
-    void (*narrow)(const struct ovd_problem *, const struct offset_range *parts, struct ovd_plan *);
+    op_narrow *narrow;
 };
 
 struct op {
@@ -123,8 +129,7 @@ struct op {
     /* Fills the inputs and the updated outputs. They may be on a GPU, so it uses only random.h. */
     void (*generate)(const struct ovd_problem *problem, const struct filler *filler, uint64_t seed);
     /* Compares the outputs with values computed in fp64, through accuracy.h. */
-    void (*verify)(const struct ovd_problem *problem, const struct op_data *data,
-                   struct accuracy *result);
+    op_verify *verify;
 
     struct op_reference reference[BACKEND_COUNT];
 };

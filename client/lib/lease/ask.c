@@ -37,20 +37,12 @@ static void forget_reply(struct exchange_args *args)
 }
 
 /* Asks for the generation page or a fault file. *fd is negative if no descriptor came. */
-static int open_file(struct api_call *api, struct connection *connection,
-                     Ovd__Request__BodyCase which, int *fd)
+static int open_file(struct api_call *api, struct connection *connection, Ovd__Request *request,
+                     int *fd)
 {
-    Ovd__Empty empty = OVD__EMPTY__INIT;
-    Ovd__Request request = OVD__REQUEST__INIT;
-    struct exchange_args args = {.request = &request, .request_fd = -1};
-
-    request.body_case = which;
-    if (which == OVD__REQUEST__BODY_OPEN_FAULT_FILE)
-        request.open_fault_file = &empty;
-    else
-        request.open_generation_page = &empty;
-
+    struct exchange_args args = {request, .request_fd = -1};
     int rc = exchange_perform(api, connection, &args);
+
     *fd = args.reply_fd;
     frame_free(args.reply);
     return rc;
@@ -61,7 +53,8 @@ static int watch_generation(struct api_call *api, struct connection *connection,
 {
     ovd_client *client = api->client;
     int page;
-    int rc = open_file(api, connection, OVD__REQUEST__BODY_OPEN_GENERATION_PAGE, &page);
+    int rc = open_file(api, connection,
+                       REQUEST(OPEN_GENERATION_PAGE, open_generation_page, NOTHING), &page);
 
     if (rc == ERR_UNSUPPORTED)
         rc = api_call_fail(api, rc, "the daemon is too old to give this libovd leases: upgrade it");
@@ -82,7 +75,8 @@ static int watch_generation(struct api_call *api, struct connection *connection,
  */
 static int open_fault_file(struct api_call *api, struct connection *connection)
 {
-    int fd, rc = open_file(api, connection, OVD__REQUEST__BODY_OPEN_FAULT_FILE, &fd);
+    int fd,
+        rc = open_file(api, connection, REQUEST(OPEN_FAULT_FILE, open_fault_file, NOTHING), &fd);
 
     if (fd >= 0)
         fault_log_open(&api->client->leases->fault_log, fd);
@@ -93,13 +87,11 @@ static int enrol(struct api_call *api, struct connection *connection)
 {
     struct client_leases *leases = api->client->leases;
     Ovd__Enrol message = OVD__ENROL__INIT;
-    Ovd__Request request = OVD__REQUEST__INIT;
-    struct exchange_args args = {.request = &request, .request_fd = leases->holdings.fd};
+    struct exchange_args args = {REQUEST(ENROL, enrol, &message),
+                                 .request_fd = leases->holdings.fd};
 
     connection->token = &leases->holdings.ledger->token;
     *connection->token = message.token = connection->serial;
-    request.body_case = OVD__REQUEST__BODY_ENROL;
-    request.enrol = &message;
 
     int rc = exchange_perform(api, connection, &args);
     frame_free(args.reply);
@@ -178,9 +170,7 @@ static void encode(struct lease_question *question, struct lease *lease, uint64_
     question->ask.n_unwanted = *key->unwanted != '\0';
     question->ask.wait_briefly = (flags & OVD_CALL_WAIT_BRIEFLY) != 0;
     question->ask.repeatable = (flags & OVD_CALL_REPEATABLE) != 0;
-    ovd__request__init(&question->request);
-    question->request.body_case = OVD__REQUEST__BODY_ASK_LEASE;
-    question->request.ask_lease = &question->ask;
+    question->request = *REQUEST(ASK_LEASE, ask_lease, &question->ask);
     question->exchange =
         (struct exchange_args){.request = &question->request, .request_fd = -1, .reply_fd = -1};
 }
@@ -388,8 +378,7 @@ bool ask_if_allowed(struct api_call *api, struct lease *lease, uint64_t *generat
     check.call = &question.run;
     check.override = lease->result.served_by;
     check.variant = lease->variant;
-    question.request.body_case = OVD__REQUEST__BODY_CHECK_LEASE;
-    question.request.check_lease = &check;
+    question.request = *REQUEST(CHECK_LEASE, check_lease, &check);
 
     bool allowed = answering && !ask_until_answered(api, &question, NULL) &&
                    question.exchange.reply->lease_checked->allowed;

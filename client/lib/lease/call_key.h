@@ -15,7 +15,7 @@ struct call_key {
     uint64_t context; /* from call_device_find_gpu; 0 on the host */
     char op[32];
     char unwanted[64];
-    int32_t purpose; /* enum form_purpose */
+    int32_t purpose; /* enum call_key_purpose */
     int16_t tensor_count, scalar_count;
     struct ovd_parameter scalars[OVD_MAX_SCALARS];
     /*

@@ -12,7 +12,7 @@ int clients_list(struct cli *cli, json_t **answer, struct error *err)
 {
     json_t *reply;
 
-    int rc = remote_ask(cli, REQUEST(LIST_CLIENTS, list_clients, NOTHING), "clients", &reply, err);
+    int rc = remote_ask(cli, REQUEST(LIST_CLIENTS, list_clients, NOTHING), &reply, err);
     if (rc)
         return rc;
 

@@ -1,5 +1,4 @@
-#include "client/ovctl/commands/command_table.h"
-
+/* The table of ovctl's commands, which drives parsing, dispatch and help. */
 #include "client/ovctl/commands/commands.h"
 
 #define ANY SIZE_MAX

@@ -6,6 +6,9 @@
 
 #include "client/ovctl/cli.h"
 
+/* Ends with a row that has no name. The first is what a bare `ovctl` runs. */
+extern const struct command command_table[];
+
 typedef int command_act(struct cli *cli, json_t **answer, struct error *err);
 typedef void command_print(const json_t *answer);
 

@@ -11,7 +11,7 @@ static int fetch_page(const struct cli *cli, Ovd__ListDenials *query, json_t **p
     if (cli->options[OPTION_STATE])
         return offline_ask(cli, OFFLINE_REQUEST(LIST_DENIALS, list_denials, query), "denials", page,
                            err);
-    return remote_ask(cli, REQUEST(LIST_DENIALS, list_denials, query), "denials", page, err);
+    return remote_ask(cli, REQUEST(LIST_DENIALS, list_denials, query), page, err);
 }
 
 int denials_visit(const struct cli *cli, const char *prefix,

@@ -40,7 +40,7 @@ int deny_add(struct cli *cli, json_t **answer, struct error *err)
         rc = remote_ask(cli,
                         dry_run ? REQUEST(PREVIEW_DENIAL, preview_denial, &add)
                                 : REQUEST(ADD_DENIAL, add_denial, &add),
-                        "denials", &reply, err);
+                        &reply, err);
     /* Only the daemon knows the override's op, so it is what finds a usage error in the keys. */
     if (rc)
         return rc == ERR_INVALID ? ERR_USAGE : rc;

@@ -19,8 +19,7 @@ static int remove_ids(const struct cli *cli, char **ids, size_t count, json_t *a
     removal.by = users_operator();
     removal.note = cli_text(cli, OPTION_NOTE);
 
-    int rc =
-        remote_ask(cli, REQUEST(REMOVE_DENIALS, remove_denials, &removal), "denials", &reply, err);
+    int rc = remote_ask(cli, REQUEST(REMOVE_DENIALS, remove_denials, &removal), &reply, err);
     if (!rc) {
         json_array_extend(json_object_get(answer, "removed"), json_object_get(reply, "denials"));
         json_object_set(answer, "warning", json_object_get(reply, "warning"));

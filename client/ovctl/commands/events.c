@@ -18,8 +18,7 @@ static int fetch(const struct cli *cli, ovd_client *client, Ovd__ListEvents *que
 {
     json_t *reply = NULL, *event;
     size_t i;
-    int rc =
-        remote_call(cli, client, REQUEST(LIST_EVENTS, list_events, query), "events", &reply, err);
+    int rc = remote_call(cli, client, REQUEST(LIST_EVENTS, list_events, query), &reply, err);
 
     *events = member_take(reply, "events");
     json_array_foreach (*events, i, event)

@@ -46,7 +46,7 @@ int explain_shape(struct cli *cli, json_t **answer, struct error *err)
     explain.keys = cli->args + 1;
     explain.n_keys = cli->arg_count - 1;
     explain.device = cli_text(cli, OPTION_DEVICE);
-    rc = remote_ask(cli, REQUEST(EXPLAIN, explain, &explain), "explanation", &explanation, err);
+    rc = remote_ask(cli, REQUEST(EXPLAIN, explain, &explain), &explanation, err);
     if (rc)
         return rc;
 

@@ -40,7 +40,7 @@ static int explain_class(const struct cli *cli, const Ovd__Explain *base, const 
     struct keys_question question;
     Ovd__Explain *message = keys_question(&question, shape, base);
     json_t *reply = NULL;
-    int rc = remote_ask(cli, REQUEST(EXPLAIN, explain, message), "explanation", &reply, err);
+    int rc = remote_ask(cli, REQUEST(EXPLAIN, explain, message), &reply, err);
 
     if (!rc) {
         json_t *row =

@@ -16,7 +16,7 @@ int fault_list(struct cli *cli, json_t **answer, struct error *err)
     do {
         json_t *previous = page; /* it owns query.after */
         page = NULL;
-        rc = remote_ask(cli, REQUEST(LIST_FAULTS, list_faults, &query), "faults", &page, err);
+        rc = remote_ask(cli, REQUEST(LIST_FAULTS, list_faults, &query), &page, err);
         json_decref(previous);
         json_array_extend(faults, json_object_get(page, "faults"));
         query.after = (char *)member_string(page, "next", NULL);
@@ -38,7 +38,7 @@ int fault_clear(struct cli *cli, json_t **answer, struct error *err)
     clearing.all = cli->options[OPTION_ALL] != NULL;
     if (clearing.all == (cli->arg_count != 0))
         return error_set(err, ERR_USAGE, "fault clear needs either ids or --all");
-    int rc = remote_ask(cli, REQUEST(CLEAR_FAULTS, clear_faults, &clearing), "faults", &reply, err);
+    int rc = remote_ask(cli, REQUEST(CLEAR_FAULTS, clear_faults, &clearing), &reply, err);
     if (rc)
         return rc;
 

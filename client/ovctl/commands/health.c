@@ -42,7 +42,7 @@ void health_print(const json_t *answer)
 
 int metrics_get(struct cli *cli, json_t **answer, struct error *err)
 {
-    return remote_ask(cli, REQUEST(METRICS, metrics, NOTHING), "metrics", answer, err);
+    return remote_ask(cli, REQUEST(METRICS, metrics, NOTHING), answer, err);
 }
 
 void metrics_print(const json_t *answer)

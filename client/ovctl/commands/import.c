@@ -39,7 +39,7 @@ static int send_batch(struct importing *importing, Ovd__Import *message, size_t 
     message->check_only = importing->check_only;
     message->by = users_operator();
     int rc = remote_call(importing->cli, importing->client,
-                         REQUEST(IMPORT_ENTRIES, import_entries, message), "imported", &reply, err);
+                         REQUEST(IMPORT_ENTRIES, import_entries, message), &reply, err);
     size_t index = (size_t)member_integer(reply, "invalid_index");
     if (member_string(reply, "invalid", NULL) && index < message->n_denials)
         rc = error_set(err, ERR_IN_FILE, "%s:%zu: %s", importing->cli->args[0],

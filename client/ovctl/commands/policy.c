@@ -69,7 +69,7 @@ int policy_check(struct cli *cli, json_t **answer, struct error *err)
 
 int policy_reload(struct cli *cli, json_t **answer, struct error *err)
 {
-    int rc = remote_ask(cli, REQUEST(RELOAD_POLICY, reload_policy, NOTHING), "policy", answer, err);
+    int rc = remote_ask(cli, REQUEST(RELOAD_POLICY, reload_policy, NOTHING), answer, err);
     return rc ? rc : set_ok_or_fail(*answer, err);
 }
 

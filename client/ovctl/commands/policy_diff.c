@@ -74,8 +74,7 @@ static int find_choice(const struct cli *cli, ovd_client *client,
     message->device = (char *)member_string(item->device, "name", "");
     message->eventually = true;
     message->suppose = suppose;
-    int rc =
-        remote_call(cli, client, REQUEST(EXPLAIN, explain, message), "explanation", &reply, err);
+    int rc = remote_call(cli, client, REQUEST(EXPLAIN, explain, message), &reply, err);
     const json_t *outcome = json_object_get(reply, "outcome");
     *choice =
         json_pack("{sO? sO? sO?}", "served_by", json_object_get(outcome, "served_by"), "route",

@@ -59,8 +59,7 @@ static int take_step(const struct warming *warming, size_t step, json_t *results
     message.shape->device = (char *)member_string(device, "name", "");
     message.wait = results != NULL;
 
-    int rc = remote_call(warming->cli, warming->client, REQUEST(WARM, warm, &message),
-                         "explanation", &reply, err);
+    int rc = remote_call(warming->cli, warming->client, REQUEST(WARM, warm, &message), &reply, err);
     if (!rc && results) {
         json_t *result = json_pack("{sI ss so so}", "line", (json_int_t)entry->line, "op",
                                    entry->shape.op->name, "shape", to_json_shape(&entry->shape),

@@ -81,13 +81,7 @@ void gemm_describe(const struct ovd_problem *problem, int64_t *values);
 int gemm_example(const int64_t *values, struct call *call, struct error *err);
 void gemm_add_outputs(const int64_t *values, struct call *call);
 void gemm_generate(const struct ovd_problem *problem, const struct filler *filler, uint64_t seed);
-void gemm_verify(const struct ovd_problem *problem, const struct op_data *data,
-                 struct accuracy *result);
-
-void gemm_plan_host(const struct ovd_problem *problem, const struct ovd_target *target,
-                    struct ovd_plan *plan);
-void gemm_plan_cuda(const struct ovd_problem *problem, const struct ovd_target *target,
-                    struct ovd_plan *plan);
-void gemm_narrow(const struct ovd_problem *problem, const struct offset_range *parts,
-                 struct ovd_plan *plan);
+op_verify gemm_verify;
+op_plan gemm_plan_host, gemm_plan_cuda;
+op_narrow gemm_narrow;
 ovd_host_kernel gemm_host_reference;

@@ -17,13 +17,7 @@ enum { PRENORM_A, PRENORM_B, PRENORM_OUT, PRENORM_SQR_SUM, PRENORM_OPERANDS };
 extern const struct op prenorm_gemm_op;
 extern const char prenorm_gemm_cuda_image[];
 
-void prenorm_gemm_verify(const struct ovd_problem *problem, const struct op_data *data,
-                         struct accuracy *result);
-
-void prenorm_gemm_plan_host(const struct ovd_problem *problem, const struct ovd_target *target,
-                            struct ovd_plan *plan);
-void prenorm_gemm_plan_cuda(const struct ovd_problem *problem, const struct ovd_target *target,
-                            struct ovd_plan *plan);
-void prenorm_gemm_narrow(const struct ovd_problem *problem, const struct offset_range *parts,
-                         struct ovd_plan *plan);
+op_verify prenorm_gemm_verify;
+op_plan prenorm_gemm_plan_host, prenorm_gemm_plan_cuda;
+op_narrow prenorm_gemm_narrow;
 ovd_host_kernel prenorm_gemm_host_reference;

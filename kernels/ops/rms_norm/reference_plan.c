@@ -1,4 +1,6 @@
 /* The plans of rms_norm's references. Both take the same first arguments. */
+#include <sys/param.h>
+
 #include "kernels/ops/rms_norm/rms_norm.h"
 
 #define MAX_BLOCKS (1 << 20)
@@ -58,11 +60,6 @@ void rms_norm_plan_host(const struct ovd_problem *problem, const struct ovd_targ
     pass_addends(launch, problem);
 }
 
-static int64_t divide_up(int64_t a, int64_t b)
-{
-    return (a + b - 1) / b;
-}
-
 void rms_norm_plan_cuda(const struct ovd_problem *problem, const struct ovd_target *target,
                         struct ovd_plan *plan)
 {
@@ -72,9 +69,9 @@ void rms_norm_plan_cuda(const struct ovd_problem *problem, const struct ovd_targ
         problem->operands[RMS_NORM_BIAS].dtype || problem->operands[RMS_NORM_RESIDUAL].dtype;
     int64_t m = rows_to_write(problem), n = ovd_columns(&problem->operands[RMS_NORM_X].layout);
     int64_t part_size =
-        n > ROW_LIMIT ? divide_up(n, MAX_PARTS * PART_GRAIN) * PART_GRAIN : ROW_LIMIT;
-    int64_t parts = n > ROW_LIMIT ? divide_up(n, part_size) : 1;
-    uint32_t blocks = (uint32_t)(m * parts < MAX_BLOCKS ? m * parts : MAX_BLOCKS);
+        n > ROW_LIMIT ? howmany(n, (int64_t)MAX_PARTS * PART_GRAIN) * PART_GRAIN : ROW_LIMIT;
+    int64_t parts = n > ROW_LIMIT ? howmany(n, part_size) : 1;
+    uint32_t blocks = (uint32_t)MIN(m * parts, MAX_BLOCKS);
     uint32_t threads = n <= 512 ? 32 : n <= 4096 ? 128 : 256;
 
     (void)target;

@@ -18,13 +18,8 @@ enum { RMS_NORM_EPS, RMS_NORM_WEIGHT_OFFSET, RMS_NORM_ROUND_BEFORE_WEIGHT };
 extern const struct op rms_norm_op;
 extern const char rms_norm_cuda_image[];
 
-void rms_norm_verify(const struct ovd_problem *problem, const struct op_data *data,
-                     struct accuracy *result);
-
-void rms_norm_plan_host(const struct ovd_problem *problem, const struct ovd_target *target,
-                        struct ovd_plan *plan);
-void rms_norm_plan_cuda(const struct ovd_problem *problem, const struct ovd_target *target,
-                        struct ovd_plan *plan);
+op_verify rms_norm_verify;
+op_plan rms_norm_plan_host, rms_norm_plan_cuda;
 ovd_host_kernel rms_norm_host_reference;
 
 /* One row of a tensor. `data` is NULL if the tensor is absent. */

@@ -19,11 +19,6 @@ enum { BACKWARD_WEIGHT_OFFSET };
 extern const struct op rms_norm_backward_op;
 extern const char rms_norm_backward_cuda_image[];
 
-void rms_norm_backward_verify(const struct ovd_problem *problem, const struct op_data *data,
-                              struct accuracy *result);
-
-void rms_norm_backward_plan_host(const struct ovd_problem *problem, const struct ovd_target *target,
-                                 struct ovd_plan *plan);
-void rms_norm_backward_plan_cuda(const struct ovd_problem *problem, const struct ovd_target *target,
-                                 struct ovd_plan *plan);
+op_verify rms_norm_backward_verify;
+op_plan rms_norm_backward_plan_host, rms_norm_backward_plan_cuda;
 ovd_host_kernel rms_norm_backward_host_reference;

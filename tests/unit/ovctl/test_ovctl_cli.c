@@ -2,7 +2,7 @@
 #include "unit.h"
 
 #include "base/array.h"
-#include "client/ovctl/commands/command_table.h"
+#include "client/ovctl/commands/commands.h"
 #include "client/ovctl/commands/keys.h"
 
 static struct cli cli;
