@@ -1,7 +1,4 @@
-/*
- * The error convention: a function returns 0 or a negative code, and puts a message in the caller's
- * struct error.
- */
+/* The error convention: a function returns 0, or a negative code with a message in *err. */
 #pragma once
 
 /* The numbers are on the wire and in ovd.h, so they never change. */

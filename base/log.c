@@ -15,10 +15,7 @@
 static log_observer *event_observer;
 static void *event_context;
 
-/*
- * A write to a full pipe would block the loop and its watchdogs, so lines are dropped while stderr
- * is full.
- */
+/* Lines are dropped while stderr is full, as a write would block the loop and its watchdogs. */
 static bool has_room(void)
 {
     static _Thread_local unsigned long dropped;

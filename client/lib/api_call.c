@@ -38,9 +38,7 @@ int api_call_end(struct api_call *api, int rc)
 {
     if (!rc)
         return 0;
-    /*
-     * text_sanitize is avoided, as it takes libc's locale lock, which a forked child may find held.
-     */
+    /* Not text_sanitize: it takes libc's locale lock, which a forked child may find held. */
     text_copy(last_error, sizeof last_error, api->err.message);
     for (char *at = last_error; *at; at++)
         if ((unsigned char)*at < ' ' && *at != '\n')

@@ -262,9 +262,7 @@ int ovd_buffer_fd(const ovd_buffer *buffer)
 
 /* ---- Releasing ---- */
 
-/*
- * The daemon releases a buffer when its connection ends, so only the current one needs a request.
- */
+/* Only the current connection needs a request. The daemon releases an ended one's buffers. */
 static int unregister(struct api_call *api, const ovd_buffer *buffer)
 {
     struct connection *connection = api->client->current;

@@ -64,9 +64,7 @@ struct connection {
 /* Makes the socket, but does not connect it. The caller holds *connection, and must drop it. */
 int connection_create(struct api_call *api, struct connection **connection);
 
-/*
- * Reference counting. A connection is freed at its last drop, if it is retired and has no exchange.
- */
+/* Reference counting. The last drop frees a connection that is retired and has no exchange. */
 struct connection *connection_hold(struct connection *connection);
 void connection_drop(struct connection *connection);
 

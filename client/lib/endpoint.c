@@ -92,9 +92,7 @@ static int search(struct endpoint *endpoint, int socket, uint64_t deadline_ns, s
         if (!rc)
             return 0;
         text_append(tried, sizeof tried, "%s%s (%s)", i ? " and " : "", paths[i], err->message);
-        /*
-         * These two errors show that a daemon exists, so they take precedence over ERR_NO_DAEMON.
-         */
+        /* These two errors show that a daemon exists, so they win over ERR_NO_DAEMON. */
         if (rc == ERR_PERMISSION || rc == ERR_TIMEOUT)
             code = rc;
     }
@@ -115,9 +113,7 @@ static int handshake(int socket, uint64_t deadline_ns, Ovd__Reply **reply, struc
     ProtobufCMessage *message;
     int fd;
 
-    /*
-     * A daemon that refuses the client may close before the hello is sent. Still read its reason.
-     */
+    /* A daemon that refuses the client may close before the hello is sent. Read its reason. */
     int rc = frame_send(socket, &HELLO.base, -1, deadline_ns, err);
     if (rc && rc != ERR_DISCONNECTED)
         return rc;

@@ -50,9 +50,7 @@ static void deliver(struct connection *connection, Ovd__Reply *reply, int fd)
     exchange->reply = reply;
     exchange->fd = fd;
 
-    /*
-     * Only end-of-file settles such a run, and the daemon sends that only on a retired connection.
-     */
+    /* Only end-of-file settles such a run, and only a retired connection gets end-of-file. */
     if (leaves_unsettled(reply))
         connection_retire(connection);
     if (!leaves_unsettled(reply) || exchange->state != EXCHANGE_UNSETTLED)
@@ -77,10 +75,7 @@ static int receive(struct api_call *api, struct connection *connection)
     return 0;
 }
 
-/*
- * Every thread calls this when it stops waiting, since it may have been woken to be the next
- * reader.
- */
+/* Every thread that stops waiting calls this, as it may have been woken to be the next reader. */
 static void wake_next_reader(struct connection *connection)
 {
     struct exchange *each;
@@ -188,9 +183,7 @@ int exchange_perform(struct api_call *api, struct connection *connection,
     request->id = ++api->client->last_serial;
     request->deadline_ns = wire_deadline(api, request);
 
-    /*
-     * The daemon closes a connection on an oversized frame, which would fail other threads' calls.
-     */
+    /* An oversized frame would make the daemon hang up, which fails other threads' calls too. */
     size_t size = protobuf_c_message_get_packed_size(&request->base);
     if (size > FRAME_REQUEST_LIMIT_BYTES)
         return api_call_fail(api, ERR_LIMIT, "the request has %zu bytes: expected at most %d", size,

@@ -1,6 +1,4 @@
-/*
- * Mapping GPU buffers and waiting for streams. Loads the CUDA driver on first use. Needs no lock.
- */
+/* Maps GPU buffers and waits for streams. Loads the CUDA driver on first use. Needs no lock. */
 #pragma once
 
 #include "client/lib/api_call.h"

@@ -115,9 +115,7 @@ int offline_ask_like_daemon(const struct cli *cli, Ovd__OfflineRequest *request,
     adjusted.folders = alloc_zeroed(json_array_size(overrides), sizeof *adjusted.folders);
     json_array_foreach (overrides, i, override) {
         const char *path = member_string(override, "path", "");
-        /*
-         * The daemon uses its own copy, so the folder may be gone by now, or closed to this user.
-         */
+        /* The daemon has its own copy, so the folder may be gone, or closed to this user. */
         if (!member_is_true(override, "shipped") && access(path, R_OK | X_OK) == 0)
             adjusted.folders[adjusted.folder_count++] = (char *)path;
     }

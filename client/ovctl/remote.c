@@ -11,10 +11,7 @@ int remote_check(int rc, struct error *err)
 
 int remote_connect(const struct cli *cli, ovd_client **client, struct error *err)
 {
-    /*
-     * A live daemon answers the handshake at once, so a command's long default timeout does not
-     * apply.
-     */
+    /* A live daemon answers a hello at once, so the long default timeout does not apply. */
     int timeout_ms = cli->options[OPTION_TIMEOUT] || cli->timeout_ms < CONTROL_TIMEOUT_MS
                          ? cli->timeout_ms
                          : CONTROL_TIMEOUT_MS;

@@ -1,13 +1,9 @@
-/*
- * A call: one request for an op, with its tensors and scalars, and the checks that all ops share.
- */
+/* A call: one request for an op, with its tensors and scalars, and the checks of every op. */
 #pragma once
 
 #include "kernels/contract/op.h"
 
-/*
- * Where a tensor lies. `buffer` is any id that the caller chooses: equal ids mean the same memory.
- */
+/* Where a tensor lies. `buffer` is an id that the caller chooses. Equal ids share memory. */
 struct place {
     uint64_t buffer;
     uint64_t offset; /* bytes */

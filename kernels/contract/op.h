@@ -49,19 +49,13 @@ struct op_scalar {
  */
 struct op_attr {
     const char *name;
-    /*
-     * The default: a value, or the name of an earlier attribute to copy. If NULL, `example`
-     * decides.
-     */
+    /* The default: a value, or an earlier attribute's name to copy. If NULL, `example` decides. */
     const char *fallback;
     const char *help;
     /* Its possible values, NULL-ended. A value is an index into this. NULL for a number. */
     const char *const *words;
     bool alignment; /* a number that is a power of two up to OVD_MAX_ALIGN */
-    /*
-     * It is a flag for whether the scalar of that name is nonzero. A key may give the scalar's
-     * value.
-     */
+    /* It says whether the scalar of its name is nonzero. A key may give the scalar's value. */
     bool nonzero;
     /* It is left out of denials' ids while it equals the attribute that it copies by default. */
     bool implied;
@@ -74,7 +68,7 @@ struct op_attr {
 extern const char *const op_flag_words[], *const op_float_or_none_words[];
 #define OP_FLOAT_WORDS (op_float_or_none_words + OVD_F32)
 
-/* The types of the functions that an op defines outside its contract.c. Their uses follow. */
+/* The types of `plan`, `narrow` and `verify` below, with which an op's header declares them. */
 typedef void op_plan(const struct ovd_problem *, const struct ovd_target *, struct ovd_plan *);
 typedef void op_narrow(const struct ovd_problem *, const struct offset_range *parts,
                        struct ovd_plan *);

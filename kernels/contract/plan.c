@@ -131,9 +131,7 @@ void plan_decline_if_partial(struct ovd_plan *plan, const struct op *op,
     }
     for (int i = 0; i < op->operand_count; i++) {
         const struct op_operand *spec = &op->operands[i];
-        /*
-         * If any tensor is empty, the outputs are empty or sums of nothing, so no input is needed.
-         */
+        /* With an empty tensor, outputs are empty or sums of nothing, so no input is needed. */
         bool needed = spec->output || !empty;
 
         if (needed && (present & ~empty & ~passed) >> i & 1) {

@@ -2,9 +2,7 @@
 
 #include "kernels/contract/tensor_map.h"
 
-/*
- * Only ever raises the limit: a plan that was prepared earlier may need more for the same kernel.
- */
+/* Only raises the limit, as a plan that was prepared earlier may need more for the same kernel. */
 static CUresult allow_shared_bytes(CUfunction kernel, int bytes)
 {
     const CUfunction_attribute LIMIT = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;

@@ -75,8 +75,8 @@ static int watch_generation(struct api_call *api, struct connection *connection,
  */
 static int open_fault_file(struct api_call *api, struct connection *connection)
 {
-    int fd,
-        rc = open_file(api, connection, REQUEST(OPEN_FAULT_FILE, open_fault_file, NOTHING), &fd);
+    int fd;
+    int rc = open_file(api, connection, REQUEST(OPEN_FAULT_FILE, open_fault_file, NOTHING), &fd);
 
     if (fd >= 0)
         fault_log_open(&api->client->leases->fault_log, fd);
@@ -100,9 +100,7 @@ static int enrol(struct api_call *api, struct connection *connection)
     if (!rc)
         rc = open_fault_file(api, connection);
     connection->enrolled = !rc;
-    /*
-     * A connection can enrol only once, and the daemon may still act on a request that timed out.
-     */
+    /* A connection can enrol only once, and the daemon may yet act on a request that timed out. */
     if (rc)
         connection_retire(connection);
     pthread_cond_broadcast(&api->client->changed);

@@ -125,9 +125,7 @@ static uint32_t fault(const struct call_device *device, bool may_assert)
     case CUDA_ERROR_INVALID_PC:
     case CUDA_ERROR_LAUNCH_FAILED:
         return result;
-    /*
-     * Frameworks assert on a bad index. That must not be blamed on a kernel that has no assertion.
-     */
+    /* Frameworks assert on a bad index. A kernel with no assertion must not be blamed for that. */
     case CUDA_ERROR_ASSERT:
         return may_assert ? result : 0;
     default:

@@ -4,9 +4,6 @@
  */
 #pragma once
 
-#include <stdatomic.h>
-#include <sys/types.h>
-
 #include "client/lib/endpoint.h"
 #include "proto/generation.h"
 

@@ -94,9 +94,7 @@ static int serve_override(struct api_call *api, const struct ovd_call *call,
     return rc;
 }
 
-/*
- * For a declined call with OVD_CALL_CHECKED or OVD_CALL_OR_REFERENCE. The result keeps its reason.
- */
+/* For a declined call with OVD_CALL_CHECKED or OVD_CALL_OR_REFERENCE. It keeps its reason. */
 static int check_or_serve_reference(struct api_call *api, const struct ovd_call *call,
                                     struct call_key *key, const struct call_device_ops *device_ops,
                                     struct ovd_call_result *result)

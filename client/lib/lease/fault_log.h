@@ -21,9 +21,7 @@
 struct fault_log {
     struct fault_file *_Atomic mapping; /* NULL until the first file; then it never moves */
     int fd;
-    /*
-     * For each entry, the hash of the thread and class that it was written for, or 0 if it is free.
-     */
+    /* For each entry, the hash of the thread and class that it is for, or 0 if it is free. */
     _Atomic uint64_t hashes[FAULT_FILE_THREAD_ENTRIES];
 };
 
@@ -31,9 +29,7 @@ struct fault_log {
 void fault_log_open(struct fault_log *log, int fd);
 void fault_log_clear(struct fault_log *log);
 
-/*
- * In a forked child: forgets the thread's id. The child shares its parent's file until it enrols.
- */
+/* In a forked child: forgets the thread's id. It shares its parent's file until it enrols. */
 void fault_log_inherit(void);
 
 /*

@@ -15,10 +15,7 @@ struct holdings {
     bool reported[LEDGER_MAX_RECORDS]; /* the daemon has been told of its fault */
 };
 
-/*
- * Puts the ledger in a new memfd, for a daemon to read. An existing one keeps its contents and
- * address.
- */
+/* Moves the ledger, if any, to a new memfd for a daemon to read. Its address does not change. */
 int holdings_share(struct holdings *holdings, struct error *err);
 void holdings_clear(struct holdings *holdings);
 

@@ -139,9 +139,7 @@ static int stage(ovd_client *client, const struct lease *lease, int timeout_ms,
     return rc ? rc : ovd_buffer_map(staging->buffer, (void **)&staging->address);
 }
 
-/*
- * The time spent waiting for the caller's stream is not the daemon's, so it extends the deadline.
- */
+/* The wait for the caller's stream is not the daemon's time, so it extends the deadline. */
 static int copy_in(struct api_call *api, const struct lease *lease, const struct ovd_call *call,
                    const struct staging *staging)
 {
@@ -227,9 +225,7 @@ static int run_timeout_ms(const struct api_call *api, const struct lease *lease)
     return (int)(left_ms < ms ? left_ms + !left_ms : ms);
 }
 
-/*
- * The daemon chooses a kernel for each run, and knows nothing of ovd_freeze, so check its choice.
- */
+/* The daemon chooses each run's kernel, and knows nothing of ovd_freeze, so check its choice. */
 static void take_outcome(ovd_client *client, const struct ovd_result *outcome,
                          struct ovd_call_result *result)
 {

@@ -64,8 +64,5 @@ void lease_decline(struct ovd_call_result *result, const char *reason, const cha
 /* Whether two leases of one key give the same bits: both decline, or both have the same variant. */
 bool lease_has_same_kernel(const struct lease *a, const struct lease *b);
 
-/*
- * The index of the input that an in-place output overwrites, or -1. Indices are in the call's
- * order.
- */
+/* The input that an in-place output overwrites, or -1. Both are indices in the call's order. */
 int lease_replaced(const struct lease *lease, int tensor);

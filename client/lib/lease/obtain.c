@@ -3,9 +3,7 @@
 #include "client/lib/lease/ask.h"
 #include "client/lib/lease/client_leases.h"
 
-/*
- * Caches a lease that declines for lack of a daemon, so that ovd_await_verdicts asks for it later.
- */
+/* Caches a lease that declines for lack of a daemon, so that ovd_await_verdicts asks again. */
 static void store_no_daemon(ovd_client *client, struct lease *lease)
 {
     pthread_mutex_lock(&client->lock);
@@ -63,10 +61,7 @@ int obtain_lease(struct api_call *api, const struct ovd_call *call, const struct
     if (keep && !may_ask)
         return 0;
 
-    /*
-     * No code can be loaded during a capture, so asking for a better kernel could only lose this
-     * one.
-     */
+    /* A capture can load no code, so asking for a better kernel could only lose this one. */
     options.capturing = device_ops->is_capturing(call->stream);
     if (options.capturing && leased && keep)
         return 0;

@@ -1,6 +1,4 @@
-/*
- * ovd_await_verdicts: asks again for each lease that is void or pending, and waits for its verdict.
- */
+/* ovd_await_verdicts: asks again for each void or pending lease, and waits for its verdict. */
 #include "base/clock.h"
 #include "client/lib/lease/ask.h"
 #include "client/lib/lease/client_leases.h"

@@ -1,6 +1,5 @@
 /* ovctl override check. */
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "client/ovctl/commands/commands.h"

@@ -3,8 +3,6 @@
 
 #include "client/ovctl/cli.h"
 
-/*
- * Calls `visit` for each denial whose id begins with `prefix`. The denial is a borrowed reference.
- */
+/* Calls `visit` for each denial whose id begins with `prefix`. `visit` only borrows it. */
 int denials_visit(const struct cli *cli, const char *prefix,
                   void (*visit)(void *context, json_t *denial), void *context, struct error *err);

@@ -1,7 +1,4 @@
-/*
- * The part of `ovctl explain` that lists the shape classes which the daemon has met and the keys
- * match.
- */
+/* The part of `ovctl explain` that lists the daemon's shape classes which match the keys. */
 #pragma once
 
 #include "client/ovctl/cli.h"

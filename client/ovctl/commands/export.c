@@ -20,10 +20,7 @@ static void write_denial(void *context, json_t *denial)
 {
     struct writing *writing = context;
 
-    /*
-     * A policy's bans travel with the policy file. An imported copy would outlive their removal
-     * there.
-     */
+    /* A policy's bans travel with its file. An imported copy would outlive their removal there. */
     if (strcmp(member_string(denial, "source", ""), "policy") == 0)
         return;
     list_file_write_denial(writing->stream, denial);

@@ -1,5 +1,4 @@
 /* ovctl import. */
-#include <string.h>
 
 #include "client/ovctl/commands/commands.h"
 #include "client/ovctl/commands/users.h"

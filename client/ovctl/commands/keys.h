@@ -26,8 +26,6 @@ struct keys_question {
     char text[SHAPE_TEXT_BYTES], *keys[OP_MAX_ATTRS];
 };
 
-/*
- * Copies the other fields, such as the device and the user, from `base`, whose strings it borrows.
- */
+/* Copies the other fields, such as the device and user, from `base`, and borrows its strings. */
 Ovd__Explain *keys_question(struct keys_question *out, const struct shape *shape,
                             const Ovd__Explain *base);

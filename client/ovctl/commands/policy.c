@@ -73,10 +73,7 @@ int policy_reload(struct cli *cli, json_t **answer, struct error *err)
     return rc ? rc : set_ok_or_fail(*answer, err);
 }
 
-/*
- * Fetches the policy's text in parts, and starts again if it changes meanwhile. The caller frees
- * *text.
- */
+/* Fetches the policy's text in parts, and starts again if it changes. The caller frees *text. */
 static int fetch_text(const struct cli *cli, ovd_client *client, json_t **status, char **text,
                       struct error *err)
 {

@@ -1,6 +1,5 @@
 /* ovctl top. */
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 #include "base/alloc.h"
@@ -155,9 +154,7 @@ static json_t *add_rates(json_t *sample, json_t *earlier, double seconds)
     return index;
 }
 
-/*
- * Redraws until the user leaves, and waits while the daemon is gone. Frees `sample`, the first one.
- */
+/* Redraws until the user leaves, and waits while the daemon is gone. Frees the first `sample`. */
 static void watch(const struct cli *cli, json_t *sample, uint64_t interval_ms)
 {
     json_t *earlier = NULL;

@@ -4,9 +4,7 @@
 #include "client/ovctl/cli.h"
 #include "ovd.pb-c.h"
 
-/*
- * The name of the user who ran ovctl, or who ran sudo for it. May be empty. It is a static buffer.
- */
+/* The name of the user who ran ovctl, or ran sudo for it, in a static buffer. May be empty. */
 char *users_operator(void);
 
 /* Sets the question's user from --user, if that was given. */

@@ -43,9 +43,7 @@ static void clear_progress(void)
         fputs("\r\033[K", stderr);
 }
 
-/*
- * With NULL `results`, it only starts the step. Otherwise it waits, and adds the verdict to them.
- */
+/* With NULL `results`, it only starts the step. Otherwise it waits, and adds the verdict. */
 static int take_step(const struct warming *warming, size_t step, json_t *results, struct error *err)
 {
     size_t device_count = json_array_size(warming->devices);

@@ -75,10 +75,7 @@ static int add_combination(struct expansion *expansion, struct error *err)
     return rc;
 }
 
-/*
- * Moves a cursor to its next item. False if the list had ended, and the cursor is back at the
- * first.
- */
+/* Moves a cursor to its next item. After the last, it goes back to the first and returns false. */
 static bool advance(struct cursor *cursor, const struct op_attr *attr)
 {
     bool has_more = cursor->rest != NULL;

@@ -44,10 +44,7 @@ int list_file_read(FILE *stream, const char *path, struct list_file *file, struc
 int list_file_load(const char *path, struct list_file *file, struct error *err);
 void list_file_clear(struct list_file *file);
 
-/*
- * Parses a shape that the daemon sent as JSON into *shape. False if no call can be made from its
- * keys.
- */
+/* Parses a shape that the daemon sent as JSON. False if no call can be made from its keys. */
 bool list_file_parse_shape(const char *op, const json_t *keys, struct shape *shape);
 
 /* Writes the version line, and then the shapes: objects with `op`, `shape` and perhaps `keys`. */

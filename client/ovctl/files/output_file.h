@@ -1,6 +1,4 @@
-/*
- * Writes a file that the user named, through a temporary file that is renamed once it is complete.
- */
+/* Writes a file that the user named, by renaming a temporary file once that is complete. */
 #pragma once
 
 #include <stdio.h>

@@ -16,7 +16,5 @@
  */
 char *repro_script_make(const struct call *call, enum backend backend, bool live);
 
-/*
- * Quotes `text`, which must not end in a newline, as one printable shell word. The caller frees it.
- */
+/* Quotes `text`, which must not end in a newline, as one printable shell word to be freed. */
 char *repro_script_quote(const char *text);

@@ -34,9 +34,7 @@ void print_field(const char *label, const char *format, ...) __attribute__((form
 void print_fields(const json_t *object, const struct column *fields);
 void print_table(const json_t *rows, const struct column *columns);
 
-/*
- * Prints an object's `evidence`, indented, unless its `detail` contains that. True if it printed.
- */
+/* Prints an object's `evidence`, indented, unless its `detail` has that. True if it printed. */
 bool print_evidence(const json_t *failure);
 
 /* The fields of a reply's Outcome: what served, and why nothing better did. */

@@ -10,9 +10,7 @@ struct table_column {
     bool below; /* its cells go under their rows, each after the label */
 };
 
-/*
- * Marks columns as `below`, the widest first, until the rest fit in `limit`. The first never moves.
- */
+/* Marks columns as `below`, the widest first, until the rest fit in `limit`. Column 0 stays. */
 void table_fit(struct table_column *columns, size_t count, int limit);
 
 /* Writes a row, or the headings if `cells` is NULL. */

@@ -40,8 +40,6 @@ json_t *to_json_class_keys(const struct shape *shape);
  */
 json_t *to_json_with_brief_shape(const json_t *object);
 
-/*
- * Whether to_json_message shows this field as a time, and whether it shows this list as an object.
- */
+/* Whether to_json_message shows this field as a time, and this list as an object. */
 bool to_json_is_time(const ProtobufCFieldDescriptor *field);
 bool to_json_is_by_name(const ProtobufCFieldDescriptor *field);

@@ -16,9 +16,7 @@ struct block {
     struct gemm_strides strides;
     long long group;
     struct gemm_range rows, columns;
-    /*
-     * If the block is of a scaled a or b: exact_scale_a or exact_scale_b, and its first argument.
-     */
+    /* For a block of a scaled a or b: exact_scale_a or exact_scale_b, and its first argument. */
     double (*scale)(const struct exact_inputs *, int64_t group, int64_t row, int64_t column);
     const struct exact_inputs *inputs;
 };

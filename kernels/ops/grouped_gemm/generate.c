@@ -18,10 +18,7 @@
 
 enum kind { ORDINARY, EMPTY, LARGE, TINY };
 
-/*
- * The kinds of group come in a cycle, which the seed rotates so that each gets to be first and
- * last.
- */
+/* The kinds of group form a cycle. The seed rotates it, so that each gets to be first and last. */
 static enum kind kind_of(uint64_t seed, int64_t group)
 {
     static const enum kind CYCLE[] = {ORDINARY, EMPTY, LARGE, TINY, ORDINARY, EMPTY, TINY};

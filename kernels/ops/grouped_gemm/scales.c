@@ -38,10 +38,7 @@ struct ovd_layout gemm_scale_layout(const struct gemm *gemm, int scaling, int op
     return scaling == GEMM_BLOCK_SCALED ? block_layout(gemm, of_a) : row_layout(gemm, of_a);
 }
 
-/*
- * scale_a's sizes choose the scaling, so its error lists both kinds. scale_b's lists the one
- * chosen.
- */
+/* scale_a's sizes choose the scaling, so its error lists both kinds, and scale_b's only one. */
 static int refuse_sizes(const struct ovd_problem *problem, const struct gemm *gemm, int index,
                         struct error *err)
 {

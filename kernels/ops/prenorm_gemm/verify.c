@@ -15,9 +15,7 @@
 #include "kernels/ops/prenorm_gemm/error_bound.h"
 #include "ovd_half.h"
 
-/*
- * In multiply-adds. The second limits work on suspects that prove correct, as when many overflow.
- */
+/* In multiply-adds. The second is for suspects that prove correct, as when many overflow. */
 #define WORK_BUDGET 0x1p28
 #define SUSPECT_BUDGET 0x1p34
 

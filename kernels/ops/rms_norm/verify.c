@@ -124,9 +124,7 @@ void rms_norm_verify(const struct ovd_problem *problem, const struct op_data *da
 
         if (row.residual.data)
             verify_residual_out(&row, result);
-        /*
-         * Skip a row whose fp32 sum may overflow or cancel: a correct kernel may give any answer.
-         */
+        /* Skip a row whose fp32 sum may overflow or cancel, as any answer may then be correct. */
         if (isfinite(squares) && (squares > FLT_MAX / 2 || slack > 0.5))
             continue;
         if (!isfinite(slack))

@@ -42,9 +42,7 @@ class Native:
         os.register_at_fork(after_in_child=self.reset_tallies)
 
     def _report_faults_at_exit(self) -> None:
-        """
-        It uses a finalizer, which unlike atexit also runs in multiprocessing's forked workers.
-        """
+        """Uses a finalizer, which unlike atexit also runs in multiprocessing's workers."""
         multiprocessing.util.Finalize(None, self._shim.ovd_torch_report_faults, exitpriority=0)
 
     def connect(self, socket: str | os.PathLike[str] | None) -> None:
@@ -105,9 +103,7 @@ def loaded() -> Native | None:
 
 
 def load() -> Native | None:
-    """
-    Returns None, after one warning, if the shim cannot be loaded. The job then runs without ovd.
-    """
+    """If the shim cannot be loaded, warns once and returns None. The job runs without ovd."""
     global _native, _problem
     if _native or _problem:
         return _native

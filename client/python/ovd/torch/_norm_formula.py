@@ -88,9 +88,7 @@ def _probe(module: nn.Module) -> Formula | str:
 
 
 class Prober:
-    """
-    Finds the formulas of modules, with one probe for all that have the same class and settings.
-    """
+    """Finds modules' formulas, with one probe for all that have the same class and settings."""
 
     def __init__(self) -> None:
         self._known: dict[object, Formula | str] = {}
