@@ -256,7 +256,7 @@ static void connect_layers(struct daemon *daemon, const struct options *options)
 
     dispatcher->loop = uv_default_loop();
     dispatcher->woken = on_woken;
-    dispatcher->eviction = (struct eviction){options->cache_limit_bytes, .due = true};
+    dispatcher->eviction.limit_bytes = options->cache_limit_bytes;
 
     server->dispatcher = dispatcher;
     routes_install(server);
@@ -286,6 +286,7 @@ static void serve(struct daemon *daemon)
     socket_repair_start(&daemon->server);
     client_exit_start(monitor);
     fault_files_start(&monitor->fault_files, dispatcher, monitor->state_folder);
+    dispatcher->eviction.due = true;
     eviction_advance(dispatcher);
     uv_run(dispatcher->loop, UV_RUN_DEFAULT);
     journal_end();
