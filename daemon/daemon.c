@@ -15,7 +15,7 @@
 #include "daemon/monitor/client_exit.h"
 #include "daemon/monitor/http.h"
 #include "daemon/registry/installed.h"
-#include "daemon/requests/routes.h"
+#include "daemon/requests/handlers.h"
 #include "daemon/server/connection.h"
 #include "daemon/server/request.h"
 #include "daemon/server/socket_repair.h"
@@ -36,7 +36,6 @@ struct daemon {
     struct server server;
     struct monitor monitor;
     struct http http;
-    char *scratch_folder;
     uv_signal_t signals[3];
 };
 
@@ -189,8 +188,7 @@ static int start(struct daemon *daemon, const struct options *options, struct er
         machine_probe(dispatcher->loop, options->backend, options->devices, &dispatcher->machine,
                       err))
         return err->code;
-    daemon->scratch_folder = state_scratch_folder(daemon->monitor.state_folder);
-    scheduler_start(dispatcher, daemon->scratch_folder,
+    scheduler_start(dispatcher, daemon->monitor.scratch_folder,
                     &(struct executor_settings){
                         .loop = dispatcher->loop,
                         .backend = dispatcher->machine.backend,
@@ -207,16 +205,9 @@ static int start(struct daemon *daemon, const struct options *options, struct er
     return listener_start(&daemon->server.listener, dispatcher->loop, err);
 }
 
-static void on_children_overdue(uv_timer_t *timer)
+static void on_overdue(uv_timer_t *timer)
 {
-    (void)timer;
-    log_error("leaving behind a child that has outlived SIGKILL");
-}
-
-static void on_restores_overdue(uv_timer_t *timer)
-{
-    (void)timer;
-    log_error("giving up on putting back the outputs of an interrupted call");
+    log_error("%s", (const char *)timer->data);
 }
 
 /*
@@ -237,11 +228,13 @@ static void stop(struct daemon *daemon)
     fault_files_stop(&daemon->monitor.fault_files);
     generation_close(&daemon->dispatcher.generation);
     uv_timer_init(loop, &deadline);
-    uv_timer_start(&deadline, on_restores_overdue, SHUTDOWN_TIMEOUT_MS, 0);
+    deadline.data = "giving up on putting back the outputs of an interrupted call";
+    uv_timer_start(&deadline, on_overdue, SHUTDOWN_TIMEOUT_MS, 0);
     while (request_any_delays_shutdown(&daemon->server) && uv_is_active((uv_handle_t *)&deadline))
         uv_run(loop, UV_RUN_ONCE);
     child_kill_all();
-    uv_timer_start(&deadline, on_children_overdue, SHUTDOWN_TIMEOUT_MS, 0);
+    deadline.data = "leaving behind a child that has outlived SIGKILL";
+    uv_timer_start(&deadline, on_overdue, SHUTDOWN_TIMEOUT_MS, 0);
     while (child_any_alive() && uv_is_active((uv_handle_t *)&deadline))
         uv_run(loop, UV_RUN_ONCE);
     state_close(&daemon->monitor);

@@ -91,7 +91,7 @@ static bool has_lock_file(const char *state)
 }
 
 /* If something that is not a folder has the name tmp, it is the user's, and stays. */
-char *state_scratch_folder(const char *state)
+static char *find_scratch_folder(const char *state)
 {
     char *folder = alloc_format("%s/tmp", state);
     struct stat info;
@@ -118,10 +118,8 @@ int state_open(struct monitor *monitor, struct error *err)
     if (!rc)
         rc = refuse_if_emptied(monitor, dispatcher->faults.store, had_lock, err);
     if (!rc) {
-        char *scratch = state_scratch_folder(monitor->state_folder);
-
-        scratch_sweep(scratch);
-        free(scratch);
+        monitor->scratch_folder = find_scratch_folder(monitor->state_folder);
+        scratch_sweep(monitor->scratch_folder);
         cache_sweep(dispatcher->cache_folder);
     }
     return rc;

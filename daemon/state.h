@@ -9,9 +9,6 @@
  */
 int state_open(struct monitor *monitor, struct error *err);
 
-/* The folder for compilers' temporary files. The caller frees it. */
-char *state_scratch_folder(const char *state);
-
 /*
  * Creates or repairs the stores' files, and keeps checking them. Call it once the start cannot fail
  * and the journal has begun, because a repair is an event.

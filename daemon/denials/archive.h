@@ -17,16 +17,12 @@ struct archive {
     /* Runs on the loop after each copy has been written, or has failed. */
     void (*written)(void *context);
     void *context;
-    /* The number of copies that are queued or being written. */
-    unsigned writing;
+    unsigned writing; /* copies that are queued or being written */
     uint64_t deadline_ns;
     struct archive_job *last; /* the end of the queue, while `writing` is not 0 */
 };
 
-/*
- * Queues a copy for a worker thread, which skips files that are already there. `override` must stay
- * valid until the copy is written.
- */
+/* Queues a copy, which skips files that exist. `override` must last until that is written. */
 void archive_save(struct archive *archive, const struct override *override);
 
 /*

@@ -49,10 +49,7 @@ static struct denial_brief put_failure(struct denylist *list, const struct denia
     return denylist_put_new(list, denial);
 }
 
-/*
- * Denies the whole variant once enough of its shape classes are denied. That denial is permanent
- * only if enough of the classes' denials are.
- */
+/* A variant's denial is permanent only if enough of its classes' denials are. */
 static void deny_variant_if_due(struct denylist *list, const struct denial_target *target,
                                 const struct failure *last)
 {

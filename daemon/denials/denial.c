@@ -6,7 +6,28 @@
 
 #include "base/alloc.h"
 #include "base/text.h"
+#include "daemon/common/digest.h"
 #include "proto/reason.h"
+
+void denial_id_group(const char *first, const char *second, char prefix[DENIAL_GROUP_DIGITS + 1])
+{
+    digest_texts((const char *[]){first, second, NULL}, prefix, DENIAL_GROUP_DIGITS + 1);
+}
+
+void denial_id_make(const char *first, const char *second, const char *key, char id[STORE_ID_BYTES])
+{
+    denial_id_group(first, second, id);
+    digest_texts((const char *[]){first, second, key, NULL}, id + DENIAL_GROUP_DIGITS,
+                 STORE_ID_BYTES - DENIAL_GROUP_DIGITS);
+}
+
+void denial_id_next(char id[STORE_ID_BYTES])
+{
+    char *suffix = id + DENIAL_GROUP_DIGITS;
+
+    snprintf(suffix, STORE_ID_BYTES - DENIAL_GROUP_DIGITS, "%08x",
+             (unsigned)strtoul(suffix, NULL, 16) + 1);
+}
 
 static Ovd__Attribute *new_attribute(const struct op_filter *pattern, int index)
 {

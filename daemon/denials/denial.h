@@ -1,21 +1,36 @@
 /*
- * Questions about one denial: whether it is in force, which shapes it covers, and on which
- * machines. A ban is a denial that an operator made, with ovctl or in the policy.
+ * One denial: its id, whether it is in force, which shapes it covers, and on which machines. A ban
+ * is a denial that an operator made, with ovctl or in the policy.
  */
 #pragma once
 
 #include "daemon/children/machine.h"
 #include "daemon/denials/clock_reading.h"
-#include "daemon/denials/denial_id.h"
 #include "daemon/policy/pattern.h"
 #include "daemon/policy/policy.h"
+#include "daemon/store/class_text.h"
+#include "daemon/store/database.h"
 
 #define DENIAL_SOURCE_POLICY "policy"
 
 /*
- * Makes a ban of the shapes in `pattern`, or of every shape if that has no keys. The caller frees
- * it with frame_free.
+ * How a denial's id is made. Its first half is a hash of the denial's group: a variant and a device
+ * model, or for a ban, its source and the override. Its second half is a hash of the group and a
+ * key, which says what shapes are denied. So the denials of a group are adjacent in the store.
+ *
+ * Stored denials are found by these ids: to change how they are made is to change the format.
  */
+#define DENIAL_GROUP_DIGITS 8
+
+/* `first` and `second` are the two strings that name the group. */
+void denial_id_group(const char *first, const char *second, char prefix[DENIAL_GROUP_DIGITS + 1]);
+void denial_id_make(const char *first, const char *second, const char *key,
+                    char id[STORE_ID_BYTES]);
+
+/* Changes `id` to the next id of its group. This resolves a collision. */
+void denial_id_next(char id[STORE_ID_BYTES]);
+
+/* A `pattern` with no keys bans every shape. The caller frees the ban with frame_free. */
 Ovd__Denial *denial_new_ban(const char *override, const struct op_filter *pattern, const char *note,
                             const char *added_by);
 
@@ -61,10 +76,7 @@ bool denial_make_id(const Ovd__Denial *denial, char id[STORE_ID_BYTES]);
 /* Why the denial cannot apply on this machine, such as "another compiler". NULL if it can. */
 const char *denial_why_foreign(const Ovd__Denial *denial, const struct machine *machine);
 
-/*
- * The entry of the policy's `lift` list that removes the denial, or NULL. If several do, returns
- * the one with the latest `before`.
- */
+/* The policy's `lift` entry that removes the denial, or NULL. The latest `before` wins. */
 const struct ban *denial_find_lift(const Ovd__Denial *denial, const struct policy *policy);
 
 /* "denial ID of OVERRIDE (REASON), for KEYS". The caller frees it. */

@@ -217,13 +217,6 @@ void denial_index_remove(struct denial_index *index, const Ovd__Denial *denial)
     free(entry);
 }
 
-void denial_index_clear(struct denial_index *index)
-{
-    tdestroy(index->by_id, free);
-    free(index->tallies);
-    *index = (struct denial_index){0};
-}
-
 /* Shrinks the span of time in which no timed denial changes state, to allow for `entry`. */
 static void narrow_window(struct denial_index *index, const struct indexed_denial *entry,
                           const struct clock_reading *now)

@@ -41,10 +41,7 @@ struct denial_index {
     int64_t date_from, date_until, uptime_until;
 };
 
-/*
- * Adds a denial that is still packed. Only those that need an entry are unpacked, which keeps
- * start-up fast.
- */
+/* Adds a packed denial. To keep start-up fast, it is unpacked only if it needs an entry. */
 void denial_index_add_packed(struct denial_index *index, const uint8_t *packed, size_t size,
                              const struct clock_reading *now);
 
@@ -57,7 +54,6 @@ void denial_index_expect(struct denial_index *index, const char *override);
 
 /* Removes a denial that was added earlier. Does nothing for NULL. */
 void denial_index_remove(struct denial_index *index, const Ovd__Denial *denial);
-void denial_index_clear(struct denial_index *index);
 
 /*
  * Updates which timed denials are in force. One can come back into force if the date is set back.

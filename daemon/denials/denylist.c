@@ -23,14 +23,6 @@ void denylist_open(struct denylist *list, struct clock_reading now)
     store_visit(list->store, index_packed, list);
 }
 
-void denylist_close(struct denylist *list)
-{
-    denial_index_clear(&list->index);
-    free(list->ban_ids);
-    list->ban_ids = NULL;
-    list->policy = NULL;
-}
-
 void denylist_note_change(struct denylist *list)
 {
     list->serial++;
@@ -198,8 +190,7 @@ bool denylist_has(struct denylist *list, const char *id, const char *reason)
     return found;
 }
 
-/* Stores and indexes a denial, in place of any with its id. Returns its tally. */
-static struct denial_tally *put(struct denylist *list, const Ovd__Denial *denial)
+struct denial_tally *denylist_update(struct denylist *list, const Ovd__Denial *denial)
 {
     Ovd__Denial *earlier = store_get(list->store, denial->id);
 
@@ -208,11 +199,6 @@ static struct denial_tally *put(struct denylist *list, const Ovd__Denial *denial
     store_put(list->store, denial->id, &denial->base, true);
     denylist_note_change(list);
     return denial_index_add(&list->index, denial, &list->now);
-}
-
-void denylist_update(struct denylist *list, const Ovd__Denial *denial)
-{
-    put(list, denial);
 }
 
 /*
@@ -238,7 +224,7 @@ struct denial_brief denylist_put_new(struct denylist *list, Ovd__Denial denial)
 
     terms.outlives = lift ? lift->before : 0;
     denial.terms = denial.expires || lift ? &terms : NULL;
-    put(list, &denial)->made++;
+    denylist_update(list, &denial)->made++;
     log_event("warning", EVENT_DENIAL, denial.id, "%s%s%s%s%s", text,
               *denial.added_by ? ", by " : "", denial.added_by, *denial.detail ? ": " : "",
               denial.detail);
@@ -286,14 +272,6 @@ bool denylist_prepare_ban(struct denylist *list, Ovd__Denial *ban, int64_t durat
     return ban->expires == wanted;
 }
 
-bool denylist_add_ban(struct denylist *list, Ovd__Denial *ban, int64_t duration_s)
-{
-    bool as_asked = denylist_prepare_ban(list, ban, duration_s);
-
-    denylist_put_new(list, *ban);
-    return as_asked;
-}
-
 /* Whether `b` should replace `a`. The outcome must not depend on the order of merging. */
 static bool is_weaker(const struct denylist *list, const Ovd__Denial *a, const Ovd__Denial *b,
                       const struct machine *machine)
@@ -325,7 +303,7 @@ enum denylist_merged denylist_merge(struct denylist *list, Ovd__Denial *denial,
 
         denial->terms = denial->expires ? &terms : NULL;
         denial->hits = earlier ? earlier->hits : 0;
-        put(list, denial);
+        denylist_update(list, denial);
         denial->terms = NULL;
     }
     frame_free(earlier);

@@ -44,17 +44,13 @@ struct denial_brief {
     int64_t expires;
 };
 
-/* Builds the index from list->store, which must be open. denylist_close leaves the store open. */
+/* Builds the index from list->store, which must be open. */
 void denylist_open(struct denylist *list, struct clock_reading now);
-void denylist_close(struct denylist *list);
 
 /* Invalidates every cached decision and every lease, by changing the serial and the generation. */
 void denylist_note_change(struct denylist *list);
 
-/*
- * Sets list->now. Expires the denials that have run out, and restores any that are in force again
- * because the date was set back.
- */
+/* Sets list->now, and ends timed denials. If the date was set back, it restores them. */
 void denylist_follow_clock(struct denylist *list, struct clock_reading now);
 
 /* Finds a ban in force that covers the call. If `origin` is NULL, the policy's bans are ignored. */
@@ -89,10 +85,7 @@ void denylist_id(const struct denial_target *target, enum denylist_scope scope,
 /* Whether a denial with this id and reason is stored, expired or not. */
 bool denylist_has(struct denylist *list, const char *id, const char *reason);
 
-/*
- * Returns the stored denial of exactly this variant, expired or not, or NULL. The caller frees it
- * with frame_free.
- */
+/* The denial with the target's id, expired or not, or NULL. Free it with frame_free. */
 Ovd__Denial *denylist_get(struct denylist *list, const struct denial_target *target,
                           enum denylist_scope scope);
 
@@ -113,9 +106,6 @@ struct denial_brief denylist_put_new(struct denylist *list, Ovd__Denial denial);
  */
 bool denylist_prepare_ban(struct denylist *list, Ovd__Denial *ban, int64_t duration_s);
 
-/* denylist_prepare_ban, and then stores the ban. */
-bool denylist_add_ban(struct denylist *list, Ovd__Denial *ban, int64_t duration_s);
-
 enum denylist_merged { MERGED_ADDED, MERGED_KNOWN, MERGED_EXPIRED, MERGED_LIFTED };
 
 /*
@@ -125,8 +115,8 @@ enum denylist_merged { MERGED_ADDED, MERGED_KNOWN, MERGED_EXPIRED, MERGED_LIFTED
 enum denylist_merged denylist_merge(struct denylist *list, Ovd__Denial *denial,
                                     const struct machine *machine);
 
-/* Stores a denial in place of any with its id, without logging an event. */
-void denylist_update(struct denylist *list, const Ovd__Denial *denial);
+/* Stores a denial in place of any with its id, without logging an event. Returns its tally. */
+struct denial_tally *denylist_update(struct denylist *list, const Ovd__Denial *denial);
 
 /* Removes a denial, if it is stored. `by` and `note` go into the event. */
 void denylist_remove(struct denylist *list, const char *id, const char *by, const char *note);

@@ -23,9 +23,8 @@ struct fault_scope {
 void faults_init(struct faults *faults, struct generation *generation);
 
 /*
- * Finds the user's report by `class_id`, or else by `scope`. A report that was stored without a
- * scope is updated with this one. Returns NULL if there is none; the caller frees the result with
- * frame_free.
+ * Finds the user's report by `class_id`, or else by `scope`, or gives NULL. A report that was
+ * stored without a scope gets this one. The caller frees the result with frame_free.
  */
 Ovd__Fault *faults_find(struct faults *faults, uid_t uid, const char *class_id,
                         struct fault_scope scope);

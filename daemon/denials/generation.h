@@ -35,16 +35,10 @@ struct generation {
 int generation_ensure_file(struct generation *generation, const char *socket, gid_t group,
                            bool *changed);
 
-/*
- * Stops writing the file if another daemon has taken it over. Call this after losing the socket's
- * path.
- */
+/* After losing the socket's path: stops writing the file if another daemon has taken it over. */
 void generation_release_file(struct generation *generation);
 
-/*
- * Call this at shutdown. It revokes the leases of clients that read an old file, since the next
- * daemon cannot reach those files.
- */
+/* At shutdown: revokes the leases that watch old files, which the next daemon cannot reach. */
 void generation_close(struct generation *generation);
 
 /* Changes the number, which revokes every lease. Does nothing for NULL, or with no page yet. */

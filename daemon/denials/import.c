@@ -2,10 +2,8 @@
 
 #include <stdlib.h>
 
-#include "base/alloc.h"
 #include "base/array.h"
 #include "base/text.h"
-#include "proto/reason.h"
 
 static int check_text(const char *name, const char *text, size_t limit_bytes, bool multiline,
                       struct error *err)
@@ -51,7 +49,7 @@ static int check_scope(const Ovd__Denial *denial, struct error *err)
 {
     const char *scope = denial->scope;
 
-    if (strcmp(denial->reason, REASON_OPERATOR) == 0) {
+    if (denial_is_ban(denial)) {
         const char *right = denial->n_shape ? "pattern" : "override";
         if (strcmp(scope, right) != 0)
             return error_set(err, ERR_INVALID, "an operator's denial %s keys has the scope \"%s\"",
@@ -71,7 +69,7 @@ static int check_fields(const Ovd__Denial *denial, struct error *err)
         {"reason", denial->reason},   {"scope", denial->scope},
         {"variant", denial->variant}, {"device_model", denial->device_model},
         {"arch", denial->arch}};
-    size_t needed = strcmp(denial->reason, REASON_OPERATOR) == 0 ? 4 : ARRAY_COUNT(names);
+    size_t needed = denial_is_ban(denial) ? 4 : ARRAY_COUNT(names);
     size_t size = ovd__denial__get_packed_size(denial);
 
     if (size > IMPORT_DENIAL_LIMIT_BYTES)

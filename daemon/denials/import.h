@@ -8,7 +8,6 @@
 
 /*
  * Checks the denial's fields, and computes from them the id to store it under. If this release
- * lacks its op or one of its keys, the denial can match nothing, and keeps the id that it came
- * with.
+ * lacks its op or one of its keys, the denial can match nothing, and keeps its own id.
  */
 int import_check(const Ovd__Denial *denial, char id[STORE_ID_BYTES], struct error *err);

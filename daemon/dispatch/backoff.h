@@ -8,8 +8,7 @@
 
 #define BACKOFF_FIRST_MS 1000
 #define BACKOFF_DOUBLINGS 6
-#define BACKOFF_LASTING_COUNT 3 /* after so many failures in a row, no request waits for a retry \
-                                 */
+#define BACKOFF_LASTING_COUNT 3 /* failures in a row, after which no request awaits a retry */
 
 /* All zeros means that nothing has failed. */
 struct backoff {

@@ -6,10 +6,7 @@
 #include "daemon/dispatch/trial_queue.h"
 #include "proto/reason.h"
 
-/*
- * The most known calls in progress. A further one is compiled, but needs another request to start
- * its trial.
- */
+/* Past this many known calls, one is compiled, but needs another request to start its trial. */
 #define MAX_IN_PROGRESS 256
 
 /*
@@ -26,13 +23,6 @@ static bool is_unwanted(const struct call_candidate *candidate,
             return true;
     }
     return false;
-}
-
-static bool is_excluded(const struct call_candidate *candidate,
-                        const struct preferences *preferences)
-{
-    return preferences && preferences->only &&
-           strcmp(preferences->only, candidate->override->name) != 0;
 }
 
 static bool is_shipped_but_slower(const struct call_candidate *candidate)
@@ -62,7 +52,7 @@ static const char *why_no_candidate(const struct known_call *known, const struct
                  : "no override of this op is installed";
 }
 
-/* Fills the decision. A request's preferences can overrule a candidate's own status. */
+/* A request's preferences can overrule a candidate's own status. */
 static void gather(struct known_call *known, uint64_t request_started_ns,
                    const struct preferences *preferences, struct decision *decision)
 {
@@ -84,7 +74,8 @@ static void gather(struct known_call *known, uint64_t request_started_ns,
         *status = call_candidate_status(candidate, request_started_ns, &decision->details[i]);
         if (preferences && preferences->repeatable && is_shipped_but_slower(candidate))
             *status = (struct candidate_status){CANDIDATE_READY};
-        if (is_excluded(candidate, preferences)) {
+        if (preferences && preferences->only &&
+            strcmp(preferences->only, overrides[i]->name) != 0) {
             status->state = CANDIDATE_UNSUPPORTED;
             decision->details[i] = "the caller asked for another override alone";
         } else if (settings->use_auto && candidate->variant && status->state != CANDIDATE_DENIED &&

@@ -55,7 +55,6 @@ void decide_advance(struct dispatcher *dispatcher);
 /* False if the override was denied, replaced or dropped from the policy while its trial waited. */
 bool decide_wants_trial(const struct call_candidate *candidate);
 
-/* Puts a decision into the words of a reply. */
 void decide_outcome(const struct decision *decision, struct outcome *outcome);
 
 /* Changes the outcome so that the reference serves, because of `override`, which may be NULL. */

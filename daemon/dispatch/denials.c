@@ -8,10 +8,7 @@
 #include "daemon/denials/policy_bans.h"
 #include "proto/frame.h"
 
-/*
- * A client that holds a lease sends no requests, so only a timer can notice a change of date for
- * it.
- */
+/* A client with a lease sends no requests, so only a timer can notice that the date changed. */
 #define CLOCK_CHECK_MS 500
 
 struct id_list {
@@ -103,11 +100,7 @@ static struct override *load_archived(const struct dispatcher *dispatcher, const
     return override;
 }
 
-/*
- * A denial from live data in store format 1 has the hash of its override's folder, but no code
- * hash. This adds one, from the installed override, or if `may_block` from the archive's copy.
- */
-static void link_to_code(struct dispatcher *dispatcher, bool may_block)
+void denials_link_to_code(struct dispatcher *dispatcher, bool may_block)
 {
     struct denylist *list = &dispatcher->denylist;
     const struct indexed_denial *indexed;
@@ -135,11 +128,6 @@ static void link_to_code(struct dispatcher *dispatcher, bool may_block)
     free(unlinked.ids);
 }
 
-void denials_link_to_code(struct dispatcher *dispatcher)
-{
-    link_to_code(dispatcher, false);
-}
-
 void denials_follow_policy(struct dispatcher *dispatcher)
 {
     const struct live_policy_state *live = live_policy_state(dispatcher->policy);
@@ -152,7 +140,7 @@ void denials_follow_policy(struct dispatcher *dispatcher)
     }
     policy_bans_sync(denials_now(dispatcher), live->policy);
     apply_lifts(dispatcher);
-    link_to_code(dispatcher, false);
+    denials_link_to_code(dispatcher, false);
 }
 
 static void on_clock_check(uv_timer_t *timer)
@@ -189,7 +177,7 @@ void denials_init(struct dispatcher *dispatcher)
     struct denylist *list = &dispatcher->denylist;
 
     denylist_open(list, clock_reading_now());
-    link_to_code(dispatcher, true);
+    denials_link_to_code(dispatcher, true);
     list->generation = &dispatcher->generation;
     uv_timer_init(dispatcher->loop, &dispatcher->clock_check);
     dispatcher->clock_check.data = dispatcher;

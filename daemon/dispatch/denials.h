@@ -12,8 +12,11 @@ struct denylist *denials_now(struct dispatcher *dispatcher);
 /* Applies the policy's bans and lifts. Call it after the policy or the overrides have changed. */
 void denials_follow_policy(struct dispatcher *dispatcher);
 
-/* Gives imported live denials of format 1 the code hash of their override, if it is installed. */
-void denials_link_to_code(struct dispatcher *dispatcher);
+/*
+ * A denial from live data in store format 1 has the hash of its override's folder, but no code
+ * hash. This adds one, from the installed override, or if `may_block` from the archive's copy.
+ */
+void denials_link_to_code(struct dispatcher *dispatcher, bool may_block);
 
 /* If any denial has an end time, starts the timer that looks for it. Call it after a change. */
 void denials_watch_clock(struct dispatcher *dispatcher);

@@ -1,4 +1,4 @@
-/* The state behind every decision: overrides, policy, verdicts, compiled code and known shapes. */
+/* The state behind every decision: overrides, policy, denials, compiled code and known calls. */
 #pragma once
 
 #include "base/lru_table.h"

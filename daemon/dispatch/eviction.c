@@ -13,10 +13,7 @@ struct trim {
     struct dispatcher *dispatcher;
     uint64_t left_bytes;
     unsigned removed;
-    /*
-     * Using code that is in memory does not touch its file, so the trim first sets the files'
-     * times.
-     */
+    /* Code in memory is used without its file, so the trim first sets the files' times. */
     struct use {
         char hash[DIGEST_TEXT_BYTES];
         struct timespec time;

@@ -80,6 +80,6 @@ struct policy_match known_call_match(struct known_call *known);
 /* Describes a kernel or planner as used on this call, for finding or making a denial. */
 struct denial_target known_call_target(struct known_call *known, const struct variant *code);
 
-/* Finds or makes the call's candidate for an override. */
+/* Makes the candidate if the call has none for this override yet. */
 struct call_candidate *known_call_candidate(struct known_call *known,
                                             const struct override *override);

@@ -1,6 +1,6 @@
 #include "daemon/dispatch/route.h"
 
-#include "daemon/denials/denial_id.h"
+#include "daemon/store/class_text.h"
 #include "proto/frame.h"
 
 static Ovd__Fault *find_report(const struct call_candidate *candidate, uid_t uid)

@@ -63,10 +63,7 @@ static struct queued_trial *find(const struct call_candidate *candidate)
     return queued;
 }
 
-/*
- * Whether an entry can be forgotten. A new policy ends a backoff, as it may allow the memory that
- * the trial lacked.
- */
+/* A new policy ends a backoff, because it may allow the memory that the trial lacked. */
 static bool is_stale(const struct dispatcher *dispatcher, const struct queued_trial *queued)
 {
     return queued->state == TRIAL_POSTPONED &&

@@ -30,9 +30,8 @@ struct death {
 static void conclude(struct monitor *monitor, struct death *death, enum exit_cause cause)
 {
     /*
-     * A process that is alive but closed its socket in mid-kernel: if it has a fault file, it has
-     * called exec, and is cleared. A client with no fault file does this on purpose, to be
-     * reported.
+     * A live process has closed its socket in mid-kernel. If it has a fault file, it has called
+     * exec, and is cleared. A client with no fault file does this on purpose, to be reported.
      */
     bool cleared =
         cause == EXIT_CAUSE_OTHER ||
@@ -136,13 +135,13 @@ void client_exit_collect(struct client *client)
 
 void client_exit_collect_all(struct server *server)
 {
-    struct pollfd sockets[CLIENT_MAX_CLIENTS];
-    struct client *clients[CLIENT_MAX_CLIENTS], *client;
+    struct pollfd sockets[DESCRIPTORS_MAX_CLIENTS];
+    struct client *clients[DESCRIPTORS_MAX_CLIENTS], *client;
     nfds_t count = 0;
 
     client_exit_settle(server->context);
     LIST_FOREACH (client, &server->clients, link) {
-        if (client->ledger >= 0 && count < CLIENT_MAX_CLIENTS) {
+        if (client->ledger >= 0 && count < DESCRIPTORS_MAX_CLIENTS) {
             sockets[count] = (struct pollfd){client->socket.fd, POLLRDHUP};
             clients[count++] = client;
         }

@@ -12,11 +12,12 @@
 #define MAX_HOLDINGS 6144
 
 _Static_assert(MAX_HOLDINGS * sizeof(struct ledger_record) +
-                       CLIENT_MAX_CLIENTS * 2 * (size_t)CLIENT_COMMAND_BYTES <
+                       DESCRIPTORS_MAX_CLIENTS * 2 * (size_t)CLIENT_COMMAND_BYTES <
                    FRAME_REPLY_LIMIT_BYTES - (64 << 10),
                "a scan fits in a reply, with a denial beside it");
 
-void client_scan_begin(struct client_scan *scan, const struct server *server)
+void client_scan_begin(struct client_scan *scan, const struct server *server,
+                       const struct override *override, const struct op_filter *pattern)
 {
     const struct client *client;
     size_t enrolled = 0;
@@ -25,15 +26,9 @@ void client_scan_begin(struct client_scan *scan, const struct server *server)
         enrolled += client->ledger >= 0;
     *scan = (struct client_scan){.next_serial = server->client_serial,
                                  .max_each = MAX_HOLDINGS / (enrolled ? enrolled : 1),
-                                 .max_left = MAX_HOLDINGS};
-}
-
-void client_scan_begin_holders(struct client_scan *scan, const struct server *server,
-                               const struct override *override, const struct op_filter *pattern)
-{
-    client_scan_begin(scan, server);
-    scan->override = override;
-    scan->pattern = pattern;
+                                 .max_left = MAX_HOLDINGS,
+                                 .override = override,
+                                 .pattern = pattern};
 }
 
 /* A class that cannot be read counts as covered: to name too many is the lesser harm. */

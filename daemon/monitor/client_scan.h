@@ -16,18 +16,14 @@ struct client_scan {
     const struct op_filter *pattern; /* borrowed */
 };
 
-/* Begins a scan of every client that the asker may see, except the asker. */
-void client_scan_begin(struct client_scan *scan, const struct server *server);
-
 /*
- * Begins a scan for clients whose CUDA graphs hold the override on a class that the pattern covers.
+ * If `override` is NULL, begins a scan of every client that the asker may see, except the asker.
+ * Otherwise, of the clients whose CUDA graphs hold that override on a class that `pattern` covers.
  */
-void client_scan_begin_holders(struct client_scan *scan, const struct server *server,
-                               const struct override *override, const struct op_filter *pattern);
+void client_scan_begin(struct client_scan *scan, const struct server *server,
+                       const struct override *override, const struct op_filter *pattern);
 
-/*
- * Continues the scan. True if it has not ended: the request will be resumed, and must call again.
- */
+/* Continues the scan. True if it has not ended, in which case the request will be resumed. */
 bool client_scan_awaited(struct client_scan *scan, struct request *request);
 
 void client_scan_clear(struct client_scan *scan);

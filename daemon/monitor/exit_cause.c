@@ -51,9 +51,7 @@ static enum exit_cause classify_signal(int signal)
     return BIT(signal) & FAULT_SIGNALS ? EXIT_CAUSE_FAULT : EXIT_CAUSE_OTHER;
 }
 
-/*
- * Linux does not say which thread called exit, so a failing status is blamed on the leased kernel.
- */
+/* Linux does not say which thread called exit, so a failing status counts as a fault. */
 static enum exit_cause classify(struct ending ending)
 {
     int code = WEXITSTATUS(ending.status);

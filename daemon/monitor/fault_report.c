@@ -2,7 +2,6 @@
 
 #include "base/text.h"
 #include "daemon/dispatch/variant.h"
-#include "daemon/monitor/ledger_snapshot.h"
 #include "proto/frame.h"
 
 struct reporter fault_report_reporter(const struct client *client)
@@ -25,13 +24,12 @@ static const char *code_hash_of(const struct dispatcher *dispatcher, const Ovd__
     return proof->code_hash;
 }
 
-/*
- * Only a proven class can have been leased. Others are ignored, so a client cannot fill the store.
- */
+/* Ignores a class with no proof: it was never leased, and a client could fill the store. */
 void fault_report_add(struct dispatcher *dispatcher, const struct reporter *reporter,
                       struct ledger_record *record, const char *death)
 {
-    Ovd__Proof *proof = ledger_snapshot_proof(record, dispatcher->proofs);
+    Ovd__Proof *proof =
+        database_is_id(record->class_id) ? store_get(dispatcher->proofs, record->class_id) : NULL;
     Ovd__Fault fault = OVD__FAULT__INIT;
     char detail[80];
 

@@ -2,10 +2,9 @@
 #pragma once
 
 #include "daemon/server/client.h"
+#include "proto/ledger.h"
 
 #define FAULT_REPORT_DIED "the process died inside the kernel"
-
-struct ledger_record;
 
 /* The process that met the fault. */
 struct reporter {

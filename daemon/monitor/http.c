@@ -173,7 +173,6 @@ static void on_connection(uv_stream_t *listener, int status)
 
     struct http_connection *connection = alloc_zeroed(1, sizeof *connection);
     connection->http = http;
-    connection->cursor = LEDGER_COUNTS_FROM_THE_START;
     connection->open_handles = 3;
     uv_tcp_init(listener->loop, &connection->socket);
     uv_timer_init(listener->loop, &connection->deadline);

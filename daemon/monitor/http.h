@@ -1,6 +1,4 @@
-/*
- * The optional HTTP listener for /metrics and /healthz. Read-only, with one request a connection.
- */
+/* The optional HTTP listener for /metrics and /healthz. Each connection gets one request. */
 #pragma once
 
 #include "daemon/monitor/monitor.h"

@@ -28,34 +28,27 @@ static const struct op *op_of(const struct dispatcher *dispatcher, const char *o
     return NULL;
 }
 
-static void count_leased(struct monitor *monitor, const struct ledger_record *record,
-                         uint64_t calls)
+/* A record of declined calls names "reference" as its override, and its op as its variant. */
+static void count(struct monitor *monitor, const struct ledger_record *record, uint64_t calls)
 {
-    Ovd__Proof *proof = ledger_snapshot_proof(record, monitor->dispatcher->proofs);
     const struct op *op = op_of(monitor->dispatcher, record->override);
+    struct error ignored;
 
-    if (op && database_is_id(record->class_id))
+    if (strcmp(record->override, "reference") == 0) {
+        if (!op_find(record->variant, &op, &ignored))
+            count_class(monitor, op, record,
+                        &(struct activity_usage){"reference", "", "", calls, true});
+    } else if (op && database_is_id(record->class_id)) {
+        Ovd__Proof *proof = store_get(monitor->dispatcher->proofs, record->class_id);
+
         count_class(monitor, op, record,
                     &(struct activity_usage){record->override, "", record->class_id, calls, true,
                                              proof ? (double)calls * proof->kernel_us : 0});
-    frame_free(proof);
+        frame_free(proof);
+    }
 }
 
-static void count(struct monitor *monitor, const struct ledger_record *record, uint64_t calls)
-{
-    struct error ignored;
-    const struct op *op;
-
-    if (strcmp(record->override, "reference") != 0)
-        count_leased(monitor, record, calls);
-    else if (!op_find(record->variant, &op, &ignored))
-        count_class(monitor, op, record,
-                    &(struct activity_usage){"reference", "", "", calls, true});
-}
-
-/*
- * Gives a record's calls since it was last read. The client may have reused it for another class.
- */
+/* A record's calls since it was last read. The client may have reused it for another class. */
 static uint64_t take_new_calls(struct client *client, size_t index,
                                const struct ledger_record *record)
 {
@@ -98,7 +91,7 @@ bool ledger_counts_step(struct monitor *monitor, uint64_t *cursor)
     size_t read = 0;
 
     LIST_FOREACH (client, &monitor->server->clients, link) {
-        if (client->serial >= *cursor)
+        if (*cursor && client->serial >= *cursor)
             continue;
         if (read >= LEDGER_SNAPSHOT_RECORDS_PER_TURN)
             return false;

@@ -13,18 +13,11 @@ struct ledger_count {
     uint64_t calls;
 };
 
-/*
- * For a client that has just enrolled. Skips the calls in its ledger, which are from an earlier
- * connection.
- */
+/* For a client that has just enrolled: skips its ledger's calls from earlier connections. */
 void ledger_counts_begin(struct client *client);
 
 /* Adds the calls in a snapshot of the client's ledger that have not been counted yet. */
 void ledger_counts_add(struct client *client, const struct ledger_snapshot *snapshot);
 
-#define LEDGER_COUNTS_FROM_THE_START UINT64_MAX
-
-/*
- * Reads and adds as many ledgers as suit one turn of the loop. True once `cursor` has passed all.
- */
+/* Adds as many ledgers as suit one turn of the loop. Start *cursor at 0. True when done. */
 bool ledger_counts_step(struct monitor *monitor, uint64_t *cursor);

@@ -22,9 +22,7 @@ int ledger_snapshot_check(int fd, struct error *err)
     return 0;
 }
 
-/*
- * Reads and does not map: a page that the client never touched would be allocated at our expense.
- */
+/* Not mmap: that would allocate each page that the client never touched, at our expense. */
 struct ledger_snapshot ledger_snapshot_read(int fd)
 {
     struct {
@@ -46,9 +44,4 @@ struct ledger_snapshot ledger_snapshot_read(int fd)
         END_TEXT(list[i].shape_class);
     }
     return (struct ledger_snapshot){head.token, count, list};
-}
-
-Ovd__Proof *ledger_snapshot_proof(const struct ledger_record *record, struct store *proofs)
-{
-    return database_is_id(record->class_id) ? store_get(proofs, record->class_id) : NULL;
 }

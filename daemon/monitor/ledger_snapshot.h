@@ -1,7 +1,7 @@
 /* A copy of what a client's ledger holds. The client may write anything there, at any time. */
 #pragma once
 
-#include "daemon/store/store.h"
+#include "base/error.h"
 #include "proto/ledger.h"
 
 /* A reader yields to the loop after the ledger that takes it past this many records. */
@@ -18,6 +18,3 @@ int ledger_snapshot_check(int fd, struct error *err);
 
 /* Copies a ledger that has passed the check. A descriptor of -1 gives no records. */
 struct ledger_snapshot ledger_snapshot_read(int fd);
-
-/* The proof of the record's class, or NULL. The caller frees it with frame_free. */
-Ovd__Proof *ledger_snapshot_proof(const struct ledger_record *record, struct store *proofs);

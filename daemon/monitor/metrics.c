@@ -91,14 +91,6 @@ static void write_tallies(const struct page *page, const struct denial_index *in
     }
 }
 
-static void write_denials(struct page *page, const struct denial_index *index)
-{
-    begin(page, "denials_in_force", "gauge", "The denials that `ovctl deny list` shows.");
-    write_tallies(page, index, true);
-    begin(page, "denials_by_override_total", "counter", "Denials made here, operators' bans too.");
-    write_tallies(page, index, false);
-}
-
 static void write_devices(struct page *page, const struct monitor *monitor)
 {
     static const char *const METRICS[][3] = {
@@ -165,7 +157,10 @@ char *metrics_text(const struct monitor *monitor)
     write_devices(&page, monitor);
     write_calls(&page, &monitor->activity);
     write_counters(&page, &monitor->dispatcher->counters);
-    write_denials(&page, &monitor->dispatcher->denylist.index);
+    begin(&page, "denials_in_force", "gauge", "The denials that `ovctl deny list` shows.");
+    write_tallies(&page, &monitor->dispatcher->denylist.index, true);
+    begin(&page, "denials_by_override_total", "counter", "Denials made here, operators' bans too.");
+    write_tallies(&page, &monitor->dispatcher->denylist.index, false);
     fclose(page.stream);
     return text;
 }

@@ -15,6 +15,7 @@ struct monitor {
     uint64_t stall_timeout_ms;
 
     char *state_folder;
+    char *scratch_folder;                 /* for compilers' temporary files */
     struct store *stores[MONITOR_STORES]; /* every open store, the dispatcher's too */
     struct journal journal;
     struct activity activity;

@@ -1,7 +1,6 @@
 /* Requests to add and release buffers. */
 #include <fcntl.h>
 #include <inttypes.h>
-#include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -161,9 +160,15 @@ static void resume(struct request *request)
 {
     struct add_request *adding = (struct add_request *)request;
 
-    request_watch_job(request, adding->executor, &adding->job);
-    if (request->answered)
+    if (adding->job.state != JOB_QUEUED)
+        return;
+    if (request_is_abandoned(request)) {
+        executor_cancel(adding->executor, &adding->job);
+        request_fail_late(request);
         buffer_empty_slot(request->client->buffers, adding->slot);
+    } else {
+        request_wait(request, CLOCK_NEVER);
+    }
 }
 
 static void finished(struct job *job, const struct job_result *result)

@@ -1,6 +1,4 @@
-/*
- * Requests to list, add, preview and remove denials. A reply waits until its denials are on disk.
- */
+/* Requests to list, add, preview and remove denials. A reply waits until the store is written. */
 #include <stdlib.h>
 
 #include "base/alloc.h"
@@ -53,13 +51,6 @@ static void list_affected(const struct activity *activity, const char *override,
     }
 }
 
-static void free_affected(Ovd__Denials *reply)
-{
-    for (size_t i = 0; i < reply->n_traffic; i++)
-        frame_free(reply->traffic[i]);
-    free(reply->traffic);
-}
-
 /* True while a preview is still reading the clients' ledgers, which count their leased calls. */
 static bool preview_awaited(struct deny_request *pending)
 {
@@ -96,7 +87,9 @@ static void release(struct request *request)
 {
     struct deny_request *pending = (struct deny_request *)request;
 
-    free_affected(&pending->denials);
+    for (size_t i = 0; i < pending->denials.n_traffic; i++)
+        frame_free(pending->denials.traffic[i]);
+    free(pending->denials.traffic);
     denylist_free_page(&pending->denials);
     client_scan_clear(&pending->holders);
     matcher_clear_filter(&pending->pattern);
@@ -154,8 +147,11 @@ static int check_note(const char *note, struct error *err)
     return 0;
 }
 
-static int ban(struct incoming *in, const Ovd__AddDenial *message, bool preview, struct error *err)
+/* Adds a ban. A preview takes the same steps, but does not store it. */
+int deny_add(struct incoming *in, struct error *err)
 {
+    bool preview = in->message->body_case == OVD__REQUEST__BODY_PREVIEW_DENIAL;
+    const Ovd__AddDenial *message = preview ? in->message->preview_denial : in->message->add_denial;
     struct dispatcher *dispatcher = in->client->server->dispatcher;
     Ovd__Denials page = OVD__DENIALS__INIT;
     const struct override *override;
@@ -177,28 +173,18 @@ static int ban(struct incoming *in, const Ovd__AddDenial *message, bool preview,
         message->duration_ms ? (int64_t)((message->duration_ms + 999) / 1000) + 1 : 0;
     Ovd__Denial *denial = denial_new_ban(override->name, &pattern, message->note,
                                          client_describe_author(in->client, message->by, author));
-    if (!(preview ? denylist_prepare_ban : denylist_add_ban)(denials_now(dispatcher), denial,
-                                                             duration_s))
+    if (!denylist_prepare_ban(denials_now(dispatcher), denial, duration_s))
         page.warning = "it was already denied for longer: remove the denial first to shorten it";
+    if (!preview)
+        denylist_put_new(&dispatcher->denylist, *denial);
     denylist_append(&page, denial);
 
     struct deny_request *pending = begin_reply(in, &page, !preview);
     pending->pattern = pattern;
     pending->previewing = preview;
-    pending->ledger_cursor = LEDGER_COUNTS_FROM_THE_START;
-    client_scan_begin_holders(&pending->holders, in->client->server, override, &pending->pattern);
+    client_scan_begin(&pending->holders, in->client->server, override, &pending->pattern);
     resume(&pending->request);
     return 0;
-}
-
-int deny_add(struct incoming *in, struct error *err)
-{
-    return ban(in, in->message->add_denial, false, err);
-}
-
-int deny_preview(struct incoming *in, struct error *err)
-{
-    return ban(in, in->message->preview_denial, true, err);
 }
 
 /* Appends the one denial that the prefix names, unless the page has it already. */

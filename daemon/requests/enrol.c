@@ -35,9 +35,7 @@ int enrol_begin(struct incoming *in, struct error *err)
         return error_set(err, ERR_INVALID, "a client may enrol only once on a connection");
     if (!in->message->enrol->token)
         return error_set(err, ERR_INVALID, "the token must not be 0");
-    if (ledger_snapshot_check(in->fd, err))
-        return err->code;
-    if (socket_repair_generation(client->server, err))
+    if (ledger_snapshot_check(in->fd, err) || socket_repair_generation(client->server, err))
         return err->code;
     client->token = in->message->enrol->token;
     client->ledger = in->fd;
@@ -54,18 +52,14 @@ static int check_enrolled(const struct client *client, struct error *err)
     return 0;
 }
 
-static void reply_with(const struct incoming *in, int fd)
+int enrol_open_page(struct incoming *in, struct error *err)
 {
     Ovd__Empty opened = OVD__EMPTY__INIT;
 
-    client_reply(in->client, in->message->id, REPLY(OPENED, opened, &opened), fd);
-}
-
-int enrol_open_page(struct incoming *in, struct error *err)
-{
     if (check_enrolled(in->client, err))
         return err->code;
-    reply_with(in, in->client->server->dispatcher->generation.page);
+    client_reply(in->client, in->message->id, REPLY(OPENED, opened, &opened),
+                 in->client->server->dispatcher->generation.page);
     return 0;
 }
 

@@ -1,16 +1,22 @@
 /*
  * Requests that ask what would serve a shape, and why. `explain` asks planners and the cache, but
- * compiles no kernel and denies nothing. `warm` also compiles and tries, as a call would, but runs
- * nothing.
+ * compiles no kernel and denies nothing. `warm` also compiles and tries, but runs no call.
  */
 #include <stdlib.h>
 
+#include "base/alloc.h"
 #include "daemon/dispatch/route.h"
 #include "daemon/dispatch/trial_queue.h"
 #include "daemon/monitor/monitor.h"
 #include "daemon/policy/to_proto.h"
 #include "daemon/requests/handlers.h"
-#include "daemon/requests/suppose.h"
+
+/* For a dry run: a rule that the client gives, to decide by in place of the policy in force. */
+struct supposition {
+    char rule[POLICY_RULE_NAME_BYTES];
+    struct policy_settings settings;
+    const struct override *use[REGISTRY_MAX_OVERRIDES];
+};
 
 struct explain {
     struct request request;
@@ -18,6 +24,69 @@ struct explain {
     bool eventually, wait;
     struct supposition *supposition; /* NULL for the policy in force */
 };
+
+/* The settings left out only limit compiles and launches, and an explanation makes neither. */
+static int read_settings(const Ovd__Settings *given, struct policy_settings *settings,
+                         struct error *err)
+{
+    if (!given)
+        return error_set(err, ERR_INVALID, "the supposition has no settings");
+    *settings = policy_builtin_settings;
+    settings->trial_memory_bytes = given->trial_memory_bytes;
+    settings->max_local_bytes = given->max_local_bytes;
+    settings->audit_ppm = given->audit_ppm;
+    settings->allow_ptx = given->allow_ptx;
+    settings->allow_nondeterministic = given->allow_nondeterministic;
+    settings->allow_slower = given->allow_slower;
+    for (settings->run = 0; settings->run < RUN_MODE_COUNT; settings->run++) {
+        if (strcmp(given->run, policy_run_words[settings->run]) == 0)
+            return 0;
+    }
+    return error_set(err, ERR_INVALID, "'%.80s' is not a value of `run`", given->run);
+}
+
+/* Checks the message against the registry. The caller frees *supposition. */
+static int read_supposition(const Ovd__Supposition *message, const struct registry *registry,
+                            struct supposition **supposition, struct error *err)
+{
+    if (message->n_use > REGISTRY_MAX_OVERRIDES)
+        return error_set(err, ERR_LIMIT, "%zu candidates is over the limit of %d", message->n_use,
+                         REGISTRY_MAX_OVERRIDES);
+
+    struct supposition *made = alloc_zeroed(1, sizeof *made);
+    int rc = read_settings(message->settings, &made->settings, err);
+    for (size_t i = 0; !rc && i < message->n_use; i++) {
+        made->use[i] = registry_find(registry, message->use[i]);
+        if (!made->use[i])
+            rc = error_set(err, ERR_NOT_FOUND, "the daemon has no override '%.80s'",
+                           message->use[i]);
+    }
+    if (rc) {
+        free(made);
+        return rc;
+    }
+    text_copy_clean(made->rule, sizeof made->rule, message->rule);
+    made->settings.use_auto = false;
+    made->settings.use = made->use;
+    made->settings.use_count = message->n_use;
+    *supposition = made;
+    return 0;
+}
+
+/* Like `decide`, but under the request's supposition, if it has one. */
+static void decide_supposing(const struct explain *explain, struct decision *decision)
+{
+    const struct supposition *supposition = explain->supposition;
+    struct known_call *known = explain->known;
+    struct policy_match real = known_call_match(known);
+
+    if (supposition)
+        known->match = (struct policy_match){supposition->rule, &supposition->settings};
+    known->supposed = supposition != NULL;
+    decide(known, explain->request.started_ns, decision);
+    known->supposed = false;
+    known->match = real;
+}
 
 static Ovd__Candidate describe_candidate(const struct decision *decision, size_t index)
 {
@@ -47,14 +116,6 @@ static Ovd__Candidate describe_candidate(const struct decision *decision, size_t
     return message;
 }
 
-static void assume_proven(struct decision *decision)
-{
-    if (decision->choice.advance == CHOICE_NONE)
-        return;
-    decision->statuses[decision->choice.advance].state = CANDIDATE_READY;
-    decision->choice = choose(decision->statuses, decision->count, decision->reference_only);
-}
-
 static void reply(struct explain *explain, struct decision *decision, bool as_if_proven)
 {
     Ovd__Candidate candidates[REGISTRY_MAX_OVERRIDES + 1], *list[REGISTRY_MAX_OVERRIDES + 1];
@@ -67,8 +128,10 @@ static void reply(struct explain *explain, struct decision *decision, bool as_if
         candidates[i] = describe_candidate(decision, i);
         list[i] = &candidates[i];
     }
-    if (as_if_proven)
-        assume_proven(decision);
+    if (as_if_proven && decision->choice.advance != CHOICE_NONE) {
+        decision->statuses[decision->choice.advance].state = CANDIDATE_READY;
+        decision->choice = choose(decision->statuses, decision->count, decision->reference_only);
+    }
     decide_outcome(decision, &outcome);
 
     Ovd__Outcome outcome_message = decide_message(&outcome, explain->known->device);
@@ -91,7 +154,7 @@ static void resume(struct request *request)
     struct decision decision;
     bool waiting = false;
 
-    suppose_decide(explain->supposition, explain->known, request->started_ns, &decision);
+    decide_supposing(explain, &decision);
     for (size_t i = 0; i < decision.count && clock_now_ns() < until_ns; i++) {
         if (decision.statuses[i].state == CANDIDATE_PREPARING) {
             call_candidate_prepare(decision.candidates[i], false);
@@ -167,7 +230,7 @@ int explain_begin(struct incoming *in, struct error *err)
     /* A supposition needs privilege, as it can run planners that the policy keeps out. */
     if (message->suppose &&
         (client_check_privilege(in->client, "suppose another policy", err) ||
-         suppose_read(message->suppose, dispatcher_registry(dispatcher), &supposition, err)))
+         read_supposition(message->suppose, dispatcher_registry(dispatcher), &supposition, err)))
         return err->code;
     if (find_known_call(in->client, message, &known, err)) {
         free(supposition);

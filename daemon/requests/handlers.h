@@ -3,8 +3,11 @@
 
 #include "daemon/server/request.h"
 
+/* Sets server->routes. The handlers need the server's context to be the monitor. */
+void routes_install(struct server *server);
+
 request_handler buffers_add, buffers_release;
-request_handler deny_list, deny_add, deny_preview, deny_remove;
+request_handler deny_list, deny_add, deny_remove;
 request_handler enrol_begin, enrol_open_page, enrol_open_fault_file;
 request_handler explain_begin, explain_warm;
 request_handler fault_list, fault_clear;

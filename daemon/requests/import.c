@@ -69,7 +69,7 @@ static void import_all(struct client *client, const Ovd__Import *message, Ovd__I
     dispatcher_wake(monitor->dispatcher);
     client->imported += counts->denials_added;
     if (client->imported && !message->more) {
-        denials_link_to_code(monitor->dispatcher);
+        denials_link_to_code(monitor->dispatcher, false);
         log_event("info", EVENT_IMPORT, "", "denials imported: %zu, by %s", client->imported,
                   client_describe_author(client, message->by, author));
         client->imported = 0;

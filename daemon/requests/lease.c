@@ -87,17 +87,6 @@ static void send_lease(struct lease_request *ask, Ovd__Lease lease, struct outco
         denylist_count_hit(&dispatcher->denylist, outcome->denial);
 }
 
-static void isolate(struct lease_request *ask, Ovd__Lease lease, struct outcome *outcome,
-                    const char *why)
-{
-    struct known_call *known = ask->known;
-
-    if (!*outcome->detail)
-        text_copy(outcome->detail, sizeof outcome->detail, why);
-    send_lease(ask, lease, outcome, -1);
-    executor_warm(&known->dispatcher->executors[known->device->index]);
-}
-
 static void grant(struct lease_request *ask, Ovd__Lease lease, struct outcome *outcome,
                   const struct call_candidate *candidate)
 {
@@ -126,10 +115,14 @@ static void serve(struct lease_request *ask, Ovd__Lease lease, struct outcome *o
     lease.n_operands = ask->operand_count;
     lease.operands = ask->operand_list;
     lease.launch_timeout_ms = decision->match.settings->launch_timeout_ms;
-    if (route->kind == ROUTE_ISOLATED)
-        isolate(ask, lease, outcome, route->why);
-    else
+    if (route->kind == ROUTE_LEASED) {
         grant(ask, lease, outcome, candidate);
+        return;
+    }
+    if (!*outcome->detail)
+        text_copy(outcome->detail, sizeof outcome->detail, route->why);
+    send_lease(ask, lease, outcome, -1);
+    executor_warm(&ask->known->dispatcher->executors[ask->known->device->index]);
 }
 
 static void decline_as_asked(struct lease_request *ask)

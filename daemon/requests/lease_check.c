@@ -2,7 +2,6 @@
 #include "daemon/dispatch/call_candidate.h"
 #include "daemon/dispatch/decode.h"
 #include "daemon/dispatch/denials.h"
-#include "daemon/policy/to_proto.h"
 #include "daemon/requests/handlers.h"
 
 /*
@@ -27,21 +26,6 @@ static bool is_denied(struct known_call *known, const struct override *override,
            denylist_find_by_code(denylist, &target, NULL, NULL, &brief);
 }
 
-static bool is_allowed(struct dispatcher *dispatcher, uid_t user, const Ovd__CheckLease *message,
-                       const struct decoded_run *decoded)
-{
-    const struct override *override =
-        registry_find(dispatcher_registry(dispatcher), message->override);
-
-    if (!override || override->op != decoded->call.op)
-        return false;
-
-    struct known_call *known = known_call_get(dispatcher, &decoded->call, decoded->device, user);
-    bool allowed = !is_denied(known, override, message->variant);
-    known_call_release(known);
-    return allowed;
-}
-
 int lease_check_begin(struct incoming *in, struct error *err)
 {
     struct dispatcher *dispatcher = in->client->server->dispatcher;
@@ -55,7 +39,16 @@ int lease_check_begin(struct incoming *in, struct error *err)
         return error_set(err, ERR_INVALID, "the request to check a lease has no call");
     if (decode_without_buffers(&dispatcher->machine, message->call, &decoded, err))
         return err->code;
-    checked.allowed = is_allowed(dispatcher, in->client->peer.uid, message, &decoded);
+
+    const struct override *override =
+        registry_find(dispatcher_registry(dispatcher), message->override);
+    if (override && override->op == decoded.call.op) {
+        struct known_call *known =
+            known_call_get(dispatcher, &decoded.call, decoded.device, in->client->peer.uid);
+
+        checked.allowed = !is_denied(known, override, message->variant);
+        known_call_release(known);
+    }
     checked.generation = atomic_load(dispatcher->generation.number);
     client_reply(in->client, in->message->id, REPLY(LEASE_CHECKED, lease_checked, &checked), -1);
     return 0;

@@ -30,7 +30,7 @@ int list_clients_begin(struct incoming *in, struct error *err)
     struct listing *listing = request_new(in, &KIND);
 
     (void)err;
-    client_scan_begin(&listing->scan, in->client->server);
+    client_scan_begin(&listing->scan, in->client->server, NULL, NULL);
     resume(&listing->request);
     return 0;
 }

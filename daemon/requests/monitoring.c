@@ -37,7 +37,6 @@ static int read_ledgers(const struct incoming *in,
     static const struct request_kind KIND = {sizeof(struct reading), resume};
     struct reading *reading = request_new(in, &KIND);
 
-    reading->cursor = LEDGER_COUNTS_FROM_THE_START;
     reading->reply = reply;
     resume(&reading->request);
     return 0;

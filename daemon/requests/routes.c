@@ -1,9 +1,7 @@
-#include "daemon/requests/routes.h"
-
+/* The table that leads from each kind of request to its handler. */
 #include "base/array.h"
 #include "daemon/requests/handlers.h"
 
-/* A handler's prefix names its file in this folder: run_begin is in run.c. */
 static const struct request_route ROUTES[] = {
     [OVD__REQUEST__BODY_HELLO] = {status_hello},
     [OVD__REQUEST__BODY_ADD_BUFFER] = {buffers_add},
@@ -27,7 +25,7 @@ static const struct request_route ROUTES[] = {
     [OVD__REQUEST__BODY_WARM] = {explain_warm},
     [OVD__REQUEST__BODY_IMPORT_ENTRIES] = {import_begin, "import"},
     [OVD__REQUEST__BODY_CHECK_LEASE] = {lease_check_begin},
-    [OVD__REQUEST__BODY_PREVIEW_DENIAL] = {deny_preview, "add a denial", .needs_exits = true},
+    [OVD__REQUEST__BODY_PREVIEW_DENIAL] = {deny_add, "add a denial", .needs_exits = true},
     [OVD__REQUEST__BODY_SHOW_POLICY] = {status_show_policy, "read the policy"},
     [OVD__REQUEST__BODY_OPEN_GENERATION_PAGE] = {enrol_open_page},
     [OVD__REQUEST__BODY_OPEN_FAULT_FILE] = {enrol_open_fault_file},

@@ -63,7 +63,7 @@ static void release(struct request *request);
 static void count_audit(struct run *run, const struct job_result *result);
 static bool override_failed(struct run *run, const struct job_result *result);
 static void fall_back(struct run *run, const char *reason, const char *detail, const char *denial);
-static bool reference_failed(struct run *run, const struct job_result *result, struct error *err);
+static bool reference_failed(struct run *run, const struct job_result *result);
 static void fail_late(struct run *run);
 static void fail(struct run *run, bool has_executor);
 static void restore_without_executor(struct run *run);
@@ -233,8 +233,7 @@ static void on_finished(struct job *job, const struct job_result *result)
 
     run->failure = result->error;
 
-    bool again = run->candidate ? override_failed(run, result)
-                                : reference_failed(run, result, &run->failure);
+    bool again = run->candidate ? override_failed(run, result) : reference_failed(run, result);
     run->candidate = NULL;
     if (again)
         submit(run, true);
@@ -319,8 +318,8 @@ static void fall_back(struct run *run, const char *reason, const char *detail, c
                      detail, denial);
 }
 
-/* True if the call should run again. Otherwise *err is the failure to reply with. */
-static bool reference_failed(struct run *run, const struct job_result *result, struct error *err)
+/* True if the call should run again. Otherwise run->failure is the error to reply with. */
+static bool reference_failed(struct run *run, const struct job_result *result)
 {
     if (result->end == JOB_REFUSED || result->end == JOB_LOST)
         return false;
@@ -331,9 +330,9 @@ static bool reference_failed(struct run *run, const struct job_result *result, s
         run->reference_faulted = true;
         return true;
     }
-    error_format(err, ERR_DEVICE, "the reference of %s failed: %s", run->known->shape.op->name,
-                 result->error.message);
-    executor_report_problem(run->executor, err->message);
+    error_format(&run->failure, ERR_DEVICE, "the reference of %s failed: %s",
+                 run->known->shape.op->name, result->error.message);
+    executor_report_problem(run->executor, run->failure.message);
     return false;
 }
 

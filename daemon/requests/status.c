@@ -146,7 +146,7 @@ int status_report(struct incoming *in, struct error *err)
     text_copy(state, sizeof state, monitor->state_folder);
     status.state = text_sanitize(state, true);
     status.policy = report_policy(dispatcher, &policy);
-    status.n_devices = list_devices(monitor_of(in->client), &devices);
+    status.n_devices = list_devices(monitor, &devices);
     status.devices = devices.list;
     status.n_executors = list_executors(dispatcher, executors, executor_list);
     status.executors = executor_list;

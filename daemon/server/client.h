@@ -5,7 +5,6 @@
 #include "daemon/dispatch/buffer.h"
 #include "daemon/server/server.h"
 
-#define CLIENT_MAX_CLIENTS DESCRIPTORS_MAX_CLIENTS
 #define CLIENT_MAX_REQUESTS 256
 #define CLIENT_HELLO_TIMEOUT_MS 10000
 #define CLIENT_COMMAND_BYTES 256

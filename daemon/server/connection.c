@@ -81,7 +81,6 @@ static int claim_slot(struct incoming *in, struct error *err)
     return in->fd < 0 ? ERR_LIMIT : 0;
 }
 
-/* Applies the limits that every request shares, and calls its handler. */
 static int route_request(struct incoming *in, struct error *err)
 {
     struct client *client = in->client;

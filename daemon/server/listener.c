@@ -18,7 +18,6 @@
 
 #define NO_GROUP ((gid_t)-1)
 #define PAUSE_MS 200
-#define LOCK_SUFFIX ".lock"
 
 static int find_group(const char *name, gid_t *gid, struct error *err)
 {
@@ -94,19 +93,13 @@ bool listener_has_socket(const struct listener *listener)
 
 bool listener_has_lock(const struct listener *listener)
 {
-    char *path = alloc_format("%s" LOCK_SUFFIX, listener->path);
-    bool has = file_is_open_at(path, listener->lock);
-
-    free(path);
-    return has;
+    return file_is_open_at(listener->lock_path, listener->lock);
 }
 
 static int take_lock(struct listener *listener, struct error *err)
 {
-    char *path = alloc_format("%s" LOCK_SUFFIX, listener->path);
-    int lock = lock_open(path, listener->path, err);
+    int lock = lock_open(listener->lock_path, listener->path, err);
 
-    free(path);
     if (lock < 0)
         return lock;
     if (listener->lock >= 0)
@@ -127,6 +120,7 @@ int listener_claim(struct listener *listener, const char *path, const char *grou
     else
         listener->in_tmp = socket_path_of_user(listener->path, sizeof listener->path);
     listener->is_default = !path;
+    listener->lock_path = alloc_format("%s.lock", listener->path);
 
     int rc = socket_path_address(listener->path, &listener->address, err);
     if (!rc && group)

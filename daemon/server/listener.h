@@ -10,7 +10,7 @@
 #include "daemon/server/socket_folder.h"
 
 struct listener {
-    char path[PATH_MAX];
+    char path[PATH_MAX], *lock_path;
     struct sockaddr_un address;
     gid_t group;             /* that may connect; -1 for the owner alone */
     bool is_default, in_tmp; /* no path was given; the default fell back to /tmp */

@@ -102,18 +102,6 @@ void request_fail_late(struct request *request)
     request_fail(request, &(struct error){ERR_TIMEOUT, REQUEST_TOO_LATE});
 }
 
-void request_watch_job(struct request *request, struct executor *executor, struct job *job)
-{
-    if (job->state != JOB_QUEUED)
-        return;
-    if (request_is_abandoned(request)) {
-        executor_cancel(executor, job);
-        request_fail_late(request);
-    } else {
-        request_wait(request, CLOCK_NEVER);
-    }
-}
-
 bool request_awaits_store(struct request *request)
 {
     const struct dispatcher *dispatcher = request->client->server->dispatcher;

@@ -52,9 +52,6 @@ uint64_t request_wait_limit_ns(const struct request *request);
 bool request_is_abandoned(const struct request *request);
 void request_fail_late(struct request *request);
 
-/* If the job is still queued: cancels it and fails the request if that is abandoned, else waits. */
-void request_watch_job(struct request *request, struct executor *executor, struct job *job);
-
 /*
  * True if a denial or a fault report is still being written, in which case the request will be
  * resumed. A reply that tells of one must wait, or a crash could lose what the client was told.

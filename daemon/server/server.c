@@ -7,7 +7,6 @@
 
 void server_init(struct server *server)
 {
-    server->listener.socket = -1;
     TAILQ_INIT(&server->requests);
     uv_idle_init(server->dispatcher->loop, &server->spin);
 }

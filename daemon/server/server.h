@@ -24,9 +24,8 @@ typedef int request_handler(struct incoming *in, struct error *err);
 
 struct request_route {
     request_handler *handle;
-    const char
-        *privilege;   /* if only root and the daemon's user may ask: the action, for the error */
-    bool needs_exits; /* the answer must reflect every client that exited before it was asked */
+    const char *privilege; /* the action, if only root and the daemon's user may ask for it */
+    bool needs_exits; /* the answer must reflect every client that had exited before the request */
 };
 
 struct server {

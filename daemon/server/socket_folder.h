@@ -20,6 +20,6 @@ struct socket_folders {
 int socket_folder_record(struct socket_folders *folders, const struct sockaddr_un *socket,
                          struct error *err);
 
-/* Makes those that are missing. Refuses one that another user has put there since. */
+/* Remakes each missing folder. Refuses one that another user has put there since. */
 int socket_folder_restore(const struct socket_folders *folders, const struct sockaddr_un *socket,
                           struct error *err);

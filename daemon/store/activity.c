@@ -163,13 +163,14 @@ struct activity_row *activity_record(struct activity *activity, const struct sha
 }
 
 /* The caller frees it. It points into the row. */
-static Ovd__ShapeActivity *describe(struct activity_row *row)
+static Ovd__ShapeActivity *describe(struct activity_row *row, struct store *proofs)
 {
     struct {
         Ovd__ShapeActivity message; /* first, so that freeing it frees the texts too */
         char class[SHAPE_TEXT_BYTES], example[SHAPE_TEXT_BYTES];
     } *out = alloc_zeroed(1, sizeof *out);
     Ovd__ShapeActivity *message = &out->message;
+    Ovd__Proof *proof = proofs && *row->class_id ? store_get(proofs, row->class_id) : NULL;
 
     ovd__shape_activity__init(message);
     message->op = (char *)row->class.op->name;
@@ -184,16 +185,9 @@ static Ovd__ShapeActivity *describe(struct activity_row *row)
     message->declined = row->totals.declined;
     message->kernel_us = row->totals.kernel_us;
     message->seen = row->seen;
-    return message;
-}
-
-static double speedup_of(const struct activity_row *row, struct store *proofs)
-{
-    Ovd__Proof *proof = proofs && *row->class_id ? store_get(proofs, row->class_id) : NULL;
-    double speedup = proof && proof->kernel_us > 0 ? proof->reference_us / proof->kernel_us : 0;
-
+    message->speedup = proof && proof->kernel_us > 0 ? proof->reference_us / proof->kernel_us : 0;
     frame_free(proof);
-    return speedup;
+    return message;
 }
 
 Ovd__Activity activity_list(const struct activity *activity, struct store *proofs)
@@ -202,12 +196,8 @@ Ovd__Activity activity_list(const struct activity *activity, struct store *proof
     struct activity_row *row = NULL;
 
     list.shapes = alloc_zeroed(activity->rows.count, sizeof(Ovd__ShapeActivity *));
-    while ((row = activity_next(activity, row))) {
-        Ovd__ShapeActivity *shape = describe(row);
-
-        shape->speedup = speedup_of(row, proofs);
-        list.shapes[list.n_shapes++] = shape;
-    }
+    while ((row = activity_next(activity, row)))
+        list.shapes[list.n_shapes++] = describe(row, proofs);
     return list;
 }
 

@@ -111,10 +111,7 @@ static int oldest_first(const void *a, const void *b)
     return (int)(first.tv_nsec - second.tv_nsec);
 }
 
-/*
- * Whether a file is a cache entry. Other programs name files by a hash too, so this reads its
- * header as well.
- */
+/* Other programs name files by a hash too, so this checks the header as well as the name. */
 static bool is_ours(DIR *folder, const char *name, const char *suffix, struct stat *info)
 {
     char format[sizeof FORMAT];

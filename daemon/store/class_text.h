@@ -1,7 +1,4 @@
-/*
- * The text that stands for a shape class in the ids of stored records. To change it is to change
- * the store's format.
- */
+/* The text of a shape class in stored records' ids. To change it is to change their format. */
 #pragma once
 
 #include "kernels/contract/shape.h"

@@ -35,11 +35,6 @@ struct database_stamp database_stamp(int parent, const char *folder)
                                    stamp_file(parent, folder, DATABASE_WITNESS_FILE)};
 }
 
-bool database_same_stamp(const struct database_stamp *a, const struct database_stamp *b)
-{
-    return memcmp(a, b, sizeof *a) == 0;
-}
-
 bool database_same_summary(const struct summary *a, const struct summary *b)
 {
     return memcmp(a, b, sizeof *a) == 0;

@@ -59,5 +59,4 @@ bool database_is_id(const char *text);
 
 /* `folder` is relative to `parent`, as for openat. */
 struct database_stamp database_stamp(int parent, const char *folder);
-bool database_same_stamp(const struct database_stamp *a, const struct database_stamp *b);
 bool database_same_summary(const struct summary *a, const struct summary *b);

@@ -50,7 +50,7 @@ static struct store_request request_for(const struct disk_copy *disk, enum store
     return request;
 }
 
-/* Puts the folder's path before an error message from the child. */
+/* The child's error messages leave out the folder's path. */
 static int prefix_folder(const struct disk_copy *disk, struct error *err)
 {
     const char *separator = err->code == DATABASE_DAMAGED        ? " is damaged: "
@@ -93,7 +93,7 @@ static bool is_untouched(const struct disk_copy *disk)
 {
     struct database_stamp stamp = database_stamp(AT_FDCWD, disk->folder);
 
-    return disk->known.format && database_same_stamp(&stamp, &disk->known.stamp);
+    return disk->known.format && memcmp(&stamp, &disk->known.stamp, sizeof stamp) == 0;
 }
 
 static bool is_current(const struct database_state *state)

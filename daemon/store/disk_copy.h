@@ -23,10 +23,7 @@ struct disk_copy {
 void disk_copy_init(struct disk_copy *disk, const char *state, const struct store_kind *kind);
 void disk_copy_clear(struct disk_copy *disk);
 
-/*
- * Loads the records, and changes nothing on disk. Fails with a DATABASE_ code, and a message for an
- * operator.
- */
+/* Changes nothing on disk. Fails with a DATABASE_ code, and a message for an operator. */
 int disk_copy_load(struct disk_copy *disk, struct table *records, struct error *err);
 
 /* Returns DATABASE_DAMAGED, with a message that gives `why` and says what an operator can do. */

@@ -1,7 +1,4 @@
-/*
- * This process's lock on its state folder. It is taken again if the folder or the lock file is
- * removed.
- */
+/* This process's lock on its state folder. It is retaken if the folder or lock file is removed. */
 #pragma once
 
 #include <stdint.h>

@@ -250,10 +250,7 @@ void store_watch(struct store *store)
     end_batch(store);
 }
 
-/*
- * Queues `change` for writing. Takes ownership of it and of `replaced`, the record that it
- * displaces, which may be NULL.
- */
+/* Takes ownership of `change`, and of the record that it has `replaced`, which may be NULL. */
 static void note_change(struct store *store, struct record *change, struct record *replaced,
                         bool urgent)
 {

@@ -46,9 +46,8 @@ void store_watch(struct store *store);
 void store_close(struct store *store);
 
 /*
- * store_get returns the message with that id. store_next returns the first whose id begins with
- * `prefix` and follows `after`. Both return NULL if there is none. The caller frees the message
- * with frame_free.
+ * store_next gives the first message whose id begins with `prefix` and follows `after`. Both give
+ * NULL if there is none. The caller frees the message with frame_free.
  */
 void *store_get(struct store *store, const char *id);
 void *store_next(struct store *store, const char *prefix, const char *after);

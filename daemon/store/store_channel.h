@@ -41,10 +41,7 @@ struct store_reply {
 /* One end of the socket. After a failure, `failed` stays set and later calls do nothing. */
 struct store_channel {
     int socket;
-    /*
-     * Called after each timeout of the socket, with the count so far. Returns false to give up. May
-     * be NULL.
-     */
+    /* Gets the count of timeouts so far, after each. Returns false to give up. May be NULL. */
     bool (*keep_waiting)(unsigned timeouts);
     bool failed;
     uint32_t buffered;

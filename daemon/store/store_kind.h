@@ -18,5 +18,4 @@ extern const struct store_kind store_denials, store_proofs, store_faults, store_
 
 /* These two return NULL if there is no such kind. */
 const struct store_kind *store_kind_by_name(const char *name);
-
 const struct store_kind *store_kind_by_number(uint64_t number);

@@ -108,9 +108,9 @@ static struct item *list_items(const struct failed_class classes[2])
     char hash[DIGEST_TEXT_BYTES];
 
     for (int i = 0; i < AUTOMATIC; i++) {
-        struct denial_target suspect = {
+        struct denial_target target = {
             .variant = variant_of(i, hash), .device = &DEVICE, .shape = &classes[i % 2].shape};
-        denylist_id(&suspect, DENY_CLASS, items[i].id);
+        denylist_id(&target, DENY_CLASS, items[i].id);
         items[i].number = i;
     }
     qsort(items, AUTOMATIC, sizeof *items, compare_ids);

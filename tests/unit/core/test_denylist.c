@@ -1,5 +1,6 @@
 /* Denials over time and across restarts, on a real store. */
 #include <lmdb.h>
+#include <search.h>
 #include <sodium.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -23,7 +24,18 @@ static char state_folder[32], folder[64];
 static struct denylist list;
 static struct machine machine;
 static struct shape shape;
-static struct denial_target suspect;
+static struct denial_target target;
+
+/* The daemon keeps its denylist until it exits, so only a test has to free one. */
+static void close_list(void)
+{
+    tdestroy(list.index.by_id, free);
+    free(list.index.tallies);
+    free(list.ban_ids);
+    list.index = (struct denial_index){0};
+    list.ban_ids = NULL;
+    list.policy = NULL;
+}
 
 static void on_written(void *context)
 {
@@ -39,7 +51,7 @@ static struct clock_reading at(int64_t date)
 static int open_store(struct error *err)
 {
     list.store = NULL;
-    denylist_close(&list);
+    close_list();
 
     int rc = store_open(uv_default_loop(), state_folder, &store_denials, on_written, NULL,
                         &list.store, err);
@@ -65,7 +77,7 @@ static int set_up(void **state)
     machine.devices[0] = (struct device){.model = "one model"};
     machine.devices[1] = (struct device){.model = "another"};
     machine.device_count = 2;
-    suspect =
+    target =
         (struct denial_target){&OVERRIDE, "variant", false, &machine, &machine.devices[0], &shape};
     if (!mkdtemp(state_folder))
         return 1;
@@ -85,32 +97,33 @@ static struct denial_brief blame(const char *keys, const struct failure *failure
 {
     shape = example_shape(keys);
     denylist_follow_clock(&list, at(now));
-    return auto_deny_record(&list, &suspect, DENY_CLASS, failure);
+    return auto_deny_record(&list, &target, DENY_CLASS, failure);
 }
 
 static struct denial_brief ban(char *key, const char *note)
 {
     struct op_filter pattern;
-    struct denial_brief verdict;
+    struct denial_brief brief;
     struct error err;
 
     assert_int_equal(pattern_parse(&rms_norm_op, &key, 1, &pattern, &err), 0);
 
     Ovd__Denial *denial = denial_new_ban(OVERRIDE.name, &pattern, note, "");
-    denylist_add_ban(&list, denial, 0);
-    text_copy(verdict.id, sizeof verdict.id, denial->id);
+    denylist_prepare_ban(&list, denial, 0);
+    denylist_put_new(&list, *denial);
+    text_copy(brief.id, sizeof brief.id, denial->id);
     matcher_clear_filter(&pattern);
     frame_free(denial);
-    return verdict;
+    return brief;
 }
 
 static bool is_denied_at(const char *keys, struct clock_reading now)
 {
-    struct denial_brief verdict;
+    struct denial_brief brief;
 
     shape = example_shape(keys);
     denylist_follow_clock(&list, now);
-    return denylist_find(&list, &suspect, &verdict);
+    return denylist_find(&list, &target, &brief);
 }
 
 static bool is_denied(const char *keys, int64_t now)
@@ -126,10 +139,10 @@ static void test_a_denial_covers_one_class_variant_and_model(void **state)
     assert_true(is_denied("m=8", NOW + 1000 * HOUR));
     assert_false(is_denied("m=9", NOW));
     assert_false(is_denied("m=5 align=8", NOW));
-    suspect.device = &machine.devices[1];
+    target.device = &machine.devices[1];
     assert_false(is_denied("m=5", NOW));
-    suspect.device = &machine.devices[0];
-    suspect.variant = "changed";
+    target.device = &machine.devices[0];
+    target.variant = "changed";
     assert_false(is_denied("m=5", NOW));
 }
 
@@ -226,7 +239,7 @@ static void test_pages_merge_disk_and_memory(void **state)
     int total = 2 * DENYLIST_PAGE_DENIALS + 10, listed = 0;
 
     (void)state;
-    suspect.variant = variant;
+    target.variant = variant;
     for (int i = 0; i < total; i++) {
         snprintf(variant, sizeof variant, "%d", i);
         blame("", i % 10 ? &FAULT : &TIMEOUT, NOW);
