@@ -200,10 +200,11 @@ static void release(struct request *request)
     free(explain->supposition);
 }
 
-/* After success the caller must release *known. */
-static int find_known_call(const struct client *asker, const Ovd__Explain *message,
-                           struct known_call **known, struct error *err)
+/* Makes the request for the message's shape. NULL on failure. */
+static struct explain *new_explain(const struct incoming *in, const struct request_kind *kind,
+                                   const Ovd__Explain *message, struct error *err)
 {
+    const struct client *asker = in->client;
     struct dispatcher *dispatcher = asker->server->dispatcher;
     uid_t user = message->user_case ? message->uid : asker->peer.uid;
     const struct device *device;
@@ -214,9 +215,11 @@ static int find_known_call(const struct client *asker, const Ovd__Explain *messa
         op_find(message->op, &op, err) ||
         shape_example(op, message->keys, message->n_keys, &call, err) ||
         machine_find_device(&dispatcher->machine, message->device, &device, err))
-        return err->code;
-    *known = known_call_get(dispatcher, &call, device, user);
-    return 0;
+        return NULL;
+
+    struct explain *explain = request_new(in, kind);
+    explain->known = known_call_get(dispatcher, &call, device, user);
+    return explain;
 }
 
 int explain_begin(struct incoming *in, struct error *err)
@@ -225,20 +228,18 @@ int explain_begin(struct incoming *in, struct error *err)
     struct dispatcher *dispatcher = in->client->server->dispatcher;
     const Ovd__Explain *message = in->message->explain;
     struct supposition *supposition = NULL;
-    struct known_call *known = NULL;
 
     /* A supposition needs privilege, as it can run planners that the policy keeps out. */
     if (message->suppose &&
         (client_check_privilege(in->client, "suppose another policy", err) ||
          read_supposition(message->suppose, dispatcher_registry(dispatcher), &supposition, err)))
         return err->code;
-    if (find_known_call(in->client, message, &known, err)) {
+
+    struct explain *explain = new_explain(in, &KIND, message, err);
+    if (!explain) {
         free(supposition);
         return err->code;
     }
-
-    struct explain *explain = request_new(in, &KIND);
-    explain->known = known;
     explain->eventually = message->eventually;
     explain->supposition = supposition;
     resume(&explain->request);
@@ -249,15 +250,13 @@ int explain_warm(struct incoming *in, struct error *err)
 {
     static const struct request_kind KIND = {sizeof(struct explain), resume_warming, release};
     const Ovd__Warm *message = in->message->warm;
-    struct known_call *known = NULL;
 
     if (!message->shape)
         return error_set(err, ERR_INVALID, "the request to warm has no shape");
-    if (find_known_call(in->client, message->shape, &known, err))
-        return err->code;
 
-    struct explain *explain = request_new(in, &KIND);
-    explain->known = known;
+    struct explain *explain = new_explain(in, &KIND, message->shape, err);
+    if (!explain)
+        return err->code;
     explain->wait = message->wait;
     resume_warming(&explain->request);
     return 0;
