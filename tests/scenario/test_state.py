@@ -4,6 +4,7 @@ import fcntl
 import os
 import shutil
 import signal
+import socket
 
 import pytest
 
@@ -75,6 +76,20 @@ def test_a_users_files_are_left_alone(make_daemon):
     daemon.restart().stop()
     assert_kept(daemon.state, names)
     assert link.is_symlink()
+
+
+def test_a_failed_start_does_not_trim_the_cache(daemon):
+    assert_serves(daemon)
+    cache = daemon.state / "cache"
+    daemon.stop()
+    entries = set(cache.iterdir())
+    assert entries
+    # Storing a new ban wakes the scheduler, even while a failed start is being undone.
+    daemon.write_policy({"deny": [{"override": daemon.shipped}]})
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        daemon.args += ["--cache-limit", "1B", "--http", f"127.0.0.1:{taken.getsockname()[1]}"]
+        assert "address already in use" in daemon.refused()
+    assert set(cache.iterdir()) == entries
 
 
 @pytest.mark.parametrize("kind", ["link", "file"])
