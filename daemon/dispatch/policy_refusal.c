@@ -19,7 +19,7 @@ bool policy_refusal_find(struct call_candidate *candidate)
     const Ovd__Proof *proof = trial_queue_proof(candidate);
     struct failure *refusal = &candidate->refusal;
 
-    /* This refusal is never stored: a denial with its reason means that a trial saw a race. */
+    /* Not stored, because a `nondeterministic` denial must mean that a trial saw results differ. */
     if (trial_refuses_nondeterministic(override, settings, refusal))
         return true;
     if (!binary_refuses(override, known->device->target.sm, settings->allow_ptx, refusal) &&

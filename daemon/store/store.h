@@ -1,7 +1,7 @@
 /*
  * A store: protobuf messages by id, all held in memory. A change is visible at once, and a worker
- * thread writes it to disk, retrying if that fails. Once a store is open, nothing that happens to
- * its files changes what it holds.
+ * thread has the store's child write it to disk, retrying if that fails. Once a store is open,
+ * nothing that happens to its files changes what it holds.
  */
 #pragma once
 

@@ -96,7 +96,7 @@ def write_products(call, parts):
 
 def assert_rows(call, kernel, expected):
     """Runs the call. `expected` gives blocks of `out` by the index of their first row."""
-    assert not call.objection(kernel)
+    assert not call.why_declined(kernel)
     for each in with_reference(kernel):
         for index, want in expected.items():
             write_nan(call.out, index, len(want))

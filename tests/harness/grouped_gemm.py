@@ -172,10 +172,10 @@ class BlankGemm:
             **fields,
         }
 
-    def objection(self, kernel):
+    def why_declined(self, kernel):
         """Words from the reason that this override should give for declining the call, or None."""
         if kernel.startswith("hopper"):
-            return hopper.objection(self)
+            return hopper.why_declined(self)
         if self.a.dtype == "f32":
             return "not bf16, f16 or e4m3"
         return "out is empty" if 0 in self.out.sizes else None
@@ -189,7 +189,7 @@ class BlankGemm:
         outcome = self.client.call(run=self.message(**{flag: True}))
         if kernel == "reference":
             assert verdict(outcome) == ("reference", "policy")
-        elif why := self.objection(kernel):
+        elif why := self.why_declined(kernel):
             assert verdict(outcome) == ("reference", "unsupported"), outcome.detail
             assert why in outcome.detail
         else:
@@ -281,7 +281,7 @@ class GroupedGemm(BlankGemm):
         self.check()
 
     def run_without_declining(self, kernel):
-        assert not self.objection(kernel)
+        assert not self.why_declined(kernel)
         self.run_on(kernel)
 
     def wait_until_spinning(self):

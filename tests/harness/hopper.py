@@ -22,7 +22,7 @@ def lines_are_aligned(tensor, dense):
     return dense is not None and not any(step % 16 for step in (tensor.offset, *steps))
 
 
-def objection(call):
+def why_declined(call):
     """Words from the reason for declining a BlankGemm on sm_90, or None. No test's is too large."""
     a, b = dense_axis(call.a, -1, -2), dense_axis(call.b, -2, -1)
     if call.a.dtype == "f32":
