@@ -1,8 +1,10 @@
 """Hooks and fixtures that all the pytest suites share."""
 
 import contextlib
+import functools
 import gc
 import os
+from pathlib import Path
 
 import pytest
 
@@ -75,23 +77,28 @@ def backend(request):
 
 
 @pytest.fixture(scope="module")
-def code_cache():
-    return CodeCache()
+def open_daemon(request, tmp_path_factory):
+    """Gives a function that makes a daemon, and has an ExitStack close it."""
+    cache = None
+    if request.node.get_closest_marker("warm_cache"):
+        parent = os.environ.get("OVD_TEST_CODE_CACHE") or tmp_path_factory.getbasetemp() / "code"
+        cache = CodeCache(Path(parent, request.path.stem))
+
+    def make(stack, backend, options):
+        daemon = stack.enter_context(contextlib.closing(Daemon(backend, **options)))
+        if cache and backend == "host":
+            cache.copy_to(daemon)
+            stack.callback(cache.copy_from, daemon)
+        return daemon
+
+    return make
 
 
 @pytest.fixture
-def make_daemon(request, backend, code_cache):
+def make_daemon(open_daemon, backend):
     """Makes daemons that are not started yet, from the keywords of harness.daemon.Daemon."""
-
-    def make(**options):
-        daemon = stack.enter_context(contextlib.closing(Daemon(backend, **options)))
-        if backend == "host" and request.node.get_closest_marker("warm_cache"):
-            code_cache.copy_to(daemon)
-            stack.callback(code_cache.copy_from, daemon)
-        return daemon
-
     with contextlib.ExitStack() as stack:
-        yield make
+        yield lambda **options: open_daemon(stack, backend, options)
 
 
 @pytest.fixture
@@ -111,9 +118,9 @@ def client(daemon):
 
 
 @pytest.fixture(scope="module")
-def module_daemons():
+def module_daemons(open_daemon):
     with contextlib.ExitStack() as stack:
-        yield stack, {}
+        yield functools.partial(open_daemon, stack), {}
 
 
 @pytest.fixture
@@ -125,9 +132,9 @@ def shared_options():
 @contextlib.contextmanager
 def borrowed(module_daemons, key, backend, options):
     """The file's daemon of that key, for one test."""
-    stack, daemons = module_daemons
+    make, daemons = module_daemons
     if key not in daemons:
-        daemons[key] = stack.enter_context(contextlib.closing(Daemon(backend, **options))).start()
+        daemons[key] = make(backend, options).start()
     daemon = daemons[key]
     known = len(daemon.log())
     try:

@@ -1,6 +1,7 @@
 """Small experts modules and their inputs, for the tests of the "ovd" experts implementation."""
 
 import copy
+import functools
 from types import SimpleNamespace
 
 import pytest
@@ -21,8 +22,7 @@ def skip_unless_compiled_by_ovd(device):
         pytest.skip("with this PyTorch, compiled experts on the CPU are left to transformers")
 
 
-def make(device, dtype, gate="silu", bias=False, transposed=False, inner=INNER):
-    """With an `inner` above half of WIDTH, ovd applies the routing weights last."""
+def _experts_class(gate, bias, transposed, inner):
     has_gate = gate != "none"
     first = "gate_up_proj" if has_gate else "up_proj"
     shapes = {first: (inner * (1 + has_gate), WIDTH), "down_proj": (WIDTH, inner)}
@@ -55,7 +55,20 @@ def make(device, dtype, gate="silu", bias=False, transposed=False, inner=INNER):
     if gate == "own":
         # It is not zero at zero.
         Experts._apply_gate = lambda _, rows: rows[:, ::2].sigmoid() * (rows[:, 1::2] + 1)
-    return Experts(SimpleNamespace(_experts_implementation="ovd")).to(device, dtype)
+    return Experts
+
+
+_shared_class = functools.cache(_experts_class)
+
+
+def make(device, dtype, gate="silu", bias=False, transposed=False, inner=INNER, shared=False):
+    """
+    With an `inner` above half of WIDTH, ovd applies the routing weights last. The module's class is
+    new, so its first call has ovd probe it. That is slow, and tests with many cases of the same
+    forms ask for a `shared` class.
+    """
+    kind = (_shared_class if shared else _experts_class)(gate, bias, transposed, inner)
+    return kind(SimpleNamespace(_experts_implementation="ovd")).to(device, dtype)
 
 
 def inputs(device, dtype, tokens=TOKENS, elsewhere=0.0):

@@ -11,6 +11,8 @@ from harness.grouped_gemm import FORMS, GroupedGemm, products
 from harness.scales import BLOCK, scale_parts
 from harness.tensor import E4M3_VALUES
 
+pytestmark = pytest.mark.warm_cache
+
 SCALINGS = ("row", "block")
 # More than one block each way, and no whole number of them.
 SIZES = {"m": 139, "n": 203, "k": 427}

@@ -14,6 +14,8 @@ from harness.overrides import flat_copy
 from harness.tensor import TOLERANCE, assert_close
 from harness.wire import attributes, verdict
 
+pytestmark = pytest.mark.warm_cache
+
 OP = "grouped_gemm"
 DEFAULTS = (
     "form=m groups=8 m=1024 n=512 k=512 dtype=bf16 scaling=none out_dtype=bf16 accumulate=no "

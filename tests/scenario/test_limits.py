@@ -9,6 +9,8 @@ from harness import wait_until, within
 from harness.rms_norm import Bystander, RmsNorm
 from harness.wire import Request, WireError, encode, enum_name, frame, memfd
 
+pytestmark = pytest.mark.warm_cache
+
 ADD_MEMFD = {"kind": "BUFFER_MEMFD"}
 
 

@@ -8,7 +8,7 @@ from harness.rms_norm import RmsNorm
 from harness.tensor import rounded
 from harness.wire import verdict
 
-pytestmark = both_backends
+pytestmark = [both_backends, pytest.mark.warm_cache]
 each_dtype = pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
 
 

@@ -14,6 +14,8 @@ from harness.overrides import flat_copy
 from harness.rms_norm import exact
 from harness.tensor import TOLERANCE, assert_close, from_bits, to_bits
 
+pytestmark = pytest.mark.warm_cache
+
 FORGETFUL_KERNEL = """
 #include "kernel.h"
 

@@ -8,6 +8,8 @@ from harness import wait_until, within
 from harness.rms_norm import RmsNorm
 from harness.wire import verdict
 
+pytestmark = pytest.mark.warm_cache
+
 BAN = """\
 version: 1
 rules:

@@ -13,6 +13,8 @@ from harness import FAULTY, MAGIC_BOUND, both_backends, processes, wait_until
 from harness.grouped_gemm import GroupedGemm
 from harness.wire import WireError, verdict
 
+pytestmark = pytest.mark.warm_cache
+
 # The policy tells these apart by m.
 FAULTS, HANGS, HANGS_A_WHILE, HANGS_UNWATCHED = 20, 21, 22, 23
 REASONS = {FAULTS: "launch_fault", HANGS: "launch_timeout"}

@@ -72,7 +72,7 @@ def assert_products(device, count):
 @pytest.mark.parametrize("elsewhere", [0.0, 0.4, 1.0])
 def test_outputs_and_gradients(serving, device, gate, bias, transposed, elsewhere):
     dtype = BF16 if device == "cuda" else F32
-    module = make(device, dtype, gate, bias, transposed)
+    module = make(device, dtype, gate, bias, transposed, shared=True)
     given = inputs(device, dtype, elsewhere=elsewhere)
     warm(lambda: step(module, *given))
     results = step(module, *given)
@@ -96,7 +96,8 @@ def empty_is_nan():
 @pytest.mark.parametrize("dtype", [BF16, F16, F32])
 @pytest.mark.parametrize("tokens", [2, 400])
 def test_with_no_daemon_pytorch_computes_it(use, empty_is_nan, device, dtype, tokens):
-    module, given = make(device, dtype, bias=True), inputs(device, dtype, tokens, elsewhere=0.4)
+    module = make(device, dtype, bias=True, shared=True)
+    given = inputs(device, dtype, tokens, elsewhere=0.4)
     assert_right(step(module, *given), module, given, dtype)
     assert counts("grouped_gemm") == {"stock": 6, "no_daemon": 6}
 
@@ -107,7 +108,8 @@ def test_with_no_daemon_pytorch_computes_it(use, empty_is_nan, device, dtype, to
 @pytest.mark.parametrize("options", FORMS, ids=str)
 def test_the_forward_bits_do_not_depend_on_what_has_gradients(use, device, dtype, tokens, options):
     """Reentrant checkpointing runs without gradients, and then with them."""
-    module, given = make(device, dtype, *options), inputs(device, dtype, tokens, elsewhere=0.2)
+    module = make(device, dtype, *options, shared=True)
+    given = inputs(device, dtype, tokens, elsewhere=0.2)
     results = step(module, *given)
     assert_right(results, module, given, dtype)
     for mode in (torch.no_grad, torch.inference_mode):

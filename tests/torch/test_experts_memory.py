@@ -31,7 +31,7 @@ def _registered():
 
 
 def contenders(*options):
-    ours = make(*options)
+    ours = make(*options, shared=True)
     stock = chosen(ours, "grouped_mm")
     stock._is_expert_parallel = False
     return ours, stock

@@ -67,7 +67,7 @@ def test_f16_results_that_fit_are_right(use, device, gate_up, down, weight):
 @pytest.mark.parametrize(("gate", "bias"), [("silu", False), ("gelu", False), ("none", True)])
 @pytest.mark.parametrize("routing_dtype", [F16, F32], ids=str)
 def test_f16_is_finite_wherever_stock_is(use, device, gate, bias, routing_dtype):
-    module, near_the_limit = make(device, F16, gate, bias), 0
+    module, near_the_limit = make(device, F16, gate, bias, shared=True), 0
     down = module.down_proj.detach().clone()
     sizes = itertools.product([1, 60], [1 / 64, 16], [0, 1e-3, 0.3, 8], [1, 2**7, 2**13])
     for x_size, down_size, weight_size, loss_scale in sizes:
@@ -125,7 +125,7 @@ FORMS = pytest.mark.parametrize(
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("tokens", [2, 400])
 def test_what_no_token_touches_changes_no_bit(use, device, dtype, options, poison, tokens):
-    assert_untouched_poison_is_ignored(make(device, dtype, *options), poison, tokens)
+    assert_untouched_poison_is_ignored(make(device, dtype, *options, shared=True), poison, tokens)
 
 
 @pytest.mark.gpu
@@ -154,7 +154,8 @@ def assert_untouched_poison_is_ignored(module, poison, tokens):
 @FORMS
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_one_bad_element_spreads_no_further_than_in_stock(use, device, dtype, options, poison):
-    module, (x, index, weights, dy) = make(device, dtype, *options), inputs(device, dtype)
+    module = make(device, dtype, *options, shared=True)
+    x, index, weights, dy = inputs(device, dtype)
     busy = index[0, 0]
     rows = [x[0], weights[0], dy[0], *(each[busy] for each in module.parameters())]
     for element in (row.detach().view(-1)[:1] for row in rows):
