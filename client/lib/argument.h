@@ -4,8 +4,8 @@
 #include "client/lib/api_call.h"
 
 /*
- * `name` is the struct's name without "ovd_". `least` is its size in the first release, and `known`
- * its size in this one. A larger struct is accepted if its extra bytes are all zero.
+ * `name` is the struct's name without "ovd_". `least` is the smallest size accepted, and `known`
+ * the size in this library. A larger struct is accepted if its extra bytes are all zero.
  */
 int argument_check_struct(struct api_call *api, const char *name, const void *given, size_t least,
                           size_t known);

@@ -59,8 +59,8 @@ bool denylist_find_ban(struct denylist *list, const struct override *override,
                        struct denial_brief *brief);
 
 /*
- * Finds a denial in force of the target's class, or else of its whole variant. Waivable denials are
- * ignored: they only record what the policy refused.
+ * Finds a denial in force of the target's class, or else of its whole variant. It ignores denials
+ * such as `slower`, which only record what the policy refused and which a setting can overrule.
  */
 bool denylist_find(struct denylist *list, const struct denial_target *target,
                    struct denial_brief *brief);

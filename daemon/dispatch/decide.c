@@ -6,7 +6,10 @@
 #include "daemon/dispatch/trial_queue.h"
 #include "proto/reason.h"
 
-/* Past this many known calls, one is compiled, but needs another request to start its trial. */
+/*
+ * The most calls whose work goes on in the background. Past this, a call's kernel is still
+ * compiled, but its trial waits for another request.
+ */
 #define MAX_IN_PROGRESS 256
 
 /*

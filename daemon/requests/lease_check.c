@@ -5,8 +5,8 @@
 #include "daemon/requests/handlers.h"
 
 /*
- * If the call has another variant today, the plan of the client's is not known. Then any denial of
- * its code from live data counts.
+ * `variant` is the one that the client holds. If the call would get a different one today, the held
+ * one's plan is unknown, so any denial of its code from a failure on live data counts.
  */
 static bool is_denied(struct known_call *known, const struct override *override,
                       const char *variant)

@@ -13,7 +13,7 @@
     (OVD_CALL_WAIT | OVD_CALL_OR_REFERENCE | OVD_CALL_CHECKED | OVD_CALL_WAIT_BRIEFLY | \
      OVD_CALL_REPEATABLE | OVD_CALL_RECOMPUTED)
 
-/* The sizes of the structs in programs that were built before they had these fields. */
+/* The smallest sizes of the structs that are accepted. The fields after these are optional. */
 #define LEAST_CALL_BYTES offsetof(struct ovd_call, step)
 #define LEAST_RESULT_BYTES offsetof(struct ovd_call_result, flags)
 

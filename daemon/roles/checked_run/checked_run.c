@@ -13,14 +13,17 @@
 #define LARGE_ROUNDS 2
 #define REPEATED_ROUNDS 2 /* one with the tensors well aligned, one badly */
 
-/* How often a run is repeated: this often alone, and as often again beside the neighbour. */
+/*
+ * To find races, a run is repeated as often as fits in the budget, within these bounds. That is
+ * done first alone, and then beside the neighbour, a kernel that competes for the device.
+ */
 #define MIN_REPEATS 2
 #define MAX_REPEATS 32
 #define REPEAT_BUDGET_MS 20
 
 /*
  * How long the neighbour may run. A kernel that needs whole multiprocessors waits for it to end, so
- * the most is half of what the watchdog allows for that.
+ * it may take only half of the extra time that the watchdog allows for that wait.
  */
 #define NEIGHBOUR_MIN_US 10e3
 #define NEIGHBOUR_MAX_US (NEIGHBOUR_ALLOWANCE_MS * 500.0)

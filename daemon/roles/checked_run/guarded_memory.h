@@ -47,10 +47,14 @@ void guarded_fill(struct guarded_memory *guarded, unsigned round);
  */
 void guarded_select(struct guarded_memory *guarded, int64_t slice, bool with_whole);
 
-/* Fills a buffer with poison. In the workspace's buffer, it leaves the guards alone. */
+/*
+ * Fills a buffer with poison: a known pattern, which shows what a kernel did and did not write. In
+ * the workspace's buffer, it leaves the guards alone.
+ */
 void guarded_poison(const struct guarded_memory *guarded, int buffer);
 
-/* Copies an output's elements, but not its gaps. It may skip elements outside the window. */
+/* Copies an output's elements, but not its gaps. It may skip elements outside the slice being
+ * checked. */
 void guarded_copy(const struct guarded_memory *guarded, int operand, void *to, const void *from);
 
 /*

@@ -138,4 +138,4 @@ static inline void launch_totals(struct ovd_plan *plan, const struct ovd_target 
     pass_sums(launch_early(plan, target, "row_totals", m, partition->row_threads), partition, m);
 }
 
-#endif /* CUT_H */
+#endif /* PARTITION_H */

@@ -1,4 +1,4 @@
-"""Runs a probe's forward and backward passes on the CPU, with no effect that the job can see."""
+"""Test-runs an experts module forward and backward on the CPU, with no effect on the job."""
 
 import heapq
 import itertools
