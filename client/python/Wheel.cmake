@@ -8,10 +8,10 @@ endforeach()
 
 # libovd links nothing that these two do not.
 install(TARGETS ovd ovctl RUNTIME_DEPENDENCIES
-        PRE_INCLUDE_REGEXES "^lib(jansson|lmdb|protobuf-c|sodium|uv|yaml)[-.]"
+        PRE_INCLUDE_REGEXES "^lib(jansson|lmdb|protobuf-c|seccomp|sodium|uv|yaml)[-.]"
         PRE_EXCLUDE_REGEXES ".")
 # The licence notices of the very builds that are bundled.
-foreach(library jansson lmdb protobuf-c sodium uv1 yaml)
+foreach(library jansson lmdb protobuf-c seccomp sodium uv1 yaml)
   install(FILES /usr/share/doc/lib${library}-dev/copyright DESTINATION notices RENAME ${library}.txt
           OPTIONAL)
 endforeach()
