@@ -3,6 +3,9 @@
 set(packaging ${PROJECT_SOURCE_DIR}/packaging)
 
 include(${packaging}/man/Pages.cmake)
+if(TARGET manual AND TARGET client_tests)
+  add_dependencies(client_tests manual) # client.installed installs the pages too.
+endif()
 # bash-completion loads the file that is named after the command.
 foreach(program ovd ovctl)
   install(FILES ${packaging}/completion/ovd.bash RENAME ${program}

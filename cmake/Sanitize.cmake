@@ -23,5 +23,8 @@ endif()
 string(APPEND CMAKE_C_FLAGS
        " -fsanitize=${sanitizers} -fno-sanitize-recover=all -fno-omit-frame-pointer")
 
+# Reports need only line numbers, and these builds are quicker without the rest.
+add_compile_options(-gline-tables-only)
+
 # gcc's names for the two, which clang 14 lacks.
 add_compile_definitions(__SANITIZE_$<IF:$<STREQUAL:${OVD_SANITIZE},thread>,THREAD,ADDRESS>__=1)

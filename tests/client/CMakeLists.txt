@@ -9,8 +9,13 @@ foreach(name always_spin fault gemm_fault spin workspace)
   endforeach()
 endforeach()
 
+# These tests, and the programs that they run or install.
+add_custom_target(client_tests)
+add_dependencies(client_tests ovd ovctl libovd)
+
 function(ovd_client_test name)
   add_executable(test_client_${name} test_${name}.c)
+  add_dependencies(client_tests test_client_${name})
   target_link_libraries(test_client_${name} PRIVATE client_fixture ${ARGN})
   add_test(NAME client.${name} COMMAND test_client_${name})
   # Faulty overrides must die of their own signal. A report fails the test even if it comes from a

@@ -3,6 +3,7 @@
 import pytest
 
 from harness import both_backends
+from harness.sanitizers import built_with_asan
 from harness.wire import verdict
 
 pytestmark = pytest.mark.warm_cache
@@ -10,6 +11,8 @@ pytestmark = pytest.mark.warm_cache
 # An input then has some 20 MiB, and an output a window of 40.
 TRIAL_MEMORY = "136MiB"
 ROWS = "m=5120 n=4096 dtype=f32"
+# For a slow case that takes the daemon through the same code as another, with other numbers.
+REPEAT = pytest.mark.skipif(built_with_asan(), reason="under ASan, another case covers this code")
 
 
 def warm(daemon, op, keys):
@@ -56,9 +59,9 @@ def test_a_right_norm_is_proven_at_its_full_size(start_daemon, keys, tokens, mem
         ("grouped_gemm", "form=k groups=7 m=2048 n=1024 k=8 a_layout=column accumulate=yes", 8),
         ("grouped_gemm", "form=m groups=96 m=16 n=1024 k=1024 b_layout=column", 16),
         ("grouped_gemm", "form=masked groups=8 m=2048 n=2048 k=8 out_layout=column", 2048),
-        ("rms_norm_backward", "m=4096 n=4096 dtype=f32", 4096),
+        pytest.param("rms_norm_backward", "m=4096 n=4096 dtype=f32", 4096, marks=REPEAT),
         ("prenorm_gemm", "m=16384 n=2 k=4096", 16384),
-        ("prenorm_gemm", "m=262144 n=128 k=8", 262144),
+        pytest.param("prenorm_gemm", "m=262144 n=128 k=8", 262144, marks=REPEAT),
     ],
 )
 def test_so_are_the_other_ops(make_daemon, backend, op, keys, tokens):
@@ -87,9 +90,12 @@ WRAPPED = "struct job own = *job; own.{0} -= row * N >> 24 << 24; normalise_row(
             "wrong_result",
             "element 4000 of rstd",
             id="one-rstd",
+            marks=REPEAT,
         ),
-        pytest.param(WRAPPED.format("x"), "wrong_result", f"{1 << 24} of y", id="reads-wrap"),
-        pytest.param(WRAPPED.format("y"), "wrong_result", "of y", id="writes-wrap"),
+        pytest.param(
+            WRAPPED.format("x"), "wrong_result", f"{1 << 24} of y", id="reads-wrap", marks=REPEAT
+        ),
+        pytest.param(WRAPPED.format("y"), "wrong_result", "of y", id="writes-wrap", marks=REPEAT),
         pytest.param(
             "normalise_row(job, row); if (!row) job->y[job->m * N] = 0;",
             "stray_write",
@@ -130,7 +136,7 @@ def with_edits(make_daemon, edits, op="rms_norm_backward"):
     return daemon.start()
 
 
-@pytest.mark.parametrize("m", [9000, 12000, 16384])
+@pytest.mark.parametrize("m", [9000, *(pytest.param(m, marks=REPEAT) for m in (12000, 16384))])
 def test_repeating_inputs_still_have_a_nan_and_an_infinity(make_daemon, m):
     dx = "rstd[row] * (g - u * mean) + added"
     daemon = with_edits(make_daemon, {dx: f"__builtin_fmaxf({dx}, -3e38F)"})
@@ -148,7 +154,10 @@ def test_a_sum_that_is_wrong_only_at_full_size_is_caught(make_daemon):
 
 @pytest.mark.parametrize(
     ("output", "words"),
-    [("sqr_sum[i]", "element 150001 of sqr_sum"), ("out[i * n + j]", f"{150001 * 128} of out")],
+    [
+        ("sqr_sum[i]", "element 150001 of sqr_sum"),
+        pytest.param("out[i * n + j]", f"{150001 * 128} of out", marks=REPEAT),
+    ],
 )
 def test_one_wrong_row_of_a_sliced_prenorm_gemm_is_caught(make_daemon, output, words):
     edits = {f"{output} = ": f"{output} = (i == 150001 ? 1e9F : 0) + "}
