@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from harness import BUILD, ROOT
+from harness.sanitizers import built_with_asan
 
 PAGE = (ROOT / "docs/internals/design.md").read_text()
 SOURCE_FOLDERS = ("base", "proto", "kernels", "daemon", "client")
@@ -136,5 +137,7 @@ def test_the_supervisor_links_without_cuda_compilers_or_override_code():
     listing = subprocess.check_output(["nm", "-P", program], text=True)
     names = set(re.findall(r"^\w+", listing, re.M))
     assert "daemon_run" in names
+    if built_with_asan():
+        names -= {"dlopen", "dlsym"}  # Its runtime has them.
     forbidden = r"dl(m?open|sym)|cu[A-Z].*|cuda_load|nvrtc.*|toolchain_.*|host_launch.*|mdb_.*"
     assert not [name for name in names if re.fullmatch(forbidden, name)]
