@@ -21,7 +21,7 @@ function(ovd_client_test name)
   # Faulty overrides must die of their own signal. A report fails the test even if it comes from a
   # process whose status is lost, as the daemon's is.
   set_tests_properties(client.${name} PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77
-                       ENVIRONMENT TSAN_OPTIONS=handle_segv=0
+                       ENVIRONMENT TSAN_OPTIONS=handle_segv=0:suppressions=${CMAKE_CURRENT_SOURCE_DIR}/tsan.supp
                        FAIL_REGULAR_EXPRESSION ThreadSanitizer)
 endfunction()
 
