@@ -7,6 +7,17 @@
 
 #define MAX_ROW_DRAWS 65536
 
+const char *filler_round_name(unsigned round)
+{
+    return round ? "edge cases" : "ordinary values";
+}
+
+unsigned filler_round_count(const struct ovd_problem *problem)
+{
+    (void)problem;
+    return 8;
+}
+
 void random_host_fill(const struct fill_pattern *pattern, void *data)
 {
     const struct ovd_layout *layout = &pattern->layout;
@@ -92,7 +103,7 @@ void random_fill(const struct filler *filler, const struct ovd_operand *operand,
         span.layout = layout_contiguous(1, (long long[]){layout_span(&operand->layout)});
         fill(filler, &span, 0, seed, ordinary, repeats);
     }
-    fill(filler, operand, 0, seed, filler->edge_cases ? range : ordinary, repeats);
+    fill(filler, operand, 0, seed, filler->round ? range : ordinary, repeats);
 }
 
 void random_fill_nan(const struct filler *filler, const struct ovd_operand *view, int64_t first)

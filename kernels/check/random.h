@@ -14,11 +14,17 @@ struct repetition {
 /* Where the tensors to fill are, and how to write to that device. */
 struct filler {
     void *const *data; /* by operand: the device address of its first element */
-    bool edge_cases;   /* include the values that kernels tend to get wrong */
+    unsigned round;    /* chooses the kind of data; round 0 has ordinary values */
     void (*fill)(const struct fill_pattern *pattern, void *data);
     void (*copy)(void *to, const void *from_host, uint64_t bytes);
     struct repetition repetitions[OVD_MAX_OPERANDS];
 };
+
+/* A few words for the kind of data in a round, such as "impulses". */
+const char *filler_round_name(unsigned round);
+
+/* A `round_count` for an op whose rounds differ only in their kind of values. */
+unsigned filler_round_count(const struct ovd_problem *problem);
 
 /* A filler for tensors in host memory, which borrows `data`, and its two functions. */
 struct filler random_host_filler(void *const *data);

@@ -40,6 +40,9 @@ struct op_scalar {
     const char *name;
     /* The value when a call gives none. */
     double fallback;
+    /* Values that a trial tries too, wherever they leave the call in its class. */
+    double others[3];
+    int other_count;
 };
 
 /*
@@ -122,6 +125,13 @@ struct op {
     void (*add_outputs)(const int64_t *values, struct call *call);
     /* Fills the inputs and the updated outputs. They may be on a GPU, so it uses only random.h. */
     void (*generate)(const struct ovd_problem *problem, const struct filler *filler, uint64_t seed);
+    /*
+     * How many rounds cover every kind of data that `generate` makes, the most telling first. Any
+     * later round is valid too, and repeats a kind with other values.
+     */
+    unsigned (*round_count)(const struct ovd_problem *problem);
+    /* The most multiply-adds that a call takes. NULL for an op whose speed is that of memory. */
+    double (*multiply_adds)(const struct ovd_problem *problem);
     /* Compares the outputs with values computed in fp64, through accuracy.h. */
     op_verify *verify;
 

@@ -181,7 +181,7 @@ void guarded_fill(struct guarded_memory *guarded, unsigned round)
     const struct arena *arena = &guarded->arena;
     struct region workspace = arena->buffers.each[BUFFER_WORKSPACE];
     void *data[OVD_MAX_OPERANDS] = {0};
-    struct filler filler = {data, round > 0, guarded->device->fill, guarded->device->copy};
+    struct filler filler = {data, round, guarded->device->fill, guarded->device->copy};
 
     guarded->round = round;
     guarded->actual.workspace = workspace.at + ARENA_GUARD_BYTES;

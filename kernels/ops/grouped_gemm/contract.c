@@ -1,5 +1,6 @@
 /* grouped_gemm's operands and attributes, and which calls are valid. */
 #include "base/array.h"
+#include "kernels/check/random.h"
 #include "kernels/contract/call.h"
 #include "kernels/contract/dtype.h"
 #include "kernels/contract/layout.h"
@@ -184,6 +185,14 @@ static int64_t token_block(const struct ovd_problem *problem, int operand)
     return operand >= GEMM_SCALE_A && gemm_of(problem).form == GEMM_FORM_K ? GEMM_SCALE_BLOCK : 1;
 }
 
+static double multiply_adds(const struct ovd_problem *problem)
+{
+    struct gemm gemm = gemm_of(problem);
+    bool whole = gemm.form == GEMM_FORM_BATCHED || gemm.form == GEMM_FORM_MASKED;
+
+    return (double)(whole ? gemm.groups : 1) * (double)gemm.m * (double)gemm.n * (double)gemm.k;
+}
+
 const struct op grouped_gemm_op = {
     .name = "grouped_gemm",
     .operands = OPERANDS,
@@ -202,6 +211,8 @@ const struct op grouped_gemm_op = {
     .example = gemm_example,
     .add_outputs = gemm_add_outputs,
     .generate = gemm_generate,
+    .round_count = filler_round_count,
+    .multiply_adds = multiply_adds,
     .verify = gemm_verify,
     .reference[BACKEND_HOST] = {gemm_plan_host, .host_kernel = gemm_host_reference,
                                 .narrow = gemm_narrow},

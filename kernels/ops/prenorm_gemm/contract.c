@@ -130,6 +130,13 @@ static void generate(const struct ovd_problem *problem, const struct filler *fil
                 (struct random_range){.radius = 1, .spread = 2, .extreme = 2});
 }
 
+static double multiply_adds(const struct ovd_problem *problem)
+{
+    const struct ovd_layout *a = &problem->operands[PRENORM_A].layout;
+
+    return (double)layout_elements(a) * (double)problem->operands[PRENORM_B].layout.size[0];
+}
+
 const struct op prenorm_gemm_op = {
     .name = "prenorm_gemm",
     .operands = OPERANDS,
@@ -144,6 +151,8 @@ const struct op prenorm_gemm_op = {
     .example = example,
     .add_outputs = add_outputs,
     .generate = generate,
+    .round_count = filler_round_count,
+    .multiply_adds = multiply_adds,
     .verify = prenorm_gemm_verify,
     .reference[BACKEND_HOST] = {prenorm_gemm_plan_host, .host_kernel = prenorm_gemm_host_reference,
                                 .narrow = prenorm_gemm_narrow},

@@ -38,8 +38,8 @@ static const struct op_operand OPERANDS[] = {
 };
 
 static const struct op_scalar SCALARS[] = {
-    [RMS_NORM_EPS] = {"eps", 1e-6},
-    [RMS_NORM_WEIGHT_OFFSET] = {"weight_offset", 0},
+    [RMS_NORM_EPS] = {"eps", 1e-6, {0.25, 1e-12, 1e-5}, 3},
+    [RMS_NORM_WEIGHT_OFFSET] = {"weight_offset", 0, {-0.375, 2.5}, 2},
     [RMS_NORM_ROUND_BEFORE_WEIGHT] = {"round_before_weight", 0},
 };
 
@@ -267,7 +267,7 @@ static int example(const int64_t *values, struct call *call, struct error *err)
 static void generate(const struct ovd_problem *problem, const struct filler *filler, uint64_t seed)
 {
     /* A weight that gets an offset is stored about 1 lower, as Gemma's is. */
-    int centre = !filler->edge_cases - (problem->scalars[RMS_NORM_WEIGHT_OFFSET].value != 0);
+    int centre = !filler->round - (problem->scalars[RMS_NORM_WEIGHT_OFFSET].value != 0);
     /* The square of an extreme value overflows f16, and that of a tiny one is lost beside eps. */
     struct random_range rows = {.centre = 0, .radius = 8, .spread = 64, .extreme = 2048};
 
@@ -295,6 +295,7 @@ const struct op rms_norm_op = {
     .example = example,
     .add_outputs = add_outputs,
     .generate = generate,
+    .round_count = filler_round_count,
     .verify = rms_norm_verify,
     .reference[BACKEND_HOST] = {rms_norm_plan_host, .host_kernel = rms_norm_host_reference},
 #if OVD_HAVE_CUDA

@@ -22,7 +22,8 @@ static const struct op_operand OPERANDS[] = {
     [BACKWARD_DBIAS] = {"dbias", DTYPE_FLOATS, .output = true, .optional = true},
 };
 
-static const struct op_scalar SCALARS[] = {[BACKWARD_WEIGHT_OFFSET] = {"weight_offset", 0}};
+static const struct op_scalar SCALARS[] = {
+    [BACKWARD_WEIGHT_OFFSET] = {"weight_offset", 0, {-0.375, 2.5}, 2}};
 
 static const struct op_attr ATTRS[] = {
     [M] = {"m", "64", "rows"},
@@ -211,7 +212,7 @@ static int example(const int64_t *values, struct call *call, struct error *err)
 static void generate(const struct ovd_problem *problem, const struct filler *filler, uint64_t seed)
 {
     bool offset = problem->scalars[BACKWARD_WEIGHT_OFFSET].value != 0;
-    float weight = (filler->edge_cases ? 0.5F : 1) - (float)offset;
+    float weight = (filler->round ? 0.5F : 1) - (float)offset;
     const struct random_range ranges[] = {
         [BACKWARD_DY] = {.radius = 1, .spread = 2, .extreme = 16},
         [BACKWARD_X] = {.radius = 3, .spread = 3, .extreme = 2},
@@ -240,6 +241,7 @@ const struct op rms_norm_backward_op = {
     .example = example,
     .add_outputs = add_outputs,
     .generate = generate,
+    .round_count = filler_round_count,
     .verify = rms_norm_backward_verify,
     .reference[BACKEND_HOST] = {rms_norm_backward_plan_host,
                                 .host_kernel = rms_norm_backward_host_reference},

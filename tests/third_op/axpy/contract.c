@@ -115,6 +115,7 @@ const struct op axpy_op = {
     .example = example,
     .add_outputs = add_outputs,
     .generate = generate,
+    .round_count = filler_round_count,
     .verify = axpy_verify,
     .reference[BACKEND_HOST] = {axpy_plan, .host_kernel = axpy_host_reference},
 #if OVD_HAVE_CUDA

@@ -42,7 +42,7 @@ static void make(const char *keys, bool edge_cases, uint64_t seed)
     n = ovd_columns(&call.problem.operands[BACKWARD_X].layout);
 
     struct filler filler = random_host_filler(data.now);
-    filler.edge_cases = edge_cases;
+    filler.round = edge_cases;
     rms_norm_backward_op.generate(&call.problem, &filler, seed);
 }
 

@@ -110,7 +110,7 @@ static void test_awkward_rows_pass(void **state)
         struct gemm_sample sample = gemm_sample(keys, seed);
         struct filler filler = random_host_filler(sample.data.now);
 
-        filler.edge_cases = true;
+        filler.round = 1;
         gemm_generate(&sample.call.problem, &filler, seed);
         op_data_forget(&sample.data);
         op_data_remember(&grouped_gemm_op, &sample.call.problem, &sample.data);

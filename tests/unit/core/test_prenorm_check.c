@@ -36,7 +36,7 @@ static struct sample sample_of(const char *keys, uint64_t seed, bool edge_cases)
 
     for (int i = 0; i < PRENORM_OPERANDS; i++)
         s.data.now[i] = alloc_zeroed(call_operand_bytes(&operands[i]), 1);
-    filler.edge_cases = edge_cases;
+    filler.round = edge_cases;
     prenorm_gemm_op.generate(&s.call.problem, &filler, seed);
     s.m = operands[PRENORM_A].layout.size[0];
     s.n = operands[PRENORM_B].layout.size[0];
