@@ -1,40 +1,69 @@
-"""The shipped overrides pass their trials on 500 random shapes, whoever else uses the GPU."""
+"""
+Right overrides pass their trials on random shape classes, whoever else uses the GPU. testing.md
+describes the variables that make the sweep longer.
+"""
+
+import os
 
 import pytest
 
 from harness import cuda
 from harness.grouped_gemm import HOPPER, PORTABLE
 from harness.rival import busy_gpu
-from harness.sweep import gemm_families, rms_norm_families, sweep
+from harness.sweep import Settings, Subject, add_starters, sweep
 
 pytestmark = pytest.mark.gpu
 
-TIMEOUT_S = 240
-# Otherwise, on sm_90, it would get only the calls that grouped_gemm.hopper declines.
-SHARE_FOR_PORTABLE = [
-    {"match": {"op": "grouped_gemm", "groups": {"multiple_of": 2}}, "use": PORTABLE}
-]
+CLASSES = int(os.environ.get("OVD_SWEEP_CLASSES", "200"))
+SETTINGS = Settings(
+    classes=CLASSES,
+    family_size=min(max(CLASSES // 50, 6), 40),
+    most_elements=1 << 26,
+    seed=int(os.environ.get("OVD_SWEEP_SEED", "1")),
+    seconds=float(os.environ.get("OVD_SWEEP_SECONDS", "300")),
+)
+# A daemon runs one trial and four compiles at a time, and much of a trial is work for the CPU.
+DAEMONS = int(os.environ.get("OVD_SWEEP_DAEMONS", "4"))
+# In a third of the classes, large tensors are mapped onto shared pages and checked in slices.
+LITTLE_MEMORY = [{"match": {"m": {"multiple_of": 3}}, "trial_memory": "192MiB"}]
 
 
-@pytest.fixture(scope="module")
-def families():
-    return gemm_families(each=20) + rms_norm_families(20, each=16, most=8192)
+@pytest.fixture
+def shipped():
+    # A norm's variant has one row length, so its families have fewer classes than a product's.
+    norms = [Subject(f"{op}.cuda", op, 0.6) for op in ("rms_norm", "rms_norm_backward")]
+    products = [
+        Subject(PORTABLE, "grouped_gemm", 0.6),
+        Subject("prenorm_gemm.cuda", "prenorm_gemm", 0.3),
+        *[Subject(HOPPER, "grouped_gemm")] * (cuda.sm() == 90),
+    ]
+    return [*norms, *products, *norms]
 
 
-def sweep_every_override(daemons, families):
-    served = sweep(daemons, families, TIMEOUT_S)
-    assert PORTABLE in served
-    assert (HOPPER in served) == (cuda.sm() == 90)
+@pytest.fixture
+def daemons(make_daemon):
+    return [make_daemon(rules=LITTLE_MEMORY) for _ in range(DAEMONS)]
 
 
-def test_alone(start_daemon, families, capsys):
-    daemon = start_daemon(rules=SHARE_FOR_PORTABLE)
+def assert_proven(daemons, subjects):
+    tally = sweep([daemon.start() for daemon in daemons], subjects, SETTINGS)
+    assert all(tally.classes["proven"].values())
+    assert tally.count("pending") <= CLASSES // 20
+
+
+def test_shipped(daemons, shipped, capsys):
     with capsys.disabled():
-        sweep_every_override([daemon], families)
+        assert_proven(daemons, shipped)
 
 
-def test_on_a_busy_gpu(start_daemon, families, capsys):
-    # Each wait for a shared GPU costs a time slice, so several daemons wait side by side.
-    daemons = [start_daemon(rules=SHARE_FOR_PORTABLE) for _ in range(8)]
+def test_on_a_busy_gpu(start_daemon, daemons, shipped, capsys):
     with capsys.disabled(), busy_gpu(start_daemon):
-        sweep_every_override(daemons, families)
+        assert_proven(daemons, shipped)
+
+
+def test_starters(make_daemon, capsys):
+    daemons = [make_daemon(rules=LITTLE_MEMORY, allow_slower=True) for _ in range(DAEMONS)]
+    for daemon in daemons:
+        starters = add_starters(daemon)
+    with capsys.disabled():
+        assert_proven(daemons, starters)

@@ -1,125 +1,152 @@
-"""Trials of the shipped overrides on random shapes, of which no two share a class."""
+"""Has right overrides tried on random shape classes, and counts the verdicts."""
 
 import collections
-import math
+import itertools
+import os
 import random
+import select
 import time
+from typing import NamedTuple
 
-from harness import wait_until
-from harness.grouped_gemm import BlankGemm
-from harness.tensor import Tensor
-from harness.wire import Buffer
+from harness.leases import Holder
+from harness.random_calls import FAMILIES
+from harness.starters import OPS, add_starter
+from harness.wire import WireError, attributes
 
-ROW, COLUMN = "row", "column"
-GEMM_FAMILIES = (
-    {"form": "m", "layouts": (ROW, COLUMN, ROW)},
-    {"form": "m", "dtype": "f16", "aligned": False},
-    {"form": "k", "layouts": (COLUMN, ROW, ROW), "accumulate": True},
-    {"form": "n", "dtype": "f16"},
-    {"form": "batched", "layouts": (COLUMN, COLUMN, COLUMN), "out_dtype": "f32"},
-    {"form": "masked", "layouts": (ROW, COLUMN, ROW)},
-    {"form": "m", "dtype": "e4m3", "layouts": (ROW, COLUMN, ROW)},
-    {"form": "k", "dtype": "e4m3", "layouts": (ROW, COLUMN, ROW), "accumulate": True},
-    {"form": "n", "dtype": "e4m3", "layouts": (ROW, COLUMN, ROW), "out_dtype": "f32"},
-)
+# Several families for each daemon, so that the next ones compile while one is on trial.
+REQUESTS_IN_FLIGHT = 128
 
 
-def spread(chance, most):
-    """A size from 1 up, as likely in any octave as in another."""
-    return round(most ** chance.random())
+class Subject(NamedTuple):
+    """An override, and the share of its families that are awkward."""
+
+    name: str
+    op: str
+    awkward: float = 0
 
 
-class Arena:
-    """Stands in for a client in laying out one call's tensors, in a buffer that nobody reads."""
-
-    def __init__(self):
-        self.size = 0
-
-    def pooled_buffer(self, size):
-        start, self.size = self.size, self.size + size + -size % 256
-        return Buffer(0, size, None, start)
+class Settings(NamedTuple):
+    classes: int  # it stops once this many have a verdict
+    family_size: int
+    most_elements: int
+    seed: int
+    seconds: float
 
 
-def rms_norm_family(chance, count, most):
-    """Calls that need two variants at most, with `most` rows and columns at most."""
-    grain = chance.choice([8, 8, 1])
-    n, dtype = grain * spread(chance, most // grain), chance.choice(["f32", "f16", "bf16"])
-    weight, calls = chance.choice([dtype, "f32", None]), {}
-    out_dtype = chance.choice([dtype, dtype, "f32"])
-    bias, residual = chance.choice([None, None, dtype, "f32"]), chance.random() < 0.5
-    in_place = out_dtype == dtype and chance.random() < 0.5
-    options = {
-        "weight_offset": chance.choice([0, 0, 1, -0.375]) if weight else 0,
-        "round_before_weight": chance.choice([0, 1]),
-    }
-    scalars = [{"name": name, "value": value} for name, value in options.items()]
-    while len(calls) < count:
-        m, gap, rstd = spread(chance, most), chance.choice([0, 24]), chance.random() < 0.5
-        arena = Arena()
-        operands = [("x", dtype, [m, n], [n + gap, 1]), ("y", out_dtype, [m, n])]
-        operands += [("weight", weight, [n])] * bool(weight) + [("rstd", "f32", [m])] * rstd
-        operands += [("bias", bias, [n])] * bool(bias)
-        operands += [("residual", dtype, [m, n]), ("residual_out", dtype, [m, n])] * residual
-        tensors = [Tensor(arena.pooled_buffer, *operand).message() for operand in operands]
-        for output in ([1, -1] if residual else [1]) * in_place:
-            tensors[output] = tensors[output - 1] | {"name": tensors[output]["name"]}
-        shape_class = math.ceil(math.log2(m)), gap and m > 1, rstd
-        calls[shape_class] = arena.size, {"op": "rms_norm", "tensors": tensors, "scalars": scalars}
-    return (n, dtype, weight), list(calls.values())
+def add_starters(daemon):
+    """Installs every op's starter, and gives their subjects."""
+    return [Subject(add_starter(daemon, f"{op}.starter", op).name, op) for op in OPS]
 
 
-def rms_norm_families(families, each, most):
-    chance, found = random.Random(1), {}
-    while len(found) < families:
-        found.update([rms_norm_family(chance, each, most)])
-    return list(found.values())
+def families(subjects, settings):
+    """Lists of requests for a lease, which need no buffers and run nothing but the trial."""
+    chance = random.Random(settings.seed)
+    for subject in itertools.cycle(subjects):
+        awkward = chance.random() < subject.awkward
+        calls = FAMILIES[subject.op](chance, settings.most_elements, awkward)
+        yield [
+            {"call": call | {"wait": True}, "only": subject.name}
+            for call in itertools.islice(calls, settings.family_size)
+        ]
 
 
-def gemm_families(each):
-    """Each needs four variants of an override at most."""
-    chance = random.Random(2)
+class Lane:
+    """One daemon's requests. It takes whole families, so that no other compiles their variants."""
 
-    def call(options):
-        arena, sizes = (
-            Arena(),
-            {letter: 16 * spread(chance, 96) - chance.randrange(16) for letter in "mnk"},
+    def __init__(self, daemon, families):
+        self.client, self.control = Holder(daemon.connect()).client, daemon.connect()
+        self.requests = itertools.chain.from_iterable(families)
+        self.in_flight = {}
+
+    def fileno(self):
+        return self.client.socket.fileno()
+
+    def send(self, request):
+        self.in_flight[self.client.send(ask_lease=request)] = request
+
+    def fill(self, count):
+        while len(self.in_flight) < count:
+            self.send(next(self.requests))
+
+    def receive(self):
+        """An override's name and its lease, which is None if the daemon is still at work."""
+        reply = self.client.receive()
+        if reply.HasField("error"):
+            raise WireError(reply.error)
+        while self.client.descriptors:
+            os.close(self.client.descriptors.pop())
+        request = self.in_flight.pop(reply.id)
+        if reply.lease.waiting:
+            self.send(request)
+        return request["only"], None if reply.lease.waiting else reply.lease
+
+
+class Tally:
+    """For each verdict and override, the detail of each class."""
+
+    def __init__(self, subjects):
+        self.started = time.monotonic()
+        self.names = list(dict.fromkeys(subject.name for subject in subjects))
+        self.classes = {
+            verdict: {name: {} for name in self.names}
+            for verdict in ("proven", "denied", "pending", "unsupported")
+        }
+
+    def add(self, name, lease):
+        outcome = lease.outcome
+        if outcome.served_by == name:
+            verdict = "proven"
+        else:
+            verdict = outcome.reason if outcome.reason in self.classes else "denied"
+        self.classes[verdict][name][lease.shape_class] = outcome.detail
+
+    def count(self, *verdicts):
+        return sum(len(each) for verdict in verdicts for each in self.classes[verdict].values())
+
+    def lines(self, denials, counters):
+        for details in self.classes["pending"].values():
+            yield from (f"pending: {keys}: {why}" for keys, why in details.items())
+        yield from denials
+        for name in self.names:
+            counts = (f"{len(each[name])} {verdict}" for verdict, each in self.classes.items())
+            yield f"{name}: {', '.join(counts)}"
+        totals = ", ".join(f"{self.count(verdict)} {verdict}" for verdict in self.classes)
+        yield (
+            f"classes: {totals}; {counters['trials']} trials and {counters['compiles']} compiles "
+            f"in {time.monotonic() - self.started:.0f} s"
         )
-        message = BlankGemm(arena, groups=spread(chance, 32), **sizes, **options).message()
-        return arena.size, message
-
-    return [[call(options) for _ in range(each)] for options in GEMM_FAMILIES]
 
 
-def sweep(daemons, families, timeout):
+def describe(denial):
+    keys = " ".join(f"{key}={value}" for key, value in attributes(denial.shape).items())
+    return f"denied: {denial.override}: {keys}: {denial.reason}: {denial.detail}"
+
+
+def sweep(daemons, subjects, settings):
     """
-    Deals the families out to the daemons. Checks that each call had a trial, and passed it. Gives
-    the names of the overrides that served.
+    Prints the counts and every denial, however it ends. Fails on a denial, or if time runs out.
+    The subjects take turns at a family, so one that is listed twice gets twice as many. Gives the
+    Tally.
     """
-    start, clients, runs = time.monotonic(), [daemon.connect() for daemon in daemons], []
-    for i, client in enumerate(clients):
-        calls = [call for family in families[i :: len(clients)] for call in family]
-        room = {"kind": "BUFFER_DEVICE", "size": max(size for size, _ in calls)}
-        buffer = client.call(add_buffer=room).id
-        for _, message in calls:
-            tensors = [tensor | {"buffer": buffer} for tensor in message["tensors"]]
-            runs.append((client, message | {"tensors": tensors}))
-
-    # The first pass waits for nothing, so that the compiles overlap and the trials queue up.
-    for client, run in runs:
-        client.call(run=run)
-
-    def idle():
-        return not any(s.compiling or s.on_trial for s in (client.status() for client in clients))
-
-    wait_until(idle, "the trials", timeout)
-    outcomes = [client.call(run=run | {"wait": True}) for client, run in runs]
-    served = collections.Counter(outcome.reason or outcome.served_by for outcome in outcomes)
-    counts = sum((collections.Counter(c.counters()) for c in clients), collections.Counter())
-    print(
-        f"{len(runs)} shapes, {counts['trials']} trials and {counts['compiles']} compiles "
-        f"in {time.monotonic() - start:.0f} s: {dict(served)}"
-    )
-    assert [f"{d.reason}: {d.detail}: {d.shape}" for c in clients for d in c.denials()] == []
-    assert [outcome.detail for outcome in outcomes if outcome.served_by == "reference"] == []
-    assert counts["trials"] >= len(runs)
-    return {outcome.served_by for outcome in outcomes}
+    shared, tally = families(subjects, settings), Tally(subjects)
+    lanes = [Lane(daemon, shared) for daemon in daemons]
+    deadline = tally.started + settings.seconds
+    try:
+        while (wanted := settings.classes - tally.count("proven", "denied")) > 0:
+            for lane in lanes:
+                lane.fill(min(REQUESTS_IN_FLIGHT, -(-wanted // len(lanes))))
+            left = deadline - time.monotonic()
+            assert left > 0, "the time limit has passed"
+            for lane in select.select(lanes, [], [], left)[0]:
+                name, lease = lane.receive()
+                if lease:
+                    tally.add(name, lease)
+    finally:
+        denials = [describe(denial) for lane in lanes for denial in lane.control.denials()]
+        counters = collections.Counter()
+        for lane in lanes:
+            counters.update(lane.control.counters())
+        print("", settings, *tally.lines(denials, counters), sep="\n", flush=True)
+    assert (denials, tally.count("denied")) == ([], 0)
+    assert counters["trials"] >= settings.classes
+    return tally

@@ -8,7 +8,6 @@ import pytest
 
 from harness import both_backends, wait_until
 from harness.rms_norm import RmsNorm
-from harness.sweep import rms_norm_families, sweep
 from harness.wire import verdict
 
 pytestmark = pytest.mark.warm_cache
@@ -59,10 +58,6 @@ def test_one_trial_proves_a_class_for_good(daemon, client):
     client = daemon.restart().connect()
     assert served(client, 77) == (daemon.shipped, "")
     assert (trials(client), candidate(client, 77).proof) == (0, proof)
-
-
-def test_random_shapes_get_no_false_denial(daemon):
-    sweep([daemon], rms_norm_families(10, each=6, most=512), timeout=120)
 
 
 def test_callers_of_a_class_share_a_trial(daemon, client):
