@@ -81,10 +81,12 @@ FUNCTION void store(const struct matrices *to, long long at, float value)
     /* Rounding would carry out of a NaN's payload. */
     if (value != value)
         word.bits = 0x7FC00000;
+
+    unsigned nearest_even = (word.bits + 0x7FFF + (word.bits >> 16 & 1)) >> 16;
     if (to->dtype == OVD_F32)
         ((volatile float *)to->data)[at] = value;
     else
-        ((volatile unsigned short *)to->data)[at] = (unsigned short)((word.bits + 0x8000) >> 16);
+        ((volatile unsigned short *)to->data)[at] = (unsigned short)nearest_even;
 }
 
 /* Writes over every third element of out, whether or not it belongs to a group. */
