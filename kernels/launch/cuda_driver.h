@@ -33,6 +33,8 @@ struct ovd_target;
     X(cuStreamSynchronize)               \
     X(cuEventCreate)                     \
     X(cuEventRecord)                     \
+    X(cuEventQuery)                      \
+    X(cuEventDestroy)                    \
     X(cuEventElapsedTime)                \
     X(cuModuleLoadData)                  \
     X(cuModuleUnload)                    \
