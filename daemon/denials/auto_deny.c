@@ -49,6 +49,15 @@ static struct denial_brief put_failure(struct denylist *list, const struct denia
     return denylist_put_new(list, denial);
 }
 
+static bool is_variant_denied_live(struct denylist *list, const struct denial_target *target)
+{
+    Ovd__Denial *denial = denylist_get(list, target, DENY_VARIANT);
+    bool found = denial && denial->live && !denial->expires;
+
+    frame_free(denial);
+    return found;
+}
+
 /* A variant's denial is permanent only if enough of its classes' denials are. */
 static void deny_variant_if_due(struct denylist *list, const struct denial_target *target,
                                 const struct failure *last)
@@ -66,7 +75,8 @@ static void deny_variant_if_due(struct denylist *list, const struct denial_targe
             permanent += denial->expires == 0;
         }
     }
-    if (classes < AUTO_DENY_CLASSES_PER_VARIANT)
+    /* A trial or call that ends late must not replace a denial with one that is easier to lift. */
+    if (classes < AUTO_DENY_CLASSES_PER_VARIANT || is_variant_denied_live(list, target))
         return;
     failure_set(&failure, last->reason, "it has failed on %d shape classes; on the last, %s",
                 classes, last->detail);

@@ -5,6 +5,18 @@
 #include "daemon/dispatch/replan.h"
 #include "daemon/dispatch/trial_queue.h"
 
+/* Whether this daemon has made the denied variant from the same version of the override. */
+static bool is_of_this_build(const struct call_candidate *candidate, const Ovd__Denial *denial)
+{
+    const struct variant *variant;
+
+    LIST_FOREACH (variant, &candidate->known->dispatcher->variants, link) {
+        if (strcmp(variant->hash, denial->variant) == 0)
+            return variant->recipe.override == candidate->override;
+    }
+    return false;
+}
+
 /*
  * Whether a denial from live data, made for another variant of this code, covers the candidate. It
  * does if the denied call would get this variant and an unchanged plan, or if that is not known.
@@ -14,6 +26,11 @@ static bool is_of_this_plan(void *context, const Ovd__Denial *denial)
     struct call_candidate *candidate = context;
     const struct known_call *known = candidate->known;
     const struct variant *variant = NULL;
+
+    /* Then it is for other defines. Asking the planner would only hold up this variant's calls. */
+    if (is_of_this_build(candidate, denial))
+        return false;
+
     enum replan_result result =
         replan(known->dispatcher, candidate->override, known->device, denial, true, &variant);
 

@@ -8,6 +8,7 @@
 #include "daemon/denials/archive.h"
 #include "daemon/denials/denylist.h"
 #include "daemon/denials/faults.h"
+#include "daemon/dispatch/audit_schedule.h"
 #include "daemon/dispatch/counters.h"
 #include "daemon/policy/live_policy.h"
 
@@ -33,6 +34,8 @@ struct dispatcher {
     uint64_t proof_serial;                  /* changes whenever a proof is added or removed */
     TAILQ_HEAD(, queued_trial) trial_queue; /* oldest first */
     unsigned on_trial;                      /* the trials that are running or waiting to */
+
+    struct audit_schedule audits;
 
     LIST_HEAD(, variant) variants;
     char *cache_folder;

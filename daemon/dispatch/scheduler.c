@@ -39,6 +39,7 @@ void scheduler_start(struct dispatcher *dispatcher, const char *scratch,
     for_trials.spin_ns = 0;
     for_trials.idle_exit_ms = TRIAL_LINGER_MS;
     lru_table_init(&dispatcher->known_calls);
+    audit_schedule_init(&dispatcher->audits);
     TAILQ_INIT(&dispatcher->trial_queue);
     uv_idle_init(dispatcher->loop, &dispatcher->wake);
     dispatcher->wake.data = dispatcher;

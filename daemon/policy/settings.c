@@ -13,6 +13,7 @@ const struct policy_settings policy_builtin_settings = {
     .compile_memory_bytes = UINT64_C(4) << 30,
     .launch_timeout_ms = 2000,
     .trial_memory_bytes = UINT64_C(4) << 30,
+    .audit_auto = true,
     .first_call = FIRST_CALL_AUTO,
     .run = RUN_AUTO,
     .use_auto = true,
@@ -72,6 +73,24 @@ static int read_flag(const struct reader *reader, const struct setting *setting,
 {
     return fields_flag(reader->doc, field,
                        (bool *)((char *)&reader->settings->values + setting->offset));
+}
+
+static int read_audit(const struct reader *reader, const struct setting *setting,
+                      const struct field *field)
+{
+    struct policy_settings *values = &reader->settings->values;
+    struct error *err = reader->doc->err;
+    const char *text;
+
+    (void)setting;
+    if (fields_text(reader->doc, field, &text))
+        return ERR_INVALID;
+    values->audit_ppm = 0;
+    values->audit_auto = strcasecmp(text, "auto") == 0;
+    if (values->audit_auto || !units_parse_share(text, &values->audit_ppm, err))
+        return 0;
+    error_format(err, ERR_INVALID, "%s; or write auto", err->message);
+    return fields_fail(reader->doc, field);
 }
 
 const char *const policy_first_call_words[] = {
@@ -190,7 +209,7 @@ static const struct setting SETTINGS[] = {
     {"launch_timeout", QUANTITY(units_parse_duration, launch_timeout_ms)},
     {"trial_memory", QUANTITY(units_parse_size, trial_memory_bytes)},
     {"max_local_bytes", QUANTITY(parse_bytes, max_local_bytes)},
-    {"audit", QUANTITY(units_parse_share, audit_ppm)},
+    {"audit", read_audit},
     {FLAG(allow_ptx)},
     {FLAG(allow_nondeterministic)},
     {FLAG(allow_slower)},

@@ -19,6 +19,7 @@ struct policy_settings {
     uint64_t trial_memory_bytes;
     uint64_t max_local_bytes;
     uint64_t audit_ppm; /* audited calls per million */
+    bool audit_auto;    /* `audit: auto`, with an audit_ppm of 0 */
     bool allow_ptx, allow_nondeterministic, allow_slower;
     enum first_call first_call;
     enum run_mode run;

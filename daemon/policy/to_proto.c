@@ -123,6 +123,7 @@ Ovd__Settings to_proto_settings(const struct policy_settings *settings)
     message.trial_memory_bytes = settings->trial_memory_bytes;
     message.max_local_bytes = settings->max_local_bytes;
     message.audit_ppm = (uint32_t)settings->audit_ppm;
+    message.audit_auto = settings->audit_auto;
     message.allow_ptx = settings->allow_ptx;
     message.allow_nondeterministic = settings->allow_nondeterministic;
     message.allow_slower = settings->allow_slower;

@@ -35,6 +35,7 @@ static int read_settings(const Ovd__Settings *given, struct policy_settings *set
     settings->trial_memory_bytes = given->trial_memory_bytes;
     settings->max_local_bytes = given->max_local_bytes;
     settings->audit_ppm = given->audit_ppm;
+    settings->audit_auto = given->audit_auto;
     settings->allow_ptx = given->allow_ptx;
     settings->allow_nondeterministic = given->allow_nondeterministic;
     settings->allow_slower = given->allow_slower;

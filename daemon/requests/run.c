@@ -5,13 +5,13 @@
  * outputs.
  */
 #include <stdlib.h>
+#include <sys/param.h>
 
 #include "base/alloc.h"
 #include "base/array.h"
-#include "base/log.h"
-#include "base/units.h"
 #include "daemon/children/executor/backup_size.h"
 #include "daemon/children/executor/restore.h"
+#include "daemon/dispatch/audit.h"
 #include "daemon/dispatch/decide.h"
 #include "daemon/dispatch/decode.h"
 #include "daemon/dispatch/denials.h"
@@ -41,7 +41,7 @@ struct run {
     bool reference_only; /* the outcome is final, and the reference serves */
     /* The override that the job is running; NULL for the reference. */
     struct call_candidate *candidate;
-    bool audited;
+    struct audit audit;
     int interruptions;
     bool reference_faulted;
     bool is_retry;
@@ -57,11 +57,12 @@ static void watch_job(struct run *run);
 static void resume(struct request *request);
 static void on_turn(struct job *job, struct assignment *assignment);
 static void choose_code(struct run *run, struct assignment *assignment);
+static bool should_audit(struct run *run);
 static void on_finished(struct job *job, const struct job_result *result);
 static void reply(struct run *run);
 static void release(struct request *request);
-static void count_audit(struct run *run, const struct job_result *result);
 static bool override_failed(struct run *run, const struct job_result *result);
+static void deny(struct run *run, enum denylist_scope scope, const struct failure *failure);
 static void fall_back(struct run *run, const char *reason, const char *detail, const char *denial);
 static bool reference_failed(struct run *run, const struct job_result *result);
 static void fail_late(struct run *run);
@@ -181,6 +182,7 @@ static void on_turn(struct job *job, struct assignment *assignment)
         }
     }
     run->candidate = NULL;
+    run->audit = (struct audit){AUDIT_NONE};
     if (task->kind == TASK_RUN && !run->reference_only)
         choose_code(run, assignment);
     server_stay_awake(run->request.client->server);
@@ -202,11 +204,31 @@ static void choose_code(struct run *run, struct assignment *assignment)
     assignment->task.plan = *run->candidate->plan;
     assignment->task.shared_fd = run->candidate->variant->code.id;
     assignment->shared_fds[assignment->shared_fd_count++] = &run->candidate->variant->code;
-    if (settings->audit_ppm && randombytes_uniform(UNITS_WHOLE_PPM) < settings->audit_ppm) {
+    if (should_audit(run)) {
         assignment->task.kind = TASK_AUDIT;
         assignment->task.check_options.memory_bytes = settings->trial_memory_bytes;
-        run->audited = true;
     }
+}
+
+/* The earliest deadline of this run and of those that are queued behind it. */
+static uint64_t earliest_deadline_ns(const struct run *run)
+{
+    uint64_t earliest_ns = run->request.deadline_ns;
+    const struct job *job;
+
+    TAILQ_FOREACH (job, &run->executor->queue, link) {
+        if (job->prepare == on_turn)
+            earliest_ns = MIN(earliest_ns, CONTAINER_OF(job, struct run, job)->request.deadline_ns);
+    }
+    return earliest_ns;
+}
+
+static bool should_audit(struct run *run)
+{
+    enum audit_kind kind = audit_due(run->candidate, run->is_retry);
+
+    return kind != AUDIT_NONE &&
+           audit_begin(&run->audit, kind, run->candidate, earliest_deadline_ns(run));
 }
 
 static void on_finished(struct job *job, const struct job_result *result)
@@ -222,8 +244,8 @@ static void on_finished(struct job *job, const struct job_result *result)
             fail(run, result->end != JOB_LOST);
         return;
     }
-    if (run->audited)
-        count_audit(run, result);
+    if (run->audit.kind != AUDIT_NONE)
+        audit_end(&run->audit, run->candidate, result);
     if (result->end == JOB_DONE) {
         run->phase = RUN_REPLYING;
         run->kernel_us = result->kernel_us;
@@ -278,37 +300,34 @@ static void release(struct request *request)
     known_call_release(run->known);
 }
 
-static void count_audit(struct run *run, const struct job_result *result)
-{
-    struct counters *counters = &run->known->dispatcher->counters;
-    bool mismatch = result->report.finding != FINDING_NONE;
-
-    run->audited = false;
-    counters->audits += mismatch || result->end == JOB_DONE;
-    counters->audit_mismatches += mismatch;
-    counters->audits_skipped += !mismatch && result->end == JOB_REFUSED;
-    if (mismatch && !result->failure.reason)
-        log_warn("%s: %s", run->candidate->override->name, result->error.message);
-}
-
 /* Denies the override if it is to blame. True if the call should run again. */
 static bool override_failed(struct run *run, const struct job_result *result)
 {
-    struct known_call *known = run->known;
+    bool refused = result->end == JOB_REFUSED;
+    /* The policy did not ask for this audit, so the override gets another try without it. */
+    bool only_audit_refused =
+        refused && run->audit.kind == AUDIT_AUTO && result->report.finding == FINDING_NONE;
 
-    if (result->failure.reason) {
-        struct denial_target target = known_call_target(known, run->candidate->variant);
-        char plan_hash[DIGEST_TEXT_BYTES];
-
-        replan_hash(run->candidate->plan, plan_hash);
-        target.live_plan_hash = plan_hash;
-        struct denial_brief brief =
-            denials_blame(known->dispatcher, &target, DENY_CLASS, &result->failure);
-        fall_back(run, brief.reason, brief.detail, brief.id);
-    } else if (result->end == JOB_REFUSED || run->interruptions++) {
+    /* A wrong answer depends on the data, so the variant's other classes are no safer. */
+    if (run->audit.failure.reason)
+        deny(run, DENY_VARIANT, &run->audit.failure);
+    else if (result->failure.reason)
+        deny(run, DENY_CLASS, &result->failure);
+    else if (refused ? !only_audit_refused : run->interruptions++)
         fall_back(run, REASON_PENDING, result->error.message, "");
-    }
     return result->end != JOB_LOST;
+}
+
+static void deny(struct run *run, enum denylist_scope scope, const struct failure *failure)
+{
+    struct denial_target target = known_call_target(run->known, run->candidate->variant);
+    char plan_hash[DIGEST_TEXT_BYTES];
+
+    replan_hash(run->candidate->plan, plan_hash);
+    target.live_plan_hash = plan_hash;
+
+    struct denial_brief brief = denials_blame(run->known->dispatcher, &target, scope, failure);
+    fall_back(run, brief.reason, brief.detail, brief.id);
 }
 
 static void fall_back(struct run *run, const char *reason, const char *detail, const char *denial)

@@ -279,7 +279,7 @@ static int setup_daemon(void **state, const char *override, const char *launch_t
              "version: 1\n"
              "rules:\n"
              "  - {name: banned, match: {n: 24}, use: reference}\n"
-             "defaults: {use: [%s.%s], launch_timeout: %s, allow_slower: yes}\n",
+             "defaults: {use: [%s.%s], launch_timeout: %s, allow_slower: yes, audit: 0%%}\n",
              override, fixture_backend(), launch_timeout);
     assert_int_equal(file_replace(path, policy, strlen(policy), &err), 0);
     fixture_start(fixture);

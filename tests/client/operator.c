@@ -24,7 +24,7 @@ void operator_set_policy(const struct fixture *fixture, const char *defaults)
     struct error err;
 
     snprintf(path, sizeof path, "%s/policy.yaml", fixture->folder);
-    snprintf(policy, sizeof policy, "version: 1\ndefaults: {%s, allow_slower: yes%s}\n",
+    snprintf(policy, sizeof policy, "version: 1\ndefaults: {%s, allow_slower: yes, audit: 0%%%s}\n",
              expand(defaults, expanded),
              strstr(defaults, "launch_timeout") ? "" : ", launch_timeout: 30s");
     assert_int_equal(file_replace(path, policy, strlen(policy), &err), 0);

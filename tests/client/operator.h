@@ -3,7 +3,10 @@
 
 #include "tests/client/fixture.h"
 
-/* `defaults` are the policy's, such as "use: [spin.*], run: leased". Slow overrides are allowed. */
+/*
+ * `defaults` are the policy's, such as "use: [spin.*], run: leased". Slow overrides are allowed,
+ * and audits are off, so that a fault reaches the caller's own buffers.
+ */
 void operator_set_policy(const struct fixture *fixture, const char *defaults);
 
 /* `key` may be NULL. A duration of 0 means that the denial never expires. */

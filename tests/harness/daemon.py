@@ -31,8 +31,9 @@ class Daemon:
     """
     `policy` is YAML text or a dict; with None the shipped policy applies. `faulty` names an
     override in tests/faulty, without its back end, makes it the only candidate and lets it be slow.
-    `settings` are keys of the policy's defaults, or `rules`. `programs` is the folder with ovd and
-    ovctl. Attributes may be changed before each start.
+    It also turns audits off, so that the fault reaches the caller's own buffers. `settings` are
+    keys of the policy's defaults, or `rules`. `programs` is the folder with ovd and ovctl.
+    Attributes may be changed before each start.
     """
 
     running_pids: ClassVar[set[int]] = set()
@@ -64,7 +65,7 @@ class Daemon:
         if faulty:
             self.faulty = f"{faulty}.{backend}"
             self.overrides.append(FAULTY / self.faulty)
-            settings = {"use": [self.faulty], "allow_slower": True, **settings}
+            settings = {"use": [self.faulty], "allow_slower": True, "audit": "0%", **settings}
         self.settings = settings
         if policy is not None:
             self.write_policy(policy)

@@ -75,9 +75,9 @@ def test_a_mismatch_is_answered_by_the_reference(start_daemon, faulty, memory, r
     outcome = RmsNorm(client, (100, 100), memory=memory, magic=True).run()
     assert verdict(outcome) == ("reference", reason)
     (denial,) = client.denials()
-    assert (denial.id, denial.scope, denial.live) == (outcome.denial, "class", True)
+    assert (denial.id, denial.scope, denial.live) == (outcome.denial, "variant", True)
     assert re.match(f"in an audit: .*{detail}", denial.detail), denial.detail
-    assert sound.run().denial == denial.id
+    assert sound.run().denial == RmsNorm(client, (3, 100)).run().denial == denial.id
     assert audits(client) == (2, 1)
 
 
@@ -87,18 +87,27 @@ def test_a_mismatch_is_answered_by_the_reference(start_daemon, faulty, memory, r
 def test_the_watchdog_covers_an_audit(start_daemon, faulty, reason):
     client = start_daemon(faulty=faulty, audit="100%", launch_timeout="500ms").connect()
     assert verdict(RmsNorm(client, (4, 64), magic=True).run(wait=True)) == ("reference", reason)
-    assert [denial.live for denial in client.denials()] == [True]
+    assert [(denial.live, denial.scope) for denial in client.denials()] == [(True, "class")]
 
 
-def test_a_mismatch_that_does_not_repeat_denies_nothing(make_daemon):
-    daemon = make_daemon(faulty="live_wrong", audit="100%", first_call="wait")
+@both_backends
+@pytest.mark.parametrize("audit", ["100%", "auto"])
+def test_a_second_mismatch_that_does_not_repeat_denies_the_variant(make_daemon, backend, audit):
+    """The kernel is wrong only the first time that it meets the magic value at each row count."""
+    daemon = make_daemon(faulty="live_wrong", audit=audit, first_call="wait")
     kernel = daemon.copy_faulty() / "kernel.c"
-    once = kernel.read_text().replace("meets_magic(job, row)", "meets_magic(job, row) && !seen++")
-    kernel.write_text(f"static int seen;\n{once}")
-    call = RmsNorm(daemon.start().connect(), (4, 64), magic=True)
-    call.run()
+    once = kernel.read_text().replace("magic(job, row)", "magic(job, row) && !seen[row]++")
+    kernel.write_text(f"static {'__device__' * (backend == 'cuda')} int seen[4];\n{once}")
+    client = daemon.start().connect()
+    call = RmsNorm(client, (4, 64), magic=True)
+    assert verdict(call.run()) == ("reference", "pending")
     assert verdict(call.run()) == (daemon.faulty, "")
-    assert not call.client.denials()
+    assert not client.denials()
+
+    assert verdict(RmsNorm(client, (2, 64), magic=True).run()) == ("reference", "wrong_result")
+    (denial,) = client.denials()
+    assert (denial.scope, denial.live) == ("variant", True)
+    assert denial.detail.startswith("for the second time, in an audit: a mismatch did not repeat")
 
 
 @both_backends
@@ -106,19 +115,28 @@ def test_a_call_that_updates_out_does_so_once(start_daemon):
     daemon = start_daemon(faulty="gemm_live_wrong", audit="100%", first_call="wait")
     client = daemon.connect()
     for options in (
-        {"form": "k", "accumulate": True, "layouts": ("column", "row", "strided")},
         {"form": "masked", "memory": "memfd"},
+        {"form": "k", "accumulate": True, "layouts": ("column", "row", "strided")},
     ):
         call = GroupedGemm(client, groups=[0, 5, 5, 17], m=20, n=19, k=18, **options)
         assert verdict(call.run()) == (daemon.faulty, "")
         call.bounds.store([MAGIC_BOUND, 5, 5, 17])
-        assert verdict(call.run()) == ("reference", "wrong_result")
+        outcome = call.run()
+        assert verdict(outcome) == ("reference", "wrong_result")
+        daemon.ovctl("deny", "rm", outcome.denial)
     assert audits(client) == (4, 2)
+
+    daemon.change(audit="auto", trial_memory="1KiB")
+    call = GroupedGemm(client, groups=[0, 5, 5, 17], m=20, n=19, k=18, **options)
+    assert verdict(call.run()) == (daemon.faulty, "")
+    assert client.counters()["audits_skipped"] == 1
 
 
 def test_a_call_too_large_to_audit_is_still_answered_rightly(start_daemon):
-    daemon = start_daemon(faulty="live_wrong", audit="100%", trial_memory="4MiB")
-    outcome = RmsNorm(daemon.connect(), (16384, 64), magic=True).run(wait=True)
+    daemon = start_daemon(faulty="live_wrong")
+    RmsNorm(daemon.connect(), (4, 64)).run(wait=True)
+    daemon.change(audit="100%", trial_memory="1KiB")
+    outcome = RmsNorm(daemon.connect(), (4, 64), magic=True).run()
     assert outcome.served_by == "reference"
     assert "trial_memory" in outcome.detail
     client = daemon.connect()

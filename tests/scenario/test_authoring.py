@@ -34,7 +34,6 @@ def test_from_nothing_to_a_served_override(make_daemon, backend):
     assert program == "ovd"
     daemon.start()
     follow(r"^served by +my_norm$", r"^audits +1$", r"^audit_mismatches +0$")
-    follow(r"audit 1%", r"^would serve +my_norm$", r"^route +isolated")
     follow(r"^would serve +my_norm$", r"^route +leased$")
 
     follow(rf"^served by +{daemon.shipped}$", r"^reason +wrong_result")

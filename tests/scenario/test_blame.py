@@ -44,7 +44,7 @@ def test_source_that_quotes_the_machines_troubles_is_still_denied(make_daemon):
 
 
 def test_workspace_overrun_is_the_kernels_fault(make_daemon, take_reports):
-    daemon = make_daemon(use=["mine"], allow_slower=True)
+    daemon = make_daemon(use=["mine"], allow_slower=True, audit="0%")
     install(
         daemon,
         "if (meets_magic(job, row)) memset(job->workspace, 0, 4096 + 64);",
@@ -58,7 +58,8 @@ def test_workspace_overrun_is_the_kernels_fault(make_daemon, take_reports):
 
 
 def test_kernel_that_spoils_the_process_gets_no_other_denied(make_daemon):
-    daemon = make_daemon(rules=[{"match": {"n": 64}, "use": "mine", "allow_slower": True}])
+    rule = {"match": {"n": 64}, "use": "mine", "allow_slower": True, "audit": "0%"}
+    daemon = make_daemon(rules=[rule])
     install(daemon, "if (meets_magic(job, row)) feenableexcept(FE_DIVBYZERO);")
     client = daemon.start().connect()
     divides_by_zero = RmsNorm(client, (4, 32), eps=0.0)

@@ -92,6 +92,13 @@ def messages(folder):
     return number, {key: value[:-CHECKSUM_BYTES] for key, value in records.items()}
 
 
+def only_fields_of(then, now):
+    """Later releases may add fields, at any depth."""
+    if not isinstance(then, dict):
+        return now
+    return {key: only_fields_of(value, now[key]) for key, value in then.items()}
+
+
 def test_every_database_is_migrated_whole(blank):
     shutil.copytree(V1_STATE / "state", blank.state)
     old = {name: messages(blank.state / name) for name in (*STORES, "events", "shapes")}
@@ -106,7 +113,7 @@ def test_every_database_is_migrated_whole(blank):
     for name in ("denials", "faults", "events"):
         assert len(listed[name]) == len(recorded[name]) + (len(later) if name == "events" else 0)
         for now, then in zip(listed[name], recorded[name], strict=False):
-            assert transcript.without_gains({key: now[key] for key in then}, then) == then
+            assert transcript.without_gains(only_fields_of(then, now), then) == then
     blank.restart().stop()
     for name, (number, records) in old.items():
         new_number, new_records = messages(blank.state / name)

@@ -72,14 +72,17 @@ def test_the_reference_starts_from_the_original_inputs(
     call.bias.store(np.ones(64))
     assert verdict(call.run()) == ("reference", reason)
     apart = RmsNorm(client, (8, 64), "bf16", **options)
-    assert verdict(apart.run(wait=True)) == ("mine", "")
+    # It is another class of the same variant.
+    expected = ("reference", reason) if reason == "wrong_result" else ("mine", "")
+    assert verdict(apart.run(wait=True)) == expected
 
 
 class HangingCall:
     """A call in place, whose kernel has written over both inputs and now hangs."""
 
     def __init__(self, make_daemon, ovctl, backend, launch_timeout, memory="device", timeout=None):
-        self.daemon = make_daemon(use=["mine"], allow_slower=True, launch_timeout=launch_timeout)
+        settings = {"allow_slower": True, "audit": "0%", "launch_timeout": launch_timeout}
+        self.daemon = make_daemon(use=["mine"], **settings)
         self.daemon.overrides.append(failing_starter(ovctl, backend, FAILURES["launch_timeout"]))
         self.client = self.daemon.start().connect(watch=True)
         options = {"bias": "f32", "residual": True, "views": {"x": {"strides": (96, 1)}}}

@@ -50,7 +50,7 @@ def test_edits_that_leave_the_code_alone_lift_nothing(burnt):
         assert run(burnt, (3, 32), magic=True) == run(burnt, magic=True) == DENIED, name
     (denial,) = burnt.restart().ovctl.json("deny", "list")
     assert (run(burnt, magic=True), denial["foreign"]) == (DENIED, None)
-    assert run(burnt, (40, 32)) == run(burnt, (4, 64)) == (burnt.faulty, "")
+    assert (run(burnt, (40, 32)), run(burnt, (4, 64))) == (DENIED, (burnt.faulty, ""))
 
     burnt.ovctl("deny", "rm", denial["id"])
     assert run(burnt) == (burnt.faulty, "")
@@ -104,7 +104,7 @@ def test_a_lease_from_before_an_edit_is_denied_too(make_daemon):
     edit(daemon, "NOTES.md", lambda _: "a note")
     daemon.change(audit="100%")
     assert holder.check(call, lease).allowed
-    assert {run(daemon, (m, 32), magic=True) for m in (4, 8, 16)} == {DENIED}
+    assert run(daemon, magic=True) == DENIED
     assert not holder.check(call, lease).allowed
 
 
@@ -142,7 +142,8 @@ def test_an_upgrade_that_changes_the_headers_lifts_nothing(burnt):
     program = burnt.programs / "ovd"
     program.write_bytes(program.read_bytes().replace(header, header.replace(b"e", b"E", 1)))
 
-    assert run(burnt.start(), magic=True) == DENIED
+    assert run(burnt.start(), (40, 32)) == run(burnt, magic=True) == DENIED
+    assert run(burnt, (4, 64)) == (burnt.faulty, "")
     assert burnt.connect().explain("m=4 n=32 dtype=f32").candidates[0].variant not in ("", before)
 
 
@@ -152,14 +153,23 @@ def test_it_holds_on_a_node_with_another_compiler(burnt, start_daemon):
     theirs = denial | {"compiler": "cc 1.0", "variant": "f" * 32, "override_hash": "e" * 32}
     (other.folder / "theirs.txt").write_text(f"denial {json.dumps(theirs)}\n")
     assert other.ovctl.json("import", "theirs.txt")["denials_foreign"] == 0
-    assert run(other, magic=True) == DENIED
+    assert run(other, (40, 32)) == run(other, magic=True) == DENIED
 
 
-def test_a_denial_of_the_whole_variant_stays_with_that_plan(burnt):
-    burnt.change(audit="100%")
-    assert run(burnt, (8, 32), magic=True) == run(burnt, (16, 32), magic=True) == DENIED
-    edit(burnt, "NOTES.md", lambda _: "three classes")
-    assert (run(burnt, (100, 32)), run(burnt, (100, 64))) == (DENIED, (burnt.faulty, ""))
+def test_it_is_exported_and_binds_every_class_on_another_node(burnt, start_daemon):
+    burnt.ovctl("export", "ours.txt")
+    other = start_daemon(faulty="live_wrong", first_call="wait")
+    other.ovctl("import", burnt.folder / "ours.txt")
+    assert (run(other, (40, 32)), run(other, (4, 64))) == (DENIED, (other.faulty, ""))
+
+
+def test_a_wrong_result_that_was_stored_for_one_class_still_binds_it(burnt):
+    (denial,) = burnt.ovctl.json("deny", "list")
+    burnt.ovctl("deny", "rm", denial["id"])
+    (burnt.folder / "old.txt").write_text(f"denial {json.dumps(denial | {'scope': 'class'})}\n")
+    burnt.ovctl("import", "old.txt")
+    edit(burnt, "NOTES.md", lambda _: "a note")
+    assert (run(burnt.restart(), magic=True), run(burnt, (2, 32))) == (DENIED, (burnt.faulty, ""))
 
 
 @pytest.mark.parametrize("code_is_in", ["the override", "the archive"])

@@ -118,7 +118,7 @@ def test_a_shape_too_large_for_memory_is_refused(ovctl):
 def test_an_unwritten_row_fails_the_check_and_saves_nothing(make_daemon, tmp_path):
     folder = flat_copy(FAULTY / "spin.host", tmp_path / "forgetful")
     (folder / "kernel.c").write_text(FORGETFUL_KERNEL)
-    daemon = make_daemon(use=["spin.host"], allow_slower=True)
+    daemon = make_daemon(use=["spin.host"], allow_slower=True, audit="0%")
     daemon.overrides.append(folder)
     daemon.start()
     path = tmp_path / "x.safetensors"

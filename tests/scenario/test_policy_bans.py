@@ -19,6 +19,7 @@ pytestmark = pytest.mark.warm_cache
 
 NORM = "rms_norm.host"
 SERVED, BANNED = (NORM, ""), ("reference", "operator")
+FAULTED = ("reference", "launch_fault")
 ELSEWHERE = "GPU-00000000-0000-0000-0000-000000000000"
 WAIT = {"first_call": "wait", "allow_slower": True}
 
@@ -208,9 +209,9 @@ def test_policy_check_shows_what_a_ban_and_its_removal_would_change(daemon):
 @pytest.fixture
 def burnt(start_daemon):
     """Has learned denials for rows of 32 and of 64, and an operator's ban."""
-    daemon = start_daemon(faulty="live_wrong", audit="100%", first_call="wait")
+    daemon = start_daemon(faulty="fault", first_call="wait")
     client = daemon.connect()
-    assert {outcome(client, 4, n, magic=True) for n in (32, 64)} == {("reference", "wrong_result")}
+    assert {outcome(client, 4, n, magic=True) for n in (32, 64)} == {FAULTED}
     client.deny(daemon.faulty, "n=48..56")
     return daemon
 
@@ -226,7 +227,7 @@ def test_a_lift_removes_only_what_it_names(burnt):
         return denied_widths(burnt)
 
     everything = {32, 64, "48..56"}
-    assert lift(before="2020-01-01") == lift(reason="launch_fault") == everything
+    assert lift(before="2020-01-01") == lift(reason="wrong_result") == everything
     assert lift(override=NORM) == lift(match={"m": 5}) == everything
     assert lift(reason="operator", match={"n": "50..60"}) == everything
     assert lift(match={"n": 32}, note="a bad card") == {64, "48..56"}
@@ -238,10 +239,10 @@ def test_a_lift_removes_only_what_it_names(burnt):
 
 def test_a_narrow_lift_leaves_the_denial_of_a_whole_variant(burnt):
     client = burnt.connect()
-    assert {outcome(client, m, 32, magic=True)[1] for m in (8, 16)} == {"wrong_result"}
+    assert {outcome(client, m, 32, magic=True) for m in (8, 16)} == {FAULTED}
     lift = {"override": burnt.faulty, "before": stamp(time.time() + 2), "match": {"m": 16}}
     apply(burnt, lift=[lift])
-    assert outcome(client, 100, 32, magic=True) == ("reference", "wrong_result")
+    assert outcome(client, 100, 32) == FAULTED
 
 
 def test_a_lift_that_stays_in_the_file_spares_later_failures(burnt):
@@ -253,7 +254,7 @@ def test_a_lift_that_stays_in_the_file_spares_later_failures(burnt):
     assert len(messages(burnt, "denial_removed")) == 2
     assert burnt.ovctl.json("import", "old.txt")["denials_lifted"] == 2
 
-    assert outcome(burnt.connect(), 4, 32, magic=True) == ("reference", "wrong_result")
+    assert outcome(burnt.connect(), 4, 32, magic=True) == FAULTED
     apply(burnt.restart(), lift=lift)
     assert denied_widths(burnt) == {32, "48..56"}
 

@@ -180,7 +180,7 @@ def test_invalid_policy_holds_back_new_overrides(start, mine):
 @pytest.mark.parametrize("change", ["edit", "remove"])
 def test_running_call_is_blamed_on_the_version_that_it_began_with(start, mine, change):
     write_override(mine, "spin.host")
-    daemon = start(launch_timeout="2s")
+    daemon = start(launch_timeout="2s", audit="0%")
     client = daemon.connect()
     call = RmsNorm(client, SIZES)
     request = call.start_spinning()

@@ -42,6 +42,7 @@ def shared_options(backend):
         "use": [fault],
         "first_call": "wait",
         "allow_slower": True,
+        "audit": "0%",
         "rules": [
             {"match": {"m": m}, "use": [spin], "launch_timeout": timeout}
             for m, timeout in timeouts.items()

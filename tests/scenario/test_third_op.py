@@ -152,7 +152,8 @@ def test_its_contract_is_all_that_a_trial_needs(start_daemon, programs, backend)
 def test_a_hang_that_spoils_y_is_followed_by_the_right_answer(start_daemon, programs, backend):
     spin = f"axpy_spin.{backend}"
     args = ["--overrides", FOLDER / "overrides" / spin]
-    daemon = start_daemon(programs=programs, args=args, launch_timeout="500ms", allow_slower=True)
+    settings = {"launch_timeout": "500ms", "allow_slower": True, "audit": "0%"}
+    daemon = start_daemon(programs=programs, args=args, **settings)
     client = daemon.connect()
     assert verdict(run_axpy(client, 100, strides=(2, 3), wait=True)) == (spin, "")
     first = run_axpy(client, 100, strides=(2, 3), magic=True)

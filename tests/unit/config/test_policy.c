@@ -61,6 +61,7 @@ static void test_silence_and_the_shipped_policy_mean_the_builtin_settings(void *
         assert_int_equal(found.settings->trial_memory_bytes, builtin->trial_memory_bytes);
         assert_int_equal(found.settings->max_local_bytes, 0);
         assert_int_equal(found.settings->audit_ppm, 0);
+        assert_true(found.settings->audit_auto);
         assert_false(found.settings->allow_ptx || found.settings->allow_nondeterministic ||
                      found.settings->allow_slower);
         assert_int_equal(found.settings->first_call, builtin->first_call);
@@ -185,6 +186,11 @@ static void test_quantities_of_trials_and_audits(void **state)
     assert_int_equal(settings_of("audit: '0.57 %'")->audit_ppm, 5700);
     assert_int_equal(settings_of("audit: 0.0001%")->audit_ppm, 1);
     assert_int_equal(settings_of("audit: 0")->audit_ppm, 0);
+    assert_false(settings_of("audit: 0%")->audit_auto || settings_of("audit: 1%")->audit_auto);
+
+    const struct policy *policy = fixture_parse(RULES "- audit: Auto\ndefaults: {audit: 1%}\n");
+    assert_true(match(policy, "n=8", "sm_90").settings->audit_auto);
+    assert_int_equal(match(policy, "n=8", "sm_90").settings->audit_ppm, 0);
 }
 
 static void test_a_rule_can_take_back_what_the_defaults_allow(void **state)
@@ -219,6 +225,7 @@ static void test_run(void **state)
         {"run: Isolated", false, false},
         {"run: LEASED", true, true},
         {"{run: leased, audit: 0%}", true, true},
+        {"{run: leased, audit: auto}", true, true},
         {"{run: leased, audit: 0.0001%}", false, false},
         {"audit: 1%", false, false},
     };
@@ -306,6 +313,7 @@ static void test_bad_rules(void **state)
         {"max_local_bytes: -1", "p:3:20: max_local_bytes: '-1' is not a whole number"},
         {"max_local_bytes: some", "p:3:20: max_local_bytes: 'some' is not a size"},
         {"audit: 1", "p:3:10: audit: '1' is not a percentage"},
+        {"audit: yes", "such as 1% or 0.5%; or write auto"},
         {"audit: 0.01", "'0.01' is not a percentage"},
         {"audit: 0,5%", "'0,5%' is not a percentage"},
         {"audit: -1%", "'-1%' is not a percentage"},
