@@ -148,7 +148,7 @@ static void send_job(const struct compile *compile)
     Ovd__ChildRequest request = OVD__CHILD_REQUEST__INIT;
     Ovd__Compile job = OVD__COMPILE__INIT;
     Ovd__SourceFile files[OVERRIDE_MAX_FILES], *file_list[OVERRIDE_MAX_FILES];
-    char defines[OVD_MAX_DEFINES][64], *define_list[OVD_MAX_DEFINES];
+    char defines[OVD_MAX_DEFINES][64], *define_list[OVD_MAX_DEFINES], *kernels[OVD_MAX_LAUNCHES];
 
     for (size_t i = 0; i < override->file_count; i++) {
         file_list[i] = &files[i];
@@ -162,6 +162,10 @@ static void send_job(const struct compile *compile)
         snprintf(defines[i], sizeof defines[i], "-D%s=%" PRId64, recipe->defines[i].name,
                  recipe->defines[i].value);
     }
+    for (; job.n_kernels < OVD_MAX_LAUNCHES && *recipe->kernels[job.n_kernels]; job.n_kernels++)
+        kernels[job.n_kernels] = (char *)recipe->kernels[job.n_kernels];
+    job.kernels = kernels;
+    job.system_headers = override->uses_system_headers;
     job.files = file_list;
     job.n_files = override->file_count;
     job.source = recipe->planner ? override->planner : override->source;

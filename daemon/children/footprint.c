@@ -12,7 +12,7 @@
 #include "daemon/children/ptxas_report.h"
 #include "proto/reason.h"
 
-#define FORMAT "ovd footprint 1"
+#define FORMAT "ovd footprint 2"
 
 /* Appended to the code. The driver and dlopen ignore bytes after the end of an ELF file. */
 struct trailer {
@@ -58,6 +58,9 @@ struct footprint footprint_measure(const struct cubin *cubin, const char *log)
                                                       : next.registers > worst.registers)
             worst = next;
     }
+    worst.includes_printf = cubin_imports(cubin, "vprintf");
+    worst.calls = (worst.includes_printf ? FOOTPRINT_CALLS_PRINTF : 0) |
+                  (cubin_imports(cubin, "__assertfail") ? FOOTPRINT_CALLS_ASSERT : 0);
     return worst;
 }
 
@@ -86,6 +89,10 @@ bool footprint_read(int code_fd, struct footprint *footprint)
         trailer.footprint.spills > SPILLS_UNKNOWN ||
         !memchr(trailer.footprint.kernel, 0, sizeof trailer.footprint.kernel))
         return false;
+    for (size_t i = 0; i < OVD_MAX_LAUNCHES; i++) {
+        if (!signature_is_valid(&trailer.footprint.signatures[i]))
+            return false;
+    }
     *footprint = trailer.footprint;
     text_sanitize(footprint->kernel, false);
     return true;
@@ -105,6 +112,11 @@ bool footprint_exceeds(const struct footprint *footprint, uint64_t max_local_byt
         return false;
     if (footprint->stack_bytes == CUBIN_UNBOUNDED_STACK) {
         text_copy(use, sizeof use, "a stack with no bound: recursion");
+    } else if (footprint->includes_printf) {
+        text_append(use, sizeof use,
+                    "a stack frame of %u bytes, and the code calls printf, which passes its "
+                    "arguments there",
+                    footprint->stack_bytes);
     } else {
         text_append(use, sizeof use, "a stack frame of %u bytes and ", footprint->stack_bytes);
         if (footprint->spill_bytes)
@@ -115,4 +127,12 @@ bool footprint_exceeds(const struct footprint *footprint, uint64_t max_local_byt
                 "kernel %s has %u registers, %s; max_local_bytes is %" PRIu64, footprint->kernel,
                 footprint->registers, use, max_local_bytes);
     return true;
+}
+
+void footprint_blame_printf(const struct footprint *footprint, struct failure *failure)
+{
+    if (footprint->calls & FOOTPRINT_CALLS_PRINTF && failure->reason &&
+        (strcmp(failure->reason, REASON_SLOWER) == 0 ||
+         strcmp(failure->reason, REASON_LAUNCH_TIMEOUT) == 0))
+        text_append(failure->detail, sizeof failure->detail, "; it calls printf, which is slow");
 }

@@ -1,20 +1,26 @@
-/* The registers and local memory that compiled kernels use, which are appended to their code. */
+/* What is appended to compiled kernels: their registers, local memory and parameters. */
 #pragma once
 
 #include <stddef.h>
 #include <stdint.h>
 
-#include "daemon/common/failure.h"
+#include "daemon/children/signature.h"
 #include "daemon/registry/cubin.h"
 
-/* Per thread, for the kernel that uses the most local memory. All zeros for host code. */
+enum { FOOTPRINT_CALLS_PRINTF = 1, FOOTPRINT_CALLS_ASSERT = 2 };
+
+/* All zeros for host code. */
 struct footprint {
+    /* These figures are per thread, for the kernel that uses the most local memory. */
     char kernel[64];
     uint32_t registers, stack_bytes, spill_bytes;
     uint32_t spills; /* enum spills: prebuilt code may show that it spills, but not how much */
+    uint32_t includes_printf; /* they are those of code that calls printf, which adds to them */
+    uint32_t calls;           /* FOOTPRINT_CALLS_ bits */
+    struct signature signatures[OVD_MAX_LAUNCHES]; /* of the variant's launches, in order */
 };
 
-/* `log` is that of ptxas, if it ran. */
+/* All but the signatures. `log` is that of ptxas, if it ran. */
 struct footprint footprint_measure(const struct cubin *cubin, const char *log);
 
 /* Returns a sealed memfd with the code and then the footprint, or a negative code. */
@@ -27,3 +33,6 @@ bool footprint_read(int code_fd, struct footprint *footprint);
 /* Whether its stack frame or its spills are over a policy's limit. If so, fills *failure. */
 bool footprint_exceeds(const struct footprint *footprint, uint64_t max_local_bytes,
                        struct failure *failure);
+
+/* If a kernel that calls printf has been found too slow, adds that likely cause to the detail. */
+void footprint_blame_printf(const struct footprint *footprint, struct failure *failure);

@@ -26,6 +26,7 @@ static void copy_compiler(struct compiler_info *to, const Ovd__Compiler *from)
         return;
     text_copy_clean(to->version, sizeof to->version, from->version);
     text_copy_clean(to->identity, sizeof to->identity, from->identity);
+    text_copy_clean(to->headers_identity, sizeof to->headers_identity, from->headers_identity);
     text_copy_clean(to->problem, sizeof to->problem, from->problem);
     to->cuda_version = from->cuda_version;
 }

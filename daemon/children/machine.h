@@ -32,6 +32,7 @@ struct device {
 struct compiler_info {
     char version[96];
     char identity[64];
+    char headers_identity[64]; /* NVRTC's: that of the standard and toolkit headers */
     char problem[256];
     int cuda_version; /* NVRTC's, as 1000 × major + 10 × minor; otherwise 0 */
 };

@@ -7,7 +7,10 @@
 
 static enum denylist_scope scope_of(const struct failure *refusal)
 {
-    return strcmp(refusal->reason, REASON_SLOWER) == 0 ? DENY_CLASS : DENY_VARIANT;
+    bool is_of_the_code = strcmp(refusal->reason, REASON_LOCAL_MEMORY) == 0 ||
+                          strcmp(refusal->reason, REASON_NO_NATIVE_CODE) == 0;
+
+    return is_of_the_code ? DENY_VARIANT : DENY_CLASS;
 }
 
 bool policy_refusal_find(struct call_candidate *candidate)
@@ -23,9 +26,11 @@ bool policy_refusal_find(struct call_candidate *candidate)
     if (trial_refuses_nondeterministic(override, settings, refusal))
         return true;
     if (!binary_refuses(override, known->device->target.sm, settings->allow_ptx, refusal) &&
+        !signature_refuses(variant->footprint.signatures, candidate->plan, override->op, refusal) &&
         !footprint_exceeds(&variant->footprint, settings->max_local_bytes, refusal) &&
         !(proof && trial_refuses_slower(proof, settings, refusal)))
         return false;
+    footprint_blame_printf(&variant->footprint, refusal);
 
     struct denial_target target = known_call_target(known, variant);
     denylist_id(&target, scope_of(refusal), candidate->denial);

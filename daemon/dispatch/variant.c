@@ -27,6 +27,8 @@ static void hash_recipe(const struct machine *machine, const struct compile_reci
     digest_add_text(&digest, recipe->override->hash);
     digest_add_text(&digest, recipe->planner ? "planner" : "kernel");
     digest_add_text(&digest, recipe->sm ? machine->nvrtc.identity : machine->cc.identity);
+    if (recipe->sm && recipe->override->uses_system_headers)
+        digest_add_text(&digest, machine->nvrtc.headers_identity);
     digest_add(&digest, &recipe->sm, sizeof recipe->sm);
     for (int i = 0; i < PUBLIC_HEADER_COUNT; i++)
         digest_add_text(&digest, public_headers[i].text);

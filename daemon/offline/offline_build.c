@@ -47,6 +47,7 @@ void build_result_fail(struct build_result *result, const struct failure *failur
 {
     result->failed = true;
     result->failure = *failure;
+    footprint_blame_printf(&result->footprint, &result->failure);
     result->failure.evidence =
         text_sanitize(alloc_string(failure->evidence ? failure->evidence : ""), true);
 }
@@ -101,7 +102,9 @@ static void build_kernels(struct offline_build *build, struct build_result *resu
     }
     compile(build, &recipe, limits, result);
     if (!result->failed && footprint_read(result->code_fd, &result->footprint) &&
-        footprint_exceeds(&result->footprint, settings->max_local_bytes, &failure))
+        (signature_refuses(result->footprint.signatures, &result->plan, build->override->op,
+                           &failure) ||
+         footprint_exceeds(&result->footprint, settings->max_local_bytes, &failure)))
         build_result_fail(result, &failure);
 }
 

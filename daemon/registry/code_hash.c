@@ -16,6 +16,7 @@ struct walk {
     /* Files whose names appear in the code. They are hashed too if has_indirect_include is set. */
     bool mentioned[OVERRIDE_MAX_FILES];
     bool has_indirect_include; /* through a macro, #embed or .incbin */
+    bool has_system_include;
     /* A hash of each file's code, and of each include of a header that is not the override's. */
     char (*parts)[DIGEST_TEXT_BYTES];
     size_t part_count;
@@ -127,8 +128,10 @@ static bool take_include(struct walk *walk, const char *line)
     }
 
     char *path = alloc_format("%.*s", (int)strcspn(quote + 1, "\">"), quote + 1);
-    if (!add_named_file(walk, path + (strncmp(path, "./", 2) == 0 ? 2 : 0)))
+    if (!add_named_file(walk, path + (strncmp(path, "./", 2) == 0 ? 2 : 0))) {
         add_part(walk, path, strlen(path));
+        walk->has_system_include |= strcmp(path, "ovd_override.h") != 0;
+    }
     free(path);
     return true;
 }
@@ -172,7 +175,7 @@ static int compare_parts(const void *a, const void *b)
     return strcmp(a, b);
 }
 
-void code_hash_make(const struct override *override, char hash[DIGEST_TEXT_BYTES])
+void code_hash_make(struct override *override)
 {
     struct walk walk = {override};
     struct digest digest;
@@ -188,6 +191,7 @@ void code_hash_make(const struct override *override, char hash[DIGEST_TEXT_BYTES
     qsort(walk.parts, walk.part_count, sizeof *walk.parts, compare_parts);
     digest_begin(&digest);
     digest_add(&digest, walk.parts, walk.part_count * sizeof *walk.parts);
-    digest_end(&digest, hash);
+    digest_end(&digest, override->code_hash);
+    override->uses_system_headers = walk.has_system_include || walk.has_indirect_include;
     free(walk.parts);
 }

@@ -8,5 +8,5 @@
 
 #include "daemon/registry/override.h"
 
-/* The override's manifest must have been read. */
-void code_hash_make(const struct override *override, char hash[DIGEST_TEXT_BYTES]);
+/* Sets the override's `code_hash` and `uses_system_headers`. Its manifest must have been read. */
+void code_hash_make(struct override *override);

@@ -9,7 +9,11 @@
 #define SYMBOL_IS_KERNEL 0x10
 #define FORMAT_SIZED 4
 #define INFO_STACK 0x12 /* includes the functions that the kernel calls */
+#define INFO_PARAMETER 0x17
+#define INFO_PARAMETERS_SIZE 0x19
 #define INFO_REGISTERS 0x2f
+#define INFO_LARGE_PARAMETER 0x45 /* in place of INFO_PARAMETER, if they exceed 4 KiB together */
+#define PARAMETER_SIZE_SHIFT 18
 #define INFO_MARKS 0x55
 #define MARK_SPILL 1
 #define COMPAT_SPECIFIC 0x09
@@ -141,6 +145,39 @@ static bool marks_a_spill(struct bytes marks)
     return false;
 }
 
+/* A parameter's second word starts with its position, and its third has its size. */
+static void read_parameter(const struct attribute *attribute, struct bytes body,
+                           struct cubin_kernel *kernel)
+{
+    uint16_t position = (uint16_t)word(body, 1);
+
+    if (position >= kernel->parameter_count)
+        kernel->parameter_count = position + 1U;
+    if (position < CUBIN_MAX_PARAMETERS)
+        kernel->parameter_bytes[position] = attribute->kind == INFO_PARAMETER
+                                                ? word(body, 2) >> PARAMETER_SIZE_SHIFT
+                                                : (uint16_t)word(body, 2);
+}
+
+static void read_parameters(const struct cubin *cubin, size_t code_section,
+                            struct cubin_kernel *kernel)
+{
+    struct attribute attribute;
+    Elf64_Shdr section;
+    bool has_some = false;
+
+    for (size_t i = 0; section_at(cubin, i, &section); i++) {
+        struct bytes rest = contents(cubin, &section), body;
+        while (section.sh_type == SECTION_INFO && section.sh_info == code_section &&
+               next_attribute(&rest, &attribute, &body)) {
+            if (attribute.kind == INFO_PARAMETER || attribute.kind == INFO_LARGE_PARAMETER)
+                read_parameter(&attribute, body, kernel);
+            has_some |= attribute.kind == INFO_PARAMETERS_SIZE && attribute.value;
+        }
+    }
+    kernel->parameters_known = kernel->parameter_count || !has_some;
+}
+
 /*
  * The attributes for registers and stack name their kernel by its symbol's index. Spills are marked
  * in an info section whose sh_info is the kernel's code section.
@@ -177,20 +214,43 @@ static const char *name_of(const struct cubin *cubin, const Elf64_Shdr *table,
     return whole ? names.data + symbol->st_name : "";
 }
 
-bool cubin_next_kernel(const struct cubin *cubin, size_t *cursor, struct cubin_kernel *kernel)
+static bool find_symbol_table(const struct cubin *cubin, Elf64_Shdr *table)
 {
-    Elf64_Shdr table = {0};
+    for (size_t i = 0; section_at(cubin, i, table); i++) {
+        if (table->sh_type == SHT_SYMTAB)
+            return true;
+    }
+    return false;
+}
+
+bool cubin_imports(const struct cubin *cubin, const char *function)
+{
+    Elf64_Shdr table;
     Elf64_Sym symbol;
 
-    for (size_t i = 0; table.sh_type != SHT_SYMTAB; i++) {
-        if (!section_at(cubin, i, &table))
-            return false;
+    if (!find_symbol_table(cubin, &table))
+        return false;
+    for (size_t at = 0; read_at(contents(cubin, &table), at, &symbol, sizeof symbol);
+         at += sizeof symbol) {
+        if (symbol.st_shndx == SHN_UNDEF && strcmp(name_of(cubin, &table, &symbol), function) == 0)
+            return true;
     }
+    return false;
+}
+
+bool cubin_next_kernel(const struct cubin *cubin, size_t *cursor, struct cubin_kernel *kernel)
+{
+    Elf64_Shdr table;
+    Elf64_Sym symbol;
+
+    if (!find_symbol_table(cubin, &table))
+        return false;
     while (read_at(contents(cubin, &table), ++*cursor * sizeof symbol, &symbol, sizeof symbol)) {
         if (ELF64_ST_TYPE(symbol.st_info) == STT_FUNC && symbol.st_other & SYMBOL_IS_KERNEL) {
             *kernel = (struct cubin_kernel){name_of(cubin, &table, &symbol),
                                             .spills = cubin->old ? SPILLS_UNKNOWN : SPILLS_NONE};
             read_resource_usage(cubin, *cursor, symbol.st_shndx, kernel);
+            read_parameters(cubin, symbol.st_shndx, kernel);
             return true;
         }
     }

@@ -10,6 +10,8 @@
 /* The stack size that some compilers record for a kernel that recurses. */
 #define CUBIN_UNBOUNDED_STACK UINT32_MAX
 
+#define CUBIN_MAX_PARAMETERS 64
+
 enum spills { SPILLS_NONE, SPILLS_SOME, SPILLS_UNKNOWN };
 
 struct cubin {
@@ -24,6 +26,9 @@ struct cubin_kernel {
     const char *name; /* within the cubin's data */
     unsigned registers, stack_bytes;
     enum spills spills;
+    bool parameters_known;    /* false if they are recorded in a way that is not understood */
+    unsigned parameter_count; /* may exceed CUBIN_MAX_PARAMETERS */
+    unsigned parameter_bytes[CUBIN_MAX_PARAMETERS];
 };
 
 bool cubin_is_elf(const char *data, size_t size);
@@ -33,3 +38,6 @@ int cubin_open(struct cubin *cubin, const char *data, size_t size, struct error 
 
 /* Start with *cursor at 0. False when there are no more kernels. */
 bool cubin_next_kernel(const struct cubin *cubin, size_t *cursor, struct cubin_kernel *kernel);
+
+/* Whether the code calls a function that the driver supplies, such as "vprintf". */
+bool cubin_imports(const struct cubin *cubin, const char *function);

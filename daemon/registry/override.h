@@ -31,6 +31,8 @@ struct override {
     size_t file_count;
     char hash[DIGEST_TEXT_BYTES];      /* hex, over the files' names and contents */
     char code_hash[DIGEST_TEXT_BYTES]; /* see code_hash.h */
+    /* The kernel may include a header that is neither one of `files` nor ovd_override.h. */
+    bool uses_system_headers;
     bool shipped;
     bool nondeterministic; /* the manifest says that results may vary from run to run */
 };

@@ -24,7 +24,7 @@ static int hash_files(struct override *override, struct error *err)
         digest_add(&digest, file->data, file->size);
     }
     digest_end(&digest, override->hash);
-    code_hash_make(override, override->code_hash);
+    code_hash_make(override);
     return 0;
 }
 

@@ -75,6 +75,7 @@ static Ovd__Compiler compiler_message(struct compiler_info *info)
 
     message.version = info->version;
     message.identity = info->identity;
+    message.headers_identity = info->headers_identity;
     message.problem = info->problem;
     message.cuda_version = info->cuda_version;
     return message;

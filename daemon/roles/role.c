@@ -25,6 +25,9 @@ void role_begin(const char *name)
     /* Dumping core would hold up the fallback. A limit of 1 also stops dumps to a pipe. */
     setrlimit(RLIMIT_CORE, &(struct rlimit){1, 1});
     closefrom(ROLE_LIFELINE_FD + 1);
+    /* A child is killed and never exits, which would lose what an override's printf had buffered.
+     */
+    setvbuf(stdout, NULL, _IONBF, 0);
 
     /*
      * The parent-death signal reaches this process alone. The lifeline reaches its children too:

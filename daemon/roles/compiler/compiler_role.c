@@ -8,8 +8,7 @@
 
 #include "base/file.h"
 #include "base/units.h"
-#include "daemon/children/footprint.h"
-#include "daemon/roles/compiler/toolchain.h"
+#include "daemon/roles/compiler/cuda_build.h"
 #include "daemon/roles/role.h"
 #include "daemon/roles/sandbox/sandbox.h"
 
@@ -67,14 +66,15 @@ static void *watch_memory(void *limit)
     return NULL;
 }
 
-static int compile(const Ovd__Compile *job, struct toolchain_output *output, struct error *err)
+static int compile(const Ovd__Compile *job, struct toolchain_output *output,
+                   struct footprint *footprint, struct error *err)
 {
     if (!job->sm)
         return toolchain_compile_c(job, output, err);
 #if OVD_HAVE_CUDA
-    return job->prebuilt ? toolchain_take_prebuilt(job, output, err)
-                         : toolchain_compile_cuda(job, output, err);
+    return cuda_build(job, output, footprint, err);
 #else
+    (void)footprint;
     return error_set(err, ERR_UNSUPPORTED, "ovd was built without the CUDA toolkit");
 #endif
 }
@@ -91,17 +91,9 @@ static int enter_sandbox(const Ovd__Compile *job, struct error *err)
 static int build(const Ovd__Compile *job, struct toolchain_output *output, struct error *err)
 {
     struct footprint footprint = {0};
-    struct cubin cubin;
-    int rc = compile(job, output, err);
+    int rc = compile(job, output, &footprint, err);
 
-    if (rc)
-        return rc;
-    if (job->sm) {
-        if (cubin_open(&cubin, output->code, output->size, err))
-            return error_set(err, ERR_INVALID, "%s %s", job->source, err->message);
-        footprint = footprint_measure(&cubin, output->log);
-    }
-    return footprint_attach(output->code, output->size, &footprint, err);
+    return rc ? rc : footprint_attach(output->code, output->size, &footprint, err);
 }
 
 int role_compiler(void)
@@ -115,7 +107,8 @@ int role_compiler(void)
 
     request = role_receive(&fd);
     if (request->body_case != OVD__CHILD_REQUEST__BODY_COMPILE ||
-        request->compile->n_defines > OVD_MAX_DEFINES)
+        request->compile->n_defines > OVD_MAX_DEFINES ||
+        request->compile->n_kernels > OVD_MAX_LAUNCHES)
         return 1;
     role_volunteer_for_oom_kill();
 

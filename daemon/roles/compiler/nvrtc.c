@@ -9,8 +9,7 @@
 #include "base/alloc.h"
 #include "base/array.h"
 #include "base/text.h"
-#include "daemon/children/headers.h"
-#include "daemon/common/digest.h"
+#include "daemon/roles/compiler/cuda_headers.h"
 #include "daemon/roles/compiler/toolchain.h"
 
 #define NVRTC_FUNCTIONS(X)    \
@@ -21,6 +20,10 @@
     X(nvrtcCompileProgram)    \
     X(nvrtcGetProgramLogSize) \
     X(nvrtcGetProgramLog)     \
+    X(nvrtcAddNameExpression) \
+    X(nvrtcGetLoweredName)    \
+    X(nvrtcGetPTXSize)        \
+    X(nvrtcGetPTX)            \
     X(nvrtcGetCUBINSize)      \
     X(nvrtcGetCUBIN)
 
@@ -29,16 +32,35 @@ static struct {
     NVRTC_FUNCTIONS(X)
 #undef X
     int major, minor;
+    const char *path;
 } nvrtc;
 
 #define OLDEST_CUDA_VERSION 12060
 #define INPUT ".source.cu"
+
+#define SIGNATURE_OF "ovd_signature_of(%s)"
+
+extern const char header_parameter_kinds[];
+
+static const char WITHOUT_PRINTF[] =
+    "template <class... ovd_types> __device__ int ovd_no_printf(ovd_types...) { return 0; }\n"
+    "#define printf ovd_no_printf\n";
+
+/* One run of NVRTC. */
+struct attempt {
+    const Ovd__Compile *job;
+    enum toolchain_edition edition;
+    bool asks_kinds;             /* with parameter_kinds.cuh */
+    struct cuda_toolkit toolkit; /* looked for only if the job has system_headers */
+    nvrtcProgram program;
+};
 
 static const char *const FLAGS[] = {"--std=c++17", "--ptxas-options=-v"};
 
 static int load(struct error *err)
 {
     char name[48];
+    Dl_info file;
 
     snprintf(name, sizeof name, "libnvrtc.so.%d", CUDA_VERSION / 1000);
     void *library = dlopen(name, RTLD_NOW);
@@ -49,6 +71,7 @@ static int load(struct error *err)
     if (!whole)
         return error_set(err, ERR_UNSUPPORTED, "cannot load NVRTC: %s", dlerror());
     nvrtc.nvrtcVersion(&nvrtc.major, &nvrtc.minor);
+    nvrtc.path = dladdr(nvrtc.nvrtcVersion, &file) ? file.dli_fname : "";
     /* NVRTC loads this by name, and this program's RUNPATH does not apply to that search. */
     snprintf(name, sizeof name, "libnvrtc-builtins.so.%d.%d", nvrtc.major, nvrtc.minor);
     dlopen(name, RTLD_NOW);
@@ -60,7 +83,7 @@ void toolchain_identify_nvrtc(struct compiler_info *info)
     struct stat file = {0};
     struct digest digest;
     struct error err;
-    Dl_info library;
+    struct cuda_toolkit toolkit;
 
     if (load(&err)) {
         text_copy(info->problem, sizeof info->problem, err.message);
@@ -72,19 +95,41 @@ void toolchain_identify_nvrtc(struct compiler_info *info)
         snprintf(info->problem, sizeof info->problem,
                  "%s is too old for the shipped overrides, which require 12.6", info->version);
     /* NVRTC does not tell its patch level, so the library's size stands in for that. */
-    if (dladdr(nvrtc.nvrtcVersion, &library))
-        stat(library.dli_fname, &file);
+    stat(nvrtc.path, &file);
     digest_begin(&digest);
     digest_add_text(&digest, info->version);
     digest_add(&digest, &file.st_size, sizeof file.st_size);
     for (size_t i = 0; i < ARRAY_COUNT(FLAGS); i++)
         digest_add_text(&digest, FLAGS[i]);
     digest_end(&digest, info->identity);
+    cuda_headers_find(nvrtc.path, nvrtc.major, nvrtc.minor, &toolkit);
+    cuda_headers_identify(&toolkit, info->headers_identity);
 }
 
-static nvrtcResult create(const Ovd__Compile *job, nvrtcProgram *program)
+static bool has_file(const Ovd__Compile *job, const char *name)
 {
-    size_t count = job->n_files + PUBLIC_HEADER_COUNT;
+    for (size_t i = 0; i < job->n_files; i++) {
+        if (strcmp(job->files[i]->name, name) == 0)
+            return true;
+    }
+    return false;
+}
+
+static char *copy_source(const struct attempt *attempt, const Ovd__SourceFile *file)
+{
+    char *own = toolchain_copy_source(file, "", &(size_t){0});
+    char *source =
+        alloc_format("%s%s%s", attempt->asks_kinds ? header_parameter_kinds : "",
+                     attempt->edition == TOOLCHAIN_WITHOUT_DEBUGGING ? WITHOUT_PRINTF : "", own);
+
+    free(own);
+    return source;
+}
+
+static nvrtcResult create(struct attempt *attempt)
+{
+    const Ovd__Compile *job = attempt->job;
+    size_t count = job->n_files + PUBLIC_HEADER_COUNT + CUDA_HEADERS_STANDARD_COUNT;
     const char **names = alloc_zeroed(count, sizeof *names);
     char **texts = alloc_zeroed(count, sizeof *texts), *source = NULL;
     int headers = 0;
@@ -93,11 +138,19 @@ static nvrtcResult create(const Ovd__Compile *job, nvrtcProgram *program)
         names[headers] = public_headers[headers].name;
         texts[headers] = alloc_string(public_headers[headers].text);
     }
+    for (int i = 0; job->system_headers && i < CUDA_HEADERS_STANDARD_COUNT; i++) {
+        struct public_header standard = cuda_headers_standard(i);
+
+        if (!has_file(job, standard.name)) {
+            names[headers] = standard.name;
+            texts[headers++] = alloc_string(standard.text);
+        }
+    }
     for (size_t i = 0; i < job->n_files; i++) {
         const Ovd__SourceFile *file = job->files[i];
 
         if (!source && strcmp(file->name, job->source) == 0) {
-            source = toolchain_copy_source(file, "", &(size_t){0});
+            source = copy_source(attempt, file);
         } else {
             names[headers] = file->name;
             texts[headers++] = alloc_format("%.*s", (int)file->data.len,
@@ -105,7 +158,7 @@ static nvrtcResult create(const Ovd__Compile *job, nvrtcProgram *program)
         }
     }
 
-    nvrtcResult result = nvrtc.nvrtcCreateProgram(program, source, INPUT, headers,
+    nvrtcResult result = nvrtc.nvrtcCreateProgram(&attempt->program, source, INPUT, headers,
                                                   (const char *const *)texts, names);
     while (headers)
         free(texts[--headers]);
@@ -115,11 +168,13 @@ static nvrtcResult create(const Ovd__Compile *job, nvrtcProgram *program)
     return result;
 }
 
-static nvrtcResult compile(const Ovd__Compile *job, nvrtcProgram program)
+static nvrtcResult compile(const struct attempt *attempt)
 {
-    const char *options[ARRAY_COUNT(FLAGS) + 2 + OVD_MAX_DEFINES];
+    enum { MAX_OTHER_OPTIONS = 6 };
+    const Ovd__Compile *job = attempt->job;
+    const char *options[ARRAY_COUNT(FLAGS) + MAX_OTHER_OPTIONS + OVD_MAX_DEFINES];
     size_t count = ARRAY_COUNT(FLAGS);
-    char arch[48];
+    char arch[48], toolkit[PATH_MAX + 8], cccl[PATH_MAX + 8];
 
     memcpy(options, FLAGS, sizeof FLAGS);
     snprintf(arch, sizeof arch, "--gpu-architecture=sm_%d%s", job->sm,
@@ -128,9 +183,20 @@ static nvrtcResult compile(const Ovd__Compile *job, nvrtcProgram program)
     /* From 12.9 NVRTC has a cache of its own, and a hit in it leaves the log empty. */
     if (nvrtc.major * 100 + nvrtc.minor >= 1209)
         options[count++] = "--no-cache";
+    if (attempt->edition == TOOLCHAIN_WITHOUT_DEBUGGING)
+        options[count++] = "-DNDEBUG";
+    /* NVRTC refuses host functions, which ovd_half.h and cuda.h declare. */
+    if (job->system_headers)
+        options[count++] = "--device-as-default-execution-space";
+    if (*attempt->toolkit.folder) {
+        snprintf(toolkit, sizeof toolkit, "-I%s", attempt->toolkit.folder);
+        snprintf(cccl, sizeof cccl, "-I%s/cccl", attempt->toolkit.folder);
+        options[count++] = toolkit;
+        options[count++] = cccl;
+    }
     for (size_t i = 0; i < job->n_defines; i++)
         options[count++] = job->defines[i];
-    return nvrtc.nvrtcCompileProgram(program, (int)count, options);
+    return nvrtc.nvrtcCompileProgram(attempt->program, (int)count, options);
 }
 
 static void copy_log(nvrtcProgram program, struct toolchain_output *output)
@@ -144,38 +210,88 @@ static void copy_log(nvrtcProgram program, struct toolchain_output *output)
     free(log);
 }
 
-static int collect(nvrtcProgram program, struct toolchain_output *output, struct error *err)
+static nvrtcResult run(struct attempt *attempt, struct toolchain_output *output)
 {
-    if (nvrtc.nvrtcGetCUBINSize(program, &output->size) || !output->size)
+    nvrtcResult result = create(attempt);
+
+    if (result)
+        return result;
+    for (size_t i = 0; attempt->asks_kinds && i < attempt->job->n_kernels; i++) {
+        char *expression = alloc_format(SIGNATURE_OF, attempt->job->kernels[i]);
+
+        nvrtc.nvrtcAddNameExpression(attempt->program, expression);
+        free(expression);
+    }
+    result = compile(attempt);
+    copy_log(attempt->program, output);
+    return result;
+}
+
+/* The mangled name has "Li", a digit and "E" for each parameter. */
+static void collect_kinds(nvrtcProgram program, const char *kernel,
+                          uint8_t kinds[SIGNATURE_MAX_PARAMETERS])
+{
+    char *expression = alloc_format(SIGNATURE_OF, kernel);
+    const char *at = "";
+
+    nvrtc.nvrtcGetLoweredName(program, expression, &at);
+    for (size_t i = 0; i < SIGNATURE_MAX_PARAMETERS && (at = strstr(at, "Li")); i++) {
+        at += strlen("Li");
+        kinds[i] = (uint8_t)(*at - '0');
+    }
+    free(expression);
+}
+
+static int collect(const struct attempt *attempt, struct toolchain_output *output,
+                   struct error *err)
+{
+    size_t ptx_size = 0;
+
+    if (nvrtc.nvrtcGetCUBINSize(attempt->program, &output->size) || !output->size)
         return error_set(err, ERR_INVALID, "NVRTC made no machine code");
     output->code = alloc_zeroed(output->size, 1);
-    nvrtc.nvrtcGetCUBIN(program, output->code);
+    nvrtc.nvrtcGetCUBIN(attempt->program, output->code);
+    for (size_t i = 0; attempt->asks_kinds && i < attempt->job->n_kernels; i++)
+        collect_kinds(attempt->program, attempt->job->kernels[i], output->parameter_kinds[i]);
+    if (!attempt->asks_kinds && !nvrtc.nvrtcGetPTXSize(attempt->program, &ptx_size)) {
+        output->ptx = alloc_zeroed(ptx_size + 1, 1);
+        nvrtc.nvrtcGetPTX(attempt->program, output->ptx);
+    }
     return 0;
 }
 
-int toolchain_compile_cuda(const Ovd__Compile *job, struct toolchain_output *output,
-                           struct error *err)
+int toolchain_compile_cuda(const Ovd__Compile *job, enum toolchain_edition edition,
+                           struct toolchain_output *output, struct error *err)
 {
-    nvrtcProgram program = NULL;
+    struct attempt attempt = {job, edition, .asks_kinds = edition == TOOLCHAIN_AS_WRITTEN};
     int rc = load(err);
 
     if (rc)
         return rc;
+    if (job->system_headers)
+        cuda_headers_find(nvrtc.path, nvrtc.major, nvrtc.minor, &attempt.toolkit);
 
-    nvrtcResult result = create(job, &program);
-    if (!result) {
-        result = compile(job, program);
-        copy_log(program, output);
+    nvrtcResult result = run(&attempt, output);
+    /*
+     * Asking for the kinds fails if a kernel is absent, is in a namespace, or shares its name.
+     * NVRTC puts the question in a file of this name.
+     */
+    if (result && attempt.asks_kinds && strstr(output->log, "__nv_name_map")) {
+        nvrtc.nvrtcDestroyProgram(&attempt.program);
+        attempt.asks_kinds = false;
+        result = run(&attempt, output);
     }
     if (!result)
-        rc = collect(program, output, err);
-    else if (result == NVRTC_ERROR_COMPILATION)
-        rc = toolchain_blame_source(job, output->log, err);
-    else
+        rc = collect(&attempt, output, err);
+    else if (result != NVRTC_ERROR_COMPILATION)
         rc = error_set(err, ERR_SYSTEM, "NVRTC %d.%d cannot compile for sm_%d: %s: %.*s",
                        nvrtc.major, nvrtc.minor, job->sm, nvrtc.nvrtcGetErrorString(result),
                        (int)strcspn(output->log, "\n"), output->log);
-    if (program)
-        nvrtc.nvrtcDestroyProgram(&program);
+    else if (job->system_headers && cuda_headers_blame_machine(&attempt.toolkit, output->log, err))
+        rc = err->code;
+    else
+        rc = toolchain_blame_source(job, output->log, err);
+    if (attempt.program)
+        nvrtc.nvrtcDestroyProgram(&attempt.program);
     return rc;
 }

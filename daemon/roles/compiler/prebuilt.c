@@ -42,10 +42,9 @@ static int extract(const struct binary_image *image, char **bytes, struct error 
     return 0;
 }
 
-static int choose(const Ovd__Compile *job, struct binary_image *image, struct error *err)
+static int choose(const Ovd__Compile *job, struct binary *binary, struct binary_image *image,
+                  struct error *err)
 {
-    struct binary binary = {0};
-
     if (job->n_defines)
         return error_set(err, ERR_INVALID,
                          "is prebuilt, so the plan's %s can have no effect: pass it as an "
@@ -54,35 +53,52 @@ static int choose(const Ovd__Compile *job, struct binary_image *image, struct er
     for (size_t i = 0; i < job->n_files; i++) {
         const Ovd__SourceFile *file = job->files[i];
         if (strcmp(file->name, job->source) == 0 &&
-            binary_parse(&binary, (const char *)file->data.data, file->data.len, err))
+            binary_parse(binary, (const char *)file->data.data, file->data.len, err))
             return ERR_INVALID;
     }
 
-    const struct binary_image *best = binary_choose(&binary, job->sm);
+    const struct binary_image *best = binary_choose(binary, job->sm);
     if (!best)
         return error_set(err, ERR_INVALID, "has no code for sm_%d", job->sm);
     *image = *best;
     return 0;
 }
 
+/* Any PTX that the file has, for the types of the kernels' parameters. NULL if it has none. */
+static char *extract_some_ptx(const struct binary *binary)
+{
+    struct error ignored;
+
+    for (size_t i = 0; i < binary->count; i++) {
+        char *ptx = NULL;
+
+        if (binary->images[i].ptx && !extract(&binary->images[i], &ptx, &ignored))
+            return ptx;
+        free(ptx);
+    }
+    return NULL;
+}
+
 int toolchain_take_prebuilt(const Ovd__Compile *job, struct toolchain_output *output,
                             struct error *err)
 {
+    struct binary binary = {0};
     struct binary_image image;
     char *bytes = NULL;
-    int rc = choose(job, &image, err);
+    int rc = choose(job, &binary, &image, err);
 
     if (!rc)
         rc = extract(&image, &bytes, err);
     if (rc) {
-        error_format(err, rc, "%s %s", job->source, err->message);
-    } else if (image.ptx) {
-        rc = toolchain_compile_ptx(job, bytes, output, err);
-    } else {
-        output->code = bytes;
-        output->size = image.unpacked_size;
-        return 0;
+        free(bytes);
+        return error_set(err, rc, "%s %s", job->source, err->message);
     }
-    free(bytes);
-    return rc;
+    if (image.ptx) {
+        output->ptx = bytes;
+        return toolchain_compile_ptx(job, bytes, output, err);
+    }
+    output->code = bytes;
+    output->size = image.unpacked_size;
+    output->ptx = extract_some_ptx(&binary);
+    return 0;
 }

@@ -3,6 +3,7 @@
 
 #include "child.pb-c.h"
 #include "daemon/children/machine.h"
+#include "daemon/children/signature.h"
 
 #define TOOLCHAIN_LOG_LIMIT_BYTES (64 << 10)
 
@@ -10,13 +11,21 @@ struct toolchain_output {
     char log[TOOLCHAIN_LOG_LIMIT_BYTES];
     char *code; /* the caller's */
     size_t size;
+    /* For each of the job's kernels, the enum parameter_kind of each parameter, if NVRTC told. */
+    uint8_t parameter_kinds[OVD_MAX_LAUNCHES][SIGNATURE_MAX_PARAMETERS];
+    char *ptx; /* the caller's; if NVRTC did not tell, the code's PTX if there is any; else NULL */
+};
+
+enum toolchain_edition {
+    TOOLCHAIN_AS_WRITTEN,
+    TOOLCHAIN_WITHOUT_DEBUGGING, /* printf and assert do nothing */
 };
 
 /* These fail with ERR_INVALID if the source is at fault. Any other code blames the machine. */
 int toolchain_compile_c(const Ovd__Compile *job, struct toolchain_output *output,
                         struct error *err);
-int toolchain_compile_cuda(const Ovd__Compile *job, struct toolchain_output *output,
-                           struct error *err);
+int toolchain_compile_cuda(const Ovd__Compile *job, enum toolchain_edition edition,
+                           struct toolchain_output *output, struct error *err);
 int toolchain_take_prebuilt(const Ovd__Compile *job, struct toolchain_output *output,
                             struct error *err);
 int toolchain_compile_ptx(const Ovd__Compile *job, const char *ptx, struct toolchain_output *output,

@@ -40,6 +40,23 @@ static void test_code_without_a_valid_one(void **state)
     assert_false(read_and_close(footprint_attach("code", 4, &footprint, &err), &footprint));
 }
 
+static void test_printf_is_named_as_the_cause(void **state)
+{
+    struct footprint prints = {"k", 30, 16, .includes_printf = 1, .calls = FOOTPRINT_CALLS_PRINTF};
+    struct failure failure;
+
+    (void)state;
+    assert_true(footprint_exceeds(&prints, 0, &failure));
+    assert_contains(failure.detail, "calls printf");
+    assert_null(strstr(failure.detail, "array"));
+
+    failure_set(&failure, "slower", "it is slow");
+    footprint_blame_printf(&(struct footprint){0}, &failure);
+    assert_null(strstr(failure.detail, "printf"));
+    footprint_blame_printf(&prints, &failure);
+    assert_contains(failure.detail, "printf");
+}
+
 static void test_limit_covers_the_frame_and_the_spills(void **state)
 {
     struct footprint array = {"k", 30, 256}, spills = {"k", 255, 64, 120, SPILLS_SOME};
@@ -78,6 +95,7 @@ int main(void)
         cmocka_unit_test(test_code_without_a_valid_one),
         cmocka_unit_test(test_limit_covers_the_frame_and_the_spills),
         cmocka_unit_test(test_no_cause_is_guessed),
+        cmocka_unit_test(test_printf_is_named_as_the_cause),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
