@@ -36,7 +36,7 @@ static int spawn(int socket, pid_t *pid, struct error *err)
     return rc;
 }
 
-static int exchange(int socket, const Ovd__OfflineRequest *request, int timeout_ms,
+static int exchange(int socket, const Ovd__OfflineRequest *request, int sent_fd, int timeout_ms,
                     ProtobufCMessage **reply, struct error *err)
 {
     uint64_t deadline_ns = clock_after_ms((uint64_t)timeout_ms);
@@ -45,7 +45,7 @@ static int exchange(int socket, const Ovd__OfflineRequest *request, int timeout_
     int fd = -1;
 
     frame_reader_init(&reader, &ovd__offline_reply__descriptor, FRAME_REPLY_LIMIT_BYTES);
-    int rc = frame_send(socket, &request->base, -1, deadline_ns, err);
+    int rc = frame_send(socket, &request->base, sent_fd, deadline_ns, err);
     if (!rc)
         rc = frame_receive(&reader, socket, deadline_ns, reply, &fd, err);
     frame_reader_clear(&reader);
@@ -67,61 +67,98 @@ static int unwrap(const Ovd__OfflineReply *reply, const char *body, json_t **ans
     return error_set(err, code, "%s", reply->error->message);
 }
 
-int offline_ask(const struct cli *cli, Ovd__OfflineRequest *request, const char *body,
-                json_t **answer, struct error *err)
+static int start(struct offline *offline, const struct cli *cli, struct error *err)
 {
-    ProtobufCMessage *reply = NULL;
     int sockets[2];
-    pid_t pid = 0;
 
-    if (cli->options[OPTION_STATE])
-        request->state = cli_text(cli, OPTION_STATE);
-    request->override_folders = cli->folders;
-    request->n_override_folders = cli->folder_count;
+    *offline = (struct offline){cli, .socket = -1, .folders = cli->folders,
+                                .folder_count = cli->folder_count};
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, sockets))
         return error_set(err, ERR_SYSTEM, "socketpair: %m");
 
-    int rc = spawn(sockets[1], &pid, err);
+    int rc = spawn(sockets[1], &offline->pid, err);
     close(sockets[1]);
-    if (rc) {
-        close(sockets[0]);
-        return rc;
-    }
-    rc = exchange(sockets[0], request, cli->timeout_ms, &reply, err);
-    /* A child that has answered cleans up and exits when its socket closes. */
-    close(sockets[0]);
+    offline->socket = sockets[0];
     if (rc)
-        kill(pid, SIGKILL);
-    waitpid(pid, NULL, 0);
+        offline->pid = 0;
+    return rc;
+}
+
+int offline_open_like_daemon(struct offline *offline, const struct cli *cli, struct error *err)
+{
+    struct cli impatient = *cli;
+    struct error no_daemon;
+    json_t *override;
+    size_t i;
+    int rc = start(offline, cli, err);
+
+    impatient.timeout_ms = REMOTE_QUICK_ANSWER_MS;
+    if (rc || cli->folder_count || remote_list_overrides(&impatient, &offline->listing, &no_daemon))
+        return rc;
+
+    const json_t *overrides = json_object_get(offline->listing, "overrides");
+    offline->folders = alloc_zeroed(json_array_size(overrides), sizeof *offline->folders);
+    json_array_foreach (overrides, i, override) {
+        const char *path = member_string(override, "path", "");
+        /* The daemon has its own copy, so the folder may be gone, or closed to this user. */
+        if (!member_is_true(override, "shipped") && access(path, R_OK | X_OK) == 0)
+            offline->folders[offline->folder_count++] = (char *)path;
+    }
+    return 0;
+}
+
+int offline_call(struct offline *offline, Ovd__OfflineRequest *request, int fd, const char *body,
+                 json_t **answer, struct error *err)
+{
+    ProtobufCMessage *reply = NULL;
+
+    if (offline->cli->options[OPTION_STATE])
+        request->state = cli_text(offline->cli, OPTION_STATE);
+    request->override_folders = offline->folders;
+    request->n_override_folders = offline->folder_count;
+
+    int rc = exchange(offline->socket, request, fd, offline->cli->timeout_ms, &reply, err);
+    offline->is_stuck = rc != 0;
     if (!rc)
         rc = unwrap((Ovd__OfflineReply *)reply, body, answer, err);
     frame_free(reply);
     return rc;
 }
 
+void offline_close(struct offline *offline)
+{
+    /* A child that has answered cleans up and exits when its socket closes. */
+    if (offline->socket >= 0)
+        close(offline->socket);
+    if (offline->pid && offline->is_stuck)
+        kill(offline->pid, SIGKILL);
+    if (offline->pid)
+        waitpid(offline->pid, NULL, 0);
+    if (offline->folders != offline->cli->folders)
+        free(offline->folders);
+    json_decref(offline->listing);
+}
+
+int offline_ask(const struct cli *cli, Ovd__OfflineRequest *request, const char *body,
+                json_t **answer, struct error *err)
+{
+    struct offline offline;
+    int rc = start(&offline, cli, err);
+
+    if (!rc)
+        rc = offline_call(&offline, request, -1, body, answer, err);
+    offline_close(&offline);
+    return rc;
+}
+
 int offline_ask_like_daemon(const struct cli *cli, Ovd__OfflineRequest *request, const char *body,
                             json_t **answer, struct error *err)
 {
-    struct cli adjusted = *cli;
-    json_t *listing = NULL, *override;
-    size_t i;
+    struct offline offline;
+    int rc = offline_open_like_daemon(&offline, cli, err);
 
-    adjusted.timeout_ms = REMOTE_QUICK_ANSWER_MS;
-    if (cli->folder_count || remote_list_overrides(&adjusted, &listing, err))
-        return offline_ask(cli, request, body, answer, err);
-
-    const json_t *overrides = json_object_get(listing, "overrides");
-    adjusted.timeout_ms = cli->timeout_ms;
-    adjusted.folders = alloc_zeroed(json_array_size(overrides), sizeof *adjusted.folders);
-    json_array_foreach (overrides, i, override) {
-        const char *path = member_string(override, "path", "");
-        /* The daemon has its own copy, so the folder may be gone, or closed to this user. */
-        if (!member_is_true(override, "shipped") && access(path, R_OK | X_OK) == 0)
-            adjusted.folders[adjusted.folder_count++] = (char *)path;
-    }
-
-    int rc = offline_ask(&adjusted, request, body, answer, err);
-    free(adjusted.folders);
-    json_decref(listing);
+    if (!rc)
+        rc = offline_call(&offline, request, -1, body, answer, err);
+    offline_close(&offline);
     return rc;
 }

@@ -6,23 +6,23 @@
 
 #include "base/alloc.h"
 #include "base/array.h"
+#include "base/file.h"
 #include "daemon/children/child.h"
-#include "daemon/offline/offline_trial.h"
+#include "daemon/offline/rivals.h"
 #include "daemon/offline/shape_report.h"
-
-#define MAX_SHAPES 16
+#include "daemon/registry/installed.h"
 
 struct check {
-    const Ovd__CheckOverride *request;
+    struct registry registry;
+    struct override *loaded; /* from a folder; NULL if the override was given by name */
     const struct override *override;
     struct policy *policy; /* NULL for the built-in settings */
     struct device device;
-    struct call calls[MAX_SHAPES];
-    size_t count;
+    bool compiles_only;
+    bool is_open; /* the rest is set up */
     struct offline_build build;
     struct offline_trial trial;
-    struct build_result results[MAX_SHAPES];
-    struct shape_report reports[MAX_SHAPES];
+    struct rivals rivals;
 };
 
 /* With --arch there is no GPU to query, so describe a typical GPU of that architecture. */
@@ -49,10 +49,10 @@ static int assume_gpu(const char *arch, struct device *device, struct error *err
     return 0;
 }
 
-static int find_device(struct check *check, struct error *err)
+static int find_device(struct check *check, const Ovd__CheckOverride *request, struct error *err)
 {
     bool cuda = check->override->backend == BACKEND_CUDA;
-    const char *arch = check->request->arch;
+    const char *arch = request->arch;
     const struct device *device;
     struct machine machine;
 
@@ -61,7 +61,7 @@ static int find_device(struct check *check, struct error *err)
     if (machine_probe(uv_default_loop(), cuda ? MACHINE_CUDA : MACHINE_HOST, NULL, &machine, err))
         return error_set(err, ERR_UNSUPPORTED, "%s%s", err->message,
                          cuda ? "; give --arch to compile without a GPU" : "");
-    if (machine_find_device(&machine, check->request->device, &device, err))
+    if (machine_find_device(&machine, request->device, &device, err))
         return err->code;
     check->device = *device;
     if (*arch && strcasecmp(arch, device->arch) != 0)
@@ -71,44 +71,71 @@ static int find_device(struct check *check, struct error *err)
     return 0;
 }
 
-static int take_exact_call(const struct override *override, const Ovd__ExactCall *exact,
-                           struct call *call, struct error *err)
+static int read_policy(struct check *check, const char *path, struct error *err)
 {
-    struct ovd_problem problem;
-
-    if (strcmp(exact->op, override->op->name) != 0)
-        return error_set(err, ERR_INVALID, "--call: it is a call of %.80s, and %s is for %s",
-                         exact->op, override->name, override->op->name);
-    if (!child_unpack(exact->problem, &problem, sizeof problem))
-        return error_set(err, ERR_UNSUPPORTED, "ovd and ovctl are from different releases");
-    call_from_problem(call, override->op, &problem);
-    return 0;
-}
-
-static int list_calls(struct check *check, struct error *err)
-{
-    const Ovd__CheckOverride *request = check->request;
-    const struct op *op = check->override->op;
-    const char *const *samples = op->sample_shapes[check->override->backend];
-    int rc = 0;
-
-    check->count = 1;
-    if (request->call)
-        return take_exact_call(check->override, request->call, check->calls, err);
-    if (request->n_keys)
-        return shape_example(op, request->keys, request->n_keys, check->calls, err);
-    for (check->count = 0; !rc && check->count < MAX_SHAPES && *samples; check->count++)
-        rc = shape_example_text(op, *samples++, &check->calls[check->count], err);
-    return rc;
-}
-
-static int read_policy(struct check *check, const struct registry *registry, struct error *err)
-{
-    const char *path = check->request->policy;
-
-    if (*path && policy_load(path, registry, &check->policy, err))
+    if (*path && policy_load(path, &check->registry, &check->policy, err))
         return error_set(err, ERR_SYSTEM, "%s", err->message);
     return 0;
+}
+
+/* A folder's override joins the registry too, unless its name is taken, so a policy can name it. */
+static int find_override(struct check *check, const char *target, struct error *err)
+{
+    check->override = registry_find(&check->registry, target);
+    if (check->override)
+        return 0;
+    if (access(target, F_OK))
+        return error_set(err, ERR_NOT_FOUND, "'%s' is neither an override's name nor a folder",
+                         target);
+    if (override_load(target, &check->loaded, err) ||
+        registry_add(&check->registry, target, false, err))
+        return error_set(err, ERR_SYSTEM, "%s", err->message);
+    check->override = check->loaded;
+    return 0;
+}
+
+int check_open(const Ovd__OfflineRequest *request, void (*send)(Ovd__OverrideReport *report),
+               struct check **opened, struct error *err)
+{
+    const Ovd__CheckOverride *wanted = request->check_override;
+    Ovd__OverrideReport report = OVD__OVERRIDE_REPORT__INIT;
+    struct check *check = alloc_zeroed(1, sizeof *check);
+
+    if (installed_overrides(&check->registry, request->override_folders,
+                            request->n_override_folders, err) ||
+        find_override(check, wanted->target, err) || read_policy(check, wanted->policy, err) ||
+        find_device(check, wanted, err) ||
+        offline_build_open(&check->build, check->override, check->device.target, err)) {
+        check_close(check);
+        return err->code;
+    }
+    offline_trial_init(&check->trial, check->override->backend, &check->device, wanted->seed);
+    check->rivals.registry = &check->registry;
+    check->compiles_only = *wanted->arch;
+    check->is_open = true;
+    *opened = check;
+
+    Ovd__Override identity = to_proto_override(check->override);
+    report.override = &identity;
+    report.arch = check->device.arch;
+    report.device_model = check->device.model;
+    send(&report);
+    return 0;
+}
+
+void check_close(struct check *check)
+{
+    if (!check)
+        return;
+    if (check->is_open) {
+        rivals_close(&check->rivals);
+        offline_trial_close(&check->trial);
+        offline_build_close(&check->build);
+    }
+    policy_free(check->policy);
+    override_free(check->loaded);
+    registry_clear(&check->registry);
+    free(check);
 }
 
 static struct policy_match match_call(const struct check *check, const struct call *call)
@@ -123,79 +150,68 @@ static struct policy_match match_call(const struct check *check, const struct ca
                          : (struct policy_match){NULL, &policy_builtin_settings};
 }
 
-static Ovd__ShapeReport *check_call(struct check *check, size_t index)
+/* `data` is NULL if there is none to audit. */
+static void launch(struct check *check, const struct call *call, const struct offline_data *data,
+                   struct build_result *result, struct shape_report *report)
 {
-    const struct call *call = &check->calls[index];
-    struct build_result *result = &check->results[index];
-    struct shape_report *report = &check->reports[index];
-    struct policy_match match = match_call(check, call);
+    const struct policy_settings *settings = check->build.settings;
+    struct failure failure;
 
-    check->build.settings = match.settings;
-    offline_build_call(&check->build, call, result);
-    if (result->code_fd >= 0 && !result->failed && !*check->request->arch)
-        offline_trial_run(&check->trial, call, result, &report->record);
-    shape_report_fill(report, check->override, call, result);
-    report->message.rule = (char *)(match.rule ? match.rule : "");
-    return &report->message;
+    offline_trial_run(&check->trial, &check->build, call, OFFLINE_TRIAL_WHOLE, result);
+    if (result->failed)
+        return;
+    shape_report_set_proof(report, &check->trial.trial.record);
+    if (data)
+        offline_trial_audit(&check->trial, &check->build, call, data, result);
+    if (result->failed)
+        return;
+    report->message.audited = data != NULL;
+
+    struct rival best = rivals_find_fastest(&check->rivals, &check->trial, &check->build, call);
+    if (best.override)
+        shape_report_set_best_installed(report, best.override, best.kernel_us);
+    /* These come last, so that an author sees the trial's result without writing a policy. */
+    if (trial_refuses_nondeterministic(check->override, settings, &failure) ||
+        trial_refuses_slower(&report->proof, settings, &failure))
+        build_result_fail(result, &failure);
 }
 
-static int check_calls(struct check *check, void (*send)(Ovd__OverrideReport *report),
-                       struct error *err)
+static bool holds_tensors(const struct offline_data *data, const struct ovd_problem *problem)
 {
-    Ovd__OverrideReport report = OVD__OVERRIDE_REPORT__INIT;
-    Ovd__Override identity = to_proto_override(check->override);
-    Ovd__ShapeReport *shapes[MAX_SHAPES];
-    bool failed = false, taken = false;
-
-    if (offline_build_open(&check->build, check->override, check->device.target, err))
-        return err->code;
-    offline_trial_init(&check->trial, &check->build, &check->device);
-    for (size_t i = 0; i < check->count; i++) {
-        shapes[i] = check_call(check, i);
-        failed |= check->results[i].failed;
-        taken |= !*check->results[i].plan.declined;
+    for (int i = 0; i < OVD_MAX_OPERANDS; i++) {
+        if (data->offsets[i] > data->size ||
+            call_operand_bytes(&problem->operands[i]) > data->size - data->offsets[i])
+            return false;
     }
-    offline_trial_close(&check->trial);
-    offline_build_close(&check->build);
-    report.override = &identity;
-    report.arch = check->device.arch;
-    report.device_model = check->device.model;
-    report.ok = taken && !failed;
-    report.shapes = shapes;
-    report.n_shapes = check->count;
-    send(&report);
-    for (size_t i = 0; i < check->count; i++)
-        build_result_free(&check->results[i]);
-    return 0;
+    return true;
 }
 
-/* The override is added to the registry too, unless its name is taken, so a policy can name it. */
-static int load_folder(struct registry *registry, const char *folder, struct override **loaded,
-                       struct error *err)
+int check_call(struct check *check, const Ovd__CheckCall *request, int data_fd,
+               void (*send)(Ovd__ShapeReport *report), struct error *err)
 {
-    if (access(folder, F_OK))
-        return error_set(err, ERR_NOT_FOUND, "'%s' is neither an override's name nor a folder",
-                         folder);
-    if (override_load(folder, loaded, err) || registry_add(registry, folder, false, err))
-        return error_set(err, ERR_SYSTEM, "%s", err->message);
+    struct offline_data data = {data_fd, .offsets = request->offsets};
+    struct shape_report report = {OVD__SHAPE_REPORT__INIT};
+    struct build_result result;
+    struct ovd_problem problem;
+    struct call call;
+
+    if (!child_unpack(request->problem, &problem, sizeof problem) ||
+        (data_fd >= 0 &&
+         (request->n_offsets != OVD_MAX_OPERANDS || file_check_memfd(data_fd, &data.size, err) ||
+          !holds_tensors(&data, &problem))))
+        return error_set(err, ERR_UNSUPPORTED, "ovd and ovctl are from different releases");
+    call_from_problem(&call, check->override->op, &problem);
+    /* The loop's clock has stood still since the last call, and deadlines count from it. */
+    uv_update_time(uv_default_loop());
+
+    struct policy_match match = match_call(check, &call);
+    check->build.settings = match.settings;
+    offline_build_call(&check->build, &call, &result);
+    if (build_result_can_launch(&result) && !check->compiles_only)
+        launch(check, &call, data_fd >= 0 ? &data : NULL, &result, &report);
+    shape_report_fill(&report, check->override, &call, &result);
+    report.message.rule = (char *)(match.rule ? match.rule : "");
+    send(&report.message);
+    build_result_free(&result);
     return 0;
-}
-
-int check_override(struct registry *registry, const Ovd__CheckOverride *request,
-                   void (*send)(Ovd__OverrideReport *report), struct error *err)
-{
-    const struct override *known = registry_find(registry, request->target);
-    struct check *check = alloc_zeroed(1, sizeof *check);
-    struct override *loaded = NULL;
-    int rc = known ? 0 : load_folder(registry, request->target, &loaded, err);
-
-    check->request = request;
-    check->override = known ? known : loaded;
-    if (!rc && (list_calls(check, err) || read_policy(check, registry, err) ||
-                find_device(check, err) || check_calls(check, send, err)))
-        rc = err->code;
-    policy_free(check->policy);
-    override_free(loaded);
-    free(check);
-    return rc;
 }

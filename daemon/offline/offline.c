@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <signal.h>
 #include <sys/prctl.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "daemon/common/role_fds.h"
@@ -32,6 +33,11 @@ static void send_reply(const Ovd__OfflineReply *reply)
 static void send_report(Ovd__OverrideReport *report)
 {
     SEND(REPORT, report, report);
+}
+
+static void send_shape(Ovd__ShapeReport *report)
+{
+    SEND(SHAPE, shape, report);
 }
 
 static void send_folder(Ovd__Folder *folder)
@@ -113,8 +119,6 @@ static int answer_with(struct registry *registry, const Ovd__OfflineRequest *req
     switch (request->body_case) {
     case OVD__OFFLINE_REQUEST__BODY_CHECK_POLICY:
         return check_policy(registry, request->check_policy, send_policy, err);
-    case OVD__OFFLINE_REQUEST__BODY_CHECK_OVERRIDE:
-        return check_override(registry, request->check_override, send_report, err);
     case OVD__OFFLINE_REQUEST__BODY_LIST_OVERRIDES:
         SEND(OVERRIDES, overrides, to_proto_overrides(&overrides, registry));
         return 0;
@@ -127,10 +131,16 @@ static int answer_with(struct registry *registry, const Ovd__OfflineRequest *req
     }
 }
 
-static int answer(const Ovd__OfflineRequest *request, struct error *err)
+/* `*check` is the check that has begun, if any. */
+static int answer(const Ovd__OfflineRequest *request, int fd, struct check **check,
+                  struct error *err)
 {
     struct registry registry = {0};
 
+    if (request->body_case == OVD__OFFLINE_REQUEST__BODY_CHECK_OVERRIDE && !*check)
+        return check_open(request, send_report, check, err);
+    if (request->body_case == OVD__OFFLINE_REQUEST__BODY_CHECK_CALL && *check)
+        return check_call(*check, request->check_call, fd, send_shape, err);
     if (request->body_case == OVD__OFFLINE_REQUEST__BODY_LIST_DENIALS)
         return list_denials(request->state, request->list_denials, err);
     if (request->body_case == OVD__OFFLINE_REQUEST__BODY_LIST_EVENTS)
@@ -150,6 +160,7 @@ int offline_serve(void)
 {
     struct frame_reader reader;
     ProtobufCMessage *request;
+    struct check *check = NULL;
     struct error err;
     int fd;
 
@@ -157,11 +168,14 @@ int offline_serve(void)
     fcntl(ROLE_SOCKET_FD, F_SETFD, FD_CLOEXEC);
     frame_reader_init(&reader, &ovd__offline_request__descriptor, FRAME_REPLY_LIMIT_BYTES);
     while (!frame_receive(&reader, ROLE_SOCKET_FD, CLOCK_NEVER, &request, &fd, &err)) {
-        if (answer((const Ovd__OfflineRequest *)request, &err)) {
+        if (answer((const Ovd__OfflineRequest *)request, fd, &check, &err)) {
             Ovd__Error error = to_proto_error(&err);
             SEND(ERROR, error, &error);
         }
         frame_free(request);
+        if (fd >= 0)
+            close(fd);
     }
+    check_close(check);
     return err.code != ERR_DISCONNECTED;
 }

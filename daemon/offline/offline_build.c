@@ -1,5 +1,6 @@
 #include "daemon/offline/offline_build.h"
 
+#include <fcntl.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -7,13 +8,15 @@
 #include "base/alloc.h"
 #include "base/file.h"
 #include "base/text.h"
+#include "daemon/children/child.h"
 #include "daemon/registry/binary.h"
 
-/* The planner's process exits as soon as it has answered, so that uv_run returns. */
-#define PLANNER_IDLE_MS 0
+/* In effect for ever: see offline_build_stop_planner. */
+#define PLANNER_IDLE_MS (24 * 3600 * 1000)
 
 struct step {
     struct plan_query question;
+    struct offline_build *build;
     struct build_result *result;
 };
 
@@ -35,8 +38,17 @@ int offline_build_open(struct offline_build *build, const struct override *overr
     return 0;
 }
 
+static void forget(struct kept_compile *kept)
+{
+    if (kept->log && kept->code_fd >= 0)
+        close(kept->code_fd);
+    free(kept->log);
+}
+
 void offline_build_close(struct offline_build *build)
 {
+    for (size_t i = 0; i < OFFLINE_BUILD_KEPT_COMPILES; i++)
+        forget(&build->kept[i]);
     if (build->planner.code_fd >= 0)
         close(build->planner.code_fd);
     file_remove_tree(build->scratch);
@@ -54,27 +66,69 @@ void build_result_fail(struct build_result *result, const struct failure *failur
 
 static void on_compiled(void *context, const struct compile_result *compiled)
 {
-    struct build_result *result = context;
+    struct kept_compile *kept = context;
 
-    free(result->log);
-    result->log = text_sanitize(alloc_string(compiled->log), true);
-    result->code_fd = compiled->code_fd;
-    result->compile_ms = compiled->elapsed_ms;
-    if (compiled->code_fd < 0)
-        build_result_fail(result, &compiled->failure);
+    kept->log = text_sanitize(alloc_string(compiled->log), true);
+    kept->code_fd = compiled->code_fd;
+    kept->elapsed_ms = compiled->elapsed_ms;
+    kept->failure = compiled->failure;
+    kept->failure.evidence = kept->log;
+}
+
+static bool is_same_compile(const struct kept_compile *kept, const struct compile_recipe *recipe,
+                            struct compile_limits limits)
+{
+    return kept->log && kept->recipe.planner == recipe->planner &&
+           memcmp(kept->recipe.defines, recipe->defines, sizeof recipe->defines) == 0 &&
+           memcmp(kept->recipe.kernels, recipe->kernels, sizeof recipe->kernels) == 0 &&
+           memcmp(&kept->limits, &limits, sizeof limits) == 0;
+}
+
+static const struct kept_compile *compile_once(struct offline_build *build,
+                                               const struct compile_recipe *recipe,
+                                               struct compile_limits limits)
+{
+    struct compile_result refusal = {.code_fd = -1, .log = ""};
+    struct error err;
+
+    for (size_t i = 0; i < OFFLINE_BUILD_KEPT_COMPILES; i++) {
+        if (is_same_compile(&build->kept[i], recipe, limits))
+            return &build->kept[i];
+    }
+
+    struct kept_compile *kept = &build->kept[build->compile_count++ % OFFLINE_BUILD_KEPT_COMPILES];
+    forget(kept);
+    *kept = (struct kept_compile){*recipe, limits};
+    if (compiler_pool_submit(&build->pool, recipe, limits, on_compiled, kept, &err)) {
+        failure_set(&refusal.failure, NULL, "%s", err.message);
+        on_compiled(kept, &refusal);
+    }
+    uv_run(build->pool.loop, UV_RUN_DEFAULT);
+    return kept;
 }
 
 static void compile(struct offline_build *build, const struct compile_recipe *recipe,
                     struct compile_limits limits, struct build_result *result)
 {
-    struct failure failure;
-    struct error err;
+    const struct kept_compile *kept = compile_once(build, recipe, limits);
+    struct failure failure = kept->failure;
 
-    if (compiler_pool_submit(&build->pool, recipe, limits, on_compiled, result, &err)) {
-        failure_set(&failure, NULL, "%s", err.message);
-        build_result_fail(result, &failure);
+    free(result->log);
+    result->log = alloc_string(kept->log);
+    result->compile_ms = kept->elapsed_ms;
+    if (kept->code_fd >= 0) {
+        result->code_fd = fcntl(kept->code_fd, F_DUPFD_CLOEXEC, 0);
+        if (result->code_fd >= 0)
+            return;
+        failure_set(&failure, NULL, "cannot hold the compiled code: %m");
     }
-    uv_run(build->pool.loop, UV_RUN_DEFAULT);
+    build_result_fail(result, &failure);
+}
+
+void offline_build_stop_planner(struct offline_build *build)
+{
+    if (build->planner.child && !build->planner.stopping)
+        child_set_deadline(build->planner.child, 0);
 }
 
 static void on_answer(struct plan_query *question, const struct ovd_plan *plan,
@@ -82,6 +136,7 @@ static void on_answer(struct plan_query *question, const struct ovd_plan *plan,
 {
     struct build_result *result = ((struct step *)question)->result;
 
+    offline_build_stop_planner(((struct step *)question)->build);
     if (plan)
         result->plan = *plan;
     else
@@ -112,7 +167,9 @@ void offline_build_call(struct offline_build *build, const struct call *call,
                         struct build_result *result)
 {
     struct step step = {
-        {.problem = &call->problem, .target = &build->target, .answered = on_answer}, result};
+        {.problem = &call->problem, .target = &build->target, .answered = on_answer},
+        build,
+        result};
 
     *result = (struct build_result){.code_fd = -1, .log = alloc_string("")};
     if (build->planner.code_fd < 0) {

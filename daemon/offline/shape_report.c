@@ -61,6 +61,22 @@ static void add_defines(struct shape_report *report, const struct ovd_plan *plan
     }
 }
 
+void shape_report_set_proof(struct shape_report *report, const struct trial_record *record)
+{
+    report->record = *record;
+    report->proof = trial_proof(&report->record);
+    report->message.proof = &report->proof;
+}
+
+void shape_report_set_best_installed(struct shape_report *report, const struct override *override,
+                                     double kernel_us)
+{
+    ovd__installed_timing__init(&report->best_installed);
+    report->best_installed.name = (char *) override->name;
+    report->best_installed.kernel_us = kernel_us;
+    report->message.best_installed = &report->best_installed;
+}
+
 void shape_report_fill(struct shape_report *report, const struct override *override,
                        const struct call *call, struct build_result *result)
 {
@@ -68,7 +84,6 @@ void shape_report_fill(struct shape_report *report, const struct override *overr
     struct failure *failure = &result->failure;
     struct shape shape = shape_of(call);
 
-    ovd__shape_report__init(message);
     message->n_shape = to_proto_shape(&report->shape, &shape);
     message->shape = report->shape.list;
     message->log = result->log;
@@ -76,10 +91,6 @@ void shape_report_fill(struct shape_report *report, const struct override *overr
     add_defines(report, &result->plan);
     if (result->code_fd >= 0)
         add_kernels(report, result, override->backend);
-    if (report->record.size_count) {
-        report->proof = trial_proof(&report->record);
-        message->proof = &report->proof;
-    }
     if (result->failed) {
         message->result = (char *)(failure->reason ? failure->reason : REASON_PENDING);
         message->detail = failure->detail;

@@ -29,7 +29,7 @@ INT_EPS = ("float eps,", "int eps,")
         (INT_EPS, "an integer of 4 bytes, but the plan passes the scalar eps, which needs a float"),
         (
             ("float *rstd, long long n,", "long long n, float *__restrict__ rstd,"),
-            "4 (n) of kernel rms_norm is an integer of 8 bytes, but the plan passes the tensor rstd",
+            "(n) of kernel rms_norm is an integer of 8 bytes, but the plan passes the tensor rstd",
         ),
         (
             (LAST, "Pack<DTYPE> *residual_out, long long rows)"),

@@ -2,8 +2,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "client/ovctl/commands/check_calls.h"
 #include "client/ovctl/commands/commands.h"
-#include "client/ovctl/files/callfile.h"
 #include "client/ovctl/offline.h"
 #include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
@@ -33,9 +33,11 @@ static bool has_failed(const json_t *shape)
            strcmp(result, "unsupported") != 0;
 }
 
-static int name_the_failure(const json_t *report, struct error *err)
+/* Fails unless the override took some shape, and failed on none. */
+static int judge(const json_t *report, struct error *err)
 {
     const char *name = member_string(json_object_get(report, "override"), "name", "");
+    bool taken = false;
     json_t *shape;
     size_t i;
 
@@ -44,54 +46,11 @@ static int name_the_failure(const json_t *report, struct error *err)
             return error_set(err, ERR_INVALID, "%s failed with %s: %s", name,
                              member_string(shape, "result", ""),
                              member_string(shape, "detail", ""));
+        taken |= strcmp(member_string(shape, "result", ""), "unsupported") != 0;
     }
-    return error_set(err, ERR_UNSUPPORTED, "%s declined every shape, so nothing was compiled",
-                     name);
-}
-
-static int ask(const struct cli *cli, json_t **answer, struct error *err)
-{
-    Ovd__CheckOverride check = OVD__CHECK_OVERRIDE__INIT;
-    Ovd__ExactCall exact = OVD__EXACT_CALL__INIT;
-    struct call call;
-
-    check.target = cli->args[0];
-    check.keys = cli->args + 1;
-    check.n_keys = cli->arg_count - 1;
-    check.arch = cli_text(cli, OPTION_ARCH);
-    check.policy = cli_text(cli, OPTION_POLICY);
-    check.device = cli_text(cli, OPTION_DEVICE);
-    if (*check.arch && *check.device)
-        return error_set(err, ERR_USAGE, "--arch launches nothing, so not with --device");
-    if (cli->options[OPTION_CALL]) {
-        if (check.n_keys)
-            return error_set(err, ERR_USAGE, "--call gives the shape, so not with keys");
-        if (callfile_read(cli->options[OPTION_CALL], &call, err))
-            return err->code;
-        exact.op = (char *)call.op->name;
-        exact.problem = (ProtobufCBinaryData){sizeof call.problem, (uint8_t *)&call.problem};
-        check.call = &exact;
-    }
-
-    int rc = offline_ask_like_daemon(cli, OFFLINE_REQUEST(CHECK_OVERRIDE, check_override, &check),
-                                     "report", answer, err);
-    return rc == ERR_INVALID ? ERR_USAGE : rc;
-}
-
-int override_check(struct cli *cli, json_t **answer, struct error *err)
-{
-    int rc = ask(cli, answer, err);
-
-    if (rc == ERR_USAGE)
-        return rc;
-    if (rc)
-        *answer = json_pack("{sn sn sn sb s[]}", "override", "arch", "device_model", "ok", false,
-                            "shapes");
-    else if (!member_is_true(*answer, "ok"))
-        rc = name_the_failure(*answer, err);
-    gather_kernels(*answer);
-    json_object_set_new(*answer, "error", to_json_text(rc ? err->message : NULL));
-    return rc;
+    return taken ? 0
+                 : error_set(err, ERR_UNSUPPORTED,
+                             "%s declined every shape, so nothing was compiled", name);
 }
 
 static void print_shape(const json_t *shape)
@@ -100,6 +59,8 @@ static void print_shape(const json_t *shape)
         {"shape", "shape"},   {"rule", "rule"},       {"result", "result"},
         {"detail", "detail"}, {"defines", "defines"}, {NULL},
     };
+    const json_t *proof = json_object_get(shape, "proof");
+    const json_t *installed = json_object_get(shape, "best_installed");
     json_t *kernel;
     size_t i;
 
@@ -116,27 +77,131 @@ static void print_shape(const json_t *shape)
                 member_integer(kernel, "stack_bytes"), member_integer(kernel, "spill_bytes"),
                 member_integer(kernel, "shared_bytes"));
     }
-    if (json_is_object(json_object_get(shape, "proof")))
-        print_proof(json_object_get(shape, "proof"));
+    if (json_is_object(proof))
+        print_proof(proof);
+    if (json_is_object(installed))
+        print_field("installed", "%.1f us for %s; this kernel has %.2f times its speed",
+                    member_number(installed, "kernel_us"), member_string(installed, "name", ""),
+                    member_number(installed, "kernel_us") / member_number(proof, "kernel_us"));
+    if (member_is_true(shape, "audited"))
+        print_field("audit", "passed on the given data");
 }
 
-void override_print_check(const json_t *answer)
+static void print_heading(const json_t *report)
 {
     static const struct column FIELDS[] = {
-        {"device", "device_model"}, {"arch", "arch"}, {"ok", "ok"}, {NULL}};
-    const json_t *override = json_object_get(answer, "override");
-    bool shown = false;
-    json_t *shape;
-    size_t i;
+        {"device", "device_model"}, {"arch", "arch"}, {"seed", "seed"}, {NULL}};
 
-    if (!json_is_object(override))
-        return;
-    print_override(override);
-    print_fields(answer, FIELDS);
-    json_array_foreach (json_object_get(answer, "shapes"), i, shape) {
-        print_shape(shape);
+    print_override(json_object_get(report, "override"));
+    print_fields(report, FIELDS);
+}
+
+/* Adds each call's result to the report. Text is printed as it comes, since a sweep takes long. */
+static int check_each(struct offline *offline, const struct check_calls *list, json_t *report,
+                      struct error *err)
+{
+    bool prints = !offline->cli->options[OPTION_JSON], has_shown_evidence = false;
+
+    if (prints)
+        print_heading(report);
+    for (size_t i = 0; i < list->count; i++) {
+        Ovd__CheckCall request = OVD__CHECK_CALL__INIT;
+        json_t *shape = NULL;
+
+        if (fflush(stdout))
+            return error_set(err, ERR_SYSTEM, "the check has stopped, as its output is lost: %m");
+        request.problem =
+            (ProtobufCBinaryData){sizeof list->calls->problem, (uint8_t *)&list->calls[i].problem};
+        request.offsets = (uint64_t *)list->offsets;
+        request.n_offsets = OVD_MAX_OPERANDS;
+        if (offline_call(offline, OFFLINE_REQUEST(CHECK_CALL, check_call, &request), list->data_fd,
+                         "shape", &shape, err))
+            return err->code;
+        json_array_append_new(json_object_get(report, "shapes"), shape);
+        if (prints)
+            print_shape(shape);
         /* A compiler's log is long, and tends to be the same for every shape. */
-        if (!shown && has_failed(shape))
-            shown = print_evidence(shape);
+        if (prints && !has_shown_evidence && has_failed(shape))
+            has_shown_evidence = print_evidence(shape);
+    }
+    return judge(report, err);
+}
+
+static int begin(struct offline *offline, int64_t seed, json_t *report, struct error *err)
+{
+    Ovd__CheckOverride request = OVD__CHECK_OVERRIDE__INIT;
+    json_t *found = NULL;
+
+    request.target = offline->cli->args[0];
+    request.arch = cli_text(offline->cli, OPTION_ARCH);
+    request.policy = cli_text(offline->cli, OPTION_POLICY);
+    request.device = cli_text(offline->cli, OPTION_DEVICE);
+    request.seed = (uint64_t)seed;
+
+    int rc = offline_call(offline, OFFLINE_REQUEST(CHECK_OVERRIDE, check_override, &request), -1,
+                          "report", &found, err);
+    if (!rc)
+        json_object_update_new(report, found);
+    return rc == ERR_INVALID ? ERR_USAGE : rc;
+}
+
+static int check(const struct cli *cli, int64_t seed, json_t *report, struct error *err)
+{
+    struct check_calls list = {.data_fd = -1};
+    struct offline offline;
+    int rc = offline_open_like_daemon(&offline, cli, err);
+
+    if (!rc)
+        rc = begin(&offline, seed, report, err);
+    if (!rc)
+        rc = check_calls_list(cli, json_object_get(report, "override"), &list, err);
+    if (!rc)
+        rc = check_each(&offline, &list, report, err);
+    check_calls_clear(&list);
+    offline_close(&offline);
+    return rc;
+}
+
+static int check_usage(const struct cli *cli, struct error *err)
+{
+    const char *const *options = cli->options;
+
+    if (options[OPTION_ARCH] && options[OPTION_DEVICE])
+        return error_set(err, ERR_USAGE, "--arch launches nothing, so not with --device");
+    if (options[OPTION_CALL] && (cli->arg_count > 1 || options[OPTION_IN]))
+        return error_set(err, ERR_USAGE, "--call gives the shape, so not with %s",
+                         options[OPTION_IN] ? "--in" : "keys");
+    return 0;
+}
+
+int override_check(struct cli *cli, json_t **answer, struct error *err)
+{
+    int64_t seed = 0;
+
+    if (check_usage(cli, err) || cli_count(cli, OPTION_SEED, &seed, err))
+        return ERR_USAGE;
+
+    json_t *report = json_pack("{sn sn sn sI sb s[]}", "override", "arch", "device_model", "seed",
+                               (json_int_t)seed, "ok", false, "shapes");
+    int rc = check(cli, seed, report, err);
+    if (rc == ERR_USAGE) {
+        json_decref(report);
+        return rc;
+    }
+    json_object_set_new(report, "ok", json_boolean(!rc));
+    gather_kernels(report);
+    json_object_set_new(report, "error", to_json_text(rc ? err->message : NULL));
+    *answer = report;
+    return rc;
+}
+
+/* All the rest has been printed by now. */
+void override_print_check(const json_t *answer)
+{
+    static const struct column FIELDS[] = {{"ok", "ok"}, {NULL}};
+
+    if (json_array_size(json_object_get(answer, "shapes"))) {
+        putchar('\n');
+        print_fields(answer, FIELDS);
     }
 }

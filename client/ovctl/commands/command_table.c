@@ -87,10 +87,15 @@ const struct command command_table[] = {
     {"override check", "NAME|DIR [KEY=VALUE...]", 1, ANY,
      "build an override, and put it through its trial",
      "It needs no daemon, and with --arch no GPU. With no keys, it checks the op's sample shapes.\n"
-     "NAME is a shipped override or one in --overrides; without that option, one of a running\n"
-     "daemon's too.",
+     "Lists and ranges make a sweep, as in m=1..4096 n=128,4096 dtype=bf16,f16.\n"
+     "With --in, the file's tensors give the shape, and the kernel is audited on them too.\n"
+     "It times the kernel against the reference and the fastest installed override.\n"
+     "NAME is an installed override: a shipped one or one in --overrides; without that option, "
+     "one\n"
+     "of a running daemon's too.",
      override_check, override_print_check,
-     OPTION(DEVICE) | OPTION(ARCH) | OPTION(CALL) | OPTION(POLICY) | OPTION(OVERRIDES),
+     OPTION(DEVICE) | OPTION(ARCH) | OPTION(CALL) | OPTION(IN) | OPTION(SEED) | OPTION(POLICY) |
+         OPTION(OVERRIDES),
      LONG_TIMEOUT_MS, .lists_keys = true},
     {"shapes", "", 0, 0, "print the shapes that the daemon knows, as a list for warm",
      "There is one for each shape class that it has served, warmed or imported.", shapes_list,

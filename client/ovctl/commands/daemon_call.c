@@ -38,7 +38,7 @@ static uint64_t read_figure(const char *path, const char *label, uint64_t unit)
 }
 
 /* A memfd of any size can be made. Filling one that does not fit ends in the OOM killer. */
-static int check_memory(const struct call *call, struct error *err)
+int daemon_call_check_memory(const struct call *call, struct error *err)
 {
     uint64_t machine = read_figure("/proc/meminfo", "MemAvailable:", 1024);
     uint64_t container = read_figure("/sys/fs/cgroup/memory.max", "", 1);
@@ -75,7 +75,7 @@ static int add_buffer(struct daemon_call *run, int index, int timeout_ms, struct
 
 int daemon_call_prepare(struct daemon_call *run, const struct cli *cli, struct error *err)
 {
-    int rc = check_memory(&run->call, err);
+    int rc = daemon_call_check_memory(&run->call, err);
 
     if (!rc)
         rc = remote_connect(cli, &run->client, err);

@@ -14,6 +14,9 @@ struct daemon_call {
     struct op_data data;
 };
 
+/* Fails if the call's tensors exceed the available memory. */
+int daemon_call_check_memory(const struct call *call, struct error *err);
+
 /*
  * Connects and makes the buffers. Fails if they exceed the available memory. Outputs start as NaN,
  * or as zeros if the call reads them too.

@@ -3,8 +3,8 @@
 
 #include "client/ovctl/commands/commands.h"
 #include "client/ovctl/commands/daemon_call.h"
+#include "client/ovctl/commands/input_file.h"
 #include "client/ovctl/commands/keys.h"
-#include "client/ovctl/files/safetensors.h"
 #include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
 #include "client/ovctl/output/to_json.h"
@@ -24,83 +24,19 @@ static int prepare_generated(struct daemon_call *run, const struct cli *cli, str
     return rc;
 }
 
-static bool is_output(const struct op *op, const struct safetensors_entry *entry)
-{
-    int index = op_operand_index(op, entry->name);
-
-    return index >= 0 && op->operands[index].output;
-}
-
-/* An output in the file is its starting value, and takes the place of the op's own choice. */
-static int add_tensors(struct call *call, const struct safetensors_file *file, bool outputs,
-                       struct error *err)
-{
-    int rc = 0;
-
-    for (size_t i = 0; !rc && i < file->count; i++) {
-        const struct safetensors_entry *entry = &file->entries[i];
-        int index = op_operand_index(call->op, entry->name);
-
-        if (is_output(call->op, entry) != outputs)
-            continue;
-        if (outputs)
-            call->problem.operands[index].dtype = 0;
-        rc = call_set_tensor(call, entry->name, entry->dtype, &entry->layout,
-                             (struct place){.buffer = (uint64_t)index}, err);
-    }
-    return rc;
-}
-
-static int refuse_unread_outputs(const struct call *call, const struct safetensors_file *file,
-                                 struct error *err)
-{
-    for (size_t i = 0; i < file->count; i++) {
-        const char *name = file->entries[i].name;
-        if (is_output(call->op, &file->entries[i]) &&
-            !op_updates(call->op, &call->problem, op_operand_index(call->op, name)))
-            return error_set(err, ERR_INVALID,
-                             "tensor '%s' is an output of %s, and this call would not read it",
-                             name, call->op->name);
-    }
-    return 0;
-}
-
-static int describe_file(const struct cli *cli, const struct shape *pattern,
-                         const struct safetensors_file *file, struct call *call, struct error *err)
-{
-    int rc = add_tensors(call, file, false, err);
-
-    if (!rc) {
-        call->op->add_outputs(pattern->values, call);
-        rc = add_tensors(call, file, true, err);
-    }
-    if (!rc)
-        rc = call_check(call, err);
-    if (!rc)
-        rc = refuse_unread_outputs(call, file, err);
-    if (rc)
-        return error_set(err, rc, "%s: %s", file->path, err->message);
-    return keys_check_agreement(cli, pattern, call, err);
-}
-
 static int prepare_from_file(struct daemon_call *run, const struct cli *cli, struct error *err)
 {
     struct safetensors_file file;
-    struct shape pattern;
-    int rc = keys_pattern(cli, &pattern, &run->call, err);
+    const struct op *op;
 
-    if (rc)
-        return rc;
-    rc = safetensors_open(cli->options[OPTION_IN], &file, err);
-    if (!rc)
-        rc = describe_file(cli, &pattern, &file, &run->call, err);
+    if (op_find(cli->args[0], &op, err))
+        return ERR_USAGE;
+
+    int rc = input_file_open(cli, op, &file, &run->call, err);
     if (!rc)
         rc = daemon_call_prepare(run, cli, err);
-    for (size_t i = 0; !rc && i < file.count; i++) {
-        const struct safetensors_entry *entry = &file.entries[i];
-        int index = op_operand_index(run->call.op, entry->name);
-        rc = safetensors_read(&file, entry, run->data.now[index], err);
-    }
+    if (!rc)
+        rc = input_file_read(&file, op, run->data.now, err);
     safetensors_close(&file);
     return rc;
 }

@@ -1,5 +1,6 @@
 #include "client/ovctl/files/expand.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/alloc.h"
@@ -88,8 +89,8 @@ static bool advance(struct cursor *cursor, const struct op_attr *attr)
     return has_more;
 }
 
-int expand_keys(const struct op *op, char *const *keys, size_t key_count, struct shape **shapes,
-                size_t *count, struct error *err)
+int expand_calls(const struct op *op, char *const *keys, size_t key_count, struct call **calls,
+                 size_t *count, struct error *err)
 {
     struct expansion expansion = {0};
     int rc = shape_parse_keys(op, keys, key_count, &expansion.given, &expansion.scalars, err);
@@ -103,13 +104,25 @@ int expand_keys(const struct op *op, char *const *keys, size_t key_count, struct
         for (i = 0; i < op->attr_count && !advance(&expansion.cursors[i], &op->attrs[i]);)
             i++;
     }
-    for (size_t i = 0; !rc && i < expansion.count; i++) {
-        struct call call = expansion.scalars;
-
-        if (!(rc = shape_make_call(&expansion.shapes[i], &call, err)))
-            expansion.shapes[i] = shape_of(&call);
-    }
-    *shapes = expansion.shapes;
+    *calls = alloc_zeroed(expansion.count, sizeof **calls);
     *count = expansion.count;
+    for (size_t i = 0; !rc && i < expansion.count; i++) {
+        (*calls)[i] = expansion.scalars;
+        rc = shape_make_call(&expansion.shapes[i], &(*calls)[i], err);
+    }
+    free(expansion.shapes);
+    return rc;
+}
+
+int expand_keys(const struct op *op, char *const *keys, size_t key_count, struct shape **shapes,
+                size_t *count, struct error *err)
+{
+    struct call *calls;
+    int rc = expand_calls(op, keys, key_count, &calls, count, err);
+
+    *shapes = alloc_zeroed(*count, sizeof **shapes);
+    for (size_t i = 0; !rc && i < *count; i++)
+        (*shapes)[i] = shape_of(&calls[i]);
+    free(calls);
     return rc;
 }

@@ -13,3 +13,7 @@
  */
 int expand_keys(const struct op *op, char *const *keys, size_t key_count, struct shape **shapes,
                 size_t *count, struct error *err);
+
+/* As expand_keys, but gives a checked call of each shape, with the scalars that the keys set. */
+int expand_calls(const struct op *op, char *const *keys, size_t key_count, struct call **calls,
+                 size_t *count, struct error *err);
