@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "base/array.h"
 #include "base/text.h"
@@ -54,6 +55,8 @@ json_t *settings_as_policy(const json_t *settings)
 
         if (field)
             word = SETTINGS[i].format((uint64_t)member_integer(settings, field), text);
+        if (strcmp(key, "audit") == 0 && member_is_true(settings, "audit_auto"))
+            word = "auto";
         json_object_set_new(policy, key, json_string(word ? word : flag));
     }
     return policy;
