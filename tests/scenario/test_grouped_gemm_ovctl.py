@@ -104,7 +104,8 @@ def test_a_wrong_kernel_fails_the_check(make_daemon, tmp_path, keys, damage):
         '#include "gemm.h"\nFUNCTION void misbehave(const struct job *job)\n'
         f"{{ const struct matrices *out = &job->out; {damage} }}\n"
     )
-    daemon = make_daemon(args=["--overrides", folder], first_call="wait", allow_slower=True)
+    settings = {"first_call": "wait", "allow_slower": True, "audit": "0%"}
+    daemon = make_daemon(args=["--overrides", folder], **settings)
     ovctl = daemon.start().ovctl
     run = ("run", OP, *keys.split(), "n=24", "--check")
     tokens, other = ("k", "m=40") if "form=k" in keys else ("m", "k=40")

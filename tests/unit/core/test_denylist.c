@@ -196,6 +196,19 @@ static void test_three_classes_deny_the_variant(void **state)
     assert_true(is_denied("m=100", NOW + 1000 * HOUR));
 }
 
+static void test_three_classes_do_not_weaken_a_live_denial_of_the_variant(void **state)
+{
+    struct denial_target live = target;
+
+    (void)state;
+    blame("m=1", &TIMEOUT, NOW);
+    blame("m=2", &TIMEOUT, NOW);
+    live.live_plan_hash = "a plan";
+    auto_deny_record(&list, &live, DENY_VARIANT, &(struct failure){REASON_WRONG_RESULT});
+    blame("m=4", &TIMEOUT, NOW);
+    assert_true(is_denied("m=100", NOW + HOUR));
+}
+
 static void test_what_a_policy_may_waive_is_only_a_record(void **state)
 {
     static const struct failure SLOWER = {REASON_SLOWER};
@@ -344,6 +357,7 @@ int main(int argc, char **argv)
         store_test(test_first_timeout_expires_and_a_repeat_does_not),
         store_test(test_a_timed_denial_lasts_by_whichever_clock_gives_it_longer),
         store_test(test_three_classes_deny_the_variant),
+        store_test(test_three_classes_do_not_weaken_a_live_denial_of_the_variant),
         store_test(test_what_a_policy_may_waive_is_only_a_record),
         store_test(test_ids_never_change),
         cmocka_unit_test(test_a_class_names_only_the_options_in_use),
