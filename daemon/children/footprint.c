@@ -64,6 +64,15 @@ struct footprint footprint_measure(const struct cubin *cubin, const char *log)
     return worst;
 }
 
+/* Looks for the names of imports. The C compiler turns a printf with no arguments into puts. */
+struct footprint footprint_of_host_code(const char *code, size_t size)
+{
+    bool prints = memmem(code, size, "printf", strlen("printf")) ||
+                  memmem(code, size, "\0puts", sizeof "\0puts");
+
+    return (struct footprint){.calls = prints ? FOOTPRINT_CALLS_PRINTF : 0};
+}
+
 int footprint_attach(const char *code, size_t size, const struct footprint *footprint,
                      struct error *err)
 {

@@ -9,7 +9,7 @@
 
 enum { FOOTPRINT_CALLS_PRINTF = 1, FOOTPRINT_CALLS_ASSERT = 2 };
 
-/* All zeros for host code. */
+/* Host code has only `calls`. */
 struct footprint {
     /* These figures are per thread, for the kernel that uses the most local memory. */
     char kernel[64];
@@ -22,6 +22,8 @@ struct footprint {
 
 /* All but the signatures. `log` is that of ptxas, if it ran. */
 struct footprint footprint_measure(const struct cubin *cubin, const char *log);
+
+struct footprint footprint_of_host_code(const char *code, size_t size);
 
 /* Returns a sealed memfd with the code and then the footprint, or a negative code. */
 int footprint_attach(const char *code, size_t size, const struct footprint *footprint,

@@ -14,6 +14,7 @@ from harness.wire import verdict
 pytestmark = pytest.mark.skipif(not built_with_cuda(), reason="built without CUDA")
 
 LAST = "Pack<DTYPE> *residual_out)"
+SWAPPED = ("float *rstd, long long n,", "long long n, float *__restrict__ rstd,")
 INT_EPS = ("float eps,", "int eps,")
 
 
@@ -28,7 +29,7 @@ INT_EPS = ("float eps,", "int eps,")
         (("float eps,", "double eps /* (a, b) */,"), "8 (eps) of kernel rms_norm is a floating"),
         (INT_EPS, "an integer of 4 bytes, but the plan passes the scalar eps, which needs a float"),
         (
-            ("float *rstd, long long n,", "long long n, float *__restrict__ rstd,"),
+            SWAPPED,
             "(n) of kernel rms_norm is an integer of 8 bytes, but the plan passes the tensor rstd",
         ),
         (
@@ -93,7 +94,7 @@ def test_a_kernel_that_is_not_extern_c(ovctl):
     ("kind", "change", "detail"),
     [
         ("-cubin", ("long long n,", "int n,"), "parameter 5 of kernel rms_norm has 4 bytes"),
-        ("-fatbin", INT_EPS, "parameter 8 of kernel rms_norm is an integer of 4 bytes"),
+        ("-fatbin", SWAPPED, "parameter 5 of kernel rms_norm is a pointer of 8 bytes"),
     ],
     ids=["cubin", "fatbin"],
 )

@@ -49,3 +49,10 @@ def test_a_check_shows_a_failed_assertion(ovctl, backend):
     done = ovctl("override", "check", debugged(ovctl, backend, "assert(n < 64)"), *SHAPE, status=1)
     assert "n < 64" in done.stderr
     assert "launch_fault" in done.stderr
+
+
+def test_printf_is_named_if_it_makes_a_kernel_slow(ovctl):
+    folder = debugged(ovctl, "host", 'for (int i = 0; i < 200; i++) printf("%d ", i)')
+    done = ovctl("override", "check", folder, "m=1", "n=8", status=1)
+    assert "failed with slower" in done.stderr
+    assert "it calls printf" in done.stderr

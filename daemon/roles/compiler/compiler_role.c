@@ -69,12 +69,16 @@ static void *watch_memory(void *limit)
 static int compile(const Ovd__Compile *job, struct toolchain_output *output,
                    struct footprint *footprint, struct error *err)
 {
-    if (!job->sm)
-        return toolchain_compile_c(job, output, err);
+    if (!job->sm) {
+        int rc = toolchain_compile_c(job, output, err);
+
+        if (!rc)
+            *footprint = footprint_of_host_code(output->code, output->size);
+        return rc;
+    }
 #if OVD_HAVE_CUDA
     return cuda_build(job, output, footprint, err);
 #else
-    (void)footprint;
     return error_set(err, ERR_UNSUPPORTED, "ovd was built without the CUDA toolkit");
 #endif
 }

@@ -17,9 +17,10 @@
 extern const char header_standard_library[];
 
 static const char *const STANDARD_NAMES[] = {
-    STANDARD_LIBRARY, "assert.h", "cassert", "float.h",  "cfloat",   "inttypes.h", "cinttypes",
-    "limits.h",       "climits",  "math.h",  "cmath",    "stddef.h", "cstddef",    "stdint.h",
-    "cstdint",        "stdio.h",  "cstdio",  "stdlib.h", "cstdlib",  "string.h",   "cstring",
+    STANDARD_LIBRARY, "assert.h", "cassert",  "float.h", "cfloat",  "inttypes.h",
+    "cinttypes",      "limits.h", "climits",  "math.h",  "cmath",   "stdbool.h",
+    "stddef.h",       "cstddef",  "stdint.h", "cstdint", "stdio.h", "cstdio",
+    "stdlib.h",       "cstdlib",  "string.h", "cstring",
 };
 _Static_assert(ARRAY_COUNT(STANDARD_NAMES) == CUDA_HEADERS_STANDARD_COUNT, "a name for each");
 

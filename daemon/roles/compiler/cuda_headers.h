@@ -10,7 +10,7 @@
 #include "daemon/children/headers.h"
 #include "daemon/common/digest.h"
 
-#define CUDA_HEADERS_STANDARD_COUNT 21
+#define CUDA_HEADERS_STANDARD_COUNT 22
 
 struct cuda_toolkit {
     int major, minor;       /* NVRTC's version */

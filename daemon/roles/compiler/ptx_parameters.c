@@ -1,24 +1,51 @@
 #include "daemon/roles/compiler/ptx_parameters.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/alloc.h"
 
-/* The text between the kernel's parentheses, or NULL. The caller frees it. */
-static char *copy_list(const char *ptx, const char *kernel)
+/* The kernel's text, from its first parameter to its end, or NULL. The caller frees it. */
+static char *copy_entry(const char *ptx, const char *kernel)
 {
     char *heading = alloc_format(".entry %s(", kernel);
-    const char *list = strstr(ptx, heading);
+    const char *start = strstr(ptx, heading);
 
-    if (list)
-        list += strlen(heading);
+    if (start)
+        start += strlen(heading);
     free(heading);
-    return list ? alloc_format("%.*s", (int)strcspn(list, ")"), list) : NULL;
+    if (!start)
+        return NULL;
+
+    const char *end = strstr(start, "\n}");
+    return alloc_format("%.*s", (int)(end ? (size_t)(end - start) : strlen(start)), start);
+}
+
+/* Whether the kernel loads a parameter, and converts that very register to a global address. */
+static bool is_used_as_address(const char *body, const char *declaration)
+{
+    const char *space = strrchr(declaration, ' '), *name = space ? space + 1 : "";
+    char *operand = alloc_format(", [%.*s]", (int)strcspn(name, "\r\n"), name);
+    const char *load = strstr(body, operand), *loaded = load;
+    char source[32];
+
+    free(operand);
+    if (!load)
+        return false;
+    while (loaded > body && *loaded != '%')
+        loaded--;
+    for (const char *at = load; (at = strstr(at, "cvta.to.global")); at++) {
+        if (sscanf(at, "%*[^,], %31[^;]", source) == 1 &&
+            strlen(source) == (size_t)(load - loaded) &&
+            strncmp(source, loaded, strlen(source)) == 0)
+            return true;
+    }
+    return false;
 }
 
 /* Reads a declaration such as ".param .u64 .ptr name". False if it is of another size. */
-static bool read_kind(const char *declaration, struct parameter *parameter)
+static bool read_kind(const char *declaration, const char *body, struct parameter *parameter)
 {
     char letter, bits[4];
 
@@ -30,7 +57,7 @@ static bool read_kind(const char *declaration, struct parameter *parameter)
         return false;
     if (letter == 'f')
         parameter->kind = PARAMETER_FLOAT;
-    else if (strstr(declaration, ".ptr"))
+    else if (strstr(declaration, ".ptr") || is_used_as_address(body, declaration))
         parameter->kind = PARAMETER_POINTER;
     else if (letter != 'b')
         parameter->kind =
@@ -41,13 +68,13 @@ static bool read_kind(const char *declaration, struct parameter *parameter)
 void ptx_parameters_read(const char *ptx, const char *kernel, struct signature *signature)
 {
     struct signature typed = *signature;
-    char *list = copy_list(ptx, kernel), *rest = list;
+    char *entry = copy_entry(ptx, kernel), *body = entry, *rest = strsep(&body, ")");
     uint32_t count = 0;
 
-    while (rest && count < SIGNATURE_MAX_PARAMETERS &&
-           read_kind(strsep(&rest, ","), &typed.parameters[count]))
+    while (body && rest && count < SIGNATURE_MAX_PARAMETERS &&
+           read_kind(strsep(&rest, ","), body, &typed.parameters[count]))
         count++;
     if (!rest && count == signature->count)
         *signature = typed;
-    free(list);
+    free(entry);
 }
