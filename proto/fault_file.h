@@ -12,8 +12,8 @@
 #define FAULT_FILE_ENTRIES (FAULT_FILE_THREAD_ENTRIES + LEDGER_MAX_RECORDS)
 
 /*
- * The daemon makes a fault report of an entry if `fault` is not 0, or if `thread` has the bit
- * FUTEX_OWNER_DIED.
+ * The daemon makes a fault report of an entry if it has a `fault`, or if `thread` has the bit
+ * FUTEX_OWNER_DIED. FAULT_RESUMED withdraws the report of an earlier FAULT_STALLED.
  */
 struct fault_entry {
     uint32_t thread; /* a robust futex, which Linux marks if the thread dies in a leased kernel */

@@ -6,10 +6,22 @@
 #pragma once
 
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
 #define LEDGER_MAX_RECORDS 4096
+
+/* What a `fault` may be, besides 0 and a CUresult. */
+#define FAULT_HUNG 0x80000001U    /* its kernel has outlasted the launch timeout */
+#define FAULT_STALLED 0x80000002U /* a stream has stopped, with its kernel outstanding */
+#define FAULT_RESUMED 0x80000003U /* that stream has moved on */
+
+/* Whether it stands whatever the client does next. */
+static inline bool fault_is_final(uint32_t fault)
+{
+    return fault && fault != FAULT_STALLED && fault != FAULT_RESUMED;
+}
 
 /*
  * The record of one shape class of one variant. The texts are copied from a Lease, and end in a
@@ -26,7 +38,7 @@ struct ledger_record {
     _Atomic uint32_t isolated_shapes;
     _Atomic uint32_t running;  /* threads that are inside its host kernel */
     _Atomic uint32_t captured; /* 1 once a CUDA graph has captured its kernel */
-    _Atomic uint32_t fault;    /* a CUresult that its kernel may have caused, or 0 */
+    _Atomic uint32_t fault;    /* a CUresult that its kernel may have caused, a FAULT_, or 0 */
     _Atomic uint32_t declined_shapes;
 };
 

@@ -9,7 +9,8 @@ add_library(libovd SHARED $<TARGET_OBJECTS:ovd_client>)
 add_library(ovd::ovd ALIAS libovd)
 target_include_directories(libovd INTERFACE $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>)
 target_link_libraries(libovd PRIVATE ovd_proto ovd_launch)
-target_link_options(libovd PRIVATE
+# nodelete: the watcher's threads must not lose their code to a dlclose.
+target_link_options(libovd PRIVATE LINKER:-z,nodelete
                     LINKER:--as-needed,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/libovd.map)
 set_target_properties(libovd PROPERTIES OUTPUT_NAME ovd EXPORT_NAME ovd SOVERSION 1
                       LINKER_LANGUAGE C PUBLIC_HEADER ovd.h

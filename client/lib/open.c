@@ -21,10 +21,9 @@ int ovd_open(const char *path, ovd_client **client)
     *client = NULL;
 
     ovd_client *fresh = malloc(sizeof *fresh);
-    struct client_leases *leases = client_leases_create();
-    if (!fresh || !leases) {
+    struct client_leases *leases = fresh ? client_leases_create(&fresh->lock) : NULL;
+    if (!leases) {
         free(fresh);
-        client_leases_destroy(leases);
         return api_call_end(&api, api_call_fail(&api, ERR_MEMORY, "no memory for a client"));
     }
     *fresh = (ovd_client){
@@ -64,6 +63,7 @@ void ovd_close(ovd_client *client)
 {
     if (!client)
         return;
+    watcher_stop(&client->leases->watcher);
     buffer_destroy_all(client);
     pthread_mutex_lock(&client->lock);
     connection_destroy_all(client);

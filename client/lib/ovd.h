@@ -74,7 +74,8 @@ OVD_API int ovd_open(const char *path, ovd_client **client);
 
 /*
  * Releases the client's remaining buffers too. Never waits for the daemon, so call ovd_settle first
- * if you will go on using the memory of an unsettled op. Accepts NULL.
+ * if you will go on using the memory of an unsettled op. Ends the threads that watch its leases for
+ * hangs. Accepts NULL.
  */
 OVD_API void ovd_close(ovd_client *client);
 

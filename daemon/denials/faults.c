@@ -65,6 +65,21 @@ static void set_scope(struct faults *faults, Ovd__Fault fault, struct fault_scop
     index_scope(faults, &fault);
 }
 
+bool faults_is_in_force(const Ovd__Fault *fault)
+{
+    return !fault->hang || fault->hang->provisional || !fault->hang->last_cleared;
+}
+
+/* `change` is 1 or -1. */
+static void count(struct faults *faults, const Ovd__Fault *fault, int change)
+{
+    faults->stored += (unsigned)change;
+    if (faults_is_in_force(fault)) {
+        faults->count += (unsigned)change;
+        faults->hang_count += fault->hang ? (unsigned)change : 0;
+    }
+}
+
 void faults_init(struct faults *faults, struct generation *generation)
 {
     char after[STORE_ID_BYTES] = "";
@@ -73,7 +88,7 @@ void faults_init(struct faults *faults, struct generation *generation)
     for (Ovd__Fault *fault; (fault = store_next(faults->store, "", after)); frame_free(fault)) {
         text_copy(after, sizeof after, fault->id);
         index_scope(faults, fault);
-        faults->count++;
+        count(faults, fault, 1);
     }
 }
 
@@ -92,39 +107,78 @@ Ovd__Fault *faults_find(struct faults *faults, uid_t uid, const char *class_id,
     return fault;
 }
 
-void faults_add(struct faults *faults, Ovd__Fault fault)
+Ovd__Fault *faults_find_earlier(struct faults *faults, const Ovd__Fault *fault)
 {
-    char id[STORE_ID_BYTES];
-
-    make_id(fault.uid, fault.class_id, id);
-    Ovd__Fault *earlier = store_get(faults->store, id);
-    if (earlier || find_by_scope(faults, fault.uid, scope_of(&fault))) {
-        frame_free(earlier);
-        return;
-    }
-    fault.id = id;
-    store_put(faults->store, id, &fault.base, true);
-    index_scope(faults, &fault);
-    faults->count++;
-    generation_bump(faults->generation);
-
-    char keys[SHAPE_TEXT_BYTES];
-    log_event("warning", EVENT_FAULT, id,
-              "fault report %s: %s now runs isolated for user %u, for %s: %s (pid %u: %s)", id,
-              fault.override, fault.uid, shape_format_class_text(fault.shape_class, keys),
-              fault.detail, fault.pid, fault.command);
+    return faults_find(faults, fault->uid, fault->class_id, scope_of(fault));
 }
 
-void faults_remove(struct faults *faults, const char *id)
+Ovd__Fault *faults_next(struct faults *faults, const char *prefix, const char *after)
 {
-    Ovd__Fault *fault = store_get(faults->store, id);
+    Ovd__Fault *fault = store_next(faults->store, prefix, after);
+
+    while (fault && !faults_is_in_force(fault)) {
+        Ovd__Fault *next = store_next(faults->store, prefix, fault->id);
+
+        frame_free(fault);
+        fault = next;
+    }
+    return fault;
+}
+
+/* Either may be NULL. */
+static void replace(struct faults *faults, const Ovd__Fault *old, const Ovd__Fault *fresh)
+{
     char key[STORE_ID_BYTES];
 
-    make_key(fault->uid, scope_of(fault), key);
-    free(table_take(&faults->by_code, key));
-    frame_free(fault);
-    store_remove(faults->store, id, true);
-    faults->count--;
+    if (old) {
+        make_key(old->uid, scope_of(old), key);
+        free(table_take(&faults->by_code, key));
+        count(faults, old, -1);
+    }
+    if (old && (!fresh || strcmp(old->id, fresh->id) != 0))
+        store_remove(faults->store, old->id, true);
+    if (fresh) {
+        store_put(faults->store, fresh->id, &fresh->base, true);
+        index_scope(faults, fresh);
+        count(faults, fresh, 1);
+    }
+}
+
+void faults_add(struct faults *faults, Ovd__Fault fault, const Ovd__Fault *earlier)
+{
+    bool is_provisional = fault.hang && fault.hang->provisional;
+    char id[STORE_ID_BYTES], keys[SHAPE_TEXT_BYTES];
+
+    make_id(fault.uid, fault.class_id, id);
+    fault.id = id;
+    replace(faults, earlier, &fault);
+    if (!is_provisional)
+        generation_bump(faults->generation);
+    log_event("warning", EVENT_FAULT, id,
+              "fault report %s: %s now runs isolated for %suser %u, for %s: %s (pid %u: %s)", id,
+              fault.override, is_provisional ? "new jobs of " : "", fault.uid,
+              shape_format_class_text(fault.shape_class, keys), fault.detail, fault.pid,
+              fault.command);
+}
+
+/*
+ * A crash needs an operator, so its report replaces that of a hang. But a process that has hung and
+ * then dies has only been ended, as by its own watchdog's abort.
+ */
+void faults_add_crash(struct faults *faults, Ovd__Fault fault)
+{
+    Ovd__Fault *earlier = faults_find_earlier(faults, &fault);
+
+    if (!earlier || !faults_is_in_force(earlier) ||
+        (earlier->hang && (earlier->hang->provisional || earlier->pid != fault.pid)))
+        faults_add(faults, fault, earlier);
+    frame_free(earlier);
+}
+
+void faults_end(struct faults *faults, const Ovd__Fault *fault, const Ovd__Fault *kept,
+                const char *how)
+{
+    replace(faults, fault, kept);
     generation_bump(faults->generation);
-    log_event("info", EVENT_FAULT_CLEARED, id, "fault report %s cleared", id);
+    log_event("info", EVENT_FAULT_CLEARED, fault->id, "fault report %s %s", fault->id, how);
 }

@@ -1,6 +1,6 @@
 /*
- * Fault reports. One is made when a client crashes while it holds a lease. It keeps that user from
- * leasing that shape class until an operator clears it.
+ * Fault reports. One is made when a client crashes or hangs while it holds a lease. It keeps that
+ * user from leasing that shape class until it is cleared. hang_reports.h has the rules for hangs.
  */
 #pragma once
 
@@ -10,7 +10,8 @@
 struct faults {
     struct store *store;
     struct generation *generation; /* bumped whenever a report is added or removed */
-    unsigned count;
+    unsigned count, hang_count;    /* of the reports in force */
+    unsigned stored;               /* those too that have cleared themselves */
     struct table by_code; /* maps a hash of the user and the fault_scope to a report's id */
 };
 
@@ -23,14 +24,31 @@ struct fault_scope {
 void faults_init(struct faults *faults, struct generation *generation);
 
 /*
- * Finds the user's report by `class_id`, or else by `scope`, or gives NULL. A report that was
- * stored without a scope gets this one. The caller frees the result with frame_free.
+ * Finds the user's report by `class_id`, or else by `scope`, or gives NULL. It need not be in
+ * force. A report that was stored without a scope gets this one. The caller frees it with
+ * frame_free.
  */
 Ovd__Fault *faults_find(struct faults *faults, uid_t uid, const char *class_id,
                         struct fault_scope scope);
 
-/* Gives a report its id and stores it, unless the user has one for that class or scope. */
-void faults_add(struct faults *faults, Ovd__Fault fault);
+/* The same, for the user, class and scope of a report that is yet to be stored. */
+Ovd__Fault *faults_find_earlier(struct faults *faults, const Ovd__Fault *fault);
 
-/* `id` must be that of a report in the store. */
-void faults_remove(struct faults *faults, const char *id);
+/* False for a report of a hang that has cleared itself, and is kept only to count repeats. */
+bool faults_is_in_force(const Ovd__Fault *fault);
+
+/* As store_next, but gives only reports in force. */
+Ovd__Fault *faults_next(struct faults *faults, const char *prefix, const char *after);
+
+/* Stores a report of a crash, unless the user has one for that class or scope. */
+void faults_add_crash(struct faults *faults, Ovd__Fault fault);
+
+/* Gives a report its id, stores it in place of `earlier`, which may be NULL, and logs it. */
+void faults_add(struct faults *faults, Ovd__Fault fault, const Ovd__Fault *earlier);
+
+/*
+ * Ends a report in force, and logs `how`, such as "cleared". `kept` is NULL, or what to store in
+ * its place, which must not be in force.
+ */
+void faults_end(struct faults *faults, const Ovd__Fault *fault, const Ovd__Fault *kept,
+                const char *how);

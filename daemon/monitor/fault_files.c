@@ -20,7 +20,7 @@
 
 #define SWEEP_MS 250
 #define FILES_PER_SWEEP 32
-#define CHECK_MS 2000 /* between looks at the size of a connected client's file */
+#define CHECK_MS 200 /* the least time between looks at a connected client's file */
 #define STOP_TIMEOUT_MS 5000
 
 #define TASKS_WHEN_RELEASED (FAULT_TASK_READ | FAULT_TASK_REMOVE)
@@ -31,6 +31,7 @@ struct client_file {
     unsigned uid, pid, tag;
     unsigned tasks; /* still to start; the file is in the queue while it has any */
     uint64_t check_due_ns;
+    struct fault_reading reading;
     char command[CLIENT_COMMAND_BYTES];
     fault_file_created *created; /* NULL if nobody waits for it */
     void *context;
@@ -62,6 +63,7 @@ static struct fault_io begin_io(const struct fault_files *files, const struct cl
         alloc_format("%s/" NAME_FORMAT, files->folder, file->uid, file->pid, file->tag)};
 
     memcpy(io.command, file->command, sizeof io.command);
+    io.reading = file->reading;
     return io;
 }
 
@@ -82,12 +84,15 @@ static void report_created(struct client_file *file, const struct fault_io *io)
 
 static void end_io(struct fault_files *files, struct client_file *file, struct fault_io *io)
 {
-    struct reporter reporter = {file->uid, (pid_t)file->pid};
+    struct reporter reporter = {file->uid, (pid_t)file->pid,
+                                .may_resume = !fault_io_has_client_ended(io)};
 
     memcpy(reporter.command, io->command, sizeof reporter.command);
     text_sanitize(reporter.command, false);
-    for (size_t i = 0; !files->stopped && i < io->count; i++)
-        report_entry(files, &reporter, &io->entries[i]);
+    file->reading = io->reading;
+    /* Last first, so that a hang is reported ahead of the death that ended it. */
+    for (size_t i = io->count; !files->stopped && i > 0; i--)
+        report_entry(files, &reporter, &io->entries[i - 1]);
     if (io->tasks & FAULT_TASK_CREATE)
         report_created(file, io);
     if (io->is_gone) {
@@ -147,7 +152,7 @@ static void enqueue(struct fault_files *files, struct client_file *file, unsigne
 }
 
 /*
- * Checks the sizes of connected clients' files, and removes those whose clients have exited. Files
+ * Checks connected clients' files for hangs, and removes those whose clients have exited. Files
  * that are visited go to the end of the list, so that all get a turn.
  */
 static void on_sweep(uv_timer_t *timer)

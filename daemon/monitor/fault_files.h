@@ -40,5 +40,5 @@ bool fault_files_has(struct fault_files *files, uint64_t serial);
 /* For a client that disconnected but may live on. Its file is read now, and again when it exits. */
 void fault_files_release(struct fault_files *files, uint64_t serial);
 
-/* For a client whose death the caller has judged. Only the CUDA faults in its file are reported. */
+/* For a client whose death the caller has judged. The deaths in its file are not reported. */
 void fault_files_remove(struct fault_files *files, uint64_t serial);

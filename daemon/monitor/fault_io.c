@@ -27,8 +27,11 @@ static void create(struct fault_io *io)
     (void)!pwrite(io->fd, io->command, strlen(io->command), 0);
 }
 
-/* Each entry is erased once it is taken, so that a report which is cleared stays cleared. */
-static void take_entries(struct fault_io *io, int fd)
+/*
+ * An entry is erased once it is taken, so that a report which is cleared stays cleared. One that
+ * the client may yet change is left, or the erasure could undo that change.
+ */
+static void take_entries(struct fault_io *io, int fd, bool only_hangs)
 {
     static const char ERASED[offsetof(struct fault_entry, class_id)];
     struct fault_file *contents = malloc(sizeof *contents);
@@ -40,14 +43,18 @@ static void take_entries(struct fault_io *io, int fd)
          (ssize_t)(at + sizeof(struct fault_entry)) <= size;
          at += sizeof(struct fault_entry), i++) {
         const struct fault_entry *entry = &contents->entries[i];
+        bool may_change = entry->fault && !fault_is_final(entry->fault);
 
         if (!entry->fault && !(entry->thread & FUTEX_OWNER_DIED))
+            continue;
+        if (only_hangs && !may_change && entry->fault != FAULT_HUNG)
             continue;
         if (entry->fault || !(io->tasks & FAULT_TASK_DROP_DEATHS)) {
             io->entries = alloc_resize(io->entries, io->count + 1, sizeof *entry);
             io->entries[io->count++] = *entry;
         }
-        (void)!pwrite(fd, ERASED, sizeof ERASED, (off_t)at);
+        if (!may_change || fault_io_has_client_ended(io))
+            (void)!pwrite(fd, ERASED, sizeof ERASED, (off_t)at);
     }
     free(contents);
 }
@@ -65,6 +72,22 @@ static void truncate_excess(int fd)
     (void)!ftruncate(fd, FILE_BYTES);
 }
 
+/* File times are coarse, so a write just after a read may not show. Each change is read twice. */
+static bool is_read_due(struct fault_reading *reading, int fd)
+{
+    struct stat info;
+
+    if (fstat(fd, &info))
+        return false;
+    if (info.st_mtim.tv_sec != reading->modified.tv_sec ||
+        info.st_mtim.tv_nsec != reading->modified.tv_nsec)
+        *reading = (struct fault_reading){info.st_mtim};
+    if (reading->reads == 2)
+        return false;
+    reading->reads++;
+    return true;
+}
+
 static void inspect(struct fault_io *io)
 {
     int fd = open(io->path, OPEN_FLAGS);
@@ -74,7 +97,9 @@ static void inspect(struct fault_io *io)
     if (fd < 0)
         return;
     if (io->is_gone || io->tasks & FAULT_TASK_READ)
-        take_entries(io, fd);
+        take_entries(io, fd, false);
+    else if (is_read_due(&io->reading, fd))
+        take_entries(io, fd, true);
     if (io->is_gone)
         unlink(io->path);
     else

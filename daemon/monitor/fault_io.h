@@ -4,7 +4,10 @@
 #include "daemon/server/client.h"
 #include "proto/fault_file.h"
 
-/* Flags. Every task but the first also truncates a file that has outgrown its layout. */
+/*
+ * Flags. Every task but the first also reads the hangs in a file that has changed, and truncates
+ * one that has outgrown its layout.
+ */
 enum fault_task {
     FAULT_TASK_CREATE = 1,
     FAULT_TASK_CHECK = 2,
@@ -14,17 +17,30 @@ enum fault_task {
     FAULT_TASK_DROP_DEATHS = 16
 };
 
+/* How a file's last change has been followed. */
+struct fault_reading {
+    struct timespec modified;
+    int reads;
+};
+
 struct fault_io {
     unsigned tasks;
     const char *folder;
     char *path;
     char command[CLIENT_COMMAND_BYTES]; /* to write in a new file, or as it was read */
+    struct fault_reading reading;       /* as the file's last task left it */
 
     int fd;         /* of a new file, which is locked */
     int open_errno; /* why `fd` is -1 */
     bool is_gone;
-    struct fault_entry *entries; /* to report, and erased from the file. The caller frees them. */
+    struct fault_entry *entries; /* to report; the caller frees them */
     size_t count;
 };
+
+/* Whether the file's client is known to have ended, once the tasks have been performed. */
+static inline bool fault_io_has_client_ended(const struct fault_io *io)
+{
+    return io->is_gone || io->tasks & FAULT_TASK_DROP_DEATHS;
+}
 
 void fault_io_perform(struct fault_io *io);

@@ -1,6 +1,7 @@
 #include "daemon/monitor/fault_report.h"
 
 #include "base/text.h"
+#include "daemon/denials/hang_reports.h"
 #include "daemon/dispatch/variant.h"
 #include "proto/frame.h"
 
@@ -24,6 +25,18 @@ static const char *code_hash_of(const struct dispatcher *dispatcher, const Ovd__
     return proof->code_hash;
 }
 
+/* The PyTorch shim knows a hang by the first word. */
+static const char *describe_hang(const struct reporter *reporter, uint32_t fault)
+{
+    if (fault == FAULT_HUNG)
+        return "hang: the kernel ran for longer than launch_timeout";
+    if (fault != FAULT_STALLED)
+        return NULL;
+    return reporter->may_resume
+               ? "hang suspected: a stream has stopped with the kernel outstanding"
+               : "hang suspected: the job ended on a stopped stream, with the kernel outstanding";
+}
+
 /* Ignores a class with no proof: it was never leased, and a client could fill the store. */
 void fault_report_add(struct dispatcher *dispatcher, const struct reporter *reporter,
                       struct ledger_record *record, const char *death)
@@ -31,6 +44,7 @@ void fault_report_add(struct dispatcher *dispatcher, const struct reporter *repo
     Ovd__Proof *proof =
         database_is_id(record->class_id) ? store_get(dispatcher->proofs, record->class_id) : NULL;
     Ovd__Fault fault = OVD__FAULT__INIT;
+    const char *hang = describe_hang(reporter, record->fault);
     char detail[80];
 
     if (!proof)
@@ -47,10 +61,16 @@ void fault_report_add(struct dispatcher *dispatcher, const struct reporter *repo
     fault.code_hash = (char *)code_hash_of(dispatcher, proof);
     fault.device_model = proof->device_model;
     fault.class_keys = proof->shape_class;
-    fault.detail = detail;
+    fault.detail = hang ? (char *)hang : detail;
     fault.pid = (uint32_t)reporter->pid;
     fault.command = (char *)reporter->command;
     fault.created = time(NULL);
-    faults_add(&dispatcher->faults, fault);
+    if (record->fault == FAULT_RESUMED)
+        hang_reports_withdraw(&dispatcher->faults, &fault);
+    else if (hang)
+        hang_reports_add(&dispatcher->faults, fault,
+                         record->fault == FAULT_STALLED && reporter->may_resume);
+    else
+        faults_add_crash(&dispatcher->faults, fault);
     frame_free(proof);
 }

@@ -134,6 +134,7 @@ static void write_gauges(struct page *page, const struct monitor *monitor)
          dispatcher->pool.running + dispatcher->pool.queued},
         {"on_trial", "Trials that are running or waiting to.", dispatcher->on_trial},
         {"fault_reports", "Fault reports in force.", dispatcher->faults.count},
+        {"hang_reports", "Those of them that are of a hang.", dispatcher->faults.hang_count},
         {"cache_bytes", "Compiled code on disk.", dispatcher->eviction.cache_bytes},
     };
 

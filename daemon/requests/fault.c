@@ -61,13 +61,13 @@ static int begin_reply(const struct incoming *in, const struct page *page, bool 
 
 int fault_list(struct incoming *in, struct error *err)
 {
-    struct store *store = in->client->server->dispatcher->faults.store;
+    struct faults *faults = &in->client->server->dispatcher->faults;
     struct page page = {0};
 
     (void)err;
     text_copy(page.next, sizeof page.next, in->message->list_faults->after);
     for (int seen = 0; seen < PAGE_FAULTS; seen++) {
-        Ovd__Fault *fault = store_next(store, "", page.next);
+        Ovd__Fault *fault = faults_next(faults, "", page.next);
 
         text_copy(page.next, sizeof page.next, fault ? fault->id : "");
         if (!fault)
@@ -90,17 +90,17 @@ static bool has(const struct page *page, const char *id)
 }
 
 /* Appends the one report that the prefix names, unless the page has it already. */
-static int find_one(struct store *store, const char *prefix, struct page *page, struct error *err)
+static int find_one(struct faults *faults, const char *prefix, struct page *page, struct error *err)
 {
     if (strlen(prefix) < ID_MIN_PREFIX_DIGITS)
         return error_set(err, ERR_INVALID, "'%s' is too short: give at least %d digits of an id",
                          prefix, ID_MIN_PREFIX_DIGITS);
 
-    Ovd__Fault *fault = store_next(store, prefix, "");
+    Ovd__Fault *fault = faults_next(faults, prefix, "");
     if (!fault)
         return error_set(err, ERR_NOT_FOUND, "there is no fault report '%.80s'", prefix);
 
-    Ovd__Fault *other = store_next(store, prefix, fault->id);
+    Ovd__Fault *other = faults_next(faults, prefix, fault->id);
     int rc = other ? error_set(err, ERR_INVALID, "more than one fault report's id begins with '%s'",
                                prefix)
                    : 0;
@@ -116,9 +116,9 @@ static void clear_all(struct faults *faults, struct page *page)
 {
     char after[STORE_ID_BYTES] = "";
 
-    for (Ovd__Fault *fault; (fault = store_next(faults->store, "", after));) {
+    for (Ovd__Fault *fault; (fault = faults_next(faults, "", after));) {
         text_copy(after, sizeof after, fault->id);
-        faults_remove(faults, fault->id);
+        faults_end(faults, fault, NULL, "cleared");
         if (page->count < PAGE_FAULTS) {
             page->list[page->count++] = fault;
         } else {
@@ -141,13 +141,13 @@ int fault_clear(struct incoming *in, struct error *err)
         return error_set(err, ERR_LIMIT, "%zu ids is over the limit of %d at a time",
                          message->n_ids, PAGE_FAULTS);
     for (size_t i = 0; !rc && i < message->n_ids; i++)
-        rc = find_one(faults->store, message->ids[i], &page, err);
+        rc = find_one(faults, message->ids[i], &page, err);
     if (rc) {
         free_page(&page);
         return rc;
     }
     for (size_t i = 0; i < page.count; i++)
-        faults_remove(faults, page.list[i]->id);
+        faults_end(faults, page.list[i], NULL, "cleared");
     if (message->all)
         clear_all(faults, &page);
     return begin_reply(in, &page, true);

@@ -5,6 +5,7 @@
 #include "base/alloc.h"
 #include "daemon/dispatch/decode.h"
 #include "daemon/dispatch/route.h"
+#include "daemon/monitor/ledger_snapshot.h"
 #include "daemon/monitor/monitor.h"
 #include "daemon/policy/to_proto.h"
 #include "daemon/requests/handlers.h"
@@ -115,6 +116,7 @@ static void serve(struct lease_request *ask, Ovd__Lease lease, struct outcome *o
     lease.n_operands = ask->operand_count;
     lease.operands = ask->operand_list;
     lease.launch_timeout_ms = decision->match.settings->launch_timeout_ms;
+    lease.suspect = route->suspect;
     if (route->kind == ROUTE_LEASED) {
         grant(ask, lease, outcome, candidate);
         return;
@@ -145,6 +147,17 @@ static bool is_any_ahead_in(const struct decision *decision, enum candidate_stat
     return false;
 }
 
+static bool holds_lease(const struct client *client, const char *class_id)
+{
+    struct ledger_snapshot snapshot = ledger_snapshot_read(client->ledger);
+    bool holds = false;
+
+    for (size_t i = 0; !holds && i < snapshot.count; i++)
+        holds = snapshot.list[i].leased_shapes && strcmp(snapshot.list[i].class_id, class_id) == 0;
+    free(snapshot.list);
+    return holds;
+}
+
 /*
  * Sets the outcome, and gives the route. On a GPU in exclusive-process mode an isolated call is
  * declined: no executor could start beside the caller, and each call would pay to find that out.
@@ -155,6 +168,9 @@ static struct route route_for(const struct lease_request *ask, const struct deci
     struct route route = route_of(decision, ask->request.client->peer.uid);
 
     decide_outcome(decision, outcome);
+    if (route.provisional &&
+        holds_lease(ask->request.client, decision->candidates[decision->choice.serves]->class_id))
+        return (struct route){ROUTE_LEASED, "leased", .suspect = route.suspect};
     if (route.kind != ROUTE_ISOLATED || !ask->known->device->is_exclusive)
         return route;
     decide_fall_back(outcome, decision->candidates[decision->choice.serves]->override,

@@ -16,6 +16,7 @@
 #include "daemon/dispatch/decode.h"
 #include "daemon/dispatch/denials.h"
 #include "daemon/dispatch/replan.h"
+#include "daemon/dispatch/route.h"
 #include "daemon/monitor/monitor.h"
 #include "daemon/requests/handlers.h"
 #include "daemon/requests/wait_deadline.h"
@@ -276,6 +277,8 @@ static void reply(struct run *run)
 
     Ovd__Outcome message = decide_message(&run->outcome, run->decoded.device);
     message.kernel_us = run->kernel_us;
+    if (run->candidate)
+        route_note_clean_call(run->candidate, run->request.client->peer.uid);
     request_reply(&run->request, REPLY(OUTCOME, outcome, &message), -1);
     server_stay_awake(run->request.client->server);
     if (*run->outcome.denial)

@@ -23,6 +23,9 @@
 /* The driver queues about a thousand launches before it makes the caller wait. */
 #define BATCH 32
 
+/* About the time between a real job's leased launches. libovd records an event behind each. */
+#define PAUSE_NS 50000
+
 struct bench {
     struct subject subject;
     bool on_gpu;
@@ -35,6 +38,7 @@ struct bench {
     union ovd_arg args[OVD_MAX_SLOTS];
 #if OVD_HAVE_CUDA
     __typeof__(cuLaunchKernel) *launch_kernel;
+    CUevent event;
     CUlaunchAttribute early_start;
     CUlaunchConfig config;
     void *parameters[OVD_MAX_SLOTS];
@@ -100,6 +104,12 @@ static void launch_with_attributes(struct bench *bench)
     must(cuda.cuLaunchKernelEx(&bench->config, bench->kernel, bench->parameters, NULL));
 }
 
+static void launch_with_event(struct bench *bench)
+{
+    launch_with_attributes(bench);
+    must(cuda.cuEventRecord(bench->event, bench->call.stream));
+}
+
 static void open_gpu(struct bench *bench)
 {
     struct error err;
@@ -108,6 +118,7 @@ static void open_gpu(struct bench *bench)
 
     if (cuda_open_context(ovd_device_name(bench->subject.client, 0), &device, &stream, &err))
         measure_fail(err.message);
+    must(cuda.cuEventCreate(&bench->event, CU_EVENT_DISABLE_TIMING));
     bench->call.gpu = device;
     bench->call.stream = stream;
     bench->launch_kernel = EXTRA_CUDA(cuLaunchKernel);
@@ -204,6 +215,29 @@ static double time_batch(struct bench *bench, void (*call)(struct bench *), int 
     return (double)(clock_now_ns() - started_ns) / 1000 / calls;
 }
 
+static double time_back_to_back(struct bench *bench, void (*call)(struct bench *))
+{
+    return time_batch(bench, call, BATCH);
+}
+
+static double time_after_pause(struct bench *bench, void (*call)(struct bench *))
+{
+    drain(bench);
+    for (uint64_t until_ns = clock_now_ns() + PAUSE_NS; clock_now_ns() < until_ns;)
+        continue;
+    return time_batch(bench, call, 1);
+}
+
+static double time_until_drained(struct bench *bench, void (*call)(struct bench *))
+{
+    drain(bench);
+
+    uint64_t started_ns = clock_now_ns();
+    time_batch(bench, call, BATCH);
+    drain(bench);
+    return (double)(clock_now_ns() - started_ns) / 1000 / BATCH;
+}
+
 static double report(const char *label, double *times, size_t count)
 {
     double median = measure_quantile(times, count, 0.5);
@@ -214,13 +248,14 @@ static double report(const char *label, double *times, size_t count)
 }
 
 /* Gives what a lease adds to the first of the bare calls. */
-static double compare(struct bench *bench)
+static double compare(struct bench *bench, const char *heading,
+                      double (*time)(struct bench *bench, void (*call)(struct bench *)))
 {
-    static double times[4][ROUNDS];
-    struct contender contenders[4] = {{"ovd_dispatch, declined", call_declined},
+    static double times[5][ROUNDS];
+    struct contender contenders[5] = {{"ovd_dispatch, declined", call_declined},
                                       {"ovd_dispatch, leased", call_leased},
                                       {"the kernel, called directly", call_directly}};
-    double medians[4];
+    double medians[5];
     int count = 3;
 
 #if OVD_HAVE_CUDA
@@ -228,11 +263,13 @@ static double compare(struct bench *bench)
         contenders[2] = (struct contender){"cuLaunchKernel", launch_plainly};
         contenders[count++] =
             (struct contender){"cuLaunchKernelEx, same attributes", launch_with_attributes};
+        contenders[count++] = (struct contender){"the same, and an event", launch_with_event};
     }
 #endif
+    printf("%-36s %9s %9s %9s\n", heading, "median", "p10", "p90");
     for (int round = 0; round < ROUNDS; round++)
         for (int i = 0; i < count; i++)
-            times[i][round] = time_batch(bench, contenders[i].call, BATCH);
+            times[i][round] = time(bench, contenders[i].call);
     for (int i = count - 1; i >= 0; i--)
         medians[i] = report(contenders[i].label, times[i], ROUNDS);
     return medians[1] - medians[2];
@@ -271,9 +308,11 @@ int main(void)
     copy_launch(&bench);
     printf("The host time of a bf16 rms_norm of %d x %d, with weight and rstd. Times in us.\n",
            (int)subject->sizes[0], (int)subject->sizes[1]);
-    printf("%-36s %9s %9s %9s\n", "call", "median", "p10", "p90");
 
-    double added_us = compare(&bench);
+    double added_after_pause_us = compare(&bench, "one call, after a pause", time_after_pause);
+    if (bench.on_gpu)
+        compare(&bench, "calls in a row, with the GPU's time", time_until_drained);
+    double added_us = compare(&bench, "calls in a row", time_back_to_back);
     time_new_counts(&bench);
     drain(&bench);
     subject_stop(subject);
@@ -282,7 +321,7 @@ int main(void)
     time_isolated(&bench);
     subject_stop(subject);
     subject_forget(subject);
-    printf("A lease adds %.3f us to %s.\n", added_us,
-           bench.on_gpu ? "cuLaunchKernel" : "a direct call");
+    printf("A lease adds %.3f us to %s, and %.3f us after a pause.\n", added_us,
+           bench.on_gpu ? "cuLaunchKernel" : "a direct call", added_after_pause_us);
     return 0;
 }

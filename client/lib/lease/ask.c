@@ -70,16 +70,19 @@ static int watch_generation(struct api_call *api, struct connection *connection,
 }
 
 /*
- * A refusal is no failure. Leases work without the file, which only keeps reports of faults that
- * happen while there is no daemon.
+ * A refusal is no failure. Leases work without the file, but faults and hangs are then reported
+ * only when the connection ends, and not while there is no daemon.
  */
 static int open_fault_file(struct api_call *api, struct connection *connection)
 {
+    struct client_leases *leases = api->client->leases;
     int fd;
     int rc = open_file(api, connection, REQUEST(OPEN_FAULT_FILE, open_fault_file, NOTHING), &fd);
 
-    if (fd >= 0)
-        fault_log_open(&api->client->leases->fault_log, fd);
+    if (fd >= 0) {
+        stalls_withdraw_all(&leases->watcher.stalls, &leases->holdings, &leases->fault_log);
+        fault_log_open(&leases->fault_log, fd);
+    }
     return rc == ERR_UNSUPPORTED || rc == ERR_LIMIT || rc == ERR_SYSTEM ? 0 : rc;
 }
 
@@ -266,6 +269,10 @@ static void store(ovd_client *client, struct lease *lease, const Ovd__Lease *mes
             lease_decline(&lease->result, DECLINED_FROZEN, "no kernel served it at the freeze");
         else if (!(lease->record = holdings_record(holdings, message, lease->key.op)))
             decline_for_now(lease, "graphs hold too many shape classes");
+        else
+            stalls_note_lease(&client->leases->watcher.stalls,
+                              holdings_index(holdings, lease->record), lease->launch_timeout_ms,
+                              message->suspect);
     } else if (message && message->outcome && *message->decline_id) {
         lease->record = holdings_record(holdings, message, lease->key.op);
     }

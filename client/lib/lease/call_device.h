@@ -16,6 +16,11 @@ struct call_device {
     struct ovd_target target;
 };
 
+/* CU_STREAM_PER_THREAD: one handle, for a different stream in each thread. */
+#define CALL_DEVICE_STREAM_PER_THREAD 2
+
+enum event_state { EVENT_PASSED, EVENT_PENDING, EVENT_FAILED };
+
 /* A function that takes no `device` works in the current context. */
 struct call_device_ops {
     enum backend backend;
@@ -42,6 +47,16 @@ struct call_device_ops {
      * failed assertion counts only if the kernel `may_assert`.
      */
     uint32_t (*fault)(const struct call_device *device, bool may_assert);
+
+    /* The host has none of the rest. This one creates the event if *event is NULL. */
+    bool (*record_event)(void **event, void *stream);
+    /*
+     * Any thread may call these, even during a capture. `context` is the id that the device's
+     * context had when the event was made. If that context is gone, the event is not touched.
+     */
+    enum event_state (*query_event)(const struct call_device *device, uint64_t context,
+                                    void *event);
+    void (*destroy_event)(const struct call_device *device, uint64_t context, void *event);
 };
 
 extern const struct call_device_ops call_device_host;

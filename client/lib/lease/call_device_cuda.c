@@ -133,8 +133,51 @@ static uint32_t fault(const struct call_device *device, bool may_assert)
     }
 }
 
+/* Without timing, an event only notes where the stream is, and gives the GPU no work. */
+static bool record_event(void **event, void *stream)
+{
+    if (!*event && cuda.cuEventCreate((CUevent *)event, CU_EVENT_DISABLE_TIMING)) {
+        *event = NULL;
+        return false;
+    }
+    return !cuda.cuEventRecord(*event, stream);
+}
+
+/*
+ * A primary context keeps its handle when it is reset, so only the id shows that its events are
+ * gone. In the default mode, a query would invalidate another thread's capture.
+ */
+static CUresult use_event(const struct call_device *device, uint64_t context,
+                          CUresult (*use)(CUevent event), void *event)
+{
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    unsigned long long id = 0;
+
+    if (cuda.cuCtxGetId(device->context, &id) || id + 1 != context ||
+        cuda.cuCtxPushCurrent(device->context))
+        return CUDA_ERROR_INVALID_CONTEXT;
+    cuda.cuThreadExchangeStreamCaptureMode(&mode);
+    CUresult result = use(event);
+    cuda.cuThreadExchangeStreamCaptureMode(&mode);
+    leave();
+    return result;
+}
+
+static enum event_state query_event(const struct call_device *device, uint64_t context, void *event)
+{
+    CUresult result = use_event(device, context, cuda.cuEventQuery, event);
+
+    return !result ? EVENT_PASSED : result == CUDA_ERROR_NOT_READY ? EVENT_PENDING : EVENT_FAILED;
+}
+
+static void destroy_event(const struct call_device *device, uint64_t context, void *event)
+{
+    use_event(device, context, cuda.cuEventDestroy, event);
+}
+
 static const struct call_device_ops call_device_cuda = {
-    BACKEND_CUDA, describe, enter, leave, load, prepare, launch, is_capturing, copy, finish, fault};
+    BACKEND_CUDA, describe, enter,  leave, load,         prepare,     launch,
+    is_capturing, copy,     finish, fault, record_event, query_event, destroy_event};
 
 static CUresult take_primary_context(int64_t gpu, CUcontext *context)
 {

@@ -5,13 +5,14 @@
 #include "client/lib/buffer.h"
 #include "client/lib/lease/step_history.h"
 
-struct client_leases *client_leases_create(void)
+struct client_leases *client_leases_create(pthread_mutex_t *lock)
 {
     struct client_leases *leases = calloc(1, sizeof *leases);
 
     if (leases) {
         lru_table_init(&leases->cache);
         daemon_liveness_init(&leases->liveness);
+        watcher_init(&leases->watcher, &leases->holdings, &leases->fault_log, lock);
     }
     return leases;
 }
@@ -55,6 +56,7 @@ void client_leases_inherit(struct client_leases *leases)
     }
     daemon_liveness_close_probe(&leases->liveness);
     fault_log_inherit();
+    watcher_inherit(&leases->watcher);
     if (!holdings->ledger)
         return;
     if (holdings_share(holdings, &ignored)) {

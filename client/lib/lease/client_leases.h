@@ -6,6 +6,7 @@
 #include "client/lib/lease/daemon_liveness.h"
 #include "client/lib/lease/fault_log.h"
 #include "client/lib/lease/holdings.h"
+#include "client/lib/lease/watcher.h"
 
 #define ISOLATED_SPARE_BUFFERS 16
 
@@ -14,10 +15,12 @@ struct client_leases {
     struct holdings holdings;
     struct daemon_liveness liveness;
     struct fault_log fault_log;
+    struct watcher watcher;
     ovd_buffer *spares[ISOLATED_SPARE_BUFFERS]; /* idle staging buffers; any may be NULL */
 };
 
-struct client_leases *client_leases_create(void);
+/* `lock` is the client's. */
+struct client_leases *client_leases_create(pthread_mutex_t *lock);
 void client_leases_destroy(struct client_leases *leases); /* accepts NULL */
 
 /* In a forked child: gives it a ledger of its own. It keeps the host leases and drops the GPU's. */

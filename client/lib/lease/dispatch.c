@@ -17,13 +17,57 @@
 #define LEAST_CALL_BYTES offsetof(struct ovd_call, step)
 #define LEAST_RESULT_BYTES offsetof(struct ovd_call_result, flags)
 
+static int launch_plan(struct api_call *api, const struct lease *lease, const struct ovd_call *call,
+                       const struct plan_memory *memory)
+{
+    return lease->device.ops->launch(&lease->plan, lease->kernels, &lease->problem, memory,
+                                     call->stream, &api->err);
+}
+
+/* Runs a leased kernel so that a death or a hang in it is reported. `number` counts its calls. */
+static int run_on_host(struct api_call *api, const struct lease *lease, const struct ovd_call *call,
+                       const struct plan_memory *memory, uint64_t number)
+{
+    struct client_leases *leases = api->client->leases;
+    struct ledger_record *record = lease->record;
+
+    watcher_ensure(&leases->watcher, false);
+
+    struct robust_list_head *robust =
+        fault_log_enter(&leases->fault_log, &api->client->lock, record);
+    struct host_call *watched = host_progress_enter(
+        &leases->watcher.host, holdings_index(&leases->holdings, record), number);
+    record->running++;
+    int rc = launch_plan(api, lease, call, memory);
+    record->running--;
+    host_progress_leave(watched);
+    fault_log_leave(robust);
+    return rc;
+}
+
+/* Launches a leased kernel so that a hang in it is reported, unless a graph is capturing it. */
+static int launch_on_gpu(struct api_call *api, const struct lease *lease,
+                         const struct ovd_call *call, const struct plan_memory *memory)
+{
+    struct watcher *watcher = &api->client->leases->watcher;
+    size_t record = holdings_index(&api->client->leases->holdings, lease->record);
+    struct stream_launch watched = {lease, call->stream, record, watcher->stalls.timed[record],
+                                    api->began_ns};
+
+    if (lease->device.ops->is_capturing(call->stream)) {
+        lease->record->captured = 1;
+        return launch_plan(api, lease, call, memory);
+    }
+    watcher_ensure(watcher, true);
+    stream_progress_enter(&watcher->streams, &watched);
+    int rc = launch_plan(api, lease, call, memory);
+    stream_progress_leave(&watched);
+    return rc;
+}
+
 static int launch(struct api_call *api, const struct lease *lease, const struct ovd_call *call)
 {
-    const struct call_device_ops *device_ops = lease->device.ops;
-    struct ledger_record *record = lease->record;
     struct plan_memory memory = {0};
-    bool logged = record && device_ops == &call_device_host;
-    struct robust_list_head *robust = NULL;
     void *addresses[OVD_MAX_OPERANDS];
 
     if (addresses_gather(api, lease, call, addresses))
@@ -38,22 +82,12 @@ static int launch(struct api_call *api, const struct lease *lease, const struct 
             return api->err.code;
         memory.workspace = (char *)block + -(uintptr_t)block % PLAN_WORKSPACE_ALIGN;
     }
-    if (record) {
-        atomic_fetch_add_explicit(&record->calls, 1, memory_order_relaxed);
-        if (!record->captured && device_ops->is_capturing(call->stream))
-            record->captured = 1;
-    }
-    if (logged) {
-        robust = fault_log_enter(&api->client->leases->fault_log, &api->client->lock, record);
-        record->running++;
-    }
-    int rc = device_ops->launch(&lease->plan, lease->kernels, &lease->problem, &memory,
-                                call->stream, &api->err);
-    if (logged) {
-        record->running--;
-        fault_log_leave(robust);
-    }
-    return rc;
+    if (!lease->record)
+        return launch_plan(api, lease, call, &memory);
+
+    uint64_t number = atomic_fetch_add_explicit(&lease->record->calls, 1, memory_order_relaxed);
+    return lease->device.ops == &call_device_host ? run_on_host(api, lease, call, &memory, number)
+                                                  : launch_on_gpu(api, lease, call, &memory);
 }
 
 /* Runs the call by the lease's route. It may still set *result to declined. */

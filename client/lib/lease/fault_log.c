@@ -132,10 +132,21 @@ struct robust_list_head *fault_log_enter(struct fault_log *log, pthread_mutex_t 
     return thread.robust;
 }
 
-bool fault_log_save(const struct fault_log *log, const struct ledger *ledger, size_t index)
+bool fault_log_save(const struct fault_log *log, const struct ledger *ledger, size_t index,
+                    uint32_t fault)
 {
     const struct ledger_record *record = &ledger->records[index];
 
-    return log->mapping &&
-           write_entry(log, FAULT_FILE_THREAD_ENTRIES + index, record, 0, record->fault);
+    return log->mapping && write_entry(log, FAULT_FILE_THREAD_ENTRIES + index, record, 0, fault);
+}
+
+uint32_t fault_log_read(const struct fault_log *log, size_t index)
+{
+    size_t at = offsetof(struct fault_file, entries) +
+                (FAULT_FILE_THREAD_ENTRIES + index) * sizeof(struct fault_entry);
+    struct fault_entry entry;
+
+    if (!log->mapping || pread(log->fd, &entry, sizeof entry, (off_t)at) != sizeof entry)
+        return 0;
+    return entry.fault;
 }

@@ -45,5 +45,9 @@ static inline void fault_log_leave(struct robust_list_head *robust)
         robust->list_op_pending = NULL;
 }
 
-/* Writes the `fault` of the ledger's record with this index. False if it could not. */
-bool fault_log_save(const struct fault_log *log, const struct ledger *ledger, size_t index);
+/* Writes a fault of the ledger's record with this index. False if it could not. */
+bool fault_log_save(const struct fault_log *log, const struct ledger *ledger, size_t index,
+                    uint32_t fault);
+
+/* The fault that was last saved for that record, or 0 if a daemon has taken it. */
+uint32_t fault_log_read(const struct fault_log *log, size_t index);

@@ -11,7 +11,7 @@ static bool is_suspect(ovd_client *client, const struct lease *lease)
     const struct holdings *holdings = &client->leases->holdings;
 
     return lease->result.route == OVD_LEASED && lease->record->calls &&
-           !holdings->reported[lease->record - holdings->ledger->records];
+           !holdings->reported[holdings_index(holdings, lease->record)];
 }
 
 /*
@@ -95,7 +95,8 @@ static bool save_marks(ovd_client *client)
     for (size_t i = 0; saved && i < holdings_size(holdings); i++) {
         if (!holdings->ledger->records[i].fault)
             continue;
-        saved = fault_log_save(&client->leases->fault_log, holdings->ledger, i);
+        saved = fault_log_save(&client->leases->fault_log, holdings->ledger, i,
+                               holdings->ledger->records[i].fault);
         if (saved)
             erase_mark(holdings, i);
     }
@@ -135,8 +136,10 @@ int ovd_report_faults(ovd_client *client, int timeout_ms, size_t *count)
     struct api_call api;
     int rc = api_call_begin(&api, client, timeout_ms);
 
-    if (!rc)
+    if (!rc) {
+        watcher_await_withdrawals(api.deadline_ns);
         rc = mark_suspects(&api);
+    }
 
     size_t marks = rc ? 0 : count_marks(client);
     if (marks)

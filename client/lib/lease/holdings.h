@@ -31,6 +31,13 @@ static inline bool holdings_in_use(const struct ledger_record *record)
     return record->leased_shapes || record->isolated_shapes;
 }
 
+/* Needs no lock. */
+static inline size_t holdings_index(const struct holdings *holdings,
+                                    const struct ledger_record *record)
+{
+    return (size_t)(record - holdings->ledger->records);
+}
+
 static inline size_t holdings_size(const struct holdings *holdings)
 {
     return holdings->ledger ? holdings->ledger->count : 0;

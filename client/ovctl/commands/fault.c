@@ -7,6 +7,19 @@
 #include "client/ovctl/output/sort.h"
 #include "client/ovctl/remote.h"
 
+/* Removes what only the daemon has a use for. Returns `faults`. */
+static json_t *without_bookkeeping(json_t *faults)
+{
+    json_t *fault;
+    size_t i;
+
+    json_array_foreach (faults, i, fault) {
+        json_object_del(json_object_get(fault, "hang"), "first_clean_call");
+        json_object_del(json_object_get(fault, "hang"), "last_cleared");
+    }
+    return faults;
+}
+
 int fault_list(struct cli *cli, json_t **answer, struct error *err)
 {
     Ovd__ListFaults query = OVD__LIST_FAULTS__INIT;
@@ -22,7 +35,7 @@ int fault_list(struct cli *cli, json_t **answer, struct error *err)
         query.after = (char *)member_string(page, "next", NULL);
     } while (query.after);
     if (!rc)
-        *answer = sort_oldest_first(faults);
+        *answer = sort_oldest_first(without_bookkeeping(faults));
     json_decref(page);
     json_decref(faults);
     return rc;
@@ -43,9 +56,9 @@ int fault_clear(struct cli *cli, json_t **answer, struct error *err)
         return rc;
 
     print_warning(reply);
-    *answer =
-        json_pack("{sO sO sO}", "cleared", json_object_get(reply, "faults"), "omitted",
-                  json_object_get(reply, "omitted"), "warning", json_object_get(reply, "warning"));
+    *answer = json_pack(
+        "{sO sO sO}", "cleared", without_bookkeeping(json_object_get(reply, "faults")), "omitted",
+        json_object_get(reply, "omitted"), "warning", json_object_get(reply, "warning"));
     json_decref(reply);
     return 0;
 }
@@ -66,6 +79,12 @@ void fault_print_list(const json_t *answer)
         if (i)
             putchar('\n');
         print_fields(fault, FIELDS);
+
+        const json_t *hang = json_object_get(fault, "hang");
+        if (json_is_object(hang))
+            print_field("clears", "by itself: it has had %lld of %lld clean calls",
+                        member_integer(hang, "clean_calls"),
+                        member_integer(hang, "clean_calls_needed"));
     }
 }
 

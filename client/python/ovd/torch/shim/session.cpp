@@ -70,7 +70,11 @@ void session_record(Tally &tally, const ovd_call_result &result, bool determinis
                   result.detail);
     if (result.route == OVD_ISOLATED && std::strstr(result.detail, "fault report"))
         warn_once(warned_of_fault_report,
-                  "ovd is slow until an operator sees to `ovctl fault list`: ", result.detail);
+                  std::strstr(result.detail, ": hang")
+                      ? "ovd is slow until a kernel that may have hung a job has run cleanly for a "
+                        "while (see `ovctl fault list`): "
+                      : "ovd is slow until an operator sees to `ovctl fault list`: ",
+                  result.detail);
 }
 
 void session_record_error(Tally &tally, const char *why)

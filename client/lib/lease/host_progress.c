@@ -1,0 +1,31 @@
+#include "client/lib/lease/host_progress.h"
+
+struct host_call *host_progress_enter(struct host_progress *progress, size_t record,
+                                      uint64_t number)
+{
+    uint64_t id = (number + 1) * LEDGER_MAX_RECORDS + record;
+    /* Each thread starts at a slot of its own, which is nearly always free. */
+    size_t first = (uint64_t)pthread_self() * UINT64_C(0x9e3779b97f4a7c15) >> 48;
+
+    for (size_t i = 0; i < HOST_PROGRESS_CALLS; i++) {
+        struct host_call *call = &progress->calls[(first + i) % HOST_PROGRESS_CALLS];
+        uint64_t none = 0;
+
+        if (atomic_compare_exchange_strong(&call->id, &none, id))
+            return call;
+    }
+    return NULL;
+}
+
+void host_progress_judge(struct host_progress *progress, uint64_t elapsed_ms, struct stalls *stalls)
+{
+    for (size_t i = 0; i < HOST_PROGRESS_CALLS; i++) {
+        struct host_call *call = &progress->calls[i];
+        uint64_t id = call->id;
+
+        call->stopped_ms = id && id == call->id_seen ? call->stopped_ms + elapsed_ms : 0;
+        call->id_seen = id;
+        if (call->stopped_ms)
+            stalls_find(stalls, id % LEDGER_MAX_RECORDS, call->stopped_ms, STALL_HUNG);
+    }
+}

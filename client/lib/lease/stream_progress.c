@@ -1,0 +1,314 @@
+#include "client/lib/lease/stream_progress.h"
+
+#include <stdlib.h>
+#include <sys/param.h>
+
+#include "base/clock.h"
+
+/* More than the driver queues before it makes the caller wait, which is about a thousand. */
+#define MAX_MARKS 2048
+#define MARKS_PER_RECLAIM 64
+#define MAX_RECORDS_OF_MARK 8
+
+/*
+ * A launch this long after the last mark always gets one. Launches that come faster share marks,
+ * once they have used up the stream's allowance, so that a tight loop pays little.
+ */
+#define MARK_SPACING_NS 10000
+
+/*
+ * A launch after such a pause also gets a mark ahead of it, from a second allowance. Between the
+ * two is only the leased kernel, so a stop there is that kernel's doing.
+ */
+#define START_MARK_PAUSE_NS 20000
+
+/* An allowance holds this many marks, and regains one in this time. */
+#define ALLOWANCE_MARKS 256
+#define ALLOWANCE_REFILL_NS NS_PER_MS
+
+/* Marks that have not been polled for this long may have been passed. */
+#define POLL_STALE_MS 500
+
+/* The ledger's records that were launched between two marks. */
+struct span {
+    uint16_t records[MAX_RECORDS_OF_MARK];
+    uint8_t count;
+    bool is_one_launch; /* nothing else can be between the marks */
+};
+
+struct watched_stream {
+    struct call_device device;
+    uint64_t context;
+    _Atomic uintptr_t key;
+
+    /* Marks are numbered from 0. The pending ones are from `passed` up to `recorded`. */
+    _Atomic uint64_t passed, recorded;
+    _Atomic uint64_t polls;
+    atomic_bool failed; /* its context has faulted, or is gone */
+
+    /* The watcher's. */
+    uint64_t passed_seen, polls_seen, stopped_ms, unpolled_ms;
+    bool was_pending;
+
+    pthread_mutex_t lock; /* over the rest, among launching threads */
+    uint64_t last_launch_ns, last_mark_ns;
+    uint64_t marks_full_ns, start_marks_full_ns; /* when each allowance will be full again */
+    struct span unmarked;
+    struct mark {
+        void *event;
+        struct span span; /* what is ahead of it */
+    } marks[MAX_MARKS];
+};
+
+static enum event_state query(const struct watched_stream *watched, uint64_t mark)
+{
+    return watched->device.ops->query_event(&watched->device, watched->context,
+                                            watched->marks[mark % MAX_MARKS].event);
+}
+
+static void note_passed(struct watched_stream *watched, uint64_t count)
+{
+    uint64_t known = watched->passed;
+
+    while (known < count && !atomic_compare_exchange_weak(&watched->passed, &known, count))
+        continue;
+}
+
+/* Fills a free slot. Gives what the slot then has, which may be another thread's stream, or NULL.
+ */
+static struct watched_stream *add(struct watched_stream *_Atomic *slot, const struct lease *lease,
+                                  uintptr_t key)
+{
+    struct watched_stream *fresh = calloc(1, sizeof *fresh), *found = NULL;
+
+    if (!fresh)
+        return NULL;
+    fresh->device = lease->device;
+    fresh->context = lease->key.context;
+    fresh->key = key;
+    fresh->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    if (atomic_compare_exchange_strong(slot, &found, fresh))
+        return fresh;
+    free(fresh);
+    return found;
+}
+
+/* For a full table. The result is locked, or NULL. */
+static struct watched_stream *take_over_idle(struct stream_progress *progress, size_t first,
+                                             uint64_t context, uintptr_t key)
+{
+    for (size_t i = 0; i < STREAM_PROGRESS_STREAMS; i++) {
+        struct watched_stream *watched = progress->streams[(first + i) % STREAM_PROGRESS_STREAMS];
+
+        if (watched->context != context || pthread_mutex_trylock(&watched->lock))
+            continue;
+        if (watched->passed == watched->recorded) {
+            watched->key = key;
+            watched->unmarked = (struct span){0};
+            return watched;
+        }
+        pthread_mutex_unlock(&watched->lock);
+    }
+    return NULL;
+}
+
+/* The result is locked, or NULL. */
+static struct watched_stream *find(struct stream_progress *progress, const struct lease *lease,
+                                   void *stream)
+{
+    uintptr_t key = (uintptr_t)stream == CALL_DEVICE_STREAM_PER_THREAD ? (uintptr_t)pthread_self()
+                                                                       : (uintptr_t)stream;
+    size_t first = (key + lease->key.context) * UINT64_C(0x9e3779b97f4a7c15) >> 48;
+
+    for (size_t i = 0; i < STREAM_PROGRESS_STREAMS; i++) {
+        struct watched_stream *_Atomic *slot =
+            &progress->streams[(first + i) % STREAM_PROGRESS_STREAMS];
+        struct watched_stream *watched = *slot;
+
+        if (!watched && !(watched = add(slot, lease, key)))
+            return NULL;
+        if (watched->key != key || watched->context != lease->key.context)
+            continue;
+        pthread_mutex_lock(&watched->lock);
+        if (watched->key == key)
+            return watched;
+        pthread_mutex_unlock(&watched->lock);
+    }
+    return take_over_idle(progress, first, lease->key.context, key);
+}
+
+static bool take_allowance(uint64_t *full_ns, uint64_t now_ns)
+{
+    if (*full_ns >= now_ns + ALLOWANCE_MARKS * ALLOWANCE_REFILL_NS)
+        return false;
+    *full_ns = MAX(*full_ns, now_ns) + ALLOWANCE_REFILL_NS;
+    return true;
+}
+
+static void add_to_span(struct span *span, size_t record)
+{
+    for (int i = 0; i < span->count; i++) {
+        if (span->records[i] == record)
+            return;
+    }
+    if (span->count < MAX_RECORDS_OF_MARK)
+        span->records[span->count++] = (uint16_t)record;
+}
+
+/* A fast job records more marks between two polls than there is room for. */
+static bool make_room(struct watched_stream *watched)
+{
+    uint64_t passed = watched->passed;
+
+    if (watched->recorded - passed < MAX_MARKS)
+        return true;
+    if (watched->failed || query(watched, passed + MARKS_PER_RECLAIM - 1) != EVENT_PASSED)
+        return false;
+    note_passed(watched, passed + MARKS_PER_RECLAIM);
+    return true;
+}
+
+static bool record_mark(const struct stream_launch *launch, bool is_one_launch)
+{
+    struct watched_stream *watched = launch->watched;
+    uint64_t number = watched->recorded;
+    struct mark *mark = &watched->marks[number % MAX_MARKS];
+
+    if (!make_room(watched) || !watched->device.ops->record_event(&mark->event, launch->stream))
+        return false;
+    mark->span = watched->unmarked;
+    mark->span.is_one_launch = is_one_launch;
+    watched->unmarked = (struct span){0};
+    watched->last_mark_ns = launch->now_ns;
+    atomic_store_explicit(&watched->recorded, number + 1, memory_order_release);
+    return true;
+}
+
+void stream_progress_enter(struct stream_progress *progress, struct stream_launch *launch)
+{
+    struct watched_stream *watched = find(progress, launch->lease, launch->stream);
+
+    launch->watched = watched;
+    if (!watched)
+        return;
+
+    bool wants_start_mark =
+        launch->timed || (launch->now_ns >= watched->last_launch_ns + START_MARK_PAUSE_NS &&
+                          take_allowance(&watched->start_marks_full_ns, launch->now_ns));
+    /*
+     * A start mark excuses only a timed lease for a stop ahead of it. Other leases get one by
+     * chance, and what is reported should not depend on that.
+     */
+    if (!launch->timed)
+        add_to_span(&watched->unmarked, launch->record);
+    launch->has_start_mark = wants_start_mark && record_mark(launch, false);
+    watched->last_launch_ns = launch->now_ns;
+}
+
+void stream_progress_leave(const struct stream_launch *launch)
+{
+    struct watched_stream *watched = launch->watched;
+
+    if (!watched)
+        return;
+    add_to_span(&watched->unmarked, launch->record);
+    if (launch->has_start_mark || watched->unmarked.count == MAX_RECORDS_OF_MARK ||
+        launch->now_ns >= watched->last_mark_ns + MARK_SPACING_NS ||
+        take_allowance(&watched->marks_full_ns, launch->now_ns))
+        record_mark(launch, launch->has_start_mark);
+    pthread_mutex_unlock(&watched->lock);
+}
+
+/* A stream passes its marks in order, so this bisects. It tries the newest first. */
+static void poll_stream(struct watched_stream *watched)
+{
+    uint64_t low = watched->passed, high = watched->recorded;
+
+    for (uint64_t mark = high - 1; low < high && !watched->failed; mark = low + (high - low) / 2) {
+        enum event_state state = query(watched, mark);
+
+        if (state == EVENT_PASSED)
+            low = mark + 1;
+        else if (state == EVENT_PENDING)
+            high = mark;
+        else
+            watched->failed = true;
+    }
+    note_passed(watched, low);
+    watched->polls++;
+}
+
+void stream_progress_poll(struct stream_progress *progress)
+{
+    for (size_t i = 0; i < STREAM_PROGRESS_STREAMS; i++) {
+        struct watched_stream *watched = progress->streams[i];
+
+        if (watched)
+            poll_stream(watched);
+    }
+}
+
+/*
+ * The stream has stopped in the span of its oldest pending mark. But while the driver is locked, as
+ * by a thread that loads code and so waits for the hung kernel, it may be in any of them.
+ */
+static void find_suspects(const struct watched_stream *watched, uint64_t passed, uint64_t recorded,
+                          struct stalls *stalls)
+{
+    bool is_stale = watched->unpolled_ms >= POLL_STALE_MS;
+
+    for (uint64_t mark = passed; mark < (is_stale ? recorded : passed + 1); mark++) {
+        struct span span = watched->marks[mark % MAX_MARKS].span;
+        enum stall stall = span.is_one_launch && !is_stale ? STALL_HUNG : STALL_SUSPECTED;
+
+        /* A mark that has been passed may have been reused while it was copied. */
+        if (watched->passed != passed)
+            return;
+        for (int i = 0; i < span.count; i++) {
+            if (stalls_find(stalls, span.records[i], watched->stopped_ms, stall) &&
+                stall == STALL_SUSPECTED)
+                stalls->graphs_suspected = true;
+        }
+    }
+}
+
+static void judge_stream(struct watched_stream *watched, uint64_t elapsed_ms, struct stalls *stalls)
+{
+    uint64_t polls = watched->polls, passed = watched->passed, recorded = watched->recorded;
+
+    watched->unpolled_ms = polls == watched->polls_seen ? watched->unpolled_ms + elapsed_ms : 0;
+    /* A fault ends the stop's growth, and does not undo it. */
+    if (!watched->was_pending || passed != watched->passed_seen)
+        watched->stopped_ms = 0;
+    else if (!watched->failed)
+        watched->stopped_ms += elapsed_ms;
+    watched->polls_seen = polls;
+    watched->passed_seen = passed;
+    watched->was_pending = passed < recorded;
+    if (watched->stopped_ms >= STALL_LEAST_MS)
+        find_suspects(watched, passed, recorded, stalls);
+}
+
+void stream_progress_judge(struct stream_progress *progress, uint64_t elapsed_ms,
+                           struct stalls *stalls)
+{
+    for (size_t i = 0; i < STREAM_PROGRESS_STREAMS; i++) {
+        struct watched_stream *watched = progress->streams[i];
+
+        if (watched)
+            judge_stream(watched, elapsed_ms, stalls);
+    }
+}
+
+void stream_progress_clear(struct stream_progress *progress, bool destroy_events)
+{
+    for (size_t i = 0; i < STREAM_PROGRESS_STREAMS; i++) {
+        struct watched_stream *watched = atomic_exchange(&progress->streams[i], NULL);
+
+        for (size_t j = 0; watched && destroy_events && j < MAX_MARKS && watched->marks[j].event;
+             j++)
+            watched->device.ops->destroy_event(&watched->device, watched->context,
+                                               watched->marks[j].event);
+        free(watched);
+    }
+}

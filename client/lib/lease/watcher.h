@@ -1,0 +1,60 @@
+/*
+ * Notices leased kernels that hang. The job's own threads may all be blocked then, so a client has
+ * a thread for this from its first leased launch. A second thread polls the CUDA driver, since that
+ * too can block. Neither takes a signal, or holds the client's lock unless something has stopped.
+ */
+#pragma once
+
+#include "client/lib/lease/host_progress.h"
+#include "client/lib/lease/stream_progress.h"
+
+struct watcher_thread {
+    atomic_bool tried; /* to start it. If that failed, the job runs unwatched */
+    bool running;
+    pthread_t id;
+};
+
+struct watcher {
+    struct host_progress host;
+    struct stream_progress streams;
+    struct stalls stalls;
+
+    /* Where it reports: the client's, with its lock. */
+    const struct holdings *holdings;
+    const struct fault_log *log;
+    pthread_mutex_t *client_lock;
+
+    pthread_mutex_t lock; /* over the rest */
+    pthread_cond_t stopping_changed;
+    bool stopping;
+    struct watcher_thread judge, poller;
+};
+
+/* None of these needs the client's lock, and watcher_stop must not have it. */
+
+/* `watcher` must be zeros. */
+void watcher_init(struct watcher *watcher, const struct holdings *holdings,
+                  const struct fault_log *log, pthread_mutex_t *client_lock);
+
+/* Starts the threads that a launch on the host, or on a GPU, needs. */
+void watcher_start(struct watcher *watcher, bool on_gpu);
+
+static inline void watcher_ensure(struct watcher *watcher, bool on_gpu)
+{
+    const struct watcher_thread *last = on_gpu ? &watcher->poller : &watcher->judge;
+
+    if (!atomic_load_explicit(&last->tried, memory_order_relaxed))
+        watcher_start(watcher, on_gpu);
+}
+
+/*
+ * For a process that is about to end, which would make every suspicion final. If there is one,
+ * waits briefly for the watcher to withdraw it, as its stream may have just moved on.
+ */
+void watcher_await_withdrawals(uint64_t deadline_ns);
+
+/* Ends the threads, and frees what they watched. */
+void watcher_stop(struct watcher *watcher);
+
+/* In a forked child, which has neither thread. Its next leased launch starts them. */
+void watcher_inherit(struct watcher *watcher);

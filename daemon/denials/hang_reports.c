@@ -1,0 +1,103 @@
+#include "daemon/denials/hang_reports.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <sys/param.h>
+#include <time.h>
+
+#include "proto/frame.h"
+
+/* What clears a first report. A job that calls seldom needs fewer calls, over some time. */
+#define CLEAN_CALLS 1000
+#define SLOW_CLEAN_CALLS 100
+#define SLOW_CLEAN_SECONDS 5
+
+/* Each repeat multiplies all three, so that a kernel that hangs on rare data soon stays isolated.
+ */
+#define REPEAT_FACTOR 100
+#define MAX_REPEATS_COUNTED 4
+
+#define MEMORY_SECONDS ((int64_t)7 * 24 * 3600)
+
+static uint64_t factor_of(const Ovd__Hang *hang)
+{
+    uint64_t factor = 1;
+
+    for (uint32_t i = 0; i < MIN(hang->repeats, MAX_REPEATS_COUNTED); i++)
+        factor *= REPEAT_FACTOR;
+    return factor;
+}
+
+bool hang_reports_is_remembered(const Ovd__Fault *fault)
+{
+    return fault && fault->hang && fault->hang->last_cleared > time(NULL) - MEMORY_SECONDS;
+}
+
+/* A process that is known to have hung has not crashed, whatever then ended it. */
+static bool replaces(const Ovd__Fault *fault, bool provisional, const Ovd__Fault *earlier)
+{
+    if (!earlier || !faults_is_in_force(earlier))
+        return true;
+    if (provisional)
+        return false;
+    return earlier->hang ? earlier->hang->provisional : earlier->pid == fault->pid;
+}
+
+void hang_reports_add(struct faults *faults, Ovd__Fault fault, bool provisional)
+{
+    Ovd__Fault *earlier = faults_find_earlier(faults, &fault);
+    Ovd__Hang hang = OVD__HANG__INIT;
+
+    hang.provisional = provisional;
+    /* A provisional report carries the earlier one's count and date, in case it is withdrawn. */
+    if (hang_reports_is_remembered(earlier)) {
+        hang.repeats = earlier->hang->repeats + !provisional;
+        hang.last_cleared = provisional ? earlier->hang->last_cleared : 0;
+    }
+    hang.clean_calls_needed = CLEAN_CALLS * factor_of(&hang);
+    fault.hang = &hang;
+    if (replaces(&fault, provisional, earlier))
+        faults_add(faults, fault, earlier);
+    frame_free(earlier);
+}
+
+/* A provisional report leaves behind only what it replaced. */
+static void end(struct faults *faults, const Ovd__Fault *fault, const char *how)
+{
+    Ovd__Fault kept = *fault;
+    Ovd__Hang hang = *fault->hang;
+
+    if (!hang.provisional)
+        hang.last_cleared = time(NULL);
+    hang.provisional = false;
+    kept.hang = &hang;
+    faults_end(faults, fault, hang.last_cleared ? &kept : NULL, how);
+}
+
+void hang_reports_withdraw(struct faults *faults, const Ovd__Fault *fault)
+{
+    Ovd__Fault *earlier = faults_find_earlier(faults, fault);
+
+    if (earlier && earlier->hang && earlier->hang->provisional && earlier->pid == fault->pid)
+        end(faults, earlier, "withdrawn: it was no hang, as the stream has moved on");
+    frame_free(earlier);
+}
+
+void hang_reports_count_clean_call(struct faults *faults, Ovd__Fault *fault)
+{
+    Ovd__Hang *hang = fault->hang;
+    uint64_t factor = factor_of(hang);
+    int64_t now = time(NULL);
+    char how[80];
+
+    if (!hang->clean_calls++)
+        hang->first_clean_call = now;
+
+    bool has_lasted = now - (int64_t)(SLOW_CLEAN_SECONDS * factor) >= hang->first_clean_call;
+    if (hang->clean_calls < (has_lasted ? SLOW_CLEAN_CALLS * factor : hang->clean_calls_needed)) {
+        store_put(faults->store, fault->id, &fault->base, false);
+        return;
+    }
+    snprintf(how, sizeof how, "cleared: no hang in %" PRIu64 " isolated calls", hang->clean_calls);
+    end(faults, fault, how);
+}

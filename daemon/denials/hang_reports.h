@@ -1,0 +1,24 @@
+/*
+ * The rules for fault reports of hangs. A stream may stop for the job's own reasons, such as a
+ * collective, so these reports end without an operator: the client withdraws one if its stream
+ * moves on, and one clears itself once the kernel has run cleanly under the watchdog for long
+ * enough.
+ */
+#pragma once
+
+#include "daemon/denials/faults.h"
+
+/*
+ * Stores a report of a hang, unless the user has a report for that class or scope. A `provisional`
+ * one is for a client that is still waiting. It gives way to any other.
+ */
+void hang_reports_add(struct faults *faults, Ovd__Fault fault, bool provisional);
+
+/* Ends the provisional report of the same user, class and process as `fault`, if there is one. */
+void hang_reports_withdraw(struct faults *faults, const Ovd__Fault *fault);
+
+/* Counts an isolated call that the reported kernel has served. It may clear the report. */
+void hang_reports_count_clean_call(struct faults *faults, Ovd__Fault *fault);
+
+/* Whether a report cleared itself so lately that another would be a repeat. `fault` may be NULL. */
+bool hang_reports_is_remembered(const Ovd__Fault *fault);
