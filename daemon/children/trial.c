@@ -7,185 +7,161 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "daemon/children/compiler_pool.h"
+#include "kernels/check/random.h"
 #include "kernels/contract/resize.h"
+#include "kernels/contract/shape.h"
 #include "proto/reason.h"
 
-#define EDGES (TRIAL_MAX_SIZES - 1)
-
-static void next_size(struct trial *trial);
-
-static struct call requested(const struct trial *trial)
-{
-    struct call call;
-
-    call_from_problem(&call, trial->params.planner->override->op, trial->params.problem);
-    return call;
-}
+/* Values of trial.suspect besides an operand's index. */
+enum { NO_BUFFER = -1, WORKSPACE = OVD_MAX_OPERANDS };
 
 static void fail(struct trial *trial, const struct failure *cause)
 {
-    struct shape shape = shape_of(&trial->call);
+    const struct trial_case *failed = &trial->cases.current;
+    struct shape shape = shape_of(&failed->call);
     int attr = shape.op->token_attr(shape.values);
+    char with[FAILURE_DETAIL_BYTES] = "";
     struct failure failure;
 
-    failure_set(&failure, cause->reason, "%s at %s=%" PRId64 ": %s",
+    if (failed->options.round && cause->reason && strcmp(cause->reason, REASON_PLANNER_FAULT) != 0)
+        text_append_item(with, sizeof with, filler_round_name(failed->options.round));
+    if (*failed->note)
+        text_append_item(with, sizeof with, failed->note);
+    failure_set(&failure, cause->reason, "%s at %s=%" PRId64 ": %s%s%s",
                 cause->reason ? "on trial" : "its trial cannot be held", shape.op->attrs[attr].name,
-                shape.values[attr], cause->detail);
+                shape.values[attr], cause->detail, *with ? "; with " : "", with);
     failure.timeout = cause->timeout;
     failure.lasting = cause->lasting;
     failure.evidence = cause->evidence;
     trial->finished(trial, &failure);
 }
 
-static void ask_planner(struct trial *trial)
+static void pass(struct trial *trial)
 {
-    trial->question.problem = &trial->call.problem;
-    planner_ask(trial->params.planner, &trial->question);
+    const struct trial_cases *cases = &trial->cases;
+    struct trial_record *record = &trial->record;
+
+    record->tokens[record->size_count++] = cases->counts[0];
+    if (cases->least_tokens != cases->counts[0])
+        record->tokens[record->size_count++] = cases->least_tokens;
+    if (cases->most_tokens != cases->counts[0])
+        record->tokens[record->size_count++] = cases->most_tokens;
+    record->token_counts = (uint32_t)cases->count_count;
+    trial->finished(trial, NULL);
 }
 
-/*
- * Skips the current size, which cannot be run. If no size has passed yet, the trial cannot do
- * without one, so this halves the token count instead.
- */
-static void skip_size(struct trial *trial)
+static void next_case(struct trial *trial)
 {
-    struct call call = requested(trial), smaller;
-    int64_t last = resize_tokens(&trial->call);
-
-    if (trial->record.size_count) {
-        next_size(trial);
+    if (trial->params.timing_only || !trial_cases_next(&trial->cases)) {
+        pass(trial);
         return;
     }
-    for (int64_t tokens = last / 2; tokens > 0; tokens /= 2) {
-        if (resize_call(&call, tokens, &smaller) && resize_tokens(&smaller) < last) {
-            trial->call = smaller;
-            trial->record.shrunk = true;
-            ask_planner(trial);
-            return;
-        }
-    }
-    trial->finished(trial, &trial->too_large);
-}
-
-static bool has_run(const struct trial_record *record, int64_t tokens)
-{
-    for (size_t i = 0; i < record->size_count; i++) {
-        if (record->tokens[i] == tokens)
-            return true;
-    }
-    return false;
-}
-
-/*
- * Replaces the call's scalars with the op's defaults, and returns whether any changed. A client's
- * own scalars could make any kernel look right, as an eps of infinity does.
- */
-static bool use_default_scalars(struct call *call)
-{
-    const struct op *op = call->op;
-    bool changed = false;
-
-    for (int i = 0; i < op->scalar_count; i++) {
-        if (op_shape_fixes_scalar(op, i))
-            continue;
-
-        /* If the class depends on whether this scalar is zero, keep the call in its class. */
-        double *value = &call->problem.scalars[i].value;
-        bool classed = op_attr_index(op, op->scalars[i].name) >= 0;
-        double usual = classed ? *value != 0 : op->scalars[i].fallback;
-
-        changed |= *value != usual;
-        *value = usual;
-    }
-    return changed;
-}
-
-/* The largest token count in the requested call's class. */
-static int64_t top_edge(const struct trial *trial)
-{
-    struct call call = requested(trial);
-    struct shape shape = shape_of(&call);
-
-    return shape_class(&shape).values[call.op->token_attr(shape.values)];
-}
-
-/*
- * Sets trial->call for a step. Step 0 is the class's low edge and step 1 its top edge. Later steps
- * repeat each size that passed, with default scalars. False if the step has nothing new to run.
- */
-static bool take_step(struct trial *trial, size_t step)
-{
-    struct call call = requested(trial);
-    int64_t top = top_edge(trial);
-
-    if (step < EDGES)
-        return resize_call(&call, step ? top : top / 2 + trial->inset, &trial->call) &&
-               !has_run(&trial->record, resize_tokens(&trial->call));
-    if (!resize_call(&call, trial->record.tokens[step - EDGES], &trial->call))
-        trial->call = call;
-    return use_default_scalars(&trial->call);
-}
-
-static void next_size(struct trial *trial)
-{
-    while (trial->steps < EDGES + trial->record.size_count) {
-        /* If the low edge did not run, try a higher one: the kernel may take only multiples. */
-        if (trial->steps == 1 && trial->record.size_count == 1 &&
-            top_edge(trial) / 2 + 2 * trial->inset < trial->record.tokens[0]) {
-            trial->inset *= 2;
-            trial->steps = 0;
-        }
-        if (take_step(trial, trial->steps++)) {
-            ask_planner(trial);
-            return;
-        }
-    }
-    trial->finished(trial, NULL);
+    trial->question.problem = &trial->cases.current.call.problem;
+    planner_ask(trial->params.planner, &trial->question);
 }
 
 static void prepare(struct job *job, struct assignment *assignment)
 {
     struct trial *trial = CONTAINER_OF(job, struct trial, job);
+    const struct trial_case *current = &trial->cases.current;
     struct task *task = &assignment->task;
-    int64_t tokens = resize_tokens(&trial->call);
-    int64_t first = trial->record.size_count ? trial->record.tokens[0] : tokens;
+    struct check_options *options = &task->check_options;
     uint64_t spare_bytes = executor_trial_bytes(trial->params.executor);
 
     task->kind = TASK_TRIAL;
     task->deadline_ns = CLOCK_NEVER;
     task->shared_fd = trial->params.code->id;
-    text_copy(task->op, sizeof task->op, trial->call.op->name);
-    task->check_options = (struct check_options){
-        MIN(trial->params.memory_bytes, spare_bytes), (uint64_t)tokens,
-        .gpu_bound = spare_bytes < trial->params.memory_bytes, .brief = tokens != first,
-        .may_vary = trial->params.planner->override->nondeterministic};
-    task->problem = trial->call.problem;
+    text_copy(task->op, sizeof task->op, current->call.op->name);
+    *options = current->options;
+    options->memory_bytes = MIN(trial->params.memory_bytes, spare_bytes);
+    options->gpu_bound = spare_bytes < trial->params.memory_bytes;
+    options->seed = (uint64_t)trial->cases.counts[0] + (random_bits(trial->params.seed, 0) >> 32);
+    options->may_vary = trial->params.planner->override->nondeterministic;
+    if (trial->fault.reason)
+        options->guarded_buffers = trial->suspect == NO_BUFFER ? ~0U : ~(1U << trial->suspect);
+    task->problem = current->call.problem;
     task->plan = trial->plan;
     assignment->shared_fds[assignment->shared_fd_count++] = trial->params.code;
-    /* The top edge has up to twice the work that the timeout was chosen for. */
-    assignment->launch_timeout_ms = trial->params.launch_timeout_ms * (tokens > first ? 2 : 1);
+    /* Other sizes and layouts may have up to twice the work that the timeout was chosen for. */
+    assignment->launch_timeout_ms =
+        trial->params.launch_timeout_ms * (current->is_required ? 1 : 2);
+}
+
+/* Reports a fault that comes only while the suspect lies against unmapped memory. */
+static void fail_out_of_bounds(struct trial *trial, const struct failure *fault)
+{
+    const struct trial_case *failed = &trial->cases.current;
+    struct failure failure;
+
+    failure_set(&failure, fault->reason, "it reaches %s of %s, into unmapped memory: %s",
+                failed->options.placement == PLACED_AT_END ? "past the end" : "before the start",
+                trial->suspect == WORKSPACE ? "its workspace"
+                                            : failed->call.op->operands[trial->suspect].name,
+                fault->detail);
+    failure.evidence = fault->evidence;
+    fail(trial, &failure);
+}
+
+static void on_failed(struct trial *trial, const struct failure *failure)
+{
+    bool is_fault = strcmp(failure->reason, REASON_LAUNCH_FAULT) == 0;
+
+    if (is_fault && !trial->fault.reason &&
+        trial->cases.current.options.placement != PLACED_BETWEEN_GUARDS) {
+        failure_set(&trial->fault, failure->reason, "%s", failure->detail);
+        trial->suspect = NO_BUFFER;
+        executor_submit(trial->params.executor, &trial->job, true);
+    } else if (is_fault && trial->fault.reason && trial->suspect != NO_BUFFER) {
+        fail_out_of_bounds(trial, failure);
+    } else {
+        fail(trial, failure);
+    }
+}
+
+static void on_passed(struct trial *trial, const struct check_timing *timing)
+{
+    const struct trial_case *passed = &trial->cases.current;
+
+    if (passed->options.timed)
+        trial->record.timing = *timing;
+    trial->record.cases++;
+    proof_coverage_add(&trial->record.coverage, &passed->call);
+    trial_cases_passed(&trial->cases, timing->kernel_us);
+    next_case(trial);
+}
+
+/* Other sizes are skipped, and the proof does not cover those that are larger. */
+static void on_too_large(struct trial *trial, const struct job_result *result)
+{
+    struct failure failure;
+
+    if (!trial->cases.current.is_required) {
+        trial_cases_too_large(&trial->cases, result->failure.timeout);
+        next_case(trial);
+        return;
+    }
+    failure_set(&failure, NULL, "its trial does not fit in %s: %s",
+                result->failure.timeout ? "--reference-timeout" : "memory", result->error.message);
+    failure.lasting = trial->record.too_large = true;
+    trial->finished(trial, &failure);
 }
 
 static void on_checked(struct job *job, const struct job_result *result)
 {
     struct trial *trial = CONTAINER_OF(job, struct trial, job);
-    struct trial_record *record = &trial->record;
     struct failure failure;
 
-    if (result->end == JOB_DONE) {
-        if (!record->size_count)
-            record->timing = result->report.timing;
-        if (trial->steps <= EDGES)
-            record->tokens[record->size_count++] = resize_tokens(&trial->call);
-        next_size(trial);
-    } else if (result->failure.reason) {
-        fail(trial, &result->failure);
+    if (result->failure.reason) {
+        on_failed(trial, &result->failure);
+    } else if (trial->fault.reason) {
+        if (result->end == JOB_DONE && trial->suspect++ < WORKSPACE)
+            executor_submit(trial->params.executor, job, true);
+        else
+            fail(trial, &trial->fault);
+    } else if (result->end == JOB_DONE) {
+        on_passed(trial, &result->report.timing);
     } else if (result->report.no_room || result->failure.timeout) {
-        failure_set(&trial->too_large, NULL, "its trial does not fit in %s: at its smallest %s",
-                    result->failure.timeout ? "--reference-timeout" : "memory",
-                    result->error.message);
-        trial->too_large.lasting = true;
-        skip_size(trial);
+        on_too_large(trial, result);
     } else if (result->end == JOB_INTERRUPTED && (result->gave_way || !trial->interrupted)) {
         trial->interrupted |= !result->gave_way;
         executor_submit(trial->params.executor, job, true);
@@ -206,7 +182,7 @@ static bool same_variant(const struct trial *trial, const struct ovd_plan *plan)
            memcmp(a.kernels, b.kernels, sizeof a.kernels) == 0;
 }
 
-/* A size that needs another variant is skipped. It gets its own trial when a client calls it. */
+/* A case that needs another variant is skipped. It gets its own trial when a client calls it. */
 static void on_planned(struct plan_query *question, const struct ovd_plan *plan,
                        const struct failure *failure)
 {
@@ -215,7 +191,7 @@ static void on_planned(struct plan_query *question, const struct ovd_plan *plan,
     if (!plan) {
         fail(trial, failure);
     } else if (*plan->declined || !same_variant(trial, plan)) {
-        skip_size(trial);
+        next_case(trial);
     } else {
         trial->plan = *plan;
         executor_submit(trial->params.executor, &trial->job, false);
@@ -224,15 +200,17 @@ static void on_planned(struct plan_query *question, const struct ovd_plan *plan,
 
 void trial_start(struct trial *trial)
 {
+    struct call requested;
+
     *trial = (struct trial){
         .params = trial->params,
         .finished = trial->finished,
         .question = {.target = &trial->params.executor->device->target, .answered = on_planned},
         .job = {.prepare = prepare, .finished = on_checked},
-        .call = requested(trial),
         .plan = *trial->params.plan,
-        .inset = 1,
     };
+    call_from_problem(&requested, trial->params.planner->override->op, trial->params.problem);
+    trial_cases_start(&trial->cases, &requested, trial->params.executor->settings.backend);
     executor_submit(trial->params.executor, &trial->job, false);
 }
 
@@ -242,11 +220,13 @@ Ovd__Proof trial_proof(struct trial_record *record)
 
     proof.n_tokens = record->size_count;
     proof.tokens = record->tokens;
-    proof.shrunk = record->shrunk;
+    proof.cases = record->cases;
+    proof.token_counts = record->token_counts;
+    proof.coverage = proof_coverage_message(&record->coverage);
     proof.kernel_us = record->timing.kernel_us;
     proof.reference_us = record->timing.reference_us;
     proof.bytes = record->timing.bytes;
-    proof.slower = record->timing.slower && !record->shrunk;
+    proof.slower = record->timing.slower;
     return proof;
 }
 

@@ -1,17 +1,14 @@
 /*
- * One trial, as the supervisor sees it. It picks the token counts to test, has each planned, and
- * sends each to a trial executor as one checked run. The daemon and `ovctl override check` both use
- * it.
+ * One trial, as the supervisor sees it. It has each case planned, and sends it to a trial executor
+ * as one checked run. The daemon and `ovctl override check` both use it.
  */
 #pragma once
 
 #include "daemon/children/executor/executor.h"
 #include "daemon/children/planner.h"
+#include "daemon/children/proof_coverage.h"
+#include "daemon/children/trial_cases.h"
 #include "daemon/policy/policy.h"
-#include "ovd.pb-c.h"
-
-/* The requested token count (or the largest that fits), and the two edges of its class. */
-#define TRIAL_MAX_SIZES 3
 
 /* What to test. Everything that these point to must last until the trial has finished. */
 struct trial_params {
@@ -21,15 +18,20 @@ struct trial_params {
     const struct ovd_problem *problem;
     const struct ovd_plan *plan; /* for that problem */
     uint64_t memory_bytes, launch_timeout_ms;
+    uint64_t seed;    /* varies the generated data */
+    bool timing_only; /* end after the first case, which proves too little to serve on */
 };
 
-/* The sizes that have passed. */
+/* What has passed. */
 struct trial_record {
-    int64_t tokens[TRIAL_MAX_SIZES];
-    size_t size_count;
-    /* The requested size did not fit, so the first size is a smaller one. */
-    bool shrunk;
-    struct check_timing timing; /* of the first size */
+    /* The requested token count, and then the least and the most, if those are others. */
+    int64_t tokens[3];
+    size_t size_count; /* of `tokens`; 0 until the whole trial has passed */
+    uint32_t cases, token_counts;
+    struct check_timing timing; /* of the requested call */
+    struct proof_coverage coverage;
+    /* The requested call did not fit in memory or in time. A smaller one of its class might. */
+    bool too_large;
 };
 
 struct trial {
@@ -44,12 +46,14 @@ struct trial {
     /* The rest is private to trial.c. */
     struct plan_query question;
     struct job job;
-    struct call call; /* the size that is being tested */
-    struct ovd_plan plan;
-    /* What to report if no size fits. */
-    struct failure too_large;
-    size_t steps;  /* taken since the first size */
-    int64_t inset; /* how far the low edge lies above the top of the class below */
+    struct trial_cases cases;
+    struct ovd_plan plan; /* for the current case */
+    /*
+     * A kernel that has faulted against unmapped memory runs the case again, to find the tensor: at
+     * first with none against it, and then with one at a time. This is the fault, and that buffer.
+     */
+    struct failure fault;
+    int suspect;
     /* The trial has had its one retry after a trial process died. */
     bool interrupted;
 };

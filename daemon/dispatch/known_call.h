@@ -43,7 +43,8 @@ struct call_candidate {
 
     /* The last search for a proof, which holds while dispatcher->proof_serial stays the same. */
     uint64_t proof_serial; /* that serial plus 1 */
-    Ovd__Proof *proof;     /* NULL if there is none */
+    Ovd__Proof *proof;     /* of its class; NULL if there is none */
+    bool is_covered;       /* by that proof */
 
     /* Set anew by each call_candidate_status. */
     struct failure refusal;      /* why the policy refuses the override; no reason if it does not */

@@ -20,6 +20,7 @@ struct queued_trial {
     struct call_candidate *candidate; /* its known call is held; NULL while postponed */
     uint64_t started_ns, policy_serial;
     struct backoff backoff;
+    uint64_t backoff_bytes; /* calls of the class with smaller tensors than this do not back off */
     char problem[OVERRIDE_NAME_BYTES + SHAPE_TEXT_BYTES + FAILURE_DETAIL_BYTES + 16];
 };
 
@@ -27,6 +28,7 @@ static Ovd__Proof *stored_proof(struct call_candidate *candidate)
 {
     struct dispatcher *dispatcher = candidate->known->dispatcher;
     char class[SHAPE_TEXT_BYTES];
+    struct call call;
 
     if (candidate->proof_serial == dispatcher->proof_serial + 1)
         return candidate->proof;
@@ -40,16 +42,26 @@ static Ovd__Proof *stored_proof(struct call_candidate *candidate)
         frame_free(candidate->proof);
         candidate->proof = NULL;
     }
+    call_from_problem(&call, candidate->known->shape.op, &candidate->known->problem);
+    candidate->is_covered =
+        candidate->proof && proof_coverage_has(candidate->proof->coverage, &call);
     return candidate->proof;
 }
 
-/* A proof on shrunk tensors stops counting once the policy allows trials more memory. */
 Ovd__Proof *trial_queue_proof(struct call_candidate *candidate)
 {
     Ovd__Proof *proof = stored_proof(candidate);
-    uint64_t allowed_bytes = known_call_match(candidate->known).settings->trial_memory_bytes;
 
-    return proof && proof->shrunk && proof->trial_memory_bytes < allowed_bytes ? NULL : proof;
+    return proof && candidate->is_covered ? proof : NULL;
+}
+
+static uint64_t bytes_of(const struct known_call *known)
+{
+    uint64_t bytes = 0;
+
+    for (int i = 0; i < OVD_MAX_OPERANDS; i++)
+        bytes += call_operand_bytes(&known->problem.operands[i]);
+    return bytes;
 }
 
 static struct queued_trial *find(const struct call_candidate *candidate)
@@ -85,6 +97,7 @@ enum candidate_state trial_queue_state(struct call_candidate *candidate,
         return CANDIDATE_ON_TRIAL;
     }
     if (queued && !is_stale(candidate->known->dispatcher, queued) &&
+        bytes_of(candidate->known) >= queued->backoff_bytes &&
         backoff_is_active(&queued->backoff, request_started_ns)) {
         *detail = queued->backoff.detail;
         return backoff_state(&queued->backoff);
@@ -122,6 +135,7 @@ static void leave_queue(struct queued_trial *queued, const struct failure *failu
         backoff_record(&queued->backoff, failure);
     else
         queued->backoff = (struct backoff){0};
+    queued->backoff_bytes = queued->trial.record.too_large ? bytes_of(known) : 0;
     queued->state = TRIAL_POSTPONED;
     queued->candidate = NULL;
     known->dispatcher->on_trial--;
@@ -131,11 +145,14 @@ static void leave_queue(struct queued_trial *queued, const struct failure *failu
 
 static void keep_proof(struct queued_trial *queued)
 {
-    const struct call_candidate *candidate = queued->candidate;
+    struct call_candidate *candidate = queued->candidate;
     struct known_call *known = candidate->known;
-    Ovd__Proof proof = trial_proof(&queued->trial.record);
+    const Ovd__Proof *earlier = stored_proof(candidate);
     char class[SHAPE_TEXT_BYTES];
 
+    proof_coverage_merge(&queued->trial.record.coverage, earlier ? earlier->coverage : NULL);
+
+    Ovd__Proof proof = trial_proof(&queued->trial.record);
     proof.id = queued->id;
     proof.override = (char *)candidate->override->name;
     proof.variant = candidate->variant->hash;

@@ -93,6 +93,23 @@ bool layout_is_unique(const struct ovd_layout *layout)
     return true;
 }
 
+int layout_next_outer(const struct ovd_layout *layout, int inner)
+{
+    int64_t least = inner < 0 ? 0 : layout->stride[inner];
+    int outer = -1;
+
+    for (int d = 0; d < layout->rank; d++) {
+        if (layout->stride[d] > least && (outer < 0 || layout->stride[d] < layout->stride[outer]))
+            outer = d;
+    }
+    return outer;
+}
+
+int64_t layout_gap(const struct ovd_layout *layout, int inner, int dim)
+{
+    return layout->stride[dim] - (inner < 0 ? 1 : layout->size[inner] * layout->stride[inner]);
+}
+
 struct ovd_layout layout_transposed(const struct ovd_layout *layout)
 {
     struct ovd_layout swapped = *layout;

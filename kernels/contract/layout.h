@@ -30,6 +30,15 @@ bool layout_is_dense(const struct ovd_layout *layout);
 /* True only if it is certain that no two indices address the same element. */
 bool layout_is_unique(const struct ovd_layout *layout);
 
+/*
+ * Walks the dimensions with a stride above 0, in order of address. It gives the one after `inner`,
+ * or the first if `inner` is -1. After the last it gives -1.
+ */
+int layout_next_outer(const struct ovd_layout *layout, int inner);
+
+/* How far the stride of `dim` exceeds a dense one. `inner` comes before it in that walk. */
+int64_t layout_gap(const struct ovd_layout *layout, int inner, int dim);
+
 /* The layout with its last two dimensions swapped. It must have at least two. */
 struct ovd_layout layout_transposed(const struct ovd_layout *layout);
 

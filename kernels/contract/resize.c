@@ -34,27 +34,14 @@ static struct token_dims token_dims_of(const struct call *call, int index)
     return dims;
 }
 
-static bool tokens_are_evenly_spaced(const struct call *call)
+int64_t resize_step(const struct call *call)
 {
     for (int i = 0; i < call->op->operand_count; i++) {
         struct token_dims dims = token_dims_of(call, i);
         if (ovd_collapse(&dims.layout, dims.layout.rank).rank > 1)
-            return false;
+            return resize_tokens(call) / dims.layout.size[0];
     }
-    return true;
-}
-
-/* The dimension with the next larger stride, or -1. */
-static int next_outer(const struct ovd_layout *layout, int inner)
-{
-    int outer = -1;
-
-    for (int d = 0; d < layout->rank; d++) {
-        if (layout->stride[d] > layout->stride[inner] &&
-            (outer < 0 || layout->stride[d] < layout->stride[outer]))
-            outer = d;
-    }
-    return outer;
+    return 1;
 }
 
 /*
@@ -66,9 +53,9 @@ static bool stretch(struct ovd_layout *layout, int dim, int64_t size, int64_t gr
     const struct ovd_layout old = *layout;
 
     layout->size[dim] = size;
-    for (int inner = dim, outer; old.stride[dim] && (outer = next_outer(&old, inner)) >= 0;
+    for (int inner = dim, outer; old.stride[dim] && (outer = layout_next_outer(&old, inner)) >= 0;
          inner = outer) {
-        int64_t gap = old.stride[outer] - old.size[inner] * old.stride[inner];
+        int64_t gap = layout_gap(&old, inner, outer);
         int64_t stride = layout->size[inner] * layout->stride[inner] + (gap > 0 ? gap : 0);
 
         if (stride > LAYOUT_MAX_ELEMENTS / old.size[outer])
@@ -103,8 +90,9 @@ static bool resize_operand(const struct call *call, int index, int64_t tokens, b
         return resize_blocks(layout, __builtin_ctz(dims.bits), tokens / block, grain);
     if (last < 0)
         return true;
-    if (!tokens_are_evenly_spaced(call)) {
-        int64_t inner = own / dims.layout.size[0];
+
+    int64_t inner = resize_step(call);
+    if (inner > 1) {
         return stretch(layout, dims.place[0], (tokens + (tokens < own ? inner - 1 : 0)) / inner,
                        grain);
     }

@@ -1,10 +1,13 @@
-/* Makes the same call with another token count, so that a trial can test the edges of a class. */
+/* Makes the same call with another token count, so that a trial can test the rest of its class. */
 #pragma once
 
 #include "kernels/contract/call.h"
 
 /* The call's own token count. */
 int64_t resize_tokens(const struct call *call);
+
+/* What resize_call keeps the count a multiple of. It is 1 if the tokens are evenly spaced. */
+int64_t resize_step(const struct call *call);
 
 /*
  * Keeps the order of each operand's dimensions, the gaps between them and every other attribute, or

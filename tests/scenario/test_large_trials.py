@@ -25,7 +25,7 @@ def warm(daemon, op, keys):
 def assert_proven_whole(answer, tokens):
     assert answer.outcome.served_by != "reference", answer.outcome.detail
     (proof,) = [each.proof for each in answer.candidates if each.name == answer.outcome.served_by]
-    assert (proof.tokens[0], proof.shrunk) == (tokens, False)
+    assert proof.tokens[0] == tokens
 
 
 def with_row_code(daemon, code):
@@ -167,7 +167,7 @@ def test_one_wrong_row_of_a_sliced_prenorm_gemm_is_caught(make_daemon, output, w
     assert words in outcome.detail
 
 
-def test_a_kernel_that_uses_an_output_as_scratch_is_proven_at_a_size_that_fits(make_daemon):
+def test_a_kernel_that_uses_an_output_as_scratch_is_neither_proven_nor_denied(make_daemon):
     loop = "    for (int64_t row = 0; row < rows; row++) {\n        double dot"
     each = "for (int64_t row = 0; row < rows; row++) for (int64_t i = 0; i < n; i++)"
     scratch = "((float *)dx)[row * dx_stride + i]"
@@ -178,8 +178,8 @@ def test_a_kernel_that_uses_an_output_as_scratch_is_proven_at_a_size_that_fits(m
     """
     edits = {"weight_sums[i] += gradient * u;": "", loop: sums + loop}
     answer = warm(with_edits(make_daemon, edits), "rms_norm_backward", "m=8192 n=2048 dtype=f32")
-    assert answer.outcome.served_by != "reference", answer.outcome.detail
-    assert answer.candidates[0].proof.shrunk
+    assert verdict(answer.outcome) == ("reference", "pending")
+    assert "reads back an output" in answer.outcome.detail
 
 
 @pytest.mark.gpu

@@ -48,6 +48,7 @@ def test_one_trial_proves_a_class_for_good(daemon, client):
     assert served(client, 100) == (daemon.shipped, "")
     proof = candidate(client, 100).proof
     assert (list(proof.tokens), proof.shrunk, proof.slower) == ([100, 65, 128], False, False)
+    assert proof.token_counts == 64
     assert min(proof.kernel_us, proof.reference_us) > 0
     for m in (65, 77, 128):
         assert verdict(RmsNorm(client, (m, 64)).run()) == (daemon.shipped, "")
@@ -148,9 +149,9 @@ def test_a_trial_that_the_daemon_did_not_outlive_proves_nothing(start_daemon, ho
 
 
 @both_backends
-def test_a_trial_shrinks_to_fit_or_waits_for_room(start_daemon):
+def test_a_trial_waits_for_room(start_daemon):
     daemon = start_daemon(trial_memory="4KiB")
-    call = RmsNorm(daemon.connect(), (4096, 1024))
+    call = RmsNorm(daemon.connect(), (64, 1024))
     outcome = call.run(wait=True)
     assert verdict(outcome) == PENDING
     assert "trial_memory" in outcome.detail
@@ -158,33 +159,28 @@ def test_a_trial_shrinks_to_fit_or_waits_for_room(start_daemon):
     wait_until(lambda: call.run() and trials(call.client) > 1, "another try")
     assert not call.client.denials()
 
-    # As much as x alone takes.
-    daemon.change(trial_memory="16MiB")
+    daemon.change(trial_memory="1GiB")
     assert verdict(call.run(wait=True)) == (daemon.shipped, "")
     assert not call.client.status().problems
-    proof = candidate(call.client, 4096, 1024).proof
-    assert proof.shrunk
-    assert 0 < max(proof.tokens) < 2048
 
 
-def test_a_shrunk_trial_still_catches_a_fault(start_daemon):
-    client = start_daemon(faulty="wrong_row", trial_memory="4MiB").connect()
-    assert served(client, 16384) == ("reference", "wrong_result")
-
-
-def test_a_shrunk_proof_is_void_under_a_larger_budget(start_daemon):
-    daemon = start_daemon(faulty="short_count", trial_memory="3MiB")
+def test_a_proof_ends_at_the_largest_count_that_fitted(start_daemon):
+    daemon = start_daemon(faulty="live_wrong", trial_memory="7MiB")
     client = daemon.connect()
-    call = RmsNorm(client, (32768, 16))
-    assert verdict(client.call(run=call.message(wait=True))) == (daemon.faulty, "")
-    daemon.change(trial_memory="1GiB")
-    assert verdict(call.run(wait=True)) == ("reference", "wrong_result")
+    assert served(client, 64, 8192) == PENDING
+    assert served(client, 34, 8192) == (daemon.faulty, "")
+    most = candidate(client, 34, 8192).proof.coverage.most_tokens
+    assert 34 < most < 64
+    before = trials(client)
+    assert (served(client, most, 8192), trials(client)) == ((daemon.faulty, ""), before)
+    assert served(client, most + 1, 8192) == PENDING
 
 
-def test_a_shrunk_trial_does_not_judge_speed(start_daemon):
-    daemon = start_daemon(faulty="slow", trial_memory="2300KiB", allow_slower=False)
-    assert served(daemon.connect(), 1024, 512) == (daemon.faulty, "")
-    assert candidate(daemon.connect(), 1024, 512).proof.shrunk
+def test_a_proof_ends_at_the_largest_count_that_the_planner_takes(make_daemon):
+    limit = 'if (ovd_rows(&ovd_operand(problem, "x")->layout) > 105) ovd_decline(plan, "no");'
+    client = altered(make_daemon(faulty="live_wrong"), planner=("(void)target;", limit))
+    served(client, 70)
+    assert list(candidate(client, 70).proof.tokens) == [70, 65, 105]
 
 
 @pytest.mark.parametrize("eps", [float("inf"), float("nan"), -1e9])

@@ -21,7 +21,7 @@
 
 /*
  * How long an idle executor keeps a GPU that is in exclusive-process mode. That is enough for a
- * trial's next size to arrive, and less than a user's process takes to start.
+ * trial's next case to arrive, and less than a user's process takes to start.
  */
 #define EXCLUSIVE_IDLE_MS 50
 

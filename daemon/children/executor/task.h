@@ -20,7 +20,7 @@ enum task_kind {
     TASK_RUN = 1,
     TASK_AUDIT,    /* run on a guarded copy of the call, and check the result */
     TASK_RESTORE,  /* only copy the backup over the outputs */
-    TASK_TRIAL,    /* check one size of a trial, on generated data, so with no places */
+    TASK_TRIAL,    /* check one case of a trial, on generated data, so with no places */
     TASK_ALLOCATE, /* allocate device memory, and reply with its descriptor */
     TASK_MAP,      /* check that a client's memory can be mapped */
 };

@@ -13,9 +13,10 @@ struct execution {
     const struct op *op;
     const struct ovd_problem *problem;
     const struct ovd_plan *plan;
-    void *code;       /* from `load`; NULL for the reference */
-    enum phase phase; /* what to tell the supervisor while the plan runs */
-    bool gpu_clock;   /* time the kernel with CUDA events */
+    void *code;                      /* from `load`; NULL for the reference */
+    enum phase phase;                /* what to tell the supervisor while the plan runs */
+    bool gpu_clock;                  /* time the kernel with CUDA events */
+    const struct producer *producer; /* runs ahead of launches that start early; may be NULL */
     void *operands[OVD_MAX_OPERANDS];
     bool in_host_memory[OVD_MAX_OPERANDS];
     void *backup;               /* device memory for the outputs that the call updates, or NULL */

@@ -11,6 +11,7 @@
 #include "daemon/roles/backend/backup.h"
 #include "daemon/roles/backend/cuda_blame.h"
 #include "daemon/roles/backend/cuda_primitives.h"
+#include "daemon/roles/backend/cuda_producer.h"
 #include "daemon/roles/backend/cuda_staging.h"
 #include "daemon/roles/backend/progress.h"
 #include "kernels/contract/layout.h"
@@ -77,6 +78,8 @@ static int open_device(const Ovd__StartExecutor *request, bool *is_exclusive, st
             "loading the reference kernels", err);
     if (!rc)
         rc = load_copy_kernel(err);
+    if (!rc && request->for_trials)
+        rc = cuda_producer_open(err);
     return rc ? rc : cuda_primitives_open(device, stream, err);
 }
 
@@ -173,7 +176,9 @@ static int launch_and_wait(const struct execution *execution, const struct plan_
     uint64_t started_ns = progress_mark(execution->phase);
     CUresult result = execution->gpu_clock ? cuda.cuEventRecord(started, stream) : CUDA_SUCCESS;
     if (!result)
-        result = cuda_launch(execution->plan, kernels, execution->problem, memory, stream);
+        result = execution->producer
+                     ? cuda_producer_launch(execution, kernels, memory, stream)
+                     : cuda_launch(execution->plan, kernels, execution->problem, memory, stream);
     if (!result && execution->gpu_clock)
         result = cuda.cuEventRecord(ended, stream);
     /* Wait even if a launch failed: an earlier launch of the plan may still be running. */

@@ -1,7 +1,6 @@
 #include "daemon/roles/backend/cuda_primitives.h"
 
 #include "daemon/roles/backend/neighbour.h"
-#include "kernels/launch/cuda_vmm.h"
 
 #define THREADS 512
 #define BLOCKS_PER_MULTIPROCESSOR 8
@@ -64,19 +63,6 @@ static uint64_t free_bytes(void)
     return bytes;
 }
 
-static char *allocate(uint64_t bytes)
-{
-    CUdeviceptr address;
-
-    return cuda.cuMemAlloc(&address, bytes) ? NULL : cuda_pointer(address);
-}
-
-static void release(char *address, uint64_t bytes)
-{
-    (void)bytes;
-    cuda.cuMemFree((CUdeviceptr)address);
-}
-
 static struct pages create_pages(uint64_t bytes)
 {
     CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED, .location = location};
@@ -96,7 +82,9 @@ static char *reserve(uint64_t bytes)
 {
     CUdeviceptr address;
 
-    return cuda.cuMemAddressReserve(&address, bytes, 0, 0, 0) ? NULL : cuda_pointer(address);
+    if (cuda.cuMemAddressReserve(&address, bytes + 2 * UNMAPPED_BYTES, 0, 0, 0))
+        return NULL;
+    return cuda_pointer(address + UNMAPPED_BYTES);
 }
 
 /* A range that is partly mapped cannot be unmapped, so a failure is kept and ends the process. */
@@ -115,7 +103,18 @@ static bool map(char *address, struct pages pages, uint64_t repeats)
 static void unreserve(char *address, uint64_t bytes)
 {
     note(cuda.cuStreamSynchronize(main_stream));
-    cuda_vmm_unmap((CUdeviceptr)address, bytes);
+    cuda.cuMemUnmap((CUdeviceptr)address, bytes);
+    cuda.cuMemAddressFree((CUdeviceptr)address - UNMAPPED_BYTES, bytes + 2 * UNMAPPED_BYTES);
+}
+
+static char *allocate(uint64_t bytes)
+{
+    struct pages pages = create_pages(bytes);
+    char *address = pages.bytes ? reserve(bytes) : NULL;
+    bool is_mapped = address && map(address, pages, 1);
+
+    release_pages(pages);
+    return is_mapped ? address : NULL;
 }
 
 static void set(void *to, int byte, uint64_t bytes)
@@ -124,10 +123,15 @@ static void set(void *to, int byte, uint64_t bytes)
         note(cuda.cuMemsetD8Async((CUdeviceptr)to, (unsigned char)byte, bytes, main_stream));
 }
 
-static void copy(void *to, const void *from, uint64_t bytes)
+static void copy_within(void *to, const void *from, uint64_t bytes)
 {
     if (bytes)
         note(cuda.cuMemcpyAsync((CUdeviceptr)to, (CUdeviceptr)from, bytes, main_stream));
+}
+
+static void copy(void *to, const void *from, uint64_t bytes)
+{
+    copy_within(to, from, bytes);
     note(cuda.cuStreamSynchronize(main_stream));
 }
 
@@ -221,10 +225,9 @@ int cuda_primitives_open(CUdevice device, CUstream stream, struct error *err)
 }
 
 const struct primitives cuda_primitives = {
-    .small_bytes = 256 << 20,
+    .granule_bytes = PAGE_BYTES,
     .free_bytes = free_bytes,
     .allocate = allocate,
-    .release = release,
     .create_pages = create_pages,
     .release_pages = release_pages,
     .reserve = reserve,
@@ -232,6 +235,7 @@ const struct primitives cuda_primitives = {
     .unreserve = unreserve,
     .set = set,
     .copy = copy,
+    .copy_within = copy_within,
     .fill = fill,
     .digest = digest,
     .compare = compare,

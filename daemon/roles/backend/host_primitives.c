@@ -38,19 +38,32 @@ static uint64_t free_bytes(void)
     return limit && limit < bytes ? limit : bytes;
 }
 
-static char *allocate(uint64_t bytes)
+static void unreserve(char *address, uint64_t bytes)
 {
-    char *address = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-
-    if (address == MAP_FAILED)
-        return NULL;
-    madvise(address, bytes, MADV_HUGEPAGE);
-    return address;
+    munmap(address - UNMAPPED_BYTES, bytes + 2 * UNMAPPED_BYTES);
 }
 
-static void release(char *address, uint64_t bytes)
+/* Addresses with nothing mapped over them read as zeros, and take memory only once written. */
+static char *reserve(uint64_t bytes)
 {
-    munmap(address, bytes);
+    char *range = mmap(NULL, bytes + 2 * UNMAPPED_BYTES, PROT_NONE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+
+    if (range == MAP_FAILED)
+        return NULL;
+    if (!mprotect(range + UNMAPPED_BYTES, bytes, PROT_READ | PROT_WRITE))
+        return range + UNMAPPED_BYTES;
+    unreserve(range + UNMAPPED_BYTES, bytes);
+    return NULL;
+}
+
+static char *allocate(uint64_t bytes)
+{
+    char *address = reserve(bytes);
+
+    if (address)
+        madvise(address, bytes, MADV_HUGEPAGE);
+    return address;
 }
 
 static struct pages create_pages(uint64_t bytes)
@@ -65,15 +78,6 @@ static void release_pages(struct pages pages)
 {
     if (pages.bytes)
         close((int)pages.handle);
-}
-
-/* Addresses with nothing mapped over them read as zeros, and take memory only once written. */
-static char *reserve(uint64_t bytes)
-{
-    char *address = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
-                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-
-    return address == MAP_FAILED ? NULL : address;
 }
 
 static bool map(char *address, struct pages pages, uint64_t repeats)
@@ -157,17 +161,17 @@ static int synchronize(struct error *err)
 }
 
 const struct primitives host_primitives = {
-    .small_bytes = 256 << 10,
+    .granule_bytes = 64 << 10,
     .free_bytes = free_bytes,
     .allocate = allocate,
-    .release = release,
     .create_pages = create_pages,
     .release_pages = release_pages,
     .reserve = reserve,
     .map = map,
-    .unreserve = release,
+    .unreserve = unreserve,
     .set = set,
     .copy = random_host_copy,
+    .copy_within = random_host_copy,
     .fill = random_host_fill,
     .digest = digest,
     .compare = compare,

@@ -13,6 +13,12 @@
 /* The unit in which memory is mapped. */
 #define PAGE_BYTES (UINT64_C(2) << 20)
 
+/*
+ * The unmapped addresses on each side of a reserved range. An index that wraps at 32 bits, into
+ * elements of 4 bytes, lands among them.
+ */
+#define UNMAPPED_BYTES (UINT64_C(17) << 30)
+
 /* Physical memory that has no address yet. */
 struct pages {
     uint64_t handle;
@@ -20,21 +26,24 @@ struct pages {
 };
 
 struct primitives {
-    uint64_t small_bytes; /* operands up to this total size are quick enough for many rounds */
+    uint64_t granule_bytes; /* the unit of `allocate`, which divides PAGE_BYTES */
     uint64_t (*free_bytes)(void);
-    char *(*allocate)(uint64_t bytes); /* NULL if there is no room */
-    void (*release)(char *address, uint64_t bytes);
+    /* Reserves a range, and gives it memory of its own. NULL if there is no room. */
+    char *(*allocate)(uint64_t bytes);
 
     /* Pages are freed once they are released, and every range that maps them is unreserved. */
     struct pages (*create_pages)(uint64_t bytes);
     void (*release_pages)(struct pages pages);
-    char *(*reserve)(uint64_t bytes); /* addresses with no memory; NULL on failure */
+    /* Addresses to map pages at, with UNMAPPED_BYTES on each side. NULL on failure. */
+    char *(*reserve)(uint64_t bytes);
     bool (*map)(char *address, struct pages pages, uint64_t repeats);
     void (*unreserve)(char *address, uint64_t bytes);
 
     void (*set)(void *to, int byte, uint64_t bytes);
     /* Either end may be in host memory. Returns once the bytes have arrived. */
     void (*copy)(void *to, const void *from, uint64_t bytes);
+    /* Both ends are on the device, so it need not wait. */
+    void (*copy_within)(void *to, const void *from, uint64_t bytes);
     void (*fill)(const struct fill_pattern *pattern, void *data);
     void (*digest)(const struct regions *regions, struct digests *digests);
     /* Sets the flag of each row in which a tile differs. Returns whether any flag is set. */

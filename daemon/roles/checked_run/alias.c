@@ -2,7 +2,8 @@
 
 #include <sys/param.h>
 
-#include "base/array.h"
+/* Each reserved range has a head, a middle and a tail. */
+#define RUN_COUNT 3
 
 /* The same pages, mapped `repeats` times in a row. */
 struct run {
@@ -32,12 +33,23 @@ struct alias alias_shape_periodic(const struct ovd_operand *operand, uint64_t by
     return (struct alias){PAGE_BYTES, period, rest / period - 1, period + rest % period};
 }
 
-static bool open_runs(const struct primitives *device, struct alias *alias, const struct run *runs,
-                      size_t count)
+uint64_t alias_own_bytes(const struct alias *alias)
+{
+    return alias->head + alias->period + alias->tail;
+}
+
+uint64_t alias_whole_bytes(const struct alias *alias)
+{
+    return alias->head + alias->period * alias->repeats + alias->tail;
+}
+
+/* Reserves a range and maps the runs in it. *taken is set even if a mapping fails. */
+static bool open_runs(const struct primitives *device, const struct run runs[RUN_COUNT],
+                      struct region *taken)
 {
     uint64_t bytes = 0;
 
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < RUN_COUNT; i++) {
         if (!runs[i].pages.bytes)
             return false;
         bytes += runs[i].pages.bytes * runs[i].repeats;
@@ -46,8 +58,8 @@ static bool open_runs(const struct primitives *device, struct alias *alias, cons
     char *at = device->reserve(bytes);
     if (!at)
         return false;
-    alias->taken = (struct region){at, bytes};
-    for (size_t i = 0; i < count; i++) {
+    *taken = (struct region){at, bytes};
+    for (size_t i = 0; i < RUN_COUNT; i++) {
         if (!device->map(at, runs[i].pages, runs[i].repeats))
             return false;
         at += runs[i].pages.bytes * runs[i].repeats;
@@ -61,35 +73,41 @@ bool alias_open_periodic(const struct primitives *device, struct alias *alias)
     struct pages head = device->create_pages(alias->head),
                  period = device->create_pages(alias->period);
     struct pages tail = device->create_pages(alias->tail);
-    const struct run runs[] = {
-        {head, 1}, {period, 1}, {tail, 1}, {head, 1}, {period, alias->repeats}, {tail, 1}};
-    bool opened = open_runs(device, alias, runs, ARRAY_COUNT(runs));
+    struct region whole = {0};
+    bool opened =
+        open_runs(device, (struct run[]){{head, 1}, {period, 1}, {tail, 1}}, &alias->taken) &&
+        open_runs(device, (struct run[]){{head, 1}, {period, alias->repeats}, {tail, 1}}, &whole);
 
     device->release_pages(head);
     device->release_pages(period);
     device->release_pages(tail);
-    if (opened) {
-        alias->own = (struct region){alias->taken.at, alias->head + alias->period + alias->tail};
-        alias->whole = alias->own.at + alias->own.bytes;
-    }
+    alias->own = alias->taken;
+    alias->whole = whole.at;
     return opened;
 }
 
-bool alias_open_window(const struct primitives *device, struct alias *alias, uint64_t window,
-                       uint64_t reach, struct pages sink)
+bool alias_open_window(const struct primitives *device, struct alias *alias, struct pages sink)
 {
-    struct pages own = device->create_pages(window);
-    struct run side = {sink, sink.bytes ? howmany(reach, sink.bytes) : 0};
-    bool opened = open_runs(device, alias, (struct run[]){side, {own, 1}, side}, 3);
+    struct pages own = device->create_pages(alias->tail);
+    struct run side = {sink, sink.bytes ? howmany(alias->reach, sink.bytes) : 0};
+    bool opened = open_runs(device, (struct run[]){side, {own, 1}, side}, &alias->taken);
 
     device->release_pages(own);
     if (opened)
-        alias->own = (struct region){alias->taken.at + side.repeats * sink.bytes, window};
+        alias->own = (struct region){alias->taken.at + side.repeats * sink.bytes, alias->tail};
     return opened;
+}
+
+bool alias_open_plain(const struct primitives *device, struct alias *alias)
+{
+    alias->own = alias->taken = (struct region){device->allocate(alias->tail), alias->tail};
+    return alias->own.at != NULL;
 }
 
 void alias_close(const struct primitives *device, struct alias *alias)
 {
+    if (alias->whole)
+        device->unreserve(alias->whole, alias_whole_bytes(alias));
     if (alias->taken.at)
         device->unreserve(alias->taken.at, alias->taken.bytes);
     *alias = (struct alias){0};

@@ -11,7 +11,7 @@
 
 #include "daemon/roles/checked_run/check_request.h"
 
-/* Checks one size of a trial. It ignores execution->operands. */
+/* Checks one case of a trial. It ignores execution->operands. */
 int checked_run_trial(const struct execution *execution, Ovd__ChildVerdict *verdict,
                       struct error *err);
 

@@ -24,13 +24,14 @@ static bool has_buffer(const struct guarded_memory *guarded, int index)
 }
 
 int guarded_open(struct guarded_memory *guarded, const struct execution *execution,
-                 const struct plan_memory *source, Ovd__ChildVerdict *verdict, struct error *err)
+                 struct arena_memory *memory, const struct plan_memory *source,
+                 Ovd__ChildVerdict *verdict, struct error *err)
 {
     const struct check_request *request = execution->launch_context;
 
     *guarded = (struct guarded_memory){execution, request, request->backend->primitives,
                                        verdict,   err,     .source = source};
-    if (arena_open(&guarded->arena, execution, request, !source, err)) {
+    if (arena_open(&guarded->arena, memory, execution, !source, err)) {
         request->report->no_room = true;
         *verdict = OVD__CHILD_VERDICT__CHILD_REFUSED;
         return err->code;
@@ -51,13 +52,12 @@ static int check_device(const struct guarded_memory *guarded)
     return rc;
 }
 
-int guarded_close(struct guarded_memory *guarded, int rc)
+int guarded_finish(const struct guarded_memory *guarded, int rc)
 {
     /* After a failed launch, every later operation fails too. Keep the launch's error then. */
     if ((!rc || guarded->request->report->finding || guarded->request->report->no_room) &&
         check_device(guarded))
-        rc = guarded->err->code;
-    arena_close(&guarded->arena, guarded->device);
+        return guarded->err->code;
     return rc;
 }
 
@@ -94,23 +94,37 @@ void guarded_copy(const struct guarded_memory *guarded, int operand, void *to, c
     int64_t first = MAX(start, 0), end = MIN(start + (int64_t)buffer.bytes, bytes);
     struct error ignored; /* a failed copy means a failed device, which is noticed later */
 
-    if (end - first < bytes && layout_is_dense(&tensor->layout))
-        guarded->device->copy((char *)to + first, (const char *)from + first,
-                              (uint64_t)(end - first));
+    if (bytes && layout_is_dense(&tensor->layout))
+        guarded->device->copy_within((char *)to + first, (const char *)from + first,
+                                     (uint64_t)(end - first));
     else if (bytes)
         guarded->request->backend->copy(tensor, to, from, &ignored);
 }
 
 /*
- * The offset at which a tensor starts in its buffer. In odd rounds the tensor has no more alignment
- * than the planner was promised, and starts by turns at the end of a cache line and near its start.
+ * The offset at which a tensor or the workspace starts in its buffer. It has the alignment that the
+ * planner was promised. Between guards it has no more than that in odd rounds, and starts by turns
+ * at the end of a cache line and near its start.
  */
-static int64_t start_in_buffer(const struct guarded_memory *guarded, int index)
+static int64_t start_in_buffer(const struct guarded_memory *guarded, int buffer)
 {
-    int64_t align = operand_of(guarded, index)->align;
-    int64_t least = guarded->round % 4 == 1 ? ARENA_LINE_BYTES - align : align;
+    const struct alias *alias = &guarded->arena.aliases[buffer];
+    bool is_workspace = buffer == BUFFER_WORKSPACE;
+    int64_t align = is_workspace ? PLAN_WORKSPACE_ALIGN : operand_of(guarded, buffer)->align;
+    /* An alignment under the largest is exact: the address is an odd multiple of it. */
+    int64_t odd = align < OVD_MAX_ALIGN ? align : 0, period = align + odd;
+    uint64_t room =
+        alias->whole ? alias_whole_bytes(alias) : guarded->arena.buffers.each[buffer].bytes;
 
-    return ARENA_GUARD_BYTES + (guarded->round % 2 ? least : align % OVD_MAX_ALIGN);
+    room -= is_workspace ? (uint64_t)guarded->execution->plan->workspace_bytes
+                         : call_operand_bytes(operand_of(guarded, buffer));
+    if (guarded->arena.placements[buffer] == PLACED_AT_END)
+        return ((int64_t)room - odd) / period * period + odd;
+    if (guarded->arena.placements[buffer] == PLACED_AT_START)
+        return odd;
+    if (is_workspace || guarded->round % 2 == 0)
+        return ARENA_GUARD_BYTES + odd;
+    return ARENA_GUARD_BYTES + (guarded->round % 4 == 1 ? ARENA_LINE_BYTES - align : align);
 }
 
 /* An output's window cannot move, so the tensor is moved until the slice lies in the window. */
@@ -126,7 +140,7 @@ void guarded_select(struct guarded_memory *guarded, int64_t slice, bool with_who
         int64_t skipped = part.first * ovd_dtype_bytes(operand_of(guarded, i)->dtype);
         int64_t start = start_in_buffer(guarded, i);
 
-        if (arena->aliases[i].own.at)
+        if (arena->aliases[i].reach)
             start -= skipped - skipped % ARENA_ALIGN_BYTES;
         guarded->actual.operands[i] = arena->buffers.each[i].at + start;
         guarded->expected.operands[i] = arena->buffers.each[BUFFER_EXPECTED + i].at + start;
@@ -172,7 +186,8 @@ static struct repetition repetition_of(const struct guarded_memory *guarded, int
     int64_t bytes = ovd_dtype_bytes(operand_of(guarded, index)->dtype);
     int64_t first = ((int64_t)alias->head - start) / bytes, period = (int64_t)alias->period / bytes;
 
-    return (struct repetition){{first, first + period * (int64_t)alias->repeats}, period};
+    /* A tensor that lies at the end of its alias may start past the head. */
+    return (struct repetition){{MAX(first, 0), first + period * (int64_t)alias->repeats}, period};
 }
 
 void guarded_fill(struct guarded_memory *guarded, unsigned round)
@@ -184,16 +199,17 @@ void guarded_fill(struct guarded_memory *guarded, unsigned round)
     struct filler filler = {data, round, guarded->device->fill, guarded->device->copy};
 
     guarded->round = round;
-    guarded->actual.workspace = workspace.at + ARENA_GUARD_BYTES;
+    guarded->actual.workspace = workspace.at + start_in_buffer(guarded, BUFFER_WORKSPACE);
     guarded->device->set(workspace.at, poison_of(guarded, BUFFER_WORKSPACE), workspace.bytes);
     for (int i = 0; i < execution->op->operand_count; i++) {
         const struct alias *alias = &arena->aliases[i];
-        int64_t start = start_in_buffer(guarded, i);
 
         if (arena->before[i]) {
             data[i] = arena->before[i];
             filler.repetitions[i] = repetition_of(guarded, i, &arena->before_aliases[i], 0);
         } else if (has_buffer(guarded, i) && !guarded_is_output(guarded, i)) {
+            int64_t start = start_in_buffer(guarded, i);
+
             data[i] = (alias->whole ? alias->whole : arena->buffers.each[i].at) + start;
             guarded->actual.operands[i] = guarded->expected.operands[i] = data[i];
             filler.repetitions[i] = repetition_of(guarded, i, alias, start);
@@ -230,12 +246,14 @@ void guarded_reset(const struct guarded_memory *guarded, int workspace_byte)
                          (uint64_t)guarded->execution->plan->workspace_bytes);
 }
 
-int guarded_launch(const struct guarded_memory *guarded, enum phase phase, double *us)
+int guarded_launch(const struct guarded_memory *guarded, enum phase phase,
+                   const struct producer *producer, double *us)
 {
     struct execution execution = *guarded->execution;
 
     execution.phase = phase;
-    execution.gpu_clock = true;
+    execution.producer = producer;
+    execution.gpu_clock = !producer;
     return check_device(guarded)
                ? guarded->err->code
                : guarded->request->backend->launch(&execution, &guarded->actual, us,
@@ -252,8 +270,6 @@ int guarded_run_reference(const struct guarded_memory *guarded, bool timed, doub
     if (!timed && kernels->narrow && guarded->arena.slicing.count > 1)
         kernels->narrow(reference.problem, guarded->parts, &plan);
     reset_outputs(guarded, BUFFER_EXPECTED, &guarded->expected);
-    if (check_device(guarded))
-        return guarded->err->code;
     if (!guarded->request->backend->launch(&reference, &guarded->expected, us, guarded->verdict,
                                            guarded->err))
         return 0;

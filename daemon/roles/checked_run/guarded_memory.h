@@ -23,15 +23,13 @@ struct guarded_memory {
     struct digests input_digests; /* of the inputs and the workspace, just after filling */
 };
 
-/* `source` is the data to copy, or NULL to generate it. */
+/* The caller owns `memory`. `source` is the data to copy, or NULL to generate it. */
 int guarded_open(struct guarded_memory *guarded, const struct execution *execution,
-                 const struct plan_memory *source, Ovd__ChildVerdict *verdict, struct error *err);
+                 struct arena_memory *memory, const struct plan_memory *source,
+                 Ovd__ChildVerdict *verdict, struct error *err);
 
-/*
- * Frees the memory, even if opening failed. Returns `rc`, the run's result, unless a failure of the
- * device has voided that.
- */
-int guarded_close(struct guarded_memory *guarded, int rc);
+/* Returns `rc`, the run's result, unless a failure of the device has voided that. */
+int guarded_finish(const struct guarded_memory *guarded, int rc);
 
 bool guarded_is_output(const struct guarded_memory *guarded, int buffer);
 
@@ -62,8 +60,9 @@ void guarded_copy(const struct guarded_memory *guarded, int operand, void *to, c
  * fills the workspace with `workspace_byte`.
  */
 void guarded_reset(const struct guarded_memory *guarded, int workspace_byte);
-/* Runs the override, and waits for it. */
-int guarded_launch(const struct guarded_memory *guarded, enum phase phase, double *us);
+/* Runs the override, and waits for it. `producer` may be NULL. */
+int guarded_launch(const struct guarded_memory *guarded, enum phase phase,
+                   const struct producer *producer, double *us);
 
 /* Runs the reference into `expected`. Unless `timed`, it may skip what is not being checked. */
 int guarded_run_reference(const struct guarded_memory *guarded, bool timed, double *us);
