@@ -71,6 +71,7 @@ def test_a_rule_chooses_between_auto_and_a_share(auto):
         settings = answer["settings"]
         assert (settings["audit_auto"], settings["audit_ppm"]) == (word == "auto", ppm)
         assert answer["route"] == way
+        assert f"audit {word}," in auto.ovctl(*keys).stdout
 
 
 @both_backends
