@@ -3,6 +3,7 @@ Random calls of each op, as messages with no buffers. A compile costs far more t
 come in families: endless calls that differ in class, but share a few variants.
 
 `most` bounds the elements of a tensor. `awkward` allows what only the most general kernels take.
+Most calls are small, since a trial takes longer with more tokens, up to a few hundred.
 """
 
 import math
@@ -14,7 +15,8 @@ from harness.wire import Buffer
 FLOATS = ("f32", "f16", "bf16", "bf16")
 ITEM_BYTES = {"f32": 4, "f16": 2, "bf16": 2}
 MODEL_WIDTHS = (128, 512, 1536, 2048, 2880, 4096, 5120, 7168, 8192, 16384)
-MOST_ROWS = 1 << 17
+SMALL_ELEMENTS = 1 << 20
+FEW_TOKENS, MOST_TOKENS = 64, 1 << 17
 ROW, COLUMN = "row", "column"
 
 
@@ -31,6 +33,16 @@ def spread(chance, most):
     return round(max(most, 1) ** chance.random())
 
 
+def token_count(chance, width, most, share):
+    """That share of the counts are over FEW_TOKENS, and a fifth of those are as large as may be."""
+    draw, small = chance.random(), min(most, SMALL_ELEMENTS) // width
+    if draw < share / 5:
+        return max(min(MOST_TOKENS, most // width) // spread(chance, 8), 1)
+    if draw < share and small > FEW_TOKENS:
+        return FEW_TOKENS * spread(chance, small // FEW_TOKENS) + spread(chance, FEW_TOKENS)
+    return spread(chance, min(FEW_TOKENS, max(small, 8)))
+
+
 def row_length(chance, most, awkward):
     usual = [chance.choice(MODEL_WIDTHS), 8 * spread(chance, 4096)]
     odd = [spread(chance, 8192), spread(chance, 600_000)]
@@ -43,12 +55,12 @@ def leading_sizes(chance, m):
     return chance.choice([[m], [m], [outer, m // outer], [outer, 1, m // outer]])
 
 
-def row_tensors(chance, operands, n, most, sliced, misaligned):
+def row_tensors(chance, operands, m, n, sliced, misaligned):
     """
     Gives each operand's message, by name. An operand is a name, a dtype or None to leave it out,
     and whether it has "rows", is a "vector" of n, or is a "column" with a value for each row.
     """
-    leading = leading_sizes(chance, spread(chance, min(MOST_ROWS, most // n)))
+    leading = leading_sizes(chance, m)
     lead_bytes = chance.choice([2, 4, 8]) if misaligned else 0
     tensors = {}
     for name, dtype, kind in operands:
@@ -87,7 +99,8 @@ def rms_norm(chance, most, awkward):
             ("rstd", chance.choice(["f32", None]), "column"),
             ("residual_out", residual, "rows"),
         ]
-        tensors = row_tensors(chance, operands, n, most, sliced, misaligned)
+        m = token_count(chance, n, most, 0.08)
+        tensors = row_tensors(chance, operands, m, n, sliced, misaligned)
         for source, output in (("x", "y"), ("residual", "residual_out")):
             if (
                 output in tensors
@@ -121,7 +134,9 @@ def rms_norm_backward(chance, most, awkward):
     sliced = chance.choice([(), (), ("dy",), ("dy", "x", "dresidual", "dx")])
     misaligned = awkward and chance.random() < 0.3
     while True:
-        tensors = row_tensors(chance, operands, n, most, sliced, misaligned)
+        # Few of the small calls are of a new class.
+        m = token_count(chance, n, most, 0.04)
+        tensors = row_tensors(chance, operands, m, n, sliced, misaligned)
         offset = chance.choice([1, -0.375]) if has_offset else 0
         yield message("rms_norm_backward", tensors, weight_offset=offset)
 
@@ -147,22 +162,25 @@ def gemm_options(chance, awkward):
 
 def grouped_gemm(chance, most, awkward):
     options = gemm_options(chance, awkward)
-    is_model, grain = chance.random() < 0.1, chance.choice([1, 16])
+    # Each of these would be another variant, if it varied within the family.
+    least_n, most_n = chance.choice([(0, 112), (128, 512), (128, 512)])
+    is_n_odd, fewest_tokens = chance.random() < 0.4, chance.choice([1, 2, 2, 2])
+    model_share = chance.choice([0.15, 0, 0, 0, 0])
     while True:
-        if is_model:
-            sizes = {letter: chance.choice(MODEL_WIDTHS[:6]) for letter in "mnk"}
-            sizes[TOKENS[options["form"]]] = spread(chance, 16384)
+        if chance.random() < model_share:
+            sizes = {letter: chance.choice(MODEL_WIDTHS[1:6]) for letter in "mnk"}
+            tokens, groups, limit = 256 * spread(chance, 64), spread(chance, 64), most
         else:
-            sizes = {letter: 1 + spread(chance, 1536) for letter in "mnk"}
-            sizes["n"] += -sizes["n"] % grain
-        call = BlankGemm(
-            NoMemory,
-            groups=spread(chance, 64 if is_model else 300),
-            scale_layouts=[chance.choice([ROW, COLUMN]) for _ in range(2)],
-            **sizes,
-            **options,
-        )
-        if max(math.prod(tensor.sizes) for tensor in (call.a, call.b, call.out)) <= most:
+            sizes = {letter: 1 + spread(chance, 1024) for letter in "mk"}
+            n = least_n + spread(chance, most_n)
+            sizes["n"] = n + -n % 16 + is_n_odd * chance.choice([-1, -3, -13])
+            tokens = spread(chance, 4096 if chance.random() < 0.25 else FEW_TOKENS)
+            groups = spread(chance, chance.choice([16, 16, 300]))
+            limit = min(most, SMALL_ELEMENTS)
+        sizes[TOKENS[options["form"]]] = max(tokens, fewest_tokens)
+        layouts = [chance.choice([ROW, COLUMN]) for _ in range(2)]
+        call = BlankGemm(NoMemory, groups=groups, scale_layouts=layouts, **sizes, **options)
+        if max(math.prod(tensor.sizes) for tensor in (call.a, call.b, call.out)) <= limit:
             yield call.message()
 
 
@@ -173,7 +191,7 @@ def prenorm_gemm(chance, most, awkward):
         views = {name: {"strides": (k + chance.choice([0, 0, 24]), 1)} for name in "ab"}
         if awkward:
             views["out"] = {"strides": chance.choice([(n + 3, 1), (2 * n, 2)])}
-        m = spread(chance, min(MOST_ROWS, most // max(k, n)))
+        m = token_count(chance, max(k, n), most, 0.2)
         yield BlankPrenorm(NoMemory, m, n, k, **views).message()
 
 

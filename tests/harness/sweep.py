@@ -4,6 +4,7 @@ import collections
 import itertools
 import os
 import random
+import re
 import select
 import time
 from typing import NamedTuple
@@ -13,8 +14,9 @@ from harness.random_calls import FAMILIES
 from harness.starters import OPS, add_starter
 from harness.wire import WireError, attributes
 
-# Several families for each daemon, so that the next ones compile while one is on trial.
-REQUESTS_IN_FLIGHT = 128
+# In a long sweep a daemon has one call of each in hand, so that its compiles overlap its trials.
+FAMILIES_AT_ONCE = 16
+PROOF_IN_LOG = re.compile(r"info: (\S+) is proven for (.*), in (\d+) ms")
 
 
 class Subject(NamedTuple):
@@ -55,18 +57,15 @@ class Lane:
 
     def __init__(self, daemon, families):
         self.client, self.control = Holder(daemon.connect()).client, daemon.connect()
-        self.requests = itertools.chain.from_iterable(families)
-        self.in_flight = {}
+        self.families, self.in_flight = families, {}
 
     def fileno(self):
         return self.client.socket.fileno()
 
-    def send(self, request):
-        self.in_flight[self.client.send(ask_lease=request)] = request
-
-    def fill(self, count):
-        while len(self.in_flight) < count:
-            self.send(next(self.requests))
+    def send(self, family):
+        """Asks for the last call of the family, or of a new one if it has none left."""
+        family = family or next(self.families)
+        self.in_flight[self.client.send(ask_lease=family[-1])] = family
 
     def receive(self):
         """An override's name and its lease, which is None if the daemon is still at work."""
@@ -75,10 +74,9 @@ class Lane:
             raise WireError(reply.error)
         while self.client.descriptors:
             os.close(self.client.descriptors.pop())
-        request = self.in_flight.pop(reply.id)
-        if reply.lease.waiting:
-            self.send(request)
-        return request["only"], None if reply.lease.waiting else reply.lease
+        family = self.in_flight.pop(reply.id)
+        self.send(family if reply.lease.waiting else family[:-1])
+        return family[-1]["only"], None if reply.lease.waiting else reply.lease
 
 
 class Tally:
@@ -103,13 +101,25 @@ class Tally:
     def count(self, *verdicts):
         return sum(len(each) for verdict in verdicts for each in self.classes[verdict].values())
 
-    def lines(self, denials, counters):
+    def reaches(self, count):
+        """Whether that many classes have a verdict, and among them one of each override."""
+        proven, denied = self.classes["proven"], self.classes["denied"]
+        each_has_one = all(proven[name] or denied[name] for name in self.names)
+        return each_has_one and self.count("proven", "denied") >= count
+
+    def lines(self, denials, counters, log):
         for details in self.classes["pending"].values():
             yield from (f"pending: {keys}: {why}" for keys, why in details.items())
+        times = {name: [] for name in self.names}
+        for name, keys, milliseconds in PROOF_IN_LOG.findall(log):
+            times[name].append((int(milliseconds) / 1000, keys))
+        for name, each in times.items():
+            yield from (f"slowest: {name}: {keys}: {s} s" for s, keys in sorted(each)[:-6:-1])
         yield from denials
         for name in self.names:
             counts = (f"{len(each[name])} {verdict}" for verdict, each in self.classes.items())
-            yield f"{name}: {', '.join(counts)}"
+            seconds = sum(s for s, _ in times[name])
+            yield f"{name}: {', '.join(counts)}; {seconds:.1f} s in trials that passed"
         totals = ", ".join(f"{self.count(verdict)} {verdict}" for verdict in self.classes)
         yield (
             f"classes: {totals}; {counters['trials']} trials and {counters['compiles']} compiles "
@@ -132,9 +142,10 @@ def sweep(daemons, subjects, settings):
     lanes = [Lane(daemon, shared) for daemon in daemons]
     deadline = tally.started + settings.seconds
     try:
-        while (wanted := settings.classes - tally.count("proven", "denied")) > 0:
-            for lane in lanes:
-                lane.fill(min(REQUESTS_IN_FLIGHT, -(-wanted // len(lanes))))
+        for lane in lanes:
+            for _ in range(max(len(subjects), min(FAMILIES_AT_ONCE, settings.classes // 100))):
+                lane.send([])
+        while not tally.reaches(settings.classes):
             left = deadline - time.monotonic()
             assert left > 0, "the time limit has passed"
             for lane in select.select(lanes, [], [], left)[0]:
@@ -146,7 +157,8 @@ def sweep(daemons, subjects, settings):
         counters = collections.Counter()
         for lane in lanes:
             counters.update(lane.control.counters())
-        print("", settings, *tally.lines(denials, counters), sep="\n", flush=True)
+        log = "".join(daemon.log() for daemon in daemons)
+        print("", settings, *tally.lines(denials, counters, log), sep="\n", flush=True)
     assert (denials, tally.count("denied")) == ([], 0)
     assert counters["trials"] >= settings.classes
     return tally

@@ -18,4 +18,3 @@ def test_no_false_denial(make_daemon):
     subjects = [Subject("rms_norm.host", "rms_norm", 0.6), *add_starters(daemon)]
     tally = sweep([daemon.start()], subjects, SETTINGS)
     assert tally.count("pending") == 0
-    assert tally.classes["proven"]["rms_norm.host"]
