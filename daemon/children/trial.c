@@ -187,11 +187,15 @@ static void on_planned(struct plan_query *question, const struct ovd_plan *plan,
                        const struct failure *failure)
 {
     struct trial *trial = CONTAINER_OF(question, struct trial, question);
+    struct failure refusal;
 
     if (!plan) {
         fail(trial, failure);
     } else if (*plan->declined || !same_variant(trial, plan)) {
         next_case(trial);
+    } else if (signature_refuses(trial->footprint.signatures, plan,
+                                 trial->params.planner->override->op, &refusal)) {
+        fail(trial, &refusal);
     } else {
         trial->plan = *plan;
         executor_submit(trial->params.executor, &trial->job, false);
@@ -209,6 +213,7 @@ void trial_start(struct trial *trial)
         .job = {.prepare = prepare, .finished = on_checked},
         .plan = *trial->params.plan,
     };
+    footprint_read(trial->params.code->fd, &trial->footprint);
     call_from_problem(&requested, trial->params.planner->override->op, trial->params.problem);
     trial_cases_start(&trial->cases, &requested, trial->params.executor->settings.backend);
     executor_submit(trial->params.executor, &trial->job, false);

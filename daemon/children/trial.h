@@ -5,6 +5,7 @@
 #pragma once
 
 #include "daemon/children/executor/executor.h"
+#include "daemon/children/footprint.h"
 #include "daemon/children/planner.h"
 #include "daemon/children/proof_coverage.h"
 #include "daemon/children/trial_cases.h"
@@ -47,7 +48,8 @@ struct trial {
     struct plan_query question;
     struct job job;
     struct trial_cases cases;
-    struct ovd_plan plan; /* for the current case */
+    struct footprint footprint; /* of the code */
+    struct ovd_plan plan;       /* for the current case */
     /*
      * A kernel that has faulted against unmapped memory runs the case again, to find the tensor: at
      * first with none against it, and then with one at a time. This is the fault, and that buffer.

@@ -61,7 +61,7 @@ static const struct trial_costs COSTS[BACKEND_COUNT] = {
 };
 
 /* The cases that a stage runs, whatever they cost. */
-static const unsigned LEAST_RUNS[STAGE_COUNT] = {[ROUNDS] = 3, [LAYOUTS] = 3, [COUNTS] = 2};
+static const unsigned LEAST_RUNS[STAGE_COUNT] = {[ROUNDS] = 4, [LAYOUTS] = 3, [COUNTS] = 2};
 
 static double cost_us(const struct trial_cases *cases)
 {
@@ -122,10 +122,12 @@ static enum step take_usual_scalars(struct trial_cases *cases, unsigned step)
 
 static enum step take_round(struct trial_cases *cases, unsigned step)
 {
+    static const enum placement PLACEMENTS[] = {PLACED_AT_END, PLACED_AT_START, PLACED_AT_END,
+                                                PLACED_BETWEEN_GUARDS};
     struct trial_case *next = &cases->current;
 
     next->options.round = THOROUGH_ROUNDS + step;
-    next->options.placement = step % 2 ? PLACED_AT_START : PLACED_AT_END;
+    next->options.placement = PLACEMENTS[step % ARRAY_COUNT(PLACEMENTS)];
     return step < 2 || next->options.round < next->call.op->round_count(&next->call.problem)
                ? STEP_CASE
                : STEP_END;

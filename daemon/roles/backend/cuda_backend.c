@@ -140,10 +140,10 @@ static int load(int fd, void **code, Ovd__ChildVerdict *verdict, struct error *e
 
     CUresult result = cuda.cuModuleLoadData((CUmodule *)code, image);
     /*
-     * The driver cannot know how deep code recurses. So code with a stack frame gets CUDA's default
-     * stack, as it would have in a client's process.
+     * The driver cannot know how deep code recurses. So code with a stack frame, or that calls
+     * printf or assert, gets CUDA's default stack, as it would have in a client's process.
      */
-    if (!result && footprint_read(fd, &footprint) && footprint.stack_bytes)
+    if (!result && footprint_read(fd, &footprint) && (footprint.stack_bytes || footprint.calls))
         cuda.cuCtxSetLimit(CU_LIMIT_STACK_SIZE, DEFAULT_STACK_BYTES);
     munmap(image, (size_t)info.st_size);
     *verdict = cuda_blame(result);
