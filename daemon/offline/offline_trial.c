@@ -62,7 +62,6 @@ void offline_trial_run(struct offline_trial *offline, struct offline_build *buil
 
     offline->build = build;
     offline->result = result;
-    (void)extent;
     offline->trial =
         (struct trial){.params = {.executor = &offline->executor,
                                   .planner = &build->planner,
@@ -70,7 +69,9 @@ void offline_trial_run(struct offline_trial *offline, struct offline_build *buil
                                   .problem = &call->problem,
                                   .plan = &result->plan,
                                   .memory_bytes = build->settings->trial_memory_bytes,
-                                  .launch_timeout_ms = build->settings->launch_timeout_ms},
+                                  .launch_timeout_ms = build->settings->launch_timeout_ms,
+                                  .seed = offline->seed,
+                                  .timing_only = extent == OFFLINE_TRIAL_TIMING_ONLY},
                        .finished = on_trial_finished};
     trial_start(&offline->trial);
     uv_run(uv_default_loop(), UV_RUN_DEFAULT);

@@ -26,7 +26,7 @@ def test_from_nothing_to_a_served_override(make_daemon, backend):
             assert re.search(pattern, done.stdout, re.M), done.stdout
 
     follow(rf"^back end +{backend}$")
-    follow(r"^result +passed$", r"^token counts 100 65 128$")
+    follow(r"^result +passed$", r"^cases .* from 65 to 128; timed at 100$")
     follow(r"^result +wrong_result$", r"element \d+ of ", status=1)
 
     follow()

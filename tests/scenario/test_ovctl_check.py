@@ -42,7 +42,9 @@ def test_the_report_of_a_pass(ovctl, backend):
     assert (answer["kernels"][0]["registers"] > 0) == (backend == "cuda")
 
     done = ovctl(*check)
-    assert re.search(r"counts 100 65 128\ntime .* us, .* GB/s\nreference .* us\n", done.stdout)
+    assert re.search(
+        r"65 to 128; timed at 100\ntime .* us, .* GB/s\nreference .* us\n", done.stdout
+    )
     assert (done.stderr, list(ovctl.cwd.glob("ovd-*"))) == ("", [])
     assert not processes.orphans(set())
 
@@ -112,10 +114,7 @@ def test_a_declared_nondeterministic_kernel_needs_the_policys_leave(ovctl, backe
 
 def test_the_trial_keeps_to_the_policys_memory(ovctl):
     args = ("rms_norm.host", "m=4096", "n=1024")
-    proof = only_shape(ovctl, *args, *policy(ovctl, trial_memory="16MiB"))["proof"]
-    assert proof["shrunk"]
-    assert proof["tokens"][0] < 4096
-    shape = only_shape(ovctl, *args, *policy(ovctl, trial_memory="1KiB"), status=1)
+    shape = only_shape(ovctl, *args, *policy(ovctl, trial_memory="16MiB"), status=1)
     assert (shape["result"], "does not fit" in shape["detail"]) == ("pending", True)
 
 

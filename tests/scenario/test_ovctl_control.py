@@ -86,7 +86,8 @@ def test_explain_shows_what_the_trial_measured(daemon):
     assert proof["tokens"] == [100, 65, 128]
     assert proof["gb_per_s"] == pytest.approx(proof["bytes"] / proof["kernel_us"] / 1000)
     text = daemon.ovctl("explain", *keys).stdout
-    assert f"of rms_norm.host, at {proof['created']}\ntoken counts 100 65 128\n" in text
+    assert f"of rms_norm.host, at {proof['created']}\ncases        {proof['cases']}, at " in text
+    assert f"{proof['token_counts']} token counts from 65 to 128; timed at 100\n" in text
 
 
 def test_a_denial_from_add_to_rm(daemon):

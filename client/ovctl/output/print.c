@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "base/alloc.h"
 #include "base/text.h"
@@ -266,15 +267,22 @@ void print_override(const json_t *override)
 
 void print_proof(const json_t *proof)
 {
-    char *tokens = print_to_string(json_object_get(proof, "tokens"));
+    const json_t *tokens = json_object_get(proof, "tokens");
+    long long timed = json_integer_value(json_array_get(tokens, 0)), least = timed, most = timed;
 
-    print_field("token counts", "%s%s", tokens,
-                member_is_true(proof, "shrunk")
-                    ? " (the count that was asked for did not fit in memory or in time)"
-                    : "");
+    for (size_t i = 1; i < json_array_size(tokens); i++) {
+        least = MIN(least, json_integer_value(json_array_get(tokens, i)));
+        most = MAX(most, json_integer_value(json_array_get(tokens, i)));
+    }
+    if (least == most)
+        print_field("cases", "%lld, at a token count of %lld", member_integer(proof, "cases"),
+                    timed);
+    else
+        print_field("cases", "%lld, at %lld token counts from %lld to %lld; timed at %lld",
+                    member_integer(proof, "cases"), member_integer(proof, "token_counts"), least,
+                    most, timed);
     print_field("time", "%.1f us, %.1f GB/s", member_number(proof, "kernel_us"),
                 member_number(proof, "gb_per_s"));
     print_field("reference", "%.1f us%s", member_number(proof, "reference_us"),
                 member_is_true(proof, "slower") ? ", which is clearly faster" : "");
-    free(tokens);
 }
