@@ -108,8 +108,9 @@ static int check_each(struct offline *offline, const struct check_calls *list, j
         Ovd__CheckCall request = OVD__CHECK_CALL__INIT;
         json_t *shape = NULL;
 
+        /* Nobody is reading any more. main reports that, and fails. */
         if (fflush(stdout))
-            return error_set(err, ERR_SYSTEM, "the check has stopped, as its output is lost: %m");
+            return 0;
         request.problem =
             (ProtobufCBinaryData){sizeof list->calls->problem, (uint8_t *)&list->calls[i].problem};
         request.offsets = (uint64_t *)list->offsets;
