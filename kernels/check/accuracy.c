@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <sys/param.h>
 
 #include "kernels/contract/dtype.h"
 
@@ -12,23 +13,46 @@ bool accuracy_wants(const struct accuracy *accuracy, const char *operand, int64_
         const struct ovd_layout *layout = &part->output->layout;
 
         if (count && strcmp(part->output->name, operand) == 0)
-            return offset_range_meets(part->range, ovd_offset(layout, layout->rank, first),
+            return !accuracy->failed && part->suspects[first / ovd_columns(layout)] &&
+                   offset_range_meets(part->range, ovd_offset(layout, layout->rank, first),
                                       ovd_offset(layout, layout->rank, first + count - 1));
     }
     return !accuracy->parts;
 }
 
+/* What a tile's dtype allows. */
+struct limits {
+    double tolerance, floor, overflow;
+    double half_step; /* half a unit in the last place of 1 */
+};
+
+static struct limits limits_of(int dtype)
+{
+    return (struct limits){dtype_tolerance(OVD_F32), dtype_floor(dtype),
+                           dtype_max(dtype) * (1 - dtype_tolerance(dtype)), dtype_step(dtype) / 2};
+}
+
 /*
  * The absolute error of one element. Any two non-finite values match. So does a non-finite result
- * where the exact value is at least `overflow`, as rounding may have overflowed.
+ * where the exact value is nearly too large, as rounding may have overflowed.
  */
-static double difference(const struct accuracy_tile *tile, int64_t i, double overflow)
+static double difference(const struct accuracy_tile *tile, int64_t i, const struct limits *limits)
 {
     double got = tile->got[i], exact = tile->exact[i];
 
     if (isfinite(got) && isfinite(exact))
         return fabs(got - exact);
-    return !isfinite(got) && !(fabs(exact) < overflow) ? 0 : INFINITY;
+    return !isfinite(got) && !(fabs(exact) < limits->overflow) ? 0 : INFINITY;
+}
+
+/* The least error that an element can have had before it was rounded to nearest. */
+static double excess(const struct accuracy_tile *tile, int64_t i, const struct limits *limits)
+{
+    double error = difference(tile, i, limits);
+    double power_of_two = ovd_float_from_bits(ovd_float_to_bits(tile->got[i]) & 0x7f800000);
+    double rounding = isfinite(power_of_two) ? limits->half_step * power_of_two : 0;
+
+    return error > rounding ? error - rounding : 0;
 }
 
 void accuracy_fail(struct accuracy *accuracy, const char *format, ...)
@@ -43,50 +67,64 @@ void accuracy_fail(struct accuracy *accuracy, const char *format, ...)
     va_end(args);
 }
 
-/*
- * The element to name in a failure: the first whose error is too large both for its own size and
- * for its share of the tile's allowance. If there is none, the worst.
- */
-static int64_t first_wrong(const struct accuracy_tile *tile, double overflow, double relative,
-                           double allowed)
+/* The first element that is off by more than `shared` and its own allowance, or -1. */
+static int64_t first_beyond(const struct accuracy_tile *tile, const struct limits *limits,
+                            double shared)
 {
-    double worst = 0;
-    int64_t worst_at = 0;
-
     for (int64_t i = 0; i < tile->count; i++) {
-        double error = difference(tile, i, overflow);
-        if (error > fmax(relative * fabs(tile->exact[i]), allowed / sqrt((double)tile->count)))
+        double error = excess(tile, i, limits);
+        double own =
+            tile->allowances ? limits->tolerance * fabs(tile->exact[i]) + tile->allowances[i] : 0;
+
+        if (isinf(error) || error > shared + own)
             return i;
-        if (error > worst) {
-            worst = error;
-            worst_at = i;
-        }
     }
-    return worst_at;
+    return -1;
+}
+
+/* The element to name if the tile fails, or -1 if it passes. */
+static int64_t first_wrong(const struct accuracy_tile *tile)
+{
+    struct limits limits = limits_of(tile->dtype);
+    double errors = 0, exacts = 0, root = sqrt((double)tile->count);
+
+    if (tile->allowances)
+        return first_beyond(tile, &limits, limits.floor);
+    for (int64_t i = 0; i < tile->count; i++) {
+        double error = excess(tile, i, &limits);
+
+        errors += error * error;
+        exacts += isfinite(tile->got[i]) ? finite_square(tile->exact[i]) : 0;
+    }
+
+    double allowed = limits.tolerance * sqrt(exacts) + tile->error_bound + limits.floor * root;
+    if (!(sqrt(errors) > allowed))
+        return -1;
+
+    /* Prefer an element that fails the tile alone to one that only has more than its share. */
+    int64_t at = first_beyond(tile, &limits, allowed);
+    return at >= 0 ? at : MAX(first_beyond(tile, &limits, allowed / root), 0);
+}
+
+bool accuracy_would_fail(const struct accuracy_tile *tile)
+{
+    return first_wrong(tile) >= 0;
 }
 
 static void add_whole(struct accuracy *accuracy, const struct accuracy_tile *tile)
 {
-    double tolerance = dtype_tolerance(tile->coarsest ? tile->coarsest : tile->dtype);
-    double overflow = dtype_max(tile->dtype) * (1 - tolerance);
-    double errors = 0, exacts = 0;
+    struct limits limits = limits_of(tile->dtype);
+    int64_t at = accuracy->failed ? -1 : first_wrong(tile);
 
     for (int64_t i = 0; i < tile->count; i++) {
-        double error = difference(tile, i, overflow);
-        errors += error * error;
-        if (isfinite(tile->got[i]) && isfinite(tile->exact[i]))
-            exacts += tile->exact[i] * tile->exact[i];
+        double error = difference(tile, i, &limits);
+
+        accuracy->error_squares += error * error;
+        accuracy->exact_squares += isfinite(tile->got[i]) ? finite_square(tile->exact[i]) : 0;
     }
-    accuracy->error_squares += errors;
-    accuracy->exact_squares += exacts;
-    accuracy->tolerance = fmax(accuracy->tolerance, tolerance);
-
-    double allowed = (tolerance + tile->slack) * sqrt(exacts) + tile->error_bound +
-                     dtype_floor(tile->dtype) * sqrt((double)tile->count);
-    if (!(sqrt(errors) > allowed) || accuracy->failed)
+    accuracy->tolerance = fmax(accuracy->tolerance, dtype_tolerance(tile->dtype));
+    if (at < 0)
         return;
-
-    int64_t at = first_wrong(tile, overflow, tolerance + tile->slack, allowed);
     if (accuracy->hide_values)
         accuracy_fail(accuracy, "element %" PRId64 " of %s is wrong", tile->first + at,
                       tile->operand);
@@ -100,7 +138,7 @@ void accuracy_add(struct accuracy *accuracy, const struct accuracy_tile *tile)
 {
     struct accuracy_tile rest = *tile;
     int64_t first = 0, end = tile->count;
-    double tolerance = dtype_tolerance(tile->coarsest ? tile->coarsest : tile->dtype), lost = 0;
+    double lost = 0;
 
     if (accuracy->parts && !accuracy_wants(accuracy, tile->operand, tile->first, tile->count))
         return;
@@ -114,7 +152,8 @@ void accuracy_add(struct accuracy *accuracy, const struct accuracy_tile *tile)
     rest.count = end - first;
     rest.got += first;
     rest.exact += first;
-    rest.error_bound += (tolerance + tile->slack) * sqrt(lost);
+    rest.allowances = tile->allowances ? tile->allowances + first : NULL;
+    rest.error_bound += dtype_tolerance(OVD_F32) * sqrt(lost);
     add_whole(accuracy, &rest);
 }
 

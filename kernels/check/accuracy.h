@@ -1,6 +1,8 @@
 /*
- * Compares a kernel's outputs with exact values. Each tile is judged by itself, so that one bad
- * tile cannot hide in the total error.
+ * Compares a kernel's outputs with exact values. An element may be off by what rounding to the
+ * nearest value of its dtype explains. The rest of its error is held to f32's tolerance, whatever
+ * the dtype, so a bias far below one unit in the last place shows. Each tile is judged by itself,
+ * so that one bad tile cannot hide in the total error.
  */
 #pragma once
 
@@ -10,10 +12,11 @@
 
 #include "kernels/contract/portable.h"
 
-/* The elements of one output that hold results. */
+/* The elements of one output that are to be checked. */
 struct accuracy_part {
     const struct ovd_operand *output; /* NULL past the last part */
-    struct offset_range range;
+    struct offset_range range;        /* only these hold results */
+    const uint8_t *suspects;          /* a flag for each row; only flagged rows are checked */
 };
 
 /* The result of a check. Starts as zeros. */
@@ -24,9 +27,8 @@ struct accuracy {
     bool hide_values; /* set by the caller: the values are a client's, so quote none */
     bool failed;
     /*
-     * Set by the caller, or NULL for all. Only these parts of the outputs hold results. The caller
-     * has compared them all with the reference's, so a check that would sample need look only at
-     * the rows in op_data.suspects.
+     * Set by a caller that has compared the outputs with the reference's, or NULL for all. With
+     * parts, a check does not sample, and ends at the first failure.
      */
     const struct accuracy_part *parts;
     char first_wrong[160]; /* when failed: the first wrong element of the first bad tile */
@@ -40,9 +42,9 @@ struct accuracy_tile {
     int64_t count;
     const float *got;
     const double *exact;
-    double slack;       /* relative error to allow beyond the dtype's, where a sum cancels */
-    double error_bound; /* absolute error to allow on top, in the 2-norm over the tile */
-    int coarsest;       /* a coarser dtype whose tolerance applies instead, or 0 */
+    /* Absolute errors to allow on top. With one for each element, each is judged by itself. */
+    const double *allowances;
+    double error_bound; /* otherwise, one for the 2-norm over the tile */
 };
 
 /*
@@ -53,6 +55,9 @@ bool accuracy_wants(const struct accuracy *accuracy, const char *operand, int64_
                     int64_t count);
 
 void accuracy_add(struct accuracy *accuracy, const struct accuracy_tile *tile);
+
+/* Whether adding the tile would fail a check. An op can ask before it computes a costly bound. */
+bool accuracy_would_fail(const struct accuracy_tile *tile);
 
 static inline double finite_square(double value)
 {

@@ -7,8 +7,6 @@
 struct op_data {
     void *now[OVD_MAX_OPERANDS];    /* each tensor's first element; the caller owns them */
     void *before[OVD_MAX_OPERANDS]; /* a copy of each updated output, from before the run */
-    /* A flag for each row that a check must not skip when it samples. May be NULL. */
-    const uint8_t *suspects[OVD_MAX_OPERANDS];
 };
 
 /* Fills the inputs, and the outputs that are updated, with ordinary values. */

@@ -9,16 +9,16 @@
 #include "ovd_half.h"
 
 static const struct dtype_facts {
-    const char *names[4];         /* ovd's own name comes first */
-    double tolerance, floor, max; /* not for i32 */
+    const char *names[4];               /* ovd's own name comes first */
+    double tolerance, floor, max, step; /* not for i32 */
 } DTYPES[] = {
     /* The floors are set by subnormals: GPUs may flush f32's to zero, and f16's are 2^-24 apart. */
-    [OVD_F32] = {{"f32", "float32", "float", "fp32"}, 1e-5, FLT_MIN, FLT_MAX},
-    [OVD_F16] = {{"f16", "float16", "half", "fp16"}, 1e-3, 0x1p-24, 65504},
-    [OVD_BF16] = {{"bf16", "bfloat16"}, 4e-3, FLT_MIN, 0x1.fep127},
+    [OVD_F32] = {{"f32", "float32", "float", "fp32"}, 1e-5, FLT_MIN, FLT_MAX, FLT_EPSILON},
+    [OVD_F16] = {{"f16", "float16", "half", "fp16"}, 1e-3, 0x1p-24, 65504, 0x1p-10},
+    [OVD_BF16] = {{"bf16", "bfloat16"}, 4e-3, FLT_MIN, 0x1.fep127, 0x1p-7},
     [OVD_I32] = {{"i32", "int32"}},
     /* This tolerance is for products of e4m3 inputs, which tensor cores add with few bits. */
-    [OVD_E4M3] = {{"e4m3", "float8_e4m3fn"}, 6e-3, 0x1p-9, 448},
+    [OVD_E4M3] = {{"e4m3", "float8_e4m3fn"}, 6e-3, 0x1p-9, 448, 0x1p-3},
 };
 
 bool dtype_valid(int dtype)
@@ -70,6 +70,11 @@ double dtype_tolerance(int dtype)
 double dtype_floor(int dtype)
 {
     return facts(dtype)->floor;
+}
+
+double dtype_step(int dtype)
+{
+    return facts(dtype)->step;
 }
 
 double dtype_max(int dtype)

@@ -26,6 +26,9 @@ double dtype_tolerance(int dtype);
 /* An absolute error that is always allowed: values this small have lost their precision. */
 double dtype_floor(int dtype);
 
+/* One unit in the last place of 1. */
+double dtype_step(int dtype);
+
 /* The largest finite value. */
 double dtype_max(int dtype);
 

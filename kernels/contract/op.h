@@ -28,10 +28,6 @@ struct op_operand {
     unsigned dtypes; /* a set of DTYPE_BIT */
     bool output;
     bool optional;
-    /* For an output: a mask of inputs. The output gets the loosest tolerance of their dtypes. */
-    unsigned coarsened_by;
-    /* For an output: a coarser dtype whose tolerance it always gets, or 0. */
-    int coarsest;
     /* For an output: the name of the input that it may overwrite in place, or NULL. */
     const char *may_replace;
 };
@@ -70,6 +66,18 @@ struct op_attr {
  */
 extern const char *const op_flag_words[], *const op_float_or_none_words[];
 #define OP_FLOAT_WORDS (op_float_or_none_words + OVD_F32)
+
+/*
+ * How far a typical correct kernel's output lies from the reference's, before either is rounded to
+ * its dtype. Anything further is checked against fp64, which is slow. So figures that are too small
+ * only cost time, and figures that are too large let errors through.
+ */
+struct op_noise {
+    double relative;    /* a share of the element itself */
+    double of_peak;     /* a share of the largest element nearby, for sums that cancel */
+    double exact_share; /* the share of elements that are exact, and so round the same way */
+    int rounded_to;     /* a dtype that values are rounded to on the way, or 0 */
+};
 
 /* The types of `plan`, `narrow` and `verify` below, with which an op's header declares them. */
 typedef void op_plan(const struct ovd_problem *, const struct ovd_target *, struct ovd_plan *);
@@ -134,6 +142,8 @@ struct op {
     double (*multiply_adds)(const struct ovd_problem *problem);
     /* Compares the outputs with values computed in fp64, through accuracy.h. */
     op_verify *verify;
+    /* For data of that round. Live data count as round 0. NULL means f32's tolerance. */
+    struct op_noise (*noise)(const struct ovd_problem *problem, int output, unsigned round);
 
     struct op_reference reference[BACKEND_COUNT];
 };

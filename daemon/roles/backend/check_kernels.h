@@ -4,6 +4,8 @@
  */
 #pragma once
 
+#include <float.h>
+
 #include "kernels/check/fill_pattern.h"
 
 #define DIGEST_CHUNKS 256
@@ -37,51 +39,63 @@ PORTABLE uint64_t digest_term(const struct region *region, uint64_t word)
     return random_bits(((const uint64_t *)region->at)[word], word);
 }
 
-/* One output of an override, to compare with the reference's, which has the same layout. */
+/* The most that an element differs by: shares of itself and of its tile's largest, and a floor. */
+struct margin {
+    float relative, of_peak, floor;
+};
+
+/*
+ * One output of an override, to compare with the reference's, which has the same layout. Both are
+ * rounded, so an element that differs is one of two kinds. It is *flipped* if it may have been
+ * close and rounded the other way. It is *far* if it cannot. A correct kernel flips few elements,
+ * and one with a bias flips many.
+ */
 struct comparison {
     struct ovd_layout layout;
     long long first_row, end_row;
     struct offset_range part; /* the elements to compare, which all lie in those rows */
     int dtype;
-    double tolerance, rounding, floor;
+    struct margin same, flipped;
+    int most_flips; /* a tile with more makes its row far */
     const void *got, *expected;
-    uint8_t *flags; /* one for each row */
+    uint8_t *flags; /* for each row, its kinds of difference */
 };
 
-PORTABLE long long compare_tiles_per_row(const struct comparison *comparison)
-{
-    return (comparison->layout.size[comparison->layout.rank - 1] + COMPARE_TILE_COLUMNS - 1) /
-           COMPARE_TILE_COLUMNS;
-}
+enum { COMPARE_FLIPPED = 1, COMPARE_FAR = 2 };
+
+/* Counts from one comparison. The code for a row's ends is often separate, so they count apart. */
+struct differences {
+    unsigned long long far_tiles, flips, first_column_flips, last_column_flips;
+};
 
 /*
- * Whether a tile is further from the reference's than the tolerance allows. Both sides are rounded,
- * so the largest element may also differ by one unit in the last place.
+ * The first column that counts towards the peak of the tile that starts at `first`. A short tile at
+ * the end of a row borrows columns, since a few sums may all cancel.
  */
-PORTABLE int compare_tile_differs(const struct comparison *comparison, long long row,
-                                  long long tile)
+PORTABLE long long compare_window(long long first, long long columns)
 {
-    const struct ovd_layout *layout = &comparison->layout;
-    long long last = layout->rank - 1, start = ovd_offset(layout, last, row), count = 0;
-    double errors = 0, squares = 0, peak = 0;
+    long long last_whole = columns > COMPARE_TILE_COLUMNS ? columns - COMPARE_TILE_COLUMNS : 0;
 
-    for (long long i = tile * COMPARE_TILE_COLUMNS;
-         i < layout->size[last] && count < COMPARE_TILE_COLUMNS; i++, count++) {
-        long long at = start + i * layout->stride[last];
+    return first < last_whole ? first : last_whole;
+}
 
-        if (!offset_range_has(comparison->part, at))
-            continue;
+PORTABLE float compare_size(float value)
+{
+    return fabsf(value) <= FLT_MAX ? fabsf(value) : 0;
+}
 
-        double got = ovd_load(comparison->dtype, comparison->got, at);
-        double expected = ovd_load(comparison->dtype, comparison->expected, at);
-        if (!isfinite(got) && !isfinite(expected))
-            continue;
-        if (!isfinite(got - expected))
-            return 1;
-        errors += (got - expected) * (got - expected);
-        squares += expected * expected;
-        peak = fabs(expected) > peak ? fabs(expected) : peak;
-    }
-    return sqrt(errors) > comparison->tolerance * sqrt(squares) + comparison->rounding * peak +
-                              comparison->floor * sqrt((double)count);
+/* 0, COMPARE_FLIPPED or COMPARE_FAR. Any two values that are not finite are the same. */
+PORTABLE int compare_element(const struct comparison *comparison, float got, float expected,
+                             float peak)
+{
+    struct margin same = comparison->same, flipped = comparison->flipped;
+    int got_finite = fabsf(got) <= FLT_MAX, expected_finite = fabsf(expected) <= FLT_MAX;
+    float difference = fabsf(got - expected);
+    float size = fabsf(got) > fabsf(expected) ? fabsf(got) : fabsf(expected);
+    int beyond_same = difference > same.relative * size + same.of_peak * peak + same.floor;
+    int beyond_flipped =
+        difference > flipped.relative * size + flipped.of_peak * peak + flipped.floor;
+
+    return (got_finite ^ expected_finite) * COMPARE_FAR +
+           (got_finite & expected_finite) * (beyond_same + beyond_flipped);
 }

@@ -22,7 +22,7 @@ enum kernel {
 struct results {
     struct digests digests;
     struct neighbour_state state;
-    int differs;
+    struct differences differences;
 };
 
 static CUfunction kernels[KERNEL_COUNT];
@@ -150,15 +150,15 @@ static void digest(const struct regions *regions, struct digests *digests)
     copy(digests, on_device, sizeof *on_device);
 }
 
-static bool compare(const struct comparison *comparison)
+static struct differences compare(const struct comparison *comparison)
 {
-    int differs = 0, *on_device = &results->differs;
+    struct differences found = {0}, *on_device = &results->differences;
 
     set(on_device, 0, sizeof *on_device);
     launch(COMPARE, main_stream, (unsigned)multiprocessors * BLOCKS_PER_MULTIPROCESSOR, THREADS,
            (void *[]){(void *)comparison, &on_device});
-    copy(&differs, on_device, sizeof *on_device);
-    return differs;
+    copy(&found, on_device, sizeof *on_device);
+    return found;
 }
 
 /* Each run of the neighbour has a different number of warps, to disturb scheduling differently. */

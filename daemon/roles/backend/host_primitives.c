@@ -8,6 +8,7 @@
 #include <uv.h>
 
 #include "base/file.h"
+#include "daemon/roles/backend/host_compare.h"
 #include "daemon/roles/backend/neighbour.h"
 #include "kernels/check/random.h"
 
@@ -108,19 +109,6 @@ static void digest(const struct regions *regions, struct digests *digests)
     }
 }
 
-static bool compare(const struct comparison *comparison)
-{
-    bool differs = false;
-
-    for (long long row = comparison->first_row; row < comparison->end_row; row++) {
-        for (long long tile = 0; tile < compare_tiles_per_row(comparison); tile++) {
-            comparison->flags[row] |= (uint8_t)compare_tile_differs(comparison, row, tile);
-            differs |= comparison->flags[row];
-        }
-    }
-    return differs;
-}
-
 static void *neighbour_run(void *unused)
 {
     volatile uint64_t *words = (uint64_t *)neighbour.memory.at;
@@ -174,7 +162,7 @@ const struct primitives host_primitives = {
     .copy_within = random_host_copy,
     .fill = random_host_fill,
     .digest = digest,
-    .compare = compare,
+    .compare = host_compare,
     .start_neighbour = start_neighbour,
     .stop_neighbour = stop_neighbour,
     .synchronize = synchronize,

@@ -46,8 +46,8 @@ struct primitives {
     void (*copy_within)(void *to, const void *from, uint64_t bytes);
     void (*fill)(const struct fill_pattern *pattern, void *data);
     void (*digest)(const struct regions *regions, struct digests *digests);
-    /* Sets the flag of each row in which a tile differs. Returns whether any flag is set. */
-    bool (*compare)(const struct comparison *comparison);
+    /* Adds each row's kinds of difference to its flag. */
+    struct differences (*compare)(const struct comparison *comparison);
 
     /*
      * Starts the neighbour: other work on the device, which keeps checking and rewriting `memory`.

@@ -1,44 +1,46 @@
 #include "daemon/roles/checked_run/results.h"
 
 #include "daemon/roles/backend/host_primitives.h"
+#include "daemon/roles/checked_run/suspects.h"
 #include "kernels/check/accuracy.h"
 #include "kernels/check/op_data.h"
 #include "kernels/contract/dtype.h"
 
-/* An output's tolerance: that of its dtype, or of a coarser dtype that its values come from. */
-static double tolerance_of(const struct execution *execution, int output)
-{
-    const struct ovd_operand *operands = execution->problem->operands;
-    int coarsest = execution->op->operands[output].coarsest;
-    double tolerance = dtype_tolerance(coarsest ? coarsest : operands[output].dtype);
+/* What the comparison with the reference found in one output. */
+struct suspicion {
+    bool has_far_rows, flips_too_often;
+};
 
-    for (int i = 0; i < execution->op->operand_count; i++) {
-        if (execution->op->operands[output].coarsened_by >> i & 1 && operands[i].dtype)
-            tolerance = fmax(tolerance, dtype_tolerance(operands[i].dtype));
-    }
-    return tolerance;
+static struct op_noise noise_of(const struct guarded_memory *guarded, int output)
+{
+    const struct execution *execution = guarded->execution;
+
+    if (!execution->op->noise)
+        return (struct op_noise){.relative = dtype_tolerance(OVD_F32)};
+    return execution->op->noise(execution->problem, output, guarded->source ? 0 : guarded->round);
 }
 
 /* Compares one output with the reference's on the device, and flags the rows that differ. */
-static bool compare(const struct guarded_memory *guarded, int output)
+static struct suspicion compare(const struct guarded_memory *guarded, int output)
 {
     const struct ovd_operand *operand = &guarded->execution->problem->operands[output];
-    int64_t rows = ovd_rows(&operand->layout);
     struct offset_range among = slicing_rows(&operand->layout, guarded->parts[output]);
+    struct op_noise noise = noise_of(guarded, output);
     struct comparison comparison = {operand->layout,
                                     among.first,
                                     among.end,
                                     guarded->parts[output],
                                     operand->dtype,
-                                    tolerance_of(guarded->execution, output),
-                                    dtype_tolerance(operand->dtype),
-                                    dtype_floor(operand->dtype),
-                                    guarded->actual.operands[output],
-                                    guarded->expected.operands[output],
-                                    guarded->arena.flags[output]};
+                                    .got = guarded->actual.operands[output],
+                                    .expected = guarded->expected.operands[output],
+                                    .flags = guarded->arena.flags[output]};
 
-    guarded->device->set(comparison.flags, 0, (uint64_t)rows);
-    return guarded->device->compare(&comparison);
+    suspects_set_margins(&comparison, noise);
+    guarded->device->set(comparison.flags, 0, (uint64_t)ovd_rows(&operand->layout));
+
+    struct differences found = guarded->device->compare(&comparison);
+    return (struct suspicion){found.far_tiles > 0,
+                              suspects_flip_too_often(&comparison, noise, found)};
 }
 
 /* Copies of device tensors in host memory. Only the pages that are written take memory. */
@@ -105,25 +107,40 @@ static void fetch_operand(const struct guarded_memory *guarded, int index, struc
                                        &arena->aliases[index], fetched);
     data->before[index] =
         fetch_input(guarded, arena->before[index], bytes, &arena->before_aliases[index], fetched);
-    if (bytes)
-        data->suspects[index] =
-            fetch(guarded, arena->flags[index], (uint64_t)ovd_rows(&operand->layout), fetched);
 }
 
-/* Runs the op's own check against fp64, on the CPU. */
-static int verify_in_fp64(const struct guarded_memory *guarded)
+/* The output's flags, with only those set whose rows are to be checked. */
+static const uint8_t *fetch_suspects(const struct guarded_memory *guarded, int output,
+                                     struct suspicion suspicion, struct fetched *fetched)
+{
+    int64_t rows = ovd_rows(&guarded->execution->problem->operands[output].layout);
+    uint8_t *flags = fetch(guarded, guarded->arena.flags[output], (uint64_t)rows, fetched);
+
+    if (flags)
+        suspects_choose(flags, rows, suspicion.flips_too_often);
+    return flags;
+}
+
+static bool has_elements(const struct guarded_memory *guarded, int output)
+{
+    return guarded_is_output(guarded, output) &&
+           call_operand_bytes(&guarded->execution->problem->operands[output]);
+}
+
+/* Runs the op's own check against fp64 on the suspects, on the CPU. */
+static int verify_in_fp64(const struct guarded_memory *guarded, const struct suspicion *suspicions)
 {
     const struct execution *execution = guarded->execution;
     struct accuracy_part parts[OVD_MAX_OPERANDS + 1] = {0}, *part = parts;
-    struct accuracy accuracy = {.hide_values = guarded->source != NULL,
-                                .parts = guarded->arena.is_aliased ? parts : NULL};
+    struct accuracy accuracy = {.hide_values = guarded->source != NULL, .parts = parts};
     struct fetched fetched = {0};
     struct op_data data = {0};
 
     for (int i = 0; i < execution->op->operand_count; i++) {
         fetch_operand(guarded, i, &data, &fetched);
-        if (guarded_is_output(guarded, i))
-            *part++ = (struct accuracy_part){&execution->problem->operands[i], guarded->parts[i]};
+        if (has_elements(guarded, i))
+            *part++ = (struct accuracy_part){&execution->problem->operands[i], guarded->parts[i],
+                                             fetch_suspects(guarded, i, suspicions[i], &fetched)};
     }
     call_share_addresses(execution->problem, data.now);
     if (!fetched.short_of_memory)
@@ -141,14 +158,15 @@ static int verify_in_fp64(const struct guarded_memory *guarded)
 
 int results_check(const struct guarded_memory *guarded, double *reference_us)
 {
+    struct suspicion suspicions[OVD_MAX_OPERANDS] = {0};
     bool differs = false;
 
     if (guarded_run_reference(guarded, false, reference_us))
         return guarded->err->code;
     for (int i = 0; i < OVD_MAX_OPERANDS; i++) {
-        if (guarded_is_output(guarded, i) &&
-            call_operand_bytes(&guarded->execution->problem->operands[i]))
-            differs |= compare(guarded, i);
+        if (has_elements(guarded, i))
+            suspicions[i] = compare(guarded, i);
+        differs |= suspicions[i].has_far_rows || suspicions[i].flips_too_often;
     }
-    return differs ? verify_in_fp64(guarded) : 0;
+    return differs ? verify_in_fp64(guarded, suspicions) : 0;
 }

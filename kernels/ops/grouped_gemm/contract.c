@@ -1,6 +1,5 @@
 /* grouped_gemm's operands and attributes, and which calls are valid. */
 #include "base/array.h"
-#include "kernels/check/random.h"
 #include "kernels/contract/call.h"
 #include "kernels/contract/dtype.h"
 #include "kernels/contract/layout.h"
@@ -12,7 +11,7 @@ static const struct op_operand OPERANDS[] = {
     [GEMM_B] = {"b", DTYPE_FLOATS | DTYPE_BIT(OVD_E4M3)},
     [GEMM_OFFS] = {"offs", DTYPE_BIT(OVD_I32), .optional = true},
     [GEMM_COUNTS] = {"counts", DTYPE_BIT(OVD_I32), .optional = true},
-    [GEMM_OUT] = {"out", DTYPE_FLOATS, .output = true, .coarsened_by = 1U << GEMM_A},
+    [GEMM_OUT] = {"out", DTYPE_FLOATS, .output = true},
     [GEMM_SCALE_A] = {"scale_a", DTYPE_BIT(OVD_F32), .optional = true},
     [GEMM_SCALE_B] = {"scale_b", DTYPE_BIT(OVD_F32), .optional = true},
 };
@@ -211,9 +210,10 @@ const struct op grouped_gemm_op = {
     .example = gemm_example,
     .add_outputs = gemm_add_outputs,
     .generate = gemm_generate,
-    .round_count = filler_round_count,
+    .round_count = gemm_round_count,
     .multiply_adds = multiply_adds,
     .verify = gemm_verify,
+    .noise = gemm_noise,
     .reference[BACKEND_HOST] = {gemm_plan_host, .host_kernel = gemm_host_reference,
                                 .narrow = gemm_narrow},
 #if OVD_HAVE_CUDA

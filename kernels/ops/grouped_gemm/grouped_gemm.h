@@ -81,6 +81,8 @@ void gemm_describe(const struct ovd_problem *problem, int64_t *values);
 int gemm_example(const int64_t *values, struct call *call, struct error *err);
 void gemm_add_outputs(const int64_t *values, struct call *call);
 void gemm_generate(const struct ovd_problem *problem, const struct filler *filler, uint64_t seed);
+unsigned gemm_round_count(const struct ovd_problem *problem);
+struct op_noise gemm_noise(const struct ovd_problem *problem, int output, unsigned round);
 op_verify gemm_verify;
 op_plan gemm_plan_host, gemm_plan_cuda;
 op_narrow gemm_narrow;

@@ -6,13 +6,9 @@
 #include "ovd_half.h"
 
 #define RUN GEMM_SCALE_BLOCK
-#define FRACTION_BITS 13
 
 /* An instruction adds 32 terms. It truncates the running sum once on input and once on output. */
 #define CUTS_OF_THE_SUM (2 * RUN / 32)
-
-/* The hardware aligns a subnormal by its exponent, which is that of the least normal value. */
-#define LEAST_NORMAL 0x1p-6
 
 /* One element of out. */
 struct dot {
@@ -41,7 +37,8 @@ static double peak_of(const struct dot *dot, struct gemm_range depth)
         sum += a * b;
         low = fmin(low, sum);
         high = fmax(high, sum);
-        largest = fmax(largest, fmax(fabs(a), LEAST_NORMAL) * fmax(fabs(b), LEAST_NORMAL));
+        largest = fmax(largest, fmax(fabs(a), TRUNCATION_LEAST_NORMAL) *
+                                    fmax(fabs(b), TRUNCATION_LEAST_NORMAL));
     }
     return fmax(high - low, largest);
 }
@@ -53,7 +50,7 @@ static double peak_of(const struct dot *dot, struct gemm_range depth)
 static double loss_of(const struct dot *dot, struct gemm_range run, double peak)
 {
     /* The kernel's own sums are a little off, and may reach the next power of two. */
-    double unit = ldexp(1, ilogb(peak * (1 + 0x1p-5)) - FRACTION_BITS);
+    double unit = ldexp(1, ilogb(peak * (1 + 0x1p-5)) - TRUNCATION_FRACTION_BITS);
     int cuts = CUTS_OF_THE_SUM;
 
     for (int64_t k = run.first; k < run.end; k++) {

@@ -7,6 +7,11 @@
 
 #include "kernels/ops/grouped_gemm/exact.h"
 
+#define TRUNCATION_FRACTION_BITS 13
+
+/* The hardware aligns a subnormal by its exponent, which is that of the least normal value. */
+#define TRUNCATION_LEAST_NORMAL 0x1p-6
+
 /* The bound, in the 2-norm over one row of `part`. */
 double truncation_error_bound(const struct exact_inputs *inputs, const struct gemm_piece *part,
                               int64_t row);

@@ -7,6 +7,7 @@
 #include "kernels/check/op_data.h"
 #include "kernels/check/random.h"
 #include "kernels/contract/dtype.h"
+#include "kernels/ops/grouped_gemm/error_bound.h"
 #include "kernels/ops/grouped_gemm/freivalds.h"
 #include "kernels/ops/grouped_gemm/grouped_gemm.h"
 #include "kernels/ops/grouped_gemm/truncation.h"
@@ -18,15 +19,17 @@
  */
 #define WORK_BUDGET 0x1p31
 #define SUSPECT_BUDGET (8 * WORK_BUDGET)
-#define PART_BUDGET (2 * WORK_BUDGET) /* for suspects when out is checked in many parts */
+#define PART_BUDGET (2 * WORK_BUDGET) /* for the caller's suspects, which may come many times */
+
+/* How many multiply-adds a term of the FP8 bound costs. */
+#define TRUNCATION_COST 32
 
 struct check {
     struct gemm gemm;
     struct exact_inputs inputs;
     struct freivalds_output out;
     struct accuracy *result;
-    const uint8_t *flagged; /* the caller's suspects, or NULL */
-    double suspect_work;    /* spent on suspects that proved correct, as when many overflow */
+    double suspect_work; /* spent on suspects that proved correct, as when many overflow */
 };
 
 /* The row-major number of an element of out. */
@@ -35,59 +38,45 @@ static int64_t number_of(const struct gemm *gemm, int64_t group, int64_t row, in
     return ((gemm_shares_out(gemm) ? 0 : group * gemm->m) + row) * gemm->n + column;
 }
 
-/*
- * The error of an fp32 sum, as a share of its largest partial sum. Rounding errors add up like a
- * random walk. But tensor cores truncate, so their errors grow linearly.
+/* Each allowance costs more than the one before, so it is computed only if the row fails without.
  */
-static double drift(int dtype, int64_t depth)
-{
-    return FLT_EPSILON * (2 * sqrt((double)depth) + (dtype == OVD_F32 ? 0 : (double)depth / 16));
-}
-
-static bool would_pass(const struct accuracy_tile *compared)
-{
-    struct accuracy scratch = {0};
-
-    accuracy_add(&scratch, compared);
-    return !scratch.failed;
-}
-
-static void compare_row(const struct check *check, const struct exact_tile *tile, int64_t i)
+static void compare_row(struct check *check, const struct exact_tile *tile, int64_t i)
 {
     const struct gemm_piece *part = &tile->part;
     int64_t row = part->rows.first + i, count = gemm_length(part->columns);
-    double exact[EXACT_COLUMNS], bound_squares = 0;
-    double per_peak = drift(check->inputs.dtype, gemm_length(part->depth));
+    double exact[EXACT_COLUMNS], old[EXACT_COLUMNS], old_squares = 0, bound = 0;
     float got[EXACT_COLUMNS];
-
-    for (int64_t j = 0; j < count; j++) {
-        int64_t at = gemm_at(check->gemm.out, part->group, row, part->columns.first + j);
-        double old = check->out.before ? ovd_load(OVD_F32, check->out.before, at) : 0;
-        /* An upper bound on the sum of the terms' magnitudes, which covers cancellation. */
-        double terms = sqrt(tile->a_squares[i] * tile->b_squares[j]);
-        double error_bound = per_peak * (tile->peak[i][j] + fabs(old)) + 2 * FLT_EPSILON * terms;
-
-        got[j] = ovd_load(check->out.dtype, check->out.now, at);
-        exact[j] = old + tile->sum[i][j];
-        if (!isfinite(error_bound))
-            continue;
-        /* A right kernel's sum may overflow on the way. */
-        if (terms > FLT_MAX && !isfinite(got[j]))
-            exact[j] = got[j];
-        bound_squares += error_bound * error_bound;
-    }
-
     struct accuracy_tile compared = {"out",
                                      check->out.dtype,
                                      number_of(&check->gemm, part->group, row, part->columns.first),
                                      count,
                                      got,
-                                     exact,
-                                     .error_bound = sqrt(bound_squares),
-                                     .coarsest = check->inputs.dtype};
-    /* The FP8 bound is slow to compute, so add it only for a row that would fail without it. */
-    if (check->inputs.dtype == OVD_E4M3 && !check->result->failed && !would_pass(&compared))
+                                     exact};
+
+    if (!accuracy_wants(check->result, "out", compared.first, count))
+        return;
+    for (int64_t j = 0; j < count; j++) {
+        int64_t at = gemm_at(check->gemm.out, part->group, row, part->columns.first + j);
+        double squared_terms = tile->a_squares[i] * tile->b_squares[j];
+
+        old[j] = check->out.before ? ovd_load(OVD_F32, check->out.before, at) : 0;
+        got[j] = ovd_load(check->out.dtype, check->out.now, at);
+        exact[j] = old[j] + tile->sum[i][j];
+        old_squares += finite_square(old[j]);
+        /* A right kernel's sum may overflow on the way. */
+        if (!isfinite(got[j]) && isfinite(squared_terms) && sqrt(squared_terms) > FLT_MAX)
+            exact[j] = got[j];
+    }
+
+    /* The old value may cancel the sum, whose own rounding then stays behind. */
+    compared.error_bound = 4 * FLT_EPSILON * sqrt(old_squares);
+    if (!check->result->failed && accuracy_would_fail(&compared))
+        bound = gemm_error_bound(&check->inputs, tile, i, old);
+    compared.error_bound += bound;
+    if (bound > 0 && check->inputs.dtype == OVD_E4M3 && accuracy_would_fail(&compared)) {
         compared.error_bound += truncation_error_bound(&check->inputs, part, row);
+        check->suspect_work += TRUNCATION_COST * (double)(count * gemm_length(part->depth));
+    }
     accuracy_add(check->result, &compared);
 }
 
@@ -100,11 +89,13 @@ static double work_of(const struct gemm_piece *piece)
 }
 
 /* Checks about `share` of the piece's tiles. */
-static void check_tiles(const struct check *check, const struct gemm_piece *piece, double share)
+static void check_tiles(struct check *check, const struct gemm_piece *piece, double share)
 {
     struct exact_tile tile;
 
     for (int64_t index = 0; index < exact_tile_count(piece); index++) {
+        if (check->result->parts && check->result->failed)
+            break;
         if (fabsf(random_uniform((uint64_t)piece->group + 1, (uint64_t)index + 1)) > share)
             continue;
         exact_compute(&check->inputs, exact_tile_part(piece, index), &tile);
@@ -113,25 +104,45 @@ static void check_tiles(const struct check *check, const struct gemm_piece *piec
     }
 }
 
-static void check_suspects(struct check *check, const struct gemm_piece *piece)
+/* Compares each row that fails Freivalds' check. */
+static void check_screened(struct check *check, const struct gemm_piece *piece)
 {
-    bool has_parts = check->result->parts != NULL;
-    bool *suspects = has_parts ? NULL : freivalds_suspects(&check->inputs, &check->out, piece);
+    bool *suspects = freivalds_suspects(&check->inputs, &check->out, piece);
     struct gemm_piece one = *piece;
 
     for (int64_t i = 0; i < gemm_length(piece->rows) && !check->result->failed; i++) {
-        bool suspect = suspects ? suspects[i] : !has_parts;
-
         one.rows = (struct gemm_range){piece->rows.first + i, piece->rows.first + i + 1};
-        if (check->flagged)
-            suspect |= check->flagged[number_of(&check->gemm, piece->group, one.rows.first, 0) /
-                                      check->gemm.n];
-        if (suspect && check->suspect_work < (has_parts ? PART_BUDGET : SUSPECT_BUDGET)) {
+        if ((!suspects || suspects[i]) && check->suspect_work < SUSPECT_BUDGET) {
             check_tiles(check, &one, 1);
             check->suspect_work += work_of(&one);
         }
     }
     free(suspects);
+}
+
+static bool is_suspect(const struct check *check, const struct gemm_piece *piece, int64_t row)
+{
+    return accuracy_wants(check->result, "out",
+                          number_of(&check->gemm, piece->group, row, piece->columns.first),
+                          gemm_length(piece->columns));
+}
+
+/* Compares the caller's suspects. Rows near each other go together, since they share b's loads. */
+static void check_suspects(struct check *check, const struct gemm_piece *piece)
+{
+    struct gemm_piece band = *piece;
+
+    for (int64_t row = piece->rows.first;
+         row < piece->rows.end && check->suspect_work < PART_BUDGET; row++) {
+        if (!is_suspect(check, piece, row))
+            continue;
+        band.rows = (struct gemm_range){row, gemm_clamp(row + EXACT_ROWS, row, piece->rows.end)};
+        while (!is_suspect(check, piece, band.rows.end - 1))
+            band.rows.end--;
+        check_tiles(check, &band, 1);
+        check->suspect_work += work_of(&band);
+        row = band.rows.end - 1;
+    }
 }
 
 static bool is_wanted(const struct check *check, int64_t group, int64_t row, int64_t column)
@@ -183,7 +194,6 @@ void gemm_verify(const struct ovd_problem *problem, const struct op_data *data,
         {problem->operands[GEMM_OUT].dtype, data->now[GEMM_OUT],
          gemm_accumulates(problem) ? data->before[GEMM_OUT] : NULL},
         result,
-        data->suspects[GEMM_OUT],
     };
     double share = WORK_BUDGET / count_work(&check.gemm, bounds);
     long long cursor = 0;
@@ -196,7 +206,7 @@ void gemm_verify(const struct ovd_problem *problem, const struct op_data *data,
         if (!result->parts)
             check_tiles(&check, &piece, share);
         if (result->sampled && exact_tile_count(&piece))
-            check_suspects(&check, &piece);
+            (result->parts ? check_suspects : check_screened)(&check, &piece);
         if (check.gemm.form == GEMM_FORM_MASKED && check.gemm.n)
             check_padding(&check, &piece, data->before[GEMM_OUT]);
     }

@@ -1,4 +1,4 @@
-/* prenorm_gemm's operands, attributes and generated inputs, and which calls are valid. */
+/* prenorm_gemm's operands and attributes, and which calls are valid. */
 #include "base/array.h"
 #include "kernels/check/random.h"
 #include "kernels/contract/call.h"
@@ -12,7 +12,7 @@ enum { M, N, K, LAYOUT, ALIGN };
 static const struct op_operand OPERANDS[] = {
     [PRENORM_A] = {"a", DTYPE_BIT(OVD_BF16)},
     [PRENORM_B] = {"b", DTYPE_BIT(OVD_F32)},
-    [PRENORM_OUT] = {"out", DTYPE_BIT(OVD_F32), .output = true, .coarsest = PRENORM_LIKE_TF32},
+    [PRENORM_OUT] = {"out", DTYPE_BIT(OVD_F32), .output = true},
     [PRENORM_SQR_SUM] = {"sqr_sum", DTYPE_BIT(OVD_F32), .output = true},
 };
 
@@ -118,18 +118,6 @@ static int example(const int64_t *values, struct call *call, struct error *err)
     return call_misalign(call, PRENORM_A, "align", values[ALIGN], err);
 }
 
-/*
- * Rows of b differ little in scale, so that an error in any column shows in a row of out. So do the
- * ordinary rows of a, because a trial compares 64 elements of sqr_sum at a time.
- */
-static void generate(const struct ovd_problem *problem, const struct filler *filler, uint64_t seed)
-{
-    random_fill(filler, &problem->operands[PRENORM_A], seed,
-                (struct random_range){.radius = 2, .spread = 2, .extreme = 16});
-    random_fill(filler, &problem->operands[PRENORM_B], seed,
-                (struct random_range){.radius = 1, .spread = 2, .extreme = 2});
-}
-
 static double multiply_adds(const struct ovd_problem *problem)
 {
     const struct ovd_layout *a = &problem->operands[PRENORM_A].layout;
@@ -150,10 +138,11 @@ const struct op prenorm_gemm_op = {
     .token_dims = token_dims,
     .example = example,
     .add_outputs = add_outputs,
-    .generate = generate,
+    .generate = prenorm_gemm_generate,
     .round_count = filler_round_count,
     .multiply_adds = multiply_adds,
     .verify = prenorm_gemm_verify,
+    .noise = prenorm_gemm_noise,
     .reference[BACKEND_HOST] = {prenorm_gemm_plan_host, .host_kernel = prenorm_gemm_host_reference,
                                 .narrow = prenorm_gemm_narrow},
 #if OVD_HAVE_CUDA

@@ -8,6 +8,7 @@
 #include <float.h>
 #include <math.h>
 
+#include "kernels/check/sum_error.h"
 #include "ovd_half.h"
 
 /* The bits of an f32 that TF32 lacks. */
@@ -28,6 +29,22 @@ static float to_tf32(float value, enum rounding rounding)
 double prenorm_drift(int64_t k)
 {
     return FLT_EPSILON * (2 * sqrt((double)k) + (double)k / 16);
+}
+
+bool prenorm_is_exact(struct prenorm_tensor a, struct prenorm_tensor b, int64_t row, int64_t column)
+{
+    struct sum_terms terms = {0};
+
+    for (int64_t i = 0; i < a.layout->size[1]; i++) {
+        float x = ovd_load(OVD_BF16, a.data, prenorm_at(a, row, i));
+        float y = ovd_load(OVD_F32, b.data, prenorm_at(b, column, i));
+
+        sum_terms_add(&terms, (double)x * y);
+        if (to_tf32(y, TRUNCATED) != y || fpclassify(x) == FP_SUBNORMAL ||
+            fpclassify(y) == FP_SUBNORMAL || !sum_terms_exact(&terms))
+            return false;
+    }
+    return true;
 }
 
 double prenorm_error_bound(struct prenorm_tensor a, struct prenorm_tensor b, int64_t row,

@@ -17,6 +17,9 @@ enum { PRENORM_A, PRENORM_B, PRENORM_OUT, PRENORM_SQR_SUM, PRENORM_OPERANDS };
 extern const struct op prenorm_gemm_op;
 extern const char prenorm_gemm_cuda_image[];
 
+void prenorm_gemm_generate(const struct ovd_problem *problem, const struct filler *filler,
+                           uint64_t seed);
+struct op_noise prenorm_gemm_noise(const struct ovd_problem *problem, int output, unsigned round);
 op_verify prenorm_gemm_verify;
 op_plan prenorm_gemm_plan_host, prenorm_gemm_plan_cuda;
 op_narrow prenorm_gemm_narrow;

@@ -10,6 +10,7 @@
 #include "kernels/check/accuracy.h"
 #include "kernels/check/op_data.h"
 #include "kernels/check/random.h"
+#include "kernels/check/sum_error.h"
 #include "kernels/contract/dtype.h"
 #include "kernels/contract/layout.h"
 #include "kernels/ops/prenorm_gemm/error_bound.h"
@@ -33,46 +34,63 @@ static float stored(struct prenorm_tensor output, int64_t row, int64_t column)
     return ovd_load(OVD_F32, output.data, prenorm_at(output, row, column));
 }
 
-static void compare_squares(const struct check *check, int64_t row)
+static double squares_error(const struct check *check, int64_t row)
 {
-    double exact = prenorm_exact_squares(check->a, row), slack = prenorm_drift(check->k);
-    float got = stored(check->sqr_sum, row, 0);
+    struct square_sum sum = {0};
 
-    if (isinf(got) && exact * (1 + slack) > FLT_MAX)
-        return;
-    /* Each square that is subnormal may be flushed. */
-    accuracy_add(check->result,
-                 &(struct accuracy_tile){"sqr_sum", OVD_F32, row, 1, &got, &exact, .slack = slack,
-                                         .error_bound = FLT_MIN * (double)check->k});
+    for (int64_t i = 0; i < check->k; i++)
+        square_sum_add(&sum, ovd_load(OVD_BF16, check->a.data, prenorm_at(check->a, row, i)));
+    return sum_terms_exact(&sum.terms) ? 0 : fmax(square_sum_error(&sum), prenorm_drift(check->k));
 }
 
+static void compare_squares(const struct check *check, int64_t row)
+{
+    double exact = prenorm_exact_squares(check->a, row);
+    float got = stored(check->sqr_sum, row, 0);
+    /* Each square that is subnormal may be flushed. */
+    struct accuracy_tile compared = {
+        "sqr_sum", OVD_F32, row, 1, &got, &exact, .error_bound = FLT_MIN * (double)check->k};
+
+    if (isinf(got) && exact * (1 + prenorm_drift(check->k)) > FLT_MAX)
+        return;
+    if (isfinite(exact) && accuracy_would_fail(&compared))
+        compared.error_bound += exact * squares_error(check, row);
+    accuracy_add(check->result, &compared);
+}
+
+/* Each allowance costs more than the one before, so it is computed only if the tile fails without.
+ */
 static void compare_tile(const struct check *check, struct prenorm_tile tile)
 {
-    double exact[PRENORM_TILE], bound_squares = 0;
+    double exact[PRENORM_TILE], rounded_squares = 0, bound_squares = 0;
     float got[PRENORM_TILE];
-    struct accuracy strict = {.hide_values = true};
-    struct accuracy_tile compared = {
-        "out", OVD_F32, tile.row * check->n + tile.column, tile.count,
-        got,   exact,   .coarsest = PRENORM_LIKE_TF32,
-    };
+    bool rounds[PRENORM_TILE] = {0};
+    struct accuracy_tile compared = {"out",      OVD_F32, tile.row * check->n + tile.column,
+                                     tile.count, got,     exact};
 
     prenorm_exact_products(check->a, check->b, tile, exact);
     for (int64_t j = 0; j < tile.count; j++)
         got[j] = stored(check->out, tile.row, tile.column + j);
 
-    /* Error bounds cost much more than the sums, so compute them only if the tile fails without. */
-    accuracy_add(&strict, &compared);
-    for (int64_t j = 0; strict.failed && !check->result->failed && j < tile.count; j++) {
-        if (!isfinite(exact[j]))
-            continue;
+    bool fails = !check->result->failed && accuracy_would_fail(&compared);
+    for (int64_t j = 0; fails && j < tile.count; j++) {
+        rounds[j] =
+            isfinite(exact[j]) && !prenorm_is_exact(check->a, check->b, tile.row, tile.column + j);
+        rounded_squares += rounds[j] ? exact[j] * exact[j] : 0;
+    }
+    compared.error_bound = dtype_tolerance(PRENORM_LIKE_TF32) * sqrt(rounded_squares);
 
-        double error_bound = prenorm_error_bound(check->a, check->b, tile.row, tile.column + j);
+    fails = fails && accuracy_would_fail(&compared);
+    for (int64_t j = 0; fails && j < tile.count; j++) {
+        double error_bound =
+            rounds[j] ? prenorm_error_bound(check->a, check->b, tile.row, tile.column + j) : 0;
+
         if (isfinite(error_bound))
             bound_squares += error_bound * error_bound;
         else
             exact[j] = got[j];
     }
-    compared.error_bound = sqrt(bound_squares);
+    compared.error_bound += sqrt(bound_squares);
     accuracy_add(check->result, &compared);
 }
 
@@ -117,7 +135,7 @@ static bool fails_freivalds(const struct check *check, struct prenorm_tensor fol
            FREIVALDS_THRESHOLD * dtype_tolerance(PRENORM_LIKE_TF32) * sqrt(squares);
 }
 
-static void compare_some_rows(const struct check *check, double share, const uint8_t *flagged)
+static void compare_some_rows(const struct check *check, double share)
 {
     struct ovd_layout one_row = layout_contiguous(2, (long long[]){1, check->k});
     struct prenorm_tensor folded = {fold_b(check), &one_row};
@@ -127,8 +145,7 @@ static void compare_some_rows(const struct check *check, double share, const uin
         if (row == check->m - 1 || fabsf(random_uniform(2, (uint64_t)row)) < share) {
             compare_row(check, row);
         } else if (!check->result->failed && suspect_work < SUSPECT_BUDGET &&
-                   ((flagged && flagged[row]) || !folded.data ||
-                    fails_freivalds(check, folded, row))) {
+                   (!folded.data || fails_freivalds(check, folded, row))) {
             compare_row(check, row);
             suspect_work += (double)check->n * (double)check->k;
         }
@@ -136,21 +153,18 @@ static void compare_some_rows(const struct check *check, double share, const uin
     free(folded.data);
 }
 
-/*
- * For when the caller has compared both outputs with the reference's, and flagged the rows that
- * differ. All of sqr_sum is one row, so it has one flag.
- */
-static void compare_suspects(const struct check *check, const struct op_data *data)
+/* For when the caller has compared both outputs with the reference's. */
+static void compare_suspects(const struct check *check)
 {
-    const uint8_t *out = data->suspects[PRENORM_OUT], *sqr_sum = data->suspects[PRENORM_SQR_SUM];
     double work = 0;
 
     for (int64_t row = 0; row < check->m && !check->result->failed; row++) {
-        if (out && out[row] && work < SUSPECT_BUDGET) {
+        if (work < SUSPECT_BUDGET &&
+            accuracy_wants(check->result, "out", row * check->n, check->n)) {
             compare_row(check, row);
             work += (double)check->n * (double)check->k;
         }
-        if (*sqr_sum && accuracy_wants(check->result, "sqr_sum", row, 1))
+        if (accuracy_wants(check->result, "sqr_sum", row, 1))
             compare_squares(check, row);
     }
 }
@@ -178,11 +192,11 @@ void prenorm_gemm_verify(const struct ovd_problem *problem, const struct op_data
     result->tolerance = dtype_tolerance(PRENORM_LIKE_TF32);
     result->sampled = work > WORK_BUDGET;
     if (result->parts) {
-        compare_suspects(&check, data);
+        compare_suspects(&check);
         return;
     }
     if (result->sampled)
-        compare_some_rows(&check, WORK_BUDGET / work, data->suspects[PRENORM_OUT]);
+        compare_some_rows(&check, WORK_BUDGET / work);
     for (int64_t row = 0; row < check.m; row++) {
         if (!result->sampled)
             compare_row(&check, row);

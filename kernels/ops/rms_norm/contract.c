@@ -1,4 +1,4 @@
-/* rms_norm's operands, attributes and generated inputs, and which calls are valid. */
+/* rms_norm's operands and attributes, and which calls are valid. */
 #include <math.h>
 
 #include "base/array.h"
@@ -263,22 +263,6 @@ static int example(const int64_t *values, struct call *call, struct error *err)
     return 0;
 }
 
-/* Rows differ in scale, so that a kernel which mixes them up cannot pass. */
-static void generate(const struct ovd_problem *problem, const struct filler *filler, uint64_t seed)
-{
-    /* A weight that gets an offset is stored about 1 lower, as Gemma's is. */
-    int centre = !filler->round - (problem->scalars[RMS_NORM_WEIGHT_OFFSET].value != 0);
-    /* The square of an extreme value overflows f16, and that of a tiny one is lost beside eps. */
-    struct random_range rows = {.centre = 0, .radius = 8, .spread = 64, .extreme = 2048};
-
-    random_fill(filler, &problem->operands[RMS_NORM_X], seed, rows);
-    random_fill(filler, &problem->operands[RMS_NORM_RESIDUAL], seed, rows);
-    random_fill(filler, &problem->operands[RMS_NORM_BIAS], seed,
-                (struct random_range){.centre = 0, .radius = 1, .spread = 1});
-    random_fill(filler, &problem->operands[RMS_NORM_WEIGHT], seed,
-                (struct random_range){.centre = (float)centre, .radius = 0.75F, .spread = 1});
-}
-
 const struct op rms_norm_op = {
     .name = "rms_norm",
     .operands = OPERANDS,
@@ -294,9 +278,10 @@ const struct op rms_norm_op = {
     .token_dims = token_dims,
     .example = example,
     .add_outputs = add_outputs,
-    .generate = generate,
+    .generate = rms_norm_generate,
     .round_count = filler_round_count,
     .verify = rms_norm_verify,
+    .noise = rms_norm_noise,
     .reference[BACKEND_HOST] = {rms_norm_plan_host, .host_kernel = rms_norm_host_reference},
 #if OVD_HAVE_CUDA
     .reference[BACKEND_CUDA] = {rms_norm_plan_cuda, .cuda_image = rms_norm_cuda_image},

@@ -21,8 +21,8 @@ struct rms_norm_row rms_norm_row_of(int dtype, const void *data, const struct ov
     return (struct rms_norm_row){dtype, data, ovd_offset(layout, last, row), layout->stride[last]};
 }
 
-double rms_norm_row_squares(const struct rms_norm_row *x, const struct rms_norm_row *residual,
-                            int64_t n)
+static double sum_squares(const struct rms_norm_row *x, const struct rms_norm_row *residual,
+                          int64_t n)
 {
     double squares = 0;
 
@@ -52,7 +52,7 @@ static float norm_row(const union ovd_arg *args, int64_t row, int64_t n)
     const struct rms_norm_row bias = row_of(args, BIAS, BIAS_DTYPE, 0);
     const struct rms_norm_row residual = row_of(args, RESIDUAL, DTYPE, row);
     const struct rms_norm_row residual_out = row_of(args, RESIDUAL_OUT, DTYPE, row);
-    double scale = 1 / sqrt(rms_norm_row_squares(&x, &residual, n) / (double)n + args[EPS].scalar);
+    double scale = 1 / sqrt(sum_squares(&x, &residual, n) / (double)n + args[EPS].scalar);
     float offset = args[OFFSET].scalar;
     bool rounds = args[ROUNDS].integer;
 

@@ -18,6 +18,9 @@ enum { RMS_NORM_EPS, RMS_NORM_WEIGHT_OFFSET, RMS_NORM_ROUND_BEFORE_WEIGHT };
 extern const struct op rms_norm_op;
 extern const char rms_norm_cuda_image[];
 
+void rms_norm_generate(const struct ovd_problem *problem, const struct filler *filler,
+                       uint64_t seed);
+struct op_noise rms_norm_noise(const struct ovd_problem *problem, int output, unsigned round);
 op_verify rms_norm_verify;
 op_plan rms_norm_plan_host, rms_norm_plan_cuda;
 ovd_host_kernel rms_norm_host_reference;
@@ -45,7 +48,3 @@ static inline float rms_norm_h(const struct rms_norm_row *x, const struct rms_no
 
     return residual->data ? ovd_round(x->dtype, value + rms_norm_load(residual, i)) : value;
 }
-
-/* The sum of the squares of one row of h, in fp64. */
-double rms_norm_row_squares(const struct rms_norm_row *x, const struct rms_norm_row *residual,
-                            int64_t n);

@@ -1,4 +1,4 @@
-/* rms_norm_backward's operands, attributes and generated inputs, and which calls are valid. */
+/* rms_norm_backward's operands and attributes, and which calls are valid. */
 #include <math.h>
 
 #include "base/array.h"
@@ -200,31 +200,6 @@ static int example(const int64_t *values, struct call *call, struct error *err)
     return call_misalign(call, BACKWARD_X, "align", values[ALIGN], err);
 }
 
-/*
- * rstd is drawn independently of x. So x stays near unit size, which keeps x * rstd under 10 and
- * the results within f16. Rows of dy differ little in scale, so that each counts in dweight and
- * dbias.
- *
- * In a long row of random signs, the term mean(g * u) is too small to show in dx (g and u are as in
- * exact.c). It is large in the edge-case rows where x and dy have one sign, provided that the
- * weight does not average zero.
- */
-static void generate(const struct ovd_problem *problem, const struct filler *filler, uint64_t seed)
-{
-    bool offset = problem->scalars[BACKWARD_WEIGHT_OFFSET].value != 0;
-    float weight = (filler->round ? 0.5F : 1) - (float)offset;
-    const struct random_range ranges[] = {
-        [BACKWARD_DY] = {.radius = 1, .spread = 2, .extreme = 16},
-        [BACKWARD_X] = {.radius = 3, .spread = 3, .extreme = 2},
-        [BACKWARD_RSTD] = {.centre = 1, .radius = 0.5F, .spread = 1},
-        [BACKWARD_WEIGHT] = {.centre = weight, .radius = 0.75F, .spread = 1},
-        [BACKWARD_DRESIDUAL] = {.radius = 1, .spread = 4, .extreme = 16},
-    };
-
-    for (size_t i = 0; i < ARRAY_COUNT(ranges); i++)
-        random_fill(filler, &problem->operands[i], seed, ranges[i]);
-}
-
 const struct op rms_norm_backward_op = {
     .name = "rms_norm_backward",
     .operands = OPERANDS,
@@ -240,9 +215,10 @@ const struct op rms_norm_backward_op = {
     .token_dims = token_dims,
     .example = example,
     .add_outputs = add_outputs,
-    .generate = generate,
+    .generate = rms_norm_backward_generate,
     .round_count = filler_round_count,
     .verify = rms_norm_backward_verify,
+    .noise = rms_norm_backward_noise,
     .reference[BACKEND_HOST] = {rms_norm_backward_plan_host,
                                 .host_kernel = rms_norm_backward_host_reference},
 #if OVD_HAVE_CUDA

@@ -4,20 +4,24 @@
 #include <math.h>
 #include <sys/param.h>
 
+#include "kernels/check/sum_error.h"
 #include "kernels/contract/dtype.h"
 #include "ovd_half.h"
-
-/* The relative error of one operation in fp32. */
-#define ROUNDING 0x1p-24
 
 /* Assume that one fp32 accumulator adds at most RUN_TERMS terms, plus 1/RUN_SHARE of them all. */
 #define RUN_TERMS 4096
 #define RUN_SHARE 128
 
+/* What the few operations that give an element of dx may lose, approximate ones included. */
+#define DX_ROUNDINGS 64
+
 struct sum {
     double total;
     double magnitude; /* the sum of the terms' absolute values */
     double peak;      /* the largest running total */
+    /* Only the check keeps this up, and only until the sum is known to round. */
+    struct sum_terms terms;
+    bool rounds;
 };
 
 /* With u = x * rstd and g = dy * (weight + weight_offset). */
@@ -27,8 +31,12 @@ struct terms {
     double u[BACKWARD_TILE], g[BACKWARD_TILE];
 };
 
-static void sum_add(struct sum *sum, double term)
+static inline void sum_add(const struct backward_call *call, struct sum *sum, double term)
 {
+    if (call->check && !sum->rounds) {
+        sum_terms_add(&sum->terms, term);
+        sum->rounds = !sum_terms_exact(&sum->terms);
+    }
     sum->total += term;
     sum->magnitude += fabs(term);
     sum->peak = MAX(sum->peak, fabs(sum->total));
@@ -46,7 +54,8 @@ static double sum_error_bound(const struct sum *sum, int64_t count)
 
     if (sum->magnitude > FLT_MAX / 2)
         return INFINITY;
-    return ROUNDING * (4 * sum->magnitude + (double)run / 2 * sum->peak) + (double)count * FLT_MIN;
+    return (sum->rounds ? FP32_ROUNDING * (4 * sum->magnitude + (double)run / 2 * sum->peak) : 0) +
+           (double)count * FLT_MIN;
 }
 
 static int64_t step_of(const struct backward_tensor *tensor)
@@ -118,7 +127,7 @@ static void exact_row(const struct backward_call *call, int64_t row, backward_si
     for (int64_t column = 0; place(call, &tile, column); column += BACKWARD_TILE) {
         load_terms(call, &tile, &terms);
         for (int64_t i = 0; i < tile.count; i++)
-            sum_add(&dot, terms.g[i] * terms.u[i]);
+            sum_add(call, &dot, terms.g[i] * terms.u[i]);
     }
 
     double mean = dot.total / (double)n, mean_bound = sum_error_bound(&dot, n) / (double)n;
@@ -130,10 +139,13 @@ static void exact_row(const struct backward_call *call, int64_t row, backward_si
             double inner = fabs(terms.g[i]) + fabs(terms.u[i] * mean);
             double outer = fabs(terms.rstd) * inner + fabsf(added[i]);
             double strayed = fabs(terms.rstd) * (fabs(terms.u[i]) * mean_bound + 2 * FLT_MIN);
+            /* A kernel may multiply the offset out, and it may then cancel the weight. */
+            double apart = fabs(terms.rstd * terms.dy[i] * call->weight_offset);
             bool overflows = MAX(inner, outer) > FLT_MAX / 2 || isinf(mean_bound);
 
             tile.exact[i] = terms.rstd * (terms.g[i] - terms.u[i] * mean) + added[i];
-            tile.error_bound[i] = overflows ? INFINITY : 8 * ROUNDING * outer + strayed;
+            tile.error_bound[i] =
+                overflows ? INFINITY : FP32_ROUNDING * (DX_ROUNDINGS * outer + 4 * apart) + strayed;
         }
         sink(call, &tile, context);
     }
@@ -150,8 +162,8 @@ static void exact_columns(const struct backward_call *call, struct backward_tile
     for (tile->row = 0; tile->row < m; tile->row++) {
         load_terms(call, tile, &terms);
         for (int64_t i = 0; i < tile->count; i++) {
-            sum_add(&sums[0][i], terms.dy[i] * terms.u[i]);
-            sum_add(&sums[1][i], terms.dy[i]);
+            sum_add(call, &sums[0][i], terms.dy[i] * terms.u[i]);
+            sum_add(call, &sums[1][i], terms.dy[i]);
         }
     }
     tile->row = 0;

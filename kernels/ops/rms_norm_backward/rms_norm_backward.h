@@ -19,6 +19,10 @@ enum { BACKWARD_WEIGHT_OFFSET };
 extern const struct op rms_norm_backward_op;
 extern const char rms_norm_backward_cuda_image[];
 
+void rms_norm_backward_generate(const struct ovd_problem *problem, const struct filler *filler,
+                                uint64_t seed);
+struct op_noise rms_norm_backward_noise(const struct ovd_problem *problem, int output,
+                                        unsigned round);
 op_verify rms_norm_backward_verify;
 op_plan rms_norm_backward_plan_host, rms_norm_backward_plan_cuda;
 ovd_host_kernel rms_norm_backward_host_reference;

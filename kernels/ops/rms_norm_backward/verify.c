@@ -24,10 +24,13 @@ static void compare_tile(const struct backward_call *call, struct backward_tile 
         else
             bound_squares += error_bound * error_bound;
     }
-    accuracy_add(result, &(struct accuracy_tile){
-                             output->name, output->dtype,
-                             tile->row * ovd_columns(output->layout) + tile->column, tile->count,
-                             got, tile->exact, .error_bound = sqrt(bound_squares)});
+    /* A kernel's partial sums over the rows may be larger than ours, so columns share a bound. */
+    accuracy_add(result,
+                 &(struct accuracy_tile){output->name, output->dtype,
+                                         tile->row * ovd_columns(output->layout) + tile->column,
+                                         tile->count, got, tile->exact,
+                                         tile->operand == BACKWARD_DX ? tile->error_bound : NULL,
+                                         sqrt(bound_squares)});
 }
 
 void rms_norm_backward_verify(const struct ovd_problem *problem, const struct op_data *data,

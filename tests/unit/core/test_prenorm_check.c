@@ -190,12 +190,16 @@ static void test_a_sampled_check_finds_any_bad_row(void **state)
     s.b[0] = NAN;
     for (int64_t row = 0; row < s.m; row++)
         s.out[row * s.n] = NAN;
-    s.data.suspects[PRENORM_OUT] = flags;
     assert_false(verify(&s).failed);
     for (int64_t row = 0; row < s.m; row += 401) {
         s.out[row * s.n + 1] = NAN;
         flags[row] = 1;
-        assert_true(verify(&s).failed);
+
+        struct accuracy_part parts[2] = {
+            {&s.call.problem.operands[PRENORM_OUT], {0, s.m * s.n}, flags}};
+        struct accuracy flagged = {.parts = parts};
+        prenorm_gemm_verify(&s.call.problem, &s.data, &flagged);
+        assert_true(flagged.failed);
         run_row(&s, TRUNCATING, row);
     }
     sample_free(&s);
