@@ -47,8 +47,8 @@ struct call_candidate {
     bool is_covered;       /* by that proof */
 
     /* Set anew by each call_candidate_status. */
-    struct failure refusal;      /* why the policy refuses the override; no reason if it does not */
     char denial[STORE_ID_BYTES]; /* the id of the denial that covers it, or "" */
+    struct failure refusal;      /* why the policy refuses the override; no reason if it does not */
 };
 
 struct known_call {

@@ -1,5 +1,7 @@
 #include "kernels/contract/resize.h"
 
+#include <sys/param.h>
+
 #include "kernels/contract/layout.h"
 #include "kernels/contract/shape.h"
 
@@ -39,7 +41,7 @@ int64_t resize_step(const struct call *call)
     for (int i = 0; i < call->op->operand_count; i++) {
         struct token_dims dims = token_dims_of(call, i);
         if (ovd_collapse(&dims.layout, dims.layout.rank).rank > 1)
-            return resize_tokens(call) / dims.layout.size[0];
+            return layout_elements(&dims.layout) / MAX(dims.layout.size[0], 1);
     }
     return 1;
 }
