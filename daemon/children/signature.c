@@ -66,7 +66,7 @@ static void describe_slot(const struct ovd_launch *launch, struct ovd_slot slot,
                  slot.value < 0 ? "that the call left out" : op->operands[slot.value].name);
 }
 
-/* As in "parameter 5 (n) of kernel rms_norm is an integer of 4 bytes". */
+/* As in "parameter 5 (n) of kernel scale is an integer of 4 bytes". */
 static void describe_parameter(const struct signature *signature, uint32_t index,
                                const char *kernel, char out[FAILURE_DETAIL_BYTES])
 {

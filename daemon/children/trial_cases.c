@@ -5,7 +5,7 @@
 
 #include "base/array.h"
 #include "base/text.h"
-#include "kernels/check/fill_pattern.h"
+#include "kernels/check/random.h"
 #include "kernels/contract/layout.h"
 #include "kernels/contract/resize.h"
 #include "kernels/contract/shape.h"
@@ -61,7 +61,7 @@ static const struct trial_costs COSTS[BACKEND_COUNT] = {
 };
 
 /* The cases that a stage runs, whatever they cost. */
-static const unsigned LEAST_RUNS[STAGE_COUNT] = {[ROUNDS] = 4, [LAYOUTS] = 3, [COUNTS] = 2};
+static const unsigned LEAST_RUNS[STAGE_COUNT] = {[ROUNDS] = 4, [LAYOUTS] = 1, [COUNTS] = 2};
 
 static double cost_us(const struct trial_cases *cases)
 {
@@ -126,14 +126,15 @@ static enum step take_round(struct trial_cases *cases, unsigned step)
                                                 PLACED_BETWEEN_GUARDS};
     struct trial_case *next = &cases->current;
 
-    next->options.round = THOROUGH_ROUNDS + step;
+    /* The full round goes first, so that even a huge call has its highest offsets read. */
+    unsigned round = THOROUGH_ROUNDS + step - 1;
+    next->options.round = !step ? FILLER_FULL_ROUND : round + (round >= FILLER_FULL_ROUND);
     next->options.placement = PLACEMENTS[step % ARRAY_COUNT(PLACEMENTS)];
     return step < 2 || next->options.round < next->call.op->round_count(&next->call.problem)
                ? STEP_CASE
                : STEP_END;
 }
 
-/* These use the round of edge cases, whose tiny rows show the smallest eps. */
 static enum step take_other_scalars(struct trial_cases *cases, unsigned step)
 {
     struct trial_case *next = &cases->current;
@@ -145,7 +146,7 @@ static enum step take_other_scalars(struct trial_cases *cases, unsigned step)
         if ((int)step < op->scalars[i].other_count && !is_fixed(&next->call, i))
             set_scalar(next, i, op->scalars[i].others[step]);
     }
-    next->options.round = 1;
+    next->options.round = FILLER_FULL_ROUND;
     return *next->note ? STEP_CASE : STEP_NOTHING;
 }
 
@@ -180,6 +181,7 @@ static enum step take_top(struct trial_cases *cases, unsigned step)
 {
     int64_t half = step < 2 ? 0 : cases->below >> (step - 1);
 
+    cases->current.options.round = FILLER_FULL_ROUND;
     cases->current.options.repeats = EDGE_REPEATS;
     if (step < 2)
         return step && cases->stage_runs && cases->most_tokens > cases->counts[0]
@@ -281,6 +283,7 @@ static bool vary_layouts(struct trial_cases *cases, unsigned step)
     if (step < ONE_OPERAND) {
         bool transposes = step == TRANSPOSED || step == TRANSPOSED_PADDED;
 
+        cases->current.options.round = FILLER_FULL_ROUND;
         return resize(cases, cases->most_tokens) &&
                (!transposes || vary_every_operand(call, vary_transpose)) &&
                (step == TRANSPOSED ||

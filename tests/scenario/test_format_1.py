@@ -195,7 +195,9 @@ def test_ids_are_made_as_before_and_recorded_verdicts_bind(blank, heir):
     client = history.start(heir).connect()
     history.make_calls(client)
     counters = client.counters()
-    assert (counters["trials"], counters["denials"]) == (0, 0)
+    # A recorded proof does not say what it covers, so its class is tried once more.
+    assert counters["denials"] == 0
+    assert 0 < counters["trials"] <= len(old["proofs"])
     assert history.ask_lease(Holder(client)).route == "isolated"
     assert all(fault.code_hash for fault in client.faults())
 

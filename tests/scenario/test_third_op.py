@@ -95,13 +95,13 @@ def test_generated_inputs_pass_the_check(shared_daemon, keys):
 
 def test_a_wrong_kernel_fails_the_check(start_daemon, programs, tmp_path):
     kernel = shutil.copytree(OVERRIDES / "axpy.host", tmp_path / "wrong") / "kernel.c"
-    kernel.write_text(kernel.read_text().replace("i < n", "i < n - (n == 100)"))
+    kernel.write_text(kernel.read_text().replace("i < n", "i < n - (n == 5000)"))
     args = ["--overrides", kernel.parent]
-    ovctl = start_daemon(programs=programs, args=args, allow_slower=True).ovctl
-    # This proves the class, so no trial runs 100 elements.
-    ovctl("run", "axpy", "n=101", "--wait", "--check")
-    answer = ovctl.json("run", "axpy", "n=100", "--wait", "--check", status=1)
-    assert answer["check"]["first_wrong"].startswith("element 99 of y")
+    ovctl = start_daemon(programs=programs, args=args, allow_slower=True, audit="0%").ovctl
+    # This proves the class, and its trial does not run 5,000 elements.
+    ovctl("run", "axpy", "n=5001", "--wait", "--check")
+    answer = ovctl.json("run", "axpy", "n=5000", "--wait", "--check", status=1)
+    assert answer["check"]["first_wrong"].startswith("element 4999 of y")
 
 
 @both_backends
