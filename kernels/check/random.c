@@ -8,6 +8,7 @@
 #include "ovd_half.h"
 
 #define MAX_ROW_DRAWS 65536
+#define STAGED_VALUES 4096
 
 /* The host fills this many elements at a time. Loops of a constant length get vectorised. */
 #define RUN 64
@@ -242,9 +243,17 @@ void random_store(const struct filler *filler, const struct ovd_operand *operand
                   const int32_t *values)
 {
     int64_t count = operand->layout.size[0], stride = operand->layout.stride[0];
-    int64_t run = stride == 1 ? count : 1;
+    int64_t run = stride ? (STAGED_VALUES - 1) / stride + 1 : count;
+    int32_t staged[STAGED_VALUES];
 
-    for (int64_t i = 0; i < count; i += run)
-        filler->copy((int32_t *)filler->data[operand->index] + i * stride, values + i,
-                     (uint64_t)run * sizeof *values);
+    /* Each copy waits for the device, so the gaps are copied too. */
+    for (int64_t first = 0; first < count; first += run) {
+        int64_t length = MIN(run, count - first), span = (length - 1) * stride + 1;
+
+        memset(staged, 0xff, (size_t)span * sizeof *staged);
+        for (int64_t i = 0; i < length; i++)
+            staged[i * stride] = values[first + i];
+        filler->copy((int32_t *)filler->data[operand->index] + first * stride, staged,
+                     (uint64_t)span * sizeof *staged);
+    }
 }

@@ -58,6 +58,6 @@ float random_power_above(double value);
  */
 void random_fill_nan(const struct filler *filler, const struct ovd_operand *view, int64_t first);
 
-/* Stores an i32 operand of one dimension. */
+/* Stores an i32 operand of one dimension. Gaps between its elements may be set to -1. */
 void random_store(const struct filler *filler, const struct ovd_operand *operand,
                   const int32_t *values);

@@ -30,7 +30,7 @@ __device__ inline void ovd_store(int dtype, void *data, long long index, float v
 
 #include "daemon/roles/backend/check_kernels.h"
 
-constexpr long long PIECE = 16 * COMPARE_TILE_COLUMNS;
+constexpr long long PIECE = WARP_PIECE_COLUMNS;
 
 // A warp takes one piece of a row at a time.
 extern "C" __global__ void fill(const __grid_constant__ fill_pattern pattern, void *data)

@@ -12,6 +12,9 @@
 #define DIGEST_MAX_REGIONS 17
 #define COMPARE_TILE_COLUMNS 64
 
+/* On a GPU, a warp fills or compares this many elements of a row at a time. */
+#define WARP_PIECE_COLUMNS (16 * COMPARE_TILE_COLUMNS)
+
 /* The address and the size are both multiples of 8. */
 struct region {
     char *at;
@@ -56,6 +59,7 @@ struct comparison {
     struct offset_range part; /* the elements to compare, which all lie in those rows */
     int dtype;
     struct margin same, flipped;
+    float largest;  /* finite value, from which a flip overflows */
     int most_flips; /* a tile with more makes its row far */
     const void *got, *expected;
     uint8_t *flags; /* for each row, its kinds of difference */
@@ -95,7 +99,8 @@ PORTABLE int compare_element(const struct comparison *comparison, float got, flo
     int beyond_same = difference > same.relative * size + same.of_peak * peak + same.floor;
     int beyond_flipped =
         difference > flipped.relative * size + flipped.of_peak * peak + flipped.floor;
+    int overflows = compare_size(got) + compare_size(expected) >= comparison->largest;
 
-    return (got_finite ^ expected_finite) * COMPARE_FAR +
+    return (got_finite ^ expected_finite) * (overflows ? COMPARE_FLIPPED : COMPARE_FAR) +
            (got_finite & expected_finite) * (beyond_same + beyond_flipped);
 }

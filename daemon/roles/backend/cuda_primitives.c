@@ -1,5 +1,7 @@
 #include "daemon/roles/backend/cuda_primitives.h"
 
+#include <sys/param.h>
+
 #include "daemon/roles/backend/neighbour.h"
 
 #define THREADS 512
@@ -135,9 +137,17 @@ static void copy(void *to, const void *from, uint64_t bytes)
     note(cuda.cuStreamSynchronize(main_stream));
 }
 
+/* Enough blocks to give a warp to each piece of these rows, or else to fill the GPU. */
+static unsigned blocks_for(const struct ovd_layout *layout, int64_t rows)
+{
+    int64_t warps = rows * howmany(ovd_columns(layout), WARP_PIECE_COLUMNS);
+
+    return (unsigned)MIN(warps / (THREADS / 32) + 1, multiprocessors * BLOCKS_PER_MULTIPROCESSOR);
+}
+
 static void fill(const struct fill_pattern *pattern, void *data)
 {
-    launch(FILL, main_stream, (unsigned)multiprocessors * BLOCKS_PER_MULTIPROCESSOR, THREADS,
+    launch(FILL, main_stream, blocks_for(&pattern->layout, pattern->rows), THREADS,
            (void *[]){(void *)pattern, &data});
 }
 
@@ -155,7 +165,8 @@ static struct differences compare(const struct comparison *comparison)
     struct differences found = {0}, *on_device = &results->differences;
 
     set(on_device, 0, sizeof *on_device);
-    launch(COMPARE, main_stream, (unsigned)multiprocessors * BLOCKS_PER_MULTIPROCESSOR, THREADS,
+    launch(COMPARE, main_stream,
+           blocks_for(&comparison->layout, comparison->end_row - comparison->first_row), THREADS,
            (void *[]){(void *)comparison, &on_device});
     copy(&found, on_device, sizeof *on_device);
     return found;

@@ -33,6 +33,7 @@ void suspects_set_margins(struct comparison *comparison, struct op_noise noise)
             2 * (float)dtype_step(inner);
         flipped->floor += 4 * (float)dtype_floor(inner);
     }
+    comparison->largest = (float)dtype_max(dtype);
     comparison->most_flips = TILE_FLIPS + (int)(COMPARE_TILE_COLUMNS * flip_rate(dtype, noise));
 }
 

@@ -13,7 +13,7 @@
 #define OLD_LEVELS 8191
 
 /* Each block of NaNs takes a launch, so a trial gives them to only about this many groups. */
-#define MAX_POISONED_GROUPS 64
+#define MAX_POISONED_GROUPS 8
 
 /* A row of out with fewer elements may well cancel in all of them. */
 #define FEW_COLUMNS 16

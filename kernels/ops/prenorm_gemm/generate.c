@@ -4,6 +4,7 @@
 #include "kernels/ops/prenorm_gemm/error_bound.h"
 
 #define IMPULSES 8
+#define FEW_COLUMNS 16
 
 /* Rows of b differ little in scale, so that an error in any column shows in a row of out. */
 void prenorm_gemm_generate(const struct ovd_problem *problem, const struct filler *filler,
@@ -36,10 +37,16 @@ void prenorm_gemm_generate(const struct ovd_problem *problem, const struct fille
 
 struct op_noise prenorm_gemm_noise(const struct ovd_problem *problem, int output, unsigned round)
 {
-    bool exact = round_value_kind(round) >= VALUES_INTEGERS;
+    enum value_kind kind = round_value_kind(round);
+    bool exact = kind >= VALUES_INTEGERS;
     int64_t k = ovd_columns(&problem->operands[PRENORM_A].layout);
+    /* If the peak comes from few sums, they may all be small beside their errors. */
+    bool has_few =
+        kind == VALUES_EDGE_CASES || problem->operands[PRENORM_B].layout.size[0] < FEW_COLUMNS;
 
     if (output == PRENORM_SQR_SUM)
         return (struct op_noise){dtype_tolerance(OVD_F32) + (exact ? 0 : prenorm_drift(k))};
-    return (struct op_noise){.of_peak = dtype_tolerance(exact ? OVD_F32 : PRENORM_LIKE_TF32)};
+    if (exact)
+        return (struct op_noise){.of_peak = dtype_tolerance(OVD_F32)};
+    return (struct op_noise){.of_peak = dtype_tolerance(PRENORM_LIKE_TF32) * (has_few ? 4 : 1)};
 }

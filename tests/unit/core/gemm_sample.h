@@ -7,6 +7,7 @@
 #include "example.h"
 #include "kernels/check/accuracy.h"
 #include "kernels/check/op_data.h"
+#include "kernels/check/random.h"
 #include "kernels/contract/plan.h"
 #include "kernels/ops/grouped_gemm/grouped_gemm.h"
 
@@ -15,15 +16,23 @@ struct gemm_sample {
     struct op_data data;
 };
 
-static inline struct gemm_sample gemm_sample(const char *keys, uint64_t seed)
+static inline struct gemm_sample gemm_sample_in(unsigned round, const char *keys, uint64_t seed)
 {
     struct gemm_sample sample = {example_of(&grouped_gemm_op, keys)};
 
     for (int i = 0; i < GEMM_OPERANDS; i++)
         sample.data.now[i] = alloc_zeroed(call_operand_bytes(&sample.call.problem.operands[i]), 1);
-    op_data_generate(&grouped_gemm_op, &sample.call.problem, &sample.data, seed);
+
+    struct filler filler = random_host_filler(sample.data.now);
+    filler.round = round;
+    gemm_generate(&sample.call.problem, &filler, seed);
     op_data_remember(&grouped_gemm_op, &sample.call.problem, &sample.data);
     return sample;
+}
+
+static inline struct gemm_sample gemm_sample(const char *keys, uint64_t seed)
+{
+    return gemm_sample_in(0, keys, seed);
 }
 
 /* On the host's reference. */

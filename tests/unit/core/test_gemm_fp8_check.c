@@ -2,7 +2,6 @@
 #include <math.h>
 
 #include "gemm_sample.h"
-#include "kernels/check/random.h"
 #include "kernels/ops/grouped_gemm/freivalds.h"
 #include "ovd_half.h"
 
@@ -107,13 +106,8 @@ static void test_awkward_rows_pass(void **state)
         /* With one column, each sum must pass by itself, however much it cancels. */
         snprintf(keys, sizeof keys, "form=%s dtype=e4m3 groups=4 m=50 n=%d k=700 b_layout=column",
                  FORMS[seed % 6], seed < 6 ? 20 : 1);
-        struct gemm_sample sample = gemm_sample(keys, seed);
-        struct filler filler = random_host_filler(sample.data.now);
+        struct gemm_sample sample = gemm_sample_in(1, keys, seed);
 
-        filler.round = 1;
-        gemm_generate(&sample.call.problem, &filler, seed);
-        op_data_forget(&sample.data);
-        op_data_remember(&grouped_gemm_op, &sample.call.problem, &sample.data);
         assert_both_cuts_pass(&sample);
         gemm_sample_free(&sample);
     }

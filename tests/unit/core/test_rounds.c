@@ -293,6 +293,45 @@ static void test_small_faults_are_found(void **state)
     assert_int_equal(missed, 0);
 }
 
+/* Enough rows of impulses reach every column, and one row reaches both ends. */
+static void test_impulses_cover_the_columns(void **state)
+{
+    enum { ROWS = 256, COLUMNS = 1000 };
+    struct run run = run_of(NORM, "m=256 n=1000 dtype=f32", 3, NO_FAULT, NULL);
+    const float(*x)[COLUMNS] = run.data.now[RMS_NORM_X];
+    int total = 0;
+
+    (void)state;
+    assert_true(x[0][0] != 0 && x[0][COLUMNS - 1] != 0);
+    for (int column = 0; column < COLUMNS; column++) {
+        int count = 0;
+
+        for (int row = 0; row < ROWS; row++)
+            count += x[row][column] != 0;
+        assert_true(count > 0);
+        total += count;
+    }
+    assert_in_range(total, 4 * ROWS, 8 * ROWS + 1);
+    run_free(&run);
+}
+
+static void test_a_single_row_gets_zeros_a_nan_and_an_infinity(void **state)
+{
+    bool has_zeros = false, has_nan = false, has_infinity = false;
+
+    (void)state;
+    for (unsigned round = 2; round < ROUNDS_OF_VALUES; round++) {
+        struct run run = run_of(NORM, "m=1 n=1 dtype=f32", round, NO_FAULT, NULL);
+        float x = *(float *)run.data.now[RMS_NORM_X];
+
+        has_zeros |= x == 0;
+        has_nan |= isnan(x) != 0;
+        has_infinity |= isinf(x) != 0;
+        run_free(&run);
+    }
+    assert_true(has_zeros && has_nan && has_infinity);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -300,6 +339,8 @@ int main(void)
         cmocka_unit_test(test_correct_kernels_pass_in_narrow_and_long_shapes),
         cmocka_unit_test(test_correct_kernels_pass_on_constant_rows),
         cmocka_unit_test(test_small_faults_are_found),
+        cmocka_unit_test(test_impulses_cover_the_columns),
+        cmocka_unit_test(test_a_single_row_gets_zeros_a_nan_and_an_infinity),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
