@@ -11,8 +11,9 @@
 #define CLEAN_CALLS 1000
 #define SLOW_CLEAN_CALLS 100
 #define SLOW_CLEAN_SECONDS 5
+#define EXPIRY_SECONDS 600
 
-/* Each repeat multiplies all three, so that a kernel that hangs on rare data soon stays isolated.
+/* Each repeat multiplies those, so that a kernel that hangs on rare data soon stays isolated.
  */
 #define REPEAT_FACTOR 100
 #define MAX_REPEATS_COUNTED 4
@@ -81,6 +82,16 @@ void hang_reports_withdraw(struct faults *faults, const Ovd__Fault *fault)
     if (earlier && earlier->hang && earlier->hang->provisional && earlier->pid == fault->pid)
         end(faults, earlier, "withdrawn: it was no hang, as the stream has moved on");
     frame_free(earlier);
+}
+
+int64_t hang_reports_expire(struct faults *faults, const Ovd__Fault *fault)
+{
+    int64_t expires = fault->created + (int64_t)(EXPIRY_SECONDS * factor_of(fault->hang));
+
+    if (time(NULL) < expires)
+        return expires;
+    end(faults, fault, "cleared: the hang was long ago, and this GPU runs no isolated calls");
+    return 0;
 }
 
 void hang_reports_count_clean_call(struct faults *faults, Ovd__Fault *fault)

@@ -20,5 +20,11 @@ void hang_reports_withdraw(struct faults *faults, const Ovd__Fault *fault);
 /* Counts an isolated call that the reported kernel has served. It may clear the report. */
 void hang_reports_count_clean_call(struct faults *faults, Ovd__Fault *fault);
 
+/*
+ * For a device that cannot run isolated calls, where time has to stand in for them. Gives the date
+ * at which the report expires. If that has come, clears the report and gives 0.
+ */
+int64_t hang_reports_expire(struct faults *faults, const Ovd__Fault *fault);
+
 /* Whether a report cleared itself so lately that another would be a repeat. `fault` may be NULL. */
 bool hang_reports_is_remembered(const Ovd__Fault *fault);

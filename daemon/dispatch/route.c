@@ -25,11 +25,23 @@ struct route route_of(const struct decision *decision, uid_t uid)
     const struct call_candidate *candidate = decision->candidates[decision->choice.serves];
     const char *why = policy_why_isolated(decision->match.settings, candidate->override);
     Ovd__Fault *fault = find_report(candidate, uid);
+    int64_t expires = 0;
+
+    if (candidate->known->device->is_exclusive && fault && fault->hang &&
+        faults_is_in_force(fault)) {
+        expires = hang_reports_expire(&candidate->known->dispatcher->faults, fault);
+        frame_free(fault);
+        fault = find_report(candidate, uid);
+    }
+
     bool reported = fault && faults_is_in_force(fault);
-    struct route route = {ROUTE_LEASED, "leased", .reported = reported,
+    struct route route = {ROUTE_LEASED,
+                          "leased",
+                          .reported = reported,
                           .provisional =
                               !why && reported && fault->hang && fault->hang->provisional,
-                          .suspect = hang_reports_is_remembered(fault)};
+                          .suspect = hang_reports_is_remembered(fault),
+                          .expires = expires};
 
     if (why || reported) {
         route.kind = ROUTE_ISOLATED;

@@ -10,6 +10,7 @@ struct route {
     bool reported;                  /* it is isolated because of a fault report */
     bool provisional; /* and only because of one that spares the clients that hold the lease */
     bool suspect;     /* a report of a hang has lately cleared itself */
+    int64_t expires;  /* the date at which the fault report ends by itself, or 0 */
 };
 
 struct route route_of(const struct decision *decision, uid_t uid);

@@ -47,11 +47,11 @@ static uint32_t ms_until(int64_t expires)
 
 /*
  * When the client should ask again, or 0 for never. A better candidate can become ready with no
- * change of generation: when it is proven, or when its denial ends.
+ * change of generation: when it is proven, or when its denial or fault report ends.
  */
-static uint32_t recheck_ms(const struct decision *decision)
+static uint32_t recheck_ms(const struct decision *decision, const struct route *route)
 {
-    int64_t soonest = 0;
+    int64_t soonest = route->expires;
 
     for (size_t i = 0; i < decision->count; i++) {
         const struct call_candidate *candidate = decision->candidates[i];
@@ -176,7 +176,7 @@ static struct route route_for(const struct lease_request *ask, const struct deci
     decide_fall_back(outcome, decision->candidates[decision->choice.serves]->override,
                      REASON_UNSUPPORTED,
                      "it must run isolated, and the GPU is in exclusive-process mode", "");
-    return (struct route){ROUTE_DECLINED, "declined"};
+    return (struct route){ROUTE_DECLINED, "declined", .expires = route.expires};
 }
 
 /*
@@ -239,7 +239,7 @@ static void resume(struct request *request)
     lease.route = route.name;
     lease.waiting = wait.for_proof;
     lease.blocked = is_idle && !is_stalled && is_any_ahead_in(&decision, CANDIDATE_BLOCKED);
-    lease.recheck_ms = recheck_ms(&decision);
+    lease.recheck_ms = recheck_ms(&decision, &route);
     if (route.kind == ROUTE_DECLINED)
         send_lease(ask, lease, &outcome, -1);
     else

@@ -193,10 +193,10 @@ static void test_captures_beside_the_watcher(void **state)
     static const int CAPTURE_MS = 120;
     struct fixture *fixture = *state;
     struct norm norm;
-    CUstream streams[] = {place_new_stream(), NULL, CU_STREAM_PER_THREAD};
+    void *streams[] = {place_new_stream(), NULL, CU_STREAM_PER_THREAD};
 
     lease(fixture, &norm);
-    assert_cuda(cuda.cuStreamCreate(&streams[1], CU_STREAM_DEFAULT));
+    assert_cuda(cuda.cuStreamCreate((CUstream *)&streams[1], CU_STREAM_DEFAULT));
     may_resume = false;
     for (size_t i = 0; i < ARRAY_COUNT(streams); i++) {
         CUgraph graph;
