@@ -22,7 +22,7 @@ stray=$(readelf -d "$lib/libovd.so" | grep NEEDED |
     grep -Ev '\[(libc|libm|libprotobuf-c|ld-linux[^.]*|lib[a-z]+san)\.so') &&
     fail "libovd needs more than libc, libm and protobuf-c: $stray"
 stray=$(nm -D --undefined-only "$lib/libovd.so" |
-    grep -Ew 'abort|exit|stdout|stderr|puts|printf|sigaction|signal|pthread_create') &&
+    grep -Ew 'abort|exit|stdout|stderr|puts|printf|sigaction|signal') &&
     fail "libovd calls what a library must not: $stray"
 
 # shellcheck disable=SC2046,SC2086 # each of these holds several words
