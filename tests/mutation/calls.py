@@ -9,13 +9,15 @@ import numpy as np
 
 from harness import grouped_gemm
 from harness.prenorm_gemm import Prenorm
-from harness.rms_norm import RmsNorm
+from harness.rms_norm import RmsNorm, exact
 from harness.rms_norm_backward import Backward
-from harness.tensor import Tensor
+from harness.tensor import Tensor, rounded
 from mutation.cases import Case
 
 # Elements of canary before each tensor. The harness puts some after it.
 LEAD = 64
+# An order of sums moves few 16-bit results. Leaving out a rounding moves about a quarter.
+MAX_MISROUNDED = 0.05
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,15 @@ def _norm_sizes(options: Case, variation: Variation) -> tuple[int, ...]:
     return (3, m // 3, n) if variation.other_rank else (m, n)
 
 
+def _check_rounding(call: RmsNorm) -> None:
+    """What round_before_weight changes is within y's tolerance, so this compares the values."""
+    h = (call.residual_out or call.x).values()
+    normal = rounded(exact(h, eps=call.eps)[0], call.x.dtype)
+    y = normal * (call.weight.values() + call.weight_offset) + call.bias.values()
+    misrounded = np.mean(call.y.values() != rounded(y, call.y.dtype))
+    assert misrounded < MAX_MISROUNDED, f"{misrounded:.0%} of y is not rounded before the weight"
+
+
 def _rms_norm(client: Any, options: Case, variation: Variation) -> Call:
     sizes = _norm_sizes(options, variation)
     # The starters take residuals only with no gaps.
@@ -106,7 +117,13 @@ def _rms_norm(client: Any, options: Case, variation: Variation) -> Call:
     for tensor in (call.x, call.residual):
         if tensor and variation.values:
             tensor.store(variation.values(tensor.stored_values()))
-    return Call(call.run, call.message(), call.x, call.outputs)
+
+    def run() -> None:
+        call.run()
+        if call.round_before_weight:
+            _check_rounding(call)
+
+    return Call(run, call.message(), call.x, call.outputs)
 
 
 def _rms_norm_backward(client: Any, options: Case, variation: Variation) -> Call:
