@@ -174,6 +174,8 @@ static void send_job(const struct compile *compile)
     job.sm = recipe->sm;
     job.prebuilt = override->binary && !recipe->planner;
     job.memory_bytes = compile->limits.memory_bytes;
+    /* The copy must not make a compile time out. The project's own tests delay shipped kernels. */
+    job.delayed_copy_ms = override->shipped ? 0 : compile->limits.timeout_ms / 3;
     job.folder = compile->folder;
     request.body_case = OVD__CHILD_REQUEST__BODY_COMPILE;
     request.compile = &job;

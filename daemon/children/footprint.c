@@ -12,7 +12,7 @@
 #include "daemon/children/ptxas_report.h"
 #include "proto/reason.h"
 
-#define FORMAT "ovd footprint 2"
+#define FORMAT "ovd footprint 3"
 
 /* Appended to the code. The driver and dlopen ignore bytes after the end of an ELF file. */
 struct trailer {
@@ -96,6 +96,7 @@ bool footprint_read(int code_fd, struct footprint *footprint)
             sizeof trailer ||
         memcmp(trailer.format, FORMAT, sizeof FORMAT) != 0 ||
         trailer.footprint.spills > SPILLS_UNKNOWN ||
+        trailer.footprint.delayed_offset >= (size_t)info.st_size - sizeof trailer ||
         !memchr(trailer.footprint.kernel, 0, sizeof trailer.footprint.kernel))
         return false;
     for (size_t i = 0; i < OVD_MAX_LAUNCHES; i++) {

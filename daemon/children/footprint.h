@@ -17,6 +17,7 @@ struct footprint {
     uint32_t spills; /* enum spills: prebuilt code may show that it spills, but not how much */
     uint32_t includes_printf; /* they are those of code that calls printf, which adds to them */
     uint32_t calls;           /* FOOTPRINT_CALLS_ bits */
+    uint32_t delayed_offset;  /* where the code has a copy whose warps are delayed, or 0 */
     struct signature signatures[OVD_MAX_LAUNCHES]; /* of the variant's launches, in order */
 };
 

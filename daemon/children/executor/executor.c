@@ -238,12 +238,11 @@ static void check_job_timeout(struct executor *executor)
     char text[UNITS_TEXT_BYTES], detail[FAILURE_DETAIL_BYTES];
     uint64_t since_ns, launch_ms = executor->launch_timeout_ms;
     enum phase phase = read_phase(executor, &since_ns);
-    uint64_t allowed_ms = !launch_ms || phase == PHASE_OTHER
-                              ? executor->settings.reference_timeout_ms
-                          : phase == PHASE_LOADING ? launch_ms + LOAD_ALLOWANCE_MS
-                          : phase == PHASE_WITH_NEIGHBOUR
-                              ? NEIGHBOUR_TIMEOUT_FACTOR * launch_ms + NEIGHBOUR_ALLOWANCE_MS
-                              : launch_ms;
+    uint64_t allowed_ms =
+        !launch_ms || phase == PHASE_OTHER ? executor->settings.reference_timeout_ms
+        : phase == PHASE_LOADING           ? launch_ms + LOAD_ALLOWANCE_MS
+        : phase == PHASE_DISTURBED ? DISTURBED_TIMEOUT_FACTOR * launch_ms + DISTURBED_ALLOWANCE_MS
+                                   : launch_ms;
 
     if (phase == PHASE_OTHER && since_ns < executor->job_started_ns)
         since_ns = executor->job_started_ns;

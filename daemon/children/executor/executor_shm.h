@@ -15,14 +15,14 @@
 #include "daemon/children/executor/task.h"
 
 /* What the executor is doing. In every phase but PHASE_OTHER, a kernel's code may be running. */
-enum phase { PHASE_OTHER, PHASE_LOADING, PHASE_KERNEL, PHASE_WITH_NEIGHBOUR };
+enum phase { PHASE_OTHER, PHASE_LOADING, PHASE_KERNEL, PHASE_DISTURBED };
 
 /*
- * A trial also runs a kernel beside a neighbour, which competes for the device. The kernel then
+ * A trial also disturbs a kernel, as with a neighbour that competes for the device. The kernel then
  * gets this multiple of its launch timeout, plus this allowance.
  */
-#define NEIGHBOUR_TIMEOUT_FACTOR 4
-#define NEIGHBOUR_ALLOWANCE_MS 100
+#define DISTURBED_TIMEOUT_FACTOR 4
+#define DISTURBED_ALLOWANCE_MS 100
 
 #define SHM_PHASE_MASK UINT64_C(3)
 

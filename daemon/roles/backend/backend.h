@@ -17,6 +17,7 @@ struct execution {
     enum phase phase;                /* what to tell the supervisor while the plan runs */
     bool gpu_clock;                  /* time the kernel with CUDA events */
     const struct producer *producer; /* runs ahead of launches that start early; may be NULL */
+    bool delays_warps; /* run the copy of the code that has delays; see can_delay_warps */
     void *operands[OVD_MAX_OPERANDS];
     bool in_host_memory[OVD_MAX_OPERANDS];
     void *backup;               /* device memory for the outputs that the call updates, or NULL */
@@ -49,4 +50,6 @@ struct executor_backend {
     int (*open)(const Ovd__StartExecutor *request, bool *is_exclusive, struct error *err);
     int (*map)(int fd, uint64_t size, void **address, struct error *err);
     void (*unmap)(void *address, uint64_t size);
+    /* Whether the override's code has a copy whose warps are delayed, which can run the plan. */
+    bool (*can_delay_warps)(const struct execution *execution);
 };

@@ -1,5 +1,6 @@
 #include "daemon/roles/backend/cuda_backend.h"
 
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -22,6 +23,12 @@
 #define COPY_THREADS 256
 #define DEFAULT_STACK_BYTES 1024
 
+/* An override's loaded code. Only a trial process loads the copy with delayed warps. */
+struct modules {
+    CUmodule plain, delayed;
+};
+
+static bool is_for_trials;
 static CUdevice device;
 static CUstream stream;
 static CUevent started, ended;
@@ -63,6 +70,7 @@ static int open_device(const Ovd__StartExecutor *request, bool *is_exclusive, st
     int rc = open_context(request, is_exclusive, err);
     size_t ops = 0;
 
+    is_for_trials = request->for_trials;
     text_copy(old_driver, sizeof old_driver, request->old_driver);
     while (op_table[ops])
         ops++;
@@ -128,7 +136,8 @@ static int blame_old_driver(int rc, Ovd__ChildVerdict *verdict, struct error *er
 
 static int load(int fd, void **code, Ovd__ChildVerdict *verdict, struct error *err)
 {
-    struct footprint footprint;
+    struct footprint footprint = {0};
+    struct modules modules = {0};
     struct stat info;
     void *image = fstat(fd, &info)
                       ? MAP_FAILED
@@ -138,13 +147,18 @@ static int load(int fd, void **code, Ovd__ChildVerdict *verdict, struct error *e
     if (image == MAP_FAILED)
         return error_set(err, ERR_SYSTEM, "cannot map the code: %m");
 
-    CUresult result = cuda.cuModuleLoadData((CUmodule *)code, image);
+    CUresult result = cuda.cuModuleLoadData(&modules.plain, image);
     /*
      * The driver cannot know how deep code recurses. So code with a stack frame, or that calls
      * printf or assert, gets CUDA's default stack, as it would have in a client's process.
      */
     if (!result && footprint_read(fd, &footprint) && (footprint.stack_bytes || footprint.calls))
         cuda.cuCtxSetLimit(CU_LIMIT_STACK_SIZE, DEFAULT_STACK_BYTES);
+    if (!result && is_for_trials && footprint.delayed_offset &&
+        cuda.cuModuleLoadData(&modules.delayed, (char *)image + footprint.delayed_offset))
+        modules.delayed = NULL;
+    if (!result)
+        *code = memcpy(alloc_zeroed(1, sizeof modules), &modules, sizeof modules);
     munmap(image, (size_t)info.st_size);
     *verdict = cuda_blame(result);
     return blame_old_driver(cuda_check(result, "loading the code", err), verdict, err);
@@ -152,13 +166,40 @@ static int load(int fd, void **code, Ovd__ChildVerdict *verdict, struct error *e
 
 static void unload(int fd, void *code)
 {
-    cuda.cuModuleUnload(code);
+    struct modules *modules = code;
+
+    cuda.cuModuleUnload(modules->plain);
+    if (modules->delayed)
+        cuda.cuModuleUnload(modules->delayed);
+    free(modules);
     close(fd);
 }
 
 static CUmodule module_of(const struct execution *execution)
 {
-    return execution->code ? execution->code : references[op_index(execution->op)];
+    const struct modules *modules = execution->code;
+
+    if (!modules)
+        return references[op_index(execution->op)];
+    return execution->delays_warps ? modules->delayed : modules->plain;
+}
+
+/* The delays take registers, which may leave too few for a large block. */
+static bool can_delay_warps(const struct execution *execution)
+{
+    CUmodule module = ((const struct modules *)execution->code)->delayed;
+    CUfunction kernels[OVD_MAX_LAUNCHES];
+    struct error ignored;
+    bool can = module && !cuda_launch_prepare(module, execution->plan, kernels, &ignored);
+
+    for (uint32_t i = 0; can && i < execution->plan->launch_count; i++) {
+        const uint32_t *block = execution->plan->launches[i].block;
+        int most = 0;
+
+        cuda.cuFuncGetAttribute(&most, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, kernels[i]);
+        can = block[0] * block[1] * block[2] <= (uint32_t)most;
+    }
+    return can;
 }
 
 static int launch_and_wait(const struct execution *execution, const struct plan_memory *memory,
@@ -243,4 +284,5 @@ const struct executor_backend cuda_backend = {
     .open = open_device,
     .map = map,
     .unmap = unmap,
+    .can_delay_warps = can_delay_warps,
 };

@@ -246,14 +246,10 @@ void guarded_reset(const struct guarded_memory *guarded, int workspace_byte)
                          (uint64_t)guarded->execution->plan->workspace_bytes);
 }
 
-int guarded_launch(const struct guarded_memory *guarded, enum phase phase,
-                   const struct producer *producer, double *us)
+int guarded_launch(const struct guarded_memory *guarded, struct execution execution, double *us)
 {
-    struct execution execution = *guarded->execution;
-
-    execution.phase = phase;
-    execution.producer = producer;
-    execution.gpu_clock = !producer;
+    /* An event between the producer and the kernel would keep the kernel from starting early. */
+    execution.gpu_clock = !execution.producer;
     return check_device(guarded)
                ? guarded->err->code
                : guarded->request->backend->launch(&execution, &guarded->actual, us,

@@ -60,9 +60,8 @@ void guarded_copy(const struct guarded_memory *guarded, int operand, void *to, c
  * fills the workspace with `workspace_byte`.
  */
 void guarded_reset(const struct guarded_memory *guarded, int workspace_byte);
-/* Runs the override, and waits for it. `producer` may be NULL. */
-int guarded_launch(const struct guarded_memory *guarded, enum phase phase,
-                   const struct producer *producer, double *us);
+/* Runs the override, and waits for it. `execution` is the run's own, or an altered copy. */
+int guarded_launch(const struct guarded_memory *guarded, struct execution execution, double *us);
 
 /* Runs the reference into `expected`. Unless `timed`, it may skip what is not being checked. */
 int guarded_run_reference(const struct guarded_memory *guarded, bool timed, double *us);

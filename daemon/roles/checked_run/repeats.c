@@ -17,7 +17,7 @@
  * it may take only half of the extra time that the watchdog allows for that wait.
  */
 #define NEIGHBOUR_MIN_US 10e3
-#define NEIGHBOUR_MAX_US (NEIGHBOUR_ALLOWANCE_MS * 500.0)
+#define NEIGHBOUR_MAX_US (DISTURBED_ALLOWANCE_MS * 500.0)
 
 /*
  * About 0.1 ms, which is many times what it takes to launch the next kernel. Each repeat waits that
@@ -29,7 +29,7 @@
 _Static_assert(PRODUCER_MAX_BUFFERS == BUFFER_EXPECTED,
                "the producer writes all that a kernel sees");
 
-enum condition { ALONE, BESIDE_NEIGHBOUR, BEHIND_PRODUCER };
+enum condition { ALONE, BESIDE_NEIGHBOUR, WARPS_DELAYED, BEHIND_PRODUCER };
 
 /*
  * The workspace starts with each of these bytes in turn, which exposes a kernel that reads it
@@ -40,7 +40,29 @@ static const int WORKSPACE_FILLS[] = {0xff, 0, 0x7f};
 int repeats_run_alone(const struct guarded_memory *guarded, unsigned turn, double *us)
 {
     guarded_reset(guarded, WORKSPACE_FILLS[turn % 3]);
-    return guarded_launch(guarded, PHASE_KERNEL, NULL, us);
+    return guarded_launch(guarded, *guarded->execution, us);
+}
+
+/* The execution for a run that something holds up, which gets a longer timeout. */
+static struct execution disturbed(const struct guarded_memory *guarded)
+{
+    struct execution execution = *guarded->execution;
+
+    execution.phase = PHASE_DISTURBED;
+    return execution;
+}
+
+static int run_with_delays(const struct guarded_memory *guarded, unsigned turn)
+{
+    struct execution execution = disturbed(guarded);
+    double us;
+
+    execution.delays_warps = true;
+    guarded_reset(guarded, WORKSPACE_FILLS[turn % 3]);
+    if (!guarded_launch(guarded, execution, &us))
+        return 0;
+    return error_set(guarded->err, guarded->err->code, "with some warps delayed, %s",
+                     guarded->err->message);
 }
 
 static int run_beside_neighbour(const struct guarded_memory *guarded, unsigned turn,
@@ -52,7 +74,7 @@ static int run_beside_neighbour(const struct guarded_memory *guarded, unsigned t
     guarded->device->start_neighbour(guarded->arena.neighbour_memory,
                                      MIN(NEIGHBOUR_MIN_US + 2 * alone_us, NEIGHBOUR_MAX_US));
 
-    int rc = guarded_launch(guarded, PHASE_WITH_NEIGHBOUR, NULL, &us);
+    int rc = guarded_launch(guarded, disturbed(guarded), &us);
     if (!guarded->device->stop_neighbour() && !rc)
         rc = guarded_report(guarded, FINDING_STRAY_WRITE, "it wrote to the memory of a neighbour");
     return rc;
@@ -60,6 +82,7 @@ static int run_beside_neighbour(const struct guarded_memory *guarded, unsigned t
 
 static int run_behind_producer(const struct guarded_memory *guarded, unsigned turn, unsigned repeat)
 {
+    struct execution execution = disturbed(guarded);
     struct producer producer = {.delay_cycles = (long long)repeat * PRODUCER_DELAY_CYCLES};
     double us;
 
@@ -72,8 +95,8 @@ static int run_behind_producer(const struct guarded_memory *guarded, unsigned tu
         producer.before_later.counts[i] = is_written ? buffer.bytes / 8 : 0;
     }
     guarded_reset(guarded, WORKSPACE_FILLS[turn % 3]);
-    /* The producer's time counts too, so the kernel gets the longer timeout. */
-    if (!guarded_launch(guarded, PHASE_WITH_NEIGHBOUR, &producer, &us))
+    execution.producer = &producer;
+    if (!guarded_launch(guarded, execution, &us))
         return 0;
     return error_set(guarded->err, guarded->err->code, "behind a slow producer, %s",
                      guarded->err->message);
@@ -92,7 +115,7 @@ static int compare_with_first(struct guarded_memory *guarded, const struct diges
                               enum condition condition)
 {
     static const char *const WHEN[] = {"on another run", "beside a neighbour",
-                                       "behind a slow producer"};
+                                       "with some warps delayed", "behind a slow producer"};
     struct digests now;
     int output = 0;
     double us;
@@ -110,7 +133,8 @@ static int compare_with_first(struct guarded_memory *guarded, const struct diges
         return guarded_report(guarded, FINDING_WRONG_RESULT,
                               "it has early_start, but does not wait for a slow producer: %s",
                               guarded->err->message);
-    if (guarded->request->options.may_vary)
+    /* The copy with delays is compiled separately, so it may round in other places. */
+    if (guarded->request->options.may_vary || (condition == WARPS_DELAYED && !rc))
         return rc;
     return guarded_report(guarded, FINDING_NONDETERMINISTIC,
                           "the same inputs gave other bits in %s %s%s%s",
@@ -128,6 +152,7 @@ static int repeat(struct guarded_memory *guarded, const struct digests *first, u
         unsigned turn = guarded->round + number;
         int rc = condition == ALONE              ? repeats_run_alone(guarded, turn, &us)
                  : condition == BESIDE_NEIGHBOUR ? run_beside_neighbour(guarded, turn, alone_us)
+                 : condition == WARPS_DELAYED    ? run_with_delays(guarded, turn)
                                                  : run_behind_producer(guarded, turn, number);
 
         if (rc || compare_with_first(guarded, first, condition))
@@ -149,6 +174,7 @@ static bool starts_early(const struct ovd_plan *plan)
 
 int repeats_check(struct guarded_memory *guarded, unsigned count, double alone_us)
 {
+    bool (*can_delay)(const struct execution *) = guarded->request->backend->can_delay_warps;
     struct region neighbour = guarded->arena.neighbour_memory;
     struct digests first;
 
@@ -156,6 +182,8 @@ int repeats_check(struct guarded_memory *guarded, unsigned count, double alone_u
     guarded->device->set(neighbour.at, NEIGHBOUR_BYTE, neighbour.bytes);
     if ((count > 1 && repeat(guarded, &first, count, alone_us, ALONE)) ||
         repeat(guarded, &first, count, alone_us, BESIDE_NEIGHBOUR) ||
+        (can_delay && can_delay(guarded->execution) &&
+         repeat(guarded, &first, count, alone_us, WARPS_DELAYED)) ||
         (starts_early(guarded->execution->plan) &&
          repeat(guarded, &first, MIN(count, PRODUCER_MAX_REPEATS), alone_us, BEHIND_PRODUCER)))
         return guarded->err->code;

@@ -1,6 +1,6 @@
 /*
- * Runs an override again on the same data, to find races: alone, beside the neighbour, and behind
- * the slow producer.
+ * Runs an override again on the same data, to find races: alone, beside the neighbour, with its
+ * warps delayed, and behind the slow producer.
  */
 #pragma once
 

@@ -1,10 +1,16 @@
 #include "daemon/roles/compiler/cuda_build.h"
 
 #include <stdlib.h>
+#include <sys/param.h>
 
 #include "base/alloc.h"
+#include "base/clock.h"
+#include "base/text.h"
 #include "daemon/roles/compiler/parameter_names.h"
 #include "daemon/roles/compiler/ptx_parameters.h"
+#include "daemon/roles/compiler/warp_delays.h"
+
+#define CUBIN_ALIGN_BYTES 256
 
 /*
  * printf passes its arguments in a stack frame, and a call of it or of assert can cause spills. The
@@ -47,17 +53,42 @@ static struct signature read_signature(const Ovd__Compile *job, size_t launch,
         signature.parameters[i].bytes = kernel.parameter_bytes[i];
         signature.parameters[i].kind = output->parameter_kinds[launch][i];
     }
-    if (output->ptx)
+    if (output->ptx && !output->has_parameter_kinds)
         ptx_parameters_read(output->ptx, name, &signature);
     if (!job->prebuilt)
         parameter_names_find(job, name, &signature);
     return signature;
 }
 
+/* Appends a second cubin, whose warps are delayed. Trials do without one that cannot be built. */
+static void append_delayed_copy(const Ovd__Compile *job, struct toolchain_output *output,
+                                struct footprint *footprint)
+{
+    struct toolchain_output *delayed = alloc_zeroed(1, sizeof *delayed);
+    char *ptx = warp_delays_insert(output->ptx);
+    size_t offset = roundup(output->size, CUBIN_ALIGN_BYTES);
+    struct error err;
+
+    if (toolchain_compile_ptx(job, ptx, delayed, &err)) {
+        text_append(output->log, sizeof output->log,
+                    "ovd: trials will not delay this code's warps: %s\n", err.message);
+    } else {
+        output->code = alloc_resize(output->code, offset + delayed->size, 1);
+        memset(output->code + output->size, 0, offset - output->size);
+        memcpy(output->code + offset, delayed->code, delayed->size);
+        output->size = offset + delayed->size;
+        footprint->delayed_offset = (uint32_t)offset;
+    }
+    free(ptx);
+    free(delayed->code);
+    free(delayed);
+}
+
 int cuda_build(const Ovd__Compile *job, struct toolchain_output *output,
                struct footprint *footprint, struct error *err)
 {
     _Static_assert(CUBIN_MAX_PARAMETERS >= SIGNATURE_MAX_PARAMETERS, "each has its size");
+    uint64_t copy_until_ns = clock_after_ms(job->delayed_copy_ms);
     struct cubin cubin;
     int rc = job->prebuilt ? toolchain_take_prebuilt(job, output, err)
                            : toolchain_compile_cuda(job, TOOLCHAIN_AS_WRITTEN, output, err);
@@ -71,5 +102,7 @@ int cuda_build(const Ovd__Compile *job, struct toolchain_output *output,
         measure_without_debugging(job, footprint);
     for (size_t i = 0; i < job->n_kernels; i++)
         footprint->signatures[i] = read_signature(job, i, &cubin, output);
+    if (!job->prebuilt && output->ptx && clock_now_ns() < copy_until_ns)
+        append_delayed_copy(job, output, footprint);
     return 0;
 }

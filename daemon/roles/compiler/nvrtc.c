@@ -253,7 +253,8 @@ static int collect(const struct attempt *attempt, struct toolchain_output *outpu
     nvrtc.nvrtcGetCUBIN(attempt->program, output->code);
     for (size_t i = 0; attempt->asks_kinds && i < attempt->job->n_kernels; i++)
         collect_kinds(attempt->program, attempt->job->kernels[i], output->parameter_kinds[i]);
-    if (!attempt->asks_kinds && !nvrtc.nvrtcGetPTXSize(attempt->program, &ptx_size)) {
+    output->has_parameter_kinds = attempt->asks_kinds;
+    if (!nvrtc.nvrtcGetPTXSize(attempt->program, &ptx_size)) {
         output->ptx = alloc_zeroed(ptx_size + 1, 1);
         nvrtc.nvrtcGetPTX(attempt->program, output->ptx);
     }

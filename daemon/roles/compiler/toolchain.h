@@ -13,7 +13,8 @@ struct toolchain_output {
     size_t size;
     /* For each of the job's kernels, the enum parameter_kind of each parameter, if NVRTC told. */
     uint8_t parameter_kinds[OVD_MAX_LAUNCHES][SIGNATURE_MAX_PARAMETERS];
-    char *ptx; /* the caller's; if NVRTC did not tell, the code's PTX if there is any; else NULL */
+    bool has_parameter_kinds;
+    char *ptx; /* the caller's; NULL if the code has none */
 };
 
 enum toolchain_edition {

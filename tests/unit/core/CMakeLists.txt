@@ -8,7 +8,7 @@ ovd_unit_test(text ovd_base)
 ovd_unit_test(frame ovd_proto)
 ovd_unit_test(lease_plan ovd_roles ovd_client)
 foreach(name audit_schedule choose denylist footprint landlock machine ptxas_report rounds screen slicing
-             speed trial_cases)
+             speed trial_cases warp_delays)
   ovd_unit_test(${name} ovd_roles)
 endforeach()
 if(OVD_HAVE_CUDA)
