@@ -161,7 +161,7 @@ struct dealing {
 static int64_t next_size(const struct dealing *dealing)
 {
     enum sizes sizes = dealing->pattern.sizes;
-    int64_t sharers = dealing->masked ? 1 : dealing->left, share = dealing->room / sharers;
+    int64_t sharers = dealing->masked ? 1 : MAX(dealing->left, 1), share = dealing->room / sharers;
     int64_t most = dealing->masked ? share : 2 * share - 1, tile = LARGEST_TILE;
     int64_t turn = dealing->done + pick(dealing->seed, -5, 3), nudge = 1 - turn % 3;
 

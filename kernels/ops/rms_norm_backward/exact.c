@@ -8,7 +8,10 @@
 #include "kernels/contract/dtype.h"
 #include "ovd_half.h"
 
-/* Assume that one fp32 accumulator adds at most RUN_TERMS terms, plus 1/RUN_SHARE of them all. */
+/*
+ * Assume that at most this many of a sum's terms round the same way: RUN_TERMS, 1/RUN_SHARE of them
+ * all, and each that repeats one of the two before it.
+ */
 #define RUN_TERMS 4096
 #define RUN_SHARE 128
 
@@ -19,9 +22,11 @@ struct sum {
     double total;
     double magnitude; /* the sum of the terms' absolute values */
     double peak;      /* the largest running total */
-    /* Only the check keeps this up, and only until the sum is known to round. */
+    /* Only the check keeps the rest up, and `terms` only until the sum is known to round. */
     struct sum_terms terms;
     bool rounds;
+    double recent[2];
+    int64_t repeats;
 };
 
 /* With u = x * rstd and g = dy * (weight + weight_offset). */
@@ -31,12 +36,21 @@ struct terms {
     double u[BACKWARD_TILE], g[BACKWARD_TILE];
 };
 
-static inline void sum_add(const struct backward_call *call, struct sum *sum, double term)
+static void sum_study(struct sum *sum, double term)
 {
-    if (call->check && !sum->rounds) {
+    if (!sum->rounds) {
         sum_terms_add(&sum->terms, term);
         sum->rounds = !sum_terms_exact(&sum->terms);
     }
+    sum->repeats += term != 0 && (term == sum->recent[0] || term == sum->recent[1]);
+    sum->recent[1] = sum->recent[0];
+    sum->recent[0] = term;
+}
+
+static inline void sum_add(const struct backward_call *call, struct sum *sum, double term)
+{
+    if (call->check)
+        sum_study(sum, term);
     sum->total += term;
     sum->magnitude += fabs(term);
     sum->peak = MAX(sum->peak, fabs(sum->total));
@@ -50,7 +64,7 @@ static inline void sum_add(const struct backward_call *call, struct sum *sum, do
  */
 static double sum_error_bound(const struct sum *sum, int64_t count)
 {
-    int64_t run = MIN(count, RUN_TERMS + count / RUN_SHARE);
+    int64_t run = MIN(count, RUN_TERMS + count / RUN_SHARE + sum->repeats);
 
     if (sum->magnitude > FLT_MAX / 2)
         return INFINITY;

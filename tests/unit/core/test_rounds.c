@@ -202,7 +202,7 @@ static void test_correct_kernels_pass_on_constant_rows(void **state)
         {NORM, "m=1 n=8192"},
         {NORM, "m=1 n=8192 dtype=f32"},
         {NORM, "m=1 n=4096 dtype=f16 round_before_weight=yes"},
-        {BACKWARD, "m=1 n=4096 dtype=f16"},
+        {BACKWARD, "m=1 n=16384 dtype=f16"},
         {BACKWARD, "m=4096 n=1"},
         {PRENORM, "m=1 n=1 k=7168"},
         {GEMM, "form=batched groups=1 m=1 n=1 k=7168 dtype=f16 out_dtype=f32"},
