@@ -177,7 +177,7 @@ PORTABLE float fill_integer(const struct random_integers *integers, const struct
     bits = (bits ^ bits >> 15) * 0x9e3779b9U;
 
     int level = (int)((bits >> 15 & 0xffff) * (uint32_t)integers->levels >> 16);
-    int sign = 1 - (int)(bits >> 30 & (integers->positive ? 0 : 2));
+    int sign = 1 - (int)(bits >> 31 & !integers->positive) * 2;
     return row->radius * (float)(sign * (integers->powers ? 1 << level : level + 1));
 }
 

@@ -90,6 +90,9 @@ struct op_noise rms_norm_noise(const struct ovd_problem *problem, int output, un
     if (problem->operands[RMS_NORM_BIAS].dtype ||
         problem->scalars[RMS_NORM_WEIGHT_OFFSET].value != 0)
         noise.of_peak = noise.relative / 4;
+    /* Small values leave rstd at 1/sqrt(eps), a round number, so many products are near a tie. */
+    if (kind == VALUES_SMALL)
+        noise.relative = fmax(noise.relative, dtype_step(x->dtype) / 4);
     if (kind == VALUES_IMPULSES)
         noise.exact_share = fmax(1 - IMPULSES / n, 0);
     if (problem->scalars[RMS_NORM_ROUND_BEFORE_WEIGHT].value != 0)
