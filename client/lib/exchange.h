@@ -1,7 +1,7 @@
 /*
  * Sends a request and waits for its reply, and waits for runs that timed out to end (to "settle").
  *
- * The library has no thread of its own. One of the waiting threads reads replies for all of them.
+ * No thread of libovd's own reads replies. One of the waiting threads reads them for all.
  * When it has its own reply, or its time is up, it wakes another to take over.
  */
 #pragma once
