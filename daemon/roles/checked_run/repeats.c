@@ -17,6 +17,7 @@
  * it may take only half of the extra time that the watchdog allows for that wait.
  */
 #define NEIGHBOUR_MIN_US 10e3
+#define NEIGHBOUR_BRIEF_MIN_US 300 /* where there are only a few repeats, as in most cases */
 #define NEIGHBOUR_MAX_US (DISTURBED_ALLOWANCE_MS * 500.0)
 
 /*
@@ -66,13 +67,13 @@ static int run_with_delays(const struct guarded_memory *guarded, unsigned turn)
 }
 
 static int run_beside_neighbour(const struct guarded_memory *guarded, unsigned turn,
-                                double alone_us)
+                                double limit_us)
 {
     double us;
 
     guarded_reset(guarded, WORKSPACE_FILLS[turn % 3]);
     guarded->device->start_neighbour(guarded->arena.neighbour_memory,
-                                     MIN(NEIGHBOUR_MIN_US + 2 * alone_us, NEIGHBOUR_MAX_US));
+                                     MIN(limit_us, NEIGHBOUR_MAX_US));
 
     int rc = guarded_launch(guarded, disturbed(guarded), &us);
     if (!guarded->device->stop_neighbour() && !rc)
@@ -146,12 +147,14 @@ static int repeat(struct guarded_memory *guarded, const struct digests *first, u
                   double alone_us, enum condition condition)
 {
     uint64_t until_ns = clock_after_ms(BUDGET_MS);
+    double neighbour_us =
+        2 * alone_us + (count > LEAST_REPEATS ? NEIGHBOUR_MIN_US : NEIGHBOUR_BRIEF_MIN_US);
     double us;
 
     for (unsigned number = 1; number <= count; number++) {
         unsigned turn = guarded->round + number;
         int rc = condition == ALONE              ? repeats_run_alone(guarded, turn, &us)
-                 : condition == BESIDE_NEIGHBOUR ? run_beside_neighbour(guarded, turn, alone_us)
+                 : condition == BESIDE_NEIGHBOUR ? run_beside_neighbour(guarded, turn, neighbour_us)
                  : condition == WARPS_DELAYED    ? run_with_delays(guarded, turn)
                                                  : run_behind_producer(guarded, turn, number);
 
