@@ -73,7 +73,7 @@ struct fill_row {
     int one_signed;
     /* The columns of the only nonzero value, the NaN and the infinity. Each may be -1. */
     long long lone, nan, infinity;
-    uint32_t key;       /* for integers */
+    uint64_t key;       /* for integers */
     long long position; /* for impulses by columns: the row's number within its matrix */
 };
 
@@ -131,7 +131,7 @@ PORTABLE void fill_integer_row(const struct fill_pattern *pattern, struct fill_r
     uint32_t draw = (uint32_t)(random_bits(pattern->turn, (uint64_t)row->number) >> 40);
 
     row->radius = pattern->integers.unit / (float)(1U << (row->number ? draw % (most + 1) : most));
-    row->key = (uint32_t)(random_bits(pattern->seed, (uint64_t)row->number) >> 32);
+    row->key = random_bits(pattern->seed, (uint64_t)row->number);
 }
 
 PORTABLE struct fill_row fill_row_of(const struct fill_pattern *pattern, long long number)
@@ -167,18 +167,20 @@ PORTABLE float fill_uniform(const struct fill_pattern *pattern, const struct fil
     return pattern->range.centre + row->radius * (row->one_signed ? -fabsf(value) : value);
 }
 
-/* Most rounds have integers, so this keeps to 32 bits, which a CPU can vectorise. */
-PORTABLE float fill_integer(const struct random_integers *integers, const struct fill_row *row,
-                            uint32_t column)
+/* Most rounds have integers, so to save time four adjacent columns share the bits of one draw. */
+PORTABLE uint64_t fill_integer_draw(const struct fill_row *row, long long column)
 {
-    uint32_t bits = row->key + column * 0x9e3779b9U;
+    return random_bits(row->key, (uint64_t)column / 4);
+}
 
-    bits = (bits ^ bits >> 16) * 0x243f6a89U;
-    bits = (bits ^ bits >> 15) * 0x9e3779b9U;
+PORTABLE float fill_integer(const struct random_integers *integers, const struct fill_row *row,
+                            uint16_t bits)
+{
+    int level = (bits & 0xfffe) * (uint16_t)integers->levels >> 16;
+    int minus = bits & !integers->positive;
 
-    int level = (int)((bits >> 15 & 0xffff) * (uint32_t)integers->levels >> 16);
-    int sign = 1 - (int)(bits >> 31 & !integers->positive) * 2;
-    return row->radius * (float)(sign * (integers->powers ? 1 << level : level + 1));
+    return row->radius * (float)(1 - 2 * minus) *
+           (float)(integers->powers ? 1 << level : level + 1);
 }
 
 PORTABLE float fill_impulse(const struct fill_pattern *pattern, const struct fill_row *row,
@@ -203,7 +205,8 @@ PORTABLE float fill_value(const struct fill_pattern *pattern, const struct fill_
                           long long column)
 {
     if (pattern->kind == FILL_INTEGERS)
-        return fill_integer(&pattern->integers, row, (uint32_t)column);
+        return fill_integer(&pattern->integers, row,
+                            (uint16_t)(fill_integer_draw(row, column) >> column % 4 * 16));
     return pattern->kind == FILL_IMPULSES ? fill_impulse(pattern, row, column)
                                           : fill_uniform(pattern, row, column);
 }

@@ -37,10 +37,16 @@ static void compute_run(const struct fill_pattern *pattern, const struct fill_ro
 {
     if (pattern->kind == FILL_INTEGERS && !pattern->integers.powers) {
         struct random_integers plain = pattern->integers;
+        uint16_t bits[RUN];
 
+        for (int i = 0; i < RUN; i += 4) {
+            uint64_t draw = fill_integer_draw(row, first + i);
+            memcpy(bits + i, &draw, sizeof draw);
+        }
+        /* A constant here takes the branch out of the loop. */
         plain.powers = 0;
-        for (uint32_t i = 0; i < RUN; i++)
-            values[i] = fill_integer(&plain, row, (uint32_t)first + i);
+        for (int i = 0; i < RUN; i++)
+            values[i] = fill_integer(&plain, row, bits[i]);
     } else if (pattern->kind == FILL_UNIFORM) {
         for (int64_t i = 0; i < count; i++)
             values[i] = fill_uniform(pattern, row, first + i);

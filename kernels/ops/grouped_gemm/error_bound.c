@@ -73,8 +73,7 @@ double gemm_error_bound(const struct exact_inputs *inputs, const struct exact_ti
 
     for (int64_t j = 0; j < gemm_length(part->columns); j++) {
         double a = sqrt(tile->a_squares[i]), b = sqrt(tile->b_squares[j]);
-        /* a * b is an upper bound on the sum of the terms' magnitudes, which covers cancellation.
-         */
+        /* a * b bounds the sum of the terms' magnitudes, which covers cancellation. */
         double peak = tile->peak[i][j] + fabs(old[j]);
         double flushed = FLT_MIN * (depth + sqrt(depth) * (a + b));
 

@@ -36,8 +36,7 @@ enum empty {
     ANY_HALF,
 };
 
-/* The tokens past the last offset. Except with THE_REST, the last group grows to leave that many.
- */
+/* The tokens past the last offset. The last group is sized to suit, except with THE_REST. */
 enum unused { NO_TOKEN, ONE_TOKEN, A_FEW, MOST, THE_REST };
 
 /* Bounds that a kernel must clamp. */
@@ -238,8 +237,7 @@ void gemm_pattern_bounds(const struct gemm *gemm, unsigned round, uint64_t seed,
     struct pattern pattern = pattern_of(round, seed);
     int64_t tokens =
         MIN(gemm->form == GEMM_FORM_MASKED ? gemm->m : gemm_divided_size(gemm), INT_MAX);
-    /* Where offsets are rounded down to whole blocks, deal out blocks, and test the rounding too.
-     */
+    /* Where offsets are rounded down to blocks, deal out blocks, and test the rounding too. */
     bool by_blocks = gemm->form == GEMM_FORM_K && gemm->scaling == GEMM_BLOCK_SCALED;
     int64_t over = round % 2 ? 1 + pick(seed, -6, GEMM_SCALE_BLOCK - 1) : 0;
 

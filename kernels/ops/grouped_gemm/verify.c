@@ -38,8 +38,7 @@ static int64_t number_of(const struct gemm *gemm, int64_t group, int64_t row, in
     return ((gemm_shares_out(gemm) ? 0 : group * gemm->m) + row) * gemm->n + column;
 }
 
-/* Each allowance costs more than the one before, so it is computed only if the row fails without.
- */
+/* Allowances are costly, so each is computed only if the row fails without it. */
 static void compare_row(struct check *check, const struct exact_tile *tile, int64_t i)
 {
     const struct gemm_piece *part = &tile->part;

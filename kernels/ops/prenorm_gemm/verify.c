@@ -58,8 +58,7 @@ static void compare_squares(const struct check *check, int64_t row)
     accuracy_add(check->result, &compared);
 }
 
-/* Each allowance costs more than the one before, so it is computed only if the tile fails without.
- */
+/* Allowances are costly, so each is computed only if the tile fails without it. */
 static void compare_tile(const struct check *check, struct prenorm_tile tile)
 {
     double exact[PRENORM_TILE], rounded_squares = 0, bound_squares = 0;

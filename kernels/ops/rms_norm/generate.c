@@ -38,8 +38,7 @@ static struct random_integers integers_for(const struct ovd_problem *problem, en
                                     .halvings = halvings_for(problem->scalars[RMS_NORM_EPS].value)};
 }
 
-/* Fills x or the residual. Rows differ in scale, so that a kernel which mixes them up cannot pass.
- */
+/* Fills x or the residual. Rows differ in scale, so a kernel that mixes them up cannot pass. */
 static void fill_rows(const struct ovd_problem *problem, const struct filler *filler, uint64_t seed,
                       const struct ovd_operand *operand)
 {

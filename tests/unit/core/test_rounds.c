@@ -108,8 +108,7 @@ static bool screen(struct run *run, struct accuracy_part *parts)
     return any;
 }
 
-/* Even with every row checked, as in `ovctl run --check`. Returns whether a trial would check any.
- */
+/* Checks every row, as `ovctl run --check` does. Returns whether a trial would check any. */
 static bool assert_passes(const struct op *op, const char *keys, unsigned round,
                           void (*spoil)(const struct model *))
 {
