@@ -289,6 +289,25 @@ BIAS = {
 
 BUGS = GROUPS | OUTSIDE_THE_CLASS | TAILS | OUT_OF_BOUNDS | LONG_SUMS | BIAS
 
+STEPS_ALONG_K = "grouped_gemm form=batched groups=2 m=64 n=128 k=256"
+SUMS_TWICE = replace("block_sum(sum)", "(block_sum(sum * 0.25f) + block_sum(sum * 0.75f))")
+
+# For CUDA alone. Each overwrites shared memory that another warp may have yet to read.
+BARRIER_BUGS = {
+    "loads_the_next_step_too_soon": Bug(
+        STEPS_ALONG_K,
+        cuda=replace("__syncthreads(); // every warp", "// every warp"),
+        reasons=("nondeterministic",),
+    ),
+    "sums_again_too_soon": Bug(WIDE_NORM, cuda=SUMS_TWICE, reasons=("nondeterministic",)),
+}
+
+# The same with no bug.
+WITH_BARRIERS = {
+    "loads_the_next_step": Bug(STEPS_ALONG_K),
+    "sums_again": Bug(WIDE_NORM, cuda=SUMS_TWICE + replace("return total;", "__syncthreads(); @")),
+}
+
 WAIT = 'asm volatile("griddepcontrol.wait;" ::: "memory");'
 NORM_START = "int packs = int(n / PACK);"
 BACKWARD_START = "float scale = rstd[row], dot = 0;"

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from harness import both_backends, built_with_cuda
-from harness.bugs import BUGS, EARLY_AND_RIGHT, EARLY_BUGS, Bug
+from harness.bugs import BARRIER_BUGS, BUGS, EARLY_AND_RIGHT, EARLY_BUGS, WITH_BARRIERS, Bug
 from harness.sanitizers import built_with_asan
 from harness.starters import edited_copy
 
@@ -60,6 +60,19 @@ def test_a_bug_is_denied(try_out, name):
     assert_denied(try_out(name, BUGS[name]), BUGS[name])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", BARRIER_BUGS)
+def test_a_missing_barrier_is_denied(try_out, name):
+    assert_denied(try_out(name, BARRIER_BUGS[name]), BARRIER_BUGS[name])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", WITH_BARRIERS)
+def test_the_kernel_passes_with_its_barrier(try_out, name):
+    outcome = try_out(name, WITH_BARRIERS[name])
+    assert outcome.served_by == name, outcome.detail
+
+
 @pytest.mark.gpu(sm=90)
 @pytest.mark.parametrize("name", EARLY_BUGS)
 def test_an_early_start_without_a_wait_is_denied(try_out, name):
@@ -73,7 +86,7 @@ def test_an_early_start_with_a_wait_passes(try_out, name):
     assert outcome.served_by == name, outcome.detail
 
 
-EVERY = BUGS | EARLY_BUGS | EARLY_AND_RIGHT
+EVERY = BUGS | BARRIER_BUGS | WITH_BARRIERS | EARLY_BUGS | EARLY_AND_RIGHT
 
 
 @pytest.mark.skipif(not built_with_cuda(), reason="built without CUDA")
