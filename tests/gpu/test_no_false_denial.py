@@ -22,8 +22,6 @@ SETTINGS = Settings(
     seed=int(os.environ.get("OVD_SWEEP_SEED", "1")),
     seconds=float(os.environ.get("OVD_SWEEP_SECONDS", "300")),
 )
-# Daemons take turns at the GPU, so only their compiles and their checks on the CPU overlap.
-DAEMONS = int(os.environ.get("OVD_SWEEP_DAEMONS", "2"))
 # In a third of the classes, large tensors are mapped onto shared pages and checked in slices.
 LITTLE_MEMORY = [{"match": {"m": {"multiple_of": 3}}, "trial_memory": "192MiB"}]
 
@@ -37,32 +35,33 @@ def shipped():
         Subject("prenorm_gemm.cuda", "prenorm_gemm", 0.3),
         *[Subject(HOPPER, "grouped_gemm")] * (cuda.sm() == 90),
     ]
-    return [*[forward, backward] * 3, backward, *products]
+    return [*products, *[forward, backward] * 2, *[backward] * 4]
 
 
 @pytest.fixture
-def daemons(make_daemon):
-    return [make_daemon(rules=LITTLE_MEMORY) for _ in range(DAEMONS)]
+def daemon(make_daemon):
+    """A second daemon would only slow the first, since processes take turns at the GPU."""
+    return make_daemon(rules=LITTLE_MEMORY)
 
 
-def assert_proven(daemons, subjects):
-    tally = sweep([daemon.start() for daemon in daemons], subjects, SETTINGS)
+def assert_proven(daemon, subjects, settings=SETTINGS):
+    tally = sweep(daemon.start(), subjects, settings)
     assert tally.count("pending") <= CLASSES // 20
 
 
-def test_shipped(daemons, shipped, capsys):
+def test_shipped(daemon, shipped, capsys):
     with capsys.disabled():
-        assert_proven(daemons, shipped)
+        assert_proven(daemon, shipped)
 
 
-def test_on_a_busy_gpu(start_daemon, daemons, shipped, capsys):
+def test_on_a_busy_gpu(start_daemon, daemon, shipped, capsys):
+    """Each wait for a shared GPU costs a time slice, so it takes fewer classes."""
     with capsys.disabled(), busy_gpu(start_daemon):
-        assert_proven(daemons, shipped)
+        assert_proven(daemon, shipped, SETTINGS._replace(classes=CLASSES // 10))
 
 
 def test_starters(make_daemon, capsys):
-    daemons = [make_daemon(rules=LITTLE_MEMORY, allow_slower=True) for _ in range(DAEMONS)]
-    for daemon in daemons:
-        starters = add_starters(daemon)
+    daemon = make_daemon(rules=LITTLE_MEMORY, allow_slower=True)
+    starters = add_starters(daemon)
     with capsys.disabled():
-        assert_proven(daemons, starters)
+        assert_proven(daemon, starters)

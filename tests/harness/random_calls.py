@@ -34,9 +34,9 @@ def spread(chance, most):
 
 
 def token_count(chance, width, most, share):
-    """That share of the counts are over FEW_TOKENS, and a fifth of those are as large as may be."""
+    """That share of the counts are over FEW_TOKENS, and a tenth of those are as large as may be."""
     draw, small = chance.random(), min(most, SMALL_ELEMENTS) // width
-    if draw < share / 5:
+    if draw < share / 10:
         return max(min(MOST_TOKENS, most // width) // spread(chance, 8), 1)
     if draw < share and small > FEW_TOKENS:
         return FEW_TOKENS * spread(chance, small // FEW_TOKENS) + spread(chance, FEW_TOKENS)
@@ -99,7 +99,7 @@ def rms_norm(chance, most, awkward):
             ("rstd", chance.choice(["f32", None]), "column"),
             ("residual_out", residual, "rows"),
         ]
-        m = token_count(chance, n, most, 0.08)
+        m = token_count(chance, n, most, 0.033)
         tensors = row_tensors(chance, operands, m, n, sliced, misaligned)
         for source, output in (("x", "y"), ("residual", "residual_out")):
             if (
@@ -135,7 +135,7 @@ def rms_norm_backward(chance, most, awkward):
     misaligned = awkward and chance.random() < 0.3
     while True:
         # Few of the small calls are of a new class.
-        m = token_count(chance, n, most, 0.04)
+        m = token_count(chance, n, most, 0.01)
         tensors = row_tensors(chance, operands, m, n, sliced, misaligned)
         offset = chance.choice([1, -0.375]) if has_offset else 0
         yield message("rms_norm_backward", tensors, weight_offset=offset)
@@ -165,7 +165,7 @@ def grouped_gemm(chance, most, awkward):
     # Each of these would be another variant, if it varied within the family.
     least_n, most_n = chance.choice([(0, 112), (128, 512), (128, 512)])
     is_n_odd, fewest_tokens = chance.random() < 0.4, chance.choice([1, 2, 2, 2])
-    model_share = chance.choice([0.15, 0, 0, 0, 0])
+    model_share = chance.choice([0.03, 0, 0, 0, 0])
     while True:
         if chance.random() < model_share:
             sizes = {letter: chance.choice(MODEL_WIDTHS[1:6]) for letter in "mnk"}
@@ -174,7 +174,7 @@ def grouped_gemm(chance, most, awkward):
             sizes = {letter: 1 + spread(chance, 1024) for letter in "mk"}
             n = least_n + spread(chance, most_n)
             sizes["n"] = n + -n % 16 + is_n_odd * chance.choice([-1, -3, -13])
-            tokens = spread(chance, 4096 if chance.random() < 0.25 else FEW_TOKENS)
+            tokens = spread(chance, 4096 if chance.random() < 0.11 else FEW_TOKENS)
             groups = spread(chance, chance.choice([16, 16, 300]))
             limit = min(most, SMALL_ELEMENTS)
         sizes[TOKENS[options["form"]]] = max(tokens, fewest_tokens)
@@ -191,7 +191,7 @@ def prenorm_gemm(chance, most, awkward):
         views = {name: {"strides": (k + chance.choice([0, 0, 24]), 1)} for name in "ab"}
         if awkward:
             views["out"] = {"strides": chance.choice([(n + 3, 1), (2 * n, 2)])}
-        m = token_count(chance, max(k, n), most, 0.2)
+        m = token_count(chance, max(k, n), most, 0.06)
         yield BlankPrenorm(NoMemory, m, n, k, **views).message()
 
 

@@ -1,6 +1,5 @@
 """Has right overrides tried on random shape classes, and counts the verdicts."""
 
-import collections
 import itertools
 import os
 import random
@@ -14,7 +13,7 @@ from harness.random_calls import FAMILIES
 from harness.starters import OPS, add_starter
 from harness.wire import WireError, attributes
 
-# In a long sweep a daemon has one call of each in hand, so that its compiles overlap its trials.
+# In a long sweep the daemon has one call of each in hand, so that compiles overlap trials.
 FAMILIES_AT_ONCE = 16
 PROOF_IN_LOG = re.compile(r"info: (\S+) is proven for (.*), in (\d+) ms")
 
@@ -52,31 +51,30 @@ def families(subjects, settings):
         ]
 
 
-class Lane:
-    """One daemon's requests. It takes whole families, so that no other compiles their variants."""
+def leases(client, families, at_once, deadline):
+    """Yields each call's override and lease, with a call of several families in hand."""
+    in_flight = {}
 
-    def __init__(self, daemon, families):
-        self.client, self.control = Holder(daemon.connect()).client, daemon.connect()
-        self.families, self.in_flight = families, {}
+    def ask(family):
+        family = family or next(families)
+        in_flight[client.send(ask_lease=family[-1])] = family
 
-    def fileno(self):
-        return self.client.socket.fileno()
-
-    def send(self, family):
-        """Asks for the last call of the family, or of a new one if it has none left."""
-        family = family or next(self.families)
-        self.in_flight[self.client.send(ask_lease=family[-1])] = family
-
-    def receive(self):
-        """An override's name and its lease, which is None if the daemon is still at work."""
-        reply = self.client.receive()
+    for _ in range(at_once):
+        ask([])
+    while True:
+        left = deadline - time.monotonic()
+        assert left > 0, "the time limit has passed"
+        if not select.select([client.socket], [], [], left)[0]:
+            continue
+        reply = client.receive()
         if reply.HasField("error"):
             raise WireError(reply.error)
-        while self.client.descriptors:
-            os.close(self.client.descriptors.pop())
-        family = self.in_flight.pop(reply.id)
-        self.send(family if reply.lease.waiting else family[:-1])
-        return family[-1]["only"], None if reply.lease.waiting else reply.lease
+        while client.descriptors:
+            os.close(client.descriptors.pop())
+        family = in_flight.pop(reply.id)
+        ask(family if reply.lease.waiting else family[:-1])
+        if not reply.lease.waiting:
+            yield family[-1]["only"], reply.lease
 
 
 class Tally:
@@ -132,33 +130,22 @@ def describe(denial):
     return f"denied: {denial.override}: {keys}: {denial.reason}: {denial.detail}"
 
 
-def sweep(daemons, subjects, settings):
+def sweep(daemon, subjects, settings):
     """
     Prints the counts and every denial, however it ends. Fails on a denial, or if time runs out.
     The subjects take turns at a family, so one that is listed twice gets twice as many. Gives the
     Tally.
     """
-    shared, tally = families(subjects, settings), Tally(subjects)
-    lanes = [Lane(daemon, shared) for daemon in daemons]
+    client, control, tally = Holder(daemon.connect()).client, daemon.connect(), Tally(subjects)
+    at_once = max(len(subjects), min(FAMILIES_AT_ONCE, settings.classes // 100))
     deadline = tally.started + settings.seconds
+    answers = leases(client, families(subjects, settings), at_once, deadline)
     try:
-        for lane in lanes:
-            for _ in range(max(len(subjects), min(FAMILIES_AT_ONCE, settings.classes // 100))):
-                lane.send([])
         while not tally.reaches(settings.classes):
-            left = deadline - time.monotonic()
-            assert left > 0, "the time limit has passed"
-            for lane in select.select(lanes, [], [], left)[0]:
-                name, lease = lane.receive()
-                if lease:
-                    tally.add(name, lease)
+            tally.add(*next(answers))
     finally:
-        denials = [describe(denial) for lane in lanes for denial in lane.control.denials()]
-        counters = collections.Counter()
-        for lane in lanes:
-            counters.update(lane.control.counters())
-        log = "".join(daemon.log() for daemon in daemons)
-        print("", settings, *tally.lines(denials, counters, log), sep="\n", flush=True)
+        denials, counters = [describe(denial) for denial in control.denials()], control.counters()
+        print("", settings, *tally.lines(denials, counters, daemon.log()), sep="\n", flush=True)
     assert (denials, tally.count("denied")) == ([], 0)
     assert counters["trials"] >= settings.classes
     return tally

@@ -16,5 +16,5 @@ SETTINGS = Settings(
 def test_no_false_denial(make_daemon):
     daemon = make_daemon(allow_slower=True)
     subjects = [Subject("rms_norm.host", "rms_norm", 0.6), *add_starters(daemon)]
-    tally = sweep([daemon.start()], subjects, SETTINGS)
+    tally = sweep(daemon.start(), subjects, SETTINGS)
     assert tally.count("pending") == 0
