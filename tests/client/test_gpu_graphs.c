@@ -8,8 +8,8 @@
 
 #define assert_cuda(call) assert_int_equal((call), CUDA_SUCCESS)
 
-/* A denial that lasts long enough for the test to get a lease before it expires. */
-#define BRIEF_DENIAL_MS 2000
+/* Longer than libovd keeps a lease, without asking, while a better kernel is pending. */
+#define RECHECK_DUE_MS 150
 
 /* Begins a capture in the strictest mode, where a wait or an allocation on any thread breaks it. */
 static void begin(const struct norm *norm)
@@ -178,9 +178,9 @@ static void test_looks_for_nothing_better(void **state)
     norm_init(&norm, fixture->client);
     assert_comes_to_serve(&norm, OVD_LEASED, "spin");
     operator_set_policy(fixture, "use: [rms_norm.*, spin.*], run: leased");
-    operator_deny(fixture, "rms_norm.*", NULL, BRIEF_DENIAL_MS);
     assert_served(&norm, OVD_LEASED, "spin");
-    eventually(operator_count_denials(fixture) == 0);
+    assert_string_equal(norm.result.reason, "pending");
+    usleep(RECHECK_DUE_MS * 1000);
 
     uint64_t leases = operator_counter(fixture, "leases");
     assert_replays_right(&norm, capture(&norm, OVD_LEASED));
