@@ -263,7 +263,8 @@ static double compare(struct bench *bench, const char *heading,
         contenders[2] = (struct contender){"cuLaunchKernel", launch_plainly};
         contenders[count++] =
             (struct contender){"cuLaunchKernelEx, same attributes", launch_with_attributes};
-        contenders[count++] = (struct contender){"the same, and an event", launch_with_event};
+        contenders[count++] =
+            (struct contender){"cuLaunchKernelEx and cuEventRecord", launch_with_event};
     }
 #endif
     printf("%-36s %9s %9s %9s\n", heading, "median", "p10", "p90");
@@ -309,10 +310,11 @@ int main(void)
     printf("The host time of a bf16 rms_norm of %d x %d, with weight and rstd. Times in us.\n",
            (int)subject->sizes[0], (int)subject->sizes[1]);
 
-    double added_after_pause_us = compare(&bench, "one call, after a pause", time_after_pause);
+    double added_us = compare(&bench, "calls in a row", time_back_to_back);
     if (bench.on_gpu)
         compare(&bench, "calls in a row, with the GPU's time", time_until_drained);
-    double added_us = compare(&bench, "calls in a row", time_back_to_back);
+    /* Last, so that libovd has made all the events that it will reuse. */
+    double added_after_pause_us = compare(&bench, "one call, after a pause", time_after_pause);
     time_new_counts(&bench);
     drain(&bench);
     subject_stop(subject);
