@@ -13,6 +13,7 @@
 #include "kernels/launch/host_launch.h"
 
 #define POPULATE_FROM_BYTES (16 << 20)
+#define DIRTY_STACK_BYTES (64 << 10)
 
 /* The linker has resolved every symbol, so a failure to load is not the override's fault. */
 static int load(int fd, void **code, Ovd__ChildVerdict *verdict, struct error *err)
@@ -60,6 +61,15 @@ static int copy(const struct ovd_operand *operand, void *to, const void *from, s
     return 0;
 }
 
+/* Leaves NaNs where a kernel's variables will lie, which exposes one that it has not set. */
+__attribute__((noinline, no_sanitize("address"))) static void dirty_stack(void)
+{
+    char stack[DIRTY_STACK_BYTES];
+
+    memset(stack, 0xff, sizeof stack);
+    __asm__ volatile("" : : "r"(stack) : "memory");
+}
+
 static int call_kernels(const struct execution *execution, const struct plan_memory *memory,
                         double *kernel_us, Ovd__ChildVerdict *verdict, struct error *err)
 {
@@ -68,6 +78,8 @@ static int call_kernels(const struct execution *execution, const struct plan_mem
     *verdict = OVD__CHILD_VERDICT__CHILD_FAULT;
     if (host_launch_prepare(execution->code, execution->op, execution->plan, kernels, err))
         return ERR_DEVICE;
+    if (execution->launch_context)
+        dirty_stack();
 
     uint64_t started_ns = progress_mark(execution->phase);
     host_launch(execution->plan, kernels, execution->problem, memory);
