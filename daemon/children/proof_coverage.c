@@ -50,12 +50,13 @@ static void add_arrangements(struct proof_coverage *own, const struct ovd_operan
     }
 }
 
-/* NaN counts as infinity, so that scalars have an order. */
-static double scalar_of(const struct call *call, int index)
+/* A value that is not finite stands only for itself. It gets a hash, and an empty range. */
+static void add_scalar(struct proof_coverage *own, int index, double value)
 {
-    double value = call->problem.scalars[index].value;
-
-    return isnan(value) ? INFINITY : value;
+    own->least_scalars[index] = isfinite(value) ? value : INFINITY;
+    own->most_scalars[index] = isfinite(value) ? value : -INFINITY;
+    if (!isfinite(value))
+        add_arrangement(own, mix(mix(0, OVD_MAX_OPERANDS + index), (value > 0) - (value < 0)));
 }
 
 static bool is_among(uint64_t arrangement, const uint64_t *arrangements, size_t count)
@@ -125,7 +126,7 @@ static void describe(const struct call *call, struct proof_coverage *own)
         own->most_bytes[i] = call_operand_bytes(operand);
     }
     for (int i = 0; i < call->op->scalar_count; i++)
-        own->least_scalars[i] = own->most_scalars[i] = scalar_of(call, i);
+        add_scalar(own, i, call->problem.scalars[i].value);
 }
 
 void proof_coverage_add(struct proof_coverage *coverage, const struct call *call)

@@ -118,6 +118,18 @@ static void on_failed(struct trial *trial, const struct failure *failure)
     }
 }
 
+/* Moves on to the next buffer that the case has. False after the last. */
+static bool next_suspect(struct trial *trial)
+{
+    const struct ovd_operand *operands = trial->cases.current.call.problem.operands;
+
+    while (++trial->suspect < WORKSPACE) {
+        if (operands[trial->suspect].dtype)
+            return true;
+    }
+    return trial->suspect == WORKSPACE && trial->plan.workspace_bytes;
+}
+
 static void on_passed(struct trial *trial, const struct check_timing *timing)
 {
     const struct trial_case *passed = &trial->cases.current;
@@ -154,7 +166,7 @@ static void on_checked(struct job *job, const struct job_result *result)
     if (result->failure.reason) {
         on_failed(trial, &result->failure);
     } else if (trial->fault.reason) {
-        if (result->end == JOB_DONE && trial->suspect++ < WORKSPACE)
+        if (result->end == JOB_DONE && next_suspect(trial))
             executor_submit(trial->params.executor, job, true);
         else
             fail(trial, &trial->fault);

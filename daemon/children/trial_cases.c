@@ -56,8 +56,8 @@ struct trial_costs {
 };
 
 static const struct trial_costs COSTS[BACKEND_COUNT] = {
-    [BACKEND_HOST] = {150, 400, 1e3, {[ROUNDS] = 1e6, [LAYOUTS] = 0.2e6, [COUNTS] = 2e6}, 0},
-    [BACKEND_CUDA] = {500, 300e3, 8e6, {[ROUNDS] = 1.5e6, [LAYOUTS] = 0.3e6, [COUNTS] = 1e6}, 1},
+    [BACKEND_HOST] = {150, 400, 1e3, {[ROUNDS] = 10e6, [LAYOUTS] = 0.2e6, [COUNTS] = 2e6}, 0},
+    [BACKEND_CUDA] = {500, 300e3, 8e6, {[ROUNDS] = 2e6, [LAYOUTS] = 0.3e6, [COUNTS] = 1e6}, 1},
 };
 
 /* The cases that a stage runs, whatever they cost. */
@@ -174,23 +174,28 @@ static enum step take_new_count(struct trial_cases *cases, int64_t tokens)
 }
 
 /*
- * Finds the largest count that can run: the top of the class, or the one below it. Failing those,
- * it searches by halves, which keeps to round numbers for a planner that takes only multiples.
+ * Finds the largest count that can run: the top of the class, or one just below it, since the
+ * variant may depend on what divides the count. Failing those, it searches by halves, which keeps
+ * to round numbers for a planner that takes only multiples.
  */
 static enum step take_top(struct trial_cases *cases, unsigned step)
 {
-    int64_t half = step < 2 ? 0 : cases->below >> (step - 1);
+    static const int64_t BELOW_TOP[] = {0, 1, 2, 4, 8, 16, 32, 64, 128, 256};
 
     cases->current.options.round = FILLER_FULL_ROUND;
     cases->current.options.repeats = EDGE_REPEATS;
-    if (step < 2)
-        return step && cases->stage_runs && cases->most_tokens > cases->counts[0]
-                   ? STEP_END
-                   : take_new_count(cases, cases->top - step);
+    if (isinf(cases->stage_us))
+        return STEP_END;
+    if (step < ARRAY_COUNT(BELOW_TOP)) {
+        int64_t tokens = cases->top - BELOW_TOP[step];
+
+        return tokens > cases->most_tokens ? take_new_count(cases, tokens) : STEP_NOTHING;
+    }
+
+    int64_t half = cases->below >> (step - ARRAY_COUNT(BELOW_TOP) + 1);
     if (cases->search_from + 2 * half <= cases->most_tokens)
         cases->search_from += 2 * half;
-    if (!half || cases->most_tokens >= cases->top - 1 || isinf(cases->stage_us) ||
-        cases->count_count > MAX_SEARCH_RUNS)
+    if (!half || cases->most_tokens >= cases->top - 1 || cases->count_count > MAX_SEARCH_RUNS)
         return STEP_END;
     return cases->search_from + half > cases->most_tokens
                ? take_new_count(cases, cases->search_from + half)

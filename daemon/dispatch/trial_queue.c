@@ -153,6 +153,11 @@ static void keep_proof(struct queued_trial *queued)
     proof_coverage_merge(&queued->trial.record.coverage, earlier ? earlier->coverage : NULL);
 
     Ovd__Proof proof = trial_proof(&queued->trial.record);
+    /* A later trial only adds coverage, so that an odd call cannot change the verdict on speed. */
+    if (earlier && earlier->coverage) {
+        proof = *earlier;
+        proof.coverage = &queued->trial.record.coverage.message;
+    }
     proof.id = queued->id;
     proof.override = (char *)candidate->override->name;
     proof.variant = candidate->variant->hash;

@@ -97,7 +97,7 @@ def test_a_wrong_kernel_fails_the_check(make_daemon, tmp_path, keys, damage):
     header = (folder / "gemm.h").read_text()
     (folder / "gemm.h").write_text(
         header.replace(
-            f"job->bounds[0] == {MAGIC_BOUND}", "job->a.rows == 37 || job->a.columns == 37"
+            f"job->bounds[0] == {MAGIC_BOUND}", "job->a.rows == 1500 || job->a.columns == 1500"
         )
     )
     (folder / "kernel.c").write_text(
@@ -107,11 +107,11 @@ def test_a_wrong_kernel_fails_the_check(make_daemon, tmp_path, keys, damage):
     settings = {"first_call": "wait", "allow_slower": True, "audit": "0%"}
     daemon = make_daemon(args=["--overrides", folder], **settings)
     ovctl = daemon.start().ovctl
-    run = ("run", OP, *keys.split(), "n=24", "--check")
-    tokens, other = ("k", "m=40") if "form=k" in keys else ("m", "k=40")
-    # This proves the class, so no trial runs 37 tokens.
-    assert ovctl.json(*run, other, f"{tokens}=36")["served_by"] == "gemm_spin.host"
-    answer = ovctl.json(*run, other, f"{tokens}=37", status=1)
+    run = ("run", OP, *keys.split(), "groups=3", "n=4", "--check")
+    tokens, other = ("k", "m=4") if "form=k" in keys else ("m", "k=4")
+    # This proves the class, and its trial does not run 1,500 tokens.
+    assert ovctl.json(*run, other, f"{tokens}=1499")["served_by"] == "gemm_spin.host"
+    answer = ovctl.json(*run, other, f"{tokens}=1500", status=1)
     assert not answer["check"]["ok"]
     assert "out" in answer["check"]["first_wrong"]
 

@@ -183,6 +183,23 @@ def test_a_proof_ends_at_the_largest_count_that_the_planner_takes(make_daemon):
     assert list(candidate(client, 70).proof.tokens) == [70, 65, 105]
 
 
+def test_a_variant_for_some_remainders_needs_only_one_trial(make_daemon):
+    vector = 'ovd_define(plan, "LOW_BITS", ovd_rows(&ovd_operand(problem, "x")->layout) % 4);'
+    client = altered(make_daemon(faulty="live_wrong"), planner=("(void)target;", vector))
+    for m in (70, 90, 126):
+        assert served(client, m) == ("live_wrong.host", "")
+    assert trials(client) == 1
+
+
+def test_a_later_trial_keeps_the_first_ones_times(daemon, client):
+    served(client, 4)
+    first = candidate(client, 4).proof
+    assert verdict(RmsNorm(client, (4, 64), eps=100).run(wait=True)) == (daemon.shipped, "")
+    second = candidate(client, 4).proof
+    assert (trials(client), second.kernel_us) == (2, first.kernel_us)
+    assert second.coverage.most_scalars[0] == 100
+
+
 @pytest.mark.parametrize("eps", [float("inf"), float("nan"), -1e9])
 def test_scalars_that_hide_every_fault_prove_nothing(start_daemon, eps):
     client = start_daemon(faulty="wrong_row").connect()

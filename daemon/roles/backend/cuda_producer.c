@@ -44,7 +44,7 @@ CUresult cuda_producer_launch(const struct execution *execution,
         CUfunction kernel[OVD_MAX_LAUNCHES] = {kernels[i]};
 
         one.launches[0] = execution->plan->launches[i];
-        if (one.launches[0].early_start) {
+        if (one.launches[0].early_start && !(i && producer->first_only)) {
             result = flip(produced, 0, stream);
             result = result ? result : flip(produced, producer->delay_cycles, stream);
         }

@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #define PRODUCER_MAX_BUFFERS 9
@@ -21,4 +22,6 @@ struct producer {
      */
     struct produced_memory before_first, before_later;
     long long delay_cycles;
+    /* Leave the later launches alone, so that they too may start before the producer has ended. */
+    bool first_only;
 };

@@ -84,7 +84,8 @@ static int run_beside_neighbour(const struct guarded_memory *guarded, unsigned t
 static int run_behind_producer(const struct guarded_memory *guarded, unsigned turn, unsigned repeat)
 {
     struct execution execution = disturbed(guarded);
-    struct producer producer = {.delay_cycles = (long long)repeat * PRODUCER_DELAY_CYCLES};
+    struct producer producer = {.delay_cycles = (long long)repeat * PRODUCER_DELAY_CYCLES,
+                                .first_only = turn % 2};
     double us;
 
     for (int i = 0; i < PRODUCER_MAX_BUFFERS; i++) {

@@ -9,13 +9,11 @@
 
 /*
  * One warp in four sleeps for 4 us, which outlasts a load from global memory. It has no branch, so
- * the lanes of a warp stay together. Each multiprocessor has no delays for half of the time, in
+ * the lanes of a warp stay together. There are no delays for half of the time, in
  * spells of 2^16 cycles, so a kernel with many barriers takes only about twice as long.
  */
 static const char DELAY[] = "\n{ .reg .b32 ovd_time, ovd_bits; .reg .pred ovd_sleeps;\n"
                             "mov.u32 ovd_time, %clock;\n"
-                            "mov.u32 ovd_bits, %smid;\n"
-                            "mad.lo.u32 ovd_time, ovd_bits, 40503, ovd_time;\n"
                             "and.b32 ovd_bits, ovd_time, 65536;\n"
                             "setp.eq.u32 ovd_sleeps, ovd_bits, 0;\n"
                             "shr.u32 ovd_time, ovd_time, 11;\n"

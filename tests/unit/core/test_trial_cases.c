@@ -114,6 +114,7 @@ static void test_scalars_are_covered_between_those_that_ran(void **state)
                  covers(with_eps(NAN)));
     hold_trial(with_eps(NAN), BACKEND_HOST, INT64_MAX);
     assert_true(covers(with_eps(NAN)));
+    assert_false(covers(with_eps(INFINITY)) || covers(with_eps(100)));
 }
 
 static struct call with_row_stride(int operand, int64_t stride)
