@@ -39,7 +39,7 @@ static const struct op_operand OPERANDS[] = {
 
 static const struct op_scalar SCALARS[] = {
     [RMS_NORM_EPS] = {"eps", 1e-6, {0.25, 1e-12, 1e-5}, 3},
-    [RMS_NORM_WEIGHT_OFFSET] = {"weight_offset", 0, {-1.375, 2.5}, 2},
+    [RMS_NORM_WEIGHT_OFFSET] = {"weight_offset", 0, {-1.375, 3.5}, 2},
     [RMS_NORM_ROUND_BEFORE_WEIGHT] = {"round_before_weight", 0},
 };
 

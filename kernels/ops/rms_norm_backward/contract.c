@@ -23,7 +23,7 @@ static const struct op_operand OPERANDS[] = {
 };
 
 static const struct op_scalar SCALARS[] = {
-    [BACKWARD_WEIGHT_OFFSET] = {"weight_offset", 0, {-1.375, 2.5}, 2}};
+    [BACKWARD_WEIGHT_OFFSET] = {"weight_offset", 0, {-1.375, 3.5}, 2}};
 
 static const struct op_attr ATTRS[] = {
     [M] = {"m", "64", "rows"},
