@@ -1,4 +1,6 @@
-// One element of a tensor, to and from float. NVRTC has no cuda_fp16.h or cuda_bf16.h.
+// One element of a tensor, to and from float, chosen by its OVD_ type so that one kernel serves
+// every type. Unlike cuda_fp16.h and cuda_bf16.h, it needs none of the toolkit's headers on the
+// machine.
 #pragma once
 
 #include <ovd_override.h>
