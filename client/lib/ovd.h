@@ -5,13 +5,14 @@
  * tensors in your own memory, and launches leased kernels on your stream. Link with -lovd.
  *
  * Errors     A function that returns int gives 0 or a negative OVD_ERR_ code, and
- *            ovd_last_error() then has a message. The library never prints, exits, starts a thread
- *            or installs a signal handler.
+ *            ovd_last_error() then has a message. The library never prints, exits or installs a
+ *            signal handler.
  * Deadlines  Every call that talks to the daemon takes `timeout_ms`, which must be positive, and
  *            returns by then even if the daemon is frozen.
  * Threads    Any number may use one client and its buffers at once. Do not close a client, or
  *            release a buffer, while another thread is in a call on it, and do not cancel a
- *            thread that is in a call.
+ *            thread that is in a call. A leased launch starts up to two threads that watch for
+ *            hangs. They block every signal, and end once they are idle.
  * Restarts   If the daemon goes, calls in flight fail with OVD_ERR_DISCONNECTED. The next call
  *            connects again to the same socket. Buffers keep their contents and addresses, and
  *            are registered again when a run next names them.

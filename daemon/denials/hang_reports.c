@@ -13,20 +13,34 @@
 #define SLOW_CLEAN_SECONDS 5
 #define EXPIRY_SECONDS 600
 
-/* Each repeat multiplies those, so that a kernel that hangs on rare data soon stays isolated.
- */
+/* Each known repeat multiplies those, so a kernel that hangs on rare data soon stays isolated. */
 #define REPEAT_FACTOR 100
 #define MAX_REPEATS_COUNTED 4
 
+/* Suspicions multiply them only once, as an innocent job may be killed any number of times. */
+#define SUSPECTED_REPEAT_FACTOR 3
+
 #define MEMORY_SECONDS ((int64_t)7 * 24 * 3600)
 
-static uint64_t factor_of(const Ovd__Hang *hang)
+static uint64_t factor_of_repeats(uint32_t repeats)
 {
     uint64_t factor = 1;
 
-    for (uint32_t i = 0; i < MIN(hang->repeats, MAX_REPEATS_COUNTED); i++)
+    for (uint32_t i = 0; i < MIN(repeats, MAX_REPEATS_COUNTED); i++)
         factor *= REPEAT_FACTOR;
     return factor;
+}
+
+static uint64_t factor_of(const Ovd__Hang *hang)
+{
+    return hang->clean_calls_needed / CLEAN_CALLS;
+}
+
+static enum hang_certainty certainty_of(const Ovd__Hang *hang)
+{
+    if (hang->provisional)
+        return HANG_PROVISIONAL;
+    return hang->suspected ? HANG_SUSPECTED : HANG_KNOWN;
 }
 
 bool hang_reports_is_remembered(const Ovd__Fault *fault)
@@ -34,30 +48,41 @@ bool hang_reports_is_remembered(const Ovd__Fault *fault)
     return fault && fault->hang && fault->hang->last_cleared > time(NULL) - MEMORY_SECONDS;
 }
 
+/* A report that takes the place of a repeat is one too. */
+static bool is_repeat_of(const Ovd__Fault *earlier)
+{
+    return hang_reports_is_remembered(earlier) ||
+           (earlier && earlier->hang && faults_is_in_force(earlier) &&
+            factor_of(earlier->hang) > 1);
+}
+
 /* A process that is known to have hung has not crashed, whatever then ended it. */
-static bool replaces(const Ovd__Fault *fault, bool provisional, const Ovd__Fault *earlier)
+static bool replaces(const Ovd__Fault *fault, const Ovd__Fault *earlier)
 {
     if (!earlier || !faults_is_in_force(earlier))
         return true;
-    if (provisional)
-        return false;
-    return earlier->hang ? earlier->hang->provisional : earlier->pid == fault->pid;
+    if (earlier->hang)
+        return certainty_of(fault->hang) > certainty_of(earlier->hang);
+    return !fault->hang->provisional && earlier->pid == fault->pid;
 }
 
-void hang_reports_add(struct faults *faults, Ovd__Fault fault, bool provisional)
+void hang_reports_add(struct faults *faults, Ovd__Fault fault, enum hang_certainty certainty)
 {
     Ovd__Fault *earlier = faults_find_earlier(faults, &fault);
     Ovd__Hang hang = OVD__HANG__INIT;
+    uint64_t factor = 1;
 
-    hang.provisional = provisional;
-    /* A provisional report carries the earlier one's count and date, in case it is withdrawn. */
-    if (hang_reports_is_remembered(earlier)) {
-        hang.repeats = earlier->hang->repeats + !provisional;
-        hang.last_cleared = provisional ? earlier->hang->last_cleared : 0;
+    hang.provisional = certainty == HANG_PROVISIONAL;
+    hang.suspected = certainty != HANG_KNOWN;
+    if (is_repeat_of(earlier)) {
+        hang.repeats = earlier->hang->repeats + !hang.suspected;
+        /* A provisional report carries the earlier one's date, in case it is withdrawn. */
+        hang.last_cleared = hang.provisional ? earlier->hang->last_cleared : 0;
+        factor = hang.suspected ? SUSPECTED_REPEAT_FACTOR : factor_of_repeats(hang.repeats);
     }
-    hang.clean_calls_needed = CLEAN_CALLS * factor_of(&hang);
+    hang.clean_calls_needed = CLEAN_CALLS * factor;
     fault.hang = &hang;
-    if (replaces(&fault, provisional, earlier))
+    if (replaces(&fault, earlier))
         faults_add(faults, fault, earlier);
     frame_free(earlier);
 }
@@ -90,7 +115,10 @@ int64_t hang_reports_expire(struct faults *faults, const Ovd__Fault *fault)
 
     if (time(NULL) < expires)
         return expires;
-    end(faults, fault, "cleared: the hang was long ago, and this GPU runs no isolated calls");
+    end(faults, fault,
+        fault->hang->suspected
+            ? "cleared: the hang was only suspected, and its time is up"
+            : "cleared: the hang was long ago, and this GPU runs no isolated calls");
     return 0;
 }
 

@@ -27,8 +27,8 @@ struct route route_of(const struct decision *decision, uid_t uid)
     Ovd__Fault *fault = find_report(candidate, uid);
     int64_t expires = 0;
 
-    if (candidate->known->device->is_exclusive && fault && fault->hang &&
-        faults_is_in_force(fault)) {
+    if (fault && fault->hang && faults_is_in_force(fault) &&
+        (fault->hang->suspected || candidate->known->device->is_exclusive)) {
         expires = hang_reports_expire(&candidate->known->dispatcher->faults, fault);
         frame_free(fault);
         fault = find_report(candidate, uid);

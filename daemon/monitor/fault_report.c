@@ -67,9 +67,11 @@ void fault_report_add(struct dispatcher *dispatcher, const struct reporter *repo
     fault.created = time(NULL);
     if (record->fault == FAULT_RESUMED)
         hang_reports_withdraw(&dispatcher->faults, &fault);
-    else if (hang)
+    else if (record->fault == FAULT_HUNG)
+        hang_reports_add(&dispatcher->faults, fault, HANG_KNOWN);
+    else if (record->fault == FAULT_STALLED)
         hang_reports_add(&dispatcher->faults, fault,
-                         record->fault == FAULT_STALLED && reporter->may_resume);
+                         reporter->may_resume ? HANG_PROVISIONAL : HANG_SUSPECTED);
     else
         faults_add_crash(&dispatcher->faults, fault);
     frame_free(proof);

@@ -53,6 +53,24 @@ static void lease(struct fixture *fixture, struct norm *norm)
     assert_comes_to_serve(norm, OVD_LEASED, "spin");
 }
 
+/* Captures a launch, behind a stop if `stops`. */
+static CUgraphExec capture(struct norm *norm, bool stops)
+{
+    CUgraphExec replay;
+    CUgraph graph;
+
+    assert_cuda(EXTRA_CUDA(cuStreamBeginCapture)(norm->call.stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    if (stops)
+        stop_until_told(norm);
+    int rc = norm_dispatch(norm, PATIENT_MS);
+    assert_cuda(EXTRA_CUDA(cuStreamEndCapture)(norm->call.stream, &graph));
+    assert_ok(rc);
+    assert_int_equal(norm->result.route, OVD_LEASED);
+    assert_cuda(EXTRA_CUDA(cuGraphInstantiateWithFlags)(&replay, graph, 0));
+    assert_cuda(EXTRA_CUDA(cuGraphDestroy)(graph));
+    return replay;
+}
+
 /* Loading code waits for the hung kernel, and keeps the driver locked meanwhile. */
 static void load_code(void)
 {
@@ -77,6 +95,9 @@ static int be_victim(const char *socket, const char *how)
         return 0;
     }
     if (strcmp(how, "waits") == 0) {
+        stop_until_told(&norm);
+    } else if (strcmp(how, "captures and waits") == 0) {
+        capture(&norm, false);
         stop_until_told(&norm);
     } else {
         for (int i = 0; strcmp(how, "loops") == 0 && i < 50000; i++)
@@ -169,6 +190,47 @@ static void test_an_innocent_stop_costs_the_job_nothing(void **state)
     assert_int_equal(reports, 0);
 }
 
+/* The first stop makes the lease a suspect, so the launch behind the second replay is timed. */
+static void test_a_stop_in_a_replay_is_reported_each_time(void **state)
+{
+    struct fixture *fixture = *state;
+    struct norm norm;
+
+    lease(fixture, &norm);
+
+    CUgraphExec replay = capture(&norm, true);
+    for (int i = 0; i < 2; i++) {
+        may_resume = false;
+        assert_cuda(EXTRA_CUDA(cuGraphLaunch)(replay, norm.call.stream));
+        launch(&norm);
+        eventually(victim_count_hangs(fixture, "a stream has stopped"));
+        may_resume = true;
+        eventually(!operator_count_faults(fixture));
+        assert_served(&norm, OVD_LEASED, "spin");
+    }
+}
+
+static void test_an_innocent_job_with_graphs_never_waits_long(void **state)
+{
+    struct fixture *fixture = *state;
+    struct norm norm;
+
+    lease(fixture, &norm);
+    for (int kills = 0; kills < 3; kills++) {
+        pid_t victim = run_victim(fixture, "captures and waits");
+
+        eventually(victim_count_hangs(fixture, "a stream has stopped"));
+        victim_kill(victim, SIGKILL);
+        eventually(victim_count_hangs(fixture, "the job ended"));
+        assert_comes_to_serve(&norm, OVD_ISOLATED, "spin");
+        for (int calls = 0; norm.result.route == OVD_ISOLATED; calls++) {
+            assert_true(calls <= 3000);
+            assert_ok(norm_dispatch(&norm, PATIENT_MS));
+        }
+        assert_served(&norm, OVD_LEASED, "spin");
+    }
+}
+
 static void test_a_busy_stream_has_not_stopped(void **state)
 {
     static const int STEP_MS = 100;
@@ -258,6 +320,8 @@ int main(int argc, char **argv)
         lease_test(test_reports_wherever_the_job_blocks),
         lease_test(test_a_hang_that_ends_stays_reported),
         lease_test(test_an_innocent_stop_costs_the_job_nothing),
+        lease_test(test_a_stop_in_a_replay_is_reported_each_time),
+        lease_test(test_an_innocent_job_with_graphs_never_waits_long),
         lease_test(test_a_busy_stream_has_not_stopped),
         lease_test(test_captures_beside_the_watcher),
         lease_test(test_streams_and_contexts_may_go),

@@ -3,6 +3,7 @@
 #include <glob.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -19,12 +20,48 @@ static void *hang(void *norm)
     return NULL;
 }
 
+static size_t count_watching_threads(void)
+{
+    size_t count = 0;
+    glob_t found;
+
+    assert_int_equal(glob("/proc/self/task/*/comm", 0, NULL, &found), 0);
+    for (size_t i = 0; i < found.gl_pathc; i++) {
+        int fd = open(found.gl_pathv[i], O_RDONLY | O_CLOEXEC);
+        char name[4];
+
+        if (fd < 0)
+            continue;
+        count += read(fd, name, sizeof name) == sizeof name && !memcmp(name, "ovd-", sizeof name);
+        close(fd);
+    }
+    globfree(&found);
+    return count;
+}
+
+/* LeakSanitizer would count what only the ended main thread pointed to. */
+static void skip_leak_check(void)
+{
+    _exit(0);
+}
+
 static int be_victim(const char *socket, const char *how)
 {
     struct norm norm, other;
     pthread_t thread;
 
     victim_lease(socket, &norm);
+    if (strcmp(how, "by pthread_exit") == 0) {
+        atexit(skip_leak_check);
+        pthread_exit(NULL);
+    }
+    if (strcmp(how, "after a pause") == 0) {
+        assert_served(&norm, OVD_LEASED, "spin");
+        eventually(count_watching_threads());
+        eventually(!count_watching_threads());
+        hang(&norm);
+        return 1;
+    }
     if (strcmp(how, "alone") == 0) {
         hang(&norm);
         return 1;
@@ -135,6 +172,31 @@ static void test_time_in_suspension_is_no_hang(void **state)
     victim_kill(victim, SIGTERM);
 }
 
+static void test_a_job_may_end_by_pthread_exit(void **state)
+{
+    int status;
+
+#ifdef __SANITIZE_THREAD__
+    skip(); /* the sanitizer has a thread of its own, which never ends */
+#endif
+    fixture_need_host();
+    operator_set_policy(*state, SPINNING VICTIM_TIMEOUT);
+
+    pid_t victim = victim_start(*state, "by pthread_exit");
+    assert_int_equal(kill(victim, SIGCONT), 0);
+    eventually(waitpid(victim, &status, WNOHANG) == victim);
+    assert_int_equal(status, 0);
+}
+
+static void test_a_launch_starts_an_ended_watcher_again(void **state)
+{
+    struct fixture *fixture = *state;
+    pid_t victim = start_hanging(fixture, SPINNING VICTIM_TIMEOUT, "after a pause");
+
+    eventually(victim_count_hangs(fixture, "longer than launch_timeout"));
+    victim_kill(victim, SIGKILL);
+}
+
 static void test_a_forked_child_is_watched(void **state)
 {
     struct fixture *fixture = *state;
@@ -170,6 +232,8 @@ int main(int argc, char **argv)
         lease_test(test_one_thread_hangs_and_the_job_aborts),
         lease_test(test_a_hang_waits_for_the_next_daemon),
         lease_test(test_time_in_suspension_is_no_hang),
+        lease_test(test_a_job_may_end_by_pthread_exit),
+        lease_test(test_a_launch_starts_an_ended_watcher_again),
         lease_test(test_a_forked_child_is_watched),
     };
 

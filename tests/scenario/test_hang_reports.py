@@ -5,6 +5,7 @@ import os
 import pytest
 
 from harness import stays_true, wait_until
+from harness.clock import Clock
 from harness.leases import enrolled
 from harness.metrics import metrics
 
@@ -97,6 +98,7 @@ def test_clean_calls_clear_a_report_and_a_repeat_needs_more(daemon, client):
     (listed,) = daemon.ovctl.json("fault", "list")
     assert listed["hang"] == {
         "provisional": False,
+        "suspected": False,
         "repeats": 0,
         "clean_calls": 3,
         "clean_calls_needed": 1000,
@@ -124,6 +126,38 @@ def test_clean_calls_clear_a_report_and_a_repeat_needs_more(daemon, client):
     client.call(clear_faults={"all": True})
     lease = job.ask()
     assert (lease.route, lease.suspect) == ("leased", False)
+
+
+def test_suspicions_end_with_time_and_only_known_hangs_escalate(daemon):
+    daemon.stop()
+    clock = Clock(daemon)
+    client = daemon.start().connect()
+    survivor = Job(daemon)
+
+    def kill_in_a_collective():
+        job = Job(daemon)
+        job.save(STALLED)
+        job.die()
+        return await_report(client, lambda fault: not fault.hang.provisional).hang
+
+    for calls, seconds in (1000, 600), (3000, 1800), (3000, 1800):
+        hang = kill_in_a_collective()
+        assert (hang.suspected, hang.repeats, hang.clean_calls_needed) == (True, 0, calls)
+        clock.pass_time(seconds - 100)
+        lease = survivor.ask()
+        assert lease.route == "isolated"
+        assert 0 < lease.recheck_ms <= 100_000
+        clock.pass_time(100)
+        lease = survivor.ask()
+        assert (lease.route, lease.suspect, len(client.faults())) == ("leased", True, 0)
+
+    kill_in_a_collective()
+    assert "with time or calls" in daemon.ovctl("fault", "list").stdout
+    survivor.save(HUNG)
+    hang = await_report(client, lambda fault: not fault.hang.suspected).hang
+    assert (hang.repeats, hang.clean_calls_needed) == (1, 100_000)
+    clock.pass_time(30 * 24 * 3600)
+    assert survivor.ask().route == "isolated"
 
 
 def test_crash_replaces_a_stop_and_does_not_clear_itself(daemon, client):

@@ -31,12 +31,11 @@ static int run_on_host(struct api_call *api, const struct lease *lease, const st
     struct client_leases *leases = api->client->leases;
     struct ledger_record *record = lease->record;
 
-    watcher_ensure(&leases->watcher, false);
-
     struct robust_list_head *robust =
         fault_log_enter(&leases->fault_log, &api->client->lock, record);
     struct host_call *watched = host_progress_enter(
         &leases->watcher.host, holdings_index(&leases->holdings, record), number);
+    watcher_ensure(&leases->watcher, false);
     record->running++;
     int rc = launch_plan(api, lease, call, memory);
     record->running--;
@@ -51,15 +50,19 @@ static int launch_on_gpu(struct api_call *api, const struct lease *lease,
 {
     struct watcher *watcher = &api->client->leases->watcher;
     size_t record = holdings_index(&api->client->leases->holdings, lease->record);
-    struct stream_launch watched = {lease, call->stream, record, watcher->stalls.timed[record],
-                                    api->began_ns};
+    struct stream_launch watched = {.lease = lease,
+                                    .stream = call->stream,
+                                    .record = record,
+                                    .timed = watcher->stalls.timed[record],
+                                    .limit_ms = watcher->stalls.limit_ms[record],
+                                    .now_ns = api->began_ns};
 
     if (lease->device.ops->is_capturing(call->stream)) {
         lease->record->captured = 1;
         return launch_plan(api, lease, call, memory);
     }
-    watcher_ensure(watcher, true);
     stream_progress_enter(&watcher->streams, &watched);
+    watcher_ensure(watcher, true);
     int rc = launch_plan(api, lease, call, memory);
     stream_progress_leave(&watched);
     return rc;

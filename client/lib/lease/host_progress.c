@@ -11,14 +11,18 @@ struct host_call *host_progress_enter(struct host_progress *progress, size_t rec
         struct host_call *call = &progress->calls[(first + i) % HOST_PROGRESS_CALLS];
         uint64_t none = 0;
 
-        if (atomic_compare_exchange_strong(&call->id, &none, id))
+        if (atomic_compare_exchange_strong(&call->id, &none, id)) {
+            atomic_store_explicit(&call->was_used, true, memory_order_relaxed);
             return call;
+        }
     }
     return NULL;
 }
 
-void host_progress_judge(struct host_progress *progress, uint64_t elapsed_ms, struct stalls *stalls)
+bool host_progress_judge(struct host_progress *progress, uint64_t elapsed_ms, struct stalls *stalls)
 {
+    bool is_active = false;
+
     for (size_t i = 0; i < HOST_PROGRESS_CALLS; i++) {
         struct host_call *call = &progress->calls[i];
         uint64_t id = call->id;
@@ -27,5 +31,17 @@ void host_progress_judge(struct host_progress *progress, uint64_t elapsed_ms, st
         call->id_seen = id;
         if (call->stopped_ms)
             stalls_find(stalls, id % LEDGER_MAX_RECORDS, call->stopped_ms, STALL_HUNG);
+        if (id || (call->was_used && atomic_exchange(&call->was_used, false)))
+            is_active = true;
     }
+    return is_active;
+}
+
+bool host_progress_is_busy(const struct host_progress *progress)
+{
+    for (size_t i = 0; i < HOST_PROGRESS_CALLS; i++) {
+        if (progress->calls[i].id)
+            return true;
+    }
+    return false;
 }

@@ -11,7 +11,8 @@ struct host_progress {
     struct host_call {
         _Atomic uint64_t id;           /* 0 if the slot is free */
         uint64_t id_seen, stopped_ms;  /* the watcher's */
-        char to_end_of_cache_line[40]; /* so that threads do not slow each other */
+        atomic_bool was_used;          /* since the watcher's last round */
+        char to_end_of_cache_line[39]; /* so that threads do not slow each other */
     } calls[HOST_PROGRESS_CALLS];
 };
 
@@ -25,6 +26,9 @@ static inline void host_progress_leave(struct host_call *call)
         atomic_store_explicit(&call->id, 0, memory_order_relaxed);
 }
 
-/* A round of the watcher, `elapsed_ms` after the last. */
-void host_progress_judge(struct host_progress *progress, uint64_t elapsed_ms,
+/* A round of the watcher, `elapsed_ms` after the last. False if no kernel has run since that. */
+bool host_progress_judge(struct host_progress *progress, uint64_t elapsed_ms,
                          struct stalls *stalls);
+
+/* Whether a call is inside a kernel. */
+bool host_progress_is_busy(const struct host_progress *progress);

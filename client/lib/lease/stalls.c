@@ -13,14 +13,18 @@ void stalls_note_lease(struct stalls *stalls, size_t record, uint64_t launch_tim
         stalls->timed[record] = true;
 }
 
-bool stalls_find(struct stalls *stalls, size_t record, uint64_t stopped_ms, enum stall stall)
+void stalls_find(struct stalls *stalls, size_t record, uint64_t stopped_ms, enum stall stall)
 {
     if (stopped_ms < stalls->limit_ms[record])
-        return false;
+        return;
     if (stall > stalls->found[record])
         stalls->found[record] = (uint8_t)stall;
     stalls->found_any = true;
-    return true;
+}
+
+void stalls_suspect_graphs(struct stalls *stalls)
+{
+    stalls->graphs_suspected = stalls->found_any = true;
 }
 
 static void set_written(struct stalls *stalls, size_t record, enum stall stall)

@@ -34,10 +34,13 @@ void stalls_note_lease(struct stalls *stalls, size_t record, uint64_t launch_tim
                        bool suspect);
 
 /*
- * Tells that work which includes the record's kernel has not advanced for `stopped_ms`. Ignored,
- * with the result false, while that is under the record's limit. Needs no lock.
+ * Tells that work which includes the record's kernel has not advanced for `stopped_ms`. Ignored
+ * while that is under the record's limit. Needs no lock.
  */
-bool stalls_find(struct stalls *stalls, size_t record, uint64_t stopped_ms, enum stall stall);
+void stalls_find(struct stalls *stalls, size_t record, uint64_t stopped_ms, enum stall stall);
+
+/* Makes a suspect of every captured kernel, for this round. Needs no lock. */
+void stalls_suspect_graphs(struct stalls *stalls);
 
 /* Ends a round: writes what has been found, and withdraws what has not. Takes `lock` if need be. */
 void stalls_publish(struct stalls *stalls, const struct holdings *holdings,

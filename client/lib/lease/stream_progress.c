@@ -34,6 +34,7 @@ struct span {
     uint16_t records[MAX_RECORDS_OF_MARK];
     uint8_t count;
     bool is_one_launch; /* nothing else can be between the marks */
+    uint64_t limit_ms;  /* of the launch that recorded the later mark */
 };
 
 struct watched_stream {
@@ -178,6 +179,7 @@ static bool record_mark(const struct stream_launch *launch, bool is_one_launch)
         return false;
     mark->span = watched->unmarked;
     mark->span.is_one_launch = is_one_launch;
+    mark->span.limit_ms = launch->limit_ms;
     watched->unmarked = (struct span){0};
     watched->last_mark_ns = launch->now_ns;
     atomic_store_explicit(&watched->recorded, number + 1, memory_order_release);
@@ -264,17 +266,18 @@ static void find_suspects(const struct watched_stream *watched, uint64_t passed,
         /* A mark that has been passed may have been reused while it was copied. */
         if (watched->passed != passed)
             return;
-        for (int i = 0; i < span.count; i++) {
-            if (stalls_find(stalls, span.records[i], watched->stopped_ms, stall) &&
-                stall == STALL_SUSPECTED)
-                stalls->graphs_suspected = true;
-        }
+        for (int i = 0; i < span.count; i++)
+            stalls_find(stalls, span.records[i], watched->stopped_ms, stall);
+        /* Even a span with no records, as ahead of a timed launch, may hold a graph's replay. */
+        if (stall == STALL_SUSPECTED && watched->stopped_ms >= span.limit_ms)
+            stalls_suspect_graphs(stalls);
     }
 }
 
-static void judge_stream(struct watched_stream *watched, uint64_t elapsed_ms, struct stalls *stalls)
+static bool judge_stream(struct watched_stream *watched, uint64_t elapsed_ms, struct stalls *stalls)
 {
     uint64_t polls = watched->polls, passed = watched->passed, recorded = watched->recorded;
+    bool is_active = passed != watched->passed_seen || (passed < recorded && !watched->failed);
 
     watched->unpolled_ms = polls == watched->polls_seen ? watched->unpolled_ms + elapsed_ms : 0;
     /* A fault ends the stop's growth, and does not undo it. */
@@ -287,17 +290,38 @@ static void judge_stream(struct watched_stream *watched, uint64_t elapsed_ms, st
     watched->was_pending = passed < recorded;
     if (watched->stopped_ms >= STALL_LEAST_MS)
         find_suspects(watched, passed, recorded, stalls);
+    return is_active;
 }
 
-void stream_progress_judge(struct stream_progress *progress, uint64_t elapsed_ms,
+bool stream_progress_judge(struct stream_progress *progress, uint64_t elapsed_ms,
                            struct stalls *stalls)
 {
+    bool is_active = false;
+
     for (size_t i = 0; i < STREAM_PROGRESS_STREAMS; i++) {
         struct watched_stream *watched = progress->streams[i];
 
         if (watched)
-            judge_stream(watched, elapsed_ms, stalls);
+            is_active |= judge_stream(watched, elapsed_ms, stalls);
     }
+    return is_active;
+}
+
+bool stream_progress_is_busy(struct stream_progress *progress)
+{
+    for (size_t i = 0; i < STREAM_PROGRESS_STREAMS; i++) {
+        struct watched_stream *watched = progress->streams[i];
+
+        if (!watched || watched->failed)
+            continue;
+        if (pthread_mutex_trylock(&watched->lock))
+            return true;
+        bool is_pending = watched->passed < watched->recorded;
+        pthread_mutex_unlock(&watched->lock);
+        if (is_pending)
+            return true;
+    }
+    return false;
 }
 
 void stream_progress_clear(struct stream_progress *progress, bool destroy_events)

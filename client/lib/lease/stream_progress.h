@@ -23,7 +23,8 @@ struct stream_launch {
     const struct lease *lease;
     void *stream;
     size_t record; /* the index of the lease's record in the ledger */
-    bool timed;    /* as in struct stalls */
+    bool timed;    /* these two are as in struct stalls */
+    uint64_t limit_ms;
     uint64_t now_ns;
 
     struct watched_stream *watched; /* these two are set by stream_progress_enter */
@@ -37,9 +38,15 @@ void stream_progress_leave(const struct stream_launch *launch);
 /* Asks the driver which marks have been passed. It blocks while the driver is locked. */
 void stream_progress_poll(struct stream_progress *progress);
 
-/* A round of the watcher, `elapsed_ms` after the last. It never calls the driver. */
-void stream_progress_judge(struct stream_progress *progress, uint64_t elapsed_ms,
+/*
+ * A round of the watcher, `elapsed_ms` after the last. It never calls the driver. False if every
+ * stream has been idle since that round.
+ */
+bool stream_progress_judge(struct stream_progress *progress, uint64_t elapsed_ms,
                            struct stalls *stalls);
+
+/* Whether a launch is under way or a mark is pending, in a context that still works. */
+bool stream_progress_is_busy(struct stream_progress *progress);
 
 /* No other thread may be using it. A forked child must not destroy its parent's events. */
 void stream_progress_clear(struct stream_progress *progress, bool destroy_events);

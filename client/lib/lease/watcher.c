@@ -12,6 +12,7 @@
 /* A round counts for no more than this, so the time for which a job is suspended is no hang. */
 #define LONGEST_ROUND_MS 200
 
+#define LONGEST_IDLE_MS 1000
 #define EXIT_WAIT_MS 250
 
 /* The driver is torn down at exit, so from then on no poller may be inside it. */
@@ -50,8 +51,23 @@ static void install_exit_handler(void)
     atexit(leave_driver_for_good);
 }
 
-/* False once the watcher is to stop. */
-static bool await_round(struct watcher *watcher)
+/* True if the calling thread is to end, unjoined. Needs the lock. See watcher_ensure. */
+static bool end_if_idle(struct watcher *watcher, struct watcher_thread *thread)
+{
+    if (watcher->idle_ms < LONGEST_IDLE_MS)
+        return false;
+    thread->tried = false;
+    if (host_progress_is_busy(&watcher->host) || stream_progress_is_busy(&watcher->streams)) {
+        thread->tried = true;
+        return false;
+    }
+    thread->running = false;
+    pthread_detach(pthread_self());
+    return true;
+}
+
+/* False if the calling thread is to end. It must then leave the watcher alone. */
+static bool await_round(struct watcher *watcher, struct watcher_thread *thread)
 {
     uint64_t until_ns = clock_after_ms(ROUND_MS);
     struct timespec until = {(time_t)(until_ns / (1000 * NS_PER_MS)),
@@ -60,9 +76,9 @@ static bool await_round(struct watcher *watcher)
     pthread_mutex_lock(&watcher->lock);
     if (!watcher->stopping)
         pthread_cond_clockwait(&watcher->stopping_changed, &watcher->lock, CLOCK_MONOTONIC, &until);
-    bool stopping = watcher->stopping;
+    bool ends = watcher->stopping || end_if_idle(watcher, thread);
     pthread_mutex_unlock(&watcher->lock);
-    return !stopping;
+    return !ends;
 }
 
 static void *judge(void *context)
@@ -71,13 +87,14 @@ static void *judge(void *context)
     uint64_t last_ms = clock_now_ns() / NS_PER_MS;
 
     pthread_setname_np(pthread_self(), "ovd-watcher");
-    while (await_round(watcher) && !exiting) {
+    while (await_round(watcher, &watcher->judge) && !exiting) {
         uint64_t now_ms = clock_now_ns() / NS_PER_MS;
         uint64_t elapsed_ms = MIN(now_ms - last_ms, LONGEST_ROUND_MS);
+        bool is_active = host_progress_judge(&watcher->host, elapsed_ms, &watcher->stalls);
 
+        is_active |= stream_progress_judge(&watcher->streams, elapsed_ms, &watcher->stalls);
+        watcher->idle_ms = is_active ? 0 : watcher->idle_ms + elapsed_ms;
         last_ms = now_ms;
-        host_progress_judge(&watcher->host, elapsed_ms, &watcher->stalls);
-        stream_progress_judge(&watcher->streams, elapsed_ms, &watcher->stalls);
         stalls_publish(&watcher->stalls, watcher->holdings, watcher->log, watcher->client_lock);
     }
     return NULL;
@@ -88,7 +105,7 @@ static void *poll_streams(void *context)
     struct watcher *watcher = context;
 
     pthread_setname_np(pthread_self(), "ovd-poller");
-    while (await_round(watcher)) {
+    while (await_round(watcher, &watcher->poller)) {
         pollers_in_driver++;
         if (!exiting)
             stream_progress_poll(&watcher->streams);
@@ -118,6 +135,7 @@ void watcher_start(struct watcher *watcher, bool on_gpu)
     if (on_gpu)
         pthread_once(&once, install_exit_handler);
     pthread_mutex_lock(&watcher->lock);
+    watcher->idle_ms = 0;
     start_thread(watcher, &watcher->judge, judge);
     if (on_gpu)
         start_thread(watcher, &watcher->poller, poll_streams);

@@ -1,7 +1,8 @@
 /*
  * Notices leased kernels that hang. The job's own threads may all be blocked then, so a client has
- * a thread for this from its first leased launch. A second thread polls the CUDA driver, since that
- * too can block. Neither takes a signal, or holds the client's lock unless something has stopped.
+ * a thread for this while it launches them. A second thread polls the CUDA driver, since that too
+ * can block. Neither takes a signal, or holds the client's lock unless something has stopped. Both
+ * end when idle, or they would keep alive a process whose own threads have all ended.
  */
 #pragma once
 
@@ -10,7 +11,7 @@
 
 struct watcher_thread {
     atomic_bool tried; /* to start it. If that failed, the job runs unwatched */
-    bool running;
+    atomic_bool running;
     pthread_t id;
 };
 
@@ -18,6 +19,7 @@ struct watcher {
     struct host_progress host;
     struct stream_progress streams;
     struct stalls stalls;
+    _Atomic uint64_t idle_ms; /* for which no leased kernel has been outstanding */
 
     /* Where it reports: the client's, with its lock. */
     const struct holdings *holdings;
@@ -39,11 +41,13 @@ void watcher_init(struct watcher *watcher, const struct holdings *holdings,
 /* Starts the threads that a launch on the host, or on a GPU, needs. */
 void watcher_start(struct watcher *watcher, bool on_gpu);
 
+/*
+ * Call this after host_progress_enter or stream_progress_enter. A thread that is about to end
+ * clears `tried` and then looks for launches, so either it sees this one, or this sees it go.
+ */
 static inline void watcher_ensure(struct watcher *watcher, bool on_gpu)
 {
-    const struct watcher_thread *last = on_gpu ? &watcher->poller : &watcher->judge;
-
-    if (!atomic_load_explicit(&last->tried, memory_order_relaxed))
+    if (!watcher->judge.tried || (on_gpu && !watcher->poller.tried))
         watcher_start(watcher, on_gpu);
 }
 

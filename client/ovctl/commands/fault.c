@@ -82,9 +82,10 @@ void fault_print_list(const json_t *answer)
 
         const json_t *hang = json_object_get(fault, "hang");
         if (json_is_object(hang))
-            print_field("clears", "by itself: it has had %lld of %lld clean calls",
-                        member_integer(hang, "clean_calls"),
-                        member_integer(hang, "clean_calls_needed"));
+            print_field(
+                "clears", "by itself%s: it has had %lld of %lld clean calls",
+                json_is_true(json_object_get(hang, "suspected")) ? ", with time or calls" : "",
+                member_integer(hang, "clean_calls"), member_integer(hang, "clean_calls_needed"));
     }
 }
 
