@@ -5,8 +5,8 @@
 extern "C" __global__ void flip_late(const __grid_constant__ produced_memory memory,
                                      long long delay_cycles)
 {
-    // Every float changes by many binary orders of magnitude.
-    constexpr uint64_t FLIPPED = 0x3535353535353535ULL;
+    // Every float changes by orders of magnitude, and a zero becomes large.
+    constexpr uint64_t FLIPPED = 0x5b5b5b5b5b5b5b5bULL;
 
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
