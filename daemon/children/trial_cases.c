@@ -15,11 +15,11 @@
 #define THOROUGH_ROUNDS 2
 #define THOROUGH_REPEATS 32
 #define EDGE_REPEATS 2
+/* One in this many token counts has repeats. The number shares no factor with a usual tile. */
+#define REPEATED_CASE_PERIOD 7
 
 /* This many counts in a row have every remainder of every tile of up to that many tokens. */
 #define CONSECUTIVE_COUNTS 256
-/* One in this many of them has repeats. It shares no factor with a usual tile. */
-#define REPEATED_COUNT_PERIOD 11
 #define SCATTERED_COUNTS 16
 
 /* The most counts that run in the search for the largest, if the top of the class cannot. */
@@ -52,7 +52,7 @@ enum step { STEP_CASE, STEP_NOTHING, STEP_END };
 struct trial_costs {
     double fixed_us, bytes_per_us, multiply_adds_per_us;
     double budget_us[STAGE_COUNT]; /* 0 for no limit */
-    unsigned repeats;              /* of an ordinary case */
+    unsigned repeats;              /* of a case that has any, but is not an edge */
 };
 
 static const struct trial_costs COSTS[BACKEND_COUNT] = {
@@ -129,6 +129,7 @@ static enum step take_round(struct trial_cases *cases, unsigned step)
     /* The full round goes first, so that even a huge call has its highest offsets read. */
     unsigned round = THOROUGH_ROUNDS + step - 1;
     next->options.round = !step ? FILLER_FULL_ROUND : round + (round >= FILLER_FULL_ROUND);
+    next->options.repeats = cases->costs->repeats;
     next->options.placement = PLACEMENTS[step % ARRAY_COUNT(PLACEMENTS)];
     return step < 2 || next->options.round < next->call.op->round_count(&next->call.problem)
                ? STEP_CASE
@@ -212,16 +213,16 @@ static enum step take_count(struct trial_cases *cases, unsigned step)
                                     33, 17, 9, 5, 127, 63, 31, 15, 7, 512, 1024, 2048, 4096};
     int64_t span = cases->most_tokens - cases->below, above;
 
+    if (step < 2)
+        cases->current.options.repeats = EDGE_REPEATS;
+    else if (step % REPEATED_CASE_PERIOD == 0)
+        cases->current.options.repeats = cases->costs->repeats;
     if (step < ARRAY_COUNT(FIRST)) {
         above = FIRST[step] < 0 ? span + FIRST[step] : FIRST[step];
-        if (step < 2)
-            cases->current.options.repeats = EDGE_REPEATS;
     } else if ((step -= ARRAY_COUNT(FIRST)) < SCATTERED_COUNTS) {
         above = 1 + (int64_t)((random_bits(1, step) >> 8) % (uint64_t)MAX(span, 1));
     } else if ((step -= SCATTERED_COUNTS) < CONSECUTIVE_COUNTS) {
         above = (1 + step) * resize_step(&cases->base);
-        if (step % REPEATED_COUNT_PERIOD)
-            cases->current.options.repeats = 0;
     } else {
         return STEP_END;
     }
@@ -289,6 +290,7 @@ static bool vary_layouts(struct trial_cases *cases, unsigned step)
         bool transposes = step == TRANSPOSED || step == TRANSPOSED_PADDED;
 
         cases->current.options.round = FILLER_FULL_ROUND;
+        cases->current.options.repeats = cases->costs->repeats;
         return resize(cases, cases->most_tokens) &&
                (!transposes || vary_every_operand(call, vary_transpose)) &&
                (step == TRANSPOSED ||
@@ -335,11 +337,10 @@ bool trial_cases_next(struct trial_cases *cases)
         take_top,       take_count,         take_layout};
 
     while (cases->stage < STAGE_COUNT) {
-        cases->current = (struct trial_case){cases->base,
-                                             {.round = cases->next_round,
-                                              .placement = PLACED_AT_END,
-                                              .repeats = cases->costs->repeats},
-                                             .is_required = cases->stage < TOP};
+        cases->current =
+            (struct trial_case){cases->base,
+                                {.round = cases->next_round, .placement = PLACED_AT_END},
+                                .is_required = cases->stage < TOP};
 
         enum step step = is_spent(cases) ? STEP_END : STAGES[cases->stage](cases, cases->step++);
         if (step == STEP_CASE)

@@ -246,10 +246,15 @@ void guarded_reset(const struct guarded_memory *guarded, int workspace_byte)
                          (uint64_t)guarded->execution->plan->workspace_bytes);
 }
 
+/* Timing by the GPU's clock takes three more calls of the driver, so most cases do without. */
+static bool is_timed(const struct guarded_memory *guarded)
+{
+    return guarded->source || guarded->request->options.timed;
+}
+
 int guarded_launch(const struct guarded_memory *guarded, struct execution execution, double *us)
 {
-    /* An event between the producer and the kernel would keep the kernel from starting early. */
-    execution.gpu_clock = !execution.producer;
+    execution.gpu_clock = is_timed(guarded) && execution.phase == PHASE_KERNEL;
     return check_device(guarded)
                ? guarded->err->code
                : guarded->request->backend->launch(&execution, &guarded->actual, us,
@@ -261,7 +266,7 @@ int guarded_run_reference(const struct guarded_memory *guarded, bool timed, doub
     const struct op_reference *kernels = guarded->request->reference;
     struct ovd_plan plan = *guarded->request->reference_plan;
     struct execution reference = {guarded->execution->op, guarded->execution->problem, &plan,
-                                  .gpu_clock = true};
+                                  .gpu_clock = is_timed(guarded)};
 
     if (!timed && kernels->narrow && guarded->arena.slicing.count > 1)
         kernels->narrow(reference.problem, guarded->parts, &plan);

@@ -10,7 +10,7 @@
 
 /* Once there have been this many repeats of a kind, they end when they have taken the budget. */
 #define LEAST_REPEATS 2
-#define BUDGET_MS 20
+#define BUDGET_MS 10
 
 /*
  * How long the neighbour may run. A kernel that needs whole multiprocessors waits for it to end, so
