@@ -43,7 +43,7 @@ def with_row_code(daemon, code):
         ("m=4096 n=4096 dtype=f32 layout=sliced", 4096, TRIAL_MEMORY),
         ("m=1 n=20000000 dtype=f32 weight=none", 1, TRIAL_MEMORY),
         ("m=8192 n=4099 in_place=yes", 8192, TRIAL_MEMORY),
-        ("m=8192 n=4096 residual=yes", 8192, "250MiB"),
+        pytest.param("m=8192 n=4096 residual=yes", 8192, "250MiB", marks=REPEAT),
     ],
 )
 def test_a_right_norm_is_proven_at_its_full_size(start_daemon, keys, tokens, memory):
@@ -58,7 +58,12 @@ def test_a_right_norm_is_proven_at_its_full_size(start_daemon, keys, tokens, mem
         ("grouped_gemm", "form=k groups=9 m=2048 n=1024 k=16 a_layout=column out_dtype=f32", 16),
         ("grouped_gemm", "form=k groups=7 m=2048 n=1024 k=8 a_layout=column accumulate=yes", 8),
         ("grouped_gemm", "form=m groups=96 m=16 n=1024 k=1024 b_layout=column", 16),
-        ("grouped_gemm", "form=masked groups=8 m=2048 n=2048 k=8 out_layout=column", 2048),
+        pytest.param(
+            "grouped_gemm",
+            "form=masked groups=8 m=2048 n=2048 k=8 out_layout=column",
+            2048,
+            marks=REPEAT,
+        ),
         pytest.param("rms_norm_backward", "m=4096 n=4096 dtype=f32", 4096, marks=REPEAT),
         ("prenorm_gemm", "m=16384 n=2 k=4096", 16384),
         pytest.param("prenorm_gemm", "m=262144 n=128 k=8", 262144, marks=REPEAT),
