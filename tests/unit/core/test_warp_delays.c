@@ -9,8 +9,10 @@ static void assert_delays(const char *marked)
 {
     char plain[256] = "", *edited, *at;
 
-    for (const char *each = marked; *each; each++)
-        strncat(plain, each, *each != '$');
+    for (size_t from = 0, to = 0; marked[from]; from++) {
+        if (marked[from] != '$')
+            plain[to++] = marked[from];
+    }
     at = edited = warp_delays_insert(plain);
     for (; *marked; marked++) {
         if (*marked == '$') {
