@@ -1,5 +1,6 @@
 #include "daemon/children/trial_cases.h"
 
+#include <float.h>
 #include <math.h>
 #include <sys/param.h>
 
@@ -136,13 +137,34 @@ static enum step take_round(struct trial_cases *cases, unsigned step)
                : STEP_END;
 }
 
+/*
+ * Doubles each requested scalar that is further from zero than any that the op lists. A value that
+ * keeps growing then needs few trials.
+ */
+static void double_outliers(struct trial_cases *cases)
+{
+    struct trial_case *next = &cases->current;
+    const struct op *op = next->call.op;
+
+    for (int i = 0; i < op->scalar_count; i++) {
+        double value = cases->requested_scalars[i].value, most = 0;
+
+        for (int j = 0; j < op->scalars[i].other_count; j++)
+            most = fmax(most, fabs(op->scalars[i].others[j]));
+        if (most > 0 && fabs(value) > most && fabs(value) < FLT_MAX / 2)
+            set_scalar(next, i, 2 * value);
+    }
+}
+
 static enum step take_other_scalars(struct trial_cases *cases, unsigned step)
 {
     struct trial_case *next = &cases->current;
     const struct op *op = next->call.op;
 
-    if (step == ARRAY_COUNT(op->scalars->others))
+    if (step > ARRAY_COUNT(op->scalars->others))
         return STEP_END;
+    if (step == ARRAY_COUNT(op->scalars->others))
+        double_outliers(cases);
     for (int i = 0; i < op->scalar_count; i++) {
         if ((int)step < op->scalars[i].other_count && !is_fixed(&next->call, i))
             set_scalar(next, i, op->scalars[i].others[step]);
@@ -373,6 +395,7 @@ void trial_cases_start(struct trial_cases *cases, const struct call *requested,
         .search_from = class.max / 2,
         .next_round = requested->op->round_count(&requested->problem),
     };
+    memcpy(cases->requested_scalars, requested->problem.scalars, sizeof cases->requested_scalars);
     trial_cases_next(cases);
 }
 

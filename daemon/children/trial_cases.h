@@ -29,6 +29,7 @@ struct trial_cases {
 
     /* The rest is private to trial_cases.c. */
     const struct trial_costs *costs;
+    struct ovd_parameter requested_scalars[OVD_MAX_SCALARS];
     struct call base;    /* what the cases vary */
     int64_t below, top;  /* the class has the counts above `below`, up to `top` */
     int64_t search_from; /* where the search for the largest count that can run has got to */

@@ -197,7 +197,7 @@ def test_a_later_trial_keeps_the_first_ones_times(daemon, client):
     assert verdict(RmsNorm(client, (4, 64), eps=100).run(wait=True)) == (daemon.shipped, "")
     second = candidate(client, 4).proof
     assert (trials(client), second.kernel_us) == (2, first.kernel_us)
-    assert second.coverage.most_scalars[0] == 100
+    assert second.coverage.most_scalars[0] == 200
 
 
 @pytest.mark.parametrize("eps", [float("inf"), float("nan"), -1e9])

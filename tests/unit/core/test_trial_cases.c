@@ -112,6 +112,8 @@ static void test_scalars_are_covered_between_those_that_ran(void **state)
     assert_true(covers(with_eps(1e-5)) && covers(with_eps(1e-8)));
     assert_false(covers(with_eps(0)) || covers(with_eps(-1e-6)) || covers(with_eps(100)) ||
                  covers(with_eps(NAN)));
+    hold_trial(with_eps(100), BACKEND_HOST, INT64_MAX);
+    assert_true(covers(with_eps(200)) && !covers(with_eps(201)));
     hold_trial(with_eps(NAN), BACKEND_HOST, INT64_MAX);
     assert_true(covers(with_eps(NAN)));
     assert_false(covers(with_eps(INFINITY)) || covers(with_eps(100)));
