@@ -139,11 +139,13 @@ void offline_close(struct offline *offline)
     json_decref(offline->listing);
 }
 
-int offline_ask(const struct cli *cli, Ovd__OfflineRequest *request, const char *body,
-                json_t **answer, struct error *err)
+/* Opens a process with `open_process`, has it answer one request, and closes it. */
+static int ask_once(int (*open_process)(struct offline *, const struct cli *, struct error *),
+                    const struct cli *cli, Ovd__OfflineRequest *request, const char *body,
+                    json_t **answer, struct error *err)
 {
     struct offline offline;
-    int rc = start(&offline, cli, err);
+    int rc = open_process(&offline, cli, err);
 
     if (!rc)
         rc = offline_call(&offline, request, -1, body, answer, err);
@@ -151,14 +153,14 @@ int offline_ask(const struct cli *cli, Ovd__OfflineRequest *request, const char 
     return rc;
 }
 
+int offline_ask(const struct cli *cli, Ovd__OfflineRequest *request, const char *body,
+                json_t **answer, struct error *err)
+{
+    return ask_once(start, cli, request, body, answer, err);
+}
+
 int offline_ask_like_daemon(const struct cli *cli, Ovd__OfflineRequest *request, const char *body,
                             json_t **answer, struct error *err)
 {
-    struct offline offline;
-    int rc = offline_open_like_daemon(&offline, cli, err);
-
-    if (!rc)
-        rc = offline_call(&offline, request, -1, body, answer, err);
-    offline_close(&offline);
-    return rc;
+    return ask_once(offline_open_like_daemon, cli, request, body, answer, err);
 }

@@ -70,8 +70,7 @@ static double cost_us(const struct trial_cases *cases)
     const struct trial_costs *costs = cases->costs;
     double us = costs->fixed_us + cases->kernel_us * (1 + costs->repeats);
 
-    for (int i = 0; i < call->op->operand_count; i++)
-        us += (double)call_operand_bytes(&call->problem.operands[i]) / costs->bytes_per_us;
+    us += (double)call_total_bytes(&call->problem) / costs->bytes_per_us;
     if (call->op->multiply_adds)
         us += call->op->multiply_adds(&call->problem) / costs->multiply_adds_per_us;
     return us;

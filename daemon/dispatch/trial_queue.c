@@ -55,15 +55,6 @@ Ovd__Proof *trial_queue_proof(struct call_candidate *candidate)
     return proof && candidate->is_covered ? proof : NULL;
 }
 
-static uint64_t bytes_of(const struct known_call *known)
-{
-    uint64_t bytes = 0;
-
-    for (int i = 0; i < OVD_MAX_OPERANDS; i++)
-        bytes += call_operand_bytes(&known->problem.operands[i]);
-    return bytes;
-}
-
 static struct queued_trial *find(const struct call_candidate *candidate)
 {
     struct queued_trial *queued;
@@ -97,7 +88,7 @@ enum candidate_state trial_queue_state(struct call_candidate *candidate,
         return CANDIDATE_ON_TRIAL;
     }
     if (queued && !is_stale(candidate->known->dispatcher, queued) &&
-        bytes_of(candidate->known) >= queued->backoff_bytes &&
+        call_total_bytes(&candidate->known->problem) >= queued->backoff_bytes &&
         backoff_is_active(&queued->backoff, request_started_ns)) {
         *detail = queued->backoff.detail;
         return backoff_state(&queued->backoff);
@@ -135,7 +126,7 @@ static void leave_queue(struct queued_trial *queued, const struct failure *failu
         backoff_record(&queued->backoff, failure);
     else
         queued->backoff = (struct backoff){0};
-    queued->backoff_bytes = queued->trial.record.too_large ? bytes_of(known) : 0;
+    queued->backoff_bytes = queued->trial.record.too_large ? call_total_bytes(&known->problem) : 0;
     queued->state = TRIAL_POSTPONED;
     queued->candidate = NULL;
     known->dispatcher->on_trial--;

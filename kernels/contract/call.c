@@ -100,6 +100,15 @@ uint64_t call_operand_bytes(const struct ovd_operand *operand)
     return (uint64_t)layout_span(&operand->layout) * (uint64_t)ovd_dtype_bytes(operand->dtype);
 }
 
+uint64_t call_total_bytes(const struct ovd_problem *problem)
+{
+    uint64_t bytes = 0;
+
+    for (int i = 0; i < OVD_MAX_OPERANDS; i++)
+        bytes += call_operand_bytes(&problem->operands[i]);
+    return bytes;
+}
+
 static int check_operand(struct call *call, int index, struct error *err)
 {
     const struct op_operand *spec = &call->op->operands[index];

@@ -48,6 +48,9 @@ void call_share_addresses(const struct ovd_problem *problem, void **addresses);
 /* The bytes from an operand's first element to the end of its last. 0 if absent or empty. */
 uint64_t call_operand_bytes(const struct ovd_operand *operand);
 
+/* The sum of that over all operands. */
+uint64_t call_total_bytes(const struct ovd_problem *problem);
+
 /* Checks that operand `index` lies inside a buffer of this size. */
 int call_check_reach(const struct call *call, int index, uint64_t buffer_bytes, struct error *err);
 
