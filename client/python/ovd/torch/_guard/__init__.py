@@ -1,0 +1,1 @@
+"""ovd.torch.guard. docs/internals/guards.md is the map of this package."""
