@@ -29,38 +29,39 @@ typedef struct ovd_guard_lease ovd_guard_lease;
 struct ovd_guard_answer {
     struct ovd_call_result result;
     struct ovd_guard_settings settings; /* zeros if no daemon answered */
-    uint32_t needs_trial;
-    char device[48]; /* the daemon's name for it */
+    uint32_t needs_trial, is_pending;   /* the second: waiting may give a verdict */
+    char device[48];                    /* the daemon's name for it */
     char notes[8193];
 };
 
 /*
  * Asks how a call is to be served, and never waits for a trial. As with ovd_dispatch, a missing
  * daemon is no error: a lease that is held stays, and any other call is declined. The only flag is
- * OVD_CALL_REPEATABLE. Release *lease before the client is closed.
+ * OVD_CALL_REPEATABLE. Once the client is closed, *lease may only be released.
  */
 OVD_API int ovd_guard_ask(ovd_client *client, const struct ovd_guard_call *call, uint64_t flags,
                           int timeout_ms, ovd_guard_lease **lease, struct ovd_guard_answer *answer);
+OVD_API ovd_guard_lease *ovd_guard_hold(ovd_guard_lease *lease);
 OVD_API void ovd_guard_release(ovd_guard_lease *lease);
 
 /* False once the caller should ask again. */
 OVD_API int ovd_guard_is_current(ovd_client *client, const ovd_guard_lease *lease);
 
-/* Counts a call that the lease declines. */
+/* Counts a call, whatever its route. */
 OVD_API void ovd_guard_count(const ovd_guard_lease *lease);
 
 struct ovd_guard_launch {
-    uint64_t opaque[8];
+    void *robust, *watched; /* libovd's */
 };
 
 /*
- * Call these two, on one thread, around the kernel of a lease whose route is OVD_LEASED. They count
- * the call, and have a hang or a crash in it reported. `is_backward` leaves it uncounted.
+ * The next three are for a lease whose route is OVD_LEASED. Call the first two, on one thread,
+ * around its kernel, so that a hang or a crash in it is reported. On a GPU, call the third once the
+ * kernel's work is queued.
  */
-OVD_API void ovd_guard_enter(ovd_client *client, const ovd_guard_lease *lease, void *stream,
-                             int is_backward, struct ovd_guard_launch *launch);
-OVD_API void ovd_guard_leave(ovd_client *client, const ovd_guard_lease *lease,
-                             struct ovd_guard_launch *launch);
+OVD_API struct ovd_guard_launch ovd_guard_enter(ovd_client *client, const ovd_guard_lease *lease);
+OVD_API void ovd_guard_leave(const ovd_guard_lease *lease, struct ovd_guard_launch launch);
+OVD_API void ovd_guard_follow(ovd_client *client, const ovd_guard_lease *lease, void *stream);
 
 /* ---- For trials. These start no CUDA, so they take the device by the daemon's name. ---- */
 

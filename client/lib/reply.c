@@ -31,6 +31,9 @@ static const Ovd__Reply__BodyCase ANSWERS[] = {
     ANSWER(SHOW_POLICY, POLICY_TEXT),
     ANSWER(OPEN_GENERATION_PAGE, OPENED),
     ANSWER(OPEN_FAULT_FILE, OPENED),
+    ANSWER(BEGIN_TRIAL, TURN),
+    ANSWER(EXTEND_TRIAL, DONE),
+    ANSWER(REPORT_VERDICT, DONE),
 };
 
 int reply_error(const Ovd__Error *error, struct error *err)

@@ -19,6 +19,7 @@ foreach(name IN LISTS names)
   ovd_python_file(${CMAKE_CURRENT_SOURCE_DIR}/ovd/${name} ${name})
 endforeach()
 ovd_python_file(${PROJECT_SOURCE_DIR}/client/lib/ovd.h include/ovd.h)
+ovd_python_file(${PROJECT_SOURCE_DIR}/client/lib/ovd_guard.h include/ovd_guard.h)
 file(GENERATE OUTPUT ${package}/version.txt CONTENT ${PROJECT_VERSION})
 
 # A copy must not outlive its source, or it would still be imported or compiled.

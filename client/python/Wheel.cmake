@@ -1,7 +1,7 @@
 # A wheel is an ordinary installation whose prefix is the package's folder, with the Python files and
 # the libraries that the programs link added to it.
 
-foreach(name IN LISTS names ITEMS version.txt)
+foreach(name IN LISTS names ITEMS version.txt include/ovd_guard.h)
   cmake_path(GET name PARENT_PATH folder)
   install(FILES ${package}/${name} DESTINATION ./${folder})
 endforeach()

@@ -20,6 +20,7 @@ struct lease_question {
     Ovd__Request request;
     Ovd__AskLease ask;
     Ovd__Run run;
+    Ovd__GuardCall guard;
     Ovd__Tensor tensors[OVD_MAX_OPERANDS], *tensor_list[OVD_MAX_OPERANDS];
     Ovd__Scalar scalars[OVD_MAX_SCALARS], *scalar_list[OVD_MAX_SCALARS];
     char *unwanted;
@@ -166,7 +167,16 @@ static void encode(struct lease_question *question, struct lease *lease, uint64_
     }
     ovd__ask_lease__init(&question->ask);
     question->unwanted = key->unwanted;
-    question->ask.call = run;
+    if (key->purpose == CALL_KEY_FOR_GUARD) {
+        ovd__guard_call__init(&question->guard);
+        question->guard.name = key->guard.name;
+        question->guard.identity = key->guard.identity;
+        question->guard.keys = key->guard.keys;
+        question->guard.device = lease->device.name;
+        question->ask.guard = &question->guard;
+    } else {
+        question->ask.call = run;
+    }
     question->ask.unwanted = &question->unwanted;
     question->ask.n_unwanted = *key->unwanted != '\0';
     question->ask.wait_briefly = (flags & OVD_CALL_WAIT_BRIEFLY) != 0;
@@ -260,6 +270,8 @@ static void load_code(struct lease *lease, const struct exchange_args *answer,
 static void store(ovd_client *client, struct lease *lease, const Ovd__Lease *message)
 {
     struct holdings *holdings = &client->leases->holdings;
+    const char *op =
+        lease->key.purpose == CALL_KEY_FOR_GUARD ? lease->key.guard.name : lease->key.op;
     const char *instead;
 
     pthread_mutex_lock(&client->lock);
@@ -267,14 +279,14 @@ static void store(ovd_client *client, struct lease *lease, const Ovd__Lease *mes
     if (message && lease->result.route != OVD_DECLINED) {
         if (!holdings_allow(holdings, message, &instead))
             lease_decline(&lease->result, DECLINED_FROZEN, "no kernel served it at the freeze");
-        else if (!(lease->record = holdings_record(holdings, message, lease->key.op)))
+        else if (!(lease->record = holdings_record(holdings, message, op)))
             decline_for_now(lease, "graphs hold too many shape classes");
         else
             stalls_note_lease(&client->leases->watcher.stalls,
                               holdings_index(holdings, lease->record), lease->launch_timeout_ms,
                               message->suspect);
     } else if (message && message->outcome && *message->decline_id) {
-        lease->record = holdings_record(holdings, message, lease->key.op);
+        lease->record = holdings_record(holdings, message, op);
     }
     cache_insert(&client->leases->cache, lease);
     pthread_mutex_unlock(&client->lock);
@@ -294,7 +306,8 @@ static bool take_refusal(struct lease *lease, const struct lease_question *quest
         return false;
     if (err->code == ERR_LIMIT)
         decline_for_now(lease, err->message);
-    else if (err->code == ERR_NOT_FOUND && !op_find(lease->key.op, &op, &ignored))
+    else if (err->code == ERR_NOT_FOUND &&
+             (question->ask.guard || !op_find(lease->key.op, &op, &ignored)))
         lease_decline(&lease->result, DECLINED_DEVICE, err->message);
     else if (err->code == ERR_NOT_FOUND || err->code == ERR_INVALID)
         lease_decline(&lease->result, DECLINED_INVALID, err->message);
@@ -330,7 +343,7 @@ static void take_answer(struct lease *lease, const struct lease_question *questi
     else if (*question->ask.only && lease->result.route == OVD_DECLINED &&
              strcmp(lease->result.reason, DECLINED_UNSUPPORTED) == 0)
         lease_decline(&lease->result, DECLINED_FROZEN, "its override may no longer serve it");
-    else if (allowed && lease->result.route == OVD_LEASED)
+    else if (allowed && lease->result.route == OVD_LEASED && !question->ask.guard)
         load_code(lease, &question->exchange, options);
     if (lease->pending || message->blocked)
         lease->result.flags |= OVD_RESULT_NO_VERDICT;
@@ -347,7 +360,7 @@ int ask_for(struct api_call *api, struct lease *lease, struct ask_options option
 
     int rc = ask_until_answered(api, &question, options.call);
     bool allowed = !rc && freeze_allows(client, question.exchange.reply->lease, &instead);
-    if (!allowed && instead) {
+    if (!allowed && instead && !question.ask.guard) {
         /*
          * Ask for the override that served at the freeze. `instead` points into a ledger record
          * that the freeze keeps unchanged, so it is safe to read without the lock.

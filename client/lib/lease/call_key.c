@@ -123,9 +123,28 @@ int call_key_of_call(struct api_call *api, const struct ovd_call *call, uint64_t
     return rc;
 }
 
+int call_key_of_guard(struct api_call *api, const struct ovd_guard_call *call, uint64_t context,
+                      struct call_key *key)
+{
+    memset(key, 0, sizeof *key);
+    key->context = key->hash = context;
+    key->purpose = CALL_KEY_FOR_GUARD;
+    if (copy_name(api, "the guard", call->name, key->guard.name, sizeof key->guard.name) ||
+        copy_name(api, "its identity", call->identity, key->guard.identity,
+                  sizeof key->guard.identity) ||
+        copy_name(api, "its shape", call->keys, key->guard.keys, sizeof key->guard.keys))
+        return ERR_INVALID;
+    for (size_t i = 0; i < sizeof key->guard; i++)
+        key->hash = mix(key->hash, ((const unsigned char *)&key->guard)[i]);
+    return 0;
+}
+
 bool call_key_equal(const struct call_key *a, const struct call_key *b)
 {
-    return memcmp(a, b, bytes_of((size_t)a->tensor_count)) == 0;
+    size_t bytes = a->purpose == CALL_KEY_FOR_GUARD ? bytes_of(0) + sizeof a->guard
+                                                    : bytes_of((size_t)a->tensor_count);
+
+    return memcmp(a, b, bytes) == 0;
 }
 
 /* The product may wrap around, since a key's sizes have not been checked. */

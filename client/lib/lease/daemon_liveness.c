@@ -136,12 +136,18 @@ void daemon_liveness_note_answer(struct daemon_liveness *liveness)
     liveness->state = DAEMON_ANSWERING;
 }
 
+bool daemon_liveness_is_backing_off(const struct daemon_liveness *liveness, uint64_t now_ns)
+{
+    return liveness->state != DAEMON_ANSWERING && now_ns < liveness->next_try_ns &&
+           read_generation(liveness) == liveness->generation_at_try;
+}
+
 bool daemon_liveness_may_ask(struct daemon_liveness *liveness, const struct endpoint *endpoint,
                              uint64_t now_ns)
 {
     if (liveness->state == DAEMON_ANSWERING)
         return true;
-    if (now_ns < liveness->next_try_ns && read_generation(liveness) == liveness->generation_at_try)
+    if (daemon_liveness_is_backing_off(liveness, now_ns))
         return false;
     liveness->next_try_ns = now_ns + RETRY_MS * NS_PER_MS;
     liveness->generation_at_try = read_generation(liveness);

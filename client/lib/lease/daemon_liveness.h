@@ -37,6 +37,9 @@ int daemon_liveness_watch(struct daemon_liveness *liveness, int file, int page, 
 uint64_t daemon_liveness_generation(struct daemon_liveness *liveness,
                                     const struct endpoint *endpoint, uint64_t now_ns);
 
+/* Whether the last try failed, and the next is not due. */
+bool daemon_liveness_is_backing_off(const struct daemon_liveness *liveness, uint64_t now_ns);
+
 /* Whether to send a request now. Never waits. */
 bool daemon_liveness_may_ask(struct daemon_liveness *liveness, const struct endpoint *endpoint,
                              uint64_t now_ns);

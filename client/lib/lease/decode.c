@@ -91,6 +91,32 @@ static int decode_plan(struct lease *lease, const Ovd__Lease *message, struct er
     return rc ? rc : plan_check(plan, &widest, lease->device.ops->backend, err);
 }
 
+struct ovd_guard_settings lease_decode_settings(const Ovd__Settings *message)
+{
+    if (!message)
+        return (struct ovd_guard_settings){0};
+
+    struct ovd_guard_settings settings = {
+        .compile_timeout_ms = message->compile_timeout_ms,
+        .compile_memory_bytes = message->compile_memory_bytes,
+        .launch_timeout_ms = message->launch_timeout_ms,
+        .trial_memory_bytes = message->trial_memory_bytes,
+        .audit_ppm = message->audit_ppm,
+        .audit_auto = (uint32_t)message->audit_auto,
+        .allow_nondeterministic = (uint32_t)message->allow_nondeterministic,
+    };
+    text_copy(settings.first_call, sizeof settings.first_call, message->first_call);
+    return settings;
+}
+
+/* A guard has no plan. Its kernel is not ovd's to read, so any assertion may be its own. */
+static int decode_guard(struct lease *lease, const Ovd__Lease *message, struct error *err)
+{
+    lease->may_assert = true;
+    lease->notes = strdup(message->notes);
+    return lease->notes ? 0 : error_set(err, ERR_MEMORY, "no memory for a lease");
+}
+
 int lease_decode(struct lease *lease, const Ovd__Lease *message, struct error *err)
 {
     struct ovd_call_result *result = &lease->result;
@@ -99,6 +125,8 @@ int lease_decode(struct lease *lease, const Ovd__Lease *message, struct error *e
     lease->generation = message->generation;
     lease->recheck_ns = message->recheck_ms ? clock_after_ms(message->recheck_ms) : CLOCK_NEVER;
     lease->launch_timeout_ms = message->launch_timeout_ms;
+    lease->settings = lease_decode_settings(message->settings);
+    lease->needs_trial = message->needs_trial;
     if (!message->outcome)
         return unusable(err, "outcome");
     lease_decline(result, message->outcome->reason, message->outcome->detail);
@@ -109,6 +137,8 @@ int lease_decode(struct lease *lease, const Ovd__Lease *message, struct error *e
     result->route = leased ? OVD_LEASED : OVD_ISOLATED;
     text_copy(result->served_by, sizeof result->served_by, message->outcome->served_by);
     text_copy(lease->variant, sizeof lease->variant, message->variant);
+    if (lease->key.purpose == CALL_KEY_FOR_GUARD)
+        return decode_guard(lease, message, err);
 
     int rc = decode_operands(lease, message, err);
     return rc || !leased ? rc : decode_plan(lease, message, err);

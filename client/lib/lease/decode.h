@@ -9,3 +9,6 @@
  * something that this library cannot run, as one from a newer daemon may.
  */
 int lease_decode(struct lease *lease, const Ovd__Lease *message, struct error *err);
+
+/* Gives zeros for NULL. */
+struct ovd_guard_settings lease_decode_settings(const Ovd__Settings *message);

@@ -34,7 +34,7 @@ static int run_on_host(struct api_call *api, const struct lease *lease, const st
     struct robust_list_head *robust =
         fault_log_enter(&leases->fault_log, &api->client->lock, record);
     struct host_call *watched = host_progress_enter(
-        &leases->watcher.host, holdings_index(&leases->holdings, record), number);
+        &leases->watcher.host, holdings_index(&leases->holdings, record), number, STALL_HUNG);
     watcher_ensure(&leases->watcher, false);
     record->running++;
     int rc = launch_plan(api, lease, call, memory);

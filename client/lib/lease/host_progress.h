@@ -16,9 +16,12 @@ struct host_progress {
     } calls[HOST_PROGRESS_CALLS];
 };
 
-/* Call these two around a kernel. `number` is different for each call of the ledger's record. */
+/*
+ * Call these two around a kernel. `number` is different for each call of the ledger's record.
+ * `stall` is what a call that stays too long counts as.
+ */
 struct host_call *host_progress_enter(struct host_progress *progress, size_t record,
-                                      uint64_t number);
+                                      uint64_t number, enum stall stall);
 
 static inline void host_progress_leave(struct host_call *call)
 {

@@ -33,8 +33,10 @@ struct lease *lease_hold(struct lease *lease)
 
 void lease_drop(struct lease *lease)
 {
-    if (lease && atomic_fetch_sub(&lease->holds, 1) == 1)
-        free(lease);
+    if (!lease || atomic_fetch_sub(&lease->holds, 1) != 1)
+        return;
+    free(lease->notes);
+    free(lease);
 }
 
 void lease_decline(struct ovd_call_result *result, const char *reason, const char *detail)

@@ -38,6 +38,11 @@ struct lease {
     struct ovd_call_result result;
     struct ledger_record *record; /* may be NULL if the lease declines */
     struct call_device device;
+    struct ovd_guard_settings settings; /* the policy's; zeros if it is not from a daemon */
+
+    /* These are set only for a guard. The lease owns `notes`, which may be NULL. */
+    bool needs_trial;
+    char *notes;
 
     /* These are set only if the lease does not decline. */
     char variant[sizeof((struct ledger_record *)0)->variant];

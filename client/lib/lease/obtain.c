@@ -61,8 +61,12 @@ int obtain_lease(struct api_call *api, const struct ovd_call *call, const struct
     if (keep && !may_ask)
         return 0;
 
-    /* A capture can load no code, so asking for a better kernel could only lose this one. */
-    options.capturing = device_ops->is_capturing(call->stream);
+    /*
+     * A capture can load no code, so asking for a better kernel could only lose this one. A guard
+     * has no code to load.
+     */
+    options.capturing =
+        key->purpose != CALL_KEY_FOR_GUARD && device_ops->is_capturing(call->stream);
     if (options.capturing && leased && keep)
         return 0;
     /*

@@ -207,6 +207,12 @@ void stream_progress_enter(struct stream_progress *progress, struct stream_launc
     watched->last_launch_ns = launch->now_ns;
 }
 
+void stream_progress_follow(struct stream_progress *progress, struct stream_launch *launch)
+{
+    launch->watched = find(progress, launch->lease, launch->stream);
+    stream_progress_leave(launch);
+}
+
 void stream_progress_leave(const struct stream_launch *launch)
 {
     struct watched_stream *watched = launch->watched;

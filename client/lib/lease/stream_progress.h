@@ -35,6 +35,9 @@ struct stream_launch {
 void stream_progress_enter(struct stream_progress *progress, struct stream_launch *launch);
 void stream_progress_leave(const struct stream_launch *launch);
 
+/* In place of those two, for work that is already queued. It can only ever be a suspect. */
+void stream_progress_follow(struct stream_progress *progress, struct stream_launch *launch);
+
 /* Asks the driver which marks have been passed. It blocks while the driver is locked. */
 void stream_progress_poll(struct stream_progress *progress);
 

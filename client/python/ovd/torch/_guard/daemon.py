@@ -16,6 +16,7 @@ NOT_NEEDED, WAITING, GRANTED = range(3)
 _HOST = -1
 _REPEATABLE = 16
 _NO_VERDICT = 1
+_NO_ANSWER = ("no_daemon", "trouble", "device", "invalid")
 _TIMEOUT_MS = 10_000
 # The daemon's limits on a verdict's texts. A script that is too long is left out, not cut.
 _DETAIL_BYTES, _EVIDENCE_BYTES, _SCRIPT_BYTES = 1024, 4096, 40 << 10
@@ -68,6 +69,7 @@ class _Answer(ctypes.Structure):
         ("flags", c_uint64),
         ("settings", _Settings),
         ("needs_trial", c_uint32),
+        ("is_pending", c_uint32),
         ("device", c_char * 48),
         ("notes", c_char * 8193),
     )
@@ -122,7 +124,8 @@ class Lease:
         self.reason: str = answer.reason.decode()
         self.detail: str = answer.detail.decode(errors="replace")
         self.needs_trial = bool(answer.needs_trial)
-        self.lacks_verdict = bool(answer.flags & _NO_VERDICT)
+        self.is_pending = bool(answer.is_pending)
+        self.lacks_verdict = bool(answer.flags & _NO_VERDICT) or self.reason in _NO_ANSWER
         self.settings: Settings = answer.settings.read()
         self.notes = json.loads(answer.notes or b"{}")
 
