@@ -6,7 +6,7 @@ defaults:
   compile_timeout: 30s   # for one variant of an override
   compile_memory: 4GiB
   launch_timeout: 2s     # for one call of an override
-  trial_memory: 4GiB     # for one trial or audit; never more than half of what is free
+  # trial_memory: 4GiB   # for one trial or audit; giving it also limits a guard's trial to it
   max_local_bytes: 0     # of stack and spills, for each thread of a CUDA kernel
   audit: auto            # check a few calls of unshipped overrides; or a share of all, such as 1%
   first_call: auto       # only a training step waits for a trial, for 4s; or: reference, wait

@@ -4,17 +4,8 @@
 
 #include "base/alloc.h"
 #include "daemon/dispatch/known_call.h"
+#include "kernels/contract/guard_op.h"
 #include "proto/frame.h"
-
-static void count_class(struct monitor *monitor, const struct op *op,
-                        const struct ledger_record *record, const struct activity_usage *usage)
-{
-    struct error ignored;
-    struct shape class;
-
-    if (!shape_pattern_text(op, record->shape_class, &class, &ignored) && shape_has_class(&class))
-        activity_record(&monitor->activity, &class, usage);
-}
 
 /* Looks among the planners, which are never freed: the override may have left the registry. */
 static const struct op *op_of(const struct dispatcher *dispatcher, const char *override)
@@ -28,24 +19,50 @@ static const struct op *op_of(const struct dispatcher *dispatcher, const char *o
     return NULL;
 }
 
-/* A record of declined calls names "reference" as its override, and its op as its variant. */
-static void count(struct monitor *monitor, const struct ledger_record *record, uint64_t calls)
+/* Parses the record's class. If `op` is NULL, the class is one of the guard called `name`. */
+static bool read_class(const struct client *client, const struct ledger_record *record,
+                       const struct op *op, const char *name, struct shape *class)
 {
-    const struct op *op = op_of(monitor->dispatcher, record->override);
     struct error ignored;
 
-    if (strcmp(record->override, "reference") == 0) {
-        if (!op_find(record->variant, &op, &ignored))
-            count_class(monitor, op, record,
-                        &(struct activity_usage){"reference", "", "", calls, true});
-    } else if (op && database_is_id(record->class_id)) {
-        Ovd__Proof *proof = store_get(monitor->dispatcher->proofs, record->class_id);
+    return !shape_pattern_text(op ? op : &guard_op_any, record->shape_class, class, &ignored) &&
+           shape_has_class(class) &&
+           (op || !guard_op_find_for_user(name, client->peer.uid, &class->op, &ignored));
+}
 
-        count_class(monitor, op, record,
+/* A record of declined calls names "reference" as its override, and its op as its variant. */
+static void count_declined(struct client *client, const struct ledger_record *record,
+                           uint64_t calls)
+{
+    const struct op *op;
+    struct error ignored;
+    struct shape class;
+
+    if (op_find(record->variant, &op, &ignored))
+        op = NULL;
+    if (read_class(client, record, op, record->variant, &class))
+        activity_record(&monitor_of(client)->activity, &class,
+                        &(struct activity_usage){"reference", "", "", calls, true});
+}
+
+static void count_served(struct client *client, const struct ledger_record *record, uint64_t calls)
+{
+    struct monitor *monitor = monitor_of(client);
+    const struct op *op = op_of(monitor->dispatcher, record->override);
+    struct shape class;
+
+    if (!database_is_id(record->class_id) ||
+        !read_class(client, record, op, record->override, &class))
+        return;
+
+    Ovd__Proof *proof = store_get(monitor->dispatcher->proofs, record->class_id);
+    /* The daemon never sees a guard's isolated calls, so the client counts those too. */
+    bool isolated = !op && record->isolated_shapes && !record->leased_shapes;
+    activity_record(&monitor->activity, &class,
                     &(struct activity_usage){record->override, "", record->class_id, calls, true,
-                                             proof ? (double)calls * proof->kernel_us : 0});
-        frame_free(proof);
-    }
+                                             proof ? (double)calls * proof->kernel_us : 0,
+                                             isolated});
+    frame_free(proof);
 }
 
 /* A record's calls since it was last read. The client may have reused it for another class. */
@@ -79,9 +96,13 @@ void ledger_counts_begin(struct client *client)
 void ledger_counts_add(struct client *client, const struct ledger_snapshot *snapshot)
 {
     for (size_t i = 0; i < snapshot->count; i++) {
-        uint64_t calls = take_new_calls(client, i, &snapshot->list[i]);
-        if (calls)
-            count(monitor_of(client), &snapshot->list[i], calls);
+        const struct ledger_record *record = &snapshot->list[i];
+        uint64_t calls = take_new_calls(client, i, record);
+
+        if (calls && strcmp(record->override, "reference") == 0)
+            count_declined(client, record, calls);
+        else if (calls)
+            count_served(client, record, calls);
     }
 }
 

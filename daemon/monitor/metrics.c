@@ -31,26 +31,27 @@ static void single(struct page *page, const char *name, const char *type, const 
     fprintf(page->stream, "ovd_%s %" PRIu64 "\n", name, number);
 }
 
+/* An op's name needs no escaping, even a guard's: see guard_op_check_name. */
 static void write_calls(struct page *page, const struct activity *activity)
 {
     static const char *const ROUTES[] = {"leased", "isolated", "reference", "declined"};
 
     begin(page, "calls_total", "counter",
           "Calls served by a leased override, an isolated one, the reference, or the client.");
-    for (size_t i = 0; op_table[i]; i++) {
-        const struct activity_totals *totals = &activity->by_op[i];
+    for (size_t i = 0; i < activity->op_count; i++) {
+        const struct activity_totals *totals = &activity->ops[i].totals;
         uint64_t calls[] = {totals->leased, totals->overridden - totals->leased,
                             totals->calls - totals->overridden - totals->declined,
                             totals->declined};
 
         for (size_t j = 0; j < ARRAY_COUNT(ROUTES); j++)
             fprintf(page->stream, "ovd_%s{op=\"%s\",route=\"%s\"} %" PRIu64 "\n", page->name,
-                    op_table[i]->name, ROUTES[j], calls[j]);
+                    activity->ops[i].name, ROUTES[j], calls[j]);
     }
     begin(page, "kernel_seconds_total", "counter",
           "Time in kernels. A leased call counts for as long as its trial's did.");
-    for (size_t i = 0; op_table[i]; i++)
-        sample(page, "op", op_table[i]->name, activity->by_op[i].kernel_us / 1e6);
+    for (size_t i = 0; i < activity->op_count; i++)
+        sample(page, "op", activity->ops[i].name, activity->ops[i].totals.kernel_us / 1e6);
 }
 
 static void write_counters(struct page *page, const struct counters *counters)

@@ -4,9 +4,11 @@
 #include <time.h>
 
 #include "base/alloc.h"
+#include "base/array.h"
 #include "base/text.h"
 #include "daemon/policy/shadow.h"
 #include "daemon/policy/to_proto.h"
+#include "kernels/contract/guard_name.h"
 
 #define MAX_WARNINGS 200
 
@@ -22,6 +24,41 @@ static void add_warning(void *context, const char *warning)
 
     if (report->n_warnings < MAX_WARNINGS)
         report->warnings[report->n_warnings++] = alloc_string(warning);
+}
+
+static void warn_of_guards(Ovd__PolicyReport *report, const char *path, size_t line, size_t column,
+                           const struct matcher *matcher)
+{
+    for (size_t i = 0; i < matcher->filter_count; i++) {
+        const char *name = matcher->filters[i].op->name;
+
+        if (!matcher->filters[i].may_be_typo)
+            continue;
+
+        char *warning = alloc_format("%s:%zu:%zu: warning: '%s' is taken as a guard's name: if it "
+                                     "is one, " GUARD_NAME_PREFIX "%s says so with no warning",
+                                     path, line, column, name, name);
+        add_warning(report, text_sanitize(warning, false));
+        free(warning);
+    }
+}
+
+/* The daemon gives none of these warnings, since such a name is more often right than wrong. */
+static void warn_of_possible_typos(Ovd__PolicyReport *report, const char *path,
+                                   const struct policy *policy)
+{
+    const struct ban_list *lists[] = {&policy->deny, &policy->lift};
+
+    for (size_t i = 0; i < policy->rule_count; i++) {
+        const struct policy_rule *rule = &policy->rules[i];
+        warn_of_guards(report, path, rule->line, rule->column, &rule->matcher);
+    }
+    for (size_t list = 0; list < ARRAY_COUNT(lists); list++) {
+        for (size_t i = 0; i < lists[list]->count; i++) {
+            const struct ban *ban = &lists[list]->entries[i];
+            warn_of_guards(report, path, ban->line, ban->column, &ban->matcher);
+        }
+    }
 }
 
 static bool is_banned(const struct policy *policy, const char *override, const struct shape *shape,
@@ -45,7 +82,8 @@ static int answer_question(const struct policy *policy, const struct registry *r
     const struct op *op;
     struct shape shape;
 
-    if (op_find(question->op, &op, err) || shape_pattern_text(op, question->keys, &shape, err))
+    if (guard_op_find_or_native(question->op, &op, err) ||
+        shape_pattern_text(op, question->keys, &shape, err))
         return err->code;
 
     struct origin origin = {backend,         question->arch,          question->device,
@@ -61,6 +99,9 @@ static int answer_question(const struct policy *policy, const struct registry *r
         if (!is_banned(policy, candidates[i]->name, &shape, &origin))
             out->use[out->message.n_use++] = (char *)candidates[i]->name;
     }
+    if (op_is_guard(op) && policy_allows_guard(match.settings, op) &&
+        !is_banned(policy, op->name, &shape, &origin))
+        out->use[out->message.n_use++] = (char *)op->name;
     return 0;
 }
 
@@ -83,6 +124,7 @@ int check_policy(const struct registry *registry, const Ovd__CheckPolicy *reques
         for (char *const *warning = policy_warnings(policy); *warning; warning++)
             add_warning(&report, *warning);
         shadow_find(policy, request->path, add_warning, &report);
+        warn_of_possible_typos(&report, request->path, policy);
         report.path = text_sanitize(request->path, false);
         report.rules = (uint32_t)policy_rule_count(policy);
         report.hash = (char *)policy_hash(policy);

@@ -10,6 +10,7 @@
 #include "base/units.h"
 #include "daemon/policy/pattern.h"
 #include "daemon/registry/manifest.h"
+#include "kernels/contract/guard_name.h"
 #include "proto/reason.h"
 
 /* The keys of an entry. KEY_TIME is `expires` or `before`. Only a lift has KEY_REASON. */
@@ -26,6 +27,21 @@ const struct op_filter *bans_pattern(const struct ban *ban)
     return ban->op ? matcher_filter(&ban->matcher, ban->op) : &ban->matcher.filters[0];
 }
 
+bool bans_resembles_override(const struct registry *registry, const char *name)
+{
+    const char *dot = strrchr(name, '.');
+
+    for (size_t i = 0; i < registry->count; i++) {
+        if (guard_name_is_near(name, registry->overrides[i]->name))
+            return true;
+    }
+    for (enum backend backend = 0; dot && backend < BACKEND_COUNT; backend++) {
+        if (strcasecmp(dot + 1, backend_name(backend)) == 0)
+            return true;
+    }
+    return guard_name_resembles_op(name);
+}
+
 static int read_time(const struct document *doc, const struct field *field, int64_t *seconds)
 {
     const char *text;
@@ -33,6 +49,37 @@ static int read_time(const struct document *doc, const struct field *field, int6
     if (fields_text(doc, field, &text))
         return ERR_INVALID;
     return units_parse_date(text, seconds, doc->err) ? fields_fail(doc, field) : 0;
+}
+
+static int read_guard(const struct reader *reader, const struct field *field, const char *text,
+                      struct ban *ban)
+{
+    const struct document *doc = reader->doc;
+    const char *name = guard_name_bare(text);
+
+    if (guard_op_find(name, &ban->op, doc->err))
+        return fields_fail(doc, field);
+    if (!matcher_accepts_op(&ban->matcher, ban->op))
+        return document_fail(doc, field->value, "override: this entry never matches the guard '%s'",
+                             name);
+    text_copy(ban->override, sizeof ban->override, name);
+    matcher_narrow_guards(&ban->matcher, ban->op, matcher_may_be_typo(text));
+    return 0;
+}
+
+/* Tells a guard from an override that is mistyped or not installed, by the name and the `match`. */
+static bool names_a_guard(const struct reader *reader, const char *name, const struct ban *ban)
+{
+    const struct matcher *matcher = &ban->matcher;
+    struct error invalid;
+
+    if (guard_name_explicit(name))
+        return true;
+    if (registry_find(reader->registry, name) || guard_op_check_name(name, &invalid))
+        return false;
+    if (!matcher_accepts_op(matcher, &guard_op_any))
+        return matcher_named_guard(matcher, name);
+    return matcher->filter_count == 1 || !bans_resembles_override(reader->registry, name);
 }
 
 /* The override need not be installed, or else uninstalling a banned one would break the policy. */
@@ -43,6 +90,8 @@ static int read_override(const struct reader *reader, const struct field *field,
 
     if (fields_text(doc, field, &name))
         return ERR_INVALID;
+    if (names_a_guard(reader, name, ban))
+        return read_guard(reader, field, name, ban);
     text_copy(ban->override, sizeof ban->override, name);
     if (manifest_check_name(name, doc->err))
         return document_fail(doc, field->value,

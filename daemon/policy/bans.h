@@ -8,7 +8,7 @@
 struct ban {
     size_t line, column;
     char override[OVERRIDE_NAME_BYTES];
-    const struct op *op; /* the override's; NULL if it is not installed */
+    const struct op *op; /* the override's, or the guard; NULL for an override that is missing */
     struct matcher matcher;
     char *note;
     int64_t expires; /* only under `deny`; 0 for never */
@@ -40,3 +40,9 @@ void bans_clear(struct ban_list *list);
  * returns the filter of the first op that the entry can match.
  */
 const struct op_filter *bans_pattern(const struct ban *ban);
+
+/*
+ * Whether a name that no installed override has was probably meant for an override, and not for a
+ * guard: it resembles one's name or an op's, or it ends as in "mine.cuda".
+ */
+bool bans_resembles_override(const struct registry *registry, const char *name);

@@ -8,6 +8,7 @@
 #include "base/array.h"
 #include "base/text.h"
 #include "daemon/policy/names.h"
+#include "kernels/contract/guard_name.h"
 
 enum { KEY_OP, KEY_BACKEND, KEY_ARCH, KEY_USER, KEY_DEVICE, KEY_FIRST_ATTR };
 
@@ -41,22 +42,54 @@ enum backend matcher_backend_of_arch(int64_t arch)
     return arch < (int64_t)ARRAY_COUNT(CPUS) ? BACKEND_HOST : BACKEND_CUDA;
 }
 
+static bool is_for(const struct op_filter *filter, const struct op *op)
+{
+    return filter->op == op || (filter->op == &guard_op_any && op_is_guard(op));
+}
+
 const struct op_filter *matcher_filter(const struct matcher *matcher, const struct op *op)
 {
     for (size_t i = 0; i < matcher->filter_count; i++) {
-        if (matcher->filters[i].op == op)
+        if (is_for(&matcher->filters[i], op))
             return &matcher->filters[i];
     }
     return NULL;
 }
 
-static void add_filter(struct matcher *matcher, const struct op *op)
+bool matcher_may_be_typo(const char *text)
+{
+    return !guard_name_explicit(text) && !strchr(text, '.');
+}
+
+const struct op *matcher_named_guard(const struct matcher *matcher, const char *name)
+{
+    for (size_t i = 0; i < matcher->filter_count; i++) {
+        const struct op *op = matcher->filters[i].op;
+
+        if (op_is_guard(op) && op != &guard_op_any && strcmp(op->name, name) == 0)
+            return op;
+    }
+    return NULL;
+}
+
+void matcher_narrow_guards(struct matcher *matcher, const struct op *guard, bool may_be_typo)
+{
+    for (size_t i = 0; i < matcher->filter_count; i++) {
+        if (matcher->filters[i].op == &guard_op_any) {
+            matcher->filters[i].op = guard;
+            matcher->filters[i].may_be_typo = may_be_typo;
+        }
+    }
+}
+
+static void add_filter(struct matcher *matcher, const struct op *op, bool may_be_typo)
 {
     if (matcher_filter(matcher, op))
         return;
     matcher->filters =
         alloc_resize(matcher->filters, matcher->filter_count + 1, sizeof *matcher->filters);
-    matcher->filters[matcher->filter_count++] = (struct op_filter){.op = op};
+    matcher->filters[matcher->filter_count++] =
+        (struct op_filter){.op = op, .may_be_typo = may_be_typo};
 }
 
 void matcher_clear_filter(struct op_filter *filter)
@@ -74,11 +107,17 @@ static void remove_filter(struct matcher *matcher, size_t index)
 static int read_op(const struct document *doc, const struct field *item, struct matcher *matcher)
 {
     const struct op *op;
-    int rc = fields_op(doc, item, &op);
+    const char *text;
 
-    if (!rc)
-        add_filter(matcher, op);
-    return rc;
+    if (fields_text(doc, item, &text))
+        return ERR_INVALID;
+    if (matcher->filter_count == MATCHER_MAX_OPS)
+        return document_fail(doc, item->value, "op: the list is over the limit of %d ops",
+                             MATCHER_MAX_OPS);
+    if (guard_name_find_op(text, &op, doc->err))
+        return document_fail(doc, item->value, "%s", doc->err->message);
+    add_filter(matcher, op, op_is_guard(op) && matcher_may_be_typo(text));
+    return 0;
 }
 
 static int read_backend(const struct document *doc, const struct field *item,
@@ -203,8 +242,8 @@ static int read_attr(const struct document *doc, const struct field *field, bool
         if (op_attr_index(op, field->name) >= 0)
             continue;
         if (ops_named)
-            return document_fail(doc, field->key, "%s has no attribute '%s'", op->name,
-                                 field->name);
+            return document_fail(doc, field->key, "%s has no attribute '%s'%s", op->name,
+                                 field->name, op_is_guard(op) ? ": it is taken as a guard" : "");
         remove_filter(matcher, i);
     }
     if (matcher->filter_count == 0)
@@ -224,22 +263,28 @@ static int read_attr(const struct document *doc, const struct field *field, bool
     return rc;
 }
 
+/* Appends the op's attributes that are not yet among the keys. Returns the new count. */
+static size_t add_keys(struct field fields[FIELDS_MAX_KEYS], size_t count, const struct op *op)
+{
+    for (int i = 0; i < op->attr_count; i++) {
+        size_t at = 0;
+        while (at < count && strcmp(fields[at].name, op->attrs[i].name) != 0)
+            at++;
+        assert(at < FIELDS_MAX_KEYS);
+        fields[at].name = op->attrs[i].name;
+        count += at == count;
+    }
+    return count;
+}
+
 /* Appends the attributes of every op to the fixed keys. Returns the total number of keys. */
 static size_t list_keys(struct field fields[FIELDS_MAX_KEYS])
 {
     size_t count = KEY_FIRST_ATTR;
 
-    for (const struct op *const *op = op_table; *op; op++) {
-        for (int i = 0; i < (*op)->attr_count; i++) {
-            size_t at = 0;
-            while (at < count && strcmp(fields[at].name, (*op)->attrs[i].name) != 0)
-                at++;
-            assert(at < FIELDS_MAX_KEYS);
-            fields[at].name = (*op)->attrs[i].name;
-            count += at == count;
-        }
-    }
-    return count;
+    for (const struct op *const *op = op_table; *op; op++)
+        count = add_keys(fields, count, *op);
+    return add_keys(fields, count, &guard_op_any);
 }
 
 int matcher_read(const struct document *doc, const struct field *match, struct matcher *matcher)
@@ -263,7 +308,9 @@ int matcher_read(const struct document *doc, const struct field *match, struct m
 
     bool ops_named = matcher->filter_count > 0;
     for (const struct op *const *op = op_table; !ops_named && *op; op++)
-        add_filter(matcher, *op);
+        add_filter(matcher, *op, false);
+    if (!ops_named)
+        add_filter(matcher, &guard_op_any, false);
     for (size_t i = KEY_FIRST_ATTR; i < count; i++) {
         if (fields[i].value && read_attr(doc, &fields[i], ops_named, matcher))
             return ERR_INVALID;
@@ -300,7 +347,7 @@ bool matcher_accepts_backend(const struct matcher *matcher, enum backend backend
 
 bool matcher_filter_accepts(const struct op_filter *filter, const struct shape *shape)
 {
-    bool takes = filter && filter->op == shape->op;
+    bool takes = filter && is_for(filter, shape->op);
 
     for (int i = 0; takes && i < shape->op->attr_count; i++)
         takes = values_accept(&filter->attrs[i], shape->values[i]);

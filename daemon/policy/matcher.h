@@ -5,13 +5,16 @@
 #include "daemon/policy/values.h"
 #include "kernels/contract/shape.h"
 
+#define MATCHER_MAX_OPS 256
+
 /*
  * The values accepted for each attribute of one op. Each op numbers its attributes differently, so
- * a matcher has a filter for each op that it can match.
+ * a matcher has a filter for each op that it can match. One for guard_op_any serves every guard.
  */
 struct op_filter {
     const struct op *op;
     struct value_set attrs[OP_MAX_ATTRS];
+    bool may_be_typo; /* the op is a guard only because no other op has its name */
 };
 
 struct matcher {
@@ -39,6 +42,15 @@ struct origin_values {
 int matcher_read(const struct document *doc, const struct field *match, struct matcher *matcher);
 void matcher_clear(struct matcher *matcher);
 void matcher_clear_filter(struct op_filter *filter);
+
+/* Whether `text` says too little to show that it is meant as a guard's name. */
+bool matcher_may_be_typo(const char *text);
+
+/* The guard of this name if the matcher's `op` lists it, and otherwise NULL. */
+const struct op *matcher_named_guard(const struct matcher *matcher, const char *name);
+
+/* Makes a matcher that accepts every guard accept only this one. */
+void matcher_narrow_guards(struct matcher *matcher, const struct op *guard, bool may_be_typo);
 
 /* The number that stands for an architecture, or -1 if the name is unknown. */
 int64_t matcher_arch(const char *name);

@@ -9,6 +9,7 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "base/units.h"
+#include "kernels/contract/guard_name.h"
 
 /* A lift's `before` may be this far ahead without a warning, so that it can say "tomorrow". */
 #define LIFT_LEEWAY_S 86400
@@ -139,12 +140,20 @@ __attribute__((format(printf, 4, 5))) static void warn(struct parser *parser, si
 }
 
 /* One policy may serve different nodes, so a name that this node lacks is only a warning. */
-static void warn_of_name(struct parser *parser, size_t line, size_t column, const char *kind,
-                         const char *name)
+static void warn_of_user(struct parser *parser, size_t line, size_t column, const char *name)
 {
     if (name)
-        warn(parser, line, column, "there is no %s '%.80s' here, so that name matches nothing",
-             kind, name);
+        warn(parser, line, column, "there is no user '%.80s' here, so that name matches nothing",
+             name);
+}
+
+static void warn_of_override(struct parser *parser, const struct ban *ban)
+{
+    struct error missing;
+
+    error_format(&missing, ERR_NOT_FOUND, "there is no override '%s' here", ban->override);
+    guard_name_suggest(ban->override, &missing);
+    warn(parser, ban->line, ban->column, "%s", missing.message);
 }
 
 static void warn_of_entries(struct parser *parser, const struct ban_list *list)
@@ -155,8 +164,9 @@ static void warn_of_entries(struct parser *parser, const struct ban_list *list)
     for (size_t i = 0; i < list->count; i++) {
         const struct ban *ban = &list->entries[i];
 
-        warn_of_name(parser, ban->line, ban->column, "override", ban->op ? NULL : ban->override);
-        warn_of_name(parser, ban->line, ban->column, "user", ban->matcher.unknown_user);
+        if (!ban->op)
+            warn_of_override(parser, ban);
+        warn_of_user(parser, ban->line, ban->column, ban->matcher.unknown_user);
         if (ban->expires && ban->expires <= now)
             warn(parser, ban->line, ban->column, "this ban expired at %s",
                  units_format_date(ban->expires, date));
@@ -175,7 +185,7 @@ static void find_warnings(struct parser *parser)
     warn_of_entries(parser, &policy->lift);
     for (size_t i = 0; i < policy->rule_count; i++) {
         const struct policy_rule *rule = &policy->rules[i];
-        warn_of_name(parser, rule->line, rule->column, "user", rule->matcher.unknown_user);
+        warn_of_user(parser, rule->line, rule->column, rule->matcher.unknown_user);
     }
 }
 
@@ -232,14 +242,14 @@ void policy_free(struct policy *policy)
         return;
     for (size_t i = 0; i < policy->rule_count; i++) {
         matcher_clear(&policy->rules[i].matcher);
-        free(policy->rules[i].settings.own_use);
+        settings_clear(&policy->rules[i].settings);
     }
     for (char **warning = policy->warnings; *warning; warning++)
         free(*warning);
     bans_clear(&policy->deny);
     bans_clear(&policy->lift);
     free(policy->rules);
-    free(policy->defaults.own_use);
+    settings_clear(&policy->defaults);
     free(policy);
 }
 
@@ -307,6 +317,20 @@ const char *policy_why_isolated(const struct policy_settings *settings,
     if (settings->run == RUN_AUTO && !override->shipped)
         return "it is not a shipped override, and the policy does not say `run: leased`";
     return NULL;
+}
+
+bool policy_is_reference_only(const struct policy_settings *settings)
+{
+    return !settings->use_auto && settings->use_count == 0 && settings->guard_count == 0;
+}
+
+bool policy_allows_guard(const struct policy_settings *settings, const struct op *guard)
+{
+    for (size_t i = 0; i < settings->guard_count; i++) {
+        if (settings->guards[i] == guard)
+            return true;
+    }
+    return settings->use_auto;
 }
 
 size_t policy_candidates(const struct policy_settings *settings, const struct registry *registry,

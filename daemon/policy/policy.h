@@ -74,6 +74,12 @@ const struct ban *policy_next_ban(const struct policy *policy, const struct ban 
 const char *policy_why_isolated(const struct policy_settings *settings,
                                 const struct override *override);
 
+/* Whether the settings say `use: reference`. */
+bool policy_is_reference_only(const struct policy_settings *settings);
+
+/* Whether `use` lets a guard run its kernel. */
+bool policy_allows_guard(const struct policy_settings *settings, const struct op *guard);
+
 /* Lists the overrides that `use` allows for this op and back end, in order. Returns their count. */
 size_t policy_candidates(const struct policy_settings *settings, const struct registry *registry,
                          const struct op *op, enum backend backend,

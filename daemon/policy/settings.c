@@ -1,12 +1,14 @@
 #include "daemon/policy/settings.h"
 
 #include <assert.h>
+#include <stdlib.h>
 #include <strings.h>
 
 #include "base/alloc.h"
 #include "base/array.h"
 #include "base/text.h"
 #include "base/units.h"
+#include "kernels/contract/guard_name.h"
 
 const struct policy_settings policy_builtin_settings = {
     .compile_timeout_ms = 30000,
@@ -48,6 +50,13 @@ static int read_quantity(const struct reader *reader, const struct setting *sett
     if (fields_text(reader->doc, field, &text))
         return ERR_INVALID;
     return setting->parse(text, value, reader->doc->err) ? fields_fail(reader->doc, field) : 0;
+}
+
+static int read_trial_memory(const struct reader *reader, const struct setting *setting,
+                             const struct field *field)
+{
+    reader->settings->values.has_trial_memory = true;
+    return read_quantity(reader, setting, field);
 }
 
 /*
@@ -127,17 +136,44 @@ static int unknown_override(const struct reader *reader, const struct field *ite
 
     for (size_t i = 0; i < registry->count; i++)
         text_append(known, sizeof known, ", %s", registry->overrides[i]->name);
-    return document_fail(reader->doc, item->value,
-                         "use: unknown override '%.80s': expected auto, reference%s%s%s", name,
-                         known, registry->problem_count ? "; a folder was skipped: " : "",
-                         registry->problem_count ? registry->problems[0] : "");
+    error_format(reader->doc->err, ERR_INVALID,
+                 "unknown override '%.80s': expected auto, reference%s%s%s", name, known,
+                 registry->problem_count ? "; a folder was skipped: " : "",
+                 registry->problem_count ? registry->problems[0] : "");
+    guard_name_suggest(name, reader->doc->err);
+    return fields_fail(reader->doc, item);
 }
 
+static int add_guard(const struct reader *reader, const struct field *item, const char *name)
+{
+    struct parsed_settings *settings = reader->settings;
+    const struct op *guard;
+
+    if (guard_op_find(name, &guard, reader->doc->err))
+        return fields_fail(reader->doc, item);
+    if (reader->matcher && !matcher_accepts_op(reader->matcher, guard))
+        return document_fail(reader->doc, item->value,
+                             "use: this rule never matches the guard '%s'", name);
+    if (settings->values.guard_count == MATCHER_MAX_OPS)
+        return document_fail(reader->doc, item->value,
+                             "use: the list is over the limit of %d guards", MATCHER_MAX_OPS);
+    for (size_t i = 0; i < settings->values.guard_count; i++) {
+        if (settings->own_guards[i] == guard)
+            return document_fail(reader->doc, item->value, "use: '%s' is listed twice", name);
+    }
+    settings->own_guards[settings->values.guard_count++] = guard;
+    return 0;
+}
+
+/* A name is a guard's only if the policy shows it, so that a missing override stays an error. */
 static int add_override(const struct reader *reader, const struct field *item, const char *name)
 {
     const struct override *override = registry_find(reader->registry, name);
     struct parsed_settings *settings = reader->settings;
 
+    if (guard_name_explicit(name) ||
+        (!override && reader->matcher && matcher_named_guard(reader->matcher, name)))
+        return add_guard(reader, item, guard_name_bare(name));
     if (!override)
         return unknown_override(reader, item, name);
     if (reader->matcher && !matcher_accepts_op(reader->matcher, override->op))
@@ -157,7 +193,7 @@ static int check_backends(const struct reader *reader, const struct field *field
 {
     const struct policy_settings *values = &reader->settings->values;
 
-    if (!reader->matcher || values->use_count == 0)
+    if (!reader->matcher || values->use_count == 0 || values->guard_count)
         return 0;
     for (size_t i = 0; i < values->use_count; i++) {
         if (matcher_accepts_backend(reader->matcher, values->use[i]->backend))
@@ -180,7 +216,8 @@ static int read_use(const struct reader *reader, const struct setting *setting,
     if (fields_count_items(doc, field, &count))
         return ERR_INVALID;
     values->use = reader->settings->own_use = alloc_zeroed(count, sizeof(struct override *));
-    values->use_count = 0;
+    values->guards = reader->settings->own_guards = alloc_zeroed(count, sizeof(struct op *));
+    values->use_count = values->guard_count = 0;
     for (size_t i = 0; i < count; i++) {
         struct field item = fields_item(doc, field, i);
         const char *name;
@@ -207,7 +244,8 @@ static const struct setting SETTINGS[] = {
     {"compile_timeout", QUANTITY(units_parse_duration, compile_timeout_ms)},
     {"compile_memory", QUANTITY(units_parse_size, compile_memory_bytes)},
     {"launch_timeout", QUANTITY(units_parse_duration, launch_timeout_ms)},
-    {"trial_memory", QUANTITY(units_parse_size, trial_memory_bytes)},
+    {"trial_memory", read_trial_memory, offsetof(struct policy_settings, trial_memory_bytes),
+     units_parse_size},
     {"max_local_bytes", QUANTITY(parse_bytes, max_local_bytes)},
     {"audit", read_audit},
     {FLAG(allow_ptx)},
@@ -237,4 +275,10 @@ int settings_read(const struct document *doc, const struct field fields[SETTINGS
             rc = SETTINGS[i].read(&reader, &SETTINGS[i], &fields[i]);
     }
     return rc;
+}
+
+void settings_clear(struct parsed_settings *settings)
+{
+    free(settings->own_use);
+    free(settings->own_guards);
 }

@@ -17,6 +17,7 @@ struct policy_settings {
     uint64_t compile_memory_bytes;
     uint64_t launch_timeout_ms;
     uint64_t trial_memory_bytes;
+    bool has_trial_memory; /* the policy gives it; a guard's trial has no such limit otherwise */
     uint64_t max_local_bytes;
     uint64_t audit_ppm; /* audited calls per million */
     bool audit_auto;    /* `audit: auto`, with an audit_ppm of 0 */
@@ -24,9 +25,10 @@ struct policy_settings {
     enum first_call first_call;
     enum run_mode run;
     bool use_auto;
-    /* Unless use_auto: the overrides to try, in order. None means `use: reference`. */
+    /* Unless use_auto: the overrides to try, in order, and the guards that may serve. */
     const struct override *const *use;
-    size_t use_count;
+    const struct op *const *guards;
+    size_t use_count, guard_count;
 };
 
 /* The value of each setting that a policy does not give. */
@@ -35,7 +37,9 @@ extern const struct policy_settings policy_builtin_settings;
 /* The settings of `defaults`, or of a rule. */
 struct parsed_settings {
     struct policy_settings values;
-    const struct override **own_use; /* owns values.use; NULL if that is inherited */
+    /* These own values.use and values.guards. They are NULL if those are inherited. */
+    const struct override **own_use;
+    const struct op **own_guards;
 };
 
 /* Sets each field's name to a setting's key, ready for fields_read. */
@@ -43,8 +47,9 @@ void settings_name_fields(struct field fields[SETTINGS_KEY_COUNT]);
 
 /*
  * Changes the settings whose fields are present. `matcher` is the rule's, or NULL for `defaults`.
- * The caller frees own_use, even if this fails.
+ * The caller calls settings_clear, even if this fails.
  */
 int settings_read(const struct document *doc, const struct field fields[SETTINGS_KEY_COUNT],
                   const struct registry *registry, const struct matcher *matcher,
                   struct parsed_settings *settings);
+void settings_clear(struct parsed_settings *settings);

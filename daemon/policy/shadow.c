@@ -1,5 +1,6 @@
 #include "daemon/policy/shadow.h"
 
+#include <search.h>
 #include <stdlib.h>
 
 #include "base/alloc.h"
@@ -12,20 +13,55 @@
  */
 #define MAX_STEPS 500000000
 
+/* What an op's index costs for each rule of the policy. Any number of guards may need one. */
+#define INDEX_STEPS_PER_RULE 100
+
+struct op_coverage {
+    const struct op *op;
+    struct coverage *coverage;
+};
+
 struct search {
+    const struct policy *policy;
     int64_t steps_left;
-    size_t op_count;
-    struct coverage **coverages; /* in the order of op_table */
+    void *coverages; /* a tsearch tree of struct op_coverage */
     /* The earlier rule that shadows the current one, unless it takes `several`. */
     const struct policy_rule *shadowed_by;
     bool several;
 };
 
+static int by_op(const void *a, const void *b)
+{
+    return strcmp(((const struct op_coverage *)a)->op->name,
+                  ((const struct op_coverage *)b)->op->name);
+}
+
+static struct coverage *coverage_of(struct search *search, const struct op *op)
+{
+    struct op_coverage **found = tfind(&(struct op_coverage){op}, &search->coverages, by_op);
+
+    if (found)
+        return (*found)->coverage;
+
+    struct op_coverage *entry = alloc_zeroed(1, sizeof *entry);
+    *entry = (struct op_coverage){op, coverage_new(search->policy, op, &search->steps_left)};
+    if (!tsearch(entry, &search->coverages, by_op))
+        abort();
+    search->steps_left -= (int64_t)search->policy->rule_count * INDEX_STEPS_PER_RULE;
+    return entry->coverage;
+}
+
+static void free_coverage(void *entry)
+{
+    coverage_free(((struct op_coverage *)entry)->coverage);
+    free(entry);
+}
+
 /* Whether earlier rules match all of this rule's calls of one op on one back end. */
 static bool is_shadowed(struct search *search, const struct policy_rule *rule, const struct op *op,
                         enum backend backend)
 {
-    struct coverage *coverage = search->coverages[op_index(op)];
+    struct coverage *coverage = coverage_of(search, op);
 
     coverage_select(coverage, rule, backend);
 
@@ -61,13 +97,8 @@ static char *describe(const struct policy_rule *rule, const char *unnamed, char 
 void shadow_find(const struct policy *policy, const char *path,
                  void (*warn)(void *context, const char *warning), void *context)
 {
-    struct search search = {MAX_STEPS};
+    struct search search = {policy, MAX_STEPS};
 
-    while (op_table[search.op_count])
-        search.op_count++;
-    search.coverages = alloc_zeroed(search.op_count, sizeof(struct coverage *));
-    for (size_t i = 0; i < search.op_count; i++)
-        search.coverages[i] = coverage_new(policy, op_table[i], &search.steps_left);
     for (size_t i = 0; i < policy->rule_count && search.steps_left > 0; i++) {
         const struct policy_rule *rule = &policy->rules[i];
         char text[256] = "", name[POLICY_RULE_NAME_BYTES + 8];
@@ -92,7 +123,5 @@ void shadow_find(const struct policy *policy, const char *path,
         warn(context, text_sanitize(warning, false));
         free(warning);
     }
-    for (size_t i = 0; i < search.op_count; i++)
-        coverage_free(search.coverages[i]);
-    free(search.coverages);
+    tdestroy(search.coverages, free_coverage);
 }

@@ -10,6 +10,7 @@
 #include "daemon/monitor/ledger_counts.h"
 #include "daemon/policy/pattern.h"
 #include "daemon/requests/handlers.h"
+#include "kernels/contract/guard_name.h"
 #include "proto/frame.h"
 
 #define MAX_DURATION_MS (UINT64_C(86400000) * 36500)
@@ -19,6 +20,7 @@ struct deny_request {
     Ovd__Denials denials;
     bool changed;
     /* The rest is for a ban that is added or previewed. */
+    struct override banned; /* only its name and its op */
     struct op_filter pattern;
     struct client_scan holders;
     bool previewing;
@@ -126,17 +128,35 @@ int deny_list(struct incoming *in, struct error *err)
     return 0;
 }
 
-static int find_override(const struct registry *registry, const char *name,
-                         const struct override **override, struct error *err)
+static int unknown_override(const struct registry *registry, const char *name, struct error *err)
 {
-    char known[ERROR_MESSAGE_BYTES] = "";
+    char known[ERROR_MESSAGE_BYTES * 3 / 4] = "";
 
-    *override = registry_find(registry, name);
-    if (*override)
-        return 0;
     for (size_t i = 0; i < registry->count; i++)
         text_append_item(known, sizeof known, registry->overrides[i]->name);
-    return error_set(err, ERR_NOT_FOUND, "unknown override '%.80s': expected %s", name, known);
+    error_format(err, ERR_NOT_FOUND, "unknown override '%.80s': expected %s", name, known);
+    return guard_name_suggest(name, err);
+}
+
+/* Finds the op of the override or guard that `text` names. A guard need not have been met. */
+static int find_op(const struct monitor *monitor, const char *text, const struct op **op,
+                   struct error *err)
+{
+    const struct registry *registry = dispatcher_registry(monitor->dispatcher);
+    const char *name = guard_name_bare(text);
+    const struct override *override = registry_find(registry, name);
+
+    if (guard_name_explicit(text))
+        return override ? error_set(err, ERR_INVALID, "'%s' is an override, not a guard", name)
+                        : guard_op_find(name, op, err);
+    if (override) {
+        *op = override->op;
+        return 0;
+    }
+    if ((bans_resembles_override(registry, name) && !activity_has_op(&monitor->activity, name)) ||
+        guard_op_find(name, op, err))
+        return unknown_override(registry, name, err);
+    return 0;
 }
 
 static int check_note(const char *note, struct error *err)
@@ -153,17 +173,18 @@ int deny_add(struct incoming *in, struct error *err)
     bool preview = in->message->body_case == OVD__REQUEST__BODY_PREVIEW_DENIAL;
     const Ovd__AddDenial *message = preview ? in->message->preview_denial : in->message->add_denial;
     struct dispatcher *dispatcher = in->client->server->dispatcher;
+    const struct monitor *monitor = monitor_of(in->client);
+    const char *name = guard_name_bare(message->override);
     Ovd__Denials page = OVD__DENIALS__INIT;
-    const struct override *override;
+    const struct op *op = NULL;
     struct op_filter pattern;
     char author[CLIENT_AUTHOR_BYTES];
 
-    if (find_override(dispatcher_registry(dispatcher), message->override, &override, err) ||
-        check_note(message->note, err))
+    if (find_op(monitor, message->override, &op, err) || check_note(message->note, err))
         return err->code;
     if (message->duration_ms > MAX_DURATION_MS)
         return error_set(err, ERR_LIMIT, "the duration is over 100 years: leave it out for no end");
-    if (pattern_parse(override->op, message->keys, message->n_keys, &pattern, err)) {
+    if (pattern_parse(op, message->keys, message->n_keys, &pattern, err)) {
         matcher_clear_filter(&pattern);
         return err->code;
     }
@@ -171,8 +192,11 @@ int deny_add(struct incoming *in, struct error *err)
     /* The time is rounded down, so one more second keeps the denial from ending early. */
     int64_t duration_s =
         message->duration_ms ? (int64_t)((message->duration_ms + 999) / 1000) + 1 : 0;
-    Ovd__Denial *denial = denial_new_ban(override->name, &pattern, message->note,
+    Ovd__Denial *denial = denial_new_ban(name, &pattern, message->note,
                                          client_describe_author(in->client, message->by, author));
+    if (op_is_guard(op) && !activity_has_op(&monitor->activity, name))
+        page.warning = "no override has that name, and no job has used a guard of it here: the ban "
+                       "is for any guard that has exactly that name";
     if (!denylist_prepare_ban(denials_now(dispatcher), denial, duration_s))
         page.warning = "it was already denied for longer: remove the denial first to shorten it";
     if (!preview)
@@ -182,7 +206,9 @@ int deny_add(struct incoming *in, struct error *err)
     struct deny_request *pending = begin_reply(in, &page, !preview);
     pending->pattern = pattern;
     pending->previewing = preview;
-    client_scan_begin(&pending->holders, in->client->server, override, &pending->pattern);
+    pending->banned.op = op;
+    text_copy(pending->banned.name, sizeof pending->banned.name, name);
+    client_scan_begin(&pending->holders, in->client->server, &pending->banned, &pending->pattern);
     resume(&pending->request);
     return 0;
 }

@@ -6,6 +6,7 @@
 #include "base/array.h"
 #include "base/text.h"
 #include "daemon/store/class_text.h"
+#include "kernels/contract/guard_op.h"
 #include "proto/frame.h"
 
 static size_t value_bytes(const struct shape *shape)
@@ -20,7 +21,8 @@ static uint64_t hash_of(const struct shape *class)
 
     crypto_shorthash((unsigned char *)&hash, (const unsigned char *)class->values,
                      value_bytes(class), KEY);
-    return hash;
+    /* Guards all have the same attributes, so many may have equal values. */
+    return hash * ((uintptr_t) class->op | 1);
 }
 
 /* Stored shapes are found by these ids: to change how they are made is to change the format. */
@@ -54,6 +56,15 @@ struct activity_row *activity_find(struct activity *activity, const struct shape
 struct activity_row *activity_next(const struct activity *activity, const struct activity_row *row)
 {
     return row_of(row ? lru_table_older(&row->item) : lru_table_newest(&activity->rows));
+}
+
+bool activity_has_op(const struct activity *activity, const char *name)
+{
+    const struct activity_row *row = activity_next(activity, NULL);
+
+    while (row && strcmp(row->class.op->name, name) != 0)
+        row = activity_next(activity, row);
+    return row;
 }
 
 static void free_row(struct activity *activity, struct activity_row *row)
@@ -108,7 +119,7 @@ static void add_usage(struct activity_totals *totals, const struct activity_usag
 {
     totals->calls += usage->calls;
     totals->overridden += *usage->class_id ? usage->calls : 0;
-    totals->leased += usage->in_client && *usage->class_id ? usage->calls : 0;
+    totals->leased += usage->in_client && !usage->isolated && *usage->class_id ? usage->calls : 0;
     totals->declined += usage->in_client && !*usage->class_id ? usage->calls : 0;
     totals->kernel_us += usage->kernel_us;
 }
@@ -138,6 +149,17 @@ static void credit_override(struct activity_row *row, const struct activity_usag
     }
 }
 
+static struct activity_op *find_op(struct activity *activity, const struct op *op)
+{
+    size_t last = op_index(NULL) + ACTIVITY_MAX_GUARDS, at = 0;
+
+    while (at < activity->op_count && at < last && activity->ops[at].name != op->name)
+        at++;
+    if (at == activity->op_count)
+        activity->ops[activity->op_count++].name = at == last ? ACTIVITY_OTHER_GUARDS : op->name;
+    return &activity->ops[at];
+}
+
 struct activity_row *activity_record(struct activity *activity, const struct shape *shape,
                                      const struct activity_usage *usage)
 {
@@ -149,7 +171,9 @@ struct activity_row *activity_record(struct activity *activity, const struct sha
         save(activity, row, time(NULL));
     lru_table_touch(&activity->rows, &row->item);
     add_usage(&row->totals, usage);
-    add_usage(&activity->by_op[op_index(shape->op)], usage);
+    if (!row->op)
+        row->op = find_op(activity, shape->op);
+    add_usage(&row->op->totals, usage);
     row->seen = time(NULL);
     if (*usage->class_id)
         credit_override(row, usage);
@@ -213,10 +237,14 @@ int activity_parse(const Ovd__KnownShape *known, struct shape *shape, struct err
     const struct op *op;
     struct call call;
 
-    if (op_find(known->op, &op, err) || shape_pattern_text(op, known->keys, shape, err))
+    if (guard_op_find_or_native(known->op, &op, err) ||
+        shape_pattern_text(op, known->keys, shape, err))
         return err->code;
     if (shape_has_class(shape))
         return 0;
+    if (op_is_guard(op))
+        return error_set(err, ERR_INVALID, "unknown op '%s': a guard's shape needs all of its keys",
+                         op->name);
     if (shape_example_text(op, known->keys, &call, err))
         return err->code;
     *shape = shape_of(&call);
@@ -243,7 +271,9 @@ void activity_init(struct activity *activity)
     size_t count = 0;
 
     lru_table_init(&activity->rows);
-    activity->by_op = alloc_zeroed(op_index(NULL), sizeof *activity->by_op);
+    activity->ops = alloc_zeroed(op_index(NULL) + ACTIVITY_MAX_GUARDS + 1, sizeof *activity->ops);
+    for (const struct op *const *op = op_table; *op; op++)
+        find_op(activity, *op);
     while (count < ACTIVITY_MAX_ROWS && store_next_id(activity->store, id)) {
         Ovd__KnownShape *known = store_get(activity->store, id);
 
@@ -264,5 +294,5 @@ void activity_clear(struct activity *activity)
 {
     for (struct activity_row *row; (row = activity_next(activity, NULL));)
         free_row(activity, row);
-    free(activity->by_op);
+    free(activity->ops);
 }

@@ -10,9 +10,19 @@
 #define ACTIVITY_MAX_ROWS 4096
 #define ACTIVITY_MAX_OVERRIDES 32
 
+/* Past this many guards, new ones are counted together under ACTIVITY_OTHER_GUARDS. */
+#define ACTIVITY_MAX_GUARDS 1024
+#define ACTIVITY_OTHER_GUARDS "(other)"
+
 struct activity_totals {
     uint64_t calls, overridden, leased, declined;
     double kernel_us;
+};
+
+/* The calls of one op, those of forgotten rows included. */
+struct activity_op {
+    const char *name;
+    struct activity_totals totals;
 };
 
 /* An override that has served a class, or has been chosen for it. */
@@ -27,6 +37,7 @@ struct activity_row {
     char id[STORE_ID_BYTES];
     struct shape class, example;
     struct activity_totals totals;
+    struct activity_op *op; /* NULL until the row's first use */
     struct activity_override *overrides;
     size_t override_count;
     int64_t seen;
@@ -39,8 +50,9 @@ struct activity_row {
 /* The classes are kept in the store across restarts. Their counts are not. */
 struct activity {
     struct store *store;
-    struct lru_table rows;         /* in the order in which they were last seen */
-    struct activity_totals *by_op; /* in the order of op_table; these include forgotten rows */
+    struct lru_table rows;   /* in the order in which they were last seen */
+    struct activity_op *ops; /* those of op_table, and then the guards in the order of first use */
+    size_t op_count;
 };
 
 /* What to record: some calls, or with `calls` at 0, only a decision. */
@@ -49,6 +61,7 @@ struct activity_usage {
     uint64_t calls;
     bool in_client; /* leased, or declined if there is no class_id */
     double kernel_us;
+    bool isolated; /* with in_client: a guard's calls in the client's own worker, so not leased */
 };
 
 /* Loads the classes. The struct must be zeroed, but for a store that has just been opened. */
@@ -65,13 +78,16 @@ struct activity_row *activity_record(struct activity *activity, const struct sha
 /* Steps through the rows, the most recently seen first, from NULL to NULL. */
 struct activity_row *activity_next(const struct activity *activity, const struct activity_row *row);
 
+/* Whether some row is of the op with this name. */
+bool activity_has_op(const struct activity *activity, const char *name);
+
 /* NULL if that override has not served the row's class. */
 struct activity_override *activity_find_override(const struct activity_row *row, const char *name);
 
 /* Makes a new class known, as the least recently seen. False if there is no room. */
 bool activity_add(struct activity *activity, const struct shape *shape);
 
-/* Parses a stored or imported shape. Keys may be left out. */
+/* Parses a stored or imported shape. A native op's keys may be left out. */
 int activity_parse(const Ovd__KnownShape *known, struct shape *shape, struct error *err);
 
 /*

@@ -148,13 +148,13 @@ struct op {
     struct op_reference reference[BACKEND_COUNT];
 };
 
-/* Every op, NULL-ended. The build generates this table from the folders in kernels/ops. */
+/* The native ops, NULL-ended. The build generates this table from the folders in kernels/ops. */
 extern const struct op *const op_table[];
 
-/* Ignores case. The error lists the ops that exist. */
+/* Finds a native op, ignoring case. The error lists the ops that exist. */
 int op_find(const char *name, const struct op **op, struct error *err);
 
-/* The op's index in op_table. For NULL, that is the number of ops. */
+/* The index in op_table of an op that is no guard. For NULL, that is the number of ops. */
 size_t op_index(const struct op *op);
 
 /* Each returns an index, or -1. The names of scalars and attributes ignore case. */

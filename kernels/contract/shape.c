@@ -10,13 +10,24 @@
 #include "base/text.h"
 #include "base/units.h"
 #include "kernels/contract/dtype.h"
+#include "kernels/contract/guard_op.h"
 
 #define KEY_NAME_BYTES 48
 
 static const char *canonical_word(const char *text)
 {
     static const char *const SYNONYMS[][2] = {
-        {"true", "yes"}, {"1", "yes"}, {"false", "no"}, {"0", "no"}};
+        {"true", "yes"},
+        {"1", "yes"},
+        {"false", "no"},
+        {"0", "no"},
+        /* Only guards have these dtypes, so dtype_parse lacks them. */
+        {"float64", "f64"},
+        {"torch.float64", "f64"},
+        {"double", "f64"},
+        {"torch.double", "f64"},
+        {"float8_e5m2", "e5m2"},
+        {"torch.float8_e5m2", "e5m2"}};
     int dtype = dtype_parse(text);
 
     for (size_t i = 0; i < ARRAY_COUNT(SYNONYMS); i++) {
@@ -396,5 +407,7 @@ char *shape_format_class_text(const char *keys, char out[SHAPE_TEXT_BYTES])
         if (!shape_pattern_text(*op, keys, &class, &ignored) && shape_has_class(&class))
             return shape_format_class(&class, out);
     }
+    if (!shape_pattern_text(&guard_op_any, keys, &class, &ignored) && shape_has_class(&class))
+        return shape_format_class(&class, out);
     return text_copy_clean(out, SHAPE_TEXT_BYTES, keys);
 }

@@ -88,6 +88,6 @@ char *shape_format_with_class(const struct shape *shape, char out[SHAPE_TEXT_BYT
 
 /*
  * Like shape_format_class, for a class that is known only as text. The op is the one that has
- * exactly those keys. If no op has, the text is copied.
+ * exactly those keys, or a guard. If there is none, the text is copied.
  */
 char *shape_format_class_text(const char *keys, char out[SHAPE_TEXT_BYTES]);
