@@ -7,6 +7,7 @@
 #include "base/alloc.h"
 #include "base/text.h"
 #include "daemon/common/digest.h"
+#include "kernels/contract/guard_op.h"
 #include "proto/reason.h"
 
 void denial_id_group(const char *first, const char *second, char prefix[DENIAL_GROUP_DIGITS + 1])
@@ -27,6 +28,16 @@ void denial_id_next(char id[STORE_ID_BYTES])
 
     snprintf(suffix, STORE_ID_BYTES - DENIAL_GROUP_DIGITS, "%08x",
              (unsigned)strtoul(suffix, NULL, 16) + 1);
+}
+
+void denial_guard_variant(const char *name, const Ovd__GuardOwner *owner,
+                          char variant[DIGEST_TEXT_BYTES])
+{
+    char user[16];
+
+    snprintf(user, sizeof user, "%u", owner->uid);
+    digest_texts((const char *[]){"guard", name, owner->identity, user, NULL}, variant,
+                 DIGEST_TEXT_BYTES);
 }
 
 static Ovd__Attribute *new_attribute(const struct op_filter *pattern, int index)
@@ -75,6 +86,14 @@ bool denial_is_ban(const Ovd__Denial *denial)
     return strcmp(denial->reason, REASON_OPERATOR) == 0;
 }
 
+bool denial_is_of_guard(const Ovd__Denial *denial)
+{
+    struct error ignored;
+
+    return (denial->guard || denial_is_ban(denial)) && strcmp(denial->op, denial->override) == 0 &&
+           !guard_op_check_name(denial->op, &ignored);
+}
+
 bool denial_is_waivable(const char *reason)
 {
     return strcmp(reason, REASON_LOCAL_MEMORY) == 0 || strcmp(reason, REASON_NO_NATIVE_CODE) == 0 ||
@@ -115,7 +134,8 @@ int denial_pattern(const Ovd__Denial *denial, struct op_filter *pattern, struct 
     int rc = 0;
 
     *pattern = (struct op_filter){0};
-    if (op_find(denial->op, &pattern->op, err))
+    if (denial_is_of_guard(denial) ? guard_op_find(denial->op, &pattern->op, err)
+                                   : op_find(denial->op, &pattern->op, err))
         return err->code = ERR_NOT_FOUND;
     for (size_t i = 0; !rc && i < denial->n_shape; i++)
         rc =
@@ -209,7 +229,8 @@ const char *denial_why_foreign(const Ovd__Denial *denial, const struct machine *
     }
     if (!arch || !model)
         return arch ? "another model of device" : "another architecture";
-    if (!*denial->code_hash && strcmp(denial->compiler, machine->cc.version) != 0 &&
+    if (!denial->guard && !*denial->code_hash &&
+        strcmp(denial->compiler, machine->cc.version) != 0 &&
         strcmp(denial->compiler, machine->nvrtc.version) != 0)
         return "another compiler";
     return NULL;

@@ -12,6 +12,7 @@
 #include "daemon/store/database.h"
 
 #define DENIAL_SOURCE_POLICY "policy"
+#define DENIAL_SCRIPT_LIMIT_BYTES (40 << 10)
 
 /*
  * How a denial's id is made. Its first half is a hash of the denial's group: a variant and a device
@@ -30,11 +31,18 @@ void denial_id_make(const char *first, const char *second, const char *key,
 /* Changes `id` to the next id of its group. This resolves a collision. */
 void denial_id_next(char id[STORE_ID_BYTES]);
 
+/* The variant of a guard. It hashes the user, so that no verdict can apply to another. */
+void denial_guard_variant(const char *name, const Ovd__GuardOwner *owner,
+                          char variant[DIGEST_TEXT_BYTES]);
+
 /* A `pattern` with no keys bans every shape. The caller frees the ban with frame_free. */
 Ovd__Denial *denial_new_ban(const char *override, const struct op_filter *pattern, const char *note,
                             const char *added_by);
 
 bool denial_is_ban(const Ovd__Denial *denial);
+
+/* Whether a client reported it of a guard, or it is a ban that names a guard as its op. */
+bool denial_is_of_guard(const Ovd__Denial *denial);
 
 /*
  * Whether a policy setting can allow what `reason` describes, as `allow_slower` does. Such a denial

@@ -15,7 +15,8 @@ enum {
     FIELD_REASON = 6,
     FIELD_EXPIRES = 10,
     FIELD_LIVE = 21,
-    FIELD_SOURCE = 26
+    FIELD_SOURCE = 26,
+    FIELD_GUARD = 29
 };
 
 struct skimmed {
@@ -54,8 +55,8 @@ static struct skimmed skim(const uint8_t *at, size_t size)
     while (at < end) {
         uint64_t tag = read_varint(&at, end), value = read_varint(&at, end), field = tag >> 3;
 
-        skimmed.needs_unpacking |=
-            value && (field == FIELD_EXPIRES || field == FIELD_LIVE || field == FIELD_SOURCE);
+        skimmed.needs_unpacking |= value && (field == FIELD_EXPIRES || field == FIELD_LIVE ||
+                                             field == FIELD_SOURCE || field == FIELD_GUARD);
         if ((tag & 7) != PROTOBUF_C_WIRE_TYPE_LENGTH_PREFIXED)
             continue;
         if (value > (uint64_t)(end - at))
@@ -147,14 +148,30 @@ static int by_id(const void *a, const void *b)
     return strcmp(a, b);
 }
 
+static void add_guard(struct denial_index *index, const Ovd__Denial *denial)
+{
+    struct guard_entry entry = {
+        .user = denial->guard->uid,
+        .bytes = ovd__denial__get_packed_size(denial),
+        .created = denial->created,
+        .is_minor = denial->expires || denial_is_waivable(denial->reason),
+    };
+
+    text_copy(entry.name, sizeof entry.name, denial->override);
+    guard_index_put(&index->guards, denial->id, &entry);
+}
+
 struct denial_tally *denial_index_add(struct denial_index *index, const Ovd__Denial *denial,
                                       const struct clock_reading *now)
 {
     size_t tally = tally_of(index, denial);
     bool in_force = denial_in_force(denial, now);
+    bool live = denial->live && !denial->guard;
 
     index->tallies[tally].in_force += in_force;
-    if (!denial->expires && !denial->live && !*denial->source)
+    if (denial->guard)
+        add_guard(index, denial);
+    if (!denial->expires && !live && !*denial->source)
         return &index->tallies[tally];
 
     struct indexed_denial *entry = alloc_zeroed(1, sizeof *entry);
@@ -162,7 +179,7 @@ struct denial_tally *denial_index_add(struct denial_index *index, const Ovd__Den
                                      .expires = denial->expires,
                                      .uptime_end = denial_uptime_end(denial, now),
                                      .in_force = in_force,
-                                     .live = denial->live,
+                                     .live = live,
                                      .from_policy = *denial->source};
     text_copy(entry->id, sizeof entry->id, denial->id);
     if (!tsearch(entry, &index->by_id, by_id))
@@ -205,6 +222,7 @@ void denial_index_remove(struct denial_index *index, const Ovd__Denial *denial)
     size_t tally = tally_of(index, denial);
 
     index->tallies[tally].in_force -= !entry || entry->in_force;
+    guard_index_remove(&index->guards, denial->id);
     if (!entry)
         return;
     tdelete(entry, &index->by_id, by_id);

@@ -1,13 +1,14 @@
 /*
  * An in-memory index of the stored denials, so that no request has to scan the store. It counts
- * those in force, and lists the timed ones, the policy's bans and the live ones. A live denial is
- * one for a failure on a client's own data, rather than in a trial.
+ * those in force, and lists the timed ones, the policy's bans, those of guards and the live ones. A
+ * live denial is one for an override's failure on a client's own data, rather than in a trial.
  */
 #pragma once
 
 #include <sys/queue.h>
 
 #include "daemon/denials/denial.h"
+#include "daemon/denials/guard_index.h"
 
 /* Beyond this many tallies, new overrides and reasons are counted under DENIAL_TALLY_REST. */
 #define DENIAL_INDEX_MAX_TALLIES 8192
@@ -37,6 +38,7 @@ struct denial_index {
     size_t tally_count, last_tally;
     void *by_id; /* a tsearch tree */
     LIST_HEAD(, indexed_denial) timed, live, from_policy;
+    struct guard_index guards;
     /* No timed denial changes state while the date and the uptime stay within these bounds. */
     int64_t date_from, date_until, uptime_until;
 };

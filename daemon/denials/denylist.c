@@ -9,6 +9,9 @@
 #include "proto/frame.h"
 #include "proto/reason.h"
 
+/* This leaves room in a reply for the denial that passes it. */
+#define PAGE_LIMIT_BYTES (FRAME_REPLY_LIMIT_BYTES - 2 * FRAME_REQUEST_LIMIT_BYTES)
+
 static void index_packed(void *context, const char *id, const uint8_t *packed, size_t size)
 {
     struct denylist *list = context;
@@ -145,7 +148,13 @@ Ovd__Denial *denylist_get(struct denylist *list, const struct denial_target *tar
     char id[STORE_ID_BYTES];
 
     denylist_id(target, scope, id);
-    return get_if_applicable(list, id, target->machine);
+
+    /* Ids are short, and a client can search for a guard whose denial has a given one. */
+    Ovd__Denial *denial = get_if_applicable(list, id, target->machine);
+    if (!denial || !denial->guard || strcmp(denial->variant, target->variant) == 0)
+        return denial;
+    frame_free(denial);
+    return NULL;
 }
 
 bool denylist_find(struct denylist *list, const struct denial_target *target,
@@ -345,8 +354,19 @@ void denylist_append(Ovd__Denials *page, Ovd__Denial *denial)
     page->denials[page->n_denials++] = denial;
 }
 
-void denylist_page(struct denylist *list, const char *prefix, const char *after, Ovd__Denials *page)
+static void drop_script(Ovd__Denial *denial)
 {
+    if (*denial->script) {
+        free(denial->script);
+        denial->script = (char *)protobuf_c_empty_string;
+    }
+}
+
+/* `reader` is the user whose scripts are kept, or NULL for none. */
+static void fill_page(struct denylist *list, const char *prefix, const char *after,
+                      const uid_t *reader, Ovd__Denials *page)
+{
+    size_t bytes = 0;
     char last[STORE_ID_BYTES];
     Ovd__Denial *denial;
     int count = 0;
@@ -360,10 +380,25 @@ void denylist_page(struct denylist *list, const char *prefix, const char *after,
         denial->expires = denial_end(denial, &list->now);
         frame_free(denial->terms);
         denial->terms = NULL;
+        if (!reader ||
+            (*reader != DENYLIST_ANY_USER && denial->guard && denial->guard->uid != *reader))
+            drop_script(denial);
         denylist_append(page, denial);
-        if (++count == DENYLIST_PAGE_DENIALS)
+        bytes += ovd__denial__get_packed_size(denial);
+        if (++count == DENYLIST_PAGE_DENIALS || bytes > PAGE_LIMIT_BYTES)
             page->next = denial->id;
     }
+}
+
+void denylist_page(struct denylist *list, const char *prefix, const char *after, Ovd__Denials *page)
+{
+    fill_page(list, prefix, after, NULL, page);
+}
+
+void denylist_page_with_scripts(struct denylist *list, const char *prefix, const char *after,
+                                uid_t user, Ovd__Denials *page)
+{
+    fill_page(list, prefix, after, &user, page);
 }
 
 void denylist_free_page(Ovd__Denials *page)

@@ -9,6 +9,7 @@
 #define DENYLIST_EVIDENCE_LIMIT_BYTES 4096
 #define DENYLIST_NOTE_LIMIT_BYTES 1024
 #define DENYLIST_PAGE_DENIALS 200
+#define DENYLIST_ANY_USER ((uid_t)-1)
 
 /* Listing needs only `store` and `now` to be set. Everything else needs denylist_open first. */
 struct denylist {
@@ -22,6 +23,14 @@ struct denylist {
     struct denial_index index;
 };
 
+/* What a client has told of its guard's failure. */
+struct guard_failure {
+    Ovd__GuardOwner owner;
+    const char *detail; /* whole, since that of a struct failure may be cut short */
+    const char *script;
+    bool live;
+};
+
 /* What a denial is made for or looked up by: compiled code of an override, a device and a shape. */
 struct denial_target {
     const struct override *override;
@@ -33,7 +42,8 @@ struct denial_target {
     /* Stored in the denial so that the failure can be reproduced. Both may be NULL. */
     const struct ovd_problem *problem;
     const struct policy_settings *settings;
-    const char *live_plan_hash; /* NULL unless the code failed on a client's own data */
+    const char *live_plan_hash;        /* NULL unless the code failed on a client's own data */
+    const struct guard_failure *guard; /* set to make a denial of a guard */
 };
 
 /* The few fields of a denial that are needed to decide a call and to explain the decision. */
@@ -124,10 +134,14 @@ void denylist_count_hit(struct denylist *list, const char *id);
 
 /*
  * Appends to `page` up to DENYLIST_PAGE_DENIALS denials in force, whose ids begin with `prefix` and
- * follow `after`. The caller frees the page with denylist_free_page.
+ * follow `after`. Their scripts are left out. The caller frees the page with denylist_free_page.
  */
 void denylist_page(struct denylist *list, const char *prefix, const char *after,
                    Ovd__Denials *page);
+
+/* The same, with the scripts of one user or of DENYLIST_ANY_USER. Large ones shorten the page. */
+void denylist_page_with_scripts(struct denylist *list, const char *prefix, const char *after,
+                                uid_t user, Ovd__Denials *page);
 
 /* Appends a denial to the page, which then owns it. */
 void denylist_append(Ovd__Denials *page, Ovd__Denial *denial);

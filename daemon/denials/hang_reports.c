@@ -122,15 +122,16 @@ int64_t hang_reports_expire(struct faults *faults, const Ovd__Fault *fault)
     return 0;
 }
 
-void hang_reports_count_clean_call(struct faults *faults, Ovd__Fault *fault)
+void hang_reports_count_clean_calls(struct faults *faults, Ovd__Fault *fault, uint64_t calls)
 {
     Ovd__Hang *hang = fault->hang;
     uint64_t factor = factor_of(hang);
     int64_t now = time(NULL);
     char how[80];
 
-    if (!hang->clean_calls++)
+    if (!hang->clean_calls)
         hang->first_clean_call = now;
+    hang->clean_calls += MIN(calls, hang->clean_calls_needed);
 
     bool has_lasted = now - (int64_t)(SLOW_CLEAN_SECONDS * factor) >= hang->first_clean_call;
     if (hang->clean_calls < (has_lasted ? SLOW_CLEAN_CALLS * factor : hang->clean_calls_needed)) {

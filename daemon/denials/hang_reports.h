@@ -22,8 +22,8 @@ void hang_reports_add(struct faults *faults, Ovd__Fault fault, enum hang_certain
 /* Ends the provisional report of the same user, class and process as `fault`, if there is one. */
 void hang_reports_withdraw(struct faults *faults, const Ovd__Fault *fault);
 
-/* Counts an isolated call that the reported kernel has served. It may clear the report. */
-void hang_reports_count_clean_call(struct faults *faults, Ovd__Fault *fault);
+/* Counts isolated calls that the reported kernel has served. It may clear the report. */
+void hang_reports_count_clean_calls(struct faults *faults, Ovd__Fault *fault, uint64_t calls);
 
 /*
  * For a suspected hang, or a device that cannot run isolated calls. Gives the date at which the

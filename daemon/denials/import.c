@@ -4,6 +4,7 @@
 
 #include "base/array.h"
 #include "base/text.h"
+#include "kernels/contract/guard_op.h"
 
 static int check_text(const char *name, const char *text, size_t limit_bytes, bool multiline,
                       struct error *err)
@@ -62,6 +63,26 @@ static int check_scope(const Ovd__Denial *denial, struct error *err)
     return 0;
 }
 
+/* Its variant determines whom it binds, so that must agree with the user that it shows. */
+static int check_guard(const Ovd__Denial *denial, struct error *err)
+{
+    char variant[DIGEST_TEXT_BYTES];
+
+    if (!denial->guard)
+        return *denial->script ? error_set(err, ERR_INVALID, "a `script` needs a `guard`") : 0;
+    if (denial_is_ban(denial))
+        return error_set(err, ERR_INVALID, "an operator's denial binds all, and has no `guard`");
+    if (guard_op_check_name(denial->override, err))
+        return err->code;
+    if (!denial_is_of_guard(denial))
+        return error_set(err, ERR_INVALID, "a guard's `op` and `override` must be the same");
+    denial_guard_variant(denial->override, denial->guard, variant);
+    if (strcmp(denial->variant, variant) != 0)
+        return error_set(err, ERR_INVALID, "the `variant` of this guard for uid %u is \"%s\"",
+                         denial->guard->uid, variant);
+    return check_text("script", denial->script, DENIAL_SCRIPT_LIMIT_BYTES, true, err);
+}
+
 static int check_fields(const Ovd__Denial *denial, struct error *err)
 {
     const char *const names[][2] = {
@@ -118,9 +139,11 @@ static int check_spelling(const Ovd__Denial *denial, const struct op_filter *pat
 
 int import_check(const Ovd__Denial *denial, char id[STORE_ID_BYTES], struct error *err)
 {
+    Ovd__Denial without_script = *denial;
     struct op_filter pattern;
 
-    if (check_fields(denial, err) || check_scope(denial, err))
+    without_script.script = "";
+    if (check_fields(&without_script, err) || check_scope(denial, err) || check_guard(denial, err))
         return err->code;
 
     int rc = denial_pattern(denial, &pattern, err);

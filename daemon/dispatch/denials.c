@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "daemon/denials/auto_deny.h"
 #include "daemon/denials/policy_bans.h"
+#include "daemon/dispatch/guard_proofs.h"
 #include "proto/frame.h"
 
 /* A client with a lease sends no requests, so only a timer can notice that the date changed. */
@@ -37,9 +38,20 @@ struct denylist *denials_now(struct dispatcher *dispatcher)
 
 void denials_lift(struct dispatcher *dispatcher, const char *id, const char *by, const char *note)
 {
+    Ovd__Denial *denial = store_get(dispatcher->denylist.store, id);
+    char prefix[STORE_ID_BYTES];
+
     /* The class's proof has the same id. Without it, the override gets a new trial. */
-    store_remove(dispatcher->proofs, id, true);
-    dispatcher->proof_serial++;
+    if (denial && denial->guard) {
+        text_copy(prefix,
+                  strcmp(denial->scope, "class") == 0 ? sizeof prefix : DENIAL_GROUP_DIGITS + 1,
+                  id);
+        guard_proofs_remove(dispatcher, denial->variant, prefix);
+    } else {
+        store_remove(dispatcher->proofs, id, true);
+        dispatcher->proof_serial++;
+    }
+    frame_free(denial);
     denylist_remove(&dispatcher->denylist, id, by, note);
 }
 
@@ -193,7 +205,8 @@ struct denial_brief denials_blame(struct dispatcher *dispatcher, const struct de
     dispatcher->counters.denials++;
     for (size_t i = 0; i < COUNTERS_REASON_COUNT; i++)
         dispatcher->counters.denials_by_reason[i] += strcmp(REASONS[i], failure->reason) == 0;
-    archive_save(&dispatcher->archive, target->override);
+    if (!target->guard)
+        archive_save(&dispatcher->archive, target->override);
     dispatcher_wake(dispatcher);
     return auto_deny_record(denials_now(dispatcher), target, scope, failure);
 }

@@ -35,6 +35,16 @@ struct dispatcher {
     TAILQ_HEAD(, queued_trial) trial_queue; /* oldest first */
     unsigned on_trial;                      /* the trials that are running or waiting to */
 
+    struct guard_turns {
+        TAILQ_HEAD(, guard_turn) all; /* oldest first */
+        unsigned class_count;         /* their share of on_trial */
+        uv_timer_t timer;             /* for the first of them to lapse */
+    } guard_turns;
+    bool guard_went_last[MACHINE_MAX_DEVICES];  /* the device's latest trial was a guard's */
+    TAILQ_HEAD(, guard_backoff) guard_backoffs; /* oldest first */
+    struct guard_index guard_proofs;            /* see guard_proofs_index */
+    bool has_guard_proofs_index;
+
     struct audit_schedule audits;
 
     LIST_HEAD(, variant) variants;

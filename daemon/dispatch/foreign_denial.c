@@ -62,7 +62,7 @@ const char *foreign_denial_why(struct dispatcher *dispatcher, const Ovd__Denial 
             ? override
             : find_by_code(registry, denial->code_hash);
 
-    if (why ||
+    if (why || (!override && denial_is_of_guard(denial)) ||
         (same_code && !denial_is_ban(denial) && !has_another_plan(dispatcher, same_code, denial)))
         return why;
     if (!override)

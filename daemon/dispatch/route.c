@@ -4,40 +4,34 @@
 #include "daemon/store/class_text.h"
 #include "proto/frame.h"
 
-static Ovd__Fault *find_report(const struct call_candidate *candidate, uid_t uid)
+static Ovd__Fault *find_report(const struct route_subject *subject)
 {
-    const struct known_call *known = candidate->known;
-    struct faults *faults = &known->dispatcher->faults;
     char class[SHAPE_TEXT_BYTES];
 
-    if (!faults->stored)
+    if (!subject->faults->stored || !*subject->class_id)
         return NULL;
-    return faults_find(faults, uid, candidate->class_id,
-                       (struct fault_scope){candidate->override->code_hash, known->device->model,
-                                            class_text_format(&known->shape, class)});
+    return faults_find(subject->faults, subject->user, subject->class_id,
+                       (struct fault_scope){subject->code_hash, subject->device->model,
+                                            class_text_format(subject->shape, class)});
 }
 
-struct route route_of(const struct decision *decision, uid_t uid)
+struct route route_of_subject(const struct route_subject *subject, const char *why)
 {
-    if (decision->choice.serves == CHOICE_NONE)
-        return (struct route){ROUTE_DECLINED, "declined"};
-
-    const struct call_candidate *candidate = decision->candidates[decision->choice.serves];
-    const char *why = policy_why_isolated(decision->match.settings, candidate->override);
-    Ovd__Fault *fault = find_report(candidate, uid);
+    Ovd__Fault *fault = find_report(subject);
     int64_t expires = 0;
 
     if (fault && fault->hang && faults_is_in_force(fault) &&
-        (fault->hang->suspected || candidate->known->device->is_exclusive)) {
-        expires = hang_reports_expire(&candidate->known->dispatcher->faults, fault);
+        (fault->hang->suspected || subject->device->is_exclusive)) {
+        expires = hang_reports_expire(subject->faults, fault);
         frame_free(fault);
-        fault = find_report(candidate, uid);
+        fault = find_report(subject);
     }
 
     bool reported = fault && faults_is_in_force(fault);
     struct route route = {ROUTE_LEASED,
                           "leased",
                           .reported = reported,
+                          .is_hang = reported && fault->hang,
                           .provisional =
                               !why && reported && fault->hang && fault->hang->provisional,
                           .suspect = hang_reports_is_remembered(fault),
@@ -57,12 +51,38 @@ struct route route_of(const struct decision *decision, uid_t uid)
     return route;
 }
 
-void route_note_clean_call(const struct call_candidate *candidate, uid_t uid)
+static struct route_subject subject_of(const struct call_candidate *candidate, uid_t uid)
 {
-    struct faults *faults = &candidate->known->dispatcher->faults;
-    Ovd__Fault *fault = faults->hang_count ? find_report(candidate, uid) : NULL;
+    const struct known_call *known = candidate->known;
+
+    return (struct route_subject){
+        &known->dispatcher->faults,     uid,           candidate->class_id,
+        candidate->override->code_hash, known->device, &known->shape};
+}
+
+struct route route_of(const struct decision *decision, uid_t uid)
+{
+    if (decision->choice.serves == CHOICE_NONE)
+        return (struct route){ROUTE_DECLINED, "declined"};
+
+    const struct call_candidate *candidate = decision->candidates[decision->choice.serves];
+    struct route_subject subject = subject_of(candidate, uid);
+    return route_of_subject(&subject,
+                            policy_why_isolated(decision->match.settings, candidate->override));
+}
+
+void route_note_clean_calls(const struct route_subject *subject, uint64_t calls)
+{
+    Ovd__Fault *fault = subject->faults->hang_count ? find_report(subject) : NULL;
 
     if (fault && fault->hang && faults_is_in_force(fault))
-        hang_reports_count_clean_call(faults, fault);
+        hang_reports_count_clean_calls(subject->faults, fault, calls);
     frame_free(fault);
+}
+
+void route_note_clean_call(const struct call_candidate *candidate, uid_t uid)
+{
+    struct route_subject subject = subject_of(candidate, uid);
+
+    route_note_clean_calls(&subject, 1);
 }

@@ -8,12 +8,29 @@ struct route {
     char *name;                     /* as on the wire */
     char why[FAILURE_DETAIL_BYTES]; /* empty unless it is isolated */
     bool reported;                  /* it is isolated because of a fault report */
-    bool provisional; /* and only because of one that spares the clients that hold the lease */
+    bool is_hang;                   /* which is of a hang, so clean calls can end it */
+    bool provisional; /* it is isolated only because of a report that spares the clients that hold
+                         the lease */
     bool suspect;     /* a report of a hang has lately cleared itself */
     int64_t expires;  /* the date at which the fault report ends by itself, or 0 */
 };
 
+/* A class of a kernel that one user calls, as fault reports know it. */
+struct route_subject {
+    struct faults *faults;
+    uid_t user;
+    const char *class_id, *code_hash;
+    const struct device *device;
+    const struct shape *shape;
+};
+
 struct route route_of(const struct decision *decision, uid_t uid);
+
+/* For a kernel that serves. `why` is the policy's reason to isolate it, or NULL. */
+struct route route_of_subject(const struct route_subject *subject, const char *why);
+
+/* Tells that isolated calls of the subject have run, and nothing went wrong. */
+void route_note_clean_calls(const struct route_subject *subject, uint64_t calls);
 
 /* Tells that an executor has served the user's call with this candidate, and nothing went wrong. */
 void route_note_clean_call(const struct call_candidate *candidate, uid_t uid);

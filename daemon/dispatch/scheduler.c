@@ -3,6 +3,7 @@
 #include "daemon/dispatch/decide.h"
 #include "daemon/dispatch/denials.h"
 #include "daemon/dispatch/eviction.h"
+#include "daemon/dispatch/guard_turns.h"
 #include "daemon/dispatch/trial_queue.h"
 
 /* A trial process stays this long after a trial: they come in bursts, and starting one is slow. */
@@ -11,10 +12,12 @@
 static void on_wake(uv_idle_t *wake)
 {
     struct dispatcher *dispatcher = wake->data;
+    bool busy[MACHINE_MAX_DEVICES] = {0};
 
     uv_idle_stop(wake);
     decide_advance(dispatcher);
-    trial_queue_advance(dispatcher, decide_wants_trial);
+    guard_turns_reserve(dispatcher, busy);
+    trial_queue_advance(dispatcher, busy, decide_wants_trial);
     eviction_advance(dispatcher);
     denials_watch_clock(dispatcher);
     dispatcher->woken(dispatcher);
@@ -41,6 +44,8 @@ void scheduler_start(struct dispatcher *dispatcher, const char *scratch,
     lru_table_init(&dispatcher->known_calls);
     audit_schedule_init(&dispatcher->audits);
     TAILQ_INIT(&dispatcher->trial_queue);
+    TAILQ_INIT(&dispatcher->guard_backoffs);
+    guard_turns_init(dispatcher);
     uv_idle_init(dispatcher->loop, &dispatcher->wake);
     dispatcher->wake.data = dispatcher;
     dispatcher->on_wake = on_wake;

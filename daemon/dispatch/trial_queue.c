@@ -102,7 +102,7 @@ void trial_queue_add(struct call_candidate *candidate)
     struct dispatcher *dispatcher = candidate->known->dispatcher;
     struct queued_trial *queued = find(candidate);
 
-    if (dispatcher->on_trial == TRIAL_QUEUE_MAX_TRIALS)
+    if (dispatcher->on_trial - dispatcher->guard_turns.class_count == TRIAL_QUEUE_MAX_TRIALS)
         return;
     if (queued)
         TAILQ_REMOVE(&dispatcher->trial_queue, queued, link);
@@ -202,14 +202,13 @@ static void start(struct dispatcher *dispatcher, struct queued_trial *queued)
                                                  settings->launch_timeout_ms};
     queued->trial.finished = on_finished;
     dispatcher->counters.trials++;
+    dispatcher->guard_went_last[known->device->index] = false;
     trial_start(&queued->trial);
 }
 
-void trial_queue_advance(struct dispatcher *dispatcher,
+void trial_queue_advance(struct dispatcher *dispatcher, bool busy[MACHINE_MAX_DEVICES],
                          bool (*is_wanted)(const struct call_candidate *candidate))
 {
-    bool busy[MACHINE_MAX_DEVICES] = {0};
-
     for (struct queued_trial *queued = TAILQ_FIRST(&dispatcher->trial_queue), *next; queued;
          queued = next) {
         next = TAILQ_NEXT(queued, link);
@@ -228,6 +227,17 @@ void trial_queue_advance(struct dispatcher *dispatcher,
             *device_busy |= queued->state == TRIAL_RUNNING;
         }
     }
+}
+
+bool trial_queue_claims(const struct dispatcher *dispatcher, const struct device *device)
+{
+    const struct queued_trial *queued;
+
+    TAILQ_FOREACH (queued, &dispatcher->trial_queue, link) {
+        if (queued->state != TRIAL_POSTPONED && queued->candidate->known->device == device)
+            return queued->state == TRIAL_RUNNING || dispatcher->guard_went_last[device->index];
+    }
+    return false;
 }
 
 void trial_queue_list_problems(const struct dispatcher *dispatcher,

@@ -21,9 +21,15 @@ enum candidate_state trial_queue_state(struct call_candidate *candidate,
 /* Queues the trial of a candidate that is CANDIDATE_UNTRIED. */
 void trial_queue_add(struct call_candidate *candidate);
 
-/* Starts each trial whose turn has come, or drops it if `is_wanted` says no. */
-void trial_queue_advance(struct dispatcher *dispatcher,
+/*
+ * Starts each trial whose turn has come, or drops it if `is_wanted` says no. `busy` comes with a
+ * flag for each device that is kept for a guard, and is overwritten.
+ */
+void trial_queue_advance(struct dispatcher *dispatcher, bool busy[MACHINE_MAX_DEVICES],
                          bool (*is_wanted)(const struct call_candidate *candidate));
+
+/* Whether a guard must wait for the device: a trial runs there, or waits and is the next to. */
+bool trial_queue_claims(const struct dispatcher *dispatcher, const struct device *device);
 
 /* Calls `add` with the cause of each trial that lately could not be run. */
 void trial_queue_list_problems(const struct dispatcher *dispatcher,

@@ -8,6 +8,7 @@
 #include "base/clock.h"
 #include "daemon/monitor/exit_cause.h"
 #include "daemon/monitor/fault_report.h"
+#include "daemon/monitor/isolated_calls.h"
 #include "daemon/monitor/ledger_counts.h"
 
 /*
@@ -119,6 +120,7 @@ void client_exit_collect(struct client *client)
     struct ledger_snapshot snapshot = ledger_snapshot_read(client->ledger);
     struct reporter reporter = fault_report_reporter(client);
 
+    isolated_calls_finish(client, &snapshot);
     for (size_t i = 0; i < snapshot.count; i++) {
         if (snapshot.list[i].fault)
             fault_report_add(client->server->dispatcher, &reporter, &snapshot.list[i], "");

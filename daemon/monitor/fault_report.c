@@ -37,7 +37,10 @@ static const char *describe_hang(const struct reporter *reporter, uint32_t fault
                : "hang suspected: the job ended on a stopped stream, with the kernel outstanding";
 }
 
-/* Ignores a class with no proof: it was never leased, and a client could fill the store. */
+/*
+ * Ignores a class with no proof, or with one of another user's guard: it was never leased, and a
+ * client could fill the store.
+ */
 void fault_report_add(struct dispatcher *dispatcher, const struct reporter *reporter,
                       struct ledger_record *record, const char *death)
 {
@@ -47,8 +50,10 @@ void fault_report_add(struct dispatcher *dispatcher, const struct reporter *repo
     const char *hang = describe_hang(reporter, record->fault);
     char detail[80];
 
-    if (!proof)
+    if (!proof || (proof->guard && proof->guard->uid != reporter->uid)) {
+        frame_free(proof);
         return;
+    }
     text_copy(detail, sizeof detail, death);
     if (record->fault)
         snprintf(detail, sizeof detail, "the process met CUDA error %u while it held a lease",

@@ -5,16 +5,14 @@
 #include "base/alloc.h"
 #include "daemon/dispatch/decode.h"
 #include "daemon/dispatch/route.h"
-#include "daemon/monitor/ledger_snapshot.h"
 #include "daemon/monitor/monitor.h"
 #include "daemon/policy/to_proto.h"
 #include "daemon/requests/handlers.h"
+#include "daemon/requests/lease_reply.h"
 #include "daemon/requests/wait_deadline.h"
 #include "proto/reason.h"
 
 #define MAX_UNWANTED REGISTRY_MAX_OVERRIDES
-#define PROOF_WAIT_MS 500
-#define RECHECK_PENDING_MS 100
 
 /*
  * How long `wait_briefly` waits. It counts from the first lease request for the class, so that
@@ -33,18 +31,6 @@ struct lease_request {
     size_t operand_count;
 };
 
-/* Denials end by time(), which may lag this clock, so the result has a floor to avoid a spin. */
-static uint32_t ms_until(int64_t expires)
-{
-    struct timespec now;
-
-    clock_gettime(CLOCK_REALTIME, &now);
-    int64_t ms = (expires - now.tv_sec) * 1000 - now.tv_nsec / (int64_t)NS_PER_MS;
-    if (ms < RECHECK_PENDING_MS)
-        return RECHECK_PENDING_MS;
-    return ms < UINT32_MAX ? (uint32_t)ms : UINT32_MAX;
-}
-
 /*
  * When the client should ask again, or 0 for never. A better candidate can become ready with no
  * change of generation: when it is proven, or when its denial or fault report ends.
@@ -61,31 +47,20 @@ static uint32_t recheck_ms(const struct decision *decision, const struct route *
         if (!reason || strcmp(reason, REASON_UNWANTED) == 0)
             break;
         if (strcmp(reason, REASON_PENDING) == 0)
-            return RECHECK_PENDING_MS;
+            return LEASE_RECHECK_PENDING_MS;
         if (expires && (!soonest || expires < soonest))
             soonest = expires;
     }
-    return soonest ? ms_until(soonest) : 0;
+    return soonest ? lease_reply_ms_until(soonest) : 0;
 }
 
 static void send_lease(struct lease_request *ask, Ovd__Lease lease, struct outcome *outcome, int fd)
 {
-    struct dispatcher *dispatcher = ask->known->dispatcher;
-    Ovd__Outcome message = decide_message(outcome, ask->known->device);
-    struct activity_row *row = activity_record(
-        &monitor_of(ask->request.client)->activity, &ask->known->shape,
-        &(struct activity_usage){outcome->served_by, outcome->reason, lease.class_id});
-    char keys[SHAPE_TEXT_BYTES];
+    struct known_call *known = ask->known;
+    Ovd__Settings settings = to_proto_settings(known_call_match(known).settings);
 
-    if (!row->first_lease_ns)
-        row->first_lease_ns = ask->request.started_ns;
-    lease.outcome = &message;
-    lease.shape_class = shape_format(&row->class, keys);
-    lease.decline_id = *lease.class_id ? "" : row->id;
-    lease.generation = atomic_load(dispatcher->generation.number);
-    request_reply(&ask->request, REPLY(LEASE, lease, &lease), fd);
-    if (*outcome->denial)
-        denylist_count_hit(&dispatcher->denylist, outcome->denial);
+    lease.settings = &settings;
+    lease_reply_send(&ask->request, lease, &known->shape, known->device, outcome, fd);
 }
 
 static void grant(struct lease_request *ask, Ovd__Lease lease, struct outcome *outcome,
@@ -121,8 +96,6 @@ static void serve(struct lease_request *ask, Ovd__Lease lease, struct outcome *o
         grant(ask, lease, outcome, candidate);
         return;
     }
-    if (!*outcome->detail)
-        text_copy(outcome->detail, sizeof outcome->detail, route->why);
     send_lease(ask, lease, outcome, -1);
     executor_warm(&ask->known->dispatcher->executors[ask->known->device->index]);
 }
@@ -147,59 +120,20 @@ static bool is_any_ahead_in(const struct decision *decision, enum candidate_stat
     return false;
 }
 
-static bool holds_lease(const struct client *client, const char *class_id)
-{
-    struct ledger_snapshot snapshot = ledger_snapshot_read(client->ledger);
-    bool holds = false;
-
-    for (size_t i = 0; !holds && i < snapshot.count; i++)
-        holds = snapshot.list[i].leased_shapes && strcmp(snapshot.list[i].class_id, class_id) == 0;
-    free(snapshot.list);
-    return holds;
-}
-
-/*
- * Sets the outcome, and gives the route. On a GPU in exclusive-process mode an isolated call is
- * declined: no executor could start beside the caller, and each call would pay to find that out.
- */
+/* Sets the outcome, and gives the route. */
 static struct route route_for(const struct lease_request *ask, const struct decision *decision,
                               struct outcome *outcome)
 {
-    struct route route = route_of(decision, ask->request.client->peer.uid);
+    const struct client *client = ask->request.client;
+    struct route route = route_of(decision, client->peer.uid);
 
     decide_outcome(decision, outcome);
-    if (route.provisional &&
-        holds_lease(ask->request.client, decision->candidates[decision->choice.serves]->class_id))
-        return (struct route){ROUTE_LEASED, "leased", .suspect = route.suspect};
-    if (route.kind != ROUTE_ISOLATED || !ask->known->device->is_exclusive)
+    if (route.kind != ROUTE_ISOLATED)
         return route;
-    decide_fall_back(outcome, decision->candidates[decision->choice.serves]->override,
-                     REASON_UNSUPPORTED,
-                     "it must run isolated, and the GPU is in exclusive-process mode", "");
-    return (struct route){ROUTE_DECLINED, "declined", .expires = route.expires};
-}
 
-/*
- * True while a lease waits for a new proof to reach the disk. If this daemon died first, the next
- * would ignore a fault in the lease, as it reports faults only for proven classes. On a GPU, a
- * caller that did not ask to wait is not held up.
- */
-static bool awaits_proof(struct lease_request *ask)
-{
-    const struct dispatcher *dispatcher = ask->known->dispatcher;
-    struct request *request = &ask->request;
-    uint64_t now_ns = clock_now_ns();
-
-    if (!store_busy_until_ns(dispatcher->proofs) ||
-        (!ask->wait && dispatcher->machine.backend != BACKEND_HOST))
-        return false;
-    if (!ask->proof_until_ns)
-        ask->proof_until_ns =
-            MIN(now_ns + PROOF_WAIT_MS * NS_PER_MS, request_wait_limit_ns(request));
-    if (now_ns >= ask->proof_until_ns)
-        return false;
-    request_wait(request, ask->proof_until_ns);
-    return true;
+    const struct call_candidate *candidate = decision->candidates[decision->choice.serves];
+    return lease_reply_isolate(client, route, candidate->override, candidate->class_id,
+                               ask->known->device, outcome);
 }
 
 /* Decides afresh each time, so that the answer and the generation sent with it always agree. */
@@ -223,9 +157,10 @@ static void resume(struct request *request)
 
     /* After a backoff, tell the client to keep waiting: its next request starts the retry. */
     if (is_idle && is_stalled && ask->wait)
-        wait = (struct wait_deadline){MIN(request_wait_limit_ns(request),
-                                          request->started_ns + RECHECK_PENDING_MS * NS_PER_MS),
-                                      true};
+        wait =
+            (struct wait_deadline){MIN(request_wait_limit_ns(request),
+                                       request->started_ns + LEASE_RECHECK_PENDING_MS * NS_PER_MS),
+                                   true};
     if (clock_now_ns() < wait.until_ns) {
         request_wait(request, wait.until_ns);
         return;
@@ -234,7 +169,8 @@ static void resume(struct request *request)
     struct route route = route_for(ask, &decision, &outcome);
     if ((*outcome.denial || route.reported) && request_awaits_store(request))
         return;
-    if (route.kind == ROUTE_LEASED && awaits_proof(ask))
+    if (route.kind == ROUTE_LEASED &&
+        lease_reply_awaits_proof(request, ask->wait, &ask->proof_until_ns))
         return;
     lease.route = route.name;
     lease.waiting = wait.for_proof;
@@ -304,6 +240,8 @@ int lease_ask(struct incoming *in, struct error *err)
 
     if (!in->client->token)
         return error_set(err, ERR_INVALID, "a client must enrol before it asks for a lease");
+    if (message->guard)
+        return guard_lease_ask(in, err);
     if (!message->call)
         return error_set(err, ERR_INVALID, "the request for a lease has no call");
     if (message->n_unwanted > MAX_UNWANTED)

@@ -29,6 +29,9 @@ static const struct request_route ROUTES[] = {
     [OVD__REQUEST__BODY_SHOW_POLICY] = {status_show_policy, "read the policy"},
     [OVD__REQUEST__BODY_OPEN_GENERATION_PAGE] = {enrol_open_page},
     [OVD__REQUEST__BODY_OPEN_FAULT_FILE] = {enrol_open_fault_file},
+    [OVD__REQUEST__BODY_BEGIN_TRIAL] = {guard_trial_begin},
+    [OVD__REQUEST__BODY_EXTEND_TRIAL] = {guard_trial_extend},
+    [OVD__REQUEST__BODY_REPORT_VERDICT] = {guard_trial_report},
 };
 
 void routes_install(struct server *server)

@@ -28,9 +28,10 @@ struct client {
     struct buffer **buffers;            /* BUFFER_SLOTS of them */
     struct ledger_count *ledger_counts; /* how far each of the ledger's records has been counted */
     size_t counted_records;
-    size_t imported; /* denials imported since the last import event */
-    uint64_t token;  /* 0 until it has enrolled */
-    int ledger;      /* the ledger's memfd; -1 before it enrols and after it leaves */
+    LIST_HEAD(, isolated_count) isolated_counts; /* see isolated_calls.h */
+    size_t imported;                             /* denials imported since the last import event */
+    uint64_t token;                              /* 0 until it has enrolled */
+    int ledger; /* the ledger's memfd; -1 before it enrols and after it leaves */
 };
 
 /* Whether it is root or the daemon's user. `action` completes "may ..." in the error. */

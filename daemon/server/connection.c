@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "daemon/children/channel.h"
+#include "daemon/dispatch/guard_turns.h"
 #include "daemon/server/admission.h"
 #include "daemon/server/command_line.h"
 #include "daemon/server/request.h"
@@ -15,6 +16,7 @@
 static void drop(struct client *client, const struct error *why)
 {
     client->server->client_leaving(client);
+    guard_turns_end(client->server->dispatcher, client->serial);
     if (why) {
         log_warn("dropping the client with pid %d: %s", client->peer.pid, why->message);
         client_refuse(client, 0, why);

@@ -1,0 +1,17 @@
+/* The classes of guards whose trials could not be held, and when each may be tried again. */
+#pragma once
+
+#include "daemon/dispatch/backoff.h"
+#include "daemon/dispatch/guard_call.h"
+
+/* Past this many, the user's oldest is forgotten. */
+#define GUARD_BACKOFFS_MAX_PER_USER 256
+
+/* `failure` has no reason. Calls of the class with fewer tokens than this one do not back off. */
+void guard_backoffs_record(struct dispatcher *dispatcher, const struct guard_call *call,
+                           const struct failure *failure);
+
+/* The backoff that holds up the call's trial, or NULL. It is valid until the next is recorded. */
+const struct backoff *guard_backoffs_find(const struct dispatcher *dispatcher,
+                                          const struct guard_call *call,
+                                          uint64_t request_started_ns);
