@@ -1,0 +1,105 @@
+"""What a function's code reads, writes and imports, and a hash of what it does."""
+
+import dis
+import functools
+import hashlib
+from dataclasses import dataclass, field
+from types import CodeType
+
+# A variable, and the attributes that are then taken: ("torch", "ops", "aten", "mm").
+Path = tuple[str, ...]
+
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_ITEM_STORES = ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE")
+_CHANGING_METHODS = frozenset(
+    {"add", "append", "appendleft", "clear", "discard", "extend", "insert", "move_to_end"}
+    | {"pop", "popitem", "popleft", "remove", "setdefault", "update"}
+)
+
+
+@dataclass
+class Summary:
+    """Of a code object and those inside it. Paths start at a global, a free variable or self."""
+
+    digest: str = ""
+    reads: dict[Path, None] = field(default_factory=dict)
+    writes: set[Path] = field(default_factory=set)
+    # Each import's level, module and names.
+    imports: list[tuple[int, str, tuple[str, ...]]] = field(default_factory=list)
+    names: set[str] = field(default_factory=set)
+
+
+def _constant(value: object) -> str:
+    if isinstance(value, CodeType):
+        return summary(value).digest
+    if isinstance(value, frozenset):
+        return repr(sorted(map(_constant, value)))
+    return hex(value) if type(value) is int else repr(value)
+
+
+def _start(instruction: dis.Instruction) -> tuple[int | None, int | None]:
+    where = instruction.positions or dis.Positions()
+    return where.lineno, where.col_offset
+
+
+def _digest(code: CodeType, instructions: list[dis.Instruction]) -> str:
+    """Leaves out what moves with comments and docstrings: lines, and the numbers of constants."""
+    order = {each.offset: index for index, each in enumerate(instructions)}
+    parts = [code.co_argcount, code.co_kwonlyargcount, code.co_varnames]
+    for each in instructions:
+        if each.opcode in dis.hasjrel:
+            operand: object = next((i for at, i in order.items() if at >= each.argval), None)
+        elif each.opcode in dis.hasconst and each.arg is not None:
+            operand = _constant(code.co_consts[each.arg])
+        else:
+            operand = each.argval
+        parts.append((each.opname, operand))  # type: ignore[arg-type]
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def _variable(code: CodeType, instruction: dis.Instruction) -> str | None:
+    name = instruction.argval
+    if instruction.opname.startswith(("LOAD_FAST", "STORE_FAST_LOAD")):
+        # From Python 3.13, one instruction may handle two variables.
+        name = name[-1] if isinstance(name, tuple) else name
+        return name if name in ("self", "cls") else None
+    if instruction.opname == "LOAD_DEREF":
+        return name if name in (*code.co_freevars, "self", "cls") else None
+    return name if instruction.opname in _GLOBAL_LOADS else None
+
+
+@functools.lru_cache(maxsize=4096)
+def summary(code: CodeType) -> Summary:
+    instructions = [
+        each for each in dis.get_instructions(code) if each.opname not in ("NOP", "EXTENDED_ARG")
+    ]
+    found = Summary(_digest(code, instructions), names=set(code.co_names))
+    # An assignment to `a.b[c]` starts at the same line and column as the load of `a`.
+    loaded_at: dict[object, Path] = {}
+    for index, each in enumerate(instructions):
+        if variable := _variable(code, each):
+            path: Path = (variable,)
+            while instructions[index + len(path)].opname in _ATTRIBUTE_LOADS:
+                path += (instructions[index + len(path)].argval,)
+            found.reads[path] = None
+            loaded_at[_start(each)] = path
+            if len(path) > 1 and path[-1] in _CHANGING_METHODS:
+                found.writes.add(path[:-1])
+        elif each.opname == "STORE_GLOBAL" or (
+            each.opname == "STORE_DEREF" and each.argval in code.co_freevars
+        ):
+            found.writes.add((each.argval,))
+        elif each.opname in (*_ITEM_STORES, "STORE_ATTR"):
+            if _start(each)[1] is not None and (target := loaded_at.get(_start(each))):
+                found.writes.add(target if each.opname in _ITEM_STORES else (*target, each.argval))
+        elif each.opname == "IMPORT_NAME":
+            level, names = (before.argval for before in instructions[index - 2 : index])
+            found.imports.append((level, each.argval, names or ()))
+    own = set(code.co_cellvars) - {"self", "cls"}
+    for inner in (summary(each) for each in code.co_consts if isinstance(each, CodeType)):
+        found.reads |= {path: None for path in inner.reads if path[0] not in own}
+        found.writes |= {path for path in inner.writes if path[0] not in own}
+        found.imports += inner.imports
+        found.names |= inner.names
+    return found

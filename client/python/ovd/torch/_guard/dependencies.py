@@ -1,0 +1,323 @@
+"""
+Follows a kernel through the user's own code, to all that decides what it computes.
+
+Installed packages are not entered: their versions stand for them. Variables that the code itself
+changes are caches and counters, whose contents depend on what has run, and are left out.
+"""
+
+import argparse
+import ast
+import contextlib
+import ctypes
+import dataclasses
+import enum
+import functools
+import hashlib
+import importlib.util
+import numbers
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any
+
+import torch
+
+from ovd.torch._guard import bytecode, origin, wrappers
+
+# A variable: the id of the dict, cell or object that holds it, and its name.
+Place = tuple[int, str]
+Parts = Iterator[tuple[str, Any]]
+
+_PLAIN = (type(None), str, bytes, numbers.Number, range, slice, torch.dtype, torch.memory_format)
+_CALLED_UNNAMED = {"__call__", "forward", "backward", "setup_context"}
+_CLASS_BOOKKEEPING = {"_abc_impl", "_backward_cls"}
+# How many objects of installed classes are entered, one inside another.
+_FOREIGN_DEPTH = 3
+# Adapters hold references and choose among a library's kernels, as a user's code does.
+_ADAPTERS = "ovd.torch._adapters"
+
+
+def is_own(module: str | None) -> bool:
+    return origin.release(module) is None or str(module).startswith(_ADAPTERS)
+
+
+def cells(function: FunctionType) -> dict[str, Any]:
+    """The values of a function's free variables, without those that are not yet assigned."""
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):
+            found[name] = cell.cell_contents
+    return found
+
+
+def _file_digest(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return path
+
+
+def _follow(function: FunctionType, path: bytecode.Path) -> list[tuple[Place, Any]]:
+    """Each step of a path, as far as it leads through modules and objects' own attributes."""
+    name, free = path[0], function.__code__.co_freevars
+    if name in free:
+        holder, values = (function.__closure__ or ())[free.index(name)], cells(function)
+    else:
+        holder, values = function.__globals__, function.__globals__  # type: ignore[assignment]
+    if name not in values or name in ("__file__", "__name__"):
+        return []
+    steps = [((id(holder), name), values[name])]
+    for name in path[1:]:
+        value = steps[-1][1]
+        if isinstance(value, type(torch.ops) | torch._ops._OpNamespace):
+            if not hasattr(value, name):
+                break
+            steps.append(((id(value), name), getattr(value, name)))
+        elif isinstance(value, ModuleType) and name in vars(value):
+            if value is not torch and not is_own(value.__name__):
+                break
+            if value is torch and name != "ops":
+                break
+            steps.append(((id(vars(value)), name), vars(value)[name]))
+        elif not callable(value) and name in wrappers.attributes(value):
+            steps.append(((id(value), name), wrappers.attributes(value)[name]))
+        else:
+            break
+    return steps
+
+
+class Dependencies:
+    """All that `root` depends on. The digest is the same in each process that has the same code."""
+
+    def __init__(self, root: object) -> None:
+        # The variables that the code changes, and the attributes that each class's methods do.
+        self.changing: set[Place] = set()
+        self._assigned: set[tuple[str, str, str]] = set()
+        self._mentioned = set(_CALLED_UNNAMED)
+        self._changing_attributes: set[tuple[str, str]] = set()
+        # What changes is known only once all the code has been seen.
+        self._walk(root)
+        self._changing_attributes = {
+            (owner, name)
+            for owner, method, name in self._assigned
+            if method in self._mentioned and not method.endswith("init__")
+        }
+        self.digest = self._walk(root)
+
+    def _walk(self, root: object) -> str:
+        self.functions: list[FunctionType] = []
+        self.globals: dict[Place, Any] = {}
+        self.installed: set[str] = set()
+        self.operators: list[Any] = []
+        self.tensors: list[torch.Tensor] = []
+        self._imported: set[str] = set()
+        digest = hashlib.sha256()
+        # Holding each object keeps its id from being used again.
+        seen: dict[int, tuple[int, object]] = {}
+        waiting = deque([("", root, 0)])
+        while waiting:
+            label, value, self._depth = waiting.popleft()
+            if isinstance(value, _PLAIN) and not isinstance(value, enum.Enum):
+                text = hex(value) if type(value) is int else repr(value)
+            elif id(value) in seen:
+                text = f"as {seen[id(value)][0]}"
+            else:
+                if not isinstance(value, tuple | frozenset):
+                    seen[id(value)] = len(seen), value
+                parts = list(self._parts(value))
+                waiting.extend((name, part, self._depth) for name, part in parts)
+                text = f"{type(value).__name__} of {len(parts)}"
+            digest.update(ascii((label, text)).encode())
+        return digest.hexdigest()
+
+    def _parts(self, value: Any) -> Parts:
+        if pair := wrappers.guarded_pair(value):
+            yield "kernel", pair.kernel
+        elif compiled := wrappers.compiled_function(value):
+            yield "compiled", compiled
+        elif isinstance(value, FunctionType):
+            yield from self._function(value)
+        elif isinstance(value, type):
+            yield from self._class(value)
+        elif isinstance(value, ModuleType):
+            yield from self._module(str(vars(value).get("__name__")), value)
+        elif isinstance(value, MethodType | BuiltinFunctionType):
+            yield "function", getattr(value, "__func__", value.__name__)
+            yield "self", value.__self__
+            if isinstance(value, BuiltinFunctionType) and value.__module__:
+                yield from self._module(value.__module__, sys.modules.get(value.__module__))
+        elif isinstance(value, torch.Tensor):
+            self.tensors.append(value)
+            yield "tensor", (value.dtype, str(value.shape), value.device.type)
+        elif isinstance(value, torch.device):
+            yield "type", value.type  # each rank has another index
+        elif isinstance(value, enum.Enum):
+            yield value.name, value.value
+        elif isinstance(value, dict | MappingProxyType):
+            yield from (("item", item) for item in list(value.items()))
+        elif isinstance(value, list | tuple | deque):
+            yield from (("item", item) for item in list(value))
+        elif isinstance(value, set | frozenset):
+            plain = sorted(repr(item) for item in value if isinstance(item, _PLAIN))
+            others = (item for item in value if not isinstance(item, _PLAIN))
+            yield "items", (plain, sorted(Dependencies(item).digest for item in others))
+        elif isinstance(value, wrappers.Operator | wrappers.CustomOp):
+            yield from self._operator(value)
+        elif wrappers.is_kernel(value):
+            yield from self._kernel(value)
+        elif isinstance(value, functools.partial):
+            yield "partial", (value.func, value.args, value.keywords)
+        elif isinstance(value, staticmethod | classmethod):
+            yield "function", value.__func__
+        elif isinstance(value, property):
+            yield "function", value.fget
+        elif isinstance(value, ctypes.CDLL):
+            yield "library", _file_digest(value._name or "")
+        else:
+            yield from self._instance(value)
+
+    def _release(self, module: str) -> Parts:
+        self.installed.add(module)
+        yield "release", origin.release(module)
+
+    def _function(self, function: FunctionType) -> Parts:
+        code = bytecode.summary(function.__code__)
+        module = function.__globals__.get("__name__")
+        yield "code", code.digest
+        if not is_own(module):
+            yield from self._release(str(module))
+            yield function.__code__.co_qualname, None
+            # A decorator or a factory of an installed package may hold the user's function.
+            if not wrappers.importable_name(function) or is_own(function.__module__):
+                for name, value in cells(function).items():
+                    if (name,) not in code.writes:
+                        yield name, value
+            return
+        self.functions.append(function)
+        yield "defaults", (function.__defaults__, function.__kwdefaults__)
+        self._mentioned |= code.names
+        owner, _, method = function.__code__.co_qualname.rpartition(".")
+        for path in code.writes:
+            if path[0] in ("self", "cls") and len(path) > 1:
+                self._assigned.add((owner, method, path[1]))
+            elif steps := _follow(function, path):
+                place, value = steps[-1]
+                if len(steps) < len(path):
+                    place = id(value), path[len(steps)]
+                if not isinstance(value, ModuleType):
+                    self.changing.add(place)
+        for path in code.reads:
+            steps = _follow(function, path)
+            if steps and not any(place in self.changing for place, _ in steps):
+                self.globals.update(steps)
+                yield ".".join(path), steps[-1][1]
+        yield from self._imports(code, function.__globals__.get("__package__"))
+
+    def _imports(self, code: bytecode.Summary, package: str | None) -> Parts:
+        for level, module, names in code.imports:
+            with contextlib.suppress(ImportError):
+                module = importlib.util.resolve_name("." * level + module, package)
+                yield from self._module(module)
+                for name in names if is_own(module) else ():
+                    yield from self._module(f"{module}.{name}")
+
+    def _module(self, name: str, module: ModuleType | None = None) -> Parts:
+        """A whole module. It is read from its file, since it may not have been imported yet."""
+        if not is_own(name):
+            yield from self._release(name)
+        elif module and origin.is_extension(module):
+            yield name, _file_digest(str(module.__file__))
+        elif name not in self._imported and name != "__main__":
+            self._imported.add(name)
+            spec = getattr(module, "__spec__", None) or origin.find_spec(name)
+            if spec and spec.origin and spec.origin.endswith(".py"):
+                with contextlib.suppress(OSError, SyntaxError), open(spec.origin, "rb") as file:
+                    code = bytecode.summary(compile(file.read(), "", "exec", dont_inherit=True))
+                    yield name, code.digest
+                    yield from self._imports(code, spec.parent)
+            elif spec and spec.origin:
+                yield name, _file_digest(spec.origin)
+
+    def _kept(self, holder: object, owner: type, values: Mapping[str, Any]) -> Parts:
+        classes = [each.__qualname__ for each in owner.__mro__]
+        for name, value in sorted(values.items()):
+            if (id(holder), name) not in self.changing and not any(
+                (each, name) in self._changing_attributes for each in classes
+            ):
+                yield name, value
+
+    def _class(self, cls: type) -> Parts:
+        if not is_own(cls.__module__):
+            yield cls.__qualname__, None
+            yield from self._release(cls.__module__)
+            return
+        yield "bases", cls.__bases__
+        members = {
+            name: value
+            for name, value in vars(cls).items()
+            if name not in _CLASS_BOOKKEEPING
+            and (not name.startswith("__") or isinstance(value, FunctionType | staticmethod))
+        }
+        yield from self._kept(cls, cls, members)
+
+    def _operator(self, op: Any) -> Parts:
+        definition = op if isinstance(op, wrappers.CustomOp) else wrappers.op_definition(op)
+        self.operators.append(definition or op)
+        if definition:
+            yield definition._qualname, wrappers.op_functions(definition)
+            return
+        yield str(op), None
+        for module in wrappers.op_modules(op):
+            yield from self._module(module, sys.modules.get(module))
+
+    def _kernel(self, kernel: Any) -> Parts:
+        if tree := wrappers.kernel_tree(kernel):
+            yield "source", ast.dump(tree)
+            settings = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+            yield "settings", [getattr(kernel, name, None) for name in settings]
+            yield "function", kernel.fn
+            if is_own(kernel.fn.__module__):
+                for name, value in wrappers.kernel_globals(kernel).items():
+                    if not isinstance(value, ModuleType):
+                        yield name, value
+        else:
+            yield from sorted(wrappers.kernel_settings(kernel).items())
+
+    def _instance(self, value: Any) -> Parts:
+        cls, values = type(value), wrappers.attributes(value)
+        yield "class", cls
+        if isinstance(value, CodeType):
+            yield "code", bytecode.summary(value).digest
+        if dataclasses.is_dataclass(value) or is_own(cls.__module__):
+            slots = [name for each in cls.__mro__ for name in vars(each).get("__slots__", ())]
+            values |= {name: getattr(value, name, None) for name in slots if name[:2] != "__"}
+        elif origin.release(cls.__module__) == "python":
+            if not isinstance(value, SimpleNamespace | argparse.Namespace):
+                values = {name: values[name] for name in ("__wrapped__", "func") if name in values}
+        elif not isinstance(value, torch.nn.Module):
+            self._depth += 1
+            values = {
+                name: each
+                for name, each in values.items()
+                if self._depth <= _FOREIGN_DEPTH and (not name.startswith("_") or callable(each))
+            }
+        if isinstance(value, torch.nn.Module):
+            # Hooks are kept under numbers that depend on how many the process has made.
+            for name in [name for name in values if "hook" in name and name.startswith("_")]:
+                hooks = values.pop(name)
+                if name in ("_forward_hooks", "_forward_pre_hooks"):
+                    values[name] = list(hooks.values())
+        computed = [
+            n for n in values if isinstance(getattr(cls, n, None), functools.cached_property)
+        ]
+        yield from self._kept(value, cls, {n: v for n, v in values.items() if n not in computed})

@@ -1,0 +1,184 @@
+"""Sends a kernel and its reference to a worker, so that it tries the code that the job has."""
+
+import contextlib
+import functools
+import importlib
+import io
+import json
+import linecache
+import pickle
+import sys
+from collections import deque
+from collections.abc import Iterator
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+
+from ovd.torch._guard import bytecode, origin, pickling, wrappers
+from ovd.torch._guard.dependencies import Dependencies, cells
+from ovd.torch._guard.records import GuardError, Pair
+
+
+def _members(value: Any) -> Iterator[tuple[str, Any]]:
+    """What is pickled with a value. Each text describes a member, and has {} for the value."""
+    if pair := wrappers.guarded_pair(value):
+        yield "{}", pair.kernel
+    elif isinstance(value, FunctionType):
+        owner = value.__name__
+        for name, *_ in bytecode.summary(value.__code__).reads:
+            if name in value.__globals__ and name not in value.__code__.co_freevars:
+                yield f"{owner}'s global variable {name}", value.__globals__[name]
+        yield from ((f"{owner}'s variable {name}", each) for name, each in cells(value).items())
+        names = reversed(value.__code__.co_varnames[: value.__code__.co_argcount])
+        defaults = dict(zip(names, reversed(value.__defaults__ or ()), strict=False))
+        for name, each in (defaults | (value.__kwdefaults__ or {})).items():
+            yield f"{owner}'s default for {name}", each
+    elif isinstance(value, MethodType):
+        yield from (("{}", value.__self__), ("{}", value.__func__))
+    elif isinstance(value, staticmethod | classmethod):
+        yield "{}", value.__func__
+    elif isinstance(value, functools.partial):
+        yield from (("{}", value.func), ("{}.args", value.args), ("{}.keywords", value.keywords))
+    elif isinstance(value, dict):
+        yield from ((f"{{}}[{key!r}]", each) for key, each in value.items())
+    elif isinstance(value, list | tuple | set | frozenset):
+        yield from ((f"{{}}[{index}]", each) for index, each in enumerate(value))
+    if isinstance(value, ModuleType) and origin.is_importable(value.__name__):
+        return
+    if not isinstance(value, type):
+        yield "{}", type(value)
+    yield from ((f"{{}}.{name}", each) for name, each in wrappers.attributes(value).items())
+
+
+def _where(pair: Pair, culprit: object) -> str:
+    """The shortest way from a pair to an object, in words."""
+    waiting: deque[tuple[str, Any]] = deque(
+        [("the kernel", pair.kernel), ("the reference", pair.reference)]
+    )
+    waiting.append(("make_valid", pair.options.make_valid))
+    seen = {}
+    while waiting:
+        text, value = waiting.popleft()
+        if value is culprit:
+            return text
+        if id(value) not in seen and not wrappers.importable_name(value):
+            seen[id(value)] = value
+            waiting.extend((form.replace("{}", text, 1), each) for form, each in _members(value))
+    return "an object that the kernel or its reference holds"
+
+
+def _missing_op(pair: Pair, op: str) -> GuardError:
+    return GuardError(
+        f"ovd: {pair.name}: torch.ops.{op} cannot be sent to a trial worker: define it with "
+        "torch.library.custom_op, or in a module that can be imported"
+    )
+
+
+def _op_modules(pair: Pair, needs: Dependencies) -> list[str]:
+    found = []
+    for op in needs.operators:
+        for module in [] if isinstance(op, wrappers.CustomOp) else wrappers.op_modules(op):
+            if not origin.is_importable(module):
+                raise _missing_op(pair, str(op))
+            found.append(module)
+    return found
+
+
+def _module_state(needs: Dependencies) -> list[bytes]:
+    """
+    A worker imports the user's modules afresh. The job may have assigned to their variables since
+    it did, or their files may have been edited. These assignments restore what the job has.
+    """
+    modules = {
+        id(vars(module)): module
+        for module in list(sys.modules.values())
+        if type(module) is ModuleType
+    }
+    assignments: list[tuple[object, str, object]] = [
+        (function, name, getattr(function, name))
+        for function in needs.functions
+        if not origin.release(function.__module__) and wrappers.importable_name(function)
+        for name in ("__code__", "__defaults__", "__kwdefaults__")
+    ]
+    for (holder, name), value in needs.globals.items():
+        module = modules.get(holder)
+        if module and not origin.release(module.__name__) and origin.is_importable(module.__name__):
+            assignments.append((module, name, value))
+    pickled = []
+    for assignment in assignments:
+        # What cannot be pickled, such as a lock, keeps the value that the import gives it.
+        with contextlib.suppress(Exception):
+            pickled.append(pickling.dumps(assignment))
+    return pickled
+
+
+def _lines(file: str) -> list[str]:
+    if file == "<string>" and sys.argv[:1] == ["-c"]:
+        return sys.orig_argv[-len(sys.argv)].splitlines(keepends=True)
+    return linecache.getlines(file)
+
+
+def dumps(pair: Pair) -> bytes:
+    """Raises a GuardError that names what cannot be sent."""
+    needs = Dependencies(pair)
+    # Code reaches these through torch.ops, so the pair itself may not hold them.
+    custom_ops = [op for op in needs.operators if isinstance(op, wrappers.CustomOp)]
+    body = io.BytesIO()
+    pickler = pickling.Pickler(body)
+    try:
+        pickler.dump((custom_ops, pair))
+    except Exception as error:
+        raise GuardError(
+            f"ovd: {pair.name}: {_where(pair, pickler.last)}, a {type(pickler.last).__name__}, "
+            f"cannot be sent to a trial worker: {error}"
+        ) from error
+    op_modules = _op_modules(pair, needs)
+    installed = needs.installed | set(filter(origin.release, op_modules))
+    header = {
+        "installed": sorted(name for name in installed if origin.release(name) != "python"),
+        "ops": [str(op) for op in needs.operators if op not in custom_ops],
+        "op_modules": op_modules,
+        "libraries": sorted(torch.ops.loaded_libraries) if needs.operators else [],
+        "path": [each for each in sys.path if isinstance(each, str)],
+        # For tracebacks, and for compilers that read source. A notebook's is in no file.
+        "sources": {file: _lines(file) for file in pickler.source_files},
+    }
+    state = pickle.dumps(_module_state(needs))
+    return b"".join([json.dumps(header).encode(), b"\n", state, body.getbuffer()])
+
+
+def modules(sent: bytes) -> list[str]:
+    """
+    The installed modules that a pair uses. The user's own are left to the worker, since importing
+    one may start CUDA, as a tensor among its globals would.
+    """
+    return list(json.loads(io.BytesIO(sent).readline())["installed"])
+
+
+def loads(sent: bytes) -> Pair:
+    """In a worker. This starts CUDA if the pair holds a tensor that is on a GPU."""
+    file = io.BytesIO(sent)
+    header = json.loads(file.readline())
+    sys.path[:] = dict.fromkeys([*header["path"], *sys.path])
+    importlib.invalidate_caches()
+    for name, lines in header["sources"].items():
+        if lines:
+            linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
+    for name in header["installed"]:
+        # The code may import it only on a path that it never takes.
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+    for name in header["op_modules"]:
+        importlib.import_module(name)
+    for library in header["libraries"]:
+        torch.ops.load_library(library)  # type: ignore[no-untyped-call]
+    assignments = pickle.load(file)
+    pair: Pair = pickle.load(file)[1]
+    for assignment in assignments:
+        setattr(*pickle.loads(assignment))
+    for op in header["ops"]:
+        namespace, name, *_ = op.split(".")
+        if not hasattr(getattr(torch.ops, namespace), name):
+            raise _missing_op(pair, op)
+    return pair

@@ -1,0 +1,162 @@
+"""Recognises the objects that wrap a function: guards, Triton's kernels, autotuners, custom ops."""
+
+import ast
+import inspect
+import re
+import sys
+import textwrap
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+
+from ovd.torch._guard import origin
+from ovd.torch._guard.records import Function, Pair
+
+# The attributes in which Triton's and quack's objects keep what they have compiled and measured.
+_RUN_STATE = frozenset(
+    {"ASTSource", "CompiledKernel", "__globals__", "_hash_lock", "bench_time", "best_config"}
+    | {"cache", "compile", "configs_timings", "device_caches", "do_bench", "hash", "kernel"}
+    | {"nargs", "restore_copies", "used_global_vals"}
+)
+_KERNEL_MODULES = ("triton.runtime.", "quack.autotuner")
+_BUILT_IN_OPS = ("aten", "prim", "prims", "ovd")
+
+Operator = torch._ops.OpOverload | torch._ops.OpOverloadPacket
+CustomOp = torch.library.CustomOpDef
+
+
+def attributes(value: object) -> dict[str, Any]:
+    """An object's own attributes, read without running any of its code."""
+    try:
+        return dict(object.__getattribute__(value, "__dict__"))
+    except (AttributeError, TypeError):
+        return {}
+
+
+def guarded_pair(value: object) -> Pair | None:
+    """The pair of a guard. functools.wraps copies the mark to functions that only call one."""
+    found = attributes(value) if isinstance(value, FunctionType) else {}
+    mark = found.get("__ovd_guard__")
+    if mark is None or mark is attributes(found.get("__wrapped__")).get("__ovd_guard__"):
+        return None
+    pair: Pair = mark.pair
+    return pair
+
+
+def is_apply(value: object) -> bool:
+    """Whether this is autograd.Function's own `apply`, bound to a subclass."""
+    return isinstance(value, MethodType) and value.__func__ is getattr(
+        torch.autograd.Function.apply, "__func__", None
+    )
+
+
+def is_kernel(value: object) -> bool:
+    """Whether this is a Triton function, or an autotuner or heuristics around a function."""
+    classes = type(value).__mro__
+    return any(str(each.__module__).startswith(_KERNEL_MODULES) for each in classes) and (
+        "fn" in attributes(value)
+    )
+
+
+def kernel_settings(kernel: object) -> dict[str, Any]:
+    return {name: value for name, value in attributes(kernel).items() if name not in _RUN_STATE}
+
+
+def innermost(value: Any) -> Any:
+    while is_kernel(value):
+        value = value.fn
+    return value
+
+
+def kernel_tree(kernel: Any) -> ast.AST | None:
+    """The source of a function that Triton compiles or interprets, without its decorators."""
+    if not isinstance(kernel.fn, FunctionType) or hasattr(kernel, "configs"):
+        return None
+    try:
+        source = attributes(kernel).get("_src") or textwrap.dedent(inspect.getsource(kernel.fn))
+        tree: Any = ast.parse(source).body[0]
+    except (OSError, SyntaxError):
+        return None
+    tree.decorator_list = []
+    tree.body = tree.body[ast.get_docstring(tree) is not None :]
+    return tree  # type: ignore[no-any-return]
+
+
+def kernel_globals(kernel: Any) -> dict[str, Any]:
+    """Triton evaluates annotations and defaults again, whose names are in no bytecode."""
+    tree = kernel_tree(kernel)
+    if tree is None:
+        return {}
+    names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    names -= {*kernel.fn.__code__.co_varnames, *kernel.fn.__code__.co_freevars}
+    return {name: kernel.fn.__globals__[name] for name in sorted(names & {*kernel.fn.__globals__})}
+
+
+def importable_name(value: Any) -> tuple[str, str] | None:
+    """The module and the attribute path under which another process finds this very object."""
+    inner = value._init_fn if isinstance(value, CustomOp) else innermost(value)
+    try:
+        module, path = inner.__module__, inner.__qualname__
+    except Exception:
+        return None
+    if not isinstance(module, str) or not isinstance(path, str):
+        return None
+    found: Any = sys.modules.get(module)
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    while found is not value and is_kernel(found):
+        found, path = found.fn, f"{path}.fn"
+    return (module, path) if found is value and origin.is_importable(module) else None
+
+
+def op_name(op: Any) -> str:
+    return str(op._name if isinstance(op, torch._ops.OpOverload) else op._qualified_op_name)
+
+
+def op_definition(op: Any) -> Any:
+    """The result of torch.library.custom_op that defined an op, or None."""
+    return torch._library.custom_ops.OPDEFS.get(op_name(op))
+
+
+def op_functions(definition: Any) -> dict[str, Any]:
+    """What a custom op was given: its kernel for each device type, and its other functions."""
+    kernels = {
+        device: inspect.getclosurevars(inspect.unwrap(wrapper)).nonlocals["fn"]
+        for device, wrapper in definition._backend_fns.items()
+    }
+    names = ("_abstract_fn", "_backward_fn", "_setup_context_fn")
+    casts = {each: getattr(definition, f"_autocast_{each}_dtype") for each in ("cpu", "cuda")}
+    return {"kernels": kernels, "casts": casts} | {n: getattr(definition, n) for n in names}
+
+
+def op_modules(op: Any) -> list[str]:
+    """The modules that register an op which torch.library.custom_op did not define."""
+    namespace = op_name(op).partition("::")[0]
+    if namespace in _BUILT_IN_OPS:
+        return []
+    files = re.findall(r"registered at (.+?\.py):\d+", torch._C._dispatch_dump(op_name(op)))
+    modules = {origin.module_at(file) or "__main__" for file in files}
+    # C++ registers its ops when it is loaded, and by custom has their namespace in its name.
+    modules |= {name for name in list(sys.modules) if namespace in name.split(".")[:2]}
+    return sorted(name for name in modules if name.partition(".")[0] != "torch")
+
+
+def compiled_function(value: object) -> tuple[Function, dict[str, Any]] | None:
+    """For a result of torch.compile: the function, and the options that compile it again."""
+    found = attributes(value) if isinstance(value, FunctionType) else {}
+    if found.get("_torchdynamo_wrapper_id") != id(value):
+        return None
+    context = inspect.getclosurevars(value).nonlocals.get("self")  # type: ignore[arg-type]
+    backend = getattr(context, "callback", None)
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    if not hasattr(backend, "compiler_name"):
+        return None
+    backend = attributes(backend)
+    options = {"dynamic": backend["dynamic"]}
+    if "config" in backend:
+        options["options"] = backend["config"]
+    else:
+        options |= {"backend": backend["compiler_fn"], **backend["kwargs"]}
+    return found["_torchdynamo_orig_callable"], options

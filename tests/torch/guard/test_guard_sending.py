@@ -1,0 +1,357 @@
+"""What a worker receives, and the identity under which it is tried."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+
+import pytest
+import torch
+
+from ovd.torch._guard import sending
+from ovd.torch._guard.identity import identity
+from ovd.torch._guard.records import GuardError, Options, Pair
+
+# Loads each pair that it is given, and prints what its kernel and the gradient make of [1, 2].
+WORKER = """
+import json, pickle, sys, torch
+from ovd.torch._guard import sending
+results = {}
+for name, sent in pickle.load(sys.stdin.buffer).items():
+    x = torch.tensor([1.0, 2.0], requires_grad=True)
+    y = sending.loads(sent).kernel(x)
+    results[name] = y if isinstance(y, str) else [y.tolist(), torch.autograd.grad(y.sum(), x)[0].tolist()]
+print(json.dumps(results))
+"""
+
+JOB = """
+import functools, pickle, subprocess, sys, json, torch, triton, triton.language as tl
+from ovd.torch._guard import sending
+from ovd.torch._guard.records import Options, Pair
+sys.path.insert(0, "lib")
+import helpers
+
+def late(x): return x * DEFINED_LATER
+DEFINED_LATER = 3
+
+def scaled(factor): return lambda x: x * factor
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, dy): return dy * 3 * ctx.saved_tensors[0] ** 2
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = torch.nn.Linear(2, 2)
+    def forward(self, x): return self.inner(x)
+
+@torch.library.custom_op("sent::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor: return x * 2
+twice.register_autograd(lambda ctx, dy: dy * 2)
+
+@functools.lru_cache
+def factor(): return 4
+
+handles = {}
+def cached(x):
+    if "lock" not in handles:
+        handles["lock"] = helpers.threading.Lock()
+    return x + 1
+
+WIDTH = tl.constexpr(8)
+DEFAULT = tl.constexpr(2)
+
+@triton.jit
+def inner(x): return x * WIDTH
+
+@triton.autotune([triton.Config({"BLOCK": b}) for b in (16, 32)], key=["n"], restore_value=["p"])
+@triton.heuristics({"EVEN": lambda args: args["n"] % 2 == 0})
+@triton.jit(do_not_specialize=["n"])
+def outer(p, n, BLOCK: tl.constexpr, EVEN: tl.constexpr, K: tl.constexpr = DEFAULT):
+    i = tl.arange(0, BLOCK)
+    tl.store(p + i, inner(tl.load(p + i)) * K + helpers.shift(1.0))
+
+def compiled_hash(x):
+    signature = {"p": "*fp32", "n": "i32"} | dict.fromkeys(["BLOCK", "EVEN", "K"], "constexpr")
+    source = triton.compiler.ASTSource(outer.fn.fn, signature, {"BLOCK": 16, "EVEN": True, "K": 2})
+    return triton.compile(source, triton.backends.compiler.GPUTarget("cuda", 90, 32)).hash
+
+helpers.SCALE = 7
+cached(0)
+kernels = {
+    "later global": late, "closure": scaled(5), "apply": Cube.apply, "module": Layer(),
+    "partial": functools.partial(torch.mul, other=6), "aten": torch.ops.aten.neg.default,
+    "custom op": twice, "through torch.ops": lambda x: torch.ops.sent.twice(x),
+    "library op": lambda x: torch.ops.helped.thrice(x), "lru_cache": lambda x: x * factor(),
+    "filled cache": cached, "assigned global": helpers.scale, "edited file": helpers.add,
+    "triton": compiled_hash,
+}
+sent = {name: sending.dumps(Pair(name, each, abs, Options())) for name, each in kernels.items()}
+source = open(helpers.__file__).read()
+open(helpers.__file__, "w").write(source.replace("x + 10", "x + 2000"))
+worker = subprocess.run([sys.executable, "-c", sys.argv[1]], input=pickle.dumps(sent), stdout=-1)
+expected = {}
+for name, kernel in kernels.items():
+    x = torch.tensor([1.0, 2.0], requires_grad=True)
+    y = kernel(x)
+    expected[name] = y if isinstance(y, str) else [y.tolist(), torch.autograd.grad(y.sum(), x)[0].tolist()]
+print(json.dumps([json.loads(worker.stdout), expected, sending.modules(sent["triton"])]))
+"""
+
+HELPERS = """
+import threading, torch, triton
+SCALE, lock = 1, threading.Lock()
+def scale(x):
+    with lock:
+        return x * SCALE
+def add(x): return x + 10
+@triton.jit
+def shift(x): return x + 10
+library = torch.library.Library("helped", "DEF")
+library.define("thrice(Tensor x) -> Tensor")
+library.impl("thrice", lambda x: x * 3, "CompositeImplicitAutograd")
+"""
+
+
+def python(*args, cwd, **options):
+    env = {**os.environ, "TRITON_CACHE_DIR": str(cwd / "triton"), **options.pop("env", {})}
+    done = subprocess.run([sys.executable, *args], cwd=cwd, env=env, capture_output=True, **options)
+    assert done.returncode == 0, done.stderr.decode()
+    assert done.stdout, done.stderr.decode()
+    return json.loads(done.stdout)
+
+
+def pair_of(kernel, **options):
+    return Pair("k", kernel, torch.abs, Options(**options))
+
+
+def test_a_worker_runs_what_the_job_has(tmp_path):
+    pytest.importorskip("triton")
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/helpers.py").write_text(HELPERS)
+    (tmp_path / "job.py").write_text(JOB)
+    got, expected, modules = python("job.py", WORKER, cwd=tmp_path)
+    assert got == expected
+    assert "triton" in modules
+    assert "helpers" not in modules
+
+
+def halve(x):
+    return x * HALF
+
+
+HALF = 0.5
+
+
+def test_a_module_that_pytest_loaded_is_sent_by_value():
+    sent = sending.dumps(pair_of(halve))
+    loaded = sending.loads(sent).kernel
+    assert loaded.__globals__ is not globals()
+    assert loaded(4) == 2
+
+
+LOCK = threading.Lock()
+
+
+class Holder:
+    def __init__(self):
+        self.state = {"log": (each for each in ())}
+
+    def __call__(self, x):
+        return x
+
+
+def locked(x):
+    with LOCK:
+        return x
+
+
+def closure(mutex):
+    def kernel(x):
+        return mutex and x
+
+    return kernel
+
+
+@pytest.mark.parametrize(
+    ("kernel", "named"),
+    [
+        (lambda x: locked(x), "locked's global variable LOCK, a lock"),
+        (closure(threading.RLock()), "kernel's variable mutex, a RLock"),
+        (Holder(), "the kernel.state['log'], a generator"),
+        (functools.partial(halve, x=LOCK), "the kernel.keywords['x'], a lock"),
+    ],
+)
+def test_the_error_names_what_cannot_be_sent(kernel, named):
+    with pytest.raises(GuardError) as error:
+        sending.dumps(pair_of(kernel))
+    assert named in str(error.value)
+
+
+def test_an_op_that_no_worker_can_define_is_an_error():
+    library = torch.library.Library("unsent", "DEF")
+    library.define("same(Tensor x) -> Tensor")
+    with pytest.raises(GuardError, match=r"torch\.ops\.unsent\.same cannot be sent"):
+        sending.dumps(pair_of(lambda x: torch.ops.unsent.same(x)))
+
+
+KERNEL = """
+import argparse, functools, logging, torch, triton, triton.language as tl
+
+EPS = 1e-6
+TABLE = {"block": 64, "modes": {"a", "b", "c"}}
+args = argparse.Namespace(power=2, rank=0)
+weight = torch.randn(4)
+log = logging.getLogger("kernel")
+cache, calls, sizes, total = {}, [0], [], 0
+LIMIT = tl.constexpr(5)
+
+@triton.jit
+def clamp(x):
+    return tl.minimum(x, LIMIT)
+
+@triton.autotune([triton.Config({"BLOCK": 16}), triton.Config({"BLOCK": 32})], key=[])
+@triton.jit
+def device_code(p, BLOCK: tl.constexpr):
+    tl.store(p, clamp(tl.load(p)))
+
+@functools.cache
+def helper(n, bias=1):
+    return n + 11 + bias
+
+class Layer(torch.nn.Module):
+    def __init__(self, gain):
+        super().__init__()
+        self.gain, self.count = gain, 0
+    def set_gain(self, gain):
+        self.gain = gain
+    def forward(self, x):
+        self.count += 1
+        return x * self.gain
+
+class Twice(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.gain = 2
+        return x * 2
+    @staticmethod
+    def backward(ctx, dy):
+        return dy * 2.0
+
+def make(offset):
+    runs = 0
+    def kernel(x):
+        global total
+        nonlocal runs
+        total, runs = total + 1, runs + 1
+        calls[0] += 1
+        sizes.append(len(x))
+        cache[len(x)] = helper(len(x))
+        log.debug("%s", __file__)
+        if x.is_cuda:
+            import lazily_imported
+            device_code[(1,)](x)
+        return Twice.apply(layer(x)) ** args.power * weight + EPS + TABLE["block"] + offset
+    return kernel
+
+layer = Layer(3)
+kernel = make(17)
+"""
+
+
+@pytest.fixture
+def identity_of(tmp_path, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def load(source, lazy="A = 1", run=False):
+        (tmp_path / "lazily_imported.py").write_text(lazy)
+        file = tmp_path / f"kernel{len(os.listdir(tmp_path))}.py"
+        file.write_text(source)
+        names = {"__name__": "__main__", "__file__": str(file)}
+        exec(compile(source, file, "exec"), names)
+        if run:
+            names["kernel"](torch.ones(4))
+        return identity(pair_of(names["kernel"]))
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("1e-6", "1e-5"),
+        ("64", "128"),
+        ('"c"', '"d"'),
+        ("power=2", "power=3"),
+        ("randn(4)", "randn(1, 4)"),
+        ("constexpr(5)", "constexpr(6)"),
+        ("tl.minimum", "tl.maximum"),
+        ('"BLOCK": 32', '"BLOCK": 64'),
+        ("n + 11", "n + 12"),
+        ("bias=1", "bias=2"),
+        ("Layer(3)", "Layer(4)"),
+        ("dy * 2.0", "dy * 3.0"),
+        ("make(17)", "make(18)"),
+    ],
+)
+def test_an_edit_is_a_new_identity(identity_of, old, new):
+    assert old in KERNEL
+    assert identity_of(KERNEL.replace(old, new)) != identity_of(KERNEL)
+
+
+def test_a_module_that_the_kernel_imports_when_it_runs_counts(identity_of):
+    first = identity_of(KERNEL)
+    assert identity_of(KERNEL, lazy="A = 2") != first
+    assert identity_of(KERNEL, lazy="# A comment.\nA = 1") == first
+
+
+def test_options_count():
+    variants = ({}, {"tolerance": 0.1}, {"overwrites": ("x",)}, {"make_valid": halve})
+    assert len({identity(pair_of(halve, **each)) for each in variants}) == len(variants)
+
+
+def test_comments_and_what_a_run_fills_do_not_count(identity_of):
+    edited = "# A comment.\n" + KERNEL.replace("rank=0", "rank=1").replace(
+        "def clamp(x):\n", 'def clamp(x):\n    """Text."""\n    # More.\n'
+    ).replace("bias=1):\n", 'bias=1):\n    """Text."""\n\n')
+    assert identity_of(edited, run=True) == identity_of(KERNEL)
+
+
+def test_another_process_has_the_same_identity(identity_of, tmp_path):
+    expected = identity_of(KERNEL)
+    ending = """
+        import json
+        from ovd.torch._guard.identity import identity
+        from ovd.torch._guard.records import Options, Pair
+        print(json.dumps(identity(Pair("other", kernel, torch.abs, Options()))))
+    """
+    (tmp_path / "job.py").write_text(KERNEL + textwrap.dedent(ending))
+    assert python("job.py", cwd=tmp_path, env={"PYTHONHASHSEED": "7"}) == expected
+
+
+def test_an_upgrade_of_an_installed_package_is_a_new_identity(tmp_path, monkeypatch):
+    def installed(version):
+        site = tmp_path / f"site{len(os.listdir(tmp_path))}"
+        (site / f"fast_kernels-{version}.dist-info").mkdir(parents=True)
+        (site / f"fast_kernels-{version}.dist-info/RECORD").write_text("fastk.py,sha256=0,1\n")
+        (site / "fastk.py").write_text("def kernel(x): return x")
+        monkeypatch.syspath_prepend(site)
+
+        def kernel(x):
+            import fastk
+
+            return fastk.kernel(x)
+
+        return identity(pair_of(kernel))
+
+    assert installed("1.0") == installed("1.0") != installed("1.1")
