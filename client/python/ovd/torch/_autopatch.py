@@ -3,16 +3,13 @@
 import functools
 import sys
 import traceback
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
 from ovd.torch._experts.choice import MOE_MODULE
 from ovd.torch._experts.switch import register_experts
+from ovd.torch._imports import when_imported
 from ovd.torch._patch import patch, patch_norms
-
-_MODULE = "transformers.modeling_utils"
 
 
 def _is_part_of_another(model: object, model_class: type) -> bool:
@@ -43,24 +40,5 @@ def _hook(module: ModuleType) -> None:
         register_experts()
 
 
-class _Loader(SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        _hook(module)
-
-
-class _Finder:
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target) if name == _MODULE else None
-        if spec and spec.origin:
-            spec.loader = _Loader(name, spec.origin)
-        return spec
-
-
 def patch_new_models() -> None:
-    if _MODULE in sys.modules:
-        _hook(sys.modules[_MODULE])
-    else:
-        sys.meta_path.insert(0, _Finder())
+    when_imported("transformers.modeling_utils", _hook)
