@@ -28,7 +28,7 @@ _SUBNORMAL_STEPS = 4
 # A few elements may be off by one rounding of the largest, as p - 1 is where p is nearly 1.
 _OUTLIER_SHARE, _OUTLIER_SHARE_OF_COLUMN = 0.05, 0.75
 # Fewer elements than this say little about their own scale or error.
-_FEW, _SHORT_ROW = 16, 256
+FEW, _SHORT_ROW = 16, 256
 _AUDIT_PIECE = 1 << 21
 
 
@@ -80,7 +80,7 @@ def is_rounded(dtype: torch.dtype) -> bool:
 
 
 def piece_size(tensor: Tensor) -> int:
-    return 1 << 23 if tensor.is_cuda else 1 << 20
+    return 1 << 22 if tensor.is_cuda else 1 << 20
 
 
 def pieces(limit: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -219,7 +219,7 @@ def _wrong_floats(
             return wrong
         if count > 2 + _OUTLIER_SHARE * rows * columns:
             return outliers
-        wrong = outliers & (outliers.sum(0) > max(_OUTLIER_SHARE_OF_COLUMN * rows, _FEW / 2))
+        wrong = outliers & (outliers.sum(0) > max(_OUTLIER_SHARE_OF_COLUMN * rows, FEW / 2))
         if wrong.any():
             return wrong
     scale.add(piece, error, witness, bound)
@@ -285,10 +285,10 @@ def excess(result: Tensor, expected: Tensor, allowed: float, floor: float = 0.0)
     for got, wanted in pieces(_AUDIT_PIECE, result, expected):
         if result.is_floating_point():
             piece = _Piece(wanted, result.dtype)
-            bound = piece.bound(allowed, floor if result.numel() < _FEW else 0.0)
+            bound = piece.bound(allowed, floor if result.numel() < FEW else 0.0)
             ratio = piece.error(got).abs_().div_(bound.add_(piece.peak, alpha=allowed / 8)).max()
         else:
             # Without a witness, any one difference may be a tie or a rounding that fell otherwise.
-            ratio = (got != wanted).sum() / (got.numel() + _FEW) * 2
+            ratio = (got != wanted).sum() / (got.numel() + FEW) * 2
         worst = torch.maximum(worst, ratio.float())
     return worst

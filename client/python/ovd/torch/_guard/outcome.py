@@ -1,0 +1,162 @@
+"""Runs a kernel or a reference once, and records all that it computed or changed."""
+
+import contextlib
+import numbers
+import random
+import sys
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ovd.torch._guard import accuracy, incoming
+from ovd.torch._guard.call_class import Call
+from ovd.torch._guard.passes import RESULT, Key, Passes, Tensors, input_key, number_as_tensor
+from ovd.torch._guard.records import Function
+
+FORWARD, BACKWARD = "forward", "backward"
+# Surrounds FORWARD or BACKWARD.
+Scope = Callable[[str], AbstractContextManager[object]]
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SEED = 0x6F7664
+
+
+def digest(tensor: Tensor) -> int:
+    """A hash of the bits, which spares a trial a second copy of each tensor."""
+    tensor = accuracy.plain(tensor)
+    total = 0
+    for (piece,) in accuracy.pieces(accuracy.piece_size(tensor), tensor):
+        words = piece.view(_INTEGERS[piece.element_size()]).long().flatten()
+        if piece.element_size() == 8:  # or two changes of sign would cancel
+            words = words ^ (words >> 32)
+        odd = torch.arange(1, 2 * len(words), 2, device=words.device)
+        total = (total * 0x9E3779B97F4A7C15 + int(odd.mul_(words).sum())) % (1 << 64)
+    return total
+
+
+class _Generators:
+    """Notices a use of the global random number generators."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._torch = [torch.default_generator]
+        if device.type == "cuda":
+            self._torch.append(torch.cuda.default_generators[device.index])
+        self._numpy = sys.modules.get("numpy.random")
+        # A function that seeds one would otherwise leave it as its last call did.
+        for generator in self._torch:
+            generator.manual_seed(_SEED)
+        random.seed(_SEED)
+        if self._numpy:
+            self._numpy.seed(_SEED)
+        self._before = self._states()
+
+    def _states(self) -> dict[str, object]:
+        numpy = self._numpy.get_state() if self._numpy else None
+        return {
+            "PyTorch's": [generator.get_state().tolist() for generator in self._torch],
+            "Python's": random.getstate(),
+            "NumPy's": numpy and (numpy[1].tobytes(), *numpy[2:]),
+        }
+
+    def used(self) -> str | None:
+        return next((name for name, s in self._states().items() if s != self._before[name]), None)
+
+
+@dataclass
+class Outcome:
+    # Each result in words, without its sizes or value: "a tensor", "a number", "None" and so on.
+    structure: dict[Key, str] = field(default_factory=dict)
+    # The results, the inputs that were changed or asked for, and the gradients.
+    tensors: Tensors = field(default_factory=dict)
+    differentiable: frozenset[Key] = frozenset()
+    incoming: Tensors = field(default_factory=dict)
+    # The pass in which each input's contents changed, by leaf index.
+    changed: dict[int, str] = field(default_factory=dict)
+    changed_incoming: Key | None = None
+    largest_input: float = 0.0
+    # Whose generator it drew random numbers from.
+    generator: str | None = None
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, Tensor):
+        return "a tensor"
+    if isinstance(value, numbers.Number):
+        return "a number"
+    is_plain = value is None or isinstance(value, str | bytes | torch.dtype | torch.device)
+    return repr(value) if is_plain else f"an object of type {type(value).__qualname__}"
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def observe(
+    passes: Passes,
+    call: Call,
+    gradient_for: Callable[[Key, Tensor], Tensor | None],
+    *,
+    scope: Scope = lambda _: contextlib.nullcontext(),
+    keep: Collection[int] | None = None,
+    place: Callable[[Tensor], Tensor] = incoming.copy,
+    clear_unspecified: Function | None = None,
+    copies: bool = False,
+) -> Outcome:
+    """
+    `keep` has the inputs whose contents are recorded, by default those that the call writes.
+    `place` copies an incoming gradient to where the backward pass gets it. With `copies`, the
+    outcome shares no memory with the call.
+    """
+    assert call.device
+    outcome, generators = Outcome(), _Generators(call.device)
+    digests = {leaf: digest(tensor) for leaf, tensor in passes.inputs.items()}
+    versions = {leaf: _version(tensor) for leaf, tensor in passes.inputs.items()}
+
+    def note_changes(name: str) -> None:
+        for leaf, tensor in passes.inputs.items():
+            if leaf not in outcome.changed and digest(tensor) != digests[leaf]:
+                outcome.changed[leaf] = name
+
+    def record(key: Key, tensor: Tensor, is_copied: bool) -> None:
+        tensor = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
+        outcome.tensors[key] = tensor.clone() if is_copied else tensor
+
+    with scope(FORWARD):
+        passes.forward()
+    if clear_unspecified:
+        with torch.no_grad():
+            clear_unspecified(*passes.args, **passes.kwargs)
+    note_changes(FORWARD)
+    outputs = passes.differentiable()
+    outcome.differentiable = frozenset(key for key in outputs if key.kind == RESULT)
+    # A backward pass may write over what the forward pass left.
+    for key, value in passes.results.items():
+        outcome.structure[key] = _describe(value)
+        if isinstance(value, Tensor):
+            record(key, value, copies or bool(outputs))
+        elif isinstance(value, numbers.Number):
+            record(key, number_as_tensor(value), False)
+    for leaf, tensor in passes.inputs.items():
+        is_written = leaf in outcome.changed or _version(tensor) != versions[leaf]
+        if is_written if keep is None else leaf in keep:
+            record(input_key(call, leaf), tensor, copies or bool(outputs))
+
+    for key, output in outputs.items():
+        if (gradient := gradient_for(key, output)) is not None:
+            outcome.incoming[key] = gradient
+    if outcome.incoming:
+        placed = {key: place(gradient) for key, gradient in outcome.incoming.items()}
+        given = {key: digest(incoming.stored(gradient)) for key, gradient in placed.items()}
+        with scope(BACKWARD):
+            passes.backward(placed)
+        note_changes(BACKWARD)
+        for key, gradient in placed.items():
+            if digest(incoming.stored(gradient)) != given[key]:
+                outcome.changed_incoming = key
+        for key, gradient in passes.gradients.items():
+            record(key, gradient, copies)
+    outcome.generator = generators.used()
+    return outcome

@@ -1,0 +1,320 @@
+"""Runs a trial's kernel and reference on its cases, under the worker's deadlines and memory."""
+
+import contextlib
+import gc
+import re
+import time
+import traceback
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager
+from typing import Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from ovd.torch._guard import accuracy, incoming, inputs, outcome
+from ovd.torch._guard.call_class import Call, leaves, rebuild
+from ovd.torch._guard.cases import Case
+from ovd.torch._guard.fenced_memory import Memory
+from ovd.torch._guard.outcome import BACKWARD, Outcome, Scope
+from ovd.torch._guard.passes import INPUT, Key, Passes
+from ovd.torch._guard.records import GuardError, Pair, Verdict
+
+_T = TypeVar("_T")
+
+# Bytes for new memory. The first makes a NaN in every float type, and the second a finite value.
+POISONS = (0xFF, 0x5A)
+
+_LARGE_BYTES = 64 << 20
+_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|_STATUS_ALLOC_FAILED", re.IGNORECASE)
+_OTHER_SIGNATURE = re.compile(
+    r"positional argument|keyword(-only)? argument|multiple values for|combination of arguments"
+)
+
+
+class Monitor(Protocol):
+    """What a trial needs of its worker."""
+
+    @property
+    def memory_limit(self) -> int: ...
+
+    def stage(self, kind: str, text: str) -> AbstractContextManager[None]:
+        """Gives a block the deadline for "compile", "launch" or "reference". Blocks may nest."""
+
+    def on_death(self, verdict: Verdict | None) -> None:
+        """Sets what to report in place of a denial if the worker hangs or dies."""
+
+    def reserve(self, bytes: int) -> bool:
+        """Asks to hold that many bytes of the device in all."""
+
+
+class Failure(Exception):
+    """The kernel has failed a check."""
+
+    def __init__(self, reason: str, detail: str, evidence: str = "", place: object = None) -> None:
+        super().__init__(detail)
+        self.reason, self.detail, self.evidence = reason, detail, evidence
+        # Equal for two failures at the same element.
+        self.place = place
+
+
+class Untried(Exception):
+    """A case could not be judged, which is no evidence against the kernel."""
+
+
+class NoMemory(Untried):
+    pass
+
+
+class Refused(Untried):
+    """The reference raised an exception."""
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError | OSError) and bool(_NO_MEMORY.search(str(error)))
+    )
+
+
+def _summary(error: Exception, case: Case) -> str:
+    """A message may quote the job's values."""
+    lines = [] if case.is_live else str(error).strip().splitlines()
+    return ": ".join([type(error).__name__, *lines[:1]])
+
+
+def _evidence(error: Exception, case: Case) -> str:
+    if case.is_live:
+        return "".join(traceback.format_tb(error.__traceback__, limit=-8))
+    return "".join(traceback.format_exception(error, limit=-8))[-3500:]
+
+
+def _rejects_arguments(error: Exception) -> bool:
+    """Whether the call itself failed to bind, and not some call inside the function."""
+    if not isinstance(error, TypeError) or not _OTHER_SIGNATURE.search(str(error)):
+        return False
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    modules = (frame.f_globals.get("__name__", "") for frame in frames)
+    return all(module.startswith(("ovd.", "torch.", "contextlib")) for module in modules)
+
+
+class Runner:
+    def __init__(self, pair: Pair, call: Call, monitor: Monitor) -> None:
+        assert call.device
+        self.pair, self.call, self.monitor, self.device = pair, call, monitor, call.device
+        self.reserved_bytes = self.used_bytes = 0
+        self.compile_s = 0.0
+        self._compiled: set[object] = set()
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def has_faulted(self) -> bool:
+        """A GPU fault leaves the process unable to run anything more."""
+        try:
+            self.synchronize()
+        except RuntimeError:
+            return True
+        return False
+
+    def with_memory(self, least: int, action: Callable[[], _T]) -> _T:
+        """Runs `action`, which needs `least` bytes or more, again with more if it runs out."""
+        limit = self.monitor.memory_limit
+        if least > limit:
+            raise NoMemory(f"the trial needs over {least >> 20} MiB, and may use {limit >> 20} MiB")
+        for wanted in (min(2 * least, limit), limit):
+            if wanted > self.reserved_bytes:
+                if not self.monitor.reserve(wanted):
+                    continue
+                self.reserved_bytes = wanted
+            self.used_bytes = max(self.used_bytes, least)
+            try:
+                return action()
+            except Exception as error:
+                if not _is_out_of_memory(error):
+                    raise
+            gc.collect()
+            self._release_cache()
+            if self.reserved_bytes >= limit:
+                break
+        raise NoMemory(f"the trial needs more than the {self.reserved_bytes >> 20} MiB that it got")
+
+    def _release_cache(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def _signature_error(self, role: str, error: Exception) -> GuardError:
+        return GuardError(
+            f"ovd: {self.pair.name}: the {role} does not take the call's arguments "
+            f"({self.call.text}): {error}"
+        )
+
+    @contextlib.contextmanager
+    def reference_stage(self, case: Case) -> Iterator[None]:
+        """Turns an exception into Refused."""
+        try:
+            with self.monitor.stage("reference", f"the reference on {case.text}"):
+                yield
+                self.synchronize()
+        except (Failure, Untried, GuardError):
+            raise
+        except Exception as error:
+            if _is_out_of_memory(error):
+                raise
+            if _rejects_arguments(error):
+                raise self._signature_error("reference", error) from None
+            raise Refused(f"the reference failed on {case.text}: {_summary(error, case)}") from None
+
+    @contextlib.contextmanager
+    def kernel_stage(self, case: Case, name: str, is_first: bool) -> Iterator[None]:
+        """Turns an exception into a Failure. `name` is FORWARD or BACKWARD."""
+        text = f"the backward pass on {case.text}" if name == BACKWARD else f"on {case.text}"
+        self.synchronize()
+        start = time.monotonic()
+        try:
+            with self.monitor.stage("compile" if is_first else "launch", text):
+                yield
+                self.synchronize()
+            self.compile_s += is_first * (time.monotonic() - start)
+        except Exception as error:
+            if _is_out_of_memory(error):
+                raise
+            if _rejects_arguments(error) and name != BACKWARD:
+                raise self._signature_error("kernel", error) from None
+            reason = "compile_error" if is_first and not self.has_faulted() else "launch_fault"
+            where = "the backward pass" if name == BACKWARD else "the kernel"
+            detail = f"{where} raised {_summary(error, case)}"
+            raise Failure(reason, detail, _evidence(error, case)) from None
+
+    def _without_random_numbers(self, role: str, run: Callable[[], Outcome]) -> Outcome:
+        found = run()
+        # A first call may import or compile something that draws.
+        if found.generator:
+            del found
+            found = run()
+        if found.generator:
+            raise GuardError(
+                f"ovd: {self.pair.name}: the {role} draws random numbers from {found.generator} "
+                "generator, so its results cannot be checked: draw them outside, and pass them in"
+            )
+        return found
+
+    def expect(self, case: Case, form: str) -> Outcome:
+        """Runs the reference, and makes incoming gradients of that form for its outputs."""
+
+        def run() -> Outcome:
+            seeds = iter(range(1 << 30))
+            passes = Passes(self.pair.reference, self.call, *inputs.make(case, None))
+            largest = max(map(accuracy.largest, passes.inputs.values()))
+            found = outcome.observe(
+                passes,
+                self.call,
+                lambda _, output: incoming.generate(output, form, next(seeds)),
+                clear_unspecified=self.pair.options.clear_unspecified,
+            )
+            found.largest_input = largest
+            return found
+
+        with self.reference_stage(case):
+            return self._without_random_numbers("reference", run)
+
+    def expect_again(
+        self, case: Case, expected: Outcome, change: Callable[[Tensor], Tensor], is_wide: bool
+    ) -> Outcome:
+        """Runs the reference with each input and incoming gradient put through `change`."""
+
+        def changed_arguments() -> Passes:
+            args, kwargs = inputs.make(case, None)
+            values = leaves(args, kwargs)
+            changed: dict[int, Tensor] = {}
+            for value in values:
+                if isinstance(value, Tensor) and id(value) not in changed:
+                    changed[id(value)] = change(value.detach()).requires_grad_(value.requires_grad)
+            arguments = rebuild(args, kwargs, [changed.get(id(value), value) for value in values])
+            return Passes(self.pair.reference, self.call, *arguments, autocasts=not is_wide)
+
+        with self.reference_stage(case):
+            return outcome.observe(
+                changed_arguments(),
+                self.call,
+                lambda key, _: expected.incoming.get(key),
+                keep=_written(expected),
+                place=lambda gradient: change(incoming.copy(gradient)),
+                clear_unspecified=self.pair.options.clear_unspecified,
+            )
+
+    def _scope(self, case: Case, passes: Passes, form: str, inner: Scope) -> Scope:
+        # A kernel may compile for any sizes and scalars, and for a count that it reads from a mask.
+        signature = tuple(
+            (value.shape, value.stride(), accuracy.is_rounded(value.dtype) or outcome.digest(value))
+            if isinstance(value, Tensor)
+            else repr(value)
+            for value in leaves(passes.args, passes.kwargs)
+        )
+
+        @contextlib.contextmanager
+        def scope(name: str) -> Iterator[None]:
+            key = (signature, name, name == BACKWARD and form == incoming.EXPANDED)
+            with self.kernel_stage(case, name, key not in self._compiled), inner(name):
+                yield
+            self._compiled.add(key)
+
+        return scope
+
+    def _observe_kernel(
+        self, case: Case, form: str, expected: Outcome, memory: Memory | None, inner: Scope
+    ) -> Outcome:
+        def gradient_for(key: Key, output: Tensor) -> Tensor | None:
+            given = expected.incoming.get(key)
+            if given is not None and (given.shape, given.device) == (output.shape, output.device):
+                return given
+            # This shows whether the kernel differentiates what the reference detaches.
+            is_extra = key.kind != INPUT and (expected.incoming or not expected.structure)
+            return incoming.generate(output, form, 0) if is_extra else None
+
+        def place(gradient: Tensor) -> Tensor:
+            if memory is None or gradient.device != self.device:
+                return incoming.copy(gradient)
+            source = incoming.stored(gradient)
+            name = "an incoming gradient"
+            placed = memory.empty_strided(source.shape, source.stride(), source.dtype, name)
+            return placed.copy_(source).expand(gradient.shape)
+
+        passes = Passes(self.pair.kernel, self.call, *inputs.make(case, memory))
+        return outcome.observe(
+            passes,
+            self.call,
+            gradient_for,
+            scope=self._scope(case, passes, form, inner),
+            keep=_written(expected),
+            place=place,
+            clear_unspecified=self.pair.options.clear_unspecified,
+            copies=memory is not None and bool(expected.structure),
+        )
+
+    def run_fenced(
+        self, case: Case, form: str, expected: Outcome, placement: str, poison: int
+    ) -> Outcome:
+        """Runs the kernel on fenced memory. An empty `expected` is for a run that is not judged."""
+
+        def run() -> Outcome:
+            # Fenced memory comes from the driver, and not from what PyTorch has cached.
+            if self.reserved_bytes > _LARGE_BYTES:
+                self._release_cache()
+            with Memory(self.device, placement) as memory:
+                found = self._observe_kernel(
+                    case, form, expected, memory, lambda _: memory.intercept(poison)
+                )
+                if stray := memory.stray_write():
+                    raise Failure("stray_write", stray)
+                return found if expected.structure else Outcome(generator=found.generator)
+
+        return self._without_random_numbers("kernel", run)
+
+    def run_plain(self, case: Case, form: str, expected: Outcome, inner: Scope) -> Outcome:
+        """Runs the kernel on ordinary memory, with each pass inside `inner`."""
+        return self._observe_kernel(case, form, expected, None, inner)
+
+
+def _written(expected: Outcome) -> Collection[int]:
+    return {key.leaf for key in expected.tensors if key.kind == INPUT and key.leaf is not None}
