@@ -61,7 +61,11 @@ static int list_denials(const char *state, const Ovd__ListDenials *request, stru
 
     if (!rc) {
         denylist.now = clock_reading_now();
-        denylist_page(&denylist, request->prefix, request->after, &page);
+        if (request->scripts)
+            denylist_page_with_scripts(&denylist, request->prefix, request->after,
+                                       DENYLIST_ANY_USER, &page);
+        else
+            denylist_page(&denylist, request->prefix, request->after, &page);
         SEND(DENIALS, denials, &page);
     }
     if (!*page.next) {

@@ -118,7 +118,12 @@ int deny_list(struct incoming *in, struct error *err)
     Ovd__Denials page = OVD__DENIALS__INIT;
 
     (void)err;
-    denylist_page(denials_now(dispatcher), message->prefix, message->after, &page);
+    if (message->scripts)
+        denylist_page_with_scripts(
+            denials_now(dispatcher), message->prefix, message->after,
+            client_is_privileged(in->client) ? DENYLIST_ANY_USER : in->client->peer.uid, &page);
+    else
+        denylist_page(denials_now(dispatcher), message->prefix, message->after, &page);
     for (size_t i = 0; i < page.n_denials; i++) {
         const char *why = foreign_denial_why(dispatcher, page.denials[i]);
         if (why)

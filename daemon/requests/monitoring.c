@@ -3,6 +3,7 @@
 
 #include "daemon/common/event.h"
 #include "daemon/dispatch/decide.h"
+#include "daemon/dispatch/guard_turns.h"
 #include "daemon/monitor/ledger_counts.h"
 #include "daemon/monitor/metrics.h"
 #include "daemon/requests/handlers.h"
@@ -57,6 +58,7 @@ static void mark_pending(struct monitor *monitor)
 {
     struct activity_row *row = NULL;
     struct known_call *known;
+    struct guard_turn *turn;
 
     while ((row = activity_next(&monitor->activity, row)))
         row->pending = NULL;
@@ -64,6 +66,10 @@ static void mark_pending(struct monitor *monitor)
         row = activity_find(&monitor->activity, &known->shape);
         if (row && !row->pending)
             row->pending = pending_work(known);
+    }
+    TAILQ_FOREACH (turn, &monitor->dispatcher->guard_turns.all, link) {
+        if ((row = activity_find(&monitor->activity, &turn->call.shape)))
+            row->pending = "trial";
     }
 }
 

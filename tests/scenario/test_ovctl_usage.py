@@ -75,7 +75,7 @@ def test_version(ovctl):
         ("override new mine", "needs NAME OP"),
         ("override new mine layer_norm", "unknown op 'layer_norm'"),
         ("override new mine rms_norm --backend rocm", "--backend: 'rocm'"),
-        ("deny repro abcd", "needs ID DIR"),
+        ("deny repro", "needs ID [DIR]"),
         ("fault clear", "either ids or --all"),
         ("fault clear abcd --all", "either ids or --all"),
     ],

@@ -144,7 +144,7 @@ def test_a_file_as_people_save_it(shared_daemon):
         (b"rms_norm m=1..99999 n=" + b"8," * 99 + b"8", "more than 1024 shapes"),
         (b"version 2", "this release reads version 1"),
         ("rms_norm".encode("utf-16"), "save the file as UTF-8"),
-        (b"#" * 40000, "limit of 32 KiB"),
+        (b"#" * 140000, "limit of 128 KiB"),
     ],
     ids=["op", "key", "pair", "range", "list", "huge", "many", "version", "utf-16", "long"],
 )

@@ -28,8 +28,10 @@ const struct command command_table[] = {
          OPTION(SEED),
      LONG_TIMEOUT_MS, .lists_keys = true},
     {"explain", "OP [KEY=VALUE...]", 1, ANY, "show what would serve a shape, and why",
-     "It runs and compiles no kernel.", explain_shape, explain_print, OPTION(DEVICE) | OPTION(USER),
-     CONTROL_TIMEOUT_MS, .lists_keys = true},
+     "It runs and compiles no kernel. OP may be a guard's name, whose keys are m, n, dtype, grad\n"
+     "and args. It then lists each class of that guard that the keys match.",
+     explain_shape, explain_print, OPTION(DEVICE) | OPTION(USER), CONTROL_TIMEOUT_MS,
+     .lists_keys = true},
     {"deny list", "", 0, 0, "list the denials in force, oldest first",
      "A shape in the list can be pasted into run, explain and deny add.", deny_list,
      deny_print_list,
@@ -41,6 +43,7 @@ const struct command command_table[] = {
     {"deny add", "OVERRIDE [KEY=VALUE...]", 1, ANY, "ban an override, for some shapes or all",
      "A key that is left out matches anything, so no keys bans the whole override.\n"
      "A value may be a range or a list: m=65..128, n=4096.., k=512../128, dtype=bf16,f16.\n"
+     "OVERRIDE may be a guard's name, even before any job has used it.\n"
      "`ovctl help explain` lists the keys.",
      deny_add, deny_print_added, OPTION(FOR) | OPTION(NOTE) | OPTION(DRY_RUN), CONTROL_TIMEOUT_MS},
     {"deny rm", "[ID...]", 0, ANY, "remove denials, so that the override is tried again",
@@ -49,10 +52,11 @@ const struct command command_table[] = {
      "If any id is unknown, nothing is removed. The policy's bans are removed by editing it.",
      deny_remove, deny_print_removed,
      OPTION(OVERRIDE) | OPTION(REASON) | OPTION(NOTE) | OPTION(DRY_RUN), CONTROL_TIMEOUT_MS},
-    {"deny repro", "ID DIR", 2, 2, "write what is needed to see a denial's failure again",
+    {"deny repro", "ID [DIR]", 1, 2, "write what is needed to see a denial's failure again",
      "DIR must be new or empty. It gets the override's files as they were, the settings, the "
      "exact\n"
-     "call, the denial and a script.",
+     "call, the denial and a script.\n"
+     "For a guard it gets the denial and a Python script. Without DIR, that script is printed.",
      deny_repro, deny_print_repro, OPTION(STATE), CONTROL_TIMEOUT_MS},
     {"fault list", "", 0, 0, "list the fault reports in force, oldest first",
      "Each keeps one shape class isolated for one user, whose process failed while it held a "

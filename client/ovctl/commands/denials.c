@@ -14,7 +14,7 @@ static int fetch_page(const struct cli *cli, Ovd__ListDenials *query, json_t **p
     return remote_ask(cli, REQUEST(LIST_DENIALS, list_denials, query), page, err);
 }
 
-int denials_visit(const struct cli *cli, const char *prefix,
+int denials_visit(const struct cli *cli, const char *prefix, bool scripts,
                   void (*visit)(void *context, json_t *denial), void *context, struct error *err)
 {
     Ovd__ListDenials query = OVD__LIST_DENIALS__INIT;
@@ -23,6 +23,7 @@ int denials_visit(const struct cli *cli, const char *prefix,
     int rc;
 
     query.prefix = (char *)prefix;
+    query.scripts = scripts;
     do {
         json_t *previous = page; /* it owns query.after */
         page = NULL;

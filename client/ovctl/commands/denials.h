@@ -3,6 +3,9 @@
 
 #include "client/ovctl/cli.h"
 
-/* Calls `visit` for each denial whose id begins with `prefix`. `visit` only borrows it. */
-int denials_visit(const struct cli *cli, const char *prefix,
+/*
+ * Calls `visit` for each denial whose id begins with `prefix`. `visit` only borrows it. A guard's
+ * denial has its script only with `scripts`.
+ */
+int denials_visit(const struct cli *cli, const char *prefix, bool scripts,
                   void (*visit)(void *context, json_t *denial), void *context, struct error *err);

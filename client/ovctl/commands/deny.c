@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "client/ovctl/commands/commands.h"
 #include "client/ovctl/commands/denials.h"
+#include "client/ovctl/commands/op_name.h"
 #include "client/ovctl/files/callfile.h"
 #include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
@@ -19,6 +20,7 @@ struct filter {
     const char *op, *override, *reason;
     json_t *earliest, *latest;
     json_t *passed;
+    bool has_met_op; /* some denial is of `op` */
 };
 
 static int check_reason(const char *reason, struct error *err)
@@ -46,13 +48,10 @@ static int read_age(const struct cli *cli, enum cli_option option, json_t **then
 
 static int read_filter(const struct cli *cli, struct filter *filter, struct error *err)
 {
-    const struct op *op;
-
     filter->op = cli->options[OPTION_OP];
     filter->override = cli->options[OPTION_OVERRIDE];
     filter->reason = cli->options[OPTION_REASON];
-    if ((filter->op && op_find(filter->op, &op, err)) ||
-        (filter->reason && check_reason(filter->reason, err)) ||
+    if ((filter->reason && check_reason(filter->reason, err)) ||
         read_age(cli, OPTION_NEWER, &filter->earliest, err) ||
         read_age(cli, OPTION_OLDER, &filter->latest, err))
         return ERR_USAGE;
@@ -64,12 +63,38 @@ static bool has(const json_t *denial, const char *key, const char *wanted)
     return !wanted || strcasecmp(member_string(denial, key, ""), wanted) == 0;
 }
 
+/* Case tells one guard from another. A guard's denials have its name as their op and override. */
+static bool has_name(const json_t *denial, const char *key, const char *wanted)
+{
+    const char *op = member_string(denial, "op", "");
+
+    if (wanted && strcmp(op, member_string(denial, "override", "")) == 0)
+        return strcmp(op, guard_name_bare(wanted)) == 0;
+    return has(denial, key, wanted);
+}
+
+/* An empty list must not hide a typo in --op. */
+static int check_op(const struct cli *cli, const struct filter *filter, struct error *err)
+{
+    const struct op *op;
+    bool is_new;
+
+    if (!filter->op || filter->has_met_op)
+        return 0;
+
+    int rc = op_name_find(cli, filter->op, &op, &is_new, err);
+    if (!rc && is_new)
+        op_name_warn(op);
+    return rc;
+}
+
 static void keep_if_matches(void *context, json_t *denial)
 {
-    const struct filter *filter = context;
+    struct filter *filter = context;
     const char *created = member_string(denial, "created", "");
 
-    if (has(denial, "op", filter->op) && has(denial, "override", filter->override) &&
+    filter->has_met_op |= has_name(denial, "op", filter->op);
+    if (has_name(denial, "op", filter->op) && has_name(denial, "override", filter->override) &&
         has(denial, "reason", filter->reason) &&
         (!filter->earliest || strcmp(created, json_string_value(filter->earliest)) >= 0) &&
         (!filter->latest || strcmp(created, json_string_value(filter->latest)) < 0))
@@ -82,7 +107,9 @@ int deny_list(struct cli *cli, json_t **answer, struct error *err)
     int rc = read_filter(cli, &filter, err);
 
     if (!rc)
-        rc = denials_visit(cli, "", keep_if_matches, &filter, err);
+        rc = denials_visit(cli, "", false, keep_if_matches, &filter, err);
+    if (!rc)
+        rc = check_op(cli, &filter, err);
     if (!rc)
         *answer = sort_oldest_first(filter.passed);
     json_decref(filter.earliest);
@@ -94,8 +121,8 @@ int deny_list(struct cli *cli, json_t **answer, struct error *err)
 int deny_show(struct cli *cli, json_t **answer, struct error *err)
 {
     json_t *denials = json_array();
-    int rc =
-        denials_visit(cli, cli->args[0], keep_if_matches, &(struct filter){.passed = denials}, err);
+    int rc = denials_visit(cli, cli->args[0], true, keep_if_matches,
+                           &(struct filter){.passed = denials}, err);
     size_t count = json_array_size(denials);
 
     if (!rc && count == 0)
@@ -158,7 +185,15 @@ void deny_print_one(const json_t *answer)
         {NULL},
     };
 
+    const json_t *guard = json_object_get(answer, "guard");
+
     print_fields(answer, FIELDS);
+    if (json_is_object(guard)) {
+        print_field("binds", "only user %s", member_string(guard, "user", ""));
+        print_field("identity", "%s", member_string(guard, "identity", ""));
+    }
+    if (member_string(answer, "script", NULL))
+        print_field("script", "`ovctl deny repro %s` prints it", member_string(answer, "id", ""));
     if (member_is_true(answer, "live"))
         print_field("live", "it failed on a client's own data, which is not kept");
     settings_print(json_object_get(answer, "settings"));

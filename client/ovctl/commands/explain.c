@@ -6,6 +6,7 @@
 #include "client/ovctl/commands/commands.h"
 #include "client/ovctl/commands/explain_classes.h"
 #include "client/ovctl/commands/keys.h"
+#include "client/ovctl/commands/op_name.h"
 #include "client/ovctl/commands/users.h"
 #include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
@@ -31,18 +32,33 @@ static json_t *describe_keys(const struct cli *cli, const struct op *op, const j
     return value;
 }
 
+/* A guard's keys have no defaults: those that are left out match anything. */
+static int check_keys(const struct cli *cli, const struct op *op, struct error *err)
+{
+    struct shape pattern;
+    struct call call;
+
+    if (!op_is_guard(op))
+        return keys_example(cli, &call, err);
+    return shape_parse_keys(op, cli->args + 1, cli->arg_count - 1, &pattern, &call, err) ? ERR_USAGE
+                                                                                         : 0;
+}
+
 int explain_shape(struct cli *cli, json_t **answer, struct error *err)
 {
     Ovd__Explain explain = OVD__EXPLAIN__INIT;
     json_t *explanation;
-    struct call call;
-    int rc = keys_example(cli, &call, err);
+    const struct op *op;
+    bool is_new;
+    int rc = op_name_find(cli, cli->args[0], &op, &is_new, err);
 
+    if (!rc)
+        rc = check_keys(cli, op, err);
     if (!rc)
         rc = users_ask_as(cli, &explain, err);
     if (rc)
         return rc;
-    explain.op = (char *)call.op->name;
+    explain.op = (char *)op->name;
     explain.keys = cli->args + 1;
     explain.n_keys = cli->arg_count - 1;
     explain.device = cli_text(cli, OPTION_DEVICE);
@@ -50,14 +66,18 @@ int explain_shape(struct cli *cli, json_t **answer, struct error *err)
     if (rc)
         return rc;
 
-    *answer = json_pack("{ss}", "op", call.op->name);
+    if (is_new)
+        op_name_warn(op);
+    *answer = json_pack("{ss sb s[] si}", "op", op->name, "guard", op_is_guard(op), "classes",
+                        "classes_omitted", 0);
     json_object_update(*answer, json_object_get(explanation, "outcome"));
     json_object_update_new(*answer, explanation);
     json_object_del(*answer, "outcome");
     json_object_del(*answer, "kernel_us");
-    json_object_set_new(*answer, "keys",
-                        describe_keys(cli, call.op, json_object_get(*answer, "shape")));
-    rc = explain_classes_add(cli, &explain, *answer, err);
+    json_object_set_new(*answer, "keys", describe_keys(cli, op, json_object_get(*answer, "shape")));
+    /* A guard's classes are its candidates. */
+    if (!op_is_guard(op))
+        rc = explain_classes_add(cli, &explain, *answer, err);
     if (rc) {
         json_decref(*answer);
         *answer = NULL;
@@ -68,8 +88,13 @@ int explain_shape(struct cli *cli, json_t **answer, struct error *err)
 static void print_candidates(const json_t *candidates)
 {
     static const struct column COLUMNS[] = {
-        {"CANDIDATE", "name"}, {"STATE", "state"},   {"REASON", "reason"},
-        {"DENIAL", "denial"},  {"DETAIL", "detail"}, {NULL},
+        {"CANDIDATE", "name"},
+        {"STATE", "state"},
+        {"REASON", "reason"},
+        {"DENIAL", "denial"},
+        {"SHAPE CLASS", "keys"},
+        {"DETAIL", "detail"},
+        {NULL},
     };
     json_t *rows = json_deep_copy(candidates), *row;
     size_t i;
@@ -83,14 +108,15 @@ static void print_candidates(const json_t *candidates)
     json_decref(rows);
 }
 
-static void print_proofs(const json_t *candidates)
+/* A guard may have hundreds of classes, so only the proof of its latest is shown. */
+static void print_proofs(const json_t *candidates, bool is_guard)
 {
     json_t *candidate;
     size_t i;
 
     json_array_foreach (candidates, i, candidate) {
         const json_t *proof = json_object_get(candidate, "proof");
-        if (json_is_object(proof)) {
+        if (json_is_object(proof) && (!is_guard || i == 0)) {
             print_field("trial", "of %s, at %s", member_string(candidate, "name", ""),
                         member_string(proof, "created", ""));
             print_proof(proof);
@@ -114,8 +140,8 @@ static void print_shape(const json_t *answer)
     const char *keys = member_string(answer, "keys", "");
 
     print_field("op", "%s", member_string(answer, "op", ""));
-    print_field("shape", "%s", keys);
-    if (strcmp(keys, exact) != 0)
+    print_field("shape", "%s", *keys ? keys : "(any)");
+    if (strcmp(keys, exact) != 0 && !member_is_true(answer, "guard"))
         print_field("taken as", "%s", exact);
     free(exact);
 }
@@ -134,7 +160,7 @@ void explain_print(const json_t *answer)
     putchar('\n');
     print_candidates(json_object_get(answer, "candidates"));
     putchar('\n');
-    print_proofs(json_object_get(answer, "candidates"));
+    print_proofs(json_object_get(answer, "candidates"), member_is_true(answer, "guard"));
     print_outcome("would serve", answer);
     print_route(answer);
     explain_classes_print(answer);

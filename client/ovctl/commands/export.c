@@ -33,7 +33,7 @@ static int write_contents(FILE *stream, void *context, struct error *err)
 
     writing->stream = stream;
     list_file_write_shapes(stream, writing->shapes);
-    return denials_visit(writing->cli, "", write_denial, writing, err);
+    return denials_visit(writing->cli, "", true, write_denial, writing, err);
 }
 
 int export_file(struct cli *cli, json_t **answer, struct error *err)

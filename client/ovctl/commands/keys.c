@@ -1,9 +1,11 @@
 #include "client/ovctl/commands/keys.h"
 
+#include "client/ovctl/commands/op_name.h"
+
 int keys_example(const struct cli *cli, struct call *call, struct error *err)
 {
     const struct op *op;
-    int rc = op_find(cli->args[0], &op, err);
+    int rc = op_name_find_native(cli->args[0], &op, err);
 
     if (!rc)
         rc = shape_example(op, cli->args + 1, cli->arg_count - 1, call, err);
@@ -14,7 +16,7 @@ int keys_example(const struct cli *cli, struct call *call, struct error *err)
 int keys_pattern(const struct cli *cli, struct shape *pattern, struct call *call, struct error *err)
 {
     const struct op *op;
-    int rc = op_find(cli->args[0], &op, err);
+    int rc = op_name_find_native(cli->args[0], &op, err);
 
     if (!rc)
         rc = shape_parse_keys(op, cli->args + 1, cli->arg_count - 1, pattern, call, err);

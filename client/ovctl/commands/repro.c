@@ -1,11 +1,11 @@
 /* ovctl deny repro. */
 #include <dirent.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/alloc.h"
-#include "base/array.h"
 #include "base/file.h"
 #include "client/ovctl/commands/commands.h"
 #include "client/ovctl/files/callfile.h"
@@ -18,9 +18,11 @@
 
 #define DENIAL_FILE "denial.json"
 #define SCRIPT_FILE "repro.sh"
+#define GUARD_SCRIPT_FILE "repro.py"
 
-static const char *const NAMES[] = {REPRO_OVERRIDE, REPRO_POLICY, REPRO_CALL, DENIAL_FILE,
-                                    SCRIPT_FILE};
+static const char *const OVERRIDE_FILES[] = {REPRO_OVERRIDE, REPRO_POLICY, REPRO_CALL,
+                                             DENIAL_FILE,    SCRIPT_FILE,  NULL};
+static const char *const GUARD_FILES[] = {DENIAL_FILE, GUARD_SCRIPT_FILE, NULL};
 
 struct repro {
     const char *folder;
@@ -28,9 +30,22 @@ struct repro {
     json_t *override; /* once it is copied */
     struct call call;
     bool live;
+    const char *script; /* only for a guard's denial, which owns it */
+    const char *const *files;
 };
 
-static int read_call(struct repro *repro, struct error *err)
+static int read_script(struct repro *repro, const json_t *guard, struct error *err)
+{
+    repro->script = member_string(repro->denial, "script", NULL);
+    repro->files = GUARD_FILES;
+    if (repro->script)
+        return 0;
+    return error_set(err, ERR_UNSUPPORTED,
+                     "%s has no script, or has one that only user %s and operators may read",
+                     member_string(repro->denial, "id", ""), member_string(guard, "user", ""));
+}
+
+static int read_denial(struct repro *repro, struct error *err)
 {
     json_t *call = json_object_get(repro->denial, "call");
     const char *id = member_string(repro->denial, "id", "");
@@ -38,6 +53,10 @@ static int read_call(struct repro *repro, struct error *err)
     if (strcmp(member_string(repro->denial, "reason", ""), "operator") == 0)
         return error_set(err, ERR_UNSUPPORTED,
                          "%s was added by an operator, so it has no failure to reproduce", id);
+    if (json_is_object(json_object_get(repro->denial, "guard")))
+        return read_script(repro, json_object_get(repro->denial, "guard"), err);
+    if (!repro->folder)
+        return error_set(err, ERR_USAGE, "deny repro needs ID DIR: %s is not a guard's denial", id);
     if (!json_is_object(call) || !json_is_object(json_object_get(repro->denial, "settings")))
         return error_set(err, ERR_UNSUPPORTED,
                          "%s does not record its call: give its shape to `ovctl override check`",
@@ -122,8 +141,21 @@ static char *policy_text(const struct repro *repro)
     return text;
 }
 
+static int fill_guard_folder(const struct repro *repro, struct error *err)
+{
+    json_t *denial = json_copy(repro->denial);
+
+    json_object_del(denial, "script");
+
+    int rc = write_file(repro, DENIAL_FILE, json_text(denial), err);
+    json_decref(denial);
+    return rc ? rc : write_file(repro, GUARD_SCRIPT_FILE, alloc_string(repro->script), err);
+}
+
 static int fill_folder(struct cli *cli, struct repro *repro, struct error *err)
 {
+    if (repro->script)
+        return fill_guard_folder(repro, err);
     if (copy_override(cli, repro, err))
         return err->code;
 
@@ -140,28 +172,30 @@ static int fill_folder(struct cli *cli, struct repro *repro, struct error *err)
 }
 
 /* Removes what was written, so that a second try finds the folder as the first did. */
-static void remove_written(const char *folder, bool existed)
+static void remove_written(const struct repro *repro, bool existed)
 {
-    for (size_t i = 0; i < ARRAY_COUNT(NAMES); i++) {
-        char *path = alloc_format("%s/%s", folder, NAMES[i]);
+    for (const char *const *name = repro->files; *name; name++) {
+        char *path = alloc_format("%s/%s", repro->folder, *name);
         file_remove_tree(path);
         free(path);
     }
     if (!existed)
-        rmdir(folder);
+        rmdir(repro->folder);
 }
 
 static json_t *describe(const struct repro *repro)
 {
     /* The script's interpreter would take a path that begins with a sign for an option. */
     const char *dot = strchr("-+", *repro->folder) ? "./" : "";
-    char *path = alloc_format("%s%s/" SCRIPT_FILE, dot, repro->folder),
+    char *path = alloc_format("%s%s/%s", dot, repro->folder,
+                              repro->script ? GUARD_SCRIPT_FILE : SCRIPT_FILE),
          *word = repro_script_quote(path);
-    char *command = alloc_format("%s%s", word, repro->live ? " INPUTS.safetensors" : "");
+    char *command = alloc_format("%s%s%s", repro->script ? "python " : "", word,
+                                 repro->live ? " INPUTS.safetensors" : "");
     json_t *files = json_array();
 
-    for (size_t i = 0; i < ARRAY_COUNT(NAMES); i++)
-        json_array_append_new(files, json_string(NAMES[i]));
+    for (const char *const *name = repro->files; *name; name++)
+        json_array_append_new(files, json_string(*name));
 
     json_t *answer = json_pack("{sO so so sb so}", "id", json_object_get(repro->denial, "id"),
                                "folder", to_json_text(repro->folder), "files", files, "live",
@@ -172,20 +206,40 @@ static json_t *describe(const struct repro *repro)
     return answer;
 }
 
+static int write_folder(struct cli *cli, struct repro *repro, json_t **answer, struct error *err)
+{
+    bool existed = access(repro->folder, F_OK) == 0;
+    int rc = make_empty_folder(repro->folder, err);
+
+    if (!rc && (rc = fill_folder(cli, repro, err)))
+        remove_written(repro, existed);
+    if (!rc)
+        *answer = describe(repro);
+    return rc;
+}
+
+/* A client wrote the script, and it runs with the rights of whoever runs it. */
+static void warn_of_author(const json_t *guard)
+{
+    if (member_integer(guard, "uid") != geteuid())
+        print_diagnostic("ovctl: warning: user %s wrote this script: read it before you run it",
+                         member_string(guard, "user", ""));
+}
+
 int deny_repro(struct cli *cli, json_t **answer, struct error *err)
 {
-    struct repro repro = {.folder = cli->args[1]};
-    bool existed = access(repro.folder, F_OK) == 0;
+    struct repro repro = {cli->arg_count > 1 ? cli->args[1] : NULL, .files = OVERRIDE_FILES};
     int rc = deny_show(cli, &repro.denial, err);
 
     if (!rc)
-        rc = read_call(&repro, err);
-    if (!rc)
-        rc = make_empty_folder(repro.folder, err);
-    if (!rc && (rc = fill_folder(cli, &repro, err)))
-        remove_written(repro.folder, existed);
-    if (!rc)
-        *answer = describe(&repro);
+        rc = read_denial(&repro, err);
+    if (!rc && repro.folder)
+        rc = write_folder(cli, &repro, answer, err);
+    else if (!rc)
+        *answer =
+            json_pack("{sO ss}", "id", json_object_get(repro.denial, "id"), "script", repro.script);
+    if (!rc && repro.script)
+        warn_of_author(json_object_get(repro.denial, "guard"));
     json_decref(repro.override);
     json_decref(repro.denial);
     return rc;
@@ -196,6 +250,11 @@ void deny_print_repro(const json_t *answer)
     static const struct column HEAD[] = {
         {"denial", "id"}, {"folder", "folder"}, {"files", "files"}, {NULL}};
 
+    /* The script is printed as it is. to_json_text has removed what could harm a terminal. */
+    if (member_string(answer, "script", NULL)) {
+        fputs(member_string(answer, "script", ""), stdout);
+        return;
+    }
     print_fields(answer, HEAD);
     if (member_is_true(answer, "live")) {
         print_field("live", "It failed on a client's own data, which is not kept, and which");

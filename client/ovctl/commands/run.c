@@ -5,6 +5,7 @@
 #include "client/ovctl/commands/daemon_call.h"
 #include "client/ovctl/commands/input_file.h"
 #include "client/ovctl/commands/keys.h"
+#include "client/ovctl/commands/op_name.h"
 #include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
 #include "client/ovctl/output/to_json.h"
@@ -29,7 +30,7 @@ static int prepare_from_file(struct daemon_call *run, const struct cli *cli, str
     struct safetensors_file file;
     const struct op *op;
 
-    if (op_find(cli->args[0], &op, err))
+    if (op_name_find_native(cli->args[0], &op, err))
         return ERR_USAGE;
 
     int rc = input_file_open(cli, op, &file, &run->call, err);

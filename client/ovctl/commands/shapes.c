@@ -10,6 +10,7 @@
 #include "client/ovctl/output/sort.h"
 #include "client/ovctl/output/to_json.h"
 #include "client/ovctl/remote.h"
+#include "kernels/contract/guard_op.h"
 
 /* Shapes are sorted by keys and not by age, so that two lists can be compared. */
 static int by_op_and_keys(const void *a, const void *b)
@@ -46,7 +47,7 @@ static json_t *describe(const json_t *row)
     struct error ignored;
     const struct op *op;
     struct shape shape;
-    bool known = !op_find(member_string(row, "op", ""), &op, &ignored) &&
+    bool known = !guard_op_find_or_native(member_string(row, "op", ""), &op, &ignored) &&
                  !shape_pattern_text(op, keys, &shape, &ignored);
     json_t *item = json_pack("{sO sO so}", "op", json_object_get(row, "op"), "shape", example,
                              "keys", known ? to_json_class_keys(&shape) : to_json_text(keys));

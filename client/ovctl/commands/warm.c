@@ -11,6 +11,7 @@
 #include "client/ovctl/output/to_json.h"
 #include "client/ovctl/output/wrap.h"
 #include "client/ovctl/remote.h"
+#include "kernels/contract/guard_op.h"
 #include "proto/reason.h"
 
 /* How many steps are started ahead of the one being waited for, to keep every compiler busy. */
@@ -102,7 +103,20 @@ static int choose_devices(struct warming *warming, struct error *err)
     return rc;
 }
 
-static int summarise(json_t *results, json_t **answer, struct error *err)
+/* Only a guard's own job can hold its trial. Returns how many shapes were dropped. */
+static size_t drop_guards(struct list_file *file)
+{
+    size_t all = file->shape_count;
+
+    file->shape_count = 0;
+    for (size_t i = 0; i < all; i++) {
+        if (!op_is_guard(file->shapes[i].shape.op))
+            file->shapes[file->shape_count++] = file->shapes[i];
+    }
+    return all - file->shape_count;
+}
+
+static int summarise(json_t *results, size_t guards, json_t **answer, struct error *err)
 {
     json_int_t ready = 0, reference = 0, pending = 0;
     json_t *result;
@@ -116,8 +130,8 @@ static int summarise(json_t *results, json_t **answer, struct error *err)
         else
             ready++;
     }
-    *answer = json_pack("{sI sI sI sO}", "overridden", ready, "reference", reference, "pending",
-                        pending, "shapes", results);
+    *answer = json_pack("{sI sI sI sI sO}", "overridden", ready, "reference", reference, "pending",
+                        pending, "guards_skipped", (json_int_t)guards, "shapes", results);
     return pending ? error_set(err, ERR_DEVICE, "not every shape has a verdict yet") : 0;
 }
 
@@ -126,6 +140,7 @@ int warm_file(struct cli *cli, json_t **answer, struct error *err)
     struct warming warming = {cli, .as_user = OVD__EXPLAIN__INIT};
     json_t *results = json_array();
     int rc = list_file_load(cli->args[0], &warming.file, err);
+    size_t guards = drop_guards(&warming.file);
 
     if (!rc && warming.file.unusable_count)
         rc =
@@ -139,7 +154,7 @@ int warm_file(struct cli *cli, json_t **answer, struct error *err)
     if (!rc)
         rc = take_steps(&warming, results, err);
     if (!rc)
-        rc = summarise(results, answer, err);
+        rc = summarise(results, guards, answer, err);
     json_decref(results);
     json_decref(warming.devices);
     ovd_close(warming.client);
@@ -167,5 +182,8 @@ void warm_print(const json_t *answer)
     print_line("Shapes with an override ready: %lld. Left to the reference: %lld. Pending: %lld.",
                member_integer(answer, "overridden"), member_integer(answer, "reference"),
                member_integer(answer, "pending"));
+    if (member_integer(answer, "guards_skipped"))
+        print_line("Shapes of guards, which only their jobs can warm: %lld.",
+                   member_integer(answer, "guards_skipped"));
     json_decref(rows);
 }

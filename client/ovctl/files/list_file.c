@@ -14,6 +14,7 @@
 #include "client/ovctl/output/print.h"
 #include "client/ovctl/output/to_json.h"
 #include "client/ovctl/output/wrap.h"
+#include "kernels/contract/guard_name.h"
 #include "proto/frame.h"
 
 #define BLANKS " \t"
@@ -24,6 +25,17 @@
  * denials from different nodes make equal lines.
  */
 static const char *const LOCAL_FIELDS[] = {"hits", "foreign", "keys", NULL};
+
+/* Copies a denial without its LOCAL_FIELDS, or the name of its user, whom the uid gives. */
+static json_t *without_local_fields(const json_t *denial)
+{
+    json_t *copy = json_deep_copy(denial);
+
+    for (const char *const *name = LOCAL_FIELDS; *name; name++)
+        json_object_del(copy, *name);
+    json_object_del(json_object_get(copy, "guard"), "user");
+    return copy;
+}
 
 static int read_version(char *rest, struct error *err)
 {
@@ -41,18 +53,18 @@ static int read_version(char *rest, struct error *err)
 static int read_denial(const char *text, size_t line, struct list_file *file, struct error *err)
 {
     json_error_t problem;
-    json_t *object = json_loads(text, JSON_REJECT_DUPLICATES, &problem);
+    json_t *given = json_loads(text, JSON_REJECT_DUPLICATES, &problem);
     ProtobufCMessage *denial;
 
-    if (!object)
+    if (!given)
         return error_set(err, ERR_INVALID, "the denial is not JSON: %s", problem.text);
-    for (const char *const *name = LOCAL_FIELDS; *name; name++)
-        json_object_del(object, *name);
 
+    json_t *object = without_local_fields(given);
     int rc = from_json_message(object, &ovd__denial__descriptor, &denial, err);
     file->denials = alloc_resize(file->denials, file->denial_count + 1, sizeof *file->denials);
     file->denials[file->denial_count++] = (struct list_file_denial){line, (Ovd__Denial *)denial};
     json_decref(object);
+    json_decref(given);
     return rc;
 }
 
@@ -68,12 +80,22 @@ static int add_shapes(const struct shape *shapes, size_t count, size_t line, str
     return 0;
 }
 
+/* Only a guard's shape has a value for each of a guard's keys. Ranges in it are not expanded. */
+static bool is_of_guard(const char *name, char *const *keys, size_t count, struct shape *shape)
+{
+    struct error ignored;
+    struct call call;
+
+    return !shape_parse_keys(&guard_op_any, keys, count, shape, &call, &ignored) &&
+           shape_has_class(shape) && !guard_op_find(guard_name_bare(name), &shape->op, &ignored);
+}
+
 static int read_shape(const char *name, char *rest, size_t line, struct list_file *file,
                       struct error *err)
 {
     char *keys[MAX_KEYS];
     size_t count = 0, pairs = 0, shape_count = 0;
-    struct shape *shapes = NULL;
+    struct shape *shapes = NULL, of_guard;
     const struct op *op;
     int rc = op_find(name, &op, err);
 
@@ -82,6 +104,8 @@ static int read_shape(const char *name, char *rest, size_t line, struct list_fil
             return rc ? rc : error_set(err, ERR_LIMIT, "there are more than %d keys", MAX_KEYS);
         pairs += strchr(key, '=') != NULL;
     }
+    if (rc && is_of_guard(name, keys, count, &of_guard))
+        return add_shapes(&of_guard, 1, line, file, err);
     if (!rc)
         rc = expand_keys(op, keys, count, &shapes, &shape_count, err);
     if (!rc) {
@@ -207,10 +231,11 @@ bool list_file_parse_shape(const char *op, const json_t *keys, struct shape *sha
     char *text = print_to_string(keys);
     struct error ignored;
     struct call call;
-    bool valid =
-        !op_find(op, &shape->op, &ignored) && !shape_example_text(shape->op, text, &call, &ignored);
+    bool valid = !guard_op_find_or_native(op, &shape->op, &ignored);
 
-    if (valid)
+    if (valid && op_is_guard(shape->op))
+        valid = !shape_pattern_text(shape->op, text, shape, &ignored) && shape_has_class(shape);
+    else if (valid && (valid = !shape_example_text(shape->op, text, &call, &ignored)))
         *shape = shape_of(&call);
     free(text);
     return valid;
@@ -221,11 +246,18 @@ static void write_shape(FILE *stream, const json_t *item)
     json_t *brief = to_json_with_brief_shape(item), *keys = json_object_get(brief, "shape");
     const char *op = member_string(item, "op", "");
     char *text = print_to_string(keys);
+    const struct op *native;
+    struct error ignored;
     struct shape shape;
 
+    /* A guard's keys have no defaults, so its exact shape shows whether the line can be read. */
+    if (op_find(op, &native, &ignored))
+        keys = json_object_get(item, "shape");
     /* A shape that could not be read back is commented out, or it would make the file invalid. */
     if (list_file_parse_shape(op, keys, &shape)) {
-        char *line = alloc_format("%s %s", op, text);
+        bool is_keyword = strcmp(op, "version") == 0 || strcmp(op, "denial") == 0;
+        char *line = alloc_format("%s%s %s", is_keyword ? GUARD_NAME_PREFIX : "", op, text);
+
         wrap_write(stream, wrap_limit(stream), "", line);
         free(line);
     } else {
@@ -247,15 +279,15 @@ void list_file_write_shapes(FILE *stream, const json_t *shapes)
 
 void list_file_write_denial(FILE *stream, const json_t *denial)
 {
-    json_t *shown = json_object(), *value;
+    json_t *shown = without_local_fields(denial), *value;
     const char *name;
+    void *next;
 
-    json_object_foreach ((json_t *)denial, name, value) {
-        if (!json_is_null(value) && !json_is_false(value))
-            json_object_set(shown, name, value);
+    json_object_foreach_safe(shown, next, name, value)
+    {
+        if (json_is_null(value) || json_is_false(value))
+            json_object_del(shown, name);
     }
-    for (const char *const *local = LOCAL_FIELDS; *local; local++)
-        json_object_del(shown, *local);
     fputs("denial ", stream);
     json_dumpf(shown, stream, 0);
     fputc('\n', stream);

@@ -12,13 +12,13 @@
 
 #define LIST_FILE_VERSION 1
 #define LIST_FILE_LIMIT_BYTES (1 << 30)
-#define LIST_FILE_LINE_LIMIT_BYTES (32 << 10)
+#define LIST_FILE_LINE_LIMIT_BYTES (128 << 10) /* a denial's script may double in JSON */
 /* Ranges and lists may expand a file to this many more shapes than it has lines. */
 #define LIST_FILE_MAX_EXPANSION 65536
 
 struct list_file_shape {
     size_t line;
-    struct shape shape; /* one that shape_example can make a call of */
+    struct shape shape; /* a guard's, or one that shape_example can make a call of */
 };
 
 /* Only the syntax has been checked. The daemon checks the content. */
@@ -44,7 +44,7 @@ int list_file_read(FILE *stream, const char *path, struct list_file *file, struc
 int list_file_load(const char *path, struct list_file *file, struct error *err);
 void list_file_clear(struct list_file *file);
 
-/* Parses a shape that the daemon sent as JSON. False if no call can be made from its keys. */
+/* Parses a shape that the daemon sent as JSON. False if no call can have those keys. */
 bool list_file_parse_shape(const char *op, const json_t *keys, struct shape *shape);
 
 /* Writes the version line, and then the shapes: objects with `op`, `shape` and perhaps `keys`. */

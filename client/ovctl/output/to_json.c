@@ -11,6 +11,7 @@
 #include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
 #include "kernels/contract/dtype.h"
+#include "kernels/contract/guard_op.h"
 #include "ovd.pb-c.h"
 
 json_t *to_json_text(const char *text)
@@ -90,7 +91,7 @@ static json_t *to_json_denial_keys(const json_t *denial)
     const struct op *op;
     struct shape shape;
     bool is_class = strcmp(member_string(denial, "scope", ""), "class") == 0 &&
-                    !op_find(member_string(denial, "op", ""), &op, &ignored) &&
+                    !guard_op_find_or_native(member_string(denial, "op", ""), &op, &ignored) &&
                     !shape_pattern_text(op, text, &shape, &ignored);
     json_t *value = to_json_text(is_class ? shape_format_with_class(&shape, keys) : text);
 
@@ -128,6 +129,12 @@ static json_t *adapt(const ProtobufCMessage *message, json_t *object)
     } else if (type == &ovd__denial__descriptor) {
         json_object_set_new(object, "keys", to_json_denial_keys(object));
         json_object_del(object, "terms");
+    } else if (type == &ovd__guard_owner__descriptor) {
+        json_object_set_new(object, "user", to_json_user(((const Ovd__GuardOwner *)message)->uid));
+    } else if (type == &ovd__candidate__descriptor) {
+        if (*((const Ovd__Candidate *)message)->shape_class)
+            set_class(object, ((const Ovd__Candidate *)message)->shape_class);
+        json_object_del(object, "shape_class");
     } else if (type == &ovd__holding__descriptor) {
         set_class(object, ((const Ovd__Holding *)message)->shape_class);
     } else if (type == &ovd__traffic__descriptor) {
