@@ -38,6 +38,7 @@ class Call:
     class_keys: str  # the same with m rounded up
     text: str
     tokens: int
+    needs_grad: bool
     device: torch.device | None  # None if ovd cannot try the call
     names: tuple[str, ...]
     scalars: dict[int, object]  # the ints and floats that the class holds by value
@@ -134,8 +135,8 @@ def _tensor_class(tensor: Layout, links: token_dims.Links) -> tuple[object, ...]
 
 def _varying_class(value: float) -> object:
     if isinstance(value, int):
-        return value < 0, value.bit_length()
-    return value < 0 if value and math.isfinite(value) else value
+        return value < 0, -(2**31) <= value < 2**31
+    return (value > 0) - (value < 0) if math.isfinite(value) else "not finite"
 
 
 def _hash(held: object) -> int:
@@ -200,6 +201,7 @@ def describe(
         class_keys=f"m={round_up(dims.count)} {keys}",
         text=text_of(names, values),
         tokens=dims.count,
+        needs_grad=needs_grad,
         device=device,
         names=names,
         scalars=scalars,
