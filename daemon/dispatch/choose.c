@@ -18,6 +18,19 @@ const char *choose_reason(const struct candidate_status *status)
     }
 }
 
+const char *choose_state_name(enum candidate_state state)
+{
+    static const char *const STATES[] = {
+        [CANDIDATE_PREPARING] = "pending",   [CANDIDATE_UNSUPPORTED] = "unsupported",
+        [CANDIDATE_DENIED] = "denied",       [CANDIDATE_NEW] = "new",
+        [CANDIDATE_COMPILING] = "compiling", [CANDIDATE_STALLED] = "pending",
+        [CANDIDATE_UNTRIED] = "untried",     [CANDIDATE_ON_TRIAL] = "trial",
+        [CANDIDATE_READY] = "ready",         [CANDIDATE_BLOCKED] = "pending",
+    };
+
+    return STATES[state];
+}
+
 struct choice choose(const struct candidate_status *statuses, size_t count, bool reference_only)
 {
     struct choice choice = {CHOICE_NONE, NULL, CHOICE_NONE, CHOICE_NONE, CHOICE_NONE};

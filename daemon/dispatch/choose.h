@@ -48,3 +48,6 @@ struct choice choose(const struct candidate_status *statuses, size_t count, bool
 
 /* Why a candidate does not serve. NULL if it is ready. */
 const char *choose_reason(const struct candidate_status *status);
+
+/* The state as an explanation gives it. No explanation has CANDIDATE_UNWANTED. */
+const char *choose_state_name(enum candidate_state state);

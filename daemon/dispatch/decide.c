@@ -65,7 +65,7 @@ static void gather(struct known_call *known, uint64_t request_started_ns,
     denials_now(known->dispatcher);
     decision->match = known_call_match(known);
     const struct policy_settings *settings = decision->match.settings;
-    decision->reference_only = !settings->use_auto && settings->use_count == 0;
+    decision->reference_only = policy_is_reference_only(settings);
     decision->count = policy_candidates(settings, dispatcher_registry(dispatcher), known->shape.op,
                                         dispatcher->machine.backend, overrides);
     decision->why_none = decision->count ? "" : why_no_candidate(known, decision);

@@ -7,15 +7,6 @@
 /* A failure this long after the time for its retry starts again from the shortest wait. */
 #define FORGET_NS (600000 * NS_PER_MS)
 
-struct guard_backoff {
-    TAILQ_ENTRY(guard_backoff) link;
-    char class_id[STORE_ID_BYTES];
-    uid_t user;
-    int64_t tokens;
-    uint64_t policy_serial;
-    struct backoff backoff;
-};
-
 /* A new policy ends a backoff, because it may allow the memory that the trial lacked. */
 static bool is_stale(const struct dispatcher *dispatcher, const struct guard_backoff *entry)
 {
@@ -29,7 +20,7 @@ static struct guard_backoff *find(const struct dispatcher *dispatcher,
     struct guard_backoff *entry;
 
     TAILQ_FOREACH (entry, &dispatcher->guard_backoffs, link) {
-        if (entry->user == call->user && strcmp(entry->class_id, call->class_id) == 0)
+        if (entry->call.user == call->user && strcmp(entry->call.class_id, call->class_id) == 0)
             break;
     }
     return entry;
@@ -42,7 +33,7 @@ static struct guard_backoff *take_entry(struct dispatcher *dispatcher, uid_t use
     size_t count = 0;
 
     TAILQ_FOREACH (entry, &dispatcher->guard_backoffs, link) {
-        if (entry->user == user && !count++)
+        if (entry->call.user == user && !count++)
             oldest = entry;
     }
     if (count < GUARD_BACKOFFS_MAX_PER_USER)
@@ -64,11 +55,10 @@ void guard_backoffs_record(struct dispatcher *dispatcher, const struct guard_cal
         TAILQ_REMOVE(&dispatcher->guard_backoffs, entry, link);
     else
         entry = take_entry(dispatcher, call->user);
-    *entry = (struct guard_backoff){.user = call->user,
-                                    .tokens = guard_call_tokens(call),
+    *entry = (struct guard_backoff){.call = *call,
+                                    .created = time(NULL),
                                     .policy_serial = live_policy_state(dispatcher->policy)->serial,
                                     .backoff = backoff};
-    memcpy(entry->class_id, call->class_id, sizeof entry->class_id);
     TAILQ_INSERT_TAIL(&dispatcher->guard_backoffs, entry, link);
 }
 
@@ -78,7 +68,8 @@ const struct backoff *guard_backoffs_find(const struct dispatcher *dispatcher,
 {
     const struct guard_backoff *entry = find(dispatcher, call);
 
-    if (entry && !is_stale(dispatcher, entry) && guard_call_tokens(call) >= entry->tokens &&
+    if (entry && !is_stale(dispatcher, entry) &&
+        guard_call_tokens(call) >= guard_call_tokens(&entry->call) &&
         backoff_is_active(&entry->backoff, request_started_ns))
         return &entry->backoff;
     return NULL;

@@ -7,6 +7,14 @@
 /* Past this many, the user's oldest is forgotten. */
 #define GUARD_BACKOFFS_MAX_PER_USER 256
 
+struct guard_backoff {
+    TAILQ_ENTRY(guard_backoff) link;
+    struct guard_call call;
+    int64_t created;
+    uint64_t policy_serial;
+    struct backoff backoff;
+};
+
 /* `failure` has no reason. Calls of the class with fewer tokens than this one do not back off. */
 void guard_backoffs_record(struct dispatcher *dispatcher, const struct guard_call *call,
                            const struct failure *failure);

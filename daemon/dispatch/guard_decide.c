@@ -10,21 +10,19 @@
 #include "proto/frame.h"
 #include "proto/reason.h"
 
-static bool is_used(const struct policy_settings *settings, const struct op *op)
+static void refuse(const struct guard_call *call, struct guard_decision *decision,
+                   enum candidate_state state, const char *reason, const char *detail,
+                   const char *denial)
 {
-    for (size_t i = 0; !settings->use_auto && i < settings->use_count; i++) {
-        if (settings->use[i]->op == op)
-            return true;
-    }
-    return settings->use_auto;
+    decision->state = state;
+    text_copy_clean(decision->detail, sizeof decision->detail, detail);
+    decide_fall_back(&decision->outcome, &call->override, reason, detail, denial);
 }
 
 static void decline(const struct guard_call *call, struct guard_decision *decision,
                     enum candidate_state state, const char *detail)
 {
-    decision->state = state;
-    decide_fall_back(&decision->outcome, &call->override,
-                     choose_reason(&(struct candidate_status){state}), detail, "");
+    refuse(call, decision, state, choose_reason(&(struct candidate_status){state}), detail, "");
 }
 
 void guard_decide_serve(const struct guard_call *call, struct guard_decision *decision)
@@ -44,9 +42,8 @@ static void decide_proven(struct denylist *denylist, const struct guard_call *ca
         guard_decide_serve(call, decision);
         return;
     }
-    decision->state = CANDIDATE_DENIED;
-    decide_fall_back(&decision->outcome, &call->override, REASON_SLOWER, decision->refusal.detail,
-                     denylist_has(denylist, call->class_id, REASON_SLOWER) ? call->class_id : "");
+    refuse(call, decision, CANDIDATE_DENIED, REASON_SLOWER, decision->refusal.detail,
+           denylist_has(denylist, call->class_id, REASON_SLOWER) ? call->class_id : "");
 }
 
 static void decide_unproven(const struct dispatcher *dispatcher, const struct guard_call *call,
@@ -95,19 +92,17 @@ void guard_decide(struct dispatcher *dispatcher, const struct guard_call *call,
     decision->range = guard_proofs_range(decision->proof, call);
     text_copy(outcome->rule, sizeof outcome->rule,
               decision->match.rule ? decision->match.rule : "");
-    if (!is_used(decision->match.settings, call->shape.op)) {
-        decision->state = CANDIDATE_UNSUPPORTED;
-        decide_fall_back(outcome, NULL, REASON_POLICY,
-                         decision->match.settings->use_count
-                             ? "the policy's `use` does not name this guard"
-                             : "the policy says `use: reference`",
-                         "");
+    if (!policy_allows_guard(decision->match.settings, call->shape.op)) {
+        refuse(call, decision, CANDIDATE_UNSUPPORTED, REASON_POLICY,
+               policy_is_reference_only(decision->match.settings)
+                   ? "the policy says `use: reference`"
+                   : "the policy's `use` does not name this guard",
+               "");
     } else if (denylist_find_ban(denylist, &call->override, &call->shape,
                                  question.suppose ? NULL : &origin, &brief) ||
                (*call->variant && denylist_find(denylist, &target, &brief))) {
-        decision->state = CANDIDATE_DENIED;
         decision->expires = brief.expires;
-        decide_fall_back(outcome, &call->override, brief.reason, brief.detail, brief.id);
+        refuse(call, decision, CANDIDATE_DENIED, brief.reason, brief.detail, brief.id);
     } else if (decision->range) {
         decide_proven(denylist, call, question.repeatable, decision);
     } else {
@@ -139,12 +134,13 @@ struct route guard_decide_route(struct dispatcher *dispatcher, const struct guar
                                           : NULL);
 }
 
-/* The default `trial_memory` suits a trial that can map large tensors onto few pages. */
+/* The default `trial_memory` suits only an override's trial, which can map tensors onto few pages.
+ */
 Ovd__Settings guard_decide_settings(const struct guard_decision *decision)
 {
     Ovd__Settings settings = to_proto_settings(decision->match.settings);
 
-    if (settings.trial_memory_bytes == policy_builtin_settings.trial_memory_bytes)
+    if (!decision->match.settings->has_trial_memory)
         settings.trial_memory_bytes = 0;
     return settings;
 }

@@ -4,19 +4,12 @@
  */
 #include <stdlib.h>
 
-#include "base/alloc.h"
 #include "daemon/dispatch/route.h"
 #include "daemon/dispatch/trial_queue.h"
 #include "daemon/monitor/monitor.h"
 #include "daemon/policy/to_proto.h"
 #include "daemon/requests/handlers.h"
-
-/* For a dry run: a rule that the client gives, to decide by in place of the policy in force. */
-struct supposition {
-    char rule[POLICY_RULE_NAME_BYTES];
-    struct policy_settings settings;
-    const struct override *use[REGISTRY_MAX_OVERRIDES];
-};
+#include "daemon/requests/supposition.h"
 
 struct explain {
     struct request request;
@@ -24,55 +17,6 @@ struct explain {
     bool eventually, wait;
     struct supposition *supposition; /* NULL for the policy in force */
 };
-
-/* The settings left out only limit compiles and launches, and an explanation makes neither. */
-static int read_settings(const Ovd__Settings *given, struct policy_settings *settings,
-                         struct error *err)
-{
-    if (!given)
-        return error_set(err, ERR_INVALID, "the supposition has no settings");
-    *settings = policy_builtin_settings;
-    settings->trial_memory_bytes = given->trial_memory_bytes;
-    settings->max_local_bytes = given->max_local_bytes;
-    settings->audit_ppm = given->audit_ppm;
-    settings->audit_auto = given->audit_auto;
-    settings->allow_ptx = given->allow_ptx;
-    settings->allow_nondeterministic = given->allow_nondeterministic;
-    settings->allow_slower = given->allow_slower;
-    for (settings->run = 0; settings->run < RUN_MODE_COUNT; settings->run++) {
-        if (strcmp(given->run, policy_run_words[settings->run]) == 0)
-            return 0;
-    }
-    return error_set(err, ERR_INVALID, "'%.80s' is not a value of `run`", given->run);
-}
-
-/* Checks the message against the registry. The caller frees *supposition. */
-static int read_supposition(const Ovd__Supposition *message, const struct registry *registry,
-                            struct supposition **supposition, struct error *err)
-{
-    if (message->n_use > REGISTRY_MAX_OVERRIDES)
-        return error_set(err, ERR_LIMIT, "%zu candidates is over the limit of %d", message->n_use,
-                         REGISTRY_MAX_OVERRIDES);
-
-    struct supposition *made = alloc_zeroed(1, sizeof *made);
-    int rc = read_settings(message->settings, &made->settings, err);
-    for (size_t i = 0; !rc && i < message->n_use; i++) {
-        made->use[i] = registry_find(registry, message->use[i]);
-        if (!made->use[i])
-            rc = error_set(err, ERR_NOT_FOUND, "the daemon has no override '%.80s'",
-                           message->use[i]);
-    }
-    if (rc) {
-        free(made);
-        return rc;
-    }
-    text_copy_clean(made->rule, sizeof made->rule, message->rule);
-    made->settings.use_auto = false;
-    made->settings.use = made->use;
-    made->settings.use_count = message->n_use;
-    *supposition = made;
-    return 0;
-}
 
 /* Like `decide`, but under the request's supposition, if it has one. */
 static void decide_supposing(const struct explain *explain, struct decision *decision)
@@ -91,13 +35,6 @@ static void decide_supposing(const struct explain *explain, struct decision *dec
 
 static Ovd__Candidate describe_candidate(const struct decision *decision, size_t index)
 {
-    static const char *const STATES[] = {
-        [CANDIDATE_PREPARING] = "pending",   [CANDIDATE_UNSUPPORTED] = "unsupported",
-        [CANDIDATE_DENIED] = "denied",       [CANDIDATE_NEW] = "new",
-        [CANDIDATE_COMPILING] = "compiling", [CANDIDATE_STALLED] = "pending",
-        [CANDIDATE_UNTRIED] = "untried",     [CANDIDATE_ON_TRIAL] = "trial",
-        [CANDIDATE_READY] = "ready",         [CANDIDATE_BLOCKED] = "pending",
-    };
     Ovd__Candidate message = OVD__CANDIDATE__INIT;
 
     message.name = "reference";
@@ -108,7 +45,7 @@ static Ovd__Candidate describe_candidate(const struct decision *decision, size_t
     struct call_candidate *candidate = decision->candidates[index];
     const char *reason = choose_reason(&decision->statuses[index]);
     message.name = (char *)candidate->override->name;
-    message.state = (char *)STATES[decision->statuses[index].state];
+    message.state = (char *)choose_state_name(decision->statuses[index].state);
     message.reason = (char *)(reason ? reason : "");
     message.detail = (char *)decision->details[index];
     message.denial = candidate->denial;
@@ -226,14 +163,13 @@ static struct explain *new_explain(const struct incoming *in, const struct reque
 int explain_begin(struct incoming *in, struct error *err)
 {
     static const struct request_kind KIND = {sizeof(struct explain), resume, release};
-    struct dispatcher *dispatcher = in->client->server->dispatcher;
     const Ovd__Explain *message = in->message->explain;
-    struct supposition *supposition = NULL;
+    struct supposition *supposition;
+    const struct op *op;
 
-    /* A supposition needs privilege, as it can run planners that the policy keeps out. */
-    if (message->suppose &&
-        (client_check_privilege(in->client, "suppose another policy", err) ||
-         read_supposition(message->suppose, dispatcher_registry(dispatcher), &supposition, err)))
+    if (op_find(message->op, &op, err))
+        return guard_explain_begin(in, err);
+    if (supposition_read(in->client, message->suppose, op, &supposition, err))
         return err->code;
 
     struct explain *explain = new_explain(in, &KIND, message, err);

@@ -11,6 +11,7 @@ request_handler deny_list, deny_add, deny_remove;
 request_handler enrol_begin, enrol_open_page, enrol_open_fault_file;
 request_handler explain_begin, explain_warm;
 request_handler fault_list, fault_clear;
+request_handler guard_explain_begin;
 request_handler guard_lease_ask;
 request_handler guard_trial_begin, guard_trial_extend, guard_trial_report;
 request_handler import_begin;
