@@ -67,6 +67,8 @@ static void set_scope(struct faults *faults, Ovd__Fault fault, struct fault_scop
 
 bool faults_is_in_force(const Ovd__Fault *fault)
 {
+    if (fault->mismatch)
+        return !fault->mismatch->last_cleared;
     return !fault->hang || fault->hang->provisional || !fault->hang->last_cleared;
 }
 
@@ -77,6 +79,7 @@ static void count(struct faults *faults, const Ovd__Fault *fault, int change)
     if (faults_is_in_force(fault)) {
         faults->count += (unsigned)change;
         faults->hang_count += fault->hang ? (unsigned)change : 0;
+        faults->mismatch_count += fault->mismatch ? (unsigned)change : 0;
     }
 }
 
@@ -162,14 +165,14 @@ void faults_add(struct faults *faults, Ovd__Fault fault, const Ovd__Fault *earli
 }
 
 /*
- * A crash needs an operator, so its report replaces that of a hang. But a process that has hung and
- * then dies has only been ended, as by its own watchdog's abort.
+ * A crash needs an operator, so its report replaces one that clears itself. But a process that has
+ * hung and then dies has only been ended, as by its own watchdog's abort.
  */
 void faults_add_crash(struct faults *faults, Ovd__Fault fault)
 {
     Ovd__Fault *earlier = faults_find_earlier(faults, &fault);
 
-    if (!earlier || !faults_is_in_force(earlier) ||
+    if (!earlier || !faults_is_in_force(earlier) || earlier->mismatch ||
         (earlier->hang && (earlier->hang->provisional || earlier->pid != fault.pid)))
         faults_add(faults, fault, earlier);
     frame_free(earlier);

@@ -1,6 +1,7 @@
 /*
- * Fault reports. One is made when a client crashes or hangs while it holds a lease. It keeps that
- * user from leasing that shape class until it is cleared. hang_reports.h has the rules for hangs.
+ * Fault reports. One is made when a client crashes, hangs or gets wrong results while it holds a
+ * lease. It keeps that user from leasing that shape class until it is cleared. hang_reports.h and
+ * mismatch_reports.h have the rules for the last two.
  */
 #pragma once
 
@@ -9,9 +10,9 @@
 
 struct faults {
     struct store *store;
-    struct generation *generation; /* bumped whenever a report is added or removed */
-    unsigned count, hang_count;    /* of the reports in force */
-    unsigned stored;               /* those too that have cleared themselves */
+    struct generation *generation;              /* bumped whenever a report is added or removed */
+    unsigned count, hang_count, mismatch_count; /* of the reports in force */
+    unsigned stored;                            /* those too that have cleared themselves */
     struct table by_code; /* maps a hash of the user and the fault_scope to a report's id */
 };
 
@@ -34,7 +35,7 @@ Ovd__Fault *faults_find(struct faults *faults, uid_t uid, const char *class_id,
 /* The same, for the user, class and scope of a report that is yet to be stored. */
 Ovd__Fault *faults_find_earlier(struct faults *faults, const Ovd__Fault *fault);
 
-/* False for a report of a hang that has cleared itself, and is kept only to count repeats. */
+/* False for a report that has cleared itself, and is kept only to count repeats. */
 bool faults_is_in_force(const Ovd__Fault *fault);
 
 /* As store_next, but gives only reports in force. */

@@ -63,7 +63,7 @@ static bool replaces(const Ovd__Fault *fault, const Ovd__Fault *earlier)
         return true;
     if (earlier->hang)
         return certainty_of(fault->hang) > certainty_of(earlier->hang);
-    return !fault->hang->provisional && earlier->pid == fault->pid;
+    return !earlier->mismatch && !fault->hang->provisional && earlier->pid == fault->pid;
 }
 
 void hang_reports_add(struct faults *faults, Ovd__Fault fault, enum hang_certainty certainty)

@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "base/units.h"
+#include "daemon/dispatch/route.h"
 #include "daemon/dispatch/trial_queue.h"
 
 /*
@@ -16,11 +17,13 @@
 /* An audit needs this multiple of its expected time, as a class's calls differ twofold in size. */
 #define TIME_MARGIN 4
 
-enum audit_kind audit_due(struct call_candidate *candidate, bool is_retry)
+enum audit_kind audit_due(struct call_candidate *candidate, uid_t user, bool is_retry)
 {
     struct known_call *known = candidate->known;
     const struct policy_settings *settings = known_call_match(known).settings;
 
+    if (route_has_mismatch(candidate, user))
+        return AUDIT_SHARE;
     if (settings->audit_ppm)
         return randombytes_uniform(UNITS_WHOLE_PPM) < settings->audit_ppm ? AUDIT_SHARE
                                                                           : AUDIT_NONE;

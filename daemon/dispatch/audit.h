@@ -5,7 +5,7 @@
 
 enum audit_kind {
     AUDIT_NONE,
-    AUDIT_SHARE, /* the policy gives a share of calls */
+    AUDIT_SHARE, /* the policy gives a share of calls, or the user has reported a mismatch */
     AUDIT_AUTO,  /* it says `audit: auto`, so the audit gives way to the call */
 };
 
@@ -17,7 +17,7 @@ struct audit {
 };
 
 /* Call it once each time that a candidate is about to run. */
-enum audit_kind audit_due(struct call_candidate *candidate, bool is_retry);
+enum audit_kind audit_due(struct call_candidate *candidate, uid_t user, bool is_retry);
 
 /* False, with *audit unchanged, if an AUDIT_AUTO might not end well before `deadline_ns`. */
 bool audit_begin(struct audit *audit, enum audit_kind kind, struct call_candidate *candidate,

@@ -1,6 +1,7 @@
 #include "daemon/dispatch/route.h"
 
 #include "daemon/denials/hang_reports.h"
+#include "daemon/denials/mismatch_reports.h"
 #include "daemon/store/class_text.h"
 #include "proto/frame.h"
 
@@ -20,9 +21,11 @@ struct route route_of_subject(const struct route_subject *subject, const char *w
     Ovd__Fault *fault = find_report(subject);
     int64_t expires = 0;
 
-    if (fault && fault->hang && faults_is_in_force(fault) &&
-        (fault->hang->suspected || subject->device->is_exclusive)) {
-        expires = hang_reports_expire(subject->faults, fault);
+    if (fault && faults_is_in_force(fault) &&
+        (fault->mismatch ||
+         (fault->hang && (fault->hang->suspected || subject->device->is_exclusive)))) {
+        expires =
+            (fault->hang ? hang_reports_expire : mismatch_reports_expire)(subject->faults, fault);
         frame_free(fault);
         fault = find_report(subject);
     }
@@ -80,9 +83,34 @@ void route_note_clean_calls(const struct route_subject *subject, uint64_t calls)
     frame_free(fault);
 }
 
-void route_note_clean_call(const struct call_candidate *candidate, uid_t uid)
+/* The report of a mismatch that is in force, or NULL. */
+static Ovd__Fault *find_mismatch(const struct route_subject *subject)
+{
+    Ovd__Fault *fault = subject->faults->mismatch_count ? find_report(subject) : NULL;
+
+    if (fault && fault->mismatch && faults_is_in_force(fault))
+        return fault;
+    frame_free(fault);
+    return NULL;
+}
+
+bool route_has_mismatch(const struct call_candidate *candidate, uid_t uid)
 {
     struct route_subject subject = subject_of(candidate, uid);
+    Ovd__Fault *fault = find_mismatch(&subject);
+    bool found = fault != NULL;
 
+    frame_free(fault);
+    return found;
+}
+
+void route_note_clean_call(const struct call_candidate *candidate, uid_t uid, bool was_audited)
+{
+    struct route_subject subject = subject_of(candidate, uid);
+    Ovd__Fault *fault = was_audited ? find_mismatch(&subject) : NULL;
+
+    if (fault)
+        mismatch_reports_count_clean_call(subject.faults, fault);
+    frame_free(fault);
     route_note_clean_calls(&subject, 1);
 }

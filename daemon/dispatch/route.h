@@ -32,5 +32,8 @@ struct route route_of_subject(const struct route_subject *subject, const char *w
 /* Tells that isolated calls of the subject have run, and nothing went wrong. */
 void route_note_clean_calls(const struct route_subject *subject, uint64_t calls);
 
+/* Whether the user has reported wrong results of this candidate, so that each call is audited. */
+bool route_has_mismatch(const struct call_candidate *candidate, uid_t uid);
+
 /* Tells that an executor has served the user's call with this candidate, and nothing went wrong. */
-void route_note_clean_call(const struct call_candidate *candidate, uid_t uid);
+void route_note_clean_call(const struct call_candidate *candidate, uid_t uid, bool was_audited);

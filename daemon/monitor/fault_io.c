@@ -31,7 +31,7 @@ static void create(struct fault_io *io)
  * An entry is erased once it is taken, so that a report which is cleared stays cleared. One that
  * the client may yet change is left, or the erasure could undo that change.
  */
-static void take_entries(struct fault_io *io, int fd, bool only_hangs)
+static void take_entries(struct fault_io *io, int fd, bool skip_crashes)
 {
     static const char ERASED[offsetof(struct fault_entry, class_id)];
     struct fault_file *contents = malloc(sizeof *contents);
@@ -47,7 +47,8 @@ static void take_entries(struct fault_io *io, int fd, bool only_hangs)
 
         if (!entry->fault && !(entry->thread & FUTEX_OWNER_DIED))
             continue;
-        if (only_hangs && !may_change && entry->fault != FAULT_HUNG)
+        if (skip_crashes && !may_change && entry->fault != FAULT_HUNG &&
+            entry->fault != FAULT_MISMATCH)
             continue;
         if (entry->fault || !(io->tasks & FAULT_TASK_DROP_DEATHS)) {
             io->entries = alloc_resize(io->entries, io->count + 1, sizeof *entry);

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "daemon/denials/hang_reports.h"
+#include "daemon/denials/mismatch_reports.h"
 #include "daemon/dispatch/variant.h"
 #include "proto/frame.h"
 
@@ -25,9 +26,11 @@ static const char *code_hash_of(const struct dispatcher *dispatcher, const Ovd__
     return proof->code_hash;
 }
 
-/* The PyTorch shim knows a hang by the first word. */
-static const char *describe_hang(const struct reporter *reporter, uint32_t fault)
+/* The PyTorch shim knows these kinds by the first word. NULL for a crash. */
+static const char *describe_kind(const struct reporter *reporter, uint32_t fault)
 {
+    if (fault == FAULT_MISMATCH)
+        return "mismatch: an audit in the job found wrong results";
     if (fault == FAULT_HUNG)
         return "hang: the kernel ran for longer than launch_timeout";
     if (fault != FAULT_STALLED)
@@ -47,7 +50,7 @@ void fault_report_add(struct dispatcher *dispatcher, const struct reporter *repo
     Ovd__Proof *proof =
         database_is_id(record->class_id) ? store_get(dispatcher->proofs, record->class_id) : NULL;
     Ovd__Fault fault = OVD__FAULT__INIT;
-    const char *hang = describe_hang(reporter, record->fault);
+    const char *kind = describe_kind(reporter, record->fault);
     char detail[80];
 
     if (!proof || (proof->guard && proof->guard->uid != reporter->uid)) {
@@ -66,7 +69,7 @@ void fault_report_add(struct dispatcher *dispatcher, const struct reporter *repo
     fault.code_hash = (char *)code_hash_of(dispatcher, proof);
     fault.device_model = proof->device_model;
     fault.class_keys = proof->shape_class;
-    fault.detail = hang ? (char *)hang : detail;
+    fault.detail = kind ? (char *)kind : detail;
     fault.pid = (uint32_t)reporter->pid;
     fault.command = (char *)reporter->command;
     fault.created = time(NULL);
@@ -77,6 +80,8 @@ void fault_report_add(struct dispatcher *dispatcher, const struct reporter *repo
     else if (record->fault == FAULT_STALLED)
         hang_reports_add(&dispatcher->faults, fault,
                          reporter->may_resume ? HANG_PROVISIONAL : HANG_SUSPECTED);
+    else if (record->fault == FAULT_MISMATCH)
+        mismatch_reports_add(&dispatcher->faults, fault);
     else
         faults_add_crash(&dispatcher->faults, fault);
     frame_free(proof);

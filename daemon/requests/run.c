@@ -226,7 +226,7 @@ static uint64_t earliest_deadline_ns(const struct run *run)
 
 static bool should_audit(struct run *run)
 {
-    enum audit_kind kind = audit_due(run->candidate, run->is_retry);
+    enum audit_kind kind = audit_due(run->candidate, run->request.client->peer.uid, run->is_retry);
 
     return kind != AUDIT_NONE &&
            audit_begin(&run->audit, kind, run->candidate, earliest_deadline_ns(run));
@@ -278,7 +278,8 @@ static void reply(struct run *run)
     Ovd__Outcome message = decide_message(&run->outcome, run->decoded.device);
     message.kernel_us = run->kernel_us;
     if (run->candidate)
-        route_note_clean_call(run->candidate, run->request.client->peer.uid);
+        route_note_clean_call(run->candidate, run->request.client->peer.uid,
+                              run->audit.kind != AUDIT_NONE);
     request_reply(&run->request, REPLY(OUTCOME, outcome, &message), -1);
     server_stay_awake(run->request.client->server);
     if (*run->outcome.denial)

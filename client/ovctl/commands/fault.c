@@ -16,6 +16,7 @@ static json_t *without_bookkeeping(json_t *faults)
     json_array_foreach (faults, i, fault) {
         json_object_del(json_object_get(fault, "hang"), "first_clean_call");
         json_object_del(json_object_get(fault, "hang"), "last_cleared");
+        json_object_del(json_object_get(fault, "mismatch"), "last_cleared");
     }
     return faults;
 }
@@ -80,12 +81,13 @@ void fault_print_list(const json_t *answer)
             putchar('\n');
         print_fields(fault, FIELDS);
 
-        const json_t *hang = json_object_get(fault, "hang");
-        if (json_is_object(hang))
-            print_field(
-                "clears", "by itself%s: it has had %lld of %lld clean calls",
-                json_is_true(json_object_get(hang, "suspected")) ? ", with time or calls" : "",
-                member_integer(hang, "clean_calls"), member_integer(hang, "clean_calls_needed"));
+        const json_t *mismatch = json_object_get(fault, "mismatch");
+        const json_t *kind = json_is_object(mismatch) ? mismatch : json_object_get(fault, "hang");
+        bool expires = kind == mismatch || json_is_true(json_object_get(kind, "suspected"));
+        if (json_is_object(kind))
+            print_field("clears", "by itself%s: it has had %lld of %lld clean calls",
+                        expires ? ", with time or calls" : "", member_integer(kind, "clean_calls"),
+                        member_integer(kind, "clean_calls_needed"));
     }
 }
 
