@@ -273,6 +273,13 @@ struct ovd_call {
     int (*may_load)(void *context);
     /* May be NULL. A wait for a verdict calls it every 2 s, and ends if it returns other than 0. */
     int (*is_interrupted)(void *context);
+    /*
+     * May be NULL. It lets you audit a sample of leased calls. It is called just before a launch,
+     * once the outputs are allocated, unless a graph is capturing or the policy wants no audits.
+     * `class_id` names the kernel and the shape class, and `calls` counts their calls since it was
+     * last called for them, with this one. It returns how many of their next calls to skip.
+     */
+    uint32_t (*sample)(void *context, const char *class_id, uint32_t calls);
 };
 
 enum ovd_route {
@@ -335,6 +342,14 @@ OVD_API size_t ovd_list_choices(ovd_client *client, char *text, size_t size);
  * Do not call it while a graph is being captured.
  */
 OVD_API int ovd_report_faults(ovd_client *client, int timeout_ms, size_t *count);
+
+/*
+ * Call this if your audit finds that a leased kernel has given wrong results. `class_id` is the one
+ * that ovd_call.sample got. The daemon then runs your calls of that class isolated, and audits each
+ * of them, until it has denied the kernel or found it right for long enough. This never waits for
+ * the daemon. OVD_ERR_NOT_FOUND if the client no longer knows the class.
+ */
+OVD_API int ovd_report_mismatch(ovd_client *client, const char *class_id);
 
 #ifdef __cplusplus
 }

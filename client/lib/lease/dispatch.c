@@ -89,6 +89,8 @@ static int launch(struct api_call *api, const struct lease *lease, const struct 
         return launch_plan(api, lease, call, &memory);
 
     uint64_t number = atomic_fetch_add_explicit(&lease->record->calls, 1, memory_order_relaxed);
+    if (call->sample && lease->settings.audit_auto)
+        sampling_offer(api, lease, call, number);
     return lease->device.ops == &call_device_host ? run_on_host(api, lease, call, &memory, number)
                                                   : launch_on_gpu(api, lease, call, &memory);
 }
