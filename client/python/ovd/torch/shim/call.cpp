@@ -139,6 +139,21 @@ int Call::may_load(void *context) noexcept
     }
 }
 
+uint32_t Call::sample(void *context, const char *class_id, uint32_t calls) noexcept
+{
+    Call &call = *static_cast<Call *>(context);
+
+    for (size_t i = 0; i < call.view_count_; i++) {
+        const at::Tensor *output = call.outputs_[i].tensor;
+
+        if (output && output->defined())
+            call.views_[i].data = output->mutable_data_ptr();
+    }
+    return audit::offer(call.tally_.op, class_id, calls, call.device_,
+                        {call.views_, call.view_count_}, {call.scalars_, call.scalar_count_},
+                        call.audit_);
+}
+
 /* Ctrl-C ends a wait. Checking for it clears the flag, so set that again for Python to raise. */
 static int is_interrupted(void *) noexcept
 {
@@ -179,7 +194,7 @@ int Call::dispatch(uint64_t flags, const char *unwanted, ovd_call_result &result
         allocate,       this,
         unwanted,       flags | call_step.flags | (deterministic ? OVD_CALL_REPEATABLE : 0),
         call_step.step, may_load,
-        is_interrupted};
+        is_interrupted, sample};
     int64_t warming_ms = session_warming().left_us.load(std::memory_order_relaxed) / 1000;
     c10::OptionalDeviceGuard guard;
 
@@ -193,6 +208,8 @@ int Call::dispatch(uint64_t flags, const char *unwanted, ovd_call_result &result
     int rc = warming_ms > 0 && !deterministic
                  ? dispatch_while_warming(call, warming_ms, result)
                  : ovd_dispatch(session_client(), &call, CALL_TIMEOUT_MS, &result);
+    if (audit::Handle begun = std::move(audit_); begun && !rc)
+        audit::finish(std::move(begun));
     if (!rc)
         session_record(tally_, result, deterministic);
     else

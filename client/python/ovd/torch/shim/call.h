@@ -6,6 +6,7 @@
 
 #include <exception>
 
+#include "audit.h"
 #include "session.h"
 
 namespace shim
@@ -72,6 +73,7 @@ class Call
     int dispatch(uint64_t flags, const char *unwanted, ovd_call_result &result);
     static void *allocate(void *context, int index, uint64_t bytes) noexcept;
     static int may_load(void *context) noexcept;
+    static uint32_t sample(void *context, const char *class_id, uint32_t calls) noexcept;
     bool leave_after_error();
 
     Tally &tally_;
@@ -82,6 +84,7 @@ class Call
     size_t view_count_ = 0, scalar_count_ = 0;
     std::string obstacle_; /* why libovd cannot be asked, or why it failed */
     at::Tensor workspace_;
+    audit::Handle audit_; /* empty unless this call is being audited */
     std::exception_ptr thrown_; /* by an allocation, to be thrown again once libovd has returned */
 };
 

@@ -78,31 +78,24 @@ static bool is_busy(void *stream)
     return !is_capturing(stream) && query(stream) == NOT_READY;
 }
 
-/* While one exists, this thread's queries of streams cannot invalidate another thread's capture. */
-class RelaxedCapture
+RelaxedCapture::RelaxedCapture(c10::Device device) : is_on_gpu_(device.is_cuda())
 {
-  public:
-    RelaxedCapture()
-    {
-        exchange();
-    }
+    exchange();
+}
 
-    ~RelaxedCapture()
-    {
-        exchange();
-    }
+RelaxedCapture::~RelaxedCapture()
+{
+    exchange();
+}
 
-  private:
-    void exchange()
-    {
-        static const auto exchange_mode = driver<int *>("cuThreadExchangeStreamCaptureMode");
+void RelaxedCapture::exchange()
+{
+    if (!is_on_gpu_)
+        return;
 
-        exchange_mode(&mode_);
-    }
-
-    static constexpr int CAPTURE_MODE_RELAXED = 2;
-    int mode_ = CAPTURE_MODE_RELAXED;
-};
+    static const auto exchange_mode = driver<int *>("cuThreadExchangeStreamCaptureMode");
+    exchange_mode(&mode_);
+}
 
 /*
  * Lists PyTorch's streams, to be queried one by one, since querying the whole context would
@@ -132,11 +125,11 @@ struct Gpu {
     Clock::duration backoff = FIRST_BACKOFF;
 };
 
-bool are_others_idle(c10::Device device)
+bool are_others_idle(c10::Device device, bool is_worth_a_wait)
 {
     static std::mutex lock;
     static auto &gpus = *new std::map<int, Gpu>;
-    RelaxedCapture relaxed;
+    RelaxedCapture relaxed(device);
     std::unique_lock guard(lock);
     Gpu &gpu = gpus[device.index()];
     void *own = current(device);
@@ -145,7 +138,7 @@ bool are_others_idle(c10::Device device)
         gpu.streams = list_streams(device);
 
     Clock::time_point start = Clock::now(), own_busy_until = start;
-    bool may_wait = start >= gpu.next_wait;
+    bool may_wait = is_worth_a_wait && start >= gpu.next_wait;
     guard.unlock();
     while (std::any_of(gpu.streams.begin(), gpu.streams.end(),
                        [&](void *each) { return each != own && is_busy(each); })) {

@@ -1,0 +1,281 @@
+"""
+Audits a sample of guards' leased calls, in the job. Live data may be ill-conditioned, so an error
+denies a class only if a careful comparison shows that the reference's own answer is steady.
+"""
+
+import contextlib
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ovd import _core
+from ovd.torch._guard import audit_schedule, daemon
+from ovd.torch._guard.call_class import Call
+from ovd.torch._guard.live_call import LiveCall, unobserved
+from ovd.torch._guard.records import Args, ClassName, Kwargs, Pair, Verdict
+
+# An error is certain if it is this many times the doubt.
+_CERTAINTY = 4
+# On a GPU, a call's data is gone by the time that its error is known. So after a class's first
+# error, this many of its next calls are compared carefully, whatever they cost.
+_CONFIRMING_CALLS = 128
+# One audit in this many checks gradients, in place of results.
+_GRADIENT_PERIOD = 3
+# The calls to skip while results are outstanding, and while the policy wants no audits.
+_COLLECTING_SKIP, _IDLE_SKIP = 32, 4096
+_MAX_OUTSTANDING, _MAX_REMEMBERED = 256, 16384
+
+
+@dataclass
+class _Class:
+    name: bytes
+    audits: int = 0
+    is_suspect: bool = False
+    confirming_calls: int = 0
+
+
+@dataclass
+class _Audit:
+    state: _Class
+    call: ClassName
+    text: str
+    device: torch.device
+    gradients: bool = False
+    careful: bool = False
+    scores: Tensor | None = None  # on the host, as LiveCall gives them
+    host_s: float = 0.0
+    spans: list[tuple[torch.Event, torch.Event]] = field(default_factory=list)
+
+    @contextlib.contextmanager
+    def part(self) -> Iterator[None]:
+        """Hides work from the job, and times it."""
+        start = time.perf_counter()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(unobserved())
+            if self.device.type == "cuda":
+                stream = torch.accelerator.current_stream(self.device)
+                first, last = (torch.Event(self.device, enable_timing=True) for _ in range(2))
+                first.record(stream)
+                stack.callback(last.record, stream)
+                self.spans.append((first, last))
+            try:
+                yield
+            finally:
+                self.host_s += time.perf_counter() - start
+
+    def has_error(self) -> bool:
+        return self.scores is not None and any(error > 1 for error in self.scores[0].tolist())
+
+    def wrong_output(self) -> int | None:
+        """The number of the first output whose error is certain."""
+        if self.scores is None or not self.careful:
+            return None
+        pairs = enumerate(zip(*self.scores.tolist(), strict=True))
+        return next((i for i, (error, doubt) in pairs if error > max(1, _CERTAINTY * doubt)), None)
+
+
+class Audits:
+    """One for the process. Trouble with an audit only skips it."""
+
+    def __init__(self, socket: bytes | None) -> None:
+        self._socket = socket
+        self._random = random.Random()
+        self._classes: dict[tuple[str, ...], _Class] = {}
+        self._skips: dict[ClassName, int] = {}
+        self._outstanding: list[_Audit] = []
+        self._collecting = threading.Lock()
+        self._warned: set[str] = set()
+        # A reference may itself call a guard.
+        self._busy_threads: set[int] = set()
+
+    def run(
+        self,
+        pair: Pair,
+        lease: daemon.Lease,
+        call: Call,
+        args: Args,
+        kwargs: Kwargs,
+        launch: Callable[[], object],
+    ) -> tuple[object, int]:
+        """Returns the result of `launch`, and how many equal calls need not come here."""
+        share = lease.settings.audit_share
+        if not (share or lease.settings.audit_auto) or call.device is None:
+            return launch(), _IDLE_SKIP
+        thread = threading.get_ident()
+        if thread in self._busy_threads or torch._C._are_functorch_transforms_active():
+            return launch(), 0
+        self.collect()
+        state = self._class_of(lease.call, call)
+        is_due, skip = self._offer(state, lease.call, share)
+        if is_due and len(self._outstanding) < _MAX_OUTSTANDING:
+            audit = _Audit(state, lease.call, call.text, call.device)
+            live = LiveCall(pair, lease.notes, call.device, args, kwargs)
+            self._busy_threads.add(thread)
+            try:
+                if share:
+                    result = self._run_checked(
+                        audit, live, launch, lambda: pair.reference(*args, **kwargs)
+                    )
+                else:
+                    result = self._run_sampled(audit, live, launch)
+            finally:
+                self._busy_threads.discard(thread)
+        else:
+            result = launch()
+        if self._outstanding and not share:
+            skip = min(skip, _COLLECTING_SKIP)
+        if len(self._skips) >= _MAX_REMEMBERED:
+            self._skips.clear()
+        self._skips[lease.call] = skip
+        return result, skip
+
+    def collect(self) -> None:
+        """Acts on the audits that the GPU has finished."""
+        if not self._outstanding or not self._collecting.acquire(blocking=False):
+            return
+        try:
+            # If the GPU has faulted, the job will meet that error itself.
+            with contextlib.suppress(RuntimeError), audit_schedule.relaxed_capture():
+                while self._outstanding and self._outstanding[0].spans[-1][1].query():
+                    self._conclude(self._outstanding.pop(0))
+        finally:
+            self._collecting.release()
+
+    def _class_of(self, name: ClassName, call: Call) -> _Class:
+        key = (name.name, name.identity, name.device, call.class_keys)
+        if len(self._classes) >= _MAX_REMEMBERED:
+            self._classes.clear()
+        if key not in self._classes:
+            self._classes[key] = _Class(" ".join(key).encode())
+        return self._classes[key]
+
+    def _offer(self, state: _Class, name: ClassName, share: float) -> tuple[bool, int]:
+        """A call stands for those that were skipped before it, so it has their chances too."""
+        calls = self._skips.get(name, 0) + 1
+        if share:
+            skip = self._random.randrange(min(int(1 / share), _IDLE_SKIP))
+            return self._random.random() < share * calls, skip
+        if state.confirming_calls:
+            return True, 0
+        return audit_schedule.offer(state.name, calls)
+
+    def _run_sampled(self, audit: _Audit, live: LiveCall, launch: Callable[[], object]) -> object:
+        is_begun = False
+        with contextlib.suppress(Exception):
+            if self._plan(audit, live):
+                with audit.part():
+                    live.save_inputs()
+                is_begun = True
+            else:
+                audit_schedule.cancel(audit.state.name)
+        result = launch()
+        if not is_begun:
+            return result
+        audit.state.audits += 1
+        if audit.device.type == "cuda":
+            self._compare(audit, live, result, wait=False)
+            self._outstanding.append(audit)
+        else:
+            self._compare_until_certain(audit, live, result)
+            self._conclude(audit)
+        return result
+
+    def _plan(self, audit: _Audit, live: LiveCall) -> bool:
+        """Chooses the most thorough comparison that is called for and fits. False if none does."""
+        state = audit.state
+        wants_gradients = state.audits % _GRADIENT_PERIOD == _GRADIENT_PERIOD - 1
+        wants_gradients = wants_gradients and self._can_check_gradients(live)
+        if state.confirming_calls:
+            state.confirming_calls -= 1
+            audit.gradients, audit.careful = wants_gradients, True
+            return True
+        spare = audit_schedule.spare_bytes(audit.device)
+        for gradients in (wants_gradients, False):
+            for careful in (state.is_suspect, False):
+                if live.memory_needed(careful=careful, gradients=gradients) <= spare:
+                    audit.gradients, audit.careful = gradients, careful
+                    return True
+        return False
+
+    @staticmethod
+    def _can_check_gradients(live: LiveCall) -> bool:
+        in_backward = torch._C._current_graph_task_id() >= 0
+        return torch.is_grad_enabled() and not in_backward and live.can_check_gradients()
+
+    def _run_checked(
+        self,
+        audit: _Audit,
+        live: LiveCall,
+        launch: Callable[[], object],
+        reference: Callable[[], object],
+    ) -> object:
+        """Under a share of audits: waits for the comparison, and replaces a wrong answer."""
+        try:
+            with audit.part():
+                live.save_inputs()
+        except RuntimeError:
+            return launch()
+        result = launch()
+        self._compare_until_certain(audit, live, result)
+        if audit.wrong_output() is None and self._can_check_gradients(live):
+            audit.gradients, audit.careful = True, False
+            self._compare_until_certain(audit, live, result)
+        if not self._deny_if_wrong(audit):
+            return result
+        # A second call would show in the graph, or in the tensors that a checkpoint counts.
+        if live.updates_graph() or torch._C._autograd._top_saved_tensors_default_hooks(False):
+            with unobserved():
+                live.answer_with_reference(result)
+            return result
+        with unobserved():
+            live.restore_inputs()
+        return reference()
+
+    def _compare_until_certain(self, audit: _Audit, live: LiveCall, result: object) -> None:
+        self._compare(audit, live, result, wait=True)
+        if audit.has_error() and not audit.careful:
+            audit.careful = True
+            self._compare(audit, live, result, wait=True)
+
+    @staticmethod
+    def _compare(audit: _Audit, live: LiveCall, result: object, *, wait: bool) -> None:
+        """A reference that fails, or a lack of memory, is no evidence, and leaves no scores."""
+        audit.scores = None
+        compare = live.compare_gradients if audit.gradients else live.compare_results
+        with contextlib.suppress(Exception), audit.part():
+            # A copy to the host that does not block is made into pinned memory.
+            audit.scores = compare(result, careful=audit.careful).to("cpu", non_blocking=not wait)
+
+    def _conclude(self, audit: _Audit) -> None:
+        state = audit.state
+        gpu_s = sum(first.elapsed_time(last) for first, last in audit.spans) / 1000
+        audit_schedule.record(state.name, audit.host_s + gpu_s)
+        if not audit.has_error():
+            return
+        if audit.careful:
+            # The error is either certain or explained.
+            state.confirming_calls = 0
+            self._deny_if_wrong(audit)
+        elif not state.is_suspect:
+            state.is_suspect, state.confirming_calls = True, _CONFIRMING_CALLS
+
+    def _deny_if_wrong(self, audit: _Audit) -> bool:
+        index = audit.wrong_output()
+        if index is None:
+            return False
+        output = f"{'gradient' if audit.gradients else 'result'} {index}"
+        detail = f"in an audit of a live call ({audit.text}): {output} is not the reference's"
+        with contextlib.suppress(daemon.DaemonError), daemon.Connection(self._socket) as connection:
+            connection.report(audit.call, Verdict("wrong_result", detail, live=True))
+        if audit.call.name not in self._warned:
+            self._warned.add(audit.call.name)
+            _core.warn(
+                f"ovd has found {audit.call.name} wrong {detail}. Its earlier results in this job "
+                "may be wrong too. See `ovctl deny list`."
+            )
+        return True

@@ -1,0 +1,66 @@
+"""When an audit in the job can afford to run: the shim's budget of time, and the spare memory."""
+
+import contextlib
+import ctypes
+import functools
+import resource
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from ovd import _core
+from ovd.torch import _build
+
+# How far an audit may go past the job's own peak: these bytes, or this share of it if that is more.
+_GPU_SLACK_BYTES, _HOST_SLACK_BYTES, _SLACK_SHARE = 16 << 20, 128 << 20, 0.01
+
+
+@functools.cache
+def _shim() -> ctypes.PyDLL:
+    _core.load_libovd()
+    shim = ctypes.PyDLL(str(_build.shim()))
+    shim.ovd_torch_offer_audit.restype = ctypes.c_bool
+    shim.ovd_torch_audit_totals.restype = ctypes.c_uint64
+    return shim
+
+
+def offer(class_name: bytes, calls: int) -> tuple[bool, int]:
+    """Whether to audit this call, and how many to skip. See shim/audit_schedule.h."""
+    skip = ctypes.c_uint32()
+    return _shim().ovd_torch_offer_audit(class_name, calls, ctypes.byref(skip)), skip.value
+
+
+def record(class_name: bytes, seconds: float) -> None:
+    _shim().ovd_torch_record_audit(class_name, ctypes.c_double(seconds))
+
+
+def cancel(class_name: bytes) -> None:
+    _shim().ovd_torch_cancel_audit(class_name)
+
+
+def totals() -> tuple[int, float]:
+    """The audits that have ended under `audit: auto`, native ones too, and the seconds they took."""
+    seconds = ctypes.c_double()
+    return _shim().ovd_torch_audit_totals(ctypes.byref(seconds)), seconds.value
+
+
+@contextlib.contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """Inside it, asking about an event cannot spoil a graph that another thread is capturing."""
+    _shim().ovd_torch_relax_capture(True)
+    try:
+        yield
+    finally:
+        _shim().ovd_torch_relax_capture(False)
+
+
+def spare_bytes(device: torch.device) -> int:
+    """The memory that can be taken now without a noticeable rise in the job's peak."""
+    if device.type == "cuda":
+        allocated = torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]
+        used, peak, slack = allocated["current"], allocated["peak"], _GPU_SLACK_BYTES
+    else:
+        used = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+        peak, slack = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10, _HOST_SLACK_BYTES
+    return int(max(peak - used, slack, peak * _SLACK_SHARE))

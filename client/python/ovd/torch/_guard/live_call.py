@@ -1,0 +1,238 @@
+"""Compares a guard's results with its reference's on the job's own data, and never waits."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ovd.torch._guard import accuracy, arguments
+from ovd.torch._guard.records import Args, Function, Kwargs, Pair
+
+# A nudge moves an input by its last bit, but at least by what a long sum in f32 may lose.
+_LEAST_NUDGE, _MOST_NUDGE = 2.0**-16, 2.0**-7
+_NUDGES = 4
+# What `accuracy.excess` takes for each element, and the most that it takes.
+_EXCESS_BYTES, _MOST_EXCESS_BYTES = 24, 48 << 20
+
+Change = Callable[[Tensor], Tensor]
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Keeps work from autograd, dispatch modes and autocast's cache, which the job also uses."""
+    caches = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with _disable_current_modes(), torch.no_grad():
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(caches)
+
+
+def _tensors(*values: object) -> list[Tensor]:
+    return [leaf for leaf in arguments.leaves(values, {}) if isinstance(leaf, Tensor)]
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def _is_real(tensor: Tensor) -> bool:
+    """FP8 is left out, since aten has almost no arithmetic for it."""
+    return tensor.is_floating_point() and tensor.element_size() > 1
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.float32 if tensor.element_size() < 4 else torch.float64)
+
+
+def _is_finite(tensor: Tensor) -> Tensor:
+    if not tensor.numel() or not accuracy.is_rounded(tensor.dtype):
+        return tensor.new_ones((), dtype=torch.bool)
+    wide = tensor if tensor.element_size() > 1 else tensor.bfloat16()
+    return torch.linalg.vector_norm(wide, math.inf).isfinite()  # type: ignore[no-any-return]
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """A kernel is proven only for the call's own strides, so they are kept."""
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
+class LiveCall:
+    """One call of a guard. Use its methods inside `unobserved`."""
+
+    def __init__(
+        self, pair: Pair, notes: Mapping[str, Any], device: torch.device, args: Args, kwargs: Kwargs
+    ) -> None:
+        self._pair, self._notes, self._device = pair, notes, device
+        self._args, self._kwargs = args, kwargs
+        self._leaves = arguments.leaves(args, kwargs)
+        # Tensors are keyed by identity, so one that is given twice stays one.
+        self._inputs = {id(leaf): leaf for leaf in self._leaves if isinstance(leaf, Tensor)}
+        self._written = {id(self._leaves[index]) for index in notes.get("writes", ())}
+        named = {
+            **dict(enumerate(args)),
+            **dict(zip(pair.options.parameters, args, strict=False)),
+            **kwargs,
+        }
+        self._destroyed = set(map(id, _tensors(*map(named.get, pair.options.overwrites))))
+        self._trained = [key for key, tensor in self._inputs.items() if tensor.requires_grad]
+        self._saved: dict[int, Tensor] = {}
+        self._has_gradients: list[bool] = []
+
+    def memory_needed(self, *, careful: bool, gradients: bool) -> int:
+        """An estimate, in bytes."""
+        needed = int(self._notes.get("reference_bytes", 0))
+        needed += 2 * _bytes(self._inputs[key] for key in self._written)
+        largest = max(tensor.numel() for tensor in self._inputs.values())
+        if gradients:
+            needed = 3 * (needed + _bytes(self._inputs[key] for key in self._trained))
+        if careful:
+            needed = 3 * (needed + _bytes(filter(_is_real, self._inputs.values())))
+        return needed + min(largest * _EXCESS_BYTES, _MOST_EXCESS_BYTES)
+
+    def can_check_gradients(self) -> bool:
+        """That runs the kernel again, on copies of what it may write. A copy is always aligned."""
+        copied = self._written | self._destroyed
+        return bool(self._trained) and all(self._inputs[key].data_ptr() % 16 == 0 for key in copied)
+
+    def save_inputs(self) -> None:
+        """Call this before the kernel runs."""
+        self._saved = {key: _copy(self._inputs[key]) for key in self._written}
+
+    def restore_inputs(self) -> None:
+        for key, saved in self._saved.items():
+            self._inputs[key].data.copy_(saved)
+
+    def updates_graph(self) -> bool:
+        """Whether the call changes, in place, a tensor that autograd follows."""
+        return any(key in self._written - self._destroyed for key in self._trained)
+
+    def answer_with_reference(self, result: object) -> None:
+        """Gives the job's tensors the reference's values, and leaves their graph as it is."""
+        expected = self._forward(self._pair.reference)
+        for output, value in zip(self._outputs(result, self._inputs), expected, strict=True):
+            output.data.copy_(value)
+
+    def compare_results(self, result: object, *, careful: bool) -> Tensor:
+        """Gives `_compare` of the job's own results, and of the arguments that the call updates."""
+        inputs = self._inputs
+        if self._clear_unspecified():
+            inputs = inputs | {key: _copy(inputs[key]) for key in self._written}
+            self._call(self._clear_unspecified(), inputs)
+        outputs = [inputs.get(id(output), output) for output in self._outputs(result, inputs)]
+        return self._compare(outputs, self._forward, careful)
+
+    def compare_gradients(self, result: object, *, careful: bool) -> Tensor:
+        """Gives `_compare` of the gradients at the job's inputs, for random incoming gradients."""
+        self._has_gradients = [output.requires_grad for output in _tensors(result)]
+        # The reference goes first, to tell which results have gradients on both sides.
+        expected = self._backward(self._pair.reference)
+        return self._compare(self._backward(self._pair.kernel), self._backward, careful, expected)
+
+    def _compare(
+        self,
+        outputs: list[Tensor],
+        evaluate: Callable[..., list[Tensor]],
+        careful: bool,
+        expected: list[Tensor] | None = None,
+    ) -> Tensor:
+        """
+        Gives two rows on the device, with a column for each output. The first has its error, as a
+        multiple of what is allowed. The second has the doubt: if `careful`, how far the reference's
+        own answer moves in higher precision, or when its inputs are nudged.
+        """
+        reference = self._pair.reference
+        expected = expected or evaluate(reference)
+        finite = torch.stack([_is_finite(value).to(self._device) for value in expected])
+        errors = self._excesses(outputs, expected).where(finite, 0)
+        doubts = torch.zeros_like(errors)
+        for moved in self._other_answers(evaluate) if careful else ():
+            doubts = doubts.maximum(self._excesses(moved, expected))
+            moved.clear()
+        return torch.stack([errors, doubts])
+
+    def _excesses(self, outputs: list[Tensor], expected: list[Tensor]) -> Tensor:
+        allowed, floor = self._notes["allowed"], self._notes.get("floor", 0.0)
+        pairs = zip(outputs, expected, strict=True)
+        excesses = (
+            accuracy.excess(got.to(wanted.dtype), wanted, allowed, floor) for got, wanted in pairs
+        )
+        return torch.stack([each.to(self._device) for each in excesses])
+
+    def _other_answers(self, evaluate: Callable[..., list[Tensor]]) -> Iterator[list[Tensor]]:
+        generator = torch.Generator(self._device).manual_seed(0)
+        least = min(max(_LEAST_NUDGE, self._pair.options.tolerance), _MOST_NUDGE)
+
+        def nudge(tensor: Tensor) -> Tensor:
+            """Shrinks half of the elements, so that values stay within any range that has 0."""
+            if tensor.device != self._device:
+                return tensor
+            step = max(torch.finfo(tensor.dtype).eps, least)
+            factors = torch.empty_like(tensor).bernoulli_(generator=generator)
+            return factors.mul_(-step).add_(1).mul_(tensor)
+
+        for _ in range(_NUDGES):
+            yield evaluate(self._pair.reference, nudge)
+        try:
+            with torch._C._DisableAutocast():
+                wide = evaluate(self._pair.reference, _widen)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:
+            # Many references take only some dtypes.
+            return
+        yield wide
+
+    def _clear_unspecified(self) -> Any:
+        return getattr(self._pair.options, "clear_unspecified", None)
+
+    def _outputs(self, result: object, inputs: Mapping[int, Tensor]) -> list[Tensor]:
+        updated = self._written - self._destroyed
+        return [*_tensors(result), *(inputs[key] for key in inputs if key in updated)]
+
+    def _originals(self, change: Change | None) -> dict[int, Tensor]:
+        """The inputs as they were before the call. They must not be written to."""
+        found = {key: tensor.detach() for key, tensor in (self._inputs | self._saved).items()}
+        return {
+            key: change(each) if change and _is_real(each) else each for key, each in found.items()
+        }
+
+    def _call(self, function: Function, inputs: Mapping[int, Tensor]) -> object:
+        leaves = [inputs.get(id(leaf), leaf) for leaf in self._leaves]
+        args, kwargs = arguments.rebuild(self._args, self._kwargs, leaves)
+        return function(*args, **kwargs)
+
+    def _forward(self, function: Function, change: Change | None = None) -> list[Tensor]:
+        inputs = self._originals(change)
+        inputs |= {key: _copy(inputs[key]) for key in self._written}
+        result = self._call(function, inputs)
+        if self._clear_unspecified():
+            self._call(self._clear_unspecified(), inputs)
+        return self._outputs(result, inputs)
+
+    def _backward(self, function: Function, change: Change | None = None) -> list[Tensor]:
+        inputs = self._originals(change)
+        sources = [inputs[key].requires_grad_() for key in self._trained]
+        # These hooks take the place of the job's, such as those of a checkpoint.
+        hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+        with torch.enable_grad(), hooks:  # type: ignore[no-untyped-call]
+            inputs |= {key: _copy(inputs[key]) for key in self._written | self._destroyed}
+            results = _tensors(self._call(function, inputs))
+        pairs = zip(results, self._has_gradients, strict=True)
+        self._has_gradients = [had and each.requires_grad for each, had in pairs]
+        outputs = [each for each, has in zip(results, self._has_gradients, strict=True) if has]
+        # Each run gets the same incoming gradients, whatever its dtypes.
+        generator = torch.Generator(self._device).manual_seed(0)
+        incoming = [
+            torch.empty(each.shape, dtype=torch.bfloat16, device=self._device)
+            .normal_(generator=generator)
+            .to(each)
+            for each in outputs
+        ]
+        with torch._C._DisableAutocast():
+            return list(torch.autograd.grad(outputs, sources, incoming, materialize_grads=True))
