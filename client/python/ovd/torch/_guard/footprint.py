@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ovd.torch._guard.dispatch_mode import DispatchMode
 from ovd.torch._guard.passes import flatten
 
 _PRODUCTS = ("mm", "matmul", "linear", "convolution", "attention")
 
 
-class Trace(TorchDispatchMode):
+class Trace(DispatchMode):
     """Watches PyTorch's ops."""
 
     def __init__(self) -> None:
@@ -23,11 +23,6 @@ class Trace(TorchDispatchMode):
         self.has_products = False
         self.peak_bytes = 0
         self._live: dict[int, int] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Skipping Dynamo would import it, which takes seconds."""
-        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

@@ -44,6 +44,10 @@ def _overwritten(call: Call, options: Options) -> set[int]:
     return {leaf for leaf, place in places.items() if place in declared}
 
 
+def _is_ordinary(case: Case) -> bool:
+    return not (case.is_edge or case.is_live)
+
+
 def _type_text(tensor: Tensor) -> str:
     dtype = str(tensor.dtype).removeprefix("torch.")
     return f"{dtype}{list(tensor.shape)} on {tensor.device.type}"
@@ -78,7 +82,7 @@ class Judge:
         self._dtypes |= trace.dtypes
         self._has_products = trace.has_products
 
-    def check(self, case: Case, actual: Outcome, expected: Outcome, is_ordinary: bool) -> None:
+    def check(self, case: Case, actual: Outcome, expected: Outcome) -> None:
         """Raises Failure if the kernel was wrong."""
         self._check_structure(actual, expected)
         self.check_changes(actual, expected)
@@ -90,12 +94,11 @@ class Judge:
         for key in expected.differentiable - actual.differentiable:
             raise Failure("wrong_result", f"{key.text} does not require grad, and should")
 
-        if is_ordinary and case.is_own_size:
+        if _is_ordinary(case) and case.is_own_size:
             for key in wanted.keys() - self._peaks.keys():
                 self._peaks[key] = accuracy.largest(wanted[key])
         allowances = {
-            key: self._allowance(case, key, result, expected, is_ordinary)
-            for key, result in results.items()
+            key: self._allowance(case, key, result, expected) for key, result in results.items()
         }
         suspects = {
             key: result
@@ -104,7 +107,7 @@ class Judge:
         }
         if suspects:
             self._decide(case, suspects, replace(expected, tensors=wanted), allowances)
-        if is_ordinary or case.is_live:
+        if not case.is_edge:
             for key, result in results.items():
                 if key.kind != GRADIENT and accuracy.is_rounded(result.dtype):
                     self._note_error(result, wanted[key], allowances[key], key in suspects)
@@ -168,25 +171,23 @@ class Judge:
             return unit <= accuracy.F32_UNIT  # no one adds up a loss in 16 bits
         return result.numel() % max(case.tokens, 1) != 0
 
-    def _allowance(
-        self, case: Case, key: Key, result: Tensor, expected: Outcome, is_ordinary: bool
-    ) -> Allowance:
+    def _allowance(self, case: Case, key: Key, result: Tensor, expected: Outcome) -> Allowance:
         unit = accuracy.unit_of([*self._dtypes, result.dtype])
         may_use_tf32 = self._call.modes.matmul_precision != "highest" and self._has_products
         if may_use_tf32 and unit > accuracy.F64_UNIT:
             unit = max(unit, accuracy.TF32_UNIT)
         terms = case.tokens if self._sums_tokens(case, key, result, unit) else 1
+        # An exponent that is rounded at the size of the inputs has that as its relative error.
+        fine = min(unit, accuracy.F32_UNIT)
+        unit = max(unit, min(expected.largest_input * fine / 128, accuracy.BF16_UNIT))
         allowance = Allowance(unit, terms, self._options.tolerance)
-        if is_ordinary:
+        if _is_ordinary(case):
             return allowance
         # Other values are there to find gross errors. They may leave a whole result as the small
         # difference of large terms, as a confident prediction leaves a loss and its gradient.
-        fine = min(unit, accuracy.F32_UNIT)
         peak = self._peaks.get(key, 0.0)
-        # An exponent that is rounded at the size of the inputs has that as its relative error.
-        unit = max(2 * unit, min(expected.largest_input * fine / 64, accuracy.BF16_UNIT))
         return replace(
-            allowance, unit=unit, floor=peak * fine / 4, peak=peak * (key.kind == GRADIENT)
+            allowance, unit=2 * unit, floor=peak * fine / 4, peak=peak * (key.kind == GRADIENT)
         )
 
     def _decide(
@@ -197,6 +198,7 @@ class Judge:
         they are judged against the reference in higher precision, by its own error, and then by
         how far its results move when its inputs are rounded differently.
         """
+        self._require_repeatable(case, expected, suspects)
         precise = self._rerun(case, expected, suspects, witnesses.widener(self._call), True)
         truth = precise or expected.tensors
         if not precise:
@@ -212,8 +214,6 @@ class Judge:
             return None
 
         found, start = first_mismatch(), time.monotonic()
-        if found:
-            self._require_repeatable(case, expected, suspects)
         for draw in itertools.count():
             is_late = draw >= _LEAST_DRAWS and time.monotonic() - start > _DRAWS_S
             if not found or draw == _MOST_DRAWS or is_late:

@@ -14,7 +14,7 @@ from ovd.torch._guard.judge import Judge
 from ovd.torch._guard.neighbour import Neighbour
 from ovd.torch._guard.outcome import Outcome
 from ovd.torch._guard.passes import Key
-from ovd.torch._guard.records import Pair, Settings, Verdict
+from ovd.torch._guard.records import GuardError, Pair, Settings, Verdict
 from ovd.torch._guard.runner import POISONS, Failure, Monitor, Refused, Runner, Untried
 
 __all__ = ["Monitor", "run"]
@@ -52,9 +52,9 @@ class _Trial:
         trouble, start = "", time.monotonic()
         for index, case in enumerate(self._cases):
             is_late = time.monotonic() - start - self._runner.compile_s > _BUDGET_S
-            if not case.is_own_size and (
-                not self._times or is_late or (self._is_narrowed and not case.has_other_scalars)
-            ):
+            is_optional = case.has_other_scalars or not case.is_own_size
+            is_outside_proof = self._is_narrowed and not case.is_own_size
+            if is_outside_proof or (is_optional and (is_late or not self._times)):
                 continue
             try:
                 with self._monitor.stage("reference", f"checking {case.text}"):
@@ -64,11 +64,17 @@ class _Trial:
                 if not case.is_doubtful:
                     return self._denial(case, failure)
                 self._is_narrowed = True
+            except GuardError:
+                if not case.is_doubtful:
+                    raise
+                self._is_narrowed = True
             except Untried as error:
                 trouble = trouble or str(error)
                 self._is_narrowed |= case.is_doubtful
                 if isinstance(error, Refused) and not case.is_doubtful:
                     self._refused.append(case)
+                elif not self._times:
+                    break
             if self._runner.has_faulted():
                 self._refused.clear()
                 break
@@ -101,16 +107,16 @@ class _Trial:
 
     def _try_first(self, case: Case) -> None:
         """The first case that the reference can run gets every check, and is timed."""
-        runner, is_ordinary = self._runner, case is self._cases[0]
+        runner = self._runner
         expected = runner.expect(case, incoming.RANDOM)
         trace, self._reference_bytes[case.tokens] = speed.survey_reference(runner, case)
         self._judge.learn(trace)
-        self._check(case, incoming.RANDOM, expected, "between", is_ordinary, repeats=True)
+        self._check(case, incoming.RANDOM, expected, "between", repeats=True)
         gradients = expected.incoming
         del expected
         forms = (incoming.EXPANDED, incoming.END_ROWS) if gradients else ()
         for form in forms:
-            self._check(case, form, runner.expect(case, form), "between", is_ordinary)
+            self._check(case, form, runner.expect(case, form), "between")
         self._times = speed.measure(runner, case, gradients, self._judge.changes_inputs)
 
     def _try_once(self, case: Case, index: int) -> None:
@@ -124,7 +130,7 @@ class _Trial:
         if not case.is_doubtful:
             self._monitor.on_death(None)
         placement = _PLACEMENTS[index % len(_PLACEMENTS)]
-        self._check(case, form, expected, placement, is_ordinary=not case.is_own_size)
+        self._check(case, form, expected, placement)
 
     def _check(
         self,
@@ -132,13 +138,10 @@ class _Trial:
         form: str,
         expected: Outcome,
         placement: str,
-        is_ordinary: bool,
         repeats: bool = False,
     ) -> None:
         fenced = functools.partial(self._runner.run_fenced, case, form, expected)
-        judge = functools.partial(
-            self._judge.check, case, expected=expected, is_ordinary=is_ordinary
-        )
+        judge = functools.partial(self._judge.check, case, expected=expected)
         found = fenced(placement, POISONS[0])
         try:
             judge(found)
