@@ -256,6 +256,20 @@ def test_large_rows_overflow_a_naive_softmax():
     assert large.exp().isinf().any()
 
 
+@pytest.mark.parametrize("hidden", [-math.inf, -1e9, -1e4])
+def test_masked_elements_do_not_set_the_scale(hidden):
+    mask = torch.zeros(100, 64).masked_fill(torch.rand(100, 64) < 0.3, hidden)
+    _, (x, made) = tried(randn(100, 64) + mask, mask)[0]
+    assert x.abs().max() < 6
+    assert torch.equal(made, mask)
+
+
+def test_a_scale_of_one_is_varied_and_a_count_is_not():
+    _, (_, scale, count) = tried(randn(4, 8), torch.tensor(1.0), torch.tensor(12.0))[0]
+    assert 0.5 <= scale < 1
+    assert count == 12
+
+
 def test_an_accumulator_stays_zero():
     for _, (_, out) in tried(randn(100, 8), torch.zeros(8), parameters=("x", "out")):
         assert not out.any()

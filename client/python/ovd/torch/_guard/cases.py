@@ -138,7 +138,8 @@ def _resized_leaves(call: Call, axes: Axes) -> tuple[Any, ...]:
 
 def _has_size_argument(call: Call, resized: Sequence[Any]) -> bool:
     """Whether a number among the arguments may have to change with the tokens."""
-    changed, fixed = {call.tokens}, set()
+    changed = {call.tokens}
+    fixed: set[int] = set()
     for index, old in call.tensors.items():
         new = resized[index]
         for before, after in zip(

@@ -21,7 +21,7 @@ _GENERATED_DTYPES = (
 _MEANINGFUL_CONSTANT = re.compile(
     r"(?<![a-z])(out|output|result|dst|acc|accum|workspace|mask|cos|sin|freqs)(?![a-z])"
 )
-# Magnitudes outside this range come from uninitialised memory, or mark masked elements.
+# Magnitudes outside this range come from uninitialised memory.
 _LEAST_SCALE, _MOST_SCALE = 1e-20, 1e15
 # With fewer elements, a pattern may be chance.
 _PATTERN_ELEMENTS = 4
@@ -56,6 +56,11 @@ def _is_one(values: torch.Tensor) -> bool:
     return bool(((values - 1).abs() < 0.01).all())
 
 
+def _is_masked(rows: torch.Tensor) -> torch.Tensor:
+    """Masks use minus infinity, or any number that is far below the rest."""
+    return rows < -1000 * max(rows.nan_to_num().max().abs().item(), 1.0)
+
+
 def _has_matrix_structure(whole: torch.Tensor, rows: torch.Tensor) -> bool:
     """Probabilities or their logarithms, unit vectors, and triangular or symmetric matrices."""
     if rows.shape[-1] > 1 and (
@@ -71,17 +76,16 @@ def _has_matrix_structure(whole: torch.Tensor, rows: torch.Tensor) -> bool:
 
 
 def _is_table(rows: torch.Tensor) -> bool:
-    """Rotary tables, which have each angle twice; masks; whole numbers; scales that are powers of
-    two; and sorted boundaries."""
+    """Rotary tables, which have each angle twice; masks; indices; scales that are powers of two;
+    and sorted boundaries."""
     half = rows.shape[-1] // 2
     if torch.equal(rows[..., :half], rows[..., half:]):
         return True
     if torch.equal(rows[..., ::2], rows[..., 1::2]):
         return True
-    finite = rows[rows.abs() < _MOST_SCALE]
-    if torch.equal(finite, finite.round()) and (
-        finite.numel() < rows.numel() or finite.min() >= -1
-    ):
+    if ((rows == rows.min()) | (rows == rows.max())).all() or _is_masked(rows).any():
+        return True
+    if rows.min() >= -1 and torch.equal(rows, rows.round()):
         return True
     if (torch.frexp(rows).mantissa == 0.5).all():
         return True
@@ -92,19 +96,19 @@ def learn(name: str, layout: Layout, live: torch.Tensor, is_main: bool) -> Distr
     """Returns None if only the live values are known to be valid."""
     if layout.dtype not in _GENERATED_DTYPES or not live.numel():
         return None
-    rows = sample(torch.atleast_1d(live)).double()
-    largest = torch.finfo(layout.dtype).max
-    # Masks use the dtype's lowest number, or -10,000, in place of minus infinity.
-    usable = rows[(rows.abs() < _MOST_SCALE) & (rows > -largest) & (rows != -1e4)]
-    is_constant = bool((rows == rows.flatten()[0]).all())
-    if is_constant:
-        if not is_main and (_MEANINGFUL_CONSTANT.search(name.lower()) or live.numel() == 1):
+    rows = sample(live if live.dim() else live[None]).double()
+    first = float(rows.flatten()[0])
+    if (rows == first).all():
+        is_count = live.numel() == 1 and first != 1 and first.is_integer()
+        if not is_main and (is_count or _MEANINGFUL_CONSTANT.search(name.lower())):
             return None
     elif rows.numel() >= _PATTERN_ELEMENTS and (
         _has_matrix_structure(live, rows) or (not is_main and _is_table(rows))
     ):
         return None
 
+    largest = torch.finfo(layout.dtype).max
+    usable = rows[(rows.abs() < _MOST_SCALE) & ~_is_masked(rows)]
     if not usable.numel() or usable.abs().max() < _LEAST_SCALE:
         return Distribution(-largest, largest, 0.0, 1.0)
     low, high, mean = usable.min().item(), usable.max().item(), usable.mean().item()

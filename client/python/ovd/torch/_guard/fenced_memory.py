@@ -7,7 +7,7 @@ import math
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, cast
 
 import torch
 
@@ -59,9 +59,8 @@ def view_of(
 
 
 def _storage_at(address: int, size: int, device: torch.device) -> torch.UntypedStorage:
-    storage: torch.UntypedStorage
     storage = torch._C._construct_storage_from_data_pointer(address, device, size)
-    return storage
+    return cast(torch.UntypedStorage, storage)
 
 
 def _resize_within(size: int, wanted: int) -> None:
@@ -88,15 +87,15 @@ def _gaps(body: torch.Tensor, tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 @dataclass(eq=False)
 class _Block:
-    """A tensor's mapping. `guarded` has views of the bytes that must stay `fill`."""
+    """One tensor's memory."""
 
     name: str
     mapping: mappings.Mapping
-    start: int
-    size: int
-    held: int
+    start: int  # of the tensor, in bytes from the mapping's
+    size: int  # from the tensor's first byte to its last
+    held: int  # the bytes of the mapping that take memory
     fill: int
-    guarded: list[torch.Tensor]
+    guarded: list[torch.Tensor]  # views of the bytes that must stay `fill`
     is_freed: bool = False
 
     def first_change(self, view: torch.Tensor) -> str:

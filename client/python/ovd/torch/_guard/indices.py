@@ -18,7 +18,7 @@ def _scaled_offsets(offsets: torch.Tensor, old: int, new: int) -> torch.Tensor:
 
 def _distinct(indices: torch.Tensor, size: int) -> torch.Tensor | None:
     """`size` indices with no repeats, as a scatter needs, if these have none."""
-    if indices.min() < 0 or len(indices.unique()) < len(indices):
+    if indices.min() < 0 or (indices.sort().values.diff() == 0).any():
         return None
     top = int(indices.max())
     if top == len(indices) - 1:

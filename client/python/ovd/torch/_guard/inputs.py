@@ -62,7 +62,7 @@ def _generate(tensor: torch.Tensor, values: Distribution, seed: int) -> None:
 
 
 def _scale_rows(tensor: torch.Tensor, factors: tuple[float, ...]) -> None:
-    tensor = torch.atleast_1d(tensor)
+    tensor = tensor if tensor.dim() else tensor[None]
     dim = max(range(tensor.dim() - 1), key=tensor.size, default=0)
     for first, factor in enumerate(factors):
         rows = tensor.movedim(dim, 0)[first::4]

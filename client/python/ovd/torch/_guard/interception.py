@@ -7,6 +7,7 @@ import torch
 from torch._C._dynamo import eval_frame
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ovd.torch._guard.arguments import leaves
 from ovd.torch._guard.records import Args, Kwargs
 
 # Takes a meta tensor, a device and the op's name. Returns None to leave the tensor to PyTorch.
@@ -39,18 +40,20 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 def _call_with_resizing(op: Any, args: Args, kwargs: Kwargs) -> Any:
     """Fenced memory cannot grow, so a tensor that must is moved to PyTorch's memory."""
+    written = args[:1] if op.name().startswith("aten::resize") else kwargs.values()
     layouts = [
         (tensor, tensor.storage_offset(), tensor.shape, tensor.stride())
-        for tensor in (*args[:1], *kwargs.values())
-        if type(tensor) is torch.Tensor and _is_plain(tensor)
+        for tensor in written
+        if isinstance(tensor, torch.Tensor) and _is_plain(tensor)
     ]
     try:
         return op(*args, **kwargs)
     except RuntimeError as error:
         if "not resizable" not in str(error):
             raise
-    for tensor, *layout in layouts[-len(kwargs) :] if "resize" not in op.name() else layouts[:1]:
-        tensor.set_(tensor.untyped_storage().clone(), *layout)
+    for tensor, offset, sizes, strides in layouts:
+        moved = tensor.untyped_storage().clone()  # type: ignore[no-untyped-call]
+        tensor.set_(moved, offset, sizes, strides)
     return op(*args, **kwargs)
 
 
@@ -99,7 +102,7 @@ class Interception(TorchDispatchMode):
         kwargs = kwargs or {}
         if types or not isinstance(func, torch._ops.OpOverload):
             return func(*args, **kwargs)
-        namespace, _, name = func.name().partition("::")
+        namespace, _, name = func._name.partition("::")
         if namespace == "aten":
             if name in _FACTORIES and (tensor := self._make(name, args, kwargs)) is not None:
                 return tensor
@@ -107,7 +110,7 @@ class Interception(TorchDispatchMode):
                 return _call_with_resizing(func, args, kwargs)
             return func(*args, **kwargs)
         # The mode is off while it handles an op, but a custom op allocates inside itself.
-        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+        tensors = [value for value in leaves(args, kwargs) if isinstance(value, torch.Tensor)]
         if not tensors or not all(_is_plain(t) and (t.is_cuda or t.is_cpu) for t in tensors):
             return func(*args, **kwargs)
         keys = torch._C.DispatchKey

@@ -7,6 +7,7 @@ trial's case that the reference rejects is no evidence against the kernel.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -63,7 +64,8 @@ def _main_tensor(tensors: dict[int, Layout]) -> int:
         if not labels.holds_indices or math.prod(labels.sizes) in (first.sizes[0], 1):
             continue
         for other in rest:
-            if tensors[other].sizes == (*labels.sizes, first.sizes[1]):
+            sizes = tensors[other].sizes
+            if sizes[-1] == first.sizes[1] and math.prod(sizes[:-1]) == math.prod(labels.sizes):
                 return other
         is_lookup = len(shaped) == 2 and labels.sizes[0] != first.sizes[0]
         if is_lookup and labels.dtype == torch.int64:
@@ -153,7 +155,7 @@ def _guess(tensors: dict[int, Layout], device: torch.device) -> TokenDims:
 
 
 def _declared_dims(name: str, tensor: Layout, dims: object) -> list[int]:
-    listed = list(dims) if isinstance(dims, Sequence) else [dims]
+    listed: list[Any] = list(dims) if isinstance(dims, Sequence) else [dims]
     rank = len(tensor.sizes)
     for dim in listed:
         if not isinstance(dim, int) or isinstance(dim, bool):
@@ -205,13 +207,12 @@ def _declared(names: Sequence[str], leaves: Sequence[object], options: Options) 
                     axes.append(size)
                 links[index][dim], first = run, run[-1] + 1
     main = next(iter(links or tensors))
-    for index, tensor in tensors.items():
-        if index in links:
-            links.setdefault(tensor.same_as, links[index])
     if is_empty:
         return TokenDims((), {}, 0, main)
-    links = {index: links.get(tensor.same_as, {}) for index, tensor in tensors.items()}
-    return TokenDims(tuple(axes), links, math.prod(axes), main)
+    # A tensor that is passed twice need only be named once.
+    of_object = {tensors[index].same_as: found for index, found in links.items()}
+    links = {index: of_object.get(tensor.same_as, {}) for index, tensor in tensors.items()}
+    return TokenDims(tuple(axes), links, math.prod(axes), tensors[main].same_as)
 
 
 def find(

@@ -77,13 +77,15 @@ def pieces(sizes: Sequence[int]) -> Iterator[tuple[slice, ...]]:
 def sample(tensor: torch.Tensor) -> torch.Tensor:
     """A small view of evenly spaced rows. The rows are whole, unless one alone is too long."""
     steps = [1] * tensor.dim()
+    # A batch of square matrices loses whole matrices first, since they may be triangular.
+    is_square = tensor.dim() > 2 and tensor.shape[-1] == tensor.shape[-2]
 
     def size(dim: int) -> int:
         return -(-tensor.shape[dim] // steps[dim])
 
     while math.prod(map(size, range(tensor.dim()))) > _SAMPLE_ELEMENTS:
         leading = [dim for dim in range(tensor.dim() - 1) if size(dim) > 1]
-        dim = max(leading, key=size, default=-1)
+        dim = leading[0] if leading and is_square else max(leading, key=size, default=-1)
         steps[dim] = 2 * steps[dim] + 1
     return tensor[tuple(slice(None, None, step) for step in steps)]
 
