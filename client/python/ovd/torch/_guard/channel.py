@@ -9,6 +9,8 @@ import socket
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import cloudpickle  # type: ignore[import-untyped]
+
 # A larger message goes in a memfd.
 _MAX_INLINE_BYTES = 1024
 _MAX_DESCRIPTORS = 4
@@ -20,7 +22,8 @@ def store(value: object) -> int:
     descriptor = os.memfd_create("ovd-guard")
     try:
         with open(descriptor, "wb", closefd=False) as file:
-            pickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
+            # A call may hold enums and named tuples of the job's __main__.
+            cloudpickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
     except BaseException:
         os.close(descriptor)
         raise

@@ -28,6 +28,8 @@ _LAST_MISS_NS, _WAITERS, _TRIAL_SLOT, _ISOLATED_SLOT, _WORDS = 0, 1, 2, 4, 6
 # What a worker may reserve without the gate, and where PyTorch's allocator stops it if it takes
 # more than it reserved. With a context, the two together stay under 1 GiB.
 _UNGATED_BYTES, _UNGATED_CACHE_BYTES = 128 << 20, 256 << 20
+# What a worker may itself have taken by the time that it asks for the gate.
+_OWN_GROWTH_BYTES = 384 << 20
 # The share of the free memory that a worker may take while the job runs, and while it waits.
 _SHARE, _WAITING_SHARE = 0.5, 0.85
 # How long the job must have gone without a new allocation. The first doubles with each eviction.
@@ -153,6 +155,11 @@ class GpuAllowance:
 
     def release(self) -> bool:
         """False if only the worker's exit can give back what it holds."""
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            # A trial can pass and yet have faulted, on inputs that may have been invalid.
+            return False
         if not self._is_held:
             return True
         gc.collect()
@@ -177,7 +184,7 @@ class GpuAllowance:
             if not self._take(needs_wait or not self._task.request.job_evicts):
                 return False
             # The job may have grown while this worker waited for the gate.
-            self._free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+            self._free = min(self._free, torch.cuda.mem_get_info()[0] + _OWN_GROWTH_BYTES)
         elif needs_wait and not self._needs_wait:
             _write(self._page, self._slot + 1, 1)
             self._needs_wait = self._job_waits()

@@ -210,7 +210,7 @@ class Worker:
     def _blame(self, reason: str, what: str, stack: str) -> Outcome:
         stack = stack[:_STACK_CHARACTERS]
         if self._on_death:
-            return Outcome(replace(self._on_death, evidence=self._on_death.evidence or stack))
+            return Outcome(self._on_death)
         if self.stage.kind == "reference":
             return Outcome(Verdict("pending", f"{self.stage.text}: the worker {what}", stack))
         return Outcome(Verdict(reason, f"{self.stage.text}: the call {what}", stack))

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import pickle
 import subprocess
 import threading
 import time
@@ -26,6 +27,9 @@ _RETRY_S = 0.5
 _FIRST_BACKOFF_S, _MAX_BACKOFF_S = 0.5, 64.0
 # Another thread may read the message that a thread waits for.
 _POLL_S = 0.05
+
+# What copying and sending a call may raise.
+_TROUBLE = (OSError, MemoryError, RuntimeError, TypeError, pickle.PickleError)
 
 _Key = tuple[str, str]
 
@@ -103,7 +107,7 @@ class Trials:
             try:
                 number, size = self._request(name, sent, call, values(), job_waits, None)
                 self._trials[number] = _Trial(key, size, job_waits)
-            except (OSError, MemoryError, RuntimeError):
+            except _TROUBLE:
                 self._retry_times[key] = time.monotonic() + _RETRY_S
 
     def run_call(
@@ -122,7 +126,7 @@ class Trials:
             done, results = self._calls[number] or (Done(number), [])
             verdict = done.verdict or Verdict("pending", "the fork server died")
             return verdict, channel.load(results[0]) if results else None
-        except (OSError, MemoryError, RuntimeError) as error:
+        except _TROUBLE as error:
             return Verdict("pending", str(error)), None
         finally:
             with self._lock:

@@ -37,9 +37,12 @@ class Monitor:
     def __init__(self, server: Channel, allowance: Allowance) -> None:
         self._server, self._allowance = server, allowance
         self._stage = Stage("reference", "preparing a call")
-        self.memory_limit = allowance.limit
         self._failure: tuple[BaseException, Stage] | None = None
         server.send(self._stage)
+
+    @property
+    def memory_limit(self) -> int:
+        return self._allowance.limit
 
     @contextlib.contextmanager
     def stage(self, kind: str, text: str) -> Iterator[None]:
@@ -80,13 +83,14 @@ class Monitor:
 def _judge_exception(error: BaseException, stage: Stage | None) -> Verdict:
     """For an exception that no check has caught. `stage` is the kernel's, if it came from there."""
     summary = "".join(traceback.format_exception_only(error)).strip().partition("\n")[0]
-    evidence = "".join(traceback.format_exception(error, limit=-12))
+    evidence = "".join(traceback.format_tb(error.__traceback__, limit=-8))
     is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
     if stage is None or is_memory or "out of memory" in summary:
         return Verdict("pending", summary, evidence)
     is_fault = stage.kind == "launch" or isinstance(error, torch.AcceleratorError | SystemExit)
     reason = "launch_fault" if is_fault else "compile_error"
-    return Verdict(reason, f"{stage.text}: {summary}", evidence)
+    # The message may quote the job's values, which a denial must not keep.
+    return Verdict(reason, f"{stage.text}: the kernel raised {type(error).__name__}", evidence)
 
 
 def _add_script(task: Task, verdict: Verdict, data: int) -> Verdict:
