@@ -4,7 +4,6 @@
 #include <time.h>
 
 #include "base/alloc.h"
-#include "base/array.h"
 #include "base/text.h"
 #include "daemon/policy/shadow.h"
 #include "daemon/policy/to_proto.h"
@@ -47,13 +46,13 @@ static void warn_of_guards(Ovd__PolicyReport *report, const char *path, size_t l
 static void warn_of_possible_typos(Ovd__PolicyReport *report, const char *path,
                                    const struct policy *policy)
 {
-    const struct ban_list *lists[] = {&policy->deny, &policy->lift};
+    const struct ban_list *lists[] = {&policy->deny, &policy->lift, NULL};
 
     for (size_t i = 0; i < policy->rule_count; i++) {
         const struct policy_rule *rule = &policy->rules[i];
         warn_of_guards(report, path, rule->line, rule->column, &rule->matcher);
     }
-    for (size_t list = 0; list < ARRAY_COUNT(lists); list++) {
+    for (size_t list = 0; lists[list]; list++) {
         for (size_t i = 0; i < lists[list]->count; i++) {
             const struct ban *ban = &lists[list]->entries[i];
             warn_of_guards(report, path, ban->line, ban->column, &ban->matcher);

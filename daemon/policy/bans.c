@@ -63,7 +63,7 @@ static int read_guard(const struct reader *reader, const struct field *field, co
         return document_fail(doc, field->value, "override: this entry never matches the guard '%s'",
                              name);
     text_copy(ban->override, sizeof ban->override, name);
-    matcher_narrow_guards(&ban->matcher, ban->op, matcher_may_be_typo(text));
+    matcher_narrow_guards(&ban->matcher, ban->op, !guard_name_is_deliberate(text));
     return 0;
 }
 

@@ -56,11 +56,6 @@ const struct op_filter *matcher_filter(const struct matcher *matcher, const stru
     return NULL;
 }
 
-bool matcher_may_be_typo(const char *text)
-{
-    return !guard_name_explicit(text) && !strchr(text, '.');
-}
-
 const struct op *matcher_named_guard(const struct matcher *matcher, const char *name)
 {
     for (size_t i = 0; i < matcher->filter_count; i++) {
@@ -116,7 +111,7 @@ static int read_op(const struct document *doc, const struct field *item, struct 
                              MATCHER_MAX_OPS);
     if (guard_name_find_op(text, &op, doc->err))
         return document_fail(doc, item->value, "%s", doc->err->message);
-    add_filter(matcher, op, op_is_guard(op) && matcher_may_be_typo(text));
+    add_filter(matcher, op, op_is_guard(op) && !guard_name_is_deliberate(text));
     return 0;
 }
 

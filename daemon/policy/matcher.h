@@ -43,9 +43,6 @@ int matcher_read(const struct document *doc, const struct field *match, struct m
 void matcher_clear(struct matcher *matcher);
 void matcher_clear_filter(struct op_filter *filter);
 
-/* Whether `text` says too little to show that it is meant as a guard's name. */
-bool matcher_may_be_typo(const char *text);
-
 /* The guard of this name if the matcher's `op` lists it, and otherwise NULL. */
 const struct op *matcher_named_guard(const struct matcher *matcher, const char *name);
 

@@ -21,6 +21,11 @@ const char *guard_name_bare(const char *text)
     return name ? name : text;
 }
 
+bool guard_name_is_deliberate(const char *text)
+{
+    return guard_name_explicit(text) || strchr(text, '.');
+}
+
 /* Lowers the case, and drops '_' and '-'. Returns the new length. */
 static int fold(const char *name, char out[GUARD_NAME_BYTES])
 {

@@ -15,6 +15,9 @@ const char *guard_name_explicit(const char *text);
 /* `text` without any GUARD_NAME_PREFIX. */
 const char *guard_name_bare(const char *text);
 
+/* Whether `text` has GUARD_NAME_PREFIX or a dot, which no native op's name has. */
+bool guard_name_is_deliberate(const char *text);
+
 /* Whether two names are a slip or two apart, ignoring case, '_' and '-'. */
 bool guard_name_is_near(const char *name, const char *other);
 

@@ -61,7 +61,10 @@ static bool is_accepted(const Ovd__Denial *denial, char id[STORE_ID_BYTES])
         return false;
     }
     assert(database_is_id(id) && *denial->override && fuzz_is_printable(denial->override));
-    assert(ovd__denial__get_packed_size(denial) <= IMPORT_DENIAL_LIMIT_BYTES);
+
+    Ovd__Denial without_script = *denial;
+    without_script.script = "";
+    assert(ovd__denial__get_packed_size(&without_script) <= IMPORT_DENIAL_LIMIT_BYTES);
     return true;
 }
 

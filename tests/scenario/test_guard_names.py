@@ -259,6 +259,7 @@ def test_explain_lists_the_classes_that_the_keys_match(daemon, holder):
     assert classes("n=64", "dtype=bf16,f16") == [(64, "ready", None)]
     shown = daemon.ovctl("explain", NAME)
     assert "m=65..128 n=8 dtype=bf16 grad=no args=1" in shown.stdout
+    assert "trial_memory not set" in shown.stdout
     assert shown.stderr == ""
     pasted = daemon.ovctl.json("deny", "show", denial)["keys"].split()
     assert daemon.ovctl.json("explain", NAME, *pasted)["denial"] == denial
@@ -332,8 +333,9 @@ def test_an_export_carries_guards_whole(daemon, holder, start_daemon):
     assert ask(elsewhere, n=1).outcome.denial == denials[0]
     assert route(ask(elsewhere, "swiglu", grad="yes")) == BANNED
 
-    path.write_text(daemon.ovctl("shapes").stdout)
-    assert other.ovctl.json("warm", path)["guards_skipped"] == 5
+    path.write_text(daemon.ovctl("shapes").stdout + f"{NAME} m=8 n=64\nguard/swiglu\n")
+    assert other.ovctl.json("warm", path)["guards_skipped"] == 7
+    assert other.ovctl.json("import", path)["shapes_skipped"] == 2
 
 
 @needs_root

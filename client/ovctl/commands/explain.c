@@ -47,6 +47,7 @@ static int check_keys(const struct cli *cli, const struct op *op, struct error *
 int explain_shape(struct cli *cli, json_t **answer, struct error *err)
 {
     Ovd__Explain explain = OVD__EXPLAIN__INIT;
+    char name[OP_NAME_BYTES];
     json_t *explanation;
     const struct op *op;
     bool is_new;
@@ -58,7 +59,7 @@ int explain_shape(struct cli *cli, json_t **answer, struct error *err)
         rc = users_ask_as(cli, &explain, err);
     if (rc)
         return rc;
-    explain.op = (char *)op->name;
+    explain.op = op_name_format(op, name);
     explain.keys = cli->args + 1;
     explain.n_keys = cli->arg_count - 1;
     explain.device = cli_text(cli, OPTION_DEVICE);

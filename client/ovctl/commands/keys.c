@@ -1,7 +1,5 @@
 #include "client/ovctl/commands/keys.h"
 
-#include "client/ovctl/commands/op_name.h"
-
 int keys_example(const struct cli *cli, struct call *call, struct error *err)
 {
     const struct op *op;
@@ -64,7 +62,7 @@ Ovd__Explain *keys_question(struct keys_question *out, const struct shape *shape
     Ovd__Explain *message = &out->message;
 
     *message = *base;
-    message->op = (char *)shape->op->name;
+    message->op = op_name_format(shape->op, out->op);
     message->n_keys = 0;
     message->keys = out->keys;
     for (char *rest = shape_format(shape, out->text); rest;)

@@ -1,7 +1,7 @@
 /* Parses the arguments OP KEY=VALUE..., which give a shape. A mistake in them is ERR_USAGE. */
 #pragma once
 
-#include "client/ovctl/cli.h"
+#include "client/ovctl/commands/op_name.h"
 #include "kernels/contract/shape.h"
 #include "ovd.pb-c.h"
 
@@ -23,7 +23,7 @@ int keys_check_agreement(const struct cli *cli, const struct shape *pattern,
 /* An Explain message, with the storage that it points into. */
 struct keys_question {
     Ovd__Explain message;
-    char text[SHAPE_TEXT_BYTES], *keys[OP_MAX_ATTRS];
+    char op[OP_NAME_BYTES], text[SHAPE_TEXT_BYTES], *keys[OP_MAX_ATTRS];
 };
 
 /* Copies the other fields, such as the device and user, from `base`, and borrows its strings. */

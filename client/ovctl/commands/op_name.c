@@ -1,5 +1,7 @@
 #include "client/ovctl/commands/op_name.h"
 
+#include <stdio.h>
+
 #include "client/ovctl/output/member.h"
 #include "client/ovctl/output/print.h"
 #include "client/ovctl/remote.h"
@@ -45,6 +47,12 @@ int op_name_find(const struct cli *cli, const char *text, const struct op **op, 
 
     int rc = *is_new ? guard_name_find_op(text, op, err) : guard_op_find(name, op, err);
     return rc ? ERR_USAGE : 0;
+}
+
+char *op_name_format(const struct op *op, char out[OP_NAME_BYTES])
+{
+    snprintf(out, OP_NAME_BYTES, "%s%s", op_is_guard(op) ? GUARD_NAME_PREFIX : "", op->name);
+    return out;
 }
 
 void op_name_warn(const struct op *guard)

@@ -14,5 +14,10 @@ int op_name_find_native(const char *text, const struct op **op, struct error *er
 int op_name_find(const struct cli *cli, const char *text, const struct op **op, bool *is_new,
                  struct error *err);
 
+#define OP_NAME_BYTES (sizeof GUARD_NAME_PREFIX + GUARD_NAME_BYTES)
+
+/* The name in a form that the daemon cannot take for a typo. Returns `out`. */
+char *op_name_format(const struct op *op, char out[OP_NAME_BYTES]);
+
 /* Says that the name is taken as that of a guard which the daemon has not met. */
 void op_name_warn(const struct op *guard);

@@ -140,7 +140,7 @@ int warm_file(struct cli *cli, json_t **answer, struct error *err)
     struct warming warming = {cli, .as_user = OVD__EXPLAIN__INIT};
     json_t *results = json_array();
     int rc = list_file_load(cli->args[0], &warming.file, err);
-    size_t guards = drop_guards(&warming.file);
+    size_t guards = drop_guards(&warming.file) + warming.file.partial_guard_count;
 
     if (!rc && warming.file.unusable_count)
         rc =

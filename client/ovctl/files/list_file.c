@@ -80,14 +80,17 @@ static int add_shapes(const struct shape *shapes, size_t count, size_t line, str
     return 0;
 }
 
-/* Only a guard's shape has a value for each of a guard's keys. Ranges in it are not expanded. */
+/* A line is a guard's if it has all of a guard's keys, or some and a name that is no typo. */
 static bool is_of_guard(const char *name, char *const *keys, size_t count, struct shape *shape)
 {
     struct error ignored;
     struct call call;
 
-    return !shape_parse_keys(&guard_op_any, keys, count, shape, &call, &ignored) &&
-           shape_has_class(shape) && !guard_op_find(guard_name_bare(name), &shape->op, &ignored);
+    if (shape_parse_keys(&guard_op_any, keys, count, shape, &call, &ignored))
+        return false;
+    if (shape_has_class(shape))
+        return !guard_op_find(guard_name_bare(name), &shape->op, &ignored);
+    return guard_name_is_deliberate(name) && !guard_name_find_op(name, &shape->op, &ignored);
 }
 
 static int read_shape(const char *name, char *rest, size_t line, struct list_file *file,
@@ -104,8 +107,12 @@ static int read_shape(const char *name, char *rest, size_t line, struct list_fil
             return rc ? rc : error_set(err, ERR_LIMIT, "there are more than %d keys", MAX_KEYS);
         pairs += strchr(key, '=') != NULL;
     }
-    if (rc && is_of_guard(name, keys, count, &of_guard))
-        return add_shapes(&of_guard, 1, line, file, err);
+    if (rc && is_of_guard(name, keys, count, &of_guard)) {
+        if (shape_has_class(&of_guard))
+            return add_shapes(&of_guard, 1, line, file, err);
+        file->partial_guard_count++;
+        return 0;
+    }
     if (!rc)
         rc = expand_keys(op, keys, count, &shapes, &shape_count, err);
     if (!rc) {
@@ -226,17 +233,26 @@ void list_file_clear(struct list_file *file)
     *file = (struct list_file){0};
 }
 
+static bool parse_shape_text(const char *op, const char *keys, struct shape *shape)
+{
+    struct error ignored;
+    struct call call;
+
+    if (guard_op_find_or_native(op, &shape->op, &ignored))
+        return false;
+    if (op_is_guard(shape->op))
+        return !shape_pattern_text(shape->op, keys, shape, &ignored) && shape_has_class(shape);
+    if (shape_example_text(shape->op, keys, &call, &ignored))
+        return false;
+    *shape = shape_of(&call);
+    return true;
+}
+
 bool list_file_parse_shape(const char *op, const json_t *keys, struct shape *shape)
 {
     char *text = print_to_string(keys);
-    struct error ignored;
-    struct call call;
-    bool valid = !guard_op_find_or_native(op, &shape->op, &ignored);
+    bool valid = parse_shape_text(op, text, shape);
 
-    if (valid && op_is_guard(shape->op))
-        valid = !shape_pattern_text(shape->op, text, shape, &ignored) && shape_has_class(shape);
-    else if (valid && (valid = !shape_example_text(shape->op, text, &call, &ignored)))
-        *shape = shape_of(&call);
     free(text);
     return valid;
 }
@@ -246,15 +262,12 @@ static void write_shape(FILE *stream, const json_t *item)
     json_t *brief = to_json_with_brief_shape(item), *keys = json_object_get(brief, "shape");
     const char *op = member_string(item, "op", "");
     char *text = print_to_string(keys);
-    const struct op *native;
-    struct error ignored;
     struct shape shape;
 
-    /* A guard's keys have no defaults, so its exact shape shows whether the line can be read. */
-    if (op_find(op, &native, &ignored))
-        keys = json_object_get(item, "shape");
     /* A shape that could not be read back is commented out, or it would make the file invalid. */
-    if (list_file_parse_shape(op, keys, &shape)) {
+    if (list_file_parse_shape(op, keys, &shape) ||
+        (list_file_parse_shape(op, json_object_get(item, "shape"), &shape) &&
+         op_is_guard(shape.op))) {
         bool is_keyword = strcmp(op, "version") == 0 || strcmp(op, "denial") == 0;
         char *line = alloc_format("%s%s %s", is_keyword ? GUARD_NAME_PREFIX : "", op, text);
 
@@ -279,15 +292,14 @@ void list_file_write_shapes(FILE *stream, const json_t *shapes)
 
 void list_file_write_denial(FILE *stream, const json_t *denial)
 {
-    json_t *shown = without_local_fields(denial), *value;
+    json_t *portable = without_local_fields(denial), *shown = json_object(), *value;
     const char *name;
-    void *next;
 
-    json_object_foreach_safe(shown, next, name, value)
-    {
-        if (json_is_null(value) || json_is_false(value))
-            json_object_del(shown, name);
+    json_object_foreach (portable, name, value) {
+        if (!json_is_null(value) && !json_is_false(value))
+            json_object_set(shown, name, value);
     }
+    json_decref(portable);
     fputs("denial ", stream);
     json_dumpf(shown, stream, 0);
     fputc('\n', stream);

@@ -31,6 +31,7 @@ struct list_file {
     struct list_file_shape *shapes;
     struct list_file_denial *denials;
     size_t shape_count, denial_count;
+    size_t partial_guard_count; /* lines of a guard that leave keys out, and so give no shape */
     /* Lines that look like a shape but that this release cannot use, such as one of a newer op. */
     size_t unusable_count;
     struct error first_unusable; /* reads "line: message" */

@@ -57,6 +57,9 @@ json_t *settings_as_policy(const json_t *settings)
             word = SETTINGS[i].format((uint64_t)member_integer(settings, field), text);
         if (strcmp(key, "audit") == 0 && member_is_true(settings, "audit_auto"))
             word = "auto";
+        /* Only a guard's trial can lack this limit. */
+        if (strcmp(key, "trial_memory") == 0 && !member_integer(settings, field))
+            word = "not set";
         json_object_set_new(policy, key, json_string(word ? word : flag));
     }
     return policy;
