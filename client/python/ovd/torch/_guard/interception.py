@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ovd.torch._guard.arguments import leaves
+from ovd.torch._guard.dispatch_mode import DispatchMode
 from ovd.torch._guard.records import Args, Kwargs
 
 # Takes a meta tensor, a device and the op's name. Returns None to leave the tensor to PyTorch.
@@ -57,24 +56,12 @@ def _call_with_resizing(op: Any, args: Args, kwargs: Kwargs) -> Any:
     return op(*args, **kwargs)
 
 
-class Interception(TorchDispatchMode):
+class Interception(DispatchMode):
     """Autograd carries the mode to the thread of a backward pass that starts within it."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, allocate: Allocate) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._allocate = allocate
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Otherwise a kernel that uses torch.compile would be tried without it."""
-        return True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """PyTorch's way imports Dynamo, which takes seconds. See the end of this file."""
-        return False
 
     def _make(self, name: str, args: Args, kwargs: Kwargs) -> torch.Tensor | None:
         factory, value = _FACTORIES[name]
@@ -117,10 +104,3 @@ class Interception(TorchDispatchMode):
         key = keys.CUDA if any(tensor.is_cuda for tensor in tensors) else keys.CPU
         with self:
             return func.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
-
-
-# Dynamo would otherwise compile the handler, when compiled code calls an op that reaches it.
-eval_frame.set_code_exec_strategy(
-    Interception.__torch_dispatch__.__code__,
-    eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP),
-)
