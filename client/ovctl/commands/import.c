@@ -135,9 +135,8 @@ int import_file(struct cli *cli, json_t **answer, struct error *err)
             print_diagnostic(
                 "ovctl: warning: skipped shapes that this release cannot take, first at %s:%s",
                 cli->args[0], importing.file.first_unusable.message);
-        add_to_total(
-            &importing, "shapes_skipped",
-            (json_int_t)(importing.file.unusable_count + importing.file.partial_guard_count));
+        add_to_total(&importing, "shapes_skipped", (json_int_t)importing.file.unusable_count);
+        add_to_total(&importing, "shapes_skipped", (json_int_t)importing.file.partial_guard_count);
         print_warning(importing.totals);
         *answer = json_incref(importing.totals);
     }
