@@ -48,6 +48,7 @@ class Client:
     """An ovd_client, given by its address. The shim that opened it also closes it."""
 
     def __init__(self, address: int) -> None:
+        self.address = address
         self._lib, self._client = load_libovd(), ctypes.c_void_p(address)
 
     def await_verdicts(self, timeout_s: float) -> bool:

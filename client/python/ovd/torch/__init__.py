@@ -2,6 +2,8 @@
 
 from ovd.torch._experts.switch import register_experts
 from ovd.torch._grouped_gemm import grouped_gemm
+from ovd.torch._guard.guard import guard
+from ovd.torch._guard.records import GuardError
 from ovd.torch._hooks import disable, enable
 from ovd.torch._patch import PatchReport, patch, unpatch
 from ovd.torch._prenorm_gemm import prenorm_gemm
@@ -9,6 +11,7 @@ from ovd.torch._rms_norm import rms_norm
 from ovd.torch._session import choices, connect, fingerprint, freeze, stats, warm
 
 __all__ = [
+    "GuardError",
     "PatchReport",
     "choices",
     "connect",
@@ -17,6 +20,7 @@ __all__ = [
     "fingerprint",
     "freeze",
     "grouped_gemm",
+    "guard",
     "patch",
     "prenorm_gemm",
     "register_experts",

@@ -33,7 +33,7 @@ def _name() -> str:
     digest = hashlib.sha256(
         repr((torch.version.git_version, platform.machine(), _flags())).encode()
     )
-    for path in [*sorted(SOURCES.iterdir()), PACKAGE / "include/ovd.h"]:
+    for path in [*sorted(SOURCES.iterdir()), *sorted((PACKAGE / "include").glob("ovd*.h"))]:
         digest.update(path.read_bytes())
     return f"torch-{torch.__version__}-{digest.hexdigest()[:16]}.so"
 

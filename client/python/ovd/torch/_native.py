@@ -28,11 +28,16 @@ class Native:
     def __init__(self) -> None:
         _core.load_libovd()
         # PyDLL keeps the GIL, so that no two of these calls overlap.
-        self._shim = ctypes.PyDLL(str(_build.shim()))
-        self._shim.ovd_torch_connect.restype = ctypes.c_void_p
-        self._shim.ovd_torch_tallies.restype = ctypes.c_char_p
-        self._shim.ovd_torch_probe.restype = ctypes.c_bool
-        self._shim.ovd_torch_end_warming.restype = ctypes.c_int64
+        self.shim = ctypes.PyDLL(str(_build.shim()))
+        self.shim.ovd_torch_connect.restype = ctypes.c_void_p
+        self.shim.ovd_torch_tallies.restype = ctypes.c_char_p
+        self.shim.ovd_torch_probe.restype = ctypes.c_bool
+        self.shim.ovd_torch_end_warming.restype = ctypes.c_int64
+        self.shim.ovd_torch_spend_warming.restype = ctypes.c_int64
+        self.shim.ovd_torch_new_guard_function.restype = ctypes.py_object
+        self.shim.ovd_torch_set_tensor_types(
+            *map(ctypes.py_object, (torch.Tensor, torch.nn.Parameter))
+        )
         self.connect(None)
         self._report_faults_at_exit()
         # A finalizer runs only in the process that made it, so each child needs its own.
@@ -43,14 +48,14 @@ class Native:
 
     def _report_faults_at_exit(self) -> None:
         """Uses a finalizer, which unlike atexit also runs in multiprocessing's workers."""
-        multiprocessing.util.Finalize(None, self._shim.ovd_torch_report_faults, exitpriority=0)
+        multiprocessing.util.Finalize(None, self.shim.ovd_torch_report_faults, exitpriority=0)
 
     def connect(self, socket: str | os.PathLike[str] | None) -> None:
         path = None if socket is None else os.fsencode(os.path.abspath(socket))
-        client = self._shim.ovd_torch_connect(path, _warn_from_shim)
+        client = self.shim.ovd_torch_connect(path, _warn_from_shim)
         if not client:
             raise ValueError(_core.last_error())
-        self.client, self._path = _core.Client(client), path
+        self.client, self.socket = _core.Client(client), path
         self._next_probes: dict[str, float] = {}
         self._found: dict[str, bool] = {}
 
@@ -62,27 +67,32 @@ class Native:
         if backend in self._found and torch._C._current_graph_task_id() >= 0:
             return self._found[backend]
         if time.monotonic() >= self._next_probes.get(backend, 0):
-            self._found[backend] = self._shim.ovd_torch_probe(self._path, backend.encode())
+            self._found[backend] = self.shim.ovd_torch_probe(self.socket, backend.encode())
             if not self._found[backend]:
                 self._next_probes[backend] = time.monotonic() + _PROBE_RETRY_S
         return self._found[backend]
 
     def set_hooks(self, enabled: bool) -> None:
-        self._shim.ovd_torch_set_hooks(enabled)
+        self.shim.ovd_torch_set_hooks(enabled)
 
     def tallies(self) -> list[list[str]]:
-        return [line.split("\t") for line in self._shim.ovd_torch_tallies().decode().splitlines()]
+        return [line.split("\t") for line in self.shim.ovd_torch_tallies().decode().splitlines()]
 
     def reset_tallies(self) -> None:
-        self._shim.ovd_torch_reset_tallies()
+        self.shim.ovd_torch_reset_tallies()
 
     def begin_warming(self, timeout_s: float) -> None:
-        self._shim.ovd_torch_begin_warming(ctypes.c_int64(round(min(timeout_s, _YEAR_S) * 1e6)))
+        self.shim.ovd_torch_begin_warming(ctypes.c_int64(round(min(timeout_s, _YEAR_S) * 1e6)))
+
+    def spend_warming(self, waited_s: float = 0) -> float:
+        """Counts a wait against the time of warm(), and returns the seconds that are left."""
+        left_us: int = self.shim.ovd_torch_spend_warming(ctypes.c_int64(round(waited_s * 1e6)))
+        return left_us / 1e6
 
     def end_warming(self) -> tuple[float, bool]:
         """Returns the seconds left, and whether each call since begin_warming had its verdict."""
         complete = ctypes.c_bool()
-        return self._shim.ovd_torch_end_warming(ctypes.byref(complete)) / 1e6, complete.value
+        return self.shim.ovd_torch_end_warming(ctypes.byref(complete)) / 1e6, complete.value
 
 
 _lock = threading.Lock()

@@ -1,11 +1,13 @@
 """The public functions that concern the whole process: connecting, warming, freezing and stats."""
 
 import os
+import time
 from collections.abc import Callable
 from typing import TypedDict
 
 from ovd import _core
 from ovd.torch import _native
+from ovd.torch._guard import registry
 
 OPS = ("rms_norm", "rms_norm_backward", "grouped_gemm", "prenorm_gemm")
 # In the order of enum ovd_route.
@@ -27,6 +29,7 @@ def connect(socket: str | os.PathLike[str] | None = None) -> None:
     Only needed to change daemons. No other thread may be running an op meanwhile.
     """
     if native := _native.load():
+        registry.disconnect()
         native.connect(socket)
 
 
@@ -48,26 +51,32 @@ def warm(work: Callable[[], object] | None = None, timeout: float = 120.0) -> bo
             work()
     finally:
         left, complete = native.end_warming()
-    return native.client.await_verdicts(left) and complete
+    deadline = time.monotonic() + left
+    complete &= native.client.await_verdicts(left)
+    return registry.await_verdicts(deadline) and complete
 
 
 def stats(reset: bool = False) -> dict[str, OpStats]:
     """
-    Counts each op's calls by how they ran, by kernel, and by the reason whenever the preferred
-    override did not serve. A CUDA graph's replays are not counted. `reset` starts the counts again.
+    Counts each op's and each guard's calls by how they ran, by kernel, and by the reason whenever
+    the preferred override did not serve. A CUDA graph's replays are not counted. `reset` starts the
+    counts again.
     """
     ops = {
         op: OpStats(leased=0, isolated=0, reference=0, stock=0, reasons={}, served_by={})
-        for op in OPS
+        for op in (*OPS, *registry.names())
     }
+    tallies = registry.tallies(reset)
     if native := _native.loaded():
-        for op, route, served_by, reason, calls in native.tallies():
-            ops[op][_ROUTES[int(route)]] += int(calls)  # type: ignore[literal-required]
-            for counts, key in ((ops[op]["reasons"], reason), (ops[op]["served_by"], served_by)):
-                if key:
-                    counts[key] = counts.get(key, 0) + int(calls)
+        for op, route, served_by, reason, count in native.tallies():
+            tallies.append((op, _ROUTES[int(route)], served_by, reason, int(count)))
         if reset:
             native.reset_tallies()
+    for op, route, served_by, reason, calls in tallies:
+        ops[op][route] += calls  # type: ignore[literal-required]
+        for counts, key in ((ops[op]["reasons"], reason), (ops[op]["served_by"], served_by)):
+            if key:
+                counts[key] = counts.get(key, 0) + calls
     return ops
 
 
@@ -77,12 +86,14 @@ def freeze() -> None:
     override. A denial still takes a kernel away.
     """
     if native := _native.load():
+        registry.renew_leases()
         native.client.freeze()
 
 
 def choices() -> list[str]:
     """A sorted line for each shape class that an override serves: its name, variant and keys."""
     native = _native.loaded()
+    registry.renew_leases()
     return native.client.choices() if native else []
 
 

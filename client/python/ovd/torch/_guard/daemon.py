@@ -13,7 +13,7 @@ from ovd.torch._guard.records import ClassName, Settings, Verdict
 DECLINED, LEASED, ISOLATED = range(3)
 NOT_NEEDED, WAITING, GRANTED = range(3)
 
-_HOST = -1
+HOST = -1
 _REPEATABLE = 16
 _NO_VERDICT = 1
 _NO_ANSWER = ("no_daemon", "trouble", "device", "invalid")
@@ -111,7 +111,7 @@ class Lease:
         self, client: int, name: str, identity: str, keys: str, gpu: int | None, repeatable: bool
     ) -> None:
         self._lib, self._client = _core.load_libovd(), c_void_p(client)
-        call = _Call(name.encode(), identity.encode(), keys.encode(), _HOST if gpu is None else gpu)
+        call = _Call(name.encode(), identity.encode(), keys.encode(), HOST if gpu is None else gpu)
         flags, lease, answer = c_uint64(_REPEATABLE if repeatable else 0), c_void_p(), _Answer()
         _check(
             self._lib.ovd_guard_ask(
@@ -120,6 +120,7 @@ class Lease:
         )
         self.address = lease.value or 0
         self.call = ClassName(name, identity, keys, answer.device.decode())
+        self.repeatable = repeatable
         self.route: int = answer.route
         self.reason: str = answer.reason.decode()
         self.detail: str = answer.detail.decode(errors="replace")

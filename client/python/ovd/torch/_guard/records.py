@@ -28,6 +28,8 @@ class Options:
     tolerance: float = 0.0
     # The arguments whose contents the kernel may destroy, in either pass.
     overwrites: tuple[str | int, ...] = ()
+    # Takes a finished call's arguments, and zeroes the parts that the kernel leaves unspecified.
+    clear_unspecified: Function | None = None
     # The names of the positional parameters, as far as the signatures tell.
     parameters: tuple[str, ...] = ()
 

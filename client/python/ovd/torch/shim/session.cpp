@@ -1,6 +1,8 @@
 /* The process's client, and the ovd_torch_ functions that _native.py calls, one at a time. */
 #include "session.h"
 
+#include <pthread.h>
+
 #include <cstring>
 #include <exception>
 
@@ -12,6 +14,7 @@ namespace shim
 constexpr int REPORT_TIMEOUT_MS = 1000, PROBE_TIMEOUT_MS = 2000;
 
 static ovd_client *client;
+static uint64_t epoch;
 static void (*warn)(const char *message);
 static std::atomic<bool> warned_of_no_daemon, warned_of_fault_report, warned_of_error,
     warned_of_change, warned_of_no_verdict;
@@ -21,6 +24,11 @@ static std::terminate_handler next_terminate_handler;
 ovd_client *session_client()
 {
     return client;
+}
+
+uint64_t session_epoch()
+{
+    return epoch;
 }
 
 Warming &session_warming()
@@ -105,6 +113,7 @@ static void start()
 {
     static torch::Library *ovd = session_new_library("ovd");
 
+    pthread_atfork(nullptr, nullptr, [] { epoch++; });
     next_terminate_handler = std::set_terminate(report_and_terminate);
     Kernels::run_all(*ovd, at::kCPU);
 #ifdef OVD_TORCH_CUDA
@@ -131,6 +140,7 @@ OVD_API ovd_client *ovd_torch_connect(const char *path, void (*warn)(const char 
     if (ovd_open(path, &fresh))
         return nullptr;
     shim::warn = warn;
+    shim::epoch++;
     shim::warned_of_no_daemon = shim::warned_of_fault_report = shim::warned_of_error = false;
     shim::warned_of_change = shim::warned_of_no_verdict = false;
     if (ovd_client *old = std::exchange(shim::client, fresh))
@@ -181,6 +191,20 @@ OVD_API int64_t ovd_torch_end_warming(bool *complete)
     shim::steps::begin_next();
     *complete = !shim::warming.missed;
     return shim::warming.left_us.exchange(0);
+}
+
+/* For a guard's call. It counts a wait against the warming's time, and gives what is left. */
+OVD_API int64_t ovd_torch_spend_warming(int64_t waited_us)
+{
+    return waited_us ? shim::warming.left_us -= waited_us : shim::warming.left_us.load();
+}
+
+/* For a guard's call that has no verdict. `why` is NULL unless the daemon is missing. */
+OVD_API void ovd_torch_note_no_verdict(const char *why)
+{
+    shim::warming.missed = true;
+    if (why)
+        shim::warn_of_no_daemon(why);
 }
 
 /* Valid until this thread calls it again. */

@@ -73,6 +73,9 @@ using Kernels = Installer<at::DeviceType>;
 
 ovd_client *session_client();
 
+/* Changes at each connect() and in a forked child. Guards' leases from before are then void. */
+uint64_t session_epoch();
+
 /* The state of a warm() that is running its work. */
 struct Warming {
     std::atomic<int64_t> left_us{0}; /* how long calls may still wait for verdicts */

@@ -45,6 +45,7 @@ struct Shared {
     std::atomic<uint64_t> latest{1};    /* the newest step */
     std::atomic<uint64_t> last_used{0}; /* the latest step that a call has had */
     std::atomic<uint64_t> outdated{0};  /* the latest step that a call has found outdated */
+    std::atomic<uint64_t> denied{0};    /* the latest step that has kept a denied kernel */
     std::atomic<bool> recomputes_inference{false};
 };
 
@@ -141,8 +142,9 @@ static std::unique_ptr<at::ObserverContext> observe(const at::RecordFunction &st
         !(is_function || forward.had_hooks))
         return nullptr;
     at::removeCallback(forward.observer);
-    if (!forward.deterministic)
-        begin(is_function ? starting.seqNr() : at::sequence_number::peek(), ++shared.latest, false);
+    if (!forward.deterministic || shared.denied >= forward.step)
+        begin(is_function ? starting.seqNr() : at::sequence_number::peek(), ++shared.latest,
+              forward.deterministic);
     return nullptr;
 }
 
@@ -160,6 +162,12 @@ void after_call(bool is_outdated)
     forward.next_observer = Clock::now() + OBSERVER_INTERVAL;
     forward.observer = at::addThreadLocalCallback(
         at::RecordFunctionCallback(observe).scopes({at::RecordScope::FUNCTION}));
+}
+
+void after_denial()
+{
+    shared.denied = shared.latest.load();
+    after_call(true);
 }
 
 /* In deterministic mode a step never ends by itself, since a lease's arrival time varies by run. */

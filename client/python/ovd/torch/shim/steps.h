@@ -23,6 +23,9 @@ CallStep of_call(bool deterministic);
  */
 void after_call(bool is_outdated);
 
+/* As after_call(true), for a kernel that has been denied. That ends a deterministic step too. */
+void after_denial();
+
 /*
  * Begins a new step, so that this thread's next calls get the newest leases. Does nothing inside a
  * checkpoint or a backward pass.

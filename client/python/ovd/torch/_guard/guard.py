@@ -1,0 +1,205 @@
+"""ovd.torch.guard, and the same for the kernels of a library that the job already uses."""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, overload
+
+import torch
+
+from ovd import _core
+from ovd.torch._guard import compiled, registry, signatures
+from ovd.torch._guard.records import Args, Function, GuardError, Kwargs, Options, Pair
+from ovd.torch._session import OPS
+
+if TYPE_CHECKING:
+    from ovd.torch._guard.dispatcher import Dispatcher
+
+Tokens = Mapping[str | int, int | Sequence[int]]
+
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,62}")
+_TAKEN_NAMES = (*OPS, "reference", "auto")
+
+
+class Guard:
+    """A guarded function's state. `call` takes a call's args and kwargs."""
+
+    def __init__(self, pair: Pair, is_library: bool) -> None:
+        self.pair, self._is_library = pair, is_library
+        self._dispatcher: Dispatcher | None = None
+        self.call: Function = self._first_call
+        registry.add(self)
+
+    def __reduce__(self) -> tuple[type["Guard"], tuple[Pair, bool]]:
+        return Guard, (self.pair, self._is_library)
+
+    def _first_call(self, args: Args, kwargs: Kwargs) -> Any:
+        if registry.is_unguarded():
+            return self.pair.kernel(*args, **kwargs)
+        # A job that calls no guard need not import the rest of this package.
+        from ovd.torch._guard.dispatcher import Dispatcher, run_unguarded
+
+        try:
+            if session := registry.session():
+                self._dispatcher = Dispatcher(self.pair, session, self._is_library)
+        except GuardError as error:
+            if not self._is_library:
+                raise
+            _core.warn(f"{error}. {self.pair.name} runs unguarded")
+        if self._dispatcher:
+            self.call = self._dispatcher.call
+        else:
+            self.call = functools.partial(run_unguarded, self.pair, self._is_library, "error")
+        return self.call(args, kwargs)
+
+    def forget(self) -> None:
+        self._dispatcher, self.call = None, self._first_call
+
+    def renew_leases(self) -> None:
+        if self._dispatcher:
+            self._dispatcher.renew_leases()
+
+    def await_verdicts(self, deadline: float) -> bool:
+        return not self._dispatcher or self._dispatcher.await_verdicts(deadline)
+
+
+def _wrap(pair: Pair, is_library: bool) -> Function:
+    state = Guard(pair, is_library)
+    traced = compiled.wrap(lambda *args, **kwargs: state.call(args, kwargs), pair)
+    is_compiling = torch.compiler.is_dynamo_compiling
+
+    @functools.wraps(pair.kernel, updated=())
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        return traced(*args, **kwargs) if is_compiling() else state.call(args, kwargs)
+
+    guarded.__ovd_guard__ = state  # type: ignore[attr-defined]
+    return guarded
+
+
+def _default_name(kernel: Function) -> str:
+    while isinstance(kernel, functools.partial):
+        kernel = kernel.func
+    owner = getattr(kernel, "__self__", None)
+    is_apply = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
+    own = getattr(owner if is_apply else kernel, "__name__", type(kernel).__name__)
+    name = re.sub(r"[^A-Za-z0-9_.-]", "_", own.strip("<>"))
+    return (f"guarded.{name}" if name.lower() in _TAKEN_NAMES else name)[:63]
+
+
+def _pair(kernel: Function, reference: Function, name: str | None, **options: Any) -> Pair:
+    for role, function in (("kernel", kernel), ("reference", reference)):
+        if not callable(function):
+            raise TypeError(f"ovd: guard: the {role} is {function!r}: expected a function")
+    name = _default_name(kernel) if name is None else name
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise GuardError(
+            f"ovd: guard: the name is {name!r}: expected up to 63 letters, digits, '_', '.' and "
+            "'-', starting with a letter or '_'"
+        )
+    if name.lower() in _TAKEN_NAMES:
+        raise GuardError(f"ovd: guard: the name {name!r} is one of ovd's own: choose another")
+    overwrites = options.pop("overwrites", ())
+    return Pair(
+        name,
+        kernel,
+        reference,
+        Options(
+            overwrites=(overwrites,) if isinstance(overwrites, str | int) else tuple(overwrites),
+            parameters=signatures.positional_names(kernel, reference),
+            **options,
+        ),
+    )
+
+
+def _check_options(name: str, options: Options) -> None:
+    tolerance, tokens, make_valid = options.tolerance, options.tokens, options.make_valid
+    if not isinstance(tolerance, int | float) or not 0 <= tolerance < math.inf:
+        raise GuardError(f"ovd: {name}: tolerance is {tolerance!r}: expected a number, 0 or more")
+    if tokens is not None and not isinstance(tokens, Mapping):
+        raise GuardError(f"ovd: {name}: tokens is {tokens!r}: expected a dict such as {{'x': 0}}")
+    if make_valid is not None and not callable(make_valid):
+        raise GuardError(f"ovd: {name}: make_valid is {make_valid!r}: expected a function")
+
+
+@overload
+def guard(
+    kernel: Function,
+    reference: Function,
+    *,
+    name: str | None = None,
+    tokens: Tokens | None = None,
+    make_valid: Function | None = None,
+    tolerance: float = 0.0,
+    overwrites: Sequence[str | int] = (),
+) -> Function: ...
+
+
+@overload
+def guard(
+    *,
+    reference: Function,
+    name: str | None = None,
+    tokens: Tokens | None = None,
+    make_valid: Function | None = None,
+    tolerance: float = 0.0,
+    overwrites: Sequence[str | int] = (),
+) -> Callable[[Function], Function]: ...
+
+
+def guard(
+    kernel: Function | None = None,
+    reference: Function | None = None,
+    *,
+    name: str | None = None,
+    tokens: Tokens | None = None,
+    make_valid: Function | None = None,
+    tolerance: float = 0.0,
+    overwrites: Sequence[str | int] = (),
+) -> Function:
+    """
+    Returns a function that gives what `reference` would. It runs `kernel` for each class of call
+    that has passed a trial in another process, and `reference` for any other. With no `kernel`, it
+    is a decorator.
+
+    name        what policies, ovctl and stats() call it; by default the kernel's own name
+    tokens      the dimensions that count tokens, by argument, such as {"q": (0, 2)}
+    make_valid  takes a trial's generated arguments, and edits them in place to make them valid
+    tolerance   an error to allow besides rounding, such as 1e-3 for products in TF32
+    overwrites  the arguments that the kernel may destroy, and "grad_output" for incoming gradients
+    """
+    if reference is None:
+        raise TypeError(
+            "ovd: guard needs a reference: guard(kernel, reference), or @guard(reference=...)"
+        )
+
+    def decorate(kernel: Function) -> Function:
+        pair = _pair(
+            kernel,
+            reference,
+            name,
+            tokens=tokens,
+            make_valid=make_valid,
+            tolerance=tolerance,
+            overwrites=overwrites,
+        )
+        if not registry.is_unguarded():
+            from ovd.torch._guard import sending
+
+            _check_options(pair.name, pair.options)
+            signatures.check_pair(pair)
+            sending.dumps(pair)
+        registry.add_name(pair.name)
+        return _wrap(pair, is_library=False)
+
+    return decorate if kernel is None else decorate(kernel)
+
+
+def guard_library(kernel: Function, reference: Function, *, name: str, **options: Any) -> Function:
+    """
+    As guard(), for a kernel that the job would run without ovd too. So the kernel runs wherever no
+    verdict can be had, and wrong use is only a warning. A call that needs gradients waits for its
+    verdict, since the reference may save more for the backward pass than the job has room for.
+    `options` are those of records.Options.
+    """
+    return _wrap(_pair(kernel, reference, name, **options), is_library=True)

@@ -1,0 +1,127 @@
+/*
+ * A guard's call whose answer is known. Python would take several microseconds to find that out, so
+ * _guard/dispatcher.py leaves its answers here, and is called only when none of them will do.
+ */
+#include <ATen/Context.h>
+
+#include "guard_key.h"
+#include "guard_watch.h"
+#include "session.h"
+#include "steps.h"
+
+namespace shim::guard
+{
+
+/* How to serve an exact call. Python owns it, as _guard/site.py's Entry, and the GIL guards it. */
+struct Entry {
+    ovd_guard_lease *lease;
+    uint64_t *tally;
+    uint64_t first_step, first_recomputed_step; /* calls in earlier steps go to Python */
+    uint64_t last_step;                         /* of a forward call */
+    int64_t calls_left;                         /* before one goes to Python, to be audited */
+    int32_t is_leased;                          /* else the call is declined */
+    int32_t gpu;
+};
+
+/* The items of the tuple that a guard's two functions have as `self`. */
+enum { ANSWERS, VARYING, DECIDE, RECOVER };
+
+/* The first items of an answer, which is a tuple. TARGET is the kernel or the reference. */
+enum { ENTRY, TARGET };
+
+template <typename T> static T &pointee(PyObject *tuple, ssize_t item)
+{
+    return *static_cast<T *>(PyLong_AsVoidPtr(PyTuple_GetItem(tuple, item)));
+}
+
+static PyObject *serve(PyObject *self, PyObject *answer, PyObject *args, PyObject *kwargs)
+{
+    python::Object held = python::hold(answer);
+    const Entry &entry = pointee<Entry>(answer, ENTRY);
+    PyObject *target = PyTuple_GetItem(answer, TARGET);
+
+    ovd_guard_count(entry.lease);
+    ++*entry.tally;
+    if (!entry.is_leased)
+        return PyObject_Call(target, args, kwargs);
+
+    c10::Device device = entry.gpu == OVD_HOST
+                             ? c10::Device(at::kCPU)
+                             : c10::Device(at::kCUDA, static_cast<c10::DeviceIndex>(entry.gpu));
+    if (PyObject *result = call_watched(entry.lease, device, target, args, kwargs))
+        return result;
+    return PyObject_CallFunction(PyTuple_GetItem(self, RECOVER), "OOOO",
+                                 python::take_exception().get(), answer, args, kwargs);
+}
+
+/* Whether the entry holds for this call. If so, it notes the call. */
+static bool admits(Entry &entry, steps::CallStep at)
+{
+    bool is_recomputed = at.flags & OVD_CALL_RECOMPUTED;
+
+    if (at.step && at.step < (is_recomputed ? entry.first_recomputed_step : entry.first_step))
+        return false;
+    if (!entry.calls_left || !ovd_guard_is_current(session_client(), entry.lease))
+        return false;
+    /* Under warm(), a declined call has to wait, or to count as missed. */
+    if (!entry.is_leased && session_warming().left_us.load(std::memory_order_relaxed))
+        return false;
+    entry.calls_left--;
+    if (!is_recomputed)
+        entry.last_step = std::max(entry.last_step, at.step);
+    return true;
+}
+
+/* Takes the call's args and kwargs. */
+static PyObject *call(PyObject *self, PyObject *const *given, ssize_t)
+{
+    python::Object key = key_of(given[0], given[1], pointee<uint64_t>(self, VARYING));
+
+    if (!key)
+        return nullptr;
+
+    steps::CallStep at = steps::of_call(at::globalContext().deterministicAlgorithms());
+    PyObject *answer = PyDict_GetItem(PyTuple_GetItem(self, ANSWERS), key.get());
+    if (answer && admits(pointee<Entry>(answer, ENTRY), at))
+        return serve(self, answer, given[0], given[1]);
+    return PyObject_CallFunction(PyTuple_GetItem(self, DECIDE), "OOOKii", given[0], given[1],
+                                 key.get(), static_cast<unsigned long long>(at.step),
+                                 (at.flags & OVD_CALL_WAIT_BRIEFLY) != 0,
+                                 (at.flags & OVD_CALL_RECOMPUTED) != 0);
+}
+
+/* Takes an answer, and the call's args and kwargs. */
+static PyObject *call_with(PyObject *self, PyObject *const *given, ssize_t)
+{
+    return serve(self, given[0], given[1], given[2]);
+}
+
+} // namespace shim::guard
+
+extern "C" {
+
+OVD_API void ovd_torch_set_tensor_types(PyObject *tensor, PyObject *parameter)
+{
+    shim::guard::set_tensor_types(tensor, parameter);
+}
+
+/* Makes a guard's `call`, or with `takes_answer` its `call_with`. */
+OVD_API PyObject *ovd_torch_new_guard_function(PyObject *self, bool takes_answer)
+{
+    static PyMethodDef call = {"call", shim::guard::call, shim::python::FASTCALL, nullptr};
+    static PyMethodDef call_with = {"call_with", shim::guard::call_with, shim::python::FASTCALL,
+                                    nullptr};
+
+    return PyCFunction_NewEx(takes_answer ? &call_with : &call, self, nullptr);
+}
+
+/* For a call whose step has kept another kernel than the daemon's choice. It ends that step soon.
+ */
+OVD_API void ovd_torch_note_outdated(bool is_denied)
+{
+    if (is_denied)
+        shim::steps::after_denial();
+    else if (!at::globalContext().deterministicAlgorithms())
+        shim::steps::after_call(true);
+}
+}

@@ -1,0 +1,26 @@
+/*
+ * The key under which a guard remembers an exact call: all that _guard/call_class.py reads of the
+ * arguments and of PyTorch's modes. Calls with equal keys are served alike.
+ */
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "python.h"
+
+namespace shim::guard
+{
+
+/* Tells which types are plain tensors. Call it before anything else here. */
+void set_tensor_types(PyObject *tensor, PyObject *parameter);
+
+/* NULL unless the object is a plain tensor. It is valid while the object is. */
+c10::TensorImpl *tensor_of(PyObject *object);
+
+/*
+ * A bytes object, which is empty if the arguments have no key. Bit i of `varying` says that the
+ * value of leaf i changes from call to call, and is to be left out.
+ */
+python::Object key_of(PyObject *args, PyObject *kwargs, uint64_t varying);
+
+} // namespace shim::guard

@@ -1,0 +1,204 @@
+#include "guard_watch.h"
+
+#include <ATen/SequenceNumber.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include "guard_key.h"
+#include "session.h"
+#include "streams.h"
+
+namespace shim::guard
+{
+
+using torch::autograd::Node;
+using torch::autograd::variable_list;
+
+/* Of the autograd nodes that one call makes, no more than this many are watched. */
+constexpr size_t MAX_NODES = 16;
+
+/* A lease that may outlive its client, as an autograd graph may. */
+class HeldLease
+{
+  public:
+    explicit HeldLease(ovd_guard_lease *lease) : lease_(ovd_guard_hold(lease), ovd_guard_release)
+    {
+    }
+
+    /* NULL after a fork or a connect(). */
+    ovd_guard_lease *get() const
+    {
+        return epoch_ == session_epoch() ? lease_.get() : nullptr;
+    }
+
+  private:
+    std::unique_ptr<ovd_guard_lease, decltype(&ovd_guard_release)> lease_;
+    uint64_t epoch_ = session_epoch();
+};
+
+/* The time that a thread spends in a kernel. It ends at close(), or else with this object. */
+class Visit
+{
+  public:
+    explicit Visit(ovd_guard_lease *lease)
+        : lease_(lease), launch_(ovd_guard_enter(session_client(), lease))
+    {
+    }
+
+    Visit(const Visit &) = delete;
+
+    ~Visit()
+    {
+        close();
+    }
+
+    void close()
+    {
+        if (std::exchange(is_open_, false) && lease_.get())
+            ovd_guard_leave(lease_.get(), launch_);
+    }
+
+  private:
+    HeldLease lease_;
+    ovd_guard_launch launch_;
+    bool is_open_ = true;
+};
+
+/* Compiled autograd refuses a hook unless it overrides this. It then leaves the hook out. */
+template <typename Base> struct UncompiledHook : Base {
+    void compiled_args(torch::dynamo::autograd::CompiledNodeArgs &) const override
+    {
+    }
+};
+
+static thread_local std::weak_ptr<Visit> node_visit;
+
+struct LeaveNode : UncompiledHook<torch::autograd::FunctionPostHook> {
+    static void close()
+    {
+        if (auto visit = node_visit.lock())
+            visit->close();
+    }
+
+    variable_list operator()(const variable_list &results, const variable_list &) override
+    {
+        close();
+        return results;
+    }
+};
+
+/* A node that raises runs no hook after it. So the pass owns the visit, and ends it at the latest.
+ */
+struct EnterNode : UncompiledHook<torch::autograd::FunctionPreHook> {
+    explicit EnterNode(ovd_guard_lease *held) : lease(held)
+    {
+    }
+
+    variable_list operator()(const variable_list &gradients) override
+    {
+        if (lease.get() && torch::autograd::get_current_graph_task_id() >= 0) {
+            LeaveNode::close();
+
+            auto visit = std::make_shared<Visit>(lease.get());
+            node_visit = visit;
+            torch::autograd::Engine::get_default_engine().queue_callback([visit] {});
+        }
+        return gradients;
+    }
+
+    HeldLease lease;
+};
+
+static void follow(ovd_guard_lease *lease, c10::Device device)
+{
+    c10::DeviceGuard on_device(device);
+
+    ovd_guard_follow(session_client(), lease, streams::current(device));
+}
+
+struct FollowNode : UncompiledHook<torch::autograd::FunctionPostHook> {
+    FollowNode(ovd_guard_lease *held, c10::Device where) : lease(held), device(where)
+    {
+    }
+
+    variable_list operator()(const variable_list &results, const variable_list &) override
+    {
+        if (lease.get())
+            follow(lease.get(), device);
+        return results;
+    }
+
+    HeldLease lease;
+    c10::Device device;
+};
+
+using Nodes = c10::SmallVector<Node *, MAX_NODES>;
+
+/* Adds `node`, if its number is among those that the call used. */
+static void add_node(Nodes &nodes, Node *node, uint64_t first, uint64_t end)
+{
+    if (node && nodes.size() < MAX_NODES && node->sequence_nr() >= first &&
+        node->sequence_nr() < end && std::find(nodes.begin(), nodes.end(), node) == nodes.end())
+        nodes.push_back(node);
+}
+
+/* The nodes behind a result that is a tensor, or a tuple with tensors in it. */
+static Nodes nodes_of(PyObject *result, uint64_t first, uint64_t end)
+{
+    bool is_tuple = PyType_GetFlags(python::type_of(result)) & python::IS_TUPLE;
+    Nodes nodes;
+
+    for (ssize_t i = 0; i < (is_tuple ? PyTuple_Size(result) : 1); i++) {
+        c10::TensorImpl *tensor = tensor_of(is_tuple ? PyTuple_GetItem(result, i) : result);
+        auto *meta = static_cast<torch::autograd::AutogradMeta *>(tensor ? tensor->autograd_meta()
+                                                                         : nullptr);
+
+        if (meta)
+            add_node(nodes, meta->grad_fn_.get(), first, end);
+    }
+    for (size_t i = 0; i < nodes.size(); i++) {
+        for (const auto &edge : nodes[i]->next_edges())
+            add_node(nodes, edge.function.get(), first, end);
+    }
+    return nodes;
+}
+
+/* On a GPU one event is enough, behind the node that runs last, which is the one made first. */
+static void watch_backward(ovd_guard_lease *lease, c10::Device device, const Nodes &nodes)
+{
+    auto by_number = [](Node *a, Node *b) { return a->sequence_nr() < b->sequence_nr(); };
+
+    if (device.is_cuda() && !nodes.empty()) {
+        (*std::min_element(nodes.begin(), nodes.end(), by_number))
+            ->add_post_hook(std::make_unique<FollowNode>(lease, device));
+        return;
+    }
+    for (Node *node : nodes) {
+        node->add_pre_hook(std::make_unique<EnterNode>(lease));
+        node->add_post_hook(std::make_unique<LeaveNode>());
+    }
+}
+
+PyObject *call_watched(ovd_guard_lease *lease, c10::Device device, PyObject *kernel, PyObject *args,
+                       PyObject *kwargs)
+{
+    uint64_t first_node = at::sequence_number::peek(), epoch = session_epoch();
+    ovd_guard_launch launch = ovd_guard_enter(session_client(), lease);
+    PyObject *result = PyObject_Call(kernel, args, kwargs);
+
+    if (epoch != session_epoch())
+        return result;
+    ovd_guard_leave(lease, launch);
+    try {
+        if (device.is_cuda())
+            follow(lease, device);
+        if (uint64_t end = at::sequence_number::peek(); result && end != first_node)
+            watch_backward(lease, device, nodes_of(result, first_node, end));
+    } catch (const c10::Error &) {
+        /* The context has faulted. The job's next use of it raises that. */
+    }
+    return result;
+}
+
+} // namespace shim::guard

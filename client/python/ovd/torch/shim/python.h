@@ -1,0 +1,89 @@
+/* The part of Python's stable C interface that guards use. Its headers need not be installed. */
+#pragma once
+
+#include <c10/util/python_stub.h>
+#include <sys/types.h>
+
+#include <memory>
+
+extern "C" {
+struct PyMethodDef {
+    const char *name;
+    PyObject *(*function)(PyObject *self, PyObject *const *args, ssize_t count);
+    int flags;
+    const char *doc;
+};
+
+extern PyObject PyLong_Type, PyFloat_Type;
+
+void Py_IncRef(PyObject *object);
+void Py_DecRef(PyObject *object);
+PyObject *PyCFunction_NewEx(PyMethodDef *method, PyObject *self, PyObject *module);
+PyObject *PyObject_Call(PyObject *function, PyObject *args, PyObject *kwargs);
+PyObject *PyObject_CallFunction(PyObject *function, const char *format, ...);
+PyObject *PyObject_GetAttr(PyObject *object, PyObject *name);
+PyObject *PyObject_Type(PyObject *object);
+ssize_t PyObject_Hash(PyObject *object);
+unsigned long PyType_GetFlags(PyObject *type);
+ssize_t PyTuple_Size(PyObject *tuple);
+PyObject *PyTuple_GetItem(PyObject *tuple, ssize_t index);
+ssize_t PyList_Size(PyObject *list);
+PyObject *PyList_GetItem(PyObject *list, ssize_t index);
+PyObject *PyDict_GetItem(PyObject *dict, PyObject *key);
+int PyDict_Next(PyObject *dict, ssize_t *position, PyObject **key, PyObject **value);
+PyObject *PyBytes_FromStringAndSize(const char *bytes, ssize_t size);
+void *PyLong_AsVoidPtr(PyObject *number);
+long long PyLong_AsLongLongAndOverflow(PyObject *number, int *overflow);
+double PyFloat_AsDouble(PyObject *number);
+PyObject *PyUnicode_InternFromString(const char *text);
+void PyErr_Clear();
+void PyErr_Fetch(PyObject **type, PyObject **value, PyObject **traceback);
+void PyErr_NormalizeException(PyObject **type, PyObject **value, PyObject **traceback);
+int PyException_SetTraceback(PyObject *exception, PyObject *traceback);
+}
+
+namespace shim::python
+{
+
+constexpr int FASTCALL = 0x80;
+
+/* The bits of PyType_GetFlags. */
+constexpr unsigned long IS_LIST = 1UL << 25, IS_TUPLE = 1UL << 26, IS_DICT = 1UL << 29;
+
+struct Release {
+    void operator()(PyObject *object) const
+    {
+        Py_DecRef(object);
+    }
+};
+
+/* A strong reference. */
+using Object = std::unique_ptr<PyObject, Release>;
+
+inline Object hold(PyObject *object)
+{
+    Py_IncRef(object);
+    return Object(object);
+}
+
+/* A borrowed reference. */
+inline PyObject *type_of(PyObject *object)
+{
+    return Object(PyObject_Type(object)).get();
+}
+
+/* Takes the exception that has been raised. */
+inline Object take_exception()
+{
+    PyObject *type, *value, *traceback;
+
+    PyErr_Fetch(&type, &value, &traceback);
+    PyErr_NormalizeException(&type, &value, &traceback);
+    if (traceback)
+        PyException_SetTraceback(value, traceback);
+    Py_DecRef(type);
+    Py_DecRef(traceback);
+    return Object(value);
+}
+
+} // namespace shim::python
