@@ -1,4 +1,4 @@
-"""Shows an override serving, three bad ones being caught, and their denials outliving a restart."""
+"""Shows kernels serving, bad ones being caught, and their denials outliving a restart."""
 
 import contextlib
 import json
@@ -35,6 +35,10 @@ rules:
     use: [spin.cuda, spin.host]
     launch_timeout: 1s
     allow_slower: true
+  - name: guarded
+    match: {op: demo.swiglu}
+    use: auto
+    allow_slower: true
 """
 
 
@@ -46,23 +50,29 @@ def say(text: str) -> None:
     print(f"\n# {text}", flush=True)
 
 
-def ovctl(command: str, *expected: str) -> str:
+def show(shown: str, command: list[str], *expected: str) -> str:
     """Shows a command and its output, which must hold each of the expected phrases."""
-    print(f"$ ovctl {command}", flush=True)
-    done = subprocess.run(
-        [str(PROGRAMS / "ovctl"), *shlex.split(command)],
-        stdout=subprocess.PIPE,
-        text=True,
-        check=False,
-    )
+    print(f"$ {shown}", flush=True)
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
     print(done.stdout, end="", flush=True)
     if done.returncode:
-        raise DemoError(f"ovctl exited {done.returncode}")
+        raise DemoError(f"`{shown}` exited {done.returncode}")
     words = " ".join(done.stdout.split())
     for phrase in expected:
         if phrase not in words:
             raise DemoError(f"expected '{phrase}' in the output above")
     return words
+
+
+def ovctl(command: str, *expected: str) -> str:
+    return show(f"ovctl {command}", [str(PROGRAMS / "ovctl"), *shlex.split(command)], *expected)
+
+
+def run_guarded_job(backend: str) -> None:
+    device = "cuda" if backend == "cuda" else "cpu"
+    command = [sys.executable, str(ROOT / "demo/guarded_job.py"), device]
+    expected = ("n=1024: demo.swiglu answered", "n=1000: the reference answered (wrong_result)")
+    show(f"python demo/guarded_job.py {device}", command, *expected)
 
 
 def run(keys: str, served_by: str, *expected: str) -> None:
@@ -124,9 +134,12 @@ def tell_story(folder: Path) -> None:
         save_outlier(folder / "x.safetensors", 3, 256)
         run("--in x.safetensors --out y.safetensors", "reference", "launch_timeout")
 
-    say("The daemon stops, and a new one starts. It knows of all three failures.")
+        say("Any kernel that Python can call can be guarded. This one forgets its last tile.")
+        run_guarded_job(backend)
+
+    say("The daemon stops, and a new one starts. It knows of all four failures.")
     with daemon(folder):
-        ovctl("deny list", "compile_timeout", "wrong_result", "launch_timeout")
+        ovctl("deny list", "compile_timeout", "wrong_result", "launch_timeout", "demo.swiglu")
         say("So the shape that hung goes straight to the reference.")
         ovctl(f"explain rms_norm {SPIN_SHAPE}", "denied", "launch_timeout")
         run(SPIN_SHAPE, "reference", "launch_timeout")
@@ -138,6 +151,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="ovd-demo-", dir="/tmp") as name:
         folder = Path(name)
         os.environ["OVD_SOCKET"] = str(folder / "ovd.sock")
+        os.environ["PYTHONPATH"] = str(PROGRAMS.parent / "python")
+        os.environ.setdefault("OVD_CACHE", str(PROGRAMS.parent / "tests/cache"))
         (folder / "log").touch()
         try:
             with contextlib.chdir(folder):

@@ -147,6 +147,9 @@ class KeyWriter
     {
         ssize_t hash = PyObject_Hash(object);
 
+        /* Python gives -1 the hash of -2. */
+        if (python::Object text(hash == -2 ? PyObject_Repr(object) : nullptr); text)
+            hash = PyObject_Hash(text.get());
         put(hash);
         return hash != -1;
     }

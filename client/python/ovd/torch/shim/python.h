@@ -22,6 +22,7 @@ PyObject *PyCFunction_NewEx(PyMethodDef *method, PyObject *self, PyObject *modul
 PyObject *PyObject_Call(PyObject *function, PyObject *args, PyObject *kwargs);
 PyObject *PyObject_CallFunction(PyObject *function, const char *format, ...);
 PyObject *PyObject_GetAttr(PyObject *object, PyObject *name);
+PyObject *PyObject_Repr(PyObject *object);
 PyObject *PyObject_Type(PyObject *object);
 ssize_t PyObject_Hash(PyObject *object);
 unsigned long PyType_GetFlags(PyObject *type);

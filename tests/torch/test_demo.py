@@ -17,11 +17,11 @@ def test_demo(backend, tmp_path):
         env=env,
         capture_output=True,
         text=True,
-        timeout=120,
+        timeout=300,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"rms_norm.{backend}" in done.stdout
     after_restart = done.stdout.rpartition("$ ovctl deny list")[2]
-    for reason in ("compile_timeout", "wrong_result", "launch_timeout"):
+    for reason in ("compile_timeout", "wrong_result", "launch_timeout", "demo.swiglu"):
         assert reason in after_restart
     assert not list(tmp_path.rglob("ovd*")), "the demo wrote to the user's folders"
