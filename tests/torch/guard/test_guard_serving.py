@@ -9,7 +9,6 @@ from torch.utils.checkpoint import checkpoint
 
 import ovd.torch
 from harness import both_backends, wait_until
-from ovd.torch import _native
 
 NUMBERS = itertools.count()
 
@@ -44,11 +43,8 @@ def shared_options():
 
 
 @pytest.fixture
-def daemon(shared_daemon):
-    """The tests share a connection, and so a fork server."""
-    if _native.require().socket != bytes(shared_daemon.socket):
-        ovd.torch.connect(shared_daemon.socket)
-    return shared_daemon
+def daemon(serving):
+    return serving
 
 
 @pytest.fixture
@@ -242,11 +238,8 @@ def test_a_freeze_keeps_the_classes_in_use(daemon, name):
     x = torch.randn(100, 32)
     guarded = proven(name, x)
     ovd.torch.freeze()
-    try:
-        ovd.torch.warm(lambda: [guarded(x[:70]), guarded(x[:8])])
-        assert counts(name)["served_by"] == {name: 1, "reference": 1}
-    finally:
-        ovd.torch.connect(daemon.socket)
+    ovd.torch.warm(lambda: [guarded(x[:70]), guarded(x[:8])])
+    assert counts(name)["served_by"] == {name: 1, "reference": 1}
 
 
 def test_with_no_daemon_it_is_the_reference(use, name):

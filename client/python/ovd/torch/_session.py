@@ -29,8 +29,8 @@ def connect(socket: str | os.PathLike[str] | None = None) -> None:
     Only needed to change daemons. No other thread may be running an op meanwhile.
     """
     if native := _native.load():
-        registry.disconnect()
         native.connect(socket)
+        registry.reconnect()
 
 
 def warm(work: Callable[[], object] | None = None, timeout: float = 120.0) -> bool:

@@ -252,7 +252,6 @@ class Dispatcher:
         was_run, result = isolated.run_isolated(
             session.trials,
             lease.call,
-            self._verdicts.sent,
             pair,
             site.call,
             lease.settings,

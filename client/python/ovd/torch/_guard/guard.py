@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, overload
 import torch
 
 from ovd import _core
-from ovd.torch._guard import compiled, registry, signatures
+from ovd.torch._guard import registry, signatures
 from ovd.torch._guard.records import Args, Function, GuardError, Kwargs, Options, Pair
 from ovd.torch._session import OPS
 
@@ -66,7 +66,7 @@ class Guard:
 
 def _wrap(pair: Pair, is_library: bool) -> Function:
     state = Guard(pair, is_library)
-    traced = compiled.wrap(lambda *args, **kwargs: state.call(args, kwargs), pair)
+    traced = pair.reference
     is_compiling = torch.compiler.is_dynamo_compiling
 
     @functools.wraps(pair.kernel, updated=())

@@ -1,5 +1,6 @@
 """What all the guards of a process share: their counts, the fork server and the audits."""
 
+import atexit
 import ctypes
 import os
 import threading
@@ -19,7 +20,7 @@ class Member(Protocol):
 
 
 class Session:
-    """The guards' use of one daemon. It ends at a connect(), and in a forked child."""
+    """The guards' use of the daemon. It is made at the first call of one."""
 
     def __init__(self, native: _native.Native) -> None:
         # A job that calls no guard need not import these.
@@ -30,6 +31,11 @@ class Session:
         self.trials = Trials(native.socket)
         self.audits = Audits(native.socket)
         self._warnings: set[str] = set()
+        atexit.register(lambda: self.audits.collect())
+
+    def start_afresh(self) -> None:
+        self.audits = type(self.audits)(self.native.socket)
+        self._warnings.clear()
 
     def warn_once(self, message: str) -> None:
         if message not in self._warnings:
@@ -74,17 +80,17 @@ def session() -> Session | None:
     return _session
 
 
-def disconnect() -> None:
-    """Call this before the client is closed."""
+def reconnect() -> None:
+    """Call this once the process has a new client."""
     if _session:
         _session.audits.collect()
-        _session.trials.close()
+        _session.trials.connect(_session.native.socket)
     _forget()
 
 
 def _forget() -> None:
-    global _session
-    _session = None
+    if _session:
+        _session.start_afresh()
     for member in _all_members():
         member.forget()
 

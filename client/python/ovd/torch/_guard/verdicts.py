@@ -80,6 +80,13 @@ class Verdicts:
         self, call: Call, lease: Lease, deadline: float, arguments: tuple[Args, Kwargs] | None
     ) -> Lease:
         """Without the call's arguments, it can only wait for a trial that was asked for before."""
+        waits = deadline > time.monotonic()
+        with self._session.trials.waiting() if waits else contextlib.nullcontext():
+            return self._poll(call, lease, deadline, arguments)
+
+    def _poll(
+        self, call: Call, lease: Lease, deadline: float, arguments: tuple[Args, Kwargs] | None
+    ) -> Lease:
         trials = self._session.trials
         trials.poll(0)
         while True:
