@@ -63,14 +63,22 @@ void guard_backoffs_record(struct dispatcher *dispatcher, const struct guard_cal
 }
 
 const struct backoff *guard_backoffs_find(const struct dispatcher *dispatcher,
-                                          const struct guard_call *call,
-                                          uint64_t request_started_ns)
+                                          const struct guard_call *call)
 {
     const struct guard_backoff *entry = find(dispatcher, call);
 
     if (entry && !is_stale(dispatcher, entry) &&
-        guard_call_tokens(call) >= guard_call_tokens(&entry->call) &&
-        backoff_is_active(&entry->backoff, request_started_ns))
+        guard_call_tokens(call) >= guard_call_tokens(&entry->call))
         return &entry->backoff;
     return NULL;
+}
+
+void guard_backoffs_forget(struct dispatcher *dispatcher, const struct guard_call *call)
+{
+    struct guard_backoff *entry = find(dispatcher, call);
+
+    if (entry && guard_call_tokens(call) >= guard_call_tokens(&entry->call)) {
+        TAILQ_REMOVE(&dispatcher->guard_backoffs, entry, link);
+        free(entry);
+    }
 }

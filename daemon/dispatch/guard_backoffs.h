@@ -19,7 +19,9 @@ struct guard_backoff {
 void guard_backoffs_record(struct dispatcher *dispatcher, const struct guard_call *call,
                            const struct failure *failure);
 
-/* The backoff that holds up the call's trial, or NULL. It is valid until the next is recorded. */
+/* The call's backoff, which may have run out, or NULL. It is valid until the next change. */
 const struct backoff *guard_backoffs_find(const struct dispatcher *dispatcher,
-                                          const struct guard_call *call,
-                                          uint64_t request_started_ns);
+                                          const struct guard_call *call);
+
+/* For a call whose trial has passed. */
+void guard_backoffs_forget(struct dispatcher *dispatcher, const struct guard_call *call);

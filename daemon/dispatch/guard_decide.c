@@ -49,8 +49,9 @@ static void decide_proven(struct denylist *denylist, const struct guard_call *ca
 static void decide_unproven(const struct dispatcher *dispatcher, const struct guard_call *call,
                             uint64_t started_ns, struct guard_decision *decision)
 {
-    const struct backoff *backoff = guard_backoffs_find(dispatcher, call, started_ns);
+    const struct backoff *backoff = guard_backoffs_find(dispatcher, call);
 
+    decision->keeps_failing = backoff && backoff->count >= BACKOFF_LASTING_COUNT;
     if (decision->proof && decision->proof->n_ranges >= GUARD_PROOF_MAX_RANGES) {
         decline(call, decision, CANDIDATE_UNSUPPORTED,
                 "its class has had too many trials that each proved few token counts");
@@ -58,7 +59,7 @@ static void decide_unproven(const struct dispatcher *dispatcher, const struct gu
         decline(call, decision, CANDIDATE_BLOCKED, MACHINE_WHY_MPS);
     } else if (call->device->is_exclusive) {
         decline(call, decision, CANDIDATE_BLOCKED, MACHINE_WHY_EXCLUSIVE);
-    } else if (backoff) {
+    } else if (backoff && backoff_is_active(backoff, started_ns)) {
         decision->retry_ns = backoff->retry_ns;
         decline(call, decision, backoff_state(backoff), backoff->detail);
     } else if (guard_turns_of_class(dispatcher, call)) {

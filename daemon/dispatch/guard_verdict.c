@@ -186,6 +186,7 @@ static int record_pass(struct dispatcher *dispatcher, const struct guard_turn *t
 
     if (guard_proofs_add(dispatcher, call, verdict, err))
         return err->code;
+    guard_backoffs_forget(dispatcher, call);
     log_info("%s is proven for %s and uid %u, in %" PRIu64 " ms", call->override.name,
              class_text_format(&call->shape, class), call->user,
              (clock_now_ns() - turn->started_ns) / NS_PER_MS);

@@ -45,7 +45,7 @@ static void send_lease(struct guard_lease_request *ask, struct guard_decision *d
     lease.route = route->name;
     lease.settings = &settings;
     lease.needs_trial = decision->state == CANDIDATE_UNTRIED;
-    lease.blocked = decision->state == CANDIDATE_BLOCKED;
+    lease.blocked = decision->state == CANDIDATE_BLOCKED || decision->keeps_failing;
     lease.recheck_ms = recheck_ms(decision, route);
     if (route->kind != ROUTE_DECLINED) {
         lease.class_id = ask->call.class_id;

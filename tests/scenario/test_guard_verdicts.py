@@ -228,6 +228,7 @@ def test_guards_and_overrides_take_turns(shared_daemon, guard):
 def test_trial_that_cannot_be_held_backs_off(guard):
     guard.trial("pending", detail="no memory")
     wait_until(lambda: guard.ask().needs_trial, "the backoff to end")
+    assert not guard.ask().blocked
     # Each of these doubles the wait.
     for _ in range(5):
         guard.report("pending", detail="no memory")
@@ -238,6 +239,15 @@ def test_trial_that_cannot_be_held_backs_off(guard):
     assert not guard.begin().granted
     assert guard.ask(m=99).needs_trial
     assert not guard.denials()
+
+
+def test_retries_of_a_trial_that_keeps_failing_are_not_awaited(guard):
+    for _ in range(3):
+        guard.report("pending")
+    wait_until(lambda: guard.ask().needs_trial, "the backoff to end")
+    assert guard.ask().blocked
+    guard.trial()
+    assert (guard.ask().route, guard.ask(m=101).blocked) == ("leased", False)
 
 
 def test_denial_survives_a_kill_and_its_removal_means_a_new_trial(daemon):
