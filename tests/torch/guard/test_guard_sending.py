@@ -23,7 +23,8 @@ results = {}
 for name, sent in pickle.load(sys.stdin.buffer).items():
     x = torch.tensor([1.0, 2.0], requires_grad=True)
     y = sending.loads(sent).kernel(x)
-    results[name] = y if isinstance(y, str) else [y.tolist(), torch.autograd.grad(y.sum(), x)[0].tolist()]
+    is_text = isinstance(y, str)
+    results[name] = y if is_text else [y.tolist(), torch.autograd.grad(y.sum(), x)[0].tolist()]
 print(json.dumps(results))
 """
 
@@ -103,7 +104,8 @@ expected = {}
 for name, kernel in kernels.items():
     x = torch.tensor([1.0, 2.0], requires_grad=True)
     y = kernel(x)
-    expected[name] = y if isinstance(y, str) else [y.tolist(), torch.autograd.grad(y.sum(), x)[0].tolist()]
+    is_text = isinstance(y, str)
+    expected[name] = y if is_text else [y.tolist(), torch.autograd.grad(y.sum(), x)[0].tolist()]
 print(json.dumps([json.loads(worker.stdout), expected, sending.modules(sent["triton"])]))
 """
 
@@ -157,6 +159,7 @@ def test_a_module_that_pytest_loaded_is_sent_by_value():
     loaded = sending.loads(sent).kernel
     assert loaded.__globals__ is not globals()
     assert loaded(4) == 2
+    assert loaded.__code__.co_filename == __file__
 
 
 LOCK = threading.Lock()
@@ -202,6 +205,7 @@ def test_an_op_that_no_worker_can_define_is_an_error():
     library.define("same(Tensor x) -> Tensor")
     with pytest.raises(GuardError, match=r"torch\.ops\.unsent\.same cannot be sent"):
         sending.dumps(pair_of(lambda x: torch.ops.unsent.same(x)))
+    library._destroy()
 
 
 KERNEL = """

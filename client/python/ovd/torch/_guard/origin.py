@@ -44,11 +44,9 @@ def _distributions(folder: Path) -> list[str]:
 def _release_in(folder: Path, file: Path) -> str | None:
     relative = file.relative_to(folder)
     top = relative.parts[0]
-    likeness = {
-        name: len(os.path.commonprefix([name.lower(), top.lower()]))
-        for name in _distributions(folder)
-    }
-    for name in sorted(likeness, key=lambda name: (-likeness[name], name)):
+    # A distribution is usually named after its package, which saves reading the others' records.
+    stem = top.partition(".")[0].lower()
+    for name in sorted(_distributions(folder), key=lambda each: (stem not in each.lower(), each)):
         try:
             record = (folder / name / "RECORD").read_text(errors="replace")
         except OSError:

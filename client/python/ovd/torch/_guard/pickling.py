@@ -6,19 +6,20 @@ import functools
 import importlib
 import importlib.util
 import io
+import marshal
 import operator
 import pickle
 import sys
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 import torch
 
-from ovd.torch._guard import bytecode, origin, wrappers
+from ovd.torch._guard import bytecode, function_source, origin, wrappers
 from ovd.torch._guard.records import Function
 
 
@@ -135,6 +136,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _compile, compiled
         if isinstance(value, FunctionType):
             return self._function(value)
+        if isinstance(value, CodeType):
+            # cloudpickle may drop the file's name, which stacks and compilers need.
+            self.source_files.add(value.co_filename)
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, type):
             if issubclass(value, ctypes._Pointer) and hasattr(value, "_type_"):
                 return ctypes.POINTER, (value._type_,)
@@ -164,12 +169,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             reduced = super().reducer_override(function)
         if reduced is NotImplemented:
             return reduced
-        self.source_files.add(function.__code__.co_filename)
         make, (code, namespace, *others), (attributes, slots), *rest = reduced
         module = function.__globals__.get("__name__")
         if self._importable(module) and vars(sys.modules[str(module)]) is function.__globals__:
             # A closure or a decorated function shares its globals with the rest of its module.
             namespace, slots["__globals__"] = _Call(vars, sys.modules[str(module)]), {}
+        else:
+            slots["__globals__"] |= _imports_in_heading(function)
         for name, *_ in bytecode.summary(code).writes:
             # The worker fills its own cache, if the job's holds compiled kernels or the like.
             cache = slots["__globals__"].get(name)
@@ -202,6 +208,17 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, functools._lru_cache_wrapper):
             return _cached, (value.__wrapped__, value.cache_parameters())
         return NotImplemented
+
+
+def _imports_in_heading(function: FunctionType) -> dict[str, Any]:
+    """What decorators and annotations name, for a compiler that runs the definition again."""
+    found = {}
+    for name in function_source.heading_names(function):
+        value = function.__globals__.get(name)
+        module = value.__name__ if isinstance(value, ModuleType) else None
+        if origin.release(module or (wrappers.importable_name(value) or [None])[0]):
+            found[name] = value
+    return found
 
 
 def _is_plain_data(value: object) -> bool:

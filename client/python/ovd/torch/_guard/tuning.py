@@ -82,7 +82,7 @@ def _with_config(tuner: Any, choice: _Choice, args: Args, kwargs: Kwargs) -> Any
     single = copy.copy(tuner)
     single.nargs = dict(zip(tuner.arg_names, args, strict=False))
     single.perf_model = None
-    # The kernel's author may rule the choice out for this size. Trial and job then agree on another.
+    # The kernel's author may rule the choice out for this size. Both sides then take the first.
     allowed = list(single.prune_configs(kwargs))
     single.configs = [next((c for c in allowed if _hash(c) == choice.config), allowed[0])]
     return single

@@ -126,7 +126,9 @@ def op_functions(definition: Any) -> dict[str, Any]:
         for device, wrapper in definition._backend_fns.items()
     }
     names = ("_abstract_fn", "_backward_fn", "_setup_context_fn")
-    casts = {each: getattr(definition, f"_autocast_{each}_dtype") for each in ("cpu", "cuda")}
+    casts = getattr(definition, "_autocast_dtype", None) or {
+        each: getattr(definition, f"_autocast_{each}_dtype", None) for each in ("cpu", "cuda")
+    }
     return {"kernels": kernels, "casts": casts} | {n: getattr(definition, n) for n in names}
 
 

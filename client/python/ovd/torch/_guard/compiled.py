@@ -1,0 +1,168 @@
+"""
+What Dynamo traces in place of a guard: a call of an op that the compiler cannot see into.
+
+The op runs the eager guard, so each call of the compiled graph decides anew between the kernel and
+the reference. The reference tells the compiler what the results look like.
+"""
+
+import collections
+import enum
+import itertools
+import weakref
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from ovd.torch import _ops
+from ovd.torch._guard import compiled_ops
+from ovd.torch._guard.compiled_plan import Plan, Template, Values, fill
+from ovd.torch._guard.records import Args, Function, Kwargs, Pair
+
+_CONSTANTS = (type(None), bool, complex, str, bytes, torch.dtype, torch.device, enum.Enum)
+
+
+class _Guard:
+    def __init__(self, run: Function, pair: Pair, fallback: Function) -> None:
+        self.run, self.pair, self.fallback = run, pair, fallback
+        # Every run of a job gives the same handles, so that compiled graphs are found on disk.
+        self.handle = f"{pair.name}#{next(_ordinals[pair.name])}"
+        self.plans: dict[str, Plan] = {}
+        self.identity = ""
+        # The tensors that the kernel or the reference holds, and that need gradients.
+        self.parameters: list[torch.Tensor] = []
+        _guards[self.handle] = self
+
+
+_guards: weakref.WeakValueDictionary[str, _Guard] = weakref.WeakValueDictionary()
+_ordinals: collections.defaultdict[str, Any] = collections.defaultdict(itertools.count)
+_made_while_tracing = SimpleNamespace()
+
+
+def _runs_while_tracing(function: Function) -> Function:
+    """As torch.compiler.assume_constant_result, which takes seconds to import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@_runs_while_tracing
+def _examine(handle: str) -> None:
+    from ovd.torch._guard import dependencies, identity
+
+    guard = _guards[handle]
+    if not guard.identity:
+        guard.identity = identity.identity(guard.pair)
+        held = dependencies.Dependencies((guard.pair.kernel, guard.pair.reference)).tensors
+        guard.parameters = [
+            each for each in held if each.requires_grad or isinstance(each, torch.nn.Parameter)
+        ]
+
+
+@_runs_while_tracing
+def _begin_plan(handle: str, template: Template, needs_grad: tuple[bool, ...]) -> str:
+    guard = _guards[handle]
+    plan = Plan(guard.run, guard.pair, template, needs_grad, guard.parameters)
+    guard.plans[handle] = compiled_ops.plans[handle] = plan
+    return handle
+
+
+@_runs_while_tracing
+def _finish_plan(handle: str) -> tuple[Any, ...] | None:
+    """The op and its key, and what the probe has found. None if no op can stand for the call."""
+    guard = _guards[handle]
+    plan = guard.plans[handle]
+    if plan.result is None:
+        return None
+    key = f"{handle}:{plan.digest(guard.identity)}"
+    compiled_ops.plans[key] = guard.plans.setdefault(key, plan)
+    differentiable = tuple(each.is_differentiable for each in plan.outputs)
+    return compiled_ops.op_name(plan), key, plan.result, plan.written, differentiable
+
+
+def _split(value: Any, values: Values, unsupported: list[bool]) -> Template:
+    """Moves what may change from call to call into `values`. The rest is constant."""
+    if isinstance(value, _CONSTANTS):
+        return ("constant", value)
+    if isinstance(value, dict):
+        items = [_split(each, values, unsupported) for each in value.values()]
+        return ("dict", tuple(value.keys()), tuple(items))
+    if isinstance(value, tuple | list):
+        items = [_split(each, values, unsupported) for each in value]
+        return ("sequence", type(value), tuple(items))
+    if isinstance(value, torch.Tensor):
+        if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
+            unsupported.append(True)
+        kind = "tensor"
+    elif isinstance(value, int | torch.SymInt):
+        kind = "int"
+    elif isinstance(value, float | torch.SymFloat):
+        kind = "float"
+    else:
+        unsupported.append(True)
+        return ("constant", None)
+    values[kind].append(value)
+    return (kind, len(values[kind]) - 1)
+
+
+def _trace(guard: _Guard, args: Args, kwargs: Kwargs) -> Any:
+    values: Values = {"tensor": [], "int": [], "float": []}
+    unsupported: list[bool] = []
+    template = _split((args, kwargs), values, unsupported)
+    if _ops.is_observed() or torch._C._are_functorch_transforms_active():
+        return guard.pair.reference(*args, **kwargs)
+    if unsupported or not values["tensor"]:
+        return guard.fallback(*args, **kwargs)
+
+    _examine(guard.handle)
+    tensors, scalars = values["tensor"] + list(guard.parameters), (values["int"], values["float"])
+    needs_grad = tuple([torch.is_grad_enabled() and each.requires_grad for each in tensors])
+    key = _begin_plan(guard.handle, template, needs_grad)
+    torch.ops.ovd.guard_probe(key, [each.detach() for each in tensors], *scalars)
+    found = _finish_plan(guard.handle)
+    if found is None:
+        return guard.fallback(*args, **kwargs)
+
+    name, key, result, written, differentiable = found
+    op = getattr(torch.ops.ovd, name)
+    if name == "guard":
+        # The backward pass needs the values from before the call.
+        given = [each.clone() if i in written else each for i, each in enumerate(tensors)]
+        outputs = op(key, given, *scalars)
+        for place, index in enumerate(written):
+            tensors[index].copy_(outputs[len(differentiable) - len(written) + place])
+    else:
+        others = [each for index, each in enumerate(tensors) if index not in written]
+        outputs = op(key, others, [tensors[index] for index in written], *scalars)
+        outputs = [outputs] if isinstance(outputs, torch.Tensor) else outputs or []
+    values["output"] = [
+        each if keeps else each.detach()
+        for each, keeps in zip(outputs, differentiable, strict=False)
+    ]
+    return fill(result, values)
+
+
+def wrap(run: Function, pair: Pair, fallback: Function | None = None) -> Function:
+    """`run` is the eager guard. `fallback`, or else the reference, takes calls that no op can."""
+    guard = _Guard(run, pair, fallback or pair.reference)
+
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        return _trace(guard, args, kwargs)
+
+    return traced
+
+
+@_runs_while_tracing
+def _make(make: Callable[..., Function], *args: Any) -> str:
+    for name, (given, _) in vars(_made_while_tracing).items():
+        if given == (make, args):
+            return name
+    name = f"guard{len(vars(_made_while_tracing))}"
+    setattr(_made_while_tracing, name, ((make, args), make(*args)))
+    return name
+
+
+def make_while_tracing(make: Callable[..., Function], *args: Any) -> Function:
+    """For guard() inside a compiled function. Calls make(*args) for real, once, and keeps that."""
+    guarded: Function = getattr(_made_while_tracing, _make(make, *args))[1]
+    return guarded
