@@ -137,11 +137,18 @@ struct route guard_decide_route(struct dispatcher *dispatcher, const struct guar
 
 /* The default `trial_memory` suits only an override's trial, which can map tensors onto few pages.
  */
-Ovd__Settings guard_decide_settings(const struct guard_decision *decision)
+struct policy_settings guard_decide_fit(struct policy_match match)
 {
-    Ovd__Settings settings = to_proto_settings(decision->match.settings);
+    struct policy_settings settings = *match.settings;
 
-    if (!decision->match.settings->has_trial_memory)
+    if (!settings.has_trial_memory)
         settings.trial_memory_bytes = 0;
     return settings;
+}
+
+Ovd__Settings guard_decide_settings(const struct guard_decision *decision)
+{
+    struct policy_settings settings = guard_decide_fit(decision->match);
+
+    return to_proto_settings(&settings);
 }

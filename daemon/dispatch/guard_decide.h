@@ -43,5 +43,6 @@ struct route_subject guard_decide_subject(struct dispatcher *dispatcher,
 struct route guard_decide_route(struct dispatcher *dispatcher, const struct guard_call *call,
                                 const struct guard_decision *decision);
 
-/* The settings as a client gets them. */
+/* The rule's settings as they apply to a guard, and the same as a client gets them. */
+struct policy_settings guard_decide_fit(struct policy_match match);
 Ovd__Settings guard_decide_settings(const struct guard_decision *decision);

@@ -147,13 +147,14 @@ static int deny(struct dispatcher *dispatcher, const struct guard_call *call,
     if (is_known(list, &target, scope, failure))
         return 0;
 
+    struct policy_settings settings = guard_decide_fit(guard_decide_match(dispatcher, call));
     bool has_room = make_room(dispatcher, call->user);
     char *detail = text_sanitize(alloc_string(told.detail), false);
     char *script = text_sanitize(alloc_string(has_room ? told.script : ""), true);
 
     told = (struct guard_failure){guard_call_owner(call), detail, script, told.live};
     target.guard = &told;
-    target.settings = guard_decide_match(dispatcher, call).settings;
+    target.settings = &settings;
     denials_blame(dispatcher, &target, scope, failure);
     free(detail);
     free(script);

@@ -9,8 +9,7 @@ struct route {
     char why[FAILURE_DETAIL_BYTES]; /* empty unless it is isolated */
     bool reported;                  /* it is isolated because of a fault report */
     bool is_hang;                   /* which is of a hang, so clean calls can end it */
-    bool provisional; /* it is isolated only because of a report that spares the clients that hold
-                         the lease */
+    bool provisional; /* only a report that spares the holders of the lease isolates it */
     bool suspect;     /* a report of a hang has lately cleared itself */
     int64_t expires;  /* the date at which the fault report ends by itself, or 0 */
 };

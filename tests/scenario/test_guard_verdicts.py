@@ -267,7 +267,7 @@ def test_denial_survives_a_kill_and_its_removal_means_a_new_trial(daemon):
     assert (denial.op, denial.scope, denial.foreign) == (guard.name, "class", "")
     assert (denial.guard.uid, denial.guard.identity) == (os.geteuid(), guard.identity)
     assert (denial.detail, denial.evidence, denial.script) == (texts["detail"], "a\nb?", "")
-    assert attributes(denial.shape)["m"] == 100
+    assert (attributes(denial.shape)["m"], denial.settings.trial_memory_bytes) == (100, 0)
     assert guard.client.call(list_denials={"scripts": True}).denials[0].script == texts["script"]
     assert guard.ask(m=65).outcome.denial == denial.id
     assert guard.ask(m=64).needs_trial
