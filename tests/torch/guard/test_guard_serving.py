@@ -209,7 +209,7 @@ def test_transforms_and_tracing_get_the_reference(daemon, name):
     guarded = proven(name, x)
     assert torch.equal(torch.func.vmap(guarded)(x), plain(x))
     assert guarded(x.to("meta")).shape == x.shape
-    graph = torch.fx.experimental.proxy_tensor.make_fx(guarded)(x)
+    graph = torch.fx.experimental.proxy_tensor.make_fx(lambda x: guarded(x))(x)
     assert torch.equal(graph(x), plain(x))
     assert counts(name)["reasons"] == {"unsupported": 3}
 
