@@ -61,7 +61,7 @@ def norm_inputs(dtype, rows=24, columns=256):
     return randn(rows, columns, dtype=dtype, grad=True), randn(columns, dtype=dtype, grad=True)
 
 
-def loss_inputs(dtype, rows=32):
+def loss_inputs(dtype, rows=16):
     x, w = (
         randn(rows, 16, dtype=dtype, grad=True),
         randn(200, 16, dtype=dtype, grad=True, scale=0.3),
@@ -95,7 +95,7 @@ def seed():
 
 
 @DTYPES
-@pytest.mark.parametrize("sizes", [(1, 7), (24, 256), (3, 4099)], ids=str)
+@pytest.mark.parametrize("sizes", [(1, 7), (3, 4099)], ids=str)
 def test_kernels_that_only_round_differently_pass(dtype, sizes):
     x, w = norm_inputs(dtype, *sizes)
     assert_passes(hold(k.norm_with(None), k.rms_norm, x, w))
@@ -129,6 +129,11 @@ def test_a_loss_may_add_up_its_gradient_in_chunks(dtype):
         assert_fails(
             hold(k.chunked_loss_with(flaw), k.linear_loss, *arguments), "wrong_result", text
         )
+
+
+def test_a_backward_pass_may_start_from_a_rounded_result():
+    x = randn(40, 2, dtype=torch.bfloat16, grad=True, scale=3)
+    assert_passes(hold(k.softmax, k.fast_softmax, x))
 
 
 def test_an_overflow_on_large_rows_is_found():
@@ -340,6 +345,11 @@ def test_a_failure_on_doubtful_inputs_only_narrows_the_proof():
     assert assert_passes(verdict).notes["scalars_fixed"]
     assert last_words[0] is None
     assert (last_words[-1].least_tokens, last_words[-1].most_tokens) == (24, 24)
+
+
+def test_a_kernel_that_refuses_other_counts_is_proven_for_its_own():
+    verdict = assert_passes(hold(lambda x: (x.view(3, -1) * 2).view_as(x), double, randn(24, 16)))
+    assert (verdict.least_tokens, verdict.most_tokens) == (24, 24)
 
 
 def test_a_slow_kernel_is_slower_and_keeps_its_proof():

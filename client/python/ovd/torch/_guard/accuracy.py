@@ -21,7 +21,7 @@ TF32_UNIT = 2.0**-10  # tensor cores truncate both operands
 
 _ELEMENT_UNITS = 5
 # A constant or a row's statistic, once rounded, scales many elements alike.
-_SCALE_UNITS, _ROW_SCALE_UNITS = 1.75, 1.5
+_SCALE_UNITS = 1.6
 _WITNESS_MULTIPLE = 4
 _MOST_PARTIAL_SUMS = 256
 _SUBNORMAL_STEPS = 4
@@ -42,6 +42,8 @@ class Allowance:
     floor: float = 0.0
     # The size of terms that may have cancelled in a few elements, if the result does not show it.
     peak: float = 0.0
+    # Whether even an element in a row of small ones may be what is left of the largest.
+    may_cancel: bool = False
 
     @property
     def growth(self) -> float:
@@ -137,6 +139,9 @@ class _Piece:
         scale = torch.maximum(self.sizes.mean(1, keepdim=True), self.sizes.mean(0, keepdim=True))
         self.magnitude = torch.maximum(self.expected.abs(), scale).nan_to_num_()
         self.peak = self.sizes.max()
+        # Kernels flush subnormals to zero only in the types with f32's range or more.
+        has_subnormals = self._limits.tiny > torch.finfo(torch.float32).tiny
+        self.least_step = self._limits.tiny * (self._limits.eps if has_subnormals else 1)
 
     def _clamp(self, piece: Tensor) -> Tensor:
         """Next to overflow, one right answer is infinite and another is not."""
@@ -147,10 +152,8 @@ class _Piece:
         error = (self._clamp(piece) - self.expected).nan_to_num_(math.inf, math.inf, -math.inf)
         return error.masked_fill_(self.expected.isnan(), 0.0)
 
-    def bound(self, relative: float | Tensor, floor: float, growth: float = 1.0) -> Tensor:
-        underflow = self._limits.tiny
-        if underflow > torch.finfo(torch.float32).tiny:  # only the wider ranges are flushed to zero
-            underflow *= self._limits.eps * (1 if self._dtype.itemsize == 1 else _SUBNORMAL_STEPS)
+    def bound(self, relative: float, floor: float, growth: float = 1.0) -> Tensor:
+        underflow = self.least_step * (1 if self._dtype.itemsize == 1 else _SUBNORMAL_STEPS)
         last_place = self.sizes * self._limits.eps
         return torch.maximum(self.magnitude * relative, last_place) + (underflow * growth + floor)
 
@@ -160,6 +163,7 @@ class _ScaleError:
 
     def __init__(self) -> None:
         self._energy = self._error = self._witness = self._noise = self._rows = 0.0
+        self._underflow = 0.0
 
     def add(self, piece: _Piece, error: Tensor, witness: Tensor | None, bound: Tensor) -> None:
         peak = piece.peak.item()
@@ -174,20 +178,22 @@ class _ScaleError:
         energies = (share * share).sum(1)
         noise = weighted(bound)
         sums = [energies.sum(), weighted(error).sum(), (noise * noise).sum()]
-        sums.append((energies * energies).sum())
+        sums += [(energies * energies).sum(), share.abs().sum()]
         sums.append(sums[0] * 0 if witness is None else weighted(witness).sum())
-        energy, errors, noises, rows, witnesses = torch.stack(sums).tolist()
+        energy, errors, noises, rows, sizes, witnesses = torch.stack(sums).tolist()
         self._energy += energy * peak**2
         self._error += errors * peak**2
         self._witness += witnesses * peak**2
         self._noise += noises * peak**4
         self._rows += rows * peak**4
+        self._underflow += sizes * peak * piece.least_step
 
     def beyond(self, allowance: Allowance, has_rows: bool) -> float:
         """The error if it is too large, or else zero."""
-        shared = _SCALE_UNITS * self._energy + _ROW_SCALE_UNITS * has_rows * math.sqrt(self._rows)
-        limit = max(allowance.unit * shared, (_WITNESS_MULTIPLE - 1) * abs(self._witness))
-        limit += math.sqrt(self._noise) / 2 + allowance.tolerance * self._energy
+        shared = _SCALE_UNITS * math.hypot(self._energy, has_rows * math.sqrt(self._rows))
+        bias = max(allowance.unit * shared, (_WITNESS_MULTIPLE - 1) * abs(self._witness))
+        limit = math.hypot(bias, math.sqrt(self._noise / 2)) + self._underflow
+        limit += allowance.tolerance * self._energy
         return self._error / self._energy if abs(self._error) > limit else 0.0
 
 
@@ -197,7 +203,7 @@ def _wrong_floats(
     piece = _Piece(parts[1], dtype)
     error = piece.error(parts[0])
     rows, columns = error.shape
-    relative: float | Tensor = allowance.relative
+    bound = likely = piece.bound(allowance.relative, allowance.floor, allowance.growth)
     witness = None
     if len(parts) > 2:
         witness = piece.error(parts[2])
@@ -206,15 +212,18 @@ def _wrong_floats(
         own = witness.masked_fill_(failed, 0.0).abs()
         shares = (own / piece.magnitude).nan_to_num_(0.0, 0.0).amax(1, keepdim=True)
         usual = shares.max() if columns < _SHORT_ROW else shares.mean()
-        relative = (torch.maximum(shares, usual) * _WITNESS_MULTIPLE).clamp_(min=allowance.relative)
-    bound = piece.bound(relative, allowance.floor, allowance.growth)
-    if witness is not None:
-        bound = torch.maximum(bound, own * _WITNESS_MULTIPLE)
+        likely = torch.maximum(likely, own * _WITNESS_MULTIPLE)
+        # One element's error is luck. Its row's worst says more.
+        shares = torch.maximum(shares, usual) * _WITNESS_MULTIPLE
+        bound = torch.maximum(likely, (shares * piece.magnitude).nan_to_num_(0.0))
 
     over = error.abs() - bound
     outliers = over > 0
     if count := int(outliers.sum()):
-        wrong = over > allowance.unit * max(piece.peak.item(), allowance.peak)
+        slack = piece.peak * allowance.unit
+        if allowance.peak:
+            slack = slack.clamp(min=allowance.peak * allowance.unit)
+        wrong = over > (slack if allowance.may_cancel else torch.minimum(slack, bound))
         if wrong.any():
             return wrong
         if count > 2 + _OUTLIER_SHARE * rows * columns:
@@ -222,7 +231,7 @@ def _wrong_floats(
         wrong = outliers & (outliers.sum(0) > max(_OUTLIER_SHARE_OF_COLUMN * rows, FEW / 2))
         if wrong.any():
             return wrong
-    scale.add(piece, error, witness, bound)
+    scale.add(piece, error, witness, likely)
     return None
 
 
@@ -252,7 +261,9 @@ def find_mismatch(
 
     scale, start = _ScaleError(), 0
     for parts in pieces(limit, *tensors):
-        if dtype.is_floating_point:
+        if dtype.itemsize > 1 and witness is None and torch.equal(parts[0], parts[1]):
+            wrong = None
+        elif dtype.is_floating_point:
             wrong = _wrong_floats(dtype, parts, allowance, scale)
         else:
             wrong = _wrong_integers(parts, allowance)

@@ -1,9 +1,8 @@
 """Compares what a kernel did in a trial with what its reference did."""
 
-import contextlib
 import itertools
+import math
 import time
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -18,9 +17,12 @@ from ovd.torch._guard.footprint import Trace
 from ovd.torch._guard.outcome import BACKWARD, Outcome
 from ovd.torch._guard.passes import GRADIENT, RESULT, Key, Tensors, input_key, is_closure
 from ovd.torch._guard.records import INCOMING_GRADIENTS, GuardError, Options
-from ovd.torch._guard.runner import Failure, Runner, Untried
+from ovd.torch._guard.runner import Failure, NoMemory, Refused, Runner, Untried
+from ovd.torch._guard.witnesses import Change
 
 _LEAST_DRAWS, _MOST_DRAWS, _DRAWS_S = 4, 16, 3.0
+# Without the memory for a second opinion, only an error of this many times the bound denies.
+_GROSS = 8
 # An audit has no second opinion, and a false alarm denies a right kernel.
 _AUDIT_UNITS, _AUDIT_MULTIPLE, _LEAST_AUDIT_ERROR = 16, 4, 1e-3
 _TF32_HINT = (
@@ -69,6 +71,7 @@ class Judge:
         self._overwritten = _overwritten(self._call, self._options)
         self._dtypes = {layout.dtype for layout in self._call.tensors.values()}
         self._has_products = False
+        self._shortage: NoMemory | None = None
         # The largest element of each result on ordinary values.
         self._peaks: dict[Key, float] = {}
         # What an audit in the job may allow: see accuracy.excess.
@@ -164,30 +167,40 @@ class Judge:
                 ours[key] = theirs[key].new_zeros(()).expand(theirs[key].shape)
         return results, wanted
 
-    def _sums_tokens(self, case: Case, key: Key, result: Tensor, unit: float) -> bool:
-        if key.kind != RESULT:
-            return not self._call.token_dims.links.get(key.leaf or 0)
+    def _terms(self, case: Case, key: Key, result: Tensor, unit: float) -> int:
+        """The number of tokens if the result is a sum over them, as a weight's gradient is."""
+        dims = self._call.token_dims
+        tokens = case.tokens if dims.axes else math.prod(case.leaves[dims.main].sizes[:-1])
         if result.numel() == 1:
-            return unit <= accuracy.F32_UNIT  # no one adds up a loss in 16 bits
-        return result.numel() % max(case.tokens, 1) != 0
+            is_sum = unit <= accuracy.F32_UNIT  # no one adds up a loss in 16 bits
+        elif key.leaf is not None and dims.axes:
+            is_sum = not dims.links.get(key.leaf)
+        else:
+            is_sum = all(math.prod(result.shape[: n + 1]) != tokens for n in range(result.dim()))
+            is_sum &= tokens not in result.shape
+        return tokens if is_sum else 1
 
     def _allowance(self, case: Case, key: Key, result: Tensor, expected: Outcome) -> Allowance:
         unit = accuracy.unit_of([*self._dtypes, result.dtype])
         may_use_tf32 = self._call.modes.matmul_precision != "highest" and self._has_products
         if may_use_tf32 and unit > accuracy.F64_UNIT:
             unit = max(unit, accuracy.TF32_UNIT)
-        terms = case.tokens if self._sums_tokens(case, key, result, unit) else 1
+        terms = self._terms(case, key, result, unit)
         # An exponent that is rounded at the size of the inputs has that as its relative error.
         fine = min(unit, accuracy.F32_UNIT)
         unit = max(unit, min(expected.largest_input * fine / 128, accuracy.BF16_UNIT))
-        allowance = Allowance(unit, terms, self._options.tolerance)
+        allowance = Allowance(unit, terms, self._options.tolerance, may_cancel=key.kind == GRADIENT)
         if _is_ordinary(case):
             return allowance
         # Other values are there to find gross errors. They may leave a whole result as the small
         # difference of large terms, as a confident prediction leaves a loss and its gradient.
         peak = self._peaks.get(key, 0.0)
         return replace(
-            allowance, unit=2 * unit, floor=peak * fine / 4, peak=peak * (key.kind == GRADIENT)
+            allowance,
+            may_cancel=True,
+            unit=2 * unit,
+            floor=peak * fine / 4,
+            peak=peak * (key.kind == GRADIENT),
         )
 
     def _decide(
@@ -199,7 +212,7 @@ class Judge:
         how far its results move when its inputs are rounded differently.
         """
         self._require_repeatable(case, expected, suspects)
-        precise = self._rerun(case, expected, suspects, witnesses.widener(self._call), True)
+        precise = self._rerun(case, expected, suspects, witnesses.widened(self._call))
         truth = precise or expected.tensors
         if not precise:
             allowances = {key: replace(a, unit=1.5 * a.unit) for key, a in allowances.items()}
@@ -213,47 +226,45 @@ class Judge:
                     return key, found
             return None
 
-        found, start = first_mismatch(), time.monotonic()
+        found, start, self._shortage = first_mismatch(), time.monotonic(), None
         for draw in itertools.count():
             is_late = draw >= _LEAST_DRAWS and time.monotonic() - start > _DRAWS_S
             if not found or draw == _MOST_DRAWS or is_late:
                 break
             key = found[0]
             has_ties = not accuracy.is_rounded(suspects[key].dtype)
-            change = witnesses.perturber(allowances[key].unit, draw, has_ties)
-            for key, other in self._rerun(case, expected, suspects, change, False).items():
+            change = witnesses.perturbed(allowances[key].unit, draw, has_ties)
+            for key, other in self._rerun(case, expected, suspects, change).items():
                 accuracy.widen_witness(witness[key], truth[key], other, 0.5)
             found = first_mismatch()
+        if found and self._shortage and not first_mismatch(_GROSS * allowances[found[0]].unit):
+            raise self._shortage
         if found:
             detail = _mismatch_text(*found, hides_values=case.is_live)
             is_f32 = allowances[found[0]].unit < accuracy.F16_UNIT and self._has_products
             if is_f32 and torch.float32 in self._dtypes and not first_mismatch(accuracy.TF32_UNIT):
                 detail += _TF32_HINT
-            raise Failure("wrong_result", detail, place=(found[0], found[1].index))
+            place = (found[0], found[1].index, f"{found[1].value:.2g}")
+            raise Failure("wrong_result", detail, place=place)
 
-    def _rerun(
-        self,
-        case: Case,
-        expected: Outcome,
-        suspects: Tensors,
-        change: Callable[[Tensor], Tensor],
-        is_wide: bool,
-    ) -> Tensors:
+    def _rerun(self, case: Case, expected: Outcome, suspects: Tensors, change: Change) -> Tensors:
         """The reference's results on changed inputs, or nothing if it cannot give them."""
         runner, found = self._runner, {}
-        with contextlib.suppress(Untried):
-            least = case.bytes * (6 if is_wide else 3)
-            again = runner.with_memory(
-                least, lambda: runner.expect_again(case, expected, change, is_wide)
-            )
+        try:
+            least = case.bytes * (6 if change.is_wider else 3)
+            again = runner.with_memory(least, lambda: runner.expect_again(case, expected, change))
             found = {key: again.tensors.get(key, expected.tensors[key]) for key in suspects}
+        except NoMemory as error:
+            self._shortage = error.with_traceback(None)
+        except Refused:
+            pass
         if runner.has_faulted():
             raise Untried(f"the reference faulted on {case.text}")
         return found if all(found[key].shape == suspects[key].shape for key in found) else {}
 
     def _require_repeatable(self, case: Case, expected: Outcome, suspects: Tensors) -> None:
         """A reference with a generator of its own would otherwise excuse any error."""
-        for key, again in self._rerun(case, expected, suspects, lambda same: same, False).items():
+        for key, again in self._rerun(case, expected, suspects, Change()).items():
             first = expected.tensors[key]
             if key.kind != RESULT or outcome.digest(again) == outcome.digest(first):
                 continue

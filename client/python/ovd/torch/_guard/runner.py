@@ -19,6 +19,7 @@ from ovd.torch._guard.fenced_memory import Memory
 from ovd.torch._guard.outcome import BACKWARD, Outcome, Scope
 from ovd.torch._guard.passes import INPUT, Key, Passes
 from ovd.torch._guard.records import GuardError, Pair, Verdict
+from ovd.torch._guard.witnesses import Change
 
 _T = TypeVar("_T")
 
@@ -54,8 +55,12 @@ class Failure(Exception):
     def __init__(self, reason: str, detail: str, evidence: str = "", place: object = None) -> None:
         super().__init__(detail)
         self.reason, self.detail, self.evidence = reason, detail, evidence
-        # Equal for two failures at the same element.
+        # Equal for two failures with about the same wrong value in the same element.
         self.place = place
+
+
+class Raised(Failure):
+    """The kernel raised an exception, and left the process able to go on."""
 
 
 class Untried(Exception):
@@ -122,12 +127,12 @@ class Runner:
         limit = self.monitor.memory_limit
         if least > limit:
             raise NoMemory(f"the trial needs over {least >> 20} MiB, and may use {limit >> 20} MiB")
+        tried = -1
         for wanted in (min(2 * least, limit), limit):
-            if wanted > self.reserved_bytes:
-                if not self.monitor.reserve(wanted):
-                    continue
-                self.reserved_bytes = wanted
-            self.used_bytes = max(self.used_bytes, least)
+            self._reserve(wanted)
+            if self.reserved_bytes < least or self.reserved_bytes == tried:
+                break
+            tried, self.used_bytes = self.reserved_bytes, max(self.used_bytes, least)
             try:
                 return action()
             except Exception as error:
@@ -135,9 +140,13 @@ class Runner:
                     raise
             gc.collect()
             self._release_cache()
-            if self.reserved_bytes >= limit:
-                break
         raise NoMemory(f"the trial needs more than the {self.reserved_bytes >> 20} MiB that it got")
+
+    def _reserve(self, wanted: int) -> None:
+        # The limit follows the free memory, so it may have fallen a little by the time of asking.
+        for size in (wanted, wanted * 7 // 8):
+            if size > self.reserved_bytes and self.monitor.reserve(size):
+                self.reserved_bytes = size
 
     def _release_cache(self) -> None:
         if self.device.type == "cuda":
@@ -181,10 +190,12 @@ class Runner:
                 raise
             if _rejects_arguments(error) and name != BACKWARD:
                 raise self._signature_error("kernel", error) from None
-            reason = "compile_error" if is_first and not self.has_faulted() else "launch_fault"
             where = "the backward pass" if name == BACKWARD else "the kernel"
             detail = f"{where} raised {_summary(error, case)}"
-            raise Failure(reason, detail, _evidence(error, case)) from None
+            if self.has_faulted():
+                raise Failure("launch_fault", detail, _evidence(error, case)) from None
+            reason = "compile_error" if is_first else "launch_fault"
+            raise Raised(reason, detail, _evidence(error, case)) from None
 
     def _without_random_numbers(self, role: str, run: Callable[[], Outcome]) -> Outcome:
         found = run()
@@ -218,9 +229,7 @@ class Runner:
         with self.reference_stage(case):
             return self._without_random_numbers("reference", run)
 
-    def expect_again(
-        self, case: Case, expected: Outcome, change: Callable[[Tensor], Tensor], is_wide: bool
-    ) -> Outcome:
+    def expect_again(self, case: Case, expected: Outcome, change: Change) -> Outcome:
         """Runs the reference with each input and incoming gradient put through `change`."""
 
         def changed_arguments() -> Passes:
@@ -229,17 +238,20 @@ class Runner:
             changed: dict[int, Tensor] = {}
             for value in values:
                 if isinstance(value, Tensor) and id(value) not in changed:
-                    changed[id(value)] = change(value.detach()).requires_grad_(value.requires_grad)
+                    changed[id(value)] = change.input(value.detach()).requires_grad_(
+                        value.requires_grad
+                    )
             arguments = rebuild(args, kwargs, [changed.get(id(value), value) for value in values])
-            return Passes(self.pair.reference, self.call, *arguments, autocasts=not is_wide)
+            return Passes(self.pair.reference, self.call, *arguments, autocasts=not change.is_wider)
 
         with self.reference_stage(case):
             return outcome.observe(
                 changed_arguments(),
                 self.call,
                 lambda key, _: expected.incoming.get(key),
+                scope=lambda _: change.saved_tensors(),
                 keep=_written(expected),
-                place=lambda gradient: change(incoming.copy(gradient)),
+                place=lambda gradient: change.input(incoming.copy(gradient)),
                 clear_unspecified=self.pair.options.clear_unspecified,
             )
 
@@ -262,15 +274,14 @@ class Runner:
         return scope
 
     def _observe_kernel(
-        self, case: Case, form: str, expected: Outcome, memory: Memory | None, inner: Scope
+        self, case: Case, form: str, expected: Outcome | None, memory: Memory | None, inner: Scope
     ) -> Outcome:
         def gradient_for(key: Key, output: Tensor) -> Tensor | None:
-            given = expected.incoming.get(key)
+            given = expected.incoming.get(key) if expected else None
             if given is not None and (given.shape, given.device) == (output.shape, output.device):
                 return given
             # This shows whether the kernel differentiates what the reference detaches.
-            is_extra = key.kind != INPUT and (expected.incoming or not expected.structure)
-            return incoming.generate(output, form, 0) if is_extra else None
+            return None if key.kind == INPUT else incoming.generate(output, form, 0)
 
         def place(gradient: Tensor) -> Tensor:
             if memory is None or gradient.device != self.device:
@@ -286,16 +297,16 @@ class Runner:
             self.call,
             gradient_for,
             scope=self._scope(case, passes, form, inner),
-            keep=_written(expected),
+            keep=_written(expected) if expected else (),
             place=place,
             clear_unspecified=self.pair.options.clear_unspecified,
-            copies=memory is not None and bool(expected.structure),
+            copies=memory is not None and expected is not None,
         )
 
     def run_fenced(
-        self, case: Case, form: str, expected: Outcome, placement: str, poison: int
+        self, case: Case, form: str, expected: Outcome | None, placement: str, poison: int
     ) -> Outcome:
-        """Runs the kernel on fenced memory. An empty `expected` is for a run that is not judged."""
+        """Runs the kernel on fenced memory. With no `expected`, it keeps no results."""
 
         def run() -> Outcome:
             # Fenced memory comes from the driver, and not from what PyTorch has cached.
@@ -307,7 +318,7 @@ class Runner:
                 )
                 if stray := memory.stray_write():
                     raise Failure("stray_write", stray)
-                return found if expected.structure else Outcome(generator=found.generator)
+                return found if expected else Outcome(generator=found.generator)
 
         return self._without_random_numbers("kernel", run)
 

@@ -15,7 +15,7 @@ from ovd.torch._guard.neighbour import Neighbour
 from ovd.torch._guard.outcome import Outcome
 from ovd.torch._guard.passes import Key
 from ovd.torch._guard.records import GuardError, Pair, Settings, Verdict
-from ovd.torch._guard.runner import POISONS, Failure, Monitor, Refused, Runner, Untried
+from ovd.torch._guard.runner import POISONS, Failure, Monitor, Raised, Refused, Runner, Untried
 
 __all__ = ["Monitor", "run"]
 
@@ -61,7 +61,9 @@ class _Trial:
                     self._try(case, index)
                 self._passed.append(case)
             except Failure as failure:
-                if not case.is_doubtful:
+                # A kernel may refuse counts that its job never uses, as with `assert m % 128 == 0`.
+                is_refusal = isinstance(failure, Raised) and not case.is_own_size
+                if not case.is_doubtful and not is_refusal:
                     return self._denial(case, failure)
                 self._is_narrowed = True
             except GuardError:
@@ -94,7 +96,7 @@ class _Trial:
         # The kernel goes first, since the reference may not fit where a compile never ends.
         early: Failure | None = None
         try:
-            first_call = functools.partial(runner.run_fenced, case, incoming.RANDOM, Outcome())
+            first_call = functools.partial(runner.run_fenced, case, incoming.RANDOM, None)
             runner.with_memory(case.bytes * 3 // 2, lambda: first_call("between", POISONS[0]))
         except Failure as failure:
             if runner.has_faulted():
