@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import statistics
 import time
 
@@ -14,6 +15,8 @@ from harness.daemon import Daemon
 
 GPU = torch.cuda.is_available() and built_with_cuda()
 DEVICE = "cuda" if GPU else "cpu"
+# Triton's kernels need a GPU, or its interpreter.
+TRITON = GPU or os.environ.get("TRITON_INTERPRET") == "1"
 sync = torch.cuda.synchronize if GPU else lambda: None
 
 
