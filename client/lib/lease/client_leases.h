@@ -6,7 +6,6 @@
 #include "client/lib/lease/daemon_liveness.h"
 #include "client/lib/lease/fault_log.h"
 #include "client/lib/lease/holdings.h"
-#include "client/lib/lease/sampling.h"
 #include "client/lib/lease/watcher.h"
 
 #define ISOLATED_SPARE_BUFFERS 16
@@ -17,7 +16,6 @@ struct client_leases {
     struct daemon_liveness liveness;
     struct fault_log fault_log;
     struct watcher watcher;
-    struct sampling sampling; /* needs no lock */
     ovd_buffer *spares[ISOLATED_SPARE_BUFFERS]; /* idle staging buffers; any may be NULL */
 };
 

@@ -7,6 +7,7 @@
 #include "client/lib/lease/isolated.h"
 #include "client/lib/lease/obtain.h"
 #include "client/lib/lease/reference.h"
+#include "client/lib/lease/sampling.h"
 #include "client/lib/lease/step.h"
 
 #define KNOWN_FLAGS                                                                     \

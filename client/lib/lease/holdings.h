@@ -13,6 +13,8 @@ struct holdings {
     bool frozen;
     bool kept[LEDGER_MAX_RECORDS];     /* the record was in use at the freeze */
     bool reported[LEDGER_MAX_RECORDS]; /* the daemon has been told of its fault */
+    /* For sampling.h, with no lock: the number of the next call to offer, and one past the last. */
+    _Atomic uint64_t next_offer[LEDGER_MAX_RECORDS], offered[LEDGER_MAX_RECORDS];
 };
 
 /* Moves the ledger, if any, to a new memfd for a daemon to read. Its address does not change. */

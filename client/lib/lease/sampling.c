@@ -8,25 +8,26 @@
 void sampling_offer(struct api_call *api, const struct lease *lease, const struct ovd_call *call,
                     uint64_t number)
 {
-    struct client_leases *leases = api->client->leases;
-    struct sampling *sampling = &leases->sampling;
-    size_t index = holdings_index(&leases->holdings, lease->record);
+    struct holdings *holdings = &api->client->leases->holdings;
+    size_t index = holdings_index(holdings, lease->record);
 
-    /* A record's count starts again when another class takes it over. */
-    if (number && number < atomic_load_explicit(&sampling->next[index], memory_order_relaxed))
+    /* A record's count starts again when another class takes it over, and after a fork. */
+    if (number && number < atomic_load_explicit(&holdings->next_offer[index], memory_order_relaxed))
         return;
     if (lease->key.context && lease->device.ops->is_capturing(call->stream))
         return;
 
-    uint64_t offered = atomic_exchange(&sampling->offered[index], number + 1);
+    uint64_t offered = atomic_exchange(&holdings->offered[index], number + 1);
     uint32_t calls = number > offered ? (uint32_t)(number - offered) + 1 : 1;
 
-    sampling->next[index] = number + 1 + call->sample(call->context, lease->record->class_id, calls);
+    holdings->next_offer[index] =
+        number + 1 + call->sample(call->context, lease->record->class_id, calls);
     /* The watcher takes this for the time of the launch. */
     api->began_ns = clock_now_ns();
 }
 
-/* Without a fault file the ledger has to do, though the daemon reads it only when the client ends. */
+/* Without a fault file the ledger has to do, though the daemon reads it only when the client ends.
+ */
 static bool write_mismatch(struct client_leases *leases, const char *class_id)
 {
     struct ledger *ledger = leases->holdings.ledger;
