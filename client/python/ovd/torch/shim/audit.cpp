@@ -6,6 +6,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <pthread.h>
 
+#include <atomic>
 #include <chrono>
 #include <list>
 #include <mutex>
@@ -27,6 +28,7 @@ constexpr size_t MAX_OUTSTANDING = 64;
 
 /* An audit has two parts, one on each side of the kernel. The kernel's time is not its cost. */
 struct Audit {
+    const char *op;
     std::string class_id;
     at::Device device;
     std::optional<Sample> sample;
@@ -51,6 +53,17 @@ static Audits *audits = [] {
     pthread_atfork(nullptr, nullptr, [] { audits = new Audits; });
     return new Audits;
 }();
+
+/* NULL once it has been called. */
+static std::atomic<void (*)(const char *message)> next_warning;
+
+void warn_of_mismatch(const char *op)
+{
+    if (auto warn = next_warning.exchange(nullptr))
+        warn(c10::str("ovd has found wrong results from a leased kernel of ", op,
+                      ", and is slow while it checks each of its calls (see `ovctl fault list`)")
+                 .c_str());
+}
 
 static void mark(Audit &audit)
 {
@@ -109,8 +122,10 @@ static void conclude(const Audit &audit)
     for (size_t i = 0; i < audit.marks.size(); i += 2)
         seconds += audit.marks[i].elapsedTime(audit.marks[i + 1]) / 1000;
     audit_schedule::record(audit.class_id.c_str(), seconds);
-    if (*audit.is_wrong.const_data_ptr<bool>())
-        ovd_report_mismatch(session_client(), audit.class_id.c_str());
+    if (!*audit.is_wrong.const_data_ptr<bool>())
+        return;
+    ovd_report_mismatch(session_client(), audit.class_id.c_str());
+    warn_of_mismatch(audit.op);
 }
 
 /* Returns how many audits are still outstanding. */
@@ -131,6 +146,7 @@ static size_t conclude_finished()
     }
 
     size_t left = audits->outstanding.size();
+    /* A warning takes the GIL, and a thread that has it may be waiting for the lock. */
     guard.unlock();
     for (; !finished.empty(); finished.pop_front())
         conclude(*finished.front());
@@ -166,7 +182,7 @@ try {
     audit_schedule::Pick pick = audit_schedule::offer(class_id, calls);
 
     if (pick.is_due && outstanding < MAX_OUTSTANDING && may_begin(class_id, device)) {
-        audit.reset(new Audit{class_id, device, Sample(device, views, scalars)});
+        audit.reset(new Audit{op, class_id, device, Sample(device, views, scalars)});
         if (!run_part(*audit, [&] { expect(op, *audit->sample); }) || audit->sample->is_empty())
             audit.reset();
     } else if (pick.is_due) {
@@ -196,10 +212,11 @@ void finish(Handle audit) noexcept
     }
 }
 
-void reset()
+void reset(void (*warn)(const char *message))
 {
     std::lock_guard guard(audits->lock);
 
+    next_warning = warn;
     audits->outstanding.clear();
     audit_schedule::reset();
 }

@@ -35,7 +35,10 @@ void finish(Handle audit) noexcept;
 /* Reports the mismatches that the GPU has found so far. It does not wait for the rest. */
 void collect() noexcept;
 
+/* Warns once, whether this job or an earlier one found the mismatch. */
+void warn_of_mismatch(const char *op);
+
 /* For a new client: forgets the audits that are under way, and starts the schedule again. */
-void reset();
+void reset(void (*warn)(const char *message));
 
 } // namespace shim::audit

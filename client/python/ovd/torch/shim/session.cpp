@@ -6,6 +6,7 @@
 #include <cstring>
 #include <exception>
 
+#include "audit.h"
 #include "steps.h"
 
 namespace shim
@@ -76,7 +77,9 @@ void session_record(Tally &tally, const ovd_call_result &result, bool determinis
                   "ovd has had to change a kernel that was in use, so a recomputation or a "
                   "deterministic run may not give the same bits: ",
                   result.detail);
-    if (result.route == OVD_ISOLATED && std::strstr(result.detail, "fault report"))
+    if (result.route == OVD_ISOLATED && std::strstr(result.detail, ": mismatch"))
+        audit::warn_of_mismatch(tally.op);
+    else if (result.route == OVD_ISOLATED && std::strstr(result.detail, "fault report"))
         warn_once(warned_of_fault_report,
                   std::strstr(result.detail, ": hang")
                       ? "ovd is slow until a kernel that may have hung a job has run cleanly for a "
@@ -139,6 +142,7 @@ OVD_API ovd_client *ovd_torch_connect(const char *path, void (*warn)(const char 
 
     if (ovd_open(path, &fresh))
         return nullptr;
+    shim::audit::reset(warn);
     shim::warn = warn;
     shim::epoch++;
     shim::warned_of_no_daemon = shim::warned_of_fault_report = shim::warned_of_error = false;
@@ -212,6 +216,7 @@ OVD_API const char *ovd_torch_tallies(void)
 {
     static thread_local std::string text;
 
+    shim::audit::collect();
     text = shim::Tally::describe_all();
     return text.c_str();
 }
@@ -223,6 +228,7 @@ OVD_API void ovd_torch_reset_tallies(void)
 
 OVD_API void ovd_torch_report_faults(void)
 {
+    shim::audit::collect();
     shim::session_report_faults();
 }
 }
