@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,19 +17,23 @@ from torch import Tensor
 from ovd import _core
 from ovd.torch._guard import audit_schedule, daemon
 from ovd.torch._guard.call_class import Call
-from ovd.torch._guard.live_call import LiveCall, unobserved
+from ovd.torch._guard.live_call import CERTAINTY, LiveCall, unobserved
+from ovd.torch._guard.live_window import LiveWindow
 from ovd.torch._guard.records import Args, ClassName, Kwargs, Pair, Verdict
 
-# An error is certain if it is this many times the doubt.
-_CERTAINTY = 4
-# On a GPU, a call's data is gone by the time that its error is known. So after a class's first
-# error, this many of its next calls are compared carefully, whatever they cost.
-_CONFIRMING_CALLS = 128
+# On a GPU, a call's data is gone by the time that its error is known. So after an error, this
+# many of the class's next calls are compared carefully, whatever they cost. That is done only a few
+# times for a class, and never again once ill-conditioned data has explained an error.
+_CONFIRMING_CALLS, _CONFIRMATIONS = 128, 3
 # One audit in this many checks gradients, in place of results.
 _GRADIENT_PERIOD = 3
 # The calls to skip while results are outstanding, and while the policy wants no audits.
 _COLLECTING_SKIP, _IDLE_SKIP = 32, 4096
 _MAX_OUTSTANDING, _MAX_REMEMBERED = 256, 16384
+
+
+def _timed_event() -> Any:
+    return torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
 
 
 @dataclass
@@ -37,19 +42,21 @@ class _Class:
     audits: int = 0
     is_suspect: bool = False
     confirming_calls: int = 0
+    confirmations_left: int = _CONFIRMATIONS
 
 
 @dataclass
 class _Audit:
     state: _Class
     call: ClassName
-    text: str
+    described: Call
     device: torch.device
     gradients: bool = False
     careful: bool = False
+    window: LiveWindow | None = None  # in place of the whole call
     scores: Tensor | None = None  # on the host, as LiveCall gives them
     host_s: float = 0.0
-    spans: list[tuple[torch.Event, torch.Event]] = field(default_factory=list)
+    spans: list[tuple[Any, Any]] = field(default_factory=list)  # pairs of CUDA events
 
     @contextlib.contextmanager
     def part(self) -> Iterator[None]:
@@ -58,8 +65,8 @@ class _Audit:
         with contextlib.ExitStack() as stack:
             stack.enter_context(unobserved())
             if self.device.type == "cuda":
-                stream = torch.accelerator.current_stream(self.device)
-                first, last = (torch.Event(self.device, enable_timing=True) for _ in range(2))
+                stream = torch.cuda.current_stream(self.device)
+                first, last = _timed_event(), _timed_event()
                 first.record(stream)
                 stack.callback(last.record, stream)
                 self.spans.append((first, last))
@@ -76,7 +83,7 @@ class _Audit:
         if self.scores is None or not self.careful:
             return None
         pairs = enumerate(zip(*self.scores.tolist(), strict=True))
-        return next((i for i, (error, doubt) in pairs if error > max(1, _CERTAINTY * doubt)), None)
+        return next((i for i, (error, doubt) in pairs if error > max(1, CERTAINTY * doubt)), None)
 
 
 class Audits:
@@ -113,11 +120,13 @@ class Audits:
         state = self._class_of(lease.call, call)
         is_due, skip = self._offer(state, lease.call, share)
         if is_due and len(self._outstanding) < _MAX_OUTSTANDING:
-            audit = _Audit(state, lease.call, call.text, call.device)
-            live = LiveCall(pair, lease.notes, call.device, args, kwargs)
+            audit = _Audit(state, lease.call, call, call.device)
+            live = LiveCall(pair, lease.notes, call, args, kwargs)
             self._busy_threads.add(thread)
             try:
-                if share:
+                if not live.can_be_repeated():
+                    result = launch()
+                elif share:
                     result = self._run_checked(
                         audit, live, launch, lambda: pair.reference(*args, **kwargs)
                     )
@@ -129,6 +138,9 @@ class Audits:
             result = launch()
         if self._outstanding and not share:
             skip = min(skip, _COLLECTING_SKIP)
+        # Under a dispatch mode every call comes here, so none may count as skipped.
+        if torch._C._len_torch_dispatch_stack():
+            skip = 0
         if len(self._skips) >= _MAX_REMEMBERED:
             self._skips.clear()
         self._skips[lease.call] = skip
@@ -169,7 +181,7 @@ class Audits:
         with contextlib.suppress(Exception):
             if self._plan(audit, live):
                 with audit.part():
-                    live.save_inputs()
+                    (audit.window or live).save_inputs()
                 is_begun = True
             else:
                 audit_schedule.cancel(audit.state.name)
@@ -177,11 +189,15 @@ class Audits:
         if not is_begun:
             return result
         audit.state.audits += 1
-        if audit.device.type == "cuda":
-            self._compare(audit, live, result, wait=False)
-            self._outstanding.append(audit)
+        is_on_gpu = audit.device.type == "cuda"
+        if is_on_gpu or audit.window:
+            self._compare(audit, live, result, wait=not is_on_gpu)
         else:
             self._compare_until_certain(audit, live, result)
+        audit.window = None
+        if is_on_gpu:
+            self._outstanding.append(audit)
+        else:
             self._conclude(audit)
         return result
 
@@ -194,13 +210,16 @@ class Audits:
             state.confirming_calls -= 1
             audit.gradients, audit.careful = wants_gradients, True
             return True
-        spare = audit_schedule.spare_bytes(audit.device)
+        spare = live.reserve_for_comparing(audit_schedule.spare_bytes(audit.device))
         for gradients in (wants_gradients, False):
             for careful in (state.is_suspect, False):
                 if live.memory_needed(careful=careful, gradients=gradients) <= spare:
                     audit.gradients, audit.careful = gradients, careful
                     return True
-        return False
+        if state.confirmations_left:
+            with unobserved():
+                audit.window = LiveWindow.within(live, audit.described, spare, self._random)
+        return audit.window is not None
 
     @staticmethod
     def _can_check_gradients(live: LiveCall) -> bool:
@@ -248,8 +267,12 @@ class Audits:
         audit.scores = None
         compare = live.compare_gradients if audit.gradients else live.compare_results
         with contextlib.suppress(Exception), audit.part():
+            if audit.window:
+                scores = audit.window.compare_results(result)
+            else:
+                scores = compare(result, careful=audit.careful)
             # A copy to the host that does not block is made into pinned memory.
-            audit.scores = compare(result, careful=audit.careful).to("cpu", non_blocking=not wait)
+            audit.scores = scores.to("cpu", non_blocking=not wait)
 
     def _conclude(self, audit: _Audit) -> None:
         state = audit.state
@@ -259,9 +282,10 @@ class Audits:
             return
         if audit.careful:
             # The error is either certain or explained.
-            state.confirming_calls = 0
+            state.confirming_calls = state.confirmations_left = 0
             self._deny_if_wrong(audit)
-        elif not state.is_suspect:
+        elif state.confirmations_left and not state.confirming_calls:
+            state.confirmations_left -= 1
             state.is_suspect, state.confirming_calls = True, _CONFIRMING_CALLS
 
     def _deny_if_wrong(self, audit: _Audit) -> bool:
@@ -269,7 +293,9 @@ class Audits:
         if index is None:
             return False
         output = f"{'gradient' if audit.gradients else 'result'} {index}"
-        detail = f"in an audit of a live call ({audit.text}): {output} is not the reference's"
+        detail = (
+            f"in an audit of a live call ({audit.described.text}): {output} is not the reference's"
+        )
         with contextlib.suppress(daemon.DaemonError), daemon.Connection(self._socket) as connection:
             connection.report(audit.call, Verdict("wrong_result", detail, live=True))
         if audit.call.name not in self._warned:

@@ -40,7 +40,7 @@ def cancel(class_name: bytes) -> None:
 
 
 def totals() -> tuple[int, float]:
-    """The audits that have ended under `audit: auto`, native ones too, and the seconds they took."""
+    """How many audits `audit: auto` has held, native ones too, and the seconds they took."""
     seconds = ctypes.c_double()
     return _shim().ovd_torch_audit_totals(ctypes.byref(seconds)), seconds.value
 

@@ -10,13 +10,19 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ovd.torch._guard import accuracy, arguments
-from ovd.torch._guard.records import Args, Function, Kwargs, Pair
+from ovd.torch._guard.call_class import Call
+from ovd.torch._guard.records import Args, Function, Kwargs, Options, Pair
 
 # A nudge moves an input by its last bit, but at least by what a long sum in f32 may lose.
 _LEAST_NUDGE, _MOST_NUDGE = 2.0**-16, 2.0**-7
 _NUDGES = 4
-# What `accuracy.excess` takes for each element, and the most that it takes.
-_EXCESS_BYTES, _MOST_EXCESS_BYTES = 24, 48 << 20
+
+# An error is certain if it is this many times the doubt.
+CERTAINTY = 4
+
+# Results are compared in pieces. `accuracy.excess` takes this much for each element of one.
+_EXCESS_BYTES = 24
+_LEAST_PIECE, _MOST_PIECE = 1 << 17, 1 << 21
 
 Change = Callable[[Tensor], Tensor]
 
@@ -35,6 +41,15 @@ def unobserved() -> Iterator[None]:
 
 def _tensors(*values: object) -> list[Tensor]:
     return [leaf for leaf in arguments.leaves(values, {}) if isinstance(leaf, Tensor)]
+
+
+def _declared_leaves(call: Call, options: Options) -> list[int]:
+    """The tensors that `overwrites` names, by themselves or by a container of theirs."""
+    prefixes = tuple(
+        f"{key if isinstance(key, str) else arguments.positional_name(key, options.parameters)}["
+        for key in options.overwrites
+    )
+    return [index for index in call.tensors if f"{call.names[index]}[".startswith(prefixes)]
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:
@@ -57,7 +72,7 @@ def _is_finite(tensor: Tensor) -> Tensor:
     return torch.linalg.vector_norm(wide, math.inf).isfinite()  # type: ignore[no-any-return]
 
 
-def _copy(tensor: Tensor) -> Tensor:
+def _strided_copy(tensor: Tensor) -> Tensor:
     """A kernel is proven only for the call's own strides, so they are kept."""
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
@@ -66,34 +81,54 @@ class LiveCall:
     """One call of a guard. Use its methods inside `unobserved`."""
 
     def __init__(
-        self, pair: Pair, notes: Mapping[str, Any], device: torch.device, args: Args, kwargs: Kwargs
+        self, pair: Pair, notes: Mapping[str, Any], call: Call, args: Args, kwargs: Kwargs
     ) -> None:
-        self._pair, self._notes, self._device = pair, notes, device
+        assert call.device is not None
+        self._pair, self._notes, self._described, self._device = pair, notes, call, call.device
         self._args, self._kwargs = args, kwargs
         self._leaves = arguments.leaves(args, kwargs)
         # Tensors are keyed by identity, so one that is given twice stays one.
         self._inputs = {id(leaf): leaf for leaf in self._leaves if isinstance(leaf, Tensor)}
         self._written = {id(self._leaves[index]) for index in notes.get("writes", ())}
-        named = {
-            **dict(enumerate(args)),
-            **dict(zip(pair.options.parameters, args, strict=False)),
-            **kwargs,
-        }
-        self._destroyed = set(map(id, _tensors(*map(named.get, pair.options.overwrites))))
+        self._destroyed = {id(self._leaves[i]) for i in _declared_leaves(call, pair.options)}
         self._trained = [key for key, tensor in self._inputs.items() if tensor.requires_grad]
         self._saved: dict[int, Tensor] = {}
         self._has_gradients: list[bool] = []
+        self._piece = _MOST_PIECE
 
-    def memory_needed(self, *, careful: bool, gradients: bool) -> int:
-        """An estimate, in bytes."""
+    def with_leaves(self, leaves: list[Any]) -> "LiveCall":
+        """The same call, with other values."""
+        args, kwargs = arguments.rebuild(self._args, self._kwargs, leaves)
+        other = LiveCall(self._pair, self._notes, self._described, args, kwargs)
+        other._piece = self._piece
+        return other
+
+    def original_leaves(self) -> list[Any]:
+        """The arguments' leaves as they were before the kernel ran."""
+        return [self._saved.get(id(leaf), leaf) for leaf in self._leaves]
+
+    def reserve_for_comparing(self, spare_bytes: int) -> int:
+        """Takes a part of that memory, and returns the rest."""
+        self._piece = min(max(spare_bytes // 4 // _EXCESS_BYTES, _LEAST_PIECE), _MOST_PIECE)
+        return spare_bytes - self._piece * _EXCESS_BYTES
+
+    def memory_needed(self, *, careful: bool = False, gradients: bool = False) -> int:
+        """An estimate, in bytes, of what running the reference takes."""
         needed = int(self._notes.get("reference_bytes", 0))
         needed += 2 * _bytes(self._inputs[key] for key in self._written)
-        largest = max(tensor.numel() for tensor in self._inputs.values())
         if gradients:
             needed = 3 * (needed + _bytes(self._inputs[key] for key in self._trained))
         if careful:
             needed = 3 * (needed + _bytes(filter(_is_real, self._inputs.values())))
-        return needed + min(largest * _EXCESS_BYTES, _MOST_EXCESS_BYTES)
+        return needed
+
+    def can_be_repeated(self) -> bool:
+        """False if an argument that is written overlaps another, since copies would not."""
+        return not any(
+            each.shares_with != each.same_as
+            and {id(self._leaves[index]), id(self._leaves[each.shares_with])} & self._written
+            for index, each in self._described.tensors.items()
+        )
 
     def can_check_gradients(self) -> bool:
         """That runs the kernel again, on copies of what it may write. A copy is always aligned."""
@@ -102,7 +137,7 @@ class LiveCall:
 
     def save_inputs(self) -> None:
         """Call this before the kernel runs."""
-        self._saved = {key: _copy(self._inputs[key]) for key in self._written}
+        self._saved = {key: self._inputs[key].clone() for key in self._written}
 
     def restore_inputs(self) -> None:
         for key, saved in self._saved.items():
@@ -114,18 +149,29 @@ class LiveCall:
 
     def answer_with_reference(self, result: object) -> None:
         """Gives the job's tensors the reference's values, and leaves their graph as it is."""
-        expected = self._forward(self._pair.reference)
+        expected = self.reference_outputs()
         for output, value in zip(self._outputs(result, self._inputs), expected, strict=True):
             output.data.copy_(value)
 
-    def compare_results(self, result: object, *, careful: bool) -> Tensor:
-        """Gives `_compare` of the job's own results, and of the arguments that the call updates."""
+    def outputs(self, result: object) -> list[Tensor]:
+        """The job's own results, and the arguments that the call has updated."""
         inputs = self._inputs
-        if self._clear_unspecified():
-            inputs = inputs | {key: _copy(inputs[key]) for key in self._written}
-            self._call(self._clear_unspecified(), inputs)
-        outputs = [inputs.get(id(output), output) for output in self._outputs(result, inputs)]
-        return self._compare(outputs, self._forward, careful)
+        if clear := self._pair.options.clear_unspecified:
+            inputs = inputs | {key: inputs[key].clone() for key in self._written}
+            self._call(clear, inputs)
+        return [inputs.get(id(output), output) for output in self._outputs(result, inputs)]
+
+    def reference_outputs(self) -> list[Tensor]:
+        return self._forward(self._pair.reference)
+
+    def errors(self, outputs: list[Tensor], expected: list[Tensor]) -> Tensor:
+        """Each output's error as a multiple of what is allowed, or 0 if that cannot be judged."""
+        finite = torch.stack([_is_finite(value).to(self._device) for value in expected])
+        return self._excesses(outputs, expected).where(finite, 0)
+
+    def compare_results(self, result: object, *, careful: bool) -> Tensor:
+        """Gives `_compare` of the call's outputs."""
+        return self._compare(self.outputs(result), self._forward, careful)
 
     def compare_gradients(self, result: object, *, careful: bool) -> Tensor:
         """Gives `_compare` of the gradients at the job's inputs, for random incoming gradients."""
@@ -142,14 +188,13 @@ class LiveCall:
         expected: list[Tensor] | None = None,
     ) -> Tensor:
         """
-        Gives two rows on the device, with a column for each output. The first has its error, as a
-        multiple of what is allowed. The second has the doubt: if `careful`, how far the reference's
-        own answer moves in higher precision, or when its inputs are nudged.
+        Gives two rows on the device, with a column for each output. The first has its error. The
+        second has the doubt: if `careful`, how far the reference's own answer moves in higher
+        precision, or when its inputs are nudged.
         """
         reference = self._pair.reference
         expected = expected or evaluate(reference)
-        finite = torch.stack([_is_finite(value).to(self._device) for value in expected])
-        errors = self._excesses(outputs, expected).where(finite, 0)
+        errors = self.errors(outputs, expected)
         doubts = torch.zeros_like(errors)
         for moved in self._other_answers(evaluate) if careful else ():
             doubts = doubts.maximum(self._excesses(moved, expected))
@@ -158,11 +203,15 @@ class LiveCall:
 
     def _excesses(self, outputs: list[Tensor], expected: list[Tensor]) -> Tensor:
         allowed, floor = self._notes["allowed"], self._notes.get("floor", 0.0)
-        pairs = zip(outputs, expected, strict=True)
-        excesses = (
-            accuracy.excess(got.to(wanted.dtype), wanted, allowed, floor) for got, wanted in pairs
-        )
-        return torch.stack([each.to(self._device) for each in excesses])
+        excesses = []
+        for output, value in zip(outputs, expected, strict=True):
+            if output.shape != value.shape:
+                raise ValueError("the results' sizes differ")
+            worst = torch.zeros((), dtype=torch.float32, device=self._device)
+            for got, wanted in accuracy.pieces(self._piece, output, value):
+                worst = worst.maximum(accuracy.excess(got.to(wanted.dtype), wanted, allowed, floor))
+            excesses.append(worst)
+        return torch.stack(excesses)
 
     def _other_answers(self, evaluate: Callable[..., list[Tensor]]) -> Iterator[list[Tensor]]:
         generator = torch.Generator(self._device).manual_seed(0)
@@ -188,9 +237,6 @@ class LiveCall:
             return
         yield wide
 
-    def _clear_unspecified(self) -> Any:
-        return getattr(self._pair.options, "clear_unspecified", None)
-
     def _outputs(self, result: object, inputs: Mapping[int, Tensor]) -> list[Tensor]:
         updated = self._written - self._destroyed
         return [*_tensors(result), *(inputs[key] for key in inputs if key in updated)]
@@ -209,10 +255,10 @@ class LiveCall:
 
     def _forward(self, function: Function, change: Change | None = None) -> list[Tensor]:
         inputs = self._originals(change)
-        inputs |= {key: _copy(inputs[key]) for key in self._written}
+        inputs |= {key: inputs[key].clone() for key in self._written}
         result = self._call(function, inputs)
-        if self._clear_unspecified():
-            self._call(self._clear_unspecified(), inputs)
+        if clear := self._pair.options.clear_unspecified:
+            self._call(clear, inputs)
         return self._outputs(result, inputs)
 
     def _backward(self, function: Function, change: Change | None = None) -> list[Tensor]:
@@ -220,8 +266,8 @@ class LiveCall:
         sources = [inputs[key].requires_grad_() for key in self._trained]
         # These hooks take the place of the job's, such as those of a checkpoint.
         hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-        with torch.enable_grad(), hooks:  # type: ignore[no-untyped-call]
-            inputs |= {key: _copy(inputs[key]) for key in self._written | self._destroyed}
+        with torch.enable_grad(), hooks:
+            inputs |= {key: _strided_copy(inputs[key]) for key in self._written | self._destroyed}
             results = _tensors(self._call(function, inputs))
         pairs = zip(results, self._has_gradients, strict=True)
         self._has_gradients = [had and each.requires_grad for each, had in pairs]
