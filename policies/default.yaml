@@ -8,7 +8,7 @@ defaults:
   launch_timeout: 2s     # for one call of an override
   # trial_memory: 4GiB   # for one trial or audit; giving it also limits a guard's trial to it
   max_local_bytes: 0     # of stack and spills, for each thread of a CUDA kernel
-  audit: auto            # check a few calls of unshipped overrides; or a share of all, such as 1%
+  audit: auto            # check a sample of live calls; or a share of all, such as 1%
   first_call: auto       # only a training step waits for a trial, for 4s; or: reference, wait
   run: auto              # shipped overrides run in their callers; or: isolated, leased
   use: auto              # every override that applies, highest priority first
