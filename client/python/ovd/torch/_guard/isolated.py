@@ -14,7 +14,8 @@ from ovd.torch._guard.isolated_call import Attach, Inputs, Outputs
 from ovd.torch._guard.records import Args, ClassName, GuardError, Kwargs, Pair, Settings, Verdict
 from ovd.torch._guard.trials import Trials
 
-# The leases whose kernels have failed. A step that holds one must not wait for each call to hang.
+# The leases whose kernels have failed, or cannot be isolated. A step may go on holding such a
+# lease, and must not wait for each call to fail.
 _failed: weakref.WeakSet[ClassName] = weakref.WeakSet()
 
 
@@ -31,12 +32,12 @@ class _Kernel:
         """Runs a pass in the worker. None if it was not run, or has failed and been reported."""
         if self.name in _failed:
             return None
-        verdict, answer = self.trials.run_call(
-            self.name, self.sent, self.call, given, self.settings
-        )
-        if verdict.reason not in ("", "pending"):
+        done, answer = self.trials.run_call(self.name, self.sent, self.call, given, self.settings)
+        if done.error is not None:
             _failed.add(self.name)
-            self._report(verdict, given)
+        elif done.verdict and done.verdict.reason not in ("", "pending"):
+            _failed.add(self.name)
+            self._report(done.verdict, given)
         return answer
 
     def _report(self, verdict: Verdict, given: Inputs) -> None:
@@ -146,7 +147,7 @@ def run_isolated(
             packed = packing.pack(tensors)
     except (GuardError, MemoryError):
         return False, None
-    given = Inputs(*rebuild(args, kwargs, others), packed, notes.get("writes", ()))
+    given = Inputs(*rebuild(args, kwargs, others), packed, notes)
     outputs = kernel.run(given)
     # A checkpoint needs the same tensors to be saved in both its passes, whatever has failed.
     if (
@@ -154,7 +155,7 @@ def run_isolated(
         and call.modes.grad
         and torch._C._autograd._top_saved_tensors_default_hooks(True)
     ):
-        with contextlib.suppress(NotImplementedError), torch._C._DisableTorchDispatch():
+        with contextlib.suppress(GuardError), torch._C._DisableTorchDispatch():
             outputs = isolated_call.forward(pair.reference, call, given, contextlib.nullcontext())
     if not outputs:
         return False, None

@@ -7,27 +7,35 @@ write to those. The backward pass repeats the forward one, so a worker keeps not
 """
 
 import contextlib
-import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ovd.torch._guard import packing, sending
+from ovd.torch._guard import packing, sending, tuning
 from ovd.torch._guard.call_class import Call, leaves, modes, rebuild
 from ovd.torch._guard.packing import Packed
-from ovd.torch._guard.records import Args, Function, Kwargs
+from ovd.torch._guard.records import Args, Function, GuardError, Kwargs, Pair
 from ovd.torch._guard.trial import Monitor
 
 # A call is expected to hold this many times the bytes that it is sent.
 _MEMORY_FACTOR = 4
 _MAX_KNOWN_CALLS = 10_000
 
-# The calls that this worker has run, and so need not compile for again.
-_known_calls: set[object] = set()
-_load_pair = functools.lru_cache(maxsize=64)(sending.loads)
+
+@dataclass
+class _Loaded:
+    sent: bytes
+    pair: Pair
+    # The calls that it has run, and so need not compile for again.
+    known_calls: set[object] = field(default_factory=set)
+
+
+# A worker's guards, by name.
+_loaded: dict[str, _Loaded] = {}
 
 
 @dataclass(frozen=True)
@@ -36,8 +44,8 @@ class Inputs:
     args: Args
     kwargs: Kwargs
     tensors: Packed
-    # The leaves that the forward pass is known to write to.
-    writes: Sequence[int]
+    # Those of the class's proof.
+    notes: dict[str, Any]
     # Only for a backward pass: one for each output.
     gradients: Packed | None = None
 
@@ -125,8 +133,10 @@ def _reaches_other_leaves(outputs: Sequence[Tensor | None], sources: dict[int, T
     return False
 
 
-def forward(function: Function, call: Call, inputs: Inputs, stage: Any) -> Outputs:
-    """`stage` is a context manager, for the time that the function runs."""
+def forward(
+    function: Function, call: Call, inputs: Inputs, stage: AbstractContextManager[None]
+) -> Outputs:
+    """The function runs inside `stage`."""
     sources: dict[int, Tensor] = {}
     with _as_in_the_call(call):
         values = _restore(call, inputs, sources)
@@ -134,19 +144,17 @@ def forward(function: Function, call: Call, inputs: Inputs, stage: Any) -> Outpu
         with stage:
             result = _evaluate(function, inputs, values)
     outputs, others = split(leaves((result,), {}))
-    count, writes = len(outputs), {}
+    count, written, writes = len(outputs), inputs.notes.get("writes", ()), {}
     outputs += [None] * len(values)
     for index, (node, version) in before.items():
         value = values[index]
         new_node, new_version = _history(value)
-        if call.tensors[index].same_as == index and (
-            index in inputs.writes or new_version != version
-        ):
+        if call.tensors[index].same_as == index and (index in written or new_version != version):
             output = next((i for i in range(count) if outputs[i] is value), count + index)
             outputs[output] = value
             writes[index] = (output, new_node is not node, new_version != version)
     if _reaches_other_leaves(outputs, sources):
-        raise NotImplementedError("a tensor that is not an argument needs a gradient")
+        raise GuardError("a tensor that is not an argument needs a gradient")
     differentiable = [each is not None and each.requires_grad for each in outputs]
     (result,), _ = rebuild((result,), {}, others)
     return Outputs(result, packing.pack(outputs), differentiable, writes)
@@ -180,7 +188,9 @@ def backward(
     return list(found)
 
 
-def _run_pass(function: Function, call: Call, inputs: Inputs, stage: Any) -> Outputs | Packed:
+def _run_pass(
+    function: Function, call: Call, inputs: Inputs, stage: AbstractContextManager[None]
+) -> Outputs | Packed:
     if inputs.gradients is None:
         return forward(function, call, inputs, stage)
     gradients = packing.unpack(inputs.gradients)
@@ -190,10 +200,13 @@ def _run_pass(function: Function, call: Call, inputs: Inputs, stage: Any) -> Out
     return packing.pack([None if each is None else each.clone() for each in found])
 
 
-def run(sent: bytes, call: Call, inputs: Inputs, monitor: Monitor) -> Outputs | Packed:
+def run(name: str, sent: bytes, call: Call, inputs: Inputs, monitor: Monitor) -> Outputs | Packed:
     """Runs the kernel, in a worker. Returns the outputs, or the gradients."""
-    pair, is_backward = _load_pair(sent), inputs.gradients is not None
-    key = (pair.name, call.keys, repr((inputs.args, inputs.kwargs)), is_backward)
+    if name not in _loaded or _loaded[name].sent != sent:
+        _loaded[name] = _Loaded(sent, sending.loads(sent))
+    pair, known_calls = _loaded[name].pair, _loaded[name].known_calls
+    is_backward = inputs.gradients is not None
+    key = (call.keys, repr((inputs.args, inputs.kwargs)), is_backward)
     text = f"in service, in the {'backward' if is_backward else 'forward'} pass of {call.text}"
 
     @contextlib.contextmanager
@@ -204,9 +217,11 @@ def run(sent: bytes, call: Call, inputs: Inputs, monitor: Monitor) -> Outputs | 
                 torch.cuda.synchronize()
 
     def run_kernel() -> Outputs | Packed:
-        kind = "launch" if key in _known_calls else "compile"
+        kind = "launch" if key in known_calls else "compile"
         return _run_pass(pair.kernel, call, inputs, stage(kind))
 
+    if key not in known_calls:
+        tuning.adopt(inputs.notes.get("tuning"), call.keys)
     size = len(inputs.tensors.data) + len(inputs.gradients.data if inputs.gradients else b"")
     if size > monitor.memory_limit or not monitor.reserve(
         min(_MEMORY_FACTOR * size, monitor.memory_limit)
@@ -225,7 +240,7 @@ def run(sent: bytes, call: Call, inputs: Inputs, monitor: Monitor) -> Outputs | 
         # If the reference raises too, the arguments are to blame, and its exception is reported.
         _run_pass(pair.reference, call, inputs, stage("reference"))
         raise
-    if len(_known_calls) >= _MAX_KNOWN_CALLS:
-        _known_calls.clear()
-    _known_calls.add(key)
+    if len(known_calls) >= _MAX_KNOWN_CALLS:
+        known_calls.clear()
+    known_calls.add(key)
     return answer

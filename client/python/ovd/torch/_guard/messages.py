@@ -69,7 +69,7 @@ class Hurry:
 
 @dataclass(frozen=True)
 class Cancel:
-    """The job wants none of its trials any more."""
+    """The job wants none of its trials or idle workers any more."""
 
 
 # ---- From the server to the job ----
@@ -90,8 +90,9 @@ class Done:
     """A request has ended. An isolated call that succeeded has its results in a descriptor."""
 
     id: int
-    # None if the trial was not held, or the daemon did not take the verdict.
+    # None if it was not run, or the daemon did not take a trial's verdict.
     verdict: Verdict | None = None
+    # The message of a GuardError.
     error: str | None = None
 
 

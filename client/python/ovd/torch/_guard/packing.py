@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,14 +46,18 @@ class Packed:
         return torch.frombuffer(self.data, dtype=torch.uint8)
 
 
-def _over(storage: torch.UntypedStorage, dtype: torch.dtype, *layout: object) -> Tensor:
+def _over(storage: torch.UntypedStorage, dtype: torch.dtype, *layout: Any) -> Tensor:
     """A tensor on the storage, which autograd does not take for a view."""
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)  # type: ignore[call-overload, no-any-return]
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)
+
+
+def _bytes_of_blocks(packed: Packed) -> Sequence[Tensor]:
+    return packed.as_tensor()[:-1].split_with_sizes([block.size_bytes for block in packed.blocks])
 
 
 def pack(tensors: Sequence[Tensor | None]) -> Packed:
     """Allocates nothing on a GPU."""
-    by_storage = defaultdict(dict[int, Tensor])
+    by_storage: dict[tuple[torch.device, int], dict[int, Tensor]] = defaultdict(dict)
     for position, tensor in enumerate(tensors):
         if tensor is not None:
             tensor = tensor.detach().resolve_conj().resolve_neg()
@@ -77,9 +82,9 @@ def pack(tensors: Sequence[Tensor | None]) -> Packed:
         blocks.append(_Block(device, padding, size, views))
         storage = next(iter(group.values())).untyped_storage()
         sources.append(_over(storage, torch.uint8, start, (size,), (1,)))
-    sizes = [block.size_bytes for block in blocks]
-    packed = Packed(len(tensors), blocks, bytearray(sum(sizes) + 1))
-    for target, source in zip(packed.as_tensor()[:-1].split(sizes), sources, strict=True):
+    data = bytearray(sum(block.size_bytes for block in blocks) + 1)
+    packed = Packed(len(tensors), blocks, data)
+    for target, source in zip(_bytes_of_blocks(packed), sources, strict=True):
         target.copy_(source)
     return packed
 
@@ -87,8 +92,7 @@ def pack(tensors: Sequence[Tensor | None]) -> Packed:
 def unpack(packed: Packed) -> list[Tensor | None]:
     """New tensors, on the devices that the originals were on."""
     tensors: list[Tensor | None] = [None] * packed.count
-    sources = packed.as_tensor()[:-1].split([block.size_bytes for block in packed.blocks])
-    for block, source in zip(packed.blocks, sources, strict=True):
+    for block, source in zip(packed.blocks, _bytes_of_blocks(packed), strict=True):
         size = block.padding_bytes + block.size_bytes
         memory = torch.empty(size, dtype=torch.uint8, device=block.device)
         memory[block.padding_bytes :].copy_(source)

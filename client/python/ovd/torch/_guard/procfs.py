@@ -10,9 +10,9 @@ from pathlib import Path
 from ovd.torch._guard import reaper
 
 _CGROUPS = Path("/sys/fs/cgroup")
-# For each version of cgroups: the limit, the usage, and the key of the cache that can be dropped.
-_V2 = ("memory.max", "memory.current", "inactive_file")
-_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+# For each version of cgroups: the limit, the usage, and the prefix of its statistics.
+_V2 = ("memory.max", "memory.current", "")
+_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 
 
 def _read(path: str | Path) -> str:
@@ -44,11 +44,13 @@ def available_bytes() -> int:
     """MemAvailable, or what the tightest cgroup has left."""
     kib = _field(_read("/proc/meminfo"), "MemAvailable")
     least = sys.maxsize if kib is None else kib << 10
-    for folder, (limit, usage, cache) in _cgroups():
+    for folder, (limit, usage, prefix) in _cgroups():
         with contextlib.suppress(ValueError):
             left = int(_read(folder / limit)) - int(_read(folder / usage))
             if left < least:
-                least = min(least, left + (_field(_read(folder / "memory.stat"), cache) or 0))
+                stats = _read(folder / "memory.stat")
+                cached = (_field(stats, f"{prefix}{kind}_file") for kind in ("active", "inactive"))
+                least = min(least, left + sum(filter(None, cached)))
     return max(least, 0)
 
 
@@ -59,11 +61,18 @@ def anonymous_bytes(pid: int) -> int:
 
 
 def tree_bytes(pid: int) -> int:
-    """The memory of a process and its descendants, which count only their share of shared pages."""
-    total = anonymous_bytes(pid)
-    for process in reaper.descendants(pid):
-        kib = _field(_read(f"/proc/{process.pid}/smaps_rollup"), "Pss")
-        total += anonymous_bytes(process.pid) if kib is None else kib << 10
+    """
+    The memory of a process and its descendants. One that has its parent's name is taken for a fork,
+    which shares its parent's pages, and so counts only for what it has beyond them.
+    """
+    root = reaper.find(pid)
+    tree = {each.pid: each for each in (root, *reaper.descendants(pid)) if each}
+    sizes = {each: anonymous_bytes(each) for each in tree}
+    total = 0
+    for process in tree.values():
+        parent = tree.get(process.parent)
+        shared = sizes[parent.pid] if parent and parent.name == process.name else 0
+        total += max(sizes[process.pid] - shared, 0)
     return total
 
 

@@ -18,11 +18,14 @@ from typing import NamedTuple
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 # A process that is stuck in a driver can outlive SIGKILL. It is given up after this long.
 KILL_TIMEOUT_S = 10.0
-_JOB_CHECK_S = 1.0
+_CHECK_S = 1.0
+# A server that stays stopped while this process runs is killed, since the job may wait for it.
+_MAX_STOPPED_CHECKS = 10
 
 
 class Process(NamedTuple):
     pid: int
+    name: bytes
     state: str
     parent: int
 
@@ -30,10 +33,11 @@ class Process(NamedTuple):
 def find(pid: int) -> Process | None:
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
-            state, parent = file.read().rpartition(b")")[2].split()[:2]
+            head, _, tail = file.read().rpartition(b")")
+        state, parent = tail.split()[:2]
     except (OSError, ValueError):
         return None
-    return Process(pid, state.decode(), int(parent))
+    return Process(pid, head.partition(b"(")[2], state.decode(), int(parent))
 
 
 def descendants(pid: int, spared: Collection[int] = ()) -> list[Process]:
@@ -77,9 +81,10 @@ def signal_at_parents_death(number: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, number)
 
 
-def _is_alive(pid: int) -> bool:
+def _state(pid: int) -> str:
+    """As in ps. A process that is gone counts as a zombie."""
     process = find(pid)
-    return process is not None and process.state != "Z"
+    return process.state if process else "Z"
 
 
 def _main(command: list[str]) -> None:
@@ -95,10 +100,12 @@ def _main(command: list[str]) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     no_input = (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)
     server = os.posix_spawnp(command[0], command, os.environ, file_actions=[no_input])
+    stopped = 0
     try:
         # A child that the job forks from C keeps the pipe open, hence the look at the job itself.
-        while _is_alive(job) and _is_alive(server):
-            ready = select.select([0, signals], [], [], _JOB_CHECK_S)[0]
+        while "Z" not in (_state(job), _state(server)) and stopped < _MAX_STOPPED_CHECKS:
+            stopped = stopped + 1 if _state(server) == "T" else 0
+            ready = select.select([0, signals], [], [], _CHECK_S)[0]
             if 0 in ready or (ready and set(os.read(signals, 256)) != {signal.SIGCHLD}):
                 break
     finally:

@@ -12,6 +12,7 @@ import os
 import resource
 import signal
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -95,6 +96,8 @@ class _Server:
                     while self._trials:
                         channel.close_all(self._trials.pop().descriptors)
                     self._trial_steps = self._serve(self._trials, self._hold_trial)
+                    for kept in self._kept.values():
+                        kept.expiry = 0.0
 
     def _serve(self, queue: list[_Entry], handle: Callable[[_Entry], Steps[None]]) -> Steps[None]:
         while True:
@@ -166,7 +169,7 @@ class _Server:
     def _run_call(self, entry: _Entry) -> Steps[None]:
         assert entry.request.isolated
         outcome, _ = yield from self._perform(entry, Task(entry.request, entry.request.isolated))
-        self._job.send(Done(entry.request.id, outcome.verdict), outcome.results)
+        self._job.send(Done(entry.request.id, outcome.verdict, outcome.error), outcome.results)
         channel.close_all(outcome.results)
 
     def _hold_trial(self, entry: _Entry) -> Steps[None]:
@@ -224,6 +227,10 @@ def main(descriptor: int, preloads: bool) -> None:
     # The reaper cleans up after this process, and this process after the reaper.
     signal.signal(signal.SIGTERM, _exit)
     reaper.signal_at_parents_death(signal.SIGTERM)
+    # A KeyboardInterrupt in a worker would look like the kernel's exception.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # So would a warning, if the job makes them errors.
+    warnings.simplefilter("default")
     procfs.die_first_without_memory()
     # A core file would hold the job's data, and take seconds to write.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

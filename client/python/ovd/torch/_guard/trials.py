@@ -16,7 +16,7 @@ from ovd.torch._guard import channel, memory_gate, sending
 from ovd.torch._guard.call_class import Call
 from ovd.torch._guard.inputs import Values
 from ovd.torch._guard.messages import Cancel, Done, Environment, Hurry, Ready, Request, Unforkable
-from ovd.torch._guard.records import ClassName, Settings, Verdict
+from ovd.torch._guard.records import ClassName, Settings
 from ovd.torch._guard.server_process import ServerProcess
 
 # Beyond these, only a trial that the job waits for is taken. The rest are submitted again later.
@@ -112,8 +112,8 @@ class Trials:
 
     def run_call(
         self, name: ClassName, sent: bytes, call: Call, values: object, settings: Settings
-    ) -> tuple[Verdict, Any]:
-        """Waits for an isolated call. Its results are None unless the verdict is a pass."""
+    ) -> tuple[Done, Any]:
+        """Waits for an isolated call. Its results are None unless it has succeeded."""
         number = -1
         try:
             with self._lock:
@@ -124,10 +124,9 @@ class Trials:
                 while self._calls[number] is None:
                     self.poll(_POLL_S)
             done, results = self._calls[number] or (Done(number), [])
-            verdict = done.verdict or Verdict("pending", "the fork server died")
-            return verdict, channel.load(results[0]) if results else None
-        except _TROUBLE as error:
-            return Verdict("pending", str(error)), None
+            return done, channel.load(results[0]) if results else None
+        except _TROUBLE:
+            return Done(number), None
         finally:
             with self._lock:
                 if end := self._calls.pop(number, None):
@@ -193,7 +192,7 @@ class Trials:
     ) -> tuple[int, int]:
         """Returns the request's id, and the bytes of its data."""
         if not self._server:
-            raise OSError(self._trouble or "the fork server died")
+            raise ConnectionError
         gpu = call.device.index if call.device and call.device.type == "cuda" else None
         gate = memory_gate.gate()
         request = Request(

@@ -114,7 +114,8 @@ def _perform(task: Task, data: int, page: int, server: Channel, results: list[in
     try:
         sent, call, values = channel.load(data)
         if request.isolated:
-            results.append(channel.store(isolated_call.run(sent, call, values, monitor)))
+            answer = isolated_call.run(request.name.name, sent, call, values, monitor)
+            results.append(channel.store(answer))
         else:
             verdict = trial.run(sending.loads(sent), call, values, task.settings, monitor)
     except GuardError:
