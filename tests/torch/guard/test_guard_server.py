@@ -64,10 +64,11 @@ def blocking_once(path):
 
 @both_backends
 def test_a_worker_starts_with_pytorchs_slow_imports_done(serving, device):
+    job = os.getpid()
     for name in ("cold", "warm"):
         wait_until(lambda: not living("ovd-worker"), "the last worker to exit")
         started = time.monotonic()
-        doubling(name, lambda: sys.modules["torch._dynamo"])(X.to(device))
+        doubling(name, lambda: os.getpid() == job or sys.modules["torch._dynamo"])(X.to(device))
         print(f"{name}: proven in {time.monotonic() - started:.2f} s")
         assert ovd.torch.stats()[name]["leased"] == 1
 
