@@ -358,6 +358,15 @@ def test_a_slow_kernel_is_slower_and_keeps_its_proof():
     assert (verdict.least_tokens, verdict.most_tokens) == (5, 8)
 
 
+def test_a_kernel_that_saves_much_memory_may_take_longer():
+    def reference(x):
+        time.sleep(0.004)
+        torch.empty(1 << 29)
+        return x * 2
+
+    assert hold(lambda x: (time.sleep(0.008), x * 2)[1], reference, randn(1, 16)).reason == ""
+
+
 @both_backends
 @DTYPES
 def test_a_trial_tells_an_audit_what_to_allow(dtype, device):

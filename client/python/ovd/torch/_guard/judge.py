@@ -113,7 +113,9 @@ class Judge:
         if not case.is_edge:
             for key, result in results.items():
                 if key.kind != GRADIENT and accuracy.is_rounded(result.dtype):
-                    self._note_error(result, wanted[key], allowances[key], key in suspects)
+                    if not case.is_live:
+                        self._note_allowance(allowances[key])
+                    self._note_error(result, wanted[key], key in suspects)
 
     def _check_structure(self, actual: Outcome, expected: Outcome) -> None:
         for key in {**expected.structure, **actual.structure}:
@@ -276,11 +278,11 @@ class Judge:
                     )
                 raise Untried(f"the reference's results vary on {case.text}")
 
-    def _note_error(
-        self, result: Tensor, expected: Tensor, allowance: Allowance, was_suspect: bool
-    ) -> None:
+    def _note_allowance(self, allowance: Allowance) -> None:
         usual = _AUDIT_UNITS * allowance.unit * max(1.0, allowance.growth / 2)
         self.allowed = max(self.allowed, usual + 2 * allowance.tolerance)
+
+    def _note_error(self, result: Tensor, expected: Tensor, was_suspect: bool) -> None:
         if result.numel() < accuracy.FEW:
             difference = accuracy.plain(result).double() - accuracy.plain(expected).double()
             self.floor = max(self.floor, 2 * _AUDIT_MULTIPLE * accuracy.largest(difference))
