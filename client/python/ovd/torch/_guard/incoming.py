@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ovd.torch._guard import accuracy
+from ovd.torch._guard.values import unexpanded
 
 # Random, but leaning towards the output. A term such as a norm's mean(dy * y) would be lost in the
 # rounding of an unrelated gradient.
@@ -43,11 +44,5 @@ def generate(output: Tensor, form: str, seed: int) -> Tensor:
     return gradient
 
 
-def stored(gradient: Tensor) -> Tensor:
-    """The elements that have memory of their own."""
-    is_expanded = gradient.numel() > 1 and not any(gradient.stride())
-    return gradient[(0,) * gradient.dim()] if is_expanded else gradient
-
-
 def copy(gradient: Tensor) -> Tensor:
-    return stored(gradient).clone().expand(gradient.shape)
+    return unexpanded(gradient).clone().expand(gradient.shape)

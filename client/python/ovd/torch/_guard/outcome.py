@@ -15,12 +15,12 @@ from ovd.torch._guard import accuracy, incoming
 from ovd.torch._guard.call_class import Call
 from ovd.torch._guard.passes import RESULT, Key, Passes, Tensors, input_key, number_as_tensor
 from ovd.torch._guard.records import Function
+from ovd.torch._guard.values import as_bits, unexpanded
 
 FORWARD, BACKWARD = "forward", "backward"
 # Surrounds FORWARD or BACKWARD.
 Scope = Callable[[str], AbstractContextManager[object]]
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SEED = 0x6F7664
 
 
@@ -29,7 +29,7 @@ def digest(tensor: Tensor) -> int:
     tensor = accuracy.plain(tensor)
     total = 0
     for (piece,) in accuracy.pieces(accuracy.piece_size(tensor), tensor):
-        words = piece.view(_INTEGERS[piece.element_size()]).long().flatten()
+        words = as_bits(piece).long().flatten()
         if piece.element_size() == 8:  # or two changes of sign would cancel
             words = words ^ (words >> 32)
         odd = torch.arange(1, 2 * len(words), 2, device=words.device)
@@ -149,12 +149,12 @@ def observe(
             outcome.incoming[key] = gradient
     if outcome.incoming:
         placed = {key: place(gradient) for key, gradient in outcome.incoming.items()}
-        given = {key: digest(incoming.stored(gradient)) for key, gradient in placed.items()}
+        given = {key: digest(unexpanded(gradient)) for key, gradient in placed.items()}
         with scope(BACKWARD):
             passes.backward(placed)
         note_changes(BACKWARD)
         for key, gradient in placed.items():
-            if digest(incoming.stored(gradient)) != given[key]:
+            if digest(unexpanded(gradient)) != given[key]:
                 outcome.changed_incoming = key
         for key, gradient in passes.gradients.items():
             record(key, gradient, copies)

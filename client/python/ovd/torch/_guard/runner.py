@@ -19,6 +19,7 @@ from ovd.torch._guard.fenced_memory import Memory
 from ovd.torch._guard.outcome import BACKWARD, Outcome, Scope
 from ovd.torch._guard.passes import INPUT, Key, Passes
 from ovd.torch._guard.records import GuardError, Pair, Verdict
+from ovd.torch._guard.values import unexpanded
 from ovd.torch._guard.witnesses import Change
 
 _T = TypeVar("_T")
@@ -286,7 +287,7 @@ class Runner:
         def place(gradient: Tensor) -> Tensor:
             if memory is None or gradient.device != self.device:
                 return incoming.copy(gradient)
-            source = incoming.stored(gradient)
+            source = unexpanded(gradient)
             name = "an incoming gradient"
             placed = memory.empty_strided(source.shape, source.stride(), source.dtype, name)
             return placed.copy_(source).expand(gradient.shape)
