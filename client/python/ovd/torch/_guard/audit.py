@@ -83,7 +83,10 @@ class _Audit:
         if self.scores is None or not self.careful:
             return None
         pairs = enumerate(zip(*self.scores.tolist(), strict=True))
-        return next((i for i, (error, doubt) in pairs if error > max(1, CERTAINTY * doubt)), None)
+        # A doubt of NaN leaves the error uncertain.
+        return next(
+            (i for i, (error, doubt) in pairs if error > 1 and error > CERTAINTY * doubt), None
+        )
 
 
 class Audits:
@@ -283,7 +286,9 @@ class Audits:
         if audit.careful:
             # The error is either certain or explained.
             state.confirming_calls = state.confirmations_left = 0
-            self._deny_if_wrong(audit)
+            if self._deny_if_wrong(audit):
+                # Those behind it would only report the class again.
+                self._outstanding = [each for each in self._outstanding if each.state is not state]
         elif state.confirmations_left and not state.confirming_calls:
             state.confirmations_left -= 1
             state.is_suspect, state.confirming_calls = True, _CONFIRMING_CALLS
