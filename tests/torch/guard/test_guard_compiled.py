@@ -1,4 +1,4 @@
-"""A guard under torch.compile, with an eager guard that the test switches by hand."""
+"""A guard under torch.compile. Most tests switch its eager guard by hand."""
 
 import collections
 import gc
@@ -8,6 +8,8 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+import ovd.torch
+from harness import both_backends, wait_until
 from ovd.torch._guard import compiled
 from ovd.torch._guard.records import Options, Pair
 
@@ -271,3 +273,26 @@ def test_a_guard_may_be_made_while_tracing():
     for x in (torch.randn(3), torch.randn(4, 2)):
         torch.testing.assert_close(step(x), gated(x, x))
     assert logs == [["kernel"] * 3]
+
+
+@pytest.fixture
+def shared_options():
+    return {"first_call": "reference", "allow_slower": True}
+
+
+@both_backends
+def test_a_compiled_step_follows_a_proof_and_a_ban(serving, device):
+    overwrites = ("gate", "up", "grad_output")
+    guard = ovd.torch.guard(Gated.apply, gated, name="gated", overwrites=overwrites)
+    step = compile_whole(lambda a, b: guard(a + 1, b) * a)
+    inputs = torch.randn(2, 32, 16, device=device)
+
+    def counts():
+        assert_same(step, lambda a, b: gated(a + 1, b) * a, *inputs)
+        return ovd.torch.stats(reset=True)["gated"]
+
+    assert counts()["reasons"] == {"pending": 1}
+    with torch.compiler.set_stance("fail_on_recompile"):
+        wait_until(lambda: counts()["leased"] == 1, "the proof")
+        serving.ovctl("deny", "add", "gated")
+        wait_until(lambda: counts()["reasons"] == {"operator": 1}, "the ban")

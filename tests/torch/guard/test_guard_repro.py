@@ -235,3 +235,22 @@ def test_a_triton_kernel_is_included(tmp_path, device):
     (tmp_path / "job.py").write_text(job.stdout)
     done = python([sys.executable, "job.py"], env={**env, "PYTHONPATH": ""})
     assert "FAILED: the kernel wrote outside a tensor" in done.stderr
+
+
+def test_ovctl_writes_the_script_of_a_job_that_has_no_file(serving, run):
+    job = """if True:
+        import torch, ovd.torch
+        OFFSET = 0.5
+        @ovd.torch.guard(reference=lambda x: x.exp())
+        def exponential(x):
+            return x.exp() + OFFSET
+        exponential(torch.randn(4, 8))
+    """
+    env = {**os.environ, "OVD_SOCKET": str(serving.socket)}
+    subprocess.run([sys.executable, "-c", job], env=env, check=True)
+    (denial,) = serving.connect().denials()
+    source = serving.ovctl("deny", "repro", denial.id).stdout
+    assert "return x.exp() + OFFSET" in source
+    status, output = run(source)
+    assert status == 1
+    assert "FAILED: result at [0, 0]" in output

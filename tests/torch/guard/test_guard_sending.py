@@ -62,6 +62,9 @@ twice.register_autograd(lambda ctx, dy: dy * 2)
 @functools.lru_cache
 def factor(): return 4
 
+@torch.jit.script
+def scripted(x): return x * x
+
 handles = {}
 def cached(x):
     if "lock" not in handles:
@@ -94,7 +97,7 @@ kernels = {
     "custom op": twice, "through torch.ops": lambda x: torch.ops.sent.twice(x),
     "library op": lambda x: torch.ops.helped.thrice(x), "lru_cache": lambda x: x * factor(),
     "filled cache": cached, "assigned global": helpers.scale, "edited file": helpers.add,
-    "triton": compiled_hash,
+    "triton": compiled_hash, "script": scripted,
 }
 sent = {name: sending.dumps(Pair(name, each, abs, Options())) for name, each in kernels.items()}
 source = open(helpers.__file__).read()
@@ -195,9 +198,10 @@ def closure(mutex):
     ],
 )
 def test_the_error_names_what_cannot_be_sent(kernel, named):
-    with pytest.raises(GuardError) as error:
-        sending.dumps(pair_of(kernel))
-    assert named in str(error.value)
+    for send in (sending.check, sending.dumps):
+        with pytest.raises(GuardError) as error:
+            send(pair_of(kernel))
+        assert named in str(error.value)
 
 
 def test_an_op_that_no_worker_can_define_is_an_error():
@@ -212,7 +216,7 @@ KERNEL = """
 import argparse, functools, logging, torch, triton, triton.language as tl
 
 EPS = 1e-6
-TABLE = {"block": 64, "modes": {"a", "b", "c"}}
+TABLE = {"block": 64, "modes": {"a", "b", "c"}, "hits": 0}
 args = argparse.Namespace(power=2, rank=0)
 weight = torch.randn(4)
 log = logging.getLogger("kernel")
@@ -258,6 +262,7 @@ def make(offset):
         nonlocal runs
         total, runs = total + 1, runs + 1
         calls[0] += 1
+        TABLE["hits"] += 1
         sizes.append(len(x))
         cache[len(x)] = helper(len(x))
         log.debug("%s", __file__)

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from harness import both_backends
 from ovd.torch._guard import tuning
 
 triton = pytest.importorskip("triton")
@@ -85,3 +86,55 @@ def test_a_configuration_that_is_pruned_for_a_size_does_not_run(restart):
     job.launch(64, 40)
     assert job.blocks == worker.blocks == [64, 16]
     assert not job.benchmarks
+
+
+JOB = """
+    import sys, torch, triton, triton.language as tl, ovd.torch
+
+    benchmarks, compiles = [], []
+    triton.knobs.compilation.listener = lambda cache_hit, **_: compiles.append(not cache_hit)
+
+    def time(launch, quantiles):
+        launch()
+        benchmarks.append(1)
+        return [-len(benchmarks)]
+
+    def tuned(function):
+        configs = [triton.Config({"BLOCK": block}) for block in (512, 1024)]
+        return triton.autotune(configs, key=["n"], do_bench=time)(triton.jit(function))
+
+    @tuned
+    def forward(x, y, n, BLOCK: tl.constexpr):
+        i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(y + i, tl.load(x + i, mask=i < n) * 2, mask=i < n)
+
+    @tuned
+    def backward(x, y, n, BLOCK: tl.constexpr):
+        i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(y + i, 2 * tl.load(x + i, mask=i < n), mask=i < n)
+
+    def launch(kernel, x):
+        x = x.contiguous()
+        y = torch.empty_like(x)
+        kernel[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, y, x.numel())
+        return y
+
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: launch(forward, x))
+        backward = staticmethod(lambda ctx, dy: launch(backward, dy))
+
+    double = ovd.torch.guard(Double.apply, lambda x: x * 2)
+    for rows in (100, 77, 128):
+        x = torch.randn(rows, 3, device=sys.argv[1], requires_grad=True)
+        double(x).backward(x.detach())
+        assert torch.equal(x.grad, 2 * x)
+    blocks = [each.best_config.kwargs["BLOCK"] for each in (forward, backward)]
+    print(ovd.torch.stats()["Double"]["leased"], len(benchmarks), sum(compiles), blocks)
+"""
+
+
+@both_backends
+def test_a_job_neither_benchmarks_nor_compiles(serving, run_script, device, tmp_path):
+    env = {"TRITON_INTERPRET": str(int(device == "cpu")), "TRITON_CACHE_DIR": str(tmp_path)}
+    job = run_script(JOB, serving, device, env=env)
+    assert job.stdout == "3 0 0 [1024, 1024]\n", job.stderr

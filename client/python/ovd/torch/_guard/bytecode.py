@@ -54,7 +54,7 @@ def _digest(code: CodeType, instructions: list[dis.Instruction]) -> str:
             operand = _constant(code.co_consts[each.arg])
         else:
             operand = each.argval
-        parts.append((each.opname, operand))  # type: ignore[arg-type]
+        parts.append((each.opname, operand))
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
@@ -83,7 +83,14 @@ def summary(code: CodeType) -> Summary:
             while instructions[index + len(path)].opname in _ATTRIBUTE_LOADS:
                 path += (instructions[index + len(path)].argval,)
             found.reads[path] = None
-            loaded_at[_start(each)] = path
+            # One entry of a dict of settings may be a counter.
+            key = instructions[index + len(path)]
+            is_entry = (
+                key.opname == "LOAD_CONST"
+                and isinstance(key.argval, str)
+                and instructions[index + len(path) + 1].opname in ("STORE_SUBSCR", "COPY")
+            )
+            loaded_at[_start(each)] = (*path, f"[{key.argval}]") if is_entry else path
             if len(path) > 1 and path[-1] in _CHANGING_METHODS:
                 found.writes.add(path[:-1])
         elif each.opname == "STORE_GLOBAL" or (

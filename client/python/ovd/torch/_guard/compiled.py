@@ -9,8 +9,7 @@ import collections
 import enum
 import itertools
 import weakref
-from collections.abc import Callable
-from types import SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -153,16 +152,32 @@ def wrap(run: Function, pair: Pair, fallback: Function | None = None) -> Functio
 
 
 @_runs_while_tracing
-def _make(make: Callable[..., Function], *args: Any) -> str:
-    for name, (given, _) in vars(_made_while_tracing).items():
-        if given == (make, args):
+def _make(make: Function, *functions: Function, **options: Any) -> str:
+    given = (make, functions, options)
+    for name, (earlier, _) in vars(_made_while_tracing).items():
+        if earlier == given:
             return name
+    for function in functions:
+        # Dynamo makes a nested function anew, and gives it its qualified name.
+        if isinstance(function, FunctionType) and "." in function.__name__:
+            function.__name__ = function.__code__.co_name
     name = f"guard{len(vars(_made_while_tracing))}"
-    setattr(_made_while_tracing, name, ((make, args), make(*args)))
+    setattr(_made_while_tracing, name, (given, make(*functions, **options)))
     return name
 
 
-def make_while_tracing(make: Callable[..., Function], *args: Any) -> Function:
-    """For guard() inside a compiled function. Calls make(*args) for real, once, and keeps that."""
-    guarded: Function = getattr(_made_while_tracing, _make(make, *args))[1]
+def _is_constant(function: Any) -> bool:
+    """Whether Dynamo can hand a function over as it is. A closure may hold a graph's values."""
+    if isinstance(function, FunctionType):
+        return not function.__code__.co_freevars
+    return isinstance(function, BuiltinFunctionType)
+
+
+def make_while_tracing(
+    guard: Function, kernel: Function, reference: Function, **options: Any
+) -> Function:
+    """For guard() inside a compiled function. Calls it for real, once, and keeps the result."""
+    if not _is_constant(kernel) or not _is_constant(reference):
+        return reference
+    guarded: Function = getattr(_made_while_tracing, _make(guard, kernel, reference, **options))[1]
     return guarded

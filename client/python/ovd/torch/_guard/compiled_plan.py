@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._C import DispatchKey
 
 from ovd.torch._guard.arguments import leaves, positional_name
+from ovd.torch._guard.layout import span
 from ovd.torch._guard.records import Function, Pair
 
 # A value with holes: ("constant", value), ("sequence", type, items), ("dict", keys, items), or
@@ -174,7 +175,7 @@ class Plan:
             )
             if self._fixed_sizes is not None:
                 for each in given:
-                    each.untyped_storage().fill_(0)
+                    each.data.as_strided((span(each.shape, each.stride()),), (1,)).zero_()
             before = [each._version for each in given]
             result = self.call(self.pair.reference, given, *scalars)
         return result, given, tuple(i for i, t in enumerate(given) if t._version != before[i])

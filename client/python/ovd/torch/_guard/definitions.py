@@ -99,8 +99,9 @@ class Definitions:
         ):
             name = getattr(value, "__name__", type(value).__name__.lower()).rpartition(".")[2]
             return self._define(self._name(value, "function" if name == "<lambda>" else name))
-        if wrappers.is_kernel(value):
-            return self._define(self._name(value, wrappers.innermost(value).__name__))
+        if wrappers.is_kernel(value) or (callable(value) and wrappers.importable_name(value)):
+            inner = wrappers.innermost(value)
+            return self._define(self._name(value, getattr(inner, "__name__", "function")))
         return self._expression(value)
 
     def _call(self, function: object, *args: object, **kwargs: object) -> str:
@@ -145,6 +146,8 @@ class Definitions:
             is_method = isinstance(value, MethodType) or not value.__module__
             holder = value.__self__ if is_method else sys.modules[value.__module__]
             return f"{self.text(holder)}.{value.__name__}"
+        if isinstance(value, wrappers.ScriptFunction):
+            return f"torch.jit.CompilationUnit({value.code!r}).{value.name}"
         if isinstance(value, functools.partial):
             return self._call(cls, value.func, *value.args, **value.keywords)
         if isinstance(value, functools._lru_cache_wrapper):
@@ -160,17 +163,23 @@ class Definitions:
 
     def _object(self, value: Any) -> str:
         """Follows pickle's protocol, in source."""
-        if isinstance(value, torch.nn.Module):
+        is_usual = not any(
+            {"__reduce__", "__reduce_ex__"} & {*vars(each)} for each in type(value).__mro__[:-1]
+        )
+        if isinstance(value, torch.nn.Module) and is_usual:
             defaults = vars(torch.nn.Module())
-            state = {k: v for k, v in vars(value).items() if k not in defaults or v != defaults[k]}
-            return self._call("restore", type(value), state)
+            own = {k: v for k, v in vars(value).items() if k not in defaults or v != defaults[k]}
+            return self._call("restore", type(value), own)
         try:
-            make, args, state, items, pairs = (*value.__reduce_ex__(2), None, None, None)[:5]
+            reduced: Any = value.__reduce_ex__(2)
         except TypeError:
             if type(value).__module__ == "_thread":
                 self.imports["import threading"] = None
                 return "threading.RLock()"
             raise
+        if isinstance(reduced, str):
+            return f"{self.text(sys.modules[value.__module__])}.{reduced}"
+        make, args, state, items, pairs = (reduced + (None,) * 3)[:5]
         if items or pairs:
             return self._call(make, *args, list(items or pairs))
         if make is copyreg.__newobj__ or isinstance(value, SimpleNamespace):  # type: ignore[attr-defined]
@@ -263,9 +272,9 @@ class Definitions:
             if names[each] in function.__code__.co_varnames:
                 names[each] = self._name(Expression(self._define(names[each])), each)
         for part in (node.args, *node.decorator_list):
-            for each in ast.walk(part):
-                if isinstance(each, ast.Name) and each.id in names:
-                    self._define(names[each.id])
+            for inner in ast.walk(part):
+                if isinstance(inner, ast.Name) and inner.id in names:
+                    self._define(names[inner.id])
         self._note_reads(code, known, names)
         function_source.Renamer(names).visit(node)
         node.args.defaults = [ast.Name(self.text(each)) for each in function.__defaults__ or ()]
@@ -312,13 +321,13 @@ class Definitions:
     def _class(self, name: str, cls: Any) -> str:
         if issubclass(cls, enum.Enum):
             members = {each.name: each.value for each in cls}
-            kind = enum.IntEnum if issubclass(cls, int) else enum.Enum
-            return f"{name} = {self._call(kind, cls.__name__, members)}"
+            base = enum.IntEnum if issubclass(cls, int) else enum.Enum
+            return f"{name} = {self._call(base, cls.__name__, members)}"
         if issubclass(cls, tuple) and hasattr(cls, "_fields"):
             self.imports["import collections"] = None
             return f"{name} = collections.namedtuple({cls.__name__!r}, {cls._fields!r})"
         lines = [f"{each}: object" for each in getattr(cls, "__dataclass_fields__", ())]
-        head = f"@{self.text(dataclasses.dataclass)}(kw_only=False)\n" * bool(lines)
+        head = f"@{self.text(dataclasses.dataclass)}\n" * bool(lines)
         for key, member in vars(cls).items():
             function = getattr(member, "fget", None) or getattr(member, "__func__", member)
             if isinstance(function, FunctionType):

@@ -15,6 +15,7 @@ import functools
 import hashlib
 import importlib.util
 import numbers
+import re
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -37,7 +38,16 @@ from ovd.torch._guard import bytecode, origin, wrappers
 Place = tuple[int, str]
 Parts = Iterator[tuple[str, Any]]
 
-_PLAIN = (type(None), str, bytes, numbers.Number, range, slice, torch.dtype, torch.memory_format)
+_PLAIN: Any = (
+    type(None),
+    str,
+    bytes,
+    numbers.Number,
+    range,
+    slice,
+    torch.dtype,
+    torch.memory_format,
+)
 _CALLED_UNNAMED = {"__call__", "forward", "backward", "setup_context"}
 _CLASS_BOOKKEEPING = {"_abc_impl", "_backward_cls"}
 # How many objects of installed classes are entered, one inside another.
@@ -164,7 +174,9 @@ class Dependencies:
         elif isinstance(value, enum.Enum):
             yield value.name, value.value
         elif isinstance(value, dict | MappingProxyType):
-            yield from (("item", item) for item in list(value.items()))
+            for key, item in list(value.items()):
+                if not isinstance(key, str) or (id(value), f"[{key}]") not in self.changing:
+                    yield "item", (key, item)
         elif isinstance(value, list | tuple | deque):
             yield from (("item", item) for item in list(value))
         elif isinstance(value, set | frozenset):
@@ -181,6 +193,8 @@ class Dependencies:
             yield "function", value.__func__
         elif isinstance(value, property):
             yield "function", value.fget
+        elif isinstance(value, wrappers.ScriptFunction):
+            yield "script", re.sub(r" # .*", "", str(value.inlined_graph))
         elif isinstance(value, ctypes.CDLL):
             yield "library", _file_digest(value._name or "")
         else:

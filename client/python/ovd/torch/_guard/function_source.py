@@ -20,7 +20,7 @@ def _definitions(source: str) -> list[Definition]:
 
 def _is_source_of(node: Definition, code: CodeType) -> bool:
     if isinstance(node, ast.FunctionDef):
-        first = min(each.lineno for each in (node, *node.decorator_list))
+        first = (node.decorator_list[0] if node.decorator_list else node).lineno
         return (node.name, first) == (code.co_name, code.co_firstlineno)
     body = node.body
     start, end = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)

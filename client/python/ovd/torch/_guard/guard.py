@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, overload
 import torch
 
 from ovd import _core
-from ovd.torch._guard import registry, signatures
+from ovd.torch._guard import compiled, registry, signatures
 from ovd.torch._guard.records import Args, Function, GuardError, Kwargs, Options, Pair
 from ovd.torch._session import OPS
 
@@ -66,13 +66,16 @@ class Guard:
 
 def _wrap(pair: Pair, is_library: bool) -> Function:
     state = Guard(pair, is_library)
-    traced = pair.reference
+    fallback = pair.kernel if is_library else pair.reference
+    traced = compiled.wrap(lambda *args, **kwargs: state.call(args, kwargs), pair, fallback)
     is_compiling = torch.compiler.is_dynamo_compiling
 
     @functools.wraps(pair.kernel, updated=())
     def guarded(*args: Any, **kwargs: Any) -> Any:
         return traced(*args, **kwargs) if is_compiling() else state.call(args, kwargs)
 
+    # Dynamo limits the graphs for each code object, and guards must not share that limit.
+    guarded.__code__ = guarded.__code__.replace()
     guarded.__ovd_guard__ = state  # type: ignore[attr-defined]
     return guarded
 

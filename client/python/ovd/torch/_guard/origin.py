@@ -22,7 +22,8 @@ def find_spec(name: str) -> machinery.ModuleSpec | None:
     parent, path = name.rpartition(".")[0], None
     if parent:
         spec = find_spec(parent)
-        if not (path := spec and spec.submodule_search_locations):
+        path = spec.submodule_search_locations if spec else None
+        if not path:
             return None
     for finder in sys.meta_path:
         try:
@@ -60,7 +61,7 @@ def _release_in(folder: Path, file: Path) -> str | None:
 
 
 @functools.cache
-def _release_of(location: str) -> str | None:
+def release_of_file(location: str) -> str | None:
     file = Path(location).absolute()
     for folder in file.parents:
         if found := _release_in(folder, file):
@@ -87,7 +88,7 @@ def release(module: str | None) -> str | None:
         location in (None, "built-in", "frozen") or str(location).startswith(sys.base_prefix)
     ):
         return "python"
-    return _release_of(location) if location else None
+    return release_of_file(location) if location else None
 
 
 def is_importable(module: str | None) -> bool:

@@ -13,13 +13,14 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 import torch
 
 from ovd.torch._guard import bytecode, function_source, origin, wrappers
+from ovd.torch._guard.dependencies import cells
 from ovd.torch._guard.records import Function
 
 
@@ -155,6 +156,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return getattr, (module, value.__name__)
         elif isinstance(value, wrappers.Operator):
             return _find_op, (str(value), wrappers.op_definition(value))
+        elif isinstance(value, wrappers.ScriptFunction):
+            return torch.jit.load, (_Call(io.BytesIO, value.save_to_buffer()),)
         elif isinstance(value, ctypes.CDLL):
             functions = {n: f for n, f in vars(value).items() if hasattr(f, "argtypes")}
             functions.pop("_FuncPtr", None)
@@ -176,11 +179,21 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             namespace, slots["__globals__"] = _Call(vars, sys.modules[str(module)]), {}
         else:
             slots["__globals__"] |= _imports_in_heading(function)
-        for name, *_ in bytecode.summary(code).writes:
-            # The worker fills its own cache, if the job's holds compiled kernels or the like.
-            cache = slots["__globals__"].get(name)
-            if type(cache) is dict and not all(map(_is_plain_data, cache.values())):
+        # The worker fills its own cache, if the job's holds compiled kernels or the like.
+        written = {path[0] for path in bytecode.summary(code).writes}
+        for name in written:
+            if _is_filled_cache(slots["__globals__"].get(name)):
                 slots["__globals__"][name] = {}
+        caches = {
+            name
+            for name, each in cells(function).items()
+            if name in written and _is_filled_cache(each)
+        }
+        if caches:
+            closure = zip(code.co_freevars, slots["__closure__"], strict=True)
+            slots["__closure__"] = [
+                CellType({}) if name in caches else cell for name, cell in closure
+            ]
         attributes.pop("__ovd_guard__", None)
         return make, (code, namespace, *others), (attributes, slots), *rest
 
@@ -221,12 +234,14 @@ def _imports_in_heading(function: FunctionType) -> dict[str, Any]:
     return found
 
 
-def _is_plain_data(value: object) -> bool:
-    try:
-        pickle.dumps(value)
-    except Exception:
+def _is_filled_cache(value: object) -> bool:
+    if type(value) is not dict:
         return False
-    return True
+    try:
+        cloudpickle.dumps([each for each in value.values() if not isinstance(each, torch.Tensor)])
+    except Exception:
+        return True
+    return False
 
 
 def dumps(value: object) -> bytes:

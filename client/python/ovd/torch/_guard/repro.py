@@ -68,7 +68,7 @@ def _rough(number: float) -> float:
     return float(f"{number:.2g}")
 
 
-def _summary(live: torch.Tensor) -> tuple[str, Any, Any]:
+def _summary(live: Any) -> tuple[str, Any, Any]:
     """How to draw values that are likely to be as valid as these, and that tell little of them."""
     if not live.numel() or live.is_complex():
         return "normal", 0, 1
@@ -82,7 +82,7 @@ def _summary(live: torch.Tensor) -> tuple[str, Any, Any]:
         # A lone negative value marks indices that are to be ignored. Its neighbours are invalid.
         is_marker = high >= 0 and flat[flat < 0].unique().numel() == 1
         return "marked" if is_marker else "uniform", low, high
-    rows = sample(torch.atleast_1d(live)).double().nan_to_num(0, 1e4, -1e4)
+    rows = sample(live if live.dim() else live[None]).double().nan_to_num(0, 1e4, -1e4)
     half = rows.shape[-1] // 2
     kind = "twice" if half and torch.equal(rows[..., :half], rows[..., half:]) else "uniform"
     return kind, _rough(float(rows.min().clamp(-1e30))), _rough(float(rows.max().clamp(max=1e30)))
@@ -159,6 +159,7 @@ def _settings(pair: Pair, call: Call, verdict: Verdict) -> dict[str, object]:
     first_s, later_s = _limits(verdict)
     return {
         "overwrites": tuple("the incoming" if n == INCOMING_GRADIENTS else n for n in names),
+        "device": call.device and call.device.type,
         "dtypes": sorted((each for each in dtypes if each.itemsize > 1), key=str),
         "tolerance": options.tolerance + (0 if modes.matmul_precision == "highest" else 5e-3),
         "first_call_limit_s": first_s,
@@ -202,6 +203,7 @@ def _body(
     taken = [name for each in (repro_makers, repro_checks) for name in vars(each)]
     source = Definitions((*taken, *_OWN_NAMES), _held_tensor, includes)
     settings = {"kernel": source.text(pair.kernel), "reference": source.text(pair.reference)}
+    settings["clear_unspecified"] = source.text(pair.options.clear_unspecified)
     settings |= {"make_inputs": "make_inputs", "modes": "modes"}
     settings |= {name: repr(value) for name, value in _settings(pair, call, verdict).items()}
 

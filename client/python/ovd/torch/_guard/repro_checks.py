@@ -24,6 +24,11 @@ def named_tensors(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from named_tensors(f"{name}[{key!r}]", item)
 
 
+def wait(case: Any) -> None:
+    if case.device == "cuda":
+        torch.cuda.synchronize()
+
+
 def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch.equal(
         *(each.detach().reshape(-1).contiguous().view(torch.uint8) for each in (a, b))
@@ -61,6 +66,9 @@ def run(case: Any, function: Any, form: str, is_wide: bool = False) -> dict[str,
     leaves = {name: each for name, each in inputs.items() if each.requires_grad}
     with case.modes(is_wide):
         result = function(*args, **kwargs)
+    if case.clear_unspecified:
+        with torch.inference_mode():
+            case.clear_unspecified(*args, **kwargs)
     outputs = dict(named_tensors("result", result))
     found = {name: each.detach().clone() for name, each in outputs.items()}
     outputs = {name: each for name, each in outputs.items() if each.requires_grad}
@@ -80,8 +88,7 @@ def run(case: Any, function: Any, form: str, is_wide: bool = False) -> dict[str,
             [*outputs.values()], [*leaves.values()], [*incoming.values()], materialize_grads=True
         )
         found |= {f"the gradient of {n}": each for n, each in zip(leaves, gradients, strict=True)}
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    wait(case)
     changed = [name for name, each in inputs.items() if not same_bits(each, before[name])]
     return found | {f"changed {name}": inputs[name].detach() for name in changed}
 
@@ -150,14 +157,13 @@ def seconds(case: Any, function: Any) -> float:
     for _ in range(10):
         bands.clear()
         args, kwargs, _ = case.make_inputs(False)
-        wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
-        wait()
+        wait(case)
         start = time.perf_counter()
         with case.modes(False):
             result = function(*args, **kwargs)
         if outputs := [each for _, each in named_tensors("", result) if each.requires_grad]:
             torch.autograd.backward(outputs, [torch.ones_like(each) for each in outputs])
-        wait()
+        wait(case)
         times.append(time.perf_counter() - start)
     return min(times)
 

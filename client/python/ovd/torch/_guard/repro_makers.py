@@ -50,7 +50,7 @@ def empty(dtype: torch.dtype, sizes: Any, strides: Any, device: Any, skew: int =
 
 def fill(tensor: Any, kind: str, a: float, b: float, seed: int, rows: Any = ()) -> Any:
     """Draws values: a and b are their bounds, or for "normal" their mean and deviation."""
-    target = torch.atleast_1d(tensor)
+    target = tensor if tensor.dim() else tensor[None]
     target = target[tuple(slice(None) if stride else slice(1) for stride in target.stride())]
     generator, count = torch.Generator().manual_seed(seed), min(target.numel(), 1_048_583)
     if kind == "normal":

@@ -116,28 +116,46 @@ def _module_state(needs: Dependencies) -> list[bytes]:
 def _lines(file: str) -> list[str]:
     if file == "<string>" and sys.argv[:1] == ["-c"]:
         return sys.orig_argv[-len(sys.argv)].splitlines(keepends=True)
-    return linecache.getlines(file)
+    return [] if origin.release_of_file(file) else linecache.getlines(file)
 
 
-def dumps(pair: Pair) -> bytes:
-    """Raises a GuardError that names what cannot be sent."""
-    needs = Dependencies(pair)
-    # Code reaches these through torch.ops, so the pair itself may not hold them.
-    custom_ops = [op for op in needs.operators if isinstance(op, wrappers.CustomOp)]
-    body = io.BytesIO()
-    pickler = pickling.Pickler(body)
+def _custom_ops(needs: Dependencies) -> list[Any]:
+    """Code reaches these through torch.ops, so the pair itself may not hold them."""
+    return [op for op in needs.operators if isinstance(op, wrappers.CustomOp)]
+
+
+def _dump(pickler: pickling.Pickler, pair: Pair, needs: Dependencies) -> None:
     try:
-        pickler.dump((custom_ops, pair))
+        pickler.dump((_custom_ops(needs), pair))
     except Exception as error:
         raise GuardError(
             f"ovd: {pair.name}: {_where(pair, pickler.last)}, a {type(pickler.last).__name__}, "
             f"cannot be sent to a trial worker: {error}"
         ) from error
+
+
+class _Checker(pickling.Pickler):
+    def persistent_id(self, value: object) -> str | None:
+        return "tensor" if type(value) in (torch.Tensor, torch.nn.Parameter) else None
+
+
+def check(pair: Pair) -> None:
+    """Raises as dumps() would, but copies no tensor."""
+    needs = Dependencies(pair)
+    _dump(_Checker(io.BytesIO()), pair, needs)
+    _op_modules(pair, needs)
+
+
+def dumps(pair: Pair) -> bytes:
+    """Raises a GuardError that names what cannot be sent."""
+    needs, body = Dependencies(pair), io.BytesIO()
+    pickler = pickling.Pickler(body)
+    _dump(pickler, pair, needs)
     op_modules = _op_modules(pair, needs)
     installed = needs.installed | set(filter(origin.release, op_modules))
     header = {
         "installed": sorted(name for name in installed if origin.release(name) != "python"),
-        "ops": [str(op) for op in needs.operators if op not in custom_ops],
+        "ops": [str(op) for op in needs.operators if op not in _custom_ops(needs)],
         "op_modules": op_modules,
         "libraries": sorted(torch.ops.loaded_libraries) if needs.operators else [],
         "path": [each for each in sys.path if isinstance(each, str)],

@@ -53,7 +53,9 @@ class _Tuner:
 
     def __init__(self, tuner: Any) -> None:
         function = wrappers.innermost(tuner)
-        self.name = _hash((getattr(function, "__name__", ""), tuner.arg_names))
+        module = str(function.__module__).replace("__mp_main__", "__main__")
+        configs = list(map(str, tuner.configs))
+        self.name = _hash((module, getattr(function, "__name__", ""), tuner.arg_names, configs))
         # For each launch, a copy of the tuner that has only its configuration, or None.
         self.launches: dict[object, Any] = {}
 

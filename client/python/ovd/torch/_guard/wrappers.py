@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ovd.torch._guard import origin
-from ovd.torch._guard.records import Function, Pair
+from ovd.torch._guard.records import Pair
 
 # The attributes in which Triton's and quack's objects keep what they have compiled and measured.
 _RUN_STATE = frozenset(
@@ -23,7 +23,8 @@ _KERNEL_MODULES = ("triton.runtime.", "quack.autotuner")
 _BUILT_IN_OPS = ("aten", "prim", "prims", "ovd")
 
 Operator = torch._ops.OpOverload | torch._ops.OpOverloadPacket
-CustomOp = torch.library.CustomOpDef
+ScriptFunction: Any = torch.jit.ScriptFunction
+CustomOp = torch._library.custom_ops.CustomOpDef
 
 
 def attributes(value: object) -> dict[str, Any]:
@@ -144,13 +145,17 @@ def op_modules(op: Any) -> list[str]:
     return sorted(name for name in modules if name.partition(".")[0] != "torch")
 
 
-def compiled_function(value: object) -> tuple[Function, dict[str, Any]] | None:
+def compiled_function(value: object) -> tuple[Any, dict[str, Any]] | None:
     """For a result of torch.compile: the function, and the options that compile it again."""
-    found = attributes(value) if isinstance(value, FunctionType) else {}
-    if found.get("_torchdynamo_wrapper_id") != id(value):
+    found = attributes(value)
+    if isinstance(value, torch.nn.Module) and "dynamo_ctx" in found:
+        function, context = value._orig_mod, found["dynamo_ctx"]
+    elif isinstance(value, FunctionType) and found.get("_torchdynamo_wrapper_id") == id(value):
+        function = found["_torchdynamo_orig_callable"]
+        context = inspect.getclosurevars(value).nonlocals.get("self")
+    else:
         return None
-    context = inspect.getclosurevars(value).nonlocals.get("self")  # type: ignore[arg-type]
-    backend = getattr(context, "callback", None)
+    backend: Any = getattr(context, "callback", None)
     while hasattr(backend, "_torchdynamo_orig_backend"):
         backend = backend._torchdynamo_orig_backend
     if not hasattr(backend, "compiler_name"):
@@ -161,4 +166,4 @@ def compiled_function(value: object) -> tuple[Function, dict[str, Any]] | None:
         options["options"] = backend["config"]
     else:
         options |= {"backend": backend["compiler_fn"], **backend["kwargs"]}
-    return found["_torchdynamo_orig_callable"], options
+    return function, options
