@@ -364,3 +364,8 @@ def test_an_upgrade_of_an_installed_package_is_a_new_identity(tmp_path, monkeypa
         return identity(pair_of(kernel))
 
     assert installed("1.0") == installed("1.0") != installed("1.1")
+
+
+def test_namesakes_in_one_package_differ():
+    kernels = (torch.nn.Linear, torch.ao.nn.qat.Linear)
+    assert len({identity(pair_of(each)) for each in kernels}) == 2

@@ -202,7 +202,7 @@ class Dependencies:
 
     def _release(self, module: str) -> Parts:
         self.installed.add(module)
-        yield "release", origin.release(module)
+        yield module, origin.release(module)
 
     def _function(self, function: FunctionType) -> Parts:
         code = bytecode.summary(function.__code__)

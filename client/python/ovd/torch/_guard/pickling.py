@@ -8,7 +8,6 @@ import importlib.util
 import io
 import marshal
 import operator
-import pickle
 import sys
 import threading
 from collections import defaultdict
