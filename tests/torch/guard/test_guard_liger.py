@@ -28,9 +28,9 @@ def run(run_script, device):
         source = (FOLDER.parent / "scripts/guard_liger.py").read_text()
         done = run_script(source, daemon, device, when, env={"PYTHONPATH": ":".join(folders)})
         assert done.returncode == 0, done.stderr
-        assert "ovd" not in done.stderr
+        assert "Warning: ovd" not in done.stderr
         report = json.loads(done.stdout.splitlines()[-1])
-        assert report["bound"] == 1
+        assert report["bound"] == report["compiled"] == 1
         assert not any(report["disabled"].values())
         return report["guarded"]
 

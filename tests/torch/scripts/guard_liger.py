@@ -96,6 +96,11 @@ guarded, report = step(), {"guarded": served()}
 bound_apply(x, x + 1)
 assert torch.equal(Halved.apply(x, x), x / 2)
 report["bound"] = sum(served()["liger.swiglu"].values())
+norm, hidden = model.model.norm, new(1, 4, 16)
+compiled = torch.compile(norm, fullgraph=True, backend="aot_eager")
+with torch.no_grad():
+    torch.testing.assert_close(compiled(hidden), references.rms_norm(hidden, norm.weight, 1e-6))
+report["compiled"] = sum(served()["liger.rms_norm"].values())
 
 ovd.torch.disable()
 torch.testing.assert_close(guarded, step())

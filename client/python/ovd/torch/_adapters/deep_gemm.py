@@ -21,7 +21,8 @@ from ovd.torch._guard.records import Function
 _TOLERANCE = 2**-8
 # Options that do not change the answer.
 _FREE_OPTIONS = {"compiled_dims", "disable_ue8m0_cast", "ensure_zero_padding"}
-# `ks` is the list of group sizes of this thread's latest call. A worker has none.
+# `ks` is the list of group sizes of the call that this thread is making. A worker or a compiled
+# graph has none, and reads the sizes from the GPU.
 _job = threading.local()
 
 
@@ -129,7 +130,10 @@ def _k_grouped(extension: ModuleType, name: str, guard: Function) -> Function:
             return
         _, m, n = d.shape
         _job.ks = ks
-        guarded(kernel.in_blocks(a, m), kernel.in_blocks(b, n), d, sizes, c, **options)
+        try:
+            guarded(kernel.in_blocks(a, m), kernel.in_blocks(b, n), d, sizes, c, **options)
+        finally:
+            _job.ks = None
 
     return call
 

@@ -58,11 +58,16 @@ def set_attribute(owner: object, name: str, value: object, undo: ExitStack) -> N
 
 
 def _rebind(changes: Mapping[Any, Any], spared: ModuleType | None) -> None:
+    ids = set(map(id, changes))
     for module in list(sys.modules.values()):
         if module is spared or not issubclass(type(module), ModuleType):
             continue
         # A lazy module would load itself if it were asked for an attribute.
         names = object.__getattribute__(module, "__dict__")
+        values = list(names.values())
+        # This quickly skips most of thousands of modules. Equal methods may be different objects.
+        if ids.isdisjoint(map(id, values)) and MethodType not in set(map(type, values)):
+            continue
         for name, value in list(names.items()):
             function = value.__func__ if type(value) is MethodType else value
             if type(function) in (FunctionType, BuiltinFunctionType) and value in changes:

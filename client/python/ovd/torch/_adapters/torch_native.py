@@ -20,10 +20,9 @@ from ovd.torch._adapters import patching
 from ovd.torch._guard.guard import guard_library
 from ovd.torch._guard.records import Function
 
-# The namespace (since PyTorch 2.15 or so), the op and the dispatch key.
+# The namespace (after PyTorch 2.14), the op and the dispatch key.
 Key = tuple[str, ...]
 
-_REGISTRY = "torch._native.registry"
 _INSTALL = "_register_overrides_from_graph"
 _NAME_LENGTH = 63
 
@@ -141,4 +140,4 @@ def _patch(registry: ModuleType, undo: ExitStack) -> None:
         undo.push(changes.pop_all())
 
 
-MODULES = {_REGISTRY: _patch}
+MODULES = {"torch._native.registry": _patch}
