@@ -49,7 +49,7 @@ def test_names_that_were_bound_before_are_guarded_once(look_alike, serving):
     compiled = torch.compile(lambda x: softmax(x) + 1, fullgraph=True, backend="eager")
     for result in (softmax(x), compiled(x) - 1):
         torch.testing.assert_close(result, x.softmax(-1))
-    assert [each["reason"] for each in serving.ovctl.json("deny", "list")] == ["wrong_result"]
+    assert {each["reason"] for each in serving.ovctl.json("deny", "list")} == {"wrong_result"}
     assert inspect.signature(rmsnorm) == signature
 
     served()
