@@ -57,6 +57,8 @@ struct call_device_ops {
     enum event_state (*query_event)(const struct call_device *device, uint64_t context,
                                     void *event);
     void (*destroy_event)(const struct call_device *device, uint64_t context, void *event);
+    /* As record_event, on the default stream. False if that would disturb a capture. */
+    bool (*record_default_event)(const struct call_device *device, uint64_t context, void **event);
 };
 
 extern const struct call_device_ops call_device_host;

@@ -147,8 +147,8 @@ static bool record_event(void **event, void *stream)
  * A primary context keeps its handle when it is reset, so only the id shows that its events are
  * gone. In the default mode, a query would invalidate another thread's capture.
  */
-static CUresult use_event(const struct call_device *device, uint64_t context,
-                          CUresult (*use)(CUevent event), void *event)
+static CUresult in_context(const struct call_device *device, uint64_t context,
+                           CUresult (*use)(void *argument), void *argument)
 {
     CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
     unsigned long long id = 0;
@@ -157,27 +157,48 @@ static CUresult use_event(const struct call_device *device, uint64_t context,
         cuda.cuCtxPushCurrent(device->context))
         return CUDA_ERROR_INVALID_CONTEXT;
     cuda.cuThreadExchangeStreamCaptureMode(&mode);
-    CUresult result = use(event);
+    CUresult result = use(argument);
     cuda.cuThreadExchangeStreamCaptureMode(&mode);
     leave();
     return result;
 }
 
+static CUresult query(void *event)
+{
+    return cuda.cuEventQuery(event);
+}
+
 static enum event_state query_event(const struct call_device *device, uint64_t context, void *event)
 {
-    CUresult result = use_event(device, context, cuda.cuEventQuery, event);
+    CUresult result = in_context(device, context, query, event);
 
     return !result ? EVENT_PASSED : result == CUDA_ERROR_NOT_READY ? EVENT_PENDING : EVENT_FAILED;
 }
 
+static CUresult destroy(void *event)
+{
+    return cuda.cuEventDestroy(event);
+}
+
 static void destroy_event(const struct call_device *device, uint64_t context, void *event)
 {
-    use_event(device, context, cuda.cuEventDestroy, event);
+    in_context(device, context, destroy, event);
+}
+
+static CUresult record_on_default_stream(void *place)
+{
+    return !is_capturing(NULL) && record_event(place, NULL) ? 0 : CUDA_ERROR_NOT_PERMITTED;
+}
+
+static bool record_default_event(const struct call_device *device, uint64_t context, void **event)
+{
+    return !in_context(device, context, record_on_default_stream, event);
 }
 
 static const struct call_device_ops call_device_cuda = {
-    BACKEND_CUDA, describe, enter,  leave, load,         prepare,     launch,
-    is_capturing, copy,     finish, fault, record_event, query_event, destroy_event};
+    BACKEND_CUDA, describe,     enter,        leave,         load,
+    prepare,      launch,       is_capturing, copy,          finish,
+    fault,        record_event, query_event,  destroy_event, record_default_event};
 
 static CUresult take_primary_context(int64_t gpu, CUcontext *context)
 {

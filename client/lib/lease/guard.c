@@ -121,7 +121,6 @@ void ovd_guard_follow(ovd_client *client, const ovd_guard_lease *handle, void *s
                            &(struct stream_launch){.lease = lease,
                                                    .stream = stream,
                                                    .record = record,
-                                                   .limit_ms = watcher->stalls.limit_ms[record],
-                                                   .now_ns = clock_now_ns()});
+                                                   .limit_ms = watcher->stalls.limit_ms[record]});
     watcher_ensure(watcher, true);
 }

@@ -29,6 +29,9 @@
 /* Marks that have not been polled for this long may have been passed. */
 #define POLL_STALE_MS 500
 
+/* In an item of `deferred`: the record has been launched since the poller last read the item. */
+#define LAUNCHED_AGAIN 0x80000000U
+
 /* The ledger's records that were launched between two marks. */
 struct span {
     uint16_t records[MAX_RECORDS_OF_MARK];
@@ -46,6 +49,10 @@ struct watched_stream {
     _Atomic uint64_t passed, recorded;
     _Atomic uint64_t polls;
     atomic_bool failed; /* its context has faulted, or is gone */
+
+    /* Records that await a mark from the poller, each plus 1, and the limit of the last. */
+    _Atomic uint32_t deferred[MAX_RECORDS_OF_MARK];
+    _Atomic uint64_t deferred_limit_ms;
 
     /* The watcher's. */
     uint64_t passed_seen, polls_seen, stopped_ms, unpolled_ms;
@@ -94,14 +101,14 @@ static struct watched_stream *add(struct watched_stream *_Atomic *slot, const st
     return found;
 }
 
-/* For a full table. The result is locked, or NULL. */
+/* For a full table. It spares the default stream, whose key is 0. The result is locked, or NULL. */
 static struct watched_stream *take_over_idle(struct stream_progress *progress, size_t first,
                                              uint64_t context, uintptr_t key)
 {
     for (size_t i = 0; i < STREAM_PROGRESS_STREAMS; i++) {
         struct watched_stream *watched = progress->streams[(first + i) % STREAM_PROGRESS_STREAMS];
 
-        if (watched->context != context || pthread_mutex_trylock(&watched->lock))
+        if (watched->context != context || !watched->key || pthread_mutex_trylock(&watched->lock))
             continue;
         if (watched->passed == watched->recorded) {
             watched->key = key;
@@ -113,13 +120,18 @@ static struct watched_stream *take_over_idle(struct stream_progress *progress, s
     return NULL;
 }
 
+static size_t first_slot(uintptr_t key, uint64_t context)
+{
+    return (key + context) * UINT64_C(0x9e3779b97f4a7c15) >> 48;
+}
+
 /* The result is locked, or NULL. */
 static struct watched_stream *find(struct stream_progress *progress, const struct lease *lease,
                                    void *stream)
 {
     uintptr_t key = (uintptr_t)stream == CALL_DEVICE_STREAM_PER_THREAD ? (uintptr_t)pthread_self()
                                                                        : (uintptr_t)stream;
-    size_t first = (key + lease->key.context) * UINT64_C(0x9e3779b97f4a7c15) >> 48;
+    size_t first = first_slot(key, lease->key.context);
 
     for (size_t i = 0; i < STREAM_PROGRESS_STREAMS; i++) {
         struct watched_stream *_Atomic *slot =
@@ -169,13 +181,19 @@ static bool make_room(struct watched_stream *watched)
     return true;
 }
 
+/* A launch with no lease stands for those that were deferred. */
 static bool record_mark(const struct stream_launch *launch, bool is_one_launch)
 {
     struct watched_stream *watched = launch->watched;
     uint64_t number = watched->recorded;
     struct mark *mark = &watched->marks[number % MAX_MARKS];
 
-    if (!make_room(watched) || !watched->device.ops->record_event(&mark->event, launch->stream))
+    const struct call_device *device = &watched->device;
+
+    if (!make_room(watched) ||
+        !(launch->lease
+              ? device->ops->record_event(&mark->event, launch->stream)
+              : device->ops->record_default_event(device, watched->context, &mark->event)))
         return false;
     mark->span = watched->unmarked;
     mark->span.is_one_launch = is_one_launch;
@@ -207,12 +225,6 @@ void stream_progress_enter(struct stream_progress *progress, struct stream_launc
     watched->last_launch_ns = launch->now_ns;
 }
 
-void stream_progress_follow(struct stream_progress *progress, struct stream_launch *launch)
-{
-    launch->watched = find(progress, launch->lease, launch->stream);
-    stream_progress_leave(launch);
-}
-
 void stream_progress_leave(const struct stream_launch *launch)
 {
     struct watched_stream *watched = launch->watched;
@@ -225,6 +237,67 @@ void stream_progress_leave(const struct stream_launch *launch)
         take_allowance(&watched->marks_full_ns, launch->now_ns))
         record_mark(launch, launch->has_start_mark);
     pthread_mutex_unlock(&watched->lock);
+}
+
+/* Takes no lock. False if there is no room, or the default stream is not in the table yet. */
+static bool defer(struct stream_progress *progress, const struct stream_launch *launch)
+{
+    uint64_t context = launch->lease->key.context;
+    uint32_t item = (uint32_t)launch->record + 1;
+    struct watched_stream *watched = NULL;
+
+    for (size_t i = 0; !watched || watched->key || watched->context != context; i++) {
+        watched = progress->streams[(first_slot(0, context) + i) % STREAM_PROGRESS_STREAMS];
+        if (!watched || i == STREAM_PROGRESS_STREAMS)
+            return false;
+    }
+    atomic_store_explicit(&watched->deferred_limit_ms, launch->limit_ms, memory_order_relaxed);
+    for (int i = 0; i < MAX_RECORDS_OF_MARK; i++) {
+        uint32_t found = watched->deferred[i];
+
+        if (found == (item | LAUNCHED_AGAIN) ||
+            ((!found || found == item) &&
+             atomic_compare_exchange_strong(&watched->deferred[i], &found, item | LAUNCHED_AGAIN)))
+            return true;
+    }
+    return false;
+}
+
+/* Needs the stream's lock. An item stays until its mark is recorded, since the driver may block. */
+static void mark_deferred(struct watched_stream *watched)
+{
+    uint32_t items[MAX_RECORDS_OF_MARK];
+    bool has_any = false;
+
+    for (int i = 0; i < MAX_RECORDS_OF_MARK; i++) {
+        items[i] = atomic_fetch_and(&watched->deferred[i], ~LAUNCHED_AGAIN) & ~LAUNCHED_AGAIN;
+        if (items[i])
+            add_to_span(&watched->unmarked, items[i] - 1);
+        has_any |= items[i] != 0;
+    }
+    if (has_any)
+        record_mark(&(struct stream_launch){.watched = watched,
+                                            .limit_ms = watched->deferred_limit_ms,
+                                            .now_ns = clock_now_ns()},
+                    false);
+    for (int i = 0; i < MAX_RECORDS_OF_MARK; i++)
+        atomic_compare_exchange_strong(&watched->deferred[i], &items[i], 0);
+}
+
+void stream_progress_follow(struct stream_progress *progress, struct stream_launch *launch)
+{
+    if (!launch->stream && defer(progress, launch))
+        return;
+    launch->now_ns = clock_now_ns();
+    launch->watched = find(progress, launch->lease, launch->stream);
+    if (launch->stream || !launch->watched) {
+        stream_progress_leave(launch);
+        return;
+    }
+    /* The first mark empties `deferred`. The poller makes the next. */
+    mark_deferred(launch->watched);
+    pthread_mutex_unlock(&launch->watched->lock);
+    defer(progress, launch);
 }
 
 /* A stream passes its marks in order, so this bisects. It tries the newest first. */
@@ -246,13 +319,27 @@ static void poll_stream(struct watched_stream *watched)
     watched->polls++;
 }
 
+static bool has_deferred(const struct watched_stream *watched)
+{
+    for (int i = 0; i < MAX_RECORDS_OF_MARK; i++) {
+        if (watched->deferred[i])
+            return true;
+    }
+    return false;
+}
+
 void stream_progress_poll(struct stream_progress *progress)
 {
     for (size_t i = 0; i < STREAM_PROGRESS_STREAMS; i++) {
         struct watched_stream *watched = progress->streams[i];
 
-        if (watched)
-            poll_stream(watched);
+        if (!watched)
+            continue;
+        poll_stream(watched);
+        if (has_deferred(watched) && !pthread_mutex_trylock(&watched->lock)) {
+            mark_deferred(watched);
+            pthread_mutex_unlock(&watched->lock);
+        }
     }
 }
 
@@ -296,6 +383,13 @@ static bool judge_stream(struct watched_stream *watched, uint64_t elapsed_ms, st
     watched->was_pending = passed < recorded;
     if (watched->stopped_ms >= STALL_LEAST_MS)
         find_suspects(watched, passed, recorded, stalls);
+    /* While the driver is locked, the poller can record no mark. */
+    for (int i = 0; watched->unpolled_ms >= STALL_LEAST_MS && i < MAX_RECORDS_OF_MARK; i++) {
+        uint32_t item = watched->deferred[i] & ~LAUNCHED_AGAIN;
+
+        if (item)
+            stalls_find(stalls, item - 1, watched->unpolled_ms, STALL_SUSPECTED);
+    }
     return is_active;
 }
 
@@ -322,7 +416,7 @@ bool stream_progress_is_busy(struct stream_progress *progress)
             continue;
         if (pthread_mutex_trylock(&watched->lock))
             return true;
-        bool is_pending = watched->passed < watched->recorded;
+        bool is_pending = watched->passed < watched->recorded || has_deferred(watched);
         pthread_mutex_unlock(&watched->lock);
         if (is_pending)
             return true;

@@ -35,7 +35,11 @@ struct stream_launch {
 void stream_progress_enter(struct stream_progress *progress, struct stream_launch *launch);
 void stream_progress_leave(const struct stream_launch *launch);
 
-/* In place of those two, for work that is already queued. It can only ever be a suspect. */
+/*
+ * In place of those two, for work that is already queued, which can only ever be a suspect. It sets
+ * `now_ns`. The default stream is never destroyed or captured, so there it leaves the mark to the
+ * next poll, and needs no current context.
+ */
 void stream_progress_follow(struct stream_progress *progress, struct stream_launch *launch);
 
 /* Asks the driver which marks have been passed. It blocks while the driver is locked. */

@@ -19,7 +19,7 @@ JOB = """
         if how == "crash":
             ctypes.string_at(0)
         elif tensor.is_cuda:
-            torch.cuda._sleep(12_000_000_000)
+            torch.cuda._sleep(8_000_000_000)
         else:
             time.sleep(9)
 

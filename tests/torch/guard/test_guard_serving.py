@@ -141,6 +141,21 @@ def test_an_exception_in_service_gives_the_reference_s_answer(daemon, name, devi
     assert "not this one" in denial["detail"]
 
 
+@both_backends
+def test_a_kernel_that_refuses_strided_gradients_is_given_none(daemon, name, device):
+    class Strict(Swish):
+        @staticmethod
+        def backward(ctx, dy):
+            assert dy.is_contiguous()
+            return Swish.backward(ctx, dy)
+
+    x = torch.randn(8, 32, device=device, requires_grad=True)
+    guarded = proven(name, x, lambda x: Strict.apply(x, 1.0))
+    gradients = [torch.autograd.grad(each(x).sum(), x) for each in (guarded, plain)]
+    torch.testing.assert_close(*gradients)
+    assert counts(name)["leased"] == 1
+
+
 def train_step(guarded, x, reentrant, between=lambda: None):
     """Returns each output of the guard: those of the forward pass, and then the recomputed."""
     seen = []

@@ -227,6 +227,7 @@ class Dispatcher:
             calls_left=0 if is_leased else NEVER,
             is_leased=is_leased,
             gpu=call.device.index if call.device.type == "cuda" else daemon.HOST,
+            needs_contiguous_gradients=lease.notes.get("contiguous_gradients", False),
         )
         target = pair.kernel if choice.runs_kernel else pair.reference
         answer = (ctypes.addressof(entry), target, site, entry, lease)

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import importlib
 import os
-import site
 import sys
 import threading
 from collections.abc import Iterable, Iterator
@@ -61,19 +60,11 @@ def import_all(modules: Iterable[str]) -> None:
                 importlib.import_module(module)
 
 
-def _is_installed(module: str) -> bool:
-    path = getattr(sys.modules.get(module), "__file__", None) or ""
-    folders = [*site.getsitepackages(), site.getusersitepackages()]
-    return path.startswith(tuple(os.path.join(folder, "") for folder in folders))
-
-
 def try_in_worker(modules: Iterable[str]) -> list[str]:
-    """
-    Imports the modules, and returns those that the server may import too. The job's own modules
-    are not among them, as the job may edit and reload those.
-    """
-    new = [module for module in modules if module not in sys.modules]
-    import_all(new)
-    if not new or has_started_cuda() or threading.active_count() > 1 or _has_children():
-        return []
-    return [module for module in new if _is_installed(module)]
+    """Imports the modules, and returns those that the server may import too."""
+    harmless = []
+    for module in [module for module in modules if module not in sys.modules]:
+        import_all([module])
+        if not (has_started_cuda() or threading.active_count() > 1 or _has_children()):
+            harmless.append(module)
+    return harmless

@@ -29,6 +29,7 @@ class Entry(ctypes.Structure):
         ("calls_left", ctypes.c_int64),
         ("is_leased", ctypes.c_int32),
         ("gpu", ctypes.c_int32),
+        ("needs_contiguous_gradients", ctypes.c_int32),
     )
 
 

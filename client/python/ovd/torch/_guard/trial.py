@@ -43,7 +43,7 @@ class _Trial:
         self._passed: list[Case] = []
         # The cases that the reference rejects, so that no job can depend on them.
         self._refused: list[Case] = []
-        self._is_narrowed = self._varies = False
+        self._is_narrowed = self._varies = self._needs_contiguous_gradients = False
         self._times: speed.Times | None = None
         # The reference's peak memory, by token count.
         self._reference_bytes: dict[int, int] = {}
@@ -118,7 +118,13 @@ class _Trial:
         del expected
         forms = (incoming.EXPANDED, incoming.END_ROWS) if gradients else ()
         for form in forms:
-            self._check(case, form, runner.expect(case, form), "between")
+            try:
+                self._check(case, form, runner.expect(case, form), "between")
+            except Raised:
+                # A kernel may refuse strides that it cannot handle. The job then spares it them.
+                if form != incoming.EXPANDED:
+                    raise
+                self._needs_contiguous_gradients = True
         self._times = speed.measure(runner, case, gradients, self._judge.changes_inputs)
 
     def _try_once(self, case: Case, index: int) -> None:
@@ -264,6 +270,7 @@ class _Trial:
             "kernel_us": times.kernel_forward * 1e6,
             "reference_us": times.reference_forward * 1e6,
             "varies": self._varies,
+            "contiguous_gradients": self._needs_contiguous_gradients,
             "tuning": tuning.record(),
         }
         if any(case.has_other_scalars for case in unproven):

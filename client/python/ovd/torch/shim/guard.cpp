@@ -3,9 +3,10 @@
  * _guard/dispatcher.py leaves its answers here, and is called only when none of them will do.
  */
 #include <ATen/Context.h>
+#include <ATen/SequenceNumber.h>
 
+#include "guard_backward.h"
 #include "guard_key.h"
-#include "guard_watch.h"
 #include "session.h"
 #include "steps.h"
 
@@ -21,6 +22,7 @@ struct Entry {
     int64_t calls_left;                         /* before one goes to Python, to be audited */
     int32_t is_leased;                          /* else the call is declined */
     int32_t gpu;
+    int32_t needs_contiguous_gradients;
 };
 
 /* The items of the tuple that a guard's two functions have as `self`. */
@@ -48,7 +50,18 @@ static PyObject *serve(PyObject *self, PyObject *answer, PyObject *args, PyObjec
     c10::Device device = entry.gpu == OVD_HOST
                              ? c10::Device(at::kCPU)
                              : c10::Device(at::kCUDA, static_cast<c10::DeviceIndex>(entry.gpu));
-    if (PyObject *result = call_watched(entry.lease, device, target, args, kwargs))
+    uint64_t first_node = at::sequence_number::peek(), epoch = session_epoch();
+    ovd_guard_launch launch = ovd_guard_enter(session_client(), entry.lease);
+    PyObject *result = PyObject_Call(target, args, kwargs);
+
+    if (epoch == session_epoch()) {
+        ovd_guard_leave(entry.lease, launch);
+        follow(entry.lease, device);
+        if (result && at::sequence_number::peek() != first_node)
+            hook_backward(entry.lease, device, result, first_node,
+                          entry.needs_contiguous_gradients);
+    }
+    if (result)
         return result;
     return PyObject_CallFunction(PyTuple_GetItem(self, RECOVER), "OOOO",
                                  python::take_exception().get(), answer, args, kwargs);

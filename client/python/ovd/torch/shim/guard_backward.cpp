@@ -1,4 +1,4 @@
-#include "guard_watch.h"
+#include "guard_backward.h"
 
 #include <ATen/SequenceNumber.h>
 #include <c10/core/DeviceGuard.h>
@@ -110,11 +110,31 @@ struct EnterNode : UncompiledHook<torch::autograd::FunctionPreHook> {
     HeldLease lease;
 };
 
-static void follow(ovd_guard_lease *lease, c10::Device device)
-{
-    c10::DeviceGuard on_device(device);
+struct MakeContiguous : UncompiledHook<torch::autograd::FunctionPreHook> {
+    variable_list operator()(const variable_list &gradients) override
+    {
+        variable_list copies = gradients;
 
-    ovd_guard_follow(session_client(), lease, streams::current(device));
+        for (at::Tensor &gradient : copies) {
+            if (gradient.defined())
+                gradient = gradient.contiguous();
+        }
+        return copies;
+    }
+};
+
+void follow(ovd_guard_lease *lease, c10::Device device)
+{
+    if (!device.is_cuda())
+        return;
+    try {
+        void *stream = streams::current(device);
+        c10::OptionalDeviceGuard on_device(stream ? std::optional(device) : std::nullopt);
+
+        ovd_guard_follow(session_client(), lease, stream);
+    } catch (const c10::Error &) {
+        /* The context has faulted. The job's next use of it raises that. */
+    }
 }
 
 struct FollowNode : UncompiledHook<torch::autograd::FunctionPostHook> {
@@ -164,41 +184,24 @@ static Nodes nodes_of(PyObject *result, uint64_t first, uint64_t end)
     return nodes;
 }
 
-/* On a GPU one event is enough, behind the node that runs last, which is the one made first. */
-static void watch_backward(ovd_guard_lease *lease, c10::Device device, const Nodes &nodes)
+void hook_backward(ovd_guard_lease *lease, c10::Device device, PyObject *result,
+                   uint64_t first_node, bool need_contiguous)
 {
+    Nodes nodes = nodes_of(result, first_node, at::sequence_number::peek());
     auto by_number = [](Node *a, Node *b) { return a->sequence_nr() < b->sequence_nr(); };
 
-    if (device.is_cuda() && !nodes.empty()) {
+    for (Node *node : nodes) {
+        if (need_contiguous)
+            node->add_pre_hook(std::make_unique<MakeContiguous>());
+        if (device.is_cpu()) {
+            node->add_pre_hook(std::make_unique<EnterNode>(lease));
+            node->add_post_hook(std::make_unique<LeaveNode>());
+        }
+    }
+    /* On a GPU it is enough to follow the node that runs last, which is the one made first. */
+    if (device.is_cuda() && !nodes.empty())
         (*std::min_element(nodes.begin(), nodes.end(), by_number))
             ->add_post_hook(std::make_unique<FollowNode>(lease, device));
-        return;
-    }
-    for (Node *node : nodes) {
-        node->add_pre_hook(std::make_unique<EnterNode>(lease));
-        node->add_post_hook(std::make_unique<LeaveNode>());
-    }
-}
-
-PyObject *call_watched(ovd_guard_lease *lease, c10::Device device, PyObject *kernel, PyObject *args,
-                       PyObject *kwargs)
-{
-    uint64_t first_node = at::sequence_number::peek(), epoch = session_epoch();
-    ovd_guard_launch launch = ovd_guard_enter(session_client(), lease);
-    PyObject *result = PyObject_Call(kernel, args, kwargs);
-
-    if (epoch != session_epoch())
-        return result;
-    ovd_guard_leave(lease, launch);
-    try {
-        if (device.is_cuda())
-            follow(lease, device);
-        if (uint64_t end = at::sequence_number::peek(); result && end != first_node)
-            watch_backward(lease, device, nodes_of(result, first_node, end));
-    } catch (const c10::Error &) {
-        /* The context has faulted. The job's next use of it raises that. */
-    }
-    return result;
 }
 
 } // namespace shim::guard

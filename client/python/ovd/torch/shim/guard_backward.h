@@ -1,0 +1,22 @@
+/* The hooks that a guard puts on its kernel's backward pass, which autograd runs without it. */
+#pragma once
+
+#include <c10/core/Device.h>
+#include <ovd_guard.h>
+
+#include "python.h"
+
+namespace shim::guard
+{
+
+/* On a GPU, has libovd watch for a hang in the work that the lease's kernel has just queued. */
+void follow(ovd_guard_lease *lease, c10::Device device);
+
+/*
+ * Has libovd watch the autograd nodes behind `result` that are numbered `first_node` or later. If
+ * they `need_contiguous` gradients, any other is copied for them.
+ */
+void hook_backward(ovd_guard_lease *lease, c10::Device device, PyObject *result,
+                   uint64_t first_node, bool need_contiguous);
+
+} // namespace shim::guard
