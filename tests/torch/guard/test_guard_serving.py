@@ -138,7 +138,8 @@ def test_an_exception_in_service_gives_the_reference_s_answer(daemon, name, devi
     guarded(x)
     assert counts(name)["reasons"] == {"launch_fault": 2}
     (denial,) = daemon.ovctl.json("deny", "list", "--override", name)
-    assert "not this one" in denial["detail"]
+    assert "raised RuntimeError" in denial["detail"]
+    assert "def fussy" in daemon.ovctl("deny", "repro", denial["id"]).stdout
 
 
 @both_backends

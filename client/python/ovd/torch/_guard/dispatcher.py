@@ -4,6 +4,7 @@ only if it has no answer that still holds.
 """
 
 import ctypes
+import dataclasses
 import functools
 import traceback
 import weakref
@@ -14,7 +15,7 @@ import torch
 from torch._C import _TorchDispatchModeKey
 from torch.utils.checkpoint import CheckpointError, _StopRecomputationError
 
-from ovd.torch._guard import call_class, daemon, isolated, registry, signatures, tuning
+from ovd.torch._guard import call_class, daemon, isolated, registry, repro, signatures, tuning
 from ovd.torch._guard.daemon import Lease
 from ovd.torch._guard.records import Args, Function, GuardError, Kwargs, Pair, Verdict
 from ovd.torch._guard.scalars import Scalars
@@ -277,19 +278,22 @@ class Dispatcher:
         can_answer = not lease.notes.get("writes")
         result = self._pair.reference(*args, **kwargs) if can_answer else None
 
-        detail = f"in service, on {site.call.text}: {type(error).__name__}: {error}"
-        evidence = "".join(traceback.format_exception(error))
+        # The error's message may quote the job's values, which a denial must not keep.
+        detail = f"in service, on {site.call.text}: the kernel raised {type(error).__name__}"
+        evidence = "".join(traceback.format_tb(error.__traceback__, limit=-8))
+        verdict = Verdict("launch_fault", detail, evidence, live=True)
+        script = repro.script(self._pair, site.call, None, None, verdict)
         self._answers.pop(site.key, None)
         try:
             with daemon.Connection(self._session.native.socket) as connection:
-                connection.report(lease.call, Verdict("launch_fault", detail, evidence, live=True))
+                connection.report(lease.call, dataclasses.replace(verdict, script=script))
         except daemon.DaemonError:
             self._raised.add(site.call.class_keys)
         if not can_answer:
             raise error
         registry.tally(name, "leased", "").value -= 1
         registry.tally(name, "reference", "launch_fault").value += 1
-        self._session.warn_once(f"ovd: {name} raised {type(error).__name__}, so its reference ran")
+        self._session.warn_once(f"ovd: {name} raised {error!r}, so its reference ran")
         return result
 
 

@@ -176,22 +176,23 @@ def guard(
             "ovd: guard needs a reference: guard(kernel, reference), or @guard(reference=...)"
         )
 
+    options: dict[str, Any] = {
+        "tokens": tokens,
+        "make_valid": make_valid,
+        "tolerance": tolerance,
+        "overwrites": overwrites,
+    }
+
     def decorate(kernel: Function) -> Function:
-        pair = _pair(
-            kernel,
-            reference,
-            name,
-            tokens=tokens,
-            make_valid=make_valid,
-            tolerance=tolerance,
-            overwrites=overwrites,
-        )
+        if torch.compiler.is_dynamo_compiling():
+            return compiled.make_while_tracing(guard, kernel, reference, name=name, **options)
+        pair = _pair(kernel, reference, name, **options)
         if not registry.is_unguarded():
             from ovd.torch._guard import sending
 
             _check_options(pair.name, pair.options)
             signatures.check_pair(pair)
-            sending.dumps(pair)
+            sending.check(pair)
         registry.add_name(pair.name)
         return _wrap(pair, is_library=False)
 
