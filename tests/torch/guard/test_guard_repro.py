@@ -13,7 +13,7 @@ import time
 import pytest
 import torch
 
-from ovd.torch._guard import call_class, cases, inputs, repro
+from ovd.torch._guard import call_class, cases, inputs, repro, sending
 from ovd.torch._guard.records import Options, Pair, Verdict
 
 # Forks for each script, so that PyTorch is imported once.
@@ -254,3 +254,16 @@ def test_ovctl_writes_the_script_of_a_job_that_has_no_file(serving, run):
     status, output = run(source)
     assert status == 1
     assert "FAILED: result at [0, 0]" in output
+
+
+def test_a_c_library_keeps_its_prototypes(run):
+    libc = ctypes.CDLL("libc.so.6")
+    libc.memcpy.argtypes = [ctypes.c_void_p, ctypes.POINTER(ctypes.c_float), ctypes.c_size_t]
+
+    def copy(x):
+        y = torch.empty_like(x)
+        libc.memcpy(y.data_ptr(), ctypes.cast(x.data_ptr(), libc.memcpy.argtypes[1]), x.nbytes)
+        return y
+
+    sent = sending.loads(sending.dumps(Pair("k", copy, torch.clone, Options())))
+    assert run(script(sent.kernel, torch.clone, torch.randn(4))) == (0, "The kernel passed here.\n")

@@ -62,7 +62,7 @@ twice.register_autograd(lambda ctx, dy: dy * 2)
 @functools.lru_cache
 def factor(): return 4
 
-@torch.jit.script
+@getattr(torch.jit, "script", functools.partial)  # later releases have none
 def scripted(x): return x * x
 
 handles = {}
@@ -89,7 +89,7 @@ def compiled_hash(x):
     source = triton.compiler.ASTSource(outer.fn.fn, signature, {"BLOCK": 16, "EVEN": True, "K": 2})
     return triton.compile(source, triton.backends.compiler.GPUTarget("cuda", 90, 32)).hash
 
-helpers.SCALE = 7
+helpers.SCALE, helpers.Tiles.WIDTH = 7, 3
 cached(0)
 kernels = {
     "later global": late, "closure": scaled(5), "apply": Cube.apply, "module": Layer(),
@@ -117,7 +117,9 @@ import threading, torch, triton
 SCALE, lock = 1, threading.Lock()
 def scale(x):
     with lock:
-        return x * SCALE
+        return x * SCALE * Tiles.WIDTH
+class Tiles:
+    WIDTH = 1
 def add(x): return x + 10
 @triton.jit
 def shift(x): return x + 10

@@ -185,7 +185,8 @@ class Plan:
         allowed, mode.allow_non_fake_inputs = mode.allow_non_fake_inputs, True
         try:
             # Sizes that depend on the data may come and go inside the reference.
-            with mode.shape_env.ignore_fresh_unbacked_symbols():
+            sizes = mode.shape_env
+            with sizes.ignore_fresh_unbacked_symbols() if sizes else contextlib.nullcontext():
                 return self._run_reference(tensors, *scalars)
         finally:
             mode.allow_non_fake_inputs = allowed

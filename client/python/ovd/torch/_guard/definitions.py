@@ -88,12 +88,14 @@ class Definitions:
 
     def text(self, value: Any) -> str:
         """An expression for a value. What it needs is defined first."""
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor | ctypes.CDLL):
             return self._define(self._name(value, "held"))
+        if wrappers.is_pointer_type(value):
+            return self._call("ctypes.POINTER", value._type_)
         if id(value) in self._names:
             return self._define(self._names[id(value)][0])
-        if isinstance(value, type) and getattr(builtins, value.__name__, None) is value:
-            return value.__name__
+        if isinstance(value, type) and vars(builtins).get(value.__name__) is value:
+            return str(value.__name__)
         if isinstance(
             value, FunctionType | type | ModuleType | wrappers.CustomOp | torch.nn.Module
         ):
@@ -144,7 +146,7 @@ class Definitions:
             return f"torch.ops.{value}"
         if isinstance(value, MethodType | BuiltinFunctionType):
             is_method = isinstance(value, MethodType) or not value.__module__
-            holder = value.__self__ if is_method else sys.modules[value.__module__]
+            holder = value.__self__ if is_method else origin.module_of(value)
             return f"{self.text(holder)}.{value.__name__}"
         if isinstance(value, wrappers.ScriptFunction):
             return f"torch.jit.CompilationUnit({value.code!r}).{value.name}"
@@ -152,8 +154,6 @@ class Definitions:
             return self._call(cls, value.func, *value.args, **value.keywords)
         if isinstance(value, functools._lru_cache_wrapper):
             return self._call(functools.cache, value.__wrapped__)
-        if isinstance(value, ctypes.CDLL):
-            return self._call(cls, value._name)
         if cls.__module__.startswith("triton.") and cls.__name__ == "Config":
             options = {k: v for k, v in vars(value).items() if v is not None}
             return self._call(cls, options.pop("kwargs"), **options)
@@ -212,6 +212,8 @@ class Definitions:
 
     def _statement(self, name: str, value: Any) -> str:
         if isinstance(value, ModuleType):
+            if origin.is_extension(value) and not origin.is_importable(value.__name__):
+                self.folders[os.path.dirname(str(value.__file__))] = None
             if self._is_imported(value.__name__) or origin.is_extension(value):
                 return self._import(name, value.__name__)
             return f"{name} = {self.text(SimpleNamespace)}()"
@@ -224,6 +226,13 @@ class Definitions:
             return self._import(name, *found)
         if isinstance(value, type):
             return self._class(name, value)
+        if isinstance(value, ctypes.CDLL):
+            lines = [f"{name} = {self._call(type(value), value._name)}"]
+            for key, prototype in wrappers.prototypes(value).items():
+                lines.append(
+                    f"{name}.{key}.argtypes, {name}.{key}.restype = {self.text(prototype)}"
+                )
+            return "\n".join(lines)
         if isinstance(value, wrappers.CustomOp):
             return self._custom_op(name, value)
         if wrappers.is_kernel(value):

@@ -127,6 +127,7 @@ class Dependencies:
     def _walk(self, root: object) -> str:
         self.functions: list[FunctionType] = []
         self.globals: dict[Place, Any] = {}
+        self.class_attributes: list[tuple[type, str, Any]] = []
         self.installed: set[str] = set()
         self.operators: list[Any] = []
         self.tensors: list[torch.Tensor] = []
@@ -165,7 +166,7 @@ class Dependencies:
             yield "function", getattr(value, "__func__", value.__name__)
             yield "self", value.__self__
             if isinstance(value, BuiltinFunctionType) and value.__module__:
-                yield from self._module(value.__module__, sys.modules.get(value.__module__))
+                yield from self._module(value.__module__, origin.module_of(value))
         elif isinstance(value, torch.Tensor):
             self.tensors.append(value)
             yield "tensor", (value.dtype, str(value.shape), value.device.type)
@@ -282,7 +283,9 @@ class Dependencies:
             if name not in _CLASS_BOOKKEEPING
             and (not name.startswith("__") or isinstance(value, FunctionType | staticmethod))
         }
-        yield from self._kept(cls, cls, members)
+        for name, value in self._kept(cls, cls, members):
+            self.class_attributes.append((cls, name, value))
+            yield name, value
 
     def _operator(self, op: Any) -> Parts:
         definition = op if isinstance(op, wrappers.CustomOp) else wrappers.op_definition(op)

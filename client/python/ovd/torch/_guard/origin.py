@@ -1,12 +1,13 @@
 """Where a module comes from: an installed package, or the user's own files."""
 
 import functools
+import gc
 import hashlib
 import os
 import sys
 from importlib import machinery
 from pathlib import Path
-from types import ModuleType
+from types import BuiltinFunctionType, ModuleType
 
 _FILE_LOADERS = (
     machinery.SourceFileLoader,
@@ -107,6 +108,16 @@ def is_importable(module: str | None) -> bool:
 
 def is_extension(module: ModuleType) -> bool:
     return str(vars(module).get("__file__")).endswith(tuple(machinery.EXTENSION_SUFFIXES))
+
+
+@functools.lru_cache(maxsize=256)
+def module_of(function: BuiltinFunctionType) -> ModuleType | None:
+    """An extension that was loaded by its path, as by load_inline, is not in sys.modules."""
+    name = function.__module__
+    if not name or name in sys.modules:
+        return sys.modules.get(name or "")
+    modules = (each for each in gc.get_objects() if type(each) is ModuleType)
+    return next((each for each in modules if vars(each).get(function.__name__) is function), None)
 
 
 def module_at(file: str) -> str | None:

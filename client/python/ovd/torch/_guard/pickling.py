@@ -141,8 +141,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.source_files.add(value.co_filename)
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, type):
-            if issubclass(value, ctypes._Pointer) and hasattr(value, "_type_"):
-                return ctypes.POINTER, (value._type_,)
+            if wrappers.is_pointer_type(value):
+                return ctypes.POINTER, (vars(value)["_type_"],)
             with _by_value(None if self._importable(value.__module__) else value.__module__):
                 return super().reducer_override(value)
         if isinstance(value, ModuleType):
@@ -150,7 +150,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if wrappers.is_apply(value):
             return _inherited_apply, (value.__self__,)
         if isinstance(value, BuiltinFunctionType):
-            module = sys.modules.get(value.__module__ or "")
+            module = origin.module_of(value)
             if module and origin.is_extension(module) and not origin.release(module.__name__):
                 return getattr, (module, value.__name__)
         elif isinstance(value, wrappers.Operator):
@@ -158,9 +158,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif isinstance(value, wrappers.ScriptFunction):
             return torch.jit.load, (_Call(io.BytesIO, value.save_to_buffer()),)
         elif isinstance(value, ctypes.CDLL):
-            functions = {n: f for n, f in vars(value).items() if hasattr(f, "argtypes")}
-            functions.pop("_FuncPtr", None)
-            prototypes = {name: (f.argtypes, f.restype) for name, f in functions.items()}
+            prototypes = wrappers.prototypes(value)
             return type(value), (value._name,), prototypes, None, None, _fill_library
         elif callable(value) or wrappers.is_kernel(value):
             return self._wrapper(value)

@@ -101,6 +101,11 @@ def _module_state(needs: Dependencies) -> list[bytes]:
         if not origin.release(function.__module__) and wrappers.importable_name(function)
         for name in ("__code__", "__defaults__", "__kwdefaults__")
     ]
+    assignments += [
+        (cls, name, value)
+        for cls, name, value in needs.class_attributes
+        if type(value) in (bool, int, float, str, torch.dtype) and wrappers.importable_name(cls)
+    ]
     for (holder, name), value in needs.globals.items():
         module = modules.get(holder)
         if module and not origin.release(module.__name__) and origin.is_importable(module.__name__):

@@ -1,6 +1,7 @@
 """Recognises the objects that wrap a function: guards, Triton's kernels, autotuners, custom ops."""
 
 import ast
+import ctypes
 import inspect
 import re
 import sys
@@ -23,7 +24,7 @@ _KERNEL_MODULES = ("triton.runtime.", "quack.autotuner")
 _BUILT_IN_OPS = ("aten", "prim", "prims", "ovd")
 
 Operator = torch._ops.OpOverload | torch._ops.OpOverloadPacket
-ScriptFunction: Any = torch.jit.ScriptFunction
+ScriptFunction: Any = torch._C.ScriptFunction
 CustomOp = torch._library.custom_ops.CustomOpDef
 
 
@@ -143,6 +144,16 @@ def op_modules(op: Any) -> list[str]:
     # C++ registers its ops when it is loaded, and by custom has their namespace in its name.
     modules |= {name for name in list(sys.modules) if namespace in name.split(".")[:2]}
     return sorted(name for name in modules if name.partition(".")[0] != "torch")
+
+
+def prototypes(library: ctypes.CDLL) -> dict[str, Any]:
+    """The types of the arguments and the result, for each function that has been looked up."""
+    functions = {name: each for name, each in vars(library).items() if not name.startswith("_")}
+    return {name: (each.argtypes, each.restype) for name, each in functions.items()}
+
+
+def is_pointer_type(value: object) -> bool:
+    return isinstance(value, type) and ctypes._Pointer in value.__bases__
 
 
 def compiled_function(value: object) -> tuple[Any, dict[str, Any]] | None:
