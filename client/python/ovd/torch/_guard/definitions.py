@@ -94,8 +94,8 @@ class Definitions:
             return self._call("ctypes.POINTER", value._type_)
         if id(value) in self._names:
             return self._define(self._names[id(value)][0])
-        if isinstance(value, type) and vars(builtins).get(value.__name__) is value:
-            return str(value.__name__)
+        if isinstance(value, type) and value.__module__ == "builtins":
+            return value.__name__
         if isinstance(
             value, FunctionType | type | ModuleType | wrappers.CustomOp | torch.nn.Module
         ):

@@ -75,7 +75,7 @@ def _wrap(pair: Pair, is_library: bool) -> Function:
         return traced(*args, **kwargs) if is_compiling() else state.call(args, kwargs)
 
     # Dynamo limits the graphs for each code object, and guards must not share that limit.
-    guarded.__code__ = guarded.__code__.replace()
+    guarded.__code__ = guarded.__code__.replace()  # type: ignore[attr-defined]
     guarded.__ovd_guard__ = state  # type: ignore[attr-defined]
     return guarded
 
