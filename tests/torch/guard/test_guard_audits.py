@@ -163,7 +163,7 @@ def wrong_rows(x):
 def test_a_call_with_no_memory_to_spare_is_audited_in_part(daemon, device, monkeypatch):
     x = torch.randn(64, 64, device=device)
     (wrong, name), (sound, _) = proven(wrong_rows, plain, x), proven(mixed, plain_mixed, x)
-    monkeypatch.setattr(audit_schedule, "spare_bytes", lambda _: (3 << 20) + x.nbytes * 3 // 4)
+    monkeypatch.setattr(audit_schedule, "spare_bytes", lambda *_: (3 << 20) + x.nbytes * 3 // 4)
     whole_calls = []
     monkeypatch.setattr(LiveCall, "compare_results", lambda *_, **__: whole_calls.append(1))
     before, _ = audit_schedule.totals()

@@ -4,18 +4,19 @@ denies a class only if a careful comparison shows that the reference's own answe
 """
 
 import contextlib
+import math
 import random
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ovd import _core
-from ovd.torch._guard import audit_schedule, daemon
+from ovd.torch._guard import audit_schedule, daemon, repro
 from ovd.torch._guard.call_class import Call
 from ovd.torch._guard.live_call import CERTAINTY, LiveCall, unobserved
 from ovd.torch._guard.live_window import LiveWindow
@@ -40,6 +41,7 @@ def _timed_event() -> Any:
 class _Class:
     name: bytes
     audits: int = 0
+    kept_bytes: float = math.inf  # the most that a call has been seen to leave allocated
     is_suspect: bool = False
     confirming_calls: int = 0
     confirmations_left: int = _CONFIRMATIONS
@@ -49,6 +51,7 @@ class _Class:
 class _Audit:
     state: _Class
     call: ClassName
+    pair: Pair
     described: Call
     device: torch.device
     gradients: bool = False
@@ -123,7 +126,7 @@ class Audits:
         state = self._class_of(lease.call, call)
         is_due, skip = self._offer(state, lease.call, share)
         if is_due and len(self._outstanding) < _MAX_OUTSTANDING:
-            audit = _Audit(state, lease.call, call, call.device)
+            audit = _Audit(state, lease.call, pair, call, call.device)
             live = LiveCall(pair, lease.notes, call, args, kwargs)
             self._busy_threads.add(thread)
             try:
@@ -188,10 +191,13 @@ class Audits:
                 is_begun = True
             else:
                 audit_schedule.cancel(audit.state.name)
+        before, _ = audit_schedule.memory_bytes(audit.device)
         result = launch()
+        kept, state = audit_schedule.memory_bytes(audit.device)[0] - before, audit.state
+        state.kept_bytes = max(kept, state.kept_bytes if state.kept_bytes < math.inf else 0)
         if not is_begun:
             return result
-        audit.state.audits += 1
+        state.audits += 1
         is_on_gpu = audit.device.type == "cuda"
         if is_on_gpu or audit.window:
             self._compare(audit, live, result, wait=not is_on_gpu)
@@ -213,7 +219,9 @@ class Audits:
             state.confirming_calls -= 1
             audit.gradients, audit.careful = wants_gradients, True
             return True
-        spare = live.reserve_for_comparing(audit_schedule.spare_bytes(audit.device))
+        spare = live.reserve_for_comparing(
+            audit_schedule.spare_bytes(audit.device, state.kept_bytes)
+        )
         for gradients in (wants_gradients, False):
             for careful in (state.is_suspect, False):
                 if live.memory_needed(careful=careful, gradients=gradients) <= spare:
@@ -301,8 +309,10 @@ class Audits:
         detail = (
             f"in an audit of a live call ({audit.described.text}): {output} is not the reference's"
         )
+        verdict = Verdict("wrong_result", detail, live=True)
+        script = repro.script(audit.pair, audit.described, None, None, verdict)
         with contextlib.suppress(daemon.DaemonError), daemon.Connection(self._socket) as connection:
-            connection.report(audit.call, Verdict("wrong_result", detail, live=True))
+            connection.report(audit.call, replace(verdict, script=script))
         if audit.call.name not in self._warned:
             self._warned.add(audit.call.name)
             _core.warn(

@@ -55,12 +55,17 @@ def relaxed_capture() -> Iterator[None]:
         _shim().ovd_torch_relax_capture(False)
 
 
-def spare_bytes(device: torch.device) -> int:
-    """The memory that can be taken now without a noticeable rise in the job's peak."""
+def memory_bytes(device: torch.device) -> tuple[int, int]:
+    """What the job uses now, and its peak."""
     if device.type == "cuda":
         allocated = torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]
-        used, peak, slack = allocated["current"], allocated["peak"], _GPU_SLACK_BYTES
-    else:
-        used = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-        peak, slack = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10, _HOST_SLACK_BYTES
-    return int(max(peak - used, slack, peak * _SLACK_SHARE))
+        return allocated["current"], allocated["peak"]
+    used = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    return used, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+
+
+def spare_bytes(device: torch.device, coming: float) -> int:
+    """What can be taken without a noticeable rise in the job's peak, once it has taken `coming`."""
+    used, peak = memory_bytes(device)
+    slack = _GPU_SLACK_BYTES if device.type == "cuda" else _HOST_SLACK_BYTES
+    return int(max(peak - used - coming, slack, peak * _SLACK_SHARE))

@@ -211,7 +211,7 @@ class Dependencies:
         yield "code", code.digest
         if not is_own(module):
             yield from self._release(str(module))
-            yield function.__code__.co_qualname, None
+            yield f"{module}.{function.__code__.co_qualname}", None
             # A decorator or a factory of an installed package may hold the user's function.
             if not wrappers.importable_name(function) or is_own(function.__module__):
                 for name, value in cells(function).items():
@@ -273,7 +273,7 @@ class Dependencies:
 
     def _class(self, cls: type) -> Parts:
         if not is_own(cls.__module__):
-            yield cls.__qualname__, None
+            yield f"{cls.__module__}.{cls.__qualname__}", None
             yield from self._release(cls.__module__)
             return
         yield "bases", cls.__bases__

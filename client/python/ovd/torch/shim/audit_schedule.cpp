@@ -23,13 +23,14 @@ namespace shim::audit_schedule
 
 using Clock = std::chrono::steady_clock;
 
-/* Shares of the time. Unspent time is saved up for SAVING_S, which is longer than most steps. */
-constexpr double SAMPLE_SHARE = 0.003, EARLY_SHARE = 0.0005, SAVING_S = 10;
+/* Shares of the time. Unspent time is saved up only for SAVING_S, or a pause would slow the next
+ * steps. */
+constexpr double SAMPLE_SHARE = 0.003, EARLY_SHARE = 0.0005, SAVING_S = 1;
 constexpr double EARLY_ALLOWANCE_S = 0.5;
 
 /*
- * A class's first FIRST_AUDITS are always due. Then, of its first EARLY_CALLS, call n has the chance
- * DENSE_CALLS / n, until those audits have taken EARLY_CLASS_S.
+ * A class's first FIRST_AUDITS are always due. Then, of its first EARLY_CALLS, call n has the
+ * chance DENSE_CALLS / n, until those audits have taken EARLY_CLASS_S.
  */
 constexpr uint64_t FIRST_AUDITS = 2, DENSE_CALLS = 8, EARLY_CALLS = 256;
 constexpr double EARLY_CLASS_S = 0.01;
@@ -52,10 +53,12 @@ struct Class {
 struct Schedule {
     std::mutex lock;
     std::unordered_map<std::string, Class> classes;
-    std::mt19937_64 random{static_cast<uint64_t>(Clock::now().time_since_epoch().count() ^ getpid())};
+    std::mt19937_64 random{
+        static_cast<uint64_t>(Clock::now().time_since_epoch().count() ^ getpid())};
     Clock::time_point last = Clock::now();
     double sample_credit_s = 0, early_credit_s = EARLY_ALLOWANCE_S;
-    /* The recent time, and what auditing all of its calls would have cost. Both fade in MEMORY_S. */
+    /* The recent time, and what auditing all of its calls would have cost. Both fade in MEMORY_S.
+     */
     double elapsed_s = 0, demand_s = 0;
     uint64_t total_audits = 0;
     double total_s = 0;
@@ -68,7 +71,8 @@ struct Schedule {
 
         elapsed_s = elapsed_s * kept + MEMORY_S * (1 - kept);
         demand_s *= kept;
-        sample_credit_s = std::min(sample_credit_s + passed_s * SAMPLE_SHARE, SAVING_S * SAMPLE_SHARE);
+        sample_credit_s =
+            std::min(sample_credit_s + passed_s * SAMPLE_SHARE, SAVING_S * SAMPLE_SHARE);
         early_credit_s = std::min(early_credit_s + passed_s * EARLY_SHARE, EARLY_ALLOWANCE_S);
     }
 
@@ -89,13 +93,18 @@ struct Schedule {
         return static_cast<double>(DENSE_CALLS) / static_cast<double>(each.calls);
     }
 
+    void charge(Class &each, double seconds)
+    {
+        (each.was_early ? early_credit_s : sample_credit_s) -= seconds;
+        if (each.was_early)
+            each.early_spent_s += seconds;
+    }
+
     /* `audits` is 1, or -1 to take one back. */
     void spend(Class &each, int audits)
     {
         each.audits += static_cast<uint64_t>(audits);
-        (each.was_early ? early_credit_s : sample_credit_s) -= audits * each.cost_s;
-        if (each.was_early)
-            each.early_spent_s += audits * each.cost_s;
+        charge(each, audits * each.cost_s);
     }
 };
 
@@ -137,6 +146,9 @@ void record(const char *class_name, double seconds)
     std::lock_guard guard(schedule->lock);
     Class &each = schedule->classes[class_name];
 
+    /* It was charged its estimate. A class's first audit also loads code, which happens once. */
+    if (each.audits > 1)
+        schedule->charge(each, seconds - each.cost_s);
     each.cost_s = std::min(seconds, MAX_GROWTH * each.cost_s);
     schedule->total_audits++;
     schedule->total_s += seconds;
