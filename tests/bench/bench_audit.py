@@ -12,7 +12,7 @@ from bench_torch import make_llama
 from torch_timing import GPU, serving, sync, trainer
 
 import ovd.torch
-from ovd.torch._guard import audit_schedule
+from ovd.torch._guard.audits import audit_schedule
 
 
 def plain_swiglu(gate, up):

@@ -13,7 +13,7 @@ from harness import MAGIC, both_backends, wait_until
 from harness.shim import FP8, assert_near, capture, counts, exact_norm
 from harness.shim_fp8 import Product
 from harness.starters import edited_copy
-from ovd.torch._guard import audit_schedule
+from ovd.torch._guard.audits import audit_schedule
 
 # The host kernels of these tests are wrong when their first input begins with these values.
 MARK = (0.8125, -208, 0.8125)

@@ -12,8 +12,8 @@ from torch.utils import checkpoint
 import ovd.torch
 from harness import both_backends, wait_until
 from ovd.torch import _native
-from ovd.torch._guard import audit_schedule
-from ovd.torch._guard.live_call import LiveCall
+from ovd.torch._guard.audits import audit_schedule
+from ovd.torch._guard.audits.live_call import LiveCall
 
 COMPARE_RESULTS = LiveCall.compare_results
 NUMBERS = itertools.count()

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import randn
 
 from harness import both_backends
-from ovd.torch._guard.call_class import describe, leaves, modes, rebuild
-from ovd.torch._guard.cases import cases
-from ovd.torch._guard.fenced_memory import Memory
-from ovd.torch._guard.inputs import make, snapshot
+from ovd.torch._guard.calls.call_class import describe, leaves, modes, rebuild
+from ovd.torch._guard.data.cases import cases
+from ovd.torch._guard.data.fenced_memory import Memory
+from ovd.torch._guard.data.inputs import make, snapshot
 from ovd.torch._guard.records import GuardError, Options
 
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ovd.torch
 from harness import both_backends, wait_until
-from ovd.torch._guard import compiled
+from ovd.torch._guard.compiler import compiled
 from ovd.torch._guard.records import Options, Pair
 
 Result = collections.namedtuple("Result", "y extras")

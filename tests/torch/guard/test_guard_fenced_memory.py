@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from harness import both_backends
-from ovd.torch._guard.call_class import describe
-from ovd.torch._guard.cases import cases
-from ovd.torch._guard.fenced_memory import Memory
-from ovd.torch._guard.inputs import make, snapshot
+from ovd.torch._guard.calls.call_class import describe
+from ovd.torch._guard.data.cases import cases
+from ovd.torch._guard.data.fenced_memory import Memory
+from ovd.torch._guard.data.inputs import make, snapshot
 from ovd.torch._guard.records import Options
 
 
@@ -63,7 +63,7 @@ def test_copying_a_guard_band_is_a_stray_write(memory):
 def test_stray_reads_fault(run_script, device, placement, offset):
     result = run_script(f"""
         import resource, torch
-        from ovd.torch._guard.fenced_memory import Memory
+        from ovd.torch._guard.data.fenced_memory import Memory
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         memory = Memory(torch.device({device!r}), {placement!r})

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import ovd.torch
 from harness import MAGIC, both_backends
 from harness.guard_processes import denials_of, living
-from ovd.torch._guard import packing
+from ovd.torch._guard.workers import packing
 
 
 @pytest.fixture

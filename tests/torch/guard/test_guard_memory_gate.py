@@ -12,7 +12,7 @@ import torch
 import ovd.torch
 from harness import wait_until
 from harness.guard_processes import await_pids, denials_of, is_gone, living
-from ovd.torch._guard import memory_gate
+from ovd.torch._guard.workers import memory_gate
 
 GIB = 1 << 30
 

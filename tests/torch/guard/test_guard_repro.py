@@ -13,8 +13,11 @@ import time
 import pytest
 import torch
 
-from ovd.torch._guard import call_class, cases, inputs, repro, sending
+from ovd.torch._guard.calls import call_class
+from ovd.torch._guard.data import cases, inputs
+from ovd.torch._guard.functions import sending
 from ovd.torch._guard.records import Options, Pair, Verdict
+from ovd.torch._guard.scripts import repro
 
 # Forks for each script, so that PyTorch is imported once.
 RUNNER = """
@@ -198,7 +201,9 @@ def test_the_script_holds_none_of_the_jobs_values():
 TRITON_JOB = """
 import sys, torch, triton, triton.language as tl
 import ovd.torch
-from ovd.torch._guard import call_class, repro, sending
+from ovd.torch._guard.calls import call_class
+from ovd.torch._guard.scripts import repro
+from ovd.torch._guard.functions import sending
 from ovd.torch._guard.records import Options, Pair, Verdict
 TWO = tl.constexpr(2)
 

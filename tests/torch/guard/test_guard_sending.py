@@ -11,14 +11,14 @@ import threading
 import pytest
 import torch
 
-from ovd.torch._guard import sending
-from ovd.torch._guard.identity import identity
+from ovd.torch._guard.functions import sending
+from ovd.torch._guard.functions.identity import identity
 from ovd.torch._guard.records import GuardError, Options, Pair
 
 # Loads each pair that it is given, and prints what its kernel and the gradient make of [1, 2].
 WORKER = """
 import json, pickle, sys, torch
-from ovd.torch._guard import sending
+from ovd.torch._guard.functions import sending
 results = {}
 for name, sent in pickle.load(sys.stdin.buffer).items():
     x = torch.tensor([1.0, 2.0], requires_grad=True)
@@ -30,7 +30,7 @@ print(json.dumps(results))
 
 JOB = """
 import functools, pickle, subprocess, sys, json, torch, triton, triton.language as tl
-from ovd.torch._guard import sending
+from ovd.torch._guard.functions import sending
 from ovd.torch._guard.records import Options, Pair
 sys.path.insert(0, "lib")
 import helpers
@@ -342,7 +342,7 @@ def test_another_process_has_the_same_identity(identity_of, tmp_path):
     expected = identity_of(KERNEL)
     ending = """
         import json
-        from ovd.torch._guard.identity import identity
+        from ovd.torch._guard.functions.identity import identity
         from ovd.torch._guard.records import Options, Pair
         print(json.dumps(identity(Pair("other", kernel, torch.abs, Options()))))
     """

@@ -17,7 +17,7 @@ import torch
 import ovd.torch
 from harness import PATIENCE_S, both_backends, processes, wait_until
 from harness.guard_processes import await_pids, denials_of, is_gone, living
-from ovd.torch._guard.trials import Trials
+from ovd.torch._guard.workers.trials import Trials
 
 X = torch.arange(32.0).view(4, 8)
 

@@ -11,7 +11,9 @@ import torch
 import trial_kernels as k
 
 from harness import both_backends
-from ovd.torch._guard import accuracy, call_class, inputs, trial
+from ovd.torch._guard.calls import call_class
+from ovd.torch._guard.checks import accuracy, trial
+from ovd.torch._guard.data import inputs
 from ovd.torch._guard.records import GuardError, Options, Pair, Settings
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from harness import both_backends
-from ovd.torch._guard import tuning
+from ovd.torch._guard.functions import tuning
 
 triton = pytest.importorskip("triton")
 

@@ -7,7 +7,7 @@ from typing import TypedDict
 
 from ovd import _core
 from ovd.torch import _native
-from ovd.torch._guard import registry
+from ovd.torch._guard.serving import registry
 
 OPS = ("rms_norm", "rms_norm_backward", "grouped_gemm", "prenorm_gemm")
 # In the order of enum ovd_route.

@@ -31,7 +31,7 @@ def enable() -> None:
     """Patches the libraries that the job has imported, and the others when it imports them."""
     global _undo
     from ovd.torch._adapters import deep_gemm, liger, patching, quack, torch_native
-    from ovd.torch._guard import registry
+    from ovd.torch._guard.serving import registry
 
     if _undo or registry.is_unguarded():
         return

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any, overload
 import torch
 
 from ovd import _core
-from ovd.torch._guard import compiled, registry, signatures
+from ovd.torch._guard.compiler import compiled
 from ovd.torch._guard.records import Args, Function, GuardError, Kwargs, Options, Pair
+from ovd.torch._guard.serving import registry, signatures
 from ovd.torch._session import OPS
 
 if TYPE_CHECKING:
-    from ovd.torch._guard.dispatcher import Dispatcher
+    from ovd.torch._guard.serving.dispatcher import Dispatcher
 
 Tokens = Mapping[str | int, int | Sequence[int]]
 
@@ -38,7 +39,7 @@ class Guard:
         if registry.is_unguarded():
             return self.pair.kernel(*args, **kwargs)
         # A job that calls no guard need not import the rest of this package.
-        from ovd.torch._guard.dispatcher import Dispatcher, run_unguarded
+        from ovd.torch._guard.serving.dispatcher import Dispatcher, run_unguarded
 
         try:
             if session := registry.session():
@@ -188,7 +189,7 @@ def guard(
             return compiled.make_while_tracing(guard, kernel, reference, name=name, **options)
         pair = _pair(kernel, reference, name, **options)
         if not registry.is_unguarded():
-            from ovd.torch._guard import sending
+            from ovd.torch._guard.functions import sending
 
             _check_options(pair.name, pair.options)
             signatures.check_pair(pair)

@@ -175,7 +175,7 @@ void reset()
 
 } // namespace shim::audit_schedule
 
-/* For the audits of guards, in _guard/audit_schedule.py. */
+/* For the audits of guards, in _guard/audits/audit_schedule.py. */
 extern "C" {
 
 OVD_API bool ovd_torch_offer_audit(const char *class_name, uint32_t calls, uint32_t *skip)

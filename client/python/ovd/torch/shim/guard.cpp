@@ -1,6 +1,7 @@
 /*
  * A guard's call whose answer is known. Python would take several microseconds to find that out, so
- * _guard/dispatcher.py leaves its answers here, and is called only when none of them will do.
+ * _guard/serving/dispatcher.py leaves its answers here, and is called only when none of them will
+ * do.
  */
 #include <ATen/Context.h>
 #include <ATen/SequenceNumber.h>
@@ -13,7 +14,8 @@
 namespace shim::guard
 {
 
-/* How to serve an exact call. Python owns it, as _guard/site.py's Entry, and the GIL guards it. */
+/* How to serve an exact call. Python owns it, as _guard/serving/site.py's Entry, and the GIL guards
+ * it. */
 struct Entry {
     ovd_guard_lease *lease;
     uint64_t *tally;

@@ -1,6 +1,6 @@
 /*
- * The key under which a guard remembers an exact call: all that _guard/call_class.py reads of the
- * arguments and of PyTorch's modes. Calls with equal keys are served alike.
+ * The key under which a guard remembers an exact call: all that _guard/calls/call_class.py reads of
+ * the arguments and of PyTorch's modes. Calls with equal keys are served alike.
  */
 #pragma once
 

@@ -1,4 +1,5 @@
-/* The job's side of _guard/memory_gate.py: evicts workers whose GPU memory the job may need. */
+/* The job's side of _guard/workers/memory_gate.py: evicts workers whose GPU memory the job may
+ * need. */
 #include <c10/util/Registry.h>
 #include <fcntl.h>
 #include <pthread.h>

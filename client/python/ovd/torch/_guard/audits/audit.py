@@ -16,11 +16,13 @@ import torch
 from torch import Tensor
 
 from ovd import _core
-from ovd.torch._guard import audit_schedule, daemon, repro
-from ovd.torch._guard.call_class import Call
-from ovd.torch._guard.live_call import CERTAINTY, LiveCall, unobserved
-from ovd.torch._guard.live_window import LiveWindow
+from ovd.torch._guard import daemon
+from ovd.torch._guard.audits import audit_schedule
+from ovd.torch._guard.audits.live_call import CERTAINTY, LiveCall, unobserved
+from ovd.torch._guard.audits.live_window import LiveWindow
+from ovd.torch._guard.calls.call_class import Call
 from ovd.torch._guard.records import Args, ClassName, Kwargs, Pair, Verdict
+from ovd.torch._guard.scripts import repro
 
 # On a GPU, a call's data is gone by the time that its error is known. So after an error, this
 # many of the class's next calls are compared carefully, whatever they cost. That is done only a few

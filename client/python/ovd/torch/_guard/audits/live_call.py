@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ovd.torch._guard import accuracy, arguments
-from ovd.torch._guard.call_class import Call
+from ovd.torch._guard.calls import arguments
+from ovd.torch._guard.calls.call_class import Call
+from ovd.torch._guard.checks import accuracy
 from ovd.torch._guard.records import Args, Function, Kwargs, Options, Pair
 
 # A nudge moves an input by its last bit, but at least by what a long sum in f32 may lose.

@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ovd.torch._guard.call_class import Call
-from ovd.torch._guard.live_call import CERTAINTY, LiveCall
+from ovd.torch._guard.audits.live_call import CERTAINTY, LiveCall
+from ovd.torch._guard.calls.call_class import Call
 
 _LEAST_LENGTH = 4
 

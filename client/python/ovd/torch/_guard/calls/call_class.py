@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from ovd.torch._guard import token_dims, torch_modes
-from ovd.torch._guard.arguments import leaves, named_leaves, outline, rebuild
-from ovd.torch._guard.layout import DIVISOR, Layout, layouts
+from ovd.torch._guard.calls import token_dims, torch_modes
+from ovd.torch._guard.calls.arguments import leaves, named_leaves, outline, rebuild
+from ovd.torch._guard.calls.layout import DIVISOR, Layout, layouts
+from ovd.torch._guard.calls.token_dims import TokenDims
 from ovd.torch._guard.records import Args, Kwargs, Options
-from ovd.torch._guard.token_dims import TokenDims
 
 __all__ = ["Call", "describe", "leaves", "modes", "rebuild", "round_up", "text_of"]
 

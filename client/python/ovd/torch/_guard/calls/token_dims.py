@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from ovd.torch._guard.arguments import positional_name
-from ovd.torch._guard.layout import Layout
+from ovd.torch._guard.calls.arguments import positional_name
+from ovd.torch._guard.calls.layout import Layout
 from ovd.torch._guard.records import GuardError, Options
 
 # For each token dimension of a tensor, the axes whose product is its size.

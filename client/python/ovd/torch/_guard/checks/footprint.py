@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ovd.torch._guard.dispatch_mode import DispatchMode
-from ovd.torch._guard.passes import flatten
+from ovd.torch._guard.checks.passes import flatten
+from ovd.torch._guard.data.dispatch_mode import DispatchMode
 
 _PRODUCTS = ("mm", "matmul", "linear", "convolution", "attention")
 

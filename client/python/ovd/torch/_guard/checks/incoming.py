@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ovd.torch._guard import accuracy
-from ovd.torch._guard.values import unexpanded
+from ovd.torch._guard.checks import accuracy
+from ovd.torch._guard.data.values import unexpanded
 
 # Random, but leaning towards the output. A term such as a norm's mean(dy * y) would be lost in the
 # rounding of an unrelated gradient.

@@ -8,17 +8,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ovd.torch._guard import accuracy, outcome, witnesses
-from ovd.torch._guard.accuracy import Allowance, Mismatch
-from ovd.torch._guard.arguments import positional_name
-from ovd.torch._guard.call_class import Call
-from ovd.torch._guard.cases import Case
-from ovd.torch._guard.footprint import Trace
-from ovd.torch._guard.outcome import BACKWARD, Outcome
-from ovd.torch._guard.passes import GRADIENT, RESULT, Key, Tensors, input_key, is_closure
+from ovd.torch._guard.calls.arguments import positional_name
+from ovd.torch._guard.calls.call_class import Call
+from ovd.torch._guard.checks import accuracy, outcome, witnesses
+from ovd.torch._guard.checks.accuracy import Allowance, Mismatch
+from ovd.torch._guard.checks.footprint import Trace
+from ovd.torch._guard.checks.outcome import BACKWARD, Outcome
+from ovd.torch._guard.checks.passes import GRADIENT, RESULT, Key, Tensors, input_key, is_closure
+from ovd.torch._guard.checks.runner import Failure, NoMemory, Refused, Runner, Untried
+from ovd.torch._guard.checks.witnesses import Change
+from ovd.torch._guard.data.cases import Case
 from ovd.torch._guard.records import INCOMING_GRADIENTS, GuardError, Options
-from ovd.torch._guard.runner import Failure, NoMemory, Refused, Runner, Untried
-from ovd.torch._guard.witnesses import Change
 
 _LEAST_DRAWS, _MOST_DRAWS, _DRAWS_S = 4, 16, 3.0
 # Without the memory for a second opinion, only an error of this many times the bound denies.

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ovd.torch._guard import accuracy, incoming
-from ovd.torch._guard.call_class import Call
-from ovd.torch._guard.passes import RESULT, Key, Passes, Tensors, input_key, number_as_tensor
+from ovd.torch._guard.calls.call_class import Call
+from ovd.torch._guard.checks import accuracy, incoming
+from ovd.torch._guard.checks.passes import RESULT, Key, Passes, Tensors, input_key, number_as_tensor
+from ovd.torch._guard.data.values import as_bits, unexpanded
 from ovd.torch._guard.records import Function
-from ovd.torch._guard.values import as_bits, unexpanded
 
 FORWARD, BACKWARD = "forward", "backward"
 # Surrounds FORWARD or BACKWARD.

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ovd.torch._guard import call_class
-from ovd.torch._guard.call_class import Call
+from ovd.torch._guard.calls import call_class
+from ovd.torch._guard.calls.call_class import Call
 from ovd.torch._guard.records import Args, Function, Kwargs
 
 

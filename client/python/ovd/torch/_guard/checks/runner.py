@@ -12,15 +12,16 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from ovd.torch._guard import accuracy, incoming, inputs, outcome
-from ovd.torch._guard.call_class import Call, leaves, rebuild
-from ovd.torch._guard.cases import Case
-from ovd.torch._guard.fenced_memory import Memory
-from ovd.torch._guard.outcome import BACKWARD, Outcome, Scope
-from ovd.torch._guard.passes import INPUT, Key, Passes
+from ovd.torch._guard.calls.call_class import Call, leaves, rebuild
+from ovd.torch._guard.checks import accuracy, incoming, outcome
+from ovd.torch._guard.checks.outcome import BACKWARD, Outcome, Scope
+from ovd.torch._guard.checks.passes import INPUT, Key, Passes
+from ovd.torch._guard.checks.witnesses import Change
+from ovd.torch._guard.data import inputs
+from ovd.torch._guard.data.cases import Case
+from ovd.torch._guard.data.fenced_memory import Memory
+from ovd.torch._guard.data.values import unexpanded
 from ovd.torch._guard.records import GuardError, Pair, Verdict
-from ovd.torch._guard.values import unexpanded
-from ovd.torch._guard.witnesses import Change
 
 _T = TypeVar("_T")
 

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 import torch
 
-from ovd.torch._guard import footprint, incoming, inputs
-from ovd.torch._guard.cases import Case
-from ovd.torch._guard.outcome import BACKWARD, FORWARD
-from ovd.torch._guard.passes import Passes, Tensors
+from ovd.torch._guard.checks import footprint, incoming
+from ovd.torch._guard.checks.outcome import BACKWARD, FORWARD
+from ovd.torch._guard.checks.passes import Passes, Tensors
+from ovd.torch._guard.checks.runner import Failure, Refused, Runner
+from ovd.torch._guard.data import inputs
+from ovd.torch._guard.data.cases import Case
 from ovd.torch._guard.records import Function
-from ovd.torch._guard.runner import Failure, Refused, Runner
 
 # The rule for native kernels. Noise only adds time, so one undisturbed turn clears a kernel.
 _RATIO, _SLACK_S = 1.25, 10e-6

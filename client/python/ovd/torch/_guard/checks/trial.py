@@ -6,16 +6,27 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from ovd.torch._guard import cases, incoming, outcome, repro, speed, tuning
-from ovd.torch._guard.call_class import Call
-from ovd.torch._guard.cases import Case
-from ovd.torch._guard.inputs import Values
-from ovd.torch._guard.judge import Judge
-from ovd.torch._guard.neighbour import Neighbour
-from ovd.torch._guard.outcome import Outcome
-from ovd.torch._guard.passes import Key
+from ovd.torch._guard.calls.call_class import Call
+from ovd.torch._guard.checks import incoming, outcome, speed
+from ovd.torch._guard.checks.judge import Judge
+from ovd.torch._guard.checks.neighbour import Neighbour
+from ovd.torch._guard.checks.outcome import Outcome
+from ovd.torch._guard.checks.passes import Key
+from ovd.torch._guard.checks.runner import (
+    POISONS,
+    Failure,
+    Monitor,
+    Raised,
+    Refused,
+    Runner,
+    Untried,
+)
+from ovd.torch._guard.data import cases
+from ovd.torch._guard.data.cases import Case
+from ovd.torch._guard.data.inputs import Values
+from ovd.torch._guard.functions import tuning
 from ovd.torch._guard.records import GuardError, Pair, Settings, Verdict
-from ovd.torch._guard.runner import POISONS, Failure, Monitor, Raised, Refused, Runner, Untried
+from ovd.torch._guard.scripts import repro
 
 __all__ = ["Monitor", "run"]
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ovd.torch._guard import accuracy
-from ovd.torch._guard.call_class import Call
+from ovd.torch._guard.calls.call_class import Call
+from ovd.torch._guard.checks import accuracy
 
 _HALVES = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 _SINGLES = {torch.float32: torch.float64, torch.complex64: torch.complex128}

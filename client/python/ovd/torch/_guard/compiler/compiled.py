@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from ovd.torch import _ops
-from ovd.torch._guard import compiled_ops
-from ovd.torch._guard.compiled_plan import Plan, Template, Values, fill
+from ovd.torch._guard.compiler import compiled_ops
+from ovd.torch._guard.compiler.compiled_plan import Plan, Template, Values, fill
 from ovd.torch._guard.records import Args, Function, Kwargs, Pair
 
 _CONSTANTS = (type(None), bool, complex, str, bytes, torch.dtype, torch.device, enum.Enum)
@@ -47,7 +47,7 @@ def _runs_while_tracing(function: Function) -> Function:
 
 @_runs_while_tracing
 def _examine(handle: str) -> None:
-    from ovd.torch._guard import dependencies, identity
+    from ovd.torch._guard.functions import dependencies, identity
 
     guard = _guards[handle]
     if not guard.identity:

@@ -19,8 +19,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ovd.torch import _ops
-from ovd.torch._guard.compiled_plan import Plan, dim_order
-from ovd.torch._guard.layout import span
+from ovd.torch._guard.calls.layout import span
+from ovd.torch._guard.compiler.compiled_plan import Plan, dim_order
 from ovd.torch._guard.records import INCOMING_GRADIENTS, Function
 
 _SCALARS = "SymInt[] ints, float[] floats"

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey
 
-from ovd.torch._guard.arguments import leaves, positional_name
-from ovd.torch._guard.layout import span
+from ovd.torch._guard.calls.arguments import leaves, positional_name
+from ovd.torch._guard.calls.layout import span
 from ovd.torch._guard.records import Function, Pair
 
 # A value with holes: ("constant", value), ("sequence", type, items), ("dict", keys, items), or

@@ -9,13 +9,13 @@ from typing import Any, Literal
 
 import torch
 
-from ovd.torch._guard import distribution
-from ovd.torch._guard.call_class import Call, round_up, text_of
-from ovd.torch._guard.distribution import Distribution
-from ovd.torch._guard.fenced_memory import bytes_held
-from ovd.torch._guard.layout import DIVISOR, Layout, overlaps
+from ovd.torch._guard.calls.call_class import Call, round_up, text_of
+from ovd.torch._guard.calls.layout import DIVISOR, Layout, overlaps
+from ovd.torch._guard.data import distribution
+from ovd.torch._guard.data.distribution import Distribution
+from ovd.torch._guard.data.fenced_memory import bytes_held
+from ovd.torch._guard.data.values import Values
 from ovd.torch._guard.records import Options
-from ovd.torch._guard.values import Values
 
 Round = Literal["generated", "small", "large", "live"]
 Axes = tuple[int, ...]

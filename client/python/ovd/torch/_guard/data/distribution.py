@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ovd.torch._guard.layout import Layout
-from ovd.torch._guard.values import sample
+from ovd.torch._guard.calls.layout import Layout
+from ovd.torch._guard.data.values import sample
 
 _GENERATED_DTYPES = (
     torch.float64,

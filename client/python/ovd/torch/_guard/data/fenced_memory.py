@@ -11,10 +11,10 @@ from typing import Self, cast
 
 import torch
 
-from ovd.torch._guard import mappings
-from ovd.torch._guard.interception import Interception
-from ovd.torch._guard.layout import DIVISOR, memory_order, overlaps, span
-from ovd.torch._guard.values import as_bits, pieces, unexpanded
+from ovd.torch._guard.calls.layout import DIVISOR, memory_order, overlaps, span
+from ovd.torch._guard.data import mappings
+from ovd.torch._guard.data.interception import Interception
+from ovd.torch._guard.data.values import as_bits, pieces, unexpanded
 
 _BAND_BYTES = 128 << 10
 # Repeated, each of these bytes is a NaN or a huge number in every float type. Tensors get different

@@ -4,14 +4,21 @@ import math
 
 import torch
 
-from ovd.torch._guard import indices
-from ovd.torch._guard.arguments import rebuild
-from ovd.torch._guard.cases import Case
-from ovd.torch._guard.distribution import Distribution
-from ovd.torch._guard.fenced_memory import Memory, allocator_alignment, view_of
-from ovd.torch._guard.layout import Layout, overlaps, span
+from ovd.torch._guard.calls.arguments import rebuild
+from ovd.torch._guard.calls.layout import Layout, overlaps, span
+from ovd.torch._guard.data import indices
+from ovd.torch._guard.data.cases import Case
+from ovd.torch._guard.data.distribution import Distribution
+from ovd.torch._guard.data.fenced_memory import Memory, allocator_alignment, view_of
+from ovd.torch._guard.data.values import (
+    PIECE_ELEMENTS,
+    Values,
+    as_bits,
+    pieces,
+    snapshot,
+    unexpanded,
+)
 from ovd.torch._guard.records import Args, GuardError, Kwargs
-from ovd.torch._guard.values import PIECE_ELEMENTS, Values, as_bits, pieces, snapshot, unexpanded
 
 __all__ = ["Values", "make", "snapshot"]
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from ovd.torch._guard.arguments import leaves
-from ovd.torch._guard.dispatch_mode import DispatchMode
+from ovd.torch._guard.calls.arguments import leaves
+from ovd.torch._guard.data.dispatch_mode import DispatchMode
 from ovd.torch._guard.records import Args, Kwargs
 
 # Takes a meta tensor, a device and the op's name. Returns None to leave the tensor to PyTorch.

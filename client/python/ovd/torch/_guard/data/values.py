@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ovd.torch._guard.arguments import leaves
-from ovd.torch._guard.call_class import Call
+from ovd.torch._guard.calls.arguments import leaves
+from ovd.torch._guard.calls.call_class import Call
 from ovd.torch._guard.records import Args, Kwargs
 
 # Tensors are copied and generated in pieces of this many elements, so no temporary is large.

@@ -32,7 +32,7 @@ from typing import Any
 
 import torch
 
-from ovd.torch._guard import bytecode, origin, wrappers
+from ovd.torch._guard.functions import bytecode, origin, wrappers
 
 # A variable: the id of the dict, cell or object that holds it, and its name.
 Place = tuple[int, str]

@@ -3,8 +3,8 @@
 import hashlib
 import sys
 
-from ovd.torch._guard import origin
-from ovd.torch._guard.dependencies import Dependencies
+from ovd.torch._guard.functions import origin
+from ovd.torch._guard.functions.dependencies import Dependencies
 from ovd.torch._guard.records import Pair
 
 # Raise this when trials check more, so that older proofs are not trusted.

@@ -18,8 +18,8 @@ from typing import Any
 import cloudpickle  # type: ignore[import-untyped]
 import torch
 
-from ovd.torch._guard import bytecode, function_source, origin, wrappers
-from ovd.torch._guard.dependencies import cells
+from ovd.torch._guard.functions import bytecode, function_source, origin, wrappers
+from ovd.torch._guard.functions.dependencies import cells
 from ovd.torch._guard.records import Function
 
 

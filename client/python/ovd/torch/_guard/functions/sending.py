@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from ovd.torch._guard import bytecode, origin, pickling, wrappers
-from ovd.torch._guard.dependencies import Dependencies, cells
+from ovd.torch._guard.functions import bytecode, origin, pickling, wrappers
+from ovd.torch._guard.functions.dependencies import Dependencies, cells
 from ovd.torch._guard.records import GuardError, Pair
 
 

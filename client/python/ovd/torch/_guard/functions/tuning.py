@@ -22,7 +22,7 @@ from typing import Any
 
 import torch
 
-from ovd.torch._guard import wrappers
+from ovd.torch._guard.functions import wrappers
 from ovd.torch._guard.records import Args, Function, Kwargs
 
 # The modules that have a class Autotuner, and its method that launches.

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ovd.torch._guard import origin
+from ovd.torch._guard.functions import origin
 from ovd.torch._guard.records import Pair
 
 # The attributes in which Triton's and quack's objects keep what they have compiled and measured.

@@ -22,8 +22,8 @@ from typing import Any
 
 import torch
 
-from ovd.torch._guard import bytecode, function_source, origin, wrappers
-from ovd.torch._guard.dependencies import cells, is_own
+from ovd.torch._guard.functions import bytecode, function_source, origin, wrappers
+from ovd.torch._guard.functions.dependencies import cells, is_own
 
 _METHOD_KINDS = {staticmethod: "@staticmethod\n", classmethod: "@classmethod\n"}
 

@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 
-from ovd.torch._guard import indices, repro_checks, repro_makers
-from ovd.torch._guard.arguments import positional_name, rebuild
-from ovd.torch._guard.call_class import Call
-from ovd.torch._guard.cases import Case
-from ovd.torch._guard.definitions import Definitions, Expression
-from ovd.torch._guard.layout import DIVISOR, Layout
+from ovd.torch._guard.calls.arguments import positional_name, rebuild
+from ovd.torch._guard.calls.call_class import Call
+from ovd.torch._guard.calls.layout import DIVISOR, Layout
+from ovd.torch._guard.data import indices
+from ovd.torch._guard.data.cases import Case
+from ovd.torch._guard.data.values import Values, sample
 from ovd.torch._guard.records import INCOMING_GRADIENTS, Pair, Verdict
-from ovd.torch._guard.values import Values, sample
+from ovd.torch._guard.scripts import repro_checks, repro_makers
+from ovd.torch._guard.scripts.definitions import Definitions, Expression
 
 _MOST_BYTES = 40 << 10  # the daemon stores no longer script
 _DEFAULT_LIMIT_S = 120.0

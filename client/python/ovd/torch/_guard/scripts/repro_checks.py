@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from ovd.torch._guard.repro_makers import POISON, bands, empty, fill, placement
+from ovd.torch._guard.scripts.repro_makers import POISON, bands, empty, fill, placement
 
 # The relative error of one step. For the wide types it leaves room for long sums.
 UNITS = {torch.float64: 2.0**-40, torch.float32: 2.0**-16, torch.float16: 2.0**-11}

@@ -15,12 +15,17 @@ import torch
 from torch._C import _TorchDispatchModeKey
 from torch.utils.checkpoint import CheckpointError, _StopRecomputationError
 
-from ovd.torch._guard import call_class, daemon, isolated, registry, repro, signatures, tuning
+from ovd.torch._guard import daemon
+from ovd.torch._guard.calls import call_class
 from ovd.torch._guard.daemon import Lease
+from ovd.torch._guard.functions import tuning
 from ovd.torch._guard.records import Args, Function, GuardError, Kwargs, Pair, Verdict
-from ovd.torch._guard.scalars import Scalars
-from ovd.torch._guard.site import NEVER, Choice, Entry, Site, forward_sites
-from ovd.torch._guard.verdicts import Verdicts
+from ovd.torch._guard.scripts import repro
+from ovd.torch._guard.serving import registry, signatures
+from ovd.torch._guard.serving.scalars import Scalars
+from ovd.torch._guard.serving.site import NEVER, Choice, Entry, Site, forward_sites
+from ovd.torch._guard.serving.verdicts import Verdicts
+from ovd.torch._guard.workers import isolated
 
 _MOST_SITES = 4096
 _TRACING_MODES = tuple(_TorchDispatchModeKey.__members__.values())

@@ -24,8 +24,8 @@ class Session:
 
     def __init__(self, native: _native.Native) -> None:
         # A job that calls no guard need not import these.
-        from ovd.torch._guard.audit import Audits
-        from ovd.torch._guard.trials import Trials
+        from ovd.torch._guard.audits.audit import Audits
+        from ovd.torch._guard.workers.trials import Trials
 
         self.native = native
         self.trials = Trials(native.socket)

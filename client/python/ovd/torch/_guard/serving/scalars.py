@@ -2,7 +2,7 @@
 
 import ctypes
 
-from ovd.torch._guard.call_class import Call
+from ovd.torch._guard.calls.call_class import Call
 
 # An argument varies once it has had more values than this, in calls that are otherwise alike. An
 # integer is more often a mode or a size, for which a kernel is compiled anew.

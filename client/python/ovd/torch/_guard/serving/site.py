@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ovd.torch._guard.call_class import Call
+from ovd.torch._guard.calls.call_class import Call
 from ovd.torch._guard.daemon import Lease
 
 NEVER = 2**63 - 1

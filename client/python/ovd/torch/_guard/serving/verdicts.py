@@ -6,11 +6,12 @@ import time
 
 import torch
 
-from ovd.torch._guard import identity, inputs, sending
-from ovd.torch._guard.call_class import Call
+from ovd.torch._guard.calls.call_class import Call
 from ovd.torch._guard.daemon import Lease
+from ovd.torch._guard.data import inputs
+from ovd.torch._guard.functions import identity, sending
 from ovd.torch._guard.records import Args, GuardError, Kwargs, Pair
-from ovd.torch._guard.registry import Session
+from ovd.torch._guard.serving.registry import Session
 
 # As for a native op: how long a class's first calls wait in a training step, and any call at most.
 _BRIEF_WAIT_S = 4.0

@@ -8,11 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ovd.torch._guard import daemon, inputs, isolated_call, packing, repro, sending
-from ovd.torch._guard.call_class import Call, leaves, rebuild
-from ovd.torch._guard.isolated_call import Attach, Inputs, Outputs
+from ovd.torch._guard import daemon
+from ovd.torch._guard.calls.call_class import Call, leaves, rebuild
+from ovd.torch._guard.data import inputs
+from ovd.torch._guard.functions import sending
 from ovd.torch._guard.records import Args, ClassName, GuardError, Kwargs, Pair, Settings, Verdict
-from ovd.torch._guard.trials import Trials
+from ovd.torch._guard.scripts import repro
+from ovd.torch._guard.workers import isolated_call, packing
+from ovd.torch._guard.workers.isolated_call import Attach, Inputs, Outputs
+from ovd.torch._guard.workers.trials import Trials
 
 # The leases whose kernels have failed, or cannot be isolated. A step may go on holding such a
 # lease, and must not wait for each call to fail.

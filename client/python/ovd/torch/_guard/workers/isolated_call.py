@@ -15,11 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ovd.torch._guard import packing, sending, tuning
-from ovd.torch._guard.call_class import Call, leaves, modes, rebuild
-from ovd.torch._guard.packing import Packed
+from ovd.torch._guard.calls.call_class import Call, leaves, modes, rebuild
+from ovd.torch._guard.checks.trial import Monitor
+from ovd.torch._guard.functions import sending, tuning
 from ovd.torch._guard.records import Args, Function, GuardError, Kwargs, Pair
-from ovd.torch._guard.trial import Monitor
+from ovd.torch._guard.workers import packing
+from ovd.torch._guard.workers.packing import Packed
 
 # A call is expected to hold this many times the bytes that it is sent.
 _MEMORY_FACTOR = 4

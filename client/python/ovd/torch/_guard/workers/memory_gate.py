@@ -19,8 +19,8 @@ from collections.abc import Iterator
 import torch
 
 from ovd.torch import _native
-from ovd.torch._guard import procfs
-from ovd.torch._guard.messages import Request, Task
+from ovd.torch._guard.workers import procfs
+from ovd.torch._guard.workers.messages import Request, Task
 
 # The 8-byte words of the page, as in struct MemoryGate. A slot has a pid, and then `needs_wait`.
 _LAST_MISS_NS, _WAITERS, _TRIAL_SLOT, _ISOLATED_SLOT, _WORDS = 0, 1, 2, 4, 6

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ovd.torch._guard.layout import span
+from ovd.torch._guard.calls.layout import span
 
 # What PyTorch's allocators give, on the host and on a GPU.
 _ALIGNMENT = {"cpu": 64, "cuda": 512}

@@ -7,7 +7,7 @@ import re
 import sys
 from pathlib import Path
 
-from ovd.torch._guard import reaper
+from ovd.torch._guard.workers import reaper
 
 _CGROUPS = Path("/sys/fs/cgroup")
 # For each version of cgroups: the limit, the usage, and the prefix of its statistics.

@@ -16,11 +16,13 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ovd.torch._guard import channel, daemon, imports, procfs, reaper, registry
-from ovd.torch._guard.channel import Channel
-from ovd.torch._guard.messages import Cancel, Done, Hurry, Ready, Request, Task, Unforkable
+from ovd.torch._guard import daemon
 from ovd.torch._guard.records import Verdict
-from ovd.torch._guard.supervision import TICK_S, Outcome, Steps, Worker
+from ovd.torch._guard.serving import registry
+from ovd.torch._guard.workers import channel, imports, procfs, reaper
+from ovd.torch._guard.workers.channel import Channel
+from ovd.torch._guard.workers.messages import Cancel, Done, Hurry, Ready, Request, Task, Unforkable
+from ovd.torch._guard.workers.supervision import TICK_S, Outcome, Steps, Worker
 
 _MAX_INTERRUPTIONS = 3
 # How long a worker is kept after its last trial, and after its last isolated call.

@@ -6,15 +6,15 @@ import os
 import subprocess
 import sys
 
-from ovd.torch._guard import channel, reaper
-from ovd.torch._guard.channel import Channel
+from ovd.torch._guard.workers import channel, reaper
+from ovd.torch._guard.workers.channel import Channel
 
 _START_TIMEOUT_S = 10.0
 _BOOTSTRAP = """\
 import sys
 descriptor, preloads, *sys.path[:] = sys.argv[1:]
 del sys.argv[1:]
-from ovd.torch._guard.server import main
+from ovd.torch._guard.workers.server import main
 main(int(descriptor), preloads == "True")
 """
 

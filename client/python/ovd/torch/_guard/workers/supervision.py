@@ -10,10 +10,10 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, TypeVar
 
-from ovd.torch._guard import channel, memory_gate, procfs, reaper, worker
-from ovd.torch._guard.channel import Channel
-from ovd.torch._guard.messages import Finished, Imported, OnDeath, Stage, Task
 from ovd.torch._guard.records import Settings, Verdict
+from ovd.torch._guard.workers import channel, memory_gate, procfs, reaper, worker
+from ovd.torch._guard.workers.channel import Channel
+from ovd.torch._guard.workers.messages import Finished, Imported, OnDeath, Stage, Task
 
 _T = TypeVar("_T")
 # Work that the server's loop resumes at each tick, or once a descriptor that it yields is readable.
@@ -230,7 +230,9 @@ class Worker:
     def _read_stack(self) -> str:
         """Leaves out the frames of the server that the worker was forked from."""
         text = os.pread(self._stacks, 1 << 16, 0).decode(errors="replace")
-        return re.split(r' *File "[^"\n]*_guard/worker\.py"|Extension modules:', text)[0].strip()
+        return re.split(r' *File "[^"\n]*_guard/workers/worker\.py"|Extension modules:', text)[
+            0
+        ].strip()
 
     def _read_output(self) -> str:
         """Returns the end of what the task has printed."""

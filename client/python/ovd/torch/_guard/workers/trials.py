@@ -12,12 +12,21 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ovd.torch._guard import channel, memory_gate, sending
-from ovd.torch._guard.call_class import Call
-from ovd.torch._guard.inputs import Values
-from ovd.torch._guard.messages import Cancel, Done, Environment, Hurry, Ready, Request, Unforkable
+from ovd.torch._guard.calls.call_class import Call
+from ovd.torch._guard.data.inputs import Values
+from ovd.torch._guard.functions import sending
 from ovd.torch._guard.records import ClassName, Settings
-from ovd.torch._guard.server_process import ServerProcess
+from ovd.torch._guard.workers import channel, memory_gate
+from ovd.torch._guard.workers.messages import (
+    Cancel,
+    Done,
+    Environment,
+    Hurry,
+    Ready,
+    Request,
+    Unforkable,
+)
+from ovd.torch._guard.workers.server_process import ServerProcess
 
 # Beyond these, only a trial that the job waits for is taken. The rest are submitted again later.
 _MAX_TRIALS, _MAX_TRIAL_BYTES = 64, 512 << 20

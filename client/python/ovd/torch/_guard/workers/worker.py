@@ -11,21 +11,15 @@ from dataclasses import replace
 
 import torch
 
-from ovd.torch._guard import (
-    cases,
-    channel,
-    imports,
-    isolated_call,
-    procfs,
-    reaper,
-    repro,
-    sending,
-    trial,
-)
-from ovd.torch._guard.channel import Channel
-from ovd.torch._guard.memory_gate import Allowance, GpuAllowance, HostAllowance
-from ovd.torch._guard.messages import Finished, Imported, OnDeath, Stage, Task
+from ovd.torch._guard.checks import trial
+from ovd.torch._guard.data import cases
+from ovd.torch._guard.functions import sending
 from ovd.torch._guard.records import GuardError, Verdict
+from ovd.torch._guard.scripts import repro
+from ovd.torch._guard.workers import channel, imports, isolated_call, procfs, reaper
+from ovd.torch._guard.workers.channel import Channel
+from ovd.torch._guard.workers.memory_gate import Allowance, GpuAllowance, HostAllowance
+from ovd.torch._guard.workers.messages import Finished, Imported, OnDeath, Stage, Task
 
 STACK_SIGNAL = signal.SIGUSR2
 STARTING = Stage("reference", "loading the kernel")

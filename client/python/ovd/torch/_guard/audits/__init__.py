@@ -1,0 +1,1 @@
+"""Checking a sample of a guard's live calls, in the job."""

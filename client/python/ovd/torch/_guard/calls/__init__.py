@@ -1,0 +1,1 @@
+"""Describing a call of a guard, and its class."""

@@ -1,0 +1,1 @@
+"""The checks of a trial, which run in a worker."""

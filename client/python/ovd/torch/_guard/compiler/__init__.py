@@ -1,0 +1,1 @@
+"""A guard under torch.compile."""

@@ -1,0 +1,1 @@
+"""A trial's cases, their inputs, and the memory that those lie in."""

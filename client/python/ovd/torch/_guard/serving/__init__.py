@@ -1,0 +1,1 @@
+"""Deciding, in the job, what serves each call of a guard."""

@@ -1,0 +1,1 @@
+"""The fork server and its workers, and the job's side of them."""
