@@ -1,6 +1,6 @@
 """
 One pass through everything that needs a GPU: each shipped kernel, trials, a hang, a fault, leases,
-a graph and a patched model, and then speed against aten. `./dev gpu-smoke` runs this file.
+a graph, a guard and a patched model, and then speed against aten. `./dev gpu-smoke` runs this file.
 """
 
 import copy
@@ -135,6 +135,19 @@ def test_a_ban_revokes_a_lease(use, start_daemon):
     daemon.ovctl("deny", "add", "rms_norm.cuda")
     assert_near(ovd.torch.rms_norm(x), exact_norm(x))
     assert counts() == {"stock": 1, "operator": 1}
+
+
+@pytest.mark.parametrize(("slope", "kernel"), [(2.0, "double"), (2.1, "reference")])
+def test_a_guard_needs_the_right_gradient(serving, slope, kernel):
+    def double(x):
+        return 2 * x.detach() + slope * (x - x.detach())
+
+    guarded = ovd.torch.guard(double, lambda x: 2 * x)
+    x = torch.randn(33, 128, device="cuda", requires_grad=True)
+    assert ovd.torch.warm(lambda: guarded(x))
+    (gradient,) = torch.autograd.grad(guarded(x).sum(), x)
+    assert served_by("double") == {kernel: 2}
+    assert gradient.eq(2).all()
 
 
 def test_a_patched_model_follows_stocks_loss(serving):
