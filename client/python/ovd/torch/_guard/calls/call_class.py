@@ -4,9 +4,9 @@ import enum
 import hashlib
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,7 +17,17 @@ from ovd.torch._guard.calls.layout import DIVISOR, Layout, layouts
 from ovd.torch._guard.calls.token_dims import TokenDims
 from ovd.torch._guard.records import Args, Kwargs, Options
 
-__all__ = ["Call", "describe", "leaves", "modes", "rebuild", "round_up", "text_of"]
+__all__ = [
+    "Call",
+    "describe",
+    "is_covered",
+    "leaves",
+    "modes",
+    "rebuild",
+    "round_up",
+    "text_of",
+    "with_exact_axes",
+]
 
 _PLAIN = (type(None), numbers.Number, str, bytes, torch.dtype, torch.device, torch.Size, enum.Enum)
 _DTYPE_NAMES = {
@@ -52,6 +62,7 @@ class Call:
     # The ints that follow the tokens: each is a factor times the product of some axes.
     linked: dict[int, tuple[int, tuple[int, ...]]]
     varying: frozenset[int]
+    has_exact_axes: bool = False  # see with_exact_axes()
 
     @property
     def leaves(self) -> list[Any]:
@@ -214,6 +225,21 @@ def describe(
         linked=linked,
         varying=varying,
     )
+
+
+def with_exact_axes(call: Call) -> Call:
+    """The call in a class of its own. The daemon knows only the token count, so it offers a proof
+    that holds just for [6, 50] to a call with [5, 60] too. Such a proof notes its "axes"."""
+    rest = _hash((call.class_keys, call.token_dims.axes))
+    keys, class_keys = (
+        f"{each.rpartition('=')[0]}={rest}" for each in (call.keys, call.class_keys)
+    )
+    return replace(call, keys=keys, class_keys=class_keys, has_exact_axes=True)
+
+
+def is_covered(call: Call, notes: Mapping[str, Any]) -> bool:
+    """Whether a proof for the call's token count, with these notes, holds for its axes too."""
+    return tuple(notes.get("axes", call.token_dims.axes)) == call.token_dims.axes
 
 
 def modes(call: Call) -> AbstractContextManager[None]:

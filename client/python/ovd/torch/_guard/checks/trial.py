@@ -284,6 +284,8 @@ class _Trial:
             "contiguous_gradients": self._needs_contiguous_gradients,
             "tuning": tuning.record(),
         }
+        if least == most:
+            notes["axes"] = self._call.token_dims.axes
         if any(case.has_other_scalars for case in unproven):
             notes["scalars_fixed"] = True
         verdict = Verdict(

@@ -229,7 +229,7 @@ def cases(call: Call, values: Values, options: Options) -> Iterator[Case]:
             yield edge
     if values.is_whole and (distributions or options.make_valid):
         yield replace(own, round="live")
-    if own.axes:
+    if own.axes and not call.has_exact_axes:
         others = [_resized(own, axes) for axes in _other_axes(own.axes, own.bytes > _LARGE_BYTES)]
         yield from sorted(others, key=lambda case: case.is_doubtful)
     yield from _with_other_scalars(own)
