@@ -47,6 +47,9 @@ OVD_API void ovd_guard_release(ovd_guard_lease *lease);
 /* False once the caller should ask again. */
 OVD_API int ovd_guard_is_current(ovd_client *client, const ovd_guard_lease *lease);
 
+/* Whether a denial, a policy or another daemon has come since this answer. */
+OVD_API int ovd_guard_is_revoked(ovd_client *client, const ovd_guard_lease *lease);
+
 /* Counts a call, whatever its route. */
 OVD_API void ovd_guard_count(const ovd_guard_lease *lease);
 

@@ -75,6 +75,15 @@ int ovd_guard_is_current(ovd_client *client, const ovd_guard_lease *handle)
     return is_current;
 }
 
+int ovd_guard_is_revoked(ovd_client *client, const ovd_guard_lease *handle)
+{
+    pthread_mutex_lock(&client->lock);
+    enum lease_validity validity =
+        client_leases_validity(client, lease_of(handle), 0, clock_now_ns());
+    pthread_mutex_unlock(&client->lock);
+    return validity == LEASE_VOID;
+}
+
 void ovd_guard_count(const ovd_guard_lease *handle)
 {
     struct ledger_record *record = lease_of(handle)->record;

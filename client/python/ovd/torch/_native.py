@@ -36,7 +36,7 @@ class Native:
         self.shim.ovd_torch_spend_warming.restype = ctypes.c_int64
         self.shim.ovd_torch_new_guard_function.restype = ctypes.py_object
         self.shim.ovd_torch_set_tensor_types(
-            *map(ctypes.py_object, (torch.Tensor, torch.nn.Parameter))
+            *map(ctypes.py_object, (torch.Tensor, torch.nn.Parameter, torch.Size))
         )
         self.connect(None)
         self._report_faults_at_exit()

@@ -16,7 +16,7 @@ NOT_NEEDED, WAITING, GRANTED = range(3)
 HOST = -1
 _REPEATABLE = 16
 _NO_VERDICT = 1
-_NO_ANSWER = ("no_daemon", "trouble", "device", "invalid")
+_NO_ANSWER, _NOT_SERVED = ("no_daemon", "trouble"), ("device", "invalid")
 _TIMEOUT_MS = 10_000
 # The daemon's limits on a verdict's texts. A script that is too long is left out, not cut.
 _DETAIL_BYTES, _EVIDENCE_BYTES, _SCRIPT_BYTES = 1024, 4096, 40 << 10
@@ -126,12 +126,18 @@ class Lease:
         self.detail: str = answer.detail.decode(errors="replace")
         self.needs_trial = bool(answer.needs_trial)
         self.is_pending = bool(answer.is_pending)
-        self.lacks_verdict = bool(answer.flags & _NO_VERDICT) or self.reason in _NO_ANSWER
+        self.is_answer = self.reason not in _NO_ANSWER
+        self.lacks_verdict = (
+            bool(answer.flags & _NO_VERDICT) or not self.is_answer or self.reason in _NOT_SERVED
+        )
         self.settings: Settings = answer.settings.read()
         self.notes = json.loads(answer.notes or b"{}")
 
     def is_current(self) -> bool:
         return bool(self._lib.ovd_guard_is_current(self._client, c_void_p(self.address)))
+
+    def is_revoked(self) -> bool:
+        return bool(self._lib.ovd_guard_is_revoked(self._client, c_void_p(self.address)))
 
     def count(self) -> None:
         self._lib.ovd_guard_count(c_void_p(self.address))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, overload
 import torch
 
 from ovd import _core
+from ovd.torch._guard import picklable
 from ovd.torch._guard.compiler import compiled
 from ovd.torch._guard.records import Args, Function, GuardError, Kwargs, Options, Pair
 from ovd.torch._guard.serving import registry, signatures
@@ -29,33 +30,39 @@ class Guard:
     def __init__(self, pair: Pair, is_library: bool) -> None:
         self.pair, self._is_library = pair, is_library
         self._dispatcher: Dispatcher | None = None
-        self.call: Function = self._first_call
         registry.add(self)
 
     def __reduce__(self) -> tuple[type["Guard"], tuple[Pair, bool]]:
         return Guard, (self.pair, self._is_library)
 
-    def _first_call(self, args: Args, kwargs: Kwargs) -> Any:
+    def __del__(self) -> None:
+        if self._dispatcher:
+            self._dispatcher.close()
+
+    def call(self, args: Args, kwargs: Kwargs) -> Any:
+        """Serves the first call, and leaves an attribute of this name to serve the rest."""
         if registry.is_unguarded():
             return self.pair.kernel(*args, **kwargs)
-        # A job that calls no guard need not import the rest of this package.
-        from ovd.torch._guard.serving.dispatcher import Dispatcher, run_unguarded
-
+        serve: Function = functools.partial(
+            registry.run_unguarded, self.pair, self._is_library, "error"
+        )
         try:
+            # A job that calls no guard need not import the rest of this package, or cloudpickle.
+            from ovd.torch._guard.serving.dispatcher import Dispatcher
+
             if session := registry.session():
                 self._dispatcher = Dispatcher(self.pair, session, self._is_library)
-        except GuardError as error:
+                serve = self._dispatcher.call
+        except (GuardError, ImportError) as error:
             if not self._is_library:
                 raise
-            _core.warn(f"{error}. {self.pair.name} runs unguarded")
-        if self._dispatcher:
-            self.call = self._dispatcher.call
-        else:
-            self.call = functools.partial(run_unguarded, self.pair, self._is_library, "error")
-        return self.call(args, kwargs)
+            _core.warn(f"ovd: {self.pair.name} runs unguarded: {str(error).removeprefix('ovd: ')}")
+        vars(self)["call"] = serve
+        return serve(args, kwargs)
 
     def forget(self) -> None:
-        self._dispatcher, self.call = None, self._first_call
+        self._dispatcher = None
+        vars(self).pop("call", None)
 
     def renew_leases(self) -> None:
         if self._dispatcher:
@@ -195,7 +202,9 @@ def guard(
             signatures.check_pair(pair)
             sending.check(pair)
         registry.add_name(pair.name)
-        return _wrap(pair, is_library=False)
+        guarded = _wrap(pair, is_library=False)
+        picklable.name(guarded, guard, kernel, reference, {**options, "name": pair.name})
+        return guarded
 
     return decorate if kernel is None else decorate(kernel)
 

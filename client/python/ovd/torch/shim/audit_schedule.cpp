@@ -36,6 +36,12 @@ constexpr uint64_t FIRST_AUDITS = 2, DENSE_CALLS = 8, EARLY_CALLS = 256;
 constexpr double EARLY_CLASS_S = 0.01;
 
 /*
+ * A class is also due once its calls have grown by this factor since its last audit. So a fast
+ * loop, which gives the share of time little to spend, is still audited in each of its phases.
+ */
+constexpr uint64_t OVERDUE_FACTOR = 3;
+
+/*
  * An audit that loads code or is preempted takes far longer than the next will. So the estimate of
  * a class's cost, which starts at FIRST_COST_S, grows by at most MAX_GROWTH at a time.
  */
@@ -46,6 +52,7 @@ constexpr size_t MAX_CLASSES = 16384;
 
 struct Class {
     uint64_t calls = 0, audits = 0;
+    uint64_t overdue_at = OVERDUE_FACTOR * DENSE_CALLS; /* a number of calls */
     double cost_s = FIRST_COST_S, early_spent_s = 0;
     bool was_early = false; /* which allowance paid for the last audit */
 };
@@ -84,11 +91,12 @@ struct Schedule {
     /* The chance that the class's next call is audited as an early one. */
     double early_chance(const Class &each) const
     {
-        if (early_credit_s <= 0 || each.calls > EARLY_CALLS)
+        if (early_credit_s <= 0)
             return 0;
-        if (each.audits < FIRST_AUDITS)
+        if (each.calls >= each.overdue_at ||
+            (each.calls <= EARLY_CALLS && each.audits < FIRST_AUDITS))
             return 1;
-        if (each.early_spent_s >= EARLY_CLASS_S)
+        if (each.calls > EARLY_CALLS || each.early_spent_s >= EARLY_CLASS_S)
             return 0;
         return static_cast<double>(DENSE_CALLS) / static_cast<double>(each.calls);
     }
@@ -134,10 +142,13 @@ Pick offer(const char *class_name, uint32_t calls)
 
     if (is_due) {
         each.was_early = is_early;
+        each.overdue_at = OVERDUE_FACTOR * std::max(each.calls, DENSE_CALLS);
         schedule->spend(each, 1);
     }
 
     double range = std::min(1 / std::max(chance, schedule->early_chance(each)), MAX_SKIP);
+    if (each.calls < each.overdue_at)
+        range = std::min(range, static_cast<double>(each.overdue_at - each.calls));
     return {is_due, static_cast<uint32_t>(schedule->uniform() * range)};
 }
 

@@ -8,6 +8,7 @@
 
 #include "guard_backward.h"
 #include "guard_key.h"
+#include "guard_visit.h"
 #include "session.h"
 #include "steps.h"
 
@@ -23,15 +24,16 @@ struct Entry {
     uint64_t last_step;                         /* of a forward call */
     int64_t calls_left;                         /* before one goes to Python, to be audited */
     int32_t is_leased;                          /* else the call is declined */
+    int32_t runs_kernel;                        /* a library's may run with no lease */
     int32_t gpu;
     int32_t needs_contiguous_gradients;
 };
 
 /* The items of the tuple that a guard's two functions have as `self`. */
-enum { ANSWERS, VARYING, DECIDE, RECOVER };
+enum { ANSWERS, VARYING, DECIDE, RECOVER, KERNEL, REFERENCE };
 
-/* The first items of an answer, which is a tuple. TARGET is the kernel or the reference. */
-enum { ENTRY, TARGET };
+/* An answer is a tuple that starts with its entry's address. */
+enum { ENTRY };
 
 template <typename T> static T &pointee(PyObject *tuple, ssize_t item)
 {
@@ -42,7 +44,7 @@ static PyObject *serve(PyObject *self, PyObject *answer, PyObject *args, PyObjec
 {
     python::Object held = python::hold(answer);
     const Entry &entry = pointee<Entry>(answer, ENTRY);
-    PyObject *target = PyTuple_GetItem(answer, TARGET);
+    PyObject *target = PyTuple_GetItem(self, entry.runs_kernel ? KERNEL : REFERENCE);
 
     ovd_guard_count(entry.lease);
     ++*entry.tally;
@@ -53,11 +55,11 @@ static PyObject *serve(PyObject *self, PyObject *answer, PyObject *args, PyObjec
                              ? c10::Device(at::kCPU)
                              : c10::Device(at::kCUDA, static_cast<c10::DeviceIndex>(entry.gpu));
     uint64_t first_node = at::sequence_number::peek(), epoch = session_epoch();
-    ovd_guard_launch launch = ovd_guard_enter(session_client(), entry.lease);
+    ForwardVisit visit(entry.lease);
     PyObject *result = PyObject_Call(target, args, kwargs);
 
+    visit.close();
     if (epoch == session_epoch()) {
-        ovd_guard_leave(entry.lease, launch);
         follow(entry.lease, device);
         if (result && at::sequence_number::peek() != first_node)
             hook_backward(entry.lease, device, result, first_node,
@@ -65,6 +67,8 @@ static PyObject *serve(PyObject *self, PyObject *answer, PyObject *args, PyObjec
     }
     if (result)
         return result;
+
+    Pause pause;
     return PyObject_CallFunction(PyTuple_GetItem(self, RECOVER), "OOOO",
                                  python::take_exception().get(), answer, args, kwargs);
 }
@@ -99,6 +103,8 @@ static PyObject *call(PyObject *self, PyObject *const *given, ssize_t)
     PyObject *answer = PyDict_GetItem(PyTuple_GetItem(self, ANSWERS), key.get());
     if (answer && admits(pointee<Entry>(answer, ENTRY), at))
         return serve(self, answer, given[0], given[1]);
+
+    Pause pause;
     return PyObject_CallFunction(PyTuple_GetItem(self, DECIDE), "OOOKii", given[0], given[1],
                                  key.get(), static_cast<unsigned long long>(at.step),
                                  (at.flags & OVD_CALL_WAIT_BRIEFLY) != 0,
@@ -115,9 +121,9 @@ static PyObject *call_with(PyObject *self, PyObject *const *given, ssize_t)
 
 extern "C" {
 
-OVD_API void ovd_torch_set_tensor_types(PyObject *tensor, PyObject *parameter)
+OVD_API void ovd_torch_set_tensor_types(PyObject *tensor, PyObject *parameter, PyObject *size)
 {
-    shim::guard::set_tensor_types(tensor, parameter);
+    shim::guard::set_tensor_types(tensor, parameter, size);
 }
 
 /* Makes a guard's `call`, or with `takes_answer` its `call_with`. */

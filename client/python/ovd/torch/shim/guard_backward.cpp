@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include "guard_key.h"
+#include "guard_visit.h"
 #include "session.h"
 #include "streams.h"
 
@@ -18,61 +19,12 @@ using torch::autograd::variable_list;
 /* Of the autograd nodes that one call makes, no more than this many are watched. */
 constexpr size_t MAX_NODES = 16;
 
-/* A lease that may outlive its client, as an autograd graph may. */
-class HeldLease
-{
-  public:
-    explicit HeldLease(ovd_guard_lease *lease) : lease_(ovd_guard_hold(lease), ovd_guard_release)
-    {
-    }
-
-    /* NULL after a fork or a connect(). */
-    ovd_guard_lease *get() const
-    {
-        return epoch_ == session_epoch() ? lease_.get() : nullptr;
-    }
-
-  private:
-    std::unique_ptr<ovd_guard_lease, decltype(&ovd_guard_release)> lease_;
-    uint64_t epoch_ = session_epoch();
-};
-
-/* The time that a thread spends in a kernel. It ends at close(), or else with this object. */
-class Visit
-{
-  public:
-    explicit Visit(ovd_guard_lease *lease)
-        : lease_(lease), launch_(ovd_guard_enter(session_client(), lease))
-    {
-    }
-
-    Visit(const Visit &) = delete;
-
-    ~Visit()
-    {
-        close();
-    }
-
-    void close()
-    {
-        if (std::exchange(is_open_, false) && lease_.get())
-            ovd_guard_leave(lease_.get(), launch_);
-    }
-
-  private:
-    HeldLease lease_;
-    ovd_guard_launch launch_;
-    bool is_open_ = true;
-};
-
 /* Compiled autograd refuses a hook unless it overrides this. It then leaves the hook out. */
 template <typename Base> struct UncompiledHook : Base {
     void compiled_args(torch::dynamo::autograd::CompiledNodeArgs &) const override
     {
     }
 };
-
-static thread_local std::weak_ptr<Visit> node_visit;
 
 struct LeaveNode : UncompiledHook<torch::autograd::FunctionPostHook> {
     static void close()

@@ -2,7 +2,9 @@
 
 #include <ATen/Context.h>
 #include <ATen/autocast_mode.h>
+#include <c10/core/DefaultDtype.h>
 #include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/util/SmallVector.h>
 
@@ -16,12 +18,13 @@ namespace shim::guard
 constexpr int MAX_DEPTH = 32;
 constexpr uintptr_t CLASS_ALIGNMENT = 16;
 
-static PyObject *tensor_type, *parameter_type, *impl_attribute;
+static PyObject *tensor_type, *parameter_type, *size_type, *impl_attribute;
 
-void set_tensor_types(PyObject *tensor, PyObject *parameter)
+void set_tensor_types(PyObject *tensor, PyObject *parameter, PyObject *size)
 {
     tensor_type = tensor;
     parameter_type = parameter;
+    size_type = size;
     impl_attribute = PyUnicode_InternFromString("_cdata");
 }
 
@@ -46,14 +49,33 @@ class KeyWriter
     {
     }
 
+    /* These must tell apart all that _guard/calls/torch_modes.py does. */
     void add_modes()
     {
+        using Backend = at::Float32Backend;
         c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+        const at::Context &context = at::globalContext();
 
         put(keys.included_.raw_repr(), keys.excluded_.raw_repr(),
-            pack(c10::GradMode::is_enabled(), at::globalContext().deterministicAlgorithms(),
+            pack(c10::GradMode::is_enabled(), c10::InferenceMode::is_enabled(),
+                 context.deterministicAlgorithms(), context.deterministicAlgorithmsWarnOnly(),
                  at::autocast::get_autocast_dtype(at::kCPU),
-                 at::autocast::get_autocast_dtype(at::kCUDA)));
+                 at::autocast::get_autocast_dtype(at::kCUDA)),
+            pack(c10::get_default_dtype_as_scalartype(),
+                 context.float32Precision(Backend::CUDA, at::Float32Op::MATMUL),
+                 context.float32Precision(Backend::MKLDNN, at::Float32Op::MATMUL),
+                 context.float32Precision(Backend::CUDA, at::Float32Op::CONV)));
+    }
+
+    /* A GPU's kernel can read a host tensor only if it is pinned. */
+    void add_pinning()
+    {
+        for (size_t i = 0; has_gpu_tensor_ && i < extents_.size(); i++) {
+            const c10::TensorImpl &tensor = *extents_[i].impl;
+
+            if (tensor.is_cpu())
+                put(at::globalContext().isPinnedPtr(tensor.storage().data(), at::kCUDA));
+        }
     }
 
     bool add(PyObject *object, int depth = 0)
@@ -62,7 +84,8 @@ class KeyWriter
         unsigned long kind = PyType_GetFlags(type);
 
         put(reinterpret_cast<uintptr_t>(type));
-        if (!(kind & (python::IS_TUPLE | python::IS_LIST | python::IS_DICT)))
+        /* Leaves are counted as in _guard/calls/arguments.py, where a torch.Size is one. */
+        if (type == size_type || !(kind & (python::IS_TUPLE | python::IS_LIST | python::IS_DICT)))
             return add_leaf(object, type);
         if (depth == MAX_DEPTH)
             return false;
@@ -90,6 +113,7 @@ class KeyWriter
 
   private:
     struct Extent {
+        const c10::TensorImpl *impl;
         uintptr_t begin, end;
     };
 
@@ -171,16 +195,21 @@ class KeyWriter
             elements += (sizes[i] - 1) * strides[i];
         }
 
-        Extent extent = {begin, tensor.numel() ? begin + elements * tensor.itemsize() : begin};
+        Extent extent = {&tensor, begin,
+                         tensor.numel() ? begin + elements * tensor.itemsize() : begin};
         for (size_t i = 0; i < extents_.size(); i++) {
-            if (extent.begin < extents_[i].end && extents_[i].begin < extent.end)
-                put(i, extent.begin - extents_[i].begin);
+            bool is_same = extents_[i].impl == &tensor;
+
+            if (is_same || (extent.begin < extents_[i].end && extents_[i].begin < extent.end))
+                put(i, extent.begin - extents_[i].begin, is_same);
         }
+        has_gpu_tensor_ |= tensor.is_cuda();
         extents_.push_back(extent);
         return true;
     }
 
     uint64_t varying_;
+    bool has_gpu_tensor_ = false;
     c10::SmallVector<uint64_t, 96> words_;
     c10::SmallVector<Extent, 8> extents_; /* of the tensors so far, to tell which overlap */
 };
@@ -191,8 +220,10 @@ python::Object key_of(PyObject *args, PyObject *kwargs, uint64_t varying)
 
     try {
         writer.add_modes();
-        if (writer.add(args) && writer.add(kwargs))
+        if (writer.add(args) && writer.add(kwargs)) {
+            writer.add_pinning();
             return writer.bytes();
+        }
     } catch (const c10::Error &) {
         /* A tensor that hides its sizes or its address. */
     }

@@ -12,7 +12,7 @@ namespace shim::guard
 {
 
 /* Tells which types are plain tensors. Call it before anything else here. */
-void set_tensor_types(PyObject *tensor, PyObject *parameter);
+void set_tensor_types(PyObject *tensor, PyObject *parameter, PyObject *size);
 
 /* NULL unless the object is a plain tensor. It is valid while the object is. */
 c10::TensorImpl *tensor_of(PyObject *object);

@@ -95,10 +95,13 @@ class _Audit:
 
 
 class Audits:
-    """One for the process. Trouble with an audit only skips it."""
+    """
+    One for the process. Trouble with an audit only skips it. `report` takes a wrong call, the keys
+    of its class and the verdict.
+    """
 
-    def __init__(self, socket: bytes | None) -> None:
-        self._socket = socket
+    def __init__(self, report: Callable[[ClassName, str, Verdict], None]) -> None:
+        self._report = report
         self._random = random.Random()
         self._classes: dict[tuple[str, ...], _Class] = {}
         self._skips: dict[ClassName, int] = {}
@@ -313,8 +316,7 @@ class Audits:
         )
         verdict = Verdict("wrong_result", detail, live=True)
         script = repro.script(audit.pair, audit.described, None, None, verdict)
-        with contextlib.suppress(daemon.DaemonError), daemon.Connection(self._socket) as connection:
-            connection.report(audit.call, replace(verdict, script=script))
+        self._report(audit.call, audit.described.class_keys, replace(verdict, script=script))
         if audit.call.name not in self._warned:
             self._warned.add(audit.call.name)
             _core.warn(

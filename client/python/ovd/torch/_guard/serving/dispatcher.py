@@ -7,8 +7,6 @@ import ctypes
 import dataclasses
 import functools
 import traceback
-import weakref
-from collections import defaultdict
 from typing import Any
 
 import torch
@@ -17,25 +15,21 @@ from torch.utils.checkpoint import CheckpointError, _StopRecomputationError
 
 from ovd.torch._guard import daemon
 from ovd.torch._guard.calls import call_class
+from ovd.torch._guard.calls.arguments import leaves
 from ovd.torch._guard.daemon import Lease
-from ovd.torch._guard.functions import tuning
+from ovd.torch._guard.functions import identity, tuning
 from ovd.torch._guard.records import Args, Function, GuardError, Kwargs, Pair, Verdict
 from ovd.torch._guard.scripts import repro
 from ovd.torch._guard.serving import registry, signatures
-from ovd.torch._guard.serving.scalars import Scalars
-from ovd.torch._guard.serving.site import NEVER, Choice, Entry, Site, forward_sites
+from ovd.torch._guard.serving.session import Session
+from ovd.torch._guard.serving.site import NEVER, Answer, Choice, Entry, Site
 from ovd.torch._guard.serving.verdicts import Verdicts
 from ovd.torch._guard.workers import isolated
 
-_MOST_SITES = 4096
 _TRACING_MODES = tuple(_TorchDispatchModeKey.__members__.values())
 
 # These pass through a kernel, and are not its failure.
 _JOBS_OWN = (torch.OutOfMemoryError, MemoryError, CheckpointError, _StopRecomputationError, Warning)
-
-# The tuple that shim/guard.cpp takes: the entry's address and the function to call. The rest must
-# outlive the call.
-Answer = tuple[int, Function, Site, Entry, Lease]
 
 
 def _is_traced() -> bool:
@@ -58,99 +52,115 @@ def _has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def _is_in_checkpoint_hooks() -> bool:
+    """Whether a checkpoint is counting the tensors that are saved, in either of its passes."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return bool(hooks) and getattr(hooks[0], "__module__", "") == CheckpointError.__module__
+
+
+def _digest(args: Args, kwargs: Kwargs) -> str:
+    """Tells a call from others of the same sizes, and is the same when it is recomputed."""
+    with torch._C._DisableTorchDispatch(), torch.no_grad():
+        tensors = (each for each in leaves(args, kwargs) if isinstance(each, torch.Tensor))
+        return repr([each.flatten()[:: each.numel() // 64 + 1].tolist() for each in tensors])
+
+
 class Dispatcher:
     """
     Serves one guard in one session. With `is_library`, the job would run the kernel even without
     ovd, so it still does where there can be no verdict.
     """
 
-    def __init__(self, pair: Pair, session: registry.Session, is_library: bool) -> None:
+    def __init__(self, pair: Pair, session: Session, is_library: bool) -> None:
         self._pair, self._session, self._is_library = pair, session, is_library
-        self._verdicts = Verdicts(pair, session, is_library)
-        self._scalars = Scalars()
-        self._answers: dict[bytes, Answer] = {}
-        self._sites: dict[tuple[int, bytes], Site] = {}
-        self._by_sizes: defaultdict[object, weakref.WeakSet[Site]] = defaultdict(weakref.WeakSet)
-        # Why the daemon has refused each class. That still holds once the daemon is gone.
-        self._refusals: dict[str, str] = {}
-        self._raised: set[str] = set()  # classes whose exception could not be reported
+        code = identity.identity(pair)
+        self._sites = sites = session.sites(pair.name, code, is_library)
+        self._refusals = session.refusals(pair.name, code) if is_library else None
+        self._verdicts = Verdicts(pair, code, session, is_library, sites.first_asked)
 
-        state = (self._answers, ctypes.addressof(self._scalars.mask), self._decide, self._recover)
+        mask = ctypes.addressof(sites.scalars.mask)
+        state = (sites.answers, mask, self._decide, self._recover, pair.kernel, pair.reference)
         new_function = session.native.shim.ovd_torch_new_guard_function
         self.call: Function = new_function(ctypes.py_object(state), False)
         self._call_with: Function = new_function(ctypes.py_object(state), True)
 
+    def close(self) -> None:
+        """Ends a cycle of references, which would keep the tensors that the functions hold."""
+        del self.call, self._call_with
+
     def renew_leases(self) -> None:
-        for site in list(self._sites.values()):
+        for site in self._sites.all():
             if site.lease and not site.lease.is_current():
                 site.lease = self._verdicts.ask(site.call, site.lease.repeatable)
 
     def await_verdicts(self, deadline: float) -> bool:
         self.renew_leases()
         complete = True
-        for site in list(self._sites.values()):
+        for site in self._sites.all():
             if site.lease and site.lease.is_pending:
                 try:
                     site.lease = self._verdicts.wait(site.call, site.lease, deadline, None)
                 except GuardError:
                     if not self._is_library:
                         raise
-                self._answers.pop(site.key, None)
+                self._sites.answers.pop(site.key, None)
                 complete &= not site.lease.is_pending
         return complete
 
     def _decide(
         self, args: Args, kwargs: Kwargs, key: bytes, step: int, in_checkpoint: int, recomputed: int
     ) -> Any:
-        mask = self._scalars.mask.value
+        sites, mask = self._sites, self._sites.scalars.mask.value
         try:
             site = None if _is_traced() else self._site_of(args, kwargs, key)
-            if site:
-                held = self._held(site, step, bool(recomputed))
-                wanted = self._ask(site, held, args, kwargs, bool(in_checkpoint))
         except (TypeError, GuardError) as error:
-            if not self._is_library:
-                raise
-            self._session.warn_once(f"{error}. {self._pair.name} runs unguarded")
+            self._excuse(error)
             site = None
-        if self._scalars.mask.value != mask:
-            self._answers.clear()
+        if site:
+            # The shim's key leaves out the arguments that vary, which tell rivals apart.
+            has_rivals = bool(step and sites.rivals(site, step))
+            if has_rivals:
+                site = sites.first_to_serve(site, step, leaves(args, kwargs))
+            held = self._held(site, step, bool(recomputed), args, kwargs)
+            wanted = self._ask(site, held, args, kwargs, bool(in_checkpoint))
+        if sites.scalars.mask.value != mask:
+            sites.answers.clear()
             return self.call(args, kwargs)
         if not site:
-            return run_unguarded(self._pair, self._is_library, "unsupported", args, kwargs)
+            return registry.run_unguarded(self._pair, self._is_library, "unsupported", args, kwargs)
 
         choice = self._keep(site, held, wanted, bool(in_checkpoint)) if held else wanted
         if not recomputed and site.record(step, choice):
-            for each in list(self._by_sizes[site.call.sizes]):
-                self._answers.pop(each.key, None)
-        return self._run(site, choice, args, kwargs, lasts=choice is wanted)
+            for each in sites.of_same_sizes(site):
+                sites.answers.pop(each.key, None)
+        return self._run(site, choice, args, kwargs, lasts=choice is wanted and not has_rivals)
+
+    def _excuse(self, error: Exception) -> None:
+        """Call it while `error` is handled. Wrong use raises only if the job made the guard."""
+        if not self._is_library:
+            raise
+        self._session.warn_once(f"{error}. {self._pair.name} runs unguarded")
 
     def _site_of(self, args: Args, kwargs: Kwargs, key: bytes) -> Site | None:
         """None if the call cannot be tried, or has shown that some argument varies."""
-        if site := self._sites.get((self._scalars.mask.value, key)):
+        if site := self._sites.find(key):
             return site
-        call = call_class.describe(args, kwargs, self._pair.options, self._scalars.varying)
+        scalars = self._sites.scalars
+        call = call_class.describe(args, kwargs, self._pair.options, scalars.varying)
         signatures.check_call(self._pair, args, kwargs)
-        if call.device is None or not key or self._scalars.observe(call):
+        if call.device is None or not key or scalars.observe(call):
             return None
-        return self._add(Site(key, call))
+        return self._sites.add(key, call)
 
-    def _add(self, site: Site) -> Site:
-        if len(self._sites) >= _MOST_SITES:
-            oldest = self._sites.pop(next(iter(self._sites)))
-            self._answers.pop(oldest.key, None)
-            self._by_sizes.pop(oldest.call.sizes, None)
-        self._sites[self._scalars.mask.value, site.key] = site
-        self._by_sizes[site.call.sizes].add(site)
-        return site
-
-    def _held(self, site: Site, step: int, recomputed: bool) -> Choice | None:
+    def _held(
+        self, site: Site, step: int, recomputed: bool, args: Args, kwargs: Kwargs
+    ) -> Choice | None:
         """What this step has already run for the call, or for the one that it recomputes."""
         if not step:
             return None
         sites = [site]
         if recomputed:
-            sites = forward_sites(site, self._by_sizes[site.call.sizes], _has_saved_tensor_hooks())
+            sites = self._sites.recomputed_by(site, leaves(args, kwargs), _has_saved_tensor_hooks())
         return next((choice for each in sites if (choice := each.choice_in(step))), None)
 
     def _ask(
@@ -168,31 +178,38 @@ class Dispatcher:
                 return Choice("reference", "capturing", lease)
         else:
             must_wait = bool(held and held.route == "leased" and not site.has_run_kernel)
-            lease = site.lease = self._verdicts.obtain(
-                call, site.lease, args, kwargs, in_checkpoint=in_checkpoint, must_wait=must_wait
-            )
+            try:
+                lease = site.lease = self._verdicts.obtain(
+                    call, site.lease, args, kwargs, in_checkpoint=in_checkpoint, must_wait=must_wait
+                )
+            except (TypeError, GuardError) as error:
+                self._excuse(error)
+                lease = self._verdicts.ask(call, False)
+                return self._without_verdict(site, lease, "unsupported", is_coming=False)
         if lease.notes.get("scalars_fixed"):
-            self._scalars.fix()
+            self._sites.scalars.fix()
         return self._choice_of(site, lease)
 
     def _choice_of(self, site: Site, lease: Lease) -> Choice:
-        class_keys = site.call.class_keys
-        if class_keys in self._raised:
-            return Choice("reference", "launch_fault", lease)
+        if reason := self._session.unreported_failure(lease.call, site.call.class_keys):
+            return Choice("reference", reason, lease)
+        if self._refusals:
+            self._refusals.note(site.call.class_keys, lease)
         if lease.route != daemon.DECLINED:
-            self._refusals.pop(class_keys, None)
             return Choice("leased" if lease.route == daemon.LEASED else "isolated", "", lease)
         if not lease.lacks_verdict:
-            self._refusals[class_keys] = lease.reason
             return Choice("reference", lease.reason, lease)
 
         why = lease.detail.encode() if lease.reason == "no_daemon" else None
         self._session.native.shim.ovd_torch_note_no_verdict(why)
-        is_refused = class_keys in self._refusals or "operator" in self._refusals.values()
-        expects_verdict = lease.is_pending and not self._session.trials.trouble()
-        if self._is_library and not is_refused and not expects_verdict:
-            return Choice("stock", lease.reason, lease)
-        return Choice("reference", lease.reason, lease)
+        is_coming = lease.is_pending and not self._session.trials.trouble()
+        return self._without_verdict(site, lease, lease.reason, is_coming)
+
+    def _without_verdict(self, site: Site, lease: Lease, reason: str, is_coming: bool) -> Choice:
+        refusals = self._refusals
+        if refusals and not is_coming and not refusals.forbid(site.call.class_keys, lease):
+            return Choice("stock", reason, lease)
+        return Choice("reference", reason, lease)
 
     def _keep(self, site: Site, held: Choice, wanted: Choice, in_checkpoint: bool) -> Choice:
         """
@@ -228,20 +245,20 @@ class Dispatcher:
             tally=ctypes.pointer(registry.tally(pair.name, choice.route, choice.reason)),
             first_step=site.settled_since(choice),
             first_recomputed_step=max(
-                each.settled_since(choice) for each in (site, *self._by_sizes[call.sizes])
+                each.settled_since(choice) for each in (site, *self._sites.of_same_sizes(site))
             ),
             calls_left=0 if is_leased else NEVER,
             is_leased=is_leased,
+            runs_kernel=choice.runs_kernel,
             gpu=call.device.index if call.device.type == "cuda" else daemon.HOST,
             needs_contiguous_gradients=lease.notes.get("contiguous_gradients", False),
         )
-        target = pair.kernel if choice.runs_kernel else pair.reference
-        answer = (ctypes.addressof(entry), target, site, entry, lease)
+        answer = (ctypes.addressof(entry), site, entry, lease)
         launch = functools.partial(self._call_with, answer, args, kwargs)
         # The shim cannot tell one dispatch mode from another, and some of them trace.
         if lasts and not is_capturing and not torch._C._len_torch_dispatch_stack():
             site.replace_entry(entry)
-            self._answers[site.key] = answer
+            self._sites.answers[site.key] = answer
         if not is_leased or is_capturing:
             return launch()
         if not site.has_run_kernel:
@@ -276,33 +293,46 @@ class Dispatcher:
 
     def _recover(self, error: BaseException, answer: Answer, args: Args, kwargs: Kwargs) -> Any:
         """Answers a call whose kernel has raised. If the reference does too, nothing is denied."""
-        name, (_, _, site, _, lease) = self._pair.name, answer
-        if not isinstance(error, Exception) or isinstance(error, _JOBS_OWN):
+        try:
+            if isinstance(error, Exception) and not isinstance(error, _JOBS_OWN):
+                is_answered, result = self._answer_failure(error, answer, args, kwargs)
+                if is_answered:
+                    return result
             raise error
+        finally:
+            # The traceback holds this frame. A cycle would keep the call's tensors alive.
+            del error
+
+    def _answer_failure(
+        self, error: Exception, answer: Answer, args: Args, kwargs: Kwargs
+    ) -> tuple[bool, Any]:
+        pair, (_, site, _, lease) = self._pair, answer
         # A kernel that writes to its arguments may have spoilt them.
         can_answer = not lease.notes.get("writes")
-        result = self._pair.reference(*args, **kwargs) if can_answer else None
+        if can_answer and site.call.needs_grad and _is_in_checkpoint_hooks():
+            # Both passes must save the same tensors. So the reference takes only a call that fails
+            # every time, and in a recomputation only one that it took in the forward pass.
+            try:
+                return True, pair.kernel(*args, **kwargs)
+            except _JOBS_OWN:
+                raise
+            except Exception:
+                inputs = _digest(args, kwargs)
+            if torch._C._current_graph_task_id() < 0:
+                self._sites.failed_inputs.add(inputs)
+            can_answer = inputs in self._sites.failed_inputs
+        result = pair.reference(*args, **kwargs) if can_answer else None
 
         # The error's message may quote the job's values, which a denial must not keep.
         detail = f"in service, on {site.call.text}: the kernel raised {type(error).__name__}"
         evidence = "".join(traceback.format_tb(error.__traceback__, limit=-8))
         verdict = Verdict("launch_fault", detail, evidence, live=True)
-        script = repro.script(self._pair, site.call, None, None, verdict)
-        self._answers.pop(site.key, None)
-        try:
-            with daemon.Connection(self._session.native.socket) as connection:
-                connection.report(lease.call, dataclasses.replace(verdict, script=script))
-        except daemon.DaemonError:
-            self._raised.add(site.call.class_keys)
-        if not can_answer:
-            raise error
-        registry.tally(name, "leased", "").value -= 1
-        registry.tally(name, "reference", "launch_fault").value += 1
-        self._session.warn_once(f"ovd: {name} raised {error!r}, so its reference ran")
-        return result
-
-
-def run_unguarded(pair: Pair, is_library: bool, reason: str, args: Args, kwargs: Kwargs) -> Any:
-    """Serves a call that can have no verdict."""
-    registry.tally(pair.name, "stock" if is_library else "reference", reason).value += 1
-    return (pair.kernel if is_library else pair.reference)(*args, **kwargs)
+        verdict = dataclasses.replace(
+            verdict, script=repro.script(pair, site.call, None, None, verdict)
+        )
+        self._session.report_failure(lease.call, site.call.class_keys, verdict)
+        if can_answer:
+            registry.tally(pair.name, "leased", "").value -= 1
+            registry.tally(pair.name, "reference", "launch_fault").value += 1
+            self._session.warn_once(f"ovd: {pair.name} raised {error!r}, so its reference ran")
+        return can_answer, result

@@ -1,14 +1,16 @@
-"""What all the guards of a process share: their counts, the fork server and the audits."""
+"""The guards of a process, their counts and their session. It is quick to import."""
 
-import atexit
 import ctypes
 import os
 import threading
 import weakref
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from ovd import _core
 from ovd.torch import _native
+from ovd.torch._guard.records import Args, Kwargs, Pair
+
+if TYPE_CHECKING:
+    from ovd.torch._guard.serving.session import Session
 
 
 class Member(Protocol):
@@ -19,39 +21,15 @@ class Member(Protocol):
     def await_verdicts(self, deadline: float) -> bool: ...
 
 
-class Session:
-    """The guards' use of the daemon. It is made at the first call of one."""
-
-    def __init__(self, native: _native.Native) -> None:
-        # A job that calls no guard need not import these.
-        from ovd.torch._guard.audits.audit import Audits
-        from ovd.torch._guard.workers.trials import Trials
-
-        self.native = native
-        self.trials = Trials(native.socket)
-        self.audits = Audits(native.socket)
-        self._warnings: set[str] = set()
-        atexit.register(lambda: self.audits.collect())
-
-    def start_afresh(self) -> None:
-        self.audits = type(self.audits)(self.native.socket)
-        self._warnings.clear()
-
-    def warn_once(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.add(message)
-            _core.warn(message)
-
-
 _lock = threading.Lock()
-_session: Session | None = None
+_session: "Session | None" = None
 _members: "weakref.WeakSet[Member]" = weakref.WeakSet()
 _names: dict[str, None] = {}
 _tallies: dict[tuple[str, str, str], ctypes.c_uint64] = {}
 _is_unguarded = False
 
 
-def run_unguarded() -> None:
+def unguard_all() -> None:
     """For a process that holds trials. Every guard in it is its plain kernel."""
     global _is_unguarded
     _is_unguarded = True
@@ -71,10 +49,12 @@ def _all_members() -> list[Member]:
         return list(_members)
 
 
-def session() -> Session | None:
+def session() -> "Session | None":
     """None if the shim cannot be loaded."""
     global _session
     if not _session and (native := _native.load()):
+        from ovd.torch._guard.serving.session import Session
+
         with _lock:
             _session = _session or Session(native)
     return _session
@@ -83,14 +63,11 @@ def session() -> Session | None:
 def reconnect() -> None:
     """Call this once the process has a new client."""
     if _session:
-        _session.audits.collect()
-        _session.trials.connect(_session.native.socket)
+        _session.reconnect()
     _forget()
 
 
 def _forget() -> None:
-    if _session:
-        _session.start_afresh()
     for member in _all_members():
         member.forget()
 
@@ -98,6 +75,8 @@ def _forget() -> None:
 def _start_afresh_in_child() -> None:
     global _lock
     _lock = threading.Lock()
+    if _session:
+        _session.start_afresh()
     _forget()
     for count in _tallies.values():
         count.value = 0
@@ -129,6 +108,12 @@ def tally(name: str, route: str, reason: str) -> ctypes.c_uint64:
     """The count of a guard's calls that ended so. It is never freed, so the shim may keep it."""
     add_name(name)
     return _tallies.setdefault((name, route, reason), ctypes.c_uint64())
+
+
+def run_unguarded(pair: Pair, is_library: bool, reason: str, args: Args, kwargs: Kwargs) -> Any:
+    """Serves a call that can have no verdict."""
+    tally(pair.name, "stock" if is_library else "reference", reason).value += 1
+    return (pair.kernel if is_library else pair.reference)(*args, **kwargs)
 
 
 def tallies(reset: bool) -> list[tuple[str, str, str, str, int]]:

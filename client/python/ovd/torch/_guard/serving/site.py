@@ -1,20 +1,22 @@
 """
-What a guard remembers of one exact call, and which code has served it in each step. shim/steps.h
+What a guard remembers of each exact call, and which code has served it in each step. shim/steps.h
 explains steps.
 """
 
 import ctypes
-from collections import deque
-from collections.abc import Iterable
+import threading
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ovd.torch._guard.calls.call_class import Call
 from ovd.torch._guard.daemon import Lease
+from ovd.torch._guard.serving.scalars import Scalars
 
 NEVER = 2**63 - 1
 
 # A step that is older than this many changes gets the oldest choice that is kept.
 _MOST_CHANGES = 16
+_MOST_SITES = 4096
 
 
 class Entry(ctypes.Structure):
@@ -28,6 +30,7 @@ class Entry(ctypes.Structure):
         ("last_step", ctypes.c_uint64),
         ("calls_left", ctypes.c_int64),
         ("is_leased", ctypes.c_int32),
+        ("runs_kernel", ctypes.c_int32),
         ("gpu", ctypes.c_int32),
         ("needs_contiguous_gradients", ctypes.c_int32),
     )
@@ -55,7 +58,7 @@ class Site:
         self.lease: Lease | None = None
         self.entry = Entry()  # the last that the shim was given
         self.has_run_kernel = False
-        self._changes: deque[tuple[int, Choice]] = deque(maxlen=_MOST_CHANGES)
+        self._changes: list[tuple[int, Choice]] = []
         self._last_step = 0
 
     @property
@@ -85,7 +88,7 @@ class Site:
             return False
         if step and step < last_step:
             return False
-        self._changes.append((step or last_step + 1, choice))
+        self._changes = [*self._changes, (step or last_step + 1, choice)][-_MOST_CHANGES:]
         return True
 
     def settled_since(self, choice: Choice) -> int:
@@ -96,15 +99,97 @@ class Site:
         return first if latest.is_like(choice) else NEVER
 
 
-def forward_sites(site: Site, same_sizes: Iterable[Site], has_hooks: bool) -> list[Site]:
+# The tuple that shim/guard.cpp takes: the entry's address, and what must outlive the call.
+Answer = tuple[int, Site, Entry, Lease]
+
+
+class Sites:
     """
-    The sites whose forward call this recomputation may repeat, the likeliest first. Under hooks for
-    saved tensors, an input may have been offloaded and come back in another layout. A reentrant
-    checkpoint has no such hooks, and runs its forward pass without gradients.
+    Guards with the same name and code share one, so a guard that is made anew for each call still
+    recomputes as it computed. It holds neither their functions nor any tensor.
     """
-    others = [each for each in same_sizes if each is not site]
-    if has_hooks:
-        return [site, *(each for each in others if each.call.needs_grad == site.call.needs_grad)]
-    if site.call.needs_grad:
-        return [*(each for each in others if not each.call.needs_grad), site]
-    return [site]
+
+    def __init__(self) -> None:
+        self.scalars = Scalars()
+        self.answers: dict[bytes, Answer] = {}  # the shim reads these
+        self.first_asked: dict[str, float] = {}  # by class
+        self.failed_inputs: set[str] = set()  # on which the kernel has raised in a checkpoint
+        self._lock = threading.Lock()
+        self._by_key: dict[tuple[int, bytes], Site] = {}
+        # Oldest first. They are tuples, since other threads may be reading them.
+        self._by_sizes: dict[object, tuple[Site, ...]] = {}
+
+    def all(self) -> list[Site]:
+        return list(self._by_key.values())
+
+    def find(self, key: bytes) -> Site | None:
+        return self._by_key.get((self.scalars.mask.value, key))
+
+    def add(self, key: bytes, call: Call) -> Site:
+        with self._lock:
+            if site := self.find(key):
+                return site
+            if len(self._by_key) >= _MOST_SITES:
+                self._drop_older_half()
+            site = self._by_key[self.scalars.mask.value, key] = Site(key, call)
+            self._by_sizes[call.sizes] = (*self._by_sizes.get(call.sizes, ()), site)
+            return site
+
+    def _drop_older_half(self) -> None:
+        """Those of the latest steps stay, since they may yet be recomputed."""
+        by_age = sorted(self._by_key.items(), key=lambda item: item[1].last_step)
+        for key, site in by_age[: _MOST_SITES // 2]:
+            del self._by_key[key]
+            self.answers.pop(site.key, None)
+            others = tuple(each for each in self._by_sizes.pop(site.call.sizes) if each is not site)
+            if others:
+                self._by_sizes[site.call.sizes] = others
+
+    def of_same_sizes(self, site: Site) -> tuple[Site, ...]:
+        return self._by_sizes.get(site.call.sizes, (site,))
+
+    def rivals(self, site: Site, step: int) -> list[Site]:
+        """Sites that may have had this one's calls in that step, when other arguments varied."""
+        return [
+            each
+            for each in self.of_same_sizes(site)
+            if each.call.varying != site.call.varying and each.choice_in(step)
+        ]
+
+    def first_to_serve(self, site: Site, step: int, values: Sequence[object]) -> Site:
+        """Of the site and its rivals, the one that this step first used for these arguments."""
+        for each in self.of_same_sizes(site):
+            is_alike = (
+                each.call.varying != site.call.varying and each.call.family == site.call.family
+            )
+            if (each is site or is_alike) and _has_values(each, values) and each.choice_in(step):
+                return each
+        return site
+
+    def recomputed_by(self, site: Site, values: Sequence[object], has_hooks: bool) -> list[Site]:
+        """
+        The sites whose forward call this recomputation may repeat, the likeliest first. Under hooks
+        for saved tensors, an input may have been offloaded and come back in another layout. A
+        reentrant checkpoint has no such hooks, and runs its forward pass without gradients.
+        """
+        others = [
+            each
+            for each in self.of_same_sizes(site)
+            if each is not site and _has_values(each, values)
+        ]
+        if has_hooks:
+            return [
+                site,
+                *(each for each in others if each.call.needs_grad == site.call.needs_grad),
+            ]
+        if site.call.needs_grad:
+            return [*(each for each in others if not each.call.needs_grad), site]
+        return [site]
+
+
+def _has_values(site: Site, values: Sequence[object]) -> bool:
+    """Whether a call with these leaves has the numbers that the site's class holds by value."""
+    return len(values) == len(site.call.names) and all(
+        type(values[leaf]) is type(value) and repr(values[leaf]) == repr(value)
+        for leaf, value in site.call.scalars.items()
+    )

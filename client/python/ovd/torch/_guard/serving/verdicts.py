@@ -9,9 +9,9 @@ import torch
 from ovd.torch._guard.calls.call_class import Call
 from ovd.torch._guard.daemon import Lease
 from ovd.torch._guard.data import inputs
-from ovd.torch._guard.functions import identity, sending
+from ovd.torch._guard.functions import sending
 from ovd.torch._guard.records import Args, GuardError, Kwargs, Pair
-from ovd.torch._guard.serving.registry import Session
+from ovd.torch._guard.serving.session import Session
 
 # As for a native op: how long a class's first calls wait in a training step, and any call at most.
 _BRIEF_WAIT_S = 4.0
@@ -20,13 +20,18 @@ _POLL_S = 0.05
 
 
 class Verdicts:
-    """`is_library` is as for the Dispatcher."""
+    """`is_library` is as for the Dispatcher. `first_asked` has the time for each class."""
 
-    def __init__(self, pair: Pair, session: Session, is_library: bool) -> None:
+    def __init__(
+        self,
+        pair: Pair,
+        identity: str,
+        session: Session,
+        is_library: bool,
+        first_asked: dict[str, float],
+    ) -> None:
         self._pair, self._session, self._is_library = pair, session, is_library
-        self._identity = identity.identity(pair)
-        self._first_asked: dict[str, float] = {}
-        self._errors: dict[str, str] = {}
+        self._identity, self._first_asked = identity, first_asked
 
     @functools.cached_property
     def sent(self) -> bytes:
@@ -91,9 +96,10 @@ class Verdicts:
         trials = self._session.trials
         trials.poll(0)
         while True:
-            self._raise_error(call)
+            if error := trials.error(lease.call, call):
+                raise GuardError(error)
             left_s = deadline - time.monotonic()
-            if lease.needs_trial and not trials.is_in_hand(self._pair.name, call):
+            if lease.needs_trial and not trials.is_in_hand(lease.call, call):
                 # The lease may be older than the end of a trial.
                 lease = self.ask(call, lease.repeatable)
                 if lease.needs_trial and not arguments:
@@ -115,9 +121,3 @@ class Verdicts:
             trials.submit(lease.call, self.sent, call, values, job_waits)
         if trouble := trials.trouble():
             self._session.warn_once(f"ovd cannot hold the trials of guards: {trouble}")
-
-    def _raise_error(self, call: Call) -> None:
-        if error := self._session.trials.error(self._pair.name, call):
-            self._errors[call.class_keys] = error
-        if error := self._errors.get(call.class_keys):
-            raise GuardError(error)

@@ -236,7 +236,7 @@ def main(descriptor: int, preloads: bool) -> None:
     procfs.die_first_without_memory()
     # A core file would hold the job's data, and take seconds to write.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    registry.run_unguarded()
+    registry.unguard_all()
     with contextlib.suppress(EOFError, ConnectionError):
         _Server(Channel(descriptor), preloads).run()
     _exit()

@@ -40,7 +40,11 @@ _POLL_S = 0.05
 # What copying and sending a call may raise.
 _TROUBLE = (OSError, MemoryError, RuntimeError, TypeError, pickle.PickleError)
 
-_Key = tuple[str, str]
+_Key = tuple[str, str, str]
+
+
+def _key(name: ClassName, call: Call) -> _Key:
+    return name.name, name.identity, call.class_keys
 
 
 @dataclass
@@ -100,7 +104,7 @@ class Trials:
         job_waits: bool,
     ) -> None:
         """Does nothing new while the call's class is in hand."""
-        key = (name.name, call.class_keys)
+        key = _key(name, call)
         with self._lock:
             self.start()
             for number, trial in self._trials.items():
@@ -159,16 +163,16 @@ class Trials:
         with self._lock:
             self._read_messages()
 
-    def is_in_hand(self, name: str, call: Call) -> bool:
+    def is_in_hand(self, name: ClassName, call: Call) -> bool:
         with self._lock:
             self._read_messages()
-            return self._holds((name, call.class_keys))
+            return self._holds(_key(name, call))
 
-    def error(self, name: str, call: Call) -> str | None:
+    def error(self, name: ClassName, call: Call) -> str | None:
         """The message of the GuardError that the class's trial raised."""
         with self._lock:
             self._read_messages()
-            return self._errors.get((name, call.class_keys))
+            return self._errors.get(_key(name, call))
 
     def trouble(self) -> str | None:
         """Why no trial can be held, if the fork server cannot start."""

@@ -1,0 +1,45 @@
+"""
+What a job knows against a library's kernel. Such a kernel runs where no verdict can be had, as it
+would without ovd, unless that could undo a denial or a ban.
+"""
+
+from ovd.torch._guard.daemon import DECLINED, Lease
+
+# These hold for one class, and say nothing against the kernel.
+_HARMLESS = ("slower", "frozen", "unsupported")
+# A trial that lacks memory may end before it has shown whether its class compiles.
+_COMPILE_FAILURES = ("compile_timeout", "compile_memory")
+_MOST_ANSWERS = 4096
+
+
+class Refusals:
+    def __init__(self) -> None:
+        self._reasons: dict[str, str] = {}
+        self._answers: dict[str, Lease] = {}
+        self._newest: Lease | None = None
+
+    def note(self, class_keys: str, lease: Lease) -> None:
+        if not lease.is_answer:
+            return
+        if len(self._answers) >= _MOST_ANSWERS:
+            self._answers.clear()
+        self._newest = self._answers[class_keys] = lease
+        if lease.route != DECLINED:
+            self._reasons.pop(class_keys, None)
+        elif not lease.lacks_verdict:
+            self._reasons[class_keys] = lease.reason
+
+    def forbid(self, class_keys: str, lease: Lease) -> bool:
+        """Whether the kernel must not run for this lease, which lacks a verdict."""
+        if class_keys in self._reasons:
+            return True
+        reasons = set(self._reasons.values())
+        last = self._answers.get(class_keys)
+        # A daemon that has gone can no longer say what it denied, or why it revoked a lease.
+        if not lease.is_answer:
+            if not last and reasons.difference(_HARMLESS):
+                return True
+            if (known := last or self._newest) and known.is_revoked():
+                return True
+        is_proven = last is not None and last.route != DECLINED
+        return not is_proven and not reasons.isdisjoint(_COMPILE_FAILURES)
