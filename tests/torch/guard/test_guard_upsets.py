@@ -114,6 +114,31 @@ def test_a_number_that_starts_to_vary_does_not_change_a_recomputation(serving, n
     assert counts(name)["served_by"] == {name: 4, "reference": 8}
 
 
+def test_layouts_of_one_size_are_each_recomputed_by_their_own_code(serving, name):
+    x = torch.randn(8, 32, requires_grad=True)
+    guarded = proven(name, x)
+
+    def layer(x, swish=guarded):
+        return swish(swish(x).T.contiguous().T)
+
+    assert_gradient(checkpoint(layer, x, use_reentrant=False), x, lambda x: layer(x, plain))
+    assert counts(name)["served_by"] == {name: 2, "reference": 2}
+
+
+def test_a_checkpoint_within_a_reentrant_one_keeps_its_code(serving, name):
+    x = torch.randn(8, 32, requires_grad=True)
+    guarded = proven(name, x)
+
+    def layer(x):
+        y = checkpoint(lambda x: guarded(x).square(), x, use_reentrant=False)
+        if y.requires_grad:
+            serving.ovctl("deny", "add", name)
+        return y
+
+    checkpoint(layer, x, use_reentrant=True).sum().backward()
+    torch.testing.assert_close(x.grad, torch.autograd.grad(plain(x).square().sum(), x)[0])
+
+
 def failing(calls):
     """A kernel that raises in this process whenever `calls` next gives True."""
     job = os.getpid()

@@ -118,6 +118,7 @@ def _pair(kernel: Function, reference: Function, name: str | None, **options: An
         Options(
             overwrites=(overwrites,) if isinstance(overwrites, str | int) else tuple(overwrites),
             parameters=signatures.positional_names(kernel, reference),
+            keywords=signatures.keyword_names(kernel, reference),
             **options,
         ),
     )

@@ -32,6 +32,8 @@ class Options:
     clear_unspecified: Function | None = None
     # The names of the positional parameters, as far as the signatures tell.
     parameters: tuple[str, ...] = ()
+    # The names of the keyword-only parameters.
+    keywords: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

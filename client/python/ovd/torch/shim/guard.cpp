@@ -21,7 +21,7 @@ struct Entry {
     ovd_guard_lease *lease;
     uint64_t *tally;
     uint64_t first_step, first_recomputed_step; /* calls in earlier steps go to Python */
-    uint64_t last_step;                         /* of a forward call */
+    uint64_t last_step;                         /* in which it has served */
     int64_t calls_left;                         /* before one goes to Python, to be audited */
     int32_t is_leased;                          /* else the call is declined */
     int32_t runs_kernel;                        /* a library's may run with no lease */
@@ -86,8 +86,7 @@ static bool admits(Entry &entry, steps::CallStep at)
     if (!entry.is_leased && session_warming().left_us.load(std::memory_order_relaxed))
         return false;
     entry.calls_left--;
-    if (!is_recomputed)
-        entry.last_step = std::max(entry.last_step, at.step);
+    entry.last_step = std::max(entry.last_step, at.step);
     return true;
 }
 

@@ -176,8 +176,8 @@ def _declared_tensors(
         raise GuardError(f"tokens has the key {key!r}: expected an argument's name or position")
     name = positional_name(key, options.parameters) if isinstance(key, int) else key
     found = [i for i, leaf in enumerate(names) if leaf == name or leaf.startswith(f"{name}[")]
-    if not found and name not in options.parameters:
-        known = dict.fromkeys((*options.parameters, *names))
+    known = dict.fromkeys((*options.parameters, *options.keywords, *names))
+    if not found and name not in known:
         raise GuardError(f"tokens names {key!r}, which is none of the arguments {', '.join(known)}")
     tensors = [index for index in found if isinstance(leaves[index], Layout)]
     if not tensors and any(leaves[index] is not None for index in found):

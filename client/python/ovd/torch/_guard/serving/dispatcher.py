@@ -103,7 +103,7 @@ class Dispatcher:
                 except GuardError:
                     if not self._is_library:
                         raise
-                self._sites.answers.pop(site.key, None)
+                self._sites.withdraw_answers(site)
                 complete &= not site.lease.is_pending
         return complete
 
@@ -130,10 +130,11 @@ class Dispatcher:
             return registry.run_unguarded(self._pair, self._is_library, "unsupported", args, kwargs)
 
         choice = self._keep(site, held, wanted, bool(in_checkpoint)) if held else wanted
-        if not recomputed and site.record(step, choice):
-            for each in sites.of_same_sizes(site):
-                sites.answers.pop(each.key, None)
-        return self._run(site, choice, args, kwargs, lasts=choice is wanted and not has_rivals)
+        # A recomputation may itself be recomputed, in a checkpoint within a reentrant one.
+        if not (recomputed and held) and site.record(step, choice):
+            sites.withdraw_answers(*sites.of_same_sizes(site))
+        lasts = choice is wanted and not has_rivals
+        return self._run(site, choice, args, kwargs, key if lasts else None)
 
     def _excuse(self, error: Exception) -> None:
         """Call it while `error` is handled. Wrong use raises only if the job made the guard."""
@@ -169,13 +170,11 @@ class Dispatcher:
         """What the daemon would have serve the call now."""
         call = site.call
         assert call.device
-        if _is_capturing(call.device):
-            # A capture allows no copy of the inputs, and a kernel's first run may load or allocate.
+        if is_capturing := _is_capturing(call.device):
+            # A capture allows no copy of the inputs, so no trial can be asked for.
             lease = site.lease = self._verdicts.ask(
                 call, bool(site.lease and site.lease.repeatable)
             )
-            if lease.route == daemon.ISOLATED or (lease.route and not site.has_run_kernel):
-                return Choice("reference", "capturing", lease)
         else:
             must_wait = bool(held and held.route == "leased" and not site.has_run_kernel)
             try:
@@ -186,6 +185,13 @@ class Dispatcher:
                 self._excuse(error)
                 lease = self._verdicts.ask(call, False)
                 return self._without_verdict(site, lease, "unsupported", is_coming=False)
+        if not call_class.is_covered(call, lease.notes):
+            site.call, site.lease = call_class.with_exact_axes(call), None
+            return self._ask(site, held, args, kwargs, in_checkpoint)
+        # A kernel's first run may load or allocate.
+        can_be_captured = lease.route == daemon.LEASED and site.has_run_kernel
+        if is_capturing and lease.route != daemon.DECLINED and not can_be_captured:
+            return Choice("reference", "capturing", lease)
         if lease.notes.get("scalars_fixed"):
             self._sites.scalars.fix()
         return self._choice_of(site, lease)
@@ -232,8 +238,10 @@ class Dispatcher:
             )
         return wanted
 
-    def _run(self, site: Site, choice: Choice, args: Args, kwargs: Kwargs, lasts: bool) -> Any:
-        """If the choice `lasts`, the shim serves such calls from now on."""
+    def _run(
+        self, site: Site, choice: Choice, args: Args, kwargs: Kwargs, key: bytes | None
+    ) -> Any:
+        """With a `key`, the shim serves such calls from now on."""
         pair, call, lease = self._pair, site.call, choice.lease
         assert call.device
         if choice.route == "isolated":
@@ -256,9 +264,8 @@ class Dispatcher:
         answer = (ctypes.addressof(entry), site, entry, lease)
         launch = functools.partial(self._call_with, answer, args, kwargs)
         # The shim cannot tell one dispatch mode from another, and some of them trace.
-        if lasts and not is_capturing and not torch._C._len_torch_dispatch_stack():
-            site.replace_entry(entry)
-            self._sites.answers[site.key] = answer
+        if key and not is_capturing and not torch._C._len_torch_dispatch_stack():
+            self._sites.leave_answer(key, answer)
         if not is_leased or is_capturing:
             return launch()
         if not site.has_run_kernel:

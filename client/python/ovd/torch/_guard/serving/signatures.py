@@ -27,6 +27,17 @@ def positional_names(kernel: Function, reference: Function) -> tuple[str, ...]:
     return max(found, key=len, default=())
 
 
+def keyword_names(kernel: Function, reference: Function) -> tuple[str, ...]:
+    """The keyword-only parameters of either."""
+    return tuple(
+        name
+        for function in (kernel, reference)
+        if (signature := _signature(function, follow_wrapped=True))
+        for name, each in signature.parameters.items()
+        if each.kind == Parameter.KEYWORD_ONLY
+    )
+
+
 def _accepts_least_call(signature: Signature, other: Signature) -> bool:
     """Whether `signature` has room for the arguments that `other` requires."""
     required = [

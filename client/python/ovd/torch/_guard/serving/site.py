@@ -16,7 +16,7 @@ NEVER = 2**63 - 1
 
 # A step that is older than this many changes gets the oldest choice that is kept.
 _MOST_CHANGES = 16
-_MOST_SITES = 4096
+_MOST_KEYS = 8192
 
 
 class Entry(ctypes.Structure):
@@ -53,8 +53,14 @@ class Choice(NamedTuple):
 
 
 class Site:
-    def __init__(self, key: bytes, call: Call) -> None:
-        self.key, self.call = key, call
+    """
+    The calls of one class that have the same sizes. The shim has several keys for them, since it
+    also tells apart PyTorch's dispatch states, and those differ in a recomputation.
+    """
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.answered_keys: frozenset[bytes] = frozenset()
         self.lease: Lease | None = None
         self.entry = Entry()  # the last that the shim was given
         self.has_run_kernel = False
@@ -66,12 +72,8 @@ class Site:
         self._last_step = max(self._last_step, self.entry.last_step)
         return self._last_step
 
-    def replace_entry(self, entry: Entry) -> None:
-        entry.last_step = self.last_step
-        self.entry = entry
-
     def choice_in(self, step: int) -> Choice | None:
-        """What served forward calls in that step, if there may have been any."""
+        """What served its calls in that step, if there may have been any."""
         if not self._changes or step > self.last_step:
             return None
         earlier = [choice for first, choice in self._changes if first <= step]
@@ -80,9 +82,12 @@ class Site:
         return self._changes[0][1] if len(self._changes) == _MOST_CHANGES else None
 
     def record(self, step: int, choice: Choice) -> bool:
-        """Notes a forward call's choice, where step 0 is outside any. True if that is a change."""
+        """Notes a call's choice, where step 0 is outside any. True if that is a change."""
         last_step = self.last_step
         self._last_step = max(last_step, step)
+        if step and self._changes and step < self._changes[0][0]:
+            self._changes = [(step, choice), *self._changes][-_MOST_CHANGES:]
+            return True
         if self._changes and self._changes[-1][1].is_like(choice):
             self._changes[-1] = (self._changes[-1][0], choice)
             return False
@@ -92,7 +97,7 @@ class Site:
         return True
 
     def settled_since(self, choice: Choice) -> int:
-        """The step from which every forward call has had a choice like this one."""
+        """The step from which every call has had a choice like this one."""
         if not self._changes:
             return 0
         first, latest = self._changes[-1]
@@ -115,35 +120,53 @@ class Sites:
         self.first_asked: dict[str, float] = {}  # by class
         self.failed_inputs: set[str] = set()  # on which the kernel has raised in a checkpoint
         self._lock = threading.Lock()
+        self._by_call: dict[object, Site] = {}
         self._by_key: dict[tuple[int, bytes], Site] = {}
         # Oldest first. They are tuples, since other threads may be reading them.
         self._by_sizes: dict[object, tuple[Site, ...]] = {}
 
     def all(self) -> list[Site]:
-        return list(self._by_key.values())
+        return list(self._by_call.values())
 
     def find(self, key: bytes) -> Site | None:
         return self._by_key.get((self.scalars.mask.value, key))
 
     def add(self, key: bytes, call: Call) -> Site:
         with self._lock:
-            if site := self.find(key):
-                return site
-            if len(self._by_key) >= _MOST_SITES:
+            if len(self._by_key) >= _MOST_KEYS:
                 self._drop_older_half()
-            site = self._by_key[self.scalars.mask.value, key] = Site(key, call)
-            self._by_sizes[call.sizes] = (*self._by_sizes.get(call.sizes, ()), site)
+            name = (call.keys, call.sizes, call.device, call.varying)
+            if not (site := self._by_call.get(name)):
+                site = self._by_call[name] = Site(call)
+                self._by_sizes[call.sizes] = (*self._by_sizes.get(call.sizes, ()), site)
+            self._by_key[self.scalars.mask.value, key] = site
             return site
 
     def _drop_older_half(self) -> None:
         """Those of the latest steps stay, since they may yet be recomputed."""
-        by_age = sorted(self._by_key.items(), key=lambda item: item[1].last_step)
-        for key, site in by_age[: _MOST_SITES // 2]:
-            del self._by_key[key]
-            self.answers.pop(site.key, None)
-            others = tuple(each for each in self._by_sizes.pop(site.call.sizes) if each is not site)
-            if others:
-                self._by_sizes[site.call.sizes] = others
+        by_age = sorted(self._by_call.values(), key=lambda site: site.last_step)
+        kept = set(by_age[len(by_age) // 2 :])
+        self.withdraw_answers(*by_age)
+        self._by_key = {}
+        self._by_call = {name: site for name, site in self._by_call.items() if site in kept}
+        self._by_sizes = {
+            sizes: left
+            for sizes, sites in self._by_sizes.items()
+            if (left := tuple(site for site in sites if site in kept))
+        }
+
+    def leave_answer(self, key: bytes, answer: Answer) -> None:
+        """Has the shim serve the site's calls so, under this key and those that it already does."""
+        _, site, entry, _ = answer
+        entry.last_step, site.entry = site.last_step, entry
+        still_answered = (each for each in site.answered_keys if each in self.answers)
+        site.answered_keys = frozenset((key, *still_answered))
+        self.answers.update(dict.fromkeys(site.answered_keys, answer))
+
+    def withdraw_answers(self, *sites: Site) -> None:
+        for site in sites:
+            for key in site.answered_keys:
+                self.answers.pop(key, None)
 
     def of_same_sizes(self, site: Site) -> tuple[Site, ...]:
         return self._by_sizes.get(site.call.sizes, (site,))
@@ -177,6 +200,7 @@ class Sites:
             for each in self.of_same_sizes(site)
             if each is not site and _has_values(each, values)
         ]
+        others.sort(key=lambda each: _strides(each) != _strides(site))
         if has_hooks:
             return [
                 site,
@@ -185,6 +209,10 @@ class Sites:
         if site.call.needs_grad:
             return [*(each for each in others if not each.call.needs_grad), site]
         return [site]
+
+
+def _strides(site: Site) -> list[tuple[int, ...]]:
+    return [tensor.strides for tensor in site.call.tensors.values()]
 
 
 def _has_values(site: Site, values: Sequence[object]) -> bool:
