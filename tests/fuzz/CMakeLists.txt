@@ -52,6 +52,9 @@ endfunction()
 ovd_fuzzer(frame RUNS 20000 LIBRARIES ovd_proto BUILT_SEEDS ${messages})
 ovd_fuzzer(request RUNS 100000 SOURCES accepted_call.c edits.c LIBRARIES ovd_roles
            SEEDS seeds/request/*)
+set(verdicts ${messages})
+list(FILTER verdicts INCLUDE REGEX "/Verdict\\.[^/]*$")
+ovd_fuzzer(guard RUNS 2000 LIBRARIES ovd_roles BUILT_SEEDS ${verdicts})
 ovd_fuzzer(policy RUNS 50000 LIBRARIES ovd_policy
            SEEDS seeds/policy/* ${PROJECT_SOURCE_DIR}/policies/*.yaml)
 ovd_fuzzer(manifest RUNS 100000 LIBRARIES ovd_registry
