@@ -108,6 +108,15 @@ static size_t tally_of(struct denial_index *index, const Ovd__Denial *denial)
     return find_tally(index, &key);
 }
 
+bool denial_index_has_override(const struct denial_index *index, const char *override)
+{
+    for (size_t i = 0; i < index->tally_count; i++) {
+        if (index->tallies[i].in_force && strcmp(index->tallies[i].override, override) == 0)
+            return true;
+    }
+    return false;
+}
+
 void denial_index_expect(struct denial_index *index, const char *override)
 {
     static const char *const REASONS[] = {REASONS_OF_DENIALS};

@@ -74,3 +74,6 @@ void denial_index_code_key(const char *code_hash, const char *model, const struc
 
 /* Reads the `override` field of a packed denial, without unpacking it. */
 void denial_index_read_override(const uint8_t *packed, size_t size, char name[OVERRIDE_NAME_BYTES]);
+
+/* Whether a denial of an override or a guard of this name is in force. */
+bool denial_index_has_override(const struct denial_index *index, const char *override);

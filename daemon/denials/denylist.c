@@ -296,6 +296,16 @@ static bool is_weaker(const struct denylist *list, const Ovd__Denial *a, const O
     return a_end && (!b_end || b_end > a_end);
 }
 
+/* A user on another node may have chosen a guard so that its denial has the id of one here. */
+static bool displaces(const struct denylist *list, const Ovd__Denial *denial,
+                      const Ovd__Denial *earlier, const struct machine *machine)
+{
+    if (earlier && (earlier->guard || denial->guard) &&
+        strcmp(earlier->variant, denial->variant) != 0)
+        return !denial->guard;
+    return !denial_in_force(earlier, &list->now) || is_weaker(list, earlier, denial, machine);
+}
+
 enum denylist_merged denylist_merge(struct denylist *list, Ovd__Denial *denial,
                                     const struct machine *machine)
 {
@@ -306,7 +316,7 @@ enum denylist_merged denylist_merge(struct denylist *list, Ovd__Denial *denial,
         return MERGED_LIFTED;
 
     Ovd__Denial *earlier = claim_id(list, denial);
-    bool wins = !denial_in_force(earlier, &list->now) || is_weaker(list, earlier, denial, machine);
+    bool wins = displaces(list, denial, earlier, machine);
     if (wins) {
         Ovd__DenialTerms terms = terms_of(list, denial);
 

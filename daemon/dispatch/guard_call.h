@@ -1,5 +1,4 @@
-/* One call of a guard, as the daemon knows it, and the names under which its verdicts are stored.
- */
+/* One call of a guard, and the names under which its verdicts are stored. */
 #pragma once
 
 #include "daemon/dispatch/dispatcher.h"

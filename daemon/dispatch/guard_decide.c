@@ -135,8 +135,7 @@ struct route guard_decide_route(struct dispatcher *dispatcher, const struct guar
                                           : NULL);
 }
 
-/* The default `trial_memory` suits only an override's trial, which can map tensors onto few pages.
- */
+/* The default `trial_memory` is too small for a guard, whose tensors cannot share pages. */
 struct policy_settings guard_decide_fit(struct policy_match match)
 {
     struct policy_settings settings = *match.settings;

@@ -12,11 +12,10 @@ struct guard_decision {
     char detail[FAILURE_DETAIL_BYTES]; /* as in the outcome, but without the name */
     int64_t expires;                   /* the date at which its denial ends, or 0 */
     uint64_t retry_ns;                 /* when its backoff ends, or 0 */
-    bool
-        keeps_failing; /* several trials in a row could not be held, so none is worth waiting for */
-    Ovd__Proof *proof; /* of its class, or NULL */
-    const Ovd__TokenRange *range; /* the part of the proof that covers the call, or NULL */
-    struct failure refusal;       /* it has a reason if the policy refuses a slower kernel */
+    bool keeps_failing;                /* several trials in a row could not be held */
+    Ovd__Proof *proof;                 /* of its class, or NULL */
+    const Ovd__TokenRange *range;      /* the part of the proof that covers the call, or NULL */
+    struct failure refusal;            /* it has a reason if the policy refuses a slower kernel */
 };
 
 struct guard_question {

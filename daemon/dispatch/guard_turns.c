@@ -27,36 +27,48 @@ struct guard_turn *guard_turns_find(const struct dispatcher *dispatcher, uint64_
     return turn;
 }
 
+static bool is_of_class(const struct guard_turn *turn, const struct guard_call *call)
+{
+    return turn->call.user == call->user && strcmp(turn->call.class_id, call->class_id) == 0;
+}
+
 const struct guard_turn *guard_turns_of_class(const struct dispatcher *dispatcher,
                                               const struct guard_call *call)
 {
     const struct guard_turn *turn, *found = NULL;
 
     TAILQ_FOREACH (turn, &dispatcher->guard_turns.all, link) {
-        if (turn->call.user == call->user && strcmp(turn->call.class_id, call->class_id) == 0 &&
-            (!found || turn->state == TURN_RUNNING))
+        if (is_of_class(turn, call) && (!found || turn->state == TURN_RUNNING))
             found = turn;
     }
     return found;
 }
 
-/* Several connections that wait for one class count as one trial. */
-static void recount(struct dispatcher *dispatcher)
+static bool shares_class(const struct dispatcher *dispatcher, const struct guard_turn *turn)
 {
-    const struct guard_turn *turn;
-    unsigned count = 0;
+    const struct guard_turn *other;
 
-    TAILQ_FOREACH (turn, &dispatcher->guard_turns.all, link)
-        count += guard_turns_of_class(dispatcher, &turn->call) == turn;
-    dispatcher->on_trial += count - dispatcher->guard_turns.class_count;
-    dispatcher->guard_turns.class_count = count;
+    TAILQ_FOREACH (other, &dispatcher->guard_turns.all, link) {
+        if (other != turn && is_of_class(other, &turn->call))
+            return true;
+    }
+    return false;
+}
+
+/* `change` is 1 or -1. Several connections that wait for one class count as one trial. */
+static void count(struct dispatcher *dispatcher, const struct guard_turn *turn, int change)
+{
+    if (shares_class(dispatcher, turn))
+        return;
+    dispatcher->on_trial += (unsigned)change;
+    dispatcher->guard_turns.class_count += (unsigned)change;
 }
 
 static void end_turn(struct dispatcher *dispatcher, struct guard_turn *turn)
 {
+    count(dispatcher, turn, -1);
     TAILQ_REMOVE(&dispatcher->guard_turns.all, turn, link);
     free(turn);
-    recount(dispatcher);
     dispatcher_wake(dispatcher);
 }
 
@@ -127,7 +139,9 @@ int guard_turns_join(struct dispatcher *dispatcher, uint64_t holder, const struc
         end_turn(dispatcher, turn);
         turn = NULL;
     }
-    if (!turn) {
+    if (turn) {
+        count(dispatcher, turn, -1);
+    } else {
         turn = alloc_zeroed(1, sizeof *turn);
         TAILQ_INSERT_TAIL(&dispatcher->guard_turns.all, turn, link);
     }
@@ -135,7 +149,7 @@ int guard_turns_join(struct dispatcher *dispatcher, uint64_t holder, const struc
     turn->call = *call;
     turn->state = TURN_ASKING;
     turn->until_ns = CLOCK_NEVER;
-    recount(dispatcher);
+    count(dispatcher, turn, 1);
     return 0;
 }
 

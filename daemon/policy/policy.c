@@ -324,13 +324,29 @@ bool policy_is_reference_only(const struct policy_settings *settings)
     return !settings->use_auto && settings->use_count == 0 && settings->guard_count == 0;
 }
 
-bool policy_allows_guard(const struct policy_settings *settings, const struct op *guard)
+static bool lists_guard(const struct policy_settings *settings, const char *name)
 {
     for (size_t i = 0; i < settings->guard_count; i++) {
-        if (settings->guards[i] == guard)
+        if (strcmp(settings->guards[i]->name, name) == 0)
             return true;
     }
-    return settings->use_auto;
+    return false;
+}
+
+bool policy_names_guard(const struct policy *policy, const char *name)
+{
+    for (size_t i = 0; i < policy->rule_count; i++) {
+        const struct policy_rule *rule = &policy->rules[i];
+
+        if (matcher_named_guard(&rule->matcher, name) || lists_guard(&rule->settings.values, name))
+            return true;
+    }
+    return lists_guard(&policy->defaults.values, name);
+}
+
+bool policy_allows_guard(const struct policy_settings *settings, const struct op *guard)
+{
+    return settings->use_auto || lists_guard(settings, guard->name);
 }
 
 size_t policy_candidates(const struct policy_settings *settings, const struct registry *registry,

@@ -77,6 +77,9 @@ const char *policy_why_isolated(const struct policy_settings *settings,
 /* Whether the settings say `use: reference`. */
 bool policy_is_reference_only(const struct policy_settings *settings);
 
+/* Whether a rule's `op`, or any `use`, names this guard. */
+bool policy_names_guard(const struct policy *policy, const char *name);
+
 /* Whether `use` lets a guard run its kernel. */
 bool policy_allows_guard(const struct policy_settings *settings, const struct op *guard);
 

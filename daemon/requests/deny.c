@@ -200,8 +200,8 @@ int deny_add(struct incoming *in, struct error *err)
     Ovd__Denial *denial = denial_new_ban(name, &pattern, message->note,
                                          client_describe_author(in->client, message->by, author));
     if (op_is_guard(op) && !activity_has_op(&monitor->activity, name))
-        page.warning = "no override has that name, and no job has used a guard of it here: the ban "
-                       "is for any guard that has exactly that name";
+        page.warning = "no override has that name, and no job has used a guard with it here: the "
+                       "ban will apply to any guard with exactly that name";
     if (!denylist_prepare_ban(denials_now(dispatcher), denial, duration_s))
         page.warning = "it was already denied for longer: remove the denial first to shorten it";
     if (!preview)

@@ -54,8 +54,7 @@ static Ovd__Candidate *describe(const struct guard_call *call, struct explained_
     return message;
 }
 
-/* The answer is that for the first class. If a real call would wait for its trial, it has passed.
- */
+/* Answers for the first class. If a real call would wait for its trial, takes that as passed. */
 static void reply(struct guard_explain *explain, Ovd__Explanation message,
                   const struct guard_call *call, struct guard_decision first)
 {
@@ -124,18 +123,33 @@ static void release(struct request *request)
     free(explain->supposition);
 }
 
-/* Any name could be a guard's. One that resembles an op's is a typo, unless a job has used it. */
+/* Any name could be a guard's, so it takes some sign of one to tell that it is no typo. */
+static bool names_a_guard(const struct client *asker, const char *name)
+{
+    const struct dispatcher *dispatcher = asker->server->dispatcher;
+
+    if (activity_has_op(&monitor_of(asker)->activity, name))
+        return true;
+    return !guard_name_resembles_op(name) &&
+           (guard_name_is_deliberate(name) ||
+            policy_names_guard(live_policy_state(dispatcher->policy)->policy, name) ||
+            denial_index_has_override(&dispatcher->denylist.index, name));
+}
+
+/* For a name that is no op's. */
 static int find_guard(const struct client *asker, const char *text, const struct op **op,
                       struct error *err)
 {
-    const char *name = guard_name_bare(text);
-
-    if (!guard_name_explicit(text) &&
-        (guard_op_check_name(name, err) ||
-         registry_find(dispatcher_registry(asker->server->dispatcher), name) ||
-         (guard_name_resembles_op(name) && !activity_has_op(&monitor_of(asker)->activity, name))))
-        return op_find(name, op, err);
-    return guard_op_find_for_user(name, asker->peer.uid, op, err);
+    if (!guard_name_explicit(text)) {
+        if (guard_op_check_name(text, err) ||
+            registry_find(dispatcher_registry(asker->server->dispatcher), text))
+            return op_find(text, op, err);
+        if (!names_a_guard(asker, text)) {
+            op_find(text, op, err);
+            return guard_name_suggest(text, err);
+        }
+    }
+    return guard_op_find_for_user(guard_name_bare(text), asker->peer.uid, op, err);
 }
 
 /* The caller clears the search's pattern, even after a failure. */

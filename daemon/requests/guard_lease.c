@@ -1,5 +1,4 @@
-/* A request for a guard's lease: whether the client may run its own kernel on one call, and where.
- */
+/* A request for a guard's lease: whether the client may run its kernel on a call, and where. */
 #include <sys/param.h>
 
 #include "daemon/dispatch/guard_verdict.h"

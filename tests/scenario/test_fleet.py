@@ -232,7 +232,5 @@ def test_filters(start_daemon):
     assert found("--op", "grouped_gemm", "--reason", "launch_fault") == []
     daemon.stop()
     assert found("--state", daemon.state, "--older-than", "1d") == ["old"]
-    typo = ("--state", daemon.state, "--op", "rms_nrom")
-    assert "'rms_nrom'" in daemon.ovctl("deny", "list", *typo, status=2).stderr
-    for option in ("--reason", "--newer-than"):
+    for option in ("--op", "--reason", "--newer-than"):
         assert "'typo'" in daemon.ovctl("deny", "list", option, "typo", status=2).stderr

@@ -228,7 +228,9 @@ def test_a_ban_revokes_a_lease_and_names_the_graphs_that_hold_it(daemon, holder)
         ("deny add swiglu k=1", 2, "swiglu has no key 'k'"),
         ("deny list --op rms_nrom", 2, "unknown op 'rms_nrom'"),
         ("explain rms_nrom", 2, "write guard/rms_nrom"),
-        ("explain swiglu k=1", 2, "swiglu has no key 'k'"),
+        ("deny list --op matmul", 2, "write guard/matmul"),
+        ("explain matmul m=1 k=1", 2, "unknown op 'matmul': expected"),
+        ("explain guard/swiglu k=1", 2, "swiglu has no key 'k'"),
         ("run swiglu m=1", 2, "a guard runs only in its own job"),
         ("run swiglu --in a --out b", 2, "a guard runs only in its own job"),
     ],
@@ -247,6 +249,17 @@ def test_a_name_like_an_ops_works_once_it_is_met_or_spelt_out(daemon, holder):
     assert daemon.ovctl.json("explain", "rmsnorm")["reason"] == "operator"
 
 
+def test_explain_takes_a_plain_name_that_the_policy_or_a_denial_has(daemon):
+    daemon.change(use=["guard/listed"], rules=[{"match": {"op": "matched"}, "use": "reference"}])
+    daemon.ovctl("deny", "add", "banned")
+    daemon.restart()
+    reasons = [daemon.ovctl.json("explain", name)["reason"] for name in ("listed", "matched")]
+    assert reasons == ["pending", "policy"]
+    assert "no job is known" in daemon.ovctl("explain", "banned").stderr
+    with pytest.raises(WireError, match="ERROR_NOT_FOUND"):
+        daemon.connect().call(explain={"op": "other"})
+
+
 def test_explain_lists_the_classes_that_the_keys_match(daemon, holder):
     def classes(*keys):
         candidates = daemon.ovctl.json("explain", NAME, *keys)["candidates"][:-1]
@@ -260,6 +273,7 @@ def test_explain_lists_the_classes_that_the_keys_match(daemon, holder):
     shown = daemon.ovctl("explain", NAME)
     assert "m=65..128 n=8 dtype=bf16 grad=no args=1" in shown.stdout
     assert "trial_memory not set" in shown.stdout
+    assert "\nlatest       m=65..128 n=" in shown.stdout
     assert shown.stderr == ""
     pasted = daemon.ovctl.json("deny", "show", denial)["keys"].split()
     assert daemon.ovctl.json("explain", NAME, *pasted)["denial"] == denial

@@ -205,6 +205,20 @@ def test_turn_passes_on_at_a_report_a_hangup_and_a_deadline(shared_daemon, guard
     wait_until(lambda: third.ask().needs_trial, "the backoff to end")
 
 
+def test_place_that_is_kept_for_another_class_is_counted_once(daemon):
+    busy, rank = Guard(daemon), Guard(daemon)
+    twin = Guard(daemon, rank.name)
+    assert busy.begin().granted
+    twin.queue()
+    for n, on_trial in ((64, 2), (1, 3), (64, 2)):
+        request = rank.client.send(begin_trial=rank.call(n=n), timeout=0.5)
+        assert rank.client.status().on_trial == on_trial
+        assert rank.client.result(request).waiting
+    for guard in (rank, twin):
+        guard.client.close()
+    wait_until(lambda: busy.client.status().on_trial == 1, "the places to be given up")
+
+
 def test_guards_and_overrides_take_turns(shared_daemon, guard):
     def is_proven(n):
         return guard.client.explain(f"m=4 n={n} dtype=f32").candidates[0].state == "ready"
@@ -350,6 +364,28 @@ def test_verdicts_bind_their_own_user_on_every_node(make_daemon):
     assert "for uid 7" in root.client.call(import_entries={"denials": exported[:1]}).invalid
     root.client.deny(root.name)
     assert user.reason(n=5) == "operator"
+
+
+def test_imported_denial_of_a_guard_never_takes_the_place_of_another(daemon):
+    def import_as(denial, taken):
+        # With a key that this release lacks, a denial keeps the id that it comes with.
+        denial.shape.add(name="later", number=1)
+        denial.id = taken.id
+        return guard.client.call(import_entries={"denials": [denial]}).denials_added
+
+    guard, other = Guard(daemon), Guard(daemon)
+    guard.trial("wrong_result")
+    other.trial("compile_timeout")
+    ban = guard.client.call(add_denial={"override": "lib.banned", "duration_ms": 3_600_000})
+    before = list(guard.client.denials())
+    for taken in (ban.denials[0], other.denials()[0]):
+        assert import_as(guard.denials()[0], taken) == 0
+    assert list(guard.client.denials()) == before
+
+    (native,) = guard.denials()
+    native.ClearField("guard")
+    native.op, native.override, native.variant = "later_op", "later_op.host", "ab" * 32
+    assert import_as(native, guard.denials()[0]) == 1
 
 
 def test_what_a_user_stores_is_bounded(daemon):

@@ -73,17 +73,25 @@ static bool has_name(const json_t *denial, const char *key, const char *wanted)
     return has(denial, key, wanted);
 }
 
-/* An empty list must not hide a typo in --op. */
-static int check_op(const struct cli *cli, const struct filter *filter, struct error *err)
+/* Neither an empty list nor `rc`, the result of listing, may hide a typo in --op. */
+static int check_op(const struct cli *cli, const struct filter *filter, int rc, struct error *err)
 {
     const struct op *op;
+    struct error typo;
     bool is_new;
 
     if (!filter->op || filter->has_met_op)
-        return 0;
-
-    int rc = op_name_find(cli, filter->op, &op, &is_new, err);
-    if (!rc && is_new)
+        return rc;
+    if (op_name_find(cli, filter->op, &op, &is_new, &typo)) {
+        *err = typo;
+        return ERR_USAGE;
+    }
+    if (is_new && !guard_name_is_deliberate(filter->op)) {
+        op_find(filter->op, &op, err);
+        guard_name_suggest(filter->op, err);
+        return ERR_USAGE;
+    }
+    if (is_new && !rc)
         op_name_warn(op);
     return rc;
 }
@@ -106,10 +114,10 @@ int deny_list(struct cli *cli, json_t **answer, struct error *err)
     struct filter filter = {.passed = json_array()};
     int rc = read_filter(cli, &filter, err);
 
-    if (!rc)
+    if (!rc) {
         rc = denials_visit(cli, "", false, keep_if_matches, &filter, err);
-    if (!rc)
-        rc = check_op(cli, &filter, err);
+        rc = check_op(cli, &filter, rc, err);
+    }
     if (!rc)
         *answer = sort_oldest_first(filter.passed);
     json_decref(filter.earliest);

@@ -32,38 +32,29 @@ static json_t *describe_keys(const struct cli *cli, const struct op *op, const j
     return value;
 }
 
-/* A guard's keys have no defaults: those that are left out match anything. */
-static int check_keys(const struct cli *cli, const struct op *op, struct error *err)
-{
-    struct shape pattern;
-    struct call call;
-
-    if (!op_is_guard(op))
-        return keys_example(cli, &call, err);
-    return shape_parse_keys(op, cli->args + 1, cli->arg_count - 1, &pattern, &call, err) ? ERR_USAGE
-                                                                                         : 0;
-}
-
 int explain_shape(struct cli *cli, json_t **answer, struct error *err)
 {
     Ovd__Explain explain = OVD__EXPLAIN__INIT;
-    char name[OP_NAME_BYTES];
     json_t *explanation;
     const struct op *op;
+    struct call call;
     bool is_new;
     int rc = op_name_find(cli, cli->args[0], &op, &is_new, err);
 
-    if (!rc)
-        rc = check_keys(cli, op, err);
+    if (!rc && !op_is_guard(op))
+        rc = keys_example(cli, &call, err);
     if (!rc)
         rc = users_ask_as(cli, &explain, err);
     if (rc)
         return rc;
-    explain.op = op_name_format(op, name);
+    explain.op = cli->args[0];
     explain.keys = cli->args + 1;
     explain.n_keys = cli->arg_count - 1;
     explain.device = cli_text(cli, OPTION_DEVICE);
     rc = remote_ask(cli, REQUEST(EXPLAIN, explain, &explain), &explanation, err);
+    /* The daemon is the one to check a guard's name and keys. */
+    if (op_is_guard(op) && (rc == ERR_INVALID || (is_new && rc == ERR_NOT_FOUND)))
+        return ERR_USAGE;
     if (rc)
         return rc;
 
@@ -135,6 +126,15 @@ static void print_route(const json_t *answer)
         print_field("route", "%s%s%s", route, why ? ", because " : "", why ? why : "");
 }
 
+/* For a guard, says which of the classes the lines that follow are about. */
+static void print_latest_class(const json_t *candidates)
+{
+    const char *keys = member_string(json_array_get(candidates, 0), "keys", NULL);
+
+    if (keys)
+        print_field("latest", "%s", keys);
+}
+
 static void print_shape(const json_t *answer)
 {
     char *exact = print_to_string(json_object_get(answer, "shape"));
@@ -151,7 +151,7 @@ void explain_print(const json_t *answer)
 {
     static const struct column FIELDS[] = {
         {"device", "device"},
-        {"rule", "rule", "none, so the policy's defaults apply"},
+        {"rule", "rule", "none, or one with no name"},
         {NULL},
     };
 
@@ -161,6 +161,7 @@ void explain_print(const json_t *answer)
     putchar('\n');
     print_candidates(json_object_get(answer, "candidates"));
     putchar('\n');
+    print_latest_class(json_object_get(answer, "candidates"));
     print_proofs(json_object_get(answer, "candidates"), member_is_true(answer, "guard"));
     print_outcome("would serve", answer);
     print_route(answer);

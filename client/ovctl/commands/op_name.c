@@ -57,7 +57,6 @@ char *op_name_format(const struct op *op, char out[OP_NAME_BYTES])
 
 void op_name_warn(const struct op *guard)
 {
-    print_diagnostic("ovctl: warning: '%s' is no op, and no job is known to have used a guard of "
-                     "that name",
+    print_diagnostic("ovctl: warning: no job is known to have used a guard named '%s'",
                      guard->name);
 }
