@@ -161,7 +161,7 @@ static void add_guard(struct denial_index *index, const Ovd__Denial *denial)
 {
     struct guard_entry entry = {
         .user = denial->guard->uid,
-        .bytes = ovd__denial__get_packed_size(denial),
+        .bytes = strlen(denial->script),
         .created = denial->created,
         .is_minor = denial->expires || denial_is_waivable(denial->reason),
     };

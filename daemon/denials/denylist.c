@@ -372,6 +372,15 @@ static void drop_script(Ovd__Denial *denial)
     }
 }
 
+void denylist_drop_script(struct denylist *list, const char *id)
+{
+    Ovd__Denial *denial = store_get(list->store, id);
+
+    drop_script(denial);
+    denylist_update(list, denial);
+    frame_free(denial);
+}
+
 /* `reader` is the user whose scripts are kept, or NULL for none. */
 static void fill_page(struct denylist *list, const char *prefix, const char *after,
                       const uid_t *reader, Ovd__Denials *page)

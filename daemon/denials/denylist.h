@@ -132,6 +132,9 @@ struct denial_tally *denylist_update(struct denylist *list, const Ovd__Denial *d
 void denylist_remove(struct denylist *list, const char *id, const char *by, const char *note);
 void denylist_count_hit(struct denylist *list, const char *id);
 
+/* Keeps a stored denial of a guard, but without its script. */
+void denylist_drop_script(struct denylist *list, const char *id);
+
 /*
  * Appends to `page` up to DENYLIST_PAGE_DENIALS denials in force, whose ids begin with `prefix` and
  * follow `after`. Their scripts are left out. The caller frees the page with denylist_free_page.

@@ -31,7 +31,7 @@ static bool goes_before(const struct guard_entry *a, const struct guard_entry *b
 
 struct guard_usage guard_index_usage(const struct guard_index *index, uid_t user)
 {
-    struct guard_entry entry, oldest = {0};
+    struct guard_entry entry, oldest = {0}, oldest_with_bytes = {0};
     struct guard_usage usage = {0};
     const char *id;
 
@@ -41,6 +41,10 @@ struct guard_usage guard_index_usage(const struct guard_index *index, uid_t user
         if (!usage.count++ || goes_before(&entry, &oldest)) {
             oldest = entry;
             memcpy(usage.oldest, id, sizeof usage.oldest);
+        }
+        if (entry.bytes && (!usage.bytes || goes_before(&entry, &oldest_with_bytes))) {
+            oldest_with_bytes = entry;
+            memcpy(usage.oldest_with_bytes, id, sizeof usage.oldest_with_bytes);
         }
         usage.bytes += entry.bytes;
     }

@@ -10,7 +10,7 @@
 struct guard_entry {
     uid_t user;
     char name[GUARD_NAME_BYTES];
-    size_t bytes;
+    size_t bytes; /* of a proof, or of a denial's script */
     int64_t created;
     bool is_minor; /* if the user has too many records, it goes before the others */
 };
@@ -23,6 +23,7 @@ struct guard_index {
 struct guard_usage {
     size_t count, bytes;
     char oldest[STORE_ID_BYTES]; /* the id of the record to drop first; empty if there is none */
+    char oldest_with_bytes[STORE_ID_BYTES]; /* the same, among those whose `bytes` is not 0 */
 };
 
 /* Adds an entry, in place of any with that id. */

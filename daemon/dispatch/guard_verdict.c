@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <sys/param.h>
 
 #include "base/alloc.h"
 #include "base/array.h"
@@ -121,18 +122,25 @@ static bool is_known(struct denylist *list, const struct denial_target *target,
     return known;
 }
 
-/* Makes room for a class's denial and its variant's. False if there is none for a script. */
-static bool make_room(struct dispatcher *dispatcher, uid_t user)
+/*
+ * Makes room for a class's denial and its variant's, each with a script of this size. An operator
+ * may import any amount, so this removes no more than is about to be added.
+ */
+static void make_room(struct dispatcher *dispatcher, uid_t user, size_t script_bytes)
 {
-    const struct guard_index *index = &dispatcher->denylist.index.guards;
-    struct guard_usage usage = guard_index_usage(index, user);
+    struct denylist *list = &dispatcher->denylist;
+    struct guard_usage usage = guard_index_usage(&list->index.guards, user);
 
-    /* An operator may import any number, so this removes no more than are about to be added. */
     for (int i = 0; i < 2 && usage.count + 2 > GUARD_DENIALS_MAX_PER_USER; i++) {
         denials_lift(dispatcher, usage.oldest, "the daemon", "its user has too many denials");
-        usage = guard_index_usage(index, user);
+        usage = guard_index_usage(&list->index.guards, user);
     }
-    return usage.bytes < GUARD_SCRIPTS_LIMIT_BYTES_PER_USER;
+
+    size_t limit_bytes = MAX(usage.bytes, GUARD_SCRIPTS_LIMIT_BYTES_PER_USER);
+    while (usage.bytes + 2 * script_bytes > limit_bytes) {
+        denylist_drop_script(list, usage.oldest_with_bytes);
+        usage = guard_index_usage(&list->index.guards, user);
+    }
 }
 
 static int deny(struct dispatcher *dispatcher, const struct guard_call *call,
@@ -148,10 +156,10 @@ static int deny(struct dispatcher *dispatcher, const struct guard_call *call,
         return 0;
 
     struct policy_settings settings = guard_decide_fit(guard_decide_match(dispatcher, call));
-    bool has_room = make_room(dispatcher, call->user);
     char *detail = text_sanitize(alloc_string(told.detail), false);
-    char *script = text_sanitize(alloc_string(has_room ? told.script : ""), true);
+    char *script = text_sanitize(alloc_string(told.script), true);
 
+    make_room(dispatcher, call->user, strlen(script));
     told = (struct guard_failure){guard_call_owner(call), detail, script, told.live};
     target.guard = &told;
     target.settings = &settings;

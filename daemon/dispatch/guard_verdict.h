@@ -8,7 +8,7 @@
 /* Past this many, a new denial takes the place of the user's oldest. */
 #define GUARD_DENIALS_MAX_PER_USER 4096
 
-/* Once a user's denials have this many bytes, new ones are stored without their scripts. */
+/* Past this, a new script takes the place of the user's oldest. Their denials stay. */
 #define GUARD_SCRIPTS_LIMIT_BYTES_PER_USER (16 << 20)
 
 /*

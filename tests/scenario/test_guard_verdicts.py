@@ -401,14 +401,15 @@ def test_what_a_user_stores_is_bounded(daemon):
         verdict = {"reason": "compile_error", **fields}
         return [{"report_verdict": {"call": guard.call(n=n), **verdict}} for n in ns]
 
-    other.trial("slower")
+    other.trial("slower", script="#")
     pipeline(failures(range(n, n + 50), script="#" * (40 << 10)) for n in range(0, 450, 50))
+    guard.report("wrong_result", n=9999, script="the latest")
     scripts, page = [], guard.client.call(list_denials={"scripts": True})
     while page.denials:
-        scripts += [denial.script for denial in page.denials if denial.override == guard.name]
+        scripts += [denial.script for denial in page.denials if denial.HasField("guard")]
         page = guard.client.call(list_denials={"scripts": True, "after": page.denials[-1].id})
-    assert len(scripts) == 450
-    assert 15 << 20 < sum(map(len, scripts)) <= (16 << 20) + (40 << 10)
+    assert (len(scripts), "the latest" in scripts, "#" in scripts) == (452, True, False)
+    assert 15 << 20 < sum(map(len, scripts)) <= 16 << 20
 
     pipeline(failures(range(n, n + 250)) for n in range(450, 4200, 250))
     assert len(guard.denials()) in (4095, 4096)
