@@ -80,6 +80,7 @@ def faulty(fault):
             nonlocal calls
             calls += 1
             ctx.save_for_backward(x, w)
+            Norm.last = x
             y = torch.empty_like(x)
             rows = len(x) - (fault == "unwritten row")
             y[:rows] = torch.nn.functional.rms_norm(x, w.shape, w, EPS)[:rows]
@@ -102,6 +103,8 @@ def faulty(fault):
         def backward(ctx, dy):
             with torch.enable_grad():
                 x, w = (each.detach().float().requires_grad_() for each in ctx.saved_tensors)
+                if fault == "shared state":
+                    x = Norm.last.detach().float().requires_grad_()
                 dx, dw = torch.autograd.grad(norm(x, w), (x, w), dy.float())
             if fault == "changed gradient":
                 dy.data[0, 0] = 7
@@ -117,6 +120,7 @@ def faulty(fault):
         ("unwritten row", "wrong_result", "result at [8, 0] is nan"),
         ("scale", "wrong_result", "FAILED: result"),
         ("gradient", "wrong_result", "FAILED: the gradient of w"),
+        ("shared state", "wrong_result", "FAILED: the gradient of x"),
         ("changed input", "stray_write", "the kernel changed x"),
         ("changed gradient", "stray_write", "changed the incoming gradient of result"),
         ("overrun", "stray_write", "wrote outside a tensor"),

@@ -39,7 +39,7 @@ class Monitor:
 
 
 def hold(kernel, reference, *args, monitor=None, varying=frozenset(), **options):
-    options = Options(parameters=("x", "w", "z"), **options)
+    options = Options(**{"parameters": ("x", "w", "z"), **options})
     call = call_class.describe(args, {}, options, varying)
     values = inputs.snapshot(call, args, {})
     pair = Pair("kernel", kernel, reference, options)
@@ -289,6 +289,76 @@ def test_an_exception_is_a_denial(bad_call, reason):
     assert_fails(verdict, reason, "ZeroDivisionError")
     assert "test_guard_trial.py" in verdict.evidence
     assert verdict.script
+
+
+def into_one_buffer():
+    buffers = {}
+    return lambda x: torch.mul(x, 2, out=buffers.setdefault(x.shape, torch.empty(x.shape)))
+
+
+def test_a_result_must_outlast_the_next_call_if_the_references_does():
+    assert_fails(hold(into_one_buffer(), double, randn(8, 16)), "wrong_result", "another call")
+    assert_passes(hold(into_one_buffer(), into_one_buffer(), randn(8, 16)))
+
+
+def test_a_wrong_kernel_cannot_hide_in_the_references_buffer():
+    reference = into_one_buffer()
+    verdict = hold(lambda x: reference(x).add_(1), reference, randn(8, 16))
+    assert_fails(verdict, "wrong_result", "element [0, 0]")
+
+
+def test_a_backward_pass_must_not_use_what_a_later_call_saved():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            Square.x = x.detach()
+            return x * x
+
+        @staticmethod
+        def backward(ctx, dy):
+            return 2 * Square.x * dy
+
+    verdict = hold(Square.apply, torch.square, randn(8, 16, grad=True))
+    assert_fails(verdict, "wrong_result", "of the gradient of x")
+
+
+@pytest.mark.parametrize("width", [1, 2, 4, 8, 16])
+def test_each_width_of_vector_is_tried(width):
+    def kernel(x):
+        return x * (3 if len(x) % (2 * width) == width else 2)
+
+    assert_fails(hold(kernel, double, randn(128, 16)), "wrong_result", "element [0, 0]")
+
+
+def test_labels_to_ignore_are_tried_though_the_call_has_none():
+    def loss(x, labels, ignore_index):
+        return torch.nn.functional.cross_entropy(x, labels, ignore_index=ignore_index)
+
+    def kernel(x, labels, ignore_index):
+        return loss(x, labels, ignore_index) * (labels != ignore_index).float().mean()
+
+    args, names = (randn(8, 16), torch.arange(8), -100), ("x", "labels", "ignore_index")
+    assert_fails(hold(kernel, loss, *args, parameters=names), "wrong_result", "padded values")
+    assert_passes(hold(loss, loss, *args, parameters=names))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64], ids=str)
+def test_a_mask_is_tried_though_the_calls_hides_nothing(dtype):
+    args, names = (randn(8, 16), torch.ones(8, 16, dtype=dtype)), ("x", "mask")
+    verdict = hold(lambda x, mask: x.clone(), torch.mul, *args, parameters=names)
+    assert_fails(verdict, "wrong_result", "padded values")
+
+
+@pytest.mark.parametrize("make", [torch.ones, torch.rand])
+def test_negative_values_are_tried_where_the_kernel_takes_them(make):
+    def insists(x):
+        assert (x >= 0).all()
+        return x.abs() * 2
+
+    x = make(8, 16)
+    assert_fails(hold(lambda x: x.abs() * 2, double, x), "wrong_result", "signed values")
+    assert_passes(hold(lambda x: x.log().exp() * 2, double, x))
+    assert assert_passes(hold(insists, double, x)).least_tokens == 5
 
 
 def test_a_reference_that_fails_is_no_evidence():

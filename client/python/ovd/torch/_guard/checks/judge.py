@@ -50,6 +50,11 @@ def _is_ordinary(case: Case) -> bool:
     return not (case.is_edge or case.is_live)
 
 
+def _is_finite(tensor: Tensor) -> bool:
+    parts = accuracy.pieces(accuracy.piece_size(tensor), accuracy.plain(tensor))
+    return all(bool(part.float().isfinite().all()) for (part,) in parts)
+
+
 def _type_text(tensor: Tensor) -> str:
     dtype = str(tensor.dtype).removeprefix("torch.")
     return f"{dtype}{list(tensor.shape)} on {tensor.device.type}"
@@ -109,6 +114,9 @@ class Judge:
             if accuracy.find_mismatch(result, wanted[key], allowances[key])
         }
         if suspects:
+            both = (*results.values(), *wanted.values())
+            if case.round == "signed" and not all(map(_is_finite, both)):
+                raise Untried(f"the function is not defined on {case.text}")
             self._decide(case, suspects, replace(expected, tensors=wanted), allowances)
         if not case.is_edge:
             for key, result in results.items():

@@ -104,11 +104,12 @@ def observe(
     place: Callable[[Tensor], Tensor] = incoming.copy,
     clear_unspecified: Function | None = None,
     copies: bool = False,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> Outcome:
     """
     `keep` has the inputs whose contents are recorded, by default those that the call writes.
     `place` copies an incoming gradient to where the backward pass gets it. With `copies`, the
-    outcome shares no memory with the call.
+    outcome shares no memory with the call. `meanwhile` runs straight after the forward pass.
     """
     assert call.device
     outcome, generators = Outcome(), _Generators(call.device)
@@ -126,6 +127,7 @@ def observe(
 
     with scope(FORWARD):
         passes.forward()
+    meanwhile()
     if clear_unspecified:
         with torch.no_grad():
             clear_unspecified(*passes.args, **passes.kwargs)

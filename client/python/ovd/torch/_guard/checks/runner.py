@@ -7,6 +7,7 @@ import time
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Protocol, TypeVar
 
 import torch
@@ -14,20 +15,21 @@ from torch import Tensor
 
 from ovd.torch._guard.calls.call_class import Call, leaves, rebuild
 from ovd.torch._guard.checks import accuracy, incoming, outcome
-from ovd.torch._guard.checks.outcome import BACKWARD, Outcome, Scope
+from ovd.torch._guard.checks.outcome import BACKWARD, FORWARD, Outcome, Scope
 from ovd.torch._guard.checks.passes import INPUT, Key, Passes
 from ovd.torch._guard.checks.witnesses import Change
 from ovd.torch._guard.data import inputs
 from ovd.torch._guard.data.cases import Case
 from ovd.torch._guard.data.fenced_memory import Memory
 from ovd.torch._guard.data.values import unexpanded
-from ovd.torch._guard.records import GuardError, Pair, Verdict
+from ovd.torch._guard.records import Function, GuardError, Pair, Verdict
 
 _T = TypeVar("_T")
 
 # Bytes for new memory. The first makes a NaN in every float type, and the second a finite value.
 POISONS = (0xFF, 0x5A)
 
+_OTHER_SEED = 1 << 20
 _LARGE_BYTES = 64 << 20
 _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|_STATUS_ALLOC_FAILED", re.IGNORECASE)
 _OTHER_SIGNATURE = re.compile(
@@ -77,7 +79,7 @@ class Refused(Untried):
     """The reference raised an exception."""
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError | OSError) and bool(_NO_MEMORY.search(str(error)))
     )
@@ -138,7 +140,7 @@ class Runner:
             try:
                 return action()
             except Exception as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
             gc.collect()
             self._release_cache()
@@ -170,7 +172,7 @@ class Runner:
         except (Failure, Untried, GuardError):
             raise
         except Exception as error:
-            if _is_out_of_memory(error):
+            if is_out_of_memory(error):
                 raise
             if _rejects_arguments(error):
                 raise self._signature_error("reference", error) from None
@@ -188,7 +190,7 @@ class Runner:
                 self.synchronize()
             self.compile_s += is_first * (time.monotonic() - start)
         except Exception as error:
-            if _is_out_of_memory(error):
+            if is_out_of_memory(error):
                 raise
             if _rejects_arguments(error) and name != BACKWARD:
                 raise self._signature_error("kernel", error) from None
@@ -213,7 +215,8 @@ class Runner:
         return found
 
     def expect(self, case: Case, form: str) -> Outcome:
-        """Runs the reference, and makes incoming gradients of that form for its outputs."""
+        """Runs the reference, and makes incoming gradients of that form for its outputs. The
+        results are copies, as it may return a buffer that its next call, or the kernel, writes."""
 
         def run() -> Outcome:
             seeds = iter(range(1 << 30))
@@ -224,6 +227,7 @@ class Runner:
                 self.call,
                 lambda _, output: incoming.generate(output, form, next(seeds)),
                 clear_unspecified=self.pair.options.clear_unspecified,
+                copies=True,
             )
             found.largest_input = largest
             return found
@@ -231,8 +235,18 @@ class Runner:
         with self.reference_stage(case):
             return self._without_random_numbers("reference", run)
 
-    def expect_again(self, case: Case, expected: Outcome, change: Change) -> Outcome:
-        """Runs the reference with each input and incoming gradient put through `change`."""
+    def _other_call(self, function: Function, case: Case) -> Passes:
+        return Passes(function, self.call, *inputs.make(replace(case, seed=_OTHER_SEED), None))
+
+    def expect_again(
+        self, case: Case, expected: Outcome, change: Change, interleaves: bool = False
+    ) -> Outcome:
+        """Runs the reference with each input and incoming gradient put through `change`.
+        `interleaves` is as for run_plain()."""
+
+        def other_call() -> None:
+            if interleaves:
+                self._other_call(self.pair.reference, case).forward()
 
         def changed_arguments() -> Passes:
             args, kwargs = inputs.make(case, None)
@@ -255,6 +269,8 @@ class Runner:
                 keep=_written(expected),
                 place=lambda gradient: change.input(incoming.copy(gradient)),
                 clear_unspecified=self.pair.options.clear_unspecified,
+                copies=True,
+                meanwhile=other_call,
             )
 
     def _scope(self, case: Case, passes: Passes, form: str, inner: Scope) -> Scope:
@@ -276,8 +292,20 @@ class Runner:
         return scope
 
     def _observe_kernel(
-        self, case: Case, form: str, expected: Outcome | None, memory: Memory | None, inner: Scope
+        self,
+        case: Case,
+        form: str,
+        expected: Outcome | None,
+        memory: Memory | None,
+        inner: Scope,
+        interleaves: bool = False,
     ) -> Outcome:
+        def other_call() -> None:
+            if interleaves:
+                other = self._other_call(self.pair.kernel, case)
+                with self._scope(case, other, form, inner)(FORWARD):
+                    other.forward()
+
         def gradient_for(key: Key, output: Tensor) -> Tensor | None:
             given = expected.incoming.get(key) if expected else None
             if given is not None and (given.shape, given.device) == (output.shape, output.device):
@@ -303,6 +331,7 @@ class Runner:
             place=place,
             clear_unspecified=self.pair.options.clear_unspecified,
             copies=memory is not None and expected is not None,
+            meanwhile=other_call,
         )
 
     def run_fenced(
@@ -324,9 +353,12 @@ class Runner:
 
         return self._without_random_numbers("kernel", run)
 
-    def run_plain(self, case: Case, form: str, expected: Outcome, inner: Scope) -> Outcome:
-        """Runs the kernel on ordinary memory, with each pass inside `inner`."""
-        return self._observe_kernel(case, form, expected, None, inner)
+    def run_plain(
+        self, case: Case, form: str, expected: Outcome, inner: Scope, interleaves: bool = False
+    ) -> Outcome:
+        """Runs the kernel on ordinary memory, with each pass inside `inner`. With `interleaves`, a
+        call on other values follows its forward pass, as a model's next layer would."""
+        return self._observe_kernel(case, form, expected, None, inner, interleaves)
 
 
 def _written(expected: Outcome) -> Collection[int]:

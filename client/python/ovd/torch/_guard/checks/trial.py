@@ -20,7 +20,9 @@ from ovd.torch._guard.checks.runner import (
     Refused,
     Runner,
     Untried,
+    is_out_of_memory,
 )
+from ovd.torch._guard.checks.witnesses import Change
 from ovd.torch._guard.data import cases
 from ovd.torch._guard.data.cases import Case
 from ovd.torch._guard.data.inputs import Values
@@ -72,6 +74,9 @@ class _Trial:
                     self._try(case, index)
                 self._passed.append(case)
             except Failure as failure:
+                # A kernel may insist on the signs that its job gives it.
+                if isinstance(failure, Raised) and case.round == "signed":
+                    continue
                 # A kernel may refuse counts that its job never uses, as with `assert m % 128 == 0`.
                 is_refusal = isinstance(failure, Raised) and not case.is_own_size
                 if not case.is_doubtful and not is_refusal:
@@ -246,6 +251,29 @@ class _Trial:
         if runner.device.type == "cuda":
             neighbour = Neighbour(runner.device)
             repeat(lambda: plain(neighbour.busy), "beside a neighbour")
+        self._interleave(case, form, expected, judge)
+
+    def _interleave(
+        self, case: Case, form: str, expected: Outcome, judge: Callable[[Outcome], None]
+    ) -> None:
+        """Finds a kernel that keeps its result, or what its backward pass needs, where its next
+        call writes. That is no fault if the reference does it too."""
+        runner = self._runner
+        try:
+            try:
+                judge(runner.run_plain(case, form, expected, contextlib.nullcontext, True))
+            except Failure as failure:
+                failure.detail += ", once another call has followed its forward pass"
+                if not runner.has_faulted():
+                    try:
+                        judge(runner.expect_again(case, expected, Change(), interleaves=True))
+                    except Failure:
+                        return
+                raise
+        except Exception as error:
+            # Two calls need more memory than any other check, and the proof does not wait for it.
+            if not isinstance(error, Untried) and not is_out_of_memory(error):
+                raise
 
     def _denial(self, case: Case, failure: Failure) -> Verdict:
         detail = f"on trial with {case.text}: {failure.detail}"

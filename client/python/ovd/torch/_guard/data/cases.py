@@ -11,13 +11,13 @@ import torch
 
 from ovd.torch._guard.calls.call_class import Call, round_up, text_of
 from ovd.torch._guard.calls.layout import DIVISOR, Layout, overlaps
-from ovd.torch._guard.data import distribution
+from ovd.torch._guard.data import distribution, padding
 from ovd.torch._guard.data.distribution import Distribution
 from ovd.torch._guard.data.fenced_memory import bytes_held
 from ovd.torch._guard.data.values import Values
 from ovd.torch._guard.records import Options
 
-Round = Literal["generated", "small", "large", "live"]
+Round = Literal["generated", "small", "large", "signed", "padded", "live"]
 Axes = tuple[int, ...]
 
 # A call with larger inputs gets only the counts that each need other code, or are the extremes.
@@ -38,6 +38,7 @@ class Case:
     # The inputs rest on a guess of ovd's, and may be invalid. A failure then denies nothing.
     is_doubtful: bool = False
     has_other_scalars: bool = False
+    seed: int = 0  # of the generated values
 
     @property
     def tensors(self) -> dict[int, Layout]:
@@ -57,11 +58,11 @@ class Case:
 
     @property
     def is_edge(self) -> bool:
-        return self.round in ("small", "large")
+        return self.round in ("small", "large", "signed", "padded")
 
     @property
     def text(self) -> str:
-        data = f"{self.round} rows" if self.is_edge else f"{self.round} values"
+        data = f"{self.round} {'rows' if self.round in ('small', 'large') else 'values'}"
         return f"{text_of(self.call.names, self.leaves)}, with {data}"
 
     @property
@@ -95,7 +96,8 @@ class Case:
 
 def _other_axes(own: Axes, is_large: bool) -> list[Axes]:
     """The other sizes to try: the extremes of the class, each combination of sizes that Triton
-    compiles apart, and remainders that leave a last tile nearly full, nearly empty and between."""
+    compiles apart, and remainders that leave a last tile nearly full, nearly empty and between.
+    Those are multiples of each width that a kernel may choose its vectors by: 1, 2, 4 and 8."""
     top = round_up(math.prod(own))
     outer = [(size, round_up(size), max(round_up(size) // 2 + 1, 2)) for size in own[:-1]]
     candidates: list[Axes] = []
@@ -112,6 +114,8 @@ def _other_axes(own: Axes, is_large: bool) -> list[Axes]:
                 multiple - DIVISOR,
                 (least + third) | 1,
                 (most - third) // 4 * 4 + 2,
+                least // 8 * 8 + 4,
+                (least + third) // 16 * 16 + 8,
             )
             remainders = [(*others, size) for size in between if size in members]
 
@@ -227,9 +231,15 @@ def cases(call: Call, values: Values, options: Options) -> Iterator[Case]:
     for edge in replace(own, round="small"), replace(own, round="large"):
         if any(map(edge.row_factors, distributions)):
             yield edge
+    if padded := padding.padded(call, values):
+        yield replace(own, round="padded", values=padded)
     if values.is_whole and (distributions or options.make_valid):
         yield replace(own, round="live")
     if own.axes and not call.has_exact_axes:
         others = [_resized(own, axes) for axes in _other_axes(own.axes, own.bytes > _LARGE_BYTES)]
         yield from sorted(others, key=lambda case: case.is_doubtful)
     yield from _with_other_scalars(own)
+    # A first call may be a warm-up on ones. But a reference may trap on a negative probability.
+    main = call.token_dims.main
+    if main in distributions and (signed := distributions[main].with_both_signs()):
+        yield replace(own, round="signed", distributions=distributions | {main: signed})

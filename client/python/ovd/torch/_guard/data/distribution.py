@@ -40,6 +40,11 @@ class Distribution:
     def scale(self) -> float:
         return self.deviation + abs(self.mean) if self.deviation else abs(self.low + self.high) / 2
 
+    def with_both_signs(self) -> "Distribution | None":
+        """None if it has them already."""
+        reach = max(-self.low, self.high)
+        return None if self.deviation else Distribution(-reach, reach)
+
     def draw(self, count: int, dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
         exact = torch.float64 if dtype == torch.float64 else torch.float32
         values = torch.empty(count, dtype=exact, device=generator.device)

@@ -97,7 +97,7 @@ def _stretch(tensor: torch.Tensor, source: torch.Tensor) -> None:
 def _fill(case: Case, index: int, tensor: torch.Tensor) -> None:
     tensor = unexpanded(tensor)
     if index in case.distributions and not case.is_live:
-        _generate(tensor, case.distributions[index], seed=index + 1)
+        _generate(tensor, case.distributions[index], seed=case.seed + index + 1)
         if factors := case.row_factors(index):
             _scale_rows(tensor, factors)
         return

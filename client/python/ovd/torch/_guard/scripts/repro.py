@@ -107,7 +107,7 @@ def _drawing(call: Call, values: Values | None, case: Case | None, index: int) -
         if factors := case.row_factors(index):
             rows = f", rows={[_rough(each) for each in factors]}"
     elif values and index in values.copies:
-        live = values.copies[index].tensor()
+        live = (case.values if case else values).copies[index].tensor()
         if case and not case.is_own_size:
             old = call.token_dims.axes
             counts = dict(zip((*old, math.prod(old)), (*case.axes, case.tokens), strict=True))

@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from ovd.torch._guard.scripts.repro_makers import POISON, bands, empty, fill, placement
+from ovd.torch._guard.scripts.repro_makers import POISON, bands, empty, fill, first_seed, placement
 
 # The relative error of one step. For the wide types it leaves room for long sums.
 UNITS = {torch.float64: 2.0**-40, torch.float32: 2.0**-16, torch.float16: 2.0**-11}
@@ -66,6 +66,12 @@ def run(case: Any, function: Any, form: str, is_wide: bool = False) -> dict[str,
     leaves = {name: each for name, each in inputs.items() if each.requires_grad}
     with case.modes(is_wide):
         result = function(*args, **kwargs)
+    if form == "interleaved":  # as by a model's next layer, which must leave this call alone
+        first_seed[0] = 500
+        other_args, other_kwargs, _ = case.make_inputs(is_wide)
+        first_seed[0] = 0
+        with case.modes(is_wide):
+            function(*other_args, **other_kwargs)
     if case.clear_unspecified:
         with torch.inference_mode():
             case.clear_unspecified(*args, **kwargs)
@@ -171,7 +177,7 @@ def seconds(case: Any, function: Any) -> float:
 def main(case: Any) -> None:
     faulthandler.enable()
     first = check(case, "random", case.first_call_limit_s)
-    for form in ("expanded", "end rows"):
+    for form in ("expanded", "end rows", "interleaved"):
         check(case, form, case.first_call_limit_s)
     for _ in range(case.repeats):
         again = check(case, "random", case.later_call_limit_s)

@@ -14,6 +14,7 @@ POISON = 0xFF  # a NaN in every float type
 bands: list[torch.Tensor] = []
 # With "end" or "start", that side of a tensor has no band. On the CPU, touching it is a crash.
 placement = ["between"]
+first_seed = [0]
 
 
 def allocate(size: int, device: torch.device, skew: int = 0) -> torch.Tensor:
@@ -52,7 +53,8 @@ def fill(tensor: Any, kind: str, a: float, b: float, seed: int, rows: Any = ()) 
     """Draws values: a and b are their bounds, or for "normal" their mean and deviation."""
     target = tensor if tensor.dim() else tensor[None]
     target = target[tuple(slice(None) if stride else slice(1) for stride in target.stride())]
-    generator, count = torch.Generator().manual_seed(seed), min(target.numel(), 1_048_583)
+    generator = torch.Generator().manual_seed(first_seed[0] + seed)
+    count = min(target.numel(), 1_048_583)
     if kind == "normal":
         values = torch.randn(count, generator=generator) * b + a
     elif kind in ("rising", "shuffled"):
