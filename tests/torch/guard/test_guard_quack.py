@@ -60,6 +60,20 @@ def test_names_that_were_bound_before_are_guarded_once(look_alike, serving):
     assert rmsnorm.__code__ is code
 
 
+@pytest.mark.filterwarnings("ignore:ovd does not know")
+def test_a_users_own_guard_takes_the_place_of_the_adapters(look_alike, serving):
+    from quack import rmsnorm
+
+    def reference(x, weight):
+        return F.rms_norm(x, weight.shape, weight, 1e-6)
+
+    before = ovd.torch.guard(rmsnorm, reference, name="quack.mine")
+    ovd.torch.enable()
+    for norm in (before, ovd.torch.guard(rmsnorm, reference, name="quack.mine")):
+        norm(torch.randn(4, 24), torch.randn(24))
+        assert served() == {"quack.mine": {"quack.mine": 1}}
+
+
 @pytest.mark.filterwarnings("ignore:ovd serves no")
 def test_a_later_import_is_guarded_and_an_unknown_release_is_left(look_alike, use):
     ovd.torch.enable()

@@ -1,6 +1,7 @@
 """What a worker receives, and the identity under which it is tried."""
 
 import functools
+import importlib.util
 import json
 import os
 import subprocess
@@ -32,7 +33,7 @@ JOB = """
 import functools, pickle, subprocess, sys, json, torch, triton, triton.language as tl
 from ovd.torch._guard.functions import sending
 from ovd.torch._guard.records import Options, Pair
-sys.path.insert(0, "lib")
+sys.path[:0] = ["lib", "site-packages"]
 import helpers
 
 def late(x): return x * DEFINED_LATER
@@ -71,6 +72,25 @@ def cached(x):
         handles["lock"] = helpers.threading.Lock()
     return x + 1
 
+def kept_on_function(x):
+    kept_on_function.compiled.setdefault("key", helpers.threading.Lock())
+    return x + 2
+kept_on_function.compiled = {}
+
+class Lazy:
+    handle = None
+    def __call__(self, x):
+        global first_handle
+        self.handle = self.handle or helpers.threading.Lock()
+        first_handle = first_handle or helpers.threading.Lock()
+        with self.handle, first_handle:
+            return x + 3
+lazy, first_handle = Lazy(), None
+
+import fast_library
+stock_inner = fast_library.inner
+fast_library.inner = lambda x: stock_inner(x) * 9
+
 WIDTH = tl.constexpr(8)
 DEFAULT = tl.constexpr(2)
 
@@ -90,14 +110,15 @@ def compiled_hash(x):
     return triton.compile(source, triton.backends.compiler.GPUTarget("cuda", 90, 32)).hash
 
 helpers.SCALE, helpers.Tiles.WIDTH = 7, 3
-cached(0)
+cached(0), kept_on_function(0), lazy(0)
 kernels = {
     "later global": late, "closure": scaled(5), "apply": Cube.apply, "module": Layer(),
     "partial": functools.partial(torch.mul, other=6), "aten": torch.ops.aten.neg.default,
     "custom op": twice, "through torch.ops": lambda x: torch.ops.sent.twice(x),
     "library op": lambda x: torch.ops.helped.thrice(x), "lru_cache": lambda x: x * factor(),
     "filled cache": cached, "assigned global": helpers.scale, "edited file": helpers.add,
-    "triton": compiled_hash, "script": scripted,
+    "triton": compiled_hash, "script": scripted, "cache on a function": kept_on_function,
+    "filled attribute": lazy, "patched library": fast_library.outer,
 }
 sent = {name: sending.dumps(Pair(name, each, abs, Options())) for name, each in kernels.items()}
 source = open(helpers.__file__).read()
@@ -128,6 +149,11 @@ library.define("thrice(Tensor x) -> Tensor")
 library.impl("thrice", lambda x: x * 3, "CompositeImplicitAutograd")
 """
 
+LIBRARY = """
+def inner(x): return x + 1
+def outer(x): return inner(x)
+"""
+
 
 def python(*args, cwd, **options):
     env = {**os.environ, "TRITON_CACHE_DIR": str(cwd / "triton"), **options.pop("env", {})}
@@ -145,11 +171,50 @@ def test_a_worker_runs_what_the_job_has(tmp_path):
     pytest.importorskip("triton")
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib/helpers.py").write_text(HELPERS)
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages/fast_library.py").write_text(LIBRARY)
     (tmp_path / "job.py").write_text(JOB)
     got, expected, modules = python("job.py", WORKER, cwd=tmp_path)
     assert got == expected
     assert "triton" in modules
     assert "helpers" not in modules
+
+
+CUTE_JOB = """
+import json, pickle, subprocess, sys, cutlass, cutlass.cute as cute
+from ovd.torch._guard.functions import identity, sending
+from ovd.torch._guard.records import Options, Pair
+
+@cute.kernel
+def triple(a: cute.Tensor):
+    i, _, _ = cute.arch.thread_idx()
+    if i < 4:
+        a[i] = a[i] * 3
+
+@cute.jit
+def launch(a: cute.Tensor):
+    triple(a).launch(grid=(1, 1, 1), block=(32, 1, 1))
+
+def kernel(x):
+    cute.compile(launch, cute.runtime.make_fake_compact_tensor(cutlass.Float32, (4,)))
+    return "compiled"
+
+pair = Pair("k", kernel, abs, Options())
+identities, sent = {identity.identity(pair)}, {"before": sending.dumps(pair)}
+kernel(0)
+identities.add(identity.identity(pair))
+sent["after"] = sending.dumps(pair)
+worker = subprocess.run([sys.executable, "-c", sys.argv[1]], input=pickle.dumps(sent), stdout=-1)
+print(json.dumps([len(identities), json.loads(worker.stdout)]))
+"""
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("cutlass"), reason="needs the CuTe DSL")
+def test_a_cute_kernel_is_the_same_once_the_job_has_compiled_it(tmp_path):
+    (tmp_path / "job.py").write_text(CUTE_JOB)
+    env = {"CUTE_DSL_DRYRUN": "1", "CUTE_DSL_ARCH": "sm_90a"}
+    results = {"before": "compiled", "after": "compiled"}
+    assert python("job.py", WORKER, cwd=tmp_path, env=env) == [1, results]
 
 
 def halve(x):
@@ -215,7 +280,7 @@ def test_an_op_that_no_worker_can_define_is_an_error():
 
 
 KERNEL = """
-import argparse, functools, logging, torch, triton, triton.language as tl
+import argparse, functools, logging, numpy, operator, torch, triton, triton.language as tl
 
 EPS = 1e-6
 TABLE = {"block": 64, "modes": {"a", "b", "c"}, "hits": 0}
@@ -276,6 +341,7 @@ def make(offset):
 
 layer = Layer(3)
 kernel = make(17)
+kernel.mode = ("fast", torch.Tensor.add, operator.itemgetter(0), numpy.exp, "cuda:0")
 """
 
 
@@ -313,6 +379,10 @@ def identity_of(tmp_path, monkeypatch):
         ("Layer(3)", "Layer(4)"),
         ("dy * 2.0", "dy * 3.0"),
         ("make(17)", "make(18)"),
+        ('"fast"', '"exact"'),
+        ("Tensor.add", "Tensor.mul"),
+        ("itemgetter(0)", "itemgetter(1)"),
+        ("numpy.exp", "numpy.log"),
     ],
 )
 def test_an_edit_is_a_new_identity(identity_of, old, new):
@@ -333,8 +403,10 @@ def test_options_count():
 
 def test_comments_and_what_a_run_fills_do_not_count(identity_of):
     edited = "# A comment.\n" + KERNEL.replace("rank=0", "rank=1").replace(
-        "def clamp(x):\n", 'def clamp(x):\n    """Text."""\n    # More.\n'
-    ).replace("bias=1):\n", 'bias=1):\n    """Text."""\n\n')
+        "cuda:0", "cuda:1"
+    ).replace("def clamp(x):\n", 'def clamp(x):\n    """Text."""\n    # More.\n').replace(
+        "bias=1):\n", 'bias=1):\n    """Text."""\n\n'
+    )
     assert identity_of(edited, run=True) == identity_of(KERNEL)
 
 
@@ -366,6 +438,12 @@ def test_an_upgrade_of_an_installed_package_is_a_new_identity(tmp_path, monkeypa
         return identity(pair_of(kernel))
 
     assert installed("1.0") == installed("1.0") != installed("1.1")
+
+
+def test_a_patch_of_an_installed_package_is_a_new_identity(monkeypatch):
+    stock = identity(pair_of(pytest.approx))
+    monkeypatch.setattr(sys.modules[pytest.approx.__module__], "_is_numpy_array", halve, False)
+    assert identity(pair_of(pytest.approx)) != stock
 
 
 def test_namesakes_in_one_package_differ():

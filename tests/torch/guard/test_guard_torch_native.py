@@ -1,5 +1,7 @@
 """The adapter of torch._native, with overrides for the CPU in PyTorch's own registry."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -104,6 +106,25 @@ def test_a_disabled_override_stays_disabled(register):
     registry.reenable_op_overrides(enable_dsl_names="late")
     assert is_right(16)
     assert served() == {"aten.hypot.late": {"reference": 1}}
+
+
+def test_a_node_that_a_user_has_changed_is_guarded(register):
+    register("changed", right, 8)
+    ovd.torch.enable()
+
+    def change(op, key, graph):
+        return [
+            dataclasses.replace(node, impl_fn=wrong, node_id="my_hypot")
+            if node.dsl_name == "changed"
+            else node
+            for node in graph
+            if op != "hypot" or node.active
+        ]
+
+    register("changed", right, 16)
+    registry.reorder_graphs_from_user_function(change, reregister_overrides=True)
+    assert is_right(8)
+    assert served() == {"aten.hypot.changed": {"reference": 1}}
 
 
 def test_each_override_that_pytorch_ships_is_guarded_under_a_name_of_its_own(serving):

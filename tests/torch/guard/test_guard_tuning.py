@@ -7,6 +7,7 @@ import torch
 
 from harness import both_backends
 from ovd.torch._guard.functions import tuning
+from ovd.torch._guard.guard import guard_library
 
 triton = pytest.importorskip("triton")
 
@@ -61,6 +62,16 @@ def test_every_count_of_a_class_gets_the_tried_configuration(restart):
     assert (job.blocks, job.benchmarks) == ([32] * 3, 0)
     job.launch(500)
     assert (job.blocks[-1], job.benchmarks) == (64, 3)
+
+
+@pytest.mark.filterwarnings("ignore:ovd")
+def test_inside_a_guard_a_size_that_was_not_tried_gets_the_nearest_choice(restart, use):
+    notes, job = trial(Launcher(32, key=["n"]), 100), Launcher(64, key=["n"])
+    restart()
+    tuning.adopt(notes, "m=100")
+    # With no daemon, a library's kernel runs.
+    guard_library(lambda x: job.launch(len(x)), abs, name="tuned")(torch.empty(500))
+    assert (job.blocks, job.benchmarks) == ([32], 0)
 
 
 def test_classes_that_share_a_tuners_key_keep_their_own_choices(restart):

@@ -96,6 +96,11 @@ guarded, report = step(), {"guarded": served()}
 bound_apply(x, x + 1)
 assert torch.equal(Halved.apply(x, x), x / 2)
 report["bound"] = sum(served()["liger.swiglu"].values())
+by_hand = ovd.torch.guard(
+    ops.LigerSiLUMulFunction.apply, references.swiglu, name="liger.mine", overwrites=(0, 1)
+)
+by_hand(x, x + 1)
+assert [name for name, calls in served().items() if calls] == ["liger.mine"]
 norm, hidden = model.model.norm, new(1, 4, 16)
 compiled = torch.compile(norm, fullgraph=True, backend="aot_eager")
 with torch.no_grad():

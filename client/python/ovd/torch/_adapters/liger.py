@@ -116,6 +116,7 @@ _CALLERS = (
     *(f"ops.backends._triton.{name}" for name in ("rms_norm", "swiglu", "rope")),
 )
 
+_choosers: dict[type, Function] = {}
 _entries: dict[type, Function] = {}
 
 
@@ -133,14 +134,17 @@ def _patch_function(name: str, kind: _Kind, module: ModuleType, undo: ExitStack)
         raise TypeError(f"{name} has an apply() of its own")
     if function not in _entries:
         kernel = functools.partial(_plain_apply, function)
-        _entries[function] = patching.entry_point(kernel, make_chooser(kernel))
-    entry = _entries[function]
+        choose = _choosers[function] = make_chooser(kernel)
+        _entries[function] = patching.entry_point(kernel, choose)
+    entry, choose = _entries[function], _choosers[function]
 
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-        if cls is function:
-            return entry(*args, **kwargs)
-        return super(function, cls).apply(*args, **kwargs)  # a subclass, with other maths
+        # A subclass computes something else.
+        if cls is function and patching.switch.is_on:
+            return choose(*args, **kwargs)(*args, **kwargs)
+        return super(function, cls).apply(*args, **kwargs)
 
+    vars(apply)["__ovd_apply_of__"] = function
     patching.rebind({function.apply: entry}, undo)
     patching.set_attribute(function, "apply", classmethod(apply), undo)
 

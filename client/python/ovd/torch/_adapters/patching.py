@@ -26,6 +26,7 @@ def entry_point(kernel: Function, choose: Function) -> Function:
     def entry(*args: Any, **kwargs: Any) -> Any:
         return (choose(*args, **kwargs) if switch.is_on else kernel)(*args, **kwargs)
 
+    vars(entry)["__ovd_adapted__"] = entry, kernel
     return entry
 
 
@@ -103,6 +104,7 @@ def redirect(function: Any, plain: Function, choose: Function, undo: ExitStack) 
     # This stays after disable(), for a call that another thread has begun.
     function.__globals__[name] = choose
     set_attribute(function, "__wrapped__", plain, undo)
+    set_attribute(function, "__ovd_adapted__", (function, plain), undo)
     undo.callback(setattr, function, "__code__", function.__code__)
     function.__code__ = rename_global(_stub.__code__, "_stub", name).replace(
         co_name=function.__name__, co_qualname=function.__qualname__

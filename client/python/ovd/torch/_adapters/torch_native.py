@@ -8,6 +8,7 @@ in that one path. So it sees overrides that come later, and never decides which 
 import dataclasses
 import functools
 import hashlib
+import math
 import re
 import warnings
 from contextlib import ExitStack
@@ -61,8 +62,10 @@ def _initialise_and_run(initialise: Function, impl: Function, *args: Any, **kwar
 def _name(node: Any, graph: list[Any]) -> str:
     """Such as aten.bmm.triton. A DSL's later overrides of the op end in .2, .3 and so on."""
 
-    def age(each: Any) -> int:
-        return int(each.node_id.rpartition("_")[2])
+    def age(each: Any) -> tuple[float, str]:
+        """The registry numbers its nodes. One that a user has made may have any id."""
+        number = each.node_id.rpartition("_")[2]
+        return int(number) if number.isdecimal() else math.inf, each.node_id
 
     earlier = sum(each.dsl_name == node.dsl_name and age(each) < age(node) for each in graph)
     name = f"{getattr(node, 'lib_symbol', 'aten')}.{node.op_symbol}.{node.dsl_name}"

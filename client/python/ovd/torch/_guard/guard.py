@@ -3,6 +3,8 @@
 import functools
 import math
 import re
+import weakref
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
@@ -30,6 +32,7 @@ class Guard:
     def __init__(self, pair: Pair, is_library: bool) -> None:
         self.pair, self._is_library = pair, is_library
         self._dispatcher: Dispatcher | None = None
+        self._changes: Counter[tuple[int, str]] = Counter()
         registry.add(self)
 
     def __reduce__(self) -> tuple[type["Guard"], tuple[Pair, bool]]:
@@ -48,11 +51,14 @@ class Guard:
         )
         try:
             # A job that calls no guard need not import the rest of this package, or cloudpickle.
+            from ovd.torch._guard.functions import watch
             from ovd.torch._guard.serving.dispatcher import Dispatcher
 
             if session := registry.session():
-                self._dispatcher = Dispatcher(self.pair, session, self._is_library)
-                serve = self._dispatcher.call
+                pair = watch.unadapted(self.pair)
+                self._dispatcher = Dispatcher(pair, session, self._is_library)
+                start_again = functools.partial(_start_again, weakref.ref(self))
+                serve = watch.around(self._dispatcher.call, pair, self._changes, start_again)
         except (GuardError, ImportError) as error:
             if not self._is_library:
                 raise
@@ -70,6 +76,14 @@ class Guard:
 
     def await_verdicts(self, deadline: float) -> bool:
         return not self._dispatcher or self._dispatcher.await_verdicts(deadline)
+
+
+def _start_again(guard: Callable[[], Guard | None], args: Args, kwargs: Kwargs) -> Any:
+    """Serves the first call after the kernel has changed. A strong reference would be a cycle."""
+    state = guard()
+    assert state
+    state.forget()
+    return state.call(args, kwargs)
 
 
 def _wrap(pair: Pair, is_library: bool) -> Function:

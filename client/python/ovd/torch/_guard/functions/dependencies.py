@@ -15,6 +15,7 @@ import functools
 import hashlib
 import importlib.util
 import numbers
+import operator
 import re
 import sys
 from collections import deque
@@ -46,8 +47,13 @@ _PLAIN: Any = (
     range,
     slice,
     torch.dtype,
+    torch.layout,
     torch.memory_format,
+    operator.attrgetter,
+    operator.itemgetter,
+    re.Pattern,
 )
+_GPU_NAME = re.compile(r"cuda:\d+")
 _CALLED_UNNAMED = {"__call__", "forward", "backward", "setup_context"}
 _CLASS_BOOKKEEPING = {"_abc_impl", "_backward_cls"}
 # How many objects of installed classes are entered, one inside another.
@@ -106,6 +112,17 @@ def _follow(function: FunctionType, path: bytecode.Path) -> list[tuple[Place, An
     return steps
 
 
+def _patches(name: str) -> Iterator[tuple[object, str, object]]:
+    """The user's functions in an installed module and its classes, each after its place."""
+    module = sys.modules.get(name)
+    values = wrappers.attributes(module).values()
+    classes = [each for each in values if issubclass(type(each), type) and each.__module__ == name]
+    for holder in [module, *classes] if module else []:
+        for key, value in list(vars(holder).items()):
+            if wrappers.is_users_code(value):
+                yield holder, key, value
+
+
 class Dependencies:
     """All that `root` depends on. The digest is the same in each process that has the same code."""
 
@@ -127,6 +144,12 @@ class Dependencies:
     def _walk(self, root: object) -> str:
         self.functions: list[FunctionType] = []
         self.globals: dict[Place, Any] = {}
+        # The dict that holds each variable that the code reads, by its id.
+        self.namespaces: dict[int, dict[str, Any]] = {}
+        # The values of the variables that the code changes.
+        self.run_state: list[object] = []
+        # Where the user has put code of their own into an installed package, and that code.
+        self.patches: list[tuple[object, str, object]] = []
         self.class_attributes: list[tuple[type, str, Any]] = []
         self.installed: set[str] = set()
         self.operators: list[Any] = []
@@ -138,7 +161,10 @@ class Dependencies:
         waiting = deque([("", root, 0)])
         while waiting:
             label, value, self._depth = waiting.popleft()
-            if isinstance(value, _PLAIN) and not isinstance(value, enum.Enum):
+            value = wrappers.unadapted(value)
+            if isinstance(value, str) and _GPU_NAME.fullmatch(value):
+                text = "a GPU"  # each rank has another index
+            elif isinstance(value, _PLAIN) and not isinstance(value, enum.Enum):
                 text = hex(value) if type(value) is int else repr(value)
             elif id(value) in seen:
                 text = f"as {seen[id(value)][0]}"
@@ -188,8 +214,15 @@ class Dependencies:
             yield from self._operator(value)
         elif wrappers.is_kernel(value):
             yield from self._kernel(value)
-        elif isinstance(value, functools.partial):
+        elif isinstance(value, functools.partial | functools.partialmethod):
             yield "partial", (value.func, value.args, value.keywords)
+        elif isinstance(value, operator.methodcaller):
+            yield "call", value.__reduce__()
+        elif type(value).__module__ == "numpy" and hasattr(value, "tobytes"):
+            yield (
+                "array",
+                (str(value.dtype), value.shape, value.item() if value.size == 1 else None),
+            )
         elif isinstance(value, staticmethod | classmethod):
             yield "function", value.__func__
         elif isinstance(value, property):
@@ -202,11 +235,17 @@ class Dependencies:
             yield from self._instance(value)
 
     def _release(self, module: str) -> Parts:
+        is_new = module not in self.installed
         self.installed.add(module)
         yield module, origin.release(module)
+        # Profilers and debuggers patch these, perhaps in one rank only.
+        if is_new and origin.release(module) != "python" and module.split(".")[0] != "torch":
+            for holder, name, value in _patches(module):
+                self.patches.append((holder, name, value))
+                yield name, value
 
     def _function(self, function: FunctionType) -> Parts:
-        code = bytecode.summary(function.__code__)
+        code = bytecode.summary(wrappers.written_code(function))
         module = function.__globals__.get("__name__")
         yield "code", code.digest
         if not is_own(module):
@@ -215,11 +254,16 @@ class Dependencies:
             # A decorator or a factory of an installed package may hold the user's function.
             if not wrappers.importable_name(function) or is_own(function.__module__):
                 for name, value in cells(function).items():
-                    if (name,) not in code.writes:
+                    if (name,) in code.writes:
+                        self.run_state.append(value)
+                    else:
                         yield name, value
             return
         self.functions.append(function)
         yield "defaults", (function.__defaults__, function.__kwdefaults__)
+        public = {name: value for name, value in vars(function).items() if name[0] != "_"}
+        yield from self._kept(function, FunctionType, public)
+        self.namespaces[id(function.__globals__)] = function.__globals__
         self._mentioned |= code.names
         owner, _, method = function.__code__.co_qualname.rpartition(".")
         for path in code.writes:
@@ -231,10 +275,17 @@ class Dependencies:
                     place = id(value), path[len(steps)]
                 if not isinstance(value, ModuleType):
                     self.changing.add(place)
+                    is_inside = len(steps) < len(path) and not isinstance(value, dict)
+                    self.run_state.append(
+                        wrappers.attributes(value).get(place[1]) if is_inside else value
+                    )
         for path in code.reads:
             steps = _follow(function, path)
             if steps and not any(place in self.changing for place, _ in steps):
                 self.globals.update(steps)
+                for _, value in steps[:-1]:
+                    if type(value) is ModuleType:
+                        self.namespaces[id(vars(value))] = vars(value)
                 yield ".".join(path), steps[-1][1]
         yield from self._imports(code, function.__globals__.get("__package__"))
 
@@ -266,9 +317,11 @@ class Dependencies:
     def _kept(self, holder: object, owner: type, values: Mapping[str, Any]) -> Parts:
         classes = [each.__qualname__ for each in owner.__mro__]
         for name, value in sorted(values.items()):
-            if (id(holder), name) not in self.changing and not any(
+            if (id(holder), name) in self.changing or any(
                 (each, name) in self._changing_attributes for each in classes
             ):
+                self.run_state.append(value)
+            else:
                 yield name, value
 
     def _class(self, cls: type) -> Parts:
@@ -313,6 +366,9 @@ class Dependencies:
     def _instance(self, value: Any) -> Parts:
         cls, values = type(value), wrappers.attributes(value)
         yield "class", cls
+        if "__name__" in vars(cls) and callable(value):
+            # A function of C, such as torch.Tensor.add or a ufunc.
+            yield "name", getattr(value, "__name__", None)
         if isinstance(value, CodeType):
             yield "code", bytecode.summary(value).digest
         if dataclasses.is_dataclass(value) or is_own(cls.__module__):

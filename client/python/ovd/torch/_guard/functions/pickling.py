@@ -12,14 +12,13 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 import torch
 
-from ovd.torch._guard.functions import bytecode, function_source, origin, wrappers
-from ovd.torch._guard.functions.dependencies import cells
+from ovd.torch._guard.functions import function_source, origin, wrappers
 from ovd.torch._guard.records import Function
 
 
@@ -132,6 +131,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.last = value
         if pair := wrappers.guarded_pair(value):
             return _same, (pair.kernel,)
+        if isinstance(value, MethodType) and (plain := wrappers.unadapted(value)) is not value:
+            return _same, (plain,)
         if compiled := wrappers.compiled_function(value):
             return _compile, compiled
         if isinstance(value, FunctionType):
@@ -165,6 +166,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return NotImplemented
 
     def _function(self, function: FunctionType) -> Any:
+        adapted = function.__globals__.get(function.__name__)
+        if adapted is not function and wrappers.unadapted(adapted) is function:
+            return _same, (adapted,)  # a worker imports it, and adapts nothing
         with _by_value(None if self._importable(function.__module__) else function.__module__):
             reduced = super().reducer_override(function)
         if reduced is NotImplemented:
@@ -176,22 +180,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             namespace, slots["__globals__"] = _Call(vars, sys.modules[str(module)]), {}
         else:
             slots["__globals__"] |= _imports_in_heading(function)
-        # The worker fills its own cache, if the job's holds compiled kernels or the like.
-        written = {path[0] for path in bytecode.summary(code).writes}
-        for name in written:
-            if _is_filled_cache(slots["__globals__"].get(name)):
-                slots["__globals__"][name] = {}
-        caches = {
-            name
-            for name, each in cells(function).items()
-            if name in written and _is_filled_cache(each)
-        }
-        if caches:
-            closure = zip(code.co_freevars, slots["__closure__"], strict=True)
-            slots["__closure__"] = [
-                CellType({}) if name in caches else cell for name, cell in closure
-            ]
-        attributes.pop("__ovd_guard__", None)
+        # cloudpickle has given the function's own dict, which must not change.
+        attributes = {name: each for name, each in attributes.items() if name != "__ovd_guard__"}
+        if dsl := attributes.pop("_dsl_object", None):
+            # The CuTe DSL keeps its compiler on a function that it has compiled.
+            attributes["_dsl_cls"] = type(dsl)
         return make, (code, namespace, *others), (attributes, slots), *rest
 
     def _module(self, module: ModuleType) -> Any:
@@ -229,16 +222,6 @@ def _imports_in_heading(function: FunctionType) -> dict[str, Any]:
         if origin.release(module or (wrappers.importable_name(value) or [None])[0]):
             found[name] = value
     return found
-
-
-def _is_filled_cache(value: object) -> bool:
-    if type(value) is not dict:
-        return False
-    try:
-        cloudpickle.dumps([each for each in value.values() if not isinstance(each, torch.Tensor)])
-    except Exception:
-        return True
-    return False
 
 
 def dumps(value: object) -> bytes:

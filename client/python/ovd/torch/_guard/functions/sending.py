@@ -1,6 +1,7 @@
 """Sends a kernel and its reference to a worker, so that it tries the code that the job has."""
 
 import contextlib
+import copy
 import functools
 import importlib
 import io
@@ -18,6 +19,52 @@ import torch
 from ovd.torch._guard.functions import bytecode, origin, pickling, wrappers
 from ovd.torch._guard.functions.dependencies import Dependencies, cells
 from ovd.torch._guard.records import GuardError, Pair
+
+# What is sent in place of an object, in a tuple, by the id of that object.
+Emptied = dict[int, tuple[object]]
+
+
+class _Checker(pickling.Pickler):
+    """Pickles no tensor."""
+
+    def persistent_id(self, value: object) -> object:
+        return "tensor" if type(value) in (torch.Tensor, torch.nn.Parameter) else None
+
+
+def _can_be_sent(value: object) -> bool:
+    try:
+        _Checker(io.BytesIO()).dump(value)
+    except Exception:
+        return False
+    return True
+
+
+def _emptied(needs: Dependencies) -> Emptied:
+    """A cache may hold compiled kernels, which cannot be sent. The worker fills its own."""
+    found: Emptied = {}
+    for key, cache in {id(each): each for each in needs.run_state}.items():
+        if _can_be_sent(cache):
+            continue
+        empty = copy.copy(cache) if isinstance(cache, dict | list | set) else None
+        if empty:
+            empty.clear()
+        found[key] = (empty,)
+    return found
+
+
+class _Sender(_Checker):
+    def __init__(self, file: io.BytesIO, emptied: Emptied, with_tensors: bool) -> None:
+        super().__init__(file)
+        self._emptied, self._with_tensors = emptied, with_tensors
+
+    def persistent_id(self, value: object) -> object:
+        emptied = self._emptied.get(id(value))
+        return emptied if emptied or self._with_tensors else super().persistent_id(value)
+
+
+class _Receiver(pickle.Unpickler):
+    def persistent_load(self, emptied: tuple[object]) -> object:
+        return emptied[0]
 
 
 def _members(value: Any) -> Iterator[tuple[str, Any]]:
@@ -85,7 +132,7 @@ def _op_modules(pair: Pair, needs: Dependencies) -> list[str]:
     return found
 
 
-def _module_state(needs: Dependencies) -> list[bytes]:
+def _module_state(needs: Dependencies, emptied: Emptied, source_files: set[str]) -> list[bytes]:
     """
     A worker imports the user's modules afresh. The job may have assigned to their variables since
     it did, or their files may have been edited. These assignments restore what the job has.
@@ -106,6 +153,7 @@ def _module_state(needs: Dependencies) -> list[bytes]:
         for cls, name, value in needs.class_attributes
         if type(value) in (bool, int, float, str, torch.dtype) and wrappers.importable_name(cls)
     ]
+    assignments += needs.patches
     for (holder, name), value in needs.globals.items():
         module = modules.get(holder)
         if module and not origin.release(module.__name__) and origin.is_importable(module.__name__):
@@ -114,7 +162,11 @@ def _module_state(needs: Dependencies) -> list[bytes]:
     for assignment in assignments:
         # What cannot be pickled, such as a lock, keeps the value that the import gives it.
         with contextlib.suppress(Exception):
-            pickled.append(pickling.dumps(assignment))
+            file = io.BytesIO()
+            pickler = _Sender(file, emptied, with_tensors=True)
+            pickler.dump(assignment)
+            pickled.append(file.getvalue())
+            source_files |= pickler.source_files
     return pickled
 
 
@@ -139,23 +191,20 @@ def _dump(pickler: pickling.Pickler, pair: Pair, needs: Dependencies) -> None:
         ) from error
 
 
-class _Checker(pickling.Pickler):
-    def persistent_id(self, value: object) -> str | None:
-        return "tensor" if type(value) in (torch.Tensor, torch.nn.Parameter) else None
-
-
 def check(pair: Pair) -> None:
     """Raises as dumps() would, but copies no tensor."""
     needs = Dependencies(pair)
-    _dump(_Checker(io.BytesIO()), pair, needs)
+    _dump(_Sender(io.BytesIO(), _emptied(needs), with_tensors=False), pair, needs)
     _op_modules(pair, needs)
 
 
 def dumps(pair: Pair) -> bytes:
     """Raises a GuardError that names what cannot be sent."""
     needs, body = Dependencies(pair), io.BytesIO()
-    pickler = pickling.Pickler(body)
+    emptied = _emptied(needs)
+    pickler = _Sender(body, emptied, with_tensors=True)
     _dump(pickler, pair, needs)
+    state = pickle.dumps(_module_state(needs, emptied, pickler.source_files))
     op_modules = _op_modules(pair, needs)
     installed = needs.installed | set(filter(origin.release, op_modules))
     header = {
@@ -167,7 +216,6 @@ def dumps(pair: Pair) -> bytes:
         # For tracebacks, and for compilers that read source. A notebook's is in no file.
         "sources": {file: _lines(file) for file in pickler.source_files},
     }
-    state = pickle.dumps(_module_state(needs))
     return b"".join([json.dumps(header).encode(), b"\n", state, body.getbuffer()])
 
 
@@ -197,9 +245,9 @@ def loads(sent: bytes) -> Pair:
     for library in header["libraries"]:
         torch.ops.load_library(library)  # type: ignore[no-untyped-call]
     assignments = pickle.load(file)
-    pair: Pair = pickle.load(file)[1]
+    pair: Pair = _Receiver(file).load()[1]
     for assignment in assignments:
-        setattr(*pickle.loads(assignment))
+        setattr(*_Receiver(io.BytesIO(assignment)).load())
     for op in header["ops"]:
         namespace, name, *_ = op.split(".")
         if not hasattr(getattr(torch.ops, namespace), name):

@@ -28,6 +28,7 @@ from ovd.torch._guard.records import Args, Function, Kwargs
 # The modules that have a class Autotuner, and its method that launches.
 _AUTOTUNERS = {"triton.runtime.autotuner": "run", "quack.autotuner": "__call__"}
 _MOST_REMEMBERED_LAUNCHES = 4096
+_GUARD_PACKAGE = "ovd.torch._guard."
 
 
 @dataclass
@@ -94,7 +95,7 @@ def _is_inside_guard() -> bool:
     frame: FrameType | None = sys._getframe()
     while frame:
         module = str(frame.f_globals.get("__name__"))
-        if module != __name__ and module.startswith(str(__package__)):
+        if module != __name__ and module.startswith(_GUARD_PACKAGE):
             return True
         frame = frame.f_back
     return False

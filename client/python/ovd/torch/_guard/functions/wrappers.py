@@ -2,11 +2,13 @@
 
 import ast
 import ctypes
+import functools
 import inspect
 import re
 import sys
 import textwrap
-from types import FunctionType, MethodType
+import weakref
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -27,6 +29,8 @@ Operator = torch._ops.OpOverload | torch._ops.OpOverloadPacket
 ScriptFunction: Any = torch._C.ScriptFunction
 CustomOp = torch._library.custom_ops.CustomOpDef
 
+_written_code: weakref.WeakKeyDictionary[FunctionType, CodeType] = weakref.WeakKeyDictionary()
+
 
 def attributes(value: object) -> dict[str, Any]:
     """An object's own attributes, read without running any of its code."""
@@ -44,6 +48,32 @@ def guarded_pair(value: object) -> Pair | None:
         return None
     pair: Pair = mark.pair
     return pair
+
+
+def unadapted(value: Any) -> Any:
+    """The library's own function, if an adapter has put `value` in its place. Otherwise `value`."""
+    if isinstance(value, MethodType):
+        adapted = attributes(value.__func__).get("__ovd_apply_of__")
+        return super(adapted, value.__self__).apply if adapted else value
+    # The mark names its function, since functools.wraps copies it to others.
+    marked, plain = attributes(value).get("__ovd_adapted__", (None, None))
+    return plain if marked is value else value
+
+
+def is_users_code(value: object) -> bool:
+    """Whether this is a function, or a wrapper of one, that no installed package has defined."""
+    while isinstance(value, staticmethod | classmethod | functools.partial):
+        value = value.func if isinstance(value, functools.partial) else value.__func__
+    function = innermost(value)
+    module = function.__globals__.get("__name__") if type(function) is FunctionType else None
+    return module in sys.modules and not origin.release(module)
+
+
+def written_code(function: FunctionType) -> CodeType:
+    """The CuTe DSL replaces a function's code when it first compiles it. This is the first seen."""
+    if "_decorator_location" not in vars(function):
+        return function.__code__
+    return _written_code.setdefault(function, function.__code__)
 
 
 def is_apply(value: object) -> bool:
