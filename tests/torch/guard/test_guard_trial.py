@@ -349,6 +349,17 @@ def test_a_mask_is_tried_though_the_calls_hides_nothing(dtype):
     assert_fails(verdict, "wrong_result", "padded values")
 
 
+@pytest.mark.parametrize("length", [8, torch.tensor(8)], ids=["int", "tensor"])
+def test_a_mask_keeps_agreeing_with_a_length(length):
+    def kernel(x, mask, length):
+        return x.sum(0) / length
+
+    def reference(x, mask, length):
+        return x[mask].mean(0)
+
+    assert_passes(hold(kernel, reference, randn(8, 16), torch.ones(8, dtype=torch.bool), length))
+
+
 @pytest.mark.parametrize("make", [torch.ones, torch.rand])
 def test_negative_values_are_tried_where_the_kernel_takes_them(make):
     def insists(x):

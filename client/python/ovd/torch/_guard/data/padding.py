@@ -32,4 +32,8 @@ def padded(call: Call, values: Values) -> Values | None:
             if value is not None:
                 changed[index] = replace(copy, data=bytearray(copy.data))
                 changed[index].tensor()[..., 2 * copy.sizes[-1] // 3 :] = value
-    return Values(values.copies | changed) if changed else None
+    # Lengths or a count of tokens beside a mask may have to agree with it.
+    has_lengths = any(call.leaves[index].holds_indices for index in values.copies.keys() - changed)
+    if not changed or has_lengths or call.linked:
+        return None
+    return Values(values.copies | changed)
