@@ -265,6 +265,7 @@ def test_with_no_daemon_it_is_the_reference(use, name):
         assert all(torch.equal(guarded(x), plain(x)) for _ in range(3))
     assert counts(name)["reasons"] == {"no_daemon": 3}
     assert not ovd.torch.warm(lambda: guarded(x))
+    assert not ovd.torch.warm()
 
 
 @pytest.mark.parametrize(

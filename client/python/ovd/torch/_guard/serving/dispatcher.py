@@ -104,7 +104,7 @@ class Dispatcher:
                     if not self._is_library:
                         raise
                 self._sites.withdraw_answers(site)
-                complete &= not site.lease.is_pending
+            complete &= not site.lease or (site.lease.is_answer and not site.lease.is_pending)
         return complete
 
     def _decide(
