@@ -35,6 +35,7 @@ _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 _OUR_SYNCHRONIZE = re.compile(
     r'torch/(cuda|accelerator)/\w+\.py", line \d+ in synchronize\n *File "[^"\n]*ovd/torch/_guard/'
 )
+_OUR_FRAME = re.compile(r'\n *File "[^"\n]*ovd/torch/_guard/[^\n]*')
 
 
 @dataclass(frozen=True)
@@ -208,7 +209,7 @@ class Worker:
         return replace(self._blame("launch_fault", what, self._read_stack()), has_crashed=True)
 
     def _blame(self, reason: str, what: str, stack: str) -> Outcome:
-        stack = stack[:_STACK_CHARACTERS]
+        stack = _OUR_FRAME.sub("", stack)[:_STACK_CHARACTERS]
         if self._on_death:
             return Outcome(self._on_death)
         if self.stage.kind == "reference":
