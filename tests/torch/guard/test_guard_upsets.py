@@ -15,6 +15,7 @@ from test_guard_serving import Swish, counts, fused, plain, proven
 from torch.utils.checkpoint import checkpoint
 
 import ovd.torch
+from harness import both_backends
 from ovd.torch._guard.guard import guard_library
 
 NUMBERS = itertools.count()
@@ -114,8 +115,9 @@ def test_a_number_that_starts_to_vary_does_not_change_a_recomputation(serving, n
     assert counts(name)["served_by"] == {name: 4, "reference": 8}
 
 
-def test_layouts_of_one_size_are_each_recomputed_by_their_own_code(serving, name):
-    x = torch.randn(8, 32, requires_grad=True)
+@both_backends
+def test_layouts_of_one_size_are_each_recomputed_by_their_own_code(serving, name, device):
+    x = torch.randn(8, 32, device=device, requires_grad=True)
     guarded = proven(name, x)
 
     def layer(x, swish=guarded):
@@ -125,8 +127,9 @@ def test_layouts_of_one_size_are_each_recomputed_by_their_own_code(serving, name
     assert counts(name)["served_by"] == {name: 2, "reference": 2}
 
 
-def test_a_checkpoint_within_a_reentrant_one_keeps_its_code(serving, name):
-    x = torch.randn(8, 32, requires_grad=True)
+@both_backends
+def test_a_checkpoint_within_a_reentrant_one_keeps_its_code(serving, name, device):
+    x = torch.randn(8, 32, device=device, requires_grad=True)
     guarded = proven(name, x)
 
     def layer(x):
