@@ -18,7 +18,10 @@ GLIBC = re.compile(r"(libc|libm|libdl|librt|libpthread)\.so")
 def test_one_wheel_serves_every_python_and_needs_no_torch(installed, wheel):
     assert wheel.name.endswith(f"-py3-none-{sysconfig.get_platform().replace('-', '_')}.whl")
     (metadata,) = importlib.metadata.distributions(path=[str(installed.site_packages)])
-    assert metadata.requires == ['torch>=2.10; extra == "torch"']
+    assert metadata.requires == [
+        'torch>=2.10; extra == "torch"',
+        'cloudpickle>=3; extra == "torch"',
+    ]
 
 
 def test_it_holds_the_whole_package_and_no_tests(wheel):

@@ -1,6 +1,7 @@
 """What a worker receives, and the identity under which it is tried."""
 
 import functools
+import hashlib
 import importlib.util
 import json
 import os
@@ -269,6 +270,12 @@ def test_the_error_names_what_cannot_be_sent(kernel, named):
         with pytest.raises(GuardError) as error:
             send(pair_of(kernel))
         assert named in str(error.value)
+
+
+def test_an_object_that_the_kernel_updates_is_not_taken_for_a_cache():
+    log = hashlib.sha256()
+    with pytest.raises(GuardError, match="variable log"):
+        sending.check(pair_of(lambda x: log.update(x)))
 
 
 def test_an_op_that_no_worker_can_define_is_an_error():

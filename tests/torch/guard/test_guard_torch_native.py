@@ -118,10 +118,9 @@ def test_a_node_that_a_user_has_changed_is_guarded(register):
             if node.dsl_name == "changed"
             else node
             for node in graph
-            if op != "hypot" or node.active
+            if op != "hypot" or node.active  # the registry would revive the others
         ]
 
-    register("changed", right, 16)
     registry.reorder_graphs_from_user_function(change, reregister_overrides=True)
     assert is_right(8)
     assert served() == {"aten.hypot.changed": {"reference": 1}}

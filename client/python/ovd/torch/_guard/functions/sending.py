@@ -192,9 +192,11 @@ def _dump(pickler: pickling.Pickler, pair: Pair, needs: Dependencies) -> None:
 
 
 def check(pair: Pair) -> None:
-    """Raises as dumps() would, but copies no tensor."""
+    """Raises a GuardError that names what cannot be sent. It copies no tensor."""
     needs = Dependencies(pair)
-    _dump(_Sender(io.BytesIO(), _emptied(needs), with_tensors=False), pair, needs)
+    # An object that is there before the first call may be one that the kernel cannot make again.
+    containers = {key: each for key, each in _emptied(needs).items() if each[0] is not None}
+    _dump(_Sender(io.BytesIO(), containers, with_tensors=False), pair, needs)
     _op_modules(pair, needs)
 
 
