@@ -89,7 +89,8 @@ def quack_cross_entropy(new, rows, n, index):
     from quack import cross_entropy
 
     x = new(*rows, n).flatten(0, -2)
-    reduction = "none" if index == 1 else "mean"
+    # In quack 0.3.11 the backward pass of a mean raises, so a trial rightly denies it.
+    reduction = "none" if index == 1 or x.requires_grad else "mean"
     return cross_entropy(x, targets(len(x), n), reduction=reduction, inplace_backward=index == 2)
 
 
