@@ -134,6 +134,7 @@ def _patch_function(name: str, kind: _Kind, module: ModuleType, undo: ExitStack)
         raise TypeError(f"{name} has an apply() of its own")
     if function not in _entries:
         kernel = functools.partial(_plain_apply, function)
+        vars(kernel)["__ovd_direct__"] = super(function, function).apply
         choose = _choosers[function] = make_chooser(kernel)
         _entries[function] = patching.entry_point(kernel, choose)
     entry, choose = _entries[function], _choosers[function]

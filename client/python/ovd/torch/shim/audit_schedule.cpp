@@ -23,9 +23,8 @@ namespace shim::audit_schedule
 
 using Clock = std::chrono::steady_clock;
 
-/* Shares of the time. Unspent time is saved up only for SAVING_S, or a pause would slow the next
- * steps. */
-constexpr double SAMPLE_SHARE = 0.003, EARLY_SHARE = 0.0005, SAVING_S = 1;
+/* Shares of the time. What is unspent is kept only for SAVING_S, or a pause would cost later. */
+constexpr double SAMPLE_SHARE = 0.002, EARLY_SHARE = 0.0005, SAVING_S = 1;
 constexpr double EARLY_ALLOWANCE_S = 0.5;
 
 /*
@@ -64,8 +63,7 @@ struct Schedule {
         static_cast<uint64_t>(Clock::now().time_since_epoch().count() ^ getpid())};
     Clock::time_point last = Clock::now();
     double sample_credit_s = 0, early_credit_s = EARLY_ALLOWANCE_S;
-    /* The recent time, and what auditing all of its calls would have cost. Both fade in MEMORY_S.
-     */
+    /* The recent time, and what auditing all its calls would cost. Both fade in MEMORY_S. */
     double elapsed_s = 0, demand_s = 0;
     uint64_t total_audits = 0;
     double total_s = 0;

@@ -1,7 +1,6 @@
 /*
  * A guard's call whose answer is known. Python would take several microseconds to find that out, so
- * _guard/serving/dispatcher.py leaves its answers here, and is called only when none of them will
- * do.
+ * _guard/serving/dispatcher.py leaves its answers here, and is called only when none will do.
  */
 #include <ATen/Context.h>
 #include <ATen/SequenceNumber.h>
@@ -15,8 +14,7 @@
 namespace shim::guard
 {
 
-/* How to serve an exact call. Python owns it, as _guard/serving/site.py's Entry, and the GIL guards
- * it. */
+/* How to serve an exact call. It is Entry in _guard/serving/site.py, and needs the GIL. */
 struct Entry {
     ovd_guard_lease *lease;
     uint64_t *tally;
@@ -135,8 +133,7 @@ OVD_API PyObject *ovd_torch_new_guard_function(PyObject *self, bool takes_answer
     return PyCFunction_NewEx(takes_answer ? &call_with : &call, self, nullptr);
 }
 
-/* For a call whose step has kept another kernel than the daemon's choice. It ends that step soon.
- */
+/* For a call whose step has kept another kernel than the daemon's choice. Ends the step soon. */
 OVD_API void ovd_torch_note_outdated(bool is_denied)
 {
     if (is_denied)

@@ -119,7 +119,7 @@ class KeyWriter
 
     template <typename... Words> void put(Words... words)
     {
-        (words_.push_back(static_cast<uint64_t>(words)), ...);
+        words_.append({static_cast<uint64_t>(words)...});
     }
 
     template <typename... Bytes> static uint64_t pack(Bytes... bytes)

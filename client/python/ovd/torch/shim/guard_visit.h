@@ -1,5 +1,4 @@
-/* Tells libovd when a thread is in a guarded kernel, so that a hang or a crash there is reported.
- */
+/* Tells libovd when a thread is in a guarded kernel, so that it reports a hang or a crash. */
 #pragma once
 
 #include <ovd_guard.h>

@@ -79,7 +79,9 @@ class Dispatcher:
         self._verdicts = Verdicts(pair, code, session, is_library, sites.first_asked)
 
         mask = ctypes.addressof(sites.scalars.mask)
-        state = (sites.answers, mask, self._decide, self._recover, pair.kernel, pair.reference)
+        # An adapter's wrapper, which only Dynamo needs, names what it would call here.
+        kernel = getattr(pair.kernel, "__ovd_direct__", pair.kernel)
+        state = (sites.answers, mask, self._decide, self._recover, kernel, pair.reference)
         new_function = session.native.shim.ovd_torch_new_guard_function
         self.call: Function = new_function(ctypes.py_object(state), False)
         self._call_with: Function = new_function(ctypes.py_object(state), True)
