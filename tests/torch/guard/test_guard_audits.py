@@ -11,7 +11,6 @@ from torch.utils import checkpoint
 
 import ovd.torch
 from harness import both_backends, wait_until
-from ovd.torch import _native
 from ovd.torch._guard.audits import audit_schedule
 from ovd.torch._guard.audits.live_call import LiveCall
 
@@ -75,11 +74,9 @@ def shared_options():
 
 
 @pytest.fixture
-def daemon(shared_daemon):
-    """The tests share a connection, and so a fork server."""
-    if _native.require().socket != bytes(shared_daemon.socket):
-        ovd.torch.connect(shared_daemon.socket)
-    return shared_daemon
+def daemon(serving):
+    """Connecting anew gives each test a whole allowance for early audits."""
+    return serving
 
 
 def data(device, marked=False, grad=False):

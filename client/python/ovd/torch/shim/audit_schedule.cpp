@@ -154,11 +154,10 @@ void record(const char *class_name, double seconds)
 {
     std::lock_guard guard(schedule->lock);
     Class &each = schedule->classes[class_name];
+    double charged_s = each.cost_s;
 
-    /* It was charged its estimate. A class's first audit also loads code, which happens once. */
-    if (each.audits > 1)
-        schedule->charge(each, seconds - each.cost_s);
-    each.cost_s = std::min(seconds, MAX_GROWTH * each.cost_s);
+    each.cost_s = std::min(seconds, MAX_GROWTH * charged_s);
+    schedule->charge(each, each.cost_s - charged_s);
     schedule->total_audits++;
     schedule->total_s += seconds;
 }
