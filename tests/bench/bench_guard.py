@@ -50,28 +50,29 @@ def calls(_):
     kept = {"a trivial function": (guard_jobs.same, guard_jobs.same)}
     if TRITON:
         kept["a small Triton kernel"] = (guard_jobs.double, guard_jobs.double_reference)
-    chosen = []
 
-    def measure(title, name, work, switches):
-        assert ovd.torch.warm(lambda: (switches[1](), work()))
+    def measure(title, name, plain, guarded, *arguments):
+        assert ovd.torch.warm(lambda: guarded(*arguments))
         ovd.torch.stats(reset=True)
-        # Few enough calls that the GPU's queue never fills.
-        rounds, count = (50, 200) if GPU or "trivial" in title else (3, 3)
-        plain, guarded = medians(work, switches, rounds, calls=count, to_the_end=False)
-        row = f"{title:32} {plain * 1e6:8.2f} {guarded * 1e6:8.2f} {(guarded - plain) * 1e6:8.2f}"
+        # Short turns, so that the machine's drift is the same for both, and the GPU keeps up.
+        rounds, count = (400, 50) if GPU or "trivial" in title else (3, 3)
+        chosen = [None]
+        switches = [lambda each=each: chosen.__setitem__(0, each) for each in (plain, guarded)]
+        before, after = medians(
+            lambda: chosen[0](*arguments), switches, rounds, calls=count, to_the_end=False
+        )
+        row = f"{title:32} {before * 1e6:8.2f} {after * 1e6:8.2f} {(after - before) * 1e6:8.2f}"
         print(f"{row}  {guard_jobs.counts(name)}")
 
     with serving(allow_slower=True):
         for title, (kernel, reference) in kept.items():
-            pair = (kernel, ovd.torch.guard(kernel, reference))
-            switches = [lambda each=each: chosen.append(each) for each in pair]
-            measure(title, kernel.__name__, lambda: chosen[-1](x), switches)
+            measure(title, kernel.__name__, kernel, ovd.torch.guard(kernel, reference), x)
         if has("liger_kernel"):
-            from liger_kernel.transformers import LigerRMSNorm
+            from liger_kernel.ops.rms_norm import LigerRMSNormFunction as Norm
 
-            norm = LigerRMSNorm(x.shape[1]).to(DEVICE).requires_grad_(False)
-            switches = [ovd.torch.disable, ovd.torch.enable]
-            measure("Liger's RMSNorm", "liger.rms_norm", lambda: norm(x), switches)
+            ovd.torch.enable()
+            pair = super(Norm, Norm).apply, Norm.apply
+            measure("Liger's RMSNorm", "liger.rms_norm", *pair, x, x[0].clone(), 1e-6)
             ovd.torch.disable()
 
 

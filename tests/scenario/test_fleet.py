@@ -96,12 +96,14 @@ def test_a_foreign_denial_is_kept_and_does_not_apply(start_daemon, change, why):
 
 def test_the_order_of_lines_does_not_matter(start_daemon):
     soon, later = stamp(3600), stamp(7200)
+    # Without a date, each node would give it the second of its own import.
+    ban = BAN | {"created": stamp(-60)}
     lines = [
         "version 1\n",
-        line(shape={"n": 1}, expires=soon),
-        line(shape={"n": 1}, expires=later),
-        line(shape={"n": 2}),
-        line(shape={"n": 2}, expires=soon),
+        line(ban, shape={"n": 1}, expires=soon),
+        line(ban, shape={"n": 1}, expires=later),
+        line(ban, shape={"n": 2}),
+        line(ban, shape={"n": 2}, expires=soon),
         line(shape={"n": 3}, expires=stamp(-5)),
         "rms_norm m=3\n",
         "version 1\n",
