@@ -55,7 +55,8 @@ def _m_grouped(extension: ModuleType, name: str, guard: Function) -> Function:
 
     def call(a: Operand, b: Operand, d: Tensor, layout: Tensor, /, **options: Any) -> None:
         # A worker has the default alignment, whatever the job has set.
-        is_known = _has_reference(a, b, options, (1, BLOCK, BLOCK)) and get_alignment() == BLOCK
+        is_aligned = get_alignment() == BLOCK and not layout.numel() % BLOCK
+        is_known = is_aligned and _has_reference(a, b, options, (1, BLOCK, BLOCK))
         (guarded if is_known else plain)(a, b, d, layout, **options)
 
     return call

@@ -48,6 +48,9 @@ def _make_scales_valid(*operands: Operand) -> None:
 
 def m_grouped_nn(a: Operand, b: Operand, d: Tensor, grouped_layout: Tensor, **_: Any) -> None:
     """`grouped_layout` has each row's group, in any order, or -1 for padding, which gets zeros."""
+    # DeepGEMM reads past the end of any other layout, so a trial must not give it one.
+    if len(grouped_layout) % BLOCK:
+        raise ValueError(f"{len(grouped_layout)} rows are not a multiple of {BLOCK}")
     groups = len(b if isinstance(b, Tensor) else b[0])
     owners, order = grouped_layout.where(grouped_layout >= 0, groups).sort(stable=True)
     ends = torch.arange(1, groups + 1, dtype=owners.dtype, device=owners.device)
