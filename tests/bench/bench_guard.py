@@ -47,6 +47,7 @@ def run_job(daemon, job, caches):
 def calls(_):
     print(f"\n{'host time of a call, in us':32} {'plain':>8} {'guarded':>8} {'added':>8}")
     x = torch.randn((64, 4096) if GPU else (2, 16), device=DEVICE)
+    x = x.bfloat16() if GPU else x
     kept = {"a trivial function": (guard_jobs.same, guard_jobs.same)}
     if TRITON:
         kept["a small Triton kernel"] = (guard_jobs.double, guard_jobs.double_reference)

@@ -25,6 +25,7 @@ def _cache_folder() -> Path:
 def _flags() -> list[str]:
     """The compiler's flags, except those that name a path. They count in the cache's key."""
     flags = ["-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-lc10", "-ltorch_cpu"]
+    flags.append("-fno-plt")
     flags.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
     return [*flags, "-DOVD_TORCH_CUDA", "-ltorch_cuda"] if torch.version.cuda else flags
 

@@ -35,9 +35,7 @@ class Native:
         self.shim.ovd_torch_end_warming.restype = ctypes.c_int64
         self.shim.ovd_torch_spend_warming.restype = ctypes.c_int64
         self.shim.ovd_torch_new_guard_function.restype = ctypes.py_object
-        self.shim.ovd_torch_set_tensor_types(
-            *map(ctypes.py_object, (torch.Tensor, torch.nn.Parameter, torch.Size))
-        )
+        self._describe_tensors()
         self.connect(None)
         self._report_faults_at_exit()
         # A finalizer runs only in the process that made it, so each child needs its own.
@@ -45,6 +43,13 @@ class Native:
         os.register_at_fork(after_in_child=self._report_faults_at_exit)
         multiprocessing.util.register_after_fork(self, Native._report_faults_at_exit)
         os.register_at_fork(after_in_child=self.reset_tallies)
+
+    def _describe_tensors(self) -> None:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            sample = torch.empty(0, device="cpu")
+            impl = ctypes.c_void_p(sample._cdata)
+        types = map(ctypes.py_object, (torch.nn.Parameter, torch.Size))
+        self.shim.ovd_torch_learn_tensors(ctypes.py_object(sample), impl, *types)
 
     def _report_faults_at_exit(self) -> None:
         """Uses a finalizer, which unlike atexit also runs in multiprocessing's workers."""

@@ -59,7 +59,7 @@ static PyObject *serve(PyObject *self, PyObject *answer, PyObject *args, PyObjec
     visit.close();
     if (epoch == session_epoch()) {
         follow(entry.lease, device);
-        if (result && at::sequence_number::peek() != first_node)
+        if (result)
             hook_backward(entry.lease, device, result, first_node,
                           entry.needs_contiguous_gradients);
     }
@@ -91,12 +91,14 @@ static bool admits(Entry &entry, steps::CallStep at)
 /* Takes the call's args and kwargs. */
 static PyObject *call(PyObject *self, PyObject *const *given, ssize_t)
 {
-    python::Object key = key_of(given[0], given[1], pointee<uint64_t>(self, VARYING));
+    bool deterministic = at::globalContext().deterministicAlgorithms();
+    python::Object key =
+        key_of(given[0], given[1], pointee<uint64_t>(self, VARYING), deterministic);
 
     if (!key)
         return nullptr;
 
-    steps::CallStep at = steps::of_call(at::globalContext().deterministicAlgorithms());
+    steps::CallStep at = steps::of_call(deterministic);
     PyObject *answer = PyDict_GetItem(PyTuple_GetItem(self, ANSWERS), key.get());
     if (answer && admits(pointee<Entry>(answer, ENTRY), at))
         return serve(self, answer, given[0], given[1]);
@@ -118,9 +120,10 @@ static PyObject *call_with(PyObject *self, PyObject *const *given, ssize_t)
 
 extern "C" {
 
-OVD_API void ovd_torch_set_tensor_types(PyObject *tensor, PyObject *parameter, PyObject *size)
+OVD_API void ovd_torch_learn_tensors(PyObject *sample, const void *impl, PyObject *parameter,
+                                     PyObject *size)
 {
-    shim::guard::set_tensor_types(tensor, parameter, size);
+    shim::guard::learn_tensors(sample, impl, parameter, size);
 }
 
 /* Makes a guard's `call`, or with `takes_answer` its `call_with`. */

@@ -108,17 +108,19 @@ struct FollowNode : UncompiledHook<torch::autograd::FunctionPostHook> {
 using Nodes = c10::SmallVector<Node *, MAX_NODES>;
 
 /* Adds `node`, if its number is among those that the call used. */
-static void add_node(Nodes &nodes, Node *node, uint64_t first, uint64_t end)
+static void add_node(Nodes &nodes, Node *node, uint64_t first)
 {
     if (node && nodes.size() < MAX_NODES && node->sequence_nr() >= first &&
-        node->sequence_nr() < end && std::find(nodes.begin(), nodes.end(), node) == nodes.end())
+        node->sequence_nr() < at::sequence_number::peek() &&
+        std::find(nodes.begin(), nodes.end(), node) == nodes.end())
         nodes.push_back(node);
 }
 
 /* The nodes behind a result that is a tensor, or a tuple with tensors in it. */
-static Nodes nodes_of(PyObject *result, uint64_t first, uint64_t end)
+static Nodes nodes_of(PyObject *result, uint64_t first)
 {
-    bool is_tuple = PyType_GetFlags(python::type_of(result)) & python::IS_TUPLE;
+    bool is_tuple =
+        !tensor_of(result) && PyType_GetFlags(python::type_of(result)) & python::IS_TUPLE;
     Nodes nodes;
 
     for (ssize_t i = 0; i < (is_tuple ? PyTuple_Size(result) : 1); i++) {
@@ -127,11 +129,11 @@ static Nodes nodes_of(PyObject *result, uint64_t first, uint64_t end)
                                                                          : nullptr);
 
         if (meta)
-            add_node(nodes, meta->grad_fn_.get(), first, end);
+            add_node(nodes, meta->grad_fn_.get(), first);
     }
     for (size_t i = 0; i < nodes.size(); i++) {
         for (const auto &edge : nodes[i]->next_edges())
-            add_node(nodes, edge.function.get(), first, end);
+            add_node(nodes, edge.function.get(), first);
     }
     return nodes;
 }
@@ -139,7 +141,7 @@ static Nodes nodes_of(PyObject *result, uint64_t first, uint64_t end)
 void hook_backward(ovd_guard_lease *lease, c10::Device device, PyObject *result,
                    uint64_t first_node, bool need_contiguous)
 {
-    Nodes nodes = nodes_of(result, first_node, at::sequence_number::peek());
+    Nodes nodes = nodes_of(result, first_node);
     auto by_number = [](Node *a, Node *b) { return a->sequence_nr() < b->sequence_nr(); };
 
     for (Node *node : nodes) {

@@ -2,9 +2,8 @@
 
 #include <ATen/Context.h>
 #include <ATen/autocast_mode.h>
+#include <c10/core/AutogradState.h>
 #include <c10/core/DefaultDtype.h>
-#include <c10/core/GradMode.h>
-#include <c10/core/InferenceMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/util/SmallVector.h>
 
@@ -18,14 +17,26 @@ namespace shim::guard
 constexpr int MAX_DEPTH = 32;
 constexpr uintptr_t CLASS_ALIGNMENT = 16;
 
-static PyObject *tensor_type, *parameter_type, *size_type, *impl_attribute;
+static PyObject *tensor_type, *parameter_type, *size_type;
+static size_t impl_word;
 
-void set_tensor_types(PyObject *tensor, PyObject *parameter, PyObject *size)
+/* The index of the word in `object` that holds `address`. The caller knows that one does. */
+static size_t find_word(PyObject *object, const void *address)
 {
-    tensor_type = tensor;
+    size_t index = 0;
+
+    while (python::word<const void>(object, index) != address)
+        index++;
+    return index;
+}
+
+void learn_tensors(PyObject *sample, const void *impl, PyObject *parameter, PyObject *size)
+{
+    tensor_type = PyObject_Type(sample);
     parameter_type = parameter;
     size_type = size;
-    impl_attribute = PyUnicode_InternFromString("_cdata");
+    python::type_word = find_word(sample, tensor_type);
+    impl_word = find_word(sample, impl);
 }
 
 c10::TensorImpl *tensor_of(PyObject *object)
@@ -34,37 +45,44 @@ c10::TensorImpl *tensor_of(PyObject *object)
 
     if (type != tensor_type && type != parameter_type)
         return nullptr;
-
-    python::Object address(PyObject_GetAttr(object, impl_attribute));
-    if (!address)
-        PyErr_Clear();
-    return address ? static_cast<c10::TensorImpl *>(PyLong_AsVoidPtr(address.get())) : nullptr;
+    return python::word<c10::TensorImpl>(object, impl_word);
 }
 
 /* Each add_ function returns false if its argument has no key. */
 class KeyWriter
 {
   public:
-    explicit KeyWriter(uint64_t varying) : varying_(varying)
+    KeyWriter(uint64_t varying, bool deterministic)
+        : varying_(varying), deterministic_(deterministic)
     {
     }
 
-    /* These must tell apart all that _guard/calls/torch_modes.py does. */
+    /*
+     * These must tell apart all that _guard/calls/torch_modes.py does and that can affect the call.
+     * Each query is a call into another library, so none is made in vain. Call it after add().
+     */
     void add_modes()
     {
         using Backend = at::Float32Backend;
         c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
-        const at::Context &context = at::globalContext();
+        const c10::AutogradState &autograd = c10::AutogradState::get_tls_state();
 
         put(keys.included_.raw_repr(), keys.excluded_.raw_repr(),
-            pack(c10::GradMode::is_enabled(), c10::InferenceMode::is_enabled(),
-                 context.deterministicAlgorithms(), context.deterministicAlgorithmsWarnOnly(),
-                 at::autocast::get_autocast_dtype(at::kCPU),
-                 at::autocast::get_autocast_dtype(at::kCUDA)),
-            pack(c10::get_default_dtype_as_scalartype(),
-                 context.float32Precision(Backend::CUDA, at::Float32Op::MATMUL),
-                 context.float32Precision(Backend::MKLDNN, at::Float32Op::MATMUL),
-                 context.float32Precision(Backend::CUDA, at::Float32Op::CONV)));
+            pack(autograd.get_grad_mode(), autograd.get_inference_mode(), deterministic_,
+                 deterministic_ && at::globalContext().deterministicAlgorithmsWarnOnly(),
+                 c10::get_default_dtype_as_scalartype()));
+        if (!keys.excluded_.has(c10::DispatchKey::AutocastCPU))
+            put(at::autocast::get_autocast_dtype(at::kCPU));
+        if (!keys.excluded_.has(c10::DispatchKey::AutocastCUDA))
+            put(at::autocast::get_autocast_dtype(at::kCUDA));
+        /* TF32 is as precise as a result of 16 bits. */
+        if (has_wide_float_) {
+            const at::Context &context = at::globalContext();
+
+            put(pack(context.float32Precision(Backend::CUDA, at::Float32Op::MATMUL),
+                     context.float32Precision(Backend::MKLDNN, at::Float32Op::MATMUL),
+                     context.float32Precision(Backend::CUDA, at::Float32Op::CONV)));
+        }
     }
 
     /* A GPU's kernel can read a host tensor only if it is pinned. */
@@ -81,7 +99,7 @@ class KeyWriter
     bool add(PyObject *object, int depth = 0)
     {
         PyObject *type = python::type_of(object);
-        unsigned long kind = PyType_GetFlags(type);
+        unsigned long kind = tensor_of(object) ? 0 : PyType_GetFlags(type);
 
         put(reinterpret_cast<uintptr_t>(type));
         /* Leaves are counted as in _guard/calls/arguments.py, where a torch.Size is one. */
@@ -107,8 +125,7 @@ class KeyWriter
     python::Object bytes() const
     {
         return python::Object(
-            PyBytes_FromStringAndSize(reinterpret_cast<const char *>(words_.data()),
-                                      static_cast<ssize_t>(words_.size_in_bytes())));
+            PyBytes_FromStringAndSize(reinterpret_cast<const char *>(hash_), sizeof hash_));
     }
 
   private:
@@ -117,9 +134,19 @@ class KeyWriter
         uintptr_t begin, end;
     };
 
+    static uint64_t mix(uint64_t hash, uint64_t word, uint64_t odd)
+    {
+        __uint128_t product = static_cast<__uint128_t>(hash ^ word) * odd;
+
+        return static_cast<uint64_t>(product) + static_cast<uint64_t>(product >> 64) + odd;
+    }
+
     template <typename... Words> void put(Words... words)
     {
-        words_.append({static_cast<uint64_t>(words)...});
+        for (uint64_t word : {static_cast<uint64_t>(words)...}) {
+            hash_[0] = mix(hash_[0], word, 0x9e3779b97f4a7c15);
+            hash_[1] = mix(hash_[1], word, 0xc2b2ae3d27d4eb4f);
+        }
     }
 
     template <typename... Bytes> static uint64_t pack(Bytes... bytes)
@@ -152,12 +179,12 @@ class KeyWriter
         if (type == &PyFloat_Type) {
             double value = PyFloat_AsDouble(object);
 
-            put(varies ? pack(value<0, value> 0, std::isfinite(value))
+            put(varies ? pack((value < 0), (value > 0), std::isfinite(value))
                        : std::bit_cast<uint64_t>(value));
         } else if (type == &PyLong_Type) {
             long long value = PyLong_AsLongLongAndOverflow(object, &overflow);
 
-            put(varies ? pack(value<0, value> 0, value == static_cast<int32_t>(value))
+            put(varies ? pack((value < 0), (value > 0), value == static_cast<int32_t>(value))
                        : static_cast<uint64_t>(value));
         } else if (c10::TensorImpl *tensor = tensor_of(object)) {
             return add_tensor(*tensor);
@@ -185,11 +212,12 @@ class KeyWriter
 
         c10::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
         uintptr_t begin = reinterpret_cast<uintptr_t>(tensor.data());
+        c10::ScalarType dtype = tensor.dtype().toScalarType();
         int64_t elements = 1;
 
         put(tensor.key_set().raw_repr(),
-            pack(tensor.dtype().toScalarType(), tensor.device().index(), tensor.requires_grad(),
-                 begin % CLASS_ALIGNMENT, sizes.size()));
+            pack(dtype, tensor.device().index(), tensor.requires_grad(), begin % CLASS_ALIGNMENT,
+                 sizes.size()));
         for (size_t i = 0; i < sizes.size(); i++) {
             put(sizes[i], strides[i]);
             elements += (sizes[i] - 1) * strides[i];
@@ -204,23 +232,24 @@ class KeyWriter
                 put(i, extent.begin - extents_[i].begin, is_same);
         }
         has_gpu_tensor_ |= tensor.is_cuda();
+        has_wide_float_ |= !c10::isIntegralType(dtype, true) && tensor.itemsize() > 2;
         extents_.push_back(extent);
         return true;
     }
 
     uint64_t varying_;
-    bool has_gpu_tensor_ = false;
-    c10::SmallVector<uint64_t, 96> words_;
+    bool deterministic_, has_gpu_tensor_ = false, has_wide_float_ = false;
+    uint64_t hash_[2] = {0x243f6a8885a308d3, 0x13198a2e03707344};
     c10::SmallVector<Extent, 8> extents_; /* of the tensors so far, to tell which overlap */
 };
 
-python::Object key_of(PyObject *args, PyObject *kwargs, uint64_t varying)
+python::Object key_of(PyObject *args, PyObject *kwargs, uint64_t varying, bool deterministic)
 {
-    KeyWriter writer(varying);
+    KeyWriter writer(varying, deterministic);
 
     try {
-        writer.add_modes();
         if (writer.add(args) && writer.add(kwargs)) {
+            writer.add_modes();
             writer.add_pinning();
             return writer.bytes();
         }

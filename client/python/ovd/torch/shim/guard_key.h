@@ -11,16 +11,19 @@
 namespace shim::guard
 {
 
-/* Tells which types are plain tensors. Call it before anything else here. */
-void set_tensor_types(PyObject *tensor, PyObject *parameter, PyObject *size);
+/*
+ * Learns where a tensor's object keeps its type and its TensorImpl, from a `sample` whose `impl` is
+ * known. Asking Python for them on every call would cost more. Call it before anything else here.
+ */
+void learn_tensors(PyObject *sample, const void *impl, PyObject *parameter, PyObject *size);
 
 /* NULL unless the object is a plain tensor. It is valid while the object is. */
 c10::TensorImpl *tensor_of(PyObject *object);
 
 /*
- * A bytes object, which is empty if the arguments have no key. Bit i of `varying` says that the
- * value of leaf i changes from call to call, and is to be left out.
+ * A hash of 128 bits as a bytes object, which is empty if the arguments have no key. Bit i of
+ * `varying` says that the value of leaf i changes from call to call, and is to be left out.
  */
-python::Object key_of(PyObject *args, PyObject *kwargs, uint64_t varying);
+python::Object key_of(PyObject *args, PyObject *kwargs, uint64_t varying, bool deterministic);
 
 } // namespace shim::guard

@@ -21,7 +21,6 @@ void Py_DecRef(PyObject *object);
 PyObject *PyCFunction_NewEx(PyMethodDef *method, PyObject *self, PyObject *module);
 PyObject *PyObject_Call(PyObject *function, PyObject *args, PyObject *kwargs);
 PyObject *PyObject_CallFunction(PyObject *function, const char *format, ...);
-PyObject *PyObject_GetAttr(PyObject *object, PyObject *name);
 PyObject *PyObject_Repr(PyObject *object);
 PyObject *PyObject_Type(PyObject *object);
 ssize_t PyObject_Hash(PyObject *object);
@@ -36,7 +35,6 @@ PyObject *PyBytes_FromStringAndSize(const char *bytes, ssize_t size);
 void *PyLong_AsVoidPtr(PyObject *number);
 long long PyLong_AsLongLongAndOverflow(PyObject *number, int *overflow);
 double PyFloat_AsDouble(PyObject *number);
-PyObject *PyUnicode_InternFromString(const char *text);
 void PyErr_Clear();
 void PyErr_Fetch(PyObject **type, PyObject **value, PyObject **traceback);
 void PyErr_NormalizeException(PyObject **type, PyObject **value, PyObject **traceback);
@@ -67,10 +65,18 @@ inline Object hold(PyObject *object)
     return Object(object);
 }
 
+template <typename T> T *word(PyObject *object, size_t index)
+{
+    return reinterpret_cast<T **>(object)[index];
+}
+
+/* Where every object keeps its type. That depends on how Python was built. */
+inline size_t type_word;
+
 /* A borrowed reference. */
 inline PyObject *type_of(PyObject *object)
 {
-    return Object(PyObject_Type(object)).get();
+    return word<PyObject>(object, type_word);
 }
 
 /* Takes the exception that has been raised. */
