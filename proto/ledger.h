@@ -13,9 +13,9 @@
 #define LEDGER_MAX_RECORDS 4096
 
 /* What a `fault` may be, besides 0 and a CUresult. */
-#define FAULT_HUNG 0x80000001U    /* its kernel has outlasted the launch timeout */
-#define FAULT_STALLED 0x80000002U /* a stream has stopped, with its kernel outstanding */
-#define FAULT_RESUMED 0x80000003U /* that stream has moved on */
+#define FAULT_HUNG 0x80000001U     /* its kernel has outlasted the launch timeout */
+#define FAULT_STALLED 0x80000002U  /* a stream has stopped, with its kernel outstanding */
+#define FAULT_RESUMED 0x80000003U  /* that stream has moved on */
 #define FAULT_MISMATCH 0x80000004U /* the client's audit has found wrong results */
 
 /* Whether it stands whatever the client does next. */

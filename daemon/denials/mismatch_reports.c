@@ -8,7 +8,8 @@
 #define CLEAN_CALLS 1000
 #define EXPIRY_SECONDS 3600
 
-/* Each repeat multiplies those, so a kernel that is wrong on rare data is audited until it comes. */
+/* Each repeat multiplies those, so a kernel that is wrong on rare data is audited until it comes.
+ */
 #define REPEAT_FACTOR 10
 #define MAX_FACTOR 1000
 

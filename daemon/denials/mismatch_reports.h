@@ -8,7 +8,8 @@
 
 #include "daemon/denials/faults.h"
 
-/* Stores a report, unless the user has one in force for that class or scope that is more than a suspected hang. */
+/* Stores a report, unless the user has one in force for that class or scope that is more than a
+ * suspected hang. */
 void mismatch_reports_add(struct faults *faults, Ovd__Fault fault);
 
 /* Counts an isolated call that has passed its audit. It may clear the report. */

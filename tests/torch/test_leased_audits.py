@@ -49,7 +49,7 @@ def overrides(tmp_path_factory):
     folder = tmp_path_factory.mktemp("overrides")
     for op, edits in BUGS.items():
         edited_copy(op, "host", edits, folder / f"marked_{op}")
-    return ["--overrides", folder, "--overrides", Path(__file__).with_name("audited")]
+    return ["--overrides", folder, "--overrides", Path(__file__).parent / "audited/overrides"]
 
 
 @pytest.fixture

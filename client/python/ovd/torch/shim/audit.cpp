@@ -32,9 +32,9 @@ struct Audit {
     std::string class_id;
     at::Device device;
     std::optional<Sample> sample;
-    at::Tensor is_wrong; /* on the host */
+    at::Tensor is_wrong{}; /* on the host */
     double host_s = 0;
-    std::vector<c10::Event> marks; /* on a GPU, the start and the end of each part */
+    std::vector<c10::Event> marks{}; /* on a GPU, the start and the end of each part */
 };
 
 void Discard::operator()(Audit *audit) const noexcept
@@ -195,7 +195,7 @@ try {
 }
 
 void finish(Handle audit) noexcept
-{
+try {
     bool is_on_gpu = audit->device.is_cuda();
     bool has_run = run_part(*audit, [&] {
         audit->is_wrong = at::empty({}, at::TensorOptions(at::kBool).pinned_memory(is_on_gpu));
@@ -210,6 +210,8 @@ void finish(Handle audit) noexcept
     } else if (has_run) {
         conclude(*audit);
     }
+} catch (const std::exception &) {
+    /* An audit that fails is skipped. */
 }
 
 void reset(void (*warn)(const char *message))

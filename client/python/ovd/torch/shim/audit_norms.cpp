@@ -51,7 +51,8 @@ void expect_rms_norm(Sample &sample)
         squares.lt(HUGE_VALUE).logical_and_(shifted.gt(mean.mul(0.5).add_(LEAST_MEAN)));
     sample.expect("rstd", take, rstd, only_where(is_judged, rstd.mul(ROW_ERROR)));
 
-    at::ScalarType u_dtype = sample.scalar("round_before_weight") ? x.scalar_type() : at::kFloat;
+    at::ScalarType u_dtype =
+        sample.scalar("round_before_weight") != 0 ? x.scalar_type() : at::kFloat;
     at::Tensor y = h.mul(rstd), bias = sample.tensor("bias");
     at::Tensor bound = y.abs().mul_(ROW_ERROR + epsilon_of(u_dtype)).add_(underflow_of(u_dtype));
     if (Factor factor = factor_of(sample); factor.value.defined()) {
@@ -114,7 +115,8 @@ static void expect_column_sums(Sample &sample, const at::Tensor &x)
     if (sample.tensor("dbias").defined())
         expect_sum("dbias", dy);
     if (sample.tensor("dweight").defined())
-        expect_sum("dweight", take(x).reshape({m, -1}).mul(only_where(is_ordinary(rstd), rstd)).mul_(dy));
+        expect_sum("dweight",
+                   take(x).reshape({m, -1}).mul(only_where(is_ordinary(rstd), rstd)).mul_(dy));
 }
 
 void expect_rms_norm_backward(Sample &sample)

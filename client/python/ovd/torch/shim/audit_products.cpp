@@ -105,7 +105,8 @@ class GroupedElements
         return [group = group_, row = row_, column = column_](const at::Tensor &out) {
             using Indices = c10::List<std::optional<at::Tensor>>;
 
-            return out.index(out.dim() == 3 ? Indices({group, row, column}) : Indices({row, column}));
+            return out.index(out.dim() == 3 ? Indices({group, row, column})
+                                            : Indices({row, column}));
         };
     }
 
@@ -140,7 +141,8 @@ class GroupedElements
 
     static at::Tensor product_of(const at::Tensor &scale_a, const at::Tensor &scale_b)
     {
-        return only_where(scale_a.abs().maximum(scale_b.abs()).lt(HUGE_SCALE), scale_a.mul(scale_b));
+        return only_where(scale_a.abs().maximum(scale_b.abs()).lt(HUGE_SCALE),
+                          scale_a.mul(scale_b));
     }
 
     at::Tensor row_scales() const
@@ -202,7 +204,7 @@ void expect_grouped_gemm(Sample &sample)
     at::Tensor terms = elements.terms(), value = terms.sum(-1);
     at::Tensor bound = bound_of_sum(terms, scale_a.defined() ? FP8_ERROR : 0);
 
-    if (sample.scalar("accumulate")) {
+    if (sample.scalar("accumulate") != 0) {
         at::Tensor before = take(out);
 
         value.add_(before);
@@ -231,7 +233,8 @@ void expect_prenorm_gemm(Sample &sample)
     at::Tensor columns = pick_indices(sample, {b.size(0)}, rows.size(0))[0];
     at::Tensor terms = rows.mul_(b.index_select(0, columns)), value = terms.sum(-1);
     sample.expect(
-        "out", [=](const at::Tensor &out) { return take(out).gather(1, columns.unsqueeze(1)).squeeze(1); },
+        "out",
+        [=](const at::Tensor &out) { return take(out).gather(1, columns.unsqueeze(1)).squeeze(1); },
         value, bound_of_sum(terms, TF32_ERROR));
 }
 

@@ -91,7 +91,8 @@ int64_t Sample::count_for(int64_t length) const
 {
     if (!length || length > MAX_ROW_VALUES)
         return 0;
-    return std::max<int64_t>(1, (device_.is_cuda() ? GPU_SAMPLE_VALUES : HOST_SAMPLE_VALUES) / length);
+    return std::max<int64_t>(1,
+                             (device_.is_cuda() ? GPU_SAMPLE_VALUES : HOST_SAMPLE_VALUES) / length);
 }
 
 int64_t Sample::pick(int64_t size)

@@ -50,7 +50,8 @@ class Sample
 
     /*
      * Picks rows of `x`, along all dimensions but its last, among them those with the largest and
-     * the smallest values. The result also takes the same rows of any tensor with x's leading sizes.
+     * the smallest values. The result also takes the same rows of any tensor with x's leading
+     * sizes.
      */
     Take pick_rows(const at::Tensor &x, int64_t count);
 

@@ -13,8 +13,8 @@ namespace shim::audit_schedule
 {
 
 struct Pick {
-    bool is_due; /* audit this call, and then call `record` or `cancel` */
-    uint32_t skip;   /* how many calls may go by before the next is offered */
+    bool is_due;   /* audit this call, and then call `record` or `cancel` */
+    uint32_t skip; /* how many calls may go by before the next is offered */
 };
 
 /* `calls` is the number of the class's calls since the last one offered, with this one. */

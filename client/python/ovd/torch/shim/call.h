@@ -84,7 +84,7 @@ class Call
     size_t view_count_ = 0, scalar_count_ = 0;
     std::string obstacle_; /* why libovd cannot be asked, or why it failed */
     at::Tensor workspace_;
-    audit::Handle audit_; /* empty unless this call is being audited */
+    audit::Handle audit_;       /* empty unless this call is being audited */
     std::exception_ptr thrown_; /* by an allocation, to be thrown again once libovd has returned */
 };
 

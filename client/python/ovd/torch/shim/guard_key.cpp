@@ -96,6 +96,7 @@ class KeyWriter
         }
     }
 
+    /* NOLINTNEXTLINE(misc-no-recursion): it stops at MAX_DEPTH. */
     bool add(PyObject *object, int depth = 0)
     {
         PyObject *type = python::type_of(object);
@@ -157,6 +158,7 @@ class KeyWriter
         return word;
     }
 
+    /* NOLINTNEXTLINE(misc-no-recursion): it stops at MAX_DEPTH. */
     bool add_dict(PyObject *dict, int depth)
     {
         PyObject *key, *value;

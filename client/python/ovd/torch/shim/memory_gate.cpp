@@ -68,9 +68,9 @@ static void evict(MemoryGate::Slot &slot)
     if (pid <= 0)
         return;
     if (is_locked(slot))
-        kill(pid, SIGKILL);
+        kill(static_cast<pid_t>(pid), SIGKILL);
     auto deadline = Clock::now() + MAX_EVICTION;
-    while (slot.pid == pid && !kill(pid, 0) && Clock::now() < deadline)
+    while (slot.pid == pid && !kill(static_cast<pid_t>(pid), 0) && Clock::now() < deadline)
         std::this_thread::sleep_for(std::chrono::milliseconds(1));
     slot.pid.compare_exchange_strong(pid, 0);
 }
