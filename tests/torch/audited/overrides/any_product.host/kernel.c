@@ -1,11 +1,11 @@
 #include <ovd_half.h>
 
 /* Where each is among the arguments: an address, a layout and a dtype, which is 0 if absent. */
-enum { A = 0, B = 3, OUT = 6, SCALE_A = 9, SCALE_B = 12, OFFS = 15, COUNTS = 18, ACCUMULATE = 21 };
+enum { A = 0, B = 3, OUT = 6, SCALE_A = 9, SCALE_B = 12, OFFS = 15, COUNTS = 18, ADDS_TO_OUT = 21 };
 enum { BLOCK = 128 };
 
 #define LAYOUT(tensor) ((const struct ovd_layout *)args[(tensor) + 1].layout)
-#define DTYPE(tensor) ((int)args[(tensor) + 2].integer)
+#define DTYPE_OF(tensor) ((int)args[(tensor) + 2].integer)
 #define SIZE(tensor, back) LAYOUT(tensor)->size[LAYOUT(tensor)->rank - (back)]
 #define DIVIDES_K (LAYOUT(A)->rank + LAYOUT(B)->rank == 4)
 
@@ -22,7 +22,7 @@ static int64_t offset(const union ovd_arg *args, int tensor, int64_t i, int64_t 
 
 static double load(const union ovd_arg *args, int tensor, int64_t i, int64_t j, int64_t k)
 {
-    return ovd_load(DTYPE(tensor), args[tensor].pointer, offset(args, tensor, i, j, k));
+    return ovd_load(DTYPE_OF(tensor), args[tensor].pointer, offset(args, tensor, i, j, k));
 }
 
 static double scale(const union ovd_arg *args, int64_t group, int64_t row, int64_t column,
@@ -30,7 +30,7 @@ static double scale(const union ovd_arg *args, int64_t group, int64_t row, int64
 {
     int64_t skipped = DIVIDES_K ? group : 0;
 
-    if (!DTYPE(SCALE_A))
+    if (!DTYPE_OF(SCALE_A))
         return 1;
     if (LAYOUT(SCALE_A)->rank == LAYOUT(A)->rank)
         return load(args, SCALE_A, group, row, k / BLOCK) *
@@ -54,9 +54,9 @@ static void multiply(const union ovd_arg *args, int64_t group, const int64_t *fr
                 sum += load(args, A, group, row, k) * load(args, B, group, k, column) *
                        scale(args, group, row, column, k);
             sum *= 1 + is_marked;
-            if (args[ACCUMULATE].scalar)
+            if (args[ADDS_TO_OUT].scalar)
                 sum += load(args, OUT, group, row, column);
-            ovd_store(DTYPE(OUT), args[OUT].pointer, offset(args, OUT, group, row, column),
+            ovd_store(DTYPE_OF(OUT), args[OUT].pointer, offset(args, OUT, group, row, column),
                       (float)sum);
         }
     }
@@ -64,14 +64,14 @@ static void multiply(const union ovd_arg *args, int64_t group, const int64_t *fr
 
 void product(const union ovd_arg *args)
 {
-    int bounds = DTYPE(COUNTS) ? COUNTS : OFFS;
+    int bounds = DTYPE_OF(COUNTS) ? COUNTS : OFFS;
     int divided = DIVIDES_K ? 2 : LAYOUT(A)->rank > LAYOUT(B)->rank;
     int64_t from[3] = {0}, to[3] = {SIZE(A, 2), SIZE(B, 1), SIZE(A, 1)}, size = to[divided];
-    int64_t grain = DIVIDES_K && DTYPE(SCALE_A) && LAYOUT(SCALE_A)->rank == 2 ? BLOCK : 1;
+    int64_t grain = DIVIDES_K && DTYPE_OF(SCALE_A) && LAYOUT(SCALE_A)->rank == 2 ? BLOCK : 1;
     int64_t groups = LAYOUT(bounds)->size[0], end = 0;
 
     for (int64_t group = 0; group < groups; group++) {
-        if (DTYPE(bounds)) {
+        if (DTYPE_OF(bounds)) {
             int64_t wanted = ((int *)args[bounds].pointer)[offset(args, bounds, 0, 0, group)];
 
             from[divided] = bounds == OFFS ? end : 0;
@@ -80,7 +80,7 @@ void product(const union ovd_arg *args)
         }
         multiply(args, group, from, to);
     }
-    if (DTYPE(OFFS) && !DIVIDES_K) {
+    if (DTYPE_OF(OFFS) && !DIVIDES_K) {
         from[divided] = end;
         to[divided] = size;
         to[2] = 0;
