@@ -2,7 +2,6 @@
 
 import ctypes
 import json
-import os
 from ctypes import byref, c_char, c_char_p, c_double, c_int64, c_uint32, c_uint64, c_void_p
 from typing import Self
 
@@ -152,7 +151,7 @@ class Connection:
 
     def __init__(self, socket: bytes | None) -> None:
         self._lib, self._client = _core.load_libovd(), c_void_p()
-        _check(self._lib.ovd_open(socket and os.fsencode(socket), byref(self._client)))
+        _check(self._lib.ovd_open(socket, byref(self._client)))
 
     def __enter__(self) -> Self:
         return self

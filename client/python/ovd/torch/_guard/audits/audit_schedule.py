@@ -2,27 +2,20 @@
 
 import contextlib
 import ctypes
-import functools
 import resource
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from ovd import _core
-from ovd.torch import _build
+from ovd.torch import _native
 
 # How far an audit may go past the job's own peak: these bytes, or this share of it if that is more.
 _GPU_SLACK_BYTES, _HOST_SLACK_BYTES, _SLACK_SHARE = 16 << 20, 128 << 20, 0.01
 
 
-@functools.cache
 def _shim() -> ctypes.PyDLL:
-    _core.load_libovd()
-    shim = ctypes.PyDLL(str(_build.shim()))
-    shim.ovd_torch_offer_audit.restype = ctypes.c_bool
-    shim.ovd_torch_audit_totals.restype = ctypes.c_uint64
-    return shim
+    return _native.require().shim
 
 
 def offer(class_name: bytes, calls: int) -> tuple[bool, int]:
