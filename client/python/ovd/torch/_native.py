@@ -37,7 +37,7 @@ class Native:
         self.shim.ovd_torch_new_guard_function.restype = ctypes.py_object
         self.shim.ovd_torch_offer_audit.restype = ctypes.c_bool
         self.shim.ovd_torch_audit_totals.restype = ctypes.c_uint64
-        self._describe_tensors()
+        self._describe_layouts()
         self.connect(None)
         self._report_faults_at_exit()
         # A finalizer runs only in the process that made it, so each child needs its own.
@@ -46,12 +46,12 @@ class Native:
         multiprocessing.util.register_after_fork(self, Native._report_faults_at_exit)
         os.register_at_fork(after_in_child=self.reset_tallies)
 
-    def _describe_tensors(self) -> None:
+    def _describe_layouts(self) -> None:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             sample = torch.empty(0, device="cpu")
             impl = ctypes.c_void_p(sample._cdata)
-        types = map(ctypes.py_object, (torch.nn.Parameter, torch.Size))
-        self.shim.ovd_torch_learn_tensors(ctypes.py_object(sample), impl, *types)
+        objects = (sample, (sample,), impl, torch.nn.Parameter, torch.Size)
+        self.shim.ovd_torch_learn_layouts(*map(ctypes.py_object, objects), ctypes.byref(impl))
 
     def _report_faults_at_exit(self) -> None:
         """Uses a finalizer, which unlike atexit also runs in multiprocessing's workers."""

@@ -116,7 +116,7 @@ _CALLERS = (
     *(f"ops.backends._triton.{name}" for name in ("rms_norm", "swiglu", "rope")),
 )
 
-_choosers: dict[type, Function] = {}
+_routers: dict[type, patching.Router] = {}
 _entries: dict[type, Function] = {}
 
 
@@ -135,15 +135,17 @@ def _patch_function(name: str, kind: _Kind, module: ModuleType, undo: ExitStack)
     if function not in _entries:
         kernel = functools.partial(_plain_apply, function)
         vars(kernel)["__ovd_direct__"] = super(function, function).apply
-        choose = _choosers[function] = make_chooser(kernel)
-        _entries[function] = patching.entry_point(kernel, choose)
-    entry, choose = _entries[function], _choosers[function]
+        _routers[function] = patching.Router(make_chooser(kernel))
+        _entries[function] = patching.entry_point(kernel, _routers[function])
+    entry, router, switch = _entries[function], _routers[function], patching.switch
 
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
         # A subclass computes something else.
-        if cls is function and patching.switch.is_on:
-            return choose(*args, **kwargs)(*args, **kwargs)
-        return super(function, cls).apply(*args, **kwargs)
+        if cls is not function or not switch.is_on:
+            return super(function, cls).apply(*args, **kwargs)
+        if router.is_compiling():
+            return entry(*args, **kwargs)
+        return router.last_guard.call_if_known(args, kwargs, router.route)
 
     vars(apply)["__ovd_apply_of__"] = function
     patching.rebind({function.apply: entry}, undo)

@@ -14,17 +14,38 @@ from types import (
 )
 from typing import Any
 
+import torch
+
+from ovd.torch._guard.guard import pass_on
 from ovd.torch._guard.records import Function
 
 # Something may still hold an entry point after disable(). It then runs the plain kernel.
 switch = SimpleNamespace(is_on=False)
 
 
-def entry_point(kernel: Function, choose: Function) -> Function:
-    """`choose` takes a call's arguments, and gives the guard for them or else the kernel."""
+class Router:
+    """
+    Passes each call to what `choose` gives for its arguments: a guard, or else the kernel. A call
+    that `last_guard` has served before needs no choice, so `choose` must go by the class alone.
+    """
 
+    def __init__(self, choose: Function) -> None:
+        self.choose, self.is_compiling = choose, torch.compiler.is_dynamo_compiling
+        self.last_guard: Any = SimpleNamespace(call_if_known=pass_on)
+
+        def route(*args: Any, **kwargs: Any) -> Any:
+            chosen = choose(*args, **kwargs)
+            self.last_guard = getattr(chosen, "__ovd_guard__", self.last_guard)
+            return chosen(*args, **kwargs)
+
+        self.route = route
+
+
+def entry_point(kernel: Function, router: Router) -> Function:
     def entry(*args: Any, **kwargs: Any) -> Any:
-        return (choose(*args, **kwargs) if switch.is_on else kernel)(*args, **kwargs)
+        if switch.is_on and not router.is_compiling():
+            return router.last_guard.call_if_known(args, kwargs, router.route)
+        return (router.choose(*args, **kwargs) if switch.is_on else kernel)(*args, **kwargs)
 
     vars(entry)["__ovd_adapted__"] = entry, kernel
     return entry
@@ -91,8 +112,14 @@ def copy_function(function: Any) -> Function:
     return copy
 
 
+# It stands for the global that redirect() gives each copy of _stub's code.
+_router: Any = None
+
+
 def _stub(*args: Any, **kwargs: Any) -> Any:
-    return _stub(*args, **kwargs)(*args, **kwargs)
+    if _router.is_compiling():
+        return _router.choose(*args, **kwargs)(*args, **kwargs)
+    return _router.last_guard.call_if_known(args, kwargs, _router.route)
 
 
 def redirect(function: Any, plain: Function, choose: Function, undo: ExitStack) -> None:
@@ -100,12 +127,12 @@ def redirect(function: Any, plain: Function, choose: Function, undo: ExitStack) 
     Gives a Python function new code, so that every name for it leads to what `choose` gives.
     `plain` is a copy of the function, which inspect.unwrap() and inspect.signature() then find.
     """
-    name = f"_ovd_choose_{function.__name__}"
+    name = f"_ovd_router_{function.__name__}"
     # This stays after disable(), for a call that another thread has begun.
-    function.__globals__[name] = choose
+    function.__globals__[name] = Router(choose)
     set_attribute(function, "__wrapped__", plain, undo)
     set_attribute(function, "__ovd_adapted__", (function, plain), undo)
     undo.callback(setattr, function, "__code__", function.__code__)
-    function.__code__ = rename_global(_stub.__code__, "_stub", name).replace(
+    function.__code__ = rename_global(_stub.__code__, "_router", name).replace(
         co_name=function.__name__, co_qualname=function.__qualname__
     )

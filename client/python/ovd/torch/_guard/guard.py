@@ -27,12 +27,18 @@ _TAKEN_NAMES = (*OPS, "reference", "auto")
 
 
 class Guard:
-    """A guarded function's state. `call` takes a call's args and kwargs."""
+    """
+    A guarded function's state. `call` takes a call's args and kwargs. `call_if_known` also takes a
+    function, to which it may pass any call, and does pass one unlike those that `call` has had.
+    """
+
+    call: Function
+    call_if_known: Function
 
     def __init__(self, pair: Pair, is_library: bool) -> None:
         self.pair, self._is_library = pair, is_library
-        self._dispatcher: Dispatcher | None = None
         self._changes: Counter[tuple[int, str]] = Counter()
+        self.forget()
         registry.add(self)
 
     def __reduce__(self) -> tuple[type["Guard"], tuple[Pair, bool]]:
@@ -42,8 +48,8 @@ class Guard:
         if self._dispatcher:
             self._dispatcher.close()
 
-    def call(self, args: Args, kwargs: Kwargs) -> Any:
-        """Serves the first call, and leaves an attribute of this name to serve the rest."""
+    def start(self, args: Args, kwargs: Kwargs) -> Any:
+        """Serves the first call, and sets `call` to serve the rest."""
         if registry.is_unguarded():
             return self.pair.kernel(*args, **kwargs)
         serve: Function = functools.partial(
@@ -56,19 +62,21 @@ class Guard:
 
             if session := registry.session():
                 pair = watch.unadapted(self.pair)
-                self._dispatcher = Dispatcher(pair, session, self._is_library)
+                dispatcher = self._dispatcher = Dispatcher(pair, session, self._is_library)
                 start_again = functools.partial(_start_again, weakref.ref(self))
-                serve = watch.around(self._dispatcher.call, pair, self._changes, start_again)
+                serve = watch.around(dispatcher.call, pair, self._changes, start_again)
+                self.call_if_known = serve if serve is dispatcher.call else pass_on
         except (GuardError, ImportError) as error:
             if not self._is_library:
                 raise
             _core.warn(f"ovd: {self.pair.name} runs unguarded: {str(error).removeprefix('ovd: ')}")
-        vars(self)["call"] = serve
+        self.call = serve
         return serve(args, kwargs)
 
     def forget(self) -> None:
-        self._dispatcher = None
-        vars(self).pop("call", None)
+        self._dispatcher: Dispatcher | None = None
+        self.call = functools.partial(_start_again, weakref.ref(self))
+        self.call_if_known = pass_on
 
     def renew_leases(self) -> None:
         if self._dispatcher:
@@ -78,12 +86,16 @@ class Guard:
         return not self._dispatcher or self._dispatcher.await_verdicts(deadline)
 
 
+def pass_on(args: Args, kwargs: Kwargs, function: Function) -> Any:
+    return function(*args, **kwargs)
+
+
 def _start_again(guard: Callable[[], Guard | None], args: Args, kwargs: Kwargs) -> Any:
-    """Serves the first call after the kernel has changed. A strong reference would be a cycle."""
+    """Serves the first call, or the first after a change. A strong reference would be a cycle."""
     state = guard()
     assert state
     state.forget()
-    return state.call(args, kwargs)
+    return state.start(args, kwargs)
 
 
 def _wrap(pair: Pair, is_library: bool) -> Function:

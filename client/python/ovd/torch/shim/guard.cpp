@@ -27,22 +27,40 @@ struct Entry {
     int32_t needs_contiguous_gradients;
 };
 
-/* The items of the tuple that a guard's two functions have as `self`. */
+/* The items of the tuple that a guard's functions have as `self`. */
 enum { ANSWERS, VARYING, DECIDE, RECOVER, KERNEL, REFERENCE };
 
-/* An answer is a tuple that starts with its entry's address. */
-enum { ENTRY };
-
-template <typename T> static T &pointee(PyObject *tuple, ssize_t item)
+/* An answer is a tuple that starts with its entry, and holds the entry's lease. */
+static Entry &entry_of(PyObject *answer)
 {
-    return *static_cast<T *>(PyLong_AsVoidPtr(PyTuple_GetItem(tuple, item)));
+    return python::data_of<Entry>(python::tuple_item(answer, 0));
+}
+
+[[gnu::cold, gnu::noinline]] static PyObject *recover(PyObject *self, PyObject *answer,
+                                                      PyObject *args, PyObject *kwargs)
+{
+    Pause pause;
+
+    return PyObject_CallFunction(python::tuple_item(self, RECOVER), "OOOO",
+                                 python::take_exception().get(), answer, args, kwargs);
+}
+
+[[gnu::cold, gnu::noinline]] static PyObject *
+decide(PyObject *self, PyObject *key, steps::CallStep at, PyObject *args, PyObject *kwargs)
+{
+    Pause pause;
+
+    return PyObject_CallFunction(python::tuple_item(self, DECIDE), "OOOKii", args, kwargs, key,
+                                 static_cast<unsigned long long>(at.step),
+                                 (at.flags & OVD_CALL_WAIT_BRIEFLY) != 0,
+                                 (at.flags & OVD_CALL_RECOMPUTED) != 0);
 }
 
 static PyObject *serve(PyObject *self, PyObject *answer, PyObject *args, PyObject *kwargs)
 {
     python::Object held = python::hold(answer);
-    const Entry &entry = pointee<Entry>(answer, ENTRY);
-    PyObject *target = PyTuple_GetItem(self, entry.runs_kernel ? KERNEL : REFERENCE);
+    const Entry &entry = entry_of(answer);
+    PyObject *target = python::tuple_item(self, entry.runs_kernel ? KERNEL : REFERENCE);
 
     ovd_guard_count(entry.lease);
     ++*entry.tally;
@@ -52,23 +70,18 @@ static PyObject *serve(PyObject *self, PyObject *answer, PyObject *args, PyObjec
     c10::Device device = entry.gpu == OVD_HOST
                              ? c10::Device(at::kCPU)
                              : c10::Device(at::kCUDA, static_cast<c10::DeviceIndex>(entry.gpu));
-    uint64_t first_node = at::sequence_number::peek(), epoch = session_epoch();
+    uint64_t first_node = at::sequence_number::peek();
     ForwardVisit visit(entry.lease);
     PyObject *result = PyObject_Call(target, args, kwargs);
 
     visit.close();
-    if (epoch == session_epoch()) {
+    if (visit.is_in_session()) {
         follow(entry.lease, device);
-        if (result)
+        if (result && at::sequence_number::peek() != first_node)
             hook_backward(entry.lease, device, result, first_node,
                           entry.needs_contiguous_gradients);
     }
-    if (result)
-        return result;
-
-    Pause pause;
-    return PyObject_CallFunction(PyTuple_GetItem(self, RECOVER), "OOOO",
-                                 python::take_exception().get(), answer, args, kwargs);
+    return result ? result : recover(self, answer, args, kwargs);
 }
 
 /* Whether the entry holds for this call. If so, it notes the call. */
@@ -88,26 +101,33 @@ static bool admits(Entry &entry, steps::CallStep at)
     return true;
 }
 
-/* Takes the call's args and kwargs. */
-static PyObject *call(PyObject *self, PyObject *const *given, ssize_t)
+/*
+ * Takes the call's args and kwargs. If a function follows them, a call that has no answer here is
+ * passed to that.
+ *
+ * A kernel's host code leaves the processor's caches cold, so the time goes with the number of
+ * cache lines and pages that this touches. Hence it is kept in one piece, apart from its rare
+ * paths.
+ */
+[[gnu::hot, gnu::flatten]] static PyObject *call(PyObject *self, PyObject *const *given,
+                                                 ssize_t count)
 {
+    PyObject *args = given[0], *kwargs = given[1];
     bool deterministic = at::globalContext().deterministicAlgorithms();
-    python::Object key =
-        key_of(given[0], given[1], pointee<uint64_t>(self, VARYING), deterministic);
+    auto varying = python::data_of<uint64_t>(python::tuple_item(self, VARYING));
+    python::Object key = key_of(args, kwargs, varying, deterministic);
 
     if (!key)
         return nullptr;
 
-    steps::CallStep at = steps::of_call(deterministic);
-    PyObject *answer = PyDict_GetItem(PyTuple_GetItem(self, ANSWERS), key.get());
-    if (answer && admits(pointee<Entry>(answer, ENTRY), at))
-        return serve(self, answer, given[0], given[1]);
+    PyObject *answer = PyDict_GetItemWithError(python::tuple_item(self, ANSWERS), key.get());
+    if (!answer && count > 2)
+        return PyObject_Call(given[2], args, kwargs);
 
-    Pause pause;
-    return PyObject_CallFunction(PyTuple_GetItem(self, DECIDE), "OOOKii", given[0], given[1],
-                                 key.get(), static_cast<unsigned long long>(at.step),
-                                 (at.flags & OVD_CALL_WAIT_BRIEFLY) != 0,
-                                 (at.flags & OVD_CALL_RECOMPUTED) != 0);
+    steps::CallStep at = steps::of_call(deterministic);
+    if (answer && admits(entry_of(answer), at)) [[likely]]
+        return serve(self, answer, args, kwargs);
+    return decide(self, key.get(), at, args, kwargs);
 }
 
 /* Takes an answer, and the call's args and kwargs. */
@@ -119,12 +139,6 @@ static PyObject *call_with(PyObject *self, PyObject *const *given, ssize_t)
 } // namespace shim::guard
 
 extern "C" {
-
-OVD_API void ovd_torch_learn_tensors(PyObject *sample, const void *impl, PyObject *parameter,
-                                     PyObject *size)
-{
-    shim::guard::learn_tensors(sample, impl, parameter, size);
-}
 
 /* Makes a guard's `call`, or with `takes_answer` its `call_with`. */
 OVD_API PyObject *ovd_torch_new_guard_function(PyObject *self, bool takes_answer)

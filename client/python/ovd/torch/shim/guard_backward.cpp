@@ -52,7 +52,7 @@ struct EnterNode : UncompiledHook<torch::autograd::FunctionPreHook> {
         if (lease.get() && torch::autograd::get_current_graph_task_id() >= 0) {
             LeaveNode::close();
 
-            auto visit = std::make_shared<Visit>(lease.get());
+            auto visit = std::make_shared<NodeVisit>(lease.get());
             node_visit = visit;
             torch::autograd::Engine::get_default_engine().queue_callback([visit] {});
         }
@@ -123,8 +123,8 @@ static Nodes nodes_of(PyObject *result, uint64_t first)
         !tensor_of(result) && PyType_GetFlags(python::type_of(result)) & python::IS_TUPLE;
     Nodes nodes;
 
-    for (ssize_t i = 0; i < (is_tuple ? PyTuple_Size(result) : 1); i++) {
-        c10::TensorImpl *tensor = tensor_of(is_tuple ? PyTuple_GetItem(result, i) : result);
+    for (size_t i = 0; i < (is_tuple ? python::tuple_size(result) : 1); i++) {
+        c10::TensorImpl *tensor = tensor_of(is_tuple ? python::tuple_item(result, i) : result);
         auto *meta = static_cast<torch::autograd::AutogradMeta *>(tensor ? tensor->autograd_meta()
                                                                          : nullptr);
 
@@ -138,8 +138,8 @@ static Nodes nodes_of(PyObject *result, uint64_t first)
     return nodes;
 }
 
-void hook_backward(ovd_guard_lease *lease, c10::Device device, PyObject *result,
-                   uint64_t first_node, bool need_contiguous)
+[[gnu::noinline]] void hook_backward(ovd_guard_lease *lease, c10::Device device, PyObject *result,
+                                     uint64_t first_node, bool need_contiguous)
 {
     Nodes nodes = nodes_of(result, first_node);
     auto by_number = [](Node *a, Node *b) { return a->sequence_nr() < b->sequence_nr(); };

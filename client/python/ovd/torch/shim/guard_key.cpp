@@ -6,6 +6,7 @@
 #include <c10/core/DefaultDtype.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/util/SmallVector.h>
+#include <ovd.h>
 
 #include <bit>
 #include <cmath>
@@ -20,24 +21,14 @@ constexpr uintptr_t CLASS_ALIGNMENT = 16;
 static PyObject *tensor_type, *parameter_type, *size_type;
 static size_t impl_word;
 
-/* The index of the word in `object` that holds `address`. The caller knows that one does. */
-static size_t find_word(PyObject *object, const void *address)
-{
-    size_t index = 0;
-
-    while (python::word<const void>(object, index) != address)
-        index++;
-    return index;
-}
-
-void learn_tensors(PyObject *sample, const void *impl, PyObject *parameter, PyObject *size)
-{
-    tensor_type = PyObject_Type(sample);
-    parameter_type = parameter;
-    size_type = size;
-    python::type_word = find_word(sample, tensor_type);
-    impl_word = find_word(sample, impl);
-}
+/*
+ * The bytes objects of recent keys. One that is used again need not be allocated, hashed or
+ * compared. They are never released at exit, when Python may be gone.
+ */
+static struct RecentKey {
+    uint64_t hash[2];
+    PyObject *bytes;
+} recent_keys[256];
 
 c10::TensorImpl *tensor_of(PyObject *object)
 {
@@ -59,7 +50,7 @@ class KeyWriter
 
     /*
      * These must tell apart all that _guard/calls/torch_modes.py does and that can affect the call.
-     * Each query is a call into another library, so none is made in vain. Call it after add().
+     * Each query is a call into another library, so none is made in vain. Call it last.
      */
     void add_modes()
     {
@@ -96,37 +87,22 @@ class KeyWriter
         }
     }
 
-    /* NOLINTNEXTLINE(misc-no-recursion): it stops at MAX_DEPTH. */
-    bool add(PyObject *object, int depth = 0)
+    bool add_call(PyObject *args, PyObject *kwargs)
     {
-        PyObject *type = python::type_of(object);
-        unsigned long kind = tensor_of(object) ? 0 : PyType_GetFlags(type);
-
-        put(reinterpret_cast<uintptr_t>(type));
-        /* Leaves are counted as in _guard/calls/arguments.py, where a torch.Size is one. */
-        if (type == size_type || !(kind & (python::IS_TUPLE | python::IS_LIST | python::IS_DICT)))
-            return add_leaf(object, type);
-        if (depth == MAX_DEPTH)
-            return false;
-        if (kind & python::IS_DICT)
-            return add_dict(object, depth);
-
-        bool is_tuple = kind & python::IS_TUPLE;
-        ssize_t size = (is_tuple ? PyTuple_Size : PyList_Size)(object);
-        put(size);
-        for (ssize_t i = 0; i < size; i++) {
-            PyObject *item = (is_tuple ? PyTuple_GetItem : PyList_GetItem)(object, i);
-
-            if (!item || !add(item, depth + 1))
-                return false;
-        }
-        return true;
+        return add_tuple(args, 0) && (!PyDict_Size(kwargs) || add_dict(kwargs, 0));
     }
 
     python::Object bytes() const
     {
-        return python::Object(
-            PyBytes_FromStringAndSize(reinterpret_cast<const char *>(hash_), sizeof hash_));
+        RecentKey &recent = recent_keys[hash_[0] % std::size(recent_keys)];
+
+        if (!recent.bytes || recent.hash[0] != hash_[0] || recent.hash[1] != hash_[1]) {
+            Py_DecRef(recent.bytes);
+            recent = {
+                {hash_[0], hash_[1]},
+                PyBytes_FromStringAndSize(reinterpret_cast<const char *>(hash_), sizeof hash_)};
+        }
+        return python::hold(recent.bytes);
     }
 
   private:
@@ -144,10 +120,8 @@ class KeyWriter
 
     template <typename... Words> void put(Words... words)
     {
-        for (uint64_t word : {static_cast<uint64_t>(words)...}) {
-            hash_[0] = mix(hash_[0], word, 0x9e3779b97f4a7c15);
-            hash_[1] = mix(hash_[1], word, 0xc2b2ae3d27d4eb4f);
-        }
+        ((hash_[0] = mix(hash_[0], static_cast<uint64_t>(words), 0x9e3779b97f4a7c15)), ...);
+        ((hash_[1] = mix(hash_[1], static_cast<uint64_t>(words), 0xc2b2ae3d27d4eb4f)), ...);
     }
 
     template <typename... Bytes> static uint64_t pack(Bytes... bytes)
@@ -158,8 +132,50 @@ class KeyWriter
         return word;
     }
 
-    /* NOLINTNEXTLINE(misc-no-recursion): it stops at MAX_DEPTH. */
-    bool add_dict(PyObject *dict, int depth)
+    /* NOLINTBEGIN(misc-no-recursion): these stop at MAX_DEPTH. */
+    bool add(PyObject *object, int depth)
+    {
+        PyObject *type = python::type_of(object);
+
+        put(reinterpret_cast<uintptr_t>(type));
+        if (c10::TensorImpl *tensor = tensor_of(object)) [[likely]] {
+            varying_ >>= 1;
+            return add_tensor(*tensor);
+        }
+        /* Leaves are counted as in _guard/calls/arguments.py, where a torch.Size is one. */
+        bool is_leaf = type == &PyFloat_Type || type == &PyLong_Type || type == size_type;
+        unsigned long kind = is_leaf ? 0 : PyType_GetFlags(type);
+
+        if (kind & (python::IS_TUPLE | python::IS_LIST | python::IS_DICT))
+            return depth < MAX_DEPTH && add_container(object, kind, depth);
+        return add_constant(object, type);
+    }
+
+    [[gnu::noinline]] bool add_container(PyObject *object, unsigned long kind, int depth)
+    {
+        if (kind & python::IS_TUPLE)
+            return add_tuple(object, depth);
+        if (kind & python::IS_DICT)
+            return add_dict(object, depth);
+        put(PyList_Size(object));
+        for (ssize_t i = 0; i < PyList_Size(object); i++) {
+            if (!add(PyList_GetItem(object, i), depth + 1))
+                return false;
+        }
+        return true;
+    }
+
+    bool add_tuple(PyObject *tuple, int depth)
+    {
+        put(python::tuple_size(tuple));
+        for (size_t i = 0; i < python::tuple_size(tuple); i++) {
+            if (!add(python::tuple_item(tuple, i), depth + 1))
+                return false;
+        }
+        return true;
+    }
+
+    [[gnu::noinline]] bool add_dict(PyObject *dict, int depth)
     {
         PyObject *key, *value;
         ssize_t position = 0;
@@ -171,8 +187,9 @@ class KeyWriter
         put(0);
         return true;
     }
+    /* NOLINTEND(misc-no-recursion) */
 
-    bool add_leaf(PyObject *object, PyObject *type)
+    bool add_constant(PyObject *object, PyObject *type)
     {
         bool varies = varying_ & 1;
         int overflow = 0;
@@ -188,8 +205,6 @@ class KeyWriter
 
             put(varies ? pack((value < 0), (value > 0), value == static_cast<int32_t>(value))
                        : static_cast<uint64_t>(value));
-        } else if (c10::TensorImpl *tensor = tensor_of(object)) {
-            return add_tensor(*tensor);
         } else {
             return add_hash(object);
         }
@@ -250,7 +265,7 @@ python::Object key_of(PyObject *args, PyObject *kwargs, uint64_t varying, bool d
     KeyWriter writer(varying, deterministic);
 
     try {
-        if (writer.add(args) && writer.add(kwargs)) {
+        if (writer.add_call(args, kwargs)) {
             writer.add_modes();
             writer.add_pinning();
             return writer.bytes();
@@ -260,6 +275,34 @@ python::Object key_of(PyObject *args, PyObject *kwargs, uint64_t varying, bool d
     }
     PyErr_Clear();
     return python::Object(PyBytes_FromStringAndSize("", 0));
+}
+
+/* The index of the word in `object` that holds `address`. The caller knows that one does. */
+static size_t find_word(PyObject *object, const void *address)
+{
+    size_t index = 0;
+
+    while (python::word<const void>(object, index) != address)
+        index++;
+    return index;
+}
+
+/*
+ * Learns from samples where objects keep what a call reads, since asking Python on every call would
+ * cost more. `tuple` holds `tensor`. `pointer` is of ctypes, and its data, at `impl`, is the
+ * address of the tensor's TensorImpl. Call this before any guard is made.
+ */
+extern "C" OVD_API void ovd_torch_learn_layouts(PyObject *tensor, PyObject *tuple,
+                                                PyObject *pointer, PyObject *parameter,
+                                                PyObject *size, const void *const *impl)
+{
+    tensor_type = PyObject_Type(tensor);
+    parameter_type = parameter;
+    size_type = size;
+    impl_word = find_word(tensor, *impl);
+    python::type_word = find_word(tensor, tensor_type);
+    python::first_item_word = find_word(tuple, tensor);
+    python::data_word = find_word(pointer, static_cast<const void *>(impl));
 }
 
 } // namespace shim::guard

@@ -11,12 +11,6 @@
 namespace shim::guard
 {
 
-/*
- * Learns where a tensor's object keeps its type and its TensorImpl, from a `sample` whose `impl` is
- * known. Asking Python for them on every call would cost more. Call it before anything else here.
- */
-void learn_tensors(PyObject *sample, const void *impl, PyObject *parameter, PyObject *size);
-
 /* NULL unless the object is a plain tensor. It is valid while the object is. */
 c10::TensorImpl *tensor_of(PyObject *object);
 

@@ -31,7 +31,10 @@ class HeldLease
     uint64_t epoch_ = session_epoch();
 };
 
-/* The time that a thread spends in a kernel. It ends at close(), or else with this object. */
+/*
+ * The time that a thread spends in a kernel. It ends at close(), or else with this object. The
+ * lease must be held for as long.
+ */
 class Visit
 {
   public:
@@ -49,23 +52,30 @@ class Visit
 
     void open()
     {
-        is_open_ = lease_.get();
+        is_open_ = is_in_session();
         if (is_open_)
-            launch_ = ovd_guard_enter(session_client(), lease_.get());
+            launch_ = ovd_guard_enter(session_client(), lease_);
     }
 
     /* Gives whether it was open. */
     bool close()
     {
-        bool was_open = std::exchange(is_open_, false) && lease_.get();
+        bool was_open = std::exchange(is_open_, false) && is_in_session();
 
         if (was_open)
-            ovd_guard_leave(lease_.get(), launch_);
+            ovd_guard_leave(lease_, launch_);
         return was_open;
     }
 
+    /* False after a fork or a connect(). */
+    bool is_in_session() const
+    {
+        return epoch_ == session_epoch();
+    }
+
   private:
-    HeldLease lease_;
+    ovd_guard_lease *lease_;
+    uint64_t epoch_ = session_epoch();
     ovd_guard_launch launch_{};
     bool is_open_ = false;
 };
@@ -86,7 +96,13 @@ struct ForwardVisit : Visit {
     ForwardVisit *outer;
 };
 
-/* A thread's visit to a node of a backward pass. */
+/* A thread's visit to a node of a backward pass, which may outlive the node. */
+struct NodeVisit : HeldLease, Visit {
+    explicit NodeVisit(ovd_guard_lease *lease) : HeldLease(lease), Visit(lease)
+    {
+    }
+};
+
 inline thread_local std::weak_ptr<Visit> node_visit;
 
 /*

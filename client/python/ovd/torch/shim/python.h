@@ -25,14 +25,12 @@ PyObject *PyObject_Repr(PyObject *object);
 PyObject *PyObject_Type(PyObject *object);
 ssize_t PyObject_Hash(PyObject *object);
 unsigned long PyType_GetFlags(PyObject *type);
-ssize_t PyTuple_Size(PyObject *tuple);
-PyObject *PyTuple_GetItem(PyObject *tuple, ssize_t index);
 ssize_t PyList_Size(PyObject *list);
 PyObject *PyList_GetItem(PyObject *list, ssize_t index);
-PyObject *PyDict_GetItem(PyObject *dict, PyObject *key);
+ssize_t PyDict_Size(PyObject *dict);
+PyObject *PyDict_GetItemWithError(PyObject *dict, PyObject *key);
 int PyDict_Next(PyObject *dict, ssize_t *position, PyObject **key, PyObject **value);
 PyObject *PyBytes_FromStringAndSize(const char *bytes, ssize_t size);
-void *PyLong_AsVoidPtr(PyObject *number);
 long long PyLong_AsLongLongAndOverflow(PyObject *number, int *overflow);
 double PyFloat_AsDouble(PyObject *number);
 void PyErr_Clear();
@@ -70,13 +68,34 @@ template <typename T> T *word(PyObject *object, size_t index)
     return reinterpret_cast<T **>(object)[index];
 }
 
-/* Where every object keeps its type. That depends on how Python was built. */
-inline size_t type_word;
+/*
+ * The word in which every object keeps its type, a tuple its first item, and an object of ctypes
+ * the address of its data. These depend on how Python was built.
+ */
+inline size_t type_word, first_item_word, data_word;
 
 /* A borrowed reference. */
 inline PyObject *type_of(PyObject *object)
 {
     return word<PyObject>(object, type_word);
+}
+
+/* Tuples keep their size after their type. */
+inline size_t tuple_size(PyObject *tuple)
+{
+    return reinterpret_cast<size_t *>(tuple)[type_word + 1];
+}
+
+/* A borrowed reference. */
+inline PyObject *tuple_item(PyObject *tuple, size_t index)
+{
+    return word<PyObject>(tuple, first_item_word + index);
+}
+
+/* The data of an object of ctypes. */
+template <typename T> T &data_of(PyObject *object)
+{
+    return *word<T>(object, data_word);
 }
 
 /* Takes the exception that has been raised. */

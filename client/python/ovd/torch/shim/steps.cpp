@@ -82,17 +82,27 @@ static bool has_hooks()
  * forward-mode gradients. So does inference mode, which is taken to be outside any Function until
  * the job has shown otherwise.
  */
+static bool may_be_in_function(const c10::AutogradState &state)
+{
+    return !state.get_fw_grad_mode() &&
+           (!state.get_inference_mode() || shared.recomputes_inference);
+}
+
 static bool may_be_in_checkpoint()
 {
-    const c10::AutogradState &state = c10::AutogradState::get_tls_state();
-
-    return has_hooks() || (!state.get_fw_grad_mode() &&
-                           (!state.get_inference_mode() || shared.recomputes_inference));
+    return has_hooks() || may_be_in_function(c10::AutogradState::get_tls_state());
 }
 
 static bool is_in_backward()
 {
     return torch::autograd::get_current_graph_task_id() >= 0;
+}
+
+[[gnu::noinline]] static void add_start(Start start)
+{
+    if (shared.starts.size() == MAX_STARTS)
+        shared.starts.pop_front();
+    shared.starts.push_back(start);
 }
 
 static void begin(uint64_t first_node, uint64_t step, bool deterministic)
@@ -102,10 +112,9 @@ static void begin(uint64_t first_node, uint64_t step, bool deterministic)
 
     if (!shared.starts.empty() && shared.starts.back().thread == start.thread &&
         shared.starts.back().first_node == start.first_node)
-        shared.starts.pop_back();
-    if (shared.starts.size() == MAX_STARTS)
-        shared.starts.pop_front();
-    shared.starts.push_back(start);
+        shared.starts.back() = start;
+    else
+        add_start(start);
     forward.step = step;
     forward.deterministic = deterministic;
 }
@@ -173,8 +182,10 @@ void after_denial()
 /* In deterministic mode a step never ends by itself, since a lease's arrival time varies by run. */
 static CallStep of_forward_call(bool deterministic)
 {
-    bool is_outside = !may_be_in_checkpoint(), may_end = !deterministic || !forward.deterministic;
-    bool is_inference = c10::AutogradState::get_tls_state().get_inference_mode();
+    const c10::AutogradState &state = c10::AutogradState::get_tls_state();
+    bool is_hooked = has_hooks(), is_inference = state.get_inference_mode();
+    bool is_outside = !is_hooked && !may_be_in_function(state);
+    bool may_end = !deterministic || !forward.deterministic;
     uint64_t next_node = at::sequence_number::peek();
 
     /* Inference mode may hide a Function, whose node was made since the last call. */
@@ -185,7 +196,7 @@ static CallStep of_forward_call(bool deterministic)
         begin(is_inference && !forward.had_hooks ? forward.next_node : next_node, ++shared.latest,
               deterministic);
     forward.next_node = next_node;
-    forward.had_hooks = has_hooks();
+    forward.had_hooks = is_hooked;
     if (is_outside)
         return {deterministic || is_inference ? forward.step : 0, 0};
     return {forward.step, OVD_CALL_WAIT_BRIEFLY};
@@ -239,7 +250,7 @@ static uint64_t step_in_backward()
     return backward.step = step_of(*node);
 }
 
-static CallStep of_backward_call(bool deterministic)
+[[gnu::noinline]] static CallStep of_backward_call(bool deterministic)
 {
     uint64_t step = step_in_backward();
 

@@ -17,7 +17,7 @@ from ovd.torch._guard import daemon
 from ovd.torch._guard.calls import call_class
 from ovd.torch._guard.calls.arguments import leaves
 from ovd.torch._guard.daemon import Lease
-from ovd.torch._guard.functions import identity, tuning
+from ovd.torch._guard.functions import identity, tuning, wrappers
 from ovd.torch._guard.records import Args, Function, GuardError, Kwargs, Pair, Verdict
 from ovd.torch._guard.scripts import repro
 from ovd.torch._guard.serving import registry, signatures
@@ -58,6 +58,19 @@ def _is_in_checkpoint_hooks() -> bool:
     return bool(hooks) and getattr(hooks[0], "__module__", "") == CheckpointError.__module__
 
 
+def _innermost_entry(kernel: Function) -> Function:
+    """The kernel without the Python wrappers that do nothing for a call that has a class."""
+    # An adapter's wrapper, which only Dynamo needs, names what it would call.
+    direct: Any = getattr(kernel, "__ovd_direct__", kernel)
+    # In these releases Function.apply is Python, and has work only for torch.func or setup_context.
+    if wrappers.is_apply(direct) and torch.__version__.startswith(("2.10.", "2.11.")):
+        function, base = direct.__self__, torch.autograd.Function
+        is_pytorchs = direct.__func__.__globals__ is vars(torch.autograd.function)
+        if is_pytorchs and function.setup_context is base.setup_context:
+            direct = super(base, function).apply
+    return direct  # type: ignore[no-any-return]
+
+
 def _digest(args: Args, kwargs: Kwargs) -> str:
     """Tells a call from others of the same sizes, and is the same when it is recomputed."""
     with torch._C._DisableTorchDispatch(), torch.no_grad():
@@ -78,9 +91,7 @@ class Dispatcher:
         self._refusals = session.refusals(pair.name, code) if is_library else None
         self._verdicts = Verdicts(pair, code, session, is_library, sites.first_asked)
 
-        mask = ctypes.addressof(sites.scalars.mask)
-        # An adapter's wrapper, which only Dynamo needs, names what it would call here.
-        kernel = getattr(pair.kernel, "__ovd_direct__", pair.kernel)
+        mask, kernel = sites.scalars.mask, _innermost_entry(pair.kernel)
         state = (sites.answers, mask, self._decide, self._recover, kernel, pair.reference)
         new_function = session.native.shim.ovd_torch_new_guard_function
         self.call: Function = new_function(ctypes.py_object(state), False)
@@ -263,7 +274,7 @@ class Dispatcher:
             gpu=call.device.index if call.device.type == "cuda" else daemon.HOST,
             needs_contiguous_gradients=lease.notes.get("contiguous_gradients", False),
         )
-        answer = (ctypes.addressof(entry), site, entry, lease)
+        answer = (entry, site, lease)
         launch = functools.partial(self._call_with, answer, args, kwargs)
         # The shim cannot tell one dispatch mode from another, and some of them trace.
         if key and not is_capturing and not torch._C._len_torch_dispatch_stack():
@@ -315,7 +326,7 @@ class Dispatcher:
     def _answer_failure(
         self, error: Exception, answer: Answer, args: Args, kwargs: Kwargs
     ) -> tuple[bool, Any]:
-        pair, (_, site, _, lease) = self._pair, answer
+        pair, (_, site, lease) = self._pair, answer
         # A kernel that writes to its arguments may have spoilt them.
         can_answer = not lease.notes.get("writes")
         if can_answer and site.call.needs_grad and _is_in_checkpoint_hooks():

@@ -104,8 +104,8 @@ class Site:
         return first if latest.is_like(choice) else NEVER
 
 
-# The tuple that shim/guard.cpp takes: the entry's address, and what must outlive the call.
-Answer = tuple[int, Site, Entry, Lease]
+# The tuple that shim/guard.cpp takes: the entry, and what must outlive the call.
+Answer = tuple[Entry, Site, Lease]
 
 
 class Sites:
@@ -157,7 +157,7 @@ class Sites:
 
     def leave_answer(self, key: bytes, answer: Answer) -> None:
         """Has the shim serve the site's calls so, under this key and those that it already does."""
-        _, site, entry, _ = answer
+        entry, site, _ = answer
         entry.last_step, site.entry = site.last_step, entry
         still_answered = (each for each in site.answered_keys if each in self.answers)
         site.answered_keys = frozenset((key, *still_answered))
