@@ -75,6 +75,13 @@ def calls(_):
             pair = super(Norm, Norm).apply, Norm.apply
             measure("Liger's RMSNorm", "liger.rms_norm", *pair, x, x[0].clone(), 1e-6)
             ovd.torch.disable()
+        if has("quack", GPU):
+            from quack.rmsnorm import rmsnorm_fwd
+
+            ovd.torch.enable()
+            pair = rmsnorm_fwd.__wrapped__, rmsnorm_fwd
+            measure("quack's rmsnorm_fwd", "quack.rmsnorm_fwd", *pair, x, x[0].clone())
+            ovd.torch.disable()
 
 
 def proof(_):

@@ -56,8 +56,9 @@ def proof(device):
     guarded = ovd.torch.guard(double, double_reference)
     rows = 256 if device == "cuda" else 2
     inputs = [torch.randn(rows, n, device=device) for n in (128, 256, 512, 1024, 2048)]
-    for x in inputs[:3]:
-        title = "the first class" if x is inputs[0] else "another class"
+    pauses = {"the first class": 0, "another, in the same worker": 0, "another, in a new one": 3}
+    for x, (title, seconds) in zip(inputs, pauses.items(), strict=False):
+        time.sleep(seconds)  # an idle worker leaves
         timed(title, lambda x=x: ovd.torch.warm(lambda: guarded(x)), device)
     print(f"  {counts('double')}")
     for x in inputs[3:]:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import ovd.torch
+from ovd.torch._adapters import patching
 
 
 @pytest.fixture
@@ -58,6 +59,30 @@ def test_names_that_were_bound_before_are_guarded_once(look_alike, serving):
     torch.testing.assert_close(rmsnorm(x, weight), expected)
     assert not served()
     assert rmsnorm.__code__ is code
+
+
+def test_each_call_reaches_what_would_be_chosen_for_it(serving):
+    chosen = []
+
+    def double(x):
+        return x + x
+
+    narrow, wide = (
+        ovd.torch.guard(torch.neg, torch.neg, name="quack.narrow"),
+        ovd.torch.guard(torch.abs, torch.abs, name="quack.wide"),
+    )
+
+    def choose(x):
+        chosen.append(len(x[0]))
+        return {4: narrow, 8: wide}.get(chosen[-1], double)
+
+    entry = patching.entry_point(double, patching.Router(choose))
+    ovd.torch.enable()
+    for width in (4, 4, 4, 8, 2, 8, 4, 2):
+        x = torch.randn(3, width)
+        assert torch.equal(entry(x), {4: -x, 8: x.abs(), 2: 2 * x}[width])
+    assert chosen == [4, 8, 2, 4, 2]
+    assert served() == {"quack.narrow": {"quack.narrow": 4}, "quack.wide": {"quack.wide": 2}}
 
 
 @pytest.mark.filterwarnings("ignore:ovd does not know")

@@ -29,6 +29,19 @@ class Swish(torch.autograd.Function):
         return dy * s * (1 + x * (1 - s)) * ctx.scale, None
 
 
+class SwishWithSetup(Swish):
+    """PyTorch gives such a function's defaults to setup_context."""
+
+    @staticmethod
+    def forward(x, scale=1.0):
+        return x / (1 + (-x).exp()) * scale
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        x, ctx.scale = inputs
+        ctx.save_for_backward(x)
+
+
 def fused(x, scale=1.0):
     return Swish.apply(x, scale)
 
@@ -218,6 +231,20 @@ def test_threads_share_one_trial(daemon, name):
     assert ovd.torch.warm(lambda: ([t.start() for t in threads], [t.join() for t in threads]))
     assert all(torch.equal(result, fused(x)) for result in results)
     assert (counts(name)["leased"], trials(daemon) - before) == (800, 1)
+
+
+@pytest.mark.parametrize("function", [Swish, SwishWithSetup])
+def test_an_autograd_function_is_applied_as_pytorch_would(daemon, name, function):
+    x = torch.randn(8, 32, requires_grad=True)
+    guarded = proven(name, x, function.apply)
+    (expected,) = torch.autograd.grad(plain(x).sum(), x)
+    torch.testing.assert_close(torch.autograd.grad(guarded(x).sum(), x), (expected,))
+    assert counts(name)["leased"] == 1
+
+    escaped = []
+    found = torch.func.grad(lambda x: escaped.append(x) or guarded(x).sum())(x)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(guarded(escaped[0]), plain(x))
 
 
 def test_transforms_and_tracing_get_the_reference(daemon, name):

@@ -10,9 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-
-def _widen(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+from ovd.torch._adapters.precision import widen
 
 
 def rms_norm(
@@ -24,11 +22,11 @@ def rms_norm(
     in_place: bool = True,
     row_mode: bool | None = None,
 ) -> Tensor:
-    wide = _widen(X.contiguous())
+    wide = widen(X.contiguous())
     y = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
     if W is None:
         return y.to(X.dtype)
-    y, W = (y.to(X.dtype), W) if casting_mode == "llama" else (y, _widen(W))
+    y, W = (y.to(X.dtype), W) if casting_mode == "llama" else (y, widen(W))
     return (y * (W + offset if offset else W)).to(X.dtype)
 
 
@@ -83,7 +81,7 @@ def fused_linear_cross_entropy(
 ) -> tuple[Tensor, None, None, None]:
     """The three results that are None here are the statistics that `return_` asks for."""
     logits = _input @ weight.T
-    logits = _widen(logits if bias is None else logits + bias)
+    logits = widen(logits if bias is None else logits + bias)
     if softcap is not None:
         logits = softcap * torch.tanh(logits / softcap)
     target, counted = target.long(), target != ignore_index

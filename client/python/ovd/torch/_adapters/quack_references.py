@@ -6,9 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-
-def _widen(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+from ovd.torch._adapters.precision import widen
 
 
 def rmsnorm_fwd(
@@ -26,7 +24,7 @@ def rmsnorm_fwd(
         y, total = _add_and_normalise(x, weight, bias, residual, out_dtype, residual_dtype, eps)
         rstd = None
         if store_rstd:
-            rstd = torch.rsqrt(_widen(_sum(x, residual)).square().mean(-1) + eps)
+            rstd = torch.rsqrt(widen(_sum(x, residual)).square().mean(-1) + eps)
     return y, total, rstd
 
 
@@ -48,7 +46,7 @@ def rmsnorm(
 
 
 def _sum(x: Tensor, residual: Tensor | None) -> Tensor:
-    return x if residual is None else _widen(x) + residual
+    return x if residual is None else widen(x) + residual
 
 
 def _add_and_normalise(
@@ -70,7 +68,7 @@ def _add_and_normalise(
     if is_plain and bias is None and out_dtype == x.dtype:
         # One kernel, with no wide copy of x.
         return F.rms_norm(x, x.shape[-1:], weight, eps).to(out_dtype), total
-    y = F.rms_norm(_widen(x), x.shape[-1:], None, eps)
+    y = F.rms_norm(widen(x), x.shape[-1:], None, eps)
     y = y if weight is None else y * weight
     return (y if bias is None else y + bias).to(out_dtype), total
 
@@ -87,7 +85,7 @@ def cross_entropy(
     reduction: str = "mean",
     inplace_backward: bool = False,
 ) -> Tensor:
-    return F.cross_entropy(_widen(x), target.long(), ignore_index=ignore_index, reduction=reduction)
+    return F.cross_entropy(widen(x), target.long(), ignore_index=ignore_index, reduction=reduction)
 
 
 def make_valid_cross_entropy(

@@ -37,7 +37,7 @@ class Guard:
 
     def __init__(self, pair: Pair, is_library: bool) -> None:
         self.pair, self._is_library = pair, is_library
-        self._changes: Counter[tuple[int, str]] = Counter()
+        self._changes: Counter[Any] = Counter()
         self.forget()
         registry.add(self)
 
@@ -45,8 +45,8 @@ class Guard:
         return Guard, (self.pair, self._is_library)
 
     def __del__(self) -> None:
-        if self._dispatcher:
-            self._dispatcher.close()
+        for dispatcher in list(self._dispatchers):
+            dispatcher.close()
 
     def start(self, args: Args, kwargs: Kwargs) -> Any:
         """Serves the first call, and sets `call` to serve the rest."""
@@ -62,8 +62,9 @@ class Guard:
 
             if session := registry.session():
                 pair = watch.unadapted(self.pair)
-                dispatcher = self._dispatcher = Dispatcher(pair, session, self._is_library)
-                start_again = functools.partial(_start_again, weakref.ref(self))
+                dispatcher = Dispatcher(pair, session, self._is_library)
+                self._dispatchers.add(dispatcher)
+                start_again = functools.partial(_start, weakref.ref(self))
                 serve = watch.around(dispatcher.call, pair, self._changes, start_again)
                 self.call_if_known = serve if serve is dispatcher.call else pass_on
         except (GuardError, ImportError) as error:
@@ -74,27 +75,28 @@ class Guard:
         return serve(args, kwargs)
 
     def forget(self) -> None:
-        self._dispatcher: Dispatcher | None = None
-        self.call = functools.partial(_start_again, weakref.ref(self))
+        # One for each identity that the functions have had. Its own `call` keeps each alive.
+        self._dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+        self.call = functools.partial(_start, weakref.ref(self))
         self.call_if_known = pass_on
 
     def renew_leases(self) -> None:
-        if self._dispatcher:
-            self._dispatcher.renew_leases()
+        for dispatcher in list(self._dispatchers):
+            dispatcher.renew_leases()
 
     def await_verdicts(self, deadline: float) -> bool:
-        return not self._dispatcher or self._dispatcher.await_verdicts(deadline)
+        complete = [each.await_verdicts(deadline) for each in list(self._dispatchers)]
+        return all(complete)
 
 
 def pass_on(args: Args, kwargs: Kwargs, function: Function) -> Any:
     return function(*args, **kwargs)
 
 
-def _start_again(guard: Callable[[], Guard | None], args: Args, kwargs: Kwargs) -> Any:
+def _start(guard: Callable[[], Guard | None], args: Args, kwargs: Kwargs) -> Any:
     """Serves the first call, or the first after a change. A strong reference would be a cycle."""
     state = guard()
     assert state
-    state.forget()
     return state.start(args, kwargs)
 
 
