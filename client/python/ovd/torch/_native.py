@@ -35,6 +35,7 @@ class Native:
         self.shim.ovd_torch_end_warming.restype = ctypes.c_int64
         self.shim.ovd_torch_spend_warming.restype = ctypes.c_int64
         self.shim.ovd_torch_new_guard_function.restype = ctypes.py_object
+        self.shim.ovd_torch_new_watch_function.restype = ctypes.py_object
         self.shim.ovd_torch_offer_audit.restype = ctypes.c_bool
         self.shim.ovd_torch_audit_totals.restype = ctypes.c_uint64
         self._describe_layouts()

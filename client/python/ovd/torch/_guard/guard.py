@@ -37,7 +37,7 @@ class Guard:
 
     def __init__(self, pair: Pair, is_library: bool) -> None:
         self.pair, self._is_library = pair, is_library
-        self._changes: Counter[Any] = Counter()
+        self._changes: Counter[str] = Counter()
         self.forget()
         registry.add(self)
 

@@ -1,4 +1,4 @@
-/* The part of Python's stable C interface that guards use. Its headers need not be installed. */
+/* The part of Python's C interface that guards use. Its headers need not be installed. */
 #pragma once
 
 #include <c10/util/python_stub.h>
@@ -14,13 +14,18 @@ struct PyMethodDef {
     const char *doc;
 };
 
-extern PyObject PyLong_Type, PyFloat_Type;
+extern PyObject PyLong_Type, PyFloat_Type, PyUnicode_Type;
 
 void Py_IncRef(PyObject *object);
 void Py_DecRef(PyObject *object);
 PyObject *PyCFunction_NewEx(PyMethodDef *method, PyObject *self, PyObject *module);
 PyObject *PyObject_Call(PyObject *function, PyObject *args, PyObject *kwargs);
 PyObject *PyObject_CallFunction(PyObject *function, const char *format, ...);
+PyObject *PyObject_Vectorcall(PyObject *function, PyObject *const *args, size_t count,
+                              PyObject *names);
+PyObject *PyObject_GenericGetAttr(PyObject *object, PyObject *name);
+int PyObject_RichCompareBool(PyObject *left, PyObject *right, int comparison);
+ssize_t PyObject_Size(PyObject *object);
 PyObject *PyObject_Repr(PyObject *object);
 PyObject *PyObject_Type(PyObject *object);
 ssize_t PyObject_Hash(PyObject *object);
@@ -28,8 +33,11 @@ unsigned long PyType_GetFlags(PyObject *type);
 ssize_t PyList_Size(PyObject *list);
 PyObject *PyList_GetItem(PyObject *list, ssize_t index);
 ssize_t PyDict_Size(PyObject *dict);
+PyObject *PyDict_GetItem(PyObject *dict, PyObject *key);
 PyObject *PyDict_GetItemWithError(PyObject *dict, PyObject *key);
 int PyDict_Next(PyObject *dict, ssize_t *position, PyObject **key, PyObject **value);
+PyObject *PyCell_Get(PyObject *cell);
+PyObject *PyFunction_GetCode(PyObject *function);
 PyObject *PyBytes_FromStringAndSize(const char *bytes, ssize_t size);
 long long PyLong_AsLongLongAndOverflow(PyObject *number, int *overflow);
 double PyFloat_AsDouble(PyObject *number);
@@ -43,6 +51,7 @@ namespace shim::python
 {
 
 constexpr int FASTCALL = 0x80;
+constexpr int EQUAL = 2; /* a comparison */
 
 /* The bits of PyType_GetFlags. */
 constexpr unsigned long IS_LIST = 1UL << 25, IS_TUPLE = 1UL << 26, IS_DICT = 1UL << 29;

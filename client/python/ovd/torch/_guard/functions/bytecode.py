@@ -11,6 +11,7 @@ Path = tuple[str, ...]
 
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_NAMED_LOADS = (*_GLOBAL_LOADS, *_ATTRIBUTE_LOADS, "LOAD_DEREF", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 _ITEM_STORES = ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE")
 _CHANGING_METHODS = frozenset(
     {"add", "append", "appendleft", "clear", "discard", "extend", "insert", "move_to_end"}
@@ -27,7 +28,11 @@ class Summary:
     writes: set[Path] = field(default_factory=set)
     # Each import's level, module and names.
     imports: list[tuple[int, str, tuple[str, ...]]] = field(default_factory=list)
+    # The globals and attributes that it loads, and its strings, which may be keys or names.
     names: set[str] = field(default_factory=set)
+    # The variables and attributes that it indexes with a string, and those that it otherwise uses.
+    indexed: set[str] = field(default_factory=set)
+    used_whole: set[str] = field(default_factory=set)
 
 
 def _constant(value: object) -> str:
@@ -69,15 +74,39 @@ def _variable(code: CodeType, instruction: dis.Instruction) -> str | None:
     return name if instruction.opname in _GLOBAL_LOADS else None
 
 
+def _strings(constant: object) -> set[str]:
+    if isinstance(constant, tuple | frozenset):
+        return {each for item in constant for each in _strings(item)}
+    return {constant} if isinstance(constant, str) else set()
+
+
+def _takes_one_item(following: list[dis.Instruction]) -> bool:
+    """Whether the instructions after a load are those of `["key"]` or `.get("key"`."""
+    if len(following) < 2:
+        return False
+    if following[0].opname in _ATTRIBUTE_LOADS:
+        is_lookup, key = following[0].argval == "get", following[1]
+    else:
+        key, use = following
+        is_lookup = use.opname in ("BINARY_SUBSCR", "STORE_SUBSCR", "COPY") or use.argrepr == "[]"
+    return is_lookup and key.opname == "LOAD_CONST" and isinstance(key.argval, str)
+
+
 @functools.lru_cache(maxsize=4096)
 def summary(code: CodeType) -> Summary:
     instructions = [
         each for each in dis.get_instructions(code) if each.opname not in ("NOP", "EXTENDED_ARG")
     ]
-    found = Summary(_digest(code, instructions), names=set(code.co_names))
+    found = Summary(_digest(code, instructions))
     # An assignment to `a.b[c]` starts at the same line and column as the load of `a`.
     loaded_at: dict[object, Path] = {}
     for index, each in enumerate(instructions):
+        if each.opname in _NAMED_LOADS:
+            found.names.add(each.argval)
+            is_indexed = _takes_one_item(instructions[index + 1 : index + 3])
+            (found.indexed if is_indexed else found.used_whole).add(each.argval)
+        elif each.opname == "LOAD_CONST":
+            found.names |= _strings(each.argval)
         if variable := _variable(code, each):
             path: Path = (variable,)
             while instructions[index + len(path)].opname in _ATTRIBUTE_LOADS:
@@ -109,4 +138,6 @@ def summary(code: CodeType) -> Summary:
         found.writes |= {path for path in inner.writes if path[0] not in own}
         found.imports += inner.imports
         found.names |= inner.names
+        found.indexed |= inner.indexed
+        found.used_whole |= inner.used_whole
     return found

@@ -18,7 +18,7 @@ import numbers
 import operator
 import re
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from types import (
     BuiltinFunctionType,
@@ -39,7 +39,7 @@ from ovd.torch._guard.functions import bytecode, origin, wrappers
 Place = tuple[int, str]
 Parts = Iterator[tuple[str, Any]]
 
-_PLAIN: Any = (
+PLAIN: Any = (
     type(None),
     str,
     bytes,
@@ -54,10 +54,15 @@ _PLAIN: Any = (
     re.Pattern,
 )
 _GPU_NAME = re.compile(r"cuda:\d+")
-_CALLED_UNNAMED = {"__call__", "forward", "backward", "setup_context"}
+CALLED_UNNAMED = {"__call__", "forward", "backward", "setup_context"}
+_CONSTRUCTORS = {"__init__", "__post_init__", "__new__"}
+# Python calls special methods that the code does not name. A kernel has no use for these.
+_UNUSED_METHODS = re.compile(
+    r"__(repr|str|eq|hash|del|replace|\w+state|reduce\w*|setattr|delattr|init_subclass)__"
+)
 _CLASS_BOOKKEEPING = {"_abc_impl", "_backward_cls"}
 # How many objects of installed classes are entered, one inside another.
-_FOREIGN_DEPTH = 3
+FOREIGN_DEPTH = 3
 # Adapters hold references and choose among a library's kernels, as a user's code does.
 _ADAPTERS = "ovd.torch._adapters"
 
@@ -73,6 +78,27 @@ def cells(function: FunctionType) -> dict[str, Any]:
         with contextlib.suppress(ValueError):
             found[name] = cell.cell_contents
     return found
+
+
+def imported_modules(function: FunctionType) -> Iterator[str]:
+    return _imports(
+        bytecode.summary(wrappers.written_code(function)), function.__globals__.get("__package__")
+    )
+
+
+def _imports(code: bytecode.Summary, package: str | None) -> Iterator[str]:
+    """What is imported from one of the user's packages may be a module too."""
+    for level, module, names in code.imports:
+        with contextlib.suppress(ImportError):
+            module = importlib.util.resolve_name("." * level + module, package)
+            yield module
+            yield from (f"{module}.{name}" for name in names if is_own(module))
+
+
+def _members(value: object) -> dict[str, Any]:
+    """An object's attributes, with its submodules and those of its class."""
+    own = wrappers.attributes(value)
+    return {**vars(type(value)), **own.get("_modules", {}), **own}
 
 
 def _file_digest(path: str) -> str:
@@ -127,25 +153,54 @@ class Dependencies:
     """All that `root` depends on. The digest is the same in each process that has the same code."""
 
     def __init__(self, root: object) -> None:
-        # The variables that the code changes, and the attributes that each class's methods do.
-        self.changing: set[Place] = set()
-        self._assigned: set[tuple[str, str, str]] = set()
-        self._mentioned = set(_CALLED_UNNAMED)
-        self._changing_attributes: set[tuple[str, str]] = set()
-        # What changes is known only once all the code has been seen.
+        # The variables that the code changes, and the paths from self that each class's methods do.
+        self._changing: set[Place] = set()
+        self._assigned: defaultdict[str, set[bytecode.Path]] = defaultdict(set)
+        # As in bytecode.Summary, of all the code that a call can run.
+        self.names: set[str] = set()
+        self.indexed: set[str] = set()
+        self.used_whole: set[str] = set()
+        # The first walk finds those. So it enters only the members of a class that the code names.
+        self._is_first = True
+        self._unnamed: list[tuple[type, str, object]] = []
+        # The classes of the objects that methods are bound to, and of all the others.
+        self._bound: set[type] = set()
+        self._held: set[type] = set()
         self._walk(root)
-        self._changing_attributes = {
-            (owner, name)
-            for owner, method, name in self._assigned
-            if method in self._mentioned and not method.endswith("init__")
-        }
+        self._is_first = False
         self.digest = self._walk(root)
+
+    def can_read(self, cls: type, name: str) -> bool:
+        """Whether a call may use this member of a class."""
+        if name in _CONSTRUCTORS:
+            return cls.__name__ in self.names or name in self.names
+        if name in CALLED_UNNAMED:
+            # If one method of a module is the kernel, its forward() is the kernel's caller.
+            return name in self.names or cls in self._held or cls not in self._bound
+        if name.startswith("__"):
+            return isinstance(vars(cls)[name], FunctionType) and not _UNUSED_METHODS.match(name)
+        return name in self.names
+
+    def is_changing(self, holder: object, name: str) -> bool:
+        """Whether the code changes a variable or an attribute, or the item "[key]" of a dict."""
+        return (id(holder), name) in self._changing or (name,) in self._assigned_in(holder)
+
+    def _assigned_in(self, holder: object) -> set[bytecode.Path]:
+        classes = (holder if isinstance(holder, type) else type(holder)).__mro__
+        return {path for each in classes for path in self._assigned.get(each.__qualname__, ())}
+
+    def _newly_named(self) -> list[tuple[str, object, int]]:
+        members, self._unnamed, found = self._unnamed, [], []
+        for cls, name, value in members:
+            if self.can_read(cls, name):
+                found.append((name, value, 0))
+            else:
+                self._unnamed.append((cls, name, value))
+        return found
 
     def _walk(self, root: object) -> str:
         self.functions: list[FunctionType] = []
         self.globals: dict[Place, Any] = {}
-        # The dict that holds each variable that the code reads, by its id.
-        self.namespaces: dict[int, dict[str, Any]] = {}
         # The values of the variables that the code changes.
         self.run_state: list[object] = []
         # Where the user has put code of their own into an installed package, and that code.
@@ -162,9 +217,11 @@ class Dependencies:
         while waiting:
             label, value, self._depth = waiting.popleft()
             value = wrappers.unadapted(value)
+            if self._is_first:
+                (self._bound if label == "self" else self._held).update(type(value).__mro__)
             if isinstance(value, str) and _GPU_NAME.fullmatch(value):
                 text = "a GPU"  # each rank has another index
-            elif isinstance(value, _PLAIN) and not isinstance(value, enum.Enum):
+            elif isinstance(value, PLAIN) and not isinstance(value, enum.Enum):
                 text = hex(value) if type(value) is int else repr(value)
             elif id(value) in seen:
                 text = f"as {seen[id(value)][0]}"
@@ -175,6 +232,8 @@ class Dependencies:
                 waiting.extend((name, part, self._depth) for name, part in parts)
                 text = f"{type(value).__name__} of {len(parts)}"
             digest.update(ascii((label, text)).encode())
+            if self._is_first and not waiting:
+                waiting.extend(self._newly_named())
         return digest.hexdigest()
 
     def _parts(self, value: Any) -> Parts:
@@ -188,6 +247,7 @@ class Dependencies:
             yield from self._class(value)
         elif isinstance(value, ModuleType):
             yield from self._module(str(vars(value).get("__name__")), value)
+            yield from self._variables(value)
         elif isinstance(value, MethodType | BuiltinFunctionType):
             yield "function", getattr(value, "__func__", value.__name__)
             yield "self", value.__self__
@@ -202,13 +262,13 @@ class Dependencies:
             yield value.name, value.value
         elif isinstance(value, dict | MappingProxyType):
             for key, item in list(value.items()):
-                if not isinstance(key, str) or (id(value), f"[{key}]") not in self.changing:
+                if not isinstance(key, str) or (id(value), f"[{key}]") not in self._changing:
                     yield "item", (key, item)
         elif isinstance(value, list | tuple | deque):
             yield from (("item", item) for item in list(value))
         elif isinstance(value, set | frozenset):
-            plain = sorted(repr(item) for item in value if isinstance(item, _PLAIN))
-            others = (item for item in value if not isinstance(item, _PLAIN))
+            plain = sorted(repr(item) for item in value if isinstance(item, PLAIN))
+            others = (item for item in value if not isinstance(item, PLAIN))
             yield "items", (plain, sorted(Dependencies(item).digest for item in others))
         elif isinstance(value, wrappers.Operator | wrappers.CustomOp):
             yield from self._operator(value)
@@ -262,40 +322,43 @@ class Dependencies:
         self.functions.append(function)
         yield "defaults", (function.__defaults__, function.__kwdefaults__)
         public = {name: value for name, value in vars(function).items() if name[0] != "_"}
-        yield from self._kept(function, FunctionType, public)
-        self.namespaces[id(function.__globals__)] = function.__globals__
-        self._mentioned |= code.names
+        yield from self._kept(function, public)
+        if self._is_first:
+            self.names |= code.names
+            self.indexed |= code.indexed
+            self.used_whole |= code.used_whole
         owner, _, method = function.__code__.co_qualname.rpartition(".")
         for path in code.writes:
             if path[0] in ("self", "cls") and len(path) > 1:
-                self._assigned.add((owner, method, path[1]))
+                if self._is_first and method not in _CONSTRUCTORS:
+                    self._assigned[owner].add(path[1:])
             elif steps := _follow(function, path):
                 place, value = steps[-1]
                 if len(steps) < len(path):
                     place = id(value), path[len(steps)]
                 if not isinstance(value, ModuleType):
-                    self.changing.add(place)
+                    self._changing |= {place} if self._is_first else set()
                     is_inside = len(steps) < len(path) and not isinstance(value, dict)
                     self.run_state.append(
                         wrappers.attributes(value).get(place[1]) if is_inside else value
                     )
         for path in code.reads:
             steps = _follow(function, path)
-            if steps and not any(place in self.changing for place, _ in steps):
+            if steps and not any(place in self._changing for place, _ in steps):
                 self.globals.update(steps)
-                for _, value in steps[:-1]:
-                    if type(value) is ModuleType:
-                        self.namespaces[id(vars(value))] = vars(value)
                 yield ".".join(path), steps[-1][1]
-        yield from self._imports(code, function.__globals__.get("__package__"))
+        for name in imported_modules(function):
+            yield from self._module(name)
+            yield from self._variables(sys.modules.get(name))
 
-    def _imports(self, code: bytecode.Summary, package: str | None) -> Parts:
-        for level, module, names in code.imports:
-            with contextlib.suppress(ImportError):
-                module = importlib.util.resolve_name("." * level + module, package)
-                yield from self._module(module)
-                for name in names if is_own(module) else ():
-                    yield from self._module(f"{module}.{name}")
+    def _variables(self, module: ModuleType | None) -> Parts:
+        """Those that the code names, in a module that it has whole. The job may have set them."""
+        if module and not origin.release(vars(module).get("__name__")):
+            for name in sorted(self.names.intersection(vars(module))):
+                place, value = (id(vars(module)), name), vars(module)[name]
+                if not (name.startswith("__") or callable(value) or place in self._changing):
+                    self.globals[place] = value
+                    yield name, value
 
     def _module(self, name: str, module: ModuleType | None = None) -> Parts:
         """A whole module. It is read from its file, since it may not have been imported yet."""
@@ -310,19 +373,28 @@ class Dependencies:
                 with contextlib.suppress(OSError, SyntaxError), open(spec.origin, "rb") as file:
                     code = bytecode.summary(compile(file.read(), "", "exec", dont_inherit=True))
                     yield name, code.digest
-                    yield from self._imports(code, spec.parent)
+                    for each in _imports(code, spec.parent):
+                        yield from self._module(each)
             elif spec and spec.origin:
                 yield name, _file_digest(spec.origin)
 
-    def _kept(self, holder: object, owner: type, values: Mapping[str, Any]) -> Parts:
-        classes = [each.__qualname__ for each in owner.__mro__]
+    def _kept(self, holder: object, values: Mapping[str, Any]) -> Parts:
+        assigned = self._assigned_in(holder)
+        for path in assigned:
+            # In `self.options.calls += 1`, the other options still count.
+            if len(path) > 1:
+                self._note_change(holder, path)
         for name, value in sorted(values.items()):
-            if (id(holder), name) in self.changing or any(
-                (each, name) in self._changing_attributes for each in classes
-            ):
+            if (id(holder), name) in self._changing or (name,) in assigned:
                 self.run_state.append(value)
             else:
                 yield name, value
+
+    def _note_change(self, holder: object, path: bytecode.Path) -> None:
+        while len(path) > 1 and path[0] in (members := _members(holder)):
+            holder, path = members[path[0]], path[1:]
+        self._changing.add((id(holder), path[0]))
+        self.run_state += [holder] if isinstance(holder, dict) else []
 
     def _class(self, cls: type) -> Parts:
         if not is_own(cls.__module__):
@@ -336,9 +408,12 @@ class Dependencies:
             if name not in _CLASS_BOOKKEEPING
             and (not name.startswith("__") or isinstance(value, FunctionType | staticmethod))
         }
-        for name, value in self._kept(cls, cls, members):
+        for name, value in self._kept(cls, members):
             self.class_attributes.append((cls, name, value))
-            yield name, value
+            if self._is_first:
+                self._unnamed.append((cls, name, value))
+            else:
+                yield name, value
 
     def _operator(self, op: Any) -> Parts:
         definition = op if isinstance(op, wrappers.CustomOp) else wrappers.op_definition(op)
@@ -382,7 +457,7 @@ class Dependencies:
             values = {
                 name: each
                 for name, each in values.items()
-                if self._depth <= _FOREIGN_DEPTH and (not name.startswith("_") or callable(each))
+                if self._depth <= FOREIGN_DEPTH and (not name.startswith("_") or callable(each))
             }
         if isinstance(value, torch.nn.Module):
             # Hooks are kept under numbers that depend on how many the process has made.
@@ -393,4 +468,4 @@ class Dependencies:
         computed = [
             n for n in values if isinstance(getattr(cls, n, None), functools.cached_property)
         ]
-        yield from self._kept(value, cls, {n: v for n, v in values.items() if n not in computed})
+        yield from self._kept(value, {n: v for n, v in values.items() if n not in computed})

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import enum
 import functools
 import importlib
 import io
@@ -146,12 +147,14 @@ def _module_state(needs: Dependencies, emptied: Emptied, source_files: set[str])
         (function, name, getattr(function, name))
         for function in needs.functions
         if not origin.release(function.__module__) and wrappers.importable_name(function)
-        for name in ("__code__", "__defaults__", "__kwdefaults__")
+        for name in ("__code__", "__defaults__", "__kwdefaults__", *vars(function))
+        if name[0] != "_" or name not in vars(function)
     ]
     assignments += [
         (cls, name, value)
         for cls, name, value in needs.class_attributes
-        if type(value) in (bool, int, float, str, torch.dtype) and wrappers.importable_name(cls)
+        if wrappers.importable_name(cls) and not issubclass(cls, enum.Enum)
+        if isinstance(value, FunctionType | staticmethod) or not hasattr(type(value), "__get__")
     ]
     assignments += needs.patches
     for (holder, name), value in needs.globals.items():

@@ -55,7 +55,7 @@ class _Tuner:
     def __init__(self, tuner: Any) -> None:
         function = wrappers.innermost(tuner)
         module = str(function.__module__).replace("__mp_main__", "__main__")
-        configs = list(map(str, tuner.configs))
+        self.configs, configs = list(tuner.configs), list(map(str, tuner.configs))
         self.name = _hash((module, getattr(function, "__name__", ""), tuner.arg_names, configs))
         # For each launch, a copy of the tuner that has only its configuration, or None.
         self.launches: dict[object, Any] = {}
@@ -131,7 +131,9 @@ def _patch(module: str) -> None:
     def launch(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         if len(tuner.configs) < 2 or torch.compiler.is_dynamo_compiling():
             return original(tuner, *args, **kwargs)
-        known = _tuners.get(tuner) or _tuners.setdefault(tuner, _Tuner(tuner))
+        known = _tuners.get(tuner)
+        if not known or known.configs != list(tuner.configs):
+            known = _tuners[tuner] = _Tuner(tuner)
         key = _launch_key(tuner, args, kwargs)
         single = known.launches.get(key, False)
         if single is False:
@@ -186,5 +188,7 @@ def adopt(recorded: list[dict[str, Any]] | None, call_key: str = "") -> None:
         if choice.module in _AUTOTUNERS and choice not in _choices:
             _patch(choice.module)
             _choices.append(choice)
-    for known in list(_tuners.values()) if recorded else ():
+    for tuner, known in list(_tuners.items()) if recorded else ():
         known.launches = {key: each for key, each in known.launches.copy().items() if each}
+        if (edited := _Tuner(tuner)).name != known.name:
+            _tuners[tuner] = edited

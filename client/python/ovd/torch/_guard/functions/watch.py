@@ -1,27 +1,266 @@
 """
-Notices when a kernel is no longer the one that was identified: when the job assigns to a global
-variable that it uses, as a notebook does when a cell is run again.
+Notices when a kernel is no longer the one that was identified, because the job has changed one of
+its settings. shim/guard_watch.cpp checks them before each call, and comes here after a change.
+
+Each set of values is a state, with an identity and a dispatcher of its own. States are kept, so a
+job may go back and forth between them.
 """
 
+import ctypes
 import dataclasses
-from collections import Counter
-from types import ModuleType
-from typing import Any
+import functools
+import itertools
+import threading
+import weakref
+from collections import Counter, defaultdict, deque
+from typing import Any, NamedTuple
 
 import torch
 
-from ovd.torch._guard.functions import origin, wrappers
-from ovd.torch._guard.functions.dependencies import Dependencies, Place
-from ovd.torch._guard.records import Args, Function, Kwargs, Pair
+from ovd import _core
+from ovd.torch import _native
+from ovd.torch._guard.functions import sending, wrappers
+from ovd.torch._guard.functions.settings import Description, Kind, Setting, Settings
+from ovd.torch._guard.records import Args, Function, GuardError, Kwargs, Pair
+from ovd.torch._guard.serving import registry
 
-# A value that changes this often is data, such as a step's number, and must not cost a trial each
-# time. A float seldom chooses what code runs.
-_MOST_CHANGES = 16
-_MOST_CHANGES_OF_A_FLOAT = 2
-_COMPARED = (int, float, str, torch.device)
+# Each call checks at most this many settings, and a few of the others in turn. It checks the minor
+# ones too if there are few in all.
+_MOST_CHECKS, _FEW_CHECKS = 96, 32
+# A setting that has had more values than this is data, and must not cost a trial each time. The
+# keys are kinds of Description.
+_MOST_VALUES = {"float": 3, "size": 4, "code": 1 << 30}
+_MOST_OTHER_VALUES = 16
+# So is an integer that has had more than this many in equal steps,
+_MOST_COUNTED_VALUES = 5
+# and any setting that has had all the settings listed again this often.
+_MOST_CHANGES = 256
+_MOST_STATES = 32
+_MOST_SWITCHES = 1024
 
-# A module's globals, a name in them, and its value.
-Variable = tuple[dict[str, Any], str, object]
+# A thread, and one of the numbers that autograd gives to its nodes.
+Node = tuple[int, int]
+
+
+class _Check(ctypes.Structure):
+    """This and the next two are structs of shim/guard_watch.cpp."""
+
+    _fields_ = (
+        ("holder", ctypes.py_object),
+        ("key", ctypes.py_object),
+        ("value", ctypes.py_object),
+        ("position", ctypes.c_ssize_t),
+        ("tensor", ctypes.c_uint64),
+        ("kind", ctypes.c_int32),
+    )
+
+
+class _Checks(ctypes.Structure):
+    _fields_ = (
+        ("checks", ctypes.POINTER(_Check)),
+        ("always", ctypes.c_int64),
+        ("count", ctypes.c_int64),
+        ("turn", ctypes.c_int64),
+        ("call", ctypes.py_object),
+    )
+
+
+class _Current(ctypes.Structure):
+    _fields_ = (
+        ("state", ctypes.POINTER(_Checks)),
+        ("thread", ctypes.c_uint64),
+        ("first_node", ctypes.c_uint64),
+        ("hooks", ctypes.c_void_p),
+    )
+
+
+def _check(setting: Setting) -> _Check:
+    _, value, kind, holder, key, _ = setting
+    position = value if kind in (Kind.DICT_SIZE, Kind.LENGTH) else key if kind == Kind.INDEX else 0
+    is_tensor = isinstance(value, torch.Tensor)
+    return _Check(holder, key, type(value) if is_tensor else value, position, is_tensor, kind)
+
+
+class _State:
+    """`call` serves the guard while its settings fit `descriptions`."""
+
+    def __init__(self, call: Function, settings: Settings) -> None:
+        self.call, self.descriptions = call, settings.descriptions
+        self.tensors: list[weakref.ref[torch.Tensor]] = []
+        self.checks: tuple[_Checks, list[str]] | None = None
+
+    def arm(self, settings: Settings) -> _Checks:
+        listed = sorted(settings.all, key=lambda each: each.is_minor)
+        major = sum(not each.is_minor for each in listed)
+        always = len(listed) if len(listed) <= _FEW_CHECKS else min(major, _MOST_CHECKS)
+        array = (_Check * len(listed))(*map(_check, listed))
+        checks = _Checks(array, always, len(listed), 0, self.call)
+        _native.require().shim.ovd_torch_complete_checks(ctypes.byref(checks))
+        self.checks = checks, [each.path for each in listed]
+        self.tensors = [weakref.ref(each) for each in settings.tensors]
+        return checks
+
+    def change(self) -> str | None:
+        """The path of a setting that has another value now."""
+        if not (armed := self.checks):
+            return ""
+        index = _native.require().shim.ovd_torch_find_change(ctypes.byref(armed[0]))
+        return armed[1][index] if index >= 0 else None
+
+
+class _Switch(NamedTuple):
+    """The end of a state's use. Autograd made nodes from `node` on under the next."""
+
+    node: Node
+    state: _State
+    is_within_checkpoint: bool
+
+
+def _is_data(values: list[Description]) -> bool:
+    kind = values[-1].kind
+    counts: list[Any] = [each.detail for each in values if each.kind == "int"]
+    steps = [b - a for a, b in itertools.pairwise(counts)][-_MOST_COUNTED_VALUES:]
+    if len(steps) == _MOST_COUNTED_VALUES and len(set(steps)) == 1:
+        return True
+    return sum(each.kind == kind for each in values) > _MOST_VALUES.get(kind, _MOST_OTHER_VALUES)
+
+
+def _is_recomputing() -> bool:
+    """Whether a checkpoint that is not reentrant is running its function again."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return bool(hooks) and "_recomputation_hook" in getattr(hooks[0], "__qualname__", "")
+
+
+# In this thread's `watch`, one that is waiting for around() to give it a new state's `call`.
+_starting = threading.local()
+
+
+class _Watch:
+    """A guard's states, until the process forks or turns to another daemon."""
+
+    def __init__(self, pair: Pair, changes: Counter[str], after_change: Function) -> None:
+        self._pair, self.changes, self._after_change = pair, changes, after_change
+        self._states: list[_State] = []  # the latest to be used is first
+        self._switches: deque[_Switch] = deque(maxlen=_MOST_SWITCHES)
+        self._values: defaultdict[str, list[Description]] = defaultdict(list)
+        self._current = _Current()
+
+    def settings(self) -> Settings:
+        data = {path for path, count in self.changes.items() if count >= _MOST_CHANGES}
+        return Settings((self._pair.kernel, self._pair.reference), data.__contains__)
+
+    def add(self, call: Function, settings: Settings) -> None:
+        self._arm(_State(call, settings), settings)
+
+    def function(self) -> Function:
+        make = _native.require().shim.ovd_torch_new_watch_function
+        made: Function = make(ctypes.py_object((self._current, self._on_change)))
+        return made
+
+    def _arm(self, state: _State, settings: Settings) -> None:
+        self._use(state, state.arm(settings))
+        # Checks hold what they compare, and must not keep a replaced module's weights.
+        held = set(map(id, settings.tensors))
+        for each in self._states[1:]:
+            tensors = (tensor() for tensor in each.tensors)
+            if any(tensor is not None and id(tensor) not in held for tensor in tensors):
+                each.checks = None
+
+    def _use(self, state: _State, checks: _Checks) -> None:
+        self._current.state = ctypes.pointer(checks)
+        states = [state, *(each for each in self._states if each is not state)]
+        for each in states[_MOST_STATES:]:
+            each.checks = None
+        self._states = states[:_MOST_STATES]
+
+    def _on_change(
+        self, args: Args, kwargs: Kwargs, next_node: Node, running_node: Node, is_within: int
+    ) -> Any:
+        if _is_recomputing():
+            return self._recomputer(running_node).call(args, kwargs)
+        last = self._states[0]
+        is_known = self._use_unchanged() or self._use_alike()
+        if not is_known or self._states[0] is not last:
+            self._switches.append(_Switch(next_node, last, bool(is_within)))
+            self._current.thread, self._current.first_node = next_node
+        return self._states[0].call(args, kwargs) if is_known else self._start(args, kwargs)
+
+    def _use_unchanged(self) -> bool:
+        """Turns to a state whose settings hold the very values that they did."""
+        for state in self._states:
+            if (armed := state.checks) and state.change() is None:
+                self._use(state, armed[0])
+                return True
+        return False
+
+    def _use_alike(self) -> bool:
+        """Turns to a state whose settings hold equal values, but for those that are data."""
+        last = self._states[0]
+        if path := last.change():
+            self.changes[path] += 1
+        settings = self.settings()
+        if self._find_data(last.descriptions, settings.descriptions):
+            settings = self.settings()
+        for state in self._states:
+            now = settings.descriptions
+            if all(state.descriptions.get(path) == each for path, each in now.items()) and all(
+                path in now or self._is_beyond_data(path) for path in state.descriptions
+            ):
+                self._arm(state, settings)
+                return True
+        return False
+
+    def _find_data(self, before: dict[str, Description], now: dict[str, Description]) -> bool:
+        found = False
+        for path, value in now.items():
+            if before.get(path, value) != value:
+                values = self._values[path]
+                values += [each for each in (before[path], value) if each not in values]
+                if _is_data(values):
+                    self.changes[path], found = _MOST_CHANGES, True
+        return found
+
+    def _is_beyond_data(self, path: str) -> bool:
+        starts = itertools.accumulate(path.split("/"), lambda start, name: f"{start}/{name}")
+        return any(self.changes[each] >= _MOST_CHANGES for each in starts)
+
+    def _start(self, args: Args, kwargs: Kwargs) -> Any:
+        """Serves the first call of a new state."""
+        try:
+            sending.check(self._pair)
+        except GuardError as error:
+            # The job may be far along, and the reference gives the same results.
+            _core.warn(
+                f"{error}. A setting of {self._pair.name} has changed, so its reference runs"
+            )
+            serve = functools.partial(registry.run_unguarded, self._pair, False, "unsupported")
+            self.add(serve, self.settings())
+            return serve(args, kwargs)
+        _starting.watch = self
+        try:
+            return self._after_change(args, kwargs)
+        finally:
+            _starting.watch = None
+
+    def _recomputer(self, running_node: Node) -> _State:
+        """
+        The state that served a checkpoint's forward pass, since another's might save other tensors.
+        A function that changes a setting between its calls does so again when it is recomputed.
+        """
+        (thread, number), states = running_node, [self._states[0]]
+        for (its_thread, first), state, is_within_checkpoint in reversed(list(self._switches)):
+            if its_thread != thread:
+                continue
+            if first > number:
+                states = [state]
+            elif is_within_checkpoint:
+                states.append(state)
+            else:
+                break
+        if len(states) > 1:
+            now = self.settings().descriptions.items()
+            states.sort(key=lambda state: not now <= state.descriptions.items())
+        return states[0]
 
 
 def unadapted(pair: Pair) -> Pair:
@@ -29,43 +268,18 @@ def unadapted(pair: Pair) -> Pair:
     return dataclasses.replace(pair, kernel=wrappers.unadapted(pair.kernel))
 
 
-def _variables(pair: Pair, changes: Counter[Place]) -> list[Variable]:
-    needs, found = Dependencies((pair.kernel, pair.reference)), []
-    for (holder, name), value in needs.globals.items():
-        namespace = needs.namespaces.get(holder)
-        if namespace is None or origin.release(namespace.get("__name__")):
-            continue
-        most = _MOST_CHANGES_OF_A_FLOAT if isinstance(value, float) else _MOST_CHANGES
-        is_data = isinstance(value, torch.Tensor) or changes[holder, name] >= most
-        if callable(value) or not (is_data or isinstance(value, ModuleType)):
-            found.append((namespace, name, value))
-    return found
-
-
-def _has_changed(variables: list[Variable], changes: Counter[Place]) -> bool:
-    """A number or a string may have been given the value that it had."""
-    has_changed = False
-    for index, (namespace, name, old) in enumerate(variables):
-        new = namespace.get(name)
-        if new is old or (type(new) is type(old) and type(old) in _COMPARED and new == old):
-            variables[index] = namespace, name, new
-        else:
-            changes[id(namespace), name] += 1
-            has_changed = True
-    return has_changed
-
-
-def around(call: Function, pair: Pair, changes: Counter[Place], after_change: Function) -> Function:
+def around(call: Function, pair: Pair, changes: Counter[str], after_change: Function) -> Function:
     """
-    Gives a function that calls `call`, or else `after_change`. All three take a call's args and
-    kwargs. `changes` counts how often each variable has changed, over all of the pair's identities.
+    Gives a function that calls `call` while the pair's settings stay as they are. For values that
+    are new it calls `after_change`, which is to come here again with another `call`. All three take
+    a call's args and kwargs. `changes` lasts as long as the guard, and counts changes by path.
     """
-    variables = _variables(pair, changes)
-
-    def watched(args: Args, kwargs: Kwargs) -> Any:
-        for namespace, name, value in variables:
-            if namespace.get(name) is not value and _has_changed(variables, changes):
-                return after_change(args, kwargs)
-        return call(args, kwargs)
-
-    return watched if variables else call
+    watch: _Watch | None = getattr(_starting, "watch", None)
+    is_first = not watch or watch.changes is not changes
+    if not watch or is_first:
+        watch = _Watch(pair, changes, after_change)
+    settings = watch.settings()
+    if is_first and not settings.all:
+        return call
+    watch.add(call, settings)
+    return watch.function()

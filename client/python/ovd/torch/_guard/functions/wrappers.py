@@ -69,9 +69,14 @@ def is_users_code(value: object) -> bool:
     return module in sys.modules and not origin.release(module)
 
 
+def is_rewritten(function: FunctionType) -> bool:
+    """The CuTe DSL replaces a function's code when it first compiles it."""
+    return "_decorator_location" in vars(function)
+
+
 def written_code(function: FunctionType) -> CodeType:
-    """The CuTe DSL replaces a function's code when it first compiles it. This is the first seen."""
-    if "_decorator_location" not in vars(function):
+    """For a function that is rewritten, this is the first code that was seen."""
+    if not is_rewritten(function):
         return function.__code__
     return _written_code.setdefault(function, function.__code__)
 
@@ -89,6 +94,11 @@ def is_kernel(value: object) -> bool:
     return any(str(each.__module__).startswith(_KERNEL_MODULES) for each in classes) and (
         "fn" in attributes(value)
     )
+
+
+def is_config(value: object) -> bool:
+    """Whether this is one of an autotuner's configurations."""
+    return "kwargs" in attributes(value) and type(value).__module__.startswith(_KERNEL_MODULES)
 
 
 def kernel_settings(kernel: object) -> dict[str, Any]:
