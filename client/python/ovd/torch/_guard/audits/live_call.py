@@ -1,7 +1,6 @@
 """Compares a guard's results with its reference's on the job's own data, and never waits."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ovd.torch._guard.calls import arguments
 from ovd.torch._guard.calls.call_class import Call
 from ovd.torch._guard.checks import accuracy
+from ovd.torch._guard.data.values import pieces
 from ovd.torch._guard.records import Args, Function, Kwargs, Options, Pair
 
 # A nudge moves an input by its last bit, but at least by what a long sum in f32 may lose.
@@ -64,13 +64,6 @@ def _is_real(tensor: Tensor) -> bool:
 
 def _widen(tensor: Tensor) -> Tensor:
     return tensor.to(torch.float32 if tensor.element_size() < 4 else torch.float64)
-
-
-def _is_finite(tensor: Tensor) -> Tensor:
-    if not tensor.numel() or not accuracy.is_rounded(tensor.dtype):
-        return tensor.new_ones((), dtype=torch.bool)
-    wide = tensor if tensor.element_size() > 1 else tensor.bfloat16()
-    return torch.linalg.vector_norm(wide, math.inf).isfinite()  # type: ignore[no-any-return]
 
 
 def _strided_copy(tensor: Tensor) -> Tensor:
@@ -167,7 +160,7 @@ class LiveCall:
 
     def errors(self, outputs: list[Tensor], expected: list[Tensor]) -> Tensor:
         """Each output's error as a multiple of what is allowed, or 0 if that cannot be judged."""
-        finite = torch.stack([_is_finite(value).to(self._device) for value in expected])
+        finite = torch.stack([accuracy.is_finite(value).to(self._device) for value in expected])
         return self._excesses(outputs, expected).where(finite, 0)
 
     def compare_results(self, result: object, *, careful: bool) -> Tensor:
@@ -209,7 +202,7 @@ class LiveCall:
             if output.shape != value.shape:
                 raise ValueError("the results' sizes differ")
             worst = torch.zeros((), dtype=torch.float32, device=self._device)
-            for got, wanted in accuracy.pieces(self._piece, output, value):
+            for got, wanted in pieces(output, value, limit=self._piece):
                 worst = worst.maximum(accuracy.excess(got.to(wanted.dtype), wanted, allowed, floor))
             excesses.append(worst)
         return torch.stack(excesses)

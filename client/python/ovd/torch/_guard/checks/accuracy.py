@@ -8,11 +8,13 @@ hard the problem is, and widens the bounds.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from ovd.torch._guard.data.values import pieces
 
 # A unit is the relative error of one step. For the wide types it is far more than one rounding,
 # which leaves room for long sums in any order, and for fast exp and rsqrt.
@@ -81,22 +83,12 @@ def is_rounded(dtype: torch.dtype) -> bool:
     return dtype.is_complex or (dtype.is_floating_point and not is_code)
 
 
-def piece_size(tensor: Tensor) -> int:
-    return 1 << 22 if tensor.is_cuda else 1 << 20
-
-
-def pieces(limit: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Matching views of tensors of one size, in row-major order, of at most `limit` elements."""
-    count = tensors[0].numel()
-    if count <= limit:
-        if count:
-            yield tensors
-        return
-    size = len(tensors[0])
-    step = limit // (count // size)
-    for start in range(0, size, max(step, 1)):
-        index = slice(start, start + step) if step else start
-        yield from pieces(limit, *(tensor[index] for tensor in tensors))
+def is_finite(tensor: Tensor) -> Tensor:
+    """Whether every element is. It does not wait for the device."""
+    if not tensor.numel() or not is_rounded(tensor.dtype):
+        return tensor.new_ones((), dtype=torch.bool)
+    wide = tensor if tensor.element_size() > 1 else tensor.bfloat16()
+    return torch.linalg.vector_norm(wide, math.inf).isfinite()  # type: ignore[no-any-return]
 
 
 def plain(tensor: Tensor) -> Tensor:
@@ -125,7 +117,7 @@ def largest(tensor: Tensor) -> float:
     tensor = plain(tensor)
     if not tensor.is_floating_point():
         return 0.0
-    parts = (_rows(piece, tensor.dtype) for (piece,) in pieces(piece_size(tensor), tensor))
+    parts = (_rows(piece, tensor.dtype) for (piece,) in pieces(tensor))
     return max((_sizes(part, tensor.dtype).max().item() for part in parts), default=0.0)
 
 
@@ -249,7 +241,7 @@ def find_mismatch(
 ) -> Mismatch | None:
     """The first wrong element. The tensors have one size, and `expected` may be more precise."""
     tensors = [plain(tensor) for tensor in (result, expected, witness) if tensor is not None]
-    dtype, limit = tensors[0].dtype, piece_size(result)
+    dtype = tensors[0].dtype
 
     def at(offset: int, scale_error: float = 0.0) -> Mismatch:
         index: list[int] = []
@@ -260,7 +252,7 @@ def find_mismatch(
         return Mismatch(tuple(index[: result.dim()]), value, wanted, scale_error)
 
     scale, start = _ScaleError(), 0
-    for parts in pieces(limit, *tensors):
+    for parts in pieces(*tensors):
         if dtype.itemsize > 1 and witness is None and torch.equal(parts[0], parts[1]):
             wrong = None
         elif dtype.is_floating_point:
@@ -278,7 +270,7 @@ def widen_witness(witness: Tensor, expected: Tensor, other: Tensor, weight: floa
     """Takes each element of `other` that is further off, with its error scaled by `weight`."""
     tensors = [plain(tensor) for tensor in (witness, expected, other)]
     dtype = tensors[0].dtype
-    for parts in pieces(piece_size(witness), *tensors):
+    for parts in pieces(*tensors):
         kept, wanted, offered = (_rows(part, dtype) for part in parts)
         if dtype.is_floating_point:
             offered = wanted + (offered - wanted) * weight
@@ -293,7 +285,7 @@ def excess(result: Tensor, expected: Tensor, allowed: float, floor: float = 0.0)
     """
     result, expected = plain(result), plain(expected)
     worst = torch.zeros((), dtype=torch.float32, device=result.device)
-    for got, wanted in pieces(_AUDIT_PIECE, result, expected):
+    for got, wanted in pieces(result, expected, limit=_AUDIT_PIECE):
         if result.is_floating_point():
             piece = _Piece(wanted, result.dtype)
             bound = piece.bound(allowed, floor if result.numel() < FEW else 0.0)

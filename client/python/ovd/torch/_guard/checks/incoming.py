@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ovd.torch._guard.checks import accuracy
-from ovd.torch._guard.data.values import unexpanded
+from ovd.torch._guard.data.values import pieces, unexpanded
 
 # Random, but leaning towards the output. A term such as a norm's mean(dy * y) would be lost in the
 # rounding of an unrelated gradient.
@@ -27,8 +27,7 @@ def generate(output: Tensor, form: str, seed: int) -> Tensor:
         return torch.full_like(output, _SCALAR)
     gradient = torch.empty(output.shape, dtype=output.dtype, device=output.device)
     generator = torch.Generator(output.device).manual_seed(seed)
-    parts = (accuracy.plain(gradient), accuracy.plain(output))
-    for target, values in accuracy.pieces(accuracy.piece_size(output), *parts):
+    for target, values in pieces(accuracy.plain(gradient), accuracy.plain(output)):
         noise = torch.empty_like(target, dtype=torch.float32).normal_(generator=generator)
         if form == RANDOM:
             values = values.float().nan_to_num(0.0, 0.0, 0.0)

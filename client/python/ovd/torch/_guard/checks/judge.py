@@ -50,11 +50,6 @@ def _is_ordinary(case: Case) -> bool:
     return not (case.is_edge or case.is_live)
 
 
-def _is_finite(tensor: Tensor) -> bool:
-    parts = accuracy.pieces(accuracy.piece_size(tensor), accuracy.plain(tensor))
-    return all(bool(part.float().isfinite().all()) for (part,) in parts)
-
-
 def _type_text(tensor: Tensor) -> str:
     dtype = str(tensor.dtype).removeprefix("torch.")
     return f"{dtype}{list(tensor.shape)} on {tensor.device.type}"
@@ -115,7 +110,7 @@ class Judge:
         }
         if suspects:
             both = (*results.values(), *wanted.values())
-            if case.round == "signed" and not all(map(_is_finite, both)):
+            if case.round == "signed" and not all(map(accuracy.is_finite, both)):
                 raise Untried(f"the function is not defined on {case.text}")
             self._decide(case, suspects, replace(expected, tensors=wanted), allowances)
         if not case.is_edge:

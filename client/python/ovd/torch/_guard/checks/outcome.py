@@ -14,7 +14,7 @@ from torch import Tensor
 from ovd.torch._guard.calls.call_class import Call
 from ovd.torch._guard.checks import accuracy, incoming
 from ovd.torch._guard.checks.passes import RESULT, Key, Passes, Tensors, input_key, number_as_tensor
-from ovd.torch._guard.data.values import as_bits, unexpanded
+from ovd.torch._guard.data.values import as_bits, pieces, unexpanded
 from ovd.torch._guard.records import Function
 
 FORWARD, BACKWARD = "forward", "backward"
@@ -28,7 +28,7 @@ def digest(tensor: Tensor) -> int:
     """A hash of the bits, which spares a trial a second copy of each tensor."""
     tensor = accuracy.plain(tensor)
     total = 0
-    for (piece,) in accuracy.pieces(accuracy.piece_size(tensor), tensor):
+    for (piece,) in pieces(tensor):
         words = as_bits(piece).long().flatten()
         if piece.element_size() == 8:  # or two changes of sign would cancel
             words = words ^ (words >> 32)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ovd.torch._guard.calls.call_class import Call
 from ovd.torch._guard.checks import accuracy
+from ovd.torch._guard.data.values import pieces
 
 _HALVES = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 _SINGLES = {torch.float32: torch.float64, torch.complex64: torch.complex128}
@@ -41,8 +42,7 @@ def _is_mask(tensor: Tensor) -> bool:
     """Of zeros, ones and infinities, which a function may test for exactly."""
     if not tensor.is_floating_point():
         return False
-    parts = accuracy.pieces(accuracy.piece_size(tensor), tensor)
-    sizes = (part.float().abs() for (part,) in parts)
+    sizes = (part.float().abs() for (part,) in pieces(tensor))
     return all(bool(((size == 0) | (size == 1) | (size > 6e4)).all()) for size in sizes)
 
 
@@ -51,7 +51,7 @@ def _moved(tensor: Tensor, unit: float, move: Callable[[Tensor], Tensor]) -> Ten
         return tensor
     moved = tensor.clone()
     wide = torch.float64 if unit < accuracy.F32_UNIT else torch.float32
-    for (part,) in accuracy.pieces(accuracy.piece_size(tensor), accuracy.plain(moved)):
+    for (part,) in pieces(accuracy.plain(moved)):
         part.copy_(move(part.to(wide)))
     return moved
 

@@ -99,8 +99,7 @@ class _Block:
     is_freed: bool = False
 
     def first_change(self, view: torch.Tensor) -> str:
-        for piece in pieces(view.shape):
-            part = view[piece]
+        for (part,) in pieces(view):
             if (changed := (part != self.fill).nonzero()).numel():
                 position = zip(changed[0].tolist(), part.stride(), strict=True)
                 offset = int(part.storage_offset()) + sum(i * step for i, step in position)

@@ -14,6 +14,7 @@ from ovd.torch._guard.data.values import (
     PIECE_ELEMENTS,
     Values,
     as_bits,
+    piece_slices,
     pieces,
     snapshot,
     unexpanded,
@@ -61,9 +62,8 @@ def _generate(tensor: torch.Tensor, values: Distribution, seed: int) -> None:
     block = as_bits(values.draw(min(tensor.numel(), _PERIOD), tensor.dtype, generator))
     if tensor.numel() > _PERIOD:
         block = torch.cat([block, block[:PIECE_ELEMENTS]])
-    bits, start = as_bits(tensor), 0
-    for piece in pieces(tensor.shape):
-        target = bits[piece]
+    start = 0
+    for (target,) in pieces(as_bits(tensor), limit=PIECE_ELEMENTS):
         target.copy_(block[start : start + target.numel()].view(target.shape))
         start = (start + target.numel()) % _PERIOD
 
@@ -73,8 +73,8 @@ def _scale_rows(tensor: torch.Tensor, factors: tuple[float, ...]) -> None:
     dim = max(range(tensor.dim() - 1), key=tensor.size, default=0)
     for first, factor in enumerate(factors):
         rows = tensor.movedim(dim, 0)[first::4]
-        for piece in pieces(rows.shape):
-            part = rows[piece].mul_(factor)
+        for (part,) in pieces(rows):
+            part.mul_(factor)
             if tensor.dtype == torch.float16:
                 # What underflows would be 0, where right kernels disagree about some gradients.
                 part.masked_fill_(part == 0, 2**-24)
@@ -83,7 +83,7 @@ def _scale_rows(tensor: torch.Tensor, factors: tuple[float, ...]) -> None:
 def _stretch(tensor: torch.Tensor, source: torch.Tensor) -> None:
     """Repeats or drops elements evenly, which keeps sorted values sorted and a mask's diagonal."""
     bits, source = as_bits(tensor), as_bits(source)
-    for piece in pieces(tensor.shape):
+    for piece in piece_slices(tensor.shape):
         part = source
         for dim, (cut, old, new) in enumerate(zip(piece, source.shape, tensor.shape, strict=True)):
             if old == new:

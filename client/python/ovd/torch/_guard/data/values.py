@@ -11,7 +11,7 @@ from ovd.torch._guard.calls.arguments import leaves
 from ovd.torch._guard.calls.call_class import Call
 from ovd.torch._guard.records import Args, Kwargs
 
-# Tensors are copied and generated in pieces of this many elements, so no temporary is large.
+# Tensors are handled in pieces of this many elements, so no temporary is large.
 PIECE_ELEMENTS = 1 << 20
 
 _LIVE_BYTES = 64 << 20
@@ -59,11 +59,11 @@ def as_bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(_INTEGER_OF_SIZE.get(tensor.element_size(), tensor.dtype))
 
 
-def pieces(sizes: Sequence[int]) -> Iterator[tuple[slice, ...]]:
-    """Cuts a tensor into blocks of at most PIECE_ELEMENTS, in order."""
+def piece_slices(sizes: Sequence[int], limit: int = PIECE_ELEMENTS) -> Iterator[tuple[slice, ...]]:
+    """Cuts a tensor into blocks of at most `limit` elements, in row-major order."""
     if 0 in sizes:
         return
-    room, steps = PIECE_ELEMENTS, []
+    room, steps = limit, []
     for size in reversed(sizes):
         steps.append(min(size, room))
         room = max(room // size, 1)
@@ -72,6 +72,16 @@ def pieces(sizes: Sequence[int]) -> Iterator[tuple[slice, ...]]:
         for size, step in zip(sizes, reversed(steps), strict=True)
     )
     yield from itertools.product(*cuts)
+
+
+def pieces(*tensors: torch.Tensor, limit: int = 0) -> Iterator[tuple[torch.Tensor, ...]]:
+    """Matching views of tensors of one size. The default limit suits the first one's device."""
+    limit = limit or PIECE_ELEMENTS * (4 if tensors[0].is_cuda else 1)
+    if 0 < tensors[0].numel() <= limit:
+        yield tensors
+        return
+    for slices in piece_slices(tensors[0].shape, limit):
+        yield tuple(tensor[slices] for tensor in tensors)
 
 
 def sample(tensor: torch.Tensor) -> torch.Tensor:
@@ -93,9 +103,8 @@ def sample(tensor: torch.Tensor) -> torch.Tensor:
 def _copy(tensor: torch.Tensor, is_whole: bool) -> Copy:
     source = as_bits(tensor) if is_whole else sample(as_bits(tensor))
     copy = Copy(tensor.dtype, tuple(source.shape), bytearray(source.nbytes), is_whole)
-    target = as_bits(copy.tensor())
-    for piece in pieces(source.shape):
-        target[piece].copy_(source[piece])
+    for target, part in pieces(as_bits(copy.tensor()), source):
+        target.copy_(part)
     return copy
 
 
