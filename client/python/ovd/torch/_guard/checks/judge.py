@@ -113,6 +113,7 @@ class Judge:
             if case.round == "signed" and not all(map(accuracy.is_finite, both)):
                 raise Untried(f"the function is not defined on {case.text}")
             self._decide(case, suspects, replace(expected, tensors=wanted), allowances)
+        self._check_aliases(actual, expected)
         if not case.is_edge:
             for key, result in results.items():
                 if key.kind != GRADIENT and accuracy.is_rounded(result.dtype):
@@ -133,6 +134,25 @@ class Judge:
                     f"ovd: {self._runner.pair.name}: {key.text} is {got}, which cannot be checked: "
                     "expected tensors, numbers, strings or None, in any tuples, lists and dicts"
                 )
+
+    def _check_aliases(self, actual: Outcome, expected: Outcome) -> None:
+        """A job that writes to a result in place, or to an input, changes all that shares it."""
+        # The job has given these up, so their memory is as good as new.
+        spent = {input_key(self._call, leaf) for leaf in self._overwritten - expected.written}
+        in_spent = {key for key, other in actual.aliases if other in spent}
+        for key, other in sorted(actual.aliases ^ expected.aliases, key=str):
+            is_ours = (key, other) in actual.aliases
+            # No job can rely on where autograd puts a gradient.
+            if other in spent or (key.kind == GRADIENT and (key in in_spent or not is_ours)):
+                continue
+            name = other.text if other.leaf is None else f"the input {self._call.names[other.leaf]}"
+            name = "its own other elements" if other == key else name
+            if is_ours:
+                detail = f"{key.text} shares memory with {name}, and the reference's does not"
+                raise Failure("wrong_result", detail)
+            if other != key:
+                detail = f"{key.text} does not share memory with {name}, and the reference's does"
+                raise Failure("wrong_result", detail)
 
     def check_changes(self, actual: Outcome, expected: Outcome) -> None:
         for leaf, name in actual.changed.items():
@@ -274,7 +294,7 @@ class Judge:
             if key.kind != RESULT or outcome.digest(again) == outcome.digest(first):
                 continue
             if accuracy.find_mismatch(again, first, Allowance(1 / 32)):
-                if case.is_own_size and key in self._peaks and not case.is_live:
+                if case.is_own_size and key in self._peaks and _is_ordinary(case):
                     raise GuardError(
                         f"ovd: {self._runner.pair.name}: the reference gives another {key.text} on "
                         "each call with the same arguments, as if from random numbers"

@@ -12,8 +12,16 @@ import torch
 from torch import Tensor
 
 from ovd.torch._guard.calls.call_class import Call
-from ovd.torch._guard.checks import accuracy, incoming
-from ovd.torch._guard.checks.passes import RESULT, Key, Passes, Tensors, input_key, number_as_tensor
+from ovd.torch._guard.checks import accuracy, aliasing, incoming
+from ovd.torch._guard.checks.passes import (
+    INPUT,
+    RESULT,
+    Key,
+    Passes,
+    Tensors,
+    input_key,
+    number_as_tensor,
+)
 from ovd.torch._guard.data.values import as_bits, pieces, unexpanded
 from ovd.torch._guard.records import Function
 
@@ -76,9 +84,19 @@ class Outcome:
     # The pass in which each input's contents changed, by leaf index.
     changed: dict[int, str] = field(default_factory=dict)
     changed_incoming: Key | None = None
+    # Each result or gradient that shares memory with an input or a result, and that one.
+    aliases: set[tuple[Key, Key]] = field(default_factory=set)
     largest_input: float = 0.0
     # Whose generator it drew random numbers from.
     generator: str | None = None
+
+    def digests(self) -> dict[Key, int]:
+        return {key: digest(tensor) for key, tensor in self.tensors.items()}
+
+    @property
+    def written(self) -> set[int]:
+        """The inputs whose contents were recorded, by leaf index."""
+        return {key.leaf for key in self.tensors if key.kind == INPUT and key.leaf is not None}
 
 
 def _describe(value: object) -> str:
@@ -105,11 +123,13 @@ def observe(
     clear_unspecified: Function | None = None,
     copies: bool = False,
     meanwhile: Callable[[], None] = lambda: None,
+    overwrites_results: bool = False,
 ) -> Outcome:
     """
     `keep` has the inputs whose contents are recorded, by default those that the call writes.
     `place` copies an incoming gradient to where the backward pass gets it. With `copies`, the
     outcome shares no memory with the call. `meanwhile` runs straight after the forward pass.
+    With `overwrites_results`, the results are zeroed in place before the backward pass.
     """
     assert call.device
     outcome, generators = Outcome(), _Generators(call.device)
@@ -132,6 +152,8 @@ def observe(
         with torch.no_grad():
             clear_unspecified(*passes.args, **passes.kwargs)
     note_changes(FORWARD)
+    inputs = {input_key(call, leaf): tensor for leaf, tensor in passes.inputs.items()}
+    outcome.aliases = aliasing.result_aliases(passes.results, inputs)
     outputs = passes.differentiable()
     outcome.differentiable = frozenset(key for key in outputs if key.kind == RESULT)
     # A backward pass may write over what the forward pass left.
@@ -149,6 +171,9 @@ def observe(
     for key, output in outputs.items():
         if (gradient := gradient_for(key, output)) is not None:
             outcome.incoming[key] = gradient
+    if overwrites_results:
+        for key in outcome.differentiable - {key for key, _ in outcome.aliases}:
+            outputs[key].detach().zero_()
     if outcome.incoming:
         placed = {key: place(gradient) for key, gradient in outcome.incoming.items()}
         given = {key: digest(unexpanded(gradient)) for key, gradient in placed.items()}
@@ -158,6 +183,7 @@ def observe(
         for key, gradient in placed.items():
             if digest(unexpanded(gradient)) != given[key]:
                 outcome.changed_incoming = key
+        outcome.aliases.update(aliasing.aliases(passes.gradients, inputs | passes.results))
         for key, gradient in passes.gradients.items():
             record(key, gradient, copies)
     outcome.generator = generators.used()

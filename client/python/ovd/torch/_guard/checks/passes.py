@@ -90,7 +90,7 @@ class Passes:
         self, function: Function, call: Call, args: Args, kwargs: Kwargs, autocasts: bool = True
     ) -> None:
         assert call.device
-        self._function, self._call, self._device_type = function, call, call.device.type
+        self.function, self._call, self._device_type = function, call, call.device.type
         self._autocasts = autocasts and call.modes.autocast is not None
         self._anchor = torch.zeros((), requires_grad=True)
         self._parameters: dict[int, Key] = {}
@@ -123,7 +123,7 @@ class Passes:
             torch.set_autocast_enabled(self._device_type, self._autocasts)
             synchronize()
             start = time.perf_counter()
-            result = self._function(*self.args, **self.kwargs)
+            result = self.function(*self.args, **self.kwargs)
             synchronize()
             elapsed_s = time.perf_counter() - start
         self.results = dict(flatten(result))

@@ -5,10 +5,10 @@ import gc
 import re
 import time
 import traceback
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,12 +22,17 @@ from ovd.torch._guard.data import inputs
 from ovd.torch._guard.data.cases import Case
 from ovd.torch._guard.data.fenced_memory import Memory
 from ovd.torch._guard.data.values import unexpanded
-from ovd.torch._guard.records import Function, GuardError, Pair, Verdict
+from ovd.torch._guard.records import GuardError, Pair, Verdict
 
 _T = TypeVar("_T")
 
 # Bytes for new memory. The first makes a NaN in every float type, and the second a finite value.
 POISONS = (0xFF, 0x5A)
+
+# What a job may do around a call, in the words of a denial.
+INTERLEAVED = "once another call has followed its forward pass"
+REFILLED = "after a call on the same tensors with other values"
+OVERWRITTEN = "once the results have been changed in place"
 
 _OTHER_SEED = 1 << 20
 _LARGE_BYTES = 64 << 20
@@ -235,18 +240,11 @@ class Runner:
         with self.reference_stage(case):
             return self._without_random_numbers("reference", run)
 
-    def _other_call(self, function: Function, case: Case) -> Passes:
-        return Passes(function, self.call, *inputs.make(replace(case, seed=_OTHER_SEED), None))
-
     def expect_again(
-        self, case: Case, expected: Outcome, change: Change, interleaves: bool = False
+        self, case: Case, expected: Outcome, change: Change, sequence: str = ""
     ) -> Outcome:
         """Runs the reference with each input and incoming gradient put through `change`.
-        `interleaves` is as for run_plain()."""
-
-        def other_call() -> None:
-            if interleaves:
-                self._other_call(self.pair.reference, case).forward()
+        `sequence` is as for run_plain()."""
 
         def changed_arguments() -> Passes:
             args, kwargs = inputs.make(case, None)
@@ -261,16 +259,17 @@ class Runner:
             return Passes(self.pair.reference, self.call, *arguments, autocasts=not change.is_wider)
 
         with self.reference_stage(case):
+            passes = changed_arguments()
             return outcome.observe(
-                changed_arguments(),
+                passes,
                 self.call,
                 lambda key, _: expected.incoming.get(key),
                 scope=lambda _: change.saved_tensors(),
-                keep=_written(expected),
+                keep=expected.written,
                 place=lambda gradient: change.input(incoming.copy(gradient)),
                 clear_unspecified=self.pair.options.clear_unspecified,
                 copies=True,
-                meanwhile=other_call,
+                **self._around(sequence, passes, case, lambda _: contextlib.nullcontext),
             )
 
     def _scope(self, case: Case, passes: Passes, form: str, inner: Scope) -> Scope:
@@ -298,14 +297,8 @@ class Runner:
         expected: Outcome | None,
         memory: Memory | None,
         inner: Scope,
-        interleaves: bool = False,
+        sequence: str = "",
     ) -> Outcome:
-        def other_call() -> None:
-            if interleaves:
-                other = self._other_call(self.pair.kernel, case)
-                with self._scope(case, other, form, inner)(FORWARD):
-                    other.forward()
-
         def gradient_for(key: Key, output: Tensor) -> Tensor | None:
             given = expected.incoming.get(key) if expected else None
             if given is not None and (given.shape, given.device) == (output.shape, output.device):
@@ -327,11 +320,11 @@ class Runner:
             self.call,
             gradient_for,
             scope=self._scope(case, passes, form, inner),
-            keep=_written(expected) if expected else (),
+            keep=expected.written if expected else (),
             place=place,
             clear_unspecified=self.pair.options.clear_unspecified,
             copies=memory is not None and expected is not None,
-            meanwhile=other_call,
+            **self._around(sequence, passes, case, lambda p: self._scope(case, p, form, inner)),
         )
 
     def run_fenced(
@@ -354,12 +347,34 @@ class Runner:
         return self._without_random_numbers("kernel", run)
 
     def run_plain(
-        self, case: Case, form: str, expected: Outcome, inner: Scope, interleaves: bool = False
+        self, case: Case, form: str, expected: Outcome, inner: Scope, sequence: str = ""
     ) -> Outcome:
-        """Runs the kernel on ordinary memory, with each pass inside `inner`. With `interleaves`, a
-        call on other values follows its forward pass, as a model's next layer would."""
-        return self._observe_kernel(case, form, expected, None, inner, interleaves)
+        """Runs the kernel on ordinary memory, with each pass inside `inner`. `sequence` may be
+        INTERLEAVED, REFILLED or OVERWRITTEN."""
+        return self._observe_kernel(case, form, expected, None, inner, sequence)
 
+    def _around(
+        self, sequence: str, passes: Passes, case: Case, scope: Callable[[Passes], Scope]
+    ) -> dict[str, Any]:
+        """Does what comes before the call in a sequence. Gives observe()'s options for the rest."""
+        other_case = replace(case, seed=_OTHER_SEED)
 
-def _written(expected: Outcome) -> Collection[int]:
-    return {key.leaf for key in expected.tensors if key.kind == INPUT and key.leaf is not None}
+        def forward(each: Passes) -> None:
+            with scope(each)(FORWARD):
+                each.forward()
+
+        def refill(source: Case) -> None:
+            values = leaves(*inputs.make(source, None))
+            for leaf, tensor in passes.inputs.items():
+                unexpanded(tensor.detach()).copy_(unexpanded(values[leaf].detach()))
+
+        def other_call() -> None:
+            forward(Passes(passes.function, self.call, *inputs.make(other_case, None)))
+
+        if sequence == REFILLED:  # as by an optimiser's step
+            refill(other_case)
+            forward(passes)
+            refill(case)
+        if sequence == INTERLEAVED:  # as by a model's next layer
+            return {"meanwhile": other_call}
+        return {"overwrites_results": sequence == OVERWRITTEN}

@@ -4,16 +4,20 @@ import contextlib
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
+from ovd.torch._guard.calls.arguments import leaves
 from ovd.torch._guard.checks import footprint, incoming
+from ovd.torch._guard.checks.index_uses import IndexUses
 from ovd.torch._guard.checks.outcome import BACKWARD, FORWARD
 from ovd.torch._guard.checks.passes import Passes, Tensors
 from ovd.torch._guard.checks.runner import Failure, Refused, Runner
 from ovd.torch._guard.data import inputs
 from ovd.torch._guard.data.cases import Case
+from ovd.torch._guard.data.variations import Use
 from ovd.torch._guard.records import Function
 
 # The rule for native kernels. Noise only adds time, so one undisturbed turn clears a kernel.
@@ -114,15 +118,24 @@ def measure(runner: Runner, case: Case, gradients: Tensors, changes_inputs: bool
     )
 
 
-def survey_reference(runner: Runner, case: Case) -> tuple[footprint.Trace, int]:
-    """The ops of the reference's forward pass, and its peak memory under no_grad."""
-    trace, peak = footprint.Trace(), footprint.Peak(case.bytes)
+@dataclass
+class Survey:
+    """The reference's forward pass, under no_grad."""
 
-    def function(*args: object, **kwargs: object) -> None:
-        nonlocal peak
-        with torch.no_grad(), footprint.peak_memory(runner.device) as peak, trace:
+    trace: footprint.Trace
+    peak_bytes: int
+    uses: dict[int, Use] = field(default_factory=dict)
+
+
+def survey_reference(runner: Runner, case: Case) -> Survey:
+    survey = Survey(footprint.Trace(), case.bytes)
+
+    def function(*args: Any, **kwargs: Any) -> None:
+        watcher = IndexUses(leaves(args, kwargs))
+        with torch.no_grad(), footprint.peak_memory(runner.device) as peak, survey.trace, watcher:
             runner.pair.reference(*args, **kwargs)
+        survey.peak_bytes, survey.uses = peak.bytes or case.bytes, watcher.uses
 
     with contextlib.suppress(Refused), runner.reference_stage(case):
         Passes(function, runner.call, *inputs.make(case, None)).forward()
-    return trace, peak.bytes or case.bytes
+    return survey

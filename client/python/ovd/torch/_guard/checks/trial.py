@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ovd.torch._guard.calls.call_class import Call
-from ovd.torch._guard.checks import incoming, outcome, speed
+from ovd.torch._guard.checks import incoming, non_finite, other_classes, speed
 from ovd.torch._guard.checks.judge import Judge
 from ovd.torch._guard.checks.neighbour import Neighbour
+from ovd.torch._guard.checks.other_classes import OtherClass, OtherClasses
 from ovd.torch._guard.checks.outcome import Outcome
 from ovd.torch._guard.checks.passes import Key
 from ovd.torch._guard.checks.runner import (
@@ -20,12 +21,12 @@ from ovd.torch._guard.checks.runner import (
     Refused,
     Runner,
     Untried,
-    is_out_of_memory,
 )
-from ovd.torch._guard.checks.witnesses import Change
+from ovd.torch._guard.checks.sequences import Sequences
 from ovd.torch._guard.data import cases
 from ovd.torch._guard.data.cases import Case
 from ovd.torch._guard.data.inputs import Values
+from ovd.torch._guard.data.variations import variations
 from ovd.torch._guard.functions import tuning
 from ovd.torch._guard.records import GuardError, Pair, Settings, Verdict
 from ovd.torch._guard.scripts import repro
@@ -38,21 +39,25 @@ _PLACEMENTS = ("end", "start", "end", "between")
 _LEAST_REPEATS, _MOST_REPEATS, _REPEATS_S = 1, 8, 0.03
 # Once the cases have taken this long besides their compiles, other token counts are left out.
 _BUDGET_S = 60.0
-
-
-def _digests(found: Outcome) -> dict[Key, int]:
-    return {key: outcome.digest(tensor) for key, tensor in found.tensors.items()}
+_VALID_HINT = ". If the job never passes such values, have the guard's `make_valid` undo them"
 
 
 class _Trial:
     def __init__(
-        self, pair: Pair, call: Call, values: Values, settings: Settings, monitor: Monitor
+        self,
+        pair: Pair,
+        call: Call,
+        values: Values,
+        settings: Settings,
+        monitor: Monitor,
+        others: Sequence[OtherClass],
     ) -> None:
-        self._pair, self._call, self._values, self._monitor = pair, call, values, monitor
+        self._pair, self._call, self._monitor = pair, call, monitor
         self._must_repeat = call.modes.deterministic and not settings.allow_nondeterministic
         self._runner = Runner(pair, call, monitor)
         self._judge = Judge(self._runner)
         self._cases = list(cases.cases(call, values, pair.options))
+        self._others = OtherClasses(pair, self._cases[0], others, monitor)
         self._passed: list[Case] = []
         # The cases that the reference rejects, so that no job can depend on them.
         self._refused: list[Case] = []
@@ -60,8 +65,25 @@ class _Trial:
         self._times: speed.Times | None = None
         # The reference's peak memory, by token count.
         self._reference_bytes: dict[int, int] = {}
+        # What the first case has shown of the reference.
+        self._written: set[int] = set()
+        self._selects = self._has_gradients = False
 
     def run(self) -> Verdict:
+        self._others.run_before()
+        if self._others.cases and self._runner.has_faulted():
+            return Verdict("pending", f"{other_classes.STAGE}: it faulted")
+        with tuning.pin_first():
+            verdict = self._run_cases()
+        if verdict.reason in ("", "slower"):
+            self._monitor.on_death(verdict)
+            verdict = self._hidden_values() or self._spoilt_class() or verdict
+        self._monitor.on_death(None)
+        return (
+            self._with_script(self._passed[0], verdict) if verdict.reason == "slower" else verdict
+        )
+
+    def _run_cases(self) -> Verdict:
         trouble, start = "", time.monotonic()
         for index, case in enumerate(self._cases):
             is_late = time.monotonic() - start - self._runner.compile_s > _BUDGET_S
@@ -74,8 +96,7 @@ class _Trial:
                     self._try(case, index)
                 self._passed.append(case)
             except Failure as failure:
-                # A kernel may insist on the signs that its job gives it.
-                if isinstance(failure, Raised) and case.round == "signed":
+                if isinstance(failure, Raised) and case.may_be_refused:
                     continue
                 # A kernel may refuse counts that its job never uses, as with `assert m % 128 == 0`.
                 is_refusal = isinstance(failure, Raised) and not case.is_own_size
@@ -96,11 +117,29 @@ class _Trial:
             if self._runner.has_faulted():
                 self._refused.clear()
                 break
-        self._monitor.on_death(None)
-        if not self._passed:
-            return Verdict("pending", trouble)
-        verdict = self._proof()
-        return self._with_script(self._passed[0], verdict) if verdict.reason else verdict
+        return self._proof() if self._passed else Verdict("pending", trouble)
+
+    def _hidden_values(self) -> Verdict | None:
+        own = self._cases[0]
+        if own is not self._passed[0]:
+            return None
+        with self._monitor.stage("reference", "checking values that are not finite"):
+            case = non_finite.find_hidden(
+                self._runner, own, self._written, self._selects, self._has_gradients
+            )
+        if not case:
+            return None
+        what = "results" if case.incoming is None else "gradients"
+        detail = f"all of the kernel's {what} are finite, and the reference's are not"
+        return self._denial(case, Failure("wrong_result", detail))
+
+    def _spoilt_class(self) -> Verdict | None:
+        if not (found := self._others.find_spoilt()):
+            return None
+        case, failure = found
+        failure.detail += f", but only after a call with {self._call.text}"
+        largest = max(self._passed, key=lambda each: each.tokens)
+        return self._denial(case, failure, (self._passed[0], largest))
 
     def _try(self, case: Case, index: int) -> None:
         runner, least = self._runner, 3 * case.bytes
@@ -121,14 +160,17 @@ class _Trial:
         if early:
             runner.with_memory(least, lambda: runner.expect(case, incoming.RANDOM))
             raise early
-        runner.with_memory(least, lambda: self._try_first(case))
+        runner.with_memory(least, lambda: self._try_first(case, index))
 
-    def _try_first(self, case: Case) -> None:
+    def _try_first(self, case: Case, index: int) -> None:
         """The first case that the reference can run gets every check, and is timed."""
         runner = self._runner
         expected = runner.expect(case, incoming.RANDOM)
-        trace, self._reference_bytes[case.tokens] = speed.survey_reference(runner, case)
-        self._judge.learn(trace)
+        survey = speed.survey_reference(runner, case)
+        self._reference_bytes[case.tokens] = survey.peak_bytes
+        self._judge.learn(survey.trace)
+        self._written, self._selects = expected.written, survey.trace.selects
+        self._has_gradients = bool(expected.incoming)
         self._check(case, incoming.RANDOM, expected, "between", repeats=True)
         gradients = expected.incoming
         del expected
@@ -142,6 +184,7 @@ class _Trial:
                     raise
                 self._needs_contiguous_gradients = True
         self._times = speed.measure(runner, case, gradients, self._judge.changes_inputs)
+        self._cases[index + 1 : index + 1] = variations(self._cases[0], survey.uses, self._written)
 
     def _try_once(self, case: Case, index: int) -> None:
         is_ragged = not case.is_own_size and case.tokens % 2
@@ -150,7 +193,8 @@ class _Trial:
         self._monitor.on_death(self._proof(is_narrowed=case.is_doubtful))
         expected = self._runner.expect(case, form)
         if case.tokens > max(self._reference_bytes):
-            self._reference_bytes[case.tokens] = speed.survey_reference(self._runner, case)[1]
+            survey = speed.survey_reference(self._runner, case)
+            self._reference_bytes[case.tokens] = survey.peak_bytes
         if not case.is_doubtful:
             self._monitor.on_death(None)
         placement = _PLACEMENTS[index % len(_PLACEMENTS)]
@@ -170,13 +214,13 @@ class _Trial:
         try:
             judge(found)
         except Failure as failure:
-            digests = _digests(found)
+            digests = found.digests()
             del found
             if failure.reason == "wrong_result" and not case.is_doubtful:
                 self._blame_race(failure, digests, lambda: fenced(placement, POISONS[0]), judge)
             raise
         if repeats:
-            digests = _digests(found)
+            digests = found.digests()
             del found
             self._repeat(case, form, expected, digests, judge)
 
@@ -190,7 +234,7 @@ class _Trial:
         """Changes the reason if the kernel is not always wrong, or not in the same way."""
         with contextlib.suppress(Untried):
             again = run_again()
-            if _digests(again) != digests:
+            if again.digests() != digests:
                 try:
                     judge(again)
                 except Failure as other:
@@ -213,7 +257,7 @@ class _Trial:
 
         def compare(found: Outcome, how: str, reason: str | None) -> None:
             """`reason` is None if the tensors lie elsewhere, so that the bits may differ."""
-            other = [key for key, value in _digests(found).items() if digests.get(key) != value]
+            other = [key for key, value in found.digests().items() if digests.get(key) != value]
             if not other:
                 self._judge.check_changes(found, expected)
                 return
@@ -245,43 +289,26 @@ class _Trial:
         plain = functools.partial(runner.run_plain, case, form, expected)
         found = plain(contextlib.nullcontext)
         compare(found, "in a repeat on ordinary memory", None)
-        digests = _digests(found)
+        digests = found.digests()
         del found
         repeat(lambda: plain(contextlib.nullcontext), "in a repeat")
         if runner.device.type == "cuda":
             neighbour = Neighbour(runner.device)
             repeat(lambda: plain(neighbour.busy), "beside a neighbour")
-        self._interleave(case, form, expected, judge)
+        remakes = self._judge.changes_inputs or bool(self._pair.options.overwrites)
+        Sequences(runner, case, expected, judge, remakes).check()
 
-    def _interleave(
-        self, case: Case, form: str, expected: Outcome, judge: Callable[[Outcome], None]
-    ) -> None:
-        """Finds a kernel that keeps its result, or what its backward pass needs, where its next
-        call writes. That is no fault if the reference does it too."""
-        runner = self._runner
-        try:
-            try:
-                judge(runner.run_plain(case, form, expected, contextlib.nullcontext, True))
-            except Failure as failure:
-                failure.detail += ", once another call has followed its forward pass"
-                if not runner.has_faulted():
-                    try:
-                        judge(runner.expect_again(case, expected, Change(), interleaves=True))
-                    except Failure:
-                        return
-                raise
-        except Exception as error:
-            # Two calls need more memory than any other check, and the proof does not wait for it.
-            if not isinstance(error, Untried) and not is_out_of_memory(error):
-                raise
-
-    def _denial(self, case: Case, failure: Failure) -> Verdict:
+    def _denial(self, case: Case, failure: Failure, between: Sequence[Case] = ()) -> Verdict:
         detail = f"on trial with {case.text}: {failure.detail}"
-        verdict = Verdict(failure.reason, detail, failure.evidence or failure.detail)
-        return self._with_script(case, verdict)
+        if case.may_be_refused and case.edits:
+            detail += _VALID_HINT
+        earlier = (f"An earlier call had {each.call.text}" for each in self._others.cases)
+        evidence = "\n".join([failure.evidence or failure.detail, *earlier])
+        return self._with_script(case, Verdict(failure.reason, detail, evidence), between)
 
-    def _with_script(self, case: Case, verdict: Verdict) -> Verdict:
-        script = repro.script(self._pair, self._call, self._values, case, verdict)
+    def _with_script(self, case: Case, verdict: Verdict, between: Sequence[Case] = ()) -> Verdict:
+        earlier = (*self._others.cases, *between)
+        script = repro.script(self._pair, case.call, case.values, case, verdict, earlier)
         return replace(verdict, script=script)
 
     def _covered_tokens(self, left_out: list[Case]) -> tuple[int, int]:
@@ -334,7 +361,13 @@ class _Trial:
         return replace(verdict, reason="slower", detail=detail)
 
 
-def run(pair: Pair, call: Call, values: Values, settings: Settings, monitor: Monitor) -> Verdict:
+def run(
+    pair: Pair,
+    call: Call,
+    values: Values,
+    settings: Settings,
+    monitor: Monitor,
+    others: Sequence[OtherClass] = (),
+) -> Verdict:
     """Runs in a worker. Raises GuardError if the kernel cannot be guarded as it is."""
-    with tuning.pin_first():
-        return _Trial(pair, call, values, settings, monitor).run()
+    return _Trial(pair, call, values, settings, monitor, others).run()

@@ -11,13 +11,25 @@ import torch
 
 from ovd.torch._guard.calls.call_class import Call, round_up, text_of
 from ovd.torch._guard.calls.layout import DIVISOR, Layout, overlaps
-from ovd.torch._guard.data import distribution, padding
+from ovd.torch._guard.data import distribution
 from ovd.torch._guard.data.distribution import Distribution
+from ovd.torch._guard.data.edits import Edit
 from ovd.torch._guard.data.fenced_memory import bytes_held
 from ovd.torch._guard.data.values import Values
 from ovd.torch._guard.records import Options
 
-Round = Literal["generated", "small", "large", "signed", "padded", "live"]
+Round = Literal[
+    "generated",
+    "small",
+    "large",
+    "signed",
+    "padded",
+    "repeated",
+    "reordered",
+    "nonzero",
+    "non-finite",
+    "live",
+]
 Axes = tuple[int, ...]
 
 # A call with larger inputs gets only the counts that each need other code, or are the extremes.
@@ -39,6 +51,13 @@ class Case:
     is_doubtful: bool = False
     has_other_scalars: bool = False
     seed: int = 0  # of the generated values
+    edits: tuple[Edit, ...] = field(default=(), repr=False)
+    # If set, each element of the incoming gradients.
+    incoming: float | None = None
+    # Tells the cases of one round apart.
+    remark: str = ""
+    # The job may never pass such values, so a kernel that raises an exception for them is right.
+    may_be_refused: bool = False
 
     @property
     def tensors(self) -> dict[int, Layout]:
@@ -58,12 +77,13 @@ class Case:
 
     @property
     def is_edge(self) -> bool:
-        return self.round in ("small", "large", "signed", "padded")
+        return self.round not in ("generated", "live")
 
     @property
     def text(self) -> str:
         data = f"{self.round} {'rows' if self.round in ('small', 'large') else 'values'}"
-        return f"{text_of(self.call.names, self.leaves)}, with {data}"
+        remark = f" ({self.remark})" if self.remark else ""
+        return f"{text_of(self.call.names, self.leaves)}, with {data}{remark}"
 
     @property
     def bytes(self) -> int:
@@ -231,8 +251,6 @@ def cases(call: Call, values: Values, options: Options) -> Iterator[Case]:
     for edge in replace(own, round="small"), replace(own, round="large"):
         if any(map(edge.row_factors, distributions)):
             yield edge
-    if padded := padding.padded(call, values):
-        yield replace(own, round="padded", values=padded)
     if values.is_whole and (distributions or options.make_valid):
         yield replace(own, round="live")
     if own.axes and not call.has_exact_axes:
@@ -242,4 +260,5 @@ def cases(call: Call, values: Values, options: Options) -> Iterator[Case]:
     # A first call may be a warm-up on ones. But a reference may trap on a negative probability.
     main = call.token_dims.main
     if main in distributions and (signed := distributions[main].with_both_signs()):
-        yield replace(own, round="signed", distributions=distributions | {main: signed})
+        both = distributions | {main: signed}
+        yield replace(own, round="signed", distributions=both, may_be_refused=True)

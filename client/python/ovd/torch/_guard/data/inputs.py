@@ -145,6 +145,8 @@ def make(case: Case, memory: Memory | None) -> tuple[Args, Kwargs]:
         # Where tensors share bytes, the live values come last: only they are sure to be valid.
         for index in sorted(tensors, key=lambda index: index not in case.distributions):
             _fill(case, index, tensors[index])
+        for edit in case.edits:
+            edit.function(unexpanded(tensors[edit.leaf]), *edit.arguments)
         leaves = (
             tensors[leaf.same_as] if isinstance(leaf, Layout) else leaf for leaf in case.leaves
         )

@@ -125,3 +125,16 @@ def snapshot(call: Call, args: Args, kwargs: Kwargs) -> Values:
             is_whole, room = True, room - tensor.nbytes
         copies[index] = _copy(tensor, is_whole)
     return Values(copies)
+
+
+def sampled(values: Values, call: Call, most_bytes: int) -> Values | None:
+    """The indices, and a sample of the other values, in the dtypes of the call's tensors. None if
+    that is too large."""
+    copies, tensors = {}, call.tensors
+    for index, copy in values.copies.items():
+        if copy.dtype not in _INDEX_DTYPES:
+            copy = _copy(sample(copy.tensor()).to(tensors[index].dtype), False)
+        copies[index], most_bytes = copy, most_bytes - len(copy.data)
+        if most_bytes < 0:
+            return None
+    return Values(copies)

@@ -5,6 +5,7 @@ import inspect
 import math
 import re
 import textwrap
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from ovd.torch._guard.calls.arguments import positional_name, rebuild
 from ovd.torch._guard.calls.call_class import Call
 from ovd.torch._guard.calls.layout import DIVISOR, Layout
+from ovd.torch._guard.checks import aliasing
 from ovd.torch._guard.data import indices
 from ovd.torch._guard.data.cases import Case
 from ovd.torch._guard.data.values import Values, sample
@@ -23,8 +25,9 @@ from ovd.torch._guard.scripts.definitions import Definitions, Expression
 _MOST_BYTES = 40 << 10  # the daemon stores no longer script
 _DEFAULT_LIMIT_S = 120.0
 _OWN_NAMES = ("make_inputs", "modes", "case", "is_wide", "inputs", "memory", "sys")
+_FIXED_PARTS = (repro_makers, aliasing, repro_checks)
 
-_ENDING = '''def make_inputs(is_wide):
+_CALL = '''def make_inputs{suffix}(is_wide):
     """The same values each time. With `is_wide`, floats have more precision."""
     inputs = {{}}
 {inputs}
@@ -36,12 +39,11 @@ _ENDING = '''def make_inputs(is_wide):
 
 
 @contextlib.contextmanager
-def modes(is_wide):
+def modes{suffix}(is_wide):
     with {modes}:
-        yield
+        yield'''
 
-
-case = types.SimpleNamespace(
+_ENDING = """case = types.SimpleNamespace(
 {settings}
 )
 
@@ -52,7 +54,7 @@ case = types.SimpleNamespace(
 if __name__ == "__main__":
 {setup}
     main(case)
-'''
+"""
 
 
 def _fixed_part(module: ModuleType) -> tuple[list[str], str]:
@@ -67,6 +69,10 @@ def _fixed_part(module: ModuleType) -> tuple[list[str], str]:
 
 def _rough(number: float) -> float:
     return float(f"{number:.2g}")
+
+
+def _number(number: float | None) -> str:
+    return repr(number) if number is None or math.isfinite(number) else f"float('{number}')"
 
 
 def _summary(live: Any) -> tuple[str, Any, Any]:
@@ -138,6 +144,9 @@ def _inputs(call: Call, values: Values | None, case: Case | None) -> list[str]:
             made = f"view({memory}, {shape}, at={tensor.shared_offset - start})"
         drawing = _drawing(call, values, case, index)
         lines.append(f"inputs[{call.names[index]!r}] = fill({made}, {drawing})")
+    for edit in case.edits if case else ():
+        given = [f"unexpanded(inputs[{call.names[edit.leaf]!r}])", *map(_number, edit.arguments)]
+        lines.append(f"{edit.function.__name__}({', '.join(given)})")
     return lines
 
 
@@ -175,8 +184,8 @@ def _header(pair: Pair, call: Call, case: Case | None, verdict: Verdict) -> str:
         f"Shows a fault of the kernel {pair.name}, found with PyTorch {torch.__version__}.",
         f"{verdict.reason}: {verdict.detail}",
         "It runs the kernel and a reference on generated inputs, and exits with a nonzero "
-        "status if the kernel is wrong, changes an input, hangs or crashes. Tensors that the "
-        "functions hold are generated too.",
+        "status if the kernel is wrong, changes an input, shares memory wrongly, hangs or crashes. "
+        "Tensors that the functions hold are generated too.",
     ]
     if verdict.live or (case and case.is_live):
         paragraphs.append("The fault showed on a job's own values, which are not included.")
@@ -192,22 +201,15 @@ def _header(pair: Pair, call: Call, case: Case | None, verdict: Verdict) -> str:
     return "#!/usr/bin/env python3\n# coding: utf-8\n" + "\n#\n".join(comments)
 
 
-def _body(
+def _call_source(
     pair: Pair,
     call: Call,
     values: Values | None,
     case: Case | None,
-    verdict: Verdict,
-    includes: bool,
+    source: Definitions,
+    suffix: str,
 ) -> str:
-    (first_imports, makers), (last_imports, checks) = map(_fixed_part, (repro_makers, repro_checks))
-    taken = [name for each in (repro_makers, repro_checks) for name in vars(each)]
-    source = Definitions((*taken, *_OWN_NAMES), _held_tensor, includes)
-    settings = {"kernel": source.text(pair.kernel), "reference": source.text(pair.reference)}
-    settings["clear_unspecified"] = source.text(pair.options.clear_unspecified)
-    settings |= {"make_inputs": "make_inputs", "modes": "modes"}
-    settings |= {name: repr(value) for name, value in _settings(pair, call, verdict).items()}
-
+    """The functions that give a call its arguments and its modes."""
     leaves = [
         Expression(f"inputs[{call.names[leaf.same_as]!r}]") if isinstance(leaf, Layout) else leaf
         for leaf in (case or call).leaves
@@ -225,38 +227,79 @@ def _body(
     ]
     if modes.autocast and call.device:
         contexts.append(f"torch.autocast({call.device.type!r}, {modes.autocast}, not is_wide)")
-    setup = [f"torch.set_float32_matmul_precision({modes.matmul_precision!r})"]
-    setup += [f"torch.set_default_dtype({modes.default_dtype})"]
-    if modes.deterministic:
-        setup.append(f"torch.use_deterministic_algorithms(True, warn_only={modes.warn_only})")
-    ending = _ENDING.format(
+    return _CALL.format(
+        suffix=suffix,
         inputs=textwrap.indent("\n".join(inputs), "    "),
         needs_grad=[
             call.names[i] for i, t in call.tensors.items() if t.requires_grad and t.same_as == i
         ],
         arguments=f"{args}, {kwargs}",
         modes=", ".join(contexts),
+    )
+
+
+def _body(
+    pair: Pair,
+    call: Call,
+    values: Values | None,
+    case: Case | None,
+    verdict: Verdict,
+    earlier: Sequence[Case],
+    includes: bool,
+) -> str:
+    fixed_imports, (makers, sharing, checks) = zip(*map(_fixed_part, _FIXED_PARTS), strict=True)
+    edits = dict.fromkeys(edit.function for edit in (case.edits if case else ()))
+    suffixes = [f"_{number + 1}" for number in range(len(earlier))]
+    taken = [name for each in _FIXED_PARTS for name in vars(each)]
+    taken += [each.__name__ for each in edits]
+    taken += [name + suffix for name in ("make_inputs", "modes") for suffix in suffixes]
+    source = Definitions((*taken, *_OWN_NAMES), _held_tensor, includes)
+    settings = {"kernel": source.text(pair.kernel), "reference": source.text(pair.reference)}
+    settings["clear_unspecified"] = source.text(pair.options.clear_unspecified)
+    settings |= {"make_inputs": "make_inputs", "modes": "modes"}
+    settings["earlier_calls"] = f"[{', '.join(f'(make_inputs{s}, modes{s})' for s in suffixes)}]"
+    settings["is_non_finite"] = repr(bool(case and case.round == "non-finite"))
+    settings["incoming"] = _number(case.incoming if case else None)
+    settings |= {name: repr(value) for name, value in _settings(pair, call, verdict).items()}
+
+    calls = [_call_source(pair, call, values, case, source, "")]
+    for other, suffix in zip(earlier, suffixes, strict=True):
+        calls.append(_call_source(pair, other.call, other.values, other, source, suffix))
+    modes = call.modes
+    setup = [f"torch.set_float32_matmul_precision({modes.matmul_precision!r})"]
+    setup += [f"torch.set_default_dtype({modes.default_dtype})"]
+    if modes.deterministic:
+        setup.append(f"torch.use_deterministic_algorithms(True, warn_only={modes.warn_only})")
+    ending = _ENDING.format(
         settings="\n".join(f"    {name}={value}," for name, value in settings.items()),
-        checks=checks,
+        checks=f"{sharing}\n\n\n{checks}",
         setup=textwrap.indent("\n".join(setup), "    "),
     )
     definitions = source.source()
-    imports = sorted({*first_imports, *last_imports}, key=lambda line: (line[0] == "f", line))
+    imports = sorted(set().union(*fixed_imports), key=lambda line: (line[0] == "f", line))
     imports += [f"sys.path.append({folder!r})" for folder in source.folders]
     imports += [line for line in source.imports if line not in imports]
-    return "\n\n\n".join(filter(None, ["\n".join(imports), makers, definitions, ending]))
+    editors = [inspect.getsource(each).strip() for each in edits]
+    parts = ["\n".join(imports), makers, *editors, definitions, *calls, ending]
+    return "\n\n\n".join(filter(None, parts))
 
 
 def script(
-    pair: Pair, call: Call, values: Values | None, case: Case | None, verdict: Verdict
+    pair: Pair,
+    call: Call,
+    values: Values | None,
+    case: Case | None,
+    verdict: Verdict,
+    earlier: Sequence[Case] = (),
 ) -> str:
-    """Never raises. Of the job's values, the script holds only their rough range."""
+    """Never raises. Of the job's values, the script holds only their rough range. It calls the
+    kernel on the `earlier` cases first."""
     header = _header(pair, call, case, verdict)
     trouble = "its source is too long"
     # A script that includes the user's code runs anywhere. One that imports it is shorter.
     for includes in (True, False):
         try:
-            text = f"{header}\n\n{_body(pair, call, values, case, verdict, includes)}"
+            text = f"{header}\n\n{_body(pair, call, values, case, verdict, earlier, includes)}"
             compile(text, "script", "exec", dont_inherit=True)
         except Exception as error:
             trouble = f"{type(error).__name__}: {error}"

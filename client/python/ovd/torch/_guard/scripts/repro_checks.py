@@ -4,13 +4,23 @@ import contextlib
 import faulthandler
 import sys
 import time
+import types
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import torch
 
-from ovd.torch._guard.scripts.repro_makers import POISON, bands, empty, fill, first_seed, placement
+from ovd.torch._guard.checks.aliasing import aliases, result_aliases
+from ovd.torch._guard.scripts.repro_makers import (
+    POISON,
+    bands,
+    empty,
+    fill,
+    first_seed,
+    placement,
+    unexpanded,
+)
 
 # The relative error of one step. For the wide types it leaves room for long sums.
 UNITS = {torch.float64: 2.0**-40, torch.float32: 2.0**-16, torch.float16: 2.0**-11}
@@ -59,44 +69,69 @@ def poisoned_allocations() -> Iterator[None]:
         yield
 
 
-def run(case: Any, function: Any, form: str, is_wide: bool = False) -> dict[str, Any]:
-    """Both passes. Gives the results, the gradients and the inputs that have changed."""
-    args, kwargs, inputs = case.make_inputs(is_wide)
+def other_inputs(case: Any, is_wide: bool) -> Any:
+    first_seed[0] = 500
+    made = case.make_inputs(is_wide)
+    first_seed[0] = 0
+    return made
+
+
+def run(case: Any, function: Any, form: str, is_wide: bool = False, given: Any = None) -> Any:
+    """Both passes. Its `values` are the results, the gradients and the inputs that have changed."""
+    args, kwargs, inputs = given or case.make_inputs(is_wide)
     before = {name: each.detach().clone() for name, each in inputs.items()}
     leaves = {name: each for name, each in inputs.items() if each.requires_grad}
+    if form == "refilled":  # as by an optimiser's step, after which nothing cached may be used
+        for name, each in other_inputs(case, is_wide)[2].items():
+            unexpanded(inputs[name].detach()).copy_(unexpanded(each.detach()))
+        with case.modes(is_wide):
+            function(*args, **kwargs)
+        for name, each in before.items():
+            target = unexpanded(inputs[name].detach())
+            target.copy_(each[tuple(map(slice, target.shape))])
     with case.modes(is_wide):
         result = function(*args, **kwargs)
     if form == "interleaved":  # as by a model's next layer, which must leave this call alone
-        first_seed[0] = 500
-        other_args, other_kwargs, _ = case.make_inputs(is_wide)
-        first_seed[0] = 0
+        other_args, other_kwargs, _ = other_inputs(case, is_wide)
         with case.modes(is_wide):
             function(*other_args, **other_kwargs)
     if case.clear_unspecified:
         with torch.inference_mode():
             case.clear_unspecified(*args, **kwargs)
     outputs = dict(named_tensors("result", result))
+    shared = result_aliases(outputs, inputs)
     found = {name: each.detach().clone() for name, each in outputs.items()}
-    outputs = {name: each for name, each in outputs.items() if each.requires_grad}
-    if outputs and leaves:
-        incoming = {}
-        for seed, (name, output) in enumerate(outputs.items()):
+    trained = {name: each for name, each in outputs.items() if each.requires_grad}
+    incoming, gradients = {}, {}
+    if trained and leaves:
+        for seed, (name, output) in enumerate(trained.items()):
             gradient = fill(torch.empty_like(output), "normal", 0.25, 1, 1000 + seed)
             gradient = gradient.bfloat16().to(output.dtype)  # the same in every precision
-            if form == "expanded":
+            if case.incoming is not None:
+                gradient.fill_(case.incoming)
+            elif form == "expanded":
                 gradient = output.new_ones(()).expand(output.shape)
             elif form == "end rows" and gradient.dim():
                 gradient[1:-1] /= 256
+            elif form == "overwritten" and all(name != each for each, _ in shared):
+                output.detach().zero_()
             incoming[f"the incoming gradient of {name}"] = gradient
         before |= {name: each.clone() for name, each in incoming.items()}
-        inputs |= incoming
-        gradients = torch.autograd.grad(
-            [*outputs.values()], [*leaves.values()], [*incoming.values()], materialize_grads=True
+        computed = torch.autograd.grad(
+            [*trained.values()], [*leaves.values()], [*incoming.values()], materialize_grads=True
         )
-        found |= {f"the gradient of {n}": each for n, each in zip(leaves, gradients, strict=True)}
+        gradients = {f"the gradient of {n}": each for n, each in zip(leaves, computed, strict=True)}
+        shared.update(aliases(gradients, inputs | outputs))
     wait(case)
-    changed = [name for name, each in inputs.items() if not same_bits(each, before[name])]
-    return found | {f"changed {name}": inputs[name].detach() for name in changed}
+    watched = (inputs | incoming).items()
+    changed = {
+        f"changed {n}": each.detach() for n, each in watched if not same_bits(each, before[n])
+    }
+    return types.SimpleNamespace(
+        values=found | gradients | changed,
+        shared=shared,
+        new={n: t for n, t in (outputs | gradients).items() if all(n != a for a, _ in shared)},
+    )
 
 
 def mismatch(got: Any, expected: Any, precise: Any, unit: float) -> str | None:
@@ -136,11 +171,12 @@ def check(case: Any, form: str, limit_s: float) -> dict[str, Any]:
     bands.clear()
     faulthandler.dump_traceback_later(limit_s, exit=True)
     with poisoned_allocations():
-        found = run(case, case.kernel, form)
+        ours = run(case, case.kernel, form)
     faulthandler.cancel_dump_traceback_later()
     if not all(bool((band == POISON).all()) for band in bands):
         sys.exit("FAILED: the kernel wrote outside a tensor")
-    expected = precise = run(case, case.reference, form)
+    theirs = run(case, case.reference, form)
+    found, expected, precise = ours.values, theirs.values, theirs.values
     for name in found.keys() - expected.keys():
         if not name.removeprefix("changed ").startswith(case.overwrites):
             sys.exit(f"FAILED: the kernel {name}, and the reference does not")
@@ -151,10 +187,62 @@ def check(case: Any, form: str, limit_s: float) -> dict[str, Any]:
         unit = max((UNITS.get(each, 2.0**-8) for each in dtypes), default=0) + case.tolerance / 5
         if precise is expected and mismatch(found[name], wanted, wanted, unit):
             with contextlib.suppress(RuntimeError):
-                precise = run(case, case.reference, form, is_wide=True)
+                precise = run(case, case.reference, form, is_wide=True).values
         if text := mismatch(found[name], wanted, precise.get(name, wanted), unit):
             sys.exit(f"FAILED: {name} {text}")
+    spent = {
+        name
+        for _, name in ours.shared | theirs.shared
+        if name.startswith(case.overwrites) and f"changed {name}" not in expected
+    }
+    for name, other in sorted(ours.shared ^ theirs.shared):
+        is_ours, is_gradient = (name, other) in ours.shared, name.startswith("the gradient")
+        is_in_spent = any((name, each) in ours.shared for each in spent)
+        if other in spent or (is_gradient and is_in_spent):
+            continue
+        if is_ours or not (is_gradient or name == other):
+            whose = "the kernel" if is_ours else "the reference"
+            sys.exit(f"FAILED: {name} shares memory with {other} only in {whose}")
     return {name: found[name] for name in expected}
+
+
+def reused(case: Any, function: Any) -> set[str]:
+    """The outputs that lie where those of an earlier call do."""
+    kept: dict[Any, torch.Tensor] = {}
+    given = None
+    for count in range(17):
+        bands.clear()
+        given = given or case.make_inputs(False)
+        done = run(case, function, "random", given=given)
+        if found := {name for name, _ in aliases(done.new, kept)}:
+            return found
+        kept |= {(count, name): each for name, each in done.new.items()}
+        if count and sum(each.nbytes for each in kept.values()) > 64 << 20:
+            break
+        if any(name.startswith("changed") for name in done.values):
+            given = None
+    return set()
+
+
+def check_ownership(case: Any) -> None:
+    """A job may keep what a call gives it, and write to it."""
+    ours, theirs = reused(case, case.kernel), reused(case, case.reference)
+    for name in sorted(ours - theirs):
+        sys.exit(f"FAILED: {name} shares memory with what an earlier call gave")
+    if not ours:
+        with contextlib.suppress(RuntimeError):  # from autograd, if a result was saved
+            check(case, "overwritten", case.first_call_limit_s)
+
+
+def check_non_finite(case: Any) -> None:
+    def is_finite(function: Any) -> bool:
+        values = run(case, function, "random").values.items()
+        is_backward = case.incoming is not None
+        judged = [each for name, each in values if name.startswith("the gradient") == is_backward]
+        return all(bool(each.to(torch.cdouble).isfinite().all()) for each in judged)
+
+    if is_finite(case.kernel) and not is_finite(case.reference):
+        sys.exit("FAILED: all that the kernel gives is finite, and not all that the reference does")
 
 
 def seconds(case: Any, function: Any) -> float:
@@ -174,16 +262,16 @@ def seconds(case: Any, function: Any) -> float:
     return min(times)
 
 
-def main(case: Any) -> None:
-    faulthandler.enable()
+def check_all(case: Any) -> None:
     first = check(case, "random", case.first_call_limit_s)
-    for form in ("expanded", "end rows", "interleaved"):
+    for form in ("expanded", "end rows", "interleaved", "refilled"):
         check(case, form, case.first_call_limit_s)
     for _ in range(case.repeats):
         again = check(case, "random", case.later_call_limit_s)
         for name in first if torch.are_deterministic_algorithms_enabled() else ():
             if not same_bits(first[name], again[name]):
                 sys.exit(f"FAILED: the bits of {name} changed in a repeat, in deterministic mode")
+    check_ownership(case)
     if case.is_timed:
         ours, theirs = (seconds(case, each) * 1e6 for each in (case.kernel, case.reference))
         if ours > theirs:
@@ -191,4 +279,12 @@ def main(case: Any) -> None:
     for side in ("end", "start"):
         placement[0] = side
         check(case, "random", case.first_call_limit_s)
+
+
+def main(case: Any) -> None:
+    faulthandler.enable()
+    for make_inputs, modes in case.earlier_calls:
+        earlier = types.SimpleNamespace(**vars(case) | {"make_inputs": make_inputs, "modes": modes})
+        run(earlier, case.kernel, "random", given=other_inputs(earlier, False))
+    (check_non_finite if case.is_non_finite else check_all)(case)
     print("The kernel passed here.")

@@ -49,10 +49,14 @@ def empty(dtype: torch.dtype, sizes: Any, strides: Any, device: Any, skew: int =
     return view(allocate(size, torch.device(device), skew), dtype, sizes, strides)
 
 
+def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
+    """A view with one of each element that a stride of 0 repeats."""
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+
+
 def fill(tensor: Any, kind: str, a: float, b: float, seed: int, rows: Any = ()) -> Any:
     """Draws values: a and b are their bounds, or for "normal" their mean and deviation."""
-    target = tensor if tensor.dim() else tensor[None]
-    target = target[tuple(slice(None) if stride else slice(1) for stride in target.stride())]
+    target = unexpanded(tensor if tensor.dim() else tensor[None])
     generator = torch.Generator().manual_seed(first_seed[0] + seed)
     count = min(target.numel(), 1_048_583)
     if kind == "normal":

@@ -5,7 +5,7 @@ import importlib
 import os
 import sys
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -58,6 +58,8 @@ class Request:
     job_evicts: bool
     # The settings of an isolated call. A trial has none yet, as they come with its turn.
     isolated: Settings | None
+    # The other classes that are in a trial's data. Each has its proof's notes, or else None.
+    others: tuple[tuple[ClassName, dict[str, Any] | None], ...] = ()
 
 
 @dataclass(frozen=True)

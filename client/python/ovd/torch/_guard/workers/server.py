@@ -15,9 +15,11 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ovd.torch._guard import daemon
-from ovd.torch._guard.records import Verdict
+from ovd.torch._guard.checks import other_classes
+from ovd.torch._guard.records import ClassName, Verdict
 from ovd.torch._guard.serving import registry
 from ovd.torch._guard.workers import channel, imports, procfs, reaper
 from ovd.torch._guard.workers.channel import Channel
@@ -30,6 +32,7 @@ _TRIAL_LINGER_S, _ISOLATED_LINGER_S = 1.0, 300.0
 # The turn is extended by the first, this often.
 _TURN_S, _EXTEND_EVERY_S = 20.0, 1.0
 _SCRIPT_TIMEOUT_S = 20.0
+_MAX_PROOFS = 4096
 
 
 @dataclass(eq=False)
@@ -56,6 +59,8 @@ class _Server:
         self._call_steps = self._serve(self._calls, self._run_call)
         # By whether they run isolated calls, and by their GPU.
         self._kept: dict[tuple[bool, int | None], _Kept] = {}
+        # The notes of the classes that were proven here, which the job may not know of yet.
+        self._proofs: dict[ClassName, dict[str, Any]] = {}
         self._to_import = list(imports.COMMON)
 
     def run(self) -> None:
@@ -190,7 +195,16 @@ class _Server:
         self._job.send(done)
 
     def _try(self, entry: _Entry, task: Task) -> Steps[Outcome]:
+        others = ((name, notes or self._proofs.get(name)) for name, notes in entry.request.others)
+        entry.request = replace(entry.request, others=tuple(others))
         outcome, stage = yield from self._perform(entry, task)
+        if outcome.verdict.detail.startswith(other_classes.STAGE):
+            entry.request = replace(entry.request, others=())
+            outcome, stage = yield from self._perform(entry, task)
+        if outcome.verdict.reason in ("", "slower"):
+            if len(self._proofs) >= _MAX_PROOFS:
+                self._proofs.clear()
+            self._proofs[entry.request.name] = outcome.verdict.notes
         if outcome.verdict.reason in ("", "pending", "slower") or outcome.verdict.script:
             return outcome
         task = replace(task, needs_script=outcome.verdict, failed_stage=stage)

@@ -8,7 +8,7 @@ import subprocess
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from ovd.torch._guard.data.inputs import Values
 from ovd.torch._guard.functions import sending
 from ovd.torch._guard.records import ClassName, Settings
 from ovd.torch._guard.workers import channel, memory_gate
+from ovd.torch._guard.workers.class_history import ClassHistory, Met
 from ovd.torch._guard.workers.messages import (
     Cancel,
     Done,
@@ -63,6 +64,7 @@ class Trials:
         self._preloads = True
         self._ids = itertools.count()
         self._errors: dict[_Key, str] = {}
+        self._history = ClassHistory()
         self._reset()
         _instances.add(self)
 
@@ -118,10 +120,18 @@ class Trials:
             ):
                 return
             try:
-                number, size = self._request(name, sent, call, values(), job_waits, None)
+                copied = values()
+                others = self._history.others(name, call, copied)
+                number, size = self._request(name, sent, call, copied, job_waits, None, others)
                 self._trials[number] = _Trial(key, size, job_waits)
+                self._history.add_tried(name, call, copied)
             except _TROUBLE:
                 self._retry_times[key] = time.monotonic() + _RETRY_S
+
+    def note_leased(self, name: ClassName, call: Call, notes: dict[str, Any]) -> None:
+        """The job runs the kernel for this class, so later trials must meet the state it leaves."""
+        with self._lock:
+            self._history.add_leased(name, call, notes)
 
     def run_call(
         self, name: ClassName, sent: bytes, call: Call, values: object, settings: Settings
@@ -202,6 +212,7 @@ class Trials:
         values: object,
         job_waits: bool,
         isolated: Settings | None,
+        others: Sequence[Met] = (),
     ) -> tuple[int, int]:
         """Returns the request's id, and the bytes of its data."""
         if not self._server:
@@ -218,8 +229,9 @@ class Trials:
             job_waits=job_waits,
             job_evicts=gpu is not None and gate.evicts(),
             isolated=isolated,
+            others=tuple((met.name, met.notes) for met in others),
         )
-        data = channel.store((sent, call, values))
+        data = channel.store((sent, call, values, [(met.call, met.values) for met in others]))
         try:
             self._server.channel.send(request, [data, gate.page], block=False)
             return request.id, os.fstat(data).st_size
@@ -263,6 +275,8 @@ class Trials:
                         self._errors[trial.key] = error
                     elif verdict is None:
                         self._retry_times[trial.key] = time.monotonic() + _RETRY_S
+                    elif verdict.reason not in ("", "slower"):
+                        self._history.forget(*trial.key)
 
     def _back_off(self, why: str) -> None:
         pause_s = min(_FIRST_BACKOFF_S * 2 ** min(self._failures, 16), _MAX_BACKOFF_S)

@@ -11,8 +11,11 @@ from dataclasses import replace
 
 import torch
 
+from ovd.torch._guard.calls.call_class import Call
 from ovd.torch._guard.checks import trial
-from ovd.torch._guard.data import cases
+from ovd.torch._guard.checks.other_classes import OtherClass, chosen_cases
+from ovd.torch._guard.data import cases, variations
+from ovd.torch._guard.data.values import Values
 from ovd.torch._guard.functions import sending
 from ovd.torch._guard.records import GuardError, Verdict
 from ovd.torch._guard.scripts import repro
@@ -87,13 +90,20 @@ def _judge_exception(error: BaseException, stage: Stage | None) -> Verdict:
     return Verdict(reason, f"{stage.text}: the kernel raised {type(error).__name__}", evidence)
 
 
+def _proven(task: Task, others: list[tuple[Call, Values]]) -> list[OtherClass]:
+    listed = zip(others, task.request.others, strict=False)
+    return [OtherClass(*other, notes) for other, (_, notes) in listed if notes]
+
+
 def _add_script(task: Task, verdict: Verdict, data: int) -> Verdict:
-    sent, call, values = channel.load(data)
+    sent, call, values, others = channel.load(data)
     pair = sending.loads(sent)
-    every = cases.cases(call, values, pair.options)
+    every = list(cases.cases(call, values, pair.options))
+    every += variations.named_in(task.failed_stage, every[0])
     named = [case for case in every if case.text in task.failed_stage]
     case = max(named, key=lambda each: len(each.text), default=None)
-    return replace(verdict, script=repro.script(pair, call, values, case, verdict))
+    earlier = [each for each, _ in chosen_cases(pair, every[0], _proven(task, others))]
+    return replace(verdict, script=repro.script(pair, call, values, case, verdict, earlier))
 
 
 def _perform(task: Task, data: int, page: int, server: Channel, results: list[int]) -> Finished:
@@ -106,12 +116,13 @@ def _perform(task: Task, data: int, page: int, server: Channel, results: list[in
     allowance = HostAllowance(task) if request.gpu is None else GpuAllowance(task, page)
     monitor, verdict = Monitor(server, allowance), Verdict()
     try:
-        sent, call, values = channel.load(data)
+        sent, call, values, others = channel.load(data)
         if request.isolated:
             answer = isolated_call.run(request.name.name, sent, call, values, monitor)
             results.append(channel.store(answer))
         else:
-            verdict = trial.run(sending.loads(sent), call, values, task.settings, monitor)
+            pair, proven = sending.loads(sent), _proven(task, others)
+            verdict = trial.run(pair, call, values, task.settings, monitor, proven)
     except GuardError:
         raise
     except BaseException as error:
