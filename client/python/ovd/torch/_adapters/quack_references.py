@@ -40,8 +40,10 @@ def rmsnorm(
 ) -> Tensor | tuple[Tensor, Tensor]:
     if residual is not None:
         residual = residual.reshape(x.shape).contiguous()
-    x = x.contiguous()
-    y, total = _add_and_normalise(x, weight, bias, residual, out_dtype, residual_dtype, eps)
+    dense = x.contiguous()
+    y, total = _add_and_normalise(dense, weight, bias, residual, out_dtype, residual_dtype, eps)
+    if prenorm and residual is None and total.dtype == x.dtype and x.stride(-1) == 1:
+        total = x.reshape(-1, x.shape[-1]).reshape(x.shape)  # quack gives a view if it can
     return (y, total) if prenorm else y
 
 

@@ -283,6 +283,7 @@ class Dispatcher:
             return launch()
         if not site.has_run_kernel:
             tuning.adopt(lease.notes.get("tuning"), call.keys)
+            self._session.trials.note_leased(lease.call, call, lease.notes)
             site.has_run_kernel = True
         result, entry.calls_left = self._session.audits.run(pair, lease, call, args, kwargs, launch)
         return result
