@@ -206,6 +206,24 @@ def test_a_modules_parameters_get_gradients():
     assert log[1:] == ["kernel"]
 
 
+def test_a_replaced_parameter_or_submodule_gets_gradients():
+    model, x = torch.nn.Sequential(torch.nn.Linear(3, 2)), torch.randn(4, 3)
+    guard, _ = switched(model, model)
+    step = compile_whole(lambda x: (guard(x) + model[0].bias).square().sum())
+
+    def check():
+        expected = (model(x) + model[0].bias).square().sum()
+        parameters = list(model.parameters())
+        gradients = [torch.autograd.grad(loss, parameters) for loss in (step(x), expected)]
+        torch.testing.assert_close(*gradients)
+
+    check()
+    model[0].weight = torch.nn.Parameter(torch.randn(2, 3))
+    check()
+    model[0] = torch.nn.Linear(3, 2)
+    check()
+
+
 @pytest.mark.parametrize(
     "reference",
     [lambda x: x[x > 0].sum() * x, lambda x: x * sum(each for each in x.tolist() if each > 0)],

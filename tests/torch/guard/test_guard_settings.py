@@ -36,6 +36,11 @@ CHANGES = {
     ),
     "module": ("def kernel(x): return x * options.G", "options.G = 3"),
     "import": ("def kernel(x):\n from options import G\n return x * G", "options.G = 3"),
+    "imported function": (
+        "def kernel(x):\n from options import gain\n return x * gain()",
+        "options.G = 3",
+    ),
+    "wrapper": ("kernel = options.wrapped", "kernel.set(3)"),
     "dict": ("d = {'g': 2}\ndef kernel(x): return x * d['g']", "d['g'] = 3"),
     "new key": ("d = {}\ndef kernel(x): return x * d.get('g', 2)", "d['g'] = 3"),
     "any key": ("d = {4: 2}\ndef kernel(x): return x * d[len(x)]", "d[4] = 3"),
@@ -79,6 +84,7 @@ CHANGES = {
         "w = torch.ones(2)\ndef kernel(x): return x * w.sum()",
         "w.data = torch.ones(3)",
     ),
+    "frozen": ("kernel = nn.Linear(4, 4)", "kernel.requires_grad_(False)"),
     "partial": ("kernel = partial(torch.mul, other=2)", "kernel.keywords['other'] = 3"),
     "default": ("def kernel(x, g=2): return x * g", "kernel.__defaults__ = (3,)"),
     "keyword": ("def kernel(x, *, g=2): return x * g", "kernel.__kwdefaults__['g'] = 3"),
@@ -96,6 +102,20 @@ CHANGES = {
         "G = 3",
     ),
 }
+OPTIONS = """
+import functools
+G = 2
+def gain(): return G
+def scaled(function, g=2):
+    @functools.wraps(function)
+    def wrapper(x): return function(x) * g
+    def set(value):
+        nonlocal g; g = value
+    wrapper.set = set
+    return wrapper
+@scaled
+def wrapped(x): return x
+"""
 HEADING = """
 import options, torch
 from argparse import Namespace
@@ -113,7 +133,7 @@ def shared_options():
 @pytest.fixture
 def define(tmp_path, monkeypatch):
     """Runs source as a notebook would, and gives its globals."""
-    (tmp_path / "options.py").write_text("G = 2")
+    (tmp_path / "options.py").write_text(OPTIONS)
     monkeypatch.syspath_prepend(tmp_path)
 
     def run(source):
@@ -198,7 +218,8 @@ class Layer(nn.Module):
     def forward(self, x):
         self.calls += 1
         log.append(self.calls)
-        cache[self.calls] = x
+        alias = cache
+        alias[self.calls] = x
         return x * self.w * c.n * c.x * c.t.sum() * d["k"]
 kernel = Layer()
 """
@@ -227,6 +248,13 @@ def test_data_costs_few_identities(define, edit, states):
     for step in range(1, 40):
         watched.after(edit.format(step))
     assert watched.starts == states
+
+
+def test_layers_that_differ_in_what_they_do_not_read_share_an_identity(define):
+    watched = Watched(define(DATA))
+    first = identity.identity(watched.pair)
+    watched.after("kernel.step = kernel.index = 7")
+    assert identity.identity(watched.pair) == first
 
 
 def test_going_back_and_forth_lists_no_settings_and_is_never_data(define, monkeypatch):
@@ -264,7 +292,7 @@ def trials(daemon):
     return daemon.ovctl.json("status")["counters"]["trials"]
 
 
-@pytest.mark.parametrize("how", ["helper", "attribute", "import", "method"])
+@pytest.mark.parametrize("how", ["helper", "attribute", "import", "wrapper"])
 def test_a_changed_kernel_is_tried_and_the_old_one_keeps_its_proof(serving, define, name, how):
     (source, edit), x = CHANGES[how], torch.randn(4, 8)
     names, before = define(source), trials(serving)

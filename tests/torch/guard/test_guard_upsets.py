@@ -1,6 +1,7 @@
 """A job is no worse off for a guard, whatever happens to the kernel, the daemon or the guard."""
 
 import contextlib
+import copy
 import gc
 import itertools
 import os
@@ -216,6 +217,27 @@ def test_a_guard_is_pickled_like_its_kernel(use, run_script, tmp_path):
         print(ovd.torch.stats()["a.silu"]["reference"])
     """)
     assert done.stdout == "1\n", done.stderr
+
+
+class Scale(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.ones(4)
+        self.guarded = ovd.torch.guard(self.scale, self.scale)
+
+    def scale(self, x):
+        return x * self.weight
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda x: cloudpickle.loads(cloudpickle.dumps(x))]
+)
+def test_a_copy_of_a_module_s_guard_uses_the_copy_s_weights(serving, duplicate):
+    original, x = Scale(), torch.ones(4, 4)
+    other = duplicate(original)
+    other.weight *= 2
+    assert torch.equal(other.guarded(x), 2 * original.guarded(x))
+    assert ovd.torch.warm()
 
 
 @pytest.mark.parametrize("when", ["never", "unseen", "seen"])

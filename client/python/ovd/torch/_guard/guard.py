@@ -232,8 +232,7 @@ def guard(
             sending.check(pair)
         registry.add_name(pair.name)
         guarded = _wrap(pair, is_library=False)
-        picklable.name(guarded, guard, kernel, reference, {**options, "name": pair.name})
-        return guarded
+        return picklable.wrap(guarded, guard, kernel, reference, {**options, "name": pair.name})
 
     return decorate if kernel is None else decorate(kernel)
 

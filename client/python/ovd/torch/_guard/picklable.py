@@ -5,9 +5,13 @@ process.
 pickle stores a function as its module and qualified name. A guard has its kernel's, and those lead
 to the guard only if it was made by a decorator. Any other is given a name in this module that
 spells out how it was made, from which another process makes it again.
+
+A guard of an object, or of its methods, is not a function, since copy.deepcopy would share that.
+The copy of a model would then compute with the original's weights.
 """
 
 import base64
+import functools
 import itertools
 import pickle
 import sys
@@ -30,20 +34,24 @@ def _is_only_a_name(function: object) -> bool:
     return function is None or isinstance(function, FunctionType | BuiltinFunctionType)
 
 
-def name(
+def wrap(
     guarded: Function,
     make: Function,
     kernel: Function,
     reference: Function,
     options: dict[str, Any],
-) -> None:
-    """`make` takes the rest, and gives such a guard."""
+) -> Function:
+    """Gives what the user gets for `guarded`. `make` takes the rest, and gives such a guard."""
     if not all(map(_is_only_a_name, (kernel, reference, options["make_valid"]))):
-        return
+        # Dynamo traces a partial, and not one of a subclass.
+        copyable = functools.update_wrapper(functools.partial(guarded), guarded)
+        reduced = functools.partial(make, **options), (kernel, reference)
+        vars(copyable).update(__wrapped__=kernel, __reduce_ex__=lambda _protocol: reduced)
+        return copyable
     try:
         recipe = pickle.dumps((make, kernel, reference, options))
     except (pickle.PickleError, AttributeError, TypeError):
-        return
+        return guarded
     import cloudpickle  # type: ignore[import-untyped]
 
     # cloudpickle also sends to processes that cannot import the kernel.
@@ -52,6 +60,7 @@ def name(
     parts = (label, str(next(_numbers)), base64.b64encode(recipe).decode())
     guarded.__module__, guarded.__qualname__ = __name__, _SEPARATOR.join(parts)
     _guards[guarded.__qualname__] = guarded
+    return guarded
 
 
 def __getattr__(qualified_name: str) -> Function:

@@ -84,7 +84,8 @@ static uint64_t signature(PyObject *object)
     if (!tensor || tensor->has_symbolic_sizes_strides() || tensor->is_nested())
         return 1;
 
-    uint64_t hash = static_cast<uint64_t>(tensor->dtype().toScalarType()) << 1 | tensor->is_cpu();
+    uint64_t hash = static_cast<uint64_t>(tensor->dtype().toScalarType());
+    hash = hash << 2 | static_cast<uint64_t>(tensor->is_cpu()) << 1 | tensor->requires_grad();
     for (int64_t size : tensor->sizes())
         hash = (hash + 1) * 0x9e3779b97f4a7c15 + static_cast<uint64_t>(size);
     return hash << 1 | 1;

@@ -16,7 +16,7 @@ import torch
 
 from ovd.torch import _ops
 from ovd.torch._guard.compiler import compiled_ops
-from ovd.torch._guard.compiler.compiled_plan import Plan, Template, Values, fill
+from ovd.torch._guard.compiler.compiled_plan import Place, Plan, Template, Values, fill
 from ovd.torch._guard.records import Args, Function, Kwargs, Pair
 
 _CONSTANTS = (type(None), bool, complex, str, bytes, torch.dtype, torch.device, enum.Enum)
@@ -29,8 +29,10 @@ class _Guard:
         self.handle = f"{pair.name}#{next(_ordinals[pair.name])}"
         self.plans: dict[str, Plan] = {}
         self.identity = ""
-        # The tensors that the kernel or the reference holds, and that need gradients.
-        self.parameters: list[torch.Tensor] = []
+        # Where the kernel or the reference holds tensors that need gradients. Plans share the list.
+        self.parameters: list[Place] = []
+        # The submodules of the modules that they hold, each after its place.
+        self.submodules: list[tuple[Any, str, object]] = []
         _guards[self.handle] = self
 
 
@@ -50,12 +52,23 @@ def _examine(handle: str) -> None:
     from ovd.torch._guard.functions import dependencies, identity
 
     guard = _guards[handle]
-    if not guard.identity:
-        guard.identity = identity.identity(guard.pair)
-        held = dependencies.Dependencies((guard.pair.kernel, guard.pair.reference)).tensors
-        guard.parameters = [
-            each for each in held if each.requires_grad or isinstance(each, torch.nn.Parameter)
-        ]
+    guard.identity = identity.identity(guard.pair)
+    needs = dependencies.Dependencies((guard.pair.kernel, guard.pair.reference))
+    places = {
+        id(parameter): (module._parameters, name)
+        for module in needs.modules
+        for name, parameter in module._parameters.items()
+    }
+    held = (*needs.tensors, *needs.run_state)
+    tensors = {id(each): each for each in held if isinstance(each, torch.Tensor)}
+    guard.parameters[:] = [
+        places.get(id(each), ([each], 0))
+        for each in tensors.values()
+        if each.requires_grad or isinstance(each, torch.nn.Parameter)
+    ]
+    guard.submodules[:] = [
+        (module._modules, *item) for module in needs.modules for item in module._modules.items()
+    ]
 
 
 @_runs_while_tracing
@@ -114,7 +127,13 @@ def _trace(guard: _Guard, args: Args, kwargs: Kwargs) -> Any:
         return guard.fallback(*args, **kwargs)
 
     _examine(guard.handle)
-    tensors, scalars = values["tensor"] + list(guard.parameters), (values["int"], values["float"])
+    # Dynamo sees these reads. So the graph takes a replaced parameter, and a replaced module has it
+    # compiled again.
+    for holder, name, module in guard.submodules:
+        if holder[name] is not module:
+            return guard.fallback(*args, **kwargs)
+    parameters = [holder[name] for holder, name in guard.parameters]
+    tensors, scalars = values["tensor"] + parameters, (values["int"], values["float"])
     needs_grad = tuple([torch.is_grad_enabled() and each.requires_grad for each in tensors])
     key = _begin_plan(guard.handle, template, needs_grad)
     torch.ops.ovd.guard_probe(key, [each.detach() for each in tensors], *scalars)

@@ -110,7 +110,8 @@ class _Pass:
                 return [
                     each.data for each in plan.select(plan.call(plan.run, given, *scalars), given)
                 ]
-            needed = itertools.compress((*given, *plan.parameters), plan.needs_grad)
+            held = (holder[key] for holder, key in plan.parameters)
+            needed = itertools.compress((*given, *held), plan.needs_grad)
             starts = [get_gradient_edge(each) for each in needed]
             with torch.autograd.graph.saved_tensors_hooks(inputs.pack, inputs.unpack):
                 outputs = plan.select(plan.call(plan.run, given, *scalars), given)

@@ -19,6 +19,8 @@ from ovd.torch._guard.records import Function, Pair
 # (kind, index) for an item of Values.
 Template = tuple[Any, ...]
 Values = dict[str, list[Any]]
+# A dict or a list, and a key of it.
+Place = tuple[Any, Any]
 
 # A result's template names its types, since Dynamo can call only a class that it has looked up.
 _result_types = SimpleNamespace()
@@ -82,7 +84,7 @@ class Output:
 
 
 class Plan:
-    """The op's tensors are those of the arguments, and then `parameters`."""
+    """The op's tensors are those of the arguments, and then those at `parameters`."""
 
     def __init__(
         self,
@@ -90,7 +92,7 @@ class Plan:
         pair: Pair,
         template: Template,
         needs_grad: tuple[bool, ...],
-        parameters: Sequence[Tensor],
+        parameters: Sequence[Place],
     ) -> None:
         self.run, self.pair, self.template = run, pair, template
         self.needs_grad, self.parameters = needs_grad, parameters

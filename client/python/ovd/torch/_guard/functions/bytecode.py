@@ -100,6 +100,9 @@ def summary(code: CodeType) -> Summary:
     found = Summary(_digest(code, instructions))
     # An assignment to `a.b[c]` starts at the same line and column as the load of `a`.
     loaded_at: dict[object, Path] = {}
+    # What local variables stand for, as after `cache = self.cache`, and each path by where it ends.
+    aliases: dict[str, Path] = {}
+    ending_at: dict[int, Path] = {}
     for index, each in enumerate(instructions):
         if each.opname in _NAMED_LOADS:
             found.names.add(each.argval)
@@ -107,21 +110,28 @@ def summary(code: CodeType) -> Summary:
             (found.indexed if is_indexed else found.used_whole).add(each.argval)
         elif each.opname == "LOAD_CONST":
             found.names |= _strings(each.argval)
-        if variable := _variable(code, each):
-            path: Path = (variable,)
-            while instructions[index + len(path)].opname in _ATTRIBUTE_LOADS:
-                path += (instructions[index + len(path)].argval,)
-            found.reads[path] = None
+        variable = _variable(code, each)
+        if variable or (each.opname.startswith("LOAD_FAST") and each.argval in aliases):
+            path: Path = (variable,) if variable else aliases[each.argval]
+            end = index + 1
+            while instructions[end].opname in _ATTRIBUTE_LOADS:
+                path, end = (*path, instructions[end].argval), end + 1
+            if variable:
+                found.reads[path] = None
+            ending_at[end] = path
             # One entry of a dict of settings may be a counter.
-            key = instructions[index + len(path)]
+            key = instructions[end]
             is_entry = (
                 key.opname == "LOAD_CONST"
                 and isinstance(key.argval, str)
-                and instructions[index + len(path) + 1].opname in ("STORE_SUBSCR", "COPY")
+                and instructions[end + 1].opname in ("STORE_SUBSCR", "COPY")
             )
             loaded_at[_start(each)] = (*path, f"[{key.argval}]") if is_entry else path
             if len(path) > 1 and path[-1] in _CHANGING_METHODS:
                 found.writes.add(path[:-1])
+        elif each.opname == "STORE_FAST":
+            aliases.pop(each.argval, None)
+            aliases |= {each.argval: ending_at[index]} if index in ending_at else {}
         elif each.opname == "STORE_GLOBAL" or (
             each.opname == "STORE_DEREF" and each.argval in code.co_freevars
         ):

@@ -55,6 +55,8 @@ PLAIN: Any = (
 )
 _GPU_NAME = re.compile(r"cuda:\d+")
 CALLED_UNNAMED = {"__call__", "forward", "backward", "setup_context"}
+# With these, code reads attributes that it does not name.
+READS_ALL = frozenset({"__dict__", "asdict", "astuple", "vars"})
 _CONSTRUCTORS = {"__init__", "__post_init__", "__new__"}
 # Python calls special methods that the code does not name. A kernel has no use for these.
 _UNUSED_METHODS = re.compile(
@@ -78,6 +80,12 @@ def cells(function: FunctionType) -> dict[str, Any]:
         with contextlib.suppress(ValueError):
             found[name] = cell.cell_contents
     return found
+
+
+def tensor_type(tensor: torch.Tensor) -> tuple[object, ...]:
+    """What counts of a tensor that the functions hold. shim/guard_watch.cpp compares the same."""
+    shape = None if torch.nn.parameter.is_lazy(tensor) else tensor.shape
+    return tensor.dtype, str(shape), tensor.device.type, tensor.requires_grad
 
 
 def imported_modules(function: FunctionType) -> Iterator[str]:
@@ -160,9 +168,9 @@ class Dependencies:
         self.names: set[str] = set()
         self.indexed: set[str] = set()
         self.used_whole: set[str] = set()
-        # The first walk finds those. So it enters only the members of a class that the code names.
+        # The first walk finds those. So it enters only the methods that the code names.
         self._is_first = True
-        self._unnamed: list[tuple[type, str, object]] = []
+        self._unnamed: list[tuple[type | None, str, object]] = []
         # The classes of the objects that methods are bound to, and of all the others.
         self._bound: set[type] = set()
         self._held: set[type] = set()
@@ -192,7 +200,7 @@ class Dependencies:
     def _newly_named(self) -> list[tuple[str, object, int]]:
         members, self._unnamed, found = self._unnamed, [], []
         for cls, name, value in members:
-            if self.can_read(cls, name):
+            if self.can_read(cls, name) if cls else name in self.names or name in CALLED_UNNAMED:
                 found.append((name, value, 0))
             else:
                 self._unnamed.append((cls, name, value))
@@ -209,6 +217,7 @@ class Dependencies:
         self.installed: set[str] = set()
         self.operators: list[Any] = []
         self.tensors: list[torch.Tensor] = []
+        self.modules: list[torch.nn.Module] = []
         self._imported: set[str] = set()
         digest = hashlib.sha256()
         # Holding each object keeps its id from being used again.
@@ -255,7 +264,7 @@ class Dependencies:
                 yield from self._module(value.__module__, origin.module_of(value))
         elif isinstance(value, torch.Tensor):
             self.tensors.append(value)
-            yield "tensor", (value.dtype, str(value.shape), value.device.type)
+            yield "tensor", tensor_type(value)
         elif isinstance(value, torch.device):
             yield "type", value.type  # each rank has another index
         elif isinstance(value, enum.Enum):
@@ -356,7 +365,7 @@ class Dependencies:
         if module and not origin.release(vars(module).get("__name__")):
             for name in sorted(self.names.intersection(vars(module))):
                 place, value = (id(vars(module)), name), vars(module)[name]
-                if not (name.startswith("__") or callable(value) or place in self._changing):
+                if not name.startswith("__") and place not in self._changing:
                     self.globals[place] = value
                     yield name, value
 
@@ -373,6 +382,7 @@ class Dependencies:
                 with contextlib.suppress(OSError, SyntaxError), open(spec.origin, "rb") as file:
                     code = bytecode.summary(compile(file.read(), "", "exec", dont_inherit=True))
                     yield name, code.digest
+                    self.names |= code.names if self._is_first else set()
                     for each in _imports(code, spec.parent):
                         yield from self._module(each)
             elif spec and spec.origin:
@@ -380,6 +390,10 @@ class Dependencies:
 
     def _kept(self, holder: object, values: Mapping[str, Any]) -> Parts:
         assigned = self._assigned_in(holder)
+        is_users = isinstance(holder, FunctionType) or (
+            not isinstance(holder, type) and is_own(type(holder).__module__)
+        )
+        waits_for_name = self._is_first and is_users
         for path in assigned:
             # In `self.options.calls += 1`, the other options still count.
             if len(path) > 1:
@@ -387,6 +401,8 @@ class Dependencies:
         for name, value in sorted(values.items()):
             if (id(holder), name) in self._changing or (name,) in assigned:
                 self.run_state.append(value)
+            elif waits_for_name and isinstance(value, FunctionType | MethodType):
+                self._unnamed.append((None, name, value))
             else:
                 yield name, value
 
@@ -438,6 +454,15 @@ class Dependencies:
         else:
             yield from sorted(wrappers.kernel_settings(kernel).items())
 
+    def _is_read_only_by_name(self, value: object) -> bool:
+        """A module or a method's self is seldom given to code that is not entered."""
+        cls, bases = type(value), (object, torch.nn.Module)
+        return (
+            (cls in self._bound or isinstance(value, torch.nn.Module))
+            and all(each in bases or is_own(each.__module__) for each in cls.__mro__)
+            and self.names.isdisjoint({*READS_ALL, "getattr"})
+        )
+
     def _instance(self, value: Any) -> Parts:
         cls, values = type(value), wrappers.attributes(value)
         yield "class", cls
@@ -460,11 +485,17 @@ class Dependencies:
                 if self._depth <= FOREIGN_DEPTH and (not name.startswith("_") or callable(each))
             }
         if isinstance(value, torch.nn.Module):
+            self.modules += [value] if "_modules" in values else []
             # Hooks are kept under numbers that depend on how many the process has made.
             for name in [name for name in values if "hook" in name and name.startswith("_")]:
                 hooks = values.pop(name)
                 if name in ("_forward_hooks", "_forward_pre_hooks"):
                     values[name] = list(hooks.values())
+        if not self._is_first and self._is_read_only_by_name(value):
+            # So layers that differ only in an index share their proofs.
+            unread = values.keys() - self.names
+            for name in [n for n in unread if isinstance(values[n], (*PLAIN, torch.Tensor))]:
+                del values[name]
         computed = [
             n for n in values if isinstance(getattr(cls, n, None), functools.cached_property)
         ]

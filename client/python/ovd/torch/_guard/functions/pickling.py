@@ -32,6 +32,12 @@ class _Call:
         return self._call
 
 
+def cell_of(function: FunctionType, name: str) -> object:
+    """Is unpickled as the cell of one of a function's free variables."""
+    index = function.__code__.co_freevars.index(name)
+    return _Call(operator.getitem, _Call(getattr, function, "__closure__"), index)
+
+
 def _find(module: str, path: str) -> Any:
     found = operator.attrgetter(path)(importlib.import_module(module))
     return pair.kernel if (pair := wrappers.guarded_pair(found)) else found

@@ -143,10 +143,14 @@ def _module_state(needs: Dependencies, emptied: Emptied, source_files: set[str])
         for module in list(sys.modules.values())
         if type(module) is ModuleType
     }
-    assignments: list[tuple[object, str, object]] = [
-        (function, name, getattr(function, name))
+    imported = [
+        function
         for function in needs.functions
         if not origin.release(function.__module__) and wrappers.importable_name(function)
+    ]
+    assignments: list[tuple[object, str, object]] = [
+        (function, name, getattr(function, name))
+        for function in imported
         for name in ("__code__", "__defaults__", "__kwdefaults__", *vars(function))
         if name[0] != "_" or name not in vars(function)
     ]
@@ -155,6 +159,12 @@ def _module_state(needs: Dependencies, emptied: Emptied, source_files: set[str])
         for cls, name, value in needs.class_attributes
         if wrappers.importable_name(cls) and not issubclass(cls, enum.Enum)
         if isinstance(value, FunctionType | staticmethod) or not hasattr(type(value), "__get__")
+    ]
+    assignments += [
+        (pickling.cell_of(function, name), "cell_contents", value)
+        for function in imported
+        for name, value in cells(function).items()
+        if not callable(value)
     ]
     assignments += needs.patches
     for (holder, name), value in needs.globals.items():

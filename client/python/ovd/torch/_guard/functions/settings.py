@@ -34,8 +34,6 @@ from ovd.torch._guard.functions.dependencies import Dependencies
 
 # A larger container is a table, of which only the size is watched.
 _MOST_ITEMS = 1024
-# With these, code reads attributes that it does not name.
-_READS_ALL = frozenset({"__dict__", "asdict", "astuple", "vars"})
 _CONFIG_FIELDS = ("kwargs", "num_warps", "num_stages", "num_ctas", "maxnreg")
 _MODULE_MEMBERS = ("_modules", "_parameters", "_buffers")
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -156,7 +154,7 @@ class Settings:
 
     def _describe(self, value: Any, name: str, is_leaf: bool) -> Description:
         if isinstance(value, torch.Tensor):
-            return Description("size", (value.dtype, str(value.shape), value.device.type))
+            return Description("size", dependencies.tensor_type(value))
         if type(value) is int:
             return Description("int", value)
         if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
@@ -320,7 +318,7 @@ class Settings:
         names = {*values, *slots}
         # Code that is not entered may be given the object.
         reads_all = (
-            not self._names.isdisjoint(_READS_ALL)
+            not self._names.isdisjoint(dependencies.READS_ALL)
             or (dataclasses.is_dataclass(cls) and not _is_users(cls.__module__))
             or (not callable(value) and self._names.isdisjoint([*names, *vars(cls)]))
         )
@@ -369,6 +367,6 @@ class Settings:
             for _, method in found:
                 if isinstance(method, FunctionType):
                     code = bytecode.summary(method.__code__)
-                    self._names |= code.names - _READS_ALL
+                    self._names |= code.names - dependencies.READS_ALL
                     written |= {path[1] for path in code.writes if path[0] == "self" and path[1:]}
         return written

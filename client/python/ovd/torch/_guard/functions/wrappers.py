@@ -42,7 +42,7 @@ def attributes(value: object) -> dict[str, Any]:
 
 def guarded_pair(value: object) -> Pair | None:
     """The pair of a guard. functools.wraps copies the mark to functions that only call one."""
-    found = attributes(value) if isinstance(value, FunctionType) else {}
+    found = attributes(value) if isinstance(value, FunctionType | functools.partial) else {}
     mark = found.get("__ovd_guard__")
     if mark is None or mark is attributes(found.get("__wrapped__")).get("__ovd_guard__"):
         return None
