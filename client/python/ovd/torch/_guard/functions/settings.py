@@ -17,6 +17,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from types import (
+    BuiltinFunctionType,
     CodeType,
     FunctionType,
     MappingProxyType,
@@ -71,6 +72,8 @@ Parts = Iterator[Setting]
 def _held_functions(value: object) -> list[object]:
     if isinstance(value, MethodType):
         return [value.__self__, value.__func__]
+    if isinstance(value, BuiltinFunctionType) and isinstance(value.__self__, type | dict | list):
+        return [value.__self__, value.__name__]  # such as a newer PyTorch's Function.apply
     if isinstance(value, staticmethod | classmethod | functools._lru_cache_wrapper):
         return [value.__wrapped__]
     if isinstance(value, property):
@@ -286,6 +289,9 @@ class Settings:
     def _kernel(self, kernel: Any) -> Parts:
         yield Setting("fn", kernel.fn)
         values = _dict_of(kernel)
+        # These tell it from another that takes its place.
+        for name in ("_src", "do_not_specialize", "keys", "reset_to_zero", "restore_value"):
+            yield Setting(name, repr(values.get(name)))
         yield from _items(values, lambda name: name in ("configs", "values"))
         if callable(prune := values.get("early_config_prune")):
             yield Setting("early_config_prune", prune)
