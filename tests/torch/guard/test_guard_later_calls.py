@@ -299,6 +299,21 @@ def test_a_table_must_serve_each_class_of_the_job(serving, device, run, flaw):  
         assert "FAILED: result" in run(serving.ovctl("deny", "repro", denial.id).stdout)[1]
 
 
+def test_a_crash_in_another_class_costs_no_proof(serving, tmp_path):
+    flag = tmp_path / "crash"
+
+    def kernel(x, scale):
+        if scale == 2 and flag.exists():
+            ctypes.string_at(0)
+        return x * scale
+
+    guarded, x = ovd.torch.guard(kernel, lambda x, scale: x * scale, name="spared"), randn(8, 16)
+    guarded(x, 2)
+    flag.touch()
+    guarded(x, 3)
+    assert ovd.torch.stats()["spared"]["leased"] == 2
+
+
 # ---- Infinities and NaNs ----
 
 

@@ -21,10 +21,11 @@ from ovd.torch._guard.scripts import repro
 
 # Forks for each script, so that PyTorch is imported once.
 RUNNER = """
-import os, runpy, sys, torch._dynamo
+import gc, os, runpy, sys, torch._dynamo
 sys.modules["ovd"] = None
 torch.set_num_threads(1)
 torch.autograd.grad(y := torch.ones(1, requires_grad=True), y, y)
+gc.freeze()  # or each child takes a second to exit
 for line in sys.stdin:
     path = line.strip()
     if not (child := os.fork()):
