@@ -122,7 +122,9 @@ class Audits:
     ) -> tuple[object, int]:
         """Returns the result of `launch`, and how many equal calls need not come here."""
         share = lease.settings.audit_share
-        if not (share or lease.settings.audit_auto) or call.device is None:
+        is_wanted = share or lease.settings.audit_auto
+        # An audit would update the tensors that the reference holds a second time.
+        if not is_wanted or call.device is None or lease.notes.get("changes_state"):
             return launch(), _IDLE_SKIP
         thread = threading.get_ident()
         if thread in self._busy_threads or torch._C._are_functorch_transforms_active():

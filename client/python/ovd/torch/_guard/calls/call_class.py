@@ -30,6 +30,7 @@ __all__ = [
 ]
 
 _PLAIN = (type(None), numbers.Number, str, bytes, torch.dtype, torch.device, torch.Size, enum.Enum)
+_METHOD_HINT = ". Guard a method once it is bound: self.f = guard(self.kernel, self.plain)"
 _DTYPE_NAMES = {
     torch.float32: "f32",
     torch.float16: "f16",
@@ -165,10 +166,11 @@ def describe(
     tensors = {i: value for i, value in enumerate(values) if isinstance(value, torch.Tensor)}
     for index, (name, value) in enumerate(named):
         if index not in tensors and not isinstance(value, _PLAIN):
+            is_self = index == 0 and (name == "self" or isinstance(value, torch.nn.Module))
             raise TypeError(
                 f"the argument {name} is of type {type(value).__qualname__}, which cannot be sent "
                 "to a trial: expected tensors, numbers, strings, dtypes, devices, enums or None, "
-                "in any tuples, lists and dicts"
+                f"in any tuples, lists and dicts{_METHOD_HINT if is_self else ''}"
             )
 
     device = _device(list(tensors.values()))

@@ -11,6 +11,7 @@ import torch
 
 from ovd.torch._guard.calls.arguments import leaves
 from ovd.torch._guard.checks import footprint, incoming
+from ovd.torch._guard.checks.held_state import HeldState
 from ovd.torch._guard.checks.index_uses import IndexUses
 from ovd.torch._guard.checks.outcome import BACKWARD, FORWARD
 from ovd.torch._guard.checks.passes import Passes, Tensors
@@ -125,16 +126,19 @@ class Survey:
     trace: footprint.Trace
     peak_bytes: int
     uses: dict[int, Use] = field(default_factory=dict)
+    changes_state: bool = False
 
 
 def survey_reference(runner: Runner, case: Case) -> Survey:
     survey = Survey(footprint.Trace(), case.bytes)
 
     def function(*args: Any, **kwargs: Any) -> None:
-        watcher = IndexUses(leaves(args, kwargs))
-        with torch.no_grad(), footprint.peak_memory(runner.device) as peak, survey.trace, watcher:
+        indices, state = IndexUses(leaves(args, kwargs)), HeldState(leaves(args, kwargs))
+        peak_memory = footprint.peak_memory(runner.device)
+        with torch.no_grad(), peak_memory as peak, survey.trace, indices, state:
             runner.pair.reference(*args, **kwargs)
-        survey.peak_bytes, survey.uses = peak.bytes or case.bytes, watcher.uses
+        survey.peak_bytes, survey.uses = peak.bytes or case.bytes, indices.uses
+        survey.changes_state = state.has_changed()
 
     with contextlib.suppress(Refused), runner.reference_stage(case):
         Passes(function, runner.call, *inputs.make(case, None)).forward()

@@ -67,7 +67,7 @@ class _Trial:
         self._reference_bytes: dict[int, int] = {}
         # What the first case has shown of the reference.
         self._written: set[int] = set()
-        self._selects = self._has_gradients = False
+        self._selects = self._has_gradients = self._changes_state = False
 
     def run(self) -> Verdict:
         self._others.run_before()
@@ -170,7 +170,7 @@ class _Trial:
         self._reference_bytes[case.tokens] = survey.peak_bytes
         self._judge.learn(survey.trace)
         self._written, self._selects = expected.written, survey.trace.selects
-        self._has_gradients = bool(expected.incoming)
+        self._has_gradients, self._changes_state = bool(expected.incoming), survey.changes_state
         self._check(case, incoming.RANDOM, expected, "between", repeats=True)
         gradients = expected.incoming
         del expected
@@ -339,6 +339,8 @@ class _Trial:
             "contiguous_gradients": self._needs_contiguous_gradients,
             "tuning": tuning.record(),
         }
+        if self._changes_state:
+            notes["changes_state"] = True
         if least == most:
             notes["axes"] = self._call.token_dims.axes
         if any(case.has_other_scalars for case in unproven):
