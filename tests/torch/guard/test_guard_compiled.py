@@ -206,6 +206,14 @@ def test_a_modules_parameters_get_gradients():
     assert log[1:] == ["kernel"]
 
 
+@pytest.mark.filterwarnings("ignore:ovd serves no new shape")
+def test_guards_of_modules_do_not_share_a_limit_on_graphs(use):
+    x = torch.randn(4, 3)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for norm in (torch.nn.LayerNorm(3), torch.nn.RMSNorm(3)):
+            assert torch.equal(compile_whole(ovd.torch.guard(norm, norm), "eager")(x), norm(x))
+
+
 def test_a_replaced_parameter_or_submodule_gets_gradients():
     model, x = torch.nn.Sequential(torch.nn.Linear(3, 2)), torch.randn(4, 3)
     guard, _ = switched(model, model)

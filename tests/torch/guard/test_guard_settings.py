@@ -250,6 +250,17 @@ def test_data_costs_few_identities(define, edit, states):
     assert watched.starts == states
 
 
+@pytest.mark.parametrize(
+    ("edit", "states"),
+    [("d = {{{0}: 1}}", 4), ("d = {{i: {0} >> i & 1 for i in range(8)}}", 32)],
+)
+def test_a_dict_that_is_never_the_same_is_data(define, edit, states):
+    watched = Watched(define(edit.format(0) + "\ndef kernel(x): return x * sum(d.values())"))
+    for step in range(1, 80):
+        watched.after(edit.format(step))
+    assert watched.starts == states
+
+
 def test_layers_that_differ_in_what_they_do_not_read_share_an_identity(define):
     watched = Watched(define(DATA))
     first = identity.identity(watched.pair)

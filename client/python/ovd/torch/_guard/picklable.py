@@ -27,6 +27,30 @@ _guards: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionar
 _numbers = itertools.count()
 
 
+class Copyable:
+    """A guard that is copied and pickled as `make` and its functions."""
+
+    def __init__(self, guarded: Function, make: Function, *functions: Function) -> None:
+        functools.update_wrapper(self, guarded)
+        self.__wrapped__ = functions[0]
+        self._guarded, self._recipe = guarded, (make, functions)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._guarded(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Function, tuple[Function, ...]]:
+        return self._recipe
+
+    # With these two, torch.compile takes the function. Objects would share one limit on graphs.
+    @property
+    def _torchdynamo_orig_callable(self) -> Function:
+        return self._guarded
+
+    @property
+    def _torchdynamo_wrapper_id(self) -> int:
+        return id(self)
+
+
 def _is_only_a_name(function: object) -> bool:
     """Other callables may hold tensors, or state that changes."""
     if isinstance(function, MethodType):
@@ -43,11 +67,7 @@ def wrap(
 ) -> Function:
     """Gives what the user gets for `guarded`. `make` takes the rest, and gives such a guard."""
     if not all(map(_is_only_a_name, (kernel, reference, options["make_valid"]))):
-        # Dynamo traces a partial, and not one of a subclass.
-        copyable = functools.update_wrapper(functools.partial(guarded), guarded)
-        reduced = functools.partial(make, **options), (kernel, reference)
-        vars(copyable).update(__wrapped__=kernel, __reduce_ex__=lambda _protocol: reduced)
-        return copyable
+        return Copyable(guarded, functools.partial(make, **options), kernel, reference)
     try:
         recipe = pickle.dumps((make, kernel, reference, options))
     except (pickle.PickleError, AttributeError, TypeError):

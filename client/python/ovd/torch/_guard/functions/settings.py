@@ -163,7 +163,8 @@ class Settings:
         if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
             return Description("float", repr(value))
         if isinstance(value, dict | list | tuple) and len(value) <= _MOST_ITEMS:
-            return Description("size", len(value) if self._is_whole(name) else None)
+            size = tuple(map(str, value)) if isinstance(value, dict) else len(value)
+            return Description("size", size if self._is_whole(name) else None)
         if is_leaf or isinstance(value, dict | list | set | deque):
             is_code = callable(value) or isinstance(value, CodeType)
             return Description("code" if is_code else "other", Dependencies(value).digest)
@@ -209,7 +210,7 @@ class Settings:
             return is_named and not self._needs.is_changing(namespace, name)
 
         for each in _items(namespace, is_read):
-            # The name of a module is never given to another.
+            # A job has no reason to give a module's name to another.
             if not isinstance(each.value, ModuleType):
                 yield each
             elif _is_users(vars(each.value).get("__name__")):

@@ -29,12 +29,14 @@ from ovd.torch._guard.serving import registry
 _MOST_CHECKS, _FEW_CHECKS = 96, 32
 # A setting that has had more values than this is data, and must not cost a trial each time. The
 # keys are kinds of Description.
-_MOST_VALUES = {"float": 3, "size": 4, "code": 1 << 30}
+_MOST_VALUES = {"float": 3, "size": 4}
 _MOST_OTHER_VALUES = 16
 # So is an integer that has had more than this many in equal steps,
 _MOST_COUNTED_VALUES = 5
 # and any setting that has had all the settings listed again this often.
 _MOST_CHANGES = 256
+# Several settings may have few values each, and many together. Once there have been this many
+# states, any that changes is data. Those that come of new code do not count.
 _MOST_STATES = 32
 _MOST_SWITCHES = 1024
 
@@ -116,13 +118,9 @@ class _Switch(NamedTuple):
     is_within_checkpoint: bool
 
 
-def _is_data(values: list[Description]) -> bool:
-    kind = values[-1].kind
-    counts: list[Any] = [each.detail for each in values if each.kind == "int"]
-    steps = [b - a for a, b in itertools.pairwise(counts)][-_MOST_COUNTED_VALUES:]
-    if len(steps) == _MOST_COUNTED_VALUES and len(set(steps)) == 1:
-        return True
-    return sum(each.kind == kind for each in values) > _MOST_VALUES.get(kind, _MOST_OTHER_VALUES)
+def _is_counting(values: list[int]) -> bool:
+    steps = [b - a for a, b in itertools.pairwise(values)][-_MOST_COUNTED_VALUES:]
+    return len(steps) == _MOST_COUNTED_VALUES and len(set(steps)) == 1
 
 
 def _is_recomputing() -> bool:
@@ -143,6 +141,7 @@ class _Watch:
         self._states: list[_State] = []  # the latest to be used is first
         self._switches: deque[_Switch] = deque(maxlen=_MOST_SWITCHES)
         self._values: defaultdict[str, list[Description]] = defaultdict(list)
+        self._count = 1  # of the states so far, without those that came of new code
         self._current = _Current()
 
     def settings(self) -> Settings:
@@ -199,26 +198,34 @@ class _Watch:
         if path := last.change():
             self.changes[path] += 1
         settings = self.settings()
-        if self._find_data(last.descriptions, settings.descriptions):
+        before, now = last.descriptions, settings.descriptions
+        changed = {path: each for path, each in now.items() if before.get(path, each) != each}
+        if data := [path for path in changed if self._is_data(path, before[path], now[path])]:
+            self.changes.update(dict.fromkeys(data, _MOST_CHANGES))
             settings = self.settings()
         for state in self._states:
-            now = settings.descriptions
-            if all(state.descriptions.get(path) == each for path, each in now.items()) and all(
-                path in now or self._is_beyond_data(path) for path in state.descriptions
-            ):
+            if self._fits(state, settings.descriptions):
                 self._arm(state, settings)
                 return True
+        self._count += all(each.kind != "code" for each in changed.values())
         return False
 
-    def _find_data(self, before: dict[str, Description], now: dict[str, Description]) -> bool:
-        found = False
-        for path, value in now.items():
-            if before.get(path, value) != value:
-                values = self._values[path]
-                values += [each for each in (before[path], value) if each not in values]
-                if _is_data(values):
-                    self.changes[path], found = _MOST_CHANGES, True
-        return found
+    def _is_data(self, path: str, old: Description, new: Description) -> bool:
+        """Notes a setting's change, and tells whether it has shown the setting to be data."""
+        if new.kind == "code":
+            return False
+        values = self._values[path]
+        values += [each for each in (old, new) if each not in values]
+        alike: list[Any] = [each.detail for each in values if each.kind == new.kind]
+        return (
+            len(alike) > _MOST_VALUES.get(new.kind, _MOST_OTHER_VALUES)
+            or (new.kind == "int" and _is_counting(alike))
+            or self._count >= _MOST_STATES
+        )
+
+    def _fits(self, state: _State, now: dict[str, Description]) -> bool:
+        gone = state.descriptions.keys() - now.keys()
+        return now.items() <= state.descriptions.items() and all(map(self._is_beyond_data, gone))
 
     def _is_beyond_data(self, path: str) -> bool:
         starts = itertools.accumulate(path.split("/"), lambda start, name: f"{start}/{name}")

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ovd.torch._guard.functions import origin
+from ovd.torch._guard.picklable import Copyable
 from ovd.torch._guard.records import Pair
 
 # The attributes in which Triton's and quack's objects keep what they have compiled and measured.
@@ -42,7 +43,7 @@ def attributes(value: object) -> dict[str, Any]:
 
 def guarded_pair(value: object) -> Pair | None:
     """The pair of a guard. functools.wraps copies the mark to functions that only call one."""
-    found = attributes(value) if isinstance(value, FunctionType | functools.partial) else {}
+    found = attributes(value) if isinstance(value, FunctionType | Copyable) else {}
     mark = found.get("__ovd_guard__")
     if mark is None or mark is attributes(found.get("__wrapped__")).get("__ovd_guard__"):
         return None
