@@ -217,10 +217,12 @@ class Layer(nn.Module):
     def report(self): return self.step
     def forward(self, x):
         self.calls += 1
+        rows = len(log)
+        self.most = rows
         log.append(self.calls)
         alias = cache
         alias[self.calls] = x
-        return x * self.w * c.n * c.x * c.t.sum() * d["k"]
+        return x * self.most * self.w * c.n * c.x * c.t.sum() * d["k"]
 kernel = Layer()
 """
 

@@ -3,6 +3,8 @@
 import dis
 import functools
 import hashlib
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 
@@ -63,11 +65,38 @@ def _digest(code: CodeType, instructions: list[dis.Instruction]) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """From Python 3.13, one may handle two variables. It is split, and both have its position."""
+    for each in dis.get_instructions(code):
+        if "_FAST" in each.opname and isinstance(each.argval, tuple):
+            names = re.findall("(?:LOAD|STORE)_FAST", each.opname)
+            for name, variable in zip(names, each.argval, strict=True):
+                yield each._replace(opname=name, argval=variable)
+        elif each.opname not in ("NOP", "EXTENDED_ARG"):
+            yield each
+
+
+def _target_start(instructions: list[dis.Instruction], index: int) -> int | None:
+    """For an assignment to `a.b[c]`, the index of the load of `a`. Both start at one column."""
+    store = instructions[index].positions or dis.Positions()
+    if store.col_offset is None:
+        return None
+    for at in reversed(range(index)):
+        each = instructions[at]
+        line, column = _start(each)
+        if each.opname.startswith("LOAD_") and each.opname not in _ATTRIBUTE_LOADS:
+            is_second = at > 0 and instructions[at - 1].offset == each.offset
+            # The second of a pair has the position of the first, which may be the assigned value.
+            if is_second and line == store.lineno and (column or 0) >= (store.end_col_offset or 0):
+                return at
+            if not is_second and (line, column) == (store.lineno, store.col_offset):
+                return at
+    return None
+
+
 def _variable(code: CodeType, instruction: dis.Instruction) -> str | None:
     name = instruction.argval
-    if instruction.opname.startswith(("LOAD_FAST", "STORE_FAST_LOAD")):
-        # From Python 3.13, one instruction may handle two variables.
-        name = name[-1] if isinstance(name, tuple) else name
+    if instruction.opname.startswith("LOAD_FAST"):
         return name if name in ("self", "cls") else None
     if instruction.opname == "LOAD_DEREF":
         return name if name in (*code.co_freevars, "self", "cls") else None
@@ -94,12 +123,9 @@ def _takes_one_item(following: list[dis.Instruction]) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def summary(code: CodeType) -> Summary:
-    instructions = [
-        each for each in dis.get_instructions(code) if each.opname not in ("NOP", "EXTENDED_ARG")
-    ]
+    instructions = list(_instructions(code))
     found = Summary(_digest(code, instructions))
-    # An assignment to `a.b[c]` starts at the same line and column as the load of `a`.
-    loaded_at: dict[object, Path] = {}
+    loaded_at: dict[int | None, Path] = {}
     # What local variables stand for, as after `cache = self.cache`, and each path by where it ends.
     aliases: dict[str, Path] = {}
     ending_at: dict[int, Path] = {}
@@ -126,7 +152,7 @@ def summary(code: CodeType) -> Summary:
                 and isinstance(key.argval, str)
                 and instructions[end + 1].opname in ("STORE_SUBSCR", "COPY")
             )
-            loaded_at[_start(each)] = (*path, f"[{key.argval}]") if is_entry else path
+            loaded_at[index] = (*path, f"[{key.argval}]") if is_entry else path
             if len(path) > 1 and path[-1] in _CHANGING_METHODS:
                 found.writes.add(path[:-1])
         elif each.opname == "STORE_FAST":
@@ -137,7 +163,7 @@ def summary(code: CodeType) -> Summary:
         ):
             found.writes.add((each.argval,))
         elif each.opname in (*_ITEM_STORES, "STORE_ATTR"):
-            if _start(each)[1] is not None and (target := loaded_at.get(_start(each))):
+            if target := loaded_at.get(_target_start(instructions, index)):
                 found.writes.add(target if each.opname in _ITEM_STORES else (*target, each.argval))
         elif each.opname == "IMPORT_NAME":
             level, names = (before.argval for before in instructions[index - 2 : index])
