@@ -12,6 +12,7 @@ import torch
 import ovd.torch
 from harness import wait_until
 from harness.guard_processes import await_pids, denials_of, is_gone, living
+from ovd.torch._guard.guard import guard_library
 from ovd.torch._guard.workers import memory_gate
 
 GIB = 1 << 30
@@ -74,6 +75,33 @@ def test_a_call_beyond_trial_memory_stays_pending(use, start_daemon):
     guarded(torch.ones(2048, 4096))
     assert ovd.torch.stats()["too_large"]["reasons"] == {"pending": 1}
     assert not denials_of(daemon, "too_large")
+
+
+def test_a_trial_that_keeps_lacking_memory_is_put_off_until_the_policy_changes(use, start_daemon):
+    job = os.getpid()
+
+    def kernel(x):
+        if os.getpid() != job:
+            time.sleep(0.2)
+            raise MemoryError
+        return x + x
+
+    def trials():
+        guarded(x)
+        return daemon.ovctl.json("status")["counters"]["trials"]
+
+    daemon, x = use(start_daemon(first_call="reference")), torch.ones(8, 8)
+    guarded = guard_library(kernel, lambda x: 2 * x, name="futile")
+    wait_until(lambda: trials() == 3, "three trials", 60)
+    # The daemon's third backoff lasts 4 s.
+    end = time.monotonic() + 6
+    while time.monotonic() < end:
+        assert trials() == 3
+    ovd.torch.stats(reset=True)
+    guarded(x)
+    assert ovd.torch.stats()["futile"]["stock"] == 1
+    daemon.change(trial_memory="1GiB")
+    wait_until(lambda: trials() == 4, "a trial under the new policy")
 
 
 @pytest.mark.gpu

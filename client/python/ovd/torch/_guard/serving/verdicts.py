@@ -66,6 +66,9 @@ class Verdicts:
         start = time.monotonic()
         first_asked = self._first_asked.setdefault(call.class_keys, start)
         warming_s = self._session.native.spend_warming()
+        may_put_off = not lease.is_pending and warming_s <= 0
+        if may_put_off and self._session.trials.is_futile(lease.call, call, lease.settings):
+            return lease
         first_call = lease.settings.first_call
         must_wait |= first_call == "auto" and self._is_library and call.needs_grad
         if warming_s > 0 and not repeatable:
@@ -118,6 +121,6 @@ class Verdicts:
         # A dispatch mode, such as that of selective checkpointing, must not see the copies.
         with torch._C._DisableTorchDispatch():
             values = functools.partial(inputs.snapshot, call, args, kwargs)
-            trials.submit(lease.call, self.sent, call, values, job_waits)
+            trials.submit(lease.call, self.sent, call, values, job_waits, lease.settings)
         if trouble := trials.trouble():
             self._session.warn_once(f"ovd cannot hold the trials of guards: {trouble}")

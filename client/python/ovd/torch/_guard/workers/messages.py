@@ -96,6 +96,8 @@ class Done:
     verdict: Verdict | None = None
     # The message of a GuardError.
     error: str | None = None
+    # How long a trial ran.
+    seconds: float = 0.0
 
 
 # ---- From the server to a worker ----

@@ -186,12 +186,13 @@ class _Server:
             while (answer := client.begin_trial(request.name, TICK_S))[0] == daemon.WAITING:
                 yield ()
             if answer[0] == daemon.GRANTED:
-                steps = self._try(entry, Task(request, answer[1]))
+                start, steps = time.monotonic(), self._try(entry, Task(request, answer[1]))
                 outcome = yield from _keeping_turn(client, steps)
                 # Wrong use is not reported, so that each other rank soon gets the error too.
                 if outcome.error is None:
                     client.report(request.name, outcome.verdict)
-                done = Done(request.id, Verdict(outcome.verdict.reason), outcome.error)
+                verdict = Verdict(outcome.verdict.reason)
+                done = Done(request.id, verdict, outcome.error, time.monotonic() - start)
         self._job.send(done)
 
     def _try(self, entry: _Entry, task: Task) -> Steps[Outcome]:

@@ -33,6 +33,10 @@ from ovd.torch._guard.workers.server_process import ServerProcess
 _MAX_TRIALS, _MAX_TRIAL_BYTES = 64, 512 << 20
 # After a trial that gave the daemon no verdict, its class is left alone for this long.
 _RETRY_S = 0.5
+# A trial that keeps ending with no verdict, as for lack of memory, takes the GPU from the job for
+# nothing. So it is put off for this many times its own length. After ten minutes the daemon would
+# forget the failures, and have the job wait for the trial again.
+_FUTILE_PAUSE_FACTOR, _MAX_FUTILE_PAUSE_S = 200, 500.0
 # The pause before a server is started again doubles with each that dies before it is ready.
 _FIRST_BACKOFF_S, _MAX_BACKOFF_S = 0.5, 64.0
 # Another thread may read the message that a thread waits for.
@@ -53,6 +57,7 @@ class _Trial:
     key: _Key
     size: int
     job_waits: bool
+    settings: Settings
 
 
 class Trials:
@@ -72,6 +77,8 @@ class Trials:
         self._lock = threading.RLock()
         self._trials: dict[int, _Trial] = {}
         self._retry_times: dict[_Key, float] = {}
+        # For a trial that ended with no verdict: its settings, and the end of its pause.
+        self._futile: dict[_Key, tuple[Settings, float]] = {}
         # The isolated calls that threads wait for, and their ends once those have come.
         self._calls: dict[int, tuple[Done, list[int]] | None] = {}
         self._failures, self._next_start = 0, 0.0
@@ -95,7 +102,7 @@ class Trials:
         with self._lock:
             self.socket = socket
             self._send(Cancel())
-            self._trials, self._retry_times, self._errors = {}, {}, {}
+            self._trials, self._retry_times, self._futile, self._errors = {}, {}, {}, {}
 
     def submit(
         self,
@@ -104,6 +111,7 @@ class Trials:
         call: Call,
         values: Callable[[], Values],
         job_waits: bool,
+        settings: Settings,
     ) -> None:
         """Does nothing new while the call's class is in hand."""
         key = _key(name, call)
@@ -123,7 +131,7 @@ class Trials:
                 copied = values()
                 others = self._history.others(name, call, copied)
                 number, size = self._request(name, sent, call, copied, job_waits, None, others)
-                self._trials[number] = _Trial(key, size, job_waits)
+                self._trials[number] = _Trial(key, size, job_waits, settings)
                 self._history.add_tried(name, call, copied)
             except _TROUBLE:
                 self._retry_times[key] = time.monotonic() + _RETRY_S
@@ -177,6 +185,13 @@ class Trials:
         with self._lock:
             self._read_messages()
             return self._holds(_key(name, call))
+
+    def is_futile(self, name: ClassName, call: Call, settings: Settings) -> bool:
+        """Whether the class's trial has lately ended with no verdict, under the same settings."""
+        with self._lock:
+            self._read_messages()
+            tried_with, until = self._futile.get(_key(name, call), (None, 0.0))
+            return tried_with == settings and time.monotonic() < until
 
     def error(self, name: ClassName, call: Call) -> str | None:
         """The message of the GuardError that the class's trial raised."""
@@ -268,7 +283,7 @@ class Trials:
                 self.close()
             case Done(number) if number in self._calls:
                 self._calls[number] = (message, descriptors)
-            case Done(number, verdict, error):
+            case Done(number, verdict, error, seconds):
                 channel.close_all(descriptors)
                 if trial := self._trials.pop(number, None):
                     if error is not None:
@@ -277,6 +292,9 @@ class Trials:
                         self._retry_times[trial.key] = time.monotonic() + _RETRY_S
                     elif verdict.reason not in ("", "slower"):
                         self._history.forget(*trial.key)
+                    if verdict and verdict.reason == "pending":
+                        pause_s = min(_FUTILE_PAUSE_FACTOR * seconds, _MAX_FUTILE_PAUSE_S)
+                        self._futile[trial.key] = trial.settings, time.monotonic() + pause_s
 
     def _back_off(self, why: str) -> None:
         pause_s = min(_FIRST_BACKOFF_S * 2 ** min(self._failures, 16), _MAX_BACKOFF_S)
