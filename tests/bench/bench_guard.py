@@ -82,6 +82,16 @@ def calls(_):
             pair = rmsnorm_fwd.__wrapped__, rmsnorm_fwd
             measure("quack's rmsnorm_fwd", "quack.rmsnorm_fwd", *pair, x, x[0].clone())
             ovd.torch.disable()
+        if has("deep_gemm", GPU):
+            import deep_gemm
+
+            name = "m_grouped_bf16_gemm_nt_contiguous"
+            ovd.torch.enable()
+            pair = getattr(deep_gemm._C, name), getattr(deep_gemm, name)
+            a, b, d = (torch.randn(each).to(x) for each in ((256, 256), (2, 128, 256), (256, 128)))
+            groups = torch.arange(256, dtype=torch.int32, device=DEVICE) // 128
+            measure("DeepGEMM's grouped GEMM", f"deep_gemm.{name}", *pair, a, b, d, groups)
+            ovd.torch.disable()
 
 
 def proof(_):
@@ -134,7 +144,6 @@ def llama(options):
     settings = {"trial_memory": options.trial_memory} if options.trial_memory else {}
     with serving(**settings, **({} if GPU else {"allow_slower": True})) as daemon:
         step = trainer(*make_llama(options.layers), lr=1e-5)
-        step()
         ovd.torch.enable()
         start = time.perf_counter()
         is_warm = ovd.torch.warm(step, timeout=options.seconds)
@@ -156,6 +165,7 @@ def llama(options):
         for name, (_, seconds, peaks) in turns.items():
             times = f"median {statistics.median(seconds) * 1e3:.1f} ms"
             times += f", mean {statistics.mean(seconds) * 1e3:.1f} ms"
+            times += f", longest {max(seconds) * 1e3:.1f} ms"
             print(f"{name:8} {times}, peak {max(peaks) / 2**20:.0f} MiB")
         # The mean, since only some steps have an audit.
         print(f"guarded runs at {sum(turns['plain'][1]) / sum(turns['guarded'][1]):.4f} of plain")

@@ -30,6 +30,19 @@ def _run(extension: ModuleType, name: str, *args: Any, **kwargs: Any) -> None:
     getattr(extension, name)(*args, **kwargs)
 
 
+class _Kernel(functools.partial[Any]):
+    """Stands for a function of the extension, which cannot be sent to a worker."""
+
+    def __reduce__(self) -> Any:
+        return functools.partial, (self.func, *self.args)
+
+
+def _kernel(extension: ModuleType, name: str) -> Function:
+    kernel = _Kernel(_run, extension, name)
+    vars(kernel)["__ovd_direct__"] = getattr(extension, name)
+    return kernel
+
+
 def _has_reference(a: Operand, b: Operand, options: dict[str, Any], recipe: object) -> bool:
     """There is none for FP4, packed scales, other sizes of block, or the psum layout."""
     for name, value in options.items():
@@ -41,42 +54,36 @@ def _has_reference(a: Operand, b: Operand, options: dict[str, Any], recipe: obje
 
 
 def _m_grouped(extension: ModuleType, name: str, guard: Function) -> Function:
-    plain, get_alignment = (
-        getattr(extension, name),
-        extension.get_mk_alignment_for_contiguous_layout,
-    )
+    plain = getattr(extension, name)
     guarded = guard(
-        functools.partial(_run, extension, name),
+        _kernel(extension, name),
         references.m_grouped_nt if "_nt_" in name else references.m_grouped_nn,
         tokens={"a": 0, "d": 0, "grouped_layout": 0},
         make_valid=references.make_valid_m_grouped,
         clear_unspecified=references.clear_padding,
     )
 
-    def call(a: Operand, b: Operand, d: Tensor, layout: Tensor, /, **options: Any) -> None:
-        # A worker has the default alignment, whatever the job has set.
-        is_aligned = get_alignment() == BLOCK and not layout.numel() % BLOCK
-        is_known = is_aligned and _has_reference(a, b, options, (1, BLOCK, BLOCK))
-        (guarded if is_known else plain)(a, b, d, layout, **options)
+    def choose(a: Operand, b: Operand, d: Tensor, layout: Tensor, /, **options: Any) -> Any:
+        is_known = not layout.numel() % BLOCK and _has_reference(a, b, options, (1, BLOCK, BLOCK))
+        return guarded if is_known else plain
 
-    return call
+    return choose
 
 
 def _masked(extension: ModuleType, name: str, guard: Function) -> Function:
     plain = getattr(extension, name)
     guarded = guard(
-        functools.partial(_run, extension, name),
+        _kernel(extension, name),
         references.masked,
         tokens={"a": 1, "d": 1},
         make_valid=references.make_valid_masked,
         clear_unspecified=references.clear_past_masks,
     )
 
-    def call(a: Operand, b: Operand, d: Tensor, m: Tensor, mean: int, /, **options: Any) -> None:
-        is_known = _has_reference(a, b, options, (1, BLOCK, BLOCK))
-        (guarded if is_known else plain)(a, b, d, m, mean, **options)
+    def choose(a: Operand, b: Operand, *_: Any, **options: Any) -> Any:
+        return guarded if _has_reference(a, b, options, (1, BLOCK, BLOCK)) else plain
 
-    return call
+    return choose
 
 
 class _KGrouped:
@@ -136,25 +143,22 @@ def _k_grouped(extension: ModuleType, name: str, guard: Function) -> Function:
         finally:
             _job.ks = None
 
-    return call
+    return lambda *_, **_options: call
 
 
 def _prenorm(extension: ModuleType, name: str, guard: Function) -> Function:
     plain = getattr(extension, name)
     guarded = guard(
-        functools.partial(_run, extension, name),
+        _kernel(extension, name),
         references.prenorm,
         tokens={"a": 0, "d": -2, "sqr_sum": -1},
         clear_unspecified=references.add_up_splits,
     )
 
-    def call(a: Tensor, b: Tensor, d: Tensor, sqr_sum: Tensor, /, **options: Any) -> None:
-        (guarded if options.keys() <= {"num_splits"} else plain)(a, b, d, sqr_sum, **options)
-
-    return call
+    return lambda *_, **options: guarded if options.keys() <= {"num_splits"} else plain
 
 
-# How to guard each function, and a pattern for the names of its required parameters.
+# How to make each function's chooser, and a pattern for the names of its required parameters.
 _Kind = tuple[Callable[[ModuleType, str, Function], Function], str]
 _M_GROUPED: _Kind = _m_grouped, "a b d (grouped_layout|m_indices)"
 _MASKED: _Kind = _masked, "a b d masked_m expected_m"
@@ -175,24 +179,29 @@ _FUNCTIONS = {
 
 @functools.cache
 def _entry_point(extension: ModuleType, name: str) -> Function:
-    plain, (make_call, pattern) = getattr(extension, name), _FUNCTIONS[name]
+    plain, (make_chooser, pattern) = getattr(extension, name), _FUNCTIONS[name]
     # pybind11 gives a signature only as text. Releases differ in the order of the options.
     names, count = re.findall(r"(\w+): ", plain.__doc__.partition("\n")[0]), len(pattern.split())
     if not re.fullmatch(pattern, " ".join(names[:count])):
         raise TypeError(f"{name} takes ({', '.join(names)})")
     guard = functools.partial(guard_library, name=f"deep_gemm.{name}", tolerance=_TOLERANCE)
-    call = make_call(extension, name, guard)
+    router, switch = patching.Router(make_chooser(extension, name, guard)), patching.switch
+    has_alignment = make_chooser is _m_grouped
+    get_alignment = extension.get_mk_alignment_for_contiguous_layout if has_alignment else None
 
     @functools.wraps(plain)
     def entry(*args: Any, **kwargs: Any) -> Any:
-        if not patching.switch.is_on:
+        # A worker has the default alignment, whatever the job has set.
+        if not switch.is_on or (get_alignment and get_alignment() != BLOCK):
             return plain(*args, **kwargs)
-        if len(args) == count:
-            return call(*args, **kwargs)
-        given = dict(zip(names, args, strict=False), **kwargs)
-        if len(given) < len(args) + len(kwargs) or not given.keys() >= {*names[:count]}:
-            return plain(*args, **kwargs)  # for its error
-        return call(*[given.pop(name) for name in names[:count]], **given)
+        if len(args) != count:
+            given = dict(zip(names, args, strict=False), **kwargs)
+            if len(given) < len(args) + len(kwargs) or not given.keys() >= {*names[:count]}:
+                return plain(*args, **kwargs)  # for its error
+            args, kwargs = tuple([given.pop(name) for name in names[:count]]), given
+        if router.is_compiling():
+            return router.choose(*args, **kwargs)(*args, **kwargs)
+        return router.last_guard.call_if_known(args, kwargs, router.route)
 
     return entry
 

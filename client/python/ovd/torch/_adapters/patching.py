@@ -26,7 +26,7 @@ switch = SimpleNamespace(is_on=False)
 class Router:
     """
     Passes each call to what `choose` gives for its arguments: a guard, or else the kernel. A call
-    that `last_guard` has served before needs no choice, so `choose` must go by the class alone.
+    that `last_guard` has served before needs no choice, so `choose` must read no data or state.
     """
 
     def __init__(self, choose: Function) -> None:

@@ -75,6 +75,7 @@ def _prepare(function: Function) -> tuple[Function, Function]:
     reference, plain = getattr(references, name), patching.copy_function(function)
     patching.check_parameters(name, inspect.signature(plain).parameters.values(), reference)
     kernel = _Kernel(plain)
+    vars(kernel)["__ovd_direct__"] = plain
     guard = functools.partial(guard_library, kernel, reference, name=f"quack.{name}")
     return plain, _CHOOSERS[name](kernel, guard)
 

@@ -284,7 +284,9 @@ class Settings:
 
     def _partial(self, partial: functools.partial[Any]) -> Parts:
         yield from (Setting("func", partial.func), Setting("args", partial.args))
-        if origin.release(getattr(partial.func, "__module__", None)) != "ovd":
+        # An adapter's partial has no keywords for a job to change.
+        modules = getattr(partial.func, "__module__", None), type(partial).__module__
+        if "ovd" not in map(origin.release, modules):
             yield Setting("**", partial.keywords)
 
     def _kernel(self, kernel: Any) -> Parts:

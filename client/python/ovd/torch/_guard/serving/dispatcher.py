@@ -60,7 +60,7 @@ def _is_in_checkpoint_hooks() -> bool:
 
 def _innermost_entry(kernel: Function) -> Function:
     """The kernel without the Python wrappers that do nothing for a call that has a class."""
-    # An adapter's wrapper, which only Dynamo needs, names what it would call.
+    # An adapter's wrapper, which only Dynamo or a worker needs, names what it would call.
     direct: Any = getattr(kernel, "__ovd_direct__", kernel)
     # In these releases Function.apply is Python, and has work only for torch.func or setup_context.
     if wrappers.is_apply(direct) and torch.__version__.startswith(("2.10.", "2.11.")):
