@@ -116,12 +116,12 @@ def long_compile(options):
             guard_jobs.print_denials(daemon)
 
 
-def make_llama(layers):
+def make_llama(layers, batch):
     """Llama 3 8B, but for the number of layers."""
     from liger_kernel.transformers import apply_liger_kernel_to_llama
 
     apply_liger_kernel_to_llama()
-    width, vocabulary, tokens = (4096, 128256, (2, 4096)) if GPU else (32, 64, (1, 8))
+    width, vocabulary, tokens = (4096, 128256, (batch, 4096)) if GPU else (32, 64, (1, 8))
     config = transformers.LlamaConfig(
         hidden_size=width,
         intermediate_size=width * 7 // 2,
@@ -143,7 +143,7 @@ def llama(options):
         return
     settings = {"trial_memory": options.trial_memory} if options.trial_memory else {}
     with serving(**settings, **({} if GPU else {"allow_slower": True})) as daemon:
-        step = trainer(*make_llama(options.layers), lr=1e-5)
+        step = trainer(*make_llama(options.layers, options.batch), lr=1e-5)
         ovd.torch.enable()
         start = time.perf_counter()
         is_warm = ovd.torch.warm(step, timeout=options.seconds)
@@ -182,6 +182,7 @@ def main():
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     parser.add_argument("--compile-timeout", default="30s", help="for long_compile")
     parser.add_argument("--layers", type=int, default=8, help="for llama; the real one has 32")
+    parser.add_argument("--batch", type=int, default=2, help="for llama: sequences of 4096 tokens")
     parser.add_argument("--rounds", type=int, default=20, help="for llama")
     parser.add_argument("--seconds", type=float, default=300, help="that llama's trials may take")
     parser.add_argument("--trial-memory", help="the policy's, for llama")
