@@ -104,6 +104,38 @@ def test_a_trial_that_keeps_lacking_memory_is_put_off_until_the_policy_changes(u
     wait_until(lambda: trials() == 4, "a trial under the new policy")
 
 
+@pytest.mark.parametrize("needs_grad", [True, False])
+def test_a_library_s_kernel_runs_on_while_its_trial_is_held_again(
+    use, start_daemon, tmp_path, needs_grad
+):
+    job, attempts, end = os.getpid(), tmp_path / "attempts", tmp_path / "end"
+
+    def kernel(x):
+        if os.getpid() != job and not attempts.exists():
+            raise MemoryError
+        while os.getpid() != job and not end.exists():
+            attempts.write_text("held again")
+            time.sleep(0.01)
+        return x + x
+
+    def route():
+        ovd.torch.stats(reset=True)
+        guarded(x)
+        counts = ovd.torch.stats()["retried"]
+        return next(each for each in ("stock", "leased", "reference") if counts[each])
+
+    use(start_daemon(allow_slower=True))
+    guarded = guard_library(kernel, lambda x: 2 * x, name="retried")
+    x = torch.ones(8, 8, requires_grad=needs_grad)
+    wait_until(lambda: route() == "stock", "the first trial's end")
+    attempts.write_text("")
+    routes = set()
+    wait_until(lambda: routes.add(route()) or attempts.read_text(), "the second trial")
+    assert routes | {route()} == {"stock"}
+    end.touch()
+    wait_until(lambda: route() == "leased", "the proof")
+
+
 @pytest.mark.gpu
 def test_a_large_trial_is_evicted_when_the_job_needs_its_memory(serving, empty_cache, tmp_path):
     pids = str(tmp_path / "pids")

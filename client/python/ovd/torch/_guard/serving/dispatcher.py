@@ -89,7 +89,7 @@ class Dispatcher:
         code = identity.identity(pair)
         self._sites = sites = session.sites(pair.name, code, is_library)
         self._refusals = session.refusals(pair.name, code) if is_library else None
-        self._verdicts = Verdicts(pair, code, session, is_library, sites.first_asked)
+        self._verdicts = Verdicts(pair, code, session, self._refusals, sites.first_asked)
 
         mask, kernel = sites.scalars.mask, _innermost_entry(pair.kernel)
         state = (sites.answers, mask, self._decide, self._recover, kernel, pair.reference)
@@ -225,8 +225,7 @@ class Dispatcher:
         return self._without_verdict(site, lease, lease.reason, is_coming)
 
     def _without_verdict(self, site: Site, lease: Lease, reason: str, is_coming: bool) -> Choice:
-        refusals = self._refusals
-        if refusals and not is_coming and not refusals.forbid(site.call.class_keys, lease):
+        if self._refusals and self._refusals.admit(site.call.class_keys, lease, is_coming):
             return Choice("stock", reason, lease)
         return Choice("reference", reason, lease)
 

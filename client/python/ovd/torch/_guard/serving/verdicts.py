@@ -11,6 +11,7 @@ from ovd.torch._guard.daemon import Lease
 from ovd.torch._guard.data import inputs
 from ovd.torch._guard.functions import sending
 from ovd.torch._guard.records import Args, GuardError, Kwargs, Pair
+from ovd.torch._guard.serving.refusals import Refusals
 from ovd.torch._guard.serving.session import Session
 
 # As for a native op: how long a class's first calls wait in a training step, and any call at most.
@@ -20,17 +21,17 @@ _POLL_S = 0.05
 
 
 class Verdicts:
-    """`is_library` is as for the Dispatcher. `first_asked` has the time for each class."""
+    """Only a library's kernel has `refusals`. `first_asked` has the time for each class."""
 
     def __init__(
         self,
         pair: Pair,
         identity: str,
         session: Session,
-        is_library: bool,
+        refusals: Refusals | None,
         first_asked: dict[str, float],
     ) -> None:
-        self._pair, self._session, self._is_library = pair, session, is_library
+        self._pair, self._session, self._refusals = pair, session, refusals
         self._identity, self._first_asked = identity, first_asked
 
     @functools.cached_property
@@ -70,7 +71,8 @@ class Verdicts:
         if may_put_off and self._session.trials.is_futile(lease.call, call, lease.settings):
             return lease
         first_call = lease.settings.first_call
-        must_wait |= first_call == "auto" and self._is_library and call.needs_grad
+        if self._refusals and first_call == "auto" and call.needs_grad:
+            must_wait |= not self._refusals.runs_unguarded(call.class_keys)
         if warming_s > 0 and not repeatable:
             deadline = start + warming_s
         elif must_wait or repeatable or first_call == "wait":
