@@ -171,11 +171,11 @@ def test_a_worker_has_the_jobs_present_environment_and_none_of_its_descriptors(
 
 
 @contextlib.contextmanager
-def trial_in_progress(name, path):
+def trial_in_progress(name, path, device="cpu"):
     """Gives the pids of the reaper, the server, the worker and its child. The call must pass."""
-    guarded = doubling(name, blocking_once(str(path)))
+    guarded, x = doubling(name, blocking_once(str(path))), X.to(device)
     with ThreadPoolExecutor(1) as pool:
-        call = pool.submit(guarded, X)
+        call = pool.submit(guarded, x)
         try:
             worker, child = await_pids(path)
             server = processes.find(worker).parent
@@ -187,23 +187,25 @@ def trial_in_progress(name, path):
             }
         finally:
             Path(f"{path}.go").touch()
-        assert torch.equal(call.result(), 2 * X)
-    assert ovd.torch.warm(lambda: guarded(X))
+        assert torch.equal(call.result(), 2 * x)
+    assert ovd.torch.warm(lambda: guarded(x))
     assert ovd.torch.stats()[name]["leased"]
 
 
+@both_backends
 @pytest.mark.parametrize("victim", ["worker", "server", "reaper"])
-def test_killing_any_of_them_loses_nothing_and_leaves_nothing(serving, tmp_path, victim):
-    with trial_in_progress(f"kill_{victim}", tmp_path / "pids") as pids:
+def test_killing_any_of_them_loses_nothing_and_leaves_nothing(serving, tmp_path, device, victim):
+    with trial_in_progress(f"kill_{victim}", tmp_path / "pids", device) as pids:
         os.kill(pids[victim], signal.SIGKILL)
         doomed = [pids["worker"], pids["child"]] if victim == "worker" else pids.values()
         wait_until(lambda: all(map(is_gone, doomed)), "the processes to end")
     assert not denials_of(serving, f"kill_{victim}")
 
 
-def test_a_trial_is_held_again_after_the_daemon_is_killed(use, start_daemon, tmp_path):
+@both_backends
+def test_a_trial_is_held_again_after_the_daemon_is_killed(use, start_daemon, tmp_path, device):
     daemon = use(start_daemon(first_call="wait", allow_slower=True))
-    with trial_in_progress("kill_daemon", tmp_path / "pids") as pids:
+    with trial_in_progress("kill_daemon", tmp_path / "pids", device) as pids:
         daemon.kill()
         wait_until(lambda: is_gone(pids["worker"]) and is_gone(pids["child"]), "the trial to end")
         daemon.start()
