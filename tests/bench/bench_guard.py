@@ -68,6 +68,10 @@ def calls(_):
     with serving(allow_slower=True):
         for title, (kernel, reference) in kept.items():
             measure(title, kernel.__name__, kernel, ovd.torch.guard(kernel, reference), x)
+        if TRITON:
+            kernel, leaf = guard_jobs.trained_double, x.clone().requires_grad_()
+            guarded = ovd.torch.guard(kernel, guard_jobs.double_reference)
+            measure("the same, with gradients", kernel.__name__, kernel, guarded, leaf)
         if has("liger_kernel"):
             from liger_kernel.ops.rms_norm import LigerRMSNormFunction as Norm
 

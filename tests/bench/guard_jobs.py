@@ -27,6 +27,20 @@ def double_reference(x):
     return 2 * x
 
 
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return double(x)
+
+    @staticmethod
+    def backward(ctx, dy):
+        return double(dy.contiguous())
+
+
+def trained_double(x):
+    return Double.apply(x)
+
+
 def same(x):
     return x
 

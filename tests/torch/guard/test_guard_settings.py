@@ -150,9 +150,9 @@ class Watched:
     def __init__(self, names):
         self.names, self.starts, self.changes = names, 0, Counter()
         self.pair = Pair("k", names["kernel"], torch.abs, Options())
-        self.start((torch.ones(4),), {})
+        self.start()((torch.ones(4),), {})
 
-    def start(self, args, kwargs):
+    def start(self):
         self.starts += 1
         code = identity.identity(self.pair)
 
@@ -160,8 +160,8 @@ class Watched:
             self.pair.kernel(*args)
             return code
 
-        self.call = watch.around(call, self.pair, self.changes, self.start)
-        return self.call(args, kwargs)
+        self.call = watch.around(call, lambda *_: True, self.pair, self.changes, self.start)
+        return self.call
 
     def after(self, source=""):
         exec(source, self.names)
@@ -288,7 +288,7 @@ def test_a_replaced_module_s_weights_are_freed(define):
 
 def test_an_installed_package_s_functions_need_no_watch():
     pair = Pair("k", torch.nn.functional.rms_norm, torch.rms_norm, Options())
-    assert watch.around(print, pair, Counter(), abs) is print
+    assert watch.around(print, all, pair, Counter(), abs) is print
 
 
 @pytest.fixture

@@ -48,10 +48,10 @@ class Guard:
         for dispatcher in list(self._dispatchers):
             dispatcher.close()
 
-    def start(self, args: Args, kwargs: Kwargs) -> Any:
-        """Serves the first call, and sets `call` to serve the rest."""
+    def start(self) -> Function:
+        """Gives what serves the first call, and sets `call` to serve the rest."""
         if registry.is_unguarded():
-            return self.pair.kernel(*args, **kwargs)
+            return functools.partial(pass_on, function=self.pair.kernel)
         serve: Function = functools.partial(
             registry.run_unguarded, self.pair, self._is_library, "error"
         )
@@ -65,19 +65,21 @@ class Guard:
                 dispatcher = Dispatcher(pair, session, self._is_library)
                 self._dispatchers.add(dispatcher)
                 start_again = functools.partial(_start, weakref.ref(self))
-                serve = watch.around(dispatcher.call, pair, self._changes, start_again)
+                serve = watch.around(
+                    dispatcher.call, dispatcher.is_proven, pair, self._changes, start_again
+                )
                 self.call_if_known = serve if serve is dispatcher.call else pass_on
         except (GuardError, ImportError) as error:
             if not self._is_library:
                 raise
             _core.warn(f"ovd: {self.pair.name} runs unguarded: {str(error).removeprefix('ovd: ')}")
         self.call = serve
-        return serve(args, kwargs)
+        return serve
 
     def forget(self) -> None:
         # One for each identity that the functions have had. Its own `call` keeps each alive.
         self._dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
-        self.call = functools.partial(_start, weakref.ref(self))
+        self.call = functools.partial(_first_call, weakref.ref(self))
         self.call_if_known = pass_on
 
     def renew_leases(self) -> None:
@@ -93,11 +95,15 @@ def pass_on(args: Args, kwargs: Kwargs, function: Function) -> Any:
     return function(*args, **kwargs)
 
 
-def _start(guard: Callable[[], Guard | None], args: Args, kwargs: Kwargs) -> Any:
-    """Serves the first call, or the first after a change. A strong reference would be a cycle."""
+def _start(guard: Callable[[], Guard | None]) -> Function:
+    """For the first call, or the first after a change. A strong reference would be a cycle."""
     state = guard()
     assert state
-    return state.start(args, kwargs)
+    return state.start()
+
+
+def _first_call(guard: Callable[[], Guard | None], args: Args, kwargs: Kwargs) -> Any:
+    return _start(guard)(args, kwargs)
 
 
 def _wrap(pair: Pair, is_library: bool) -> Function:

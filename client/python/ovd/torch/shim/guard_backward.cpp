@@ -18,13 +18,7 @@ using torch::autograd::variable_list;
 
 /* Of the autograd nodes that one call makes, no more than this many are watched. */
 constexpr size_t MAX_NODES = 16;
-
-/* Compiled autograd refuses a hook unless it overrides this. It then leaves the hook out. */
-template <typename Base> struct UncompiledHook : Base {
-    void compiled_args(torch::dynamo::autograd::CompiledNodeArgs &) const override
-    {
-    }
-};
+constexpr int MAX_RESULT_DEPTH = 8;
 
 struct LeaveNode : UncompiledHook<torch::autograd::FunctionPostHook> {
     static void close()
@@ -105,35 +99,44 @@ struct FollowNode : UncompiledHook<torch::autograd::FunctionPostHook> {
     c10::Device device;
 };
 
-using Nodes = c10::SmallVector<Node *, MAX_NODES>;
-
 /* Adds `node`, if its number is among those that the call used. */
-static void add_node(Nodes &nodes, Node *node, uint64_t first)
+static void add_node(Nodes &nodes, Node *node, uint64_t first, size_t most)
 {
-    if (node && nodes.size() < MAX_NODES && node->sequence_nr() >= first &&
+    if (node && nodes.size() < most && node->sequence_nr() >= first &&
         node->sequence_nr() < at::sequence_number::peek() &&
         std::find(nodes.begin(), nodes.end(), node) == nodes.end())
         nodes.push_back(node);
 }
 
-/* The nodes behind a result that is a tensor, or a tuple with tensors in it. */
-static Nodes nodes_of(PyObject *result, uint64_t first)
+/* Adds the nodes of the tensors in a result's tuples, lists and dicts, down to that depth. */
+/* NOLINTNEXTLINE(misc-no-recursion): `depth` ends it. */
+static void add_results(Nodes &nodes, PyObject *result, uint64_t first, size_t most, int depth)
 {
-    bool is_tuple =
-        !tensor_of(result) && PyType_GetFlags(python::type_of(result)) & python::IS_TUPLE;
+    if (c10::TensorImpl *tensor = tensor_of(result)) {
+        if (auto *meta = static_cast<torch::autograd::AutogradMeta *>(tensor->autograd_meta()))
+            add_node(nodes, meta->grad_fn_.get(), first, most);
+        return;
+    }
+
+    unsigned long flags = depth ? PyType_GetFlags(python::type_of(result)) : 0;
+    PyObject *key, *item;
+
+    for (size_t i = 0; flags & python::IS_TUPLE && i < python::tuple_size(result); i++)
+        add_results(nodes, python::tuple_item(result, i), first, most, depth - 1);
+    for (ssize_t i = 0; flags & python::IS_LIST && i < PyList_Size(result); i++)
+        add_results(nodes, PyList_GetItem(result, i), first, most, depth - 1);
+    for (ssize_t at = 0; flags & python::IS_DICT && PyDict_Next(result, &at, &key, &item);)
+        add_results(nodes, item, first, most, depth - 1);
+}
+
+Nodes nodes_of(PyObject *result, uint64_t first, size_t most)
+{
     Nodes nodes;
 
-    for (size_t i = 0; i < (is_tuple ? python::tuple_size(result) : 1); i++) {
-        c10::TensorImpl *tensor = tensor_of(is_tuple ? python::tuple_item(result, i) : result);
-        auto *meta = static_cast<torch::autograd::AutogradMeta *>(tensor ? tensor->autograd_meta()
-                                                                         : nullptr);
-
-        if (meta)
-            add_node(nodes, meta->grad_fn_.get(), first);
-    }
+    add_results(nodes, result, first, most, MAX_RESULT_DEPTH);
     for (size_t i = 0; i < nodes.size(); i++) {
         for (const auto &edge : nodes[i]->next_edges())
-            add_node(nodes, edge.function.get(), first);
+            add_node(nodes, edge.function.get(), first, most);
     }
     return nodes;
 }
@@ -141,7 +144,7 @@ static Nodes nodes_of(PyObject *result, uint64_t first)
 [[gnu::noinline]] void hook_backward(ovd_guard_lease *lease, c10::Device device, PyObject *result,
                                      uint64_t first_node, bool need_contiguous)
 {
-    Nodes nodes = nodes_of(result, first_node);
+    Nodes nodes = nodes_of(result, first_node, MAX_NODES);
     auto by_number = [](Node *a, Node *b) { return a->sequence_nr() < b->sequence_nr(); };
 
     for (Node *node : nodes) {

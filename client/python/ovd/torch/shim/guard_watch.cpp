@@ -2,6 +2,8 @@
  * Checks, before each call of a guard, that the settings which its functions read are those that it
  * was identified with. _guard/functions/watch.py lists them, and is called when one has changed.
  */
+#include "guard_watch.h"
+
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
@@ -19,33 +21,16 @@ namespace shim::watch
 /* How many of a state's later checks each call makes. */
 constexpr int64_t CHECKS_IN_TURN = 8;
 
-/* As Kind in _guard/functions/settings.py. */
-enum class Kind : int32_t { ITEM, INDEX, CELL, CODE, ATTRIBUTE, DICT_SIZE, LENGTH };
-
-/* These three are in watch.py too, which owns them and all that they point to. */
-struct Check {
-    PyObject *holder, *key;
-    PyObject *value;  /* of a tensor, only its type */
-    ssize_t position; /* in the holder; or the size that it must have */
-    uint64_t tensor;  /* a tensor's signature(), and otherwise 0 */
-    Kind kind;
-};
-
-struct State {
-    Check *checks;
-    int64_t always, count; /* how many checks each call makes, and how many there are */
-    int64_t turn;          /* the next of the others */
-    PyObject *call;
-};
-
+/* As _Current in watch.py. */
 struct Watch {
     State *state;
+    PyObject *armed;             /* which owns it */
     uint64_t thread, first_node; /* autograd's numbers, when `state` took over */
     PyObject *hooks;             /* those for saved tensors at the last call; only compared */
 };
 
 /* The items of the tuple that the function has as `self`. */
-enum { WATCH, ON_CHANGE };
+enum { WATCH, ON_CHANGE, UNPACK };
 
 /* A borrowed reference to what the place holds now, or NULL. */
 static PyObject *value_at(const Check &check)
@@ -126,12 +111,16 @@ static bool fails(const Check &check)
     return !found || !is_equal(found, check.value);
 }
 
+bool has_changed(const State &state)
+{
+    return std::any_of(state.checks, state.checks + state.always, fails);
+}
+
 static bool seems_unchanged(State &state)
 {
     int64_t begin = state.always + state.turn, end = std::min(begin + CHECKS_IN_TURN, state.count);
 
-    if (std::any_of(state.checks, state.checks + state.always, fails) ||
-        std::any_of(state.checks + begin, state.checks + end, fails))
+    if (has_changed(state) || std::any_of(state.checks + begin, state.checks + end, fails))
         return false;
     state.turn = end == state.count ? 0 : end - state.always;
     return true;
@@ -145,7 +134,18 @@ static PyObject *innermost_hooks()
     return stack.empty() ? nullptr : stack.top().first.ptr(&stack.top().first.pyinterpreter());
 }
 
-/* Takes the call's args and kwargs. */
+/* Takes a call's args and kwargs, and makes it in the current state. */
+static PyObject *serve(PyObject *self, PyObject *const *given, ssize_t)
+{
+    const Watch &watch = python::data_of<Watch>(python::tuple_item(self, WATCH));
+
+    if (watch.state->can_be_put_back && at::GradMode::is_enabled())
+        return call_keeping_settings(*watch.state, watch.armed, python::tuple_item(self, UNPACK),
+                                     given);
+    return PyObject_Vectorcall(python::hold(watch.state->call).get(), given, 2, nullptr);
+}
+
+/* As serve(), but it first checks the settings. */
 static PyObject *call(PyObject *self, PyObject *const *given, ssize_t)
 {
     Watch &watch = python::data_of<Watch>(python::tuple_item(self, WATCH));
@@ -156,7 +156,7 @@ static PyObject *call(PyObject *self, PyObject *const *given, ssize_t)
         node && node->thread_id() == watch.thread && node->sequence_nr() < watch.first_node;
 
     if (!is_in_older_node && seems_unchanged(*watch.state))
-        return PyObject_Vectorcall(python::hold(watch.state->call).get(), given, 2, nullptr);
+        return serve(self, given, 2);
 
     guard::Pause pause;
     unsigned long long thread = node ? node->thread_id() : 0,
@@ -189,11 +189,13 @@ static void complete(Check &check)
 
 extern "C" {
 
-OVD_API PyObject *ovd_torch_new_watch_function(PyObject *self)
+/* Makes `call`, or without `checks` `serve`. */
+OVD_API PyObject *ovd_torch_new_watch_function(PyObject *self, bool checks)
 {
+    static PyMethodDef serve = {"serve", shim::watch::serve, shim::python::FASTCALL, nullptr};
     static PyMethodDef call = {"watched_call", shim::watch::call, shim::python::FASTCALL, nullptr};
 
-    return PyCFunction_NewEx(&call, self, nullptr);
+    return PyCFunction_NewEx(checks ? &call : &serve, self, nullptr);
 }
 
 OVD_API void ovd_torch_complete_checks(shim::watch::State *state)
@@ -201,11 +203,11 @@ OVD_API void ovd_torch_complete_checks(shim::watch::State *state)
     std::for_each_n(state->checks, state->count, shim::watch::complete);
 }
 
-/* The index of the first of a state's checks that fails, or -1. */
-OVD_API int ovd_torch_find_change(const shim::watch::State *state)
+/* The index of the first of a state's checks from `start` on that fails, or -1. */
+OVD_API int ovd_torch_find_change(const shim::watch::State *state, int start)
 {
     auto *end = state->checks + state->count;
-    auto *found = std::find_if(state->checks, end, shim::watch::fails);
+    auto *found = std::find_if(state->checks + start, end, shim::watch::fails);
 
     return found == end ? -1 : static_cast<int>(found - state->checks);
 }

@@ -16,11 +16,16 @@ struct PyMethodDef {
 
 extern PyObject PyLong_Type, PyFloat_Type, PyUnicode_Type;
 
+int Py_IsInitialized();
+int PyGILState_Ensure();
+void PyGILState_Release(int state);
 void Py_IncRef(PyObject *object);
 void Py_DecRef(PyObject *object);
 PyObject *PyCFunction_NewEx(PyMethodDef *method, PyObject *self, PyObject *module);
 PyObject *PyObject_Call(PyObject *function, PyObject *args, PyObject *kwargs);
 PyObject *PyObject_CallFunction(PyObject *function, const char *format, ...);
+PyObject *PyObject_CallMethod(PyObject *object, const char *name, const char *format, ...);
+PyObject *PyMethod_New(PyObject *function, PyObject *self);
 PyObject *PyObject_Vectorcall(PyObject *function, PyObject *const *args, size_t count,
                               PyObject *names);
 PyObject *PyObject_GenericGetAttr(PyObject *object, PyObject *name);
@@ -43,6 +48,8 @@ long long PyLong_AsLongLongAndOverflow(PyObject *number, int *overflow);
 double PyFloat_AsDouble(PyObject *number);
 void PyErr_Clear();
 void PyErr_Fetch(PyObject **type, PyObject **value, PyObject **traceback);
+void PyErr_Restore(PyObject *type, PyObject *value, PyObject *traceback);
+void PyErr_WriteUnraisable(PyObject *object);
 void PyErr_NormalizeException(PyObject **type, PyObject **value, PyObject **traceback);
 int PyException_SetTraceback(PyObject *exception, PyObject *traceback);
 }
@@ -71,6 +78,42 @@ inline Object hold(PyObject *object)
     Py_IncRef(object);
     return Object(object);
 }
+
+/* Holds the GIL, whether or not the thread had it. */
+class Gil
+{
+  public:
+    Gil() = default;
+    Gil(const Gil &) = delete;
+
+    ~Gil()
+    {
+        PyGILState_Release(state_);
+    }
+
+  private:
+    int state_ = PyGILState_Ensure();
+};
+
+/* Sets aside any exception that has been raised, and drops those that are raised meanwhile. */
+class KeptException
+{
+  public:
+    KeptException()
+    {
+        PyErr_Fetch(&type_, &value_, &traceback_);
+    }
+
+    KeptException(const KeptException &) = delete;
+
+    ~KeptException()
+    {
+        PyErr_Restore(type_, value_, traceback_);
+    }
+
+  private:
+    PyObject *type_ = nullptr, *value_ = nullptr, *traceback_ = nullptr;
+};
 
 template <typename T> T *word(PyObject *object, size_t index)
 {

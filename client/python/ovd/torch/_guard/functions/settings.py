@@ -34,7 +34,7 @@ from ovd.torch._guard.functions import bytecode, dependencies, origin, wrappers
 from ovd.torch._guard.functions.dependencies import Dependencies
 
 # A larger container is a table, of which only the size is watched.
-_MOST_ITEMS = 1024
+MOST_ITEMS = 1024
 _CONFIG_FIELDS = ("kwargs", "num_warps", "num_stages", "num_ctas", "maxnreg")
 _MODULE_MEMBERS = ("_modules", "_parameters", "_buffers")
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -57,6 +57,8 @@ class Setting(NamedTuple):
     key: Any = None
     # Whether it seldom changes, as code does, or an autotuner's many configurations.
     is_minor: bool = False
+    # The class, if `holder` is the dict of one.
+    owner: type | None = None
 
 
 class Description(NamedTuple):
@@ -130,7 +132,7 @@ class Settings:
         waiting = deque([(Setting("", root), "", 0)])
         while waiting:
             setting, name, self._depth = waiting.popleft()
-            path, value, kind, holder, key, _ = setting
+            path, value, kind, holder, key, *_ = setting
             if is_data(path) or (kind is not None and (id(holder), kind, key) in places):
                 continue
             if kind is not None:
@@ -162,7 +164,7 @@ class Settings:
             return Description("int", value)
         if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
             return Description("float", repr(value))
-        if isinstance(value, dict | list | tuple) and len(value) <= _MOST_ITEMS:
+        if isinstance(value, dict | list | tuple) and len(value) <= MOST_ITEMS:
             size = tuple(map(str, value)) if isinstance(value, dict) else len(value)
             return Description("size", size if self._is_whole(name) else None)
         if is_leaf or isinstance(value, dict | list | set | deque):
@@ -189,7 +191,7 @@ class Settings:
             return self._class(value) if is_plain else None
         if isinstance(value, ModuleType):
             return self._variables(vars(value)) if _is_users(vars(value).get("__name__")) else None
-        if isinstance(value, dict | list | tuple) and len(value) <= _MOST_ITEMS:
+        if isinstance(value, dict | list | tuple) and len(value) <= MOST_ITEMS:
             return self._container(value, name)
         if isinstance(value, dict | list | set | deque):
             return iter([_size(value)])
@@ -256,13 +258,15 @@ class Settings:
 
     def _class(self, cls: type) -> Parts:
         members = _dict_of(cls)
-        yield from _items(
+        read = _items(
             members,
             lambda name: self._needs.can_read(cls, name) and not self._needs.is_changing(cls, name),
         )
+        yield from (each._replace(owner=cls) for each in read)
         yield from (Setting(each.__name__, each) for each in cls.__bases__ if each is not object)
         if any(_is_users(each.__module__) for each in cls.__bases__):
-            yield _size(members)._replace(is_minor=True)  # it may come to hide a base's member
+            # It may come to hide a base's member.
+            yield _size(members)._replace(is_minor=True, owner=cls)
 
     def _container(self, value: Any, name: str) -> Parts:
         if isinstance(value, tuple):

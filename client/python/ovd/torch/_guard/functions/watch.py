@@ -13,13 +13,15 @@ import itertools
 import threading
 import weakref
 from collections import Counter, defaultdict, deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from ovd import _core
 from ovd.torch import _native
-from ovd.torch._guard.functions import sending, wrappers
+from ovd.torch._guard.functions import earlier_values, sending, wrappers
+from ovd.torch._guard.functions.earlier_values import EarlierValues
 from ovd.torch._guard.functions.settings import Description, Kind, Setting, Settings
 from ovd.torch._guard.records import Args, Function, GuardError, Kwargs, Pair
 from ovd.torch._guard.serving import registry
@@ -42,10 +44,12 @@ _MOST_SWITCHES = 1024
 
 # A thread, and one of the numbers that autograd gives to its nodes.
 Node = tuple[int, int]
+# Takes a call's args and kwargs, and whether to wait for a trial. Tells if the kernel is proven.
+IsProven = Callable[[Args, Kwargs, bool], bool]
 
 
 class _Check(ctypes.Structure):
-    """This and the next two are structs of shim/guard_watch.cpp."""
+    """This and the next two are structs of shim/guard_watch.h and guard_watch.cpp."""
 
     _fields_ = (
         ("holder", ctypes.py_object),
@@ -64,12 +68,14 @@ class _Checks(ctypes.Structure):
         ("count", ctypes.c_int64),
         ("turn", ctypes.c_int64),
         ("call", ctypes.py_object),
+        ("can_be_put_back", ctypes.c_int32),
     )
 
 
 class _Current(ctypes.Structure):
     _fields_ = (
         ("state", ctypes.POINTER(_Checks)),
+        ("armed", ctypes.py_object),
         ("thread", ctypes.c_uint64),
         ("first_node", ctypes.c_uint64),
         ("hooks", ctypes.c_void_p),
@@ -77,37 +83,69 @@ class _Current(ctypes.Structure):
 
 
 def _check(setting: Setting) -> _Check:
-    _, value, kind, holder, key, _ = setting
+    _, value, kind, holder, key, *_ = setting
     position = value if kind in (Kind.DICT_SIZE, Kind.LENGTH) else key if kind == Kind.INDEX else 0
     is_tensor = isinstance(value, torch.Tensor)
     return _Check(holder, key, type(value) if is_tensor else value, position, is_tensor, kind)
 
 
-class _State:
-    """`call` serves the guard while its settings fit `descriptions`."""
+class _Armed:
+    """The checks for the values that a state's settings have now. Autograd's graphs hold it too."""
 
-    def __init__(self, call: Function, settings: Settings) -> None:
-        self.call, self.descriptions = call, settings.descriptions
-        self.tensors: list[weakref.ref[torch.Tensor]] = []
-        self.checks: tuple[_Checks, list[str]] | None = None
-
-    def arm(self, settings: Settings) -> _Checks:
+    def __init__(self, call: Function, settings: Settings, reference: Function) -> None:
         listed = sorted(settings.all, key=lambda each: each.is_minor)
         major = sum(not each.is_minor for each in listed)
         always = len(listed) if len(listed) <= _FEW_CHECKS else min(major, _MOST_CHECKS)
+        self._paths, self._reference = [each.path for each in listed], reference
+        # Of the others, it is not known which values a call had.
+        self._kept = [earlier_values.kept(each) for each in listed[:always]]
         array = (_Check * len(listed))(*map(_check, listed))
-        checks = _Checks(array, always, len(listed), 0, self.call)
-        _native.require().shim.ovd_torch_complete_checks(ctypes.byref(checks))
-        self.checks = checks, [each.path for each in listed]
-        self.tensors = [weakref.ref(each) for each in settings.tensors]
-        return checks
+        self.checks = _Checks(array, always, len(listed), 0, call, any(self._kept))
+        _native.require().shim.ovd_torch_complete_checks(ctypes.byref(self.checks))
+
+    def _find_change(self, start: int) -> int:
+        return int(_native.require().shim.ovd_torch_find_change(ctypes.byref(self.checks), start))
 
     def change(self) -> str | None:
         """The path of a setting that has another value now."""
-        if not (armed := self.checks):
-            return ""
-        index = _native.require().shim.ovd_torch_find_change(ctypes.byref(armed[0]))
-        return armed[1][index] if index >= 0 else None
+        index = self._find_change(0)
+        return self._paths[index] if index >= 0 else None
+
+    def changed(self) -> list[Setting]:
+        """Those that can be put back, with their earlier values."""
+        found, index = [], -1
+        while 0 <= (index := self._find_change(index + 1)) < len(self._kept):
+            found.append(self._kept[index])
+        return list(filter(None, found))
+
+    @functools.cached_property
+    def _read_later(self) -> set[tuple[object, ...]]:
+        return earlier_values.read_in_backward_pass(self._reference)
+
+    def before_backward(self) -> EarlierValues:
+        """For shim/guard_watch_backward.cpp, which withdraws them."""
+        values = EarlierValues(
+            [each for each in self.changed() if earlier_values.place(each) not in self._read_later]
+        )
+        values.apply()
+        return values
+
+
+class _State:
+    """`call` serves the guard while its settings fit `descriptions`."""
+
+    def __init__(self, call: Function, is_proven: IsProven, settings: Settings) -> None:
+        self.call, self.is_proven, self.descriptions = call, is_proven, settings.descriptions
+        self.tensors: list[weakref.ref[torch.Tensor]] = []
+        self.armed: _Armed | None = None
+        # The same, for as long as an autograd graph holds it.
+        self.last_armed: Callable[[], _Armed | None] = lambda: None
+
+    def arm(self, settings: Settings, reference: Function) -> _Armed:
+        self.armed = _Armed(self.call, settings, reference)
+        self.last_armed = weakref.ref(self.armed)
+        self.tensors = [weakref.ref(each) for each in settings.tensors]
+        return self.armed
 
 
 class _Switch(NamedTuple):
@@ -136,7 +174,9 @@ _starting = threading.local()
 class _Watch:
     """A guard's states, until the process forks or turns to another daemon."""
 
-    def __init__(self, pair: Pair, changes: Counter[str], after_change: Function) -> None:
+    def __init__(
+        self, pair: Pair, changes: Counter[str], after_change: Callable[[], Function]
+    ) -> None:
         self._pair, self.changes, self._after_change = pair, changes, after_change
         self._states: list[_State] = []  # the latest to be used is first
         self._switches: deque[_Switch] = deque(maxlen=_MOST_SWITCHES)
@@ -148,54 +188,56 @@ class _Watch:
         data = {path for path, count in self.changes.items() if count >= _MOST_CHANGES}
         return Settings((self._pair.kernel, self._pair.reference), data.__contains__)
 
-    def add(self, call: Function, settings: Settings) -> None:
-        self._arm(_State(call, settings), settings)
+    def add(self, call: Function, is_proven: IsProven, settings: Settings) -> None:
+        self._arm(_State(call, is_proven, settings), settings)
 
-    def function(self) -> Function:
+    def function(self, checks: bool = True) -> Function:
+        """Without `checks`, it takes the settings to be those of the current state."""
         make = _native.require().shim.ovd_torch_new_watch_function
-        made: Function = make(ctypes.py_object((self._current, self._on_change)))
+        held = (self._current, self._on_change, earlier_values.unpack_with_later_values)
+        made: Function = make(ctypes.py_object(held), checks)
         return made
 
     def _arm(self, state: _State, settings: Settings) -> None:
-        self._use(state, state.arm(settings))
+        self._use(state, state.arm(settings, self._pair.reference))
         # Checks hold what they compare, and must not keep a replaced module's weights.
         held = set(map(id, settings.tensors))
         for each in self._states[1:]:
             tensors = (tensor() for tensor in each.tensors)
             if any(tensor is not None and id(tensor) not in held for tensor in tensors):
-                each.checks = None
+                each.armed = None
 
-    def _use(self, state: _State, checks: _Checks) -> None:
-        self._current.state = ctypes.pointer(checks)
+    def _use(self, state: _State, armed: _Armed) -> None:
+        self._current.state, self._current.armed = ctypes.pointer(armed.checks), armed
         states = [state, *(each for each in self._states if each is not state)]
         for each in states[_MOST_STATES:]:
-            each.checks = None
+            each.armed = None
         self._states = states[:_MOST_STATES]
 
     def _on_change(
         self, args: Args, kwargs: Kwargs, next_node: Node, running_node: Node, is_within: int
     ) -> Any:
         if _is_recomputing():
-            return self._recomputer(running_node).call(args, kwargs)
+            return self._recompute(self._recomputer(running_node), args, kwargs)
         last = self._states[0]
         is_known = self._use_unchanged() or self._use_alike()
         if not is_known or self._states[0] is not last:
             self._switches.append(_Switch(next_node, last, bool(is_within)))
             self._current.thread, self._current.first_node = next_node
-        return self._states[0].call(args, kwargs) if is_known else self._start(args, kwargs)
+        return (self.function(checks=False) if is_known else self._start())(args, kwargs)
 
     def _use_unchanged(self) -> bool:
         """Turns to a state whose settings hold the very values that they did."""
         for state in self._states:
-            if (armed := state.checks) and state.change() is None:
-                self._use(state, armed[0])
+            if (armed := state.armed) and armed.change() is None:
+                self._use(state, armed)
                 return True
         return False
 
     def _use_alike(self) -> bool:
         """Turns to a state whose settings hold equal values, but for those that are data."""
         last = self._states[0]
-        if path := last.change():
+        if path := last.armed and last.armed.change():
             self.changes[path] += 1
         settings = self.settings()
         before, now = last.descriptions, settings.descriptions
@@ -231,8 +273,8 @@ class _Watch:
         starts = itertools.accumulate(path.split("/"), lambda start, name: f"{start}/{name}")
         return any(self.changes[each] >= _MOST_CHANGES for each in starts)
 
-    def _start(self, args: Args, kwargs: Kwargs) -> Any:
-        """Serves the first call of a new state."""
+    def _start(self) -> Function:
+        """Turns to a new state, and gives what serves its first call."""
         try:
             sending.check(self._pair)
         except GuardError as error:
@@ -241,13 +283,43 @@ class _Watch:
                 f"{error}. A setting of {self._pair.name} has changed, so its reference runs"
             )
             serve = functools.partial(registry.run_unguarded, self._pair, False, "unsupported")
-            self.add(serve, self.settings())
-            return serve(args, kwargs)
+            self.add(serve, lambda *_: False, self.settings())
+            return serve
         _starting.watch = self
         try:
-            return self._after_change(args, kwargs)
+            return self._after_change()
         finally:
             _starting.watch = None
+
+    def _recompute(self, state: _State, args: Args, kwargs: Kwargs) -> Any:
+        """
+        A job may change a setting for its recomputations on purpose. But the kernel cannot give
+        way to the reference here, so it gets the new values only if it is proven with them.
+        """
+        armed = state.last_armed()
+        changed = armed.changed() if armed else []
+        if not changed or not state.is_proven(args, kwargs, False) or self._is_proven(args, kwargs):
+            return state.call(args, kwargs)
+        _core.warn(
+            f"ovd: {self._pair.name} is not proven with the settings that have changed since its "
+            "forward pass, so a checkpoint recomputes it with the earlier ones"
+        )
+        values = EarlierValues(changed)
+        values.apply()
+        try:
+            return state.call(args, kwargs)
+        finally:
+            values.withdraw()
+
+    def _is_proven(self, args: Args, kwargs: Kwargs) -> bool:
+        """With the settings as they are now. The current state stays."""
+        last, armed = self._states[0], self._current.armed
+        if not self._use_unchanged() and not self._use_alike():
+            self._start()
+        state = self._states[0]
+        if state is not last:
+            self._use(last, armed)
+        return state.is_proven(args, kwargs, True)
 
     def _recomputer(self, running_node: Node) -> _State:
         """
@@ -275,11 +347,18 @@ def unadapted(pair: Pair) -> Pair:
     return dataclasses.replace(pair, kernel=wrappers.unadapted(pair.kernel))
 
 
-def around(call: Function, pair: Pair, changes: Counter[str], after_change: Function) -> Function:
+def around(
+    call: Function,
+    is_proven: IsProven,
+    pair: Pair,
+    changes: Counter[str],
+    after_change: Callable[[], Function],
+) -> Function:
     """
     Gives a function that calls `call` while the pair's settings stay as they are. For values that
-    are new it calls `after_change`, which is to come here again with another `call`. All three take
-    a call's args and kwargs. `changes` lasts as long as the guard, and counts changes by path.
+    are new it calls `after_change`, which is to come here again with another `call`, and give the
+    result. Those take a call's args and kwargs. `changes` lasts as long as the guard, and counts
+    changes by path.
     """
     watch: _Watch | None = getattr(_starting, "watch", None)
     is_first = not watch or watch.changes is not changes
@@ -288,5 +367,5 @@ def around(call: Function, pair: Pair, changes: Counter[str], after_change: Func
     settings = watch.settings()
     if is_first and not settings.all:
         return call
-    watch.add(call, settings)
+    watch.add(call, is_proven, settings)
     return watch.function()

@@ -120,6 +120,24 @@ class Dispatcher:
             complete &= not site.lease or (site.lease.is_answer and not site.lease.is_pending)
         return complete
 
+    def is_proven(self, args: Args, kwargs: Kwargs, waits: bool) -> bool:
+        """Whether the call has a lease. With `waits` its trial is awaited, and may find it slow."""
+        try:
+            call = call_class.describe(
+                args, kwargs, self._pair.options, self._sites.scalars.varying
+            )
+            if call.device is None:
+                return False
+            if waits and not _is_capturing(call.device):
+                lease = self._verdicts.obtain(
+                    call, None, args, kwargs, in_checkpoint=True, must_wait=True
+                )
+            else:
+                lease = self._verdicts.ask(call, torch.are_deterministic_algorithms_enabled())
+        except (TypeError, GuardError):
+            return False
+        return lease.route == daemon.LEASED or (waits and lease.reason == "slower")
+
     def _decide(
         self, args: Args, kwargs: Kwargs, key: bytes, step: int, in_checkpoint: int, recomputed: int
     ) -> Any:
