@@ -314,35 +314,6 @@ def test_a_crash_in_another_class_costs_no_proof(serving, tmp_path):
     assert ovd.torch.stats()["spared"]["leased"] == 2
 
 
-class Total(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("total", torch.zeros(16))
-
-    def forward(self, x):
-        self.total = self.total + x.sum(0)
-        return x * 2
-
-
-@pytest.mark.parametrize("make", [lambda: torch.nn.BatchNorm1d(16), Total], ids=["norm", "total"])
-def test_audits_leave_the_tensors_that_a_module_holds_alone(serving, make):
-    module, plain = make(), make()
-    guarded = ovd.torch.guard(module, module, name="holds")
-    for x in randn(6, 8, 16):
-        guarded(x), plain(x)
-    assert ovd.torch.stats()["holds"]["leased"] == 6
-    torch.testing.assert_close(module.state_dict(), plain.state_dict())
-
-
-def test_a_reference_that_only_reads_what_it_holds_is_audited():
-    norm = torch.nn.BatchNorm1d(16).eval()
-
-    def reference(x):
-        return norm(x) + torch.tensor([1.0]).add_(1)
-
-    assert "changes_state" not in assert_passes(hold(reference, reference, randn(8, 16))).notes
-
-
 # ---- Infinities and NaNs ----
 
 

@@ -8,7 +8,7 @@ import math
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -56,6 +56,7 @@ class _Audit:
     pair: Pair
     described: Call
     device: torch.device
+    state_notes: Mapping[str, Any]
     gradients: bool = False
     careful: bool = False
     window: LiveWindow | None = None  # in place of the whole call
@@ -110,6 +111,8 @@ class Audits:
         self._warned: set[str] = set()
         # A reference may itself call a guard.
         self._busy_threads: set[int] = set()
+        # Those that have called each guard that has state.
+        self._state_threads: dict[str, set[int]] = {}
 
     def run(
         self,
@@ -123,8 +126,7 @@ class Audits:
         """Returns the result of `launch`, and how many equal calls need not come here."""
         share = lease.settings.audit_share
         is_wanted = share or lease.settings.audit_auto
-        # An audit would update the tensors that the reference holds a second time.
-        if not is_wanted or call.device is None or lease.notes.get("changes_state"):
+        if not is_wanted or call.device is None or self._shares_state(pair, lease):
             return launch(), _IDLE_SKIP
         thread = threading.get_ident()
         if thread in self._busy_threads or torch._C._are_functorch_transforms_active():
@@ -133,8 +135,8 @@ class Audits:
         state = self._class_of(lease.call, call)
         is_due, skip = self._offer(state, lease.call, share)
         if is_due and len(self._outstanding) < _MAX_OUTSTANDING:
-            audit = _Audit(state, lease.call, pair, call, call.device)
             live = LiveCall(pair, lease.notes, call, args, kwargs)
+            audit = _Audit(state, lease.call, pair, call, call.device, live.state_notes)
             self._busy_threads.add(thread)
             try:
                 if not live.can_be_repeated():
@@ -158,6 +160,15 @@ class Audits:
             self._skips.clear()
         self._skips[lease.call] = skip
         return result, skip
+
+    def _shares_state(self, pair: Pair, lease: daemon.Lease) -> bool:
+        """An audit puts the state back for a moment, which would undo another thread's update."""
+        if not lease.notes.get("state"):
+            return False
+        threads = self._state_threads.setdefault(pair.name, set())
+        if len(threads) < 2 and torch._C._current_graph_task_id() < 0:
+            threads.add(threading.get_ident())
+        return len(threads) > 1
 
     def collect(self) -> None:
         """Acts on the audits that the GPU has finished."""
@@ -317,7 +328,9 @@ class Audits:
             f"in an audit of a live call ({audit.described.text}): {output} is not the reference's"
         )
         verdict = Verdict("wrong_result", detail, live=True)
-        script = repro.script(audit.pair, audit.described, None, None, verdict)
+        script = repro.script(
+            audit.pair, audit.described, None, None, verdict, (), audit.state_notes
+        )
         self._report(audit.call, audit.described.class_keys, replace(verdict, script=script))
         if audit.call.name not in self._warned:
             self._warned.add(audit.call.name)

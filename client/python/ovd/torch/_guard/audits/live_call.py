@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ovd.torch._guard.audits.live_state import LiveState
 from ovd.torch._guard.calls import arguments
 from ovd.torch._guard.calls.call_class import Call
 from ovd.torch._guard.checks import accuracy
@@ -89,6 +90,9 @@ class LiveCall:
         self._saved: dict[int, Tensor] = {}
         self._has_gradients: list[bool] = []
         self._piece = _MOST_PIECE
+        # What the trial has learnt of the variables that a call changes, and then their values.
+        self.state_notes: Mapping[str, Any] = notes.get("state", {})
+        self._state: LiveState | None = None
 
     def with_leaves(self, leaves: list[Any]) -> "LiveCall":
         """The same call, with other values."""
@@ -110,6 +114,7 @@ class LiveCall:
         """An estimate, in bytes, of what running the reference takes."""
         needed = int(self._notes.get("reference_bytes", 0))
         needed += 2 * _bytes(self._inputs[key] for key in self._written)
+        needed += 3 * int(self.state_notes.get("bytes", 0))
         if gradients:
             needed = 3 * (needed + _bytes(self._inputs[key] for key in self._trained))
         if careful:
@@ -126,20 +131,27 @@ class LiveCall:
 
     def can_check_gradients(self) -> bool:
         """That runs the kernel again, on copies of what it may write. A copy is always aligned."""
+        if self.state_notes.get("has_history"):
+            return False
         copied = self._written | self._destroyed
         return bool(self._trained) and all(self._inputs[key].data_ptr() % 16 == 0 for key in copied)
 
     def save_inputs(self) -> None:
         """Call this before the kernel runs."""
         self._saved = {key: self._inputs[key].clone() for key in self._written}
+        if self.state_notes:
+            self._state = LiveState(self._pair.reference, self.state_notes)
 
     def restore_inputs(self) -> None:
+        if self._state:
+            self._state.undo_call()
         for key, saved in self._saved.items():
             self._inputs[key].data.copy_(saved)
 
     def updates_graph(self) -> bool:
         """Whether the call changes, in place, a tensor that autograd follows."""
-        return any(key in self._written - self._destroyed for key in self._trained)
+        updated = self._written - self._destroyed
+        return self.state_notes.get("has_history") or any(key in updated for key in self._trained)
 
     def answer_with_reference(self, result: object) -> None:
         """Gives the job's tensors the reference's values, and leaves their graph as it is."""
@@ -148,7 +160,7 @@ class LiveCall:
             output.data.copy_(value)
 
     def outputs(self, result: object) -> list[Tensor]:
-        """The job's own results, and the arguments that the call has updated."""
+        """The job's own results, and the arguments and state that the call has updated."""
         inputs = self._inputs
         if clear := self._pair.options.clear_unspecified:
             inputs = inputs | {key: inputs[key].clone() for key in self._written}
@@ -233,7 +245,8 @@ class LiveCall:
 
     def _outputs(self, result: object, inputs: Mapping[int, Tensor]) -> list[Tensor]:
         updated = self._written - self._destroyed
-        return [*_tensors(result), *(inputs[key] for key in inputs if key in updated)]
+        held = self._state.tensors() if self._state else ()
+        return [*_tensors(result), *(inputs[key] for key in inputs if key in updated), *held]
 
     def _originals(self, change: Change | None) -> dict[int, Tensor]:
         """The inputs as they were before the call. They must not be written to."""
@@ -250,12 +263,20 @@ class LiveCall:
     def _forward(self, function: Function, change: Change | None = None) -> list[Tensor]:
         inputs = self._originals(change)
         inputs |= {key: inputs[key].clone() for key in self._written}
-        result = self._call(function, inputs)
-        if clear := self._pair.options.clear_unspecified:
-            self._call(clear, inputs)
-        return self._outputs(result, inputs)
+        with self._as_before_call():
+            result = self._call(function, inputs)
+            if clear := self._pair.options.clear_unspecified:
+                self._call(clear, inputs)
+            return [each.clone() if self._state else each for each in self._outputs(result, inputs)]
+
+    def _as_before_call(self) -> contextlib.AbstractContextManager[None]:
+        return self._state.as_before_call() if self._state else contextlib.nullcontext()
 
     def _backward(self, function: Function, change: Change | None = None) -> list[Tensor]:
+        with self._as_before_call():
+            return self._gradients(function, change)
+
+    def _gradients(self, function: Function, change: Change | None) -> list[Tensor]:
         inputs = self._originals(change)
         sources = [inputs[key].requires_grad_() for key in self._trained]
         # These hooks take the place of the job's, such as those of a checkpoint.

@@ -1,50 +1,240 @@
-"""Notices that a function changes tensors that it holds, such as a batch norm's statistics."""
+"""
+The state of a guard in its trial: the variables that the reference changes from call to call, such
+as a batch norm's statistics. Each call starts from the same state, and its changes are results.
+"""
 
-import weakref
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
+from torch import Tensor
 
-from ovd.torch._guard.calls.arguments import leaves
-from ovd.torch._guard.data.dispatch_mode import DispatchMode
+from ovd.torch._guard.checks import held_tensors
+from ovd.torch._guard.checks.outcome import digest
+from ovd.torch._guard.checks.passes import STATE, Key
+from ovd.torch._guard.checks.variables import Snapshot, Variable, distinct_elements, is_dense
+from ovd.torch._guard.functions import origin
+from ovd.torch._guard.functions.dependencies import Dependencies
+from ovd.torch._guard.records import Function, Pair
+
+# What tells each variable's value from another, by name and then by path.
+Marks = dict[str, dict[str, object]]
+# Runs the reference's passes on one of two sets of inputs, in a context, and gives its results
+# and gradients.
+Probe = Callable[[bool, AbstractContextManager[Any]], list[Any]]
+
+# With more names than this, the notes have none, which stands for every variable.
+_MOST_NAMES = 40
 
 
-def _storages(value: object) -> list[torch.UntypedStorage]:
-    tensors = (each for each in leaves((value,), {}) if isinstance(each, torch.Tensor))
-    return [each.untyped_storage() for each in tensors if each.layout == torch.strided]
+def snapshots(function: Function, needs: Dependencies | None = None) -> Callable[[], Snapshot]:
+    """Gives a function that takes a snapshot of what `function` holds."""
+    needs = needs or Dependencies(function)
+    roots = (function, *needs.functions, *needs.modules)
+    return functools.partial(Snapshot, roots, functools.cache(origin.release))
 
 
-class HeldState(DispatchMode):
-    """Watches one call, which is given these leaves."""
+def _mark(value: object) -> object:
+    if isinstance(value, Tensor) and is_dense(value):
+        return value.dtype, value.shape, digest(value)
+    return repr(value) if isinstance(value, int | float | str | None) else type(value)
 
-    def __init__(self, arguments: Sequence[Any]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._given = set(_storages(list(arguments)))
-        self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._written: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._held: set[weakref.ref[torch.UntypedStorage]] = set()
 
-    def has_changed(self) -> bool:
-        """Whether it wrote to one, or put a new one in its place. Drop the call's result first."""
-        return bool(self._written or (self._made and any(each() is None for each in self._held)))
+def _is_compared(value: object) -> bool:
+    return is_dense(value) or type(value) in (int, float)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if not isinstance(func, torch._ops.OpOverload):
-            return result
-        parameters = {each.name: each for each in func._schema.arguments}
-        named = dict(zip(parameters, args, strict=False), **(kwargs or {}))
-        used = set()
-        for name, value in named.items():
-            alias = parameters[name].alias_info
-            # The schemas of batch norms leave these writes out.
-            is_statistic = name.startswith("running_") and named.get("training")
-            for storage in _storages(value):
-                used.add(storage)
-                if storage not in self._given and storage not in self._made:
-                    self._held.add(weakref.ref(storage))
-                    if is_statistic or (alias and alias.is_write):
-                        self._written.add(storage)
-        self._made.update(each for each in _storages(result) if each not in used)
-        return result
+
+class HeldState:
+    def __init__(self, pair: Pair) -> None:
+        needs = Dependencies(pair.reference)
+        self._kernel, self._snapshot = pair.kernel, snapshots(pair.reference, needs)
+        # If so, the reference must run before the kernel has changed anything.
+        self.may_exist = bool(needs.run_state or self._snapshot().tensors())
+        self._start: Snapshot | None = None
+        # By name: the variables that are put back before each call, those of them that are
+        # compared, those that build on their last value, and all that the reference has changed.
+        self.names: set[str] = set()
+        self.compared: set[str] = set()
+        self._accumulators: set[str] = set()
+        self._changed: set[str] = set()
+        # The paths of the tensors that the reference reads or returns, and of those it returns.
+        self._read: set[str] = set()
+        self._returned: set[str] = set()
+        self._has_history = False
+
+    def begin(self) -> None:
+        """Calls start from what the functions hold now."""
+        self._start = self._snapshot()
+        self._start.copy_tensors(None, "cpu")
+
+    def reset(self, zeroes: bool = False) -> None:
+        """With `zeroes`, sums and averages start from zero, so that their size hides no error."""
+        if not self._start or not self.names:
+            return
+        self._restore(self.names)
+        for tensor in self._start.tensors(self._accumulators).values() if zeroes else ():
+            if tensor.is_floating_point() and not tensor.requires_grad:
+                distinct_elements(tensor.data).zero_()
+
+    def _restore(self, names: Collection[str]) -> None:
+        assert self._start
+        self._start.restore(names)
+        for tensor in self._start.tensors(names).values():
+            if tensor.grad_fn and not tensor._is_view():
+                tensor.detach_()
+
+    @contextlib.contextmanager
+    def kept(self, names: Collection[str] | None = None) -> Iterator[None]:
+        """Undoes a block's changes to the state, or to the variables with these names."""
+        names = self.names if names is None else names
+        if not names:
+            yield
+            return
+        before = self._snapshot()
+        before.copy_tensors(names, "cpu")
+        try:
+            yield
+        finally:
+            before.restore(names)
+
+    def compare(self, names: Collection[str]) -> None:
+        """Takes these variables for state too."""
+        self.names.update(names)
+        self.compared.update(names)
+
+    def all_names(self) -> set[str]:
+        return {each.name for each in self._snapshot().variables.values()}
+
+    def results(self, when: str = "") -> dict[Key, Any]:
+        found = {
+            Key(STATE, f"the held variable {path}{when}"): each.value
+            for path, each in (self._snapshot().variables.items() if self.compared else ())
+            if each.name in self.compared and _is_compared(each.value)
+        }
+        self._has_history |= any(getattr(each, "grad_fn", None) for each in found.values())
+        return found
+
+    def _marks(self, is_wanted: Callable[[str, Variable], bool]) -> Marks:
+        marks: Marks = {}
+        for path, each in self._snapshot().variables.items():
+            if is_wanted(path, each):
+                marks.setdefault(each.name, {})[path] = _mark(each.value)
+        return marks
+
+    @contextlib.contextmanager
+    def other_changes(self) -> Iterator[set[str]]:
+        """Around the reference. Collects the names that it has not been seen to change before."""
+        found: set[str] = set()
+        marks = functools.partial(self._marks, lambda _, each: each.name not in self._changed)
+        before = marks()
+        yield found
+        after = marks()
+        found.update(name for name in before | after if before.get(name) != after.get(name))
+
+    @contextlib.contextmanager
+    def stray_writes(self) -> Iterator[dict[str, str]]:
+        """Around the kernel. Collects the tensors that it changes and the reference only reads,
+        as names by path, and puts them back."""
+
+        def marks() -> dict[str, Any]:
+            found = self._marks(lambda path, v: path in self._read and v.name not in self._changed)
+            return {path: (name, mark) for name in found for path, mark in found[name].items()}
+
+        strays: dict[str, str] = {}
+        before = marks() if self._read else {}
+        yield strays
+        for path, (name, mark) in marks().items() if before else ():
+            old = before.get(path, (name, mark))[1]
+            # A table that has only grown is a cache.
+            if old != mark and not (type(old) is type(mark) is tuple and old[1] != mark[1]):
+                strays[path] = name
+        if strays:
+            self._restore(set(strays.values()))
+
+    def study(self, probe: Probe) -> None:
+        """Runs the reference before the kernel's first call, to learn what it reads and changes."""
+        with self.other_changes() as names:
+            try:
+                probe(False, contextlib.nullcontext())
+            except Exception:
+                self._restore(self.all_names())
+                raise
+        self.learn(names, probe)
+
+    def _note_uses(self, probe: Probe) -> None:
+        reads, returned = held_tensors.Reads(), []
+        # Watching a function's ops can make it fail, which is not its fault.
+        with contextlib.suppress(Exception):
+            returned = held_tensors.storages(probe(False, reads))
+        memory = {path: each.untyped_storage() for path, each in self._snapshot().tensors().items()}
+        self._returned |= {path for path, each in memory.items() if each in returned}
+        self._read |= self._returned | {p for p, each in memory.items() if each in reads.storages}
+
+    def learn(self, names: set[str], probe: Probe) -> None:
+        """Tells the state, among the variables that the reference has changed, from its caches."""
+
+        def after(*inputs: bool) -> Marks:
+            self._restore(self.names | names)
+            for are_other in inputs:
+                probe(are_other, contextlib.nullcontext())
+            return self._marks(lambda _, each: each.name in names)
+
+        if not names:
+            self.reset()
+            self._note_uses(probe)
+            return
+        self._changed |= names
+        own, again, other, second = after(False), after(False), after(True), {}
+        # A cache of keys and values may have no room for a second call.
+        with contextlib.suppress(RuntimeError, IndexError, AssertionError, ValueError):
+            second = after(True, False)
+        self._restore(self.names | names)
+        self._note_uses(probe)
+
+        snapshot, shared = self._snapshot(), self._shared_names()
+        without_tensors = {name for name in names if not snapshot.tensors([name])}
+        for name in names:
+            accumulates = second.get(name) != own.get(name)
+            follows_data = other.get(name) != own.get(name)
+            paths = snapshot.tensors([name]).keys()
+            if name in without_tensors:
+                is_timer = again.get(name) != own.get(name)
+                is_compared = name in shared and follows_data and not is_timer
+                self.names.update([name] if accumulates and name in shared else [])
+            elif name in shared:
+                is_compared = accumulates or follows_data or not paths & self._read
+            else:
+                # What only the reference has, and the call itself uses up, is a workspace.
+                is_compared = not paths & (self._returned if accumulates else self._read)
+            if is_compared:
+                self.compare([name])
+                self._accumulators.update([name] if accumulates else [])
+        # A flag or a position belongs to the tensors that change with it.
+        if self.compared & names:
+            self.names |= without_tensors
+
+    def _shared_names(self) -> set[str]:
+        """Of the variables that the kernel can reach too."""
+        theirs = snapshots(self._kernel)()
+        places = {(id(each.holder), each.name) for each in theirs.variables.values()}
+        memory = {each.untyped_storage() for each in theirs.tensors().values()}
+        return {
+            each.name
+            for each in self._snapshot().variables.values()
+            if (id(each.holder), each.name) in places
+            or (is_dense(each.value) and each.value.untyped_storage() in memory)
+        }
+
+    def notes(self) -> dict[str, Any]:
+        """For the job, and for the script of a denial. It is empty if there is no state."""
+        if not self.names:
+            return {}
+        is_short = len(self.names) <= _MOST_NAMES
+        return {
+            "names": sorted(self.names) if is_short else [],
+            "compared": sorted(self.compared)[:_MOST_NAMES],
+            "bytes": sum(each.nbytes for each in self._snapshot().tensors(self.names).values()),
+            "has_history": self._has_history,
+        }

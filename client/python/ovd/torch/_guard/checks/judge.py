@@ -14,7 +14,15 @@ from ovd.torch._guard.checks import accuracy, outcome, witnesses
 from ovd.torch._guard.checks.accuracy import Allowance, Mismatch
 from ovd.torch._guard.checks.footprint import Trace
 from ovd.torch._guard.checks.outcome import BACKWARD, Outcome
-from ovd.torch._guard.checks.passes import GRADIENT, RESULT, Key, Tensors, input_key, is_closure
+from ovd.torch._guard.checks.passes import (
+    GRADIENT,
+    RESULT,
+    STATE,
+    Key,
+    Tensors,
+    input_key,
+    is_closure,
+)
 from ovd.torch._guard.checks.runner import Failure, NoMemory, Refused, Runner, Untried
 from ovd.torch._guard.checks.witnesses import Change
 from ovd.torch._guard.data.cases import Case
@@ -110,7 +118,8 @@ class Judge:
         }
         if suspects:
             both = (*results.values(), *wanted.values())
-            if case.round == "signed" and not all(map(accuracy.is_finite, both)):
+            may_be_invalid = case.round == "signed" or case.state == "zeroed"
+            if may_be_invalid and not all(map(accuracy.is_finite, both)):
                 raise Untried(f"the function is not defined on {case.text}")
             self._decide(case, suspects, replace(expected, tensors=wanted), allowances)
         self._check_aliases(actual, expected)
@@ -124,6 +133,8 @@ class Judge:
     def _check_structure(self, actual: Outcome, expected: Outcome) -> None:
         for key in {**expected.structure, **actual.structure}:
             got, wanted = (each.structure.get(key, "missing") for each in (actual, expected))
+            if got != wanted and key.kind == STATE:
+                raise Failure("wrong_result", f"{key.text} is {got}, and should be {wanted}")
             if got != wanted:
                 raise GuardError(
                     f"ovd: {self._runner.pair.name}: the results differ in structure: {key.text} "
@@ -144,6 +155,9 @@ class Judge:
             is_ours = (key, other) in actual.aliases
             # No job can rely on where autograd puts a gradient.
             if other in spent or (key.kind == GRADIENT and (key in in_spent or not is_ours)):
+                continue
+            # A copy of the state is as good as the state itself.
+            if not is_ours and STATE in (key.kind, other.kind):
                 continue
             name = other.text if other.leaf is None else f"the input {self._call.names[other.leaf]}"
             name = "its own other elements" if other == key else name
@@ -219,7 +233,7 @@ class Judge:
             return allowance
         # Other values are there to find gross errors. They may leave a whole result as the small
         # difference of large terms, as a confident prediction leaves a loss and its gradient.
-        peak = self._peaks.get(key, 0.0)
+        peak = 0.0 if key.kind == STATE and case.state else self._peaks.get(key, 0.0)
         return replace(
             allowance,
             may_cancel=True,

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from ovd.torch._guard.checks import accuracy
 from ovd.torch._guard.checks.outcome import BACKWARD, FORWARD, Scope
-from ovd.torch._guard.checks.passes import Passes
 from ovd.torch._guard.checks.runner import Failure, Runner, Untried
 from ovd.torch._guard.data import edits, inputs
 from ovd.torch._guard.data.cases import Case
@@ -44,7 +43,7 @@ def _outputs(
 ) -> list[Tensor]:
     """The floats that the case's last pass gives."""
     with stage(FORWARD):
-        passes = Passes(function, runner.call, *inputs.make(case, None))
+        passes = runner.passes(function, case, inputs.make(case, None))
         passes.forward()
     found = [*passes.results.values(), *(passes.inputs[leaf] for leaf in written)]
     if case.incoming is not None:

@@ -13,9 +13,10 @@ import torch
 
 from ovd.torch._guard.calls.call_class import Call
 from ovd.torch._guard.checks import incoming, speed
+from ovd.torch._guard.checks.held_state import HeldState
 from ovd.torch._guard.checks.judge import Judge
 from ovd.torch._guard.checks.outcome import Outcome
-from ovd.torch._guard.checks.passes import Key, input_key
+from ovd.torch._guard.checks.passes import STATE, Key, input_key
 from ovd.torch._guard.checks.runner import Failure, Monitor, Runner
 from ovd.torch._guard.data import cases
 from ovd.torch._guard.data.cases import Case
@@ -69,9 +70,14 @@ def chosen_cases(pair: Pair, own: Case, others: Sequence[OtherClass]) -> Iterato
 
 class OtherClasses:
     def __init__(
-        self, pair: Pair, own: Case, others: Sequence[OtherClass], monitor: Monitor
+        self,
+        pair: Pair,
+        own: Case,
+        others: Sequence[OtherClass],
+        monitor: Monitor,
+        state: HeldState,
     ) -> None:
-        self._pair, self._monitor = pair, _Blameless(monitor)
+        self._pair, self._monitor, self._state = pair, _Blameless(monitor), state
         self._chosen = list(chosen_cases(pair, own, others))
         self.cases = [case for case, _ in self._chosen]
         # What the kernel gave before the trial, by the class's place in `cases`.
@@ -79,12 +85,18 @@ class OtherClasses:
 
     def _run(self, index: int) -> dict[Key, int]:
         case, notes = self._chosen[index]
-        runner = Runner(self._pair, case.call, self._monitor)
+        runner = Runner(self._pair, case.call, self._monitor, self._state)
         tuning.adopt(notes.get("tuning"))
         # Of an expected outcome, a run needs only the keys of the inputs to record.
         keys = (input_key(case.call, leaf) for leaf in notes.get("writes", ()))
         written = Outcome(tensors=dict.fromkeys(keys, torch.empty(0)))
-        return runner.with_memory(3 * case.bytes, lambda: _kernel(runner, case, written).digests())
+        state = notes.get("state")
+        self._state.reset()
+        with self._state.kept((state["names"] or self._state.all_names()) if state else ()):
+            found = runner.with_memory(
+                3 * case.bytes, lambda: _kernel(runner, case, written).digests()
+            )
+        return {key: value for key, value in found.items() if key.kind != STATE}
 
     def run_before(self) -> None:
         for index in range(len(self._chosen)):
@@ -96,7 +108,7 @@ class OtherClasses:
         """A class whose results have changed since run_before(), and are wrong."""
         for index, before in self._digests.items():
             case = self.cases[index]
-            runner = Runner(self._pair, case.call, self._monitor)
+            runner = Runner(self._pair, case.call, self._monitor, self._state)
             if runner.has_faulted():
                 break
             try:

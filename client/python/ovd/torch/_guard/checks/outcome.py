@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from ovd.torch._guard.calls.call_class import Call
 from ovd.torch._guard.checks import accuracy, aliasing, incoming
 from ovd.torch._guard.checks.passes import (
     INPUT,
-    RESULT,
+    STATE,
     Key,
     Passes,
     Tensors,
@@ -145,6 +146,14 @@ def observe(
         tensor = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
         outcome.tensors[key] = tensor.clone() if is_copied else tensor
 
+    def record_results(results: dict[Key, Any], are_copied: bool) -> None:
+        for key, value in results.items():
+            outcome.structure[key] = _describe(value)
+            if isinstance(value, Tensor):
+                record(key, value, are_copied or key.kind == STATE)
+            elif isinstance(value, numbers.Number):
+                record(key, number_as_tensor(value), False)
+
     with scope(FORWARD):
         passes.forward()
     meanwhile()
@@ -155,14 +164,9 @@ def observe(
     inputs = {input_key(call, leaf): tensor for leaf, tensor in passes.inputs.items()}
     outcome.aliases = aliasing.result_aliases(passes.results, inputs)
     outputs = passes.differentiable()
-    outcome.differentiable = frozenset(key for key in outputs if key.kind == RESULT)
+    outcome.differentiable = frozenset(key for key in outputs if key.kind != INPUT)
     # A backward pass may write over what the forward pass left.
-    for key, value in passes.results.items():
-        outcome.structure[key] = _describe(value)
-        if isinstance(value, Tensor):
-            record(key, value, copies or bool(outputs))
-        elif isinstance(value, numbers.Number):
-            record(key, number_as_tensor(value), False)
+    record_results(passes.results, copies or bool(outputs))
     for leaf, tensor in passes.inputs.items():
         is_written = leaf in outcome.changed or _version(tensor) != versions[leaf]
         if is_written if keep is None else leaf in keep:
@@ -173,7 +177,8 @@ def observe(
             outcome.incoming[key] = gradient
     if overwrites_results:
         for key in outcome.differentiable - {key for key, _ in outcome.aliases}:
-            outputs[key].detach().zero_()
+            if key.kind != STATE:
+                outputs[key].detach().zero_()
     if outcome.incoming:
         placed = {key: place(gradient) for key, gradient in outcome.incoming.items()}
         given = {key: digest(unexpanded(gradient)) for key, gradient in placed.items()}
@@ -186,5 +191,7 @@ def observe(
         outcome.aliases.update(aliasing.aliases(passes.gradients, inputs | passes.results))
         for key, gradient in passes.gradients.items():
             record(key, gradient, copies)
+    if call.modes.grad:
+        record_results(passes.state(" after the backward pass"), True)
     outcome.generator = generators.used()
     return outcome

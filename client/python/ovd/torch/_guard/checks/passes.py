@@ -16,12 +16,12 @@ from ovd.torch._guard.records import Args, Function, Kwargs
 class Key(NamedTuple):
     """Names something that a call computes."""
 
-    kind: str  # RESULT, INPUT or GRADIENT
+    kind: str  # RESULT, INPUT, GRADIENT or STATE
     text: str
     leaf: int | None = None  # for an argument or its gradient
 
 
-RESULT, INPUT, GRADIENT = "result", "input", "gradient"
+RESULT, INPUT, GRADIENT, STATE = "result", "input", "gradient", "state"
 Tensors = dict[Key, Tensor]
 
 
@@ -84,12 +84,22 @@ def _graph_leaves(outputs: Iterable[Tensor]) -> Iterator[Tensor]:
 
 
 class Passes:
-    """Each pass returns the seconds that it took, up to the end of `synchronize`."""
+    """
+    Each pass returns the seconds that it took, up to the end of `synchronize`. `state` gives the
+    held variables that count as results, and takes words to add to their names.
+    """
 
     def __init__(
-        self, function: Function, call: Call, args: Args, kwargs: Kwargs, autocasts: bool = True
+        self,
+        function: Function,
+        call: Call,
+        args: Args,
+        kwargs: Kwargs,
+        state: Callable[[str], dict[Key, Any]] = lambda _: {},
+        autocasts: bool = True,
     ) -> None:
         assert call.device
+        self.state = state
         self.function, self._call, self._device_type = function, call, call.device.type
         self._autocasts = autocasts and call.modes.autocast is not None
         self._anchor = torch.zeros((), requires_grad=True)
@@ -126,7 +136,7 @@ class Passes:
             result = self.function(*self.args, **self.kwargs)
             synchronize()
             elapsed_s = time.perf_counter() - start
-        self.results = dict(flatten(result))
+        self.results = dict(flatten(result)) | self.state("")
         return elapsed_s
 
     def differentiable(self) -> Tensors:

@@ -1,6 +1,7 @@
 """Runs a trial's kernel and reference on its cases, under the worker's deadlines and memory."""
 
 import contextlib
+import functools
 import gc
 import re
 import time
@@ -15,14 +16,15 @@ from torch import Tensor
 
 from ovd.torch._guard.calls.call_class import Call, leaves, rebuild
 from ovd.torch._guard.checks import accuracy, incoming, outcome
+from ovd.torch._guard.checks.held_state import HeldState
 from ovd.torch._guard.checks.outcome import BACKWARD, FORWARD, Outcome, Scope
-from ovd.torch._guard.checks.passes import INPUT, Key, Passes
+from ovd.torch._guard.checks.passes import RESULT, Key, Passes
 from ovd.torch._guard.checks.witnesses import Change
 from ovd.torch._guard.data import inputs
 from ovd.torch._guard.data.cases import Case
 from ovd.torch._guard.data.fenced_memory import Memory
 from ovd.torch._guard.data.values import unexpanded
-from ovd.torch._guard.records import GuardError, Pair, Verdict
+from ovd.torch._guard.records import Args, Function, GuardError, Kwargs, Pair, Verdict
 
 _T = TypeVar("_T")
 
@@ -66,6 +68,8 @@ class Failure(Exception):
         self.reason, self.detail, self.evidence = reason, detail, evidence
         # Equal for two failures with about the same wrong value in the same element.
         self.place = place
+        # The names of held tensors that it should have left alone.
+        self.strays: list[str] = []
 
 
 class Raised(Failure):
@@ -112,8 +116,9 @@ def _rejects_arguments(error: Exception) -> bool:
 
 
 class Runner:
-    def __init__(self, pair: Pair, call: Call, monitor: Monitor) -> None:
+    def __init__(self, pair: Pair, call: Call, monitor: Monitor, state: HeldState) -> None:
         assert call.device
+        self.state = state
         self.pair, self.call, self.monitor, self.device = pair, call, monitor, call.device
         self.reserved_bytes = self.used_bytes = 0
         self.compile_s = 0.0
@@ -219,21 +224,52 @@ class Runner:
             )
         return found
 
+    def passes(
+        self, function: Function, case: Case, arguments: tuple[Args, Kwargs], autocasts: bool = True
+    ) -> Passes:
+        """Prepares a call, and gives the functions the state that the case starts from."""
+        self.state.reset(zeroes=case.state == "zeroed")
+        return Passes(function, self.call, *arguments, self.state.results, autocasts)
+
+    def _probe(
+        self, case: Case, are_other: bool, context: AbstractContextManager[Any]
+    ) -> list[Any]:
+        """held_state.Probe."""
+        case = replace(case, seed=_OTHER_SEED) if are_other else case
+        passes = Passes(self.pair.reference, self.call, *inputs.make(case, None))
+        with context:
+            passes.forward()
+        outputs = passes.differentiable().items()
+        if outputs:
+            seed = _OTHER_SEED * are_other
+            passes.backward({k: incoming.generate(v, incoming.RANDOM, seed) for k, v in outputs})
+        return [*passes.results.values(), *passes.gradients.values()]
+
+    def study_state(self, case: Case) -> None:
+        with self.reference_stage(case):
+            self.state.study(functools.partial(self._probe, case))
+
     def expect(self, case: Case, form: str) -> Outcome:
         """Runs the reference, and makes incoming gradients of that form for its outputs. The
         results are copies, as it may return a buffer that its next call, or the kernel, writes."""
 
         def run() -> Outcome:
             seeds = iter(range(1 << 30))
-            passes = Passes(self.pair.reference, self.call, *inputs.make(case, None))
+            passes = self.passes(self.pair.reference, case, inputs.make(case, None))
             largest = max(map(accuracy.largest, passes.inputs.values()))
-            found = outcome.observe(
-                passes,
-                self.call,
-                lambda _, output: incoming.generate(output, form, next(seeds)),
-                clear_unspecified=self.pair.options.clear_unspecified,
-                copies=True,
-            )
+            with self.state.other_changes() as names:
+                found = outcome.observe(
+                    passes,
+                    self.call,
+                    lambda _, output: incoming.generate(output, form, next(seeds)),
+                    clear_unspecified=self.pair.options.clear_unspecified,
+                    copies=True,
+                    **self._around("", passes, case, lambda _: contextlib.nullcontext),
+                )
+            if names:
+                del passes, found
+                self.state.learn(names, functools.partial(self._probe, case))
+                return run()
             found.largest_input = largest
             return found
 
@@ -256,7 +292,7 @@ class Runner:
                         value.requires_grad
                     )
             arguments = rebuild(args, kwargs, [changed.get(id(value), value) for value in values])
-            return Passes(self.pair.reference, self.call, *arguments, autocasts=not change.is_wider)
+            return self.passes(self.pair.reference, case, arguments, autocasts=not change.is_wider)
 
         with self.reference_stage(case):
             passes = changed_arguments()
@@ -273,7 +309,8 @@ class Runner:
             )
 
     def _scope(self, case: Case, passes: Passes, form: str, inner: Scope) -> Scope:
-        # A kernel may compile for any sizes and scalars, and for a count that it reads from a mask.
+        # A kernel may compile for any sizes and scalars, for a count that it reads from a mask,
+        # and for a position that it holds.
         signature = tuple(
             (value.shape, value.stride(), accuracy.is_rounded(value.dtype) or outcome.digest(value))
             if isinstance(value, Tensor)
@@ -284,7 +321,8 @@ class Runner:
         @contextlib.contextmanager
         def scope(name: str) -> Iterator[None]:
             key = (signature, name, name == BACKWARD and form == incoming.EXPANDED)
-            with self.kernel_stage(case, name, key not in self._compiled), inner(name):
+            is_first = key not in self._compiled or bool(case.state)
+            with self.kernel_stage(case, name, is_first), inner(name):
                 yield
             self._compiled.add(key)
 
@@ -304,7 +342,7 @@ class Runner:
             if given is not None and (given.shape, given.device) == (output.shape, output.device):
                 return given
             # This shows whether the kernel differentiates what the reference detaches.
-            return None if key.kind == INPUT else incoming.generate(output, form, 0)
+            return incoming.generate(output, form, 0) if key.kind == RESULT else None
 
         def place(gradient: Tensor) -> Tensor:
             if memory is None or gradient.device != self.device:
@@ -314,18 +352,25 @@ class Runner:
             placed = memory.empty_strided(source.shape, source.stride(), source.dtype, name)
             return placed.copy_(source).expand(gradient.shape)
 
-        passes = Passes(self.pair.kernel, self.call, *inputs.make(case, memory))
-        return outcome.observe(
-            passes,
-            self.call,
-            gradient_for,
-            scope=self._scope(case, passes, form, inner),
-            keep=expected.written if expected else (),
-            place=place,
-            clear_unspecified=self.pair.options.clear_unspecified,
-            copies=memory is not None and expected is not None,
-            **self._around(sequence, passes, case, lambda p: self._scope(case, p, form, inner)),
-        )
+        passes = self.passes(self.pair.kernel, case, inputs.make(case, memory))
+        with self.state.stray_writes() as strays:
+            found = outcome.observe(
+                passes,
+                self.call,
+                gradient_for,
+                scope=self._scope(case, passes, form, inner),
+                keep=expected.written if expected else (),
+                place=place,
+                clear_unspecified=self.pair.options.clear_unspecified,
+                copies=memory is not None and expected is not None,
+                **self._around(sequence, passes, case, lambda p: self._scope(case, p, form, inner)),
+            )
+        if strays:
+            detail = f"the kernel changed the held tensor {min(strays)}, and the reference does not"
+            failure = Failure("stray_write", detail)
+            failure.strays = sorted(set(strays.values()))
+            raise failure
+        return found
 
     def run_fenced(
         self, case: Case, form: str, expected: Outcome | None, placement: str, poison: int
@@ -371,10 +416,17 @@ class Runner:
         def other_call() -> None:
             forward(Passes(passes.function, self.call, *inputs.make(other_case, None)))
 
+        def next_layer() -> None:
+            with self.state.kept():
+                other_call()
+
+        if case.state == "after a call":
+            other_call()
         if sequence == REFILLED:  # as by an optimiser's step
             refill(other_case)
             forward(passes)
             refill(case)
-        if sequence == INTERLEAVED:  # as by a model's next layer
-            return {"meanwhile": other_call}
+            self.state.reset()
+        if sequence == INTERLEAVED:
+            return {"meanwhile": next_layer}
         return {"overwrites_results": sequence == OVERWRITTEN}

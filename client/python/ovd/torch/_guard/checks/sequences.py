@@ -10,7 +10,7 @@ import torch
 
 from ovd.torch._guard.checks import aliasing, incoming
 from ovd.torch._guard.checks.outcome import BACKWARD, FORWARD, Outcome, Scope
-from ovd.torch._guard.checks.passes import Key, Passes, Tensors
+from ovd.torch._guard.checks.passes import STATE, Key, Passes, Tensors
 from ovd.torch._guard.checks.runner import (
     INTERLEAVED,
     OVERWRITTEN,
@@ -121,7 +121,7 @@ class Sequences:
             key: each.data
             for key, each in given.items()
             if isinstance(each, torch.Tensor) and each.layout == torch.strided
-            if key not in borrowed
+            if key not in borrowed and key.kind != STATE
         }
 
     def _reused(self, function: Function, stage: Scope) -> set[Key]:
@@ -130,7 +130,7 @@ class Sequences:
         arguments = None if self._remakes else inputs.make(self._case, None)
         for count in range(_MOST_CALLS):
             given = arguments or inputs.make(self._case, None)
-            outputs = self._outputs(Passes(function, self._runner.call, *given), stage)
+            outputs = self._outputs(self._runner.passes(function, self._case, given), stage)
             if reused := {key for key, _ in aliasing.aliases(outputs, kept)}:
                 return reused
             kept |= {(count, key): each for key, each in outputs.items()}

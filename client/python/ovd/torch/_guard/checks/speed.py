@@ -11,7 +11,6 @@ import torch
 
 from ovd.torch._guard.calls.arguments import leaves
 from ovd.torch._guard.checks import footprint, incoming
-from ovd.torch._guard.checks.held_state import HeldState
 from ovd.torch._guard.checks.index_uses import IndexUses
 from ovd.torch._guard.checks.outcome import BACKWARD, FORWARD
 from ovd.torch._guard.checks.passes import Passes, Tensors
@@ -64,7 +63,7 @@ class _Race:
     def _prepare(self, side: _Side) -> tuple[Passes, Tensors]:
         arguments = self._arguments or inputs.make(self._case, None)
         gradients = {key: incoming.copy(gradient) for key, gradient in self._gradients.items()}
-        return Passes(side.function, self._runner.call, *arguments), gradients
+        return self._runner.passes(side.function, self._case, arguments), gradients
 
     def _run(self, side: _Side, passes: Passes, gradients: Tensors) -> tuple[float, float]:
         with side.stage(FORWARD):
@@ -126,20 +125,18 @@ class Survey:
     trace: footprint.Trace
     peak_bytes: int
     uses: dict[int, Use] = field(default_factory=dict)
-    changes_state: bool = False
 
 
 def survey_reference(runner: Runner, case: Case) -> Survey:
     survey = Survey(footprint.Trace(), case.bytes)
 
     def function(*args: Any, **kwargs: Any) -> None:
-        indices, state = IndexUses(leaves(args, kwargs)), HeldState(leaves(args, kwargs))
+        indices = IndexUses(leaves(args, kwargs))
         peak_memory = footprint.peak_memory(runner.device)
-        with torch.no_grad(), peak_memory as peak, survey.trace, indices, state:
+        with torch.no_grad(), peak_memory as peak, survey.trace, indices:
             runner.pair.reference(*args, **kwargs)
         survey.peak_bytes, survey.uses = peak.bytes or case.bytes, indices.uses
-        survey.changes_state = state.has_changed()
 
     with contextlib.suppress(Refused), runner.reference_stage(case):
-        Passes(function, runner.call, *inputs.make(case, None)).forward()
+        runner.passes(function, case, inputs.make(case, None)).forward()
     return survey

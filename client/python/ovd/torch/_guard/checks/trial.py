@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ovd.torch._guard.calls.call_class import Call
 from ovd.torch._guard.checks import incoming, non_finite, other_classes, speed
+from ovd.torch._guard.checks.held_state import HeldState
 from ovd.torch._guard.checks.judge import Judge
 from ovd.torch._guard.checks.neighbour import Neighbour
 from ovd.torch._guard.checks.other_classes import OtherClass, OtherClasses
@@ -26,7 +27,7 @@ from ovd.torch._guard.checks.sequences import Sequences
 from ovd.torch._guard.data import cases
 from ovd.torch._guard.data.cases import Case
 from ovd.torch._guard.data.inputs import Values
-from ovd.torch._guard.data.variations import variations
+from ovd.torch._guard.data.variations import other_states, variations
 from ovd.torch._guard.functions import tuning
 from ovd.torch._guard.records import GuardError, Pair, Settings, Verdict
 from ovd.torch._guard.scripts import repro
@@ -54,10 +55,11 @@ class _Trial:
     ) -> None:
         self._pair, self._call, self._monitor = pair, call, monitor
         self._must_repeat = call.modes.deterministic and not settings.allow_nondeterministic
-        self._runner = Runner(pair, call, monitor)
+        self._state = HeldState(pair)
+        self._runner = Runner(pair, call, monitor, self._state)
         self._judge = Judge(self._runner)
         self._cases = list(cases.cases(call, values, pair.options))
-        self._others = OtherClasses(pair, self._cases[0], others, monitor)
+        self._others = OtherClasses(pair, self._cases[0], others, monitor, self._state)
         self._passed: list[Case] = []
         # The cases that the reference rejects, so that no job can depend on them.
         self._refused: list[Case] = []
@@ -67,12 +69,13 @@ class _Trial:
         self._reference_bytes: dict[int, int] = {}
         # What the first case has shown of the reference.
         self._written: set[int] = set()
-        self._selects = self._has_gradients = self._changes_state = False
+        self._selects = self._has_gradients = False
 
     def run(self) -> Verdict:
         self._others.run_before()
         if self._others.cases and self._runner.has_faulted():
             return Verdict("pending", f"{other_classes.STAGE}: it faulted")
+        self._state.begin()
         with tuning.pin_first():
             verdict = self._run_cases()
         if verdict.reason in ("", "slower"):
@@ -95,6 +98,8 @@ class _Trial:
                 with self._monitor.stage("reference", f"checking {case.text}"):
                     self._try(case, index)
                 self._passed.append(case)
+                if self._state.names and not any(each.state for each in self._cases):
+                    self._cases[index + 1 : index + 1] = other_states(self._passed[0])
             except Failure as failure:
                 if isinstance(failure, Raised) and case.may_be_refused:
                     continue
@@ -148,6 +153,12 @@ class _Trial:
             least = max(least, case.bytes + own_bytes * case.tokens // max(self._call.tokens, 1))
             runner.with_memory(least, lambda: self._try_once(case, index))
             return
+        if self._state.may_exist:
+            try:
+                runner.with_memory(least, lambda: runner.study_state(case))
+            except Untried:
+                if runner.has_faulted():
+                    raise
         # The kernel goes first, since the reference may not fit where a compile never ends.
         early: Failure | None = None
         try:
@@ -170,7 +181,7 @@ class _Trial:
         self._reference_bytes[case.tokens] = survey.peak_bytes
         self._judge.learn(survey.trace)
         self._written, self._selects = expected.written, survey.trace.selects
-        self._has_gradients, self._changes_state = bool(expected.incoming), survey.changes_state
+        self._has_gradients = bool(expected.incoming)
         self._check(case, incoming.RANDOM, expected, "between", repeats=True)
         gradients = expected.incoming
         del expected
@@ -304,11 +315,15 @@ class _Trial:
             detail += _VALID_HINT
         earlier = (f"An earlier call had {each.call.text}" for each in self._others.cases)
         evidence = "\n".join([failure.evidence or failure.detail, *earlier])
+        self._state.compare(failure.strays)
         return self._with_script(case, Verdict(failure.reason, detail, evidence), between)
 
     def _with_script(self, case: Case, verdict: Verdict, between: Sequence[Case] = ()) -> Verdict:
         earlier = (*self._others.cases, *between)
-        script = repro.script(self._pair, case.call, case.values, case, verdict, earlier)
+        if not self._runner.has_faulted():
+            self._state.reset()
+        state = self._state.notes()
+        script = repro.script(self._pair, case.call, case.values, case, verdict, earlier, state)
         return replace(verdict, script=script)
 
     def _covered_tokens(self, left_out: list[Case]) -> tuple[int, int]:
@@ -339,8 +354,8 @@ class _Trial:
             "contiguous_gradients": self._needs_contiguous_gradients,
             "tuning": tuning.record(),
         }
-        if self._changes_state:
-            notes["changes_state"] = True
+        if state := self._state.notes():
+            notes["state"] = state
         if least == most:
             notes["axes"] = self._call.token_dims.axes
         if any(case.has_other_scalars for case in unproven):

@@ -61,6 +61,31 @@ def dim_order(tensor: Tensor) -> tuple[int, ...]:
     return tuple(sorted(range(tensor.dim()), key=lambda dim: -(strides[dim] or 1 << 63)))
 
 
+@contextlib.contextmanager
+def _without_effects(reference: Function) -> Iterator[None]:
+    """
+    Keeps a run on blank tensors from changing what the reference holds. Raises if it would change
+    a tensor, since a compiler may drop, repeat or move an op whose effects it cannot see.
+    """
+    from ovd.torch._guard.checks import held_state, held_tensors
+
+    snapshot = held_state.snapshots(reference)
+    before = snapshot()
+    try:
+        with held_tensors.ReadOnly(before.tensors().values()):
+            yield
+    finally:
+        old, new = before.variables, snapshot().variables
+        changed = [
+            each
+            for path, each in new.items()
+            if path not in old or each.value is not old[path].value
+        ]
+        before.restore({each.name for each in changed})
+    if any(isinstance(each.value, Tensor) for each in changed):
+        raise held_tensors.WriteRefused
+
+
 class _Attach(torch.autograd.Function):
     """Gives a tensor a place in a new graph. A leaf would be kept alive, and allow no writes."""
 
@@ -179,7 +204,8 @@ class Plan:
                 for each in given:
                     each.data.as_strided((span(each.shape, each.stride()),), (1,)).zero_()
             before = [each._version for each in given]
-            result = self.call(self.pair.reference, given, *scalars)
+            with _without_effects(self.pair.reference):
+                result = self.call(self.pair.reference, given, *scalars)
         return result, given, tuple(i for i, t in enumerate(given) if t._version != before[i])
 
     def _run_fake(self, tensors: Sequence[Any], *scalars: list[Any]) -> Any:

@@ -58,6 +58,8 @@ class Case:
     remark: str = ""
     # The job may never pass such values, so a kernel that raises an exception for them is right.
     may_be_refused: bool = False
+    # What the functions hold at its start, if not what they held in the job.
+    state: Literal["", "after a call", "zeroed"] = ""
 
     @property
     def tensors(self) -> dict[int, Layout]:
@@ -77,7 +79,7 @@ class Case:
 
     @property
     def is_edge(self) -> bool:
-        return self.round not in ("generated", "live")
+        return self.round not in ("generated", "live") or self.state == "zeroed"
 
     @property
     def text(self) -> str:

@@ -121,6 +121,12 @@ def variations(own: Case, uses: Mapping[int, Use], written: Collection[int]) -> 
             yield replace(own, round="nonzero", edits=(fill,), remark=f"in {name}")
 
 
+def other_states(own: Case) -> Iterator[Case]:
+    """For functions that change what they hold."""
+    yield replace(own, state="after a call", remark="after an earlier call")
+    yield replace(own, state="zeroed", remark="with held sums at zero", may_be_refused=True)
+
+
 def named_in(text: str, own: Case) -> Iterator[Case]:
     """Every variation that a text may name, for a process that has not watched the reference."""
     markers = {int(each) for each in re.findall(r"\((-?\d+) in ", text)}

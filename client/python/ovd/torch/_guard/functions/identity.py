@@ -8,7 +8,7 @@ from ovd.torch._guard.functions.dependencies import Dependencies
 from ovd.torch._guard.records import Pair
 
 # Raise this when trials check more, so that older proofs are not trusted.
-_TRIAL_VERSION = 2
+_TRIAL_VERSION = 3
 # A library's kernels change with these, though the user's code may never name them.
 _COMPILERS = ("torch", "triton", "cutlass")
 

@@ -12,7 +12,7 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
@@ -45,6 +45,10 @@ def _find(module: str, path: str) -> Any:
 
 def _same(value: object) -> object:
     return value
+
+
+def _typed_storage(storage: Any, dtype: torch.dtype) -> Any:
+    return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)  # type: ignore[no-untyped-call]
 
 
 def _inherited_apply(cls: Any) -> Any:
@@ -132,6 +136,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.last: object = None
         self.source_files: set[str] = set()
         self._importable = functools.cache(origin.is_importable)
+        # Each cell that has been met, and the empty one that is sent for it.
+        self._cells: dict[int, tuple[CellType, CellType]] = {}
 
     def reducer_override(self, value: Any) -> Any:
         self.last = value
@@ -143,6 +149,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _compile, compiled
         if isinstance(value, FunctionType):
             return self._function(value)
+        if type(value) is torch.storage.TypedStorage:
+            # Each view of a tensor has its own, and PyTorch would send the bytes for each.
+            return _typed_storage, (value._untyped_storage, value.dtype)
+        if type(value) is torch.UntypedStorage:
+            load, data = _typed_storage(value, torch.uint8).__reduce__()
+            return getattr, (_Call(load, *data), "_untyped_storage")
         if isinstance(value, CodeType):
             # cloudpickle may drop the file's name, which stacks and compilers need.
             self.source_files.add(value.co_filename)
@@ -179,7 +191,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             reduced = super().reducer_override(function)
         if reduced is NotImplemented:
             return reduced
-        make, (code, namespace, *others), (attributes, slots), *rest = reduced
+        make, (code, namespace, *others, _), (attributes, slots), *rest = reduced
+        # cloudpickle would give each function its own copy of a variable that they share.
+        cells = (
+            self._cells.setdefault(id(c), (c, CellType()))[1] for c in function.__closure__ or ()
+        )
+        others.append(tuple(cells) or None)
         module = function.__globals__.get("__name__")
         if self._importable(module) and vars(sys.modules[str(module)]) is function.__globals__:
             # A closure or a decorated function shares its globals with the rest of its module.

@@ -133,7 +133,7 @@ def _op_modules(pair: Pair, needs: Dependencies) -> list[str]:
     return found
 
 
-def _module_state(needs: Dependencies, emptied: Emptied, source_files: set[str]) -> list[bytes]:
+def _module_state(needs: Dependencies, emptied: Emptied) -> list[tuple[object, str, object]]:
     """
     A worker imports the user's modules afresh. The job may have assigned to their variables since
     it did, or their files may have been edited. These assignments restore what the job has.
@@ -171,16 +171,13 @@ def _module_state(needs: Dependencies, emptied: Emptied, source_files: set[str])
         module = modules.get(holder)
         if module and not origin.release(module.__name__) and origin.is_importable(module.__name__):
             assignments.append((module, name, value))
-    pickled = []
+    sendable = []
     for assignment in assignments:
         # What cannot be pickled, such as a lock, keeps the value that the import gives it.
         with contextlib.suppress(Exception):
-            file = io.BytesIO()
-            pickler = _Sender(file, emptied, with_tensors=True)
-            pickler.dump(assignment)
-            pickled.append(file.getvalue())
-            source_files |= pickler.source_files
-    return pickled
+            _Sender(io.BytesIO(), emptied, with_tensors=False).dump(assignment)
+            sendable.append(assignment)
+    return sendable
 
 
 def _lines(file: str) -> list[str]:
@@ -194,9 +191,10 @@ def _custom_ops(needs: Dependencies) -> list[Any]:
     return [op for op in needs.operators if isinstance(op, wrappers.CustomOp)]
 
 
-def _dump(pickler: pickling.Pickler, pair: Pair, needs: Dependencies) -> None:
+def _dump(pickler: pickling.Pickler, pair: Pair, needs: Dependencies, state: object = ()) -> None:
+    """In one pickle, so that what the pair shares with a module stays shared."""
     try:
-        pickler.dump((_custom_ops(needs), pair))
+        pickler.dump((_custom_ops(needs), pair, state))
     except Exception as error:
         raise GuardError(
             f"ovd: {pair.name}: {_where(pair, pickler.last)}, a {type(pickler.last).__name__}, "
@@ -218,8 +216,7 @@ def dumps(pair: Pair) -> bytes:
     needs, body = Dependencies(pair), io.BytesIO()
     emptied = _emptied(needs)
     pickler = _Sender(body, emptied, with_tensors=True)
-    _dump(pickler, pair, needs)
-    state = pickle.dumps(_module_state(needs, emptied, pickler.source_files))
+    _dump(pickler, pair, needs, _module_state(needs, emptied))
     op_modules = _op_modules(pair, needs)
     installed = needs.installed | set(filter(origin.release, op_modules))
     header = {
@@ -231,7 +228,7 @@ def dumps(pair: Pair) -> bytes:
         # For tracebacks, and for compilers that read source. A notebook's is in no file.
         "sources": {file: _lines(file) for file in pickler.source_files},
     }
-    return b"".join([json.dumps(header).encode(), b"\n", state, body.getbuffer()])
+    return b"".join([json.dumps(header).encode(), b"\n", body.getbuffer()])
 
 
 def modules(sent: bytes) -> list[str]:
@@ -259,10 +256,10 @@ def loads(sent: bytes) -> Pair:
         importlib.import_module(name)
     for library in header["libraries"]:
         torch.ops.load_library(library)  # type: ignore[no-untyped-call]
-    assignments = pickle.load(file)
-    pair: Pair = _Receiver(file).load()[1]
+    loaded: tuple[object, Pair, list[tuple[object, str, object]]] = _Receiver(file).load()
+    _, pair, assignments = loaded
     for assignment in assignments:
-        setattr(*_Receiver(io.BytesIO(assignment)).load())
+        setattr(*assignment)
     for op in header["ops"]:
         namespace, name, *_ = op.split(".")
         if not hasattr(getattr(torch.ops, namespace), name):

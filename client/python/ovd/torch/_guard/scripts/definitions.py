@@ -147,6 +147,8 @@ class Definitions:
         if isinstance(value, MethodType | BuiltinFunctionType):
             is_method = isinstance(value, MethodType) or not value.__module__
             holder = value.__self__ if is_method else origin.module_of(value)
+            if isinstance(value, MethodType) and not isinstance(holder, type | torch.nn.Module):
+                self._name(holder, "instance")  # so that two of its methods share it
             return f"{self.text(holder)}.{value.__name__}"
         if isinstance(value, wrappers.ScriptFunction):
             return f"torch.jit.CompilationUnit({value.code!r}).{value.name}"

@@ -5,7 +5,7 @@ import inspect
 import math
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -14,18 +14,19 @@ import torch
 from ovd.torch._guard.calls.arguments import positional_name, rebuild
 from ovd.torch._guard.calls.call_class import Call
 from ovd.torch._guard.calls.layout import DIVISOR, Layout
-from ovd.torch._guard.checks import aliasing
+from ovd.torch._guard.checks import aliasing, variables
 from ovd.torch._guard.data import indices
 from ovd.torch._guard.data.cases import Case
 from ovd.torch._guard.data.values import Values, sample
 from ovd.torch._guard.records import INCOMING_GRADIENTS, Pair, Verdict
-from ovd.torch._guard.scripts import repro_checks, repro_makers
+from ovd.torch._guard.scripts import repro_checks, repro_makers, repro_state
 from ovd.torch._guard.scripts.definitions import Definitions, Expression
 
 _MOST_BYTES = 40 << 10  # the daemon stores no longer script
 _DEFAULT_LIMIT_S = 120.0
 _OWN_NAMES = ("make_inputs", "modes", "case", "is_wide", "inputs", "memory", "sys")
 _FIXED_PARTS = (repro_makers, aliasing, repro_checks)
+_STATE_PARTS = (variables, repro_state)
 
 _CALL = '''def make_inputs{suffix}(is_wide):
     """The same values each time. With `is_wide`, floats have more precision."""
@@ -245,12 +246,14 @@ def _body(
     case: Case | None,
     verdict: Verdict,
     earlier: Sequence[Case],
+    state: Mapping[str, Any] | None,
     includes: bool,
 ) -> str:
-    fixed_imports, (makers, sharing, checks) = zip(*map(_fixed_part, _FIXED_PARTS), strict=True)
+    modules = (*_FIXED_PARTS, *(_STATE_PARTS if state else ()))
+    fixed_imports, (makers, sharing, checks, *more) = zip(*map(_fixed_part, modules), strict=True)
     edits = dict.fromkeys(edit.function for edit in (case.edits if case else ()))
     suffixes = [f"_{number + 1}" for number in range(len(earlier))]
-    taken = [name for each in _FIXED_PARTS for name in vars(each)]
+    taken = [name for each in modules for name in vars(each)]
     taken += [each.__name__ for each in edits]
     taken += [name + suffix for name in ("make_inputs", "modes") for suffix in suffixes]
     source = Definitions((*taken, *_OWN_NAMES), _held_tensor, includes)
@@ -259,6 +262,11 @@ def _body(
     settings |= {"make_inputs": "make_inputs", "modes": "modes"}
     settings["earlier_calls"] = f"[{', '.join(f'(make_inputs{s}, modes{s})' for s in suffixes)}]"
     settings["is_non_finite"] = repr(bool(case and case.round == "non-finite"))
+    settings["state"] = "None"
+    if state:
+        lists = f"{state['names']}, {state['compared']}"
+        zeroes = bool(case and case.state == "zeroed")
+        settings["state"] = f"HeldState({settings['reference']}, {lists}, zeroes={zeroes})"
     settings["incoming"] = _number(case.incoming if case else None)
     settings |= {name: repr(value) for name, value in _settings(pair, call, verdict).items()}
 
@@ -280,7 +288,7 @@ def _body(
     imports += [f"sys.path.append({folder!r})" for folder in source.folders]
     imports += [line for line in source.imports if line not in imports]
     editors = [inspect.getsource(each).strip() for each in edits]
-    parts = ["\n".join(imports), makers, *editors, definitions, *calls, ending]
+    parts = ["\n".join(imports), makers, *more, *editors, definitions, *calls, ending]
     return "\n\n\n".join(filter(None, parts))
 
 
@@ -291,15 +299,17 @@ def script(
     case: Case | None,
     verdict: Verdict,
     earlier: Sequence[Case] = (),
+    state: Mapping[str, Any] | None = None,
 ) -> str:
     """Never raises. Of the job's values, the script holds only their rough range. It calls the
-    kernel on the `earlier` cases first."""
+    kernel on the `earlier` cases first. `state` has the notes of held_state.HeldState."""
     header = _header(pair, call, case, verdict)
     trouble = "its source is too long"
     # A script that includes the user's code runs anywhere. One that imports it is shorter.
     for includes in (True, False):
         try:
-            text = f"{header}\n\n{_body(pair, call, values, case, verdict, earlier, includes)}"
+            body = _body(pair, call, values, case, verdict, earlier, state, includes)
+            text = f"{header}\n\n{body}"
             compile(text, "script", "exec", dont_inherit=True)
         except Exception as error:
             trouble = f"{type(error).__name__}: {error}"

@@ -78,6 +78,8 @@ def other_inputs(case: Any, is_wide: bool) -> Any:
 
 def run(case: Any, function: Any, form: str, is_wide: bool = False, given: Any = None) -> Any:
     """Both passes. Its `values` are the results, the gradients and the inputs that have changed."""
+    if case.state:
+        case.state.reset()
     args, kwargs, inputs = given or case.make_inputs(is_wide)
     before = {name: each.detach().clone() for name, each in inputs.items()}
     leaves = {name: each for name, each in inputs.items() if each.requires_grad}
@@ -98,7 +100,7 @@ def run(case: Any, function: Any, form: str, is_wide: bool = False, given: Any =
     if case.clear_unspecified:
         with torch.inference_mode():
             case.clear_unspecified(*args, **kwargs)
-    outputs = dict(named_tensors("result", result))
+    outputs = dict(named_tensors("result", result)) | (case.state.values() if case.state else {})
     shared = result_aliases(outputs, inputs)
     found = {name: each.detach().clone() for name, each in outputs.items()}
     trained = {name: each for name, each in outputs.items() if each.requires_grad}
@@ -123,6 +125,7 @@ def run(case: Any, function: Any, form: str, is_wide: bool = False, given: Any =
         gradients = {f"the gradient of {n}": each for n, each in zip(leaves, computed, strict=True)}
         shared.update(aliases(gradients, inputs | outputs))
     wait(case)
+    found |= case.state.values(" after the backward pass") if case.state else {}
     watched = (inputs | incoming).items()
     changed = {
         f"changed {n}": each.detach() for n, each in watched if not same_bits(each, before[n])
@@ -250,6 +253,8 @@ def seconds(case: Any, function: Any) -> float:
     times = []
     for _ in range(10):
         bands.clear()
+        if case.state:
+            case.state.reset()
         args, kwargs, _ = case.make_inputs(False)
         wait(case)
         start = time.perf_counter()

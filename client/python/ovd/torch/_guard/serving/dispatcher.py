@@ -345,8 +345,9 @@ class Dispatcher:
         self, error: Exception, answer: Answer, args: Args, kwargs: Kwargs
     ) -> tuple[bool, Any]:
         pair, (_, site, lease) = self._pair, answer
-        # A kernel that writes to its arguments may have spoilt them.
-        can_answer = not lease.notes.get("writes")
+        # A kernel that writes to its arguments, or to its state, may have spoilt them.
+        state = lease.notes.get("state")
+        can_answer = not lease.notes.get("writes") and not (state and state["compared"])
         if can_answer and site.call.needs_grad and _is_in_checkpoint_hooks():
             # Both passes must save the same tensors. So the reference takes only a call that fails
             # every time, and in a recomputation only one that it took in the forward pass.
@@ -366,7 +367,7 @@ class Dispatcher:
         evidence = "".join(traceback.format_tb(error.__traceback__, limit=-8))
         verdict = Verdict("launch_fault", detail, evidence, live=True)
         verdict = dataclasses.replace(
-            verdict, script=repro.script(pair, site.call, None, None, verdict)
+            verdict, script=repro.script(pair, site.call, None, None, verdict, state=state)
         )
         self._session.report_failure(lease.call, site.call.class_keys, verdict)
         if can_answer:

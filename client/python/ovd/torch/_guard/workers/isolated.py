@@ -142,8 +142,8 @@ def run_isolated(
     Returns True and the result. False means that the kernel was not run, or has failed and been
     reported. The arguments are then unchanged, and the caller runs the reference.
     """
-    # A worker would update only its own copies of the tensors that the functions hold.
-    if notes.get("changes_state"):
+    # A worker would update only its own copies of what the functions hold.
+    if notes.get("state"):
         return False, None
     arguments = leaves(args, kwargs)
     tensors, others = isolated_call.split(arguments)
