@@ -60,9 +60,10 @@ struct ovd_guard_launch {
 /*
  * The next three are for a lease whose route is OVD_LEASED. Call the first two, on one thread,
  * around its kernel, so that a hang or a crash in it is reported. On a GPU, call the third once the
- * kernel's work is queued.
+ * kernel's work is queued. A long call that `may_compile` is a hang only if it never returns.
  */
-OVD_API struct ovd_guard_launch ovd_guard_enter(ovd_client *client, const ovd_guard_lease *lease);
+OVD_API struct ovd_guard_launch ovd_guard_enter(ovd_client *client, const ovd_guard_lease *lease,
+                                                int may_compile);
 OVD_API void ovd_guard_leave(const ovd_guard_lease *lease, struct ovd_guard_launch launch);
 OVD_API void ovd_guard_follow(ovd_client *client, const ovd_guard_lease *lease, void *stream);
 

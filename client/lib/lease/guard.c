@@ -93,15 +93,17 @@ void ovd_guard_count(const ovd_guard_lease *handle)
 }
 
 /* A GPU kernel's host code may be waiting for other work on its stream, so it is only a suspect. */
-struct ovd_guard_launch ovd_guard_enter(ovd_client *client, const ovd_guard_lease *handle)
+struct ovd_guard_launch ovd_guard_enter(ovd_client *client, const ovd_guard_lease *handle,
+                                        int may_compile)
 {
     static _Thread_local uint64_t number;
     const struct lease *lease = lease_of(handle);
     struct client_leases *leases = client->leases;
+    bool is_uncertain = may_compile || lease->key.context;
     struct ovd_guard_launch launch = {
         fault_log_enter(&leases->fault_log, &client->lock, lease->record),
         host_progress_enter(&leases->watcher.host, holdings_index(&leases->holdings, lease->record),
-                            number++, lease->key.context ? STALL_SUSPECTED : STALL_HUNG)};
+                            number++, is_uncertain ? STALL_SUSPECTED : STALL_HUNG)};
 
     watcher_ensure(&leases->watcher, false);
     lease->record->running++;

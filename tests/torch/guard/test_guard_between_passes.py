@@ -1,5 +1,9 @@
 """A setting that the job changes between a guard's forward pass and its backward pass."""
 
+import gc
+import threading
+import weakref
+
 import pytest
 import torch
 from test_guard_settings import define, name, shared_options  # noqa: F401
@@ -147,3 +151,76 @@ def test_a_compiled_backward_pass_has_them_too(guard):
     y, names["G"] = torch.compile(guarded, backend="aot_eager", fullgraph=True)(x), 3
     y.sum().backward()
     assert x.grad.unique().tolist() == [2]
+
+
+def test_a_node_may_lie_only_behind_a_loss_that_the_call_leaves(guard):
+    source = """
+c = Namespace(loss=None)
+def kernel(x):
+    c.loss = Double.apply(x).sum()
+    return x + 1
+def reference(x):
+    c.loss = (x + x).sum()
+    return x + 1
+"""
+    (guarded, names), x = guard("global", source), leaf()
+    guarded(x)
+    names["G"] = 3
+    names["c"].loss.backward()
+    assert x.grad.unique().tolist() == [2]
+
+
+def test_a_dict_keeps_its_order(guard):
+    guarded, names = guard("new key")
+    y = guarded(leaf())
+    names["d"].update(a=1, b=2, c=3)
+    y.sum().backward()
+    assert list(names["d"]) == ["a", "b", "c"]
+
+
+def test_values_stay_until_the_last_thread_has_left_its_node(guard):
+    (guarded, names), inputs = guard("global"), [leaf(), leaf()]
+    first, second = map(guarded, inputs)
+    has_entered, has_left = threading.Event(), threading.Event()
+    thread = threading.Thread(target=second.sum().backward)
+
+    def in_first(_):
+        thread.start()
+        assert has_entered.wait(60)
+
+    def in_second(_):
+        has_entered.set()
+        assert has_left.wait(60)
+
+    first.grad_fn.register_prehook(in_first)
+    second.grad_fn.register_prehook(in_second)
+    names["G"] = 3
+    first.sum().backward()
+    has_left.set()
+    thread.join()
+    assert ([each.grad.unique().item() for each in inputs], names["G"]) == ([2, 2], 3)
+
+
+def test_a_module_that_keeps_its_result_is_freed(serving, define, name):  # noqa: F811
+    names = define(KERNEL.format("", 2))
+    double = names["kernel"]
+
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale, self.result = 1, None
+            self.guarded = ovd.torch.guard(self.kernel, self.reference, name=name)
+
+        def kernel(self, x):
+            return double(x) * self.scale
+
+        def reference(self, x):
+            return 2 * x * self.scale
+
+    layer = Layer()
+    layer.result = layer.guarded(leaf()).sum()
+    assert ovd.torch.stats()[name]["leased"] == 1
+    alive = weakref.ref(layer)
+    del layer
+    gc.collect()
+    assert alive() is None

@@ -81,6 +81,31 @@ def test_a_failure_in_service_costs_one_job(run_script, start_daemon, device, ho
     assert daemon.ovctl.json("status")["counters"]["trials"] == 1
 
 
+SLOW_AT_FIRST = """
+    import time
+    import torch, ovd.torch
+
+    def kernel(x):
+        if x[0, 0] == 12345:
+            time.sleep(2)
+        return x + x
+
+    double = ovd.torch.guard(kernel, lambda x: 2 * x)
+    double(torch.ones(4, 8))
+    double(torch.full((3, 8), 12345.0))
+    time.sleep(0.5)
+"""
+
+
+def test_a_slow_first_call_with_some_sizes_is_no_hang(run_script, start_daemon):
+    """It may compile, or import something."""
+    daemon = start_daemon(first_call="wait", allow_slower=True, audit="0%", launch_timeout="1s")
+    job = run_script(SLOW_AT_FIRST, daemon)
+    assert job.returncode == 0, job.stderr
+    wait_until(lambda: not daemon.connect().faults(), "the report to be withdrawn")
+    assert daemon.ovctl.json("status")["counters"]["trials"] == 1
+
+
 RANKS = """
     import os, sys
     import torch, torch.distributed as dist, ovd.torch

@@ -1,10 +1,11 @@
 """Functions that change what they hold, as a batch norm does: in trials, audits and graphs."""
 
-import functools
+import collections
 import itertools
 import sys
 import threading
 
+import numpy
 import pytest
 import torch
 from test_guard_repro import run, runner  # noqa: F401
@@ -121,6 +122,67 @@ class GradientPeak(nn.Module):
         return self.scale(x, 2 if self.flaw else 1)
 
 
+class Tallies:
+    """Has its state in other things than plain tensors."""
+
+    def __init__(self, flaw=""):
+        self.flaw, self.rows, self.sums = flaw, collections.Counter(), numpy.zeros(16)
+        self.weight, self.last = torch.ones(16), torch.zeros(16, dtype=torch.float8_e4m3fn)
+        self.weight.main_grad = torch.zeros(16)
+
+    def __call__(self, x, flaw=""):
+        self.rows["all"] += len(x)
+        self.sums += x.detach().sum(0).numpy() * (flaw != "array")
+        self.weight.main_grad.add_(x.detach().sum(0) * (flaw != "attribute"))
+        self.last.copy_(x.detach()[0])
+        return x * self.weight
+
+    def kernel(self, x):
+        return self(x, self.flaw)
+
+
+class Rare(nn.Module):
+    """Makes updates that a trial does not meet."""
+
+    def __init__(self):
+        super().__init__()
+        self.steps, self.log = torch.ones(()), []
+        self.mean, self.bias = torch.zeros(16), nn.Parameter(torch.zeros(16))
+
+    def forward(self, x):
+        self.steps += 1
+        if self.steps == 5:
+            self.log.append(1)
+            self.mean.add_(x.detach().mean(0))
+        if self.steps == 6:
+            self.bias.data.add_(1)
+        return x * 2
+
+    kernel = forward
+
+
+class NewData(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(16))
+
+    def forward(self, x):
+        self.mean.data = self.mean + x.detach().mean(0)
+        return x * 2
+
+    kernel = forward
+
+
+class Queue:
+    def __init__(self):
+        self.scales = [float(each) for each in range(1, 40)]
+
+    def __call__(self, x):
+        return x * self.scales.pop()
+
+    kernel = __call__
+
+
 def sent(kernel, reference):
     """The functions as a worker gets them."""
     pair = sending.loads(sending.dumps(Pair("kernel", kernel, reference, Options())))
@@ -131,15 +193,18 @@ def hold_sent(kernel, reference, x=None):
     return hold(*sent(kernel, reference), randn(8, 16, grad=True) if x is None else x)
 
 
-MAKERS = [Norm, Total, functools.partial(Total, start=None), Cache, Router, GradientPeak]
-MAKER_IDS = ["norm", "total", "no total yet", "cache", "router", "backward"]
+def no_total_yet():
+    return Total(start=None)
 
 
-@pytest.mark.parametrize("make", MAKERS, ids=MAKER_IDS)
+MAKERS = [Norm, Total, no_total_yet, Cache, Router, GradientPeak, Tallies, NewData]
+
+
+@pytest.mark.parametrize("make", MAKERS)
 def test_right_updates_pass(make, run):  # noqa: F811
     holder = make()
     verdict = assert_passes(hold_sent(holder.kernel, holder))
-    assert verdict.notes["state"]["compared"]
+    assert verdict.notes["held"]["compared"]
     assert verdict.most_tokens == 8 > verdict.least_tokens
     if verdict.script:
         assert "held" not in run(verdict.script)[1]
@@ -170,6 +235,8 @@ def test_a_batch_norm_on_each_device(device, dtype):
         (Router("no loss"), "losses[0] is missing"),
         (Router("detached"), "losses[0] does not require grad"),
         (Router("number"), "peak"),
+        (Tallies("array"), "sums"),
+        (Tallies("attribute"), "weight.main_grad"),
         (GradientPeak("twice"), "peak after the backward pass"),
     ],
     ids=lambda each: getattr(each, "flaw", ""),
@@ -186,6 +253,20 @@ def test_a_kernel_must_not_change_what_the_reference_only_reads(run):  # noqa: F
     verdict = hold_sent(norm.kernel, norm)
     assert_fails(verdict, "stray_write", "the held tensor weight")
     assert "FAILED: the held variable weight" in run(verdict.script)[1]
+
+
+def test_a_kernel_must_not_spoil_the_reference_s_cache():
+    tables = {}
+
+    def reference(x):
+        return x + tables.setdefault("ones", torch.ones(16))
+
+    def kernel(x):
+        y = reference(x)
+        tables["ones"].mul_(2)
+        return y
+
+    assert_fails(hold_sent(kernel, reference), "stray_write", "tables.ones")
 
 
 def test_a_kernel_must_not_keep_its_own_copy_of_the_state():
@@ -226,7 +307,7 @@ def test_functions_share_in_a_worker_what_they_share_in_the_job(tmp_path, monkey
         row.add_(x.detach().sum(0))
         return x + x
 
-    assert assert_passes(hold_sent(kernel, reference)).notes["state"]["names"] == ["sums", "total"]
+    assert assert_passes(hold_sent(kernel, reference)).notes["held"]["names"] == ["sums", "total"]
     source = "import torch\nnorm = torch.nn.BatchNorm1d(16)\ndef kernel(x): return norm(x)"
     (tmp_path / "holds_norm.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
@@ -259,7 +340,7 @@ def test_caches_workspaces_and_counters_are_no_state():
         calls.append(len(x))
         return layer(x) + 0 * buffer[: len(x)].copy_(x.detach())
 
-    assert "state" not in assert_passes(hold_sent(layer.kernel, reference)).notes
+    assert assert_passes(hold_sent(layer.kernel, reference)).notes["held"]["names"] == []
 
 
 @pytest.mark.parametrize(
@@ -303,7 +384,7 @@ def train(function, batches):
     return x.grad
 
 
-@pytest.mark.parametrize("make", MAKERS, ids=MAKER_IDS)
+@pytest.mark.parametrize("make", [*MAKERS, Rare, Queue])
 def test_audits_leave_no_trace(serving, name, make):
     holder, plain, batches = make(), make(), randn(6, 8, 16)
     guarded = ovd.torch.guard(holder.kernel, holder, name=name)
@@ -371,7 +452,7 @@ def test_an_exception_reaches_the_job_if_the_state_may_be_spoilt(serving, name):
         guarded(x)
 
 
-@pytest.mark.parametrize("make", [Norm, Total, Cache], ids=["norm", "total", "cache"])
+@pytest.mark.parametrize("make", [Norm, Total, Cache, NewData])
 def test_compiling_changes_the_state_only_as_calls_do(serving, name, make):
     holder, plain, batches = make(), make(), randn(3, 8, 16)
     guarded = ovd.torch.guard(holder.kernel, holder, name=name)
@@ -383,3 +464,16 @@ def test_compiling_changes_the_state_only_as_calls_do(serving, name, make):
     train(torch.compile(lambda x: unused_twice(guarded, x), backend="aot_eager"), batches)
     train(lambda x: unused_twice(plain, x), batches)
     torch.testing.assert_close(state_of(holder), state_of(plain))
+
+
+def test_compiling_takes_nothing_from_a_list(use, name):
+    queue, x = Queue(), randn(8, 16)
+    guarded = ovd.torch.guard(queue.kernel, queue, name=name)
+    assert torch.equal(torch.compile(guarded, backend="aot_eager")(x), x * 39)
+    assert len(queue.scales) == 38
+
+
+def test_a_lazy_module_can_be_compiled(use, name):
+    module, x = nn.LazyLinear(4), randn(8, 16)
+    compiled = torch.compile(ovd.torch.guard(module, module, name=name), backend="aot_eager")
+    torch.testing.assert_close(compiled(x), module(x))

@@ -12,6 +12,11 @@ Kwargs = dict[str, Any]
 INCOMING_GRADIENTS = "grad_output"
 
 
+def may_change_state(notes: Mapping[str, Any]) -> bool:
+    """Takes a proof's notes, or any that have the `held` of checks/held_state.py."""
+    return bool(notes.get("held")) and notes["held"]["names"] != []
+
+
 class GuardError(ValueError):
     """A kernel, its reference or its options cannot be guarded as they are."""
 

@@ -25,6 +25,7 @@ struct Entry {
     int32_t runs_kernel;                        /* a library's may run with no lease */
     int32_t gpu;
     int32_t needs_contiguous_gradients;
+    int32_t may_compile; /* in its next call, which is the first with these sizes */
 };
 
 /* The items of the tuple that a guard's functions have as `self`. */
@@ -59,7 +60,7 @@ decide(PyObject *self, PyObject *key, steps::CallStep at, PyObject *args, PyObje
 static PyObject *serve(PyObject *self, PyObject *answer, PyObject *args, PyObject *kwargs)
 {
     python::Object held = python::hold(answer);
-    const Entry &entry = entry_of(answer);
+    Entry &entry = entry_of(answer);
     PyObject *target = python::tuple_item(self, entry.runs_kernel ? KERNEL : REFERENCE);
 
     ovd_guard_count(entry.lease);
@@ -71,15 +72,16 @@ static PyObject *serve(PyObject *self, PyObject *answer, PyObject *args, PyObjec
                              ? c10::Device(at::kCPU)
                              : c10::Device(at::kCUDA, static_cast<c10::DeviceIndex>(entry.gpu));
     uint64_t first_node = at::sequence_number::peek();
-    ForwardVisit visit(entry.lease);
+    bool may_compile = std::exchange(entry.may_compile, 0);
+    ForwardVisit visit(entry.lease, may_compile);
     PyObject *result = PyObject_Call(target, args, kwargs);
 
     visit.close();
     if (visit.is_in_session()) {
         follow(entry.lease, device);
         if (result && at::sequence_number::peek() != first_node)
-            hook_backward(entry.lease, device, result, first_node,
-                          entry.needs_contiguous_gradients);
+            hook_backward(entry.lease, device, result, first_node, entry.needs_contiguous_gradients,
+                          may_compile);
     }
     return result ? result : recover(self, answer, args, kwargs);
 }

@@ -37,7 +37,7 @@ struct LeaveNode : UncompiledHook<torch::autograd::FunctionPostHook> {
 /* A node that raises runs no hook after it. So the pass owns the visit, and ends it at the latest.
  */
 struct EnterNode : UncompiledHook<torch::autograd::FunctionPreHook> {
-    explicit EnterNode(ovd_guard_lease *held) : lease(held)
+    EnterNode(ovd_guard_lease *held, bool is_first) : lease(held), may_compile(is_first)
     {
     }
 
@@ -46,7 +46,7 @@ struct EnterNode : UncompiledHook<torch::autograd::FunctionPreHook> {
         if (lease.get() && torch::autograd::get_current_graph_task_id() >= 0) {
             LeaveNode::close();
 
-            auto visit = std::make_shared<NodeVisit>(lease.get());
+            auto visit = std::make_shared<NodeVisit>(lease.get(), may_compile);
             node_visit = visit;
             torch::autograd::Engine::get_default_engine().queue_callback([visit] {});
         }
@@ -54,6 +54,7 @@ struct EnterNode : UncompiledHook<torch::autograd::FunctionPreHook> {
     }
 
     HeldLease lease;
+    bool may_compile;
 };
 
 struct MakeContiguous : UncompiledHook<torch::autograd::FunctionPreHook> {
@@ -129,11 +130,12 @@ static void add_results(Nodes &nodes, PyObject *result, uint64_t first, size_t m
         add_results(nodes, item, first, most, depth - 1);
 }
 
-Nodes nodes_of(PyObject *result, uint64_t first, size_t most)
+Nodes nodes_of(std::initializer_list<PyObject *> results, uint64_t first, size_t most)
 {
     Nodes nodes;
 
-    add_results(nodes, result, first, most, MAX_RESULT_DEPTH);
+    for (PyObject *result : results)
+        add_results(nodes, result, first, most, MAX_RESULT_DEPTH);
     for (size_t i = 0; i < nodes.size(); i++) {
         for (const auto &edge : nodes[i]->next_edges())
             add_node(nodes, edge.function.get(), first, most);
@@ -142,16 +144,16 @@ Nodes nodes_of(PyObject *result, uint64_t first, size_t most)
 }
 
 [[gnu::noinline]] void hook_backward(ovd_guard_lease *lease, c10::Device device, PyObject *result,
-                                     uint64_t first_node, bool need_contiguous)
+                                     uint64_t first_node, bool need_contiguous, bool may_compile)
 {
-    Nodes nodes = nodes_of(result, first_node, MAX_NODES);
+    Nodes nodes = nodes_of({result}, first_node, MAX_NODES);
     auto by_number = [](Node *a, Node *b) { return a->sequence_nr() < b->sequence_nr(); };
 
     for (Node *node : nodes) {
         if (need_contiguous)
             node->add_pre_hook(std::make_unique<MakeContiguous>());
         if (device.is_cpu()) {
-            node->add_pre_hook(std::make_unique<EnterNode>(lease));
+            node->add_pre_hook(std::make_unique<EnterNode>(lease, may_compile));
             node->add_post_hook(std::make_unique<LeaveNode>());
         }
     }

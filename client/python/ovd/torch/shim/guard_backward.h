@@ -20,17 +20,18 @@ template <typename Base> struct UncompiledHook : Base {
 
 using Nodes = c10::SmallVector<torch::autograd::Node *, 16>;
 
-/* Up to `most` of the autograd nodes behind `result` that are numbered `first` or later. */
-Nodes nodes_of(PyObject *result, uint64_t first, size_t most);
+/* Up to `most` of the autograd nodes behind `results` that are numbered `first` or later. */
+Nodes nodes_of(std::initializer_list<PyObject *> results, uint64_t first, size_t most);
 
 /* On a GPU, has libovd watch for a hang in the work that the lease's kernel has just queued. */
 void follow(ovd_guard_lease *lease, c10::Device device);
 
 /*
  * Has libovd watch the autograd nodes behind `result` that are numbered `first_node` or later. If
- * they `need_contiguous` gradients, any other is copied for them.
+ * they `need_contiguous` gradients, any other is copied for them. `may_compile` is as for
+ * ovd_guard_enter().
  */
 void hook_backward(ovd_guard_lease *lease, c10::Device device, PyObject *result,
-                   uint64_t first_node, bool need_contiguous);
+                   uint64_t first_node, bool need_contiguous, bool may_compile);
 
 } // namespace shim::guard

@@ -38,7 +38,7 @@ class HeldLease
 class Visit
 {
   public:
-    explicit Visit(ovd_guard_lease *lease) : lease_(lease)
+    Visit(ovd_guard_lease *lease, bool may_compile) : lease_(lease), may_compile_(may_compile)
     {
         open();
     }
@@ -54,7 +54,7 @@ class Visit
     {
         is_open_ = is_in_session();
         if (is_open_)
-            launch_ = ovd_guard_enter(session_client(), lease_);
+            launch_ = ovd_guard_enter(session_client(), lease_, may_compile_);
     }
 
     /* Gives whether it was open. */
@@ -75,6 +75,7 @@ class Visit
 
   private:
     ovd_guard_lease *lease_;
+    bool may_compile_;
     uint64_t epoch_ = session_epoch();
     ovd_guard_launch launch_{};
     bool is_open_ = false;
@@ -82,8 +83,8 @@ class Visit
 
 /* A thread's visit to a forward pass. It nests, since a kernel may call another guard. */
 struct ForwardVisit : Visit {
-    explicit ForwardVisit(ovd_guard_lease *lease)
-        : Visit(lease), outer(std::exchange(innermost, this))
+    ForwardVisit(ovd_guard_lease *lease, bool may_compile)
+        : Visit(lease, may_compile), outer(std::exchange(innermost, this))
     {
     }
 
@@ -98,7 +99,8 @@ struct ForwardVisit : Visit {
 
 /* A thread's visit to a node of a backward pass, which may outlive the node. */
 struct NodeVisit : HeldLease, Visit {
-    explicit NodeVisit(ovd_guard_lease *lease) : HeldLease(lease), Visit(lease)
+    NodeVisit(ovd_guard_lease *lease, bool may_compile)
+        : HeldLease(lease), Visit(lease, may_compile)
     {
     }
 };

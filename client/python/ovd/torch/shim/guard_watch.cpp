@@ -24,7 +24,7 @@ constexpr int64_t CHECKS_IN_TURN = 8;
 /* As _Current in watch.py. */
 struct Watch {
     State *state;
-    PyObject *armed;             /* which owns it */
+    PyObject *handle;            /* of its owner */
     uint64_t thread, first_node; /* autograd's numbers, when `state` took over */
     PyObject *hooks;             /* those for saved tensors at the last call; only compared */
 };
@@ -140,7 +140,7 @@ static PyObject *serve(PyObject *self, PyObject *const *given, ssize_t)
     const Watch &watch = python::data_of<Watch>(python::tuple_item(self, WATCH));
 
     if (watch.state->can_be_put_back && at::GradMode::is_enabled())
-        return call_keeping_settings(*watch.state, watch.armed, python::tuple_item(self, UNPACK),
+        return call_keeping_settings(*watch.state, watch.handle, python::tuple_item(self, UNPACK),
                                      given);
     return PyObject_Vectorcall(python::hold(watch.state->call).get(), given, 2, nullptr);
 }

@@ -25,7 +25,8 @@ struct State {
     int64_t always, count; /* how many checks each call makes, and how many there are */
     int64_t turn;          /* the next of the others */
     PyObject *call;
-    int32_t can_be_put_back; /* whether any setting can, for a backward pass */
+    int32_t can_be_put_back;  /* whether any setting can, for a backward pass */
+    int32_t may_hold_outputs; /* see held_outputs() in watch.py */
 };
 
 /* Whether one of the checks that each call makes fails. It needs the GIL. */
@@ -33,10 +34,10 @@ bool has_changed(const State &state);
 
 /*
  * Makes a call in that state, and sees to it that the backward pass gets the state's settings.
- * `armed` owns the state, and is _Armed in watch.py. `unpack` is the function that is to stand
+ * `handle` is a _Handle of watch.py, for its owner. `unpack` is the function that is to stand
  * around the job's hook for unpacking saved tensors.
  */
-PyObject *call_keeping_settings(const State &state, PyObject *armed, PyObject *unpack,
+PyObject *call_keeping_settings(const State &state, PyObject *handle, PyObject *unpack,
                                 PyObject *const *given);
 
 } // namespace shim::watch

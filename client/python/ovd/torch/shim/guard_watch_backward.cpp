@@ -8,8 +8,10 @@
 #include <torch/csrc/autograd/engine.h>
 
 #include <cstring>
+#include <utility>
 
 #include "guard_backward.h"
+#include "guard_visit.h"
 #include "guard_watch.h"
 
 namespace shim::watch
@@ -21,31 +23,73 @@ using torch::autograd::variable_list;
 constexpr size_t MOST_NODES = 256;
 
 /* A strong reference, which a thread without the GIL may drop. */
-static std::shared_ptr<PyObject> share(PyObject *object, const char *last_call = nullptr)
+static std::shared_ptr<PyObject> share(PyObject *object)
 {
-    return {object, [last_call](PyObject *held) {
-                if (!Py_IsInitialized())
-                    return;
-
-                python::Gil gil;
-                python::KeptException exception;
-                if (last_call)
-                    Py_DecRef(PyObject_CallMethod(held, last_call, nullptr));
-                Py_DecRef(held);
+    return {python::hold(object).release(), [](PyObject *held) {
+                if (Py_IsInitialized()) {
+                    python::Gil gil;
+                    Py_DecRef(held);
+                }
             }};
+}
+
+/* The _Armed that a handle stands for, or NULL if its guard is gone. */
+static python::Object owner_of(PyObject *handle)
+{
+    python::Object owner(PyObject_Vectorcall(handle, nullptr, 0, nullptr));
+
+    return owner.get() == &_Py_NoneStruct ? nullptr : std::move(owner);
 }
 
 /*
  * The EarlierValues that are in force in a node. A node that raises runs no hook after it, so the
  * pass owns this, and withdraws them at the latest when it ends.
  */
-using Applied = std::shared_ptr<PyObject>;
+class Applied
+{
+  public:
+    /* How many there are in the process. It needs the GIL, as the constructor does. */
+    static inline int count;
+
+    explicit Applied(PyObject *owner)
+    {
+        count++;
+        values_ = PyObject_CallMethod(owner, "before_backward", nullptr);
+        if (!values_) {
+            count--;
+            PyErr_WriteUnraisable(owner);
+        }
+    }
+
+    Applied(const Applied &) = delete;
+
+    ~Applied()
+    {
+        withdraw();
+    }
+
+    void withdraw()
+    {
+        if (!values_ || !Py_IsInitialized())
+            return;
+
+        python::Gil gil;
+        python::KeptException exception;
+        python::Object values(std::exchange(values_, nullptr));
+
+        Py_DecRef(PyObject_CallMethod(values.get(), "withdraw", nullptr));
+        count--;
+    }
+
+  private:
+    PyObject *values_;
+};
 
 struct WithdrawSettings : guard::UncompiledHook<torch::autograd::FunctionPostHook> {
     variable_list operator()(const variable_list &results, const variable_list &) override
     {
         if (auto values = applied.lock())
-            values->reset();
+            values->withdraw();
         return results;
     }
 
@@ -53,30 +97,28 @@ struct WithdrawSettings : guard::UncompiledHook<torch::autograd::FunctionPostHoo
 };
 
 struct PutBackSettings : guard::UncompiledHook<torch::autograd::FunctionPreHook> {
-    PutBackSettings(const State &checks, PyObject *owner, WithdrawSettings &hook)
-        : state(checks), armed(share(python::hold(owner).release())), after(hook)
+    PutBackSettings(const State &checks, PyObject *held, WithdrawSettings &hook)
+        : state(checks), handle(share(held)), after(hook)
     {
     }
 
     variable_list operator()(const variable_list &gradients) override
     {
         python::Gil gil;
+        python::Object owner = owner_of(handle.get());
 
-        if (!has_changed(state) || torch::autograd::get_current_graph_task_id() < 0)
-            return gradients;
-        if (PyObject *values = PyObject_CallMethod(armed.get(), "before_backward", nullptr)) {
-            auto applied = std::make_shared<Applied>(share(values, "withdraw"));
+        if (owner && (Applied::count || has_changed(state)) &&
+            torch::autograd::get_current_graph_task_id() >= 0) {
+            auto applied = std::make_shared<Applied>(owner.get());
 
             after.applied = applied;
             torch::autograd::Engine::get_default_engine().queue_callback([applied] {});
-        } else {
-            PyErr_WriteUnraisable(armed.get());
         }
         return gradients;
     }
 
-    const State &state;
-    std::shared_ptr<PyObject> armed;
+    const State &state; /* valid while the handle has an owner */
+    std::shared_ptr<PyObject> handle;
     WithdrawSettings &after; /* the same node owns it */
 };
 
@@ -114,21 +156,43 @@ static PyObject *call_with_wrapped_hook(const State &state, PyObject *unpack,
     return PyObject_Vectorcall(state.call, given, 2, nullptr);
 }
 
-PyObject *call_keeping_settings(const State &state, PyObject *armed, PyObject *unpack,
+/* Besides those of its result, a call's nodes may lie behind its arguments, or in variables. */
+static guard::Nodes nodes_of_call(const State &state, PyObject *owner, PyObject *const *given,
+                                  PyObject *result, uint64_t first)
+{
+    guard::Nodes nodes = guard::nodes_of({result}, first, MOST_NODES);
+
+    if (nodes.size() == at::sequence_number::peek() - first)
+        return nodes;
+
+    python::Object held;
+    if (state.may_hold_outputs) {
+        guard::Pause pause;
+
+        held.reset(PyObject_CallMethod(owner, "held_outputs", "K",
+                                       static_cast<unsigned long long>(first)));
+        if (!held)
+            PyErr_WriteUnraisable(owner);
+    }
+    return guard::nodes_of({result, given[0], given[1], held ? held.get() : result}, first,
+                           MOST_NODES);
+}
+
+PyObject *call_keeping_settings(const State &state, PyObject *handle, PyObject *unpack,
                                 PyObject *const *given)
 {
-    python::Object held = python::hold(armed);
+    python::Object held = python::hold(handle), owner = owner_of(handle);
     uint64_t first_node = at::sequence_number::peek();
     PyObject *result = call_with_wrapped_hook(state, unpack, given);
 
     /* What the forward pass itself has changed is meant for the backward pass. */
     if (!result || at::sequence_number::peek() == first_node || has_changed(state))
         return result;
-    for (torch::autograd::Node *node : guard::nodes_of(result, first_node, MOST_NODES)) {
+    for (auto *node : nodes_of_call(state, owner.get(), given, result, first_node)) {
         if (runs_python(*node)) {
             auto after = std::make_unique<WithdrawSettings>();
 
-            node->add_pre_hook(std::make_unique<PutBackSettings>(state, armed, *after));
+            node->add_pre_hook(std::make_unique<PutBackSettings>(state, handle, *after));
             node->add_post_hook(std::move(after));
         }
     }

@@ -15,6 +15,7 @@ struct PyMethodDef {
 };
 
 extern PyObject PyLong_Type, PyFloat_Type, PyUnicode_Type;
+extern PyObject _Py_NoneStruct; // NOLINT(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
 
 int Py_IsInitialized();
 int PyGILState_Ensure();

@@ -21,7 +21,7 @@ from ovd.torch._guard.audits import audit_schedule
 from ovd.torch._guard.audits.live_call import CERTAINTY, LiveCall, unobserved
 from ovd.torch._guard.audits.live_window import LiveWindow
 from ovd.torch._guard.calls.call_class import Call
-from ovd.torch._guard.records import Args, ClassName, Kwargs, Pair, Verdict
+from ovd.torch._guard.records import Args, ClassName, Kwargs, Pair, Verdict, may_change_state
 from ovd.torch._guard.scripts import repro
 
 # On a GPU, a call's data is gone by the time that its error is known. So after an error, this
@@ -56,7 +56,7 @@ class _Audit:
     pair: Pair
     described: Call
     device: torch.device
-    state_notes: Mapping[str, Any]
+    notes: Mapping[str, Any]
     gradients: bool = False
     careful: bool = False
     window: LiveWindow | None = None  # in place of the whole call
@@ -136,7 +136,7 @@ class Audits:
         is_due, skip = self._offer(state, lease.call, share)
         if is_due and len(self._outstanding) < _MAX_OUTSTANDING:
             live = LiveCall(pair, lease.notes, call, args, kwargs)
-            audit = _Audit(state, lease.call, pair, call, call.device, live.state_notes)
+            audit = _Audit(state, lease.call, pair, call, call.device, lease.notes)
             self._busy_threads.add(thread)
             try:
                 if not live.can_be_repeated():
@@ -163,7 +163,7 @@ class Audits:
 
     def _shares_state(self, pair: Pair, lease: daemon.Lease) -> bool:
         """An audit puts the state back for a moment, which would undo another thread's update."""
-        if not lease.notes.get("state"):
+        if not may_change_state(lease.notes):
             return False
         threads = self._state_threads.setdefault(pair.name, set())
         if len(threads) < 2 and torch._C._current_graph_task_id() < 0:
@@ -328,9 +328,7 @@ class Audits:
             f"in an audit of a live call ({audit.described.text}): {output} is not the reference's"
         )
         verdict = Verdict("wrong_result", detail, live=True)
-        script = repro.script(
-            audit.pair, audit.described, None, None, verdict, (), audit.state_notes
-        )
+        script = repro.script(audit.pair, audit.described, None, None, verdict, (), audit.notes)
         self._report(audit.call, audit.described.class_keys, replace(verdict, script=script))
         if audit.call.name not in self._warned:
             self._warned.add(audit.call.name)

@@ -13,7 +13,7 @@ from ovd.torch._guard.calls import arguments
 from ovd.torch._guard.calls.call_class import Call
 from ovd.torch._guard.checks import accuracy
 from ovd.torch._guard.data.values import pieces
-from ovd.torch._guard.records import Args, Function, Kwargs, Options, Pair
+from ovd.torch._guard.records import Args, Function, Kwargs, Options, Pair, may_change_state
 
 # A nudge moves an input by its last bit, but at least by what a long sum in f32 may lose.
 _LEAST_NUDGE, _MOST_NUDGE = 2.0**-16, 2.0**-7
@@ -90,8 +90,9 @@ class LiveCall:
         self._saved: dict[int, Tensor] = {}
         self._has_gradients: list[bool] = []
         self._piece = _MOST_PIECE
-        # What the trial has learnt of the variables that a call changes, and then their values.
-        self.state_notes: Mapping[str, Any] = notes.get("state", {})
+        self.may_change_state = may_change_state(notes)
+        # What the trial has learnt of the variables that the reference holds, and their values.
+        self._held: Mapping[str, Any] = notes.get("held", {})
         self._state: LiveState | None = None
 
     def with_leaves(self, leaves: list[Any]) -> "LiveCall":
@@ -114,7 +115,7 @@ class LiveCall:
         """An estimate, in bytes, of what running the reference takes."""
         needed = int(self._notes.get("reference_bytes", 0))
         needed += 2 * _bytes(self._inputs[key] for key in self._written)
-        needed += 3 * int(self.state_notes.get("bytes", 0))
+        needed += 3 * int(self._held.get("bytes", 0))
         if gradients:
             needed = 3 * (needed + _bytes(self._inputs[key] for key in self._trained))
         if careful:
@@ -131,7 +132,7 @@ class LiveCall:
 
     def can_check_gradients(self) -> bool:
         """That runs the kernel again, on copies of what it may write. A copy is always aligned."""
-        if self.state_notes.get("has_history"):
+        if self._held.get("has_history"):
             return False
         copied = self._written | self._destroyed
         return bool(self._trained) and all(self._inputs[key].data_ptr() % 16 == 0 for key in copied)
@@ -139,8 +140,8 @@ class LiveCall:
     def save_inputs(self) -> None:
         """Call this before the kernel runs."""
         self._saved = {key: self._inputs[key].clone() for key in self._written}
-        if self.state_notes:
-            self._state = LiveState(self._pair.reference, self.state_notes)
+        if self._held:
+            self._state = LiveState(self._pair.reference, self._held)
 
     def restore_inputs(self) -> None:
         if self._state:
@@ -151,7 +152,7 @@ class LiveCall:
     def updates_graph(self) -> bool:
         """Whether the call changes, in place, a tensor that autograd follows."""
         updated = self._written - self._destroyed
-        return self.state_notes.get("has_history") or any(key in updated for key in self._trained)
+        return self._held.get("has_history") or any(key in updated for key in self._trained)
 
     def answer_with_reference(self, result: object) -> None:
         """Gives the job's tensors the reference's values, and leaves their graph as it is."""
@@ -263,17 +264,22 @@ class LiveCall:
     def _forward(self, function: Function, change: Change | None = None) -> list[Tensor]:
         inputs = self._originals(change)
         inputs |= {key: inputs[key].clone() for key in self._written}
-        with self._as_before_call():
+        with self._as_before_call(function):
             result = self._call(function, inputs)
             if clear := self._pair.options.clear_unspecified:
                 self._call(clear, inputs)
-            return [each.clone() if self._state else each for each in self._outputs(result, inputs)]
+            return [
+                each.clone() if self.may_change_state else each
+                for each in self._outputs(result, inputs)
+            ]
 
-    def _as_before_call(self) -> contextlib.AbstractContextManager[None]:
-        return self._state.as_before_call() if self._state else contextlib.nullcontext()
+    def _as_before_call(self, function: Function) -> contextlib.AbstractContextManager[None]:
+        if not self._state:
+            return contextlib.nullcontext()
+        return self._state.as_before_call(is_reference=function is self._pair.reference)
 
     def _backward(self, function: Function, change: Change | None = None) -> list[Tensor]:
-        with self._as_before_call():
+        with self._as_before_call(function):
             return self._gradients(function, change)
 
     def _gradients(self, function: Function, change: Change | None) -> list[Tensor]:

@@ -7,12 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ovd.torch._guard.checks import held_state
+from ovd.torch._guard.checks import held_state, held_tensors
 from ovd.torch._guard.checks.variables import Snapshot
 from ovd.torch._guard.records import Function
-
-# Other tensors up to this size are put back too, since the trial may not have met a rare update.
-_SMALL_BYTES = 1 << 20
 
 
 class LiveState:
@@ -20,19 +17,16 @@ class LiveState:
 
     def __init__(self, reference: Function, notes: Mapping[str, Any]) -> None:
         self._snapshot, self._notes = held_state.snapshots(reference), notes
-        self._before = self._snapshot()
-        self._names = set(notes["names"])
-        self._add_names(self._before)
-        self._before.copy_tensors(self._names)
+        self._names = set(notes["names"] or ())
+        self._before = self._copy()
         self._after: Snapshot | None = None
 
-    def _add_names(self, snapshot: Snapshot) -> None:
-        variables = snapshot.variables
-        if not self._notes["names"]:
-            self._names |= {each.name for each in variables.values()}
-        tensors = snapshot.tensors().items()
-        large = {variables[path].name for path, each in tensors if each.nbytes > _SMALL_BYTES}
-        self._names |= {variables[p].name for p, each in tensors if not each.requires_grad} - large
+    def _copy(self) -> Snapshot:
+        snapshot = self._snapshot()
+        if self._notes["names"] is None:
+            self._names |= {each.name for each in snapshot.variables.values()}
+        snapshot.copy_tensors(self._names)
+        return snapshot
 
     def tensors(self) -> list[Tensor]:
         """Those that count as results."""
@@ -43,19 +37,25 @@ class LiveState:
         self._before.restore(self._names)
 
     @contextlib.contextmanager
-    def as_before_call(self) -> Iterator[None]:
-        if not self._after:
-            after = self._snapshot()
-            if not self._notes["names"]:
-                self._add_names(after)
-            after.copy_tensors(self._names)
-            self._after = after
-        held = (*self._before.tensors().values(), *self._after.tensors().values())
+    def as_before_call(self, is_reference: bool) -> Iterator[None]:
+        """
+        The reference may make a rare update that its trial did not meet, to a tensor that has no
+        copy. It then raises, before the write. The kernel only ever runs after it has not.
+        """
+        after = self._after = self._after or self._copy()
+        copied = (*self._before.tensors(self._names).values(), *after.tensors(self._names).values())
+        memory = set(held_tensors.storages(copied))
+        others = [
+            t
+            for t in after.tensors().values()
+            if is_reference and t.untyped_storage() not in memory
+        ]
         # The job's call may have saved one for its backward pass, which a new version would fail.
-        versioned = tuple(each for each in held if not each.is_inference())
+        versioned = tuple(each for each in copied if not each.is_inference())
         with torch.autograd.grad_mode._unsafe_preserve_version_counter(versioned):
             try:
                 self.undo_call()
-                yield
+                with held_tensors.read_only(others):
+                    yield
             finally:
-                self._after.restore(self._names)
+                after.restore(self._names)

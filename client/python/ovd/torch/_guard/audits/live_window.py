@@ -59,7 +59,7 @@ class LiveWindow:
     ) -> Self | None:
         """None if no window is safe, or none fits."""
         axis = _longest_axis(call)
-        if axis is None or whole.state_notes:
+        if axis is None or whole.may_change_state:
             return None
         size, leaves = call.token_dims.axes[axis], whole.original_leaves()
         if call.linked or any(_may_locate_tokens(leaf, size) for leaf in leaves):

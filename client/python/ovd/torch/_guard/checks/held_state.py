@@ -14,7 +14,7 @@ from torch import Tensor
 from ovd.torch._guard.checks import held_tensors
 from ovd.torch._guard.checks.outcome import digest
 from ovd.torch._guard.checks.passes import STATE, Key
-from ovd.torch._guard.checks.variables import Snapshot, Variable, distinct_elements, is_dense
+from ovd.torch._guard.checks.variables import Snapshot, Variable, dense, distinct_elements
 from ovd.torch._guard.functions import origin
 from ovd.torch._guard.functions.dependencies import Dependencies
 from ovd.torch._guard.records import Function, Pair
@@ -25,7 +25,7 @@ Marks = dict[str, dict[str, object]]
 # and gradients.
 Probe = Callable[[bool, AbstractContextManager[Any]], list[Any]]
 
-# With more names than this, the notes have none, which stands for every variable.
+# With more names than this, the notes have None, which stands for every variable.
 _MOST_NAMES = 40
 
 
@@ -37,13 +37,18 @@ def snapshots(function: Function, needs: Dependencies | None = None) -> Callable
 
 
 def _mark(value: object) -> object:
-    if isinstance(value, Tensor) and is_dense(value):
-        return value.dtype, value.shape, digest(value)
+    if (tensor := dense(value)) is not None:
+        return tensor.dtype, tensor.shape, digest(tensor)
     return repr(value) if isinstance(value, int | float | str | None) else type(value)
 
 
-def _is_compared(value: object) -> bool:
-    return is_dense(value) or type(value) in (int, float)
+def _as_result(value: object) -> object:
+    """None if it cannot be compared."""
+    return value if isinstance(value, int | float) and type(value) is not bool else dense(value)
+
+
+def _is_same(old: Variable, new: Variable | None) -> bool:
+    return new is not None and new.value is old.value
 
 
 class HeldState:
@@ -52,6 +57,7 @@ class HeldState:
         self._kernel, self._snapshot = pair.kernel, snapshots(pair.reference, needs)
         # If so, the reference must run before the kernel has changed anything.
         self.may_exist = bool(needs.run_state or self._snapshot().tensors())
+        self._assigned = needs.changed_names()
         self._start: Snapshot | None = None
         # By name: the variables that are put back before each call, those of them that are
         # compared, those that build on their last value, and all that the reference has changed.
@@ -59,6 +65,8 @@ class HeldState:
         self.compared: set[str] = set()
         self._accumulators: set[str] = set()
         self._changed: set[str] = set()
+        # Of those, the tensors that it has replaced and not written to.
+        self._replaced: set[str] = set()
         # The paths of the tensors that the reference reads or returns, and of those it returns.
         self._read: set[str] = set()
         self._returned: set[str] = set()
@@ -109,9 +117,9 @@ class HeldState:
 
     def results(self, when: str = "") -> dict[Key, Any]:
         found = {
-            Key(STATE, f"the held variable {path}{when}"): each.value
+            Key(STATE, f"the held variable {path}{when}"): result
             for path, each in (self._snapshot().variables.items() if self.compared else ())
-            if each.name in self.compared and _is_compared(each.value)
+            if each.name in self.compared and (result := _as_result(each.value)) is not None
         }
         self._has_history |= any(getattr(each, "grad_fn", None) for each in found.values())
         return found
@@ -128,28 +136,35 @@ class HeldState:
         """Around the reference. Collects the names that it has not been seen to change before."""
         found: set[str] = set()
         marks = functools.partial(self._marks, lambda _, each: each.name not in self._changed)
-        before = marks()
+        before, old = marks(), self._snapshot().variables
         yield found
-        after = marks()
+        after, new = marks(), self._snapshot().variables
         found.update(name for name in before | after if before.get(name) != after.get(name))
+        kept = {each.name for path, each in old.items() if _is_same(each, new.get(path))}
+        self._replaced |= found - kept
 
     @contextlib.contextmanager
     def stray_writes(self) -> Iterator[dict[str, str]]:
         """Around the kernel. Collects the tensors that it changes and the reference only reads,
         as names by path, and puts them back."""
 
-        def marks() -> dict[str, Any]:
-            found = self._marks(lambda path, v: path in self._read and v.name not in self._changed)
-            return {path: (name, mark) for name in found for path, mark in found[name].items()}
-
+        caches = self._replaced - self.names
+        snapshot = self._snapshot() if self._read else None
+        watched = {
+            path: (each, _mark(each.value))
+            for path, each in (snapshot.variables.items() if snapshot else ())
+            if path in self._read and (each.name not in self._changed or each.name in caches)
+        }
         strays: dict[str, str] = {}
-        before = marks() if self._read else {}
         yield strays
-        for path, (name, mark) in marks().items() if before else ():
-            old = before.get(path, (name, mark))[1]
-            # A table that has only grown is a cache.
-            if old != mark and not (type(old) is type(mark) is tuple and old[1] != mark[1]):
-                strays[path] = name
+        now = self._snapshot().variables if watched else {}
+        for path, (old, mark) in watched.items():
+            new = now.get(path, old)
+            # The kernel may make a cache anew, or a longer table.
+            has_grown = getattr(old.value, "shape", None) != getattr(new.value, "shape", None)
+            is_anew = has_grown or (old.name in caches and not _is_same(old, new))
+            if not is_anew and _mark(new.value) != mark:
+                strays[path] = old.name
         if strays:
             self._restore(set(strays.values()))
 
@@ -199,15 +214,20 @@ class HeldState:
             accumulates = second.get(name) != own.get(name)
             follows_data = other.get(name) != own.get(name)
             paths = snapshot.tensors([name]).keys()
+            # What NumPy reads cannot be seen.
+            is_read = any(
+                p in self._read or not isinstance(snapshot.variables[p].value, Tensor)
+                for p in paths
+            )
             if name in without_tensors:
                 is_timer = again.get(name) != own.get(name)
                 is_compared = name in shared and follows_data and not is_timer
                 self.names.update([name] if accumulates and name in shared else [])
             elif name in shared:
-                is_compared = accumulates or follows_data or not paths & self._read
+                is_compared = accumulates or follows_data or not is_read
             else:
                 # What only the reference has, and the call itself uses up, is a workspace.
-                is_compared = not paths & (self._returned if accumulates else self._read)
+                is_compared = not (paths & self._returned if accumulates else is_read)
             if is_compared:
                 self.compare([name])
                 self._accumulators.update([name] if accumulates else [])
@@ -217,24 +237,31 @@ class HeldState:
 
     def _shared_names(self) -> set[str]:
         """Of the variables that the kernel can reach too."""
-        theirs = snapshots(self._kernel)()
+        theirs, ours = snapshots(self._kernel)(), self._snapshot()
         places = {(id(each.holder), each.name) for each in theirs.variables.values()}
-        memory = {each.untyped_storage() for each in theirs.tensors().values()}
+        memory = {each.untyped_storage().data_ptr() for each in theirs.tensors().values()} - {0}
+        tensors = ours.tensors()
         return {
             each.name
-            for each in self._snapshot().variables.values()
+            for path, each in ours.variables.items()
             if (id(each.holder), each.name) in places
-            or (is_dense(each.value) and each.value.untyped_storage() in memory)
+            or (path in tensors and tensors[path].untyped_storage().data_ptr() in memory)
         }
 
     def notes(self) -> dict[str, Any]:
-        """For the job, and for the script of a denial. It is empty if there is no state."""
-        if not self.names:
+        """
+        For the job, and for the script of a denial. It is empty if the reference holds no tensor
+        and has no state. `names` also has what the code assigns to on paths that were not taken.
+        """
+        unmet = self._assigned - self._changed
+        names = self.names | (unmet & self._shared_names() if unmet else set())
+        snapshot = self._snapshot()
+        if not names and not snapshot.tensors():
             return {}
-        is_short = len(self.names) <= _MOST_NAMES
         return {
-            "names": sorted(self.names) if is_short else [],
+            "names": sorted(names) if len(names) <= _MOST_NAMES else None,
             "compared": sorted(self.compared)[:_MOST_NAMES],
-            "bytes": sum(each.nbytes for each in self._snapshot().tensors(self.names).values()),
+            "changes": bool(self.names),
+            "bytes": sum(each.nbytes for each in snapshot.tensors(names).values()),
             "has_history": self._has_history,
         }

@@ -1,10 +1,12 @@
 """Watches what a function's ops do with the tensors that it holds."""
 
+import contextlib
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from ovd.torch._guard.calls.arguments import leaves
 from ovd.torch._guard.data.dispatch_mode import DispatchMode
@@ -47,12 +49,10 @@ class WriteRefused(Exception):
     pass
 
 
-class ReadOnly(DispatchMode):
-    """Raises WriteRefused before an op writes to one of `tensors`, or to a real or fake view."""
-
-    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+class _RefuseWrites(DispatchMode):
+    def __init__(self, memory: set[Storage]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._storages = set(storages(list(tensors)))
+        self._storages = memory
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_op, takes_view = isinstance(func, torch._ops.OpOverload), False
@@ -64,3 +64,26 @@ class ReadOnly(DispatchMode):
         result = func(*args, **(kwargs or {}))
         self._storages.update(storages(result) if takes_view else ())
         return result
+
+
+class _RefuseNewData(TorchFunctionMode):
+    """An assignment to `.data` is no op, so a dispatch mode does not see it."""
+
+    def __init__(self, memory: set[Storage]) -> None:
+        self._storages = memory
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_assignment = getattr(func, "__name__", "") == "__set__"
+        if is_assignment and not self._storages.isdisjoint(storages(args[0])):
+            raise WriteRefused
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def read_only(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Raises WriteRefused before a write to one of these, or to a real or fake view of one."""
+    memory = set(storages(list(tensors)))
+    with contextlib.ExitStack() as stack:
+        for mode in (_RefuseNewData, _RefuseWrites) if memory else ():
+            stack.enter_context(mode(memory))
+        yield

@@ -90,9 +90,9 @@ class OtherClasses:
         # Of an expected outcome, a run needs only the keys of the inputs to record.
         keys = (input_key(case.call, leaf) for leaf in notes.get("writes", ()))
         written = Outcome(tensors=dict.fromkeys(keys, torch.empty(0)))
-        state = notes.get("state")
+        names = notes.get("held", {}).get("names", ())
         self._state.reset()
-        with self._state.kept((state["names"] or self._state.all_names()) if state else ()):
+        with self._state.kept(self._state.all_names() if names is None else names):
             found = runner.with_memory(
                 3 * case.bytes, lambda: _kernel(runner, case, written).digests()
             )

@@ -322,8 +322,8 @@ class _Trial:
         earlier = (*self._others.cases, *between)
         if not self._runner.has_faulted():
             self._state.reset()
-        state = self._state.notes()
-        script = repro.script(self._pair, case.call, case.values, case, verdict, earlier, state)
+        notes = {"held": self._state.notes()}
+        script = repro.script(self._pair, case.call, case.values, case, verdict, earlier, notes)
         return replace(verdict, script=script)
 
     def _covered_tokens(self, left_out: list[Case]) -> tuple[int, int]:
@@ -354,8 +354,8 @@ class _Trial:
             "contiguous_gradients": self._needs_contiguous_gradients,
             "tuning": tuning.record(),
         }
-        if state := self._state.notes():
-            notes["state"] = state
+        if held := self._state.notes():
+            notes["held"] = held
         if least == most:
             notes["axes"] = self._call.token_dims.axes
         if any(case.has_other_scalars for case in unproven):

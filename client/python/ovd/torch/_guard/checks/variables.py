@@ -30,6 +30,13 @@ class Variable(NamedTuple):
     value: Any
 
 
+def slots_of(cls: type) -> Iterator[str]:
+    for each in cls.__mro__:
+        for name, member in vars(each).items() if "__slots__" in vars(each) else ():
+            if type(member) is types.MemberDescriptorType and name[:2] != "__":
+                yield name
+
+
 class Holder(NamedTuple):
     value: Any
     # That of its items, if their keys are not names.
@@ -51,10 +58,9 @@ class Holder(NamedTuple):
         if keys is None and not isinstance(value, dict):
             with contextlib.suppress(AttributeError, TypeError):
                 found = dict(object.__getattribute__(value, "__dict__"))
-            slots = (item for each in type(value).__mro__ for item in vars(each).items())
             keys = [
                 *(key for key in found if key[:2] != "__" or key == "__wrapped__"),
-                *(k for k, v in slots if type(v) is types.MemberDescriptorType and k[:2] != "__"),
+                *(() if isinstance(value, torch.Tensor) else slots_of(type(value))),
             ]
         for key in () if isinstance(value, dict) else keys or ():
             if key not in found:
@@ -76,8 +82,10 @@ class Holder(NamedTuple):
             value.extend(old.values())
             return
         for key in changed:
-            if isinstance(value, dict):
-                value.update({key: old[key]}) if key in old else value.pop(key)
+            if isinstance(value, dict) and key in old:
+                value[key] = old[key]
+            elif isinstance(value, dict):
+                del value[key]
             elif key in old:
                 base.__setattr__(value, key, old[key])
             else:
@@ -105,13 +113,14 @@ def function_holders(function: Any, name: str, release: Callable[[Any], Any]) ->
                 yield Holder(vars(each), name, names)
 
 
-def is_dense(value: object) -> bool:
-    return (
-        isinstance(value, torch.Tensor)
-        and type(value) in (torch.Tensor, torch.nn.Parameter)
-        and value.layout == torch.strided
-        and not (value.is_meta or value.is_nested or value.is_quantized)
-    )
+def dense(value: Any) -> torch.Tensor | None:
+    """The value if it is an ordinary tensor, or a tensor on the memory of a NumPy array."""
+    if type(value).__name__ == "ndarray" and value.flags.writeable:
+        with contextlib.suppress(TypeError, ValueError):
+            return torch.from_numpy(value)
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
+        return None
+    return None if value.is_meta or value.is_nested or value.is_quantized else value
 
 
 def distinct_elements(tensor: torch.Tensor) -> torch.Tensor:
@@ -144,11 +153,15 @@ class Snapshot:
         waiting = collections.deque([("", "", root, 0)])
         while waiting:
             path, name, value, depth = waiting.popleft()
-            if id(value) in self._entered or isinstance(value, torch.Tensor | int | float | str):
+            if id(value) in self._entered or isinstance(value, int | float | str):
+                continue
+            if isinstance(value, torch.Tensor) and not vars(value):
                 continue
             self._entered[id(value)] = value
             package = self._release(type(value).__module__)
-            depth += package not in (None, "python") and not isinstance(value, torch.nn.Module)
+            depth += package not in (None, "python") and not isinstance(
+                value, torch.nn.Module | torch.Tensor
+            )
             if not package and not isinstance(value, type):
                 waiting.append((path, name, type(value), depth))
             for holder in self._holders_of(value, name, package) if depth <= MOST_INSTALLED else ():
@@ -195,9 +208,9 @@ class Snapshot:
 
     def tensors(self, names: Container[str] | None = None) -> dict[str, torch.Tensor]:
         return {
-            path: each.value
+            path: tensor
             for path, each in self.variables.items()
-            if is_dense(each.value) and (names is None or each.name in names)
+            if (names is None or each.name in names) and (tensor := dense(each.value)) is not None
         }
 
     def copy_tensors(self, names: Container[str] | None, device: str | None = None) -> None:

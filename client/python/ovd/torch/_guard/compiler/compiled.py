@@ -48,7 +48,8 @@ def _runs_while_tracing(function: Function) -> Function:
 
 
 @_runs_while_tracing
-def _examine(handle: str) -> None:
+def _examine(handle: str) -> bool:
+    """False if a lazy module has yet to make its parameters."""
     from ovd.torch._guard.functions import dependencies, identity
 
     guard = _guards[handle]
@@ -69,6 +70,7 @@ def _examine(handle: str) -> None:
     guard.submodules[:] = [
         (module._modules, *item) for module in needs.modules for item in module._modules.items()
     ]
+    return not any(map(torch.nn.parameter.is_lazy, tensors.values()))
 
 
 @_runs_while_tracing
@@ -126,7 +128,8 @@ def _trace(guard: _Guard, args: Args, kwargs: Kwargs) -> Any:
     if unsupported or not values["tensor"]:
         return guard.fallback(*args, **kwargs)
 
-    _examine(guard.handle)
+    if not _examine(guard.handle):
+        return guard.fallback(*args, **kwargs)
     # Dynamo sees these reads. So the graph takes a replaced parameter, and a replaced module has it
     # compiled again.
     for holder, name, module in guard.submodules:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ovd.torch._guard.calls.arguments import leaves, positional_name
 from ovd.torch._guard.calls.layout import span
@@ -70,18 +71,24 @@ def _without_effects(reference: Function) -> Iterator[None]:
     from ovd.torch._guard.checks import held_state, held_tensors
 
     snapshot = held_state.snapshots(reference)
-    before = snapshot()
+    with _disable_current_modes():
+        before = snapshot()
+        old, tensors = before.variables, before.tensors()
+        arrays = {old[path].name for path in tensors if not isinstance(old[path].value, Tensor)}
+        before.copy_tensors(arrays)
     try:
-        with held_tensors.ReadOnly(before.tensors().values()):
+        with held_tensors.read_only(tensors.values()):
             yield
     finally:
-        old, new = before.variables, snapshot().variables
-        changed = [
-            each
-            for path, each in new.items()
-            if path not in old or each.value is not old[path].value
-        ]
-        before.restore({each.name for each in changed})
+        with _disable_current_modes():
+            new = snapshot().variables
+            changed = [
+                each
+                for ours, theirs in ((old, new), (new, old))
+                for path, each in ours.items()
+                if path not in theirs or each.value is not theirs[path].value
+            ]
+            before.restore(arrays | {each.name for each in changed})
     if any(isinstance(each.value, Tensor) for each in changed):
         raise held_tensors.WriteRefused
 

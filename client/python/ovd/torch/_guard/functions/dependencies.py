@@ -193,6 +193,11 @@ class Dependencies:
         """Whether the code changes a variable or an attribute, or the item "[key]" of a dict."""
         return (id(holder), name) in self._changing or (name,) in self._assigned_in(holder)
 
+    def changed_names(self) -> set[str]:
+        """The names of the variables that the code changes, and of those that lead to them."""
+        assigned = (name for paths in self._assigned.values() for path in paths for name in path)
+        return {name.strip("[]") for name in (*assigned, *(name for _, name in self._changing))}
+
     def _assigned_in(self, holder: object) -> set[bytecode.Path]:
         classes = (holder if isinstance(holder, type) else type(holder)).__mro__
         return {path for each in classes for path in self._assigned.get(each.__qualname__, ())}

@@ -15,7 +15,10 @@ from ovd.torch._guard.functions.dependencies import Dependencies
 from ovd.torch._guard.functions.settings import MOST_ITEMS, Kind, Setting, Settings
 
 _MISSING = object()
-# In `applied`, the EarlierValues that are in force in this thread, the innermost last.
+# What is in force in the process, the latest last.
+_applied: list["_Assignments"] = []
+_lock = threading.RLock()
+# In `uses`, the EarlierValues that this thread has applied, the innermost last.
 _thread = threading.local()
 
 
@@ -78,44 +81,67 @@ def _undoing(setting: Setting) -> Sequence[Setting]:
         return [setting]
     return [
         setting._replace(value=_MISSING, kind=Kind.ITEM, key=key)
-        for key, value in list(setting.holder.items())
+        for key, value in reversed(list(setting.holder.items()))
         if key not in setting.value and not isinstance(value, torch.Tensor)
     ]
 
 
-class EarlierValues:
-    """While it is applied, the places of `settings` hold the values that kept() took."""
+class _Assignments:
+    """Puts settings back, until its last user has left."""
 
     def __init__(self, settings: Sequence[Setting]) -> None:
-        self._settings = settings
+        self.users = 0
         self._later: list[tuple[Setting, Any]] = []
-        self._stack: list[EarlierValues] = []
-
-    def apply(self) -> None:
-        self._stack = vars(_thread).setdefault("applied", [])
-        self._stack.append(self)
-        for setting in (each for changed in self._settings for each in _undoing(changed)):
+        for setting in (each for changed in settings for each in _undoing(changed)):
             with contextlib.suppress(LookupError, AttributeError):
                 later = _read(setting)
                 _write(setting, setting.value)
                 self._later.append((setting, later))
 
-    def withdraw(self) -> None:
+    def undo(self) -> None:
         """A place that has been assigned meanwhile keeps that value."""
-        self._stack.remove(self)
-        while self._later:
-            setting, later = self._later.pop()
+        for setting, later in reversed(self._later):
             now = _read(setting)
-            if now is setting.value or (
-                setting.kind == Kind.LENGTH and len(now) == len(setting.value)
-            ):
+            is_as_long = setting.kind == Kind.LENGTH and len(now) == len(setting.value)
+            if now is setting.value or is_as_long:
                 with contextlib.suppress(LookupError, AttributeError):
                     _write(setting, later)
 
 
+class EarlierValues:
+    """
+    While it is applied, the places of the settings that `changed` lists hold the values that kept()
+    took. What another thread has put back stays too, since it makes a setting look unchanged.
+    """
+
+    def __init__(self, changed: Callable[[], Sequence[Setting]]) -> None:
+        self._changed = changed
+        self._used: list[_Assignments] = []
+        self._uses: list[EarlierValues] = []
+
+    def apply(self) -> None:
+        self._uses = vars(_thread).setdefault("uses", [])
+        with _lock:
+            if settings := self._changed():
+                _applied.append(_Assignments(settings))
+            self._used = list(_applied)
+            for each in self._used:
+                each.users += 1
+        self._uses.append(self)
+
+    def withdraw(self) -> None:
+        self._uses.remove(self)
+        with _lock:
+            for each in reversed(self._used):
+                each.users -= 1
+                if not each.users:
+                    _applied.remove(each)
+                    each.undo()
+
+
 def unpack_with_later_values(unpack: Callable[[Any], Any], packed: Any) -> Any:
     """To unpack a saved tensor, a checkpoint runs the job's own code, which must see its values."""
-    applied = list(getattr(_thread, "applied", ()))
+    applied = list(getattr(_thread, "uses", ()))
     for each in reversed(applied):
         each.withdraw()
     try:

@@ -48,7 +48,9 @@ def _same(value: object) -> object:
 
 
 def _typed_storage(storage: Any, dtype: torch.dtype) -> Any:
-    return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)  # type: ignore[no-untyped-call]
+    """PyTorch can unpickle only typed storages, so an untyped one arrives as one of bytes."""
+    untyped = getattr(storage, "_untyped_storage", storage)
+    return torch.storage.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)  # type: ignore[no-untyped-call]
 
 
 def _inherited_apply(cls: Any) -> Any:
@@ -153,8 +155,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # Each view of a tensor has its own, and PyTorch would send the bytes for each.
             return _typed_storage, (value._untyped_storage, value.dtype)
         if type(value) is torch.UntypedStorage:
-            load, data = _typed_storage(value, torch.uint8).__reduce__()
-            return getattr, (_Call(load, *data), "_untyped_storage")
+            return _typed_storage(value, torch.uint8).__reduce__()
         if isinstance(value, CodeType):
             # cloudpickle may drop the file's name, which stacks and compilers need.
             self.source_files.add(value.co_filename)

@@ -20,6 +20,7 @@ import torch
 
 from ovd import _core
 from ovd.torch import _native
+from ovd.torch._guard.checks import held_state
 from ovd.torch._guard.functions import earlier_values, sending, wrappers
 from ovd.torch._guard.functions.earlier_values import EarlierValues
 from ovd.torch._guard.functions.settings import Description, Kind, Setting, Settings
@@ -69,13 +70,14 @@ class _Checks(ctypes.Structure):
         ("turn", ctypes.c_int64),
         ("call", ctypes.py_object),
         ("can_be_put_back", ctypes.c_int32),
+        ("may_hold_outputs", ctypes.c_int32),
     )
 
 
 class _Current(ctypes.Structure):
     _fields_ = (
         ("state", ctypes.POINTER(_Checks)),
-        ("armed", ctypes.py_object),
+        ("handle", ctypes.py_object),
         ("thread", ctypes.c_uint64),
         ("first_node", ctypes.c_uint64),
         ("hooks", ctypes.c_void_p),
@@ -90,17 +92,17 @@ def _check(setting: Setting) -> _Check:
 
 
 class _Armed:
-    """The checks for the values that a state's settings have now. Autograd's graphs hold it too."""
+    """The checks for the values that a state's settings have now."""
 
-    def __init__(self, call: Function, settings: Settings, reference: Function) -> None:
+    def __init__(self, call: Function, settings: Settings, pair: Pair) -> None:
         listed = sorted(settings.all, key=lambda each: each.is_minor)
         major = sum(not each.is_minor for each in listed)
         always = len(listed) if len(listed) <= _FEW_CHECKS else min(major, _MOST_CHECKS)
-        self._paths, self._reference = [each.path for each in listed], reference
+        self._paths, self._pair = [each.path for each in listed], pair
         # Of the others, it is not known which values a call had.
         self._kept = [earlier_values.kept(each) for each in listed[:always]]
         array = (_Check * len(listed))(*map(_check, listed))
-        self.checks = _Checks(array, always, len(listed), 0, call, any(self._kept))
+        self.checks = _Checks(array, always, len(listed), 0, call, any(self._kept), True)
         _native.require().shim.ovd_torch_complete_checks(ctypes.byref(self.checks))
 
     def _find_change(self, start: int) -> int:
@@ -120,15 +122,43 @@ class _Armed:
 
     @functools.cached_property
     def _read_later(self) -> set[tuple[object, ...]]:
-        return earlier_values.read_in_backward_pass(self._reference)
+        return earlier_values.read_in_backward_pass(self._pair.reference)
 
     def before_backward(self) -> EarlierValues:
         """For shim/guard_watch_backward.cpp, which withdraws them."""
         values = EarlierValues(
-            [each for each in self.changed() if earlier_values.place(each) not in self._read_later]
+            lambda: [
+                each
+                for each in self.changed()
+                if earlier_values.place(each) not in self._read_later
+            ]
         )
         values.apply()
         return values
+
+    @functools.cached_property
+    def _snapshot(self) -> Callable[[], Any]:
+        return held_state.snapshots(self._pair.kernel)
+
+    def held_outputs(self, first_node: int) -> list[torch.Tensor]:
+        """What a call has left in variables, such as a loss. If nothing, it is not asked again."""
+        held = [each.value for each in self._snapshot().variables.values()]
+        found = [
+            each
+            for each in held
+            if isinstance(each, torch.Tensor)
+            and each.grad_fn
+            and each.grad_fn._sequence_nr() >= first_node
+        ]
+        self.checks.may_hold_outputs = bool(found)
+        return found
+
+
+class _Handle(weakref.ref[_Armed]):
+    """
+    Autograd's graphs hold this, and the _Watch keeps its _Armed for as long. If they held that
+    themselves, a module that keeps its result would be in a cycle that the collector cannot see.
+    """
 
 
 class _State:
@@ -137,15 +167,9 @@ class _State:
     def __init__(self, call: Function, is_proven: IsProven, settings: Settings) -> None:
         self.call, self.is_proven, self.descriptions = call, is_proven, settings.descriptions
         self.tensors: list[weakref.ref[torch.Tensor]] = []
-        self.armed: _Armed | None = None
-        # The same, for as long as an autograd graph holds it.
+        self.handle: _Handle | None = None
+        # The last that it had, for as long as an autograd graph holds that.
         self.last_armed: Callable[[], _Armed | None] = lambda: None
-
-    def arm(self, settings: Settings, reference: Function) -> _Armed:
-        self.armed = _Armed(self.call, settings, reference)
-        self.last_armed = weakref.ref(self.armed)
-        self.tensors = [weakref.ref(each) for each in settings.tensors]
-        return self.armed
 
 
 class _Switch(NamedTuple):
@@ -183,6 +207,7 @@ class _Watch:
         self._values: defaultdict[str, list[Description]] = defaultdict(list)
         self._count = 1  # of the states so far, without those that came of new code
         self._current = _Current()
+        self._armed: weakref.WeakKeyDictionary[_Handle, _Armed] = weakref.WeakKeyDictionary()
 
     def settings(self) -> Settings:
         data = {path for path, count in self.changes.items() if count >= _MOST_CHANGES}
@@ -199,19 +224,24 @@ class _Watch:
         return made
 
     def _arm(self, state: _State, settings: Settings) -> None:
-        self._use(state, state.arm(settings, self._pair.reference))
+        armed = _Armed(state.call, settings, self._pair)
+        state.handle, state.last_armed = _Handle(armed), weakref.ref(armed)
+        state.tensors = [weakref.ref(each) for each in settings.tensors]
+        self._armed[state.handle] = armed
+        self._use(state, state.handle)
         # Checks hold what they compare, and must not keep a replaced module's weights.
         held = set(map(id, settings.tensors))
         for each in self._states[1:]:
             tensors = (tensor() for tensor in each.tensors)
             if any(tensor is not None and id(tensor) not in held for tensor in tensors):
-                each.armed = None
+                each.handle = None
 
-    def _use(self, state: _State, armed: _Armed) -> None:
-        self._current.state, self._current.armed = ctypes.pointer(armed.checks), armed
+    def _use(self, state: _State, handle: _Handle) -> None:
+        self._current.state = ctypes.pointer(self._armed[handle].checks)
+        self._current.handle = handle
         states = [state, *(each for each in self._states if each is not state)]
         for each in states[_MOST_STATES:]:
-            each.armed = None
+            each.handle = None
         self._states = states[:_MOST_STATES]
 
     def _on_change(
@@ -229,15 +259,15 @@ class _Watch:
     def _use_unchanged(self) -> bool:
         """Turns to a state whose settings hold the very values that they did."""
         for state in self._states:
-            if (armed := state.armed) and armed.change() is None:
-                self._use(state, armed)
+            if (handle := state.handle) and self._armed[handle].change() is None:
+                self._use(state, handle)
                 return True
         return False
 
     def _use_alike(self) -> bool:
         """Turns to a state whose settings hold equal values, but for those that are data."""
         last = self._states[0]
-        if path := last.armed and last.armed.change():
+        if path := last.handle and self._armed[last.handle].change():
             self.changes[path] += 1
         settings = self.settings()
         before, now = last.descriptions, settings.descriptions
@@ -297,14 +327,18 @@ class _Watch:
         way to the reference here, so it gets the new values only if it is proven with them.
         """
         armed = state.last_armed()
-        changed = armed.changed() if armed else []
-        if not changed or not state.is_proven(args, kwargs, False) or self._is_proven(args, kwargs):
+        if (
+            not armed
+            or not armed.changed()
+            or not state.is_proven(args, kwargs, False)
+            or self._is_proven(args, kwargs)
+        ):
             return state.call(args, kwargs)
         _core.warn(
             f"ovd: {self._pair.name} is not proven with the settings that have changed since its "
             "forward pass, so a checkpoint recomputes it with the earlier ones"
         )
-        values = EarlierValues(changed)
+        values = EarlierValues(armed.changed)
         values.apply()
         try:
             return state.call(args, kwargs)
@@ -313,12 +347,12 @@ class _Watch:
 
     def _is_proven(self, args: Args, kwargs: Kwargs) -> bool:
         """With the settings as they are now. The current state stays."""
-        last, armed = self._states[0], self._current.armed
+        last, handle = self._states[0], self._current.handle
         if not self._use_unchanged() and not self._use_alike():
             self._start()
         state = self._states[0]
         if state is not last:
-            self._use(last, armed)
+            self._use(last, handle)
         return state.is_proven(args, kwargs, True)
 
     def _recomputer(self, running_node: Node) -> _State:

@@ -22,6 +22,7 @@ from typing import Any
 
 import torch
 
+from ovd.torch._guard.checks.variables import dense
 from ovd.torch._guard.functions import bytecode, function_source, origin, wrappers
 from ovd.torch._guard.functions.dependencies import cells, is_own
 
@@ -126,6 +127,8 @@ class Definitions:
             return f"torch.device({value.type!r})"
         if isinstance(value, torch.Tensor):
             return self._tensor(value)
+        if (array := dense(value)) is not None:
+            return f"{self._tensor(array)}.numpy()"
         if isinstance(value, enum.Enum):
             return self._call(cls, value.value)
         if cls is list:
@@ -241,7 +244,12 @@ class Definitions:
             return self._kernel(name, value)
         if isinstance(value, FunctionType) and not wrappers.compiled_function(value):
             return self._function(name, value)
-        return f"{name} = {self._expression(value)}"
+        # A parameter may have an attribute such as `main_grad`.
+        own = vars(value).items() if isinstance(value, torch.Tensor) else ()
+        lines = [
+            f"{name}.{key} = {self.text(each)}" for key, each in own if dense(each) is not None
+        ]
+        return "\n".join([f"{name} = {self._expression(value)}", *lines])
 
     def _decorator(self, node: ast.expr, wrapper: FunctionType, known: dict[str, Any]) -> bool:
         """Finds what a decorator names. A worker has only the globals that the body uses."""

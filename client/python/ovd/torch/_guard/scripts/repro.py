@@ -18,7 +18,7 @@ from ovd.torch._guard.checks import aliasing, variables
 from ovd.torch._guard.data import indices
 from ovd.torch._guard.data.cases import Case
 from ovd.torch._guard.data.values import Values, sample
-from ovd.torch._guard.records import INCOMING_GRADIENTS, Pair, Verdict
+from ovd.torch._guard.records import INCOMING_GRADIENTS, Pair, Verdict, may_change_state
 from ovd.torch._guard.scripts import repro_checks, repro_makers, repro_state
 from ovd.torch._guard.scripts.definitions import Definitions, Expression
 
@@ -299,11 +299,12 @@ def script(
     case: Case | None,
     verdict: Verdict,
     earlier: Sequence[Case] = (),
-    state: Mapping[str, Any] | None = None,
+    notes: Mapping[str, Any] | None = None,
 ) -> str:
     """Never raises. Of the job's values, the script holds only their rough range. It calls the
-    kernel on the `earlier` cases first. `state` has the notes of held_state.HeldState."""
+    kernel on the `earlier` cases first. `notes` are those of the proof."""
     header = _header(pair, call, case, verdict)
+    state = notes["held"] if notes and may_change_state(notes) else None
     trouble = "its source is too long"
     # A script that includes the user's code runs anywhere. One that imports it is shorter.
     for includes in (True, False):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ovd.torch._guard.checks.variables import Snapshot, distinct_elements
+from ovd.torch._guard.checks.variables import Snapshot, dense, distinct_elements
 
 
 def package_of(module: str | None) -> str | None:
@@ -14,9 +14,9 @@ def package_of(module: str | None) -> str | None:
 
 
 class HeldState:
-    """Has each call start from the same values of the variables that `names` lists."""
+    """Starts each call from the same values of the variables that `names` lists, or of all."""
 
-    def __init__(self, reference: Any, names: list[str], compared: list[str], zeroes: bool) -> None:
+    def __init__(self, reference: Any, names: Any, compared: list[str], zeroes: bool) -> None:
         self.reference, self.compared, self.zeroes = reference, compared, zeroes
         self.start = Snapshot([reference], package_of)
         self.names = names or [each.name for each in self.start.variables.values()]
@@ -34,5 +34,6 @@ class HeldState:
         return {
             f"the held variable {path}{when}": torch.as_tensor(each.value).clone()
             for path, each in Snapshot([self.reference], package_of).variables.items()
-            if each.name in self.compared and isinstance(each.value, torch.Tensor | int | float)
+            if each.name in self.compared
+            if dense(each.value) is not None or isinstance(each.value, int | float)
         }

@@ -289,6 +289,7 @@ class Dispatcher:
             is_leased=is_leased,
             runs_kernel=choice.runs_kernel,
             gpu=call.device.index if call.device.type == "cuda" else daemon.HOST,
+            may_compile=not site.has_run_kernel,
             needs_contiguous_gradients=lease.notes.get("contiguous_gradients", False),
         )
         answer = (entry, site, lease)
@@ -346,8 +347,9 @@ class Dispatcher:
     ) -> tuple[bool, Any]:
         pair, (_, site, lease) = self._pair, answer
         # A kernel that writes to its arguments, or to its state, may have spoilt them.
-        state = lease.notes.get("state")
-        can_answer = not lease.notes.get("writes") and not (state and state["compared"])
+        can_answer = not lease.notes.get("writes") and not lease.notes.get("held", {}).get(
+            "changes"
+        )
         if can_answer and site.call.needs_grad and _is_in_checkpoint_hooks():
             # Both passes must save the same tensors. So the reference takes only a call that fails
             # every time, and in a recomputation only one that it took in the forward pass.
@@ -367,7 +369,7 @@ class Dispatcher:
         evidence = "".join(traceback.format_tb(error.__traceback__, limit=-8))
         verdict = Verdict("launch_fault", detail, evidence, live=True)
         verdict = dataclasses.replace(
-            verdict, script=repro.script(pair, site.call, None, None, verdict, state=state)
+            verdict, script=repro.script(pair, site.call, None, None, verdict, notes=lease.notes)
         )
         self._session.report_failure(lease.call, site.call.class_keys, verdict)
         if can_answer:

@@ -33,6 +33,7 @@ class Entry(ctypes.Structure):
         ("runs_kernel", ctypes.c_int32),
         ("gpu", ctypes.c_int32),
         ("needs_contiguous_gradients", ctypes.c_int32),
+        ("may_compile", ctypes.c_int32),
     )
 
 

@@ -12,7 +12,16 @@ from ovd.torch._guard import daemon
 from ovd.torch._guard.calls.call_class import Call, leaves, rebuild
 from ovd.torch._guard.data import inputs
 from ovd.torch._guard.functions import sending
-from ovd.torch._guard.records import Args, ClassName, GuardError, Kwargs, Pair, Settings, Verdict
+from ovd.torch._guard.records import (
+    Args,
+    ClassName,
+    GuardError,
+    Kwargs,
+    Pair,
+    Settings,
+    Verdict,
+    may_change_state,
+)
 from ovd.torch._guard.scripts import repro
 from ovd.torch._guard.workers import isolated_call, packing
 from ovd.torch._guard.workers.isolated_call import Attach, Inputs, Outputs
@@ -143,7 +152,7 @@ def run_isolated(
     reported. The arguments are then unchanged, and the caller runs the reference.
     """
     # A worker would update only its own copies of what the functions hold.
-    if notes.get("state"):
+    if may_change_state(notes):
         return False, None
     arguments = leaves(args, kwargs)
     tensors, others = isolated_call.split(arguments)
