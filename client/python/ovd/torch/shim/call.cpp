@@ -8,16 +8,9 @@
 
 #include <chrono>
 
+#include "python.h"
 #include "steps.h"
 #include "streams.h"
-
-/* Python's stable C interface, whose headers need not be installed. */
-extern "C" {
-int PyGILState_Ensure();
-void PyGILState_Release(int state);
-int PyOS_InterruptOccurred();
-void PyErr_SetInterrupt();
-}
 
 namespace shim
 {
@@ -161,10 +154,11 @@ static int is_interrupted(void *) noexcept
     if (gettid() != getpid())
         return 0;
 
-    int state = PyGILState_Ensure(), interrupted = PyOS_InterruptOccurred();
+    python::Gil gil;
+    int interrupted = PyOS_InterruptOccurred();
+
     if (interrupted)
         PyErr_SetInterrupt();
-    PyGILState_Release(state);
     return interrupted;
 }
 

@@ -1,4 +1,4 @@
-/* The part of Python's C interface that guards use. Its headers need not be installed. */
+/* The part of Python's C interface that the shim uses. Its headers need not be installed. */
 #pragma once
 
 #include <c10/util/python_stub.h>
@@ -47,6 +47,8 @@ PyObject *PyFunction_GetCode(PyObject *function);
 PyObject *PyBytes_FromStringAndSize(const char *bytes, ssize_t size);
 long long PyLong_AsLongLongAndOverflow(PyObject *number, int *overflow);
 double PyFloat_AsDouble(PyObject *number);
+int PyOS_InterruptOccurred();
+void PyErr_SetInterrupt();
 void PyErr_Clear();
 void PyErr_Fetch(PyObject **type, PyObject **value, PyObject **traceback);
 void PyErr_Restore(PyObject *type, PyObject *value, PyObject *traceback);
