@@ -133,10 +133,12 @@ static void add_results(Nodes &nodes, PyObject *result, uint64_t first, size_t m
 Nodes nodes_of(std::initializer_list<PyObject *> results, uint64_t first, size_t most)
 {
     Nodes nodes;
+    uint64_t count = at::sequence_number::peek() - first;
 
     for (PyObject *result : results)
         add_results(nodes, result, first, most, MAX_RESULT_DEPTH);
-    for (size_t i = 0; i < nodes.size(); i++) {
+    /* Most kernels are one node, and what lies behind that is not in the processor's caches. */
+    for (size_t i = 0; i < nodes.size() && nodes.size() < count; i++) {
         for (const auto &edge : nodes[i]->next_edges())
             add_node(nodes, edge.function.get(), first, most);
     }

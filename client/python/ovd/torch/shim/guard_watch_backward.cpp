@@ -17,21 +17,11 @@
 namespace shim::watch
 {
 
+using torch::autograd::Node;
 using torch::autograd::variable_list;
 
 /* A kernel's Python node may lie behind many of PyTorch's own. */
 constexpr size_t MOST_NODES = 256;
-
-/* A strong reference, which a thread without the GIL may drop. */
-static std::shared_ptr<PyObject> share(PyObject *object)
-{
-    return {python::hold(object).release(), [](PyObject *held) {
-                if (Py_IsInitialized()) {
-                    python::Gil gil;
-                    Py_DecRef(held);
-                }
-            }};
-}
 
 /* The _Armed that a handle stands for, or NULL if its guard is gone. */
 static python::Object owner_of(PyObject *handle)
@@ -96,36 +86,63 @@ struct WithdrawSettings : guard::UncompiledHook<torch::autograd::FunctionPostHoo
     std::weak_ptr<Applied> applied;
 };
 
-struct PutBackSettings : guard::UncompiledHook<torch::autograd::FunctionPreHook> {
-    PutBackSettings(const State &checks, PyObject *held, WithdrawSettings &hook)
-        : state(checks), handle(share(held)), after(hook)
+class PutBackSettings : public guard::UncompiledHook<torch::autograd::FunctionPreHook>
+{
+  public:
+    PutBackSettings(const State &state, PyObject *handle, Node &node)
+        : state_(state), handle_(python::hold(handle).release()), node_(node)
     {
+    }
+
+    ~PutBackSettings() override
+    {
+        if (Py_IsInitialized()) {
+            python::Gil gil;
+            Py_DecRef(handle_);
+        }
     }
 
     variable_list operator()(const variable_list &gradients) override
     {
         python::Gil gil;
-        python::Object owner = owner_of(handle.get());
+        python::Object owner = owner_of(handle_);
 
-        if (owner && (Applied::count || has_changed(state)) &&
-            torch::autograd::get_current_graph_task_id() >= 0) {
-            auto applied = std::make_shared<Applied>(owner.get());
-
-            after.applied = applied;
-            torch::autograd::Engine::get_default_engine().queue_callback([applied] {});
-        }
+        if (owner && (Applied::count || has_changed(state_)) &&
+            torch::autograd::get_current_graph_task_id() >= 0)
+            apply(owner.get());
         return gradients;
     }
 
-    const State &state; /* valid while the handle has an owner */
-    std::shared_ptr<PyObject> handle;
-    WithdrawSettings &after; /* the same node owns it */
+  private:
+    /* The hook that withdraws them is added only now, which spares each forward pass the cost. */
+    void apply(PyObject *owner)
+    {
+        auto applied = std::make_shared<Applied>(owner);
+
+        if (!after_) {
+            auto hook = std::make_unique<WithdrawSettings>();
+
+            after_ = hook.get();
+            node_.post_hooks().insert(node_.post_hooks().begin(), std::move(hook));
+        }
+        after_->applied = applied;
+        torch::autograd::Engine::get_default_engine().queue_callback([applied] {});
+    }
+
+    const State &state_; /* valid while the handle has an owner */
+    PyObject *handle_;
+    Node &node_; /* which owns both hooks */
+    WithdrawSettings *after_ = nullptr;
 };
 
-/* PyTorch's header for that class needs Python's. */
-static bool runs_python(const torch::autograd::Node &node)
+/* PyTorch's header for that class needs Python's. It needs the GIL. */
+static bool runs_python(const Node &node)
 {
-    return std::strstr(typeid(node).name(), "PyNode") != nullptr;
+    static const std::type_info *known;
+
+    if (&typeid(node) != known && std::strstr(typeid(node).name(), "PyNode"))
+        known = &typeid(node);
+    return &typeid(node) == known;
 }
 
 /* Gives whether there were hooks for saved tensors, which must then be popped. */
@@ -145,8 +162,8 @@ static bool wrap_unpack_hook(PyObject *around)
     return unpack != nullptr;
 }
 
-static PyObject *call_with_wrapped_hook(const State &state, PyObject *unpack,
-                                        PyObject *const *given)
+[[gnu::noinline]] static PyObject *call_with_wrapped_hook(const State &state, PyObject *unpack,
+                                                          PyObject *const *given)
 {
     auto pop = c10::make_scope_exit([is_wrapped = wrap_unpack_hook(unpack)] {
         if (is_wrapped)
@@ -157,44 +174,45 @@ static PyObject *call_with_wrapped_hook(const State &state, PyObject *unpack,
 }
 
 /* Besides those of its result, a call's nodes may lie behind its arguments, or in variables. */
-static guard::Nodes nodes_of_call(const State &state, PyObject *owner, PyObject *const *given,
-                                  PyObject *result, uint64_t first)
+[[gnu::cold, gnu::noinline]] static guard::Nodes all_nodes(const State &state, PyObject *handle,
+                                                           PyObject *const *given, PyObject *result,
+                                                           uint64_t first)
 {
-    guard::Nodes nodes = guard::nodes_of({result}, first, MOST_NODES);
+    python::Object held, owner = state.may_hold_outputs ? owner_of(handle) : nullptr;
 
-    if (nodes.size() == at::sequence_number::peek() - first)
-        return nodes;
-
-    python::Object held;
-    if (state.may_hold_outputs) {
+    if (owner) {
         guard::Pause pause;
 
-        held.reset(PyObject_CallMethod(owner, "held_outputs", "K",
+        held.reset(PyObject_CallMethod(owner.get(), "held_outputs", "K",
                                        static_cast<unsigned long long>(first)));
         if (!held)
-            PyErr_WriteUnraisable(owner);
+            PyErr_WriteUnraisable(owner.get());
     }
     return guard::nodes_of({result, given[0], given[1], held ? held.get() : result}, first,
                            MOST_NODES);
 }
 
-PyObject *call_keeping_settings(const State &state, PyObject *handle, PyObject *unpack,
-                                PyObject *const *given)
+/* It is kept in one piece for the same reason as call() in guard.cpp. */
+[[gnu::hot, gnu::flatten]] PyObject *call_keeping_settings(const State &state, PyObject *handle,
+                                                           PyObject *unpack, PyObject *const *given)
 {
-    python::Object held = python::hold(handle), owner = owner_of(handle);
-    uint64_t first_node = at::sequence_number::peek();
-    PyObject *result = call_with_wrapped_hook(state, unpack, given);
+    python::Object held = python::hold(handle); /* so that the state stays valid */
+    uint64_t first = at::sequence_number::peek();
+    PyObject *result = at::SavedTensorDefaultHooks::get_tls_state().stack.empty()
+                           ? PyObject_Vectorcall(state.call, given, 2, nullptr)
+                           : call_with_wrapped_hook(state, unpack, given);
+    uint64_t count = at::sequence_number::peek() - first;
 
     /* What the forward pass itself has changed is meant for the backward pass. */
-    if (!result || at::sequence_number::peek() == first_node || has_changed(state))
+    if (!result || !count || has_changed(state))
         return result;
-    for (auto *node : nodes_of_call(state, owner.get(), given, result, first_node)) {
-        if (runs_python(*node)) {
-            auto after = std::make_unique<WithdrawSettings>();
 
-            node->add_pre_hook(std::make_unique<PutBackSettings>(state, handle, *after));
-            node->add_post_hook(std::move(after));
-        }
+    guard::Nodes nodes = guard::nodes_of({result}, first, MOST_NODES);
+    if (nodes.size() != count)
+        nodes = all_nodes(state, handle, given, result, first);
+    for (Node *node : nodes) {
+        if (runs_python(*node))
+            node->add_pre_hook(std::make_unique<PutBackSettings>(state, handle, *node));
     }
     return result;
 }
