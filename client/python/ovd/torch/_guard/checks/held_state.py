@@ -42,6 +42,15 @@ def _mark(value: object) -> object:
     return repr(value) if isinstance(value, int | float | str | None) else type(value)
 
 
+def _marks(variables: dict[str, Variable], is_wanted: Callable[[str], bool]) -> Marks:
+    """Of those whose names are wanted."""
+    marks: Marks = {}
+    for path, each in variables.items():
+        if is_wanted(each.name):
+            marks.setdefault(each.name, {})[path] = _mark(each.value)
+    return marks
+
+
 def _as_result(value: object) -> object:
     """None if it cannot be compared."""
     return value if isinstance(value, int | float) and type(value) is not bool else dense(value)
@@ -124,21 +133,15 @@ class HeldState:
         self._has_history |= any(getattr(each, "grad_fn", None) for each in found.values())
         return found
 
-    def _marks(self, is_wanted: Callable[[str, Variable], bool]) -> Marks:
-        marks: Marks = {}
-        for path, each in self._snapshot().variables.items():
-            if is_wanted(path, each):
-                marks.setdefault(each.name, {})[path] = _mark(each.value)
-        return marks
-
     @contextlib.contextmanager
     def other_changes(self) -> Iterator[set[str]]:
         """Around the reference. Collects the names that it has not been seen to change before."""
         found: set[str] = set()
-        marks = functools.partial(self._marks, lambda _, each: each.name not in self._changed)
-        before, old = marks(), self._snapshot().variables
+        old = self._snapshot().variables
+        before = _marks(old, lambda name: name not in self._changed)
         yield found
-        after, new = marks(), self._snapshot().variables
+        new = self._snapshot().variables
+        after = _marks(new, lambda name: name not in self._changed)
         found.update(name for name in before | after if before.get(name) != after.get(name))
         kept = {each.name for path, each in old.items() if _is_same(each, new.get(path))}
         self._replaced |= found - kept
@@ -147,7 +150,6 @@ class HeldState:
     def stray_writes(self) -> Iterator[dict[str, str]]:
         """Around the kernel. Collects the tensors that it changes and the reference only reads,
         as names by path, and puts them back."""
-
         caches = self._replaced - self.names
         snapshot = self._snapshot() if self._read else None
         watched = {
@@ -194,7 +196,7 @@ class HeldState:
             self._restore(self.names | names)
             for are_other in inputs:
                 probe(are_other, contextlib.nullcontext())
-            return self._marks(lambda _, each: each.name in names)
+            return _marks(self._snapshot().variables, names.__contains__)
 
         if not names:
             self.reset()

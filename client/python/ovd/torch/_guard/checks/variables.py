@@ -18,14 +18,13 @@ MOST_ITEMS = 1024
 # How many objects of installed classes are entered, one inside another.
 MOST_INSTALLED = 3
 # Keys that a path leaves out, as the user's code does.
-UNSAID = ("_buffers", "_parameters", "_modules", "__self__", "__func__", "__wrapped__")
+HIDDEN_KEYS = ("_buffers", "_parameters", "_modules", "__self__", "__func__", "__wrapped__")
 SEQUENCES: Any = (list, collections.deque, tuple)
 
 
 class Variable(NamedTuple):
     holder: Any
-    key: Any
-    # The key, or for an item that has no name the container's. It is the same in every process.
+    # Its key in that, or the container's name for an unnamed item. Every process gives the same.
     name: str
     value: Any
 
@@ -194,7 +193,7 @@ class Snapshot:
         )
         for position, (key, value) in items:
             name = holder.name_of(key)
-            if key in UNSAID if isinstance(key, str) else False:
+            if isinstance(key, str) and key in HIDDEN_KEYS:
                 yield path, holder.name, value
             elif (id(holder.value), key) not in self._places:
                 self._places.add((id(holder.value), key))
@@ -203,7 +202,7 @@ class Snapshot:
                 inner = f"{path}.{name}".lstrip(".") if is_named else f"{path}[{position}]"
                 while inner in self.variables:
                     inner += "'"
-                self.variables[inner] = Variable(holder.value, key, name, value)
+                self.variables[inner] = Variable(holder.value, name, value)
                 yield inner, name, value
 
     def tensors(self, names: Container[str] | None = None) -> dict[str, torch.Tensor]:

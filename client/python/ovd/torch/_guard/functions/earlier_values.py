@@ -66,13 +66,20 @@ def _write(setting: Setting, value: Any) -> None:
     owner = setting.owner if kind == Kind.ITEM else holder
     if kind == Kind.LENGTH:
         holder.clear()
-        holder.update(value) if isinstance(holder, set) else holder.extend(value)
+        add_all = holder.update if isinstance(holder, set) else holder.extend
+        add_all(value)
     elif kind == Kind.INDEX or owner is None:
-        holder.__delitem__(key) if value is _MISSING else holder.__setitem__(key, value)
+        if value is _MISSING:
+            del holder[key]
+        else:
+            holder[key] = value
     else:
         base: Any = type if isinstance(owner, type) else object
         name = key or "cell_contents"
-        base.__delattr__(owner, name) if value is _MISSING else base.__setattr__(owner, name, value)
+        if value is _MISSING:
+            base.__delattr__(owner, name)
+        else:
+            base.__setattr__(owner, name, value)
 
 
 def _undoing(setting: Setting) -> Sequence[Setting]:

@@ -121,7 +121,10 @@ class Dispatcher:
         return complete
 
     def is_proven(self, args: Args, kwargs: Kwargs, waits: bool) -> bool:
-        """Whether the call has a lease. With `waits` its trial is awaited, and may find it slow."""
+        """
+        Whether the call has a lease. With `waits`, this waits for its trial, and a kernel that is
+        right but slower counts as proven too.
+        """
         try:
             call = call_class.describe(
                 args, kwargs, self._pair.options, self._sites.scalars.varying
