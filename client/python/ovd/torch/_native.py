@@ -145,3 +145,8 @@ def require() -> Native:
     if native := load():
         return native
     raise RuntimeError(_problem)
+
+
+def for_call() -> Native | None:
+    """For a call that has stock code to run if this returns None."""
+    return _native or load()
