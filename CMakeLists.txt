@@ -40,11 +40,12 @@ add_subdirectory(proto)
 add_subdirectory(daemon)
 add_subdirectory(client/lib)
 add_subdirectory(client/ovctl)
+add_subdirectory(client/run)
 add_subdirectory(client/python)
 # To change a RUNPATH when installing, CMake pads it with empty entries, and the loader takes those
 # for the current folder. So whatever is installed is linked with its final RUNPATH.
-set_target_properties(ovd ovctl libovd PROPERTIES BUILD_WITH_INSTALL_RPATH ON
-                                                  INSTALL_RPATH_USE_LINK_PATH ON)
+set_target_properties(ovd ovctl ovd-run libovd PROPERTIES BUILD_WITH_INSTALL_RPATH ON
+                                                          INSTALL_RPATH_USE_LINK_PATH ON)
 if(BUILD_TESTING)
   add_subdirectory(tests)
 endif()

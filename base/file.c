@@ -6,6 +6,7 @@
 #include <libgen.h>
 #include <limits.h>
 #include <linux/magic.h>
+#include <pwd.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -181,4 +182,21 @@ char *file_beside_program(const char *relative)
 
     program[length > 0 ? length : 0] = '\0';
     return alloc_format("%s/%s", dirname(program), relative);
+}
+
+char *file_of_user(const char *variable, const char *fallback, const char *rest)
+{
+    const char *base = getenv(variable), *home = getenv("HOME");
+
+    if (base && *base == '/')
+        return alloc_format("%s/%s", base, rest);
+
+    const struct passwd *user = home ? NULL : getpwuid(geteuid());
+    return home || user ? alloc_format("%s/%s/%s", home ? home : user->pw_dir, fallback, rest)
+                        : NULL;
+}
+
+char *file_of_user_state(void)
+{
+    return file_of_user("XDG_STATE_HOME", ".local/state", "ovd");
 }

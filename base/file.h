@@ -44,3 +44,9 @@ void file_remove_tree(const char *path);
 
 /* `relative` joined to the folder that holds this program. The caller frees it. */
 char *file_beside_program(const char *relative);
+
+/* $variable/rest, else ~/fallback/rest. NULL for a user with no home. The caller frees it. */
+char *file_of_user(const char *variable, const char *fallback, const char *rest);
+
+/* The same, for the daemon's default state folder. */
+char *file_of_user_state(void);

@@ -12,6 +12,7 @@
 #include "daemon/common/event.h"
 #include "daemon/dispatch/eviction.h"
 #include "daemon/dispatch/scheduler.h"
+#include "daemon/idle_stop.h"
 #include "daemon/monitor/client_exit.h"
 #include "daemon/monitor/http.h"
 #include "daemon/registry/installed.h"
@@ -36,21 +37,9 @@ struct daemon {
     struct server server;
     struct monitor monitor;
     struct http http;
+    struct idle_stop idle_stop;
     uv_signal_t signals[3];
 };
-
-/* $variable/rest, else ~/fallback/rest. NULL for a user with no home. The caller frees it. */
-static char *user_path(const char *variable, const char *fallback, const char *rest)
-{
-    const char *base = getenv(variable);
-    char home[PATH_MAX];
-
-    if (base && *base == '/')
-        return alloc_format("%s/%s", base, rest);
-    return uv_os_homedir(home, &(size_t){sizeof home})
-               ? NULL
-               : alloc_format("%s/%s/%s", home, fallback, rest);
-}
 
 static int open_policy(struct dispatcher *dispatcher, const struct options *options,
                        struct error *err)
@@ -59,7 +48,7 @@ static int open_policy(struct dispatcher *dispatcher, const struct options *opti
     char *shipped = installed_folder();
     struct registry_folders folders = {shipped, options->override_folders,
                                        options->override_folder_count};
-    char *usual = user_path("XDG_CONFIG_HOME", ".config", "ovd/policy.yaml");
+    char *usual = file_of_user("XDG_CONFIG_HOME", ".config", "ovd/policy.yaml");
     int rc = live_policy_open(dispatcher->loop,
                               given   ? given
                               : usual ? usual
@@ -73,7 +62,7 @@ static int open_policy(struct dispatcher *dispatcher, const struct options *opti
 
 static int find_state(struct daemon *daemon, const char *given, struct error *err)
 {
-    char *usual = user_path("XDG_STATE_HOME", ".local/state", "ovd");
+    char *usual = file_of_user_state();
     const char *folder = given ? given : usual;
     int rc = folder ? file_make_folders(folder, 0700, err)
                     : error_set(err, ERR_INVALID, "this user has no home folder: give --state");
@@ -267,7 +256,7 @@ static void connect_layers(struct daemon *daemon, const struct options *options)
     monitor->stall_timeout_ms = options->stall_timeout_ms;
 }
 
-static void serve(struct daemon *daemon)
+static void serve(struct daemon *daemon, const struct options *options)
 {
     struct dispatcher *dispatcher = &daemon->dispatcher;
     struct monitor *monitor = &daemon->monitor;
@@ -277,6 +266,7 @@ static void serve(struct daemon *daemon)
     state_watch(monitor);
     announce(daemon);
     socket_repair_start(&daemon->server);
+    idle_stop_start(&daemon->idle_stop, &daemon->server, options->idle_stop_ms);
     client_exit_start(monitor);
     fault_files_start(&monitor->fault_files, dispatcher, monitor->state_folder);
     dispatcher->eviction.due = true;
@@ -295,7 +285,7 @@ int daemon_run(const struct options *options, struct error *err)
 
     int rc = start(&daemon, options, err);
     if (!rc)
-        serve(&daemon);
+        serve(&daemon, options);
     stop(&daemon);
     return rc;
 }

@@ -16,6 +16,7 @@ enum {
     DEVICES,
     GROUP,
     IDLE_EXIT,
+    IDLE_STOP,
     REFERENCE_TIMEOUT,
     BUSY_POLL,
     HTTP,
@@ -42,6 +43,7 @@ static const struct flag {
                  "numbers or GPU UUIDs, with commas (every GPU, or host0)"},
     [GROUP] = {"group", "NAME", NULL, "let this group use the socket too"},
     [IDLE_EXIT] = {"idle-exit", "TIME", "10m", "end an executor that has been idle this long"},
+    [IDLE_STOP] = {"idle-stop", "TIME", NULL, "stop after this long with no client"},
     [REFERENCE_TIMEOUT] = {"reference-timeout", "TIME", "60s",
                            "the deadline of a reference kernel"},
     [BUSY_POLL] = {"busy-poll", "WHEN", "auto",
@@ -145,6 +147,8 @@ static int apply(struct options *options, int flag, char *value, struct error *e
         return parse_busy_poll(value, &options->spin_ns, err);
     case IDLE_EXIT:
         return units_parse_duration(value, &options->idle_exit_ms, err);
+    case IDLE_STOP:
+        return units_parse_duration(value, &options->idle_stop_ms, err);
     case REFERENCE_TIMEOUT:
         return units_parse_duration(value, &options->reference_timeout_ms, err);
     case STALL_TIMEOUT:

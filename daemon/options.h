@@ -13,6 +13,7 @@ struct options {
     enum machine_choice backend;
     const char *devices, *group;
     uint64_t idle_exit_ms, reference_timeout_ms, stall_timeout_ms, spin_ns;
+    uint64_t idle_stop_ms; /* 0 for never */
     uint64_t cache_limit_bytes, client_memory_bytes, gpu_memory_bytes;
     struct sockaddr_storage http; /* AF_UNSPEC for none */
     bool answered;                /* --help or --version was given, and has been printed */

@@ -2,7 +2,8 @@
 
 #include "client/lib/exchange.h"
 
-int connector_connect(struct api_call *api)
+/* Makes a new connection the client's current one. No other thread may be connecting. */
+static int connect_anew(struct api_call *api)
 {
     ovd_client *client = api->client;
     struct endpoint endpoint = client->endpoint;
@@ -39,7 +40,7 @@ static int ensure_connection(struct api_call *api)
         if (client->connecting) {
             rc = api_call_wait(api, &client->changed, "the daemon to accept a connection");
         } else {
-            rc = connector_connect(api);
+            rc = connect_anew(api);
             /* This has no time to wait. It only keeps ended connections from piling up. */
             exchange_settle(&(struct api_call){.client = client}, NULL);
         }

@@ -3,9 +3,6 @@
 
 #include "client/lib/connection.h"
 
-/* Makes a new connection the client's current one. No other thread may be connecting. */
-int connector_connect(struct api_call *api);
-
 /*
  * Calls `attempt` on the current connection, and connects first if there is none. Repeats that for
  * as long as `attempt` returns CONNECTION_RETIRED. Takes the lock itself, and holds it for

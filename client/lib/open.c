@@ -39,24 +39,29 @@ int ovd_open(const char *path, ovd_client **client)
     return api_call_end(&api, rc);
 }
 
-int ovd_connect(const char *path, int timeout_ms, ovd_client **client)
+static int do_nothing(struct api_call *api, struct connection *connection, void *context)
+{
+    (void)api, (void)connection, (void)context;
+    return 0;
+}
+
+int ovd_ensure_connected(ovd_client *client, int timeout_ms)
 {
     struct api_call api;
+    int rc = api_call_begin(&api, client, timeout_ms);
+
+    return api_call_end(&api, rc ? rc : connector_perform(&api, do_nothing, NULL));
+}
+
+int ovd_connect(const char *path, int timeout_ms, ovd_client **client)
+{
     int rc = ovd_open(path, client);
 
-    if (rc)
-        return rc;
-    rc = api_call_begin(&api, *client, timeout_ms);
-    if (!rc) {
-        pthread_mutex_lock(&api.client->lock);
-        rc = connector_connect(&api);
-        pthread_mutex_unlock(&api.client->lock);
-    }
-    if (rc) {
+    if (!rc && (rc = ovd_ensure_connected(*client, timeout_ms))) {
         ovd_close(*client);
         *client = NULL;
     }
-    return api_call_end(&api, rc);
+    return rc;
 }
 
 void ovd_close(ovd_client *client)

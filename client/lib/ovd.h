@@ -73,6 +73,9 @@ OVD_API int ovd_connect(const char *path, int timeout_ms, ovd_client **client);
 /* As ovd_connect, but it connects only when a call needs to, so it succeeds with no daemon. */
 OVD_API int ovd_open(const char *path, ovd_client **client);
 
+/* Connects now, unless the client has a connection. That keeps a daemon from its --idle-stop. */
+OVD_API int ovd_ensure_connected(ovd_client *client, int timeout_ms);
+
 /*
  * Releases the client's remaining buffers too. Never waits for the daemon, so call ovd_settle first
  * if you will go on using the memory of an unsettled op. Ends the threads that watch its leases for

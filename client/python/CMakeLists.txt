@@ -11,7 +11,7 @@ function(ovd_python_file source name)
 endfunction()
 
 add_custom_target(python_package ALL)
-add_dependencies(python_package ovd ovctl libovd)
+add_dependencies(python_package ovd ovctl ovd-run libovd)
 
 file(GLOB_RECURSE names CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/ovd
      ovd/*.py ovd/*.pyi ovd/*.typed ovd/*.cpp ovd/*.h)
@@ -36,4 +36,6 @@ endforeach()
 
 if(SKBUILD)
   include(Wheel.cmake)
+else()
+  include(Install.cmake)
 endif()
