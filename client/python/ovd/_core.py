@@ -1,5 +1,6 @@
 """libovd for the shim of any framework. This module must import no framework."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -7,6 +8,7 @@ import os
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent
@@ -21,6 +23,18 @@ _SLICE_S = 2.0
 _PAUSE_S = 0.05
 # With no more time than this, libovd asks for each verdict and waits for none.
 _ASK_ONLY_MS = 500
+_CONNECT_TIMEOUT_MS = 2000
+
+
+def is_disabled() -> bool:
+    """ovd-run reads the variable in the same way."""
+    return os.environ.get("OVD_DISABLE", "").lower() not in ("", "0", "false", "no", "off")
+
+
+def say(text: str) -> None:
+    """Writes it to stderr at one go, so that ranks do not mix their lines. Never raises."""
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        sys.stderr.write(f"{text}\n")
 
 
 def warn(message: str) -> None:
@@ -28,7 +42,7 @@ def warn(message: str) -> None:
     try:
         warnings.warn(message, stacklevel=3)
     except Warning:
-        print(message, file=sys.stderr)
+        say(message)
 
 
 @functools.cache
@@ -36,6 +50,7 @@ def load_libovd() -> ctypes.CDLL:
     """Raises OSError. A shim that links libovd finds it only if this has been called first."""
     library = ctypes.CDLL(str(LIBOVD))
     library.ovd_last_error.restype = ctypes.c_char_p
+    library.ovd_backend.restype = ctypes.c_char_p
     library.ovd_list_choices.restype = ctypes.c_size_t
     return library
 
@@ -45,13 +60,23 @@ def last_error() -> str:
 
 
 class Client:
-    """An ovd_client, given by its address. The shim that opened it also closes it."""
+    """An ovd_client, given by its address."""
 
     def __init__(self, address: int) -> None:
         self.address = address
         self._lib, self._client = load_libovd(), ctypes.c_void_p(address)
 
-    def await_verdicts(self, timeout_s: float) -> bool:
+    def connect(self) -> bool:
+        return not self._lib.ovd_ensure_connected(self._client, _CONNECT_TIMEOUT_MS)
+
+    def close(self) -> None:
+        self._lib.ovd_close(self._client)
+
+    def backend(self) -> str | None:
+        name: bytes | None = self._lib.ovd_backend(self._client)
+        return name.decode() if name else None
+
+    def await_verdicts(self, timeout_s: float, while_waiting: Callable[[], None]) -> bool:
         """Waits for a verdict on each shape met so far. False at the timeout, or with no daemon."""
         deadline = time.monotonic() + timeout_s
         while True:
@@ -61,6 +86,7 @@ class Client:
                 raise RuntimeError(f"ovd: {last_error()}")
             if status != _ERR_TIMEOUT or deadline - time.monotonic() < 2 * _PAUSE_S:
                 return status == 0
+            while_waiting()
             time.sleep(_PAUSE_S)
 
     def freeze(self) -> None:

@@ -11,6 +11,11 @@ Callback = Callable[[ModuleType], None]
 _waiting: dict[str, list[Callback]] = {}
 
 
+def _notify(name: str, module: ModuleType) -> None:
+    for callback in _waiting.pop(name, ()):
+        callback(module)
+
+
 class _Loader:
     def __init__(self, loader: Any) -> None:
         self._loader = loader
@@ -22,8 +27,7 @@ class _Loader:
         name = module.__spec__.name
         module.__spec__.loader = module.__loader__ = self._loader
         self._loader.exec_module(module)
-        for callback in _waiting.pop(name, ()):
-            callback(module)
+        _notify(name, module)
 
 
 class _Finder:
@@ -41,17 +45,36 @@ class _Finder:
         return None
 
 
-_finder = _Finder()
+finder = _Finder()
+
+
+def _watch_import_under_way(module: ModuleType, spec: ModuleSpec) -> None:
+    """Its loader is running already. Python's last step will be to clear a flag of the spec."""
+    kind = type(spec)
+
+    def set_attribute(_: object, name: str, value: object) -> None:
+        object.__setattr__(spec, name, value)
+        if name == "_initializing" and not value:
+            spec.__class__ = kind
+            # A module that has failed is gone, and the finder sees any second attempt.
+            if spec.name in sys.modules:
+                _notify(spec.name, module)
+
+    spec.__class__ = type(kind.__name__, (kind,), {"__setattr__": set_attribute})
 
 
 def when_imported(name: str, callback: Callback) -> None:
     """Calls `callback` at once if the module is loaded, and otherwise at the end of its import."""
-    if module := sys.modules.get(name):
+    module = sys.modules.get(name)
+    spec = getattr(module, "__spec__", None)
+    if module and not getattr(spec, "_initializing", False):
         callback(module)
         return
+    if module and spec and not _waiting.get(name):
+        _watch_import_under_way(module, spec)
     _waiting.setdefault(name, []).append(callback)
-    if _finder not in sys.meta_path:
-        sys.meta_path.insert(0, _finder)
+    if finder not in sys.meta_path:
+        sys.meta_path.insert(0, finder)
 
 
 def cancel(name: str, callback: Callback) -> None:

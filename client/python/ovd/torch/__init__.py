@@ -7,12 +7,15 @@ from ovd.torch._guard.records import GuardError
 from ovd.torch._hooks import disable, enable
 from ovd.torch._patch import PatchReport, patch, unpatch
 from ovd.torch._prenorm_gemm import prenorm_gemm
+from ovd.torch._report.report import Report
+from ovd.torch._report.summary import report
 from ovd.torch._rms_norm import rms_norm
 from ovd.torch._session import choices, connect, fingerprint, freeze, stats, warm
 
 __all__ = [
     "GuardError",
     "PatchReport",
+    "Report",
     "choices",
     "connect",
     "disable",
@@ -24,6 +27,7 @@ __all__ = [
     "patch",
     "prenorm_gemm",
     "register_experts",
+    "report",
     "rms_norm",
     "stats",
     "unpatch",

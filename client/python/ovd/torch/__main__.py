@@ -9,15 +9,14 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import NoReturn
 
-from ovd.torch._startup import Startup
+from ovd.torch._startup import start_now
 
 _USAGE = """\
 usage: python -m ovd.torch [--stats] SCRIPT [ARG...]
        python -m ovd.torch [--stats] -m MODULE [ARG...]
 """
 _HELP = """
-Runs the script or module as Python would, with ovd.torch.enable() on, and patches each
-transformers model that it builds.
+Runs the script or module as Python would, with ovd on as under ovd-run.
 
   --stats  print ovd.torch.stats() to stderr at exit
 """
@@ -76,7 +75,7 @@ def _main(words: list[str]) -> None:
     print_stats = words[:1] == ["--stats"]
     words = words[print_stats:]
     _check(words)
-    Startup(print_stats).start()
+    start_now(print_stats)
     try:
         _run(words)
     except SystemExit:

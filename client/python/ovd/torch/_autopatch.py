@@ -6,9 +6,9 @@ import traceback
 from types import ModuleType
 from typing import Any
 
+from ovd._imports import when_imported
 from ovd.torch._experts.choice import MOE_MODULE
 from ovd.torch._experts.switch import register_experts
-from ovd.torch._imports import when_imported
 from ovd.torch._patch import patch, patch_norms
 
 

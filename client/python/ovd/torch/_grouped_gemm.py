@@ -1,4 +1,4 @@
-"""grouped_gemm as a PyTorch op, with its gradients."""
+"""grouped_gemm as a PyTorch function, and the ops behind it."""
 
 from typing import Any
 
@@ -20,41 +20,21 @@ def _fake(
     return a.new_empty((*groups, *sizes) if a.dim() == b.dim() else sizes, dtype=out_dtype)
 
 
-_run = _ops.define("grouped_gemm", f"({_INPUTS}, ScalarType out_dtype, {_SCALES}) -> Tensor", _fake)
-_run_into = _ops.define(
-    "grouped_gemm_into",
-    f"(Tensor(a!) out, {_INPUTS}, bool accumulate, {_SCALES}) -> ()",
-    lambda *_: None,
+_run = _ops.direct(
+    _ops.define(
+        "grouped_gemm",
+        f"({_INPUTS}, ScalarType out_dtype, {_SCALES}) -> Tensor",
+        _fake,
+        has_gradients=True,
+    )
 )
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.is_fp8 = inputs[0].dtype == _FP8
-    if not ctx.is_fp8:
-        ctx.save_for_backward(*inputs[:4])
-
-
-def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    """Each gradient is a product of another form, over the same groups."""
-    if ctx.is_fp8:
-        raise NotImplementedError(
-            "ovd: grouped_gemm has no gradients through FP8 operands or their scales: detach them, "
-            "or call it in a torch.autograd.Function whose backward quantises its own operands"
-        )
-    a, b, offs, counts = ctx.saved_tensors
-    dy = dy.to(a.dtype)
-    da = db = None
-    if ctx.needs_input_grad[0]:
-        da = _run(dy, b.mT, offs, counts, a.dtype)
-    if ctx.needs_input_grad[1]:
-        if counts is not None:
-            valid = (torch.arange(a.shape[1], device=a.device) < counts[:, None])[..., None]
-            a, dy = a.where(valid, 0), dy.where(valid, 0)
-        db = _run(a.mT, dy, offs, None, b.dtype)
-    return da, db, None, None, None, None, None
-
-
-torch.library.register_autograd(_run, _backward, setup_context=_save, lib=_ops.library)
+_run_into = _ops.direct(
+    _ops.define(
+        "grouped_gemm_into",
+        f"(Tensor(a!) out, {_INPUTS}, bool accumulate, {_SCALES}) -> ()",
+        lambda *_: None,
+    )
+)
 
 
 def grouped_gemm(

@@ -1,15 +1,17 @@
 """Loads the C++ shim on first use, and wraps the functions that it exports."""
 
+import contextlib
 import ctypes
 import multiprocessing.util
 import os
 import subprocess
 import threading
 import time
+from collections.abc import Callable, Iterator
 
 import torch
 
-from ovd import _core
+from ovd import _connection, _core
 from ovd.torch import _build
 
 # After a probe has found no daemon, the next waits this long, since a frozen daemon makes it slow.
@@ -26,20 +28,20 @@ class Native:
     """The loaded shim, with the process's one client. Its methods call shim/session.cpp."""
 
     def __init__(self) -> None:
-        _core.load_libovd()
+        self.client, self.is_enabled = _connection.client(), not _core.is_disabled()
         # PyDLL keeps the GIL, so that no two of these calls overlap.
         self.shim = ctypes.PyDLL(str(_build.shim()))
-        self.shim.ovd_torch_connect.restype = ctypes.c_void_p
         self.shim.ovd_torch_tallies.restype = ctypes.c_char_p
         self.shim.ovd_torch_probe.restype = ctypes.c_bool
         self.shim.ovd_torch_end_warming.restype = ctypes.c_int64
         self.shim.ovd_torch_spend_warming.restype = ctypes.c_int64
         self.shim.ovd_torch_new_guard_function.restype = ctypes.py_object
         self.shim.ovd_torch_new_watch_function.restype = ctypes.py_object
+        self.shim.ovd_torch_new_direct_call.restype = ctypes.py_object
         self.shim.ovd_torch_offer_audit.restype = ctypes.c_bool
         self.shim.ovd_torch_audit_totals.restype = ctypes.c_uint64
         self._describe_layouts()
-        self.connect(None)
+        self._use_client()
         self._report_faults_at_exit()
         # A finalizer runs only in the process that made it, so each child needs its own.
         # multiprocessing discards those made during its fork, hence the second hook.
@@ -59,11 +61,15 @@ class Native:
         multiprocessing.util.Finalize(None, self.shim.ovd_torch_report_faults, exitpriority=0)
 
     def connect(self, socket: str | os.PathLike[str] | None) -> None:
-        path = None if socket is None else os.fsencode(os.path.abspath(socket))
-        client = self.shim.ovd_torch_connect(path, _warn_from_shim)
-        if not client:
-            raise ValueError(_core.last_error())
-        self.client, self.socket = _core.Client(client), path
+        previous, self.client = self.client, _connection.switch(socket)
+        self._use_client()
+        previous.close()
+
+    def _use_client(self) -> None:
+        self.shim.ovd_torch_use_client(ctypes.c_void_p(self.client.address), _warn_from_shim)
+        self.socket = _connection.named_socket()
+        if not self.is_enabled:
+            self.shim.ovd_torch_never_warn_of_no_daemon()
         self._next_probes: dict[str, float] = {}
         self._found: dict[str, bool] = {}
 
@@ -84,10 +90,22 @@ class Native:
         self.shim.ovd_torch_set_hooks(enabled)
 
     def tallies(self) -> list[list[str]]:
-        return [line.split("\t") for line in self.shim.ovd_torch_tallies().decode().splitlines()]
+        lines = self.shim.ovd_torch_tallies().splitlines()
+        return [line.decode(errors="replace").split("\t", 5) for line in lines]
 
     def reset_tallies(self) -> None:
         self.shim.ovd_torch_reset_tallies()
+
+    @contextlib.contextmanager
+    def progress(self, awaited: str) -> Iterator[Callable[[], None]]:
+        """For a wait for trials. Call the function now and then, to show the wait on a terminal."""
+        name, began = awaited.encode(errors="replace"), time.monotonic()
+        try:
+            yield lambda: self.shim.ovd_torch_show_progress(
+                name, ctypes.c_double(time.monotonic() - began)
+            )
+        finally:
+            self.shim.ovd_torch_clear_progress()
 
     def begin_warming(self, timeout_s: float) -> None:
         self.shim.ovd_torch_begin_warming(ctypes.c_int64(round(min(timeout_s, _YEAR_S) * 1e6)))
@@ -120,11 +138,18 @@ def loaded() -> Native | None:
     return _native
 
 
-def load() -> Native | None:
-    """If the shim cannot be loaded, warns once and returns None. The job runs without ovd."""
+def problem() -> str:
+    """Why the shim could not be loaded, if it could not."""
+    return _problem
+
+
+def why_unavailable() -> str:
+    """A clause for when load() has returned None."""
+    return "ovd's shim could not be loaded" if _problem else "OVD_DISABLE is set"
+
+
+def _load(complain: Callable[[str], None]) -> Native | None:
     global _native, _problem
-    if _native or _problem:
-        return _native
     with _lock:
         if not _native and not _problem:
             try:
@@ -137,16 +162,22 @@ def load() -> Native | None:
                     "else c++) and a folder to write to ($OVD_CACHE, else ~/.cache/ovd)."
                 )
             if _problem:
-                _core.warn(_problem)
+                complain(_problem)
     return _native
 
 
+def load(complain: Callable[[str], None] = _core.warn) -> Native | None:
+    """
+    Waits for the shim to be compiled. Returns None if the job is to run without ovd: under
+    OVD_DISABLE, or if the shim cannot be loaded, of which this complains once.
+    """
+    if _native and _native.is_enabled:
+        return _native
+    return None if _problem or _core.is_disabled() else _load(complain)
+
+
 def require() -> Native:
-    if native := load():
+    """For ovd's own ops, which work under OVD_DISABLE too, as they do with no daemon."""
+    if native := _native or _load(_core.warn):
         return native
     raise RuntimeError(_problem)
-
-
-def for_call() -> Native | None:
-    """For a call that has stock code to run if this returns None."""
-    return _native or load()

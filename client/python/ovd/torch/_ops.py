@@ -1,10 +1,12 @@
 """Defines the ops of torch.ops.ovd. The shim supplies their kernels."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from ovd.torch import _native
 
@@ -14,10 +16,10 @@ library = Library("ovd", "DEF")
 DEVICES = ("cpu", "cuda") if torch.version.cuda else ("cpu",)
 
 
-def define(name: str, schema: str, fake: Callable[..., Any]) -> Any:
+def define(name: str, schema: str, fake: Callable[..., Any], has_gradients: bool = False) -> Any:
     """
-    Defines an op. Its first kernel loads the shim, whose kernels then replace that one. So a graph
-    can be traced before the shim has been compiled.
+    Defines an op. Its first kernel loads the shim, whose kernels then replace that one. With
+    `has_gradients`, the shim has its autograd kernel too.
     """
     library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.ovd, name).default
@@ -25,7 +27,10 @@ def define(name: str, schema: str, fake: Callable[..., Any]) -> Any:
     def load_and_call(*args: Any) -> Any:
         for arg in args:
             if isinstance(arg, torch.Tensor) and (
-                arg.device.type not in DEVICES or arg.layout != torch.strided or arg.is_quantized
+                arg.device.type not in (*DEVICES, "meta")
+                or arg.layout != torch.strided
+                or arg.is_quantized
+                or arg.is_nested
             ):
                 raise ValueError(
                     f"ovd: {name}: a tensor is {arg.layout}, of {arg.dtype}, on {arg.device}: "
@@ -41,8 +46,27 @@ def define(name: str, schema: str, fake: Callable[..., Any]) -> Any:
         return fake(*args)
 
     library.impl(name, load_and_call, "CompositeExplicitAutograd")
+    if has_gradients:
+        library.impl(name, load_and_call, "Autograd")
     torch.library.register_fake(op, checked_fake, lib=library)
     return op
+
+
+def direct(op: Any) -> Callable[..., Any]:
+    """The op as a function that takes less of the host's time, if it is given every argument."""
+
+    def first_call(*args: Any) -> Any:
+        nonlocal call
+        if not (native := _native.loaded()):
+            return op(*args)
+        call = native.shim.ovd_torch_new_direct_call(op.name().encode(), ctypes.py_object(op))
+        return call(*args)
+
+    def run(*args: Any) -> Any:
+        return op(*args) if is_dynamo_compiling() else call(*args)
+
+    call: Callable[..., Any] = first_call
+    return run
 
 
 def refuse_tangents(name: str, *tensors: torch.Tensor | None) -> None:
@@ -63,4 +87,13 @@ def is_observed() -> bool:
         or torch._C._len_torch_dispatch_stack()
         or torch._C._get_tracing_state()
         or forward_ad._current_level >= 0
+    )
+
+
+def may_recompute() -> bool:
+    """Whether this may be a checkpoint's first or second run. shim/steps.cpp has the reasons."""
+    return not torch.is_inference_mode_enabled() and bool(
+        torch._C._current_graph_task_id() >= 0
+        or not torch._C._is_fwd_grad_enabled()
+        or torch._C._autograd._top_saved_tensors_default_hooks(False)
     )

@@ -1,6 +1,4 @@
-"""prenorm_gemm as a PyTorch op, with its gradients."""
-
-from typing import Any
+"""prenorm_gemm as a PyTorch function, and the op behind it."""
 
 import torch
 from torch import Tensor
@@ -15,27 +13,11 @@ def _fake(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     )
 
 
-_run = _ops.define("prenorm_gemm", "(Tensor a, Tensor b) -> (Tensor, Tensor)", _fake)
-
-
-def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs)
-
-
-def _backward(ctx: Any, d_out: Tensor, d_sqr_sum: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    a, b = ctx.saved_tensors
-    needs_da, needs_db = ctx.needs_input_grad
-    da = db = None
-    # Not a.device.type, which may be "meta", for which there is no autocast.
-    with torch.autocast("cuda" if a.is_cuda else "cpu", enabled=False):
-        if needs_da:
-            da = torch.addcmul(d_out @ b, a, d_sqr_sum[:, None], value=2).to(a.dtype)
-        if needs_db:
-            db = d_out.mT @ a.float()
-    return da, db
-
-
-torch.library.register_autograd(_run, _backward, setup_context=_save, lib=_ops.library)
+_run = _ops.direct(
+    _ops.define(
+        "prenorm_gemm", "(Tensor a, Tensor b) -> (Tensor, Tensor)", _fake, has_gradients=True
+    )
+)
 
 
 def prenorm_gemm(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ovd.torch import _ops
-from ovd.torch._rms_norm_backward import backward, save
 
 INPUTS = "Tensor x, Tensor? weight, float eps, float weight_offset, bool round_before_weight"
 
@@ -16,21 +15,30 @@ def fake(x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape, dtype=options[4]), rstd
 
 
-_run = _ops.define(
-    "rms_norm", f"({INPUTS}, ScalarType out_dtype, Tensor? bias=None) -> (Tensor, Tensor)", fake
+_run = _ops.direct(
+    _ops.define(
+        "rms_norm",
+        f"({INPUTS}, ScalarType out_dtype, Tensor? bias=None) -> (Tensor, Tensor)",
+        fake,
+        has_gradients=True,
+    )
 )
-_add_and_run = _ops.define(
-    "add_rms_norm",
-    f"({INPUTS}, ScalarType out_dtype, Tensor? bias, Tensor residual) -> (Tensor, Tensor, Tensor)",
-    lambda x, *options: (*fake(x, *options), x.new_empty(x.shape)),
+_add_and_run = _ops.direct(
+    _ops.define(
+        "add_rms_norm",
+        f"({INPUTS}, ScalarType out_dtype, Tensor? bias, Tensor residual)"
+        " -> (Tensor, Tensor, Tensor)",
+        lambda x, *options: (*fake(x, *options), x.new_empty(x.shape)),
+        has_gradients=True,
+    )
 )
-_run_in_place = _ops.define(
-    "rms_norm_in_place",
-    f"({INPUTS.replace('Tensor x', 'Tensor(a!) x')}, Tensor? bias, Tensor(b!)? residual) -> ()",
-    lambda *_: None,
+_run_in_place = _ops.direct(
+    _ops.define(
+        "rms_norm_in_place",
+        f"({INPUTS.replace('Tensor x', 'Tensor(a!) x')}, Tensor? bias, Tensor(b!)? residual) -> ()",
+        lambda *_: None,
+    )
 )
-torch.library.register_autograd(_run, backward, setup_context=save, lib=_ops.library)
-torch.library.register_autograd(_add_and_run, backward, setup_context=save, lib=_ops.library)
 
 
 def _base(tensor: Tensor) -> Tensor:

@@ -6,12 +6,10 @@ from collections.abc import Callable
 from typing import TypedDict
 
 from ovd import _core
-from ovd.torch import _native
+from ovd.torch import _native, _tallies
 from ovd.torch._guard.serving import registry
 
 OPS = ("rms_norm", "rms_norm_backward", "grouped_gemm", "prenorm_gemm")
-# In the order of enum ovd_route.
-_ROUTES = ("stock", "leased", "isolated", "reference")
 
 
 class OpStats(TypedDict):
@@ -52,7 +50,8 @@ def warm(work: Callable[[], object] | None = None, timeout: float = 120.0) -> bo
     finally:
         left, complete = native.end_warming()
     deadline = time.monotonic() + left
-    complete &= native.client.await_verdicts(left)
+    with native.progress("each new shape") as show_progress:
+        complete &= native.client.await_verdicts(left, show_progress)
     return registry.await_verdicts(deadline) and complete
 
 
@@ -66,13 +65,7 @@ def stats(reset: bool = False) -> dict[str, OpStats]:
         op: OpStats(leased=0, isolated=0, reference=0, stock=0, reasons={}, served_by={})
         for op in (*OPS, *registry.names())
     }
-    tallies = registry.tallies(reset)
-    if native := _native.loaded():
-        for op, route, served_by, reason, count in native.tallies():
-            tallies.append((op, _ROUTES[int(route)], served_by, reason, int(count)))
-        if reset:
-            native.reset_tallies()
-    for op, route, served_by, reason, calls in tallies:
+    for (op, route, served_by, reason), calls in _tallies.since_reset(reset).calls.items():
         ops[op][route] += calls  # type: ignore[literal-required]
         for counts, key in ((ops[op]["reasons"], reason), (ops[op]["served_by"], served_by)):
             if key:

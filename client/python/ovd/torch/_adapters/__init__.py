@@ -9,8 +9,7 @@ import functools
 from collections.abc import Callable
 from types import ModuleType
 
-from ovd import _core
-from ovd.torch import _imports
+from ovd import _core, _imports
 
 _undo: contextlib.ExitStack | None = None
 

@@ -17,7 +17,7 @@ from torch._dynamo.source import AttrSource
 from transformers.integrations import moe
 
 from ovd import _core
-from ovd.torch import _ops
+from ovd.torch import _bypasses, _late_start, _ops
 from ovd.torch._experts.choice import Patched, choice_of, default_choice
 from ovd.torch._experts.layer import compute, projections
 from ovd.torch._experts.probe import dispatchers
@@ -25,6 +25,8 @@ from ovd.torch._experts.verdicts import verdict
 
 _Forward = Callable[..., Tensor]
 
+_OP = "experts"
+_UNSUPPORTED = "ovd does not take its arguments, its kind of tensors, or the mode that it ran in"
 _PLAIN = (nn.Parameter, Tensor)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # aten's grouped product takes only rows that start on these boundaries.
@@ -103,12 +105,12 @@ _fallbacks = types.SimpleNamespace()
 _traced = threading.local()
 
 
-def _decision(module: nn.Module) -> tuple[bool, str]:
-    """Whether the module has passed its probe, and its fallback's name in _fallbacks."""
+def _decision(module: nn.Module) -> tuple[str | None, str]:
+    """Why the module has failed its probe, if it has, and its fallback's name in _fallbacks."""
     fallback = _fallback(module)
     name = f"at_{id(fallback)}"
     setattr(_fallbacks, name, fallback)
-    return verdict(module).reason is None, name
+    return verdict(module).reason, name
 
 
 def _decide_while_tracing(context: Any) -> None:
@@ -138,9 +140,16 @@ def experts_forward(
     tracing = torch.compiler.is_dynamo_compiling()
     if tracing:
         comptime(_decide_while_tracing)
-    if (_traced_decision(0) if tracing else verdict(module).reason is None) and not others:
+    elif not _late_start.shim_for_call(_OP) and isinstance(
+        choice := choice_of(module.config), Patched
+    ):
+        previous: _Forward = moe.ALL_EXPERTS_FUNCTIONS[choice.previous()]
+        return previous(module, hidden_states, top_k_index, top_k_weights, **others)
+    reason = _traced_decision(0) if tracing else verdict(module).reason
+    if reason is None and not others:
         w_in, w_out = projections(module)
         if _takes(hidden_states, w_in, w_out):
             return compute(module, hidden_states, top_k_index, top_k_weights, w_in, w_out)
+    _bypasses.count(_OP, type(module).__name__, reason or _UNSUPPORTED)
     stock: _Forward = getattr(_fallbacks, _traced_decision(1)) if tracing else _fallback(module)
     return stock(module, hidden_states, top_k_index, top_k_weights, **others)

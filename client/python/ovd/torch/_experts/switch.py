@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ovd.torch import _native
+from ovd.torch import _late_start, _native
 from ovd.torch._experts.choice import (
     NAME,
     REPLACEMENTS,
@@ -23,6 +23,10 @@ _EXPERTS_ATTRIBUTES = ("config", "has_gate", "has_bias", "is_transposed")
 Modules = list[tuple[str, nn.Module]]
 
 
+def _may_have_shim() -> bool:
+    return _late_start.is_pending() or _native.load() is not None
+
+
 def register_experts() -> None:
     """
     Lets transformers take experts_implementation="ovd". It imports transformers. If ovd's shim
@@ -31,7 +35,7 @@ def register_experts() -> None:
     from ovd.torch._experts.forward import experts_forward
 
     implementations().register(
-        NAME, experts_forward if _native.load() else implementations()[default_choice()]
+        NAME, experts_forward if _may_have_shim() else implementations()[default_choice()]
     )
 
 
@@ -52,8 +56,8 @@ def _obstacle(experts: Modules, configs: list[Any]) -> str | None:
     """A reason for which no module of the model may change, since they all share a config."""
     from ovd.torch._experts.probe import has_own_table
 
-    if not _native.load():
-        return "ovd's shim could not be loaded"
+    if not _may_have_shim():
+        return _native.why_unavailable()
     register_experts()
     if any(getattr(config, "quantization_config", None) for config in configs):
         return "the model is quantised"
@@ -70,7 +74,8 @@ def _reason_to_leave(module: nn.Module, obstacle: str | None) -> str | None:
         return obstacle
     if choice != NAME and choice not in REPLACEMENTS:
         return f"the experts implementation is {choice!r}"
-    return verdict(module).reason
+    # The probe needs the shim. Each call checks the verdict, so the probe can wait until then.
+    return None if _late_start.is_pending() else verdict(module).reason
 
 
 def switch(modules: Modules) -> tuple[list[str], dict[str, str]]:

@@ -8,6 +8,7 @@
 
 #include <chrono>
 
+#include "progress.h"
 #include "python.h"
 #include "steps.h"
 #include "streams.h"
@@ -20,6 +21,9 @@ constexpr int CALL_TIMEOUT_MS = 1800000;
 
 /* With no more time than this left, libovd stops waiting for a verdict. */
 constexpr int LEAST_TIMEOUT_MS = 500;
+
+/* libovd has waited about this long when it first calls back. No call reads the clock sooner. */
+constexpr std::chrono::milliseconds FIRST_WAIT_SLICE(1500);
 
 static int dtype_of(at::ScalarType dtype)
 {
@@ -148,7 +152,7 @@ uint32_t Call::sample(void *context, const char *class_id, uint32_t calls) noexc
 }
 
 /* Ctrl-C ends a wait. Checking for it clears the flag, so set that again for Python to raise. */
-static int is_interrupted(void *) noexcept
+static int is_interrupted()
 {
     /* Python handles signals only in the main thread. */
     if (gettid() != getpid())
@@ -160,6 +164,17 @@ static int is_interrupted(void *) noexcept
     if (interrupted)
         PyErr_SetInterrupt();
     return interrupted;
+}
+
+int Call::while_waiting(void *context) noexcept
+{
+    Call &call = *static_cast<Call *>(context);
+    auto now = std::chrono::steady_clock::now();
+
+    if (call.wait_began_ == decltype(now)())
+        call.wait_began_ = now - FIRST_WAIT_SLICE;
+    progress::show(call.tally_.op, std::chrono::duration<double>(now - call.wait_began_).count());
+    return is_interrupted();
 }
 
 /* Under warm() a call waits for its verdict, so that the backward pass is that of a served call. */
@@ -188,7 +203,7 @@ int Call::dispatch(uint64_t flags, const char *unwanted, ovd_call_result &result
         allocate,       this,
         unwanted,       flags | call_step.flags | (deterministic ? OVD_CALL_REPEATABLE : 0),
         call_step.step, may_load,
-        is_interrupted, sample};
+        while_waiting,  sample};
     int64_t warming_ms = session_warming().left_us.load(std::memory_order_relaxed) / 1000;
     c10::OptionalDeviceGuard guard;
 
@@ -202,6 +217,7 @@ int Call::dispatch(uint64_t flags, const char *unwanted, ovd_call_result &result
     int rc = warming_ms > 0 && !deterministic
                  ? dispatch_while_warming(call, warming_ms, result)
                  : ovd_dispatch(session_client(), &call, CALL_TIMEOUT_MS, &result);
+    progress::clear();
     if (audit::Handle begun = std::move(audit_); begun && !rc)
         audit::finish(std::move(begun));
     if (!rc)

@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <ovd.h>
 
+#include <chrono>
 #include <exception>
 
 #include "audit.h"
@@ -74,6 +75,7 @@ class Call
     static void *allocate(void *context, int index, uint64_t bytes) noexcept;
     static int may_load(void *context) noexcept;
     static uint32_t sample(void *context, const char *class_id, uint32_t calls) noexcept;
+    static int while_waiting(void *context) noexcept;
     bool leave_after_error();
 
     Tally &tally_;
@@ -83,6 +85,7 @@ class Call
     ovd_scalar scalars_[MAX_SCALARS];
     size_t view_count_ = 0, scalar_count_ = 0;
     std::string obstacle_; /* why libovd cannot be asked, or why it failed */
+    std::chrono::steady_clock::time_point wait_began_;
     at::Tensor workspace_;
     audit::Handle audit_;       /* empty unless this call is being audited */
     std::exception_ptr thrown_; /* by an allocation, to be thrown again once libovd has returned */

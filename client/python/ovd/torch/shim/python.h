@@ -14,15 +14,20 @@ struct PyMethodDef {
     const char *doc;
 };
 
-extern PyObject PyLong_Type, PyFloat_Type, PyUnicode_Type;
-extern PyObject _Py_NoneStruct; // NOLINT(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+extern PyObject PyBool_Type, PyLong_Type, PyFloat_Type, PyUnicode_Type;
+// NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+extern PyObject _Py_NoneStruct, _Py_TrueStruct;
 
 int Py_IsInitialized();
 int PyGILState_Ensure();
 void PyGILState_Release(int state);
+void *PyEval_SaveThread();
+void PyEval_RestoreThread(void *thread);
 void Py_IncRef(PyObject *object);
 void Py_DecRef(PyObject *object);
 PyObject *PyCFunction_NewEx(PyMethodDef *method, PyObject *self, PyObject *module);
+PyObject *PyCapsule_New(void *pointer, const char *name, void (*destroy)(PyObject *capsule));
+void *PyCapsule_GetPointer(PyObject *capsule, const char *name);
 PyObject *PyObject_Call(PyObject *function, PyObject *args, PyObject *kwargs);
 PyObject *PyObject_CallFunction(PyObject *function, const char *format, ...);
 PyObject *PyObject_CallMethod(PyObject *object, const char *name, const char *format, ...);
@@ -36,6 +41,8 @@ PyObject *PyObject_Repr(PyObject *object);
 PyObject *PyObject_Type(PyObject *object);
 ssize_t PyObject_Hash(PyObject *object);
 unsigned long PyType_GetFlags(PyObject *type);
+PyObject *PyTuple_New(ssize_t size);
+int PyTuple_SetItem(PyObject *tuple, ssize_t index, PyObject *item);
 ssize_t PyList_Size(PyObject *list);
 PyObject *PyList_GetItem(PyObject *list, ssize_t index);
 ssize_t PyDict_Size(PyObject *dict);
@@ -46,6 +53,7 @@ PyObject *PyCell_Get(PyObject *cell);
 PyObject *PyFunction_GetCode(PyObject *function);
 PyObject *PyBytes_FromStringAndSize(const char *bytes, ssize_t size);
 long long PyLong_AsLongLongAndOverflow(PyObject *number, int *overflow);
+double PyLong_AsDouble(PyObject *number);
 double PyFloat_AsDouble(PyObject *number);
 int PyOS_InterruptOccurred();
 void PyErr_SetInterrupt();

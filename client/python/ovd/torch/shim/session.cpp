@@ -18,7 +18,7 @@ static ovd_client *client;
 static uint64_t epoch;
 static void (*warn)(const char *message);
 static std::atomic<bool> warned_of_no_daemon, warned_of_fault_report, warned_of_error,
-    warned_of_change, warned_of_no_verdict;
+    warned_of_change, warned_of_no_verdict, warned_of_host_backend;
 static Warming warming;
 static std::terminate_handler next_terminate_handler;
 
@@ -62,7 +62,7 @@ static bool lacks_verdict(const ovd_call_result &result)
 
 void session_record(Tally &tally, const ovd_call_result &result, bool deterministic)
 {
-    tally.count(result.route, result.served_by, result.reason);
+    tally.count(result.route, result.served_by, result.reason, result.detail);
     if (*result.reason && lacks_verdict(result)) {
         warming.missed.store(true, std::memory_order_relaxed);
         if (!std::strcmp(result.reason, "no_daemon"))
@@ -72,6 +72,10 @@ void session_record(Tally &tally, const ovd_call_result &result, bool determinis
                       "ovd leaves a shape to PyTorch that another run or rank may serve: ",
                       result.detail);
     }
+    if (*result.reason && !warned_of_host_backend && !std::strcmp(result.reason, "device") &&
+        ovd_backend(client) && !std::strcmp(ovd_backend(client), "host"))
+        warn_once(warned_of_host_backend, "ovd SERVES NOTHING ON THE GPU: ",
+                  "its daemon has only the host back end, and `ovctl status` says why");
     if (result.flags & OVD_RESULT_CHANGED)
         warn_once(warned_of_change,
                   "ovd has had to change a kernel that was in use, so a recomputation or a "
@@ -90,7 +94,7 @@ void session_record(Tally &tally, const ovd_call_result &result, bool determinis
 
 void session_record_error(Tally &tally, const char *why)
 {
-    tally.count(OVD_DECLINED, "", "error");
+    tally.count(OVD_DECLINED, "", "error", why);
     warn_once(warned_of_error, "ovd left a call to PyTorch: ", why);
 }
 
@@ -118,6 +122,9 @@ static void start()
 
     pthread_atfork(nullptr, nullptr, [] { epoch++; });
     next_terminate_handler = std::set_terminate(report_and_terminate);
+    for (c10::DispatchKey key : {c10::DispatchKey::AutogradCPU, c10::DispatchKey::AutogradCUDA,
+                                 c10::DispatchKey::AutogradMeta})
+        AutogradKernels::run_all(*ovd, key);
     Kernels::run_all(*ovd, at::kCPU);
 #ifdef OVD_TORCH_CUDA
     Kernels::run_all(*ovd, at::kCUDA);
@@ -135,23 +142,22 @@ struct Silence : c10::WarningHandler {
 
 extern "C" {
 
-/* Opens a new client, and closes the previous one. NULL if `path` is not valid for a socket. */
-OVD_API ovd_client *ovd_torch_connect(const char *path, void (*warn)(const char *message))
+/* The caller owns the client, and may close the previous one once this has returned. */
+OVD_API void ovd_torch_use_client(ovd_client *client, void (*warn)(const char *message))
 {
-    ovd_client *fresh;
-
-    if (ovd_open(path, &fresh))
-        return nullptr;
     shim::audit::reset(warn);
     shim::warn = warn;
     shim::epoch++;
     shim::warned_of_no_daemon = shim::warned_of_fault_report = shim::warned_of_error = false;
-    shim::warned_of_change = shim::warned_of_no_verdict = false;
-    if (ovd_client *old = std::exchange(shim::client, fresh))
-        ovd_close(old);
-    else
+    shim::warned_of_change = shim::warned_of_no_verdict = shim::warned_of_host_backend = false;
+    if (!std::exchange(shim::client, client))
         shim::start();
-    return fresh;
+}
+
+/* For when the user knows already. */
+OVD_API void ovd_torch_never_warn_of_no_daemon(void)
+{
+    shim::warned_of_no_daemon = true;
 }
 
 /* Whether a daemon with this back end answers at `path`. */

@@ -17,10 +17,11 @@ class Tally
   public:
     explicit Tally(const char *name) noexcept;
 
-    void count(int64_t route, const char *served_by, const char *reason);
+    void count(int64_t route, const char *served_by, const char *reason, const char *detail = "");
 
     /*
-     * A line for each outcome of each op: op, route, kernel, reason and count, with tabs between.
+     * A line for each outcome of each op: op, route, kernel, reason, count and the latest detail,
+     * with tabs between.
      */
     static std::string describe_all();
     static void reset_all();
@@ -35,6 +36,12 @@ class Tally
         std::atomic<uint64_t> calls;
         int64_t route;
         char served_by[sizeof(ovd_call_result::served_by)], reason[sizeof(ovd_call_result::reason)];
+        std::atomic_flag is_detail_in_use;
+        char detail[sizeof(ovd_call_result::detail)];
+
+        /* While another thread has the detail, these leave it alone rather than wait. */
+        void set_detail(const char *text);
+        std::string copy_detail();
     };
 
     static inline Tally *first_ = nullptr;
@@ -70,6 +77,9 @@ using Hook = Installer<>;
  * Registers the kernels of the ops in torch.ops.ovd for one kind of device, at the first connect.
  */
 using Kernels = Installer<at::DeviceType>;
+
+/* The same, for their gradients. */
+using AutogradKernels = Installer<c10::DispatchKey>;
 
 ovd_client *session_client();
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import time
+from collections.abc import Callable
 
 import torch
 
@@ -91,12 +92,18 @@ class Verdicts:
         self, call: Call, lease: Lease, deadline: float, arguments: tuple[Args, Kwargs] | None
     ) -> Lease:
         """Without the call's arguments, it can only wait for a trial that was asked for before."""
-        waits = deadline > time.monotonic()
-        with self._session.trials.waiting() if waits else contextlib.nullcontext():
-            return self._poll(call, lease, deadline, arguments)
+        if deadline <= time.monotonic():
+            return self._poll(call, lease, deadline, arguments, lambda: None)
+        with self._session.trials.waiting(), self._session.native.progress(self._pair.name) as show:
+            return self._poll(call, lease, deadline, arguments, show)
 
     def _poll(
-        self, call: Call, lease: Lease, deadline: float, arguments: tuple[Args, Kwargs] | None
+        self,
+        call: Call,
+        lease: Lease,
+        deadline: float,
+        arguments: tuple[Args, Kwargs] | None,
+        show_progress: Callable[[], None],
     ) -> Lease:
         trials = self._session.trials
         trials.poll(0)
@@ -113,6 +120,7 @@ class Verdicts:
                 self._submit(call, lease, *arguments, job_waits=left_s > _BRIEF_WAIT_S)
             if not lease.is_pending or left_s <= 0 or trials.trouble():
                 return lease
+            show_progress()
             trials.poll(min(left_s, _POLL_S))
             lease = self.ask(call, lease.repeatable)
 

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 
+from ovd._core import PACKAGE
 from ovd.torch._guard.workers import channel, reaper
 from ovd.torch._guard.workers.channel import Channel
 
@@ -36,11 +37,14 @@ class ServerProcess:
             theirs.callback(their_channel.close)
             ours.callback(self.channel.close)
 
-            arguments = map(str, (their_channel.fileno(), preloads, *sys.path))
+            # ovd-run may have given the job an ovd that is not on its path.
+            arguments = map(str, (their_channel.fileno(), preloads, *sys.path, PACKAGE.parent))
             server = [python, *flags, "-u", "-c", _BOOTSTRAP, *arguments]
             # In a process group of their own, they get none of the terminal's signals.
             with subprocess.Popen(
                 [python, "-S", "-P", reaper.__file__, *server],
+                # Trials must run the kernels themselves, so ovd-run does not serve them.
+                env={**os.environ, "OVD_RUN": ""},
                 stdin=their_lifeline,
                 stdout=self._output,
                 stderr=self._output,

@@ -1,0 +1,1 @@
+"""The report of what ovd did for a job, for people to read."""
