@@ -3,8 +3,13 @@
 
 add_library(ovd_cuda_headers INTERFACE)
 set(OVD_HAVE_CUDA OFF)
+set(oldest_cuda 12.6)
 if(OVD_CUDA)
   find_package(CUDAToolkit QUIET)
+  set(cuda_compiler ${CUDAToolkit_NVCC_EXECUTABLE})
+  if(SKBUILD)
+    include(${CMAKE_CURRENT_LIST_DIR}/CudaWheels.cmake)
+  endif()
 endif()
 if(NOT CUDAToolkit_FOUND)
   message(STATUS "No CUDA toolkit in use: building the host back end only")
@@ -12,7 +17,6 @@ if(NOT CUDAToolkit_FOUND)
 endif()
 
 # Not left to find_package, which would take an older toolkit for none.
-set(oldest_cuda 12.6)
 if(CUDAToolkit_VERSION VERSION_LESS oldest_cuda)
   message(FATAL_ERROR "ovd needs CUDA ${oldest_cuda} or later, but ${CUDAToolkit_NVCC_EXECUTABLE} is "
                       "CUDA ${CUDAToolkit_VERSION}. Name a later toolkit with -DCUDAToolkit_ROOT=FOLDER "
@@ -22,7 +26,7 @@ endif()
 set(OVD_HAVE_CUDA ON)
 target_include_directories(ovd_cuda_headers SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
 
-execute_process(COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} --list-gpu-code
+execute_process(COMMAND ${cuda_compiler} --list-gpu-code
                 OUTPUT_VARIABLE known_archs COMMAND_ERROR_IS_FATAL ANY)
 string(REGEX MATCHALL "[0-9]+" known_archs "${known_archs}")
 list(FILTER known_archs INCLUDE REGEX "^([89].|...)$")
@@ -35,7 +39,7 @@ function(ovd_add_fatbin output source)
        OUTPUT_VARIABLE targets)
   add_custom_command(
     OUTPUT ${output}
-    COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} --fatbin --threads 0 -std=c++17 ${targets}
+    COMMAND ${cuda_compiler} --fatbin --threads 0 -std=c++17 ${targets}
             $<$<BOOL:${OVD_WERROR}>:--Werror=all-warnings>
             -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/kernels/include
             -MD -MF ${output}.d -o ${output} ${source}

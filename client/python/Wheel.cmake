@@ -6,6 +6,24 @@ foreach(name IN LISTS names ITEMS version.txt include/ovd_guard.h)
   install(FILES ${package}/${name} DESTINATION ./${folder})
 endforeach()
 
+# Assertions name their source files, and pip builds in a temporary folder.
+get_property(folders DIRECTORY ${PROJECT_SOURCE_DIR} PROPERTY SUBDIRECTORIES)
+foreach(folder IN LISTS folders)
+  get_property(targets DIRECTORY ${folder} PROPERTY BUILDSYSTEM_TARGETS)
+  set_property(TARGET ${targets} APPEND PROPERTY COMPILE_OPTIONS
+               -ffile-prefix-map=${PROJECT_SOURCE_DIR}/= -ffile-prefix-map=${PROJECT_BINARY_DIR}/=)
+endforeach()
+
+option(OVD_SHIM "Compile the shim into the wheel, if PyTorch is installed" ON)
+if(OVD_SHIM)
+  add_custom_target(shim ALL
+                    COMMAND ${Python_EXECUTABLE} -B ${CMAKE_CURRENT_LIST_DIR}/backend/package_shim.py
+                            ${PROJECT_BINARY_DIR}/python
+                    VERBATIM)
+  add_dependencies(shim python_package)
+  install(DIRECTORY ${package}/torch/compiled DESTINATION torch OPTIONAL)
+endif()
+
 # libovd links nothing that these two do not.
 install(TARGETS ovd ovctl RUNTIME_DEPENDENCIES
         PRE_INCLUDE_REGEXES "^lib(jansson|lmdb|protobuf-c|seccomp|sodium|uv|yaml)[-.]"
@@ -21,7 +39,7 @@ set_property(TARGET ovctl PROPERTY INSTALL_RPATH $ORIGIN/../lib)
 # NVRTC and nvJitLink: first where PyTorch's dependencies put them, then in the toolkit.
 set(search_path $ORIGIN/../lib)
 if(OVD_HAVE_CUDA)
-  foreach(folder cu${CUDAToolkit_VERSION_MAJOR} cuda_nvrtc nvjitlink)
+  foreach(folder cu13 cuda_nvrtc nvjitlink)
     list(APPEND search_path $ORIGIN/../../nvidia/${folder}/lib)
   endforeach()
   list(APPEND search_path ${CUDAToolkit_LIBRARY_DIR})

@@ -38,8 +38,11 @@ static int find_gpus(struct machine *machine, struct error *err)
     cuda.cuDriverGetVersion(&version);
     machine->driver_version = version;
     if (version / 1000 < CUDA_VERSION / 1000)
-        return error_set(err, ERR_UNSUPPORTED, "the driver is for CUDA %d, and this build needs %d",
-                         version / 1000, CUDA_VERSION / 1000);
+        return error_set(
+            err, ERR_UNSUPPORTED,
+            "the driver is for CUDA %d, and this build needs %d: update the driver, or "
+            "install ovd from source on this machine with pip's --no-cache-dir",
+            version / 1000, CUDA_VERSION / 1000);
     snprintf(machine->driver, sizeof machine->driver, "CUDA %d.%d", version / 1000,
              version % 1000 / 10);
     for (int i = 0; !rc && i < count && i < MACHINE_MAX_DEVICES; i++)

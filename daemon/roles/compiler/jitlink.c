@@ -2,12 +2,12 @@
 #include <dlfcn.h>
 #include <stdlib.h>
 
-#include <cuda.h>
 #include <nvJitLink.h>
 
 #include "base/alloc.h"
 #include "base/array.h"
 #include "base/text.h"
+#include "daemon/roles/compiler/cuda_library.h"
 #include "daemon/roles/compiler/toolchain.h"
 
 #define JITLINK_FUNCTIONS(X) \
@@ -29,25 +29,31 @@ static struct {
 } jit;
 
 /* nvJitLink.h only has inline wrappers. Every 12.x or 13.x library exports these names. */
-static void *find(void *library, const char *function)
+static void *find(void *library, const char *function, int major)
 {
     char name[64];
 
-    snprintf(name, sizeof name, "__nvJitLink%s_%d_0", function, CUDA_VERSION / 1000);
+    snprintf(name, sizeof name, "__nvJitLink%s_%d_0", function, major);
     return dlsym(library, name);
 }
 
-static int load(struct error *err)
+static bool take_functions(void *library, int major)
 {
-    char name[32];
+    bool whole = true;
 
-    snprintf(name, sizeof name, "libnvJitLink.so.%d", CUDA_VERSION / 1000);
-    void *library = dlopen(name, RTLD_NOW);
-    bool whole = library != NULL;
-#define X(function) whole = whole && (jit.function = find(library, #function));
+#define X(function) whole = whole && (jit.function = find(library, #function, major));
     JITLINK_FUNCTIONS(X)
 #undef X
-    return whole ? 0 : error_set(err, ERR_UNSUPPORTED, "cannot load nvJitLink: %s", dlerror());
+    return whole;
+}
+
+/* It goes with NVRTC, since an earlier version could not read NVRTC's PTX. */
+static int load(struct error *err)
+{
+    struct cuda_library library = {"nvJitLink", "nvjitlink", toolchain_cuda_major(),
+                                   take_functions};
+
+    return cuda_library_load(&library, "nvJitLink", err);
 }
 
 static void copy_logs(nvJitLinkHandle linker, struct toolchain_output *output)

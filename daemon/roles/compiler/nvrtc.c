@@ -10,6 +10,7 @@
 #include "base/array.h"
 #include "base/text.h"
 #include "daemon/roles/compiler/cuda_headers.h"
+#include "daemon/roles/compiler/cuda_library.h"
 #include "daemon/roles/compiler/toolchain.h"
 
 #define NVRTC_FUNCTIONS(X)    \
@@ -32,7 +33,7 @@ static struct {
     NVRTC_FUNCTIONS(X)
 #undef X
     int major, minor;
-    const char *path;
+    const char *path; /* NULL until it is loaded */
 } nvrtc;
 
 #define OLDEST_CUDA_VERSION 12060
@@ -57,25 +58,60 @@ struct attempt {
 
 static const char *const FLAGS[] = {"--std=c++17", "--ptxas-options=-v"};
 
-static int load(struct error *err)
+static bool take_functions(void *library, int major)
 {
-    char name[48];
-    Dl_info file;
+    bool whole = true;
 
-    snprintf(name, sizeof name, "libnvrtc.so.%d", CUDA_VERSION / 1000);
-    void *library = dlopen(name, RTLD_NOW);
-    bool whole = library != NULL;
+    (void)major;
 #define X(function) whole = whole && (nvrtc.function = dlsym(library, #function));
     NVRTC_FUNCTIONS(X)
 #undef X
-    if (!whole)
-        return error_set(err, ERR_UNSUPPORTED, "cannot load NVRTC: %s", dlerror());
-    nvrtc.nvrtcVersion(&nvrtc.major, &nvrtc.minor);
+    return whole && !nvrtc.nvrtcVersion(&nvrtc.major, &nvrtc.minor);
+}
+
+static bool take_if_recent(void *library, int major)
+{
+    return take_functions(library, major) &&
+           1000 * nvrtc.major + 10 * nvrtc.minor >= OLDEST_CUDA_VERSION;
+}
+
+/* NVRTC loads this library by name, and may not look in its own folder or this program's RUNPATH.
+ */
+static void load_builtins(void)
+{
+    const char *slash = strrchr(nvrtc.path, '/');
+    int folder_length = slash ? (int)(slash + 1 - nvrtc.path) : 0;
+    char *path = alloc_format("%.*slibnvrtc-builtins.so.%d.%d", folder_length, nvrtc.path,
+                              nvrtc.major, nvrtc.minor);
+
+    if (!dlopen(path, RTLD_NOW))
+        dlopen(path + folder_length, RTLD_NOW);
+    free(path);
+}
+
+static int load(struct error *err)
+{
+    struct cuda_library library = {"nvrtc", "cuda_nvrtc", CUDA_VERSION / 1000, take_if_recent};
+    Dl_info file;
+
+    if (nvrtc.path)
+        return 0;
+    if (cuda_library_load(&library, "NVRTC", err)) {
+        /* One that is too old for the shipped overrides may still compile others. */
+        library.take = take_functions;
+        if (cuda_library_load(&library, "NVRTC", err))
+            return err->code;
+    }
     nvrtc.path = dladdr(nvrtc.nvrtcVersion, &file) ? file.dli_fname : "";
-    /* NVRTC loads this by name, and this program's RUNPATH does not apply to that search. */
-    snprintf(name, sizeof name, "libnvrtc-builtins.so.%d.%d", nvrtc.major, nvrtc.minor);
-    dlopen(name, RTLD_NOW);
+    load_builtins();
     return 0;
+}
+
+int toolchain_cuda_major(void)
+{
+    struct error ignored;
+
+    return load(&ignored) ? CUDA_VERSION / 1000 : nvrtc.major;
 }
 
 void toolchain_identify_nvrtc(struct compiler_info *info)

@@ -41,6 +41,9 @@ static inline const char *toolchain_arch_suffix(int sm)
 void toolchain_identify_cc(struct compiler_info *info);
 void toolchain_identify_nvrtc(struct compiler_info *info);
 
+/* NVRTC's major version, or this build's if there is no NVRTC. */
+int toolchain_cuda_major(void);
+
 /*
  * Compilers read an input's name that begins with '-' or '@' as options, even in a folder. So they
  * get a copy of the source under a hidden name, which no file of an override has. This is its text,
