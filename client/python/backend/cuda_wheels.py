@@ -83,7 +83,7 @@ def _release(wheel: importlib.metadata.Distribution) -> str:
 
 
 def _wanted(major: int) -> list[str]:
-    """What must still be installed. It goes with the CUDA runtime that is there, which is pinned."""
+    """What must still be installed. The CUDA runtime's release is kept, as PyTorch pins it."""
     wheels, runtime = _installed(major), ONE_RELEASE[major][0]
     if runtime not in wheels:
         return [f"{name}=={version}" for name, version in VERSIONS[major].items()]

@@ -70,7 +70,7 @@ def _finds_cuda(defines: dict[str, str]) -> bool:
         try:
             done = subprocess.run([*command, "-S", folder, "-B", folder], capture_output=True)
         except OSError:
-            # CMake is still to be installed. The build prefers a toolkit even with the wheels there.
+            # CMake is still to be installed. The build will prefer a toolkit to the wheels.
             return False
     return done.returncode == 0
 

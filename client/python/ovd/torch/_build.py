@@ -1,5 +1,6 @@
 """
-Finds the shim, or has it compiled. PyTorch has no stable C++ ABI, so it is built for the installed one.
+Finds the shim, or has it compiled. PyTorch has no stable C++ ABI, so it is built for the
+installed one.
 
 Whoever compiles into the cache holds a lock on a file there, so ranks that start together share one
 compile. The lock is released if its holder dies. The file holds the message of a failed compile.
@@ -148,8 +149,8 @@ def _detach(job: _compiler.Job, lock: BinaryIO) -> None:
 
 def start() -> bool:
     """
-    Returns True if the shim is there. If not, sees that it is being compiled in the background, unless
-    that has already failed, and returns False. Raises OSError without a compiler or a cache.
+    Returns True if the shim is there. If not, sees that it is being compiled in the background,
+    unless that has already failed, and returns False. Raises OSError without a compiler or a cache.
     """
     path = _path()
     if path.exists():
@@ -179,8 +180,8 @@ def is_building() -> bool:
 
 def shim() -> Path:
     """
-    Returns the path of the shim. If it is not there, waits for the compile that is under way, or else
-    compiles it. Raises OSError or subprocess.SubprocessError.
+    Returns the path of the shim. If it is not there, waits for the compile that is under way, or
+    else compiles it. Raises OSError or subprocess.SubprocessError.
     """
     path = _path()
     if path.exists():

@@ -55,8 +55,8 @@ def _run_together(commands: list[list[str]], folder: Path) -> None:
 
 def _write_units(sources: list[str], count: int, folder: Path) -> list[str]:
     """
-    Parsing PyTorch's headers takes most of the time, so there is one unit for each core, and not for
-    each source. Sources with like names include like headers, and so are kept together.
+    Parsing PyTorch's headers takes most of the time, so there is one unit for each core, and not
+    for each source. Sources with like names include like headers, and so are kept together.
     """
     units = []
     for i in range(count):
@@ -72,7 +72,7 @@ def _compile_in(folder: Path, job: Job) -> Path:
     inputs = _write_units(job.sources, 1, folder)
     if job.unit_count > 1:
         units = _write_units(job.sources, job.unit_count, folder)
-        # If memory runs out, one unit may still fit. Any other error comes again, and is raised then.
+        # If memory runs out, one unit may still fit. Any other error comes again from it.
         with contextlib.suppress(OSError, subprocess.SubprocessError):
             _run_together([[*compiler, "-c", unit, "-o", f"{unit}.o"] for unit in units], folder)
             inputs = [f"{unit}.o" for unit in units]
