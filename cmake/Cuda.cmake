@@ -39,7 +39,9 @@ function(ovd_add_fatbin output source)
        OUTPUT_VARIABLE targets)
   add_custom_command(
     OUTPUT ${output}
-    COMMAND ${cuda_compiler} --fatbin --threads 0 -std=c++17 ${targets}
+    # With --threads, nvcc fails if the path of its temporary folder has a space.
+    COMMAND ${CMAKE_COMMAND} -E env TMPDIR=.
+            ${cuda_compiler} --fatbin --threads 0 -std=c++17 ${targets}
             $<$<BOOL:${OVD_WERROR}>:--Werror=all-warnings>
             -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/kernels/include
             -MD -MF ${output}.d -o ${output} ${source}
