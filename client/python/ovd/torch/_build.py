@@ -54,7 +54,8 @@ def _flags() -> list[str]:
 
 
 def _link_flags() -> list[str]:
-    return ["-shared", "-lc10", "-ltorch_cpu", *(["-ltorch_cuda"] if torch.version.cuda else [])]
+    flags = ["-shared", "-lc10", "-ltorch_cpu", "-ltorch_python"]
+    return [*flags, "-ltorch_cuda"] if torch.version.cuda else flags
 
 
 @functools.cache
