@@ -20,6 +20,7 @@ from harness.code_cache import CodeCache  # noqa: E402
 from harness.daemon import Daemon, private_environment  # noqa: E402
 from harness.grouped_gemm import override_of, start_compiles  # noqa: E402
 from harness.ovctl import Ovctl  # noqa: E402
+from harness.user_home import UserHome  # noqa: E402
 
 REPORTS = pytest.StashKey()
 # A worker of the PyTorch suite takes about a gigabyte of memory.
@@ -175,3 +176,9 @@ def gemm_client(request, module_daemons, backend, shared_options, kernel):
 def ovctl(tmp_path):
     """ovctl with no daemon to talk to, run in tmp_path. With one, use daemon.ovctl."""
     return Ovctl(private_environment(tmp_path), tmp_path)
+
+
+@pytest.fixture
+def home():
+    with contextlib.closing(UserHome()) as user_home:
+        yield user_home

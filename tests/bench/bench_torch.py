@@ -59,6 +59,55 @@ def calls(daemon):
     ovd.torch.connect(daemon.socket)
 
 
+def functions(_):
+    heading("ovd.torch's functions, host time in us")
+    options = {"device": DEVICE, "dtype": torch.bfloat16}
+    x, residual, dy = torch.randn(3, 64, 4096, **options).unbind()
+    x, weight = x.clone(), torch.randn(4096, **options)
+    a, b = torch.randn(64, 256, **options), torch.randn(4, 256, 256, **options).mT
+    offs = torch.arange(16, 65, 16, device=DEVICE, dtype=torch.int32)
+    narrow = torch.randn(24, 256, device=DEVICE)
+    wide_a = a.float()
+
+    def measure(name, stock, ours, op="rms_norm"):
+        chosen = {}
+        ovd.torch.warm(ours)
+        switches = [lambda each=each: chosen.update(work=each) for each in (stock, ours)]
+        rounds, calls = (60, 200) if GPU else (10, 20)
+        row(
+            name,
+            *medians(lambda: chosen["work"](), switches, rounds, calls=calls, to_the_end=False),
+            1e-6,
+            op,
+        )
+
+    norms = (lambda: F.rms_norm(x, (4096,), weight, 1e-6), lambda: ovd.torch.rms_norm(x, weight))
+    products = (lambda: torch._grouped_mm(a, b, offs), lambda: ovd.torch.grouped_gemm(a, b, offs))
+    measure("rms_norm", *norms)
+    with torch.inference_mode():
+        measure("rms_norm, in inference mode", *norms)
+    measure(
+        "rms_norm with a residual",
+        lambda: F.rms_norm(x + residual, (4096,), weight, 1e-6),
+        lambda: ovd.torch.rms_norm(x, weight, residual=residual),
+    )
+    measure("grouped_gemm", *products, "grouped_gemm")
+    measure(
+        "prenorm_gemm, against its product alone",
+        lambda: F.linear(wide_a, narrow),
+        lambda: ovd.torch.prenorm_gemm(a, narrow),
+        "prenorm_gemm",
+    )
+    for leaf in (x, weight, a, b):
+        leaf.requires_grad_()
+    measure("rms_norm, recorded by autograd", *norms)
+    measure("grouped_gemm, recorded by autograd", *products, "grouped_gemm")
+    measure(
+        "rms_norm and its backward pass",
+        *(lambda norm=norm: torch.autograd.grad(norm(), (x, weight), dy) for norm in norms),
+    )
+
+
 def grouped_mm(daemon):
     if not GPU:
         return
@@ -149,7 +198,9 @@ def compiled(daemon):
 
 
 def main():
-    parts = {part.__name__: part for part in (calls, grouped_mm, declined, llama, compiled)}
+    parts = {
+        part.__name__: part for part in (calls, functions, grouped_mm, declined, llama, compiled)
+    }
     with serving(first_call="wait") as daemon:
         for name in sys.argv[1:] or parts:
             parts[name](daemon)

@@ -11,10 +11,9 @@
 namespace shim::progress
 {
 
-/* A shorter wait is over before anyone has read of it. */
-constexpr double LEAST_WAIT_S = 1;
-
-static std::atomic<bool> is_shown;
+/* The whole seconds that the line gives. It is 0 while there is none, as in a wait's first second.
+ */
+static std::atomic<int> shown_s;
 
 /* torchrun's ranks have sessions of their own, for which tcgetpgrp fails. */
 static bool is_watched()
@@ -29,16 +28,16 @@ static bool is_watched()
 /* Each write covers the whole line, so ranks that wait together show as one. */
 void show(const char *awaited, double waited_s)
 {
-    if (waited_s < LEAST_WAIT_S || !is_watched())
+    int whole_s = static_cast<int>(waited_s);
+
+    if (!whole_s || !is_watched() || shown_s.exchange(whole_s) == whole_s)
         return;
-    is_shown = true;
-    dprintf(STDERR_FILENO, "\rovd: waiting for the trial of %.36s (%.0f s)\x1b[K", awaited,
-            waited_s);
+    dprintf(STDERR_FILENO, "\rovd: waiting for the trial of %.36s (%d s)\x1b[K", awaited, whole_s);
 }
 
 void clear()
 {
-    if (is_shown.load(std::memory_order_relaxed) && is_shown.exchange(false))
+    if (shown_s.load(std::memory_order_relaxed) && shown_s.exchange(0))
         dprintf(STDERR_FILENO, "\r\x1b[K");
 }
 
