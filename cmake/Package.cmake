@@ -28,7 +28,7 @@ set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "daemon that runs fast GPU kernels under a
 set(CPACK_DEBIAN_PACKAGE_DESCRIPTION
     "ovd puts each specialised kernel through a trial on each shape, and answers
 from a reference kernel when it hangs, faults or is wrong. This package has
-the daemon and its service, ovctl, libovd and the headers.")
+the daemon and its service, ovctl, ovd-run, libovd and the headers.")
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION science)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)

@@ -39,4 +39,5 @@ endif()
 
 ovd_manual_page(ovd 8 ${PROJECT_SOURCE_DIR}/docs/reference/daemon.md)
 ovd_manual_page(ovctl 1 ${PROJECT_SOURCE_DIR}/docs/reference/ovctl.md ${reference})
+ovd_manual_page(ovd-run 1 ${PROJECT_SOURCE_DIR}/docs/reference/ovd-run.md)
 ovd_manual_page(ovd-policy 5 ${PROJECT_SOURCE_DIR}/docs/reference/policy.md)

@@ -12,7 +12,8 @@ links_to_text() {
         s/\[([a-z-]+\.md)\]\([^)]+\)/\1/g
         s/\[(([^][`]|`[^`]*`)+)\]\(([^)]*\/)?([a-z-]+\.md)[^)]*\)/\1 [\4]/g
         s/\[(([^][`]|`[^`]*`)+)\]\([^)]+\)/\1/g
-        s/\bdaemon\.md/ovd(8)/g; s/\bovctl\.md/ovctl(1)/g; s/\bpolicy\.md/ovd-policy(5)/g'
+        s/\bdaemon\.md/ovd(8)/g; s/\bovctl\.md/ovctl(1)/g; s/\bpolicy\.md/ovd-policy(5)/g
+        s/\bovd-run\.md/ovd-run(1)/g'
 }
 
 # The title becomes DESCRIPTION, and the other headings move up a level. Tables are too wide for

@@ -39,7 +39,7 @@ def test_its_files_are_in_place_and_open_to_read(deb, tmp_path):
     in_etc = {f"/{path.relative_to(tmp_path)}" for path in tmp_path.glob("etc/*/*")}
     assert in_etc == set((tmp_path / "DEBIAN/conffiles").read_text().split())
     pages = {path.name for path in tmp_path.glob("usr/share/man/*/*")}
-    assert pages == {"ovctl.1.gz", "ovd-policy.5.gz", "ovd.8.gz"}
+    assert pages == {"ovctl.1.gz", "ovd-policy.5.gz", "ovd-run.1.gz", "ovd.8.gz"}
     listing = run("dpkg-deb", "--contents", deb).stdout.splitlines()
     assert {tuple(line.split()[:2]) for line in listing} == {
         (mode, "root/root") for mode in ("drwxr-xr-x", "-rwxr-xr-x", "-rw-r--r--", "lrwxrwxrwx")
@@ -66,6 +66,20 @@ def test_installing_makes_a_user_and_enables_the_service(system):
     assert (system / WANTED).is_symlink()
     assert (system / "usr/libexec/ovd/seed-state").stat().st_mode & stat.S_IXOTH
     system.run("ovctl", "policy", "check", f"/{POLICY}")
+
+
+def test_ovd_run_gives_a_python_the_package_and_a_removal_takes_its_bytecode(system):
+    code = "from ovd import _core; print(_core.load_libovd()._name)"
+    # A daemon would outlive the test.
+    done = system.run(
+        "env", "PYTHONPATH=/usr/share/ovd/python/ovd/_site", "/usr/bin/python3", "-c", code
+    )
+    assert done.stdout == "/usr/share/ovd/python/ovd/lib/libovd.so.1\n"
+    assert system.run("/usr/share/ovd/python/ovd/bin/ovd-run", "--version").stdout.startswith(
+        "ovd-run"
+    )
+    system.dpkg("--remove", "ovd")
+    assert not (system / "usr/share/ovd").exists()
 
 
 def test_systemd_accepts_the_unit_and_finds_it_confined(system):

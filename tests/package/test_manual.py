@@ -8,7 +8,12 @@ from system import need, run
 
 from harness import BUILD, ROOT
 
-PAGES = {"ovd.8": "daemon.md", "ovctl.1": "ovctl.md", "ovd-policy.5": "policy.md"}
+PAGES = {
+    "ovd.8": "daemon.md",
+    "ovctl.1": "ovctl.md",
+    "ovd-run.1": "ovd-run.md",
+    "ovd-policy.5": "policy.md",
+}
 
 
 def path_of(page):

@@ -134,7 +134,7 @@ def test_the_job_holds_the_daemon_from_its_import_and_restarts_one_that_has_left
         home.stop_daemons()
         print(file=job.stdin, flush=True)
         job.stdout.readline()
-        assert job.pid in [client["pid"] for client in home.ovctl.json("clients")["clients"]]
+        assert job.pid in [client["pid"] for client in home.ovctl.json("clients")]
         assert job.communicate("\n")[1].splitlines() == SERVED_ONE
 
 

@@ -54,6 +54,7 @@ def define(name: str, schema: str, fake: Callable[..., Any], has_gradients: bool
 
 def direct(op: Any) -> Callable[..., Any]:
     """The op as a function that takes less of the host's time, if it is given every argument."""
+    call: Callable[..., Any]
 
     def first_call(*args: Any) -> Any:
         nonlocal call
@@ -65,7 +66,7 @@ def direct(op: Any) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
         return op(*args) if is_dynamo_compiling() else call(*args)
 
-    call: Callable[..., Any] = first_call
+    call = first_call
     return run
 
 

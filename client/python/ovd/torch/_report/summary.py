@@ -65,7 +65,7 @@ def _denials(tallies: Tallies) -> list[str]:
 
 def _why_host() -> str:
     socket = _connection.named_socket()
-    command = [_core.PACKAGE / "bin/ovctl", "status", "--json"]
+    command = [str(_core.PACKAGE / "bin/ovctl"), "status", "--json"]
     try:
         done = subprocess.run(
             [*command, *(["--socket", os.fsdecode(socket)] if socket else [])],
