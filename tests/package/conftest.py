@@ -14,7 +14,7 @@ from harness import ROOT, built_with_cuda
 
 # pip's build isolation needs the network, so builds use this environment's back end.
 OFFLINE = ("--no-index", "--no-build-isolation", "--no-cache-dir")
-QUICK_BUILD = "-DOVD_CUDA=OFF -DCMAKE_C_FLAGS_RELWITHDEBINFO=-O0"
+QUICK_BUILD = "-DOVD_CUDA=OFF -DOVD_SHIM=OFF -DCMAKE_C_FLAGS_RELWITHDEBINFO=-O0"
 SITE_PACKAGES = Path(sysconfig.get_path("purelib"))
 
 

@@ -1,6 +1,7 @@
-"""Configuring with a CUDA toolkit that is too old."""
+"""Configuring with a CUDA toolkit that will not do."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,9 +18,11 @@ def configure(tmp_path):
         pytest.skip("built without CUDA, or no nvcc")
     need("cmake")
 
-    def configure(version, *options, status=0):
+    def configure(version, *options, status=0, first=""):
         wrapper = tmp_path / "nvcc"
-        wrapper.write_text(f'#!/bin/sh\n"{nvcc}" "$@" | sed "s/, V[0-9.]*/, V{version}/"\n')
+        wrapper.write_text(
+            f'#!/bin/sh\n{first}\n"{nvcc}" "$@" | sed "s/, V[0-9.]*/, V{version}/"\n'
+        )
         wrapper.chmod(0o755)
         options += (f"-DCUDAToolkit_NVCC_EXECUTABLE={wrapper}", "-DBUILD_TESTING=OFF")
         options += (f"-DCUDAToolkit_BIN_DIR={Path(nvcc).parent}",)
@@ -40,3 +43,17 @@ def test_an_old_toolkit_is_refused_with_a_way_out(configure, version):
 
 def test_the_oldest_supported_toolkit_is_used(configure):
     assert "CUDA 12.6.20: reference kernels" in configure("12.6.20")
+
+
+AS_BY_PIP = ("-DSKBUILD=2", f"-DPython_EXECUTABLE={sys.executable}")
+
+
+def test_pip_looks_for_wheels_in_place_of_an_old_toolkit(configure):
+    said = configure("12.5.82", *AS_BY_PIP, status=1)
+    assert "is CUDA 12.5.82, and ovd needs CUDA 12.6 or later, and NVIDIA's wheels are" in said
+
+
+def test_pip_looks_for_wheels_in_place_of_a_toolkit_that_cannot_compile(configure):
+    refuse = 'case "$*" in *.cu) echo "error: unsupported GNU version" >&2; exit 1; esac'
+    said = configure("12.6.20", *AS_BY_PIP, status=1, first=refuse)
+    assert "cannot compile (error: unsupported GNU version), and NVIDIA's wheels are" in said

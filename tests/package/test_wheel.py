@@ -1,16 +1,18 @@
 """What a wheel holds, and how its programs behave once it is installed."""
 
 import importlib.metadata
+import os
 import re
 import shutil
 import subprocess
+import sys
 import sysconfig
 import zipfile
 from pathlib import Path
 
 import pytest
 
-from harness import ROOT, built_with_cuda
+from harness import BUILD, ROOT, built_with_cuda
 
 GLIBC = re.compile(r"(libc|libm|libdl|librt|libpthread)\.so")
 
@@ -45,6 +47,14 @@ def test_all_but_glibc_is_bundled_with_its_licence(installed):
     assert bundled == {notice.stem.removesuffix("1") for notice in notices}
 
 
+def test_no_file_names_the_folders_of_the_build(wheel, tmp_path_factory):
+    archive = zipfile.ZipFile(wheel)
+    folders = rb"%s|/build/" % re.escape(bytes(tmp_path_factory.getbasetemp()))
+    built = [name for name in archive.namelist() if re.search("libovd|/bin/|/compiled/", name)]
+    assert len(built) >= 3
+    assert not [name for name in built if re.search(folders, archive.read(name))]
+
+
 def test_the_command_becomes_the_daemon(installed, start_daemon):
     daemon = start_daemon(programs=installed.bin)
     assert daemon.ovctl.json("status")["pid"] == daemon.pid
@@ -66,12 +76,12 @@ def test_importing_needs_no_torch_and_starts_no_thread(installed):
     assert installed.run("python", "-c", code).stdout == "1\n"
 
 
-def nvrtc_folders(environment):
+def nvrtc_folders(environment, **env):
     """Compiles a CUDA override, and gives the folder that each part of NVRTC was loaded from."""
     if not built_with_cuda():
         pytest.skip("built without CUDA")
     check = ("override", "check", "rms_norm.cuda", "--arch", "sm_90")
-    log = environment.run("ovctl", *check, LD_DEBUG="libs").stderr
+    log = environment.run("ovctl", *check, LD_DEBUG="libs", **env).stderr
     loaded = re.findall(r"calling init: (\S+)/(libnvrtc|libnvrtc-builtins)\.so", log)
     return {name: Path(folder).resolve() for folder, name in loaded}
 
@@ -81,15 +91,35 @@ def test_nvrtc_is_found_in_the_toolkit(installed):
     assert folders["libnvrtc"] == folders["libnvrtc-builtins"]
 
 
-@pytest.mark.parametrize("place", ["cu{major}", "cuda_nvrtc"])
-def test_nvrtc_is_found_beside_pytorch(installed, place):
-    toolkit = nvrtc_folders(installed)["libnvrtc"]
-    (soname,) = toolkit.glob("libnvrtc.so.[0-9][0-9]")
-    folder = installed.site_packages / "nvidia" / place.format(major=soname.suffix[1:]) / "lib"
-    folder.mkdir(parents=True)
+def link_nvrtc(environment, folder):
+    toolkit = nvrtc_folders(environment)["libnvrtc"]
+    folder.mkdir(parents=True, exist_ok=True)
     for library in toolkit.glob("libnvrtc*.so.*"):
         (folder / library.name).symlink_to(library)
-    assert nvrtc_folders(installed) == {"libnvrtc": folder, "libnvrtc-builtins": folder}
+    return {"libnvrtc": folder, "libnvrtc-builtins": folder}
+
+
+@pytest.mark.parametrize("place", ["cu13", "cuda_nvrtc"])
+def test_nvrtc_is_found_beside_pytorch(installed, place):
+    linked = link_nvrtc(installed, installed.site_packages / "nvidia" / place / "lib")
+    assert nvrtc_folders(installed) == linked
+
+
+@pytest.mark.parametrize(
+    "place", [".", "nvidia/cuda_nvrtc/lib", "../.."], ids=["folder", "wheel", "conda"]
+)
+def test_nvrtc_is_found_where_the_environment_says(installed, tmp_path, place):
+    other = tmp_path / "it's/lib/python3/site-packages"
+    other.mkdir(parents=True)
+    linked = link_nvrtc(installed, (other / place).resolve())
+    assert nvrtc_folders(installed, OVD_CUDA_PATH=f"/absent::{other}") == linked
+    assert nvrtc_folders(installed, OVD_CUDA_PATH=other.relative_to("/")) != linked
+
+
+def test_a_damaged_nvrtc_is_passed_over(installed, tmp_path):
+    for major in (12, 13):
+        (tmp_path / f"libnvrtc.so.{major}").write_text("cut short")
+    assert nvrtc_folders(installed, OVD_CUDA_PATH=tmp_path) == nvrtc_folders(installed)
 
 
 def test_pytorch_is_served_from_the_installation(installed, start_daemon, tmp_path):
@@ -99,6 +129,18 @@ def test_pytorch_is_served_from_the_installation(installed, start_daemon, tmp_pa
     script = tmp_path / "script.py"
     script.write_text("import torch; print(torch.rms_norm(torch.full((2, 64), 3.0), [64]).sum())")
     words = ("-m", "ovd.torch", "--stats", script)
-    done = installed.run("python", *words, OVD_SOCKET=daemon.socket, OVD_CACHE=tmp_path / "cache")
+    # The shim was compiled with the wheel.
+    env = {"OVD_SOCKET": daemon.socket, "OVD_CACHE": tmp_path / "cache", "CXX": "false"}
+    done = installed.run("python", *words, **env)
     assert done.stdout.startswith("tensor(128.")
     assert '"served_by": {"rms_norm.host": 1}' in done.stderr
+
+
+def test_a_shim_that_does_not_compile_is_left_out_and_fails_nothing(tmp_path):
+    pytest.importorskip("torch.version")
+    shutil.copytree(BUILD / "python", tmp_path / "python", symlinks=True)
+    command = [sys.executable, ROOT / "client/python/backend/package_shim.py", tmp_path / "python"]
+    said = subprocess.check_output(command, env={**os.environ, "CXX": "false"}, text=True)
+    assert "will be compiled at its first use" in said
+    assert "false failed" in said
+    assert not list(tmp_path.glob("python/ovd/torch/compiled/*"))
