@@ -162,10 +162,12 @@ def test_nvrtc_12_and_its_headers_serve_any_build(cuda_12, tmp_path):
     (source,) = folder.glob("*.cu")
     source.write_text(f"#include <cuda_bf16.h>\n{source.read_text()}")
     check = ("override", "check", folder, "--arch", "sm_90", "--json")
-    done = run_without_toolkit(BUILD / "bin/ovctl", *check, OVD_CUDA_PATH=str(cuda_12))
+    env = {"OVD_CUDA_PATH": str(cuda_12), "LD_DEBUG": "libs"}
+    done = run_without_toolkit(BUILD / "bin/ovctl", *check, **env)
     shapes = json.loads(done.stdout)["shapes"]
     assert {shape["result"] for shape in shapes} == {"compiled"}
-    # That would be for want of nvJitLink.
+    # nvJitLink builds the copy whose warps are delayed.
+    assert f"calling init: {cuda_12}/nvidia/nvjitlink/lib/libnvJitLink.so.12" in done.stderr
     assert "will not delay" not in done.stdout
 
 

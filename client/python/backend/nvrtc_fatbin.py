@@ -8,6 +8,7 @@ import ctypes
 import os
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 # NVRTC has no standard headers. It gets the daemon's stand-in for the C library's.
@@ -93,7 +94,10 @@ def main() -> None:
     options = [f"-std={given.std}", "--device-as-default-execution-space", "--no-cache"]
     options += [f"-I{folder}" for folder in given.I]
     archs = [target.rpartition("sm_")[2] for target in given.gencode]
-    cubins = {sm: compile_cubin(nvrtc, given.source, [*options, f"-arch=sm_{sm}"]) for sm in archs}
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        each = [[*options, f"-arch=sm_{sm}"] for sm in archs]
+        compiled = pool.map(lambda words: compile_cubin(nvrtc, given.source, words), each)
+        cubins = dict(zip(archs, compiled, strict=True))
     given.o.write_bytes(pack(ctypes.CDLL(str(given.nvfatbin)), cubins))
     # NVRTC does not tell which headers it read. Depending on no real file, this is always rebuilt.
     given.MF.write_text(f"{given.o.name}: unknown-headers\n")

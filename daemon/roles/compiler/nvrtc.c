@@ -129,7 +129,9 @@ void toolchain_identify_nvrtc(struct compiler_info *info)
     info->cuda_version = 1000 * nvrtc.major + 10 * nvrtc.minor;
     if (info->cuda_version < OLDEST_CUDA_VERSION)
         snprintf(info->problem, sizeof info->problem,
-                 "%s is too old for the shipped overrides, which require 12.6", info->version);
+                 "%s is too old for the shipped overrides, which require 12.6: install a later "
+                 "one, and name its folder in OVD_CUDA_PATH",
+                 info->version);
     /* NVRTC does not tell its patch level, so the library's size stands in for that. */
     stat(nvrtc.path, &file);
     digest_begin(&digest);

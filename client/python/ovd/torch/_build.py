@@ -14,6 +14,7 @@ import hashlib
 import json
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -62,8 +63,11 @@ def _name() -> str:
     digest = hashlib.sha256(
         repr((torch.version.git_version, platform.machine(), _flags(), _link_flags())).encode()
     )
-    for path in [*sorted(SOURCES.iterdir()), *sorted((PACKAGE / "include").glob("ovd*.h"))]:
-        digest.update(path.read_bytes())
+    sources = b"".join(path.read_bytes() for path in sorted(SOURCES.iterdir()))
+    digest.update(sources)
+    # Not every header in the folder, since an installed package has more than one being built.
+    for name in sorted(set(re.findall(rb"#include <(ovd\w*\.h)>", sources))):
+        digest.update((PACKAGE / "include" / name.decode()).read_bytes())
     return f"torch-{torch.__version__}-{digest.hexdigest()[:16]}.so"
 
 
