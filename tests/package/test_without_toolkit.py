@@ -146,7 +146,9 @@ def test_the_wheels_of_cuda_12_build_the_same_kernels_with_no_nvcc(cuda_12, tmp_
     run("cmake", "-S", ROOT, "-B", tmp_path, *options, env=env)
     images = [path.relative_to(BUILD) for path in BUILD.glob("[dk]*/*.fatbin")]
     assert len(images) >= 8
-    run("ninja", "-C", tmp_path, *images)
+    # The C files that use the driver's header must do with CUDA 12's too.
+    sources = [*ROOT.glob("[dk]*/**/cuda_*.c"), *ROOT.glob("client/**/*cuda.c")]
+    run("ninja", "-C", tmp_path, *images, *(f"{source}^" for source in sources))
 
     def kernels(image):
         return set(re.findall(rb"\.nv\.constant0\.([a-z]\w+)\0", image.read_bytes()))

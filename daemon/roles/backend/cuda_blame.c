@@ -1,7 +1,7 @@
 #include "daemon/roles/backend/cuda_blame.h"
 
 /* These are given by number, as the driver may be newer than the toolkit's header. */
-enum { ERROR_CONTAINED = 226, ERROR_KEY_ROTATION = 916 };
+enum { ERROR_CALL_REQUIRES_NEWER_DRIVER = 36, ERROR_CONTAINED = 226, ERROR_KEY_ROTATION = 916 };
 
 Ovd__ChildVerdict cuda_blame(CUresult result)
 {
@@ -17,7 +17,7 @@ Ovd__ChildVerdict cuda_blame(CUresult result)
     case CUDA_ERROR_NO_DEVICE:
     /* The driver and the system. */
     case CUDA_ERROR_DEINITIALIZED:
-    case CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER:
+    case ERROR_CALL_REQUIRES_NEWER_DRIVER:
     case CUDA_ERROR_DEVICE_NOT_LICENSED:
     case CUDA_ERROR_OPERATING_SYSTEM:
     case CUDA_ERROR_SYSTEM_NOT_READY:
