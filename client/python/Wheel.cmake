@@ -3,7 +3,8 @@
 
 foreach(name IN LISTS names ITEMS version.txt include/ovd_guard.h)
   cmake_path(GET name PARENT_PATH folder)
-  install(FILES ${package}/${name} DESTINATION ./${folder})
+  cmake_path(SET folder NORMALIZE ./${folder})
+  install(FILES ${package}/${name} DESTINATION ${folder})
 endforeach()
 
 # Assertions name their source files, and pip builds in a temporary folder.
