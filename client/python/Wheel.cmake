@@ -25,7 +25,9 @@ if(OVD_SHIM)
   install(DIRECTORY ${package}/torch/compiled DESTINATION torch OPTIONAL)
 endif()
 
-# libovd links nothing that these two do not.
+install(FILES ovd-run.pth DESTINATION ${SKBUILD_PLATLIB_DIR})
+
+# libovd and ovd-run link nothing that these two do not.
 install(TARGETS ovd ovctl RUNTIME_DEPENDENCIES
         PRE_INCLUDE_REGEXES "^lib(jansson|lmdb|protobuf-c|seccomp|sodium|uv|yaml)[-.]"
         PRE_EXCLUDE_REGEXES ".")
@@ -35,7 +37,7 @@ foreach(library jansson lmdb protobuf-c seccomp sodium uv1 yaml)
           OPTIONAL)
 endforeach()
 set_property(TARGET libovd PROPERTY INSTALL_RPATH $ORIGIN)
-set_property(TARGET ovctl PROPERTY INSTALL_RPATH $ORIGIN/../lib)
+set_property(TARGET ovctl ovd-run PROPERTY INSTALL_RPATH $ORIGIN/../lib)
 
 # NVRTC and nvJitLink: first where PyTorch's dependencies put them, then in the toolkit.
 set(search_path $ORIGIN/../lib)

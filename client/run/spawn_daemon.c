@@ -1,6 +1,7 @@
 #include "client/run/spawn_daemon.h"
 
 #include <fcntl.h>
+#include <glob.h>
 #include <sched.h>
 #include <signal.h>
 #include <spawn.h>
@@ -8,6 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/alloc.h"
 #include "base/array.h"
 #include "base/file.h"
 
@@ -28,6 +30,34 @@ static void drop_settings_of_job(void)
         unsetenv("CUDA_VISIBLE_DEVICES");
     memset(&all, 0xff, sizeof all);
     sched_setaffinity(0, sizeof all, &all);
+}
+
+static void add_to_cuda_path(const char *folder)
+{
+    const char *earlier = getenv("OVD_CUDA_PATH");
+    char *all = alloc_format("%s:%s", earlier ? earlier : "", folder);
+
+    setenv("OVD_CUDA_PATH", all, 1);
+    free(all);
+}
+
+/* Where there is no CUDA toolkit, NVRTC is among the packages of some Python on the job's PATH. */
+static void show_python_packages(void)
+{
+    const char *path = getenv("PATH");
+    char *folders = alloc_string(path ? path : ""), *rest = folders;
+
+    for (const char *folder; (folder = strtok_r(rest, ":", &rest));) {
+        char *pattern = alloc_format("%s/../lib/python3*/*-packages", folder);
+        glob_t found = {0};
+
+        glob(pattern, 0, NULL, &found);
+        for (size_t i = 0; i < found.gl_pathc; i++)
+            add_to_cuda_path(found.gl_pathv[i]);
+        globfree(&found);
+        free(pattern);
+    }
+    free(folders);
 }
 
 /* The daemon holds nothing of the job's, so that a reader of the job's output sees it end. */
@@ -65,6 +95,7 @@ int spawn_daemon(const char *log_path, const char *state, pid_t *daemon, struct 
     posix_spawnattr_t attributes;
 
     drop_settings_of_job();
+    show_python_packages();
     choose_files(&actions, log_path);
     choose_signals(&attributes);
 

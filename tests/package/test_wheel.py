@@ -1,5 +1,6 @@
 """What a wheel holds, and how its programs behave once it is installed."""
 
+import contextlib
 import importlib.metadata
 import os
 import re
@@ -13,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from harness import BUILD, ROOT, built_with_cuda
+from harness.user_home import UserHome
 
 GLIBC = re.compile(r"(libc|libm|libdl|librt|libpthread)\.so")
 
@@ -32,12 +34,16 @@ def test_it_holds_the_whole_package_and_no_tests(wheel):
     files = [path for path in source.glob("ovd/**/*.*") if path.suffix != ".pyc"]
     assert {str(path.relative_to(source)) for path in files} <= names
     assert {"ovd/lib/libovd.so.1", "ovd/include/ovd.h"} <= names
-    assert {name for name in names if "/bin/" in name} == {"ovd/bin/ovd", "ovd/bin/ovctl"}
+    assert {name for name in names if "/bin/" in name} == {
+        "ovd/bin/ovd",
+        "ovd/bin/ovctl",
+        "ovd/bin/ovd-run",
+    }
 
 
 def test_all_but_glibc_is_bundled_with_its_licence(installed):
     bundled = set()
-    for file in ("bin/ovd", "bin/ovctl", "lib/libovd.so.1"):
+    for file in ("bin/ovd", "bin/ovctl", "bin/ovd-run", "lib/libovd.so.1"):
         listing = subprocess.check_output(["ldd", installed.package / file], text=True)
         for name, path in re.findall(r"(\S+) => (\S+)", listing):
             if not GLIBC.match(name):
@@ -134,6 +140,19 @@ def test_pytorch_is_served_from_the_installation(installed, start_daemon, tmp_pa
     done = installed.run("python", *words, **env)
     assert done.stdout.startswith("tensor(128.")
     assert '"served_by": {"rms_norm.host": 1}' in done.stderr
+
+
+def test_ovd_run_serves_a_python_that_ignores_or_replaces_its_path(installed):
+    torch = pytest.importorskip("torch.version")
+    (installed.site_packages / "torch.pth").write_text(str(Path(torch.__file__).parents[1]))
+    code = "import torch; torch.rms_norm(torch.ones(2, 64), [64])"
+    script = '"$0" -I -c "$1" && PYTHONPATH=src "$0" -c "$1"'
+    with contextlib.closing(UserHome(installed.bin)) as home:
+        home.write_policy("first_call: wait, allow_slower: true")
+        env = {"PYTHONPATH": None, "CUDA_VISIBLE_DEVICES": "MIG-none"}
+        done = home.served("sh", "-c", script, installed.bin / "python", code, env=env)
+        assert done.stderr.count("ovd: served 1 of 1 calls") == 2
+        assert home.run(installed.bin / "python", "-c", code, env=env).stderr == ""
 
 
 def test_a_shim_that_does_not_compile_is_left_out_and_fails_nothing(tmp_path):

@@ -48,6 +48,16 @@ def test_the_daemon_keeps_nothing_of_the_job(home):
     assert os.sched_getaffinity(daemon.pid) >= os.sched_getaffinity(0)
 
 
+def test_the_daemon_looks_for_nvrtc_among_the_packages_of_the_pythons_on_the_path(home):
+    for folder in ("bin", "lib/python3.13/site-packages"):
+        (home.folder / "venv" / folder).mkdir(parents=True)
+    path = f"{home.folder}/venv/bin:{os.environ['PATH']}"
+    home.served("true", env={"PATH": path, "OVD_CUDA_PATH": "/mine"})
+    (daemon,) = home.daemons()
+    wanted = f"OVD_CUDA_PATH=/mine:{home.folder}/venv/bin/../lib/python3.13/site-packages"
+    assert wanted in Path(f"/proc/{daemon.pid}/environ").read_text()
+
+
 def test_a_daemon_that_answers_is_used(home, daemon):
     assert home.served("true", env={"OVD_SOCKET": daemon.socket}).stderr == ""
     assert not home.daemons()

@@ -4,7 +4,7 @@ import ctypes
 import os
 import subprocess
 
-from ovd import _core
+from ovd import _core, _programs
 
 # ovd-run gives up on a daemon's start before this.
 _START_TIMEOUT_S = 90
@@ -55,6 +55,7 @@ def ensure_daemon() -> str | None:
     try:
         done = subprocess.run(
             [_core.PACKAGE / "bin/ovd-run", "--start-daemon"],
+            env=_programs.environment(),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

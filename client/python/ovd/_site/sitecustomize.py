@@ -69,7 +69,12 @@ class _Finder:
         """The job's own module of that name, or else the package that ovd-run came with."""
         from importlib.machinery import PathFinder
 
-        others = [each for each in sys.meta_path if each is not self and hasattr(each, "find_spec")]
+        # Two installations of ovd may each have put a finder there.
+        others = [
+            each
+            for each in sys.meta_path
+            if hasattr(each, "find_spec") and not hasattr(each, "_find_ovd")
+        ]
         found = next(filter(None, (each.find_spec("ovd", None) for each in others)), None)
         if found and found.has_location:
             return found
