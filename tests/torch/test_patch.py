@@ -149,7 +149,7 @@ def test_permuted_rows_keep_their_layout(serving, device, compiled, order):
         module = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
     x = torch.randn(2, 5, 3, WIDTH, device=device).permute(order)
     y, expected = module(x), stock(x)
-    assert leased() == 1
+    assert leased() == (0 if compiled else 1)
     assert y.stride() == expected.stride()
     assert_close(y, expected)
 
@@ -167,19 +167,6 @@ def test_what_only_the_module_can_do_is_left_to_it(serving):
         torch.fx.symbolic_trace(torch.nn.Sequential(module))(constant), stock(constant)
     )
     assert leased() == 0
-
-
-@pytest.mark.filterwarnings("ignore:.*no new shape")
-def test_with_no_daemon_the_compiler_gets_the_modules_own_code(use):
-    graphs = []
-    module = patched_copy(make_norm(*next(iter(NORMS.values()))))
-    torch.compiler.reset()
-    compiled = torch.compile(
-        module, fullgraph=True, backend=lambda g, _: graphs.append(g.code) or g
-    )
-    compiled(torch.randn(4, WIDTH))
-    assert "rsqrt" in graphs[0]
-    assert "ovd" not in graphs[0]
 
 
 @both_backends
@@ -231,19 +218,13 @@ def test_no_daemon_gives_stocks_bits(use, device, family):
 
 
 def test_the_report_says_what_is_left_and_why(use):
-    class OwnRMSNorm(LlamaRMSNorm):
-        pass
-
-    replaced, biased = make_norm(), make_norm()
+    replaced = make_norm()
     replaced.forward = torch.neg
-    biased.bias = torch.nn.Parameter(torch.zeros(WIDTH))
     left = {
-        "aten": (torch.nn.RMSNorm(WIDTH), "aten hook"),
+        "aten": (torch.nn.RMSNorm((2, WIDTH)), "only the hook"),
         "gated": (make_norm("qwen3_next", "Qwen3NextRMSNormGated"), "gate"),
-        "grouped": (make_norm("qwen4_exp", "Qwen4ExpTextRMSNorm", {"group_size": 16}), "formula"),
-        "own": (OwnRMSNorm(WIDTH), "OwnRMSNorm is not of transformers'"),
+        "grouped": (make_norm("qwen4_exp", "Qwen4ExpTextRMSNorm", {"group_size": 16}), "reshape"),
         "replaced": (replaced, "replaced its forward"),
-        "biased": (biased, "more than a weight"),
     }
     modules = {name: module for name, (module, _) in left.items()}
     classes = [type(module) for module in modules.values()]
@@ -259,18 +240,18 @@ def test_the_report_says_what_is_left_and_why(use):
 def test_the_report_reads_as_one_line(use):
     assert str(ovd.torch.patch(make_model())) == "patched 5 of 5 RMSNorm modules"
     assert str(ovd.torch.patch(torch.nn.Linear(2, 2))) == "no RMSNorm modules"
-    model = torch.nn.Sequential(make_norm(), *(torch.nn.RMSNorm(4) for _ in range(3)))
+    gated = (make_norm("qwen3_next", "Qwen3NextRMSNormGated") for _ in range(3))
+    model = torch.nn.Sequential(make_norm(), *gated)
     assert str(ovd.torch.patch(model)) == (
-        "patched 1 of 4 RMSNorm modules; "
-        "left 1 and 2 more: torch.nn.RMSNorm is covered by the aten hook of enable()"
+        "patched 1 of 4 RMSNorm modules; left 1 and 2 more: it takes a gate or another second input"
     )
 
 
 @pytest.mark.parametrize(
     ("forward", "reason"),
     [
-        (lambda self, x: torch.rms_norm(x, [WIDTH], None, self.variance_epsilon), "no formula"),
-        (lambda self, x: x.view(-1, 7), "could not be checked (RuntimeError"),
+        (lambda self, x: x * self.weight, "no formula"),
+        (lambda self, x: x * self.gain, "could not be checked (AttributeError"),
     ],
     ids=["other-maths", "raises"],
 )
@@ -403,15 +384,7 @@ def test_a_model_compiles_as_one_graph(serving, device):
     model = patched_copy(stock)
     model.compile(fullgraph=True, backend="aot_eager")
     assert_close(step(model), step(stock))
-    assert leased() == 5
-
-
-def test_each_formula_compiles(serving):
-    stock = torch.nn.Sequential(*(make_norm(*norm) for norm in NORMS.values()))
-    compiled = torch.compile(patched_copy(stock), fullgraph=True, backend="aot_eager")
-    x = torch.randn(4, WIDTH)
-    assert_close(compiled(x), stock(x))
-    assert leased() == len(NORMS)
+    assert leased() == 0
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -110,8 +110,12 @@ def assert_old_pass_repeats(layer, device, bring_lease):
 
 
 @both_backends
-@pytest.mark.parametrize("kind", CHECKPOINTS)
-@pytest.mark.parametrize("way", ["function", "module"])
+@pytest.mark.parametrize(
+    ("kind", "way"),
+    [(kind, "function") for kind in CHECKPOINTS]
+    # A compiled module runs its own code.
+    + [(kind, "module") for kind in CHECKPOINTS if "compiled" not in kind],
+)
 def test_a_lease_that_comes_between_the_passes_waits(withheld, device, kind, way):
     norm = ovd.torch.rms_norm if way == "function" else patched_norm(device)
 

@@ -1,15 +1,34 @@
-"""Patches each transformers model as it is built, without importing transformers."""
+"""Patches each model as it is built, without importing transformers or waiting for the shim."""
 
+import contextlib
 import functools
 import sys
 import traceback
 from types import ModuleType
 from typing import Any
 
+import torch
+from torch import nn
+
 from ovd.torch._experts.choice import MOE_MODULE
 from ovd.torch._experts.switch import register_experts
 from ovd.torch._imports import when_imported
-from ovd.torch._patch import patch, patch_norms
+from ovd.torch._norms import switch as norms
+from ovd.torch._patch import patch_without_loading
+
+
+def _say(line: str) -> None:
+    sys.stderr.write(f"{line}\n")
+
+
+def _on_registration(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+    """Every module but a model's outermost is built first, and then given to its parent."""
+    if torch.compiler.is_compiling() or module is None:
+        return
+    # Whatever is odd about a module, it is the job's, and works without ovd.
+    with contextlib.suppress(Exception):
+        if not isinstance(parent, torch.jit.ScriptModule):
+            norms.switch(module)
 
 
 def _is_part_of_another(model: object, model_class: type) -> bool:
@@ -29,16 +48,17 @@ def _hook(module: ModuleType) -> None:
     @functools.wraps(stock)
     def post_init(self: Any) -> None:
         stock(self)
-        if _is_part_of_another(self, model_class):
-            # Only the whole model's config tells whether its experts are about to be quantised.
-            patch_norms(self)
-        else:
-            sys.stderr.write(f"ovd: {type(self).__name__}: {patch(self)}\n")
+        # Only the whole model's config tells whether its experts are about to be quantised.
+        if not _is_part_of_another(self, model_class):
+            with contextlib.suppress(Exception):
+                _say(f"ovd: {type(self).__name__}: {patch_without_loading(self)}")
 
     model_class.post_init = post_init
     if MOE_MODULE in sys.modules:
         register_experts()
 
 
+@functools.cache
 def patch_new_models() -> None:
+    nn.modules.module.register_module_module_registration_hook(_on_registration)
     when_imported("transformers.modeling_utils", _hook)

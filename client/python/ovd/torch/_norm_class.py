@@ -1,23 +1,28 @@
 """
-The classes of patched norm modules. Patching changes only a module's class. So it keeps its
-parameters, hooks and other state, and a copy of it calls its own forward, not the original's.
+The classes of the norm modules that ovd has patched, or has left and counts. Only a module's class
+changes. So it keeps its parameters, hooks and other state, and a copy of it calls its own forward,
+not the original's.
 """
 
 import copy
 import copyreg
 import functools
+from abc import ABCMeta
 from types import MethodType
 from typing import Any, ClassVar
 
-import torch
 from torch import nn
 
-from ovd.torch._norm_formula import Formula
-from ovd.torch._norm_forward import module_rms_norm
+from ovd.torch._norms.forward import counting, serving
+
+REPLACED = "something else has replaced its forward"
+_CUSTOMISATIONS = ("__init_subclass__", "__reduce__", "__reduce_ex__", "__deepcopy__", "__copy__")
 
 
 class PatchedNorm(nn.Module):
     stock_class: ClassVar[type[nn.Module]]
+    # Why its modules run their own code, or empty if they use ovd.
+    _ovd_left: ClassVar[str]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles as the stock class, so that what is saved loads without ovd."""
@@ -26,31 +31,76 @@ class PatchedNorm(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PatchedNorm":
         clone = memo[id(self)] = object.__new__(type(self))
-        clone.__setstate__(copy.deepcopy(nn.Module.__getstate__(self), memo))  # type: ignore[no-untyped-call]
+        clone.__setstate__(copy.deepcopy(self.stock_class.__getstate__(self), memo))  # type: ignore[no-untyped-call]
         return clone
+
+    def __prepare_scriptable__(self) -> Any:
+        """TorchScript compiles a class's source, so the module gets its own class back."""
+        change_class(self, self.stock_class)
+        return getattr(self, "__prepare_scriptable__", lambda: self)()
+
+
+class _Twin(type):
+    """Makes a class equal to its stock class, since jobs look modules up by their type."""
+
+    def __eq__(cls, other: object) -> bool:
+        return isinstance(other, type) and _original(cls) is _original(other)
+
+    def __hash__(cls) -> int:
+        return type.__hash__(_original(cls))
+
+
+class _AbstractTwin(_Twin, ABCMeta):
+    pass
+
+
+def _original(kind: type) -> Any:
+    return vars(kind)["stock_class"] if "_ovd_left" in vars(kind) else kind
+
+
+def stock_class(module: nn.Module) -> Any:
+    """The module's class, unless that is ovd's. One that is derived from ovd's is not."""
+    return _original(type(module))
+
+
+def reason_left(module: nn.Module) -> str | None:
+    """Empty for a patched module, and None for one whose class is not derived from ovd's."""
+    return getattr(type(module), "_ovd_left", None)
+
+
+def can_derive_from(stock: type[nn.Module]) -> bool:
+    """False if the class would notice a subclass, or copies itself in a way of its own."""
+    bases = [base for base in stock.__mro__ if base not in nn.Module.__mro__]
+    return type(stock) in (type, ABCMeta) and not any(
+        name in vars(base) for base in bases for name in _CUSTOMISATIONS
+    )
 
 
 @functools.cache
-def patched_class(stock: type[nn.Module], formula: Formula) -> type[nn.Module]:
-    eps_name, weighted, weight_offset, round_before_weight = formula
+def derived_class(stock: type[nn.Module], reason: str) -> type[nn.Module]:
+    """With a reason, its modules run their own code, and each call is counted."""
+    members: dict[str, object] = {
+        # Libraries recognise a norm by these and by its name, as when they initialise weights.
+        "__module__": stock.__module__,
+        "__qualname__": stock.__qualname__,
+        "__doc__": stock.__doc__,
+        "stock_class": stock,
+        "_ovd_left": reason,
+    }
+    method = "_call_impl" if reason == REPLACED else "forward"
+    members[method] = counting(stock, method, reason) if reason else serving(stock)
+    twin = _AbstractTwin if isinstance(stock, ABCMeta) else _Twin
+    return twin(stock.__name__, (PatchedNorm, stock), members)  # type: ignore[return-value]
 
-    def forward(self: Any, x: Any = None, **named: Any) -> Any:
-        if named or type(x) is not torch.Tensor:
-            return stock.forward(self, **named) if x is None else stock.forward(self, x, **named)
-        # Look in _parameters first, as Module.__getattr__ is slow. Wrappers such as DataParallel
-        # move the weight elsewhere.
-        weight = self._parameters.get("weight")
-        if weight is None and weighted:
-            weight = self.weight
-        dtype = x.dtype
-        if round_before_weight and weight.dtype != dtype:
-            dtype = torch.promote_types(dtype, weight.dtype)
-        eps = getattr(self, eps_name)
-        y = module_rms_norm(x, weight, eps, weight_offset, round_before_weight, dtype)
-        return stock.forward(self, x) if y is None else y
 
-    # Keep the name, by which transformers recognises a norm when it initialises weights.
-    return type(stock.__name__, (PatchedNorm, stock), {"forward": forward, "stock_class": stock})
+def _pickle_class(kind: type) -> Any:
+    """A class is pickled by its name, which leads to the stock class."""
+    stock = _original(kind)
+    return kind.__qualname__ if stock is kind else (copy.copy, (stock,))
+
+
+copyreg.pickle(_Twin, _pickle_class)
+copyreg.pickle(_AbstractTwin, _pickle_class)
 
 
 def _forward_name(module: nn.Module) -> str:
@@ -59,7 +109,8 @@ def _forward_name(module: nn.Module) -> str:
 
 
 def runs_its_class(module: nn.Module) -> bool:
-    return bool(getattr(module, _forward_name(module)) == MethodType(type(module).forward, module))
+    own = MethodType(type(module).forward, module)
+    return bool(vars(module).get(_forward_name(module), own) == own)
 
 
 def change_class(module: nn.Module, new: type[nn.Module]) -> None:

@@ -1,6 +1,5 @@
-"""Makes the norms and experts of a transformers model use ovd."""
+"""Makes the norms and experts of a model use ovd."""
 
-import re
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -8,15 +7,7 @@ from torch import nn
 
 from ovd.torch import _native
 from ovd.torch._experts.switch import switch, switch_back
-from ovd.torch._norm_class import PatchedNorm, change_class, patched_class, runs_its_class
-from ovd.torch._norm_formula import Formula, Prober
-
-_NORM_NAME = re.compile(r"rms_?norm|l2norm", re.IGNORECASE)
-# Only these families are patched. A probe cannot see what a class does on another device or in
-# another mode, and their norms are known to have no such branches.
-_FAMILIES = re.compile(
-    r"transformers\.models\.\w*(llama|mistral|ministral|mixtral|pixtral|voxtral|qwen|gemma)"
-)
+from ovd.torch._norms import switch as norms
 
 
 def _describe(kind: str, patched: list[str], left: dict[str, str]) -> str:
@@ -51,58 +42,41 @@ class PatchReport:
         return text
 
 
-def _examine(module: nn.Module, prober: Prober) -> Formula | str:
-    if isinstance(module, nn.RMSNorm):
-        return "torch.nn.RMSNorm is covered by the aten hook of enable()"
-    if not _FAMILIES.match(type(module).__module__):
-        return f"{type(module).__name__} is not of transformers' Llama, Mistral, Qwen or Gemma"
-    if not runs_its_class(module):
-        return "something else has replaced its forward"
-    return prober.formula(module)
-
-
 def _modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, expected a torch.nn.Module")
     return list(model.named_modules())
 
 
-def patch_norms(model: nn.Module) -> PatchReport:
-    modules, report, prober = _modules(model), PatchReport(), Prober()
-    loaded = _native.load() is not None
+def patch_without_loading(model: nn.Module) -> PatchReport:
+    """patch(), for a job that must not wait for the shim. Until then, norms run their own code."""
+    modules, report = _modules(model), PatchReport()
     for name, module in modules:
-        if isinstance(module, PatchedNorm):
+        reason = norms.switch(module)
+        if reason:
+            report.left[name] = reason
+        elif reason is not None:
             report.patched.append(name)
-        elif isinstance(module, nn.RMSNorm) or _NORM_NAME.search(type(module).__name__):
-            found = _examine(module, prober) if loaded else "ovd's shim could not be loaded"
-            if isinstance(found, str):
-                report.left[name] = found
-            else:
-                stock: type = type(module)
-                change_class(module, patched_class(stock, found))
-                report.patched.append(name)
+    report.experts, report.experts_left = switch(modules)
     return report
 
 
 def patch(model: nn.Module) -> PatchReport:
     """
-    Makes the model's Llama, Mistral, Qwen and Gemma norms use ovd, in place. Each keeps its
-    rounding and output dtype, and runs its own code whenever ovd does not serve a call. Experts
-    that use transformers' "auto" or "grouped_mm" implementation change to "ovd", if a probe shows
-    that it agrees with their own code.
+    Makes the model's RMS norms use ovd, in place, if a probe shows that ovd computes what their own
+    code does. Each keeps its rounding and output dtype, and runs its own code whenever ovd does not
+    serve a call. Experts that use transformers' "auto" or "grouped_mm" implementation change to
+    "ovd", if a probe shows that it agrees with their own code.
     """
-    report = patch_norms(model)
-    report.experts, report.experts_left = switch(_modules(model))
-    return report
+    modules = _modules(model)
+    if _native.load():
+        return patch_without_loading(model)
+    reason = "ovd's shim could not be loaded"
+    left = {name: reason for name, module in modules if norms.is_norm(module)}
+    return PatchReport([], left, *switch(modules))
 
 
 def unpatch(model: nn.Module) -> list[str]:
     """Gives the model's patched norms and experts their own code back, and returns their names."""
-    modules, restored = _modules(model), []
-    for name, module in modules:
-        # Skip a class that another library has since derived from ours, which would lose its
-        # changes.
-        if isinstance(module, PatchedNorm) and PatchedNorm in type(module).__bases__:
-            change_class(module, module.stock_class)
-            restored.append(name)
-    return restored + switch_back(modules)
+    modules = _modules(model)
+    return [name for name, module in modules if norms.switch_back(module)] + switch_back(modules)

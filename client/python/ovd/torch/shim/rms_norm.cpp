@@ -1,4 +1,6 @@
 /* rms_norm: ovd's own ops, and the hook of aten::_fused_rms_norm. */
+#include "rms_norm.h"
+
 #include "rows.h"
 
 #include <ATen/ops/_fused_rms_norm_compositeimplicitautograd_dispatch.h>
@@ -10,8 +12,6 @@
 
 namespace shim::rms_norm
 {
-
-using Outputs = std::tuple<at::Tensor, at::Tensor>;
 
 static Tally tally("rms_norm");
 
@@ -129,9 +129,13 @@ static void run_in_place(at::Tensor &x, const Optional &weight, double eps, doub
     norm.call.run();
 }
 
-/* Gives two undefined tensors, which Python sees as None, if the call is declined. */
-static Outputs offer(const at::Tensor &x, const Optional &weight, double eps, double weight_offset,
-                     bool round_before_weight, at::ScalarType out_dtype)
+void count_unsupported()
+{
+    tally.count(OVD_DECLINED, "", "unsupported");
+}
+
+Outputs offer(const at::Tensor &x, const Optional &weight, double eps, double weight_offset,
+              bool round_before_weight, at::ScalarType out_dtype)
 {
     Norm norm(x, 1, weight, eps);
 
@@ -177,7 +181,7 @@ static Outputs hook(const at::Tensor &x, at::IntArrayRef shape, const Optional &
         if (norm.call.offer())
             return norm.outputs();
     } else {
-        tally.count(OVD_DECLINED, "", "unsupported");
+        count_unsupported();
     }
     return STOCK(x, shape, weight, eps);
 }

@@ -1,0 +1,48 @@
+"""
+Keeps `x += layer(norm(x))` working. A stock norm saves an f32 copy of a 16-bit x for its backward
+pass, or does not save an x that needs no gradient, so the job may go on to overwrite x. ovd saves x
+itself. So a module saves a copy, until a backward pass has shown that its input is left alone.
+"""
+
+import weakref
+
+from torch import Tensor, nn
+
+# A copy keeps the gaps between rows, if that takes no more than this many times the memory.
+_MAX_SPREAD = 8
+# By the module's id, since a module may define equality. True is never undone.
+_is_overwritten: dict[int, bool] = {}
+
+
+def _note(module: nn.Module, is_overwritten: bool) -> None:
+    key = id(module)
+    if key not in _is_overwritten:
+        weakref.finalize(module, _is_overwritten.pop, key, None)
+    _is_overwritten[key] = _is_overwritten.get(key, False) or is_overwritten
+
+
+def safe_to_save(module: nn.Module, x: Tensor) -> Tensor:
+    """x, or a copy of it."""
+    if not _is_overwritten.get(id(module), True):
+        return x
+    # With x's strides, the call has the shape class that it will have once there is no copy.
+    span = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    if x.numel() <= span < _MAX_SPREAD * x.numel():
+        return x.new_empty_strided(x.shape, x.stride()).copy_(x)
+    return x.clone()
+
+
+def watch(module: nn.Module, x: Tensor, y: Tensor) -> None:
+    """Finds out, once y's gradient is computed, whether x has changed since now."""
+    if _is_overwritten.get(id(module)) or y.grad_fn is None:
+        return
+    # This shares x's version counter, but does not keep its memory.
+    witness = x.detach()
+    witness.data = x.new_empty(0)
+    version, reference = witness._version, weakref.ref(module)
+
+    def check(_: object) -> None:
+        if (alive := reference()) is not None:
+            _note(alive, witness._version != version)
+
+    y.grad_fn.register_prehook(check)
