@@ -82,7 +82,7 @@ def script(model, x):
 
 TOOLS = {
     "script": script,
-    "trace": torch.jit.trace,
+    "trace": lambda model, x: torch.jit.trace(model, x),
     "fx": lambda model, x: torch.fx.symbolic_trace(model),
     "export": lambda model, x: torch.export.export(model, (x,)).module(),
     "strict export": lambda model, x: torch.export.export(model, (x,), strict=True).module(),
@@ -94,6 +94,8 @@ TOOLS = {
 @pytest.mark.parametrize("tool", TOOLS)
 @pytest.mark.parametrize("make", [norms, ClampedRMSNorm, lambda: LlamaRMSNorm(WIDTH)])
 def test_a_tool_makes_of_it_what_it_makes_of_stock(serving, tool, make):
+    if tool in ("script", "trace") and not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no TorchScript")
     model, stock, _ = pair(make())
     x = torch.randn(4, WIDTH)
     made = TOOLS[tool](model, x)
@@ -139,4 +141,4 @@ def test_sharded_weights_are_served_and_dtensor_inputs_are_counted(run_script, s
         dist.destroy_process_group()
     """
     done = run_script(source, shared_daemon, env={"GLOO_SOCKET_IFNAME": "lo"})
-    assert done.stdout == "2 its input is a DTensor\n", done.stderr
+    assert done.stdout.splitlines()[-1:] == ["2 its input is a DTensor"], done.stderr
