@@ -14,8 +14,6 @@ import torch
 from ovd import _connection, _core
 from ovd.torch import _build
 
-# After a probe has found no daemon, the next waits this long, since a frozen daemon makes it slow.
-_PROBE_RETRY_S = 60
 _YEAR_S = 365 * 24 * 3600
 
 
@@ -32,7 +30,6 @@ class Native:
         # PyDLL keeps the GIL, so that no two of these calls overlap.
         self.shim = ctypes.PyDLL(str(_build.shim()))
         self.shim.ovd_torch_tallies.restype = ctypes.c_char_p
-        self.shim.ovd_torch_probe.restype = ctypes.c_bool
         self.shim.ovd_torch_end_warming.restype = ctypes.c_int64
         self.shim.ovd_torch_spend_warming.restype = ctypes.c_int64
         self.shim.ovd_torch_new_guard_function.restype = ctypes.py_object
@@ -70,21 +67,6 @@ class Native:
         self.socket = _connection.named_socket()
         if not self.is_enabled:
             self.shim.ovd_torch_never_warn_of_no_daemon()
-        self._next_probes: dict[str, float] = {}
-        self._found: dict[str, bool] = {}
-
-    def has_daemon(self, backend: str) -> bool:
-        """
-        Whether a daemon with this back end answers. In a backward pass it repeats its last answer,
-        so that a recomputation which is traced again gets the same graph.
-        """
-        if backend in self._found and torch._C._current_graph_task_id() >= 0:
-            return self._found[backend]
-        if time.monotonic() >= self._next_probes.get(backend, 0):
-            self._found[backend] = self.shim.ovd_torch_probe(self.socket, backend.encode())
-            if not self._found[backend]:
-                self._next_probes[backend] = time.monotonic() + _PROBE_RETRY_S
-        return self._found[backend]
 
     def set_hooks(self, enabled: bool) -> None:
         self.shim.ovd_torch_set_hooks(enabled)

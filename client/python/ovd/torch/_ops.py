@@ -12,6 +12,10 @@ from ovd.torch import _native
 
 Library: Any = torch.library.Library
 _unpack_dual: Any = forward_ad.unpack_dual
+# Every call uses these, and looking a name up in torch takes as long as calling it.
+_graph_task = torch._C._current_graph_task_id
+_has_forward_gradients = torch._C._is_fwd_grad_enabled
+_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 library = Library("ovd", "DEF")
 DEVICES = ("cpu", "cuda") if torch.version.cuda else ("cpu",)
 
@@ -93,8 +97,6 @@ def is_observed() -> bool:
 
 def may_recompute() -> bool:
     """Whether this may be a checkpoint's first or second run. shim/steps.cpp has the reasons."""
-    return not torch.is_inference_mode_enabled() and bool(
-        torch._C._current_graph_task_id() >= 0
-        or not torch._C._is_fwd_grad_enabled()
-        or torch._C._autograd._top_saved_tensors_default_hooks(False)
-    )
+    return (
+        _graph_task() >= 0 or not _has_forward_gradients() or _saving_hooks(False) is not None
+    ) and not torch.is_inference_mode_enabled()

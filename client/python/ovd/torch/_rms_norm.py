@@ -41,6 +41,20 @@ _run_in_place = _ops.direct(
 )
 
 
+def _fake_backward(dy: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+    dx, *dtypes = rest[-3:]
+    sums = (None if dtype is None else x.new_empty(x.shape[-1:], dtype=dtype) for dtype in dtypes)
+    return x.new_empty(x.shape) if dx else None, *sums
+
+
+_ops.define(
+    "rms_norm_backward",
+    "(Tensor dy, Tensor x, Tensor rstd, Tensor? weight, Tensor? dresidual, float weight_offset, "
+    "bool dx, ScalarType? dweight, ScalarType? dbias) -> (Tensor, Tensor, Tensor)",
+    _fake_backward,
+)
+
+
 def _base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 

@@ -1,11 +1,12 @@
 /* The autograd kernels of the norm's ops. */
 #include "gradients.h"
+#include "rms_norm.h"
 
 namespace shim::rms_norm_gradients
 {
 
 using Dtype = std::optional<at::ScalarType>;
-using Pair = std::tuple<at::Tensor, at::Tensor>;
+using Pair = rms_norm::Outputs;
 using Triple = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
 
 /* A call that has run. `sum` is undefined unless it had a residual. */
@@ -25,7 +26,8 @@ struct Wanted {
     Dtype dweight, dbias;
 };
 
-/* For create_graph. rstd is computed again, so that autograd sees it depend on x. */
+/* For create_graph and for batched gradients. rstd is computed again, so that autograd sees it
+ * depend on x. */
 static Triple differentiable(const Saved &saved, at::Tensor dy, const at::Tensor &dsum,
                              const Wanted &wanted)
 {
@@ -52,7 +54,10 @@ static Triple gradients(const Saved &saved, const at::Tensor &dy, const at::Tens
         find_op<Triple(const at::Tensor &, const at::Tensor &, const at::Tensor &, const Optional &,
                        const Optional &, double, bool, Dtype, Dtype)>("ovd::rms_norm_backward");
 
-    if (c10::GradMode::is_enabled())
+    constexpr c10::DispatchKeySet BATCHED(
+        {c10::DispatchKey::Batched, c10::DispatchKey::FuncTorchBatched});
+
+    if (c10::GradMode::is_enabled() || dy.key_set().has_any(BATCHED))
         return differentiable(saved, dy, dsum, wanted);
 
     at::AutoDispatchBelowADInplaceOrView guard;
@@ -110,13 +115,12 @@ static Pair run(c10::DispatchKeySet keys, const at::Tensor &x, const Optional &w
 {
     static auto op = find_op<Pair(const at::Tensor &, const Optional &, double, double, bool,
                                   at::ScalarType, const Optional &)>("ovd::rms_norm");
-    auto [y, rstd] = run_below_autograd(op, keys, x, weight, eps, weight_offset,
-                                        round_before_weight, out_dtype, bias);
+    Pair outputs = run_below_autograd(op, keys, x, weight, eps, weight_offset, round_before_weight,
+                                      out_dtype, bias);
 
     if (records(x, weight, bias))
-        y = RmsNorm::apply(x, weight, bias, Optional(),
-                           Finished{y, rstd, {}, eps, weight_offset})[0];
-    return {std::move(y), std::move(rstd)};
+        std::get<0>(outputs) = rms_norm::record(x, weight, bias, eps, weight_offset, outputs);
+    return outputs;
 }
 
 static Triple add_and_run(c10::DispatchKeySet keys, const at::Tensor &x, const Optional &weight,
@@ -138,9 +142,41 @@ static Triple add_and_run(c10::DispatchKeySet keys, const at::Tensor &x, const O
     return {std::move(outputs[0]), std::move(rstd), std::move(outputs[1])};
 }
 
+/* For both ops of patched modules, which have one schema. */
+template <const char *NAME>
+static Pair run_for_module(c10::DispatchKeySet keys, const at::Tensor &x, const Optional &weight,
+                           double eps, double weight_offset, bool round_before_weight,
+                           at::ScalarType out_dtype)
+{
+    static auto op =
+        find_op<Pair(const at::Tensor &, const Optional &, double, double, bool, at::ScalarType)>(
+            NAME);
+    Pair outputs =
+        run_below_autograd(op, keys, x, weight, eps, weight_offset, round_before_weight, out_dtype);
+    at::Tensor &y = std::get<0>(outputs);
+
+    if (y.defined() && records(x, weight))
+        y = rms_norm::record(x, weight, std::nullopt, eps, weight_offset, outputs);
+    return outputs;
+}
+
+static constexpr char OFFER[] = "ovd::offer_rms_norm", OFFER_OR_STOCK[] = "ovd::module_rms_norm";
+
 static AutogradKernels kernels([](torch::Library &ovd, c10::DispatchKey key) {
     ovd.impl("rms_norm", key, TORCH_FN(run));
     ovd.impl("add_rms_norm", key, TORCH_FN(add_and_run));
+    ovd.impl(OFFER, key, TORCH_FN(run_for_module<OFFER>));
+    ovd.impl(OFFER_OR_STOCK, key, TORCH_FN(run_for_module<OFFER_OR_STOCK>));
 });
 
 } // namespace shim::rms_norm_gradients
+
+at::Tensor shim::rms_norm::record(const at::Tensor &x, const Optional &weight, const Optional &bias,
+                                  double eps, double weight_offset, const Outputs &outputs)
+{
+    const auto &[y, rstd] = outputs;
+
+    return rms_norm_gradients::RmsNorm::apply(
+        x, weight, bias, Optional(),
+        rms_norm_gradients::Finished{y, rstd, {}, eps, weight_offset})[0];
+}

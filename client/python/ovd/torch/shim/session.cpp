@@ -12,7 +12,7 @@
 namespace shim
 {
 
-constexpr int REPORT_TIMEOUT_MS = 1000, PROBE_TIMEOUT_MS = 2000;
+constexpr int REPORT_TIMEOUT_MS = 1000;
 
 static ovd_client *client;
 static uint64_t epoch;
@@ -158,19 +158,6 @@ OVD_API void ovd_torch_use_client(ovd_client *client, void (*warn)(const char *m
 OVD_API void ovd_torch_never_warn_of_no_daemon(void)
 {
     shim::warned_of_no_daemon = true;
-}
-
-/* Whether a daemon with this back end answers at `path`. */
-OVD_API bool ovd_torch_probe(const char *path, const char *backend)
-{
-    ovd_client *probe;
-    bool found = !ovd_connect(path, shim::PROBE_TIMEOUT_MS, &probe);
-
-    if (!found)
-        shim::warn_of_no_daemon(ovd_last_error());
-    found = found && !std::strcmp(ovd_backend(probe), backend);
-    ovd_close(probe);
-    return found;
 }
 
 OVD_API void ovd_torch_set_hooks(bool enabled)
