@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -43,8 +44,14 @@ def python(tmp_path, use):
     return run
 
 
+def without_report(text):
+    return re.sub(r"(?m)^ovd: (WARNING: |served |to do: |  ).*\n", "", text)
+
+
 def said(done):
-    return [line for line in done.stderr.splitlines() if line.startswith("ovd: ")]
+    """ovd's lines, apart from the report."""
+    lines = without_report(done.stderr).splitlines()
+    return [line for line in lines if line.startswith("ovd: ")]
 
 
 def norm_stats(done):
@@ -66,6 +73,7 @@ def test_an_unchanged_llama_script_gives_stocks_results(python, shared_daemon, d
     (counts,) = norm_stats(done)
     assert counts["served_by"] == {shared_daemon.shipped: 5 * (20 + 8)}
     assert counts["leased"] == 5 * (20 + 8)
+    assert "ovd: served 240 of 240 calls\n" in done.stderr
 
 
 def test_each_way_of_building_a_model_patches_it(python, shared_daemon):
@@ -159,7 +167,7 @@ def test_the_script_sees_what_python_would_show_it(python, tmp_path, options, ta
     words = (*target, "--stats", "-m", "--", "a b", "-h")
     stock = python(*options, *words, source=source, status=7)
     done = python(*options, *OVD, *words, source=source, status=7)
-    assert (done.stdout, done.stderr) == (stock.stdout, "")
+    assert (done.stdout, without_report(done.stderr)) == (stock.stdout, "")
     assert "__main__.Own" in done.stdout
 
 
@@ -176,7 +184,7 @@ def test_the_script_sees_what_python_would_show_it(python, tmp_path, options, ta
 def test_a_failure_looks_as_it_does_in_python(python, source, status):
     stock = python("job/script.py", source=source, status=status)
     done = python(*OVD, "--stats", "job/script.py", source=source, status=status)
-    assert done.stderr == f"{stock.stderr}{said(done)[0]}\n"
+    assert without_report(done.stderr) == f"{stock.stderr}{said(done)[0]}\n"
 
 
 def test_spawned_processes_use_ovd_too(python, shared_daemon):

@@ -68,7 +68,7 @@ def test_with_no_daemon_it_gives_stocks_bits_and_counts_once(use, device, way):
     y = turn_on(way, stock)(x)
     assert torch.equal(y, expected)
     assert torch.equal(*(torch.autograd.grad(each.sum(), x)[0] for each in (y, expected)))
-    assert (counts()["stock"], bypasses()) == (1, {})
+    assert (bypasses(), counts()["stock"]) == ({}, 1)
 
 
 @both_backends

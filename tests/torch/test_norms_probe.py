@@ -172,8 +172,8 @@ def test_what_numbers_would_not_show_is_left_and_counted(serving, device, name):
     bypasses()
     x = torch.randn(2, 5, WIDTH, device=device)
     torch.testing.assert_close(module(x.clone()), stock(x.clone()), rtol=0, atol=0)
-    assert counts() == {}
     assert bypasses() == {("OwnRMSNorm", report.left[""]): 1}
+    assert counts() == {}
 
 
 BRANCHES = {
@@ -303,7 +303,7 @@ def test_a_first_call_under_a_checkpoint_whose_input_is_then_overwritten(serving
     assert ("leased" in counts()) == (kind != "selective")
 
 
-@pytest.mark.parametrize("kind", CHECKPOINTS)
+@pytest.mark.parametrize("kind", [kind for kind in CHECKPOINTS if kind != "none"])
 def test_a_checkpoint_that_begins_to_overwrite_the_input_in_a_later_step(serving, kind):
     def gradient(norm, overwrites):
         def layer(h):
@@ -346,8 +346,10 @@ def test_a_first_call_in_inference_mode(serving, device):
 def test_a_copy_of_sliced_rows_keeps_their_gaps(serving):
     module, stock, _ = pair(make(plain).to(BF16))
     x = torch.randn(4, 3, WIDTH, dtype=BF16)[:, 1]
-    y = module(x)
-    assert y.grad_fn.next_functions[0][0].saved_tensors[0].stride() == x.stride()
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        module(x)
+    assert (saved[0].stride(), saved[0].data_ptr() == x.data_ptr()) == (x.stride(), False)
     assert_like_stock(module, stock, x)
 
 

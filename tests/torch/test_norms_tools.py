@@ -69,9 +69,9 @@ def test_the_compiler_gets_stocks_graphs(serving, device, make):
     (y, graphs), (expected, stock_graphs) = compile_and_run(model, x), compile_and_run(stock, x)
     assert graphs == stock_graphs
     assert torch.equal(y, expected)
-    assert counts() == {}
     names = [type(model.get_submodule(name)).__name__ for name in (*report.patched, *report.left)]
     assert bypasses().keys() == {(name, "it is compiled") for name in names}
+    assert counts() == {}
 
 
 def script(model, x):
