@@ -3,7 +3,6 @@ The PyTorch shim beside stock PyTorch: the host's time for a call, aten's groupe
 Run it with the build's python folder and tests on PYTHONPATH. Arguments name the parts to run.
 """
 
-import copy
 import sys
 import warnings
 
@@ -182,25 +181,8 @@ def llama(daemon):
     row("generating, for each of 32 tokens", *compare(generate, *turns, 5), 32e-3)
 
 
-def compiled(daemon):
-    """Each layer is compiled by itself, so that one graph serves them all."""
-    stock, ids = make_llama()
-    stock.config.use_cache = False
-    patched = copy.deepcopy(stock)
-    ovd.torch.patch(patched)
-    for layer in (*stock.model.layers, *patched.model.layers):
-        layer.compile(fullgraph=True)
-    steps, chosen = [trainer(stock, ids), trainer(patched, ids)], []
-    times = compare(
-        lambda: steps[chosen[-1]](), lambda: chosen.append(1), lambda: chosen.append(0), 9
-    )
-    row(f"a compiled training step on {ids.numel()} tokens", *times, 1e-3)
-
-
 def main():
-    parts = {
-        part.__name__: part for part in (calls, functions, grouped_mm, declined, llama, compiled)
-    }
+    parts = {part.__name__: part for part in (calls, functions, grouped_mm, declined, llama)}
     with serving(first_call="wait") as daemon:
         for name in sys.argv[1:] or parts:
             parts[name](daemon)

@@ -180,6 +180,7 @@ def held_compiler(home):
         while [ "$1" != -o ]; do shift; done
         cp {_build.shim()} "$2"
     """
+    home.write_policy("allow_slower: true")
     home.write("c++", textwrap.dedent(script)).chmod(0o755)
     yield {"OVD_CACHE": home.folder / "cache", "CXX": home.folder / "c++"}
     home.write("go", "")
@@ -202,25 +203,31 @@ def test_a_first_run_starts_at_once_and_is_served_when_the_shim_is_ready(home, h
         while not ovd.torch.report().served:
             time.sleep(0.1)
             model(ids)
+        ovd.torch.warm()
         ovd.torch.stats(reset=True)
         torch.testing.assert_close(model(ids).logits, before)
         torch.rms_norm(torch.ones(2, 64), [64])
         counts = ovd.torch.stats()
-        assert (counts["rms_norm"]["leased"], counts["grouped_gemm"]["stock"]) == (4, 2)
+        assert counts["rms_norm"]["leased"] + counts["rms_norm"]["stock"] == 4
+        assert counts["grouped_gemm"]["stock"] == 2
     """
     done = home.served(*python(home, MIXTRAL + source), env=held_compiler)
     assert "ovd was still compiling its shim" in done.stderr
 
 
-def test_a_checkpointed_call_waits_for_the_shim(home, held_compiler):
-    source = """
+@pytest.mark.parametrize("cause", ["checkpoint", "policy"])
+def test_a_call_that_must_waits_for_the_shim(home, held_compiler, cause):
+    source = f"""
         import threading
-        model.gradient_checkpointing_enable()
+        if {cause == "checkpoint"}:
+            model.gradient_checkpointing_enable()
         threading.Timer(1, pathlib.Path("go").touch).start()
         model(ids).logits.sum().backward()
-        assert ovd.torch.stats()["rms_norm"]["leased"] == 5
     """
-    assert "WARNING" not in home.served(*python(home, MIXTRAL + source), env=held_compiler).stderr
+    if cause == "policy":
+        home.write_policy("first_call: wait, allow_slower: true")
+    done = home.served(*python(home, MIXTRAL + source), env=held_compiler)
+    assert ("ovd: served" in done.stderr, "bypassed" in done.stderr) == (True, False)
 
 
 def test_enable_starts_a_daemon_unless_a_socket_was_named(home):

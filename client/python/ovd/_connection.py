@@ -1,13 +1,16 @@
 """The process's one client, and the start of a daemon for it. This module imports no framework."""
 
 import ctypes
+import json
 import os
 import subprocess
+from typing import Any
 
 from ovd import _core, _programs
 
 # ovd-run gives up on a daemon's start before this.
 _START_TIMEOUT_S = 90
+_OVCTL_TIMEOUT_S = 3
 
 _client: _core.Client | None = None
 _socket: bytes | None = None
@@ -69,3 +72,19 @@ def ensure_daemon() -> str | None:
     if done.stderr:
         _core.say(done.stderr.strip())
     return None
+
+
+def ask_ovctl(*words: str) -> dict[str, Any]:
+    """The JSON object that the command prints, or an empty one if it fails."""
+    socket = ["--socket", os.fsdecode(_socket)] if _socket else []
+    try:
+        done = subprocess.run(
+            [_core.PACKAGE / "bin/ovctl", "--json", *socket, *words],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_OVCTL_TIMEOUT_S,
+            check=True,
+        )
+        return dict(json.loads(done.stdout))
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return {}

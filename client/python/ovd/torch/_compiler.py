@@ -97,9 +97,8 @@ def _main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    # Where cores or memory are short, the job comes first.
+    # Where memory is short, the job comes first.
     with contextlib.suppress(OSError):
-        os.nice(5)
         Path("/proc/self/oom_score_adj").write_text("1000")
     try:
         run(Job(*json.loads(sys.argv[1])))

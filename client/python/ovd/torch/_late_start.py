@@ -5,6 +5,7 @@ That must not happen between a forward pass and its recomputation, or from anoth
 job's own calls do it: those of patched modules, and its optimizer's steps.
 """
 
+import functools
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,11 +13,12 @@ from typing import NamedTuple
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from ovd import _connection
 from ovd.torch import _build, _bypasses, _native, _ops
 
 _CHECK_INTERVAL_S = 0.25
-WHY = "ovd was still compiling its shim for this PyTorch"
-ADVICE = "Nothing: the shim is compiled once, and later jobs are served from their start."
+_WHY = "ovd was still compiling its shim, which it does once for each PyTorch"
+_ADVICE = "Run the job again to have it served from its start."
 
 
 class _Pending(NamedTuple):
@@ -36,6 +38,12 @@ def _finish() -> None:
         return
     if native := _native.load(pending.give_up):
         pending.turn_on(native)
+
+
+@functools.cache
+def _policy_waits() -> bool:
+    explained = _connection.ask_ovctl("explain", "rms_norm", "m=1", "n=64")
+    return bool(explained.get("settings", {}).get("first_call") == "wait")
 
 
 def _finish_if_built() -> None:
@@ -83,11 +91,11 @@ def shim_for_call(op: str) -> _native.Native | None:
     waits for the shim, since a repeat might come after that is ready.
     """
     if _pending:
-        if _ops.may_recompute() or torch.are_deterministic_algorithms_enabled():
+        if _ops.may_recompute() or torch.are_deterministic_algorithms_enabled() or _policy_waits():
             _finish()
         else:
             _finish_if_built()
     if not _pending:
         return _native.load()
-    _bypasses.count(op, "", WHY, ADVICE)
+    _bypasses.count(op, "", _WHY, _ADVICE)
     return None

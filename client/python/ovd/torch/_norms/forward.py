@@ -21,6 +21,9 @@ Method = Callable[..., Any]
 _Action = eval_frame._FrameAction
 
 _COMPILED = "it is compiled"
+_COMPILED_ADVICE = (
+    "Leave compiled norms as they are: the compiler fuses them with their neighbours."
+)
 _OBSERVED = "it runs under torch.export, a tracer, torch.func or a dispatch or function mode"
 _NOT_POSITIONAL = "its input is not its one positional argument"
 _ADVICE = {
@@ -83,8 +86,10 @@ def _counter(stock: type) -> Callable[[str], None]:
 
 
 def _count_compiled(name: str) -> None:
-    exported = _is_compiling() and _ops.is_observed()
-    _bypasses.count("rms_norm", name, _OBSERVED if exported else _COMPILED)
+    if _is_compiling() and _ops.is_observed():
+        _bypasses.count("rms_norm", name, _OBSERVED)
+    else:
+        _bypasses.count("rms_norm", name, _COMPILED, _COMPILED_ADVICE)
 
 
 eval_frame.set_code_exec_strategy(

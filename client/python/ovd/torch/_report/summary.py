@@ -1,8 +1,5 @@
 """Turns the counts of calls into a report."""
 
-import json
-import os
-import subprocess
 from collections import Counter
 
 import torch
@@ -14,7 +11,6 @@ from ovd.torch._report import reasons
 from ovd.torch._report.report import Report, Row
 from ovd.torch._tallies import Outcome, Tallies
 
-_STATUS_TIMEOUT_S = 3
 _OUTCOMES = ("served", "not served", "bypassed")
 # (op, outcome, detail, advice)
 _Line = tuple[str, str, str, str]
@@ -64,18 +60,9 @@ def _denials(tallies: Tallies) -> list[str]:
 
 
 def _why_host() -> str:
-    socket = _connection.named_socket()
-    command = [str(_core.PACKAGE / "bin/ovctl"), "status", "--json"]
-    try:
-        done = subprocess.run(
-            [*command, *(["--socket", os.fsdecode(socket)] if socket else [])],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_STATUS_TIMEOUT_S,
-        )
-        return json.loads(done.stdout).get("backend_reason") or "it was started with --backend host"
-    except (OSError, ValueError, subprocess.SubprocessError):
-        return "`ovctl status` says why"
+    if status := _connection.ask_ovctl("status"):
+        return status.get("backend_reason") or "it was started with --backend host"
+    return "`ovctl status` says why"
 
 
 def _why_no_calls() -> str:
