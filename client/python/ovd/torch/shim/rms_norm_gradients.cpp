@@ -96,7 +96,7 @@ struct RmsNorm : torch::autograd::Function<RmsNorm> {
                            data["offset"].toDouble()};
             /* Autograd numbers only the tensors that were given. */
             size_t input = 0;
-            Wanted wanted = {context->needs_input_grad(input++)};
+            Wanted wanted = {context->needs_input_grad(input++), {}, {}};
 
             if (saved.weight.defined() && context->needs_input_grad(input++))
                 wanted.dweight = saved.weight.scalar_type();
