@@ -70,3 +70,21 @@ def test_remote_code(run_script, shared_daemon, tmp_path):
     done = run_script(START + textwrap.dedent(source), shared_daemon, env=env)
     assert done.stdout == "1\n", done.stderr
     assert "ovd: Model: patched 1 of 1 RMSNorm modules\n" in done.stderr
+
+
+def test_a_script_module_compiles_and_a_slice_undoes_no_unpatch(run_script):
+    source = """
+        class Net(torch.jit.ScriptModule):
+            def __init__(self):
+                super().__init__()
+                self.body = torch.nn.Sequential(torch.nn.RMSNorm(64))
+
+            @torch.jit.script_method
+            def forward(self, x):
+                return self.body(x)
+
+        model = torch.nn.Sequential(Norm(), Norm())
+        print(ovd.torch.unpatch(model), ovd.torch.unpatch(model[:1]), Net()(torch.ones(64)).shape)
+    """
+    done = run_script(START + NORM + textwrap.dedent(source))
+    assert done.stdout == "['0', '1'] [] torch.Size([64])\n", done.stderr

@@ -215,19 +215,51 @@ def test_a_first_run_starts_at_once_and_is_served_when_the_shim_is_ready(home, h
     assert "ovd was still compiling its shim" in done.stderr
 
 
-@pytest.mark.parametrize("cause", ["checkpoint", "policy"])
-def test_a_call_that_must_waits_for_the_shim(home, held_compiler, cause):
-    source = f"""
-        import threading
-        if {cause == "checkpoint"}:
-            model.gradient_checkpointing_enable()
-        threading.Timer(1, pathlib.Path("go").touch).start()
+def test_a_checkpointed_job_changes_only_at_a_step_that_leaves_nothing_to_recompute(
+    home, held_compiler
+):
+    source = """
+        from ovd.torch import _build
+        model.gradient_checkpointing_enable()
+        optimizer = torch.optim.SGD(model.parameters())
+        loss = model(ids).logits.sum()
+        pathlib.Path("go").touch()
+        _build.shim()
+        time.sleep(0.3)
+        optimizer.step()
+        model(ids)
+        loss.backward()
+        assert {row.outcome for row in ovd.torch.report().rows} == {"bypassed"}
+        optimizer.step()
         model(ids).logits.sum().backward()
+        assert ovd.torch.report().served
     """
-    if cause == "policy":
-        home.write_policy("first_call: wait, allow_slower: true")
-    done = home.served(*python(home, MIXTRAL + source), env=held_compiler)
-    assert ("ovd: served" in done.stderr, "bypassed" in done.stderr) == (True, False)
+    home.served(*python(home, MIXTRAL + source), env=held_compiler)
+
+
+def test_under_first_call_wait_a_job_waits_for_the_shim(home, held_compiler):
+    source = """
+        import threading, pathlib, torch
+        threading.Timer(1, pathlib.Path("go").touch).start()
+        torch.nn.Sequential(torch.nn.RMSNorm(64))(torch.ones(2, 64))
+    """
+    home.write_policy("first_call: wait, allow_slower: true")
+    assert said(home.served(*python(home, source), env=held_compiler)) == SERVED_ONE
+
+
+def test_a_short_job_hears_of_the_last_compiles_failure(home, held_compiler):
+    home.write(f"cache/{_build.shim().stem}.lock", "c++ failed:\nno C++20 here\n")
+    source = "import torch; torch.nn.Sequential(torch.nn.RMSNorm(64))(torch.ones(2, 64))"
+    assert (
+        "c++ failed: no C++20 here" in home.served(*python(home, source), env=held_compiler).stderr
+    )
+
+
+def test_the_report_changes_no_exit_status_and_leaves_no_warning(home):
+    job = (sys.executable, "-X", "dev", "-c", ONE_NORM)
+    assert "ResourceWarning" not in home.served(*job).stderr
+    with open("/dev/full", "w") as full:
+        home.served(*job, stderr=full, env={"PYTHONUNBUFFERED": None})
 
 
 def test_enable_starts_a_daemon_unless_a_socket_was_named(home):

@@ -34,7 +34,11 @@ def is_disabled() -> bool:
 def say(text: str) -> None:
     """Writes it to stderr at one go, so that ranks do not mix their lines. Never raises."""
     with contextlib.suppress(AttributeError, OSError, ValueError):
-        sys.stderr.write(f"{text}\n")
+        if sys.stderr and sys.stderr is sys.__stderr__:
+            # Text that failed would stay in Python's buffer, and change the job's exit status.
+            os.write(2, f"{text}\n".encode(errors="backslashreplace"))
+        else:
+            sys.stderr.write(f"{text}\n")
 
 
 def warn(message: str) -> None:

@@ -20,9 +20,12 @@ _OLDEST_PYTHON, _OLDEST_TORCH = (3, 11), (2, 10)
 def _give_up(why: str) -> None:
     """Says so once, and not again in each process that this one starts."""
     line = "ovd: the job runs without ovd: " + " ".join(why.split())
-    if os.environ.get("OVD_RUN_SAID") != line and sys.stderr:
+    if os.environ.get("OVD_RUN_SAID") != line and sys.__stderr__:
+        import contextlib
+
         os.environ["OVD_RUN_SAID"] = line
-        sys.stderr.write(line + "\n")
+        with contextlib.suppress(OSError):
+            os.write(2, os.fsencode(line + "\n"))
 
 
 def _start(_: object) -> None:

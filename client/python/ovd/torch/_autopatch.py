@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 import traceback
+import weakref
 from types import ModuleType
 from typing import Any
 
@@ -19,6 +20,9 @@ from ovd.torch._norms import switch as norms
 from ovd.torch._patch import patch_without_loading
 from ovd.torch._report import reporter
 
+# A module is registered again whenever its container is sliced, even after unpatch().
+_registered: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+
 
 def _on_registration(parent: nn.Module, name: str, module: nn.Module | None) -> None:
     """Every module but a model's outermost is built first, and then given to its parent."""
@@ -26,7 +30,12 @@ def _on_registration(parent: nn.Module, name: str, module: nn.Module | None) -> 
         return
     # Whatever is odd about a module, it is the job's, and works without ovd.
     with contextlib.suppress(Exception):
-        if not isinstance(parent, torch.jit.ScriptModule):
+        if isinstance(parent, torch.jit.ScriptModule):
+            # Its constructor compiles the source of each class, with no word to the modules.
+            for each in module.modules():
+                norms.switch_back(each)
+        elif id(module) not in _registered:
+            _registered[id(module)] = module
             norms.switch(module)
 
 

@@ -152,6 +152,14 @@ def _detach(job: _compiler.Job, lock: BinaryIO) -> None:
     )
 
 
+def last_failure() -> str:
+    """The message of the latest compile, if that failed. start() and shim() erase it."""
+    try:
+        return _path().with_suffix(".lock").read_text(errors="replace")
+    except OSError:
+        return ""
+
+
 def start() -> bool:
     """
     Returns True if the shim is there. If not, sees that it is being compiled in the background,

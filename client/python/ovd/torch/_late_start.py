@@ -1,14 +1,16 @@
 """
 Lets a job run while the shim is being compiled, and turns ovd on once it is ready.
 
-That must not happen between a forward pass and its recomputation, or from another thread. So the
-job's own calls do it: those of patched modules, and its optimizer's steps.
+That must not happen between a forward pass and its recomputation, or from a thread of ovd's. So the
+job's own calls do it: those of patched modules, and its optimizer's steps. In a job that uses
+checkpoints, only the steps do.
 """
 
+import contextlib
 import functools
 import time
+import weakref
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -17,27 +19,9 @@ from ovd import _connection
 from ovd.torch import _build, _bypasses, _native, _ops
 
 _CHECK_INTERVAL_S = 0.25
-_WHY = "ovd was still compiling its shim, which it does once for each PyTorch"
-_ADVICE = "Run the job again to have it served from its start."
-
-
-class _Pending(NamedTuple):
-    turn_on: Callable[[_native.Native], None]
-    give_up: Callable[[str], None]
-
-
-_pending: _Pending | None = None
-_next_check = 0.0
-
-
-def _finish() -> None:
-    """Waits for the shim if need be."""
-    global _pending
-    pending, _pending = _pending, None
-    if not pending:
-        return
-    if native := _native.load(pending.give_up):
-        pending.turn_on(native)
+# Hooks for saved tensors that outlive this many steps are not those of a checkpoint.
+_MAX_STEPS_OF_CHECKPOINT = 16
+_FAILURE_CHARACTERS = 200
 
 
 @functools.cache
@@ -46,17 +30,71 @@ def _policy_waits() -> bool:
     return bool(explained.get("settings", {}).get("first_call") == "wait")
 
 
-def _finish_if_built() -> None:
-    global _next_check
-    if time.monotonic() >= _next_check:
-        _next_check = time.monotonic() + _CHECK_INTERVAL_S
+def _excuse() -> tuple[str, str]:
+    """Why calls bypass ovd meanwhile, and advice. A short job is gone before its compile fails."""
+    if failure := " ".join(_build.last_failure().split())[-_FAILURE_CHARACTERS:]:
+        return (
+            f"ovd was compiling its shim again, after this failure: {failure}",
+            "To see the whole error, run `python -c 'import ovd.torch; ovd.torch.enable()'`.",
+        )
+    return (
+        "ovd was still compiling its shim, which it does once for each PyTorch",
+        "Run the job again to have it served from its start.",
+    )
+
+
+class _Pending:
+    def __init__(
+        self, turn_on: Callable[[_native.Native], None], give_up: Callable[[str], None]
+    ) -> None:
+        self.turn_on, self._give_up = turn_on, give_up
+        self._excuse = _excuse()
+        self._next_check = 0.0
+        self._has_checkpoints = False
+        # A checkpoint that is not reentrant can be recomputed for as long as its hook lives.
+        self._unpack_hooks: weakref.WeakSet[object] = weakref.WeakSet()
+        self._steps_held_up = 0
+
+    def finish(self) -> None:
+        """Waits for the shim if need be."""
+        global _pending
+        _pending = None
+        if native := _native.load(self._give_up):
+            self.turn_on(native)
+
+    def _is_built(self) -> bool:
+        if time.monotonic() < self._next_check:
+            return False
         if not _build.is_building():
-            _finish()
+            return True
+        self._next_check = time.monotonic() + _CHECK_INTERVAL_S
+        return False
+
+    def after_step(self) -> None:
+        if self._is_built() and not _ops.may_recompute():
+            self._steps_held_up += 1
+            if not self._unpack_hooks or self._steps_held_up > _MAX_STEPS_OF_CHECKPOINT:
+                self.finish()
+
+    def before_call(self, op: str) -> None:
+        if not self._has_checkpoints and (
+            torch.are_deterministic_algorithms_enabled() or _policy_waits() or self._is_built()
+        ):
+            self.finish()
+            return
+        self._has_checkpoints |= _ops.may_recompute()
+        if hooks := torch._C._autograd._top_saved_tensors_default_hooks(False):
+            with contextlib.suppress(TypeError):
+                self._unpack_hooks.add(hooks[1])
+        _bypasses.count(op, "", *self._excuse)
+
+
+_pending: _Pending | None = None
 
 
 def _after_optimizer_step(*_: object) -> None:
-    if not torch.compiler.is_compiling() and _pending:
-        _finish_if_built()
+    if not torch.compiler.is_compiling() and (pending := _pending):
+        pending.after_step()
 
 
 def begin(turn_on: Callable[[_native.Native], None], give_up: Callable[[str], None]) -> bool:
@@ -69,7 +107,7 @@ def begin(turn_on: Callable[[_native.Native], None], give_up: Callable[[str], No
         # Loading meets the same error, and puts it into words.
         is_built = True
     if is_built:
-        _finish()
+        _pending.finish()
     else:
         register_optimizer_step_post_hook(_after_optimizer_step)
     return not _native.problem()
@@ -77,8 +115,14 @@ def begin(turn_on: Callable[[_native.Native], None], give_up: Callable[[str], No
 
 def cancel() -> None:
     """Keeps the hooks off. Patched modules still begin to use the shim when it is ready."""
-    global _pending
-    _pending = _pending and _pending._replace(turn_on=lambda _: None)
+    if _pending:
+        _pending.turn_on = lambda _: None
+
+
+def end_wait() -> None:
+    """For warm(), whose work must reach ovd, and which a job calls between its steps."""
+    if pending := _pending:
+        pending.finish()
 
 
 def is_pending() -> bool:
@@ -86,16 +130,7 @@ def is_pending() -> bool:
 
 
 def shim_for_call(op: str) -> _native.Native | None:
-    """
-    For a call that has stock code to run if this returns None. A call whose bits must be repeatable
-    waits for the shim, since a repeat might come after that is ready.
-    """
-    if _pending:
-        if _ops.may_recompute() or torch.are_deterministic_algorithms_enabled() or _policy_waits():
-            _finish()
-        else:
-            _finish_if_built()
-    if not _pending:
-        return _native.load()
-    _bypasses.count(op, "", _WHY, _ADVICE)
-    return None
+    """For a call that has stock code to run if this returns None."""
+    if pending := _pending:
+        pending.before_call(op)
+    return None if _pending else _native.load()

@@ -8,6 +8,7 @@ import copy
 import copyreg
 import functools
 from abc import ABCMeta
+from collections.abc import Iterator
 from types import MethodType
 from typing import Any, ClassVar
 
@@ -25,9 +26,18 @@ class PatchedNorm(nn.Module):
     _ovd_left: ClassVar[str]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickles as the stock class, so that what is saved loads without ovd."""
-        rebuild = copyreg._reconstructor  # type: ignore[attr-defined]
-        return rebuild, (self.stock_class, object, None), self.__getstate__()  # type: ignore[no-untyped-call]
+        """
+        Pickles exactly as the stock class does, so that what is saved loads without ovd. pickle
+        checks that the object has the class that is named, and then asks for its list's items.
+        """
+        patched, stock = type(self), self.stock_class
+
+        def restore_class() -> Iterator[object]:
+            self.__class__ = patched
+            yield from ()
+
+        self.__class__ = stock  # type: ignore[assignment]
+        return copyreg.__newobj__, (stock,), self.__getstate__(), restore_class()  # type: ignore[attr-defined, no-untyped-call]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PatchedNorm":
         clone = memo[id(self)] = object.__new__(type(self))
@@ -40,18 +50,17 @@ class PatchedNorm(nn.Module):
         return getattr(self, "__prepare_scriptable__", lambda: self)()
 
 
-class _Twin(type):
-    """Makes a class equal to its stock class, since jobs look modules up by their type."""
+class _Twin(ABCMeta):
+    """
+    Makes a class equal to its stock class, since jobs look modules up by their type. As an ABCMeta,
+    it lets a job derive from such a class and from an abstract one.
+    """
 
     def __eq__(cls, other: object) -> bool:
         return isinstance(other, type) and _original(cls) is _original(other)
 
     def __hash__(cls) -> int:
         return type.__hash__(_original(cls))
-
-
-class _AbstractTwin(_Twin, ABCMeta):
-    pass
 
 
 def _original(kind: type) -> Any:
@@ -89,8 +98,7 @@ def derived_class(stock: type[nn.Module], reason: str) -> type[nn.Module]:
     }
     method = "_call_impl" if reason == REPLACED else "forward"
     members[method] = counting(stock, method, reason) if reason else serving(stock)
-    twin = _AbstractTwin if isinstance(stock, ABCMeta) else _Twin
-    return twin(stock.__name__, (PatchedNorm, stock), members)  # type: ignore[return-value]
+    return _Twin(stock.__name__, (PatchedNorm, stock), members)  # type: ignore[return-value]
 
 
 def _pickle_class(kind: type) -> Any:
@@ -100,7 +108,6 @@ def _pickle_class(kind: type) -> Any:
 
 
 copyreg.pickle(_Twin, _pickle_class)
-copyreg.pickle(_AbstractTwin, _pickle_class)
 
 
 def _forward_name(module: nn.Module) -> str:

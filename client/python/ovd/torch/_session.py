@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypedDict
 
 from ovd import _core
-from ovd.torch import _native, _tallies
+from ovd.torch import _late_start, _native, _tallies
 from ovd.torch._guard.serving import registry
 
 OPS = ("rms_norm", "rms_norm_backward", "grouped_gemm", "prenorm_gemm")
@@ -38,6 +38,7 @@ def warm(work: Callable[[], object] | None = None, timeout: float = 120.0) -> bo
     `timeout` seconds in all. Returns False if the time ran out, if there is no daemon, or if a call
     of `work` got no verdict.
     """
+    _late_start.end_wait()
     native = _native.load()
     if not native:
         if work:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from ovd.torch._norms.refusal import WRITES, Refusal
-from ovd.torch._norms.settings import Settings, is_plain
+from ovd.torch._norms.settings import Settings, is_plain, runs_code
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 # PyTorch's code that only leads to tensor ops, or reads what a verdict's conditions fix.
@@ -27,6 +27,7 @@ _TRUSTED_FILES = (
     *(_TORCH + name for name in ("_tensor.py", "functional.py", "nn/functional.py", "_VF.py")),
     *(_TORCH + name for name in ("amp/autocast_mode.py", "cuda/amp/autocast_mode.py")),
 )
+_WRAPPERS = os.path.join(os.path.dirname(__file__), "forward.py")
 _TRUSTED_NAMES = {"is_tensor", "is_compiling", "is_scripting", "is_tracing"}
 _PURE_BUILTINS = (
     *(isinstance, issubclass, callable, getattr, hasattr, len, min, max, abs, any, all, pow),
@@ -108,6 +109,8 @@ class CodeWatch:
             or caller.f_code.co_name == "decorate_autocast"
         ):
             return None
+        if code.co_filename == _WRAPPERS:
+            self.refuse("its class's forward has been wrapped since it was patched")
         if code.co_filename.startswith(_TRUSTED_FILES):
             return None
         if code.co_filename.startswith(_TORCH) and code is not torch.nn.RMSNorm.forward.__code__:
@@ -152,10 +155,13 @@ class CodeWatch:
         """Follows attributes from the variable names[0], until it has a value that it can watch."""
         used = 1
         while used < len(names) and (callable(value) or not is_plain(value)):
+            if runs_code(value, names[used]):
+                self.refuse(f"it uses {'.'.join(names[: used + 1])}")
             if not hasattr(value, names[used]):
                 break
             value, used = getattr(value, names[used]), used + 1
-        if not is_plain(value):
+        # The attributes of the module's own classes are watched however they are reached.
+        if not is_plain(value) and not any(value is base for base in self._stock.__mro__):
             self.refuse(f"it uses {'.'.join(names[:used])}")
         self.meet(value)
         return names[:used], value

@@ -1,6 +1,8 @@
 """The forward method of a norm that ovd knows of. It serves a call, or counts it as a bypass."""
 
 import functools
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -65,14 +67,33 @@ def _autocast() -> tuple[object, object]:
     return enabled("cuda") and dtype("cuda"), enabled("cpu") and dtype("cpu")
 
 
-def _never_compiled_alone(method: Method) -> Method:
+def _wraps(own: Method) -> Callable[[Method], Method]:
     """
-    The compiler still traces through the method. But where it starts afresh, as after a graph
-    break, it starts at the module's own code, and so has the frames and caches that it would have.
+    The compiler traces through a wrapper. But where it starts afresh, as after a graph break, it
+    must start at the module's own code, so as to have the frames and caches that it would have. It has
+    other rules for PyTorch's own code, which it knows by the name of its file.
     """
-    strategy = eval_frame._FrameExecStrategy(_Action.SKIP, _Action.DEFAULT)
-    eval_frame.set_code_exec_strategy(method.__code__, strategy)
-    return method
+
+    def decorate(wrapper: Method) -> Method:
+        if own is nn.RMSNorm.forward:
+            wrapper.__code__ = wrapper.__code__.replace(co_filename=own.__code__.co_filename)
+        strategy = eval_frame._FrameExecStrategy(_Action.SKIP, _Action.DEFAULT)
+        eval_frame.set_code_exec_strategy(wrapper.__code__, strategy)
+        return functools.update_wrapper(wrapper, own, updated=())
+
+    return decorate
+
+
+def _is_reentered() -> bool:
+    """
+    Whether the calling wrapper is already running for its module. A job may take the wrapper for
+    its class's method, and replace that with a function which calls the wrapper.
+    """
+    inner = sys._getframe(1)
+    return any(
+        outer.f_code is inner.f_code and outer.f_locals["self"] is inner.f_locals["self"]
+        for outer, _ in traceback.walk_stack(inner.f_back)
+    )
 
 
 def _counter(stock: type) -> Callable[[str], None]:
@@ -99,13 +120,14 @@ eval_frame.set_code_exec_strategy(
 
 def counting(stock: type[nn.Module], method: str, reason: str) -> Method:
     """Wraps a method of a norm that is left to its own code."""
-    name, count = stock.__name__, _counter(stock)
+    name, count, own = stock.__name__, _counter(stock), getattr(stock, method)
 
-    @functools.wraps(getattr(stock, method), updated=())
-    @_never_compiled_alone
+    @_wraps(own)
     def counted(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if _is_compiling() or _compiler_callback() is not None:
             _count_compiled(name)
+        elif getattr(stock, method) is not own and _is_reentered():
+            return own(self, *args, **kwargs)
         elif not (_is_guarded(self) and _is_hooked()):
             count(reason)
         return getattr(stock, method)(self, *args, **kwargs)
@@ -159,7 +181,7 @@ def _offer(stock: Any) -> Callable[[nn.Module, Any], Tensor | str | None]:
 
 def serving(stock: type[nn.Module]) -> Method:
     """The forward method of a patched norm."""
-    name, count, offer = stock.__name__, _counter(stock), _offer(stock)
+    name, count, offer, own = stock.__name__, _counter(stock), _offer(stock), stock.forward
 
     def parametrized(module: nn.Module, x: Any) -> Any:
         """A parametrization may have effects, so it must run once however the call ends."""
@@ -169,11 +191,12 @@ def serving(stock: type[nn.Module]) -> Method:
                 count(y)
             return y if isinstance(y, Tensor) else stock.forward(module, x)
 
-    @functools.wraps(stock.forward, updated=())
-    @_never_compiled_alone
+    @_wraps(own)
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if _is_compiling() or _compiler_callback() is not None:
             _count_compiled(name)
+        elif stock.forward is not own and _is_reentered():
+            return own(self, *args, **kwargs)
         elif _shim_for_call("rms_norm") is None:
             pass
         elif kwargs or len(args) != 1:

@@ -1,7 +1,8 @@
 """
 Keeps `x += layer(norm(x))` working. A stock norm saves an f32 copy of a 16-bit x for its backward
 pass, or does not save an x that needs no gradient, so the job may go on to overwrite x. ovd saves x
-itself. So a module saves a copy, until a backward pass has shown that its input is left alone.
+itself. The same holds for a weight that is cast or offset. So a module saves copies, until a
+backward pass has shown that both are left alone.
 """
 
 import weakref
@@ -38,10 +39,11 @@ def _note(module: nn.Module, is_overwritten: bool) -> None:
     _is_overwritten[key] = _is_overwritten.get(key, False) or is_overwritten
 
 
-def safe_to_save(module: nn.Module, x: Tensor) -> Tensor:
-    """x, or a copy of it."""
-    if not _is_overwritten.get(id(module), True):
-        return x
+def needs_copies(module: nn.Module) -> bool:
+    return _is_overwritten.get(id(module), True)
+
+
+def copy_of(x: Tensor) -> Tensor:
     # With x's strides, the call has the shape class that it will have once there is no copy.
     span = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     if x.numel() <= span < _MAX_SPREAD * x.numel():
@@ -49,15 +51,17 @@ def safe_to_save(module: nn.Module, x: Tensor) -> Tensor:
     return x.clone()
 
 
-def watch(module: nn.Module, x: Tensor, y: Tensor) -> None:
-    """Finds out, once y's gradient is computed, whether x has changed since now."""
+def watch(module: nn.Module, inputs: list[Tensor], y: Tensor) -> None:
+    """Finds out, once y's gradient is computed, whether an input has changed since now."""
     if _is_overwritten.get(id(module)) or y.grad_fn is None:
         return
-    has_changed, reference = _change_detector(x), weakref.ref(module)
+    detectors = [_change_detector(each) for each in inputs if not each.is_inference()]
+    reference = weakref.ref(module)
 
     def check(_: object) -> None:
-        if (alive := reference()) is not None:
-            _note(alive, has_changed())
+        # Compiled autograd cannot trace this. The module then goes on saving copies.
+        if not torch.compiler.is_compiling() and (alive := reference()) is not None:
+            _note(alive, any(has_changed() for has_changed in detectors))
 
     y.grad_fn.register_prehook(check)
 
@@ -68,7 +72,7 @@ def watch_for_recomputation(module: nn.Module, x: Tensor) -> None:
     its forward pass shows what its recomputation will do, in time for that to save a copy.
     """
     key = id(module)
-    if _is_overwritten.get(key, True) or x.is_inference():
+    if needs_copies(module) or x.is_inference():
         return
     if key in _latest_inputs and _latest_inputs.pop(key)():
         _is_overwritten[key] = True

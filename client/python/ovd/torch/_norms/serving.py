@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from ovd.torch import _ops
 from ovd.torch._norms import overwrites
-from ovd.torch._norms.plan import F32, Plan, apply
+from ovd.torch._norms.plan import Plan, apply
 from ovd.torch._rms_norm import INPUTS, fake
 
 _SCHEMA = f"({INPUTS}, ScalarType out_dtype) -> (Tensor, Tensor)"
@@ -32,7 +32,7 @@ def serve(
     contiguous.
     """
     operand, options, tail, _ = plan
-    weight, saved = None, x
+    weight, copied = None, []
     if operand is not None:
         weight = tensors[operand.name]
         if operand.steps:
@@ -45,16 +45,17 @@ def serve(
     ):
         if x.is_inference():
             return "its input was made in inference mode"
-        if x.dtype is not F32 or not x.requires_grad:
-            saved = overwrites.safe_to_save(module, x)
+        if overwrites.needs_copies(module):
+            copied = [x] if weight is None else [x, weight]
+            x, weight = overwrites.copy_of(x), None if weight is None else weight.clone()
     # Under a checkpoint, use the op that never returns None. Both runs then save the same tensors,
     # even after a denial, and round a declined call alike, even if only one of them records
     # gradients.
-    y: Tensor | None = (_offer_or_stock if may_recompute else _offer)(saved, weight, *options)[0]
+    y: Tensor | None = (_offer_or_stock if may_recompute else _offer)(x, weight, *options)[0]
     if y is None:
         return None
-    if saved is not x:
-        overwrites.watch(module, x, y)
+    if copied:
+        overwrites.watch(module, copied, y)
     return apply(tail, y, tensors) if tail else y
 
 

@@ -3,6 +3,7 @@
 import copy
 import enum
 import functools
+import inspect
 from collections.abc import Callable
 from operator import attrgetter
 from types import BuiltinFunctionType, FunctionType
@@ -12,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 _SCALARS = (int, float, str, bytes, type(None), enum.Enum, torch.dtype, torch.device)
-_CODE = (FunctionType, BuiltinFunctionType, type, functools._lru_cache_wrapper)
+_CODE = (FunctionType, BuiltinFunctionType, functools._lru_cache_wrapper)
 PLAIN_TENSORS = (nn.Parameter, Tensor)
 _MAX_ITEMS = 64
+_ABSENT = object()
 
 Getter = Callable[[Any], object]
 
@@ -25,7 +27,23 @@ def is_plain(value: object) -> bool:
         value = list(value.items())
     if type(value) in (tuple, list, set, frozenset, torch.Size):
         return len(value) <= _MAX_ITEMS and all(map(is_plain, value))  # type: ignore[arg-type, call-overload]
+    if isinstance(value, type):
+        # A job may keep its settings in a class of its own.
+        return value.__module__.partition(".")[0] in ("builtins", "torch")
     return isinstance(value, _SCALARS + _CODE)
+
+
+def runs_code(owner: object, name: str) -> bool:
+    """
+    Whether reading the attribute would run the job's Python. That might cache a value, or import a
+    module, before the job is ready for it.
+    """
+    found = inspect.getattr_static(owner, name, _ABSENT)
+    if found is _ABSENT:
+        fallback = inspect.getattr_static(owner, "__getattr__", None)
+        return fallback not in (None, nn.Module.__getattr__)
+    getter = inspect.getattr_static(type(found), "__get__", None)
+    return isinstance(found, property) or isinstance(getter, FunctionType)
 
 
 def _is_absent(path: str, module: nn.Module) -> bool:

@@ -11,10 +11,11 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from ovd.torch._norms.code_watch import CodeWatch
 from ovd.torch._norms.refusal import Refusal
-from ovd.torch._norms.settings import Settings, is_plain
+from ovd.torch._norms.settings import Settings, is_plain, runs_code
 
 
 class _Object:
@@ -74,6 +75,10 @@ class Reader:
 
     def _read(self, owner: object, prefix: str, name: str) -> object:
         path = prefix + name
+        if runs_code(owner, name) and not (
+            owner is self._module and is_parametrized(self._module, name)
+        ):
+            self._watch.refuse(f"it uses self.{path}")
         try:
             value = getattr(owner, name)
         except AttributeError:

@@ -51,7 +51,7 @@ def _note_process_groups(c10d: ModuleType) -> None:
 def _follow_parent() -> None:
     """For a forked child. That of a later rank stays one, and that of rank 0 is no rank."""
     global _inbox, _outer_leader, _group_rank
-    if _inbox:
+    if _inbox and _inbox.fileno() >= 0:
         _outer_leader = _inbox.getsockname()[1:].decode()
         _inbox.close()
     _inbox, _group_rank = None, _group_rank or None
@@ -92,6 +92,8 @@ def _leads() -> bool:
 def claim_report(has_calls: bool) -> bool:
     """Whether this process, which is about to exit, prints a report."""
     reports = has_calls or _group_rank is not None or _leads()
+    if _inbox:
+        _inbox.close()
     if reports:
         _tell_outer_leader()
     return reports and is_first_rank()
