@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from harness import BUILD, PATIENCE_S, stays_true, wait_until
+from harness.sanitizers import built_with_asan
 
 SITE = BUILD / "python/ovd/_site"
 WITHOUT = "ovd: the job runs without ovd: "
@@ -216,6 +217,8 @@ def test_an_installation_finds_its_own_package(home):
     prefix = home.folder / "a prefix"
     if not (BUILD / "cmake_install.cmake").exists() or not shutil.which("cmake"):
         pytest.skip("the build tree is not here")
+    if built_with_asan():
+        pytest.skip("Python cannot load a libovd that has ASan")
     subprocess.run(
         ["cmake", "--install", BUILD, "--prefix", prefix], check=True, capture_output=True
     )
