@@ -11,7 +11,7 @@ from torch_timing import DEVICE, GPU, medians, serving
 import ovd.torch
 
 WIDTH, BATCH, TOKENS = (1024, 8, 512) if GPU else (128, 2, 32)
-ROUNDS = 9
+ROUNDS = 60 if GPU else 9
 
 
 def report(name, stock, ours):
