@@ -43,10 +43,12 @@ def test_a_compiled_graph_can_be_the_first_use(run_script):
         import torch, ovd.torch
 
         norm = torch.compile(ovd.torch.rms_norm, fullgraph=True, backend="aot_eager")
-        print(norm(torch.full((2,), 3.0), eps=0.0).tolist())
+        x = torch.full((2,), 3.0, requires_grad=True)
+        y = norm(x, eps=0.0)
+        print(y.tolist(), torch.autograd.grad(y.sum(), x)[0].abs().max().item() < 1e-6)
         """
     )
-    assert done.stdout == "[1.0, 1.0]\n", done.stderr
+    assert done.stdout == "[1.0, 1.0] True\n", done.stderr
 
 
 def test_without_a_compiler_the_job_runs_stock(run_script, tmp_path):

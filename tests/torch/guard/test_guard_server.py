@@ -283,4 +283,4 @@ def test_a_server_that_cannot_start_says_why(monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path[:1])
     with contextlib.closing(Trials(None)) as trials:
         trouble = wait_until(lambda: trials.start() or trials.trouble(), "the trouble")
-    assert "No module named 'ovd'" in trouble
+    assert "cannot start: ModuleNotFoundError: No module named" in trouble

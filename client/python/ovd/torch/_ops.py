@@ -41,6 +41,8 @@ def define(name: str, schema: str, fake: Callable[..., Any], has_gradients: bool
                     f"expected a plain one on {' or '.join(DEVICES)}"
                 )
         _native.require()
+        # The dispatcher that torch.compile uses has remembered this kernel.
+        op._dispatch_cache.clear()
         return op(*args)
 
     def checked_fake(*args: Any) -> Any:
