@@ -11,7 +11,7 @@ endforeach()
 
 # These tests, and the programs that they run or install.
 add_custom_target(client_tests)
-add_dependencies(client_tests ovd ovctl libovd)
+add_dependencies(client_tests ovd ovctl ovd-run libovd python_package)
 
 function(ovd_client_test name)
   add_executable(test_client_${name} test_${name}.c)

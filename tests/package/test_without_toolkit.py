@@ -142,6 +142,7 @@ def test_the_wheels_of_cuda_12_build_the_same_kernels_with_no_nvcc(cuda_12, tmp_
     need("ninja")
     options = ("-DSKBUILD=2", f"-DPython_EXECUTABLE={sys.executable}", "-DBUILD_TESTING=OFF")
     options += ("-DOVD_CUDA_WHEELS=12", "-DOVD_CUDA_ARCHS=90", "-GNinja")
+    options += (f"-DSKBUILD_PLATLIB_DIR={tmp_path}/wheel",)
     env = {**os.environ, "PYTHONPATH": str(cuda_12)}
     run("cmake", "-S", ROOT, "-B", tmp_path, *options, env=env)
     images = [path.relative_to(BUILD) for path in BUILD.glob("[dk]*/*.fatbin")]
