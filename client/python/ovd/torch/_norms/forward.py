@@ -70,8 +70,8 @@ def _autocast() -> tuple[object, object]:
 def _wraps(own: Method) -> Callable[[Method], Method]:
     """
     The compiler traces through a wrapper. But where it starts afresh, as after a graph break, it
-    must start at the module's own code, so as to have the frames and caches that it would have. It has
-    other rules for PyTorch's own code, which it knows by the name of its file.
+    must start at the module's own code, so as to have the frames and caches that it would have. It
+    has other rules for PyTorch's own code, which it knows by the name of its file.
     """
 
     def decorate(wrapper: Method) -> Method:
