@@ -68,7 +68,6 @@ def _hook(module: ModuleType) -> None:
         register_experts()
 
 
-@functools.cache
 def patch_new_models() -> None:
     nn.modules.module.register_module_module_registration_hook(_on_registration)
     when_imported("transformers.modeling_utils", _hook)

@@ -32,16 +32,15 @@ def _report_at_exit(_: object = None) -> None:
     multiprocessing.util.Finalize(None, _print_report, exitpriority=-1)
 
 
-def _start_once() -> bool:
+def _start_once() -> None:
     global _is_started
     if _is_started:
-        return False
+        return
     _is_started = True
     reporter.start()
     patch_new_models()
     _report_at_exit()
     multiprocessing.util.register_after_fork(_report_at_exit, _report_at_exit)
-    return True
 
 
 def start_in_background(give_up: Callable[[str], None]) -> None:

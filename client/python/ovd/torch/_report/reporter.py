@@ -22,8 +22,9 @@ _LEADER = "OVD_RUN_LEADER"
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 
 _outer_leader = ""
-# These two are None unless this process leads, or has joined a process group.
+# None unless this process leads.
 _inbox: socket.socket | None = None
+# None unless it has joined a process group.
 _group_rank: int | None = None
 
 
