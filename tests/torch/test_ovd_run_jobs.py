@@ -1,5 +1,6 @@
 """PyTorch jobs under ovd-run, with no daemon running beforehand."""
 
+import fcntl
 import json
 import os
 import re
@@ -184,6 +185,10 @@ def held_compiler(home):
     home.write("c++", textwrap.dedent(script)).chmod(0o755)
     yield {"OVD_CACHE": home.folder / "cache", "CXX": home.folder / "c++"}
     home.write("go", "")
+    # The compile holds this lock. It must see the file before the folder is removed.
+    for path in home.folder.glob("cache/*.lock"):
+        with open(path) as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH)
 
 
 MIXTRAL = """
